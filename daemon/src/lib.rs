@@ -1,0 +1,1 @@
+//! A Linux profiling daemon for the Tracy viewer.

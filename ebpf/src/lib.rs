@@ -1,0 +1,1 @@
+//! The kernel probes, their records and their loader.

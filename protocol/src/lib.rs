@@ -1,0 +1,1 @@
+//! Tracy's wire format, in both directions.

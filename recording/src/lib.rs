@@ -1,0 +1,1 @@
+//! The event model, its store and its file format.

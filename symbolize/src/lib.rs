@@ -1,0 +1,1 @@
+//! ELF identity, stack unwinding and names.

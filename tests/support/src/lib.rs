@@ -1,0 +1,1 @@
+//! Programs, viewers and sandboxes for the end-to-end tests.

@@ -1,0 +1,162 @@
+//! What events refer to by id. An id means one thing for a whole recording.
+
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+
+/// Nanoseconds on CLOCK_MONOTONIC.
+pub type Time = u64;
+
+macro_rules! ids {
+    ($($name:ident),*) => {$(
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
+        pub struct $name(pub u32);
+    )*};
+}
+
+ids!(
+    ProcessId, ThreadId, ModuleId, FrameId, StackId, LocationId, NameId, LaneId
+);
+
+/// What is known of a session when it starts.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct SessionInfo {
+    pub name: String,
+    /// The process that the user named first.
+    pub pid: u32,
+    /// No event is earlier, except those that a Tracy client buffered before: see [`Source`].
+    pub start: Time,
+    /// The earliest time that any event may have: when the oldest process started.
+    pub origin: Time,
+    /// `start` as nanoseconds since 1970.
+    pub start_unix_ns: u64,
+    pub sampling_period_ns: u64,
+    pub host: String,
+    pub cpus: Vec<Cpu>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Cpu {
+    pub id: u32,
+    pub package: u32,
+    pub die: u32,
+    pub core: u32,
+}
+
+/// Who writes a lane. Lanes are independent: events are ordered only within one.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Source {
+    /// Samples and scheduling, in time order, from the session's start.
+    Kernel,
+    /// One connection to a Tracy client. Its events are in order per thread, lock, pool and frame
+    /// set, and may precede the session's start. Lock, section and GPU context numbers, and the
+    /// names of frame sets, plots and pools, are scoped to the lane.
+    Client { process: ProcessId, protocol: u32 },
+    /// tracyd's own notes and losses.
+    Daemon,
+}
+
+/// One lifetime of a process, across its execs.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Process {
+    pub pid: u32,
+    pub name: Arc<str>,
+}
+
+/// One lifetime of a thread, or a fiber. Its name may change.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Thread {
+    pub process: ProcessId,
+    /// As tracyd's pid namespace sees it; 0 for a fiber, or a task outside that namespace.
+    pub tid: u32,
+    pub name: Arc<str>,
+    pub kind: ThreadKind,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum ThreadKind {
+    Profiled,
+    /// Outside the session, and seen only where it wakes or trades a CPU with a profiled thread.
+    Foreign,
+    Fiber,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Module {
+    pub path: Arc<str>,
+    pub build_id: Vec<u8>,
+    pub kind: ModuleKind,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum ModuleKind {
+    /// Offsets are the ELF file's virtual addresses.
+    Elf,
+    /// Code without a readable file, such as a JIT's.
+    Anonymous,
+    /// Offsets reveal no kernel address.
+    Kernel,
+    /// Frames that a client sent as text. Offsets only tell them apart.
+    Script,
+}
+
+/// A place in code. For a caller, the offset lies inside the call instruction.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Frame {
+    pub module: ModuleId,
+    pub offset: u64,
+}
+
+/// The names of a [`Frame`], which may be recorded after the events that use it.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Symbol {
+    /// The offset and size of the real function; the size is 0 when unknown.
+    pub function_start: u64,
+    pub function_size: u64,
+    /// Innermost inlined function first, the real one last. Empty when the frame has no name.
+    pub frames: Vec<SourceFrame>,
+}
+
+/// An unknown file is empty, and an unknown line 0.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct SourceFrame {
+    pub function: Arc<str>,
+    pub file: Arc<str>,
+    pub line: u32,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Stack {
+    /// Innermost first. Empty when not even the leaf is known.
+    pub frames: Arc<[FrameId]>,
+    pub end: StackEnd,
+}
+
+/// Why a stack has no further caller.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub enum StackEnd {
+    /// It reaches the thread's entry point.
+    Complete,
+    /// The thread had no user context, as during exec or exit.
+    NoUserContext,
+    /// A Tracy client captured it, to the depth that the program asked for.
+    Client,
+    /// The stack is larger or deeper than what is copied.
+    Truncated,
+    UnreadableStack,
+    UnmappedCode,
+    NoUnwindRule,
+    BadUnwindRule,
+}
+
+/// A place in a program's source, as its Tracy client names it.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Location {
+    /// Empty when the zone goes by its function.
+    pub name: Arc<str>,
+    pub function: Arc<str>,
+    pub file: Arc<str>,
+    pub line: u32,
+    /// 0xRRGGBB, or 0 for none.
+    pub color: u32,
+}

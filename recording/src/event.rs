@@ -1,0 +1,339 @@
+//! What happens in a session, whatever Tracy version reported or will show it.
+
+use crate::{LocationId, NameId, ProcessId, StackId, ThreadId, Time};
+
+/// Where a zone's `thread` is asked for, it is the fiber while the thread runs one.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Event<'a> {
+    Sample {
+        time: Time,
+        thread: ThreadId,
+        stack: StackId,
+    },
+    /// The CPU time that each later sample stands for, where it departs from the session's.
+    SamplingPeriod {
+        time: Time,
+        period_ns: u64,
+    },
+    /// `None` is an idle CPU, or one whose task is unknown. `state` is that of `from`.
+    Switch {
+        time: Time,
+        cpu: u16,
+        from: Option<ThreadId>,
+        to: Option<ThreadId>,
+        state: TaskState,
+    },
+    /// `waker` is `None` for an interrupt, such as a timer's. `cpu` is the waker's.
+    Wakeup {
+        time: Time,
+        cpu: u16,
+        thread: ThreadId,
+        waker: Option<ThreadId>,
+    },
+    /// Where a thread blocked: follows its switch, at the same time. It stands for `weight` waits.
+    WaitStack {
+        time: Time,
+        thread: ThreadId,
+        stack: StackId,
+        weight: u32,
+    },
+    /// The thread was created, or was found off the CPU in `state` when the session took it in.
+    ThreadStart {
+        time: Time,
+        thread: ThreadId,
+        state: TaskState,
+    },
+    /// `status` is as `wait` reports it.
+    ProcessExit {
+        time: Time,
+        process: ProcessId,
+        status: i32,
+    },
+
+    ZoneBegin {
+        time: Time,
+        thread: ThreadId,
+        location: LocationId,
+        stack: Option<StackId>,
+    },
+    /// This and the next four concern the thread's innermost open zone.
+    ZoneEnd {
+        time: Time,
+        thread: ThreadId,
+    },
+    ZoneText {
+        thread: ThreadId,
+        text: &'a str,
+    },
+    ZoneName {
+        thread: ThreadId,
+        name: &'a str,
+    },
+    ZoneValue {
+        thread: ThreadId,
+        value: u64,
+    },
+    ZoneColor {
+        thread: ThreadId,
+        color: u32,
+    },
+    /// `set` is `None` for the program's main frames.
+    Frame {
+        time: Time,
+        set: Option<NameId>,
+        mark: FrameMark,
+    },
+    /// DXT1 pixels of a main frame: `offset` counts from the lane's current one, 0 or below for
+    /// frames that have begun.
+    FrameImage {
+        offset: i32,
+        width: u16,
+        height: u16,
+        flip: bool,
+        pixels: &'a [u8],
+    },
+    Message {
+        time: Time,
+        thread: ThreadId,
+        text: &'a str,
+        color: Option<u32>,
+        severity: Severity,
+        stack: Option<StackId>,
+    },
+    AppInfo {
+        time: Time,
+        text: &'a str,
+    },
+    Plot {
+        time: Time,
+        plot: NameId,
+        value: f64,
+    },
+    PlotConfig {
+        plot: NameId,
+        format: u8,
+        step: bool,
+        fill: bool,
+        color: u32,
+    },
+    Lock {
+        lock: u32,
+        event: LockEvent<'a>,
+    },
+    /// `pool` is `None` for the default one.
+    Memory {
+        time: Time,
+        thread: ThreadId,
+        pool: Option<NameId>,
+        event: MemoryEvent,
+        stack: Option<StackId>,
+    },
+    FiberEnter {
+        time: Time,
+        thread: ThreadId,
+        fiber: ThreadId,
+        group: i32,
+    },
+    FiberLeave {
+        time: Time,
+        thread: ThreadId,
+    },
+    SectionSetup {
+        category: u16,
+        name: &'a str,
+    },
+    SectionEnter {
+        time: Time,
+        section: u32,
+        category: u16,
+        text: &'a str,
+    },
+    SectionLeave {
+        time: Time,
+        section: u32,
+    },
+    ThreadGroup {
+        thread: ThreadId,
+        group: i32,
+    },
+    Parameter {
+        index: u32,
+        name: NameId,
+        kind: u8,
+        value: i32,
+    },
+    Gpu {
+        context: u8,
+        event: GpuEvent<'a>,
+    },
+
+    /// `count` events are missing from this lane's source, up to `time`.
+    Loss {
+        time: Time,
+        cause: Loss,
+        count: u64,
+    },
+    /// A client broke `rule` `count` more times at `location`, and the events were mended or dropped.
+    Fault {
+        time: Time,
+        rule: NameId,
+        location: Option<LocationId>,
+        count: u64,
+    },
+    /// Something that tracyd wants the reader to know.
+    Note {
+        time: Time,
+        text: &'a str,
+    },
+}
+
+/// A task's state as it leaves a CPU, or when first seen.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum TaskState {
+    /// Preempted, or new: it waits only for a CPU.
+    Ready,
+    Sleeping,
+    Uninterruptible,
+    Idle,
+    Stopped,
+    Traced,
+    Parked,
+    Dead,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum FrameMark {
+    /// Ends one frame of a continuous set and begins the next.
+    Boundary,
+    Start,
+    End,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Severity {
+    Trace,
+    Debug,
+    Info,
+    Warning,
+    Error,
+    Fatal,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum LockEvent<'a> {
+    Announce {
+        time: Time,
+        location: LocationId,
+        shared: bool,
+    },
+    Terminate {
+        time: Time,
+    },
+    Name {
+        name: &'a str,
+    },
+    Wait {
+        time: Time,
+        thread: ThreadId,
+        shared: bool,
+    },
+    Obtain {
+        time: Time,
+        thread: ThreadId,
+        shared: bool,
+    },
+    Release {
+        time: Time,
+        thread: ThreadId,
+        shared: bool,
+    },
+    Mark {
+        thread: ThreadId,
+        location: LocationId,
+    },
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum MemoryEvent {
+    Alloc {
+        address: u64,
+        size: u64,
+    },
+    Free {
+        address: u64,
+    },
+    /// Frees all that the pool holds.
+    Discard,
+}
+
+/// `gpu_time` is in the context's own ticks.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum GpuEvent<'a> {
+    /// `thread` is set for a context that is bound to one, as OpenGL's is. `api` is Tracy's number.
+    Context {
+        time: Time,
+        gpu_time: i64,
+        tick_ns: f32,
+        thread: Option<ThreadId>,
+        api: u8,
+        calibrated: bool,
+    },
+    Name {
+        name: &'a str,
+    },
+    ZoneBegin {
+        time: Time,
+        thread: ThreadId,
+        query: u16,
+        location: LocationId,
+        stack: Option<StackId>,
+    },
+    ZoneEnd {
+        time: Time,
+        thread: ThreadId,
+        query: u16,
+    },
+    /// When the GPU passed the begin or end that holds `query`.
+    Time {
+        query: u16,
+        gpu_time: i64,
+    },
+    Calibration {
+        time: Time,
+        gpu_time: i64,
+        cpu_delta_ns: i64,
+    },
+    Sync {
+        time: Time,
+        gpu_time: i64,
+    },
+    AnnotationName {
+        note: i64,
+        name: &'a str,
+    },
+    Annotation {
+        thread: ThreadId,
+        query: u16,
+        note: i64,
+        value: f64,
+    },
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub enum Loss {
+    /// The kernel's buffer for these was full.
+    Samples,
+    Switches,
+    WaitStacks,
+    /// Starts, exits and renames of threads.
+    Lifecycle,
+    Mappings,
+    /// A client's own samples, switches and system data, which would double tracyd's.
+    ClientSystemEvents,
+    /// Events that a client sent and tracyd could not use.
+    ClientEvents,
+    /// Older history made room in the buffer or the file.
+    History,
+    /// A part of the file is damaged.
+    Damage,
+}

@@ -1,1 +1,3 @@
 //! A Linux profiling daemon for the Tracy viewer.
+
+pub mod client;

@@ -1,0 +1,47 @@
+//! All that this side of tracyd may know of a process, since it runs without privilege.
+
+use std::fs::File;
+use std::io;
+use std::net::{SocketAddr, TcpStream};
+use std::path::Path;
+
+use tracyd_recording::{Frame, ProcessId, ThreadId, Time};
+
+/// What it takes to find a process's Tracy client and to reach it.
+pub trait Host {
+    /// Opens a file under the process's `/proc/PID`, or the directory `task`.
+    fn open_proc(&self, file: &str) -> io::Result<File>;
+
+    /// Its sockets, without those that its parent holds too: children inherit Tracy's listener.
+    fn socket_inodes(&self) -> io::Result<Vec<u64>>;
+
+    /// Connects from inside its network namespace, and gives up within a second.
+    fn connect(&self, address: SocketAddr) -> io::Result<TcpStream>;
+}
+
+/// One program image of a session's process.
+pub trait Target: Host + Send + Sync {
+    fn process(&self) -> ProcessId;
+
+    fn pid(&self) -> u32;
+
+    fn name(&self) -> String;
+
+    /// False once the process has exited, or has executed another program.
+    fn is_alive(&self) -> bool;
+
+    /// Opens a file as the process sees it.
+    fn open_file(&self, path: &Path) -> io::Result<File>;
+
+    fn open_executable(&self) -> io::Result<File>;
+
+    /// The thread that had `tid`, in the process's own pid namespace, at `time`. It may block
+    /// briefly, and makes up a thread for an id that the kernel never reported.
+    fn thread(&self, tid: u32, time: Time) -> ThreadId;
+
+    /// A name from the client wins over the kernel's.
+    fn name_thread(&self, thread: ThreadId, name: &str);
+
+    /// Places addresses, each inside an instruction, in the mappings that held at `time`.
+    fn frames(&self, addresses: &[u64], time: Time) -> Vec<Frame>;
+}

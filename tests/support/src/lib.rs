@@ -1,1 +1,45 @@
 //! Programs, viewers and sandboxes for the end-to-end tests.
+//!
+//! A test builds a [`Program`], enters a [`Sandbox`], and runs [`Tracyd`] there. Everything here
+//! reports a problem by panicking, with the output of the process concerned.
+
+mod cache;
+mod capture;
+mod client;
+mod process;
+mod program;
+mod sandbox;
+mod tracyd;
+
+use std::thread;
+use std::time::{Duration, Instant};
+
+pub use capture::{Capture, CaptureTool, Captured};
+pub use client::{PROTOCOLS, StockClient};
+pub use process::{Output, Process};
+pub use program::Program;
+pub use sandbox::Sandbox;
+pub use tracyd::{FoldedStack, Session, Tracyd};
+
+/// How long anything may take before a test fails. It only has to catch hangs.
+pub const DEADLINE: Duration = Duration::from_secs(120);
+
+/// Polls until `probe` gives a value, and panics with `what` at the deadline.
+#[track_caller]
+pub fn wait_for<T>(what: &str, probe: impl FnMut() -> Option<T>) -> T {
+    match poll(DEADLINE, probe) {
+        Some(value) => value,
+        None => panic!("gave up waiting for {what}"),
+    }
+}
+
+fn poll<T>(limit: Duration, mut probe: impl FnMut() -> Option<T>) -> Option<T> {
+    let start = Instant::now();
+    loop {
+        let value = probe();
+        if value.is_some() || start.elapsed() > limit {
+            return value;
+        }
+        thread::sleep(Duration::from_millis(10));
+    }
+}

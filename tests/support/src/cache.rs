@@ -1,0 +1,71 @@
+//! Built and downloaded files, kept under the target directory between runs.
+
+use std::ffi::OsStr;
+use std::fs::{self, File};
+use std::hash::{DefaultHasher, Hash, Hasher};
+use std::os::unix::fs::{MetadataExt, chown};
+use std::os::unix::process::CommandExt;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use crate::sandbox::on_host_network;
+
+/// Returns the directory for `key`, which `fill` populates once among all threads and processes.
+pub(crate) fn cached(name: &str, key: impl Hash, fill: impl FnOnce(&Path) + Send) -> PathBuf {
+    let mut hasher = DefaultHasher::new();
+    key.hash(&mut hasher);
+    let entry = format!("{name}-{:016x}", hasher.finish());
+
+    let root = target_dir().join("test-cache");
+    create_dir(&root);
+    let lock = File::create(root.join(format!("{entry}.lock"))).unwrap();
+    lock.lock().unwrap();
+
+    let dir = root.canonicalize().unwrap().join(entry);
+    let complete = dir.join(".complete");
+    if !complete.exists() {
+        if dir.exists() {
+            fs::remove_dir_all(&dir).unwrap();
+        }
+        create_dir(&dir);
+        on_host_network(|| fill(&dir));
+        File::create(complete).unwrap();
+    }
+    dir
+}
+
+/// A build tool. Under sudo it runs as the owner of the checkout, so that it leaves none of
+/// root's directories there or in that user's home.
+pub(crate) fn tool(program: impl AsRef<OsStr>) -> Command {
+    let (uid, gid) = owner();
+    let mut command = Command::new(program);
+    command.uid(uid).gid(gid);
+    command
+}
+
+/// Runs a build tool to success, and returns what it printed.
+pub(crate) fn run(command: &mut Command) -> Vec<u8> {
+    let output = command.output().unwrap_or_else(|error| {
+        panic!("cannot start {command:?}: {error}; `make test` installs what the tests need")
+    });
+    let stderr = String::from_utf8_lossy(&output.stderr);
+    assert!(output.status.success(), "{command:?} failed:\n{stderr}");
+    output.stdout
+}
+
+fn create_dir(path: &Path) {
+    let (uid, gid) = owner();
+    fs::create_dir_all(path).unwrap();
+    chown(path, Some(uid), Some(gid)).unwrap();
+}
+
+fn owner() -> (u32, u32) {
+    let target = target_dir().metadata().unwrap();
+    (target.uid(), target.gid())
+}
+
+/// Test binaries are at `TARGET/PROFILE/deps/NAME`.
+fn target_dir() -> PathBuf {
+    let binary = std::env::current_exe().unwrap();
+    binary.ancestors().nth(3).unwrap().to_owned()
+}

@@ -3,6 +3,7 @@
 use std::fs::File;
 use std::io;
 use std::net::{SocketAddr, TcpStream};
+use std::os::fd::OwnedFd;
 use std::path::Path;
 
 use tracyd_recording::{Frame, ProcessId, ThreadId, Time};
@@ -14,6 +15,9 @@ pub trait Host {
 
     /// Its sockets, without those that its parent holds too: children inherit Tracy's listener.
     fn socket_inodes(&self) -> io::Result<Vec<u64>>;
+
+    /// A `NETLINK_SOCK_DIAG` socket in its network namespace.
+    fn socket_diag(&self) -> io::Result<OwnedFd>;
 
     /// Connects from inside its network namespace, and gives up within a second.
     fn connect(&self, address: SocketAddr) -> io::Result<TcpStream>;

@@ -1,1 +1,16 @@
 //! The kernel probes, their records and their loader.
+//!
+//! [`Probes`] needs privilege, and hands out descriptors. [`Rings`] and [`Events`] read from those
+//! descriptors, and need none. The probes detach when the process that loaded them ends.
+
+mod events;
+mod load;
+mod record;
+mod rings;
+mod stack;
+
+pub use events::Events;
+pub use load::{Config, Error, Probes};
+pub use record::{Foreign, Record, SchedState, Task, TaskKey};
+pub use rings::{Backlog, Losses, Rings};
+pub use stack::StackCopy;

@@ -1,0 +1,111 @@
+// The few kernel types and BPF helpers that the probes use. Field offsets are
+// relocated against the running kernel's BTF, so only names and types matter.
+#pragma once
+
+typedef unsigned char u8;
+typedef unsigned short u16;
+typedef unsigned int u32;
+typedef unsigned long long u64;
+typedef _Bool bool;
+
+#define SEC(name) __attribute__((section(name), used))
+#define INLINE static inline __attribute__((always_inline))
+// Makes the compiler check and use one register, as the verifier must see.
+#define OPAQUE(variable) asm volatile("" : "+r"(variable))
+
+#define PAGE_SIZE 4096ull
+#define PF_EXITING 0x4
+#define PF_IO_WORKER 0x10
+#define PF_KTHREAD 0x200000
+#define SIGNAL_GROUP_EXIT 0x4
+#define MAX_PID_NAMESPACE_DEPTH 32
+#define INITIAL_PID_NAMESPACE 0xeffffffcu
+#define PID_LIMIT (4 << 20)
+
+#pragma clang attribute push(__attribute__((preserve_access_index)), apply_to = record)
+struct ns_common {
+	u32 inum;
+};
+struct pid_namespace {
+	struct ns_common ns;
+};
+struct upid {
+	int nr;
+	struct pid_namespace *ns;
+};
+struct pid {
+	u32 level;
+	struct upid numbers[1];
+};
+struct mm_struct {
+	unsigned long start_stack;
+};
+typedef struct {
+	int counter;
+} atomic_t;
+struct signal_struct {
+	atomic_t live;
+	int group_exit_code;
+	u32 flags;
+};
+struct thread_struct {
+	unsigned long fsbase;
+};
+struct task_struct {
+	u32 __state;
+	void *stack;
+	u32 flags;
+	struct mm_struct *mm;
+	int exit_state;
+	int exit_code;
+	int pid;
+	int tgid;
+	struct task_struct *real_parent;
+	struct task_struct *group_leader;
+	struct pid *thread_pid;
+	u64 start_time;
+	char comm[16];
+	struct signal_struct *signal;
+	unsigned long sas_ss_sp;
+	unsigned long sas_ss_size;
+	struct thread_struct thread;
+};
+struct bpf_iter_meta {
+	void *seq;
+};
+struct bpf_iter__task {
+	struct bpf_iter_meta *meta;
+	struct task_struct *task;
+};
+#pragma clang attribute pop
+
+struct map {
+	u32 type;
+	u32 key_size;
+	u32 value_size;
+	u32 max_entries;
+	u32 flags;
+};
+#define MAP_HASH 1
+#define MAP_ARRAY 2
+#define MAP_RINGBUF 27
+#define MAP_MMAPABLE (1 << 10)
+#define RINGBUF_NO_WAKEUP 1
+
+static void *(*const bpf_map_lookup_elem)(void *map, const void *key) = (void *)1;
+static u64 (*const bpf_ktime_get_ns)(void) = (void *)5;
+static u32 (*const bpf_get_smp_processor_id)(void) = (void *)8;
+static long (*const bpf_probe_read_user)(void *to, u32 size, u64 from) = (void *)112;
+static long (*const bpf_probe_read_kernel)(void *to, u32 size, const void *from) = (void *)113;
+static long (*const bpf_seq_write)(void *seq, const void *data, u32 size) = (void *)127;
+static long (*const bpf_ringbuf_output)(void *map, void *data, u64 size, u64 flags) = (void *)130;
+static struct task_struct *(*const bpf_get_current_task_btf)(void) = (void *)158;
+static void *(*const bpf_task_pt_regs)(struct task_struct *task) = (void *)175;
+static long (*const bpf_loop)(u32 count, void *callback, void *context, u64 flags) = (void *)181;
+
+#define READ_KERNEL(field)                                              \
+	({                                                              \
+		__typeof__(field) value_;                               \
+		bpf_probe_read_kernel(&value_, sizeof(value_), &field); \
+		value_;                                                 \
+	})

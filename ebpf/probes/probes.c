@@ -1,0 +1,150 @@
+// SPDX-License-Identifier: MIT OR GPL-2.0-only
+// The probes' entry points. Each runs for every task on the host, so each filters first.
+#include "stacks.h"
+
+char LICENSE[] SEC("license") = "Dual MIT/GPL";
+
+// Processes that `adopt` is to follow, by their ids in tracyd's pid namespace.
+struct map wanted SEC("maps") = { MAP_HASH, sizeof(u32), sizeof(u8), 1024, 0 };
+
+SEC("perf_event") int sample(void *context)
+{
+	struct task_struct *task = bpf_get_current_task_btf();
+	if (!is_followed(task))
+		return 0;
+	struct ring *ring = own_ring(STACK_RING);
+	if (ring && !send_stack(ring, SAMPLE, bpf_ktime_get_ns(), task))
+		ring->lost[LOST_SAMPLES]++;
+	return 0;
+}
+
+INLINE void send_sched(struct ring *ring, struct header header, u64 first, u64 second,
+		       struct task_struct *foreign)
+{
+	if (!ring_has_room(ring, sizeof(struct sched_record))) {
+		ring->lost[LOST_SWITCHES]++;
+		return;
+	}
+	struct sched_record *record = ring_next(ring);
+	header.size = __builtin_offsetof(struct sched_record, foreign);
+	if (foreign) {
+		describe_foreign_task(&record->foreign, foreign);
+		header.size = sizeof(*record);
+		header.flags |= SCHED_FOREIGN;
+	}
+	record->header = header;
+	record->first = first;
+	record->second = second;
+	ring_publish(ring, header.size);
+}
+
+// The state bits that tell kinds of sleep apart. A frozen task counts as uninterruptible.
+#define STATE_BITS 0x7ff
+#define TASK_UNINTERRUPTIBLE 0x2
+
+INLINE u16 compact_state(u32 state)
+{
+	return state && !(state & STATE_BITS) ? TASK_UNINTERRUPTIBLE : state & STATE_BITS;
+}
+
+SEC("tp_btf/sched_switch") int sched_switch(u64 *arguments)
+{
+	bool preempted = (u8)arguments[0];
+	struct task_struct *from = (void *)arguments[1], *to = (void *)arguments[2];
+	u32 state = arguments[3];
+	struct ring *ring = own_ring(SCHED_RING);
+	if (!ring)
+		return 0;
+	bool from_followed = is_followed(from), to_followed = is_followed(to);
+	// A foreign task that takes over from a followed one is recorded until it leaves in turn.
+	bool from_known = from_followed || ring->foreign_running;
+	if (!from_known && !to_followed)
+		return 0;
+	bool to_foreign = from_followed && !to_followed && to->pid;
+	ring->foreign_running = to_foreign;
+	struct header header = { bpf_ktime_get_ns(), 0, SWITCH, preempted ? 0 : compact_state(state) };
+	send_sched(ring, header, from_known ? task_key(from) : 0,
+		   to_followed || to_foreign ? task_key(to) : 0, to_foreign ? to : 0);
+	return 0;
+}
+
+SEC("tp_btf/sched_waking") int sched_waking(u64 *arguments)
+{
+	struct task_struct *task = (void *)arguments[0];
+	if (!is_followed(task))
+		return 0;
+	struct ring *ring = own_ring(SCHED_RING);
+	if (!ring)
+		return 0;
+	struct task_struct *waker = bpf_get_current_task_btf();
+	bool by_task = waker->pid && !in_interrupt(waker, arguments);
+	struct header header = { bpf_ktime_get_ns(), 0, WAKEUP, 0 };
+	send_sched(ring, header, by_task ? task_key(waker) : 0, task_key(task),
+		   by_task && !is_followed(waker) ? waker : 0);
+	return 0;
+}
+
+// Runs in the creator, before the new task does.
+SEC("tp_btf/task_newtask") int task_newtask(u64 *arguments)
+{
+	struct task_struct *task = (void *)arguments[0], *creator = bpf_get_current_task_btf();
+	bool follow = is_followed(creator);
+	if (task->tgid != creator->tgid)
+		set_followed(task, follow);
+	if (!follow)
+		return 0;
+	struct task_record record;
+	describe_task(&record, TASK_START, task);
+	record.parent_pid = visible_id(creator->group_leader);
+	send_event(&record.header, sizeof(record));
+	return 0;
+}
+
+SEC("tp_btf/sched_process_exec") int sched_process_exec(u64 *arguments)
+{
+	struct task_struct *task = (void *)arguments[0];
+	if (!is_followed(task))
+		return 0;
+	struct task_record record;
+	describe_task(&record, TASK_EXEC, task);
+	send_event(&record.header, sizeof(record));
+	return 0;
+}
+
+SEC("tp_btf/sched_process_exit") int sched_process_exit(u64 *arguments)
+{
+	struct task_struct *task = (void *)arguments[0];
+	struct signal_struct *signal = task->signal;
+	if (!is_followed(task) || signal->live.counter)
+		return 0;
+	struct task_record record;
+	describe_task(&record, PROCESS_EXIT, task);
+	record.status = signal->flags & SIGNAL_GROUP_EXIT ? signal->group_exit_code : task->exit_code;
+	send_event(&record.header, sizeof(record));
+	return 0;
+}
+
+// Follows the wanted processes and the children of followed ones, and lists all their threads.
+SEC("iter/task") int adopt(struct bpf_iter__task *context)
+{
+	struct task_struct *task = context->task;
+	if (!task || (task->flags & PF_KTHREAD))
+		return 0;
+	bool known = is_followed(task);
+	if (!known) {
+		u32 pid = visible_id(task->group_leader);
+		if (pid == config.own_pid)
+			return 0;
+		if (!bpf_map_lookup_elem(&wanted, &pid) && !is_followed(task->real_parent))
+			return 0;
+		set_followed(task, 1);
+	}
+	if (task->exit_state || (task->flags & PF_EXITING))
+		return 0;
+	struct task_record record;
+	describe_task(&record, TASK_FOUND, task);
+	record.header.flags = known ? 0 : TASK_NEWLY_FOLLOWED;
+	record.status = compact_state(task->__state);
+	bpf_seq_write(context->meta->seq, &record, sizeof(record));
+	return 0;
+}

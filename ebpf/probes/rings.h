@@ -1,0 +1,54 @@
+// Each CPU has one ring for stacks and one for scheduling. A ring has a single writer, which runs
+// with interrupts off, so it needs no lock; the daemon polls it, so it costs no wake-up.
+// A record never wraps: it runs on into spare room, and as much of the ring's start is skipped.
+#pragma once
+#include "x86_64.h"
+
+enum ring_kind { STACK_RING, SCHED_RING, RINGS_PER_CPU };
+enum loss { LOST_SAMPLES, LOST_SWITCHES, LOST_LIFECYCLE, LOSS_KINDS };
+
+struct ring {
+	u64 head;
+	u64 lost[LOSS_KINDS];
+	// The last switch recorded here was to a task outside the session.
+	u64 foreign_running;
+	u64 writer_padding[6 - LOSS_KINDS];
+	u64 tail;
+	u64 reader_padding[7];
+	u8 data[];
+};
+
+// The loader sets the size and the number of rings.
+struct map rings SEC("maps") = { MAP_ARRAY, sizeof(u32), 0, 0, MAP_MMAPABLE };
+// Rare records, from any context.
+struct map events SEC("maps") = { MAP_RINGBUF, 0, 0, 4 << 20, 0 };
+
+INLINE struct ring *own_ring(enum ring_kind kind)
+{
+	u32 index = bpf_get_smp_processor_id() * RINGS_PER_CPU + kind;
+	return bpf_map_lookup_elem(&rings, &index);
+}
+
+INLINE bool ring_has_room(struct ring *ring, u64 size)
+{
+	return ring->head + size - LOAD_ACQUIRE(ring->tail) <= config.ring_bytes;
+}
+
+INLINE void *ring_next(struct ring *ring)
+{
+	return ring->data + (ring->head & (config.ring_bytes - 1));
+}
+
+INLINE void ring_publish(struct ring *ring, u64 size)
+{
+	STORE_RELEASE(ring->head, ring->head + size);
+}
+
+INLINE void send_event(struct header *header, u64 size)
+{
+	if (!bpf_ringbuf_output(&events, header, size, RINGBUF_NO_WAKEUP))
+		return;
+	struct ring *ring = own_ring(SCHED_RING);
+	if (ring)
+		__sync_fetch_and_add(&ring->lost[LOST_LIFECYCLE], 1);
+}

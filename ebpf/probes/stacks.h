@@ -1,0 +1,120 @@
+// Copies the current task's registers and the live part of its stack.
+#pragma once
+#include "rings.h"
+#include "tasks.h"
+
+// A stack top further above the stack pointer than this belongs to some other stack.
+#define LARGEST_STACK (64ull << 20)
+// Copied where the top is unknown, as for fibers and goroutines.
+#define UNKNOWN_STACK_BYTES (16 * PAGE_SIZE)
+// The entry point's own words: the argument count, or a thread's start routine.
+#define ABOVE_STACK_TOP 16
+
+struct range {
+	u64 start;
+	u64 size;
+};
+
+struct stack_plan {
+	struct range signal_stack;
+	struct range stack;
+	u16 flags;
+};
+
+INLINE struct range plan_range(u64 sp, u64 top, u64 limit, u16 *flags)
+{
+	u64 start = (sp - RED_ZONE) & ~7ull;
+	u64 end = (top + 7) & ~7ull;
+	u64 furthest = (start & ~(PAGE_SIZE - 1)) + limit;
+	if (end > furthest) {
+		end = furthest;
+		*flags |= STACK_TRUNCATED;
+	}
+	return (struct range){ start, end - start };
+}
+
+INLINE void plan_stack(struct stack_plan *plan, struct task_struct *task, u64 sp)
+{
+	if (sp - task->sas_ss_sp < task->sas_ss_size) {
+		u64 top = task->sas_ss_sp + task->sas_ss_size;
+		plan->signal_stack = plan_range(sp, top, SIGNAL_STACK_BYTES, &plan->flags);
+		sp = interrupted_stack_pointer(top);
+		if (!sp)
+			return;
+	}
+	u64 to_process_top = task->mm->start_stack - sp;
+	u64 to_thread_top = thread_pointer(task) - sp;
+	u64 depth = to_process_top < to_thread_top ? to_process_top : to_thread_top;
+	if (depth > LARGEST_STACK) {
+		depth = UNKNOWN_STACK_BYTES;
+		plan->flags |= STACK_TRUNCATED;
+	}
+	plan->stack = plan_range(sp, sp + depth + ABOVE_STACK_TOP, REGION_BYTES, &plan->flags);
+}
+
+struct page_copy {
+	struct region *region;
+	u8 *bytes;
+	struct range range;
+};
+
+static long copy_page(u32 index, struct page_copy *copy)
+{
+	u64 page = index;
+	u64 start = (copy->range.start & ~(PAGE_SIZE - 1)) + page * PAGE_SIZE;
+	u64 end = start + PAGE_SIZE, last = copy->range.start + copy->range.size;
+	if (start >= last)
+		return 1;
+	start = start < copy->range.start ? copy->range.start : start;
+	u64 offset = start - copy->range.start, size = (end < last ? end : last) - start;
+	OPAQUE(offset);
+	OPAQUE(size);
+	OPAQUE(page);
+	if (offset > REGION_BYTES || size > PAGE_SIZE || page >= REGION_PAGES)
+		return 1;
+	if (bpf_probe_read_user(copy->bytes + offset, size, start))
+		copy->region->holes[page / 8] |= 1 << (page % 8);
+	return 0;
+}
+
+INLINE void copy_region(struct region *region, u8 *bytes, struct range range)
+{
+	*region = (struct region){ range.start, range.size };
+	u64 size = range.size;
+	OPAQUE(size);
+	if (!size || size > REGION_BYTES || !bpf_probe_read_user(bytes, size, range.start))
+		return;
+	// A large local that was never touched leaves pages that are not there.
+	struct page_copy copy = { region, bytes, range };
+	bpf_loop(REGION_PAGES, copy_page, &copy, 0);
+}
+
+INLINE bool has_user_context(struct task_struct *task)
+{
+	return task->mm && !(task->flags & (PF_EXITING | PF_IO_WORKER | PF_KTHREAD));
+}
+
+// Returns whether the ring had room.
+INLINE bool send_stack(struct ring *ring, enum kind kind, u64 time, struct task_struct *task)
+{
+	if (!ring_has_room(ring, sizeof(struct stack_record)))
+		return 0;
+	struct stack_record *record = ring_next(ring);
+	struct stack_plan plan = { .flags = STACK_NO_USER_CONTEXT };
+	if (has_user_context(task)) {
+		plan.flags = read_user_registers(task, record->registers);
+		plan_stack(&plan, task, record->registers[STACK_POINTER]);
+	}
+	u64 signal_bytes = plan.signal_stack.size;
+	u64 size = sizeof(*record) + signal_bytes + plan.stack.size;
+	OPAQUE(signal_bytes);
+	if (signal_bytes > SIGNAL_STACK_BYTES || !ring_has_room(ring, size))
+		return 0;
+	record->header = (struct header){ time, size, kind, plan.flags };
+	record->task = task_key(task);
+	u8 *bytes = (u8 *)(record + 1);
+	copy_region(&record->signal_stack, bytes, plan.signal_stack);
+	copy_region(&record->stack, bytes + signal_bytes, plan.stack);
+	ring_publish(ring, size);
+	return 1;
+}

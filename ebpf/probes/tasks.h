@@ -1,0 +1,95 @@
+// Which tasks belong to the session, and how they are named outside the kernel.
+#pragma once
+#include "records.h"
+
+// One bit per process id. Every fork writes its child's bit, so a reused id inherits nothing.
+struct map followed SEC("maps") = { MAP_ARRAY, sizeof(u32), sizeof(u64), PID_LIMIT / 64, 0 };
+
+INLINE u64 *followed_word(struct task_struct *task)
+{
+	u32 index = (u32)task->tgid / 64;
+	return bpf_map_lookup_elem(&followed, &index);
+}
+
+INLINE u64 followed_bit(struct task_struct *task)
+{
+	return 1ull << (task->tgid & 63);
+}
+
+INLINE bool is_followed(struct task_struct *task)
+{
+	u64 *word = followed_word(task);
+	return word && (*word & followed_bit(task));
+}
+
+INLINE void set_followed(struct task_struct *task, bool follow)
+{
+	u64 *word = followed_word(task);
+	if (!word)
+		return;
+	if (follow)
+		__sync_fetch_and_or(word, followed_bit(task));
+	else if (*word & followed_bit(task))
+		__sync_fetch_and_and(word, ~followed_bit(task));
+}
+
+// Names a task for its whole life, which its id does not: exec can hand that to another thread.
+INLINE u64 task_key(struct task_struct *task)
+{
+	// Through memory, since the verifier allows no arithmetic on the pointer.
+	u64 address;
+	bpf_probe_read_kernel(&address, sizeof(address), &task);
+	return (address ^ config.key_mask) * config.key_multiplier;
+}
+
+INLINE struct upid *id_at_level(struct pid *pid, u64 level)
+{
+	// Through a plain address, since a relocation cannot hold a variable index.
+	u64 first = (u64)&pid->numbers[0];
+	return (struct upid *)(first + level * __builtin_preserve_type_info(*(struct upid *)0, 1));
+}
+
+// The task's id in tracyd's pid namespace, or 0 when it has none there.
+static __attribute__((noinline)) u32 visible_id(struct task_struct *task)
+{
+	if (config.pid_namespace == INITIAL_PID_NAMESPACE)
+		return task->pid;
+	struct pid *pid = READ_KERNEL(task->thread_pid);
+	u32 deepest = READ_KERNEL(pid->level);
+#pragma nounroll
+	for (u32 level = 1; level <= MAX_PID_NAMESPACE_DEPTH && level <= deepest; level++) {
+		struct upid *id = id_at_level(pid, level);
+		struct pid_namespace *namespace = READ_KERNEL(id->ns);
+		if (READ_KERNEL(namespace->ns.inum) == config.pid_namespace)
+			return READ_KERNEL(id->nr);
+	}
+	return 0;
+}
+
+INLINE u32 own_id(struct task_struct *task)
+{
+	struct pid *pid = READ_KERNEL(task->thread_pid);
+	struct upid *id = id_at_level(pid, READ_KERNEL(pid->level));
+	return READ_KERNEL(id->nr);
+}
+
+INLINE void describe_task(struct task_record *record, enum kind kind, struct task_struct *task)
+{
+	*record = (struct task_record){
+		.header = { bpf_ktime_get_ns(), sizeof(*record), kind, 0 },
+		.task = task_key(task),
+		.start_time = task->start_time,
+		.process_start_time = task->group_leader->start_time,
+		.pid = visible_id(task->group_leader),
+		.tid = visible_id(task),
+		.own_tid = own_id(task),
+	};
+	bpf_probe_read_kernel(record->name, sizeof(record->name), task->comm);
+}
+
+INLINE void describe_foreign_task(struct foreign_task *out, struct task_struct *task)
+{
+	out->pid = visible_id(task->group_leader);
+	out->tid = visible_id(task);
+	bpf_probe_read_kernel(out->name, sizeof(out->name), task->comm);
+}

@@ -1,0 +1,88 @@
+// All that the probes know of x86-64.
+#pragma once
+#include "records.h"
+
+// `struct pt_regs`, whose layout is ABI.
+struct saved_registers {
+	u64 r15, r14, r13, r12, bp, bx, r11, r10, r9, r8, ax, cx, dx, si, di;
+	u64 syscall, ip, cs, flags, sp, ss;
+};
+
+#define STACK_POINTER 7
+// Functions keep data this far below the stack pointer, and epilogues leave saved registers there.
+#define RED_ZONE 128
+#define USER_CODE_SEGMENT_32 0x23
+
+// Stores are not reordered on x86-64, so holding the compiler back suffices.
+#define STORE_RELEASE(place, value)                    \
+	({                                             \
+		asm volatile("" ::: "memory");         \
+		*(volatile u64 *)&(place) = (value);   \
+	})
+#define LOAD_ACQUIRE(place) (*(volatile u64 *)&(place))
+
+// Copies the task's user registers in DWARF order, and returns stack flags.
+INLINE u16 read_user_registers(struct task_struct *task, u64 *out)
+{
+	struct saved_registers r;
+	bpf_probe_read_kernel(&r, sizeof(r), bpf_task_pt_regs(task));
+	out[0] = r.ax, out[1] = r.dx, out[2] = r.cx, out[3] = r.bx;
+	out[4] = r.si, out[5] = r.di, out[6] = r.bp, out[7] = r.sp;
+	out[8] = r.r8, out[9] = r.r9, out[10] = r.r10, out[11] = r.r11;
+	out[12] = r.r12, out[13] = r.r13, out[14] = r.r14, out[15] = r.r15;
+	out[16] = r.ip;
+	return (u16)r.cs == USER_CODE_SEGMENT_32 ? STACK_32_BIT : 0;
+}
+
+// glibc and musl put a thread's control block right above its stack.
+INLINE u64 thread_pointer(struct task_struct *task)
+{
+	return task->thread.fsbase;
+}
+
+// Whether the probe runs in an interrupt rather than on behalf of `task`. An interrupt of kernel
+// code moves to a stack of its own, and one of user code saves no system call number.
+INLINE bool in_interrupt(struct task_struct *task, void *probe_context)
+{
+	u64 here, stack = (u64)READ_KERNEL(task->stack);
+	struct saved_registers *saved;
+	void *pointers[2] = { probe_context, bpf_task_pt_regs(task) };
+	// Through memory, since the verifier allows no arithmetic on these pointers.
+	bpf_probe_read_kernel(&here, sizeof(here), &pointers[0]);
+	bpf_probe_read_kernel(&saved, sizeof(saved), &pointers[1]);
+	if (here < stack || here > (u64)saved)
+		return 1;
+	if (task->flags & (PF_KTHREAD | PF_IO_WORKER | PF_EXITING))
+		return 0;
+	return (long)READ_KERNEL(saved->syscall) < 0;
+}
+
+// A signal frame lies right below the saved vector state, which it points to, and which is
+// 64-byte aligned and as large as the CPU needs.
+#define VECTOR_STATE_MIN 512
+#define VECTOR_STATE_MAX (12 * 1024)
+#define SAVED_SP_BELOW_VECTOR_STATE 288
+#define POINTER_BELOW_VECTOR_STATE 224
+
+struct frame_search {
+	u64 highest;
+	u64 sp;
+};
+
+static long try_signal_frame(u32 step, struct frame_search *search)
+{
+	u64 candidate = search->highest - step * 64ull, pointer;
+	bpf_probe_read_user(&pointer, sizeof(pointer), candidate - POINTER_BELOW_VECTOR_STATE);
+	if (pointer != candidate)
+		return 0;
+	bpf_probe_read_user(&search->sp, sizeof(u64), candidate - SAVED_SP_BELOW_VECTOR_STATE);
+	return 1;
+}
+
+// The stack pointer of the code that the outermost handler on a signal stack interrupted, or 0.
+INLINE u64 interrupted_stack_pointer(u64 signal_stack_top)
+{
+	struct frame_search search = { (signal_stack_top - VECTOR_STATE_MIN) & ~63ull, 0 };
+	bpf_loop(VECTOR_STATE_MAX / 64, try_signal_frame, &search, 0);
+	return search.sp;
+}

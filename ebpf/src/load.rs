@@ -1,0 +1,233 @@
+//! Loads and attaches the probes. This is the part of the crate that needs privilege.
+
+use std::fs;
+use std::hash::{BuildHasher, RandomState};
+use std::io::{self, Read};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::unix::fs::MetadataExt;
+
+use aya::maps::{HashMap, Map};
+use aya::programs::{BtfTracePoint, Iter, PerfEvent, Program};
+use aya::{Btf, Ebpf, EbpfLoader};
+use object::{Object, ObjectSection, ObjectSymbol};
+use zerocopy::{Immutable, IntoBytes};
+
+use crate::Task;
+use crate::rings::{RING_OVERHEAD, RINGS_PER_CPU};
+
+const OBJECT: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/probes.o"));
+
+/// Lifecycle probes come first, so that the others never meet a task that went unannounced.
+const TRACEPOINTS: [&str; 5] = [
+    "task_newtask",
+    "sched_process_exec",
+    "sched_process_exit",
+    "sched_switch",
+    "sched_waking",
+];
+
+/// All rings together take this much, while each stays within the two sizes below.
+const RING_BUDGET: usize = 256 << 20;
+const SMALLEST_RING: usize = 2 << 20;
+const LARGEST_RING: usize = 8 << 20;
+
+/// The size of the `wanted` map.
+const WANTED_PER_PASS: usize = 1024;
+/// Each pass reaches at least one more generation of descendants.
+const ADOPTION_PASSES: usize = 64;
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error(
+        "this kernel has no BTF type information ({0}); use Linux 6.1 or later, built with \
+         CONFIG_DEBUG_INFO_BTF, as Debian's, Ubuntu's and Fedora's kernels are"
+    )]
+    NoBtf(String),
+    #[error(
+        "not permitted to load eBPF probes; run tracyd with sudo, or give it CAP_BPF and CAP_PERFMON"
+    )]
+    NotPermitted,
+    #[error("cannot {action} (tracyd needs Linux 6.1 or later on x86-64)")]
+    Kernel { action: String, source: Cause },
+}
+
+type Cause = Box<dyn std::error::Error + Send + Sync>;
+
+fn attempt<T>(action: &str, work: impl FnOnce() -> Result<T, Cause>) -> Result<T, Error> {
+    work().map_err(|source| {
+        let first: &dyn std::error::Error = &*source;
+        let denied = std::iter::successors(Some(first), |error| error.source())
+            .filter_map(|error| error.downcast_ref::<io::Error>())
+            .any(|error| error.raw_os_error() == Some(nix::libc::EPERM));
+        if denied {
+            Error::NotPermitted
+        } else {
+            Error::Kernel {
+                action: action.to_owned(),
+                source,
+            }
+        }
+    })
+}
+
+pub struct Config {
+    /// The process that reads the rings, which is never followed.
+    pub reader_pid: u32,
+}
+
+/// `struct config` of `probes/records.h`.
+#[derive(Immutable, IntoBytes)]
+#[repr(C)]
+struct ProbeConfig {
+    key_mask: u64,
+    key_multiplier: u64,
+    ring_bytes: u64,
+    pid_namespace: u32,
+    own_pid: u32,
+}
+
+/// Attached probes, which follow no process until told to.
+pub struct Probes(Ebpf);
+
+impl Probes {
+    pub fn load(config: &Config) -> Result<Self, Error> {
+        let btf = Btf::from_sys_fs().map_err(|error| Error::NoBtf(error.to_string()))?;
+        let mut ebpf = attempt("create the probes' maps", || create_maps(config, &btf))?;
+        attempt("load the sampling probe", || {
+            Ok(program::<PerfEvent>(&mut ebpf, "sample")?.load()?)
+        })?;
+        attempt("load the task iterator", || {
+            Ok(program::<Iter>(&mut ebpf, "adopt")?.load("task", &btf)?)
+        })?;
+        for name in TRACEPOINTS {
+            attempt(&format!("attach the {name} probe"), || {
+                let probe = program::<BtfTracePoint>(&mut ebpf, name)?;
+                probe.load(name, &btf)?;
+                Ok(probe.attach()?)
+            })?;
+        }
+        Ok(Self(ebpf))
+    }
+
+    /// The program to set on each sampling perf event.
+    pub fn sampler(&self) -> BorrowedFd<'_> {
+        let descriptor = self
+            .0
+            .program("sample")
+            .and_then(|program| program.fd().ok());
+        descriptor.expect("the sampler was loaded").as_fd()
+    }
+
+    /// For [`crate::Rings::open`].
+    pub fn rings(&self) -> io::Result<OwnedFd> {
+        self.map_descriptor("rings")
+    }
+
+    /// For [`crate::Events::open`].
+    pub fn events(&self) -> io::Result<OwnedFd> {
+        self.map_descriptor("events")
+    }
+
+    /// Follows these processes and all their descendants, present and future, without stopping
+    /// them. Returns every followed thread, for [`Task::list`].
+    pub fn follow(&mut self, pids: &[u32]) -> Result<Vec<u8>, Error> {
+        attempt("list the threads to follow", || {
+            for batch in pids.chunks(WANTED_PER_PASS) {
+                self.set_wanted(batch, true)?;
+                let adopted = self.adopt();
+                self.set_wanted(batch, false)?;
+                adopted?;
+            }
+            // A child whose id is below its parent's is met before its parent is followed.
+            let mut tasks = self.adopt()?;
+            for _ in 0..ADOPTION_PASSES {
+                if !Task::list(&tasks).any(|task| task.is_newly_followed()) {
+                    break;
+                }
+                tasks = self.adopt()?;
+            }
+            Ok(tasks)
+        })
+    }
+
+    fn set_wanted(&mut self, pids: &[u32], present: bool) -> Result<(), Cause> {
+        let map = self.0.map_mut("wanted").ok_or("the object lacks a map")?;
+        let mut wanted = HashMap::<_, u32, u8>::try_from(map)?;
+        for pid in pids {
+            if present {
+                wanted.insert(pid, 1, 0)?;
+            } else if wanted.get(pid, 0).is_ok() {
+                wanted.remove(pid)?;
+            }
+        }
+        Ok(())
+    }
+
+    fn adopt(&mut self) -> Result<Vec<u8>, Cause> {
+        let iterator = program::<Iter>(&mut self.0, "adopt")?;
+        let link = iterator.attach()?;
+        let mut tasks = Vec::new();
+        iterator
+            .take_link(link)?
+            .into_file()?
+            .read_to_end(&mut tasks)?;
+        Ok(tasks)
+    }
+
+    fn map_descriptor(&self, name: &str) -> io::Result<OwnedFd> {
+        match self.0.map(name) {
+            Some(Map::Array(map) | Map::RingBuf(map)) => map.fd().as_fd().try_clone_to_owned(),
+            _ => Err(io::Error::other(format!(
+                "the probes have no map named {name}"
+            ))),
+        }
+    }
+}
+
+fn create_maps(config: &Config, btf: &Btf) -> Result<Ebpf, Cause> {
+    let rings = aya::util::nr_cpus().map_err(|(_, error)| error)? * RINGS_PER_CPU;
+    let ring_bytes = 1
+        << (RING_BUDGET / rings)
+            .clamp(SMALLEST_RING, LARGEST_RING)
+            .ilog2();
+    let random = RandomState::new();
+    let probe_config = ProbeConfig {
+        key_mask: random.hash_one(0),
+        key_multiplier: random.hash_one(1) | 1,
+        ring_bytes: ring_bytes as u64,
+        pid_namespace: fs::metadata("/proc/self/ns/pid")?.ino() as u32,
+        own_pid: config.reader_pid,
+    };
+    let object = with_value_size("rings", (ring_bytes + RING_OVERHEAD) as u32)?;
+    Ok(EbpfLoader::new()
+        .btf(Some(btf))
+        .override_global("config", probe_config.as_bytes(), true)
+        .map_max_entries("rings", rings as u32)
+        .load(&object)?)
+}
+
+/// The object with one map's value size changed, which aya has no setting for.
+fn with_value_size(map: &str, size: u32) -> Result<Vec<u8>, Cause> {
+    const VALUE_SIZE_OFFSET: usize = 8;
+    let mut bytes = OBJECT.to_vec();
+    let elf = object::File::parse(&*bytes)?;
+    let section = elf
+        .section_by_name("maps")
+        .and_then(|section| section.file_range());
+    let ((start, _), symbol) = section
+        .zip(elf.symbol_by_name(map))
+        .ok_or("the object lacks a map")?;
+    let at = (start + symbol.address()) as usize + VALUE_SIZE_OFFSET;
+    bytes[at..at + size_of::<u32>()].copy_from_slice(&size.to_ne_bytes());
+    Ok(bytes)
+}
+
+fn program<'a, P>(ebpf: &'a mut Ebpf, name: &str) -> Result<&'a mut P, Cause>
+where
+    &'a mut P: TryFrom<&'a mut Program, Error = aya::programs::ProgramError>,
+{
+    Ok(ebpf
+        .program_mut(name)
+        .ok_or("the object lacks a program")?
+        .try_into()?)
+}

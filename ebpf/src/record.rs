@@ -1,0 +1,171 @@
+//! The probes' records, as `probes/records.h` lays them out.
+
+use std::borrow::Cow;
+use std::num::NonZeroU64;
+
+use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
+
+use crate::StackCopy;
+
+/// Names one task for its whole life. A later task may get the same key.
+pub type TaskKey = NonZeroU64;
+
+#[derive(Debug)]
+pub enum Record<'a> {
+    Sample {
+        task: TaskKey,
+        stack: StackCopy<'a>,
+    },
+    /// `None` is the idle task, or one outside the session. `foreign` describes `to`.
+    Switch {
+        from: Option<TaskKey>,
+        to: Option<TaskKey>,
+        state: SchedState,
+        foreign: Option<Foreign>,
+    },
+    /// `waker` is `None` for an interrupt. `foreign` describes the waker.
+    Wakeup {
+        task: TaskKey,
+        waker: Option<TaskKey>,
+        foreign: Option<Foreign>,
+    },
+    Start(Task),
+    /// The new program is mapped, and about to run.
+    Exec(Task),
+    /// The last thread of a process is leaving.
+    ProcessExit(Task),
+}
+
+const SAMPLE: u16 = 1;
+const SWITCH: u16 = 2;
+const WAKEUP: u16 = 3;
+const TASK_START: u16 = 5;
+const TASK_EXEC: u16 = 6;
+const PROCESS_EXIT: u16 = 7;
+
+const SCHED_FOREIGN: u16 = 0x8000;
+const TASK_NEWLY_FOLLOWED: u16 = 1;
+
+impl<'a> Record<'a> {
+    /// Reads one whole record, and gives its time with it.
+    pub fn parse(bytes: &'a [u8]) -> Option<(u64, Self)> {
+        let (header, body) = Header::read_from_prefix(bytes).ok()?;
+        let task = || Task::read_from_bytes(bytes).ok();
+        let record = match header.kind {
+            SAMPLE => {
+                let (task, rest) = u64::read_from_prefix(body).ok()?;
+                Self::Sample {
+                    task: TaskKey::new(task)?,
+                    stack: StackCopy::parse(header.flags, rest)?,
+                }
+            }
+            SWITCH | WAKEUP => {
+                let ([first, second], rest) =
+                    <[Option<TaskKey>; 2]>::read_from_prefix(body).ok()?;
+                let foreign = Foreign::read_from_bytes(rest).ok();
+                if header.kind == SWITCH {
+                    let state = SchedState(header.flags & !SCHED_FOREIGN);
+                    Self::Switch {
+                        from: first,
+                        to: second,
+                        state,
+                        foreign,
+                    }
+                } else {
+                    Self::Wakeup {
+                        task: second?,
+                        waker: first,
+                        foreign,
+                    }
+                }
+            }
+            TASK_START => Self::Start(task()?),
+            TASK_EXEC => Self::Exec(task()?),
+            PROCESS_EXIT => Self::ProcessExit(task()?),
+            _ => return None,
+        };
+        Some((header.time, record))
+    }
+}
+
+#[derive(Clone, Copy, Debug, FromBytes, Immutable, IntoBytes, KnownLayout)]
+#[repr(C)]
+pub(crate) struct Header {
+    pub time: u64,
+    pub size: u32,
+    kind: u16,
+    flags: u16,
+}
+
+/// The low bits of the kernel's `task_struct::__state`; 0 is runnable.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct SchedState(pub u16);
+
+/// A followed thread. Ids are those of tracyd's pid namespace.
+#[derive(Clone, Copy, Debug, FromBytes, Immutable, IntoBytes, KnownLayout)]
+#[repr(C)]
+pub struct Task {
+    header: Header,
+    key: u64,
+    pub start_time: u64,
+    pub process_start_time: u64,
+    pub pid: u32,
+    pub tid: u32,
+    /// The thread id in the task's own pid namespace.
+    pub own_tid: u32,
+    /// The process that created it, in a [`Record::Start`].
+    pub parent_pid: u32,
+    status: u32,
+    padding: u32,
+    name: [u8; 16],
+}
+
+impl Task {
+    /// Reads a list from [`crate::Probes::follow`].
+    pub fn list(bytes: &[u8]) -> impl Iterator<Item = Self> {
+        bytes
+            .chunks(size_of::<Self>())
+            .filter_map(|task| Self::read_from_bytes(task).ok())
+    }
+
+    pub fn key(&self) -> TaskKey {
+        TaskKey::new(self.key).unwrap_or(TaskKey::MAX)
+    }
+
+    pub fn name(&self) -> Cow<'_, str> {
+        task_name(&self.name)
+    }
+
+    /// Of a listed task.
+    pub fn state(&self) -> SchedState {
+        SchedState(self.status as u16)
+    }
+
+    /// Of a [`Record::ProcessExit`], as `wait` reports it.
+    pub fn exit_status(&self) -> i32 {
+        self.status.cast_signed()
+    }
+
+    pub(crate) fn is_newly_followed(&self) -> bool {
+        self.header.flags & TASK_NEWLY_FOLLOWED != 0
+    }
+}
+
+/// A task outside the session. Its ids are 0 when it is outside tracyd's pid namespace too.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, FromBytes, Immutable, KnownLayout)]
+#[repr(C)]
+pub struct Foreign {
+    pub pid: u32,
+    pub tid: u32,
+    name: [u8; 16],
+}
+
+impl Foreign {
+    pub fn name(&self) -> Cow<'_, str> {
+        task_name(&self.name)
+    }
+}
+
+fn task_name(name: &[u8; 16]) -> Cow<'_, str> {
+    String::from_utf8_lossy(name.split(|&byte| byte == 0).next().unwrap_or_default())
+}

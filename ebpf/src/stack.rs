@@ -1,0 +1,129 @@
+//! A thread's registers and stack, as a probe copied them.
+
+use zerocopy::{FromBytes, Immutable, KnownLayout};
+
+const PAGE_SIZE: u64 = 4096;
+const REGION_PAGES: usize = 256;
+const SIGNAL_STACK_PAGES: usize = 32;
+
+/// The most that a record can hold, as the verifier counts: a last page may start at the limit.
+pub(crate) const LARGEST_RECORD: usize =
+    (REGION_PAGES + SIGNAL_STACK_PAGES + 2) * PAGE_SIZE as usize;
+
+const NO_USER_CONTEXT: u16 = 1;
+const TRUNCATED: u16 = 2;
+const IS_32_BIT: u16 = 4;
+
+#[derive(Debug, FromBytes, Immutable, KnownLayout)]
+#[repr(C)]
+struct Layout {
+    registers: [u64; 17],
+    signal_stack: RegionLayout,
+    stack: RegionLayout,
+}
+
+#[derive(Debug, FromBytes, Immutable, KnownLayout)]
+#[repr(C)]
+struct RegionLayout {
+    address: u64,
+    size: u64,
+    holes: [u8; REGION_PAGES / 8],
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct StackCopy<'a> {
+    flags: u16,
+    registers: &'a [u64; 17],
+    stack: Region<'a>,
+    signal_stack: Region<'a>,
+}
+
+impl<'a> StackCopy<'a> {
+    pub(crate) fn parse(flags: u16, bytes: &'a [u8]) -> Option<Self> {
+        let (layout, bytes) = Layout::ref_from_prefix(bytes).ok()?;
+        let (signal_bytes, stack_bytes) =
+            bytes.split_at_checked(layout.signal_stack.size as usize)?;
+        Some(Self {
+            flags,
+            registers: &layout.registers,
+            stack: Region::new(&layout.stack, stack_bytes),
+            signal_stack: Region::new(&layout.signal_stack, signal_bytes),
+        })
+    }
+
+    /// In DWARF order. `None` for a thread that is exiting, or that the kernel runs for the program.
+    pub fn registers(&self) -> Option<[u64; 17]> {
+        (self.flags & NO_USER_CONTEXT == 0).then_some(*self.registers)
+    }
+
+    /// The copy may end short of the stack's top.
+    pub fn is_truncated(&self) -> bool {
+        self.flags & TRUNCATED != 0
+    }
+
+    pub fn is_32_bit(&self) -> bool {
+        self.flags & IS_32_BIT != 0
+    }
+
+    #[inline]
+    pub fn read_u64(&self, address: u64) -> Option<u64> {
+        self.stack
+            .read_u64(address)
+            .or_else(|| self.signal_stack.read_u64(address))
+    }
+}
+
+#[derive(Clone, Copy, Debug)]
+struct Region<'a> {
+    address: u64,
+    bytes: &'a [u8],
+    /// A bit for each unreadable page, when there is any.
+    holes: Option<&'a [u8]>,
+}
+
+impl<'a> Region<'a> {
+    fn new(layout: &'a RegionLayout, bytes: &'a [u8]) -> Self {
+        let holes = (layout.holes != [0; REGION_PAGES / 8]).then_some(&layout.holes[..]);
+        Self {
+            address: layout.address,
+            bytes,
+            holes,
+        }
+    }
+
+    #[inline]
+    fn read_u64(&self, address: u64) -> Option<u64> {
+        let offset = address.checked_sub(self.address)? as usize;
+        let word = self.bytes.get(offset..)?.first_chunk()?;
+        if let Some(holes) = self.holes {
+            for byte in [address, address + 7] {
+                let page = (byte / PAGE_SIZE - self.address / PAGE_SIZE) as usize;
+                if holes.get(page / 8)? & (1 << (page % 8)) != 0 {
+                    return None;
+                }
+            }
+        }
+        Some(u64::from_ne_bytes(*word))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_unreadable_page_is_missing_rather_than_zero() {
+        let mut holes = [0; REGION_PAGES / 8];
+        holes[0] = 0b10;
+        let layout = RegionLayout {
+            address: 0x1ff0,
+            size: 0x1020,
+            holes,
+        };
+        let bytes = vec![0; 0x1020];
+        let region = Region::new(&layout, &bytes);
+        let readable = [0x1fe8, 0x1ff8, 0x1ffc, 0x2000, 0x2ff8, 0x3008, 0x3010]
+            .map(|at| region.read_u64(at).is_some());
+        assert_eq!(readable, [false, true, false, false, false, true, false]);
+    }
+}

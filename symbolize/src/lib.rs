@@ -1,1 +1,29 @@
 //! ELF identity, stack unwinding and names.
+//!
+//! On the capture path, each executable mapping of a process goes into its [`AddressSpace`] with
+//! the [`Image`] of its file, and an [`Unwinder`] turns [`Registers`] and copied stack [`Memory`]
+//! into frames of a module and an offset. Later, on another thread, [`Symbols`] names the offsets.
+//!
+//! - The caller supplies files and memory. This crate opens no path and maps no file.
+//! - Files are untrusted. A damaged or enormous one costs its module its names or its tables.
+//! - A stack that stops short says why, with an [`End`].
+//!
+//! Three kinds of number locate code: an *address* in a process, a *file offset*, and the *offset*
+//! of a frame, which is the ELF virtual address that tables and symbols use.
+
+mod address_space;
+mod cfi;
+mod error;
+mod image;
+mod symbols;
+mod unwind;
+mod x86_64;
+
+use x86_64 as arch;
+
+pub use address_space::{AddressSpace, Mapping};
+pub use arch::Registers;
+pub use error::{Error, Result};
+pub use image::{Image, Segment};
+pub use symbols::{Resolved, SourceFrame, Symbols};
+pub use unwind::{End, Frame, MAX_FRAMES, Memory, Unwinder};

@@ -1,0 +1,116 @@
+//! The executable mappings of one process.
+
+use std::sync::Arc;
+
+use crate::Image;
+
+/// A range of executable memory. `M` is the caller's name for its module.
+#[derive(Clone, Debug)]
+pub struct Mapping<M> {
+    pub start: u64,
+    pub end: u64,
+    pub file_offset: u64,
+    pub image: Option<Arc<Image>>,
+    /// No file is behind it, as with JIT code, so stacks cross it by frame pointers. A mapping
+    /// that has no `image` and is not anonymous is an unreadable file, and stacks stop there.
+    pub anonymous: bool,
+    pub module: M,
+}
+
+#[derive(Clone, Debug)]
+pub(crate) struct Region<M> {
+    start: u64,
+    end: u64,
+    /// An address minus its offset in the module.
+    bias: u64,
+    pub image: Option<Arc<Image>>,
+    pub anonymous: bool,
+    pub module: M,
+}
+
+impl<M> Region<M> {
+    pub fn contains(&self, address: u64) -> bool {
+        self.start <= address && address < self.end
+    }
+
+    pub fn offset(&self, address: u64) -> u64 {
+        address.wrapping_sub(self.bias)
+    }
+}
+
+/// Clone it for a fork, and start a new one for an exec.
+#[derive(Clone, Debug)]
+pub struct AddressSpace<M> {
+    /// Sorted and disjoint.
+    regions: Vec<Region<M>>,
+}
+
+impl<M> Default for AddressSpace<M> {
+    fn default() -> Self {
+        Self {
+            regions: Vec::new(),
+        }
+    }
+}
+
+impl<M: Copy> AddressSpace<M> {
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// Adds a mapping in place of all that it overlaps.
+    pub fn map(&mut self, mapping: Mapping<M>) {
+        let Mapping {
+            start,
+            end,
+            file_offset,
+            image,
+            anonymous,
+            module,
+        } = mapping;
+        if start >= end {
+            return;
+        }
+        let address = image
+            .as_ref()
+            .and_then(|image| image.mapping_address(file_offset, end - start));
+        let new = Region {
+            start,
+            end,
+            bias: start.wrapping_sub(address.unwrap_or(file_offset)),
+            // The image says nothing about a part of the file that it does not load.
+            image: image.filter(|_| address.is_some()),
+            anonymous,
+            module,
+        };
+        let first = self.regions.partition_point(|old| old.end <= start);
+        let after = self.regions.partition_point(|old| old.start < end);
+        let overlapped = &self.regions[first..after];
+        let head = overlapped.first().filter(|old| old.start < start);
+        let head = head.map(|old| Region {
+            end: start,
+            ..old.clone()
+        });
+        let tail = overlapped.last().filter(|old| old.end > end);
+        let tail = tail.map(|old| Region {
+            start: end,
+            ..old.clone()
+        });
+        self.regions
+            .splice(first..after, head.into_iter().chain([new]).chain(tail));
+    }
+
+    /// The module at `address`, and the offset in it: the ELF virtual address where there is an
+    /// image, and otherwise the mapping's `file_offset` plus the distance from its start.
+    pub fn locate(&self, address: u64) -> Option<(M, u64)> {
+        self.region(address)
+            .map(|region| (region.module, region.offset(address)))
+    }
+
+    pub(crate) fn region(&self, address: u64) -> Option<&Region<M>> {
+        let index = self.regions.partition_point(|region| region.end <= address);
+        self.regions
+            .get(index)
+            .filter(|region| region.start <= address)
+    }
+}

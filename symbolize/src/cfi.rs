@@ -1,0 +1,260 @@
+//! An image's call frame information: `.eh_frame`, then `.debug_frame`.
+
+use std::ops::Range;
+use std::sync::OnceLock;
+
+use gimli::{
+    BaseAddresses, CieOrFde, DebugFrame, EhFrame, EhFrameHdr, EndianSlice, LittleEndian,
+    UnwindContext, UnwindExpression, UnwindSection, UnwindTableRow,
+};
+
+use crate::image::Limit;
+use crate::{Error, Image, Result};
+
+const TABLE: Limit = Limit::new("unwind tables", 256 << 20);
+/// Finding a row runs an entry from its start, on the capture path.
+const ENTRY: Limit = Limit::new("one unwind entry", 256 << 10);
+const ADDRESS_SIZE: u8 = 8;
+
+pub(crate) type Bytes<'a> = EndianSlice<'a, LittleEndian>;
+pub(crate) type Row = UnwindTableRow<usize>;
+type Fde<'a> = gimli::FrameDescriptionEntry<Bytes<'a>>;
+
+/// The tables could not be read, or make no sense where they were needed.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct BadTable;
+
+#[derive(Default)]
+pub(crate) struct Tables {
+    eh_frame: OnceLock<Result<Option<Table>>>,
+    debug_frame: OnceLock<Result<Option<Table>>>,
+}
+
+impl Image {
+    /// The entry that covers `address`. `.debug_frame` is read only when `.eh_frame` has none.
+    pub(crate) fn unwind_entry(
+        &self,
+        address: u64,
+    ) -> std::result::Result<Option<Entry<'_>>, BadTable> {
+        fn find(
+            table: &Result<Option<Table>>,
+            address: u64,
+        ) -> std::result::Result<Option<Entry<'_>>, BadTable> {
+            match table {
+                Ok(Some(table)) => table.find(address).map_err(|_| BadTable),
+                Ok(None) => Ok(None),
+                Err(_) => Err(BadTable),
+            }
+        }
+        let first = find(
+            self.tables.eh_frame.get_or_init(|| Table::eh_frame(self)),
+            address,
+        );
+        if let Ok(Some(_)) = first {
+            return first;
+        }
+        match find(
+            self.tables
+                .debug_frame
+                .get_or_init(|| Table::debug_frame(self)),
+            address,
+        ) {
+            Ok(None) => first,
+            second => second,
+        }
+    }
+
+    /// The extent of the function at `address`, as the unwind tables have it.
+    pub(crate) fn function_range(&self, address: u64) -> Option<Range<u64>> {
+        let fde = self.unwind_entry(address).ok()??.fde;
+        Some(fde.initial_address()..fde.end_address())
+    }
+}
+
+/// The rules for one function.
+pub(crate) struct Entry<'a> {
+    table: &'a Table,
+    pub fde: Fde<'a>,
+}
+
+impl<'a> Entry<'a> {
+    pub fn row<'c>(&self, context: &'c mut UnwindContext<usize>, address: u64) -> Option<&'c Row> {
+        let (table, fde) = (self.table, &self.fde);
+        match table.format {
+            Format::EhFrame => {
+                fde.unwind_info_for_address(&table.as_eh(), &table.bases, context, address)
+            }
+            Format::DebugFrame => {
+                fde.unwind_info_for_address(&table.as_debug(), &table.bases, context, address)
+            }
+        }
+        .ok()
+    }
+
+    pub fn bytecode(&self, expression: UnwindExpression<usize>) -> Option<Bytes<'a>> {
+        let bytes = self
+            .table
+            .bytes
+            .get(expression.offset..)?
+            .get(..expression.length)?;
+        Some(Bytes::new(bytes, LittleEndian))
+    }
+}
+
+#[derive(Clone, Copy)]
+enum Format {
+    EhFrame,
+    DebugFrame,
+}
+
+enum Index {
+    /// The linker's, in `.eh_frame_hdr`.
+    Header(Vec<u8>),
+    /// Each function's start and the offset of its entry, sorted.
+    Built(Vec<(u64, usize)>),
+}
+
+struct Table {
+    format: Format,
+    bytes: Vec<u8>,
+    bases: BaseAddresses,
+    index: Index,
+}
+
+impl Table {
+    fn eh_frame(image: &Image) -> Result<Option<Self>> {
+        let section = image.section(".eh_frame");
+        let with_header = Self::through_header(image);
+        let (Ok(None) | Err(_), Some(section)) = (&with_header, section) else {
+            return with_header;
+        };
+        let bases = BaseAddresses::default().set_eh_frame(section.address);
+        Self::indexed(
+            image,
+            Format::EhFrame,
+            image.read_section(section, TABLE)?,
+            bases,
+        )
+        .map(Some)
+    }
+
+    fn debug_frame(image: &Image) -> Result<Option<Self>> {
+        let Some(section) = image.section(".debug_frame") else {
+            return Ok(None);
+        };
+        let bytes = image.read_section(section, TABLE)?;
+        Self::indexed(image, Format::DebugFrame, bytes, BaseAddresses::default()).map(Some)
+    }
+
+    fn through_header(image: &Image) -> Result<Option<Self>> {
+        let Some(segment) = image.eh_frame_hdr().filter(|segment| segment.size > 0) else {
+            return Ok(None);
+        };
+        let header = image.read_loaded(segment.address, segment.size, TABLE)?;
+        let bases = BaseAddresses::default().set_eh_frame_hdr(segment.address);
+        let parsed = EhFrameHdr::new(&header, LittleEndian).parse(&bases, ADDRESS_SIZE)?;
+        if parsed.table().is_none() {
+            return Ok(None);
+        }
+        let address = parsed.eh_frame_ptr().direct()?;
+        // The header gives no size. Without a section table, the segment's end has to do.
+        let section = image
+            .section(".eh_frame")
+            .filter(|it| it.address == address);
+        let size = section.map_or(TABLE.bytes, |section| section.size);
+        Ok(Some(Self {
+            format: Format::EhFrame,
+            bytes: image.read_loaded(address, size, TABLE)?,
+            bases: bases.set_eh_frame(address),
+            index: Index::Header(header),
+        }))
+    }
+
+    fn indexed(
+        image: &Image,
+        format: Format,
+        bytes: Vec<u8>,
+        bases: BaseAddresses,
+    ) -> Result<Self> {
+        let index = Index::Built(Vec::new());
+        let table = Self {
+            format,
+            bytes,
+            bases,
+            index,
+        };
+        let mut starts = match format {
+            Format::EhFrame => list_entries(&table.as_eh(), &table.bases)?,
+            Format::DebugFrame => list_entries(&table.as_debug(), &table.bases)?,
+        };
+        // The entries of functions that the linker discarded remain, at 0 or -1.
+        starts.retain(|&(start, _)| start != 0 && image.is_code(start));
+        starts.sort_unstable();
+        Ok(Self {
+            index: Index::Built(starts),
+            ..table
+        })
+    }
+
+    fn find(&self, address: u64) -> Result<Option<Entry<'_>>> {
+        let offset = match &self.index {
+            Index::Header(header) => {
+                let header =
+                    EhFrameHdr::new(header, LittleEndian).parse(&self.bases, ADDRESS_SIZE)?;
+                let table = header.table().ok_or(Error::Malformed(TABLE.what))?;
+                let entry = table.lookup(address, &self.bases)?.direct()?;
+                entry.wrapping_sub(header.eh_frame_ptr().direct()?) as usize
+            }
+            Index::Built(starts) => {
+                match starts[..starts.partition_point(|&(start, _)| start <= address)].last() {
+                    Some(&(_, offset)) => offset,
+                    None => return Ok(None),
+                }
+            }
+        };
+        let fde = match self.format {
+            Format::EhFrame => {
+                (self.as_eh()).fde_from_offset(&self.bases, offset.into(), EhFrame::cie_from_offset)
+            }
+            Format::DebugFrame => (self.as_debug()).fde_from_offset(
+                &self.bases,
+                offset.into(),
+                DebugFrame::cie_from_offset,
+            ),
+        }?;
+        ENTRY.check((fde.entry_len() + fde.cie().entry_len()) as u64)?;
+        Ok(fde.contains(address).then_some(Entry { table: self, fde }))
+    }
+
+    fn as_eh(&self) -> EhFrame<Bytes<'_>> {
+        EhFrame::new(&self.bytes, LittleEndian)
+    }
+
+    fn as_debug(&self) -> DebugFrame<Bytes<'_>> {
+        DebugFrame::new(&self.bytes, LittleEndian)
+    }
+}
+
+fn list_entries<'a, S: UnwindSection<Bytes<'a>>>(
+    section: &S,
+    bases: &BaseAddresses,
+) -> Result<Vec<(u64, usize)>> {
+    // Each CIE is parsed once, however long it is and however many entries share it.
+    let mut cies = foldhash::HashMap::default();
+    let mut starts = Vec::new();
+    let mut entries = section.entries(bases);
+    while let Some(entry) = entries.next()? {
+        let CieOrFde::Fde(partial) = entry else {
+            continue;
+        };
+        let fde = partial.parse(|section, bases, offset| {
+            (cies.entry(gimli::UnwindOffset::into(offset)))
+                .or_insert_with(|| section.cie_from_offset(bases, offset))
+                .clone()
+        })?;
+        if fde.len() > 0 {
+            starts.push((fde.initial_address(), fde.offset()));
+        }
+    }
+    Ok(starts)
+}

@@ -1,0 +1,30 @@
+use std::io;
+
+/// Why a file, or a part of it, cannot be used.
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error("cannot read the file: {0}")]
+    Io(#[from] io::Error),
+    #[error("not a regular file")]
+    NotAFile,
+    #[error("not an ELF file")]
+    NotElf,
+    #[error("not an ELF file for {}", crate::arch::NAME)]
+    OtherMachine,
+    #[error("the file ends inside its {0}")]
+    Truncated(&'static str),
+    #[error("malformed {0}")]
+    Malformed(&'static str),
+    #[error("{size} bytes of {what} are over the limit of {limit}")]
+    TooLarge {
+        what: &'static str,
+        size: u64,
+        limit: u64,
+    },
+    #[error("no memory for {size} bytes of {what}")]
+    OutOfMemory { what: &'static str, size: u64 },
+    #[error("malformed DWARF: {0}")]
+    Dwarf(#[from] gimli::Error),
+}
+
+pub type Result<T> = std::result::Result<T, Error>;

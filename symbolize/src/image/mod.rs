@@ -1,0 +1,234 @@
+//! One ELF file: its identity and layout at once, and all else at first use.
+
+mod sections;
+mod source;
+
+use std::fmt;
+use std::fs::File;
+use std::sync::OnceLock;
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use object::LittleEndian as LE;
+use object::elf::{self, FileHeader64, ProgramHeader64};
+use object::read::elf::NoteIterator;
+
+pub(crate) use self::sections::{Section, Sections};
+use self::source::Source;
+pub(crate) use self::source::{Limit, records, string_at};
+use crate::cfi::Tables;
+use crate::{Error, Result, arch};
+
+const FILE_HEADER: Limit = Limit::new("ELF header", 64);
+/// The kernel refuses to run a program with more.
+const PROGRAM_HEADERS: Limit = Limit::new("program headers", 64 << 10);
+const NOTES: Limit = Limit::new("notes", 64 << 10);
+const CODE: Limit = Limit::new("code", 16 << 20);
+const MAX_NOTE_SEGMENTS: usize = 8;
+const MAX_BUILD_ID_BYTES: usize = 64;
+
+/// A part of the file that the loader maps.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Segment {
+    pub file_offset: u64,
+    /// The ELF virtual address of its first byte.
+    pub address: u64,
+    /// Bytes in the file.
+    pub size: u64,
+    pub executable: bool,
+}
+
+impl Segment {
+    fn new(header: &ProgramHeader64<LE>) -> Self {
+        Self {
+            file_offset: header.p_offset.get(LE),
+            address: header.p_vaddr.get(LE),
+            size: header.p_filesz.get(LE),
+            executable: header.p_flags.get(LE) & elf::PF_X != 0,
+        }
+    }
+}
+
+/// A program, a library or the vDSO.
+pub struct Image {
+    id: u64,
+    source: Source,
+    header: FileHeader64<LE>,
+    segments: Vec<Segment>,
+    build_id: Option<Vec<u8>>,
+    eh_frame_hdr: Option<Segment>,
+    sections: OnceLock<Result<Sections>>,
+    is_go: OnceLock<bool>,
+    pub(crate) tables: Tables,
+}
+
+impl Image {
+    /// Reads the headers only, and keeps the file for the rest.
+    pub fn open(file: File) -> Result<Self> {
+        let metadata = file.metadata()?;
+        if !metadata.is_file() {
+            return Err(Error::NotAFile);
+        }
+        let size = metadata.len();
+        Self::new(Source::File { file, size })
+    }
+
+    pub fn from_bytes(bytes: Vec<u8>) -> Result<Self> {
+        Self::new(Source::Bytes(bytes))
+    }
+
+    fn new(source: Source) -> Result<Self> {
+        static NEXT_ID: AtomicU64 = AtomicU64::new(1);
+
+        let start = source.read(0, source.size().min(FILE_HEADER.bytes), FILE_HEADER)?;
+        if !start.starts_with(&elf::ELFMAG) {
+            return Err(Error::NotElf);
+        }
+        let header: FileHeader64<LE> = *records(&start)
+            .first()
+            .ok_or(Error::Truncated(FILE_HEADER.what))?;
+        if header.e_ident.class != elf::ELFCLASS64
+            || header.e_ident.data != elf::ELFDATA2LSB
+            || header.e_machine.get(LE) != arch::MACHINE
+        {
+            return Err(Error::OtherMachine);
+        }
+        let (offset, count) = (header.e_phoff.get(LE), header.e_phnum.get(LE));
+        let programs: Vec<ProgramHeader64<LE>> =
+            source.read_array(offset, count.into(), PROGRAM_HEADERS)?;
+        let of_type = |kind| programs.iter().filter(move |it| it.p_type.get(LE) == kind);
+        Ok(Self {
+            id: NEXT_ID.fetch_add(1, Ordering::Relaxed),
+            header,
+            segments: of_type(elf::PT_LOAD).map(Segment::new).collect(),
+            build_id: of_type(elf::PT_NOTE)
+                .take(MAX_NOTE_SEGMENTS)
+                .find_map(|notes| find_build_id(&source, notes)),
+            eh_frame_hdr: of_type(elf::PT_GNU_EH_FRAME).next().map(Segment::new),
+            source,
+            sections: OnceLock::new(),
+            is_go: OnceLock::new(),
+            tables: Tables::default(),
+        })
+    }
+
+    /// Never zero, and never shared with another `Image`, as a build id can be.
+    pub fn id(&self) -> u64 {
+        self.id
+    }
+
+    pub fn build_id(&self) -> Option<&[u8]> {
+        self.build_id.as_deref()
+    }
+
+    pub fn segments(&self) -> &[Segment] {
+        &self.segments
+    }
+
+    /// The ELF virtual address at which a mapping of `size` bytes of code from `file_offset` begins.
+    ///
+    /// lld and mold do not pad the file, so the first page of code also holds the end of the
+    /// read-only data, which is loaded at another address. The offset alone does not tell.
+    pub(crate) fn mapping_address(&self, file_offset: u64, size: u64) -> Option<u64> {
+        let overlap = |segment: &Segment| {
+            let end = segment.file_offset.saturating_add(segment.size);
+            let end = end.min(file_offset.saturating_add(size));
+            end.saturating_sub(segment.file_offset.max(file_offset))
+        };
+        let segment = (self.segments.iter())
+            .filter(|segment| overlap(segment) > 0)
+            .max_by_key(|it| (it.executable, it.file_offset >= file_offset, overlap(it)))?;
+        Some(
+            segment
+                .address
+                .wrapping_add(file_offset)
+                .wrapping_sub(segment.file_offset),
+        )
+    }
+
+    fn segment_at(&self, address: u64) -> Option<&Segment> {
+        (self.segments.iter()).find(|it| address >= it.address && address - it.address < it.size)
+    }
+
+    pub(crate) fn is_code(&self, address: u64) -> bool {
+        self.segment_at(address).is_some_and(|it| it.executable)
+    }
+
+    /// Reads `size` bytes at an ELF virtual address, or fewer where the segment ends.
+    pub(crate) fn read_loaded(&self, address: u64, size: u64, limit: Limit) -> Result<Vec<u8>> {
+        let segment = self
+            .segment_at(address)
+            .ok_or(Error::Malformed(limit.what))?;
+        let skipped = address - segment.address;
+        let offset = segment.file_offset.saturating_add(skipped);
+        self.source
+            .read(offset, size.min(segment.size - skipped), limit)
+    }
+
+    /// As much of `size` bytes of code at `address` as can be read.
+    pub(crate) fn code(&self, address: u64, size: u64) -> Vec<u8> {
+        self.read_loaded(address, size, CODE).unwrap_or_default()
+    }
+
+    /// Up to `size` bytes of code that end at `address`.
+    pub(crate) fn code_before(&self, address: u64, size: u64) -> Vec<u8> {
+        let Some(segment) = self.segment_at(address.wrapping_sub(1)) else {
+            return Vec::new();
+        };
+        let start = address.saturating_sub(size).max(segment.address);
+        self.code(start, address.saturating_sub(start))
+    }
+
+    pub(crate) fn entry_point(&self) -> u64 {
+        self.header.e_entry.get(LE)
+    }
+
+    pub(crate) fn eh_frame_hdr(&self) -> Option<Segment> {
+        self.eh_frame_hdr
+    }
+
+    pub(crate) fn is_go(&self) -> bool {
+        *(self.is_go).get_or_init(|| self.section(".go.buildinfo").is_some())
+    }
+
+    pub(crate) fn sections(&self) -> std::result::Result<&Sections, &Error> {
+        (self
+            .sections
+            .get_or_init(|| Sections::load(&self.source, &self.header)))
+        .as_ref()
+    }
+
+    pub(crate) fn section(&self, name: &str) -> Option<&Section> {
+        self.sections().ok()?.named(name)
+    }
+
+    /// A section's contents, decompressed.
+    pub(crate) fn read_section(&self, section: &Section, limit: Limit) -> Result<Vec<u8>> {
+        section.read(&self.source, limit)
+    }
+}
+
+impl fmt::Debug for Image {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Image")
+            .field("id", &self.id)
+            .finish_non_exhaustive()
+    }
+}
+
+fn find_build_id(source: &Source, header: &ProgramHeader64<LE>) -> Option<Vec<u8>> {
+    let segment = Segment::new(header);
+    let bytes = source.read(segment.file_offset, segment.size, NOTES).ok()?;
+    // mold puts notes of both alignments in one segment, so its own alignment is only a first try.
+    [header.p_align.get(LE), 4]
+        .into_iter()
+        .find_map(|alignment| {
+            let notes = NoteIterator::<FileHeader64<LE>>::new(LE, alignment, &bytes).ok()?;
+            let note = notes.map_while(|note| note.ok()).find(|note| {
+                note.name() == elf::ELF_NOTE_GNU && note.n_type(LE) == elf::NT_GNU_BUILD_ID
+            })?;
+            let id = note.desc();
+            (1..=MAX_BUILD_ID_BYTES)
+                .contains(&id.len())
+                .then(|| id.to_vec())
+        })
+}

@@ -1,0 +1,88 @@
+//! Bounded reads. Files are never mapped: their owner could truncate them under us.
+
+use std::fs::File;
+use std::os::unix::fs::FileExt;
+
+use crate::{Error, Result};
+
+/// A part of a file, as errors name it, with the most bytes that it may take.
+#[derive(Clone, Copy)]
+pub(crate) struct Limit {
+    pub what: &'static str,
+    pub bytes: u64,
+}
+
+impl Limit {
+    pub const fn new(what: &'static str, bytes: u64) -> Self {
+        Self { what, bytes }
+    }
+
+    pub fn check(self, size: u64) -> Result<()> {
+        if size > self.bytes {
+            let (what, limit) = (self.what, self.bytes);
+            return Err(Error::TooLarge { what, size, limit });
+        }
+        Ok(())
+    }
+
+    pub fn zeroed(self, size: u64) -> Result<Vec<u8>> {
+        self.check(size)?;
+        let what = self.what;
+        let mut bytes = Vec::new();
+        bytes
+            .try_reserve_exact(size as usize)
+            .map_err(|_| Error::OutOfMemory { what, size })?;
+        bytes.resize(size as usize, 0);
+        Ok(bytes)
+    }
+}
+
+pub(super) enum Source {
+    File { file: File, size: u64 },
+    Bytes(Vec<u8>),
+}
+
+impl Source {
+    pub fn size(&self) -> u64 {
+        match self {
+            Self::File { size, .. } => *size,
+            Self::Bytes(bytes) => bytes.len() as u64,
+        }
+    }
+
+    pub fn read(&self, offset: u64, size: u64, limit: Limit) -> Result<Vec<u8>> {
+        if offset.checked_add(size).is_none_or(|end| end > self.size()) {
+            return Err(Error::Truncated(limit.what));
+        }
+        let mut buffer = limit.zeroed(size)?;
+        match self {
+            Self::File { file, .. } => file.read_exact_at(&mut buffer, offset)?,
+            Self::Bytes(bytes) => {
+                buffer.copy_from_slice(&bytes[offset as usize..][..size as usize])
+            }
+        }
+        Ok(buffer)
+    }
+
+    pub fn read_array<T: object::Pod>(
+        &self,
+        offset: u64,
+        count: u64,
+        limit: Limit,
+    ) -> Result<Vec<T>> {
+        let bytes = self.read(offset, count.saturating_mul(size_of::<T>() as u64), limit)?;
+        Ok(records(&bytes).to_vec())
+    }
+}
+
+/// The whole records in `bytes`.
+pub(crate) fn records<T: object::Pod>(bytes: &[u8]) -> &[T] {
+    object::pod::slice_from_bytes(bytes, bytes.len() / size_of::<T>()).map_or(&[], |(all, _)| all)
+}
+
+/// The string at `offset` of a string table, cut at `longest` bytes.
+pub(crate) fn string_at(table: &[u8], offset: u32, longest: usize) -> &[u8] {
+    let rest = table.get(offset as usize..).unwrap_or_default();
+    let rest = &rest[..rest.len().min(longest)];
+    std::ffi::CStr::from_bytes_until_nul(rest).map_or(rest, |string| string.to_bytes())
+}

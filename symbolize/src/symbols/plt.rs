@@ -1,0 +1,80 @@
+//! PLT stubs have no symbols. Each is named after what the loader puts in its slot.
+
+use std::ops::Range;
+
+use foldhash::HashMap;
+use object::LittleEndian as LE;
+use object::elf::{self, Rela64};
+
+use super::table::RawSymbols;
+use crate::image::{Limit, records};
+use crate::{Image, Result, arch};
+
+const STUB_SECTIONS: [&str; 4] = [".plt", ".plt.sec", ".plt.got", ".iplt"];
+const RELOCATION_SECTIONS: [&str; 2] = [".rela.plt", ".rela.dyn"];
+const RELOCATIONS: Limit = Limit::new("relocations", 256 << 20);
+
+pub(super) enum Target<'a> {
+    Symbol(&'a [u8]),
+    /// The address of the function that picks an implementation.
+    Resolver(u64),
+}
+
+#[derive(Default)]
+pub(super) struct Plt {
+    /// Sorted. Each with the address of its slot.
+    stubs: Vec<(Range<u64>, u64)>,
+    slots: HashMap<u64, Rela64<LE>>,
+    symbols: RawSymbols,
+}
+
+/// The addresses of an image's PLT sections.
+pub(super) fn sections(image: &Image) -> Vec<Range<u64>> {
+    STUB_SECTIONS
+        .iter()
+        .filter_map(|name| Some(image.section(name)?.addresses()))
+        .collect()
+}
+
+impl Plt {
+    pub fn load(image: &Image) -> Result<Self> {
+        let mut stubs: Vec<_> = sections(image)
+            .into_iter()
+            .flat_map(|it| arch::plt_stubs(image, it))
+            .collect();
+        stubs.sort_by_key(|(stub, _)| stub.start);
+        let mut slots = HashMap::default();
+        for section in RELOCATION_SECTIONS
+            .iter()
+            .filter_map(|name| image.section(name))
+        {
+            for relocation in records::<Rela64<LE>>(&image.read_section(section, RELOCATIONS)?) {
+                let kind = relocation.r_type(LE, false);
+                if kind == arch::RESOLVER_SLOT || arch::SYMBOL_SLOTS.contains(&kind) {
+                    slots.insert(relocation.r_offset.get(LE), *relocation);
+                }
+            }
+        }
+        let symbols = RawSymbols::load(image, elf::SHT_DYNSYM)?;
+        Ok(Self {
+            stubs,
+            slots,
+            symbols,
+        })
+    }
+
+    pub fn find(&self, address: u64) -> Option<(Range<u64>, Target<'_>)> {
+        let next = self
+            .stubs
+            .partition_point(|(stub, _)| stub.start <= address);
+        let (stub, slot) = self.stubs[..next]
+            .last()
+            .filter(|(stub, _)| address < stub.end)?;
+        let relocation = self.slots.get(slot)?;
+        let target = match relocation.r_type(LE, false) {
+            arch::RESOLVER_SLOT => Target::Resolver(relocation.r_addend.get(LE) as u64),
+            _ => Target::Symbol(self.symbols.name(relocation.r_sym(LE, false))?),
+        };
+        Some((stub.clone(), target))
+    }
+}

@@ -1,0 +1,163 @@
+//! How to get from a frame to its caller, in a form small enough to cache.
+
+use gimli::{CfaRule, Register, RegisterRule, UnwindContext};
+
+use crate::arch::{self, CALLEE_SAVED, IP, Landmark, REGISTER_COUNT, WORD};
+use crate::cfi::{BadTable, Row};
+use crate::{End, Image, Memory, Registers};
+
+/// An offset in an image, and how the thread came to be there.
+#[derive(Clone, Copy)]
+pub(super) struct Place {
+    pub offset: u64,
+    /// It is a return address, not the place of a sample or a signal.
+    pub after_call: bool,
+}
+
+impl Place {
+    /// An offset inside the instruction in progress. A call that never returns may be the last
+    /// of its function, and then the return address belongs to the next.
+    #[inline]
+    pub fn lookup(self) -> u64 {
+        self.offset.wrapping_sub(self.after_call.into())
+    }
+}
+
+#[derive(Clone, Copy, Default)]
+pub(super) enum Rule {
+    Table(Step),
+    /// The table's row does not fit a `Step`, and is evaluated each time.
+    Evaluate,
+    /// Derived from machine code. Holds only if it leads to a return address.
+    Code(Step),
+    /// The new thread, whose system call gave 0, has no caller. Its parent takes the step.
+    AfterClone(Step),
+    SignalReturn,
+    Outermost,
+    BadTable,
+    #[default]
+    Missing,
+}
+
+impl Rule {
+    #[cold]
+    pub fn find(image: &Image, place: Place, context: &mut UnwindContext<usize>) -> Self {
+        if place.after_call && arch::go_top_frame(image, place.offset) {
+            return Self::Outermost;
+        }
+        let entry = match image.unwind_entry(place.lookup()) {
+            Ok(Some(entry)) => entry,
+            Ok(None) => return Self::without_table(image, place),
+            Err(BadTable) => return Self::BadTable,
+        };
+        if entry.fde.is_signal_trampoline() {
+            return match arch::returns_from_signal(image, place.offset) {
+                true => Self::SignalReturn,
+                false => Self::Evaluate,
+            };
+        }
+        let Some(row) = entry.row(context, place.lookup()) else {
+            return Self::BadTable;
+        };
+        match row.register(Register(IP.into())) {
+            Some(RegisterRule::Undefined) => Self::Outermost,
+            _ => Step::from_row(row).map_or(Self::Evaluate, Self::Table),
+        }
+    }
+
+    fn without_table(image: &Image, place: Place) -> Self {
+        if arch::returns_from_signal(image, place.offset) {
+            return Self::SignalReturn;
+        }
+        let step = || arch::step_from_code(image, place.offset, place.after_call);
+        match arch::landmark(image, place.lookup()) {
+            Some(Landmark::Entry) => Self::Outermost,
+            Some(Landmark::AfterClone) => step().map_or(Self::Missing, Self::AfterClone),
+            None => step().map_or(Self::Missing, Self::Code),
+        }
+    }
+}
+
+/// The common rule: `sp' = cfa_register + cfa_offset`, `ip' = *(sp' - 8)`.
+#[derive(Clone, Copy)]
+pub(crate) struct Step {
+    pub cfa_register: u8,
+    pub cfa_offset: i32,
+    /// In the order of `CALLEE_SAVED`.
+    pub saved: [Saved; CALLEE_SAVED.len()],
+}
+
+/// Where the caller's value of a register is: an offset from `sp'`, or one of two marks.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) struct Saved(i16);
+
+impl Saved {
+    pub const UNCHANGED: Self = Self(0);
+    pub const LOST: Self = Self(i16::MIN);
+
+    pub fn at(offset: i64) -> Option<Self> {
+        let saved = Self(offset.try_into().ok()?);
+        (saved != Self::UNCHANGED && saved != Self::LOST).then_some(saved)
+    }
+}
+
+impl Step {
+    /// At the first instruction of a function.
+    pub const ON_ENTRY: Self = Self {
+        cfa_register: arch::SP,
+        cfa_offset: WORD as i32,
+        saved: [Saved::UNCHANGED; CALLEE_SAVED.len()],
+    };
+
+    fn from_row(row: &Row) -> Option<Self> {
+        let &CfaRule::RegisterAndOffset { register, offset } = row.cfa() else {
+            return None;
+        };
+        if row.register(Register(IP.into()))? != RegisterRule::Offset(-(WORD as i64)) {
+            return None;
+        }
+        let mut saved = Self::ON_ENTRY.saved;
+        for (Register(number), rule) in row.registers() {
+            if usize::from(*number) >= REGISTER_COUNT || *number == IP.into() {
+                continue;
+            }
+            let index = CALLEE_SAVED
+                .iter()
+                .position(|&it| u16::from(it) == *number)?;
+            saved[index] = match *rule {
+                RegisterRule::SameValue => Saved::UNCHANGED,
+                RegisterRule::Undefined => Saved::LOST,
+                RegisterRule::Offset(offset) => Saved::at(offset)?,
+                _ => return None,
+            };
+        }
+        Some(Self {
+            cfa_register: register.0.try_into().ok()?,
+            cfa_offset: offset.try_into().ok()?,
+            saved,
+        })
+    }
+
+    #[inline]
+    pub fn take(&self, registers: &mut Registers, memory: &impl Memory) -> Result<(), End> {
+        let base = registers.read(self.cfa_register, memory)?;
+        let cfa = base.wrapping_add_signed(self.cfa_offset.into());
+        if cfa <= registers.sp() {
+            return Err(End::NoProgress);
+        }
+        let ip = memory
+            .read_u64(cfa.wrapping_sub(WORD))
+            .ok_or(End::StackMissing)?;
+        for (register, saved) in CALLEE_SAVED.into_iter().zip(self.saved) {
+            match saved {
+                Saved::UNCHANGED => {}
+                Saved::LOST => registers.forget(register),
+                Saved(offset) => {
+                    registers.set_spilled(register, cfa.wrapping_add_signed(offset.into()))
+                }
+            }
+        }
+        registers.return_to(ip, cfa);
+        Ok(())
+    }
+}

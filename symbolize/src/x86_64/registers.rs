@@ -1,0 +1,106 @@
+use super::WORD;
+use crate::{End, Memory};
+
+pub(crate) const REGISTER_COUNT: usize = 17;
+/// rax, which holds the result of a system call.
+pub(crate) const RESULT: u8 = 0;
+pub(crate) const FP: u8 = 6;
+pub(crate) const SP: u8 = 7;
+pub(crate) const IP: u8 = 16;
+/// rbx, rbp and r12 to r15.
+pub(crate) const CALLEE_SAVED: [u8; 6] = [3, FP, 12, 13, 14, 15];
+
+/// Where `uc_mcontext` begins in a `ucontext_t`.
+const MCONTEXT_OFFSET: u64 = 40;
+/// The DWARF number of each word of `struct sigcontext`.
+const SIGCONTEXT: [u8; REGISTER_COUNT] =
+    [8, 9, 10, 11, 12, 13, 14, 15, 5, 4, FP, 3, 1, 0, 2, SP, IP];
+
+/// A thread's general registers and instruction pointer.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Registers {
+    words: [u64; REGISTER_COUNT],
+    /// A bit for each register that has a value.
+    known: u32,
+    /// A bit for each register whose word is the address of its value. Few saved registers are
+    /// ever needed, so they are not read until then. Never set for sp and ip.
+    spilled: u32,
+}
+
+impl Registers {
+    /// In DWARF order: rax, rdx, rcx, rbx, rsi, rdi, rbp, rsp, r8 to r15, rip.
+    pub fn new(words: [u64; 17]) -> Self {
+        Self {
+            words,
+            known: (1 << REGISTER_COUNT) - 1,
+            spilled: 0,
+        }
+    }
+
+    #[inline]
+    pub fn ip(&self) -> u64 {
+        self.words[IP as usize]
+    }
+
+    #[inline]
+    pub fn sp(&self) -> u64 {
+        self.words[SP as usize]
+    }
+
+    #[inline]
+    pub(crate) fn read(&self, register: u8, memory: &impl Memory) -> Result<u64, End> {
+        let word = *self.words.get(register as usize).ok_or(End::BadTable)?;
+        if self.known & (1 << register) == 0 {
+            return Err(End::NoRule);
+        }
+        if self.spilled & (1 << register) == 0 {
+            return Ok(word);
+        }
+        memory.read_u64(word).ok_or(End::StackMissing)
+    }
+
+    #[inline]
+    pub(crate) fn set(&mut self, register: u8, value: u64) {
+        self.words[register as usize] = value;
+        self.known |= 1 << register;
+        self.spilled &= !(1 << register);
+    }
+
+    #[inline]
+    pub(crate) fn set_spilled(&mut self, register: u8, address: u64) {
+        self.words[register as usize] = address;
+        self.known |= 1 << register;
+        self.spilled |= 1 << register;
+    }
+
+    #[inline]
+    pub(crate) fn forget(&mut self, register: u8) {
+        self.known &= !(1 << register);
+    }
+
+    /// Moves to the caller, where only the callee-saved registers keep their values.
+    #[inline]
+    pub(crate) fn return_to(&mut self, ip: u64, sp: u64) {
+        self.known &= CALLEE_SAVED
+            .iter()
+            .fold(0, |mask, register| mask | 1 << register);
+        self.set(IP, ip);
+        self.set(SP, sp);
+    }
+
+    /// Moves to the code that a signal interrupted, from the trampoline that its handler returns to.
+    pub(crate) fn return_from_signal(&mut self, memory: &impl Memory) -> Result<(), End> {
+        let mut address = self.sp().wrapping_add(MCONTEXT_OFFSET);
+        for register in SIGCONTEXT {
+            self.set(register, memory.read_u64(address).ok_or(End::StackMissing)?);
+            address = address.wrapping_add(WORD);
+        }
+        Ok(())
+    }
+}
+
+impl From<[u64; 17]> for Registers {
+    fn from(words: [u64; 17]) -> Self {
+        Self::new(words)
+    }
+}

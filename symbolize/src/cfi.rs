@@ -139,7 +139,8 @@ impl Table {
     }
 
     fn debug_frame(image: &Image) -> Result<Option<Self>> {
-        let Some(section) = image.section(".debug_frame") else {
+        // Go's has no rule for the frame pointer, nor for the functions that switch stacks.
+        let Some(section) = image.section(".debug_frame").filter(|_| !image.is_go()) else {
             return Ok(None);
         };
         let bytes = image.read_section(section, TABLE)?;

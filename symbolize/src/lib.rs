@@ -27,3 +27,9 @@ pub use error::{Error, Result};
 pub use image::{Image, Segment};
 pub use symbols::{Resolved, SourceFrame, Symbols};
 pub use unwind::{End, Frame, MAX_FRAMES, Memory, Unwinder};
+
+// Images are shared between the capture and naming threads, and the rest moves to them.
+const _: () = {
+    const fn is_send<T: Send>() {}
+    is_send::<(std::sync::Arc<Image>, Unwinder, Symbols)>();
+};

@@ -10,7 +10,7 @@ use crate::image::Limit;
 use crate::{Error, Image, Result};
 
 /// For all of an image's sections together, decompressed.
-const DEBUG_INFO: Limit = Limit::new("debug information", 4 << 30);
+const DEBUG_INFO: Limit = Limit::new("debug information", 2 << 30);
 const MAX_INLINE_DEPTH: usize = 256;
 const NEEDED_SECTIONS: [SectionId; 10] = [
     SectionId::DebugAbbrev,
@@ -43,6 +43,7 @@ impl DebugInfo {
             room.bytes -= bytes.len() as u64;
             Ok::<_, Error>(Reader::new(Arc::from(bytes), LittleEndian))
         })?;
+        check_nesting(&dwarf)?;
         Ok(Some(Self(addr2line::Context::from_dwarf(dwarf)?)))
     }
 
@@ -52,9 +53,6 @@ impl DebugInfo {
         let mut frames = Vec::new();
         let mut outermost_is_mangled = false;
         while let Some(frame) = found.next()? {
-            if frames.len() == MAX_INLINE_DEPTH {
-                return Err(Error::Malformed("nesting of inlined functions"));
-            }
             let name = frame
                 .function
                 .as_ref()
@@ -78,4 +76,37 @@ impl DebugInfo {
         frames.retain(|frame| !frame.function.is_empty());
         Ok(frames)
     }
+}
+
+/// addr2line recurses for each level of inlining, so a file could overflow the stack.
+fn check_nesting(dwarf: &gimli::Dwarf<Reader>) -> Result<()> {
+    let mut units = dwarf.units();
+    while let Some(unit) = units.next()? {
+        // addr2line also walks a whole unit before it recurses, and gives up at the same errors.
+        if nests_too_deeply(dwarf, &unit).unwrap_or(false) {
+            return Err(Error::Malformed("nesting of inlined functions"));
+        }
+    }
+    Ok(())
+}
+
+fn nests_too_deeply(
+    dwarf: &gimli::Dwarf<Reader>,
+    unit: &gimli::UnitHeader<Reader>,
+) -> gimli::Result<bool> {
+    let abbreviations = dwarf.abbreviations(unit)?;
+    let mut entries = unit.entries_raw(&abbreviations, None)?;
+    let mut open_depths = Vec::new();
+    while !entries.is_empty() && open_depths.len() <= MAX_INLINE_DEPTH {
+        let depth = entries.next_depth();
+        open_depths.pop_if(|open| *open >= depth);
+        let Some(entry) = entries.read_abbreviation()? else {
+            continue;
+        };
+        if entry.tag() == gimli::DW_TAG_inlined_subroutine {
+            open_depths.push(depth);
+        }
+        entries.skip_attributes(entry.attributes())?;
+    }
+    Ok(open_depths.len() > MAX_INLINE_DEPTH)
 }

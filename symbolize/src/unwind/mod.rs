@@ -201,11 +201,11 @@ impl<M: Copy, S: Memory> Walk<'_, M, S> {
             }
             Rule::Table(step) | Rule::Code(step) | Rule::AfterClone(step) => {
                 match self.take_checked(step) {
-                    Err(End::NoRule | End::NoProgress) => self.leave_without_rule(image, place),
+                    Err(End::NoRule | End::NoProgress) => self.leave_without_rule(image),
                     result => result,
                 }
             }
-            Rule::Missing => self.leave_without_rule(image, place),
+            Rule::Missing => self.leave_without_rule(image),
         }
     }
 
@@ -237,13 +237,14 @@ impl<M: Copy, S: Memory> Walk<'_, M, S> {
     /// The nearest return address on the stack may be a stale one, so it is accepted in two cases
     /// only, in which no frame can lie between: the frame pointer points at it, or it returns to
     /// the thread's entry point, as it does from musl's start-up code.
-    fn leave_without_rule(&mut self, image: &Image, place: Place) -> Result<Arrival, End> {
+    fn leave_without_rule(&mut self, image: &Image) -> Result<Arrival, End> {
         let frame_pointer = self.registers.read(FP, self.memory);
         if image.is_go() {
-            // Go always keeps the chain, and ends it with zero.
-            return match frame_pointer {
-                Ok(0) if place.after_call => Err(End::Complete),
-                _ => self.follow_frame_pointer(),
+            // Go always keeps the chain, which may cross to another stack. It cuts it with zero
+            // where the scheduler takes over from a goroutine.
+            return match frame_pointer? {
+                0 => Err(End::NoRule),
+                record => self.follow_record(record),
             };
         }
         for index in 0..MAX_SCANNED_WORDS {
@@ -276,6 +277,11 @@ impl<M: Copy, S: Memory> Walk<'_, M, S> {
         if record < self.registers.sp() || record % WORD != 0 {
             return Err(End::NoRule);
         }
+        self.follow_record(record)
+    }
+
+    /// A frame record is the caller's frame pointer, with the return address above it.
+    fn follow_record(&mut self, record: u64) -> Result<Arrival, End> {
         let ip = self
             .memory
             .read_u64(record.wrapping_add(WORD))

@@ -45,6 +45,10 @@ impl Rule {
         if place.after_call && arch::go_top_frame(image, place.offset) {
             return Self::Outermost;
         }
+        // With `endbr64`, the table marks `_start` as outermost only from its second instruction.
+        if place.lookup() == image.entry_point() && arch::in_program_entry(image, place.lookup()) {
+            return Self::Outermost;
+        }
         let entry = match image.unwind_entry(place.lookup()) {
             Ok(Some(entry)) => entry,
             Ok(None) => return Self::without_table(image, place),
@@ -68,6 +72,10 @@ impl Rule {
     fn without_table(image: &Image, place: Place) -> Self {
         if arch::returns_from_signal(image, place.offset) {
             return Self::SignalReturn;
+        }
+        // Go switches stacks in the middle of functions, and only its frame pointers follow.
+        if place.after_call && image.is_go() {
+            return Self::Missing;
         }
         let step = || arch::step_from_code(image, place.offset, place.after_call);
         match arch::landmark(image, place.lookup()) {

@@ -41,7 +41,7 @@ pub(crate) fn landmark(image: &Image, address: u64) -> Option<Landmark> {
 
 /// Some linkers give a library an entry point that is just its first function. A real one begins
 /// by clearing the frame pointer or by passing on the initial stack.
-fn in_program_entry(image: &Image, address: u64) -> bool {
+pub(crate) fn in_program_entry(image: &Image, address: u64) -> bool {
     let entry = image.entry_point();
     if address < entry || address >= straight_line_end(image, entry) {
         return false;

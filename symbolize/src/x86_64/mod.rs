@@ -6,7 +6,9 @@ mod registers;
 mod simulate;
 
 pub(crate) use code::{jump_target, plt_stubs, straight_line_end};
-pub(crate) use landmarks::{Landmark, follows_call, go_top_frame, landmark, returns_from_signal};
+pub(crate) use landmarks::{
+    Landmark, follows_call, go_top_frame, in_program_entry, landmark, returns_from_signal,
+};
 pub use registers::Registers;
 pub(crate) use registers::{CALLEE_SAVED, FP, IP, REGISTER_COUNT, RESULT, SP};
 pub(crate) use simulate::step_from_code;

@@ -169,15 +169,12 @@ impl Path {
     fn store(&mut self, address: Value, value: Value) {
         let Value::Is(address) = address else { return };
         self.stores.retain(|(at, _)| *at != address);
-        // A slot that is filled now and restored from later can only be given a known value.
-        if value == Value::Unknown {
-            return;
-        }
-        if self.stores.len() == MAX_STORES {
+        if self.stores.len() < MAX_STORES {
+            self.stores.push((address, value));
+        } else if value != Value::Unknown {
+            // It may be a saved register. With nothing known, this path gives no rule.
             self.registers = [Value::Unknown; 16];
-            return;
         }
-        self.stores.push((address, value));
     }
 
     fn pop(&mut self) -> Value {

@@ -1,0 +1,99 @@
+use std::fs::File;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::sync::Arc;
+
+use object::{Object, ObjectSymbol};
+use tempfile::TempDir;
+use tracyd_symbolize::{AddressSpace, Image, Mapping};
+
+pub struct Binary {
+    pub path: PathBuf,
+    _directory: TempDir,
+}
+
+impl Binary {
+    /// Compiles a file of `programs/` with a command such as `gcc -O2`.
+    pub fn build(command: &str, source: &str) -> Self {
+        let directory = tempfile::tempdir().unwrap();
+        let path = directory.path().join("program");
+        run(command, &[&source_path(source), Path::new("-o"), &path]);
+        Self {
+            path,
+            _directory: directory,
+        }
+    }
+
+    /// Changes the file in place with a command such as `strip`.
+    pub fn edit(self, command: &str) -> Self {
+        run(command, &[&self.path]);
+        self
+    }
+
+    pub fn bytes(&self) -> Vec<u8> {
+        std::fs::read(&self.path).unwrap()
+    }
+
+    pub fn image(&self) -> Arc<Image> {
+        open(&self.path)
+    }
+
+    pub fn symbol(&self, name: &str) -> u64 {
+        let bytes = self.bytes();
+        let file = object::File::parse(&*bytes).unwrap();
+        file.symbol_by_name(name)
+            .unwrap_or_else(|| panic!("no symbol {name}"))
+            .address()
+    }
+}
+
+pub fn open(path: &Path) -> Arc<Image> {
+    Arc::new(Image::open(File::open(path).unwrap()).unwrap())
+}
+
+pub fn source_path(name: &str) -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR"))
+        .join("tests/symbolize/programs")
+        .join(name)
+}
+
+/// Runs a command that must succeed, and returns its output.
+pub fn run(command: &str, paths: &[&Path]) -> String {
+    let mut words = command.split_whitespace();
+    let output = Command::new(words.next().unwrap())
+        .args(words)
+        .args(paths)
+        .output();
+    let output = output.unwrap_or_else(|error| panic!("{command}: {error}"));
+    assert!(
+        output.status.success(),
+        "{command}: {}",
+        String::from_utf8_lossy(&output.stderr)
+    );
+    String::from_utf8(output.stdout).unwrap()
+}
+
+/// A mapping without an image.
+pub fn bare_mapping(start: u64, end: u64, module: char) -> Mapping<char> {
+    Mapping {
+        start,
+        end,
+        file_offset: 0,
+        image: None,
+        anonymous: true,
+        module,
+    }
+}
+
+/// Maps an image's code so that its offset 0 is at `base`.
+pub fn load(space: &mut AddressSpace<char>, image: &Arc<Image>, base: u64, module: char) {
+    for segment in image.segments().iter().filter(|segment| segment.executable) {
+        let start = base.wrapping_add(segment.address);
+        space.map(Mapping {
+            file_offset: segment.file_offset,
+            image: Some(Arc::clone(image)),
+            anonymous: false,
+            ..bare_mapping(start, start.wrapping_add(segment.size), module)
+        });
+    }
+}

@@ -1,0 +1,9 @@
+//! Tests on binaries that the installed toolchains build from `programs/`.
+
+mod address_space;
+mod build;
+mod damaged;
+mod live;
+mod names;
+mod tracee;
+mod words;

@@ -1,0 +1,273 @@
+//! Stacks written as arrays of words, over the code of `frames.s`.
+
+use tracyd_symbolize::{
+    AddressSpace, End, Frame, MAX_FRAMES, Mapping, Memory, Registers, Unwinder,
+};
+
+use crate::build::{Binary, bare_mapping, load};
+
+const BASE: u64 = 0x5000_0000;
+const JIT: u64 = 0x6000_0000;
+const UNREADABLE: u64 = 0x6100_0000;
+pub const STACK: u64 = 0x7000_0000;
+const RBX: usize = 3;
+const RDI: usize = 5;
+const RBP: usize = 6;
+const R10: usize = 10;
+
+pub struct Words<'a>(pub &'a [u64]);
+
+impl Memory for Words<'_> {
+    fn read_u64(&self, address: u64) -> Option<u64> {
+        self.0
+            .get(address.checked_sub(STACK)? as usize / 8)
+            .copied()
+    }
+}
+
+pub fn registers_at(ip: u64, others: &[(usize, u64)]) -> Registers {
+    let mut words = [0; 17];
+    for &(register, value) in [(7, STACK), (16, ip)].iter().chain(others) {
+        words[register] = value;
+    }
+    Registers::new(words)
+}
+
+pub fn frames_library() -> Binary {
+    Binary::build(
+        "gcc -shared -nostdlib -Wl,-e,root,--build-id=0x01020304",
+        "frames.s",
+    )
+}
+
+struct Fixture {
+    binary: Binary,
+    space: AddressSpace<char>,
+}
+
+impl Fixture {
+    fn new() -> Self {
+        Self::of(frames_library())
+    }
+
+    fn of(binary: Binary) -> Self {
+        let mut space = AddressSpace::new();
+        load(&mut space, &binary.image(), BASE, 'e');
+        space.map(Mapping {
+            file_offset: JIT - BASE,
+            ..bare_mapping(JIT, JIT + 0x1000, 'j')
+        });
+        let unreadable = bare_mapping(UNREADABLE, UNREADABLE + 0x1000, 'u');
+        space.map(Mapping {
+            file_offset: UNREADABLE - BASE,
+            anonymous: false,
+            ..unreadable
+        });
+        Self { binary, space }
+    }
+
+    fn at(&self, label: &str) -> u64 {
+        BASE + self.binary.symbol(label)
+    }
+
+    fn frames(&self, ip: u64, others: &[(usize, u64)], stack: &[u64]) -> (Vec<Frame<char>>, End) {
+        let (registers, mut frames) = (registers_at(ip, others), Vec::new());
+        let end = Unwinder::new().unwind(&self.space, registers, &Words(stack), &mut frames);
+        (frames, end)
+    }
+
+    /// The address of each frame.
+    fn unwind(&self, ip: u64, others: &[(usize, u64)], stack: &[u64]) -> (Vec<u64>, End) {
+        let (frames, end) = self.frames(ip, others, stack);
+        (
+            frames.iter().map(|frame| BASE + frame.offset).collect(),
+            end,
+        )
+    }
+}
+
+#[test]
+fn a_frame_may_be_based_on_any_register() {
+    let it = Fixture::new();
+    let (leaf, root) = (it.at("plain_return"), it.at("root_return"));
+    let middle = it.at("based_on_rbx_return");
+    let stack = [STACK + 32, middle, 0, 0, root];
+    assert_eq!(
+        it.unwind(leaf, &[(RBX, 1)], &stack),
+        (vec![leaf, middle - 1, root - 1], End::Complete)
+    );
+
+    let leaf = it.at("based_on_r10");
+    assert_eq!(
+        it.unwind(leaf, &[(R10, STACK + 16)], &[0, root]),
+        (vec![leaf, root - 1], End::Complete)
+    );
+
+    let leaf = it.at("returns_through_rdi");
+    assert_eq!(
+        it.unwind(leaf, &[(RDI, root)], &[]),
+        (vec![leaf, root - 1], End::Complete)
+    );
+}
+
+#[test]
+fn the_first_instruction_of_a_program_has_no_caller() {
+    let it = Fixture::new();
+    assert_eq!(
+        it.unwind(it.at("root"), &[], &[1]),
+        (vec![it.at("root")], End::Complete)
+    );
+}
+
+#[test]
+fn a_scratch_register_is_not_trusted_in_a_caller() {
+    let it = Fixture::new();
+    let stack = [it.at("based_on_r10_return"), it.at("root_return")];
+    assert_eq!(
+        it.unwind(it.at("plain"), &[(R10, STACK + 16)], &stack).1,
+        End::NoRule
+    );
+}
+
+#[test]
+fn a_cut_stack_says_why() {
+    let it = Fixture::new();
+    let root = it.at("root_return");
+    for (leaf, stack, end) in [
+        (it.at("plain"), &[][..], End::StackMissing),
+        (it.at("plain"), &[0x1234], End::NoMapping),
+        (it.at("stands_still"), &[root], End::NoProgress),
+        (it.at("endless_expression"), &[root], End::BadTable),
+        (
+            it.at("spins_without_table"),
+            &[it.at("plain_return"), 0, root],
+            End::NoRule,
+        ),
+        (UNREADABLE, &[0, root], End::NoRule),
+    ] {
+        let frame_pointer = if leaf == UNREADABLE { STACK } else { 0 };
+        assert_eq!(
+            it.unwind(leaf, &[(RBP, frame_pointer)], stack),
+            (vec![leaf], end)
+        );
+    }
+}
+
+#[test]
+fn depth_is_limited() {
+    let it = Fixture::new();
+    let (recursion, root) = (it.at("plain_return"), it.at("root_return"));
+    for (depth, end) in [
+        (MAX_FRAMES, End::Complete),
+        (MAX_FRAMES + 1, End::DepthLimit),
+    ] {
+        let mut stack = [0, recursion].repeat(depth - 2);
+        stack.extend([0, root]);
+        let (frames, found) = it.unwind(recursion, &[], &stack);
+        assert_eq!((frames.len(), found), (MAX_FRAMES, end));
+    }
+}
+
+#[test]
+fn a_return_address_of_zero_ends_a_fiber() {
+    let it = Fixture::new();
+    assert_eq!(
+        it.unwind(it.at("plain"), &[], &[0]),
+        (vec![it.at("plain")], End::Complete)
+    );
+}
+
+#[test]
+fn a_leaf_in_no_mapping_needs_a_return_address() {
+    let it = Fixture::new();
+    let root = it.at("root_return");
+    assert_eq!(it.unwind(0, &[], &[root]), (vec![root - 1], End::Complete));
+    assert_eq!(
+        it.unwind(0, &[], &[it.at("plain")]),
+        (vec![], End::NoMapping)
+    );
+}
+
+#[test]
+fn frame_pointers_cross_generated_code_and_are_marked() {
+    let it = Fixture::new();
+    let root = it.at("root_return");
+    let stack = [JIT + 9, 0, STACK + 32, JIT + 5, 0, root];
+    let (frames, end) = it.frames(it.at("plain"), &[(RBP, STACK + 16)], &stack);
+    let found: Vec<_> = frames
+        .iter()
+        .map(|it| (it.module, it.by_frame_pointer))
+        .collect();
+    assert_eq!(
+        found,
+        [('e', false), ('j', false), ('j', true), ('e', true)]
+    );
+    assert_eq!(end, End::Complete);
+
+    let not_after_a_call = [0, it.at("plain")];
+    assert_eq!(
+        it.unwind(JIT, &[(RBP, STACK)], &not_after_a_call),
+        (vec![JIT], End::NoRule)
+    );
+    let circle = [STACK, JIT + 5];
+    assert_eq!(
+        it.unwind(JIT, &[(RBP, STACK)], &circle),
+        (vec![JIT, JIT + 4], End::NoRule)
+    );
+}
+
+#[test]
+fn a_frame_pointer_never_skips_a_caller() {
+    let it = Fixture::new();
+    let (leaf, root) = (it.at("spins_without_table"), it.at("root_return"));
+    let frame_pointer = [(RBP, STACK + 8)];
+    assert_eq!(
+        it.unwind(leaf, &frame_pointer, &[7, 0, root]),
+        (vec![leaf, root - 1], End::Complete)
+    );
+    let stack = [it.at("plain_return"), 0, root];
+    assert_eq!(
+        it.unwind(leaf, &frame_pointer, &stack),
+        (vec![leaf], End::NoRule)
+    );
+}
+
+#[test]
+fn the_code_after_a_call_that_never_returns_gives_no_rule() {
+    let it = Fixture::new();
+    let (leaf, caller) = (it.at("plain"), it.at("aborts_without_table_return"));
+    let stale = it.at("plain_return");
+    assert_eq!(
+        it.unwind(leaf, &[], &[caller, stale, 0, 0]),
+        (vec![leaf, caller - 1], End::NoRule)
+    );
+}
+
+#[test]
+fn images_with_one_build_id_keep_their_own_rules() {
+    let first = frames_library();
+    let second = frames_library().edit("objcopy -R .eh_frame -R .eh_frame_hdr");
+    let mut unwinder = Unwinder::new();
+    for (binary, end) in [(first, End::NoProgress), (second, End::NoRule)] {
+        let (image, mut space) = (binary.image(), AddressSpace::new());
+        assert_eq!(image.build_id(), Some(&[1, 2, 3, 4][..]));
+        load(&mut space, &image, BASE, 'e');
+        let registers = registers_at(BASE + binary.symbol("stands_still"), &[]);
+        assert_eq!(
+            unwinder.unwind(&space, registers, &Words(&[0]), &mut Vec::new()),
+            end
+        );
+    }
+}
+
+#[test]
+fn a_go_stack_follows_frame_pointers_to_goexit() {
+    let it = Fixture::of(frames_library().edit("objcopy --add-section .go.buildinfo=/bin/sh"));
+    let (leaf, goexit) = (it.at("spins_without_table"), it.at("goexit_return"));
+    let stack = [it.at("plain_return"), 0, goexit];
+    assert_eq!(
+        it.unwind(leaf, &[(RBP, STACK + 8)], &stack),
+        (vec![leaf, goexit - 1], End::Complete)
+    );
+    assert_eq!(it.unwind(leaf, &[], &stack), (vec![leaf], End::NoRule));
+}

@@ -337,3 +337,73 @@ pub enum Loss {
     /// A part of the file is damaged.
     Damage,
 }
+
+impl Event<'_> {
+    /// `None` for an event that only adds to an earlier one, or sets something up.
+    pub fn time(&self) -> Option<Time> {
+        match *self {
+            Self::Sample { time, .. }
+            | Self::SamplingPeriod { time, .. }
+            | Self::Switch { time, .. }
+            | Self::Wakeup { time, .. }
+            | Self::WaitStack { time, .. }
+            | Self::ThreadStart { time, .. }
+            | Self::ProcessExit { time, .. }
+            | Self::ZoneBegin { time, .. }
+            | Self::ZoneEnd { time, .. }
+            | Self::Frame { time, .. }
+            | Self::Message { time, .. }
+            | Self::AppInfo { time, .. }
+            | Self::Plot { time, .. }
+            | Self::Memory { time, .. }
+            | Self::FiberEnter { time, .. }
+            | Self::FiberLeave { time, .. }
+            | Self::SectionEnter { time, .. }
+            | Self::SectionLeave { time, .. }
+            | Self::Loss { time, .. }
+            | Self::Fault { time, .. }
+            | Self::Note { time, .. } => Some(time),
+            Self::Lock { event, .. } => event.time(),
+            Self::Gpu { event, .. } => event.time(),
+            Self::ZoneText { .. }
+            | Self::ZoneName { .. }
+            | Self::ZoneValue { .. }
+            | Self::ZoneColor { .. }
+            | Self::FrameImage { .. }
+            | Self::PlotConfig { .. }
+            | Self::SectionSetup { .. }
+            | Self::ThreadGroup { .. }
+            | Self::Parameter { .. } => None,
+        }
+    }
+}
+
+impl LockEvent<'_> {
+    pub fn time(&self) -> Option<Time> {
+        match *self {
+            Self::Announce { time, .. }
+            | Self::Terminate { time }
+            | Self::Wait { time, .. }
+            | Self::Obtain { time, .. }
+            | Self::Release { time, .. } => Some(time),
+            Self::Name { .. } | Self::Mark { .. } => None,
+        }
+    }
+}
+
+impl GpuEvent<'_> {
+    /// The time on the CPU.
+    pub fn time(&self) -> Option<Time> {
+        match *self {
+            Self::Context { time, .. }
+            | Self::ZoneBegin { time, .. }
+            | Self::ZoneEnd { time, .. }
+            | Self::Calibration { time, .. }
+            | Self::Sync { time, .. } => Some(time),
+            Self::Name { .. }
+            | Self::Time { .. }
+            | Self::AnnotationName { .. }
+            | Self::Annotation { .. } => None,
+        }
+    }
+}

@@ -1,7 +1,47 @@
 //! The event model, its store and its file format.
+//!
+//! Sources append [`Event`]s to a [`Recording`], each through a [`Lane`] of its own. Viewers and
+//! reports read them through [`Cursor`]s. A reader never slows a source: one that falls behind the
+//! buffer is told how much it missed.
 
+mod chunk;
+mod codec;
+mod cursor;
 mod dictionary;
+mod error;
 mod event;
+mod interner;
+mod lane;
+mod recording;
+mod shelf;
+mod state;
+mod store;
+mod totals;
 
+use std::sync::{Condvar, Mutex, MutexGuard, PoisonError};
+use std::time::Duration;
+
+pub use cursor::{Batch, Cursor, Next, Origin, VANISHED_LANES};
 pub use dictionary::*;
+pub use error::Error;
 pub use event::*;
+pub use interner::{Hold, Key};
+pub use lane::{Lane, MAX_EVENT_BYTES};
+pub use recording::Recording;
+pub use state::*;
+pub use totals::{FaultTotal, MAX_FAULT_KINDS, Totals};
+
+/// A panic in one source or reader must not keep the file from being closed.
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+fn wait_while<'a, T>(
+    signal: &Condvar,
+    guard: MutexGuard<'a, T>,
+    timeout: Duration,
+    condition: impl FnMut(&mut T) -> bool,
+) -> MutexGuard<'a, T> {
+    let waited = signal.wait_timeout_while(guard, timeout, condition);
+    waited.unwrap_or_else(PoisonError::into_inner).0
+}

@@ -1,0 +1,118 @@
+//! A stretch of one lane that can be read on its own: a checkpoint, then events.
+
+use std::cell::RefCell;
+use std::sync::Arc;
+
+use crate::codec::{Columns, Decoder, Encoder, Field, structs};
+use crate::{Hold, LaneId, Source, Time};
+
+/// The most bytes that one compressed block may expand to.
+pub(crate) const MAX_BLOCK_BYTES: usize = 64 << 20;
+/// What the store spends on a chunk, beside its bytes.
+const CHUNK_OVERHEAD: u64 = 384;
+const COMPRESSION_LEVEL: i32 = 1;
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Head {
+    /// Its place among the chunks of all lanes, in the order that they were sealed.
+    pub sequence: u64,
+    pub lane: LaneId,
+    pub source: Source,
+    /// How many events the lane had before.
+    pub first_event: u64,
+    pub events: u64,
+    /// The latest time of those earlier events.
+    pub start: Time,
+    pub ends_lane: bool,
+}
+
+structs! {
+    Head { sequence, lane, source, first_event, events, start, ends_lane }
+}
+
+impl Head {
+    pub fn end_event(&self) -> u64 {
+        self.first_event.saturating_add(self.events)
+    }
+}
+
+#[derive(Clone, Default)]
+pub(crate) struct Content {
+    pub checkpoint: Columns,
+    pub events: Columns,
+}
+
+impl Content {
+    pub fn compress(&self) -> Box<[u8]> {
+        let mut out = Encoder::default();
+        for columns in [&self.checkpoint, &self.events] {
+            put_block(&columns.fields, &mut out);
+            put_block(&columns.times, &mut out);
+        }
+        out.columns.fields.into()
+    }
+
+    pub fn expand(input: &mut Decoder) -> Option<Self> {
+        let mut columns = || {
+            let (fields, times) = (take_block(input)?, take_block(input)?);
+            Some(Columns { fields, times })
+        };
+        let (checkpoint, events) = (columns()?, columns()?);
+        Some(Self { checkpoint, events })
+    }
+}
+
+/// The length, then the bytes: compressed, unless that makes them no shorter.
+pub(crate) fn put_block(bytes: &[u8], out: &mut Encoder) {
+    thread_local! {
+        static COMPRESSOR: RefCell<Option<zstd::bulk::Compressor<'static>>> =
+            RefCell::new(zstd::bulk::Compressor::new(COMPRESSION_LEVEL).ok());
+    }
+    let compress = |compressor: &RefCell<Option<zstd::bulk::Compressor>>| {
+        compressor.borrow_mut().as_mut()?.compress(bytes).ok()
+    };
+    let compressed = COMPRESSOR.try_with(compress).ok().flatten();
+    let shorter = compressed.as_deref().filter(|it| it.len() < bytes.len());
+    (bytes.len() as u64).put(out);
+    shorter.unwrap_or(bytes).put(out);
+}
+
+pub(crate) fn take_block(input: &mut Decoder) -> Option<Vec<u8>> {
+    let (len, stored) = (input.take::<u32>()? as usize, input.take::<&[u8]>()?);
+    if stored.len() == len {
+        return Some(stored.to_vec());
+    }
+    (len <= MAX_BLOCK_BYTES).then(|| zstd::bulk::decompress(stored, len).ok())?
+}
+
+pub(crate) struct Chunk {
+    pub head: Head,
+    pub body: Body,
+    /// Of dictionary entries that the lane added while it wrote this chunk.
+    pub interned_bytes: u64,
+}
+
+pub(crate) enum Body {
+    Memory { bytes: Box<[u8]>, hold: Arc<Hold> },
+}
+
+impl Chunk {
+    pub fn bytes(&self) -> u64 {
+        match &self.body {
+            Body::Memory { bytes, hold } => CHUNK_OVERHEAD + bytes.len() as u64 + hold.bytes(),
+        }
+    }
+
+    /// `None` when it is damaged.
+    pub fn content(&self) -> Option<Content> {
+        match &self.body {
+            Body::Memory { bytes, .. } => Content::expand(&mut Decoder::of(bytes)),
+        }
+    }
+
+    pub fn hold(&self) -> Option<Arc<Hold>> {
+        match &self.body {
+            Body::Memory { hold, .. } => Some(hold.clone()),
+        }
+    }
+}

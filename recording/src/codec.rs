@@ -1,0 +1,463 @@
+//! Values as bytes. Times go in a column of their own: they are noise, and the rest repeats.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use crate::interner::Key;
+use crate::*;
+
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Columns {
+    pub fields: Vec<u8>,
+    pub times: Vec<u8>,
+}
+
+impl Columns {
+    pub fn len(&self) -> usize {
+        self.fields.len() + self.times.len()
+    }
+
+    /// A copy of the bytes from `position` on.
+    pub fn after(&self, position: Position) -> Self {
+        Self {
+            fields: self.fields.get(position.fields..).unwrap_or(&[]).to_vec(),
+            times: self.times.get(position.times..).unwrap_or(&[]).to_vec(),
+        }
+    }
+}
+
+/// Where decoding of some [`Columns`] resumes.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Position {
+    pub fields: usize,
+    pub times: usize,
+    pub previous_time: Time,
+}
+
+const RECENT_KEYS: usize = 256;
+
+pub(crate) struct Encoder {
+    pub columns: Columns,
+    /// The ids that were written, with most repeats left out.
+    pub keys: Vec<Key>,
+    previous_time: Time,
+    recent_keys: [u64; RECENT_KEYS],
+}
+
+impl Default for Encoder {
+    fn default() -> Self {
+        Self {
+            columns: Columns::default(),
+            keys: Vec::new(),
+            previous_time: 0,
+            recent_keys: [u64::MAX; RECENT_KEYS],
+        }
+    }
+}
+
+impl Encoder {
+    #[inline]
+    fn time(&mut self, time: Time) {
+        let delta = time.wrapping_sub(self.previous_time) as i64;
+        put_varint(&mut self.columns.times, zigzag(delta));
+        self.previous_time = time;
+    }
+
+    #[inline]
+    fn key(&mut self, key: Key) {
+        put_varint(&mut self.columns.fields, key.id.into());
+        let bits = (key.kind as u64) << 32 | u64::from(key.id);
+        let slot = (key.id as usize + key.kind as usize * 37) % RECENT_KEYS;
+        if self.recent_keys[slot] != bits {
+            self.recent_keys[slot] = bits;
+            self.keys.push(key);
+        }
+    }
+}
+
+pub(crate) struct Decoder<'a> {
+    fields: &'a [u8],
+    times: &'a [u8],
+    previous_time: Time,
+}
+
+impl<'a> Decoder<'a> {
+    pub fn new(columns: &'a Columns, position: Position) -> Self {
+        Self {
+            fields: columns.fields.get(position.fields..).unwrap_or(&[]),
+            times: columns.times.get(position.times..).unwrap_or(&[]),
+            previous_time: position.previous_time,
+        }
+    }
+
+    /// For values that have no time column.
+    pub fn of(fields: &'a [u8]) -> Self {
+        Self {
+            fields,
+            times: &[],
+            previous_time: 0,
+        }
+    }
+
+    pub fn position_in(&self, columns: &Columns) -> Position {
+        Position {
+            fields: columns.fields.len() - self.fields.len(),
+            times: columns.times.len() - self.times.len(),
+            previous_time: self.previous_time,
+        }
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.fields.is_empty()
+    }
+
+    #[inline]
+    pub fn take<T: Field<'a>>(&mut self) -> Option<T> {
+        T::take(self)
+    }
+
+    #[inline]
+    fn time(&mut self) -> Option<Time> {
+        let delta = unzigzag(take_varint(&mut self.times)?);
+        self.previous_time = self.previous_time.wrapping_add_signed(delta);
+        Some(self.previous_time)
+    }
+}
+
+#[inline]
+fn put_varint(bytes: &mut Vec<u8>, mut value: u64) {
+    while value >= 0x80 {
+        bytes.push(value as u8 | 0x80);
+        value >>= 7;
+    }
+    bytes.push(value as u8);
+}
+
+#[inline]
+fn take_varint(bytes: &mut &[u8]) -> Option<u64> {
+    let (mut value, mut shift) = (0, 0);
+    while shift < 64 {
+        let byte = *bytes.split_off_first()?;
+        value |= u64::from(byte & 0x7f) << shift;
+        if byte < 0x80 {
+            return Some(value);
+        }
+        shift += 7;
+    }
+    None
+}
+
+fn zigzag(value: i64) -> u64 {
+    (value << 1 ^ value >> 63) as u64
+}
+
+fn unzigzag(value: u64) -> i64 {
+    (value >> 1) as i64 ^ -((value & 1) as i64)
+}
+
+/// Every value takes at least one byte, so a count in hostile input cannot outrun the input.
+pub(crate) trait Field<'a>: Sized {
+    fn put(&self, out: &mut Encoder);
+    fn take(input: &mut Decoder<'a>) -> Option<Self>;
+
+    fn to_bytes(&self) -> Vec<u8> {
+        let mut out = Encoder::default();
+        self.put(&mut out);
+        out.columns.fields
+    }
+}
+
+macro_rules! integers {
+    ($to_wire:expr, $from_wire:expr; $($type:ty),*) => {$(
+        impl Field<'_> for $type {
+            #[inline]
+            fn put(&self, out: &mut Encoder) {
+                put_varint(&mut out.columns.fields, $to_wire((*self).into()));
+            }
+            #[inline]
+            fn take(input: &mut Decoder) -> Option<Self> {
+                $from_wire(take_varint(&mut input.fields)?).try_into().ok()
+            }
+        }
+    )*};
+}
+
+integers!(std::convert::identity::<u64>, std::convert::identity; u8, u16, u32, u64);
+integers!(zigzag, unzigzag; i32, i64);
+
+macro_rules! floats {
+    ($($type:ty),*) => {$(
+        impl Field<'_> for $type {
+            fn put(&self, out: &mut Encoder) {
+                out.columns.fields.extend(self.to_le_bytes());
+            }
+            fn take(input: &mut Decoder) -> Option<Self> {
+                let bytes = input.fields.split_off(..size_of::<Self>())?;
+                Some(Self::from_le_bytes(bytes.try_into().ok()?))
+            }
+        }
+    )*};
+}
+
+floats!(f32, f64);
+
+macro_rules! keys {
+    ($($type:ident),*) => {$(
+        impl Field<'_> for $type {
+            #[inline]
+            fn put(&self, out: &mut Encoder) {
+                out.key((*self).into());
+            }
+            #[inline]
+            fn take(input: &mut Decoder) -> Option<Self> {
+                input.take().map(Self)
+            }
+        }
+    )*};
+}
+
+keys!(
+    ProcessId, ThreadId, ModuleId, FrameId, StackId, LocationId, NameId
+);
+
+impl Field<'_> for LaneId {
+    fn put(&self, out: &mut Encoder) {
+        self.0.put(out);
+    }
+    fn take(input: &mut Decoder) -> Option<Self> {
+        input.take().map(Self)
+    }
+}
+
+impl Field<'_> for bool {
+    #[inline]
+    fn put(&self, out: &mut Encoder) {
+        out.columns.fields.push(u8::from(*self));
+    }
+    #[inline]
+    fn take(input: &mut Decoder) -> Option<Self> {
+        Some(*input.fields.split_off_first()? != 0)
+    }
+}
+
+impl<'a, T: Field<'a>> Field<'a> for Option<T> {
+    #[inline]
+    fn put(&self, out: &mut Encoder) {
+        self.is_some().put(out);
+        if let Some(value) = self {
+            value.put(out);
+        }
+    }
+    #[inline]
+    fn take(input: &mut Decoder<'a>) -> Option<Self> {
+        match input.take()? {
+            true => input.take().map(Some),
+            false => Some(None),
+        }
+    }
+}
+
+impl<'a> Field<'a> for &'a [u8] {
+    fn put(&self, out: &mut Encoder) {
+        (self.len() as u64).put(out);
+        out.columns.fields.extend_from_slice(self);
+    }
+    fn take(input: &mut Decoder<'a>) -> Option<Self> {
+        let len = input.take::<u32>()?;
+        input.fields.split_off(..len as usize)
+    }
+}
+
+impl<'a> Field<'a> for &'a str {
+    fn put(&self, out: &mut Encoder) {
+        self.as_bytes().put(out);
+    }
+    fn take(input: &mut Decoder<'a>) -> Option<Self> {
+        str::from_utf8(input.take()?).ok()
+    }
+}
+
+impl Field<'_> for Arc<str> {
+    fn put(&self, out: &mut Encoder) {
+        self.as_bytes().put(out);
+    }
+    fn take(input: &mut Decoder) -> Option<Self> {
+        input.take::<&str>().map(Arc::from)
+    }
+}
+
+/// The most items in one list, such as the frames of a stack.
+pub(crate) const MAX_LIST_LEN: usize = 1 << 16;
+
+macro_rules! lists {
+    ($($type:ty),*) => {$(
+        impl<'a, T: Field<'a>> Field<'a> for $type {
+            fn put(&self, out: &mut Encoder) {
+                (self.len() as u64).put(out);
+                self.iter().for_each(|item| item.put(out));
+            }
+            fn take(input: &mut Decoder<'a>) -> Option<Self> {
+                let len = input.take::<u32>().filter(|&len| len as usize <= MAX_LIST_LEN)?;
+                (0..len).map(|_| input.take()).collect()
+            }
+        }
+    )*};
+}
+
+lists!(Vec<T>, Arc<[T]>);
+
+impl<'a, K: Field<'a> + Ord, V: Field<'a>> Field<'a> for BTreeMap<K, V> {
+    fn put(&self, out: &mut Encoder) {
+        (self.len() as u64).put(out);
+        for (key, value) in self {
+            key.put(out);
+            value.put(out);
+        }
+    }
+    fn take(input: &mut Decoder<'a>) -> Option<Self> {
+        let len = input.take::<u16>()?;
+        (0..len)
+            .map(|_| Some((input.take()?, input.take()?)))
+            .collect()
+    }
+}
+
+/// A field named `time` goes in the time column.
+macro_rules! field {
+    (put $out:ident, time, $value:ident) => {
+        $out.time(*$value)
+    };
+    (put $out:ident, $name:ident, $value:ident) => {
+        $value.put($out)
+    };
+    (take $input:ident, time) => {
+        $input.time()?
+    };
+    (take $input:ident, $name:ident) => {
+        $input.take()?
+    };
+}
+
+/// The fields in order.
+macro_rules! structs {
+    ($($type:ident { $($field:ident),* })*) => {$(
+        impl $crate::codec::Field<'_> for $type {
+            fn put(&self, out: &mut $crate::codec::Encoder) {
+                $(self.$field.put(out);)*
+            }
+            fn take(input: &mut $crate::codec::Decoder) -> Option<Self> {
+                Some(Self { $($field: input.take()?),* })
+            }
+        }
+    )*};
+}
+pub(crate) use structs;
+
+/// A tag byte, then the variant's fields in order. Tags and order are part of the file format.
+macro_rules! enums {
+    ($life:lifetime; $($type:ty { $($tag:literal $variant:ident $({ $($field:ident),* })?),* $(,)? })*) => {$(
+        impl<$life> Field<$life> for $type {
+            #[inline]
+            fn put(&self, out: &mut Encoder) {
+                match self {$(
+                    Self::$variant $({ $($field),* })? => {
+                        out.columns.fields.push($tag);
+                        $($(field!(put out, $field, $field);)*)?
+                    }
+                )*}
+            }
+            #[inline]
+            fn take(input: &mut Decoder<$life>) -> Option<Self> {
+                Some(match *input.fields.split_off_first()? {
+                    $($tag => Self::$variant $({ $($field: field!(take input, $field)),* })?,)*
+                    _ => return None,
+                })
+            }
+        }
+    )*};
+}
+
+enums! { 'a;
+    Event<'a> {
+        0 Sample { time, thread, stack },
+        1 SamplingPeriod { time, period_ns },
+        2 Switch { time, cpu, from, to, state },
+        3 Wakeup { time, cpu, thread, waker },
+        4 WaitStack { time, thread, stack, weight },
+        5 ThreadStart { time, thread, state },
+        6 ProcessExit { time, process, status },
+        7 ZoneBegin { time, thread, location, stack },
+        8 ZoneEnd { time, thread },
+        9 ZoneText { thread, text },
+        10 ZoneName { thread, name },
+        11 ZoneValue { thread, value },
+        12 ZoneColor { thread, color },
+        13 Frame { time, set, mark },
+        14 FrameImage { offset, width, height, flip, pixels },
+        15 Message { time, thread, text, color, severity, stack },
+        16 AppInfo { time, text },
+        17 Plot { time, plot, value },
+        18 PlotConfig { plot, format, step, fill, color },
+        19 Lock { lock, event },
+        20 Memory { time, thread, pool, event, stack },
+        21 FiberEnter { time, thread, fiber, group },
+        22 FiberLeave { time, thread },
+        23 SectionSetup { category, name },
+        24 SectionEnter { time, section, category, text },
+        25 SectionLeave { time, section },
+        26 ThreadGroup { thread, group },
+        27 Parameter { index, name, kind, value },
+        28 Gpu { context, event },
+        29 Loss { time, cause, count },
+        30 Fault { time, rule, location, count },
+        31 Note { time, text },
+    }
+    LockEvent<'a> {
+        0 Announce { time, location, shared },
+        1 Terminate { time },
+        2 Name { name },
+        3 Wait { time, thread, shared },
+        4 Obtain { time, thread, shared },
+        5 Release { time, thread, shared },
+        6 Mark { thread, location },
+    }
+    GpuEvent<'a> {
+        0 Context { time, gpu_time, tick_ns, thread, api, calibrated },
+        1 Name { name },
+        2 ZoneBegin { time, thread, query, location, stack },
+        3 ZoneEnd { time, thread, query },
+        4 Time { query, gpu_time },
+        5 Calibration { time, gpu_time, cpu_delta_ns },
+        6 Sync { time, gpu_time },
+        7 AnnotationName { note, name },
+        8 Annotation { thread, query, note, value },
+    }
+    MemoryEvent { 0 Alloc { address, size }, 1 Free { address }, 2 Discard }
+    TaskState {
+        0 Ready, 1 Sleeping, 2 Uninterruptible, 3 Idle, 4 Stopped, 5 Traced, 6 Parked, 7 Dead,
+    }
+    FrameMark { 0 Boundary, 1 Start, 2 End }
+    Severity { 0 Trace, 1 Debug, 2 Info, 3 Warning, 4 Error, 5 Fatal }
+    Loss {
+        0 Samples, 1 Switches, 2 WaitStacks, 3 Lifecycle, 4 Mappings,
+        5 ClientSystemEvents, 6 ClientEvents, 7 History, 8 Damage,
+    }
+    Source { 0 Kernel, 1 Client { process, protocol }, 2 Daemon }
+    ThreadKind { 0 Profiled, 1 Foreign, 2 Fiber }
+    ModuleKind { 0 Elf, 1 Anonymous, 2 Kernel, 3 Script }
+    StackEnd {
+        0 Complete, 1 NoUserContext, 2 Client, 3 Truncated, 4 UnreadableStack,
+        5 UnmappedCode, 6 NoUnwindRule, 7 BadUnwindRule,
+    }
+}
+
+structs! {
+    Process { pid, name }
+    Thread { process, tid, name, kind }
+    Module { path, build_id, kind }
+    Frame { module, offset }
+    Symbol { function_start, function_size, frames }
+    SourceFrame { function, file, line }
+    Stack { end, frames }
+    Location { name, function, file, line, color }
+}

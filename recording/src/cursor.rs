@@ -1,0 +1,403 @@
+//! The reading end, which makes a valid sequence of each lane whatever is missing from it.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::mem;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use crate::chunk::{Chunk, Content, Head};
+use crate::codec::{Columns, Decoder, Encoder, Field, Position};
+use crate::store::{Store, Tail};
+use crate::*;
+
+/// Small enough for a batch to stay in the processor's cache.
+const BATCH_EVENTS: u64 = 512;
+/// The most that a cursor tracks as open over all lanes. Past it, chunks count as damaged.
+const MAX_CURSOR_BYTES: usize = 512 << 20;
+/// Carries the loss of lanes of which nothing is left. No source writes it.
+pub const VANISHED_LANES: LaneId = LaneId(0);
+
+pub enum Next<'a> {
+    Batch(Batch<'a>),
+    /// Nothing new came within the time-out.
+    Idle,
+    /// The recording is finished, and all of it has been read.
+    Finished,
+}
+
+/// Consecutive events of one lane. Their ids stay valid until the cursor moves on.
+#[derive(Debug)]
+pub struct Batch<'a> {
+    pub lane: LaneId,
+    pub source: Source,
+    pub origin: Origin,
+    pub events: Vec<Event<'a>>,
+}
+
+impl Batch<'_> {
+    /// Whether the cursor made these events up, so that they must not be counted.
+    pub fn is_synthetic(&self) -> bool {
+        self.origin != Origin::Recorded
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Origin {
+    Recorded,
+    /// Closes what was open before events went missing, and tells of the loss.
+    Gap,
+    /// Opens what was open where reading starts or resumes.
+    Checkpoint,
+    /// Closes what is still open. It is the lane's last batch, and may be empty.
+    End,
+}
+
+/// Reads a recording from its oldest chunk on, and follows it while it grows.
+///
+/// Lanes take turns, within about a second of each other. Within a lane, all nests and pairs as
+/// [`LaneState::apply`] demands, and each event is either yielded or counted in a loss.
+pub struct Cursor {
+    recording: Recording,
+    wants: Option<Box<dyn Fn(Source) -> bool + Send>>,
+    lanes: BTreeMap<LaneId, Reader>,
+    /// Of the lanes' states together.
+    state_bytes: usize,
+    steps: VecDeque<Step>,
+    /// The run of the last batch, which that batch borrows.
+    run: Run,
+    next_sequence: u64,
+    /// Tails take turns, so that a busy one cannot hide the others.
+    last_tail: LaneId,
+    /// As in [`Store`], but only as far as this cursor has accounted for them.
+    ended_events: u64,
+    vanished_lanes: u64,
+}
+
+struct Reader {
+    source: Source,
+    state: LaneState,
+    /// How many of the lane's events have been yielded or counted as lost.
+    next_event: u64,
+    /// Where that is within its chunk.
+    position: Position,
+    /// Why events do not fit, if some turn out not to.
+    cause: Loss,
+    /// For the ids in `state`.
+    hold: Option<Arc<Hold>>,
+}
+
+/// Work that is due, each part once the earlier ones have changed the lane's state.
+enum Step {
+    Read(Head, Content, Option<Arc<Hold>>),
+    Yield(Run),
+    End(LaneId),
+}
+
+struct Run {
+    lane: LaneId,
+    source: Source,
+    origin: Origin,
+    columns: Columns,
+    position: Position,
+    remaining: u64,
+    /// Of recorded events that could not be decoded or did not fit.
+    dropped: u64,
+    _hold: Option<Arc<Hold>>,
+}
+
+impl Run {
+    fn synthetic(
+        lane: LaneId,
+        source: Source,
+        origin: Origin,
+        make: impl FnOnce(&mut dyn FnMut(Event)),
+    ) -> Self {
+        let (mut encoder, mut remaining) = (Encoder::default(), 0);
+        make(&mut |event| {
+            event.put(&mut encoder);
+            remaining += 1;
+        });
+        Self {
+            lane,
+            source,
+            origin,
+            columns: encoder.columns,
+            position: Position::default(),
+            remaining,
+            dropped: 0,
+            _hold: None,
+        }
+    }
+}
+
+impl Cursor {
+    pub(crate) fn new(recording: Recording) -> Self {
+        Self {
+            recording,
+            wants: None,
+            lanes: BTreeMap::new(),
+            state_bytes: 0,
+            steps: VecDeque::new(),
+            run: Run::synthetic(VANISHED_LANES, Source::Daemon, Origin::Gap, |_| {}),
+            next_sequence: 0,
+            last_tail: VANISHED_LANES,
+            ended_events: 0,
+            vanished_lanes: 0,
+        }
+    }
+
+    /// Skips the lanes of other sources, and [`VANISHED_LANES`].
+    pub fn only(mut self, wants: impl Fn(Source) -> bool + Send + 'static) -> Self {
+        self.wants = Some(Box::new(wants));
+        self
+    }
+
+    /// What is open on a lane after the batches so far.
+    pub fn state(&self, lane: LaneId) -> Option<&LaneState> {
+        self.lanes.get(&lane).map(|reader| &reader.state)
+    }
+
+    /// Waits up to `timeout` for more events.
+    pub fn next(&mut self, timeout: Duration) -> Next<'_> {
+        let started = Instant::now();
+        while self.run.remaining == 0 {
+            if self.run.dropped > 0 {
+                self.report_dropped();
+                continue;
+            }
+            match self.steps.pop_front() {
+                Some(Step::Read(head, content, hold)) => self.read(head, content, hold),
+                Some(Step::Yield(run)) => self.run = run,
+                Some(Step::End(lane)) if self.end(lane) => break,
+                Some(Step::End(_)) => {}
+                None => {
+                    if let Some(next) = self.fetch(timeout.saturating_sub(started.elapsed())) {
+                        return next;
+                    }
+                }
+            }
+        }
+        Next::Batch(self.decode())
+    }
+
+    fn decode(&mut self) -> Batch<'_> {
+        let run = &mut self.run;
+        let count = match run.origin {
+            Origin::End => run.remaining,
+            _ => run.remaining.min(BATCH_EVENTS),
+        };
+        run.remaining -= count;
+        let mut events = Vec::with_capacity(count as usize);
+        let mut reader = self.lanes.get_mut(&run.lane);
+        self.state_bytes -= reader.as_ref().map_or(0, |it| it.state.bytes());
+        let mut decoder = Decoder::new(&run.columns, run.position);
+        for _ in 0..count {
+            let Some(event) = decoder.take::<Event>() else {
+                run.dropped += mem::take(&mut run.remaining);
+                break;
+            };
+            if reader.as_mut().is_none_or(|it| it.state.apply(&event)) {
+                events.push(event);
+            }
+        }
+        self.state_bytes += reader.as_ref().map_or(0, |it| it.state.bytes());
+        let position = decoder.position_in(&run.columns);
+        if let (Origin::Recorded, Some(reader)) = (run.origin, reader) {
+            run.dropped += count - events.len() as u64;
+            reader.position.fields += position.fields - run.position.fields;
+            reader.position.times += position.times - run.position.times;
+            reader.position.previous_time = position.previous_time;
+        }
+        run.position = position;
+        Batch {
+            lane: run.lane,
+            source: run.source,
+            origin: run.origin,
+            events,
+        }
+    }
+
+    fn report_dropped(&mut self) {
+        let (lane, count) = (self.run.lane, mem::take(&mut self.run.dropped));
+        if let Some(reader) = self.lanes.get(&lane) {
+            let (time, cause) = (self.loss_time(reader.state.last_time()), reader.cause);
+            self.run = Run::synthetic(lane, reader.source, Origin::Gap, |emit| {
+                emit(Event::Loss { time, cause, count });
+            });
+        }
+    }
+
+    fn loss_time(&self, time: Time) -> Time {
+        time.max(self.recording.info().start)
+    }
+
+    /// `content` has the events that the lane's reader has not seen.
+    fn read(&mut self, head: Head, content: Content, hold: Option<Arc<Hold>>) {
+        let Head { lane, source, .. } = head;
+        let time = self.loss_time(head.start);
+        let reader = self.lanes.entry(lane).or_insert_with(|| {
+            let state = LaneState::default();
+            self.state_bytes += state.bytes();
+            Reader {
+                source,
+                state,
+                next_event: 0,
+                position: Position::default(),
+                cause: Loss::Damage,
+                hold: None,
+            }
+        });
+        let source = reader.source;
+        let previous_hold = mem::replace(&mut reader.hold, hold);
+        if head.first_event >= reader.next_event {
+            reader.position = Position::default();
+        }
+        let missed = head.first_event.saturating_sub(reader.next_event);
+        let recorded = Run {
+            lane,
+            source,
+            origin: Origin::Recorded,
+            columns: content.events,
+            position: Position {
+                previous_time: reader.position.previous_time,
+                ..Position::default()
+            },
+            remaining: head.end_event().saturating_sub(reader.next_event) - missed,
+            dropped: 0,
+            _hold: None,
+        };
+        self.steps.push_front(Step::Yield(recorded));
+        if missed > 0 {
+            reader.cause = self.recording.store().cause_of_gap(reader.next_event == 0);
+            let (cause, count) = (reader.cause, missed);
+            let mut resumed = LaneState::default();
+            let mut decoder = Decoder::new(&content.checkpoint, Position::default());
+            while let Some(event) = decoder.take() {
+                resumed.apply(&event);
+            }
+            let checkpoint = Run::synthetic(lane, source, Origin::Checkpoint, |emit| {
+                resumed.reopen(&reader.state, emit);
+            });
+            self.steps.push_front(Step::Yield(checkpoint));
+            self.run = Run::synthetic(lane, source, Origin::Gap, |emit| {
+                reader.state.close(0, emit);
+                emit(Event::Loss { time, cause, count });
+            });
+            self.run._hold = previous_hold;
+        }
+        reader.next_event = reader.next_event.max(head.end_event());
+    }
+
+    fn end(&mut self, lane: LaneId) -> bool {
+        let Some(reader) = self.lanes.remove(&lane) else {
+            return false;
+        };
+        self.state_bytes -= reader.state.bytes();
+        self.ended_events = self.ended_events.saturating_add(reader.next_event);
+        self.run = Run::synthetic(lane, reader.source, Origin::End, |emit| {
+            reader.state.close(reader.state.last_time(), emit);
+        });
+        self.run._hold = reader.hold;
+        true
+    }
+
+    fn is_wanted(&self, head: &Head) -> bool {
+        self.wants.as_ref().is_none_or(|wants| wants(head.source))
+    }
+
+    /// Where the lane's reader stands within this chunk.
+    fn position_in(&self, head: &Head) -> Position {
+        let reader = self.lanes.get(&head.lane);
+        let within = reader.filter(|reader| reader.next_event > head.first_event);
+        within.map_or(Position::default(), |reader| reader.position)
+    }
+
+    /// Queues more steps, or tells why there are none.
+    fn fetch(&mut self, timeout: Duration) -> Option<Next<'static>> {
+        let recording = self.recording.clone();
+        let store = recording.store();
+        let chunk = (store.shelf.from(self.next_sequence)).find(|it| self.is_wanted(&it.head));
+        if self.vanished_lanes != store.vanished_lanes || (store.finished && chunk.is_none()) {
+            self.vanished_lanes = store.vanished_lanes;
+            let has_more = |lane: &LaneId| {
+                store.tails.contains_key(lane) || (chunk.is_some() && store.shelf.has(*lane))
+            };
+            let gone = self.lanes.keys().filter(|lane| !has_more(lane));
+            self.steps.extend(gone.map(|&lane| Step::End(lane)));
+        }
+        if let Some(chunk) = chunk.cloned() {
+            drop(store);
+            self.queue_chunk(&chunk);
+            return None;
+        }
+        self.next_sequence = store.next_sequence;
+        if !self.steps.is_empty() || self.queue_vanished(&store) || self.queue_tail(&store) {
+            return None;
+        }
+        if store.finished {
+            return Some(Next::Finished);
+        }
+        let version = store.version;
+        let changed = &recording.shared.changed;
+        let store = wait_while(changed, store, timeout, |store| store.version == version);
+        (store.version == version).then_some(Next::Idle)
+    }
+
+    fn queue_chunk(&mut self, chunk: &Chunk) {
+        let head = chunk.head;
+        self.next_sequence = head.sequence.saturating_add(1);
+        let has_room = self.state_bytes < MAX_CURSOR_BYTES;
+        match has_room.then(|| chunk.content()).flatten() {
+            Some(mut content) => {
+                if head.first_event < self.lanes.get(&head.lane).map_or(0, |it| it.next_event) {
+                    content.events = content.events.after(self.position_in(&head));
+                }
+                let read = Step::Read(head, content, chunk.hold());
+                self.steps.push_back(read);
+            }
+            None => self.recording.store().report_unreadable_chunk(),
+        }
+        if head.ends_lane {
+            self.steps.push_back(Step::End(head.lane));
+        }
+    }
+
+    fn queue_vanished(&mut self, store: &Store) -> bool {
+        if self.wants.is_some() || self.ended_events >= store.ended_events {
+            return false;
+        }
+        let loss = Event::Loss {
+            time: store.progress.end_time,
+            cause: store.cause_of_gap(true),
+            count: store.ended_events - self.ended_events,
+        };
+        self.ended_events = store.ended_events;
+        self.run = Run::synthetic(VANISHED_LANES, Source::Daemon, Origin::Gap, |emit| {
+            emit(loss);
+        });
+        true
+    }
+
+    fn queue_tail(&mut self, store: &Store) -> bool {
+        let read_up_to = |lane| self.lanes.get(&lane).map_or(0, |it| it.next_event);
+        let has_news = |tail: &&Tail| {
+            self.is_wanted(&tail.head) && tail.head.end_event() > read_up_to(tail.head.lane)
+        };
+        let later = store.tails.range(self.last_tail..).skip(1);
+        let mut in_turn = later.chain(&store.tails).map(|(_, tail)| tail);
+        let Some(tail) = in_turn.find(has_news) else {
+            return false;
+        };
+        let content = Content {
+            checkpoint: match tail.head.first_event > read_up_to(tail.head.lane) {
+                true => tail.content.checkpoint.clone(),
+                false => Columns::default(),
+            },
+            events: tail.content.events.after(self.position_in(&tail.head)),
+        };
+        self.last_tail = tail.head.lane;
+        let hold = Some(tail.hold.clone());
+        self.steps.push_back(Step::Read(tail.head, content, hold));
+        true
+    }
+}

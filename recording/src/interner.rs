@@ -1,0 +1,352 @@
+//! The dictionary's entries, each kept for as long as something holds it.
+
+use std::collections::BTreeSet;
+use std::sync::{Arc, Condvar, Mutex, MutexGuard};
+use std::time::Duration;
+
+use foldhash::{HashMap, HashSet};
+
+use crate::codec::{Decoder, Encoder, Field, MAX_LIST_LEN};
+use crate::*;
+
+/// What the tables spend on an entry, beside its text and lists.
+const ENTRY_OVERHEAD: usize = 192;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub(crate) enum Kind {
+    Process,
+    Thread,
+    Module,
+    Frame,
+    Stack,
+    Location,
+    Name,
+}
+
+/// An id of any kind.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub struct Key {
+    pub(crate) kind: Kind,
+    pub(crate) id: u32,
+}
+
+macro_rules! keys {
+    ($($type:ident $kind:ident),*) => {$(
+        impl From<$type> for Key {
+            #[inline]
+            fn from(id: $type) -> Self {
+                Self { kind: Kind::$kind, id: id.0 }
+            }
+        }
+    )*};
+}
+
+keys!(
+    ProcessId Process, ThreadId Thread, ModuleId Module, FrameId Frame, StackId Stack,
+    LocationId Location, NameId Name
+);
+
+#[derive(Clone)]
+pub(crate) enum Entry {
+    Process(Process),
+    Thread(Thread),
+    Module(Module),
+    Frame(Frame, Option<Arc<Symbol>>),
+    Stack(Stack),
+    Location(Location),
+    Name(Arc<str>),
+}
+
+impl Entry {
+    fn kind(&self) -> Kind {
+        match self {
+            Self::Process(_) => Kind::Process,
+            Self::Thread(_) => Kind::Thread,
+            Self::Module(_) => Kind::Module,
+            Self::Frame(..) => Kind::Frame,
+            Self::Stack(_) => Kind::Stack,
+            Self::Location(_) => Kind::Location,
+            Self::Name(_) => Kind::Name,
+        }
+    }
+
+    /// Visits the entries that this one refers to.
+    pub fn parts(&self, mut visit: impl FnMut(Key)) {
+        match self {
+            Self::Thread(thread) => visit(thread.process.into()),
+            Self::Frame(frame, _) => visit(frame.module.into()),
+            Self::Stack(stack) => stack.frames.iter().for_each(|&frame| visit(frame.into())),
+            _ => {}
+        }
+    }
+
+    fn bytes(&self) -> u64 {
+        let source_frame = |frame: &SourceFrame| {
+            size_of::<SourceFrame>() + frame.function.len() + frame.file.len()
+        };
+        let content = match self {
+            Self::Process(Process { name, .. })
+            | Self::Thread(Thread { name, .. })
+            | Self::Name(name) => name.len(),
+            Self::Module(module) => module.path.len() + module.build_id.len(),
+            Self::Frame(_, None) => 0,
+            Self::Frame(_, Some(symbol)) => symbol.frames.iter().map(source_frame).sum(),
+            Self::Stack(stack) => size_of_val(&*stack.frames),
+            Self::Location(place) => place.name.len() + place.function.len() + place.file.len(),
+        };
+        (ENTRY_OVERHEAD + content) as u64
+    }
+}
+
+impl Field<'_> for Entry {
+    fn put(&self, out: &mut Encoder) {
+        (self.kind() as u8).put(out);
+        match self {
+            Self::Process(process) => process.put(out),
+            Self::Thread(thread) => thread.put(out),
+            Self::Module(module) => module.put(out),
+            Self::Frame(frame, symbol) => {
+                frame.put(out);
+                symbol.as_deref().cloned().put(out);
+            }
+            Self::Stack(stack) => stack.put(out),
+            Self::Location(location) => location.put(out),
+            Self::Name(name) => name.put(out),
+        }
+    }
+
+    fn take(input: &mut Decoder) -> Option<Self> {
+        Some(match input.take::<u8>()? {
+            0 => Self::Process(input.take()?),
+            1 => Self::Thread(input.take()?),
+            2 => Self::Module(input.take()?),
+            3 => Self::Frame(input.take()?, input.take::<Option<_>>()?.map(Arc::new)),
+            4 => Self::Stack(input.take()?),
+            5 => Self::Location(input.take()?),
+            6 => Self::Name(input.take()?),
+            _ => return None,
+        })
+    }
+}
+
+struct Slot {
+    entry: Entry,
+    holders: u64,
+}
+
+#[derive(Default)]
+pub(crate) struct Entries {
+    slots: HashMap<Key, Slot>,
+    frames: HashMap<Frame, Key>,
+    stacks: HashMap<Stack, Key>,
+    locations: HashMap<Location, Key>,
+    names: HashMap<Arc<str>, Key>,
+    last_ids: [u32; Kind::Name as usize + 1],
+    /// Those that their creator has not yet released.
+    owned: HashSet<Key>,
+    unresolved: BTreeSet<FrameId>,
+    /// While a file is written: the entries that changed since it last looked, each held once.
+    pub changed: Option<HashSet<Key>>,
+    pub bytes: u64,
+}
+
+impl Entries {
+    pub fn get(&self, key: impl Into<Key>) -> Option<&Entry> {
+        self.slots.get(&key.into()).map(|slot| &slot.entry)
+    }
+
+    /// The entry starts without a holder: the caller adds one before it unlocks.
+    fn insert(&mut self, entry: Entry) -> Key {
+        let kind = entry.kind();
+        let key = loop {
+            // After 2^32 entries of a kind, only numbers that are long dead come back.
+            let id = self.last_ids[kind as usize].checked_add(1).unwrap_or(1);
+            self.last_ids[kind as usize] = id;
+            if !self.slots.contains_key(&Key { kind, id }) {
+                break Key { kind, id };
+            }
+        };
+        entry.parts(|part| {
+            self.retain(part);
+        });
+        self.bytes += entry.bytes();
+        self.slots.insert(key, Slot { entry, holders: 0 });
+        key
+    }
+
+    pub fn add_owned(&mut self, entry: Entry) -> u32 {
+        let key = self.insert(entry);
+        self.retain(key);
+        self.owned.insert(key);
+        key.id
+    }
+
+    pub fn disown(&mut self, key: Key) {
+        if self.owned.remove(&key) {
+            self.release(key);
+        }
+    }
+
+    pub fn retain(&mut self, key: Key) -> bool {
+        let slot = self.slots.get_mut(&key);
+        slot.map(|slot| slot.holders += 1).is_some()
+    }
+
+    pub fn release(&mut self, key: Key) {
+        let Some(slot) = self.slots.get_mut(&key) else {
+            return;
+        };
+        slot.holders = slot.holders.saturating_sub(1);
+        if slot.holders > 0 {
+            return;
+        }
+        let Some(Slot { entry, .. }) = self.slots.remove(&key) else {
+            return;
+        };
+        self.bytes -= entry.bytes();
+        match &entry {
+            Entry::Frame(frame, _) => {
+                self.unresolved.remove(&FrameId(key.id));
+                self.frames.remove(frame)
+            }
+            Entry::Stack(stack) => self.stacks.remove(stack),
+            Entry::Location(location) => self.locations.remove(location),
+            Entry::Name(name) => self.names.remove(name),
+            _ => None,
+        };
+        entry.parts(|part| self.release(part));
+    }
+
+    /// `change` leaves alone what identifies the entry and what it refers to.
+    pub fn update(&mut self, key: Key, change: impl FnOnce(&mut Entry)) {
+        let Some(slot) = self.slots.get_mut(&key) else {
+            return;
+        };
+        self.bytes -= slot.entry.bytes();
+        change(&mut slot.entry);
+        self.bytes += slot.entry.bytes();
+        if self.changed.as_mut().is_some_and(|keys| keys.insert(key)) {
+            slot.holders += 1;
+        }
+    }
+
+    pub fn set_symbol(&mut self, frame: FrameId, mut symbol: Symbol) {
+        symbol.frames.truncate(MAX_LIST_LEN);
+        self.unresolved.remove(&frame);
+        self.update(frame.into(), |entry| {
+            if let Entry::Frame(_, slot) = entry {
+                *slot = Some(Arc::new(symbol));
+            }
+        });
+    }
+
+    pub fn intern_frame(&mut self, frame: Frame) -> FrameId {
+        if let Some(key) = self.frames.get(&frame) {
+            return FrameId(key.id);
+        }
+        let key = self.insert(Entry::Frame(frame, None));
+        self.frames.insert(frame, key);
+        self.unresolved.insert(FrameId(key.id));
+        FrameId(key.id)
+    }
+
+    pub fn intern_stack(&mut self, frames: &[Frame], end: StackEnd) -> StackId {
+        let (frames, end) = match frames.split_at_checked(MAX_LIST_LEN) {
+            Some((kept, [_, ..])) => (kept, StackEnd::Truncated),
+            _ => (frames, end),
+        };
+        let frames = frames.iter().map(|&it| self.intern_frame(it)).collect();
+        let stack = Stack { frames, end };
+        if let Some(key) = self.stacks.get(&stack) {
+            return StackId(key.id);
+        }
+        let key = self.insert(Entry::Stack(stack.clone()));
+        self.stacks.insert(stack, key);
+        StackId(key.id)
+    }
+
+    pub fn intern_location(&mut self, location: &Location) -> LocationId {
+        if let Some(key) = self.locations.get(location) {
+            return LocationId(key.id);
+        }
+        let key = self.insert(Entry::Location(location.clone()));
+        self.locations.insert(location.clone(), key);
+        LocationId(key.id)
+    }
+
+    pub fn intern_name(&mut self, name: &str) -> NameId {
+        if let Some(key) = self.names.get(name) {
+            return NameId(key.id);
+        }
+        let name = Arc::<str>::from(name);
+        let key = self.insert(Entry::Name(name.clone()));
+        self.names.insert(name, key);
+        NameId(key.id)
+    }
+}
+
+#[derive(Default)]
+pub(crate) struct Interner {
+    entries: Mutex<Entries>,
+    new_frames: Condvar,
+}
+
+impl Interner {
+    pub fn lock(&self) -> MutexGuard<'_, Entries> {
+        lock(&self.entries)
+    }
+
+    pub fn take_unresolved(&self, wait: Duration) -> Vec<(FrameId, Frame)> {
+        let mut entries = wait_while(&self.new_frames, self.lock(), wait, |entries| {
+            entries.unresolved.is_empty()
+        });
+        let ids = std::mem::take(&mut entries.unresolved);
+        let with_frame = |id| match entries.get(id)? {
+            Entry::Frame(frame, _) => Some((id, *frame)),
+            _ => None,
+        };
+        ids.into_iter().filter_map(with_frame).collect()
+    }
+
+    pub fn announce_unresolved(&self) {
+        if !self.lock().unresolved.is_empty() {
+            self.new_frames.notify_all();
+        }
+    }
+}
+
+/// Keeps ids valid, with all that they refer to, until it is dropped.
+pub struct Hold {
+    interner: Arc<Interner>,
+    keys: Mutex<Vec<Key>>,
+}
+
+impl Hold {
+    pub(crate) fn new(interner: &Arc<Interner>) -> Self {
+        Self {
+            interner: interner.clone(),
+            keys: Mutex::default(),
+        }
+    }
+
+    /// Holds one more id. Each call takes a few bytes, so callers leave out repeats.
+    pub fn add(&self, id: impl Into<Key>) {
+        self.add_locked(&mut self.interner.lock(), [id.into()]);
+    }
+
+    pub(crate) fn add_locked(&self, entries: &mut Entries, keys: impl IntoIterator<Item = Key>) {
+        lock(&self.keys).extend(keys.into_iter().filter(|&key| entries.retain(key)));
+    }
+
+    pub(crate) fn bytes(&self) -> u64 {
+        (lock(&self.keys).capacity() * size_of::<Key>()) as u64
+    }
+}
+
+impl Drop for Hold {
+    fn drop(&mut self) {
+        let keys = std::mem::take(&mut *lock(&self.keys));
+        let mut entries = self.interner.lock();
+        keys.into_iter().for_each(|key| entries.release(key));
+    }
+}

@@ -1,0 +1,444 @@
+//! The writing end: one source's events, cut into chunks.
+
+use std::hash::BuildHasher;
+use std::mem;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use foldhash::{HashMap, HashSet};
+
+use crate::chunk::{Body, Chunk, Content, Head};
+use crate::codec::{Encoder, Field};
+use crate::interner::{Entries, Entry, Key, Kind};
+use crate::store::{Store, Tail};
+use crate::*;
+
+/// With the delay of a flush and of the write, a killed daemon loses under a second.
+const MAX_CHUNK_AGE: Duration = Duration::from_millis(800);
+/// The most bytes of text or pixels in one event.
+pub const MAX_EVENT_BYTES: usize = 16 << 20;
+const MAX_CACHE_BYTES: u64 = 8 << 20;
+const MAX_CACHE_AGE: Duration = Duration::from_secs(60);
+
+/// Appends one source's events. Dropping it ends the lane.
+///
+/// # How long an id is valid
+///
+/// | From | Until |
+/// |---|---|
+/// | [`Recording::add_thread`] and its like | [`Recording::release`] |
+/// | [`intern_location`](Self::intern_location), [`intern_name`](Self::intern_name) | the lane is dropped |
+/// | the lane's other `intern` methods | the second [`flush`](Self::flush) from then |
+///
+/// Beyond that, an id lasts while a chunk, the lane's state or a [`Hold`] refers to it.
+pub struct Lane {
+    recording: Recording,
+    state: LaneState,
+    draft: Draft,
+    /// Of what has not been published.
+    totals: Totals,
+    faults: Vec<FaultTotal>,
+    refused: u64,
+    lasting: KeySet,
+    cache: Cache,
+    previous_cache: Option<KeySet>,
+}
+
+/// Holds each id once.
+struct KeySet {
+    keys: HashSet<Key>,
+    hold: Arc<Hold>,
+}
+
+impl KeySet {
+    fn new(recording: &Recording) -> Self {
+        Self {
+            keys: HashSet::default(),
+            hold: Arc::new(Hold::new(&recording.shared.interner)),
+        }
+    }
+
+    fn add(&mut self, entries: &mut Entries, key: impl Into<Key>) {
+        let key = key.into();
+        if self.keys.insert(key) {
+            self.hold.add_locked(entries, [key]);
+        }
+    }
+}
+
+/// What the lane interned lately, so that repeats take no lock.
+struct Cache {
+    stacks: HashMap<StackEnd, HashMap<Box<[Frame]>, StackId>>,
+    locations: HashMap<Location, LocationId>,
+    held: KeySet,
+    bytes: u64,
+    since: Instant,
+}
+
+impl Cache {
+    fn new(recording: &Recording) -> Self {
+        Self {
+            stacks: HashMap::default(),
+            locations: HashMap::default(),
+            held: KeySet::new(recording),
+            bytes: 0,
+            since: Instant::now(),
+        }
+    }
+}
+
+/// The chunk being written.
+struct Draft {
+    head: Head,
+    events: Encoder,
+    held: KeySet,
+    /// Stacks come at a high rate and are held by the cache, so they are held here in batches.
+    stacks_to_hold: Vec<Key>,
+    interned_bytes: u64,
+    full_at: usize,
+    first_published: Option<Instant>,
+}
+
+impl Draft {
+    fn new(recording: &Recording, head: Head, state: &LaneState) -> (Self, Tail) {
+        let mut checkpoint = Encoder::default();
+        head.source.put(&mut checkpoint);
+        checkpoint.columns.fields.clear();
+        state.reopen(&LaneState::default(), &mut |it| it.put(&mut checkpoint));
+        let mut held = KeySet::new(recording);
+        let mut entries = recording.shared.interner.lock();
+        for key in checkpoint.keys {
+            held.add(&mut entries, key);
+        }
+        drop(entries);
+        let draft = Self {
+            head,
+            events: Encoder::default(),
+            held,
+            stacks_to_hold: Vec::new(),
+            interned_bytes: 0,
+            full_at: recording.chunk_bytes().max(2 * checkpoint.columns.len()),
+            first_published: None,
+        };
+        let tail = Tail {
+            head,
+            content: Content {
+                checkpoint: checkpoint.columns,
+                ..Content::default()
+            },
+            hold: draft.held.hold.clone(),
+        };
+        (draft, tail)
+    }
+}
+
+impl Lane {
+    pub(crate) fn new(recording: Recording, source: Source) -> Self {
+        let mut store = recording.store();
+        store.last_lane += 1;
+        let head = Head {
+            sequence: 0,
+            lane: LaneId(store.last_lane),
+            source,
+            first_event: 0,
+            events: 0,
+            start: 0,
+            ends_lane: false,
+        };
+        let state = LaneState::default();
+        let (draft, tail) = Draft::new(&recording, head, &state);
+        if !store.finished {
+            store.tails.insert(head.lane, tail);
+        }
+        drop(store);
+        Self {
+            state,
+            draft,
+            totals: Totals::default(),
+            faults: Vec::new(),
+            refused: 0,
+            lasting: KeySet::new(&recording),
+            cache: Cache::new(&recording),
+            previous_cache: None,
+            recording,
+        }
+    }
+
+    pub fn id(&self) -> LaneId {
+        self.draft.head.lane
+    }
+
+    pub fn recording(&self) -> &Recording {
+        &self.recording
+    }
+
+    /// What is open after the events pushed so far.
+    #[inline]
+    pub fn state(&self) -> &LaneState {
+        &self.state
+    }
+
+    /// Returns false for an event that is too large or that [`LaneState::apply`] refuses. It is
+    /// dropped, and counted as [`Loss::ClientEvents`].
+    #[inline]
+    pub fn push(&mut self, event: &Event) -> bool {
+        if is_oversized(event) || !self.state.apply(event) {
+            self.refused += 1;
+            return false;
+        }
+        event.put(&mut self.draft.events);
+        self.draft.head.events += 1;
+        match *event {
+            Event::Sample { .. } => self.totals.samples += 1,
+            Event::ZoneBegin { .. } => self.totals.zones += 1,
+            Event::Loss { cause, count, .. } => self.totals.add_loss(cause, count),
+            Event::Fault {
+                rule,
+                location,
+                count,
+                ..
+            } => self.count_fault(rule, location, count),
+            _ => {}
+        }
+        if !self.draft.events.keys.is_empty() {
+            self.hold_new_keys();
+        }
+        if self.draft.events.columns.len() + self.draft.interned_bytes as usize / 8
+            >= self.draft.full_at
+        {
+            self.seal(false);
+        }
+        true
+    }
+
+    /// Lets readers see what has been pushed. Call it every 10 to 20 ms, also when idle.
+    pub fn flush(&mut self) {
+        self.report_refused();
+        let age = self.draft.first_published.map(|first| first.elapsed());
+        if age.is_some_and(|age| age >= MAX_CHUNK_AGE) {
+            self.seal(false);
+        } else if self.draft.head.events > 0 {
+            self.publish();
+        }
+        self.previous_cache = None;
+        let limit = MAX_CACHE_BYTES.min(self.recording.shared.buffer_bytes / 8);
+        if self.cache.bytes > limit || self.cache.since.elapsed() > MAX_CACHE_AGE {
+            let full = mem::replace(&mut self.cache, Cache::new(&self.recording));
+            self.previous_cache = Some(full.held);
+        }
+    }
+
+    /// `frames` are innermost first.
+    pub fn intern_stack(&mut self, frames: &[Frame], end: StackEnd) -> StackId {
+        if let Some(&id) = (self.cache.stacks.get(&end)).and_then(|stacks| stacks.get(frames)) {
+            return id;
+        }
+        let id = self.intern(false, |entries| entries.intern_stack(frames, end));
+        self.recording.shared.interner.announce_unresolved();
+        self.cache.bytes += size_of_val(frames) as u64;
+        let stacks = self.cache.stacks.entry(end).or_default();
+        stacks.insert(frames.into(), id);
+        id
+    }
+
+    /// For a place that the source caches, such as a static zone's.
+    pub fn intern_location(&mut self, location: &Location) -> LocationId {
+        self.intern(true, |entries| entries.intern_location(location))
+    }
+
+    /// For a place that the program makes up as it runs, of which there may be no end.
+    pub fn intern_transient_location(&mut self, location: &Location) -> LocationId {
+        if let Some(&id) = self.cache.locations.get(location) {
+            return id;
+        }
+        let id = self.intern(false, |entries| entries.intern_location(location));
+        self.cache.locations.insert(location.clone(), id);
+        id
+    }
+
+    pub fn intern_name(&mut self, name: &str) -> NameId {
+        self.intern(true, |entries| entries.intern_name(name))
+    }
+
+    /// A frame of a [`ModuleKind::Script`] module, already named, to put in a stack.
+    pub fn script_frame(&mut self, module: ModuleId, source: &SourceFrame) -> Frame {
+        let offset = u64::from(foldhash::quality::FixedState::default().hash_one(source) as u32);
+        let mut frame = Frame { module, offset };
+        self.intern(false, |entries| {
+            loop {
+                let id = entries.intern_frame(frame);
+                match entries.get(id) {
+                    Some(Entry::Frame(_, Some(known))) if known.frames.first() == Some(source) => {}
+                    Some(Entry::Frame(_, Some(_))) => {
+                        frame.offset += 1;
+                        continue;
+                    }
+                    _ => {
+                        let symbol = Symbol {
+                            function_start: frame.offset,
+                            function_size: 0,
+                            frames: vec![source.clone()],
+                        };
+                        entries.set_symbol(id, symbol);
+                    }
+                }
+                break id;
+            }
+        });
+        frame
+    }
+
+    fn intern<Id>(&mut self, lasting: bool, intern: impl FnOnce(&mut Entries) -> Id) -> Id
+    where
+        Id: Copy + Into<Key>,
+    {
+        let mut entries = self.recording.shared.interner.lock();
+        let before = entries.bytes;
+        let id = intern(&mut entries);
+        let added = entries.bytes - before;
+        self.draft.interned_bytes += added;
+        if lasting {
+            self.lasting.add(&mut entries, id);
+        } else {
+            self.cache.bytes += added;
+            self.cache.held.add(&mut entries, id);
+        }
+        id
+    }
+
+    fn hold_new_keys(&mut self) {
+        let draft = &mut self.draft;
+        for key in draft.events.keys.drain(..) {
+            if !draft.held.keys.insert(key) {
+                continue;
+            }
+            match key.kind {
+                Kind::Stack => draft.stacks_to_hold.push(key),
+                _ => draft.held.hold.add(key),
+            }
+        }
+    }
+
+    fn count_fault(&mut self, rule: NameId, location: Option<LocationId>, count: u64) {
+        self.totals.faults = self.totals.faults.saturating_add(count);
+        let process = match self.draft.head.source {
+            Source::Client { process, .. } => Some(process),
+            Source::Kernel | Source::Daemon => None,
+        };
+        let recording = &self.recording;
+        let fault = FaultTotal {
+            process,
+            pid: (process.and_then(|id| recording.process(id))).map_or(0, |it| it.pid),
+            rule: recording.name(rule).unwrap_or_default(),
+            location: location.and_then(|id| recording.location(id)),
+            count,
+        };
+        fault.add_to(&mut self.faults);
+    }
+
+    fn report_refused(&mut self) {
+        if self.refused > 0 {
+            let loss = Event::Loss {
+                time: self.state.last_time().max(self.recording.info().start),
+                cause: Loss::ClientEvents,
+                count: mem::take(&mut self.refused),
+            };
+            self.push(&loss);
+        }
+    }
+
+    fn publish(&mut self) {
+        let draft = &mut self.draft;
+        draft.first_published.get_or_insert_with(Instant::now);
+        let shared = &self.recording.shared;
+        if !draft.stacks_to_hold.is_empty() {
+            let stacks = draft.stacks_to_hold.drain(..);
+            (draft.held.hold).add_locked(&mut shared.interner.lock(), stacks);
+        }
+        let mut guard = self.recording.store();
+        let store: &mut Store = &mut guard;
+        let Some(tail) = store.tails.get_mut(&draft.head.lane) else {
+            return;
+        };
+        if tail.head.events == draft.head.events {
+            return;
+        }
+        self.totals.events = draft.head.events - tail.head.events;
+        tail.head = draft.head;
+        let (old, new) = (&mut tail.content.events, &draft.events.columns);
+        old.fields.extend(&new.fields[old.fields.len()..]);
+        old.times.extend(&new.times[old.times.len()..]);
+        let progress = &mut store.progress;
+        progress.totals.add(mem::take(&mut self.totals));
+        progress.end_time = progress.end_time.max(self.state.last_time());
+        for fault in self.faults.drain(..) {
+            fault.add_to(&mut store.faults);
+        }
+        store.version += 1;
+        shared.changed.notify_all();
+    }
+
+    fn seal(&mut self, ends_lane: bool) {
+        self.publish();
+        let head = Head {
+            ends_lane,
+            ..self.draft.head
+        };
+        let next_head = Head {
+            first_event: head.end_event(),
+            events: 0,
+            start: self.state.last_time(),
+            ..head
+        };
+        let (next, next_tail) = Draft::new(&self.recording, next_head, &self.state);
+        let draft = mem::replace(&mut self.draft, next);
+        let copy_checkpoint = |tail: &Tail| tail.content.checkpoint.clone();
+        let checkpoint = (self.recording.store().tails.get(&head.lane)).map(copy_checkpoint);
+        let Some(checkpoint) = checkpoint else {
+            return;
+        };
+        let events = draft.events.columns;
+        let chunk = Chunk {
+            head,
+            body: Body::Memory {
+                bytes: Content { checkpoint, events }.compress(),
+                hold: draft.held.hold,
+            },
+            interned_bytes: draft.interned_bytes,
+        };
+
+        let shared = &self.recording.shared;
+        let mut store = self.recording.store();
+        if store.tails.remove(&head.lane).is_none() {
+            return;
+        }
+        if !ends_lane {
+            store.tails.insert(head.lane, next_tail);
+        }
+        if head.end_event() > 0 {
+            store.add(chunk);
+            store.evict_to(shared.buffer_bytes, &shared.interner);
+            store.version += 1;
+            shared.changed.notify_all();
+        }
+    }
+}
+
+#[inline]
+fn is_oversized(event: &Event) -> bool {
+    match *event {
+        Event::FrameImage { pixels, .. } => pixels.len() > MAX_EVENT_BYTES,
+        Event::ZoneText { text, .. }
+        | Event::Message { text, .. }
+        | Event::AppInfo { text, .. }
+        | Event::Note { text, .. } => text.len() > MAX_EVENT_BYTES,
+        _ => false,
+    }
+}
+
+impl Drop for Lane {
+    fn drop(&mut self) {
+        self.report_refused();
+        self.seal(true);
+    }
+}

@@ -1,0 +1,199 @@
+//! The handle that sources, readers and the file share.
+
+use std::mem;
+use std::sync::{Arc, Condvar, Mutex, MutexGuard};
+use std::time::Duration;
+
+use crate::interner::{Entry, Interner, Key};
+use crate::store::Store;
+use crate::*;
+
+/// Before compression. Larger chunks compress no better, and are a coarser unit to evict.
+const MAX_CHUNK_BYTES: u64 = 256 << 10;
+const MIN_CHUNK_BYTES: u64 = 1 << 10;
+
+/// One session's events and all that they refer to. Clones share it.
+#[derive(Clone)]
+pub struct Recording {
+    pub(crate) shared: Arc<Shared>,
+}
+
+pub(crate) struct Shared {
+    pub info: SessionInfo,
+    pub buffer_bytes: u64,
+    /// May be locked while `store` is, but not the other way round.
+    pub interner: Arc<Interner>,
+    pub store: Mutex<Store>,
+    /// Signalled when the store's version rises.
+    pub changed: Condvar,
+}
+
+macro_rules! getters {
+    ($($name:ident($id:ty) -> $type:ty, $variant:ident;)*) => {$(
+        pub fn $name(&self, id: $id) -> Option<$type> {
+            match self.shared.interner.lock().get(id)? {
+                Entry::$variant(value, ..) => Some(Clone::clone(value)),
+                _ => None,
+            }
+        }
+    )*};
+}
+
+impl Recording {
+    /// Chunks and dictionary entries together stay within about `buffer_bytes`.
+    pub fn new(info: SessionInfo, buffer_bytes: u64) -> Self {
+        let mut store = Store::default();
+        store.progress.end_time = info.start;
+        let shared = Arc::new(Shared {
+            info,
+            buffer_bytes,
+            interner: Arc::default(),
+            store: Mutex::new(store),
+            changed: Condvar::new(),
+        });
+        Self { shared }
+    }
+
+    pub fn lane(&self, source: Source) -> Lane {
+        Lane::new(self.clone(), source)
+    }
+
+    pub fn cursor(&self) -> Cursor {
+        Cursor::new(self.clone())
+    }
+
+    /// Ends the lanes that are still open, at their last flush, and closes the file.
+    pub fn finish(&self) -> Result<(), Error> {
+        let mut store = self.store();
+        for tail in mem::take(&mut store.tails).into_values() {
+            if tail.head.end_event() > 0 {
+                store.add(tail.to_last_chunk(0));
+            }
+        }
+        store.finished = true;
+        store.version += 1;
+        self.shared.changed.notify_all();
+        Ok(())
+    }
+
+    pub fn is_finished(&self) -> bool {
+        self.store().finished
+    }
+
+    pub fn info(&self) -> &SessionInfo {
+        &self.shared.info
+    }
+
+    /// The time of the latest event, or what [`advance_to`](Self::advance_to) was given.
+    pub fn end_time(&self) -> Time {
+        self.store().progress.end_time
+    }
+
+    /// Records that the session has lasted until `time`, even if nothing happened.
+    pub fn advance_to(&self, time: Time) {
+        let progress = &mut self.store().progress;
+        progress.end_time = progress.end_time.max(time);
+    }
+
+    pub fn totals(&self) -> Totals {
+        self.store().progress.totals.clone()
+    }
+
+    /// Of the whole session, in the order that they first occurred.
+    pub fn faults(&self) -> Vec<FaultTotal> {
+        self.store().faults.clone()
+    }
+
+    /// What is wrong with the file that this was opened from.
+    pub fn warnings(&self) -> Vec<String> {
+        self.store().warnings.clone()
+    }
+
+    /// What counts against the buffer now.
+    pub fn buffered_bytes(&self) -> u64 {
+        self.store().shelf.bytes + self.shared.interner.lock().bytes
+    }
+
+    pub fn add_process(&self, process: Process) -> ProcessId {
+        ProcessId(self.add(Entry::Process(process)))
+    }
+
+    pub fn add_thread(&self, thread: Thread) -> ThreadId {
+        ThreadId(self.add(Entry::Thread(thread)))
+    }
+
+    pub fn add_module(&self, module: Module) -> ModuleId {
+        ModuleId(self.add(Entry::Module(module)))
+    }
+
+    fn add(&self, entry: Entry) -> u32 {
+        self.shared.interner.lock().add_owned(entry)
+    }
+
+    /// Lets a process, thread or module go once nothing refers to it. A repeat does no harm.
+    pub fn release(&self, id: impl Into<Key>) {
+        self.shared.interner.lock().disown(id.into());
+    }
+
+    pub fn hold(&self, id: impl Into<Key>) -> Hold {
+        let hold = self.empty_hold();
+        hold.add(id);
+        hold
+    }
+
+    pub fn empty_hold(&self) -> Hold {
+        Hold::new(&self.shared.interner)
+    }
+
+    pub fn rename_thread(&self, thread: ThreadId, name: &str) {
+        self.rename(thread.into(), name);
+    }
+
+    pub fn rename_process(&self, process: ProcessId, name: &str) {
+        self.rename(process.into(), name);
+    }
+
+    fn rename(&self, key: Key, new_name: &str) {
+        self.shared.interner.lock().update(key, |entry| {
+            if let Entry::Thread(Thread { name, .. }) | Entry::Process(Process { name, .. }) = entry
+            {
+                *name = new_name.into();
+            }
+        });
+    }
+
+    /// The frames that are new since the last call, waiting up to `wait` for the first.
+    pub fn take_unresolved_frames(&self, wait: Duration) -> Vec<(FrameId, Frame)> {
+        self.shared.interner.take_unresolved(wait)
+    }
+
+    pub fn set_symbol(&self, frame: FrameId, symbol: Symbol) {
+        self.shared.interner.lock().set_symbol(frame, symbol);
+    }
+
+    /// `None` until it has been set.
+    pub fn symbol(&self, frame: FrameId) -> Option<Arc<Symbol>> {
+        match self.shared.interner.lock().get(frame)? {
+            Entry::Frame(_, symbol) => symbol.clone(),
+            _ => None,
+        }
+    }
+
+    getters! {
+        process(ProcessId) -> Process, Process;
+        thread(ThreadId) -> Thread, Thread;
+        module(ModuleId) -> Module, Module;
+        frame(FrameId) -> Frame, Frame;
+        stack(StackId) -> Stack, Stack;
+        location(LocationId) -> Location, Location;
+        name(NameId) -> Arc<str>, Name;
+    }
+
+    pub(crate) fn store(&self) -> MutexGuard<'_, Store> {
+        lock(&self.shared.store)
+    }
+
+    pub(crate) fn chunk_bytes(&self) -> usize {
+        (self.shared.buffer_bytes / 16).clamp(MIN_CHUNK_BYTES, MAX_CHUNK_BYTES) as usize
+    }
+}

@@ -1,0 +1,103 @@
+//! Chunks in order, and the choice of which one goes when there are too many.
+
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::sync::Arc;
+
+use foldhash::HashMap;
+
+use crate::LaneId;
+use crate::chunk::Chunk;
+
+/// All ended lanes together may weigh this many times the heaviest lane.
+const ENDED_SHARES: u64 = 2;
+
+#[derive(Default)]
+struct Row {
+    chunks: VecDeque<Shelved>,
+    weight: u64,
+    /// The sequence number of the chunk that ended the lane.
+    ended_at: Option<u64>,
+}
+
+struct Shelved {
+    sequence: u64,
+    bytes: u64,
+    weight: u64,
+}
+
+/// Evicts from the lane that takes most room, so a flood costs only its own history.
+#[derive(Default)]
+pub(crate) struct Shelf {
+    chunks: BTreeMap<u64, Arc<Chunk>>,
+    rows: HashMap<LaneId, Row>,
+    by_weight: BTreeSet<(u64, LaneId)>,
+    ended: BTreeMap<u64, LaneId>,
+    ended_weight: u64,
+    pub bytes: u64,
+    /// The bytes, and those of the dictionary entries that came with the chunks.
+    pub weight: u64,
+}
+
+impl Shelf {
+    pub fn push(&mut self, chunk: Arc<Chunk>) {
+        let (head, bytes) = (chunk.head, chunk.bytes());
+        let (sequence, weight) = (head.sequence, bytes + chunk.interned_bytes);
+        let mut row = self.take_row(head.lane);
+        row.chunks.push_back(Shelved {
+            sequence,
+            bytes,
+            weight,
+        });
+        row.weight += weight;
+        row.ended_at = head.ends_lane.then_some(sequence);
+        self.put_row(head.lane, row);
+        self.bytes += bytes;
+        self.weight += weight;
+        self.chunks.insert(sequence, chunk);
+    }
+
+    pub fn evict(&mut self) -> Option<Arc<Chunk>> {
+        let &(heaviest_weight, heaviest) = self.by_weight.last()?;
+        let lane = match self.ended.first_key_value() {
+            Some((_, &oldest)) if self.ended_weight > ENDED_SHARES * heaviest_weight => oldest,
+            _ => heaviest,
+        };
+        let mut row = self.take_row(lane);
+        let oldest = row.chunks.pop_front()?;
+        row.weight -= oldest.weight;
+        self.put_row(lane, row);
+        self.bytes -= oldest.bytes;
+        self.weight -= oldest.weight;
+        self.chunks.remove(&oldest.sequence)
+    }
+
+    pub fn from(&self, sequence: u64) -> impl Iterator<Item = &Arc<Chunk>> {
+        self.chunks.range(sequence..).map(|(_, chunk)| chunk)
+    }
+
+    pub fn has(&self, lane: LaneId) -> bool {
+        self.rows.contains_key(&lane)
+    }
+
+    fn take_row(&mut self, lane: LaneId) -> Row {
+        let row = self.rows.remove(&lane).unwrap_or_default();
+        self.by_weight.remove(&(row.weight, lane));
+        if let Some(sequence) = row.ended_at {
+            self.ended.remove(&sequence);
+            self.ended_weight -= row.weight;
+        }
+        row
+    }
+
+    fn put_row(&mut self, lane: LaneId, row: Row) {
+        if row.chunks.is_empty() {
+            return;
+        }
+        self.by_weight.insert((row.weight, lane));
+        if let Some(sequence) = row.ended_at {
+            self.ended.insert(sequence, lane);
+            self.ended_weight += row.weight;
+        }
+        self.rows.insert(lane, row);
+    }
+}

@@ -1,0 +1,102 @@
+//! What lanes have published and cursors read, behind one lock that is taken once per batch.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use crate::chunk::{Body, Chunk, Content, Head};
+use crate::interner::Interner;
+use crate::shelf::Shelf;
+use crate::{FaultTotal, Hold, LaneId, Loss, Time, Totals};
+
+/// A chunk that its lane is still writing.
+#[derive(Clone)]
+pub(crate) struct Tail {
+    pub head: Head,
+    pub content: Content,
+    pub hold: Arc<Hold>,
+}
+
+impl Tail {
+    /// Its last chunk, were the lane to end now.
+    pub fn to_last_chunk(&self, sequence: u64) -> Chunk {
+        Chunk {
+            head: Head {
+                sequence,
+                ends_lane: true,
+                ..self.head
+            },
+            body: Body::Memory {
+                bytes: self.content.compress(),
+                hold: self.hold.clone(),
+            },
+            interned_bytes: 0,
+        }
+    }
+}
+
+/// What holds for the session as a whole.
+#[derive(Clone, Default, PartialEq)]
+pub(crate) struct Progress {
+    pub end_time: Time,
+    pub totals: Totals,
+    /// Whether chunks were left out of the file to make room.
+    pub trimmed: bool,
+}
+
+#[derive(Default)]
+pub(crate) struct Store {
+    pub shelf: Shelf,
+    /// One for each lane that is open.
+    pub tails: BTreeMap<LaneId, Tail>,
+    pub progress: Progress,
+    pub faults: Vec<FaultTotal>,
+    pub last_lane: u32,
+    pub next_sequence: u64,
+    /// All the events of the lanes that have ended.
+    pub ended_events: u64,
+    /// How many ended lanes have no chunk left.
+    pub vanished_lanes: u64,
+    /// Rises whenever there is more to read.
+    pub version: u64,
+    pub finished: bool,
+    /// Whether a part of the file that this was read from is missing or unreadable.
+    pub damaged: bool,
+    pub warnings: Vec<String>,
+}
+
+impl Store {
+    /// In a file that is both trimmed and damaged, trimming explains only the oldest events.
+    pub fn cause_of_gap(&self, is_oldest: bool) -> Loss {
+        match self.damaged && !(is_oldest && self.progress.trimmed) {
+            true => Loss::Damage,
+            false => Loss::History,
+        }
+    }
+
+    pub fn report_unreadable_chunk(&mut self) {
+        const WARNING: &str = "a part of the recording could not be read, and was skipped";
+        self.damaged = true;
+        if !self.warnings.iter().any(|warning| warning == WARNING) {
+            self.warnings.push(WARNING.into());
+        }
+    }
+
+    pub fn add(&mut self, mut chunk: Chunk) {
+        chunk.head.sequence = self.next_sequence;
+        self.next_sequence += 1;
+        if chunk.head.ends_lane {
+            self.ended_events += chunk.head.end_event();
+        }
+        self.shelf.push(Arc::new(chunk));
+    }
+
+    pub fn evict_to(&mut self, budget: u64, interner: &Interner) {
+        // The dictionary shrinks as chunks go, but ids that sources hold must not take all.
+        while self.shelf.bytes + interner.lock().bytes > budget
+            && self.shelf.weight > budget / 8
+            && let Some(chunk) = self.shelf.evict()
+        {
+            self.vanished_lanes += u64::from(chunk.head.ends_lane);
+        }
+    }
+}

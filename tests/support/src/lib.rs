@@ -6,20 +6,24 @@
 mod cache;
 mod capture;
 mod client;
+mod everything;
 mod process;
 mod program;
 mod sandbox;
 mod tracyd;
+mod viewer;
 
 use std::thread;
 use std::time::{Duration, Instant};
 
 pub use capture::{Capture, CaptureTool, Captured};
 pub use client::{PROTOCOLS, StockClient};
+pub use everything::Everything;
 pub use process::{Output, Process};
 pub use program::Program;
 pub use sandbox::Sandbox;
 pub use tracyd::{FoldedStack, Session, Tracyd};
+pub use viewer::{Connection, Rejection, StrictViewer, model};
 
 /// How long anything may take before a test fails. It only has to catch hangs.
 pub const DEADLINE: Duration = Duration::from_secs(120);

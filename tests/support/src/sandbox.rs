@@ -63,7 +63,10 @@ impl Sandbox {
             .current_dir(self.dir())
             .env("TRACYD_SOCKET", self.path("control.sock"))
             // Virtual machines often hide the flag, and a stock client then refuses to start.
-            .env("TRACY_NO_INVARIANT_CHECK", "1");
+            .env("TRACY_NO_INVARIANT_CHECK", "1")
+            // Under root, a stock client would trace these for the whole machine.
+            .env("TRACY_NO_CONTEXT_SWITCH", "1")
+            .env("TRACY_NO_VSYNC_CAPTURE", "1");
         for name in ["SUDO_UID", "SUDO_GID", "SUDO_USER", "DEBUGINFOD_URLS"] {
             command.env_remove(name);
         }

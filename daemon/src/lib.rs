@@ -1,3 +1,4 @@
 //! A Linux profiling daemon for the Tracy viewer.
 
 pub mod client;
+pub mod viewer;

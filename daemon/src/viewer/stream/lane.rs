@@ -1,0 +1,355 @@
+//! Turns the events of one lane into items.
+//!
+//! A cursor makes zones, locks and GPU queries pair up, but says nothing of times, of memory, or of
+//! the viewer's limits, and its recording may come from any file. Those rules are kept here, against
+//! what this viewer was sent. A handler returns `None` where an event goes no further.
+
+use std::sync::Arc;
+
+use foldhash::{HashMap, HashSet};
+use tracyd_protocol::{Item, PlotValue, Version};
+use tracyd_recording::{Event, LocationId, Loss, NameId, Severity, Source, Time};
+
+use super::frames::FrameSets;
+use super::gpu::Gpus;
+use super::locks::Locks;
+use super::memory::Pools;
+use super::names::{TitleKind, UNKNOWN};
+use super::omissions::Omission;
+use super::scheduler::Scheduler;
+use super::sections::Sections;
+use super::timeline::Timeline;
+use super::zones::Zones;
+
+/// Number, memory, percentage and watt.
+const PLOT_FORMATS: u8 = 4;
+/// The kind of parameter after integer and boolean.
+const TRIGGER: u8 = 2;
+
+pub struct Lane {
+    source: Source,
+    /// Tells this lane's plots, frame sets and pools from another's.
+    owner: String,
+    zones: Zones,
+    frames: FrameSets,
+    locks: Locks,
+    pools: Pools,
+    gpus: Gpus,
+    sections: Sections,
+    plots: HashMap<NameId, u64>,
+    /// A checkpoint repeats one whose value has changed, and the viewer would list it twice.
+    parameters: HashSet<u32>,
+}
+
+impl Lane {
+    pub fn new(source: Source, t: &Timeline) -> Self {
+        let process = match source {
+            Source::Client { process, .. } => t.recording.process(process),
+            Source::Kernel | Source::Daemon => None,
+        };
+        Self {
+            source,
+            owner: process.map_or("tracyd".into(), |process| {
+                format!("{} {}", process.name, process.pid)
+            }),
+            zones: Zones::default(),
+            frames: FrameSets::default(),
+            locks: Locks::default(),
+            pools: Pools::default(),
+            gpus: Gpus::default(),
+            sections: Sections::default(),
+            plots: HashMap::default(),
+            parameters: HashSet::default(),
+        }
+    }
+
+    #[inline]
+    pub fn handle(
+        &mut self,
+        event: Event,
+        scheduler: &mut Scheduler,
+        t: &mut Timeline,
+    ) -> Option<()> {
+        match event {
+            Event::ZoneBegin {
+                time,
+                thread,
+                location,
+                stack,
+            } => {
+                let time = t.out.place(time);
+                self.zones.begin(time, thread, location, stack, t)
+            }
+            Event::ZoneEnd { time, thread } => {
+                let time = t.out.place(time);
+                self.zones.end(time, thread, t)
+            }
+            _ => self.handle_other(event, scheduler, t),
+        }
+    }
+
+    fn handle_other(
+        &mut self,
+        event: Event,
+        scheduler: &mut Scheduler,
+        t: &mut Timeline,
+    ) -> Option<()> {
+        match event {
+            Event::ZoneBegin { .. } | Event::ZoneEnd { .. } => self.handle(event, scheduler, t)?,
+            Event::Sample {
+                time,
+                thread,
+                stack,
+            } => scheduler.sample(time, thread, stack, false, t)?,
+            Event::WaitStack {
+                time,
+                thread,
+                stack,
+                ..
+            } => scheduler.sample(time, thread, stack, true, t)?,
+            Event::Switch {
+                time,
+                cpu,
+                from,
+                to,
+                state,
+            } => scheduler.switch(t.out.place(time)?, cpu, from, to, state, t)?,
+            Event::Wakeup {
+                time, cpu, thread, ..
+            } => scheduler.wakeup(t.out.place(time)?, cpu, thread, t)?,
+            // The viewer has no such events: a thread's switches show its life.
+            Event::ThreadStart { .. } | Event::ProcessExit { .. } => {}
+
+            Event::ZoneText { thread, text } => {
+                self.zones.select(thread, t)?;
+                t.out.send_with_text(text, Item::ZoneText);
+            }
+            Event::ZoneName { thread, name } => {
+                self.zones.select(thread, t)?;
+                t.out.send_with_text(name, Item::ZoneName);
+            }
+            Event::ZoneValue { thread, value } => {
+                self.zones.select(thread, t)?;
+                // The viewer keeps a value as text.
+                t.out
+                    .admit_text(value)
+                    .then(|| t.out.send(Item::ZoneValue { value }))?;
+            }
+            Event::ZoneColor { thread, color } => {
+                self.zones.select(thread, t)?;
+                t.out.send(Item::ZoneColor { color });
+            }
+            Event::FiberEnter {
+                time,
+                thread,
+                fiber,
+                group,
+            } => {
+                let (time, thread, fiber) = (t.out.place(time)?, t.track(thread), t.track(fiber));
+                t.threads.set_fiber_group(fiber, group);
+                t.threads.enter_fiber(thread, fiber, time, &mut t.out)?;
+            }
+            Event::FiberLeave { time, thread } => {
+                let (time, thread) = (t.out.place(time)?, t.track(thread));
+                t.threads.leave_fiber(thread, time, &mut t.out)?;
+            }
+            Event::ThreadGroup { thread, group } => t.set_group(thread, group)?,
+
+            Event::Frame { time, set, mark } => {
+                let time = t.out.place(time)?;
+                self.frames.mark(time, set, mark, &self.owner, t)?;
+            }
+            Event::FrameImage {
+                offset,
+                width,
+                height,
+                flip,
+                pixels,
+            } => self
+                .frames
+                .image(offset, (width, height, flip), pixels, &self.owner, t)?,
+            Event::Message {
+                time,
+                thread,
+                text,
+                color,
+                severity,
+                stack,
+            } => {
+                let time = t.out.place(time)?;
+                t.message(time, thread, text, color, severity, stack);
+            }
+            Event::AppInfo { time, text } => t.out.send_with_text(
+                text,
+                Item::AppInfo {
+                    time: t.out.clamp(time),
+                },
+            ),
+            Event::Plot { time, plot, value } => {
+                // The viewer skips any other value without reading its time, and loses count.
+                let time = t.out.place(time).filter(|_| value.is_finite())?;
+                let name = self.plot(plot, t);
+                t.out.send(Item::Plot {
+                    name,
+                    time,
+                    value: PlotValue::Double(value),
+                });
+            }
+            Event::PlotConfig {
+                plot,
+                format,
+                step,
+                fill,
+                color,
+            } => {
+                let (name, format) = (
+                    self.plot(plot, t),
+                    if format < PLOT_FORMATS { format } else { 0 },
+                );
+                t.out.send(Item::PlotConfig {
+                    name,
+                    format,
+                    step,
+                    fill,
+                    color,
+                });
+            }
+            Event::Parameter {
+                index,
+                name,
+                kind,
+                value,
+            } => self.parameter(index, name, kind, value, t)?,
+            Event::Lock { lock, event } => self.locks.handle(lock, event, t)?,
+            Event::Memory {
+                time,
+                thread,
+                pool,
+                event,
+                stack,
+            } => {
+                let (time, thread) = (t.out.place(time)?, t.actor_tid(thread));
+                self.pools
+                    .pool(pool, &self.owner, t)
+                    .handle(time, thread, event, stack, t)?;
+            }
+            Event::Gpu { context, event } => self.gpus.handle(context, event, t)?,
+            Event::SectionSetup { category, name } => self.sections.set_up(category, name, t)?,
+            Event::SectionEnter {
+                time,
+                section,
+                category,
+                text,
+            } => {
+                let time = t.out.place(time)?;
+                self.sections.enter(time, section, category, text, t)?;
+            }
+            Event::SectionLeave { time, section } => {
+                let time = t.out.place(time)?;
+                self.sections.leave(time, section, &mut t.out)?;
+            }
+
+            Event::SamplingPeriod { time, period_ns } => {
+                let text = format!(
+                    "from here each sample stands for {period_ns} ns, which the viewer's totals do not follow"
+                );
+                self.say(time, Severity::Warning, &text, t);
+            }
+            Event::Loss { time, cause, count } => self.say(
+                time,
+                Severity::Warning,
+                &format!("{count} {}", describe_loss(cause)),
+                t,
+            ),
+            Event::Fault {
+                time,
+                rule,
+                location,
+                count,
+            } => {
+                let text = describe_fault(rule, location, count, t);
+                self.say(time, Severity::Error, &text, t);
+            }
+            Event::Note { time, text } => self.say(time, Severity::Info, text, t),
+        }
+        Some(())
+    }
+
+    /// Gives back what the lane took of limits that only this side has.
+    pub fn end(self, t: &mut Timeline) {
+        t.issued.live_allocations -= self.pools.live_allocations();
+    }
+
+    fn plot(&mut self, name: NameId, t: &mut Timeline) -> u64 {
+        *self.plots.entry(name).or_insert_with(|| {
+            t.names
+                .issue_title(TitleKind::Plot, &text_of(name, t), &self.owner)
+        })
+    }
+
+    fn parameter(
+        &mut self,
+        index: u32,
+        name: NameId,
+        kind: u8,
+        value: i32,
+        t: &mut Timeline,
+    ) -> Option<()> {
+        self.parameters.insert(index).then_some(())?;
+        if kind >= TRIGGER && t.out.writer.version() < Version::V82 {
+            return t.out.omit(Omission::OldTriggers);
+        }
+        let name = t.names.issue_string(&text_of(name, t));
+        t.out.send(Item::ParamSetup {
+            index: t.issued.parameters,
+            name,
+            kind: kind.min(TRIGGER),
+            value,
+        });
+        t.issued.parameters = t.issued.parameters.wrapping_add(1);
+        Some(())
+    }
+
+    fn say(&self, time: Time, severity: Severity, text: &str, t: &mut Timeline) {
+        match self.source {
+            Source::Client { .. } => t.say(
+                t.out.clamp(time),
+                severity,
+                &format!("{}: {text}", self.owner),
+            ),
+            Source::Kernel | Source::Daemon => t.say(t.out.clamp(time), severity, text),
+        }
+    }
+}
+
+fn text_of(name: NameId, t: &Timeline) -> Arc<str> {
+    t.recording.name(name).unwrap_or(UNKNOWN.into())
+}
+
+fn describe_fault(rule: NameId, location: Option<LocationId>, count: u64, t: &Timeline) -> String {
+    let location = location.and_then(|location| t.recording.location(location));
+    let place = location.map(|at| format!(", in {} at {}:{}", at.function, at.file, at.line));
+    let times = (count > 1).then(|| format!(" ({count} times)"));
+    format!(
+        "{}{}{}",
+        text_of(rule, t),
+        place.unwrap_or_default(),
+        times.unwrap_or_default()
+    )
+}
+
+fn describe_loss(cause: Loss) -> &'static str {
+    match cause {
+        Loss::Samples => "samples lost: the kernel's buffer was full",
+        Loss::Switches => "context switches lost: the kernel's buffer was full",
+        Loss::WaitStacks => "wait stacks lost: the kernel's buffer was full",
+        Loss::Lifecycle => "starts, exits or renames of threads lost: the kernel's buffer was full",
+        Loss::Mappings => "changes of mappings lost: the kernel's buffer was full",
+        Loss::ClientSystemEvents => {
+            "samples and system events of the client left out: they would double tracyd's"
+        }
+        Loss::ClientEvents => "events of the client lost: they could not be used",
+        Loss::History => "events lost: they left the history before this viewer read them",
+        Loss::Damage => "events lost: the file is damaged",
+    }
+}

@@ -1,0 +1,97 @@
+//! What the recording holds and one viewer was not shown, counted by cause.
+
+use std::collections::BTreeMap;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Omission {
+    OldSections,
+    OldGpuSync,
+    OldGpuAnnotations,
+    OldThreadGroups,
+    OldTriggers,
+    Locations,
+    Threads,
+    ThreadZones,
+    ForeignThreads,
+    LockUsers,
+    GpuContexts,
+    Cpus,
+    Allocations,
+    Stacks,
+    Texts,
+    FrameImages,
+    TooEarly,
+    TooLate,
+    Unpaired,
+}
+
+impl Omission {
+    fn describe(self) -> &'static str {
+        match self {
+            Self::OldSections => "section events not sent: they need Tracy 0.14",
+            Self::OldGpuSync => "GPU clock resynchronisations not sent: they need Tracy 0.11",
+            Self::OldGpuAnnotations => "GPU annotations not sent: they need Tracy 0.13",
+            Self::OldThreadGroups => "thread groups not sent: they need Tracy 0.11.1",
+            Self::OldTriggers => "trigger parameters not sent: they need Tracy 0.14",
+            Self::Locations => "events share one source location: the viewer holds no more",
+            Self::Threads => "threads share tracks: the viewer holds no more threads",
+            Self::ThreadZones => "zones not sent: another thread was using their shared track",
+            Self::ForeignThreads => {
+                "switches to other programs' threads shown as idle: the viewer holds no more threads"
+            }
+            Self::LockUsers => "lock events not sent: the viewer holds 64 threads for each lock",
+            Self::GpuContexts => "GPU events not sent: the viewer holds 256 contexts",
+            Self::Cpus => "scheduler events not sent: the viewer holds 256 CPUs",
+            Self::Allocations => "allocations not sent: too many are live at once",
+            Self::Stacks => "stacks replaced by a marker: the viewer holds no more",
+            Self::Texts => "texts left out: the viewer holds no more strings",
+            Self::FrameImages => {
+                "frame images not sent: the viewer takes one for each frame of its main set"
+            }
+            Self::TooEarly => {
+                "events precede the timeline: they are moved to its start, or left out if they are samples"
+            }
+            Self::TooLate => {
+                "events not sent: the viewer's timeline ends after 39 hours; connect again to see them"
+            }
+            Self::Unpaired => "events not sent: what they belong to is not in the history",
+        }
+    }
+}
+
+#[derive(Default)]
+pub struct Omissions {
+    counts: BTreeMap<Omission, Count>,
+}
+
+#[derive(Default)]
+struct Count {
+    total: u64,
+    reported: u64,
+}
+
+impl Omissions {
+    #[cold]
+    pub fn count(&mut self, cause: Omission) {
+        self.counts.entry(cause).or_default().total += 1;
+    }
+
+    /// A line for each cause that was never reported or, with `updates`, whose total has grown.
+    pub fn take_news(&mut self, updates: bool) -> Vec<String> {
+        let due = |count: &Count| count.reported == 0 || updates && count.reported < count.total;
+        let news = self.counts.iter_mut().filter(|(_, count)| due(count));
+        news.map(|(cause, count)| {
+            count.reported = count.total;
+            line(*cause, count)
+        })
+        .collect()
+    }
+
+    pub fn totals(&self) -> impl Iterator<Item = String> {
+        self.counts.iter().map(|(cause, count)| line(*cause, count))
+    }
+}
+
+fn line(cause: Omission, count: &Count) -> String {
+    format!("{} {}", count.total, cause.describe())
+}

@@ -1,0 +1,83 @@
+//! Where a viewer's timeline starts. That is fixed by the welcome, and nothing can be shown before.
+
+use std::sync::{Arc, Mutex, PoisonError};
+use std::time::Duration;
+
+use foldhash::HashSet;
+use tracyd_recording::{Event, Next, Recording, Source, Time};
+
+const SECOND: u64 = 1_000_000_000;
+/// A program younger than this is shown from its start, whether or not it has events there.
+const YOUNG_PROGRAM_NS: u64 = 5 * SECOND;
+/// How long after a session's start its programs' clients have sent their oldest events.
+const CLIENT_ARRIVAL_NS: u64 = SECOND;
+/// A client's threads take turns, so a later batch may hold earlier events.
+const DISORDER_NS: u64 = SECOND;
+/// Leaves a live viewer three of its 39 hours.
+const MAX_HISTORY_NS: u64 = 36 * 3600 * SECOND;
+/// The viewer takes a time of 0 for none, and times are signed.
+const TIMES: (Time, Time) = (1, 1 << 62);
+
+/// When to welcome a viewer at the earliest: once it is known whether a client kept events from
+/// before the session.
+pub fn earliest_welcome(recording: &Recording) -> Time {
+    match is_young(recording) || recording.is_finished() {
+        true => 0,
+        false => recording.info().start.saturating_add(CLIENT_ARRIVAL_NS),
+    }
+}
+
+pub fn first_time(recording: &Recording) -> Time {
+    let info = recording.info();
+    let oldest = oldest_event(recording).unwrap_or(info.start);
+    let first = match oldest.saturating_sub(DISORDER_NS) {
+        kept if kept > info.start && has_lost_history(recording) => kept,
+        _ if oldest < info.start || is_young(recording) => info.origin.min(info.start),
+        _ => info.start,
+    };
+    first
+        .max(recording.end_time().saturating_sub(MAX_HISTORY_NS))
+        .clamp(TIMES.0, TIMES.1)
+}
+
+fn is_young(recording: &Recording) -> bool {
+    recording
+        .info()
+        .start
+        .saturating_sub(recording.info().origin)
+        <= YOUNG_PROGRAM_NS
+}
+
+/// Whether the kernel's lane starts with a gap. While it does not, the session is shown whole.
+fn has_lost_history(recording: &Recording) -> bool {
+    let mut cursor = recording.cursor().only(|source| source == Source::Kernel);
+    matches!(cursor.next(Duration::ZERO), Next::Batch(batch) if batch.is_synthetic())
+}
+
+/// The earliest time among the first events that are kept of each source.
+fn oldest_event(recording: &Recording) -> Option<Time> {
+    let key = |source| match source {
+        Source::Client { process, .. } => Some(process),
+        Source::Kernel | Source::Daemon => None,
+    };
+    let seen = Arc::new(Mutex::new(HashSet::default()));
+    let wanted = seen.clone();
+    let mut cursor = recording.cursor().only(move |source| {
+        source != Source::Daemon
+            && !wanted
+                .lock()
+                .unwrap_or_else(PoisonError::into_inner)
+                .contains(&key(source))
+    });
+    let mut oldest = None;
+    while let Next::Batch(batch) = cursor.next(Duration::ZERO) {
+        let times = batch.events.iter().filter_map(Event::time);
+        if let Some(time) = times.min().filter(|_| !batch.is_synthetic()) {
+            oldest = Some(time.min(oldest.unwrap_or(time)));
+            seen.lock()
+                .unwrap_or_else(PoisonError::into_inner)
+                .insert(key(batch.source));
+        }
+    }
+    oldest
+}

@@ -1,8 +1,33 @@
 //! Toward a program's own Tracy client, tracyd is a Tracy server.
+//!
+//! [`Clients`] finds each client's port and connects. From there, bytes pass through [`ingest`],
+//! which resolves names and times, and through the checker into a lane of the recording.
 
+mod check;
+pub mod clock;
+mod connection;
+pub mod guardian;
+mod handshake;
+pub mod ingest;
+mod listener;
+mod memory;
+mod process;
+mod signals;
 mod target;
+mod watch;
 
+use std::sync::mpsc::{self, Sender};
+use std::sync::{Arc, Mutex, OnceLock, PoisonError, RwLock, RwLockReadGuard};
+use std::thread::{self, JoinHandle};
+
+use tracyd_recording::{Event, Recording, Source, Time};
+
+use crate::linux;
+pub use guardian::Guardian;
 pub use target::{Host, Target};
+
+/// Further notices go only into the recording.
+const MAX_SHOWN_NOTICES: usize = 20;
 
 /// The name that a stock client gives to the thread that serves its port.
 pub const PROFILER_THREAD: &str = "Tracy Profiler";
@@ -32,4 +57,116 @@ pub trait Notices: Send + Sync {
 
     /// Asks for a yes or a no. `None` when there is no terminal to ask on.
     fn ask(&self, question: &str) -> Option<bool>;
+}
+
+/// What `run` adds to the program's environment. Clients wait for a server at their exit only if
+/// there is a guardian to release them.
+pub fn environment(guardian: Option<&Guardian>) -> Vec<(&'static str, String)> {
+    let mut switches = vec![
+        "TRACY_ONLY_LOCALHOST",
+        "TRACY_ONLY_IPV4",
+        "TRACY_NO_SYS_TRACE",
+        // Tracy 0.10 lacks the switch above.
+        "TRACY_NO_SAMPLING",
+        "TRACY_NO_SAMPLE_RETIREMENT",
+        "TRACY_NO_SAMPLE_CACHE",
+        "TRACY_NO_SAMPLE_BRANCH",
+        "TRACY_NO_CONTEXT_SWITCH",
+        "TRACY_NO_VSYNC_CAPTURE",
+    ];
+    switches.extend(guardian.map(|_| "TRACY_NO_EXIT"));
+    let switches = switches.into_iter().map(|name| (name, "1".to_owned()));
+    switches.chain(guardian.map(Guardian::mark)).collect()
+}
+
+/// The Tracy clients of one session.
+pub struct Clients {
+    shared: Arc<Shared>,
+    watcher: Mutex<Option<Watching>>,
+}
+
+struct Watching {
+    targets: Sender<Arc<dyn Target>>,
+    thread: JoinHandle<()>,
+}
+
+impl Clients {
+    pub fn new(recording: Recording, policy: Policy, notices: Arc<dyn Notices>) -> Self {
+        let shared = Arc::new(Shared {
+            recording,
+            policy,
+            notices,
+            told: Mutex::new(0),
+            end: OnceLock::new(),
+            busy: RwLock::new(()),
+        });
+        let watching = (policy.mode != Mode::Off).then(|| {
+            let (shared, (targets, receiver)) = (shared.clone(), mpsc::channel());
+            let thread = thread::spawn(|| watch::Watcher::run(shared, receiver));
+            Watching { targets, thread }
+        });
+        let watcher = Mutex::new(watching);
+        Self { shared, watcher }
+    }
+
+    /// Takes a process that has a thread named [`PROFILER_THREAD`], or under [`Mode::On`] any
+    /// process. It never blocks, and a repeat does no harm.
+    pub fn candidate(&self, target: Arc<dyn Target>) {
+        if let Some(watching) = &*self.watcher.lock().unwrap_or_else(PoisonError::into_inner) {
+            let _ = watching.targets.send(target);
+        }
+    }
+
+    /// Drains every client up to now, and lets it go.
+    pub fn finish(&self) {
+        let watching = (self.watcher.lock().unwrap_or_else(PoisonError::into_inner)).take();
+        if let Some(Watching { targets, thread }) = watching {
+            drop(targets);
+            let _ = thread.join();
+        }
+        self.shared.end.get_or_init(linux::now);
+        drop(self.shared.busy.write());
+    }
+}
+
+impl Drop for Clients {
+    fn drop(&mut self) {
+        self.finish();
+    }
+}
+
+struct Shared {
+    recording: Recording,
+    policy: Policy,
+    notices: Arc<dyn Notices>,
+    told: Mutex<usize>,
+    end: OnceLock<Time>,
+    /// Each connection holds it for reading, and the session's end waits for them all.
+    busy: RwLock<()>,
+}
+
+impl Shared {
+    /// When the session ended, once it has.
+    fn end(&self) -> Option<Time> {
+        self.end.get().copied()
+    }
+
+    /// `None` if it is too late to connect.
+    fn enter(&self) -> Option<RwLockReadGuard<'_, ()>> {
+        self.busy.read().ok().filter(|_| self.end().is_none())
+    }
+
+    /// Tells the user now, and whoever opens the recording later.
+    fn tell(&self, target: &dyn Target, text: &str) {
+        let text = &format!("{} ({}): {text}", target.name(), target.pid());
+        let time = linux::now();
+        (self.recording.lane(Source::Daemon)).push(&Event::Note { time, text });
+        let mut told = self.told.lock().unwrap_or_else(PoisonError::into_inner);
+        *told += 1;
+        if *told <= MAX_SHOWN_NOTICES {
+            self.notices.tell(text);
+        } else if *told == MAX_SHOWN_NOTICES + 1 {
+            (self.notices).tell("further notices about Tracy clients are only in the recording");
+        }
+    }
 }

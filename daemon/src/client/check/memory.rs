@@ -1,0 +1,65 @@
+//! Within a pool, an address is allocated once and then freed once.
+
+use foldhash::{HashMap, HashSet};
+use tracyd_recording::{Event, MemoryEvent, NameId, StackId, ThreadId, Time};
+
+use super::{Checker, Rule};
+
+/// Each takes about 10 bytes. A table of 2^24 slots holds this many without growing.
+const MAX_LIVE_ALLOCATIONS: usize = 14_000_000;
+
+#[derive(Default)]
+pub struct Memory {
+    pools: HashMap<Option<NameId>, Pool>,
+    live: usize,
+    /// Some allocations were dropped, and their frees are no fault.
+    overflowed: bool,
+}
+
+#[derive(Default)]
+struct Pool {
+    live: HashSet<u64>,
+    last_time: Time,
+}
+
+impl Checker {
+    pub fn memory(
+        &mut self,
+        time: Time,
+        thread: ThreadId,
+        pool: Option<NameId>,
+        event: MemoryEvent,
+        stack: Option<StackId>,
+    ) {
+        let (memory, out) = (&mut self.memory, &mut self.out);
+        let state = memory.pools.entry(pool).or_default();
+        let time = out.in_order(time, state.last_time, "memory pool");
+        state.last_time = time;
+        let complete = |event, stack| Event::Memory {
+            time,
+            thread,
+            pool,
+            event,
+            stack,
+        };
+        match event {
+            MemoryEvent::Alloc { .. } if memory.live >= MAX_LIVE_ALLOCATIONS => {
+                memory.overflowed = true;
+                let what = "live allocations";
+                return out.fault(Rule::TooMany { what }, None);
+            }
+            MemoryEvent::Alloc { address, .. } if state.live.insert(address) => memory.live += 1,
+            MemoryEvent::Alloc { address, .. } => {
+                out.fault(Rule::AllocatedTwice, None);
+                out.lane
+                    .push(&complete(MemoryEvent::Free { address }, None));
+            }
+            MemoryEvent::Free { address } if state.live.remove(&address) => memory.live -= 1,
+            MemoryEvent::Free { address } if address == 0 || memory.overflowed => return,
+            MemoryEvent::Free { .. } => return out.unpaired(Rule::UnknownFree, None),
+            MemoryEvent::Discard if state.live.is_empty() => return,
+            MemoryEvent::Discard => memory.live -= std::mem::take(&mut state.live).len(),
+        }
+        out.lane.push(&complete(event, stack));
+    }
+}

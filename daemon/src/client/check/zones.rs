@@ -1,0 +1,214 @@
+//! Zones nest on their thread, or on the fiber that it runs.
+
+use foldhash::HashMap;
+use tracyd_recording::{Event, LocationId, OpenZone, StackId, ThreadId, Time};
+
+use super::{Checker, Rule};
+
+/// How many of a thread's zones are remembered to have been ended for it.
+const MAX_ENDED_EARLY: usize = 256;
+
+/// The thread of a zone event, and the number by which the C API names the zone: 0 in C++.
+#[derive(Clone, Copy, Debug)]
+pub struct Actor {
+    pub thread: ThreadId,
+    pub zone: u32,
+}
+
+#[derive(Default)]
+pub struct Zones {
+    /// Only for threads that need more than the lane's own state.
+    ledgers: HashMap<ThreadId, Ledger>,
+    uses_fibers: bool,
+}
+
+#[derive(Default)]
+struct Ledger {
+    /// The number of each open zone, outermost first.
+    open: Vec<u32>,
+    /// Their own ends are still to come, and are no new fault.
+    ended_early: Vec<u32>,
+    /// Innermost zones that the lane had no room for.
+    skipped: u64,
+}
+
+impl Zones {
+    pub fn forget_idle_threads(&mut self) {
+        self.ledgers.retain(|_, ledger| {
+            !ledger.open.is_empty() || !ledger.ended_early.is_empty() || ledger.skipped > 0
+        });
+    }
+}
+
+impl Checker {
+    #[inline(always)]
+    pub fn zone_begin(
+        &mut self,
+        time: Time,
+        actor: Actor,
+        location: LocationId,
+        stack: Option<StackId>,
+    ) {
+        let (thread, depth, previous) = self.track(actor.thread);
+        let begin = Event::ZoneBegin {
+            time: self.out.in_order(time, previous, "thread"),
+            thread,
+            location,
+            stack,
+        };
+        let is_plain = actor.zone == 0 && !self.zones.ledgers.contains_key(&thread);
+        if is_plain && self.out.lane.push(&begin) {
+            return;
+        }
+        let ledger = self.zones.ledgers.entry(thread).or_default();
+        if !is_plain && ledger.skipped == 0 && self.out.lane.push(&begin) {
+            ledger.open.resize(depth, 0);
+            ledger.open.push(actor.zone);
+        } else {
+            ledger.skipped += 1;
+            self.out.fault(Rule::TooMany { what: "open zones" }, None);
+        }
+    }
+
+    #[inline(always)]
+    pub fn zone_end(&mut self, time: Time, actor: Actor) {
+        let (thread, depth, previous) = self.track(actor.thread);
+        let time = self.out.in_order(time, previous, "thread");
+        let is_plain = actor.zone == 0 && !self.zones.ledgers.contains_key(&thread);
+        if is_plain && depth > 0 {
+            self.out.lane.push(&Event::ZoneEnd { time, thread });
+        } else {
+            self.end_numbered_zone(time, thread, depth, actor.zone);
+        }
+    }
+
+    fn end_numbered_zone(&mut self, time: Time, thread: ThreadId, depth: usize, zone: u32) {
+        let ledger = self.zones.ledgers.entry(thread).or_default();
+        if ledger.skipped > 0 {
+            ledger.skipped -= 1;
+            return;
+        }
+        ledger.open.resize(depth, 0);
+        if ledger.open.pop_if(|innermost| *innermost == zone).is_some() {
+            self.out.lane.push(&Event::ZoneEnd { time, thread });
+            return;
+        }
+        if let Some(index) = ledger.ended_early.iter().position(|&ended| ended == zone) {
+            ledger.ended_early.remove(index);
+            return;
+        }
+        let Some(level) = ledger.open.iter().rposition(|&open| open == zone) else {
+            let (event, innermost) = ("zone end", self.innermost(thread));
+            return self.out.unpaired(Rule::NoOpenZone { event }, innermost);
+        };
+
+        ledger
+            .ended_early
+            .extend(ledger.open.drain(level..).skip(1));
+        let excess = ledger.ended_early.len().saturating_sub(MAX_ENDED_EARLY);
+        ledger.ended_early.drain(..excess);
+        let recording = self.out.lane.recording();
+        let place = recording.location(self.open_zones(thread)[level].location);
+        let parent = place.map(|it| {
+            if it.name.is_empty() {
+                it.function
+            } else {
+                it.name
+            }
+        });
+        let parent = parent.unwrap_or_default();
+        for _ in level + 1..depth {
+            let (parent, child) = (parent.clone(), self.innermost(thread));
+            self.out.fault(Rule::ZoneOutlivesParent { parent }, child);
+            self.out.lane.push(&Event::ZoneEnd { time, thread });
+        }
+        self.out.lane.push(&Event::ZoneEnd { time, thread });
+    }
+
+    /// Adds text, a name, a value or a colour to the innermost zone. `actor` is `None` for a
+    /// thread that has had no event yet.
+    pub fn zone_detail<'a>(
+        &mut self,
+        event: &'static str,
+        actor: Option<Actor>,
+        detail: impl FnOnce(ThreadId) -> Event<'a>,
+    ) {
+        let Some(actor) = actor else {
+            return self.out.unpaired(Rule::NoOpenZone { event }, None);
+        };
+        let (thread, depth, _) = self.track(actor.thread);
+        let ledger = self.zones.ledgers.get(&thread);
+        let innermost = ledger.and_then(|ledger| ledger.open.get(depth.checked_sub(1)?));
+        if ledger.is_some_and(|it| it.skipped > 0 || it.ended_early.contains(&actor.zone))
+            && innermost != Some(&actor.zone)
+        {
+            return;
+        }
+        if depth == 0 {
+            self.out.unpaired(Rule::NoOpenZone { event }, None);
+        } else if actor.zone != 0 && innermost != Some(&actor.zone) {
+            let innermost = self.innermost(thread);
+            self.out.fault(Rule::NotInnermostZone { event }, innermost);
+        } else {
+            self.out.lane.push(&detail(thread));
+        }
+    }
+
+    pub fn fiber_enter(&mut self, time: Time, thread: ThreadId, fiber: ThreadId, group: i32) {
+        self.zones.uses_fibers = true;
+        let time = self.after_last_event(time, thread);
+        self.out.lane.push(&Event::FiberEnter {
+            time,
+            thread,
+            fiber,
+            group,
+        });
+    }
+
+    pub fn fiber_leave(&mut self, time: Time, thread: ThreadId) {
+        if self.track(thread).0 == thread {
+            return self.out.unpaired(Rule::FiberNotEntered, None);
+        }
+        let time = self.after_last_event(time, thread);
+        self.out.lane.push(&Event::FiberLeave { time, thread });
+    }
+
+    pub(super) fn close_zones(&mut self, now: Time) {
+        let threads = self.out.lane.state().threads();
+        let open = threads.map(|(thread, state)| (thread, state.zones.len(), state.last_time));
+        for (thread, depth, previous) in open.collect::<Vec<_>>() {
+            let time = now.max(previous);
+            for _ in 0..depth {
+                self.out.lane.push(&Event::ZoneEnd { time, thread });
+            }
+        }
+    }
+
+    /// Where the thread's zones go now, how many are open there, and the time of its last event.
+    #[inline(always)]
+    fn track(&self, thread: ThreadId) -> (ThreadId, usize, Time) {
+        let lane = self.out.lane.state();
+        let (mut track, mut state) = (thread, lane.thread(thread));
+        if self.zones.uses_fibers
+            && let Some(entered) = state.and_then(|state| state.fiber)
+        {
+            (track, state) = (entered.fiber, lane.thread(entered.fiber));
+        }
+        state.map_or((track, 0, 0), |it| (track, it.zones.len(), it.last_time))
+    }
+
+    fn after_last_event(&mut self, time: Time, thread: ThreadId) -> Time {
+        let state = self.out.lane.state().thread(thread);
+        let previous = state.map_or(0, |state| state.last_time);
+        self.out.in_order(time, previous, "thread")
+    }
+
+    fn open_zones(&self, thread: ThreadId) -> &[OpenZone] {
+        let state = self.out.lane.state().thread(thread);
+        state.map_or(&[], |state| &state.zones)
+    }
+
+    fn innermost(&self, thread: ThreadId) -> Option<LocationId> {
+        Some(self.open_zones(thread).last()?.location)
+    }
+}

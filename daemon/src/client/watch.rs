@@ -1,0 +1,184 @@
+//! Watches candidates until their clients listen, on one thread for all.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+use std::sync::mpsc::{Receiver, RecvTimeoutError};
+use std::time::{Duration, Instant};
+use std::{io, thread};
+
+use super::connection::Connection;
+use super::listener::{self, Listener, PORTS, Search};
+use super::process::ClientThreads;
+use super::{Mode, Shared, Target};
+
+/// The pause between two looks is this share of a candidate's age, within the bounds below.
+const AGE_PER_PAUSE: u32 = 4;
+const MIN_PAUSE: Duration = Duration::from_millis(2);
+const MAX_PAUSE: Duration = Duration::from_millis(500);
+
+/// A stock client listens within about 10 ms of naming its thread. After the first of these, an
+/// unusual port will do. After the second, it is said to have none.
+const USUAL_PORT_DELAY: Duration = Duration::from_millis(200);
+const NO_PORT_DELAY: Duration = Duration::from_secs(3);
+
+/// How many listeners are remembered as tried. A program's next image inherits them.
+const MAX_CLAIMED: usize = 4096;
+
+/// Each takes a thread and about a megabyte.
+const MAX_CONNECTIONS: usize = 1024;
+
+pub struct Watcher {
+    shared: Arc<Shared>,
+    candidates: Vec<Candidate>,
+    claimed: VecDeque<u64>,
+    connections: Vec<thread::JoinHandle<()>>,
+}
+
+struct Candidate {
+    target: Arc<dyn Target>,
+    since: Instant,
+    next_look: Instant,
+    /// Once seen, the client's thread is taken to be there.
+    is_stock: bool,
+    found: Vec<u64>,
+    /// Each of its clients has been found.
+    is_served: bool,
+    /// Why the last look failed.
+    error: Option<io::Error>,
+    is_reported: bool,
+}
+
+impl Watcher {
+    /// Returns when the sender is dropped.
+    pub fn run(shared: Arc<Shared>, targets: Receiver<Arc<dyn Target>>) {
+        let mut watcher = Self {
+            shared,
+            candidates: Vec::new(),
+            claimed: VecDeque::new(),
+            connections: Vec::new(),
+        };
+        loop {
+            let now = Instant::now();
+            let pauses = (watcher.candidates.iter()).map(|it| it.next_look - now);
+            match targets.recv_timeout(pauses.min().unwrap_or(Duration::MAX)) {
+                Ok(target) => watcher.add(target),
+                Err(RecvTimeoutError::Timeout) => {}
+                Err(RecvTimeoutError::Disconnected) => break,
+            }
+            let mut candidates = std::mem::take(&mut watcher.candidates);
+            candidates.retain_mut(|it| it.next_look > now || watcher.visit(it));
+            watcher.candidates = candidates;
+        }
+        for candidate in &mut watcher.candidates {
+            if candidate.since.elapsed() > USUAL_PORT_DELAY {
+                candidate.report_no_port(&watcher.shared);
+            }
+        }
+    }
+
+    fn add(&mut self, target: Arc<dyn Target>) {
+        let is_same =
+            |it: &Candidate| it.target.process() == target.process() && it.target.is_alive();
+        let earlier = self.candidates.iter().position(is_same);
+        let earlier = earlier.map(|index| self.candidates.swap_remove(index));
+        self.candidates.push(Candidate {
+            target,
+            since: Instant::now(),
+            next_look: Instant::now(),
+            is_stock: self.shared.policy.mode == Mode::Auto,
+            found: earlier.map(|it| it.found).unwrap_or_default(),
+            is_served: false,
+            error: None,
+            is_reported: false,
+        });
+    }
+
+    /// Returns whether to keep the candidate.
+    fn visit(&mut self, candidate: &mut Candidate) -> bool {
+        if !candidate.target.is_alive() {
+            candidate.report_no_port(&self.shared);
+            return false;
+        }
+        let age = candidate.since.elapsed();
+        if !candidate.is_served {
+            candidate.error = self.look(candidate, age).err();
+        }
+        if age > NO_PORT_DELAY {
+            candidate.report_no_port(&self.shared);
+        }
+        let pause = match candidate.is_served {
+            true => MAX_PAUSE,
+            false => (age / AGE_PER_PAUSE).clamp(MIN_PAUSE, MAX_PAUSE),
+        };
+        candidate.next_look = Instant::now() + pause;
+        true
+    }
+
+    fn look(&mut self, candidate: &mut Candidate, age: Duration) -> io::Result<()> {
+        let target = &*candidate.target;
+        let own = listener::own(target)?;
+        let is_new = |listener: &Listener| !self.claimed.contains(&listener.inode);
+        // A stock client names its thread before it listens, so this order cannot mistake one.
+        let threads = match own.iter().any(is_new) || age <= USUAL_PORT_DELAY {
+            true => ClientThreads::of(target)?,
+            false => return Ok(()),
+        };
+        candidate.is_stock |= threads.profilers > 0;
+        let search = match (candidate.is_stock, age > USUAL_PORT_DELAY) {
+            (false, _) => Search::HomeMade,
+            (true, false) => Search::Stock,
+            (true, true) => Search::StockOnAnyPort,
+        };
+        let plausible = listener::plausible(own, search, listener::chosen_port(target));
+        for listener in &plausible {
+            if !self.claimed.contains(&listener.inode) {
+                self.connect(candidate, listener)?;
+                candidate.found.push(listener.inode);
+            }
+        }
+        let served = (plausible.iter()).filter(|it| candidate.found.contains(&it.inode));
+        candidate.is_served = served.count() >= threads.profilers.max(1);
+        Ok(())
+    }
+
+    fn connect(&mut self, candidate: &Candidate, listener: &Listener) -> io::Result<()> {
+        self.connections.retain(|thread| !thread.is_finished());
+        if self.connections.len() >= MAX_CONNECTIONS {
+            let limit = format!("a session serves {MAX_CONNECTIONS} clients at most");
+            return Err(io::Error::other(limit));
+        }
+        let connection = Connection {
+            shared: self.shared.clone(),
+            target: candidate.target.clone(),
+            address: listener.address,
+            is_stock: candidate.is_stock,
+        };
+        let builder = thread::Builder::new().name("client".into());
+        self.connections.push(builder.spawn(|| connection.serve())?);
+        if self.claimed.len() == MAX_CLAIMED {
+            self.claimed.pop_front();
+        }
+        self.claimed.push_back(listener.inode);
+        Ok(())
+    }
+}
+
+impl Candidate {
+    fn report_no_port(&mut self, shared: &Shared) {
+        if !self.is_stock || !self.found.is_empty() || self.is_reported {
+            return;
+        }
+        self.is_reported = true;
+        let why = match &self.error {
+            Some(error) if self.target.is_alive() => error.to_string(),
+            _ => format!(
+                "it got no port, or ended first. It needs one of {} to {} to be free, or else the \
+                 one in TRACY_PORT",
+                PORTS.start(),
+                PORTS.end()
+            ),
+        };
+        let text = format!("no zones from its Tracy client: {why}");
+        shared.tell(&*self.target, &text);
+    }
+}

@@ -1,0 +1,13 @@
+//! System calls that no library wraps safely. All of the daemon's `unsafe` is here.
+#![expect(unsafe_code, reason = "these calls have no safe wrapper")]
+
+pub mod timer;
+
+use nix::time::{ClockId, clock_gettime};
+use tracyd_recording::Time;
+
+/// The clock of every event.
+pub fn now() -> Time {
+    let time = clock_gettime(ClockId::CLOCK_MONOTONIC).expect("Linux has a monotonic clock");
+    std::time::Duration::from(time).as_nanos() as Time
+}

@@ -1,9 +1,12 @@
 //! A stretch of one lane that can be read on its own: a checkpoint, then events.
 
+use std::borrow::Cow;
 use std::cell::RefCell;
+use std::fs::File;
 use std::sync::Arc;
 
 use crate::codec::{Columns, Decoder, Encoder, Field, structs};
+use crate::file::read_chunk;
 use crate::{Hold, LaneId, Source, Time};
 
 /// The most bytes that one compressed block may expand to.
@@ -12,7 +15,7 @@ pub(crate) const MAX_BLOCK_BYTES: usize = 64 << 20;
 const CHUNK_OVERHEAD: u64 = 384;
 const COMPRESSION_LEVEL: i32 = 1;
 
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) struct Head {
     /// Its place among the chunks of all lanes, in the order that they were sealed.
     pub sequence: u64,
@@ -21,7 +24,7 @@ pub(crate) struct Head {
     /// How many events the lane had before.
     pub first_event: u64,
     pub events: u64,
-    /// The latest time of those earlier events.
+    /// The time of its first event that has one, or else the latest time before.
     pub start: Time,
     pub ends_lane: bool,
 }
@@ -94,25 +97,33 @@ pub(crate) struct Chunk {
 
 pub(crate) enum Body {
     Memory { bytes: Box<[u8]>, hold: Arc<Hold> },
+    File { file: Arc<File>, offset: u64 },
 }
 
 impl Chunk {
     pub fn bytes(&self) -> u64 {
         match &self.body {
             Body::Memory { bytes, hold } => CHUNK_OVERHEAD + bytes.len() as u64 + hold.bytes(),
+            Body::File { .. } => CHUNK_OVERHEAD,
         }
     }
 
     /// `None` when it is damaged.
     pub fn content(&self) -> Option<Content> {
+        Content::expand(&mut Decoder::of(&self.compressed()?))
+    }
+
+    pub fn compressed(&self) -> Option<Cow<'_, [u8]>> {
         match &self.body {
-            Body::Memory { bytes, .. } => Content::expand(&mut Decoder::of(bytes)),
+            Body::Memory { bytes, .. } => Some(Cow::Borrowed(bytes)),
+            Body::File { file, offset } => read_chunk(file, *offset, &self.head).map(Cow::Owned),
         }
     }
 
     pub fn hold(&self) -> Option<Arc<Hold>> {
         match &self.body {
             Body::Memory { hold, .. } => Some(hold.clone()),
+            Body::File { .. } => None,
         }
     }
 }

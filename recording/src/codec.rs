@@ -17,6 +17,10 @@ impl Columns {
         self.fields.len() + self.times.len()
     }
 
+    pub fn first_time(&self) -> Option<Time> {
+        Decoder::new(self, Position::default()).time()
+    }
+
     /// A copy of the bytes from `position` on.
     pub fn after(&self, position: Position) -> Self {
         Self {
@@ -107,8 +111,8 @@ impl<'a> Decoder<'a> {
         }
     }
 
-    pub fn is_empty(&self) -> bool {
-        self.fields.is_empty()
+    pub fn rest(&self) -> &'a [u8] {
+        self.fields
     }
 
     #[inline]

@@ -30,6 +30,12 @@ pub struct Key {
     pub(crate) id: u32,
 }
 
+impl Key {
+    pub(crate) fn is_frame(self) -> bool {
+        self.kind == Kind::Frame
+    }
+}
+
 macro_rules! keys {
     ($($type:ident $kind:ident),*) => {$(
         impl From<$type> for Key {
@@ -172,6 +178,19 @@ impl Entries {
         self.bytes += entry.bytes();
         self.slots.insert(key, Slot { entry, holders: 0 });
         key
+    }
+
+    pub fn keys(&self) -> Vec<Key> {
+        self.slots.keys().copied().collect()
+    }
+
+    /// Adds or replaces an entry of a file, for good.
+    pub fn load(&mut self, id: u32, entry: Entry) {
+        let (kind, holders) = (entry.kind(), u64::MAX / 2);
+        self.bytes += entry.bytes();
+        if let Some(old) = self.slots.insert(Key { kind, id }, Slot { entry, holders }) {
+            self.bytes -= old.entry.bytes();
+        }
     }
 
     pub fn add_owned(&mut self, entry: Entry) -> u32 {
@@ -336,6 +355,10 @@ impl Hold {
 
     pub(crate) fn add_locked(&self, entries: &mut Entries, keys: impl IntoIterator<Item = Key>) {
         lock(&self.keys).extend(keys.into_iter().filter(|&key| entries.retain(key)));
+    }
+
+    pub(crate) fn keys(&self) -> Vec<Key> {
+        lock(&self.keys).clone()
     }
 
     pub(crate) fn bytes(&self) -> u64 {

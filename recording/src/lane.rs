@@ -350,6 +350,7 @@ impl Lane {
     fn publish(&mut self) {
         let draft = &mut self.draft;
         draft.first_published.get_or_insert_with(Instant::now);
+        draft.head.start = (draft.events.columns.first_time()).unwrap_or(draft.head.start);
         let shared = &self.recording.shared;
         if !draft.stacks_to_hold.is_empty() {
             let stacks = draft.stacks_to_hold.drain(..);
@@ -420,6 +421,7 @@ impl Lane {
             store.evict_to(shared.buffer_bytes, &shared.interner);
             store.version += 1;
             shared.changed.notify_all();
+            shared.sealed.notify_all();
         }
     }
 }

@@ -1,9 +1,11 @@
 //! The handle that sources, readers and the file share.
 
 use std::mem;
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Condvar, Mutex, MutexGuard};
 use std::time::Duration;
 
+use crate::file::Stream;
 use crate::interner::{Entry, Interner, Key};
 use crate::store::Store;
 use crate::*;
@@ -26,6 +28,10 @@ pub(crate) struct Shared {
     pub store: Mutex<Store>,
     /// Signalled when the store's version rises.
     pub changed: Condvar,
+    /// Signalled when there is work for the file's writer.
+    pub sealed: Condvar,
+    pub stream: Mutex<Option<Stream>>,
+    pub chunk_bytes: AtomicU64,
 }
 
 macro_rules! getters {
@@ -50,6 +56,11 @@ impl Recording {
             interner: Arc::default(),
             store: Mutex::new(store),
             changed: Condvar::new(),
+            sealed: Condvar::new(),
+            stream: Mutex::default(),
+            chunk_bytes: (buffer_bytes / 16)
+                .clamp(MIN_CHUNK_BYTES, MAX_CHUNK_BYTES)
+                .into(),
         });
         Self { shared }
     }
@@ -62,7 +73,8 @@ impl Recording {
         Cursor::new(self.clone())
     }
 
-    /// Ends the lanes that are still open, at their last flush, and closes the file.
+    /// Ends the lanes that are still open, at their last flush, and closes the file. Symbols and
+    /// names that are set afterwards do not reach it.
     pub fn finish(&self) -> Result<(), Error> {
         let mut store = self.store();
         for tail in mem::take(&mut store.tails).into_values() {
@@ -73,7 +85,10 @@ impl Recording {
         store.finished = true;
         store.version += 1;
         self.shared.changed.notify_all();
-        Ok(())
+        self.shared.sealed.notify_all();
+        drop(store);
+        let stream = lock(&self.shared.stream).take();
+        stream.map_or(Ok(()), |stream| stream.join(self))
     }
 
     pub fn is_finished(&self) -> bool {
@@ -87,6 +102,21 @@ impl Recording {
     /// The time of the latest event, or what [`advance_to`](Self::advance_to) was given.
     pub fn end_time(&self) -> Time {
         self.store().progress.end_time
+    }
+
+    /// About the time of the oldest event that is kept. What a checkpoint reopens may be older.
+    pub fn oldest_time(&self) -> Time {
+        let store = self.store();
+        let tails = store.tails.values().map(|tail| tail.head);
+        let heads = store.shelf.from(0).map(|chunk| chunk.head).chain(tails);
+        let starts = heads.filter(|it| it.events > 0).map(|it| it.start);
+        let oldest = starts.min().unwrap_or(self.info().start);
+        oldest.max(self.info().origin)
+    }
+
+    /// Whether old events have gone to make room.
+    pub fn has_dropped_history(&self) -> bool {
+        self.store().progress.trimmed
     }
 
     /// Records that the session has lasted until `time`, even if nothing happened.
@@ -194,6 +224,6 @@ impl Recording {
     }
 
     pub(crate) fn chunk_bytes(&self) -> usize {
-        (self.shared.buffer_bytes / 16).clamp(MIN_CHUNK_BYTES, MAX_CHUNK_BYTES) as usize
+        self.shared.chunk_bytes.load(Ordering::Relaxed) as usize
     }
 }

@@ -1,12 +1,17 @@
 //! What lanes have published and cursors read, behind one lock that is taken once per batch.
 
 use std::collections::BTreeMap;
+use std::io;
 use std::sync::Arc;
 
 use crate::chunk::{Body, Chunk, Content, Head};
+use crate::codec::structs;
 use crate::interner::Interner;
 use crate::shelf::Shelf;
 use crate::{FaultTotal, Hold, LaneId, Loss, Time, Totals};
+
+/// The most that waits for a slow disk. Past it, the file loses history.
+const MAX_OUTBOX_BYTES: u64 = 32 << 20;
 
 /// A chunk that its lane is still writing.
 #[derive(Clone)]
@@ -39,13 +44,20 @@ impl Tail {
 pub(crate) struct Progress {
     pub end_time: Time,
     pub totals: Totals,
-    /// Whether chunks were left out of the file to make room.
+    /// Whether chunks were left out to make room.
     pub trimmed: bool,
+}
+
+structs! {
+    Progress { end_time, totals, trimmed }
 }
 
 #[derive(Default)]
 pub(crate) struct Store {
     pub shelf: Shelf,
+    /// While a file is written: the chunks that its writer has yet to take.
+    pub outbox: Option<Shelf>,
+    pub write_error: Option<io::Error>,
     /// One for each lane that is open.
     pub tails: BTreeMap<LaneId, Tail>,
     pub progress: Progress,
@@ -87,7 +99,12 @@ impl Store {
         if chunk.head.ends_lane {
             self.ended_events += chunk.head.end_event();
         }
-        self.shelf.push(Arc::new(chunk));
+        let chunk = Arc::new(chunk);
+        if let Some(outbox) = &mut self.outbox {
+            outbox.push(chunk.clone());
+            while outbox.bytes > MAX_OUTBOX_BYTES && outbox.evict().is_some() {}
+        }
+        self.shelf.push(chunk);
     }
 
     pub fn evict_to(&mut self, budget: u64, interner: &Interner) {
@@ -96,6 +113,7 @@ impl Store {
             && self.shelf.weight > budget / 8
             && let Some(chunk) = self.shelf.evict()
         {
+            self.progress.trimmed = true;
             self.vanished_lanes += u64::from(chunk.head.ends_lane);
         }
     }

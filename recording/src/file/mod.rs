@@ -1,0 +1,16 @@
+//! The file: a header, then a ring of segments that each stand alone. See docs/file-format.md.
+
+mod reader;
+mod record;
+mod stream;
+mod writer;
+
+pub(crate) use reader::read_chunk;
+pub(crate) use stream::Stream;
+
+const MAGIC: &[u8; 8] = b"\x89TRACYD\n";
+/// Rises when an older reader would misread a file, but not for a new kind of record.
+pub const FORMAT_VERSION: u32 = 1;
+/// The least `max_size` of a file.
+pub const MIN_FILE_SIZE: u64 = 256 << 10;
+const MAX_SEGMENTS: u64 = 16;

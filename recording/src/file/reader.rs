@@ -1,0 +1,236 @@
+//! Opening a file, whatever state it is in.
+
+use std::collections::BTreeMap;
+use std::fs::File;
+use std::io;
+use std::ops::Range;
+use std::sync::Arc;
+
+use foldhash::{HashMap, HashSet};
+
+use super::record::{Header, kind, read_exactly};
+use super::{FORMAT_VERSION, MAGIC, MAX_SEGMENTS};
+use crate::chunk::{Body, Chunk, Head, take_block};
+use crate::codec::Decoder;
+use crate::interner::Entry;
+use crate::store::Progress;
+use crate::{Error, FaultTotal, Recording, SessionInfo};
+
+/// A file's dictionary may take this much memory, and `DICTIONARY_RATIO` times the file's size.
+const DICTIONARY_BYTES: u64 = 256 << 20;
+const DICTIONARY_RATIO: u64 = 128;
+
+impl Recording {
+    /// Checks the file, and reads its dictionary and the places of its chunks. Cursors read the
+    /// chunks. A file that is cut or damaged gives what is intact, and [warnings](Self::warnings).
+    pub fn open(file: File) -> Result<Self, Error> {
+        let file_bytes = file.metadata().map_err(Error::Read)?.len();
+        let (info, first_offset, segment_bytes) = read_header(&file)?;
+        let mut loader = Loader {
+            file: Arc::new(file),
+            file_bytes,
+            recording: Self::new(info, u64::MAX),
+            texts: HashSet::default(),
+            chunks: BTreeMap::new(),
+            progress: Progress::default(),
+            faults: Vec::new(),
+            damaged_bytes: 0,
+            first_damage: None,
+            closed_at_bytes: None,
+        };
+        let mut segments = Vec::new();
+        for slot in 0..MAX_SEGMENTS {
+            let start = first_offset.saturating_add(segment_bytes.saturating_mul(slot));
+            if start < file_bytes {
+                let first = Header::read(&loader.file, start).map_err(Error::Read)?;
+                let end = start.saturating_add(segment_bytes).min(file_bytes);
+                segments.push((first.map(|header| header.segment), start..end));
+            }
+        }
+        // Later segments have the later names.
+        segments.sort_by_key(|&(number, _)| number);
+        for (_, range) in segments {
+            loader.read_segment(range)?;
+        }
+        Ok(loader.finish())
+    }
+}
+
+/// Returns also where the first segment starts, and the size of each.
+fn read_header(file: &File) -> Result<(SessionInfo, u64, u64), Error> {
+    let read = |offset, len| read_exactly(file, offset, len).map_err(Error::Read);
+    let magic = read(0, MAGIC.len() as u64)?.ok_or(Error::NotARecording)?;
+    if magic.starts_with(b"tr\xfdP") {
+        return Err(Error::TracyCapture);
+    }
+    if magic != MAGIC {
+        return Err(Error::NotARecording);
+    }
+    let version = read(8, 4)?.and_then(|bytes| bytes.try_into().ok());
+    match version.map(u32::from_le_bytes) {
+        Some(FORMAT_VERSION) => {}
+        Some(version) if version > FORMAT_VERSION => return Err(Error::NewerFormat(version)),
+        _ => return Err(Error::DamagedHeader),
+    }
+    let header = Header::read(file, 12).map_err(Error::Read)?;
+    let header = (header.filter(|it| it.kind == kind::SESSION)).ok_or(Error::DamagedHeader)?;
+    let parse = |payload: Vec<u8>| {
+        let (info, segment_bytes) = payload.split_last_chunk()?;
+        let info = serde_json::from_slice(&take_block(&mut Decoder::of(info))?).ok()?;
+        Some((info, header.end(), u64::from_le_bytes(*segment_bytes)))
+    };
+    let payload = header.payload(file).map_err(Error::Read)?;
+    payload.and_then(parse).ok_or(Error::DamagedHeader)
+}
+
+/// The compressed content of the chunk at `offset`, unless the file has changed there.
+pub(crate) fn read_chunk(file: &File, offset: u64, head: &Head) -> Option<Vec<u8>> {
+    let payload = Header::read(file, offset).ok()??.payload(file).ok()??;
+    let mut input = Decoder::of(&payload);
+    (input.take::<Head>()? == *head).then(|| input.rest().to_vec())
+}
+
+struct Loader {
+    file: Arc<File>,
+    file_bytes: u64,
+    recording: Recording,
+    /// The names and files of symbols, each of which many frames share.
+    texts: HashSet<Arc<str>>,
+    chunks: BTreeMap<u64, (Head, u64)>,
+    progress: Progress,
+    faults: Vec<FaultTotal>,
+    damaged_bytes: u64,
+    first_damage: Option<u64>,
+    closed_at_bytes: Option<u64>,
+}
+
+impl Loader {
+    fn read_segment(&mut self, Range { mut start, end }: Range<u64>) -> Result<(), Error> {
+        let mut number = 0;
+        while let Some(header) = Header::find(&self.file, start, end).map_err(Error::Read)?
+            && header.segment >= number
+            && header.end() <= end
+        {
+            number = header.segment;
+            self.note_damage(start..header.offset);
+            start = header.end();
+            if !self.read_record(header).map_err(Error::Read)? {
+                self.note_damage(header.offset..start);
+            }
+            let allowed = DICTIONARY_BYTES + DICTIONARY_RATIO.saturating_mul(self.file_bytes);
+            if self.recording.buffered_bytes() > allowed {
+                return Err(Error::DictionaryTooLarge(allowed));
+            }
+            if matches!(header.kind, kind::STOP | kind::CLOSE) {
+                return Ok(());
+            }
+        }
+        self.note_damage(start..end);
+        Ok(())
+    }
+
+    fn note_damage(&mut self, range: Range<u64>) {
+        if !range.is_empty() {
+            self.damaged_bytes += range.end - range.start;
+            self.first_damage.get_or_insert(range.start);
+        }
+    }
+
+    /// Returns whether the record is intact.
+    fn read_record(&mut self, header: Header) -> io::Result<bool> {
+        let payload = header.payload(&self.file)?;
+        Ok(payload.and_then(|it| self.load(header, &it)).is_some())
+    }
+
+    fn load(&mut self, header: Header, payload: &[u8]) -> Option<()> {
+        let mut input = Decoder::of(payload);
+        match header.kind {
+            kind::PROGRESS => {
+                let progress: Progress = input.take()?;
+                if progress.totals.events >= self.progress.totals.events {
+                    self.progress = progress;
+                }
+            }
+            kind::FAULTS => self.faults = Decoder::of(&take_block(&mut input)?).take()?,
+            kind::DICTIONARY => self.load_entries(&take_block(&mut input)?)?,
+            kind::CHUNK => {
+                let head: Head = input.take()?;
+                self.chunks.insert(head.sequence, (head, header.offset));
+            }
+            kind::CLOSE => {
+                self.closed_at_bytes = Some(u64::from_le_bytes(*payload.first_chunk()?));
+            }
+            _ => {}
+        }
+        Some(())
+    }
+
+    fn load_entries(&mut self, bytes: &[u8]) -> Option<()> {
+        let (mut input, mut id) = (Decoder::of(bytes), 0u32);
+        let mut entries = self.recording.shared.interner.lock();
+        let most = entries.bytes + DICTIONARY_BYTES;
+        while !input.rest().is_empty() {
+            id = id.wrapping_add(input.take()?);
+            let mut entry = input.take()?;
+            if let Entry::Frame(_, Some(symbol)) = &mut entry {
+                for frame in &mut Arc::make_mut(symbol).frames {
+                    for text in [&mut frame.function, &mut frame.file] {
+                        match self.texts.get(text) {
+                            Some(known) => *text = known.clone(),
+                            None => _ = self.texts.insert(text.clone()),
+                        }
+                    }
+                }
+            }
+            entries.load(id, entry);
+            (entries.bytes <= most).then_some(())?;
+        }
+        Some(())
+    }
+
+    fn warnings(&self) -> Vec<String> {
+        let damage = self.first_damage.map(|offset| {
+            let bytes = self.damaged_bytes;
+            format!("skipped {bytes} damaged bytes of the file, the first at offset {offset}")
+        });
+        let end = match self.closed_at_bytes {
+            None => Some(
+                "the file was not closed, so its end is missing: it is cut short, \
+                 still being written, or its writer was killed or ran out of space"
+                    .into(),
+            ),
+            Some(bytes) if bytes > self.file_bytes => Some(format!(
+                "the file is cut short: it has {} of its {bytes} bytes",
+                self.file_bytes
+            )),
+            Some(_) => None,
+        };
+        damage.into_iter().chain(end).collect()
+    }
+
+    fn finish(self) -> Recording {
+        let mut store = self.recording.store();
+        store.warnings = self.warnings();
+        store.damaged = !store.warnings.is_empty();
+        let mut events_by_lane = HashMap::default();
+        for (head, offset) in self.chunks.into_values() {
+            events_by_lane.insert(head.lane, head.end_event());
+            let file = self.file.clone();
+            store.shelf.push(Arc::new(Chunk {
+                head,
+                body: Body::File { file, offset },
+                interned_bytes: 0,
+            }));
+        }
+        let seen = events_by_lane.into_values().fold(0, u64::saturating_add);
+        store.ended_events = self.progress.totals.events.max(seen);
+        store.progress = Progress {
+            end_time: self.progress.end_time.max(self.recording.info().start),
+            ..self.progress
+        };
+        store.faults = self.faults;
+        store.finished = true;
+        drop(store);
+        self.recording
+    }
+}

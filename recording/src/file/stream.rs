@@ -1,0 +1,128 @@
+//! Writing a recording: all at once, or from a thread that follows it.
+
+use std::fs::File;
+use std::sync::atomic::Ordering;
+use std::sync::{Arc, Weak};
+use std::thread::{self, JoinHandle};
+use std::time::Duration;
+use std::{io, mem};
+
+use super::writer::Writer;
+use crate::recording::Shared;
+use crate::shelf::Shelf;
+use crate::{Error, Recording, lock, wait_while};
+
+/// How long a new symbol or name may wait for its write.
+const CHANGE_DELAY: Duration = Duration::from_millis(150);
+/// Large enough for a saved buffer to fit in one segment.
+const UNLIMITED_SIZE: u64 = 1 << 60;
+
+pub(crate) struct Stream {
+    /// Returns whether it wrote all.
+    thread: JoinHandle<bool>,
+}
+
+impl Stream {
+    pub fn join(self, recording: &Recording) -> Result<(), Error> {
+        match self.thread.join() {
+            Ok(true) => Ok(()),
+            _ => Err(recording.take_write_error().unwrap_or(Error::Incomplete)),
+        }
+    }
+}
+
+impl Recording {
+    /// Replaces the content of `file` with the buffer's, and appends from then on, until
+    /// [`finish`](Self::finish). At `max_size`, new chunks overwrite old ones.
+    pub fn stream_to(&self, file: File, max_size: u64) -> Result<(), Error> {
+        let mut stream = lock(&self.shared.stream);
+        if stream.is_some() {
+            return Err(Error::AlreadyStreaming);
+        }
+        let writer = Writer::new(file, self, max_size)?;
+        (self.shared.chunk_bytes).fetch_min(writer.segment_bytes / 4, Ordering::Relaxed);
+        let shared = Arc::downgrade(&self.shared);
+        let mut store = self.store();
+        let thread = thread::Builder::new()
+            .name("file-writer".into())
+            .spawn(move || follow(&shared, writer))
+            .map_err(Error::Write)?;
+        let mut outbox = Shelf::default();
+        (store.shelf.from(0)).for_each(|chunk| outbox.push(chunk.clone()));
+        store.outbox = Some(outbox);
+        self.shared.interner.lock().changed = Some(Default::default());
+        *stream = Some(Stream { thread });
+        Ok(())
+    }
+
+    /// Why streaming stopped, once. The session goes on in memory, and the file still opens.
+    pub fn take_write_error(&self) -> Option<Error> {
+        self.store().write_error.take().map(Error::Write)
+    }
+
+    /// Replaces the content of `file` with what the buffer holds now.
+    pub fn save_to(&self, file: File) -> Result<(), Error> {
+        let mut writer = Writer::new(file, self, UNLIMITED_SIZE)?;
+        let store = self.store();
+        let mut chunks: Vec<_> = store.shelf.from(0).cloned().collect();
+        let tails: Vec<_> = store.tails.values().cloned().collect();
+        let (progress, faults) = (store.progress.clone(), store.faults.clone());
+        let sequences = store.next_sequence..;
+        drop(store);
+        let tails = tails.iter().filter(|tail| tail.head.end_event() > 0);
+        chunks.extend((tails.zip(sequences)).map(|(tail, it)| Arc::new(tail.to_last_chunk(it))));
+        let write = || {
+            writer.write_progress(progress, faults)?;
+            // Chunks that were opened from a file do not know which entries they use.
+            if chunks.iter().any(|chunk| chunk.hold().is_none()) {
+                let keys = self.shared.interner.lock().keys();
+                writer.write_entries(&keys)?;
+            }
+            chunks.iter().try_for_each(|it| writer.write_chunk(it))?;
+            writer.close()
+        };
+        write().map_err(Error::Write)
+    }
+}
+
+/// Lets go of the recording between rounds, so that dropping it ends the thread.
+fn follow(shared: &Weak<Shared>, mut writer: Writer) -> bool {
+    while let Some(shared) = shared.upgrade() {
+        let outcome = match write_news(&shared, &mut writer) {
+            Ok(false) => continue,
+            Ok(true) => writer.close(),
+            Err(error) => Err(error),
+        };
+        let mut store = lock(&shared.store);
+        store.outbox = None;
+        store.write_error = outcome.err();
+        let mut entries = shared.interner.lock();
+        let changed = entries.changed.take().unwrap_or_default();
+        changed.into_iter().for_each(|key| entries.release(key));
+        return store.write_error.is_none();
+    }
+    false
+}
+
+/// Returns whether that was the last.
+fn write_news(shared: &Shared, writer: &mut Writer) -> io::Result<bool> {
+    let mut store = wait_while(&shared.sealed, lock(&shared.store), CHANGE_DELAY, |store| {
+        !store.finished && store.outbox.as_ref().is_some_and(|it| it.bytes == 0)
+    });
+    let outbox = store.outbox.as_mut().map(mem::take).unwrap_or_default();
+    let finished = store.finished;
+    let is_due = finished || outbox.bytes > 0;
+    let progress = is_due.then(|| (store.progress.clone(), store.faults.clone()));
+    drop(store);
+
+    if let Some((progress, faults)) = progress {
+        writer.write_progress(progress, faults)?;
+    }
+    outbox.from(0).try_for_each(|it| writer.write_chunk(it))?;
+    let changed = shared.interner.lock().changed.as_mut().map(mem::take);
+    let changed = changed.unwrap_or_default();
+    let outcome = writer.write_changes(&changed);
+    let mut entries = shared.interner.lock();
+    changed.into_iter().for_each(|key| entries.release(key));
+    outcome.map(|()| finished)
+}

@@ -1,0 +1,258 @@
+//! All of a recording's figures, from one pass over it.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use serde::Serialize;
+use tracyd_recording::{
+    Batch, Event, FaultTotal, FrameMark, LockEvent, Loss, MemoryEvent, Recording, ThreadId,
+};
+
+use crate::gpu::GpuZones;
+use crate::samples::SampleCounts;
+use crate::scheduling::Scheduling;
+use crate::zones::Zones;
+use crate::{Function, GpuZone, Samples, ThreadTimes, Wait, Zone, add, read_all};
+
+/// The most notes that a report lists, and the most characters of each.
+const MAX_NOTES: usize = 1000;
+const MAX_NOTE_CHARACTERS: usize = 4096;
+
+/// Serialises to the output of `tracyd report --json`. See docs/report.md.
+#[derive(Clone, Debug, PartialEq, Serialize)]
+pub struct Report {
+    pub session: Session,
+    pub samples: Samples,
+    /// The hottest first.
+    pub functions: Vec<Function>,
+    pub threads: Vec<ThreadTimes>,
+    /// The longest first.
+    pub waits: Vec<Wait>,
+    pub waits_omitted: u64,
+    pub zones: Vec<Zone>,
+    pub gpu_zones: Vec<GpuZone>,
+    pub counts: Counts,
+    pub faults: Vec<Fault>,
+    /// Recordings have no record for crashes, so there are none.
+    pub crashes: [(); 0],
+    /// By cause. A cause that lost nothing is left out.
+    pub losses: BTreeMap<&'static str, u64>,
+    pub notes: Vec<Note>,
+    /// What is wrong with the file.
+    pub warnings: Vec<String>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize)]
+pub struct Session {
+    pub name: String,
+    pub pid: u32,
+    pub host: String,
+    pub start_unix_ns: u64,
+    pub duration_ns: u64,
+    pub sampling_period_ns: u64,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize)]
+pub struct Counts {
+    pub events: u64,
+    pub frames: u64,
+    pub messages: u64,
+    /// Points, of all plots.
+    pub plots: u64,
+    /// Locks that were announced, and how often they were obtained.
+    pub locks: u64,
+    pub lock_acquisitions: u64,
+    pub allocations: u64,
+    pub wakeups: u64,
+    /// With those that `notes` and `faults` have no room for.
+    pub notes: u64,
+    pub faults: u64,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize)]
+pub struct Fault {
+    pub pid: u32,
+    /// The rule and the place.
+    pub message: String,
+    pub rule: Arc<str>,
+    pub count: u64,
+    pub function: Arc<str>,
+    pub file: Arc<str>,
+    pub line: u32,
+}
+
+impl From<FaultTotal> for Fault {
+    fn from(total: FaultTotal) -> Self {
+        let message = match &total.location {
+            Some(place) => {
+                let name = [&place.name, &place.function][usize::from(place.name.is_empty())];
+                format!("{}: {name} at {}:{}", total.rule, place.file, place.line)
+            }
+            None => total.rule.to_string(),
+        };
+        let place = total.location.map(|it| (it.function, it.file, it.line));
+        let (function, file, line) = place.unwrap_or_default();
+        Self {
+            pid: total.pid,
+            message,
+            rule: total.rule,
+            count: total.count,
+            function,
+            file,
+            line,
+        }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize)]
+pub struct Note {
+    /// From the start of the session.
+    pub time_ns: u64,
+    pub text: String,
+}
+
+impl Report {
+    /// Faults and losses are those of the whole session; the rest covers the history that is kept.
+    pub fn of(recording: &Recording) -> Self {
+        let mut pass = Pass {
+            recording,
+            samples: SampleCounts::new(recording),
+            scheduling: Scheduling::new(recording),
+            zones: Zones::default(),
+            gpu_zones: GpuZones::default(),
+            counts: Counts::default(),
+            losses: BTreeMap::new(),
+            notes: Vec::new(),
+            last_zone_thread: None,
+        };
+        read_all(recording.cursor(), |batch| pass.add(batch));
+        pass.finish()
+    }
+}
+
+struct Pass<'a> {
+    recording: &'a Recording,
+    samples: SampleCounts,
+    scheduling: Scheduling,
+    zones: Zones,
+    gpu_zones: GpuZones,
+    counts: Counts,
+    losses: BTreeMap<Loss, u64>,
+    notes: Vec<Note>,
+    last_zone_thread: Option<ThreadId>,
+}
+
+impl Pass<'_> {
+    fn add(&mut self, batch: &Batch) {
+        let (recording, lane, origin) = (self.recording, batch.lane, batch.origin);
+        let real = u64::from(!batch.is_synthetic());
+        self.counts.events += real * batch.events.len() as u64;
+        for event in &batch.events {
+            match *event {
+                Event::ZoneBegin { thread, .. } => {
+                    if self.last_zone_thread.replace(thread) != Some(thread) {
+                        self.scheduling.note_thread(thread);
+                    }
+                    self.zones.add(recording, lane, origin, event);
+                }
+                Event::ZoneEnd { .. } | Event::ZoneName { .. } => {
+                    self.zones.add(recording, lane, origin, event);
+                }
+                Event::Sample { thread, stack, .. } => self.samples.add(thread, stack),
+                Event::Gpu { context, event } => {
+                    (self.gpu_zones).add(recording, (lane, context), origin, event);
+                }
+                _ => {
+                    self.scheduling.add(lane, origin, event);
+                    self.count(event, real);
+                }
+            }
+        }
+    }
+
+    fn count(&mut self, event: &Event, real: u64) {
+        let counts = &mut self.counts;
+        match *event {
+            Event::Frame { mark, .. } if mark != FrameMark::End => counts.frames += real,
+            Event::Message { .. } => counts.messages += real,
+            Event::Plot { .. } => counts.plots += real,
+            Event::Wakeup { .. } => counts.wakeups += real,
+            Event::Lock { event, .. } => match event {
+                // A checkpoint announces only the locks that have not been seen.
+                LockEvent::Announce { .. } => counts.locks += 1,
+                LockEvent::Obtain { .. } => counts.lock_acquisitions += real,
+                _ => {}
+            },
+            Event::Memory {
+                event: MemoryEvent::Alloc { .. },
+                ..
+            } => counts.allocations += real,
+            Event::Loss { cause, count, .. } => add(self.losses.entry(cause).or_default(), count),
+            Event::Note { time, text } => {
+                counts.notes += 1;
+                if self.notes.len() < MAX_NOTES {
+                    self.notes.push(Note {
+                        time_ns: time.saturating_sub(self.recording.info().start),
+                        text: text.chars().take(MAX_NOTE_CHARACTERS).collect(),
+                    });
+                }
+            }
+            _ => {}
+        }
+    }
+
+    fn finish(mut self) -> Report {
+        let (recording, info) = (self.recording, self.recording.info());
+        let totals = recording.totals();
+        // The totals have the losses in history that is gone; damage may have cost the totals.
+        for (&cause, &count) in &totals.losses {
+            let seen = self.losses.entry(cause).or_default();
+            *seen = count.max(*seen);
+        }
+        let (mut samples, samples_by_thread, functions) = self.samples.finish(recording);
+        samples.lost = self.losses.get(&Loss::Samples).copied().unwrap_or(0);
+        let (threads, waits, waits_omitted) = self.scheduling.finish(recording, &samples_by_thread);
+        let losses = self.losses.into_iter().filter(|&(_, count)| count > 0);
+        self.counts.faults = totals.faults;
+        self.notes.sort_by_key(|note| note.time_ns);
+        Report {
+            session: Session {
+                name: info.name.clone(),
+                pid: info.pid,
+                host: info.host.clone(),
+                start_unix_ns: info.start_unix_ns,
+                duration_ns: recording.end_time().saturating_sub(info.start),
+                sampling_period_ns: info.sampling_period_ns,
+            },
+            samples,
+            functions,
+            threads,
+            waits,
+            waits_omitted,
+            zones: self.zones.finish(recording.end_time()),
+            gpu_zones: self.gpu_zones.finish(),
+            counts: self.counts,
+            faults: recording.faults().into_iter().map(Fault::from).collect(),
+            crashes: [],
+            losses: losses.map(|(cause, count)| (key(cause), count)).collect(),
+            notes: self.notes,
+            warnings: recording.warnings(),
+        }
+    }
+}
+
+pub(crate) const HISTORY: &str = "history";
+
+fn key(cause: Loss) -> &'static str {
+    match cause {
+        Loss::Samples => "samples",
+        Loss::Switches => "switches",
+        Loss::WaitStacks => "wait_stacks",
+        Loss::Lifecycle => "lifecycle_events",
+        Loss::Mappings => "mappings",
+        Loss::ClientSystemEvents => "client_system_events",
+        Loss::ClientEvents => "client_events",
+        Loss::History => HISTORY,
+        Loss::Damage => "damaged_events",
+    }
+}

@@ -1,0 +1,141 @@
+//! Where the CPU time went.
+
+use std::cmp::Reverse;
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use foldhash::HashMap;
+use serde::Serialize;
+use tracyd_recording::{Hold, Recording, Stack, StackEnd, StackId, ThreadId};
+
+use crate::names::{Names, UNKNOWN, module_path};
+
+/// The most functions that a report lists.
+const MAX_FUNCTIONS: usize = 100;
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize)]
+pub struct Samples {
+    pub total: u64,
+    pub complete: u64,
+    pub lost: u64,
+    /// Taken while a thread had no user stack, as in exec or exit. They are not in `total`.
+    pub without_user_context: u64,
+    pub cut: Vec<CutStacks>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize)]
+pub struct CutStacks {
+    pub reason: &'static str,
+    /// Of the last frame that was found.
+    pub module: Arc<str>,
+    pub count: u64,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize)]
+pub struct Function {
+    pub function: Arc<str>,
+    /// Samples in the function itself.
+    pub self_samples: u64,
+    /// Samples in it or in what it called.
+    pub total_samples: u64,
+}
+
+/// Samples by thread and stack.
+pub(crate) struct SampleCounts {
+    counts: HashMap<(ThreadId, StackId), u64>,
+    hold: Hold,
+}
+
+impl SampleCounts {
+    pub fn new(recording: &Recording) -> Self {
+        Self {
+            counts: HashMap::default(),
+            hold: recording.empty_hold(),
+        }
+    }
+
+    pub fn add(&mut self, thread: ThreadId, stack: StackId) {
+        *self.counts.entry((thread, stack)).or_insert_with(|| {
+            self.hold.add(thread);
+            self.hold.add(stack);
+            0
+        }) += 1;
+    }
+
+    /// In the order of their ids. A stack that the file has lost is empty and cut.
+    pub fn stacks(&self, recording: &Recording) -> impl Iterator<Item = (ThreadId, Stack, u64)> {
+        let mut counts: Vec<_> = self.counts.iter().collect();
+        counts.sort_unstable();
+        counts.into_iter().map(|(&(thread, stack), &count)| {
+            let stack = recording.stack(stack).unwrap_or_else(|| Stack {
+                frames: Arc::default(),
+                end: StackEnd::UnreadableStack,
+            });
+            (thread, stack, count)
+        })
+    }
+
+    /// Returns also the samples of each thread, and the hottest functions.
+    pub fn finish(
+        &self,
+        recording: &Recording,
+    ) -> (Samples, HashMap<ThreadId, u64>, Vec<Function>) {
+        let (mut samples, mut by_thread) = (Samples::default(), HashMap::default());
+        let mut cut = BTreeMap::new();
+        let mut names = Names::default();
+        // With each function, the last stack that counted it, since a recursive one counts once.
+        let mut functions: Vec<(Function, usize)> = Vec::new();
+        for ((thread, stack, count), stack_number) in self.stacks(recording).zip(1..) {
+            if stack.end == StackEnd::NoUserContext {
+                samples.without_user_context += count;
+                continue;
+            }
+            samples.total += count;
+            *by_thread.entry(thread).or_default() += count;
+            match cut_reason(stack.end) {
+                None => samples.complete += count,
+                Some(reason) => {
+                    let module = stack.frames.last().map(|&it| module_path(recording, it));
+                    let module = module.unwrap_or_else(|| UNKNOWN.into());
+                    *cut.entry((reason, module)).or_default() += count;
+                }
+            }
+            let mut self_samples = count;
+            for &frame in stack.frames.iter() {
+                let numbers = names.of_frame(recording, frame);
+                functions.resize_with(names.texts.len(), Default::default);
+                for &number in numbers.iter() {
+                    let (function, counted_in) = &mut functions[number];
+                    function.self_samples += std::mem::take(&mut self_samples);
+                    if std::mem::replace(counted_in, stack_number) != stack_number {
+                        function.total_samples += count;
+                    }
+                }
+            }
+        }
+        let cut = cut.into_iter().map(|((reason, module), count)| CutStacks {
+            reason,
+            module,
+            count,
+        });
+        samples.cut = cut.collect();
+        samples.cut.sort_by_key(|cut| Reverse(cut.count));
+        let named = |((counts, _), function)| Function { function, ..counts };
+        let mut functions: Vec<_> = functions.into_iter().zip(names.texts).map(named).collect();
+        functions.sort_by_key(|it| Reverse((it.self_samples, it.total_samples)));
+        functions.truncate(MAX_FUNCTIONS);
+        (samples, by_thread, functions)
+    }
+}
+
+fn cut_reason(end: StackEnd) -> Option<&'static str> {
+    Some(match end {
+        StackEnd::Complete | StackEnd::NoUserContext => return None,
+        StackEnd::Client => "client_depth",
+        StackEnd::Truncated => "too_deep",
+        StackEnd::UnreadableStack => "unreadable_stack",
+        StackEnd::UnmappedCode => "unmapped_code",
+        StackEnd::NoUnwindRule => "no_unwind_rule",
+        StackEnd::BadUnwindRule => "bad_unwind_rule",
+    })
+}

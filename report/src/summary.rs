@@ -1,0 +1,82 @@
+//! The few lines that end a run.
+
+use crate::report::HISTORY;
+use crate::{Report, printable};
+
+const FUNCTIONS_SHOWN: usize = 5;
+const FAULTS_SHOWN: usize = 5;
+const CUTS_SHOWN: usize = 2;
+const NAME_CHARACTERS: usize = 100;
+
+impl Report {
+    /// Whole lines, safe to print on a terminal.
+    pub fn summary(&self) -> String {
+        let mut lines = vec![self.headline()];
+        if !self.functions.is_empty() {
+            lines.push("hottest functions:".into());
+        }
+        let hottest = self.functions.iter().take(FUNCTIONS_SHOWN);
+        lines.extend(hottest.filter(|it| it.self_samples > 0).map(|it| {
+            let name = shortened(&it.function);
+            format!("  {:>6}  {name}", self.share(it.self_samples))
+        }));
+        lines.extend(self.samples.cut.iter().take(CUTS_SHOWN).map(|cut| {
+            let (stacks, reason) = (counted(cut.count, "stack"), cut.reason.replace('_', " "));
+            format!("{stacks} cut in {}: {reason}", cut.module)
+        }));
+        lines.extend(self.losses.iter().map(|(&cause, count)| match cause {
+            HISTORY => format!("not counted here: {count} older events that had to make room"),
+            _ => format!("lost: {count} {}", cause.replace('_', " ")),
+        }));
+        lines.extend(self.faults.iter().take(FAULTS_SHOWN).map(|fault| {
+            let (pid, times) = (fault.pid, counted(fault.count, "time"));
+            format!("fault in process {pid}: {} ({times})", fault.message)
+        }));
+        if let Some(more @ 1..) = self.faults.len().checked_sub(FAULTS_SHOWN) {
+            lines.push(format!("and {}", counted(more as u64, "more fault")));
+        }
+        let line = |text: &String| printable(text).into_owned() + "\n";
+        lines.iter().map(line).collect()
+    }
+
+    fn headline(&self) -> String {
+        let mut samples = counted(self.samples.total, "sample");
+        if self.samples.total > 0 {
+            samples += &format!(" ({} complete stacks)", self.share(self.samples.complete));
+        }
+        let others = [
+            (self.threads.len() as u64, "thread"),
+            (self.threads.iter().map(|it| it.switches).sum(), "switch"),
+            (self.zones.iter().map(|it| it.count).sum(), "zone"),
+            (self.gpu_zones.iter().map(|it| it.count).sum(), "GPU zone"),
+            (self.counts.frames, "frame"),
+            (self.counts.messages, "message"),
+        ];
+        let others = others.iter().filter(|(count, _)| *count > 0);
+        let parts = others.map(|&(count, noun)| counted(count, noun));
+        let parts: Vec<_> = std::iter::once(samples).chain(parts).collect();
+        let seconds = self.session.duration_ns as f64 / 1e9;
+        format!("{seconds:.2} s: {}", parts.join(", "))
+    }
+
+    /// Rounds down, so that 100% means all.
+    fn share(&self, samples: u64) -> String {
+        let per_mille = samples * 1000 / self.samples.total.max(1);
+        format!("{}.{}%", per_mille / 10, per_mille % 10)
+    }
+}
+
+fn counted(count: u64, noun: &str) -> String {
+    match count {
+        1 => format!("1 {noun}"),
+        _ if noun.ends_with("ch") => format!("{count} {noun}es"),
+        _ => format!("{count} {noun}s"),
+    }
+}
+
+fn shortened(name: &str) -> String {
+    match name.char_indices().nth(NAME_CHARACTERS) {
+        Some((end, _)) => format!("{}...", &name[..end]),
+        None => name.into(),
+    }
+}

@@ -1,7 +1,7 @@
 CARGO ?= cargo
 SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
 
-BUILD_PACKAGES := clang g++ libbpf-dev
+BUILD_PACKAGES := clang gcc libc6-dev
 TEST_PACKAGES := $(shell sed 's/\#.*//' tests/packages.txt)
 
 # Installs those of the given Debian packages that are missing.

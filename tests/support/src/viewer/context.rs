@@ -40,10 +40,15 @@ impl Context {
         }
     }
 
+    /// Nanoseconds, for the few times that the viewer keeps whole and that may precede the start.
+    pub fn any_time(&self, ticks: i64) -> i64 {
+        let welcome = &self.model.welcome;
+        (ticks.wrapping_sub(welcome.init_begin) as f64 * welcome.timer_mul) as i64
+    }
+
     /// Nanoseconds on the timeline.
     pub fn time(&self, ticks: i64) -> Checked<i64> {
-        let welcome = &self.model.welcome;
-        let time = (ticks.wrapping_sub(welcome.init_begin) as f64 * welcome.timer_mul) as i64;
+        let time = self.any_time(ticks);
         require!(
             (0..INT48_LIMIT).contains(&time),
             "the time {time} ns is off the timeline"

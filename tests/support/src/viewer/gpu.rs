@@ -37,7 +37,7 @@ impl Gpu {
             } => {
                 require!(api != 0, "a GPU context has no API");
                 let mut clock = Clock::new(period);
-                clock.anchor(gpu_time, cx.time(cpu_time)?);
+                clock.anchor(gpu_time, cx.any_time(cpu_time));
                 let state = State {
                     bound_to_thread: thread != 0,
                     clock,
@@ -122,7 +122,7 @@ impl Gpu {
                 cpu_delta,
                 context,
             } => {
-                let cpu_time = cx.time(cpu_time)?;
+                let cpu_time = cx.any_time(cpu_time);
                 let (state, shown) = self.context(cx, context)?;
                 require!(shown.calibrated, "the GPU context takes no calibration");
                 state.clock.calibrate(gpu_time, cpu_time, cpu_delta);
@@ -132,7 +132,7 @@ impl Gpu {
                 cpu_time,
                 context,
             } => {
-                let cpu_time = cx.time(cpu_time)?;
+                let cpu_time = cx.any_time(cpu_time);
                 let (State { clock, .. }, shown) = self.context(cx, context)?;
                 if !shown.calibrated {
                     clock.anchor(gpu_time, cpu_time);

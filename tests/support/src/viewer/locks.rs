@@ -40,7 +40,7 @@ impl Locks {
                     location: cx.model.locations[location].location.clone(),
                     custom_name: None,
                     shared,
-                    lifetime: Span::open(cx.time(time)?),
+                    lifetime: Span::open(cx.any_time(time)),
                     events: Vec::new(),
                 };
                 cx.model.locks.insert(id, lock);

@@ -1,1 +1,7 @@
 //! End-to-end tests of the `tracyd` binary.
+
+mod viewer_limits;
+mod viewer_port;
+mod viewer_property;
+mod viewer_scene;
+mod viewer_stream;

@@ -109,7 +109,7 @@ impl FrameSets {
             };
             FrameSet {
                 name,
-                latest: 0,
+                latest: t.out.init_end(),
                 marks: 0,
                 is_open: false,
             }

@@ -4,6 +4,7 @@ use foldhash::HashMap;
 use tracyd_protocol::{Item, Kind};
 use tracyd_recording::{GpuEvent, ThreadId};
 
+use super::gpu_clock::GpuClock;
 use super::omissions::Omission;
 use super::output::Ticks;
 use super::timeline::Timeline;
@@ -15,15 +16,17 @@ const OPENGL: u8 = 1;
 const LATER_APIS: [&str; 5] = ["Metal", "Custom", "CUDA", "Rocprof", "WebGPU"];
 const FIRST_LATER_API: u8 = 6;
 
-/// A context whose events are not sent has the cause instead.
 #[derive(Default)]
-pub struct Gpus(HashMap<u8, Result<Context, Omission>>);
+pub struct Gpus(HashMap<u8, Context>);
 
 #[derive(Default)]
 struct Context {
     id: u8,
     is_bound: bool,
-    is_calibrated: bool,
+    clock: GpuClock,
+    /// Why the viewer gets no more of it. A zone cannot be left out by halves: its queries would
+    /// stay busy.
+    failure: Option<Omission>,
     /// The open zones of each thread, or of all threads if the context is bound.
     open: HashMap<Option<ThreadId>, Vec<OpenZone>>,
     zones: u64,
@@ -48,20 +51,22 @@ struct Unstarted {
 
 impl Gpus {
     pub fn handle(&mut self, key: u8, event: GpuEvent, t: &mut Timeline) -> Option<()> {
-        let slot = self
-            .0
-            .entry(key)
-            .or_insert_with(|| Context::create(event, t));
-        // Half of a zone would leave its queries busy, so the end of the timeline ends all.
-        if let (Ok(_), GpuEvent::ZoneBegin { time, .. } | GpuEvent::ZoneEnd { time, .. }) =
-            (&slot, event)
-            && t.out.is_past_end(time)
-        {
-            *slot = Err(Omission::TooLate);
-        }
-        match slot {
-            Ok(context) => context.handle(event, t),
-            Err(cause) => t.out.omit(*cause),
+        let is_late = event.time().is_some_and(|time| t.out.is_past_end(time));
+        let context = self.0.entry(key).or_insert_with(|| {
+            let created = if is_late {
+                Err(Omission::TooLate)
+            } else {
+                Context::create(event, t)
+            };
+            created.unwrap_or_else(|cause| Context {
+                failure: Some(cause),
+                ..Context::default()
+            })
+        });
+        context.failure = context.failure.or(is_late.then_some(Omission::TooLate));
+        match context.failure {
+            None => context.handle(event, t),
+            Some(cause) => t.out.omit(cause),
         }
     }
 }
@@ -107,7 +112,7 @@ impl Context {
         Ok(Self {
             id,
             is_bound: thread.is_some(),
-            is_calibrated: calibrated,
+            clock: GpuClock::new(tick_ns, calibrated, gpu_time, t.out.offset(time)),
             ..Self::default()
         })
     }
@@ -125,7 +130,7 @@ impl Context {
                 stack,
             } => {
                 let (time, tid) = (t.out.place(time)?, t.actor_tid(thread));
-                self.free_query(query, t);
+                self.free_query(query, t)?;
                 self.zones += 1;
                 let number = self.zones;
                 self.open_zones(thread)
@@ -157,7 +162,7 @@ impl Context {
             } => {
                 let time = t.out.place(time)?;
                 let zone = t.out.paired(self.open_zones(thread).pop())?;
-                self.free_query(query, t);
+                self.free_query(query, t)?;
                 if let Some(start) = self
                     .unstarted
                     .get_mut(&zone.query)
@@ -178,11 +183,7 @@ impl Context {
             GpuEvent::Time { query, gpu_time } => match self.early_ends.get(&query) {
                 Some(start) => self.unstarted.get_mut(start)?.end_time = Some(gpu_time),
                 None => {
-                    t.out.send(Item::GpuTime {
-                        gpu_time,
-                        query,
-                        context,
-                    });
+                    self.send_time(query, gpu_time, t)?;
                     self.start(query, t);
                 }
             },
@@ -191,7 +192,11 @@ impl Context {
                 gpu_time,
                 cpu_delta_ns,
             } => {
-                t.out.paired(self.is_calibrated.then_some(()))?;
+                t.out.paired(self.clock.is_calibrated().then_some(()))?;
+                let calibrated = self
+                    .clock
+                    .calibrate(gpu_time, t.out.offset(time), cpu_delta_ns);
+                calibrated.or_else(|| t.out.omit(Omission::GpuTimes))?;
                 t.out.send(Item::GpuCalibration {
                     gpu_time,
                     cpu_time: time as Ticks,
@@ -201,6 +206,7 @@ impl Context {
             }
             GpuEvent::Sync { time, gpu_time } => {
                 t.out.require(Kind::GpuTimeSync, Omission::OldGpuSync)?;
+                self.clock.synchronize(gpu_time, t.out.offset(time));
                 t.out.send(Item::GpuTimeSync {
                     gpu_time,
                     cpu_time: time as Ticks,
@@ -248,18 +254,30 @@ impl Context {
             ..
         } = self.unstarted.remove(&query)?;
         self.early_ends.remove(&end_query?);
-        t.out.send(Item::GpuTime {
-            gpu_time: end_time?,
-            query: end_query?,
-            context: self.id,
-        });
-        Some(())
+        self.send_time(end_query?, end_time?, t)
     }
 
     /// The client has freed `query`, but the viewer has not if its time still waits.
-    fn free_query(&mut self, query: u16, t: &mut Timeline) {
+    fn free_query(&mut self, query: u16, t: &mut Timeline) -> Option<()> {
         if let Some(&start) = self.early_ends.get(&query) {
             self.start(start, t);
         }
+        self.failure.is_none().then_some(())
+    }
+
+    fn send_time(&mut self, query: u16, ticks: i64, t: &mut Timeline) -> Option<()> {
+        let Some(gpu_time) = self.clock.admit(ticks) else {
+            self.failure = Some(Omission::GpuClock);
+            return t.out.omit(Omission::GpuClock);
+        };
+        if gpu_time != ticks {
+            t.out.omissions.count(Omission::GpuTimes);
+        }
+        t.out.send(Item::GpuTime {
+            gpu_time,
+            query,
+            context: self.id,
+        });
+        Some(())
     }
 }

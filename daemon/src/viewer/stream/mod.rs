@@ -3,6 +3,7 @@
 mod answers;
 mod frames;
 mod gpu;
+mod gpu_clock;
 mod lane;
 mod locks;
 mod memory;
@@ -27,7 +28,7 @@ use tracyd_recording::{Cursor, LaneId, Next, Origin, Recording, SessionInfo, Sev
 use super::Sources;
 use answers::Answers;
 use lane::Lane;
-use output::{Output, Ticks};
+use output::{INIT_NS, Output, Ticks};
 use scheduler::Scheduler;
 pub use start::earliest_welcome;
 use threads::TrackId;
@@ -232,7 +233,7 @@ fn welcome(info: &SessionInfo, first: Ticks) -> Welcome {
     Welcome {
         timer_mul: 1.0,
         init_begin: first,
-        init_end: first,
+        init_end: first + INIT_NS,
         resolution: 1,
         epoch,
         // The viewer prefers its own copy of a source file that is older than this.

@@ -15,6 +15,8 @@ pub enum Omission {
     ForeignThreads,
     LockUsers,
     GpuContexts,
+    GpuTimes,
+    GpuClock,
     Cpus,
     Allocations,
     Stacks,
@@ -41,6 +43,10 @@ impl Omission {
             }
             Self::LockUsers => "lock events not sent: the viewer holds 64 threads for each lock",
             Self::GpuContexts => "GPU events not sent: the viewer holds 256 contexts",
+            Self::GpuTimes => {
+                "impossible GPU times or calibrations left out: the last possible one stands for each"
+            }
+            Self::GpuClock => "GPU events not sent: their context's clock gives no possible time",
             Self::Cpus => "scheduler events not sent: the viewer holds 256 CPUs",
             Self::Allocations => "allocations not sent: too many are live at once",
             Self::Stacks => "stacks replaced by a marker: the viewer holds no more",

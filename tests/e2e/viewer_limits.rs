@@ -1,0 +1,208 @@
+//! Past each of the viewer's limits, its stream says so and goes on.
+
+use tracyd_recording::*;
+use tracyd_test_support::model::LockAction;
+
+use crate::viewer_scene::*;
+
+#[test]
+fn zones_past_the_last_location_keep_their_names() {
+    let scene = Scene::new();
+    let lanes = [201, 202].map(|pid| {
+        let (mut lane, thread) = scene.child(pid, "child");
+        for index in 0..35_000 {
+            zone(
+                &mut lane,
+                START + index * 20,
+                thread,
+                &format!("{pid} {index}"),
+            );
+        }
+        lane
+    });
+    scene.finish(lanes);
+
+    let model = scene.view(64);
+    for pid in [201, 202] {
+        let names = model.threads[&pid].zones.iter().map(|zone| zone.name());
+        assert!(names.eq((0..35_000).map(|index| format!("{pid} {index}"))));
+    }
+    let shared = model
+        .zones()
+        .filter(|zone| zone.custom_name.is_some())
+        .count();
+    assert!((4000..5000).contains(&shared));
+    assert_eq!(
+        told(&model, "share one source location"),
+        Some(shared as u64)
+    );
+}
+
+#[test]
+fn threads_past_the_limit_share_tracks() {
+    let scene = Scene::new();
+    let (mut kernel, mut client) = (scene.kernel(), scene.client());
+    for index in 0..70_000 {
+        // Linux gives each id out again.
+        let thread = scene.thread(
+            1000 + index % 30_000,
+            &format!("t{index}"),
+            ThreadKind::Profiled,
+        );
+        let other = Some(scene.thread(100_000 + index, "other", ThreadKind::Foreign));
+        let time = START + u64::from(index) * 100;
+        push(
+            &mut kernel,
+            &[
+                switch(time, 0, None, Some(thread)),
+                switch(time + 50, 0, Some(thread), other),
+            ],
+        );
+        zone(&mut client, time + 10, thread, "work");
+    }
+    scene.finish([kernel, client]);
+
+    let model = scene.view(83);
+    assert_eq!(model.counts.zones, 70_000);
+    assert_eq!(model.thread("t59999").zones.len(), 1);
+    assert_eq!(told(&model, "threads share tracks"), Some(10_000));
+    assert!(told(&model, "shown as idle").is_some());
+}
+
+#[test]
+fn a_locks_later_users_share_a_stand_in() {
+    let scene = Scene::new();
+    let mut client = scene.client();
+    let location = location(&mut client, "mutex");
+    let lock = |event| Event::Lock { lock: 1, event };
+    push(
+        &mut client,
+        &[lock(LockEvent::Announce {
+            time: START,
+            location,
+            shared: false,
+        })],
+    );
+    for index in 0..100 {
+        let (thread, shared) = (
+            scene.thread(1000 + index, "user", ThreadKind::Profiled),
+            false,
+        );
+        let time = START + u64::from(index);
+        let events = [
+            LockEvent::Wait {
+                time,
+                thread,
+                shared,
+            },
+            LockEvent::Obtain {
+                time,
+                thread,
+                shared,
+            },
+            LockEvent::Release {
+                time,
+                thread,
+                shared,
+            },
+        ];
+        push(&mut client, &events.map(lock));
+    }
+    scene.finish([client]);
+
+    let model = scene.view(83);
+    let holds = model
+        .lock("mutex")
+        .events
+        .iter()
+        .filter(|event| event.action == LockAction::Obtain);
+    let stand_in = model.thread("[other users of locks]").id;
+    let (anonymous, named): (Vec<_>, Vec<_>) = holds.partition(|event| event.thread == stand_in);
+    assert_eq!((named.len(), anonymous.len()), (63, 37));
+    assert_eq!(told(&model, "64 threads for each lock"), Some(37));
+}
+
+#[test]
+fn gpu_contexts_and_cpus_past_256_are_counted() {
+    let scene = Scene::new();
+    let mut kernel = scene.kernel();
+    let main = Some(scene.main);
+    for cpu in [299, 255] {
+        push(
+            &mut kernel,
+            &[
+                switch(START, cpu, None, main),
+                switch(START, cpu, main, None),
+            ],
+        );
+    }
+    let lanes = [201, 202].map(|pid| {
+        let (mut lane, _) = scene.child(pid, "child");
+        push(&mut lane, &Vec::from_iter((0..130).map(gpu_context)));
+        lane
+    });
+    scene.finish(lanes.into_iter().chain([kernel]));
+
+    let model = scene.view(83);
+    assert_eq!(
+        (model.gpu_contexts.len(), told(&model, "256 contexts")),
+        (256, Some(4))
+    );
+    assert_eq!(
+        (model.counts.switches, told(&model, "256 CPUs")),
+        (2, Some(2))
+    );
+}
+
+#[test]
+fn an_impossible_gpu_time_spoils_only_its_zone() {
+    let scene = Scene::new();
+    let mut client = scene.client();
+    push(&mut client, &[gpu_context(0)]);
+    for (begin, end) in [(100, 1 << 60), (300, 400)] {
+        gpu_zone(&mut client, 0, START, scene.main, 0);
+        push(&mut client, &[gpu_time(0, 0, begin), gpu_time(0, 1, end)]);
+    }
+    scene.finish([client]);
+
+    let model = scene.view(83);
+    assert!(
+        model
+            .gpu_zones()
+            .map(|zone| zone.gpu_time.unwrap().duration())
+            .eq([0, 100])
+    );
+    assert_eq!(told(&model, "impossible GPU times"), Some(1));
+}
+
+#[test]
+fn after_39_hours_a_new_viewer_sees_the_latest() {
+    const HOUR: u64 = 3600 * SECOND;
+    let scene = Scene::new();
+    let mut client = scene.client();
+    let early = scene.watch(83);
+    begin(&mut client, START, scene.main, "main loop");
+    for hour in [1, 38, 40, 50] {
+        zone(
+            &mut client,
+            START + hour * HOUR,
+            scene.main,
+            &format!("hour {hour}"),
+        );
+    }
+    scene.finish([client]);
+
+    let early = early.finish();
+    assert!(
+        early
+            .zones()
+            .map(|zone| zone.name())
+            .eq(["main loop", "hour 1", "hour 38"])
+    );
+    assert!(told(&early, "ends after 39 hours").is_some());
+
+    let late = scene.view(83);
+    assert_eq!(late.zones_named("hour 50")[0].time.duration(), 10);
+    assert_eq!(late.zones_named("hour 1")[0].time.duration(), 0);
+    assert_eq!(told(&late, "precede the timeline"), Some(3));
+}

@@ -1,0 +1,264 @@
+//! The viewer port, over real sockets.
+
+use std::io::{Read, Write};
+use std::net::{SocketAddr, TcpListener, TcpStream, UdpSocket};
+use std::sync::{Arc, Mutex};
+use std::thread;
+
+use nix::unistd::{Uid, setfsuid};
+use tracyd::viewer::{MAX_VIEWERS, Options, Server};
+use tracyd_protocol::{Broadcast, HandshakeStatus, Hello};
+use tracyd_recording::*;
+use tracyd_test_support::{CaptureTool, Captured, DEADLINE, Sandbox, StrictViewer, wait_for};
+
+use crate::viewer_scene::*;
+
+const OWNER: u32 = 1000;
+const STRANGER: u32 = 1001;
+
+struct Port {
+    server: Server,
+    address: SocketAddr,
+    notices: Notices,
+}
+
+#[derive(Clone, Default)]
+struct Notices(Arc<Mutex<Vec<String>>>);
+
+impl Notices {
+    fn count(&self, text: &str) -> usize {
+        self.0
+            .lock()
+            .unwrap()
+            .iter()
+            .filter(|notice| notice.contains(text))
+            .count()
+    }
+
+    #[track_caller]
+    fn wait_for(&self, text: &str) {
+        wait_for(text, || (self.count(text) > 0).then_some(()));
+    }
+}
+
+fn open(scene: &Scene, address: &str) -> Port {
+    let (listener, notices) = (TcpListener::bind(address).unwrap(), Notices::default());
+    let (address, log) = (listener.local_addr().unwrap(), notices.clone());
+    let options = Options {
+        allows: Arc::new(|uid| uid == 0 || uid == OWNER),
+        sources: sources(),
+        notify: Arc::new(move |notice| log.0.lock().unwrap().push(notice.into())),
+        announce: true,
+    };
+    Port {
+        server: Server::start(listener, scene.recording.clone(), options).unwrap(),
+        address,
+        notices,
+    }
+}
+
+/// A socket belongs to the file-system user of the thread that makes it.
+fn connect_as(uid: u32, address: SocketAddr) -> TcpStream {
+    let connect = thread::spawn(move || {
+        setfsuid(Uid::from_raw(uid));
+        TcpStream::connect(address).unwrap()
+    });
+    connect.join().unwrap()
+}
+
+fn greet(mut socket: &TcpStream, protocol: u32) -> Option<HandshakeStatus> {
+    socket.set_read_timeout(Some(DEADLINE)).unwrap();
+    socket.write_all(&Hello { protocol }.encode()).unwrap();
+    let mut status = [0];
+    socket.read_exact(&mut status).unwrap();
+    HandshakeStatus::decode(status[0])
+}
+
+#[test]
+fn tracys_own_capture_tool_gets_every_kind_of_event() {
+    let tools = CaptureTool::PROTOCOLS.map(CaptureTool::new);
+    let (sandbox, scene) = (Sandbox::enter(), Scene::new());
+    let (mut kernel, mut client) = (scene.kernel(), scene.client());
+    let fiber = scene.thread(0, "fiber", ThreadKind::Fiber);
+    let port = open(&scene, "127.0.0.1:8086");
+    let mut captures = Vec::new();
+    for round in 0..2000 {
+        every_kind(
+            &scene,
+            &mut kernel,
+            &mut client,
+            fiber,
+            START + round * 1000,
+            round == 0,
+        );
+        if round == 1000 {
+            captures.extend(tools.iter().map(|tool| tool.start(&sandbox, port.address)));
+        }
+    }
+    scene.finish([kernel, client]);
+    port.server.finish();
+
+    for capture in captures {
+        assert_eq!(
+            capture.finish(),
+            Captured {
+                zones: 4000,
+                frame_marks: 2000
+            }
+        );
+    }
+    assert_eq!(
+        port.notices
+            .count("viewer of Tracy 0.11.0 (protocol 66): 4001 section events"),
+        1
+    );
+}
+
+#[test]
+fn a_stalled_viewer_holds_up_no_other_and_is_given_up() {
+    let (_sandbox, scene) = (Sandbox::enter(), Scene::new());
+    let mut client = scene.client();
+    let port = open(&scene, "127.0.0.1:8086");
+    let stalled = StrictViewer::new(83).connect(port.address);
+    let mut live = StrictViewer::new(82).connect(port.address);
+    assert_eq!(port.server.viewers(), 2);
+
+    // More than the sockets hold.
+    let mut rng = fastrand::Rng::with_seed(1);
+    for _ in 0..400 {
+        let text = String::from_iter((0..50_000).map(|_| rng.alphanumeric()));
+        push(
+            &mut client,
+            &[Event::Note {
+                time: START,
+                text: &text,
+            }],
+        );
+    }
+    client.flush();
+    live.read_until(|model| model.messages.len() == 400);
+    zone(&mut client, START, scene.main, "live");
+    client.flush();
+    live.read_until(|model| model.counts.zones == 1);
+
+    let live = live.finish_in_background();
+    scene.finish([client]);
+    port.server.finish();
+    assert_eq!(live.join().unwrap().zones_named("live").len(), 1);
+    assert_eq!(port.notices.count("gave up on a viewer"), 1);
+    assert!(stalled.try_finish().is_err());
+}
+
+#[test]
+fn local_peers_are_served_by_their_user() {
+    let (_sandbox, scene) = (Sandbox::enter(), Scene::new());
+    for (listener, reached_at) in [
+        ("127.0.0.1:0", "127.0.0.1"),
+        ("[::1]:0", "::1"),
+        ("[::]:0", "127.0.0.1"),
+        ("0.0.0.0:0", "::ffff:127.0.0.1"),
+    ] {
+        let port = open(&scene, listener);
+        let address = SocketAddr::new(reached_at.parse().unwrap(), port.address.port());
+        assert_eq!(
+            greet(&connect_as(OWNER, address), 83),
+            Some(HandshakeStatus::Welcome)
+        );
+        for _ in 0..3 {
+            assert_eq!(
+                greet(&connect_as(STRANGER, address), 83),
+                Some(HandshakeStatus::NotAvailable)
+            );
+        }
+        assert_eq!(
+            port.notices.count("user 1001 may not see this session"),
+            1,
+            "{listener}"
+        );
+    }
+}
+
+#[test]
+fn a_connection_from_elsewhere_gets_the_same_checks() {
+    let (_sandbox, scene) = (Sandbox::enter(), Scene::new());
+    let (port, service) = (
+        open(&scene, "127.0.0.1:0"),
+        TcpListener::bind("127.0.0.1:0").unwrap(),
+    );
+    let hand_over = || port.server.adopt(service.accept().unwrap().0).unwrap();
+    let owner = connect_as(OWNER, service.local_addr().unwrap());
+    hand_over();
+    assert_eq!(greet(&owner, 83), Some(HandshakeStatus::Welcome));
+
+    // The kernel says that a closed socket is root's.
+    let mut closed = connect_as(STRANGER, service.local_addr().unwrap());
+    closed.write_all(&Hello { protocol: 83 }.encode()).unwrap();
+    drop(closed);
+    hand_over();
+    port.notices.wait_for("its user is unknown");
+    assert_eq!(port.server.viewers(), 1);
+}
+
+#[test]
+fn an_unsupported_viewer_is_told_and_so_is_the_user() {
+    let (_sandbox, scene) = (Sandbox::enter(), Scene::new());
+    let port = open(&scene, "127.0.0.1:8086");
+    assert_eq!(
+        greet(&connect_as(OWNER, port.address), 72),
+        Some(HandshakeStatus::ProtocolMismatch)
+    );
+    port.notices
+        .wait_for("protocol 72, and tracyd speaks 64, 66, 69, 74, 76, 82, 83");
+}
+
+#[test]
+fn idle_and_foreign_connections_keep_no_viewer_out() {
+    let (_sandbox, scene) = (Sandbox::enter(), Scene::new());
+    let port = open(&scene, "127.0.0.1:8086");
+    let idle = Vec::from_iter((0..100).map(|_| TcpStream::connect(port.address).unwrap()));
+    (&idle[98]).write_all(b"Tracy").unwrap();
+    (&idle[99]).write_all(b"GET / HTTP/1.1\r\n\r\n").unwrap();
+    port.notices.wait_for("did not come from a Tracy viewer");
+
+    let mut viewers =
+        Vec::from_iter((0..MAX_VIEWERS).map(|_| StrictViewer::new(83).connect(port.address)));
+    assert_eq!(
+        greet(&connect_as(OWNER, port.address), 83),
+        Some(HandshakeStatus::NotAvailable)
+    );
+    viewers.pop();
+    wait_for("a free seat", || {
+        (port.server.viewers() < MAX_VIEWERS).then_some(())
+    });
+    StrictViewer::new(83).connect(port.address);
+}
+
+#[test]
+fn the_session_is_announced_in_the_likeliest_version() {
+    let (_sandbox, scene) = (Sandbox::enter(), Scene::new());
+    let list = UdpSocket::bind("0.0.0.0:8086").unwrap();
+    list.set_read_timeout(Some(DEADLINE)).unwrap();
+    let hear = |wanted: &dyn Fn(&Broadcast) -> bool| {
+        wait_for("an announcement", || {
+            let mut datagram = [0; 128];
+            let (size, sender) = list.recv_from(&mut datagram).unwrap();
+            assert_eq!(sender.ip().to_string(), "127.0.0.1");
+            Broadcast::decode(&datagram[..size]).filter(wanted)
+        })
+    };
+    let port = open(&scene, "127.0.0.1:9000");
+    let first = hear(&|_| true);
+    assert_eq!(
+        (first.port, first.pid, first.protocol, &*first.program_name),
+        (9000, 100, 83, "game (tracyd)")
+    );
+
+    let mut client = scene.client();
+    zone(&mut client, START, scene.main, "work");
+    client.flush();
+    hear(&|entry| entry.protocol == 76);
+    StrictViewer::new(69).connect(port.address);
+    hear(&|entry| entry.protocol == 69);
+    drop(port);
+    hear(&|entry| entry.active_seconds.is_none());
+}

@@ -1,0 +1,508 @@
+//! What a viewer shows of a recording.
+
+use tracyd_protocol::{Decoder, FrameReader, Item, Query, Version, Welcome};
+use tracyd_recording::*;
+use tracyd_test_support::PROTOCOLS;
+use tracyd_test_support::model::{Model, Span};
+
+use crate::viewer_scene::*;
+
+fn span(start: i64, end: i64) -> Span {
+    Span {
+        start,
+        end: Some(end),
+    }
+}
+
+#[test]
+fn every_kind_of_event_reaches_every_version() {
+    let scene = Scene::new();
+    let (mut kernel, mut client) = (scene.kernel(), scene.client());
+    every_kind(
+        &scene,
+        &mut kernel,
+        &mut client,
+        scene.thread(0, "fiber", ThreadKind::Fiber),
+        START,
+        true,
+    );
+    scene.finish([kernel, client]);
+
+    for protocol in PROTOCOLS {
+        let model = scene.view(protocol);
+        check_kernel_events(&model, protocol);
+        check_client_events(&model);
+
+        let group = model.thread("main").group;
+        let notes = model.gpu_context("graphics").notes.len();
+        let shown = [group == 5, notes == 1, model.sections.len() == 1];
+        assert_eq!(shown, [69, 76, 82].map(|since| protocol >= since));
+        let missing = [
+            ("GPU clock", 66, 1),
+            ("thread groups", 69, 1),
+            ("GPU annotations", 76, 2),
+            ("section events", 82, 3),
+        ];
+        for (what, since, count) in missing {
+            assert_eq!(
+                told(&model, what),
+                (protocol < since).then_some(count),
+                "{what} in {protocol}"
+            );
+        }
+        assert_eq!(model.messages.len() == 1, protocol >= 82);
+    }
+}
+
+fn check_kernel_events(model: &Model, protocol: u32) {
+    let (thread, schedule) = (model.thread("main"), &model.schedules[&100]);
+    assert_eq!(
+        (thread.id, schedule.pid, &*schedule.process_name),
+        (100, Some(100), "game")
+    );
+    assert_eq!(
+        (schedule.runs[0].time, schedule.runs[0].state),
+        (span(1, 900), Some(104))
+    );
+    assert_eq!(schedule.wakeups[0].cpu, u8::from(protocol >= 74));
+    assert_eq!(
+        (thread.samples[0].time, thread.wait_stacks[0].time),
+        (50, 900)
+    );
+    assert_eq!(thread.samples[0].stack.functions(), ["helper", "f1", "f2"]);
+    assert_eq!(model.sources[SOURCE_FILE].as_deref(), Some(SOURCE_TEXT));
+    assert_eq!(model.cpus.len(), 256);
+}
+
+fn check_client_events(model: &Model) {
+    let zone = &model.thread("main").zones[0];
+    assert_eq!(
+        (zone.time, zone.name(), zone.color),
+        (span(10, 950), "renamed", Some(0x778899))
+    );
+    assert_eq!((&*zone.texts[0], zone.values[0]), ("text", 42));
+    assert_eq!(
+        (
+            zone.location.name(),
+            zone.location.line(),
+            zone.location.color()
+        ),
+        ("work", 7, 0x112233)
+    );
+    assert_eq!(zone.stack.as_ref().unwrap().functions(), ["f3"]);
+    assert_eq!(model.thread("fiber").zones[0].time, span(41, 51));
+    assert_eq!(model.thread("fiber").fiber_runs, [(span(40, 80), 100)]);
+    assert_eq!(
+        (model.frame_marks()[0].start, model.images[0].frame),
+        (13, 2)
+    );
+    assert_eq!(model.frame_set("audio").frames, [span(12, 96)]);
+    assert_eq!(model.message("hello").color, Some(0xff0000));
+    assert_eq!(model.app_info, ["build 7"]);
+    assert_eq!(model.plot("load").points, [(16, 0.5)]);
+    assert_eq!(model.plot("load").config.unwrap().format, 2);
+    assert_eq!(
+        (&*model.parameters[0].name, model.parameters[0].value),
+        ("speed", 11)
+    );
+    assert_eq!(model.lock("world").events.len(), 6);
+    assert_eq!(model.pool("").allocations[0].lifetime, span(20, 94));
+    assert_eq!(model.pool("arena").allocations[0].lifetime, span(21, 95));
+    // The end's time came first.
+    assert_eq!(
+        model.gpu_context("graphics").zones[0].gpu_time,
+        Some(span(100, 200))
+    );
+}
+
+#[test]
+fn addresses_are_made_up_and_group_by_function() {
+    let scene = Scene::new();
+    let mut kernel = scene.kernel();
+    let [library, linux] = [ModuleKind::Elf, ModuleKind::Kernel].map(|kind| {
+        scene.recording.add_module(Module {
+            path: "/lib/other".into(),
+            build_id: Vec::new(),
+            kind,
+        })
+    });
+    let places = [
+        (linux, 0x110),
+        (scene.module, 0x111),
+        (scene.module, 0x121),
+        (library, 0x110),
+        (library, u64::MAX - 1),
+    ];
+    let cut = kernel.intern_stack(
+        &places.map(|(module, offset)| Frame { module, offset }),
+        StackEnd::Truncated,
+    );
+    let empty = kernel.intern_stack(&[], StackEnd::NoUserContext);
+    push(
+        &mut kernel,
+        &[cut, empty].map(|stack| Event::Sample {
+            time: START + 5,
+            thread: scene.main,
+            stack,
+        }),
+    );
+    scene.finish([kernel]);
+
+    let model = scene.view(83);
+    let samples = &model.thread("main").samples;
+    let frames: Vec<_> = samples[0].stack.frames().collect();
+    let [
+        linux,
+        helper,
+        function,
+        same_helper,
+        same_function,
+        library,
+        _,
+        root,
+    ] = frames[..]
+    else {
+        panic!("{frames:?}");
+    };
+    assert_eq!([linux.address >> 63, library.address >> 63], [1, 0]);
+    assert_eq!(
+        (helper.symbol, function.symbol),
+        (same_helper.symbol, same_function.symbol)
+    );
+    assert_eq!(function.symbol + 0x11, function.address);
+    assert!((function.symbol + 1..function.symbol + 0x100).contains(&helper.symbol));
+    assert_ne!(library.symbol, function.symbol);
+    assert_eq!(
+        (&*library.image, &*root.function),
+        ("/lib/other", "[truncated]")
+    );
+    assert_eq!(
+        (samples[1].time, samples[1].stack.functions()),
+        (6, vec!["[no user context]"])
+    );
+}
+
+#[test]
+fn answers_wait_for_symbols_and_for_a_new_threads_name() {
+    let scene = Scene::new();
+    let mut kernel = scene.kernel();
+    let mut sample = |time, offset| {
+        let stack = scene.stack(&mut kernel, &[offset], StackEnd::Complete);
+        push(
+            &mut kernel,
+            &[Event::Sample {
+                time,
+                thread: scene.main,
+                stack,
+            }],
+        );
+        kernel.flush();
+    };
+    let functions = |model: &Model| {
+        Vec::from_iter(
+            model
+                .samples()
+                .map(|sample| sample.stack.functions().concat()),
+        )
+    };
+    let mut watcher = scene.watch(83);
+    sample(START + 1, 0x110);
+    assert_eq!(functions(watcher.settle()), [""]);
+
+    scene.resolve();
+    scene.recording.rename_thread(scene.main, "renderer");
+    watcher.now += 2 * SECOND;
+    assert_eq!(functions(watcher.settle()), ["f1"]);
+    assert_eq!(watcher.settle().thread("renderer").id, 100);
+
+    sample(watcher.now, 0x210);
+    watcher.settle();
+    watcher.now += 600 * SECOND;
+    assert_eq!(functions(watcher.settle()), ["f1", "game+0x210"]);
+}
+
+#[test]
+fn processes_keep_their_own_names_on_one_timeline() {
+    let scene = Scene::new();
+    let lanes = [
+        (201, "server"),
+        (202, "client"),
+        (202, "client"),
+        (202, "client"),
+    ]
+    .map(|(pid, name)| {
+        let (mut lane, thread) = scene.child(pid, name);
+        let (location, name) = (location(&mut lane, "mutex"), lane.intern_name("queue"));
+        // Each process is earlier than the one before.
+        let time = START + 1000 - u64::from(lane.id().0);
+        let alloc = MemoryEvent::Alloc {
+            address: 0x1000,
+            size: pid.into(),
+        };
+        push(
+            &mut lane,
+            &[
+                Event::Frame {
+                    time,
+                    set: None,
+                    mark: FrameMark::Boundary,
+                },
+                Event::Frame {
+                    time,
+                    set: Some(name),
+                    mark: FrameMark::Boundary,
+                },
+                Event::Plot {
+                    time,
+                    plot: name,
+                    value: pid.into(),
+                },
+                Event::Memory {
+                    time,
+                    thread,
+                    pool: None,
+                    event: alloc,
+                    stack: None,
+                },
+                Event::Lock {
+                    lock: 1,
+                    event: LockEvent::Announce {
+                        time,
+                        location,
+                        shared: false,
+                    },
+                },
+                Event::SectionEnter {
+                    time,
+                    section: 1,
+                    category: 0,
+                    text: "loading",
+                },
+                gpu_context(0),
+            ],
+        );
+        zone(&mut lane, time, thread, "tick");
+        lane
+    });
+    scene.finish(lanes);
+
+    let model = scene.view(83);
+    assert_eq!(model.plot("queue").points[0].1, 201.0);
+    assert_eq!(model.plot("queue (client 202)").points[0].1, 202.0);
+    assert_eq!(
+        model.pool("Default allocator (client 202)").allocations[0].size,
+        202
+    );
+    assert_eq!(
+        (
+            model.frame_marks().len(),
+            model.frame_set("Frame (client 202)").frames.len()
+        ),
+        (1, 1)
+    );
+    let counts = [
+        model.plots.len(),
+        model.pools.len(),
+        model.locks.len(),
+        model.gpu_contexts.len(),
+        model.sections.len(),
+        model.threads.len(),
+    ];
+    assert_eq!((counts, model.frame_sets.len()), ([4; 6], 8));
+    assert_eq!(model.schedules[&201].pid, Some(201));
+}
+
+#[test]
+fn a_missing_switch_ends_a_run_where_the_thread_was_last_seen() {
+    let scene = Scene::new();
+    let mut kernel = scene.kernel();
+    let (main, other) = (
+        Some(scene.main),
+        Some(scene.thread(7, "other", ThreadKind::Foreign)),
+    );
+    let stack = scene.stack(&mut kernel, &[0x110], StackEnd::Complete);
+    push(
+        &mut kernel,
+        &[
+            switch(START + 10, 0, other, main),
+            Event::Sample {
+                time: START + 20,
+                thread: scene.main,
+                stack,
+            },
+            switch(START + 30, 1, None, main),
+            switch(START + 40, 1, main, other),
+            switch(START + 90, 1, None, main),
+        ],
+    );
+    scene.finish([kernel]);
+
+    let model = scene.view(83);
+    let runs = |tid| {
+        Vec::from_iter(
+            model.schedules[&tid]
+                .runs
+                .iter()
+                .map(|run| (run.cpu, run.time)),
+        )
+    };
+    assert_eq!(runs(100)[..2], [(0, span(10, 20)), (1, span(30, 40))]);
+    assert_eq!(runs(7), [(1, span(40, 40))]);
+}
+
+#[test]
+fn losses_faults_and_notes_are_messages() {
+    let scene = Scene::new();
+    let mut client = scene.client();
+    let (rule, location) = (
+        client.intern_name("a zone ended twice"),
+        Some(location(&mut client, "")),
+    );
+    push(
+        &mut client,
+        &[
+            Event::Loss {
+                time: START,
+                cause: Loss::ClientEvents,
+                count: 12,
+            },
+            Event::Fault {
+                time: START,
+                rule,
+                location,
+                count: 3,
+            },
+            Event::Note {
+                time: START,
+                text: "look here",
+            },
+        ],
+    );
+    scene.finish([client]);
+
+    let model = scene.view(83);
+    assert_eq!(told(&model, "could not"), Some(12));
+    model.message("tracyd: game 100: a zone ended twice, in run at /src/game.cpp:7 (3 times)");
+    model.message("tracyd: game 100: look here");
+    assert_eq!((model.counts.zones, model.frame_marks().len()), (0, 0));
+}
+
+#[test]
+fn a_late_viewer_and_a_slow_one_get_valid_streams() {
+    for protocol in PROTOCOLS {
+        let scene = Scene::with(START, 64 << 10);
+        let (mut kernel, mut client) = (scene.kernel(), scene.client());
+        let fiber = scene.thread(0, "fiber", ThreadKind::Fiber);
+        let mut slow = scene.watch(protocol);
+        begin(&mut client, START, scene.main, "main loop");
+        for round in 0..3000 {
+            every_kind(
+                &scene,
+                &mut kernel,
+                &mut client,
+                fiber,
+                START + round * 1000,
+                round == 0,
+            );
+            if round % 1000 == 10 {
+                client.flush();
+                slow.settle();
+            }
+        }
+        scene.finish([kernel, client]);
+
+        for (model, is_late) in [(scene.view(protocol), true), (slow.finish(), false)] {
+            assert!(told(&model, "left the history").is_some());
+            let loops = model.zones_named("main loop").len();
+            assert!(
+                if is_late { loops == 1 } else { loops > 1 },
+                "{loops} loops"
+            );
+            assert_eq!(
+                model.zones_named("renamed").last().unwrap().time,
+                span(2_999_010, 2_999_950)
+            );
+            assert_eq!(
+                (
+                    model.locks.len(),
+                    model.app_info.len(),
+                    model.parameters.len()
+                ),
+                (1, 1, 1)
+            );
+            assert!(!model.gpu_context("graphics").zones.is_empty());
+        }
+    }
+}
+
+#[test]
+fn the_timeline_starts_before_the_session_only_for_events_there() {
+    let origin = START - 600 * SECOND;
+    for (first_zone, shown_at) in [(START + 5, 5), (origin + 7, 7)] {
+        let scene = Scene::with(origin, 1 << 20);
+        let mut client = scene.client();
+        zone(&mut client, first_zone, scene.main, "first");
+        scene.finish([client]);
+        assert_eq!(scene.view(83).zones_named("first")[0].time.start, shown_at);
+    }
+}
+
+#[test]
+fn queries_for_what_was_not_issued_get_placeholders() {
+    let scene = Scene::new();
+    let mut stream = scene.watch(83).stream;
+    let ids = [0, 2, 1 << 40, u64::MAX];
+    let kinds = [
+        Query::String,
+        Query::ThreadString,
+        Query::PlotName,
+        Query::FrameName,
+        Query::FiberName,
+    ];
+    let strings = kinds.into_iter().flat_map(|kind| ids.map(kind));
+    let others = ids.into_iter().flat_map(|id| {
+        [
+            Query::SourceLocation(id),
+            Query::CallstackFrame(id),
+            Query::Symbol(id),
+        ]
+    });
+    // The file can be read, but no event has named it.
+    let source = Query::transfer(SOURCE_FILE.as_bytes()).chain([Query::SourceCode(1)]);
+    for query in strings.chain(others).chain(source) {
+        stream.receive(&query.encode(Version::V83));
+    }
+    stream.advance(START).unwrap();
+
+    let mut frames = FrameReader::new();
+    frames.feed(&stream.output()[1 + Welcome::size(Version::V83)..]);
+    let frame = frames.next_frame().unwrap().unwrap();
+    let items: Vec<_> = Decoder::new(Version::V83)
+        .items(frame)
+        .map(Result::unwrap)
+        .collect();
+    let count = |wanted: fn(&Item) -> bool| items.iter().filter(|item| wanted(item)).count();
+    assert_eq!(
+        count(|item| matches!(
+            item,
+            Item::String {
+                text: b"[unknown]",
+                ..
+            }
+        )),
+        20
+    );
+    assert_eq!(
+        count(|item| matches!(
+            item,
+            Item::SourceLocation { .. }
+                | Item::CallstackFrame { .. }
+                | Item::SymbolInformation { .. }
+        )),
+        12
+    );
+    assert!(items.contains(&Item::AckSourceCodeNotAvailable { id: 1 }));
+
+    stream.receive(&[200; Query::SIZE]);
+    assert!(stream.advance(START).is_err());
+}

@@ -330,7 +330,7 @@ impl Cursor {
             self.queue_chunk(&chunk);
             return None;
         }
-        self.next_sequence = store.next_sequence;
+        self.next_sequence = self.next_sequence.max(store.next_sequence);
         if !self.steps.is_empty() || self.queue_vanished(&store) || self.queue_tail(&store) {
             return None;
         }
@@ -345,7 +345,7 @@ impl Cursor {
 
     fn queue_chunk(&mut self, chunk: &Chunk) {
         let head = chunk.head;
-        self.next_sequence = head.sequence.saturating_add(1);
+        self.next_sequence = head.sequence + 1;
         let has_room = self.state_bytes < MAX_CURSOR_BYTES;
         match has_room.then(|| chunk.content()).flatten() {
             Some(mut content) => {

@@ -104,16 +104,6 @@ impl Recording {
         self.store().progress.end_time
     }
 
-    /// About the time of the oldest event that is kept. What a checkpoint reopens may be older.
-    pub fn oldest_time(&self) -> Time {
-        let store = self.store();
-        let tails = store.tails.values().map(|tail| tail.head);
-        let heads = store.shelf.from(0).map(|chunk| chunk.head).chain(tails);
-        let starts = heads.filter(|it| it.events > 0).map(|it| it.start);
-        let oldest = starts.min().unwrap_or(self.info().start);
-        oldest.max(self.info().origin)
-    }
-
     /// Whether old events have gone to make room.
     pub fn has_dropped_history(&self) -> bool {
         self.store().progress.trimmed

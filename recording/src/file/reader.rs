@@ -154,7 +154,7 @@ impl Loader {
             kind::FAULTS => self.faults = Decoder::of(&take_block(&mut input)?).take()?,
             kind::DICTIONARY => self.load_entries(&take_block(&mut input)?)?,
             kind::CHUNK => {
-                let head: Head = input.take()?;
+                let head = (input.take::<Head>()).filter(|it| it.sequence < u64::MAX)?;
                 self.chunks.insert(head.sequence, (head, header.offset));
             }
             kind::CLOSE => {

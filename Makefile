@@ -1,8 +1,9 @@
 CARGO ?= cargo
 SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
 
-BUILD_PACKAGES := clang gcc libc6-dev
+BUILD_PACKAGES := clang g++ libc6-dev
 TEST_PACKAGES := $(shell sed 's/\#.*//' tests/packages.txt)
+BENCH_PACKAGES := $(if $(shell command -v perf),,$(if $(shell grep -x ID=ubuntu /etc/os-release),linux-tools-$(shell uname -r),linux-perf))
 
 # Installs those of the given Debian packages that are missing.
 define install
@@ -21,7 +22,26 @@ endef
 AS_ROOT := --config 'target."cfg(unix)".runner = ["sudo", "-E", "env", "HOME=$(HOME)", "PATH=$(PATH)"]'
 CARGO_TEST := $(CARGO) test $(if $(SUDO),$(AS_ROOT)) --workspace --locked --no-fail-fast
 
-.PHONY: test test-long lint build-packages test-packages
+.PHONY: demo bench test test-long lint build-packages test-packages
+
+TRACYD := target/release/tracyd
+HOTTEST := { count = $$NF; sub(/ [0-9]+$$/, ""); sub(/;.*;flock::main;/, ";"); gsub(/;/, " > "); \
+	if (match($$0, /^.*> flock::[a-z_]+/)) $$0 = substr($$0, 1, RLENGTH); sums[$$0] += count } \
+	END { for (stack in sums) printf "%6d  %s\n", sums[stack], stack }
+
+demo: build-packages
+	$(CARGO) build --release --locked --target-dir target
+	$(CARGO) build --release --locked --target-dir target/demo --manifest-path demo/Cargo.toml
+	$(SUDO) $(TRACYD) run -o demo.tracyd -- target/demo/release/flock
+	@printf '\nThe hottest stacks, in samples:\n'
+	@$(TRACYD) export --format folded demo.tracyd | awk '$(HOTTEST)' | sort -rn | head -n 5
+	@printf '\nTo see it in Tracy, run this and connect the viewer to 127.0.0.1:8086:\n'
+	@printf '    $(TRACYD) replay demo.tracyd\n'
+
+# `make bench ONLY=sampling` runs just some.
+bench: test-packages
+	$(call install,$(BENCH_PACKAGES))
+	$(CARGO) bench $(if $(SUDO),$(AS_ROOT)) --locked --bench peers -- $(ONLY)
 
 test: test-packages
 	$(CARGO_TEST)
@@ -33,6 +53,8 @@ test-long: test-packages
 lint: build-packages
 	$(CARGO) fmt --all --check
 	$(CARGO) clippy --workspace --all-targets --locked -- -D warnings
+	$(CARGO) fmt --check --manifest-path demo/Cargo.toml
+	$(CARGO) clippy --locked --target-dir target/demo --manifest-path demo/Cargo.toml -- -D warnings
 
 build-packages:
 	$(call install,$(BUILD_PACKAGES))

@@ -1,5 +1,13 @@
 //! A Linux profiling daemon for the Tracy viewer.
 
+mod capture;
+pub mod cli;
 pub mod client;
+mod door;
+mod host;
 mod linux;
+mod owner;
+mod select;
+mod session;
+mod units;
 pub mod viewer;

@@ -91,7 +91,9 @@ INLINE void copy_region(struct region *region, u8 *bytes, struct range range)
 
 INLINE bool has_user_context(struct task_struct *task)
 {
-	return task->mm && !(task->flags & (PF_EXITING | PF_IO_WORKER | PF_KTHREAD));
+	// An exec switches to its new memory well before it has a stack there.
+	return task->mm && task->mm->start_stack &&
+	       !(task->flags & (PF_EXITING | PF_IO_WORKER | PF_KTHREAD));
 }
 
 // Returns whether the ring had room.

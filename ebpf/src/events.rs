@@ -4,6 +4,9 @@ use std::io;
 use std::os::fd::OwnedFd;
 
 use aya::maps::{Map, MapData, RingBuf};
+use zerocopy::FromBytes;
+
+use crate::record::Header;
 
 pub struct Events(RingBuf<MapData>);
 
@@ -15,10 +18,12 @@ impl Events {
         ring.map(Self).map_err(io::Error::other)
     }
 
-    /// Passes on each waiting record's bytes, in nearly the order of their times.
-    pub fn drain(&mut self, mut take: impl FnMut(&[u8])) {
+    /// Passes on each waiting record's time and bytes, in nearly the order of their times.
+    pub fn drain(&mut self, mut take: impl FnMut(u64, &[u8])) {
         while let Some(record) = self.0.next() {
-            take(&record);
+            if let Ok((header, _)) = Header::read_from_prefix(&record) {
+                take(header.time, &record);
+            }
         }
     }
 }

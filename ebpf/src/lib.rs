@@ -14,3 +14,7 @@ pub use load::{Config, Error, Probes};
 pub use record::{Foreign, Record, SchedState, Task, TaskKey};
 pub use rings::{Backlog, Losses, Rings};
 pub use stack::StackCopy;
+
+pub fn online_cpus() -> std::io::Result<Vec<u32>> {
+    aya::util::online_cpus().map_err(|(_, error)| error)
+}

@@ -1,5 +1,8 @@
 //! End-to-end tests of the `tracyd` binary.
 
+mod commands;
+mod profile;
+mod sampling;
 mod viewer_limits;
 mod viewer_port;
 mod viewer_property;

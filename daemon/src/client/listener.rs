@@ -156,15 +156,15 @@ mod tests {
         let own = [(8086, 128), (8087, 4), (5432, 4)];
         assert_eq!(ports(&own, Search::Stock, None), [8087]);
         assert_eq!(ports(&own, Search::StockOnAnyPort, None), [8087]);
-        assert_eq!(ports(&own[..1], Search::StockOnAnyPort, None), []);
-        assert_eq!(ports(&[(80, 128)], Search::HomeMade, None), []);
+        assert_eq!(ports(&own[..1], Search::StockOnAnyPort, None), [0; 0]);
+        assert_eq!(ports(&[(80, 128)], Search::HomeMade, None), [0; 0]);
     }
 
     #[test]
     fn a_chosen_port_is_the_only_one() {
         let own = [(8086, 4), (9000, 4)];
         assert_eq!(ports(&own, Search::Stock, Some(9000)), [9000]);
-        assert_eq!(ports(&own[..1], Search::StockOnAnyPort, Some(9000)), []);
+        assert_eq!(ports(&own[..1], Search::StockOnAnyPort, Some(9000)), [0; 0]);
         assert_eq!(ports(&own[1..], Search::StockOnAnyPort, None), [9000]);
     }
 }

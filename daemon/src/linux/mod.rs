@@ -1,6 +1,9 @@
 //! System calls that no library wraps safely. All of the daemon's `unsafe` is here.
 #![expect(unsafe_code, reason = "these calls have no safe wrapper")]
 
+pub mod credentials;
+pub mod perf;
+pub mod process;
 pub mod timer;
 
 use nix::time::{ClockId, clock_gettime};

@@ -1,0 +1,244 @@
+//! The kernel as a source: samples, switches and the lives of threads. It needs no privilege.
+//!
+//! One thread polls the rings, merges them by time, unwinds each sample against the mappings of
+//! its moment, and appends to the recording.
+
+mod code;
+mod merge;
+mod modules;
+mod names;
+mod program;
+mod schedule;
+mod sideband;
+mod stacks;
+mod strangers;
+mod tasks;
+mod timeline;
+mod tracker;
+
+use std::io::{self, Read};
+use std::mem;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender};
+use std::thread::{self, JoinHandle};
+use std::time::Duration;
+
+use anyhow::Result;
+use tracyd_ebpf::{Losses, Task};
+use tracyd_recording::{Event, Loss, Recording, Source, Time};
+
+use self::merge::Merge;
+use self::modules::Modules;
+use self::names::{Images, Namer};
+use self::program::Context;
+use self::tasks::Tasks;
+use self::timeline::Timeline;
+use self::tracker::Tracker;
+use crate::client::{Notices, Target};
+use crate::door::{Door, Feeds};
+use crate::linux;
+
+const POLL_INTERVAL: Duration = Duration::from_millis(10);
+/// Used while some ring fills further than `BUSY_FULLNESS` between two polls.
+const BUSY_POLL_INTERVAL: Duration = Duration::from_millis(1);
+const BUSY_FULLNESS: f32 = 0.1;
+/// Records younger than this wait for the next poll, in case an older one is still being written.
+const SETTLING_TIME: Time = 500_000;
+const UPKEEP_INTERVAL: Time = 100_000_000;
+
+/// Follows processes, and lists the threads of all that are followed.
+pub fn follow(door: &dyn Door, pids: &[u32]) -> io::Result<Vec<Task>> {
+    let mut bytes = Vec::new();
+    door.follow(pids)?.read_to_end(&mut bytes)?;
+    Ok(Task::list(&bytes).collect())
+}
+
+pub struct Setup {
+    pub door: Arc<dyn Door>,
+    pub feeds: Feeds,
+    pub recording: Recording,
+    pub notices: Arc<dyn Notices>,
+    /// From [`follow`].
+    pub tasks: Vec<Task>,
+    /// The name of the program that the one task waits to run, if it does.
+    pub held: Option<String>,
+    /// Gets each program that starts, and again with `true` when it shows a Tracy client's thread.
+    pub on_program: Box<dyn Fn(Arc<dyn Target>, bool) + Send>,
+}
+
+enum Command {
+    Follow(Vec<u32>),
+    Stop,
+}
+
+pub struct Capture {
+    commands: Sender<Command>,
+    any_alive: Arc<AtomicBool>,
+    thread: JoinHandle<()>,
+    namer: Namer,
+}
+
+impl Capture {
+    pub fn start(setup: Setup) -> Result<Self> {
+        let Setup {
+            door,
+            feeds,
+            recording,
+            notices,
+            tasks: listed,
+            held,
+            on_program,
+        } = setup;
+        let images = Arc::new(Images::default());
+        let context = Arc::new(Context::new(door.clone(), recording.clone()));
+        let modules = Modules::new(door, recording.clone(), images.clone());
+        let on_program = Box::new(move |program: &Arc<_>, has_client| {
+            on_program(Arc::<program::Program>::clone(program), has_client)
+        });
+        let mut tasks = Tasks::new(context.clone(), modules, on_program);
+        let start = recording.info().start;
+        let merge = Merge::open(feeds, start)?;
+        let mut timeline = Timeline::new(recording.lane(Source::Kernel), start);
+        match (held, listed.first()) {
+            (Some(name), Some(task)) => tasks.add_held(&mut timeline, task, &name),
+            _ => tasks.reconcile(&mut timeline, &listed),
+        }
+        let any_alive = Arc::new(AtomicBool::new(true));
+        let poller = Poller {
+            merge,
+            tracker: Tracker::new(timeline, tasks),
+            context,
+            notices: notices.clone(),
+            any_alive: any_alive.clone(),
+            losses: Losses::default(),
+            next_upkeep: 0,
+        };
+        let (commands, inbox) = mpsc::channel();
+        Ok(Self {
+            commands,
+            any_alive,
+            namer: Namer::start(recording, images, notices)?,
+            thread: thread::Builder::new()
+                .name("capture".into())
+                .spawn(move || poller.run(&inbox))?,
+        })
+    }
+
+    /// Takes in more processes, with their descendants.
+    pub fn follow(&self, pids: Vec<u32>) {
+        let _ = self.commands.send(Command::Follow(pids));
+    }
+
+    /// Whether any followed process lived a moment ago.
+    pub fn any_alive(&self) -> bool {
+        self.any_alive.load(Ordering::Relaxed) && !self.thread.is_finished()
+    }
+
+    /// Records all that has happened so far, and no more.
+    pub fn stop(&self) {
+        let _ = self.commands.send(Command::Stop);
+    }
+
+    /// Stops, and waits until every frame has its names.
+    pub fn finish(self) {
+        self.stop();
+        // A panic has been printed, and what was captured is still worth saving.
+        let _ = self.thread.join();
+        self.namer.finish();
+    }
+}
+
+struct Poller {
+    merge: Merge,
+    tracker: Tracker,
+    context: Arc<Context>,
+    notices: Arc<dyn Notices>,
+    any_alive: Arc<AtomicBool>,
+    /// Those that are in the recording.
+    losses: Losses,
+    next_upkeep: Time,
+}
+
+impl Poller {
+    fn run(mut self, commands: &Receiver<Command>) {
+        linux::process::favour_this_thread();
+        loop {
+            let fullness = self.poll(linux::now() - SETTLING_TIME);
+            let pause = if fullness > BUSY_FULLNESS {
+                BUSY_POLL_INTERVAL
+            } else {
+                POLL_INTERVAL
+            };
+            match commands.recv_timeout(pause) {
+                Ok(Command::Follow(pids)) => self.follow(&pids),
+                Err(RecvTimeoutError::Timeout) => {}
+                Ok(Command::Stop) | Err(RecvTimeoutError::Disconnected) => break,
+            }
+        }
+        self.next_upkeep = 0;
+        self.poll(linux::now());
+        self.context.advance_to(Time::MAX);
+    }
+
+    fn poll(&mut self, horizon: Time) -> f32 {
+        let fullness = self
+            .merge
+            .drain(horizon, |time, input| self.tracker.handle(time, input));
+        if horizon >= self.next_upkeep {
+            self.next_upkeep = horizon + UPKEEP_INTERVAL;
+            self.upkeep(horizon);
+        }
+        self.tracker.timeline.lane.flush();
+        self.context.advance_to(horizon);
+        fullness
+    }
+
+    fn upkeep(&mut self, horizon: Time) {
+        let Tracker {
+            timeline,
+            tasks,
+            stray_samples,
+            mappings_were_lost,
+            ..
+        } = &mut self.tracker;
+        timeline.time = timeline.time.max(horizon);
+        self.context.recording.advance_to(timeline.time);
+        let (before, now) = (self.losses, self.merge.losses());
+        self.losses = now;
+        let stray_samples = mem::take(stray_samples);
+        timeline.lose(Loss::Samples, now.samples - before.samples + stray_samples);
+        timeline.lose(Loss::Switches, now.switches - before.switches);
+        timeline.lose(Loss::Lifecycle, now.lifecycle - before.lifecycle);
+        tasks.forget_exited(timeline);
+        tasks.modules.close_idle(horizon);
+        for problem in mem::take(&mut tasks.modules.problems) {
+            self.notices.tell(&problem);
+            timeline.push(Event::Note {
+                time: timeline.time,
+                text: &problem,
+            });
+        }
+        let mappings_were_lost = mem::take(mappings_were_lost);
+        if mappings_were_lost {
+            tasks.reread_mappings(horizon);
+        }
+        if mappings_were_lost || stray_samples > 0 || now.lifecycle > before.lifecycle {
+            self.follow(&[]);
+        }
+        self.any_alive
+            .store(self.tracker.tasks.any_alive(), Ordering::Relaxed);
+    }
+
+    fn follow(&mut self, pids: &[u32]) {
+        match follow(&*self.context.door, pids) {
+            Ok(list) => self
+                .tracker
+                .tasks
+                .reconcile(&mut self.tracker.timeline, &list),
+            Err(error) => self
+                .notices
+                .tell(&format!("cannot follow new processes: {error}")),
+        }
+    }
+}

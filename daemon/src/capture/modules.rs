@@ -1,0 +1,285 @@
+//! The files behind executable mappings, each opened once for all processes that map it.
+
+use std::fs::File;
+use std::io;
+use std::os::unix::fs::{FileExt, MetadataExt};
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use foldhash::HashMap;
+use procfs::FromRead;
+use procfs::process::{MMPermissions, MMapPath, MemoryMaps};
+use tracyd_recording::{Module, ModuleId, ModuleKind, Recording, Time};
+use tracyd_symbolize::Image;
+
+use super::names::Images;
+use super::program::open_in_root;
+use crate::door::{Door, Part};
+
+/// How long a module that nothing maps stays open, for the next run of a short program.
+const IDLE_TIME: Time = 10_000_000_000;
+/// Past this many modules, idle ones are closed at once.
+const MANY_MODULES: usize = 512;
+
+const VDSO: &str = "[vdso]";
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+pub struct FileId {
+    pub device: (u32, u32),
+    pub inode: u64,
+}
+
+/// An executable mapping, as the kernel describes it.
+#[derive(Debug)]
+pub struct MappedCode {
+    pub start: u64,
+    pub end: u64,
+    pub file_offset: u64,
+    pub file: FileId,
+    pub path: PathBuf,
+}
+
+impl MappedCode {
+    /// Reads `/proc/PID/maps`.
+    pub fn list(maps: File) -> io::Result<impl Iterator<Item = Self>> {
+        // procfs takes only UTF-8, and a path is just a label here: the range opens the file.
+        let mut bytes = Vec::new();
+        io::Read::read_to_end(&mut &maps, &mut bytes)?;
+        let maps = MemoryMaps::from_read(String::from_utf8_lossy(&bytes).as_bytes())
+            .map_err(io::Error::other)?;
+        let executable = maps
+            .into_iter()
+            .filter(|map| map.perms.contains(MMPermissions::EXECUTE));
+        Ok(executable.map(|map| Self {
+            start: map.address.0,
+            end: map.address.1,
+            file_offset: map.offset,
+            file: FileId {
+                device: (map.dev.0 as u32, map.dev.1 as u32),
+                inode: map.inode,
+            },
+            path: match map.pathname {
+                MMapPath::Path(path) => path,
+                MMapPath::Vdso => VDSO.into(),
+                _ => PathBuf::new(),
+            },
+        }))
+    }
+
+    fn is_vdso(&self) -> bool {
+        self.path == Path::new(VDSO)
+    }
+}
+
+pub struct OpenModule {
+    pub id: ModuleId,
+    pub image: Option<Arc<Image>>,
+    /// No ELF file is behind it: it holds code that the program made.
+    pub anonymous: bool,
+    images: Arc<Images>,
+}
+
+impl Drop for OpenModule {
+    fn drop(&mut self) {
+        self.images.retire(self.id);
+    }
+}
+
+struct Cached {
+    module: Arc<OpenModule>,
+    /// Keeps the inode number from being reused, and shows a file that was rewritten in place.
+    file: Option<(File, Version)>,
+    last_used: Time,
+}
+
+#[derive(PartialEq)]
+struct Version(u64, i64, i64);
+
+impl Version {
+    fn of(file: &File) -> io::Result<Self> {
+        file.metadata()
+            .map(|it| Self(it.len(), it.mtime(), it.mtime_nsec()))
+    }
+}
+
+pub struct Modules {
+    door: Arc<dyn Door>,
+    recording: Recording,
+    images: Arc<Images>,
+    files: HashMap<FileId, Cached>,
+    vdso: Option<Arc<OpenModule>>,
+    /// For the user, about files that could not be read.
+    pub problems: Vec<String>,
+}
+
+impl Modules {
+    pub fn new(door: Arc<dyn Door>, recording: Recording, images: Arc<Images>) -> Self {
+        Self {
+            door,
+            recording,
+            images,
+            files: HashMap::default(),
+            vdso: None,
+            problems: Vec::new(),
+        }
+    }
+
+    /// The module of a mapping, or `None` when no file is behind it. `root` is the process's root
+    /// directory as last seen, which still serves when the process is gone.
+    pub fn open(
+        &mut self,
+        pid: u32,
+        root: Option<&File>,
+        code: &MappedCode,
+        time: Time,
+    ) -> Option<Arc<OpenModule>> {
+        if code.is_vdso() {
+            if self.vdso.is_none() {
+                self.vdso = Some(self.add(VDSO, own_vdso().ok(), false));
+            }
+            return self.vdso.clone();
+        }
+        if code.file.inode == 0 {
+            return None;
+        }
+        let was_unreadable = match self.files.get_mut(&code.file) {
+            Some(Cached {
+                module,
+                file: Some((file, version)),
+                last_used,
+            }) if Version::of(file).is_ok_and(|now| now == *version) => {
+                *last_used = time;
+                return Some(module.clone());
+            }
+            Some(Cached {
+                module, file: None, ..
+            }) => Some(module.clone()),
+            _ => None,
+        };
+        let path = code.path.to_string_lossy();
+        let path = path.strip_suffix(" (deleted)").unwrap_or(&path);
+        let opened = self
+            .open_file(pid, root, code)
+            .and_then(|file| Ok((file.try_clone()?, Version::of(&file)?, file)));
+        let (module, file) = match (opened, was_unreadable) {
+            (Ok((copy, version, file)), _) => (self.read(path, copy), Some((file, version))),
+            (Err(_), Some(module)) => (module, None),
+            (Err(error), None) => {
+                self.problems.push(format!(
+                    "cannot open {path} ({error}), so stacks end in it, without names"
+                ));
+                (self.add(path, None, false), None)
+            }
+        };
+        self.files.insert(
+            code.file,
+            Cached {
+                module: module.clone(),
+                file,
+                last_used: time,
+            },
+        );
+        Some(module)
+    }
+
+    /// A module for the code that one program makes at run time.
+    pub fn anonymous(&self) -> Arc<OpenModule> {
+        self.add("[anonymous]", None, true)
+    }
+
+    pub fn close_idle(&mut self, time: Time) {
+        let grace = if self.files.len() > MANY_MODULES {
+            0
+        } else {
+            IDLE_TIME
+        };
+        self.files.retain(|_, cached| {
+            if Arc::strong_count(&cached.module) > 1 {
+                cached.last_used = time;
+                return true;
+            }
+            time < cached.last_used + grace
+        });
+    }
+
+    fn open_file(&self, pid: u32, root: Option<&File>, code: &MappedCode) -> io::Result<File> {
+        // By now the range or the path may hold another file. Devices are not compared, since
+        // btrfs and overlayfs give `stat` other numbers than they give mappings.
+        let checked = |file: File| match file.metadata()?.ino() == code.file.inode {
+            true => Ok(file),
+            false => Err(io::Error::other("it was replaced")),
+        };
+        let by_path = |root: &File| open_in_root(root, &code.path).and_then(checked);
+        (self
+            .door
+            .open(
+                pid,
+                &Part::Mapping {
+                    start: code.start,
+                    end: code.end,
+                },
+            )
+            .and_then(checked))
+        .or_else(|_| by_path(&self.door.open(pid, &Part::Root)?))
+        .or_else(|error| root.map_or(Err(error), by_path))
+    }
+
+    fn read(&mut self, path: &str, file: File) -> Arc<OpenModule> {
+        let mut magic = [0; 4];
+        if file.read_exact_at(&mut magic, 0).is_err() || magic != *b"\x7fELF" {
+            // Some runtimes write the code that they make through a file in memory.
+            return self.add(path, None, true);
+        }
+        let image = Image::open(file).inspect_err(|error| {
+            self.problems.push(format!(
+                "cannot read {path} ({error}), so stacks end in it, without names"
+            ));
+        });
+        self.add(path, image.ok(), false)
+    }
+
+    fn add(&self, path: &str, image: Option<Image>, anonymous: bool) -> Arc<OpenModule> {
+        let id = self.recording.add_module(Module {
+            path: path.into(),
+            build_id: image
+                .as_ref()
+                .and_then(Image::build_id)
+                .unwrap_or_default()
+                .to_vec(),
+            kind: if image.is_some() {
+                ModuleKind::Elf
+            } else {
+                ModuleKind::Anonymous
+            },
+        });
+        let image = image.map(Arc::new);
+        if let Some(image) = &image {
+            self.images.add(id, image.clone());
+        }
+        Arc::new(OpenModule {
+            id,
+            image,
+            anonymous,
+            images: self.images.clone(),
+        })
+    }
+}
+
+/// Every 64-bit process has the same one.
+fn own_vdso() -> anyhow::Result<Image> {
+    let mut maps = MappedCode::list(File::open("/proc/self/maps")?)?;
+    let vdso = maps
+        .find(MappedCode::is_vdso)
+        .ok_or(io::Error::from(io::ErrorKind::NotFound))?;
+    let mut bytes = vec![0; (vdso.end - vdso.start) as usize];
+    let range = nix::sys::uio::RemoteIoVec {
+        base: vdso.start as usize,
+        len: bytes.len(),
+    };
+    nix::sys::uio::process_vm_readv(
+        nix::unistd::Pid::this(),
+        &mut [io::IoSliceMut::new(&mut bytes)],
+        &[range],
+    )?;
+    Ok(Image::from_bytes(bytes)?)
+}

@@ -1,0 +1,208 @@
+//! Keeps the record of who runs where consistent, though it starts midway and may have gaps.
+//!
+//! Only the thread that last switched in on a CPU switches out there, and no thread runs on two.
+
+use foldhash::HashMap;
+use tracyd_ebpf::SchedState;
+use tracyd_recording::{Event, TaskState, ThreadId, Time};
+
+#[derive(Default)]
+pub struct Schedule {
+    running: Vec<Option<ThreadId>>,
+    cpus: HashMap<ThreadId, u16>,
+    /// The kernel announces a wake-up as it begins, which can be just before its thread has left
+    /// the CPU. Such a one counts only if no other follows.
+    early_wakeups: HashMap<ThreadId, (u16, Option<ThreadId>)>,
+}
+
+impl Schedule {
+    pub fn switch(
+        &mut self,
+        time: Time,
+        cpu: u16,
+        from: Option<ThreadId>,
+        to: Option<ThreadId>,
+        state: TaskState,
+        out: &mut impl FnMut(Event),
+    ) {
+        self.assume_running(time, cpu, from, out);
+        if let Some(thread) = to.filter(|_| to != from) {
+            self.preempt(time, thread, out);
+            if let Some((cpu, waker)) = self.take_early_wakeup(Some(thread)) {
+                out(Event::Wakeup {
+                    time,
+                    cpu,
+                    thread,
+                    waker,
+                });
+            }
+        }
+        if matches!(state, TaskState::Ready | TaskState::Dead) {
+            self.take_early_wakeup(from);
+        }
+        self.record(time, cpu, to, state, out);
+    }
+
+    pub fn wake(
+        &mut self,
+        time: Time,
+        cpu: u16,
+        thread: ThreadId,
+        waker: Option<ThreadId>,
+        out: &mut impl FnMut(Event),
+    ) {
+        if self.cpus.contains_key(&thread) {
+            self.early_wakeups.insert(thread, (cpu, waker));
+        } else {
+            self.take_early_wakeup(Some(thread));
+            out(Event::Wakeup {
+                time,
+                cpu,
+                thread,
+                waker,
+            });
+        }
+    }
+
+    /// `thread` is seen on `cpu`, whether or not a switch brought it there.
+    #[inline]
+    pub fn assume_running(
+        &mut self,
+        time: Time,
+        cpu: u16,
+        thread: Option<ThreadId>,
+        out: &mut impl FnMut(Event),
+    ) {
+        if self.running.get(usize::from(cpu)).copied().flatten() == thread {
+            return;
+        }
+        if let Some(thread) = thread {
+            self.preempt(time, thread, out);
+        }
+        self.record(time, cpu, thread, TaskState::Ready, out);
+    }
+
+    /// `thread` has ended. Any CPU that it still seems to hold goes to `successor`.
+    pub fn end(
+        &mut self,
+        time: Time,
+        thread: ThreadId,
+        successor: Option<ThreadId>,
+        out: &mut impl FnMut(Event),
+    ) {
+        self.take_early_wakeup(Some(thread));
+        if let Some(&cpu) = self.cpus.get(&thread) {
+            self.record(time, cpu, successor, TaskState::Dead, out);
+        }
+    }
+
+    fn preempt(&mut self, time: Time, thread: ThreadId, out: &mut impl FnMut(Event)) {
+        if let Some(&cpu) = self.cpus.get(&thread) {
+            self.record(time, cpu, None, TaskState::Ready, out);
+        }
+    }
+
+    fn take_early_wakeup(&mut self, thread: Option<ThreadId>) -> Option<(u16, Option<ThreadId>)> {
+        self.early_wakeups
+            .remove(&thread.filter(|_| !self.early_wakeups.is_empty())?)
+    }
+
+    fn record(
+        &mut self,
+        time: Time,
+        cpu: u16,
+        to: Option<ThreadId>,
+        state: TaskState,
+        out: &mut impl FnMut(Event),
+    ) {
+        let index = usize::from(cpu);
+        if index >= self.running.len() {
+            self.running.resize(index + 1, None);
+        }
+        let from = std::mem::replace(&mut self.running[index], to);
+        if from == to {
+            return;
+        }
+        if let Some(from) = from {
+            self.cpus.remove(&from);
+        }
+        if let Some(to) = to {
+            self.cpus.insert(to, cpu);
+        }
+        out(Event::Switch {
+            time,
+            cpu,
+            from,
+            to,
+            state,
+        });
+    }
+}
+
+/// The kernel's bits are in `include/linux/sched.h`.
+pub fn task_state(SchedState(bits): SchedState) -> TaskState {
+    const NO_LOAD: u16 = 0x400;
+    match bits.trailing_zeros() {
+        0 => TaskState::Sleeping,
+        1 if bits & NO_LOAD != 0 => TaskState::Idle,
+        1 => TaskState::Uninterruptible,
+        2 => TaskState::Stopped,
+        3 => TaskState::Traced,
+        6 => TaskState::Parked,
+        7 => TaskState::Dead,
+        _ => TaskState::Ready,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn any_input_gives_a_consistent_record() {
+        let mut random = fastrand::Rng::with_seed(1);
+        let mut schedule = Schedule::default();
+        let mut running = [None; 3];
+        let mut switches = 0;
+        let out = &mut |event: Event| match event {
+            Event::Switch { cpu, from, to, .. } => {
+                assert_eq!(running[usize::from(cpu)], from);
+                assert!(to.is_none() || !running.contains(&to));
+                running[usize::from(cpu)] = to;
+                switches += 1;
+            }
+            Event::Wakeup { thread, .. } => assert!(!running.contains(&Some(thread))),
+            other => panic!("{other:?}"),
+        };
+        for time in 0..20_000 {
+            let [first, second] = [(); 2]
+                .map(|()| random.u32(0..6))
+                .map(|id| (id > 0).then_some(ThreadId(id)));
+            let cpu = random.u16(0..3);
+            match (random.u8(0..4), first) {
+                (0, Some(thread)) => schedule.wake(time, cpu, thread, second, out),
+                (1, Some(thread)) => schedule.end(time, thread, None, out),
+                (2, _) => schedule.assume_running(time, cpu, first, out),
+                _ => schedule.switch(time, cpu, first, second, TaskState::Sleeping, out),
+            }
+        }
+        assert!(switches > 10_000);
+    }
+
+    #[test]
+    fn a_wakeup_that_overtakes_the_switch_out_is_kept() {
+        let (sleeper, waker) = (ThreadId(1), Some(ThreadId(2)));
+        let mut schedule = Schedule::default();
+        let mut wakeups = Vec::new();
+        let out = &mut |event: Event| {
+            if let Event::Wakeup { time, waker, .. } = event {
+                wakeups.push((time, waker));
+            }
+        };
+        schedule.assume_running(1, 0, Some(sleeper), out);
+        schedule.wake(2, 1, sleeper, waker, out);
+        schedule.switch(3, 0, Some(sleeper), None, TaskState::Sleeping, out);
+        schedule.switch(4, 0, None, Some(sleeper), TaskState::Ready, out);
+        assert_eq!(wakeups, [(4, waker)]);
+    }
+}

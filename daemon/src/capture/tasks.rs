@@ -1,0 +1,422 @@
+//! The session's processes and threads, through fork, exec and exit.
+
+use std::collections::VecDeque;
+use std::fs::File;
+use std::sync::Arc;
+
+use foldhash::{HashMap, HashSet};
+use tracyd_ebpf::{Task, TaskKey};
+use tracyd_recording::{self as recorded, Event, ProcessId, TaskState, ThreadId, ThreadKind, Time};
+
+use super::code::Code;
+use super::modules::{MappedCode, Modules};
+use super::program::{Context, Program};
+use super::schedule::task_state;
+use super::timeline::Timeline;
+use crate::client::PROFILER_THREAD;
+use crate::door::Part;
+
+/// An exiting process still frees its memory, and its threads still have to leave their CPUs.
+const EXIT_TIME: Time = 2_000_000_000;
+
+pub struct Thread {
+    pub id: ThreadId,
+    pub pid: u32,
+    /// Something in the recording shows it running its present program.
+    pub has_history: bool,
+    tid: u32,
+    own_tid: u32,
+    start_time: Time,
+}
+
+pub struct Process {
+    pub program: Arc<Program>,
+    /// Between two programs, or not yet released to run its first.
+    pub in_exec: bool,
+    id: ProcessId,
+    start_time: Time,
+    root: Option<Arc<File>>,
+    threads: HashSet<TaskKey>,
+    exited: bool,
+    has_status: bool,
+}
+
+/// Is told of a program that may have a Tracy client, and whether a thread's name says so.
+pub type OnProgram = Box<dyn Fn(&Arc<Program>, bool) + Send>;
+
+pub struct Tasks {
+    pub threads: HashMap<TaskKey, Thread>,
+    pub processes: HashMap<u32, Process>,
+    pub modules: Modules,
+    by_tid: HashMap<u32, TaskKey>,
+    /// When each exited, its pid, and which process had that.
+    exited: VecDeque<(Time, u32, ProcessId)>,
+    context: Arc<Context>,
+    on_program: OnProgram,
+}
+
+impl Tasks {
+    pub fn new(context: Arc<Context>, modules: Modules, on_program: OnProgram) -> Self {
+        Self {
+            threads: HashMap::default(),
+            processes: HashMap::default(),
+            modules,
+            by_tid: HashMap::default(),
+            exited: VecDeque::new(),
+            context,
+            on_program,
+        }
+    }
+
+    pub fn any_alive(&self) -> bool {
+        self.processes.values().any(|process| !process.exited)
+    }
+
+    /// Takes in a child that waits to run the program `name`.
+    pub fn add_held(&mut self, timeline: &mut Timeline, task: &Task, name: &str) {
+        let root = self.open_root(task.pid);
+        self.add_process(timeline, task, name, Code::default(), root)
+            .in_exec = true;
+        self.add_thread(timeline, task, name, task_state(task.state()));
+    }
+
+    /// Brings the tables in line with a list of all followed threads.
+    pub fn reconcile(&mut self, timeline: &mut Timeline, list: &[Task]) {
+        for task in list {
+            match self.threads.get(&task.key()) {
+                Some(thread) if thread.start_time == task.start_time => {
+                    self.rename(task.pid, task.tid, &task.name())
+                }
+                // The records of the end of one and the start of the other are still to come.
+                Some(_) => {}
+                None => self.add(timeline, task, task_state(task.state())),
+            }
+        }
+        let listed: HashSet<u32> = list.iter().map(|task| task.pid).collect();
+        let gone: Vec<u32> = self
+            .processes
+            .keys()
+            .filter(|pid| !listed.contains(pid))
+            .copied()
+            .collect();
+        for pid in gone {
+            self.mark_exited(timeline.time, pid);
+        }
+    }
+
+    pub fn start(&mut self, timeline: &mut Timeline, task: &Task) {
+        if self
+            .threads
+            .get(&task.key())
+            .is_none_or(|thread| thread.start_time != task.start_time)
+        {
+            self.end_thread(timeline, task.key(), None);
+            self.add(timeline, task, TaskState::Ready);
+        }
+    }
+
+    pub fn begin_exec(&mut self, pid: u32) {
+        if let Some(process) = self.processes.get_mut(&pid) {
+            process.program.end();
+            process.program = Program::new(&self.context, process.id, pid, Code::default());
+            process.in_exec = true;
+        }
+    }
+
+    pub fn finish_exec(&mut self, timeline: &mut Timeline, task: &Task) {
+        let (key, name, root) = (task.key(), task.name(), self.open_root(task.pid));
+        let Some(process) = self.processes.get_mut(&task.pid) else {
+            return;
+        };
+        process.in_exec = false;
+        process.root = root.or(process.root.take());
+        let program = process.program.clone();
+        self.context.recording.rename_process(process.id, &name);
+        match self.threads.get(&key) {
+            Some(thread) if thread.tid == task.tid && !thread.has_history => {
+                self.context.recording.rename_thread(thread.id, &name);
+                program.add_thread(task.own_tid, timeline.time, thread.id);
+            }
+            // What it did so far stays under its old name.
+            _ => {
+                let id = self.announce_thread(timeline, task, &name, TaskState::Ready);
+                self.end_thread(timeline, key, id);
+                self.insert_thread(task, id);
+            }
+        }
+        (self.on_program)(&program, false);
+    }
+
+    pub fn map(&mut self, time: Time, pid: u32, mapped: &MappedCode) {
+        if let Some(process) = self.processes.get(&pid) {
+            let mut code = process.program.code.write().unwrap();
+            code.map(
+                &mut self.modules,
+                pid,
+                process.root.as_deref(),
+                mapped,
+                time,
+            );
+        }
+    }
+
+    /// Reads every process's mappings anew, after records of them were lost.
+    pub fn reread_mappings(&mut self, time: Time) {
+        let pids: Vec<u32> = self
+            .processes
+            .iter()
+            .filter(|(_, it)| !it.exited)
+            .map(|(&pid, _)| pid)
+            .collect();
+        for pid in pids {
+            self.read_mappings(time, pid);
+        }
+    }
+
+    pub fn rename(&mut self, pid: u32, tid: u32, name: &str) {
+        let thread = self.by_tid.get(&tid).and_then(|key| self.threads.get(key));
+        if let Some((thread, process)) = thread.zip(self.processes.get(&pid)) {
+            process.program.rename_from_kernel(thread.id, name);
+            if name == PROFILER_THREAD {
+                (self.on_program)(&process.program, true);
+            }
+        }
+    }
+
+    pub fn exit(&mut self, timeline: &mut Timeline, task: &Task) {
+        self.mark_exited(timeline.time, task.pid);
+        // Two threads that leave at once may both take themselves for the last.
+        if let Some(process) = self
+            .processes
+            .get_mut(&task.pid)
+            .filter(|process| !process.has_status)
+        {
+            process.has_status = true;
+            timeline.push(Event::ProcessExit {
+                time: timeline.time,
+                process: process.id,
+                status: task.exit_status(),
+            });
+        }
+    }
+
+    pub fn end_thread(
+        &mut self,
+        timeline: &mut Timeline,
+        key: TaskKey,
+        successor: Option<ThreadId>,
+    ) {
+        let Some(thread) = self.threads.remove(&key) else {
+            return;
+        };
+        timeline.end_thread(thread.id, successor);
+        if self.by_tid.get(&thread.tid) == Some(&key) {
+            self.by_tid.remove(&thread.tid);
+        }
+        if let Some(process) = self.processes.get_mut(&thread.pid) {
+            process.threads.remove(&key);
+            process
+                .program
+                .end_thread(thread.own_tid, thread.id, timeline.time);
+            if process.exited && process.threads.is_empty() {
+                self.remove_process(timeline, thread.pid);
+            }
+        }
+        self.context.recording.release(thread.id);
+    }
+
+    /// Drops the exited processes whose last records were lost.
+    pub fn forget_exited(&mut self, timeline: &mut Timeline) {
+        while let Some((_, pid, id)) = self
+            .exited
+            .pop_front_if(|(exit, ..)| *exit + EXIT_TIME < timeline.time)
+        {
+            if self
+                .processes
+                .get(&pid)
+                .is_some_and(|process| process.id == id)
+            {
+                self.remove_process(timeline, pid);
+            }
+        }
+    }
+
+    fn add(&mut self, timeline: &mut Timeline, task: &Task, state: TaskState) {
+        let name = task.name();
+        if self
+            .processes
+            .get(&task.pid)
+            .is_some_and(|process| process.start_time == task.process_start_time)
+        {
+            self.add_thread(timeline, task, &name, state);
+        } else {
+            let parent = self
+                .processes
+                .get(&task.parent_pid)
+                .filter(|_| task.parent_pid != task.pid);
+            let inherited =
+                parent.map(|it| (it.program.code.read().unwrap().clone(), it.root.clone()));
+            let is_fork = inherited.is_some();
+            let (code, root) =
+                inherited.unwrap_or_else(|| (Code::default(), self.open_root(task.pid)));
+            let program = self
+                .add_process(timeline, task, &name, code, root)
+                .program
+                .clone();
+            self.add_thread(timeline, task, &name, state);
+            if !is_fork {
+                self.read_mappings(timeline.time, task.pid);
+            }
+            (self.on_program)(&program, false);
+        }
+        // A new thread has its creator's name, which says nothing of it.
+        if task.parent_pid == 0 {
+            self.rename(task.pid, task.tid, &name);
+        }
+    }
+
+    fn add_process(
+        &mut self,
+        timeline: &mut Timeline,
+        task: &Task,
+        name: &str,
+        code: Code,
+        root: Option<Arc<File>>,
+    ) -> &mut Process {
+        self.remove_process(timeline, task.pid);
+        let id = self.context.recording.add_process(recorded::Process {
+            pid: task.pid,
+            name: name.into(),
+        });
+        self.processes.entry(task.pid).or_insert(Process {
+            program: Program::new(&self.context, id, task.pid, code),
+            in_exec: false,
+            id,
+            start_time: task.process_start_time,
+            root,
+            threads: HashSet::default(),
+            exited: false,
+            has_status: false,
+        })
+    }
+
+    fn add_thread(&mut self, timeline: &mut Timeline, task: &Task, name: &str, state: TaskState) {
+        let id = self.announce_thread(timeline, task, name, state);
+        self.insert_thread(task, id);
+    }
+
+    fn announce_thread(
+        &self,
+        timeline: &mut Timeline,
+        task: &Task,
+        name: &str,
+        state: TaskState,
+    ) -> Option<ThreadId> {
+        let process = self.processes.get(&task.pid)?.id;
+        let thread = recorded::Thread {
+            process,
+            tid: task.tid,
+            name: name.into(),
+            kind: ThreadKind::Profiled,
+        };
+        let thread = self.context.recording.add_thread(thread);
+        timeline.push(Event::ThreadStart {
+            time: timeline.time,
+            thread,
+            state,
+        });
+        Some(thread)
+    }
+
+    fn insert_thread(&mut self, task: &Task, id: Option<ThreadId>) {
+        let Some((id, process)) = id.zip(self.processes.get_mut(&task.pid)) else {
+            return;
+        };
+        let &Task {
+            pid,
+            tid,
+            own_tid,
+            start_time,
+            ..
+        } = task;
+        process.threads.insert(task.key());
+        process.program.add_thread(own_tid, start_time, id);
+        self.by_tid.insert(tid, task.key());
+        self.threads.insert(
+            task.key(),
+            Thread {
+                id,
+                pid,
+                has_history: false,
+                tid,
+                own_tid,
+                start_time,
+            },
+        );
+    }
+
+    fn mark_exited(&mut self, time: Time, pid: u32) {
+        if let Some(process) = self
+            .processes
+            .get_mut(&pid)
+            .filter(|process| !process.exited)
+        {
+            process.exited = true;
+            process.program.end();
+            self.exited.push_back((time, pid, process.id));
+        }
+    }
+
+    fn remove_process(&mut self, timeline: &mut Timeline, pid: u32) {
+        let Some(process) = self.processes.remove(&pid) else {
+            return;
+        };
+        process.program.end();
+        for key in process.threads {
+            self.end_thread(timeline, key, None);
+        }
+        self.context.recording.release(process.id);
+    }
+
+    fn read_mappings(&mut self, time: Time, pid: u32) {
+        // The first thread may have exited, and its entry then shows no mappings.
+        let threads = self
+            .processes
+            .get(&pid)
+            .into_iter()
+            .flat_map(|process| &process.threads);
+        let entries =
+            threads.filter_map(|key| Some(format!("task/{}/maps", self.threads.get(key)?.tid)));
+        let read = |entry: String| {
+            self.context
+                .door
+                .open(pid, &Part::Proc(entry))
+                .and_then(MappedCode::list)
+        };
+        let mut mappings = Vec::new();
+        for entry in ["maps".to_owned()].into_iter().chain(entries) {
+            match read(entry) {
+                Ok(list) => mappings.extend(list),
+                Err(error) if error.kind() == std::io::ErrorKind::PermissionDenied => {
+                    let fix = "run tracyd with sudo, or give it CAP_SYS_PTRACE";
+                    self.modules.problems.push(format!(
+                        "not permitted to read the mappings of process {pid}; {fix}"
+                    ));
+                    return;
+                }
+                // It is exiting.
+                Err(_) => {}
+            }
+            if !mappings.is_empty() {
+                break;
+            }
+        }
+        for mapped in &mappings {
+            self.map(time, pid, mapped);
+        }
+    }
+
+    fn open_root(&self, pid: u32) -> Option<Arc<File>> {
+        self.context.door.open(pid, &Part::Root).ok().map(Arc::new)
+    }
+}

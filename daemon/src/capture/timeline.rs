@@ -1,0 +1,70 @@
+//! The kernel's lane of the recording, and the moment that it has reached.
+
+use tracyd_recording::{Event, Lane, Loss, StackId, TaskState, ThreadId, Time};
+
+use super::schedule::Schedule;
+
+pub struct Timeline {
+    pub lane: Lane,
+    pub time: Time,
+    schedule: Schedule,
+}
+
+impl Timeline {
+    pub fn new(lane: Lane, time: Time) -> Self {
+        Self {
+            lane,
+            time,
+            schedule: Schedule::default(),
+        }
+    }
+
+    pub fn push(&mut self, event: Event) {
+        self.lane.push(&event);
+    }
+
+    pub fn lose(&mut self, cause: Loss, count: u64) {
+        if count > 0 {
+            self.push(Event::Loss {
+                time: self.time,
+                cause,
+                count,
+            });
+        }
+    }
+
+    pub fn sample(&mut self, cpu: u16, thread: ThreadId, stack: StackId) {
+        self.schedule
+            .assume_running(self.time, cpu, Some(thread), &mut to(&mut self.lane));
+        self.push(Event::Sample {
+            time: self.time,
+            thread,
+            stack,
+        });
+    }
+
+    pub fn switch(
+        &mut self,
+        cpu: u16,
+        from: Option<ThreadId>,
+        next: Option<ThreadId>,
+        state: TaskState,
+    ) {
+        self.schedule
+            .switch(self.time, cpu, from, next, state, &mut to(&mut self.lane));
+    }
+
+    pub fn wake(&mut self, cpu: u16, thread: ThreadId, waker: Option<ThreadId>) {
+        self.schedule
+            .wake(self.time, cpu, thread, waker, &mut to(&mut self.lane));
+    }
+
+    pub fn end_thread(&mut self, thread: ThreadId, successor: Option<ThreadId>) {
+        self.schedule
+            .end(self.time, thread, successor, &mut to(&mut self.lane));
+    }
+}
+
+fn to(lane: &mut Lane) -> impl FnMut(Event) {
+    |event| _ = lane.push(&event)
+}

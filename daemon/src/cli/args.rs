@@ -1,0 +1,137 @@
+//! The command line.
+
+use std::ffi::OsString;
+use std::net::SocketAddr;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use clap::{Args, Parser, Subcommand, ValueEnum, value_parser};
+
+use crate::client::Mode;
+use crate::units::{parse_duration, parse_size};
+
+/// Beyond this, the timer's interrupts alone take half of a virtual machine's time.
+const MAX_RATE: i64 = 25_000;
+const MIN_SIZE: u64 = 1 << 20;
+
+/// Profiles Linux programs as they are, and shows them in the Tracy viewer
+#[derive(Debug, Parser)]
+#[command(name = "tracyd", version)]
+pub struct Cli {
+    #[command(subcommand)]
+    pub command: Command,
+}
+
+#[derive(Debug, Subcommand)]
+pub enum Command {
+    /// Start a program and profile it, with all that it starts
+    Run {
+        #[command(flatten)]
+        options: RecordOptions,
+        /// The program and its arguments
+        #[arg(required = true, trailing_var_arg = true, value_name = "COMMAND")]
+        command: Vec<OsString>,
+    },
+    /// Profile running processes and their descendants
+    Attach {
+        #[command(flatten)]
+        options: RecordOptions,
+        #[command(flatten)]
+        subject: Subject,
+    },
+    /// Serve a recording to Tracy viewers
+    Replay {
+        file: PathBuf,
+        #[command(flatten)]
+        listen: Listen,
+    },
+    /// Summarise a recording
+    Report {
+        file: PathBuf,
+        /// Print JSON
+        #[arg(long)]
+        json: bool,
+    },
+    /// Convert a recording for another tool
+    Export {
+        file: PathBuf,
+        #[arg(long, value_enum, ignore_case = true)]
+        format: Format,
+        /// Where to write; - is standard output
+        #[arg(short, long, value_name = "OUT", default_value = "-")]
+        output: PathBuf,
+    },
+    /// Release the Tracy clients that a finished `run` left waiting
+    #[command(hide = true)]
+    Guardian,
+}
+
+#[derive(Debug, Args)]
+#[group(required = true, multiple = false)]
+pub struct Subject {
+    /// Process ids
+    #[arg(value_name = "PID")]
+    pub pids: Vec<u32>,
+    /// Every process of this name
+    #[arg(long)]
+    pub name: Option<String>,
+    /// Every process of this systemd unit
+    #[arg(long)]
+    pub unit: Option<String>,
+    /// Every process in this cgroup and below it
+    #[arg(long, value_name = "PATH")]
+    pub cgroup: Option<PathBuf>,
+}
+
+#[derive(Debug, Args)]
+pub struct RecordOptions {
+    /// Samples per second of CPU time
+    #[arg(short = 'F', long, value_name = "HZ", default_value_t = 1000, value_parser = value_parser!(u32).range(1..=MAX_RATE))]
+    pub rate: u32,
+    /// Stop recording after this long, such as 10, 10s or 2m
+    #[arg(short, long, value_name = "TIME", value_parser = parse_duration)]
+    pub duration: Option<Duration>,
+    /// The recording's file [default: NAME.tracyd]
+    #[arg(short, long, value_name = "FILE")]
+    pub output: Option<PathBuf>,
+    /// Write no file, and keep only the buffer
+    #[arg(long, conflicts_with = "output")]
+    pub no_output: bool,
+    /// Past this size, the file's oldest history makes room
+    #[arg(long, value_name = "SIZE", default_value = "4GiB", value_parser = parse_budget)]
+    pub max_size: u64,
+    #[command(flatten)]
+    pub listen: Listen,
+    /// Whether to merge the program's own Tracy events
+    #[arg(long, value_enum, ignore_case = true, default_value_t = Mode::Auto)]
+    pub client: Mode,
+    /// History kept in memory, for viewers that connect late
+    #[arg(long, value_name = "SIZE", default_value = "256MiB", value_parser = parse_budget)]
+    pub buffer: u64,
+}
+
+#[derive(Debug, Args)]
+pub struct Listen {
+    /// Where viewers connect [default: 127.0.0.1:8086, or the next free port]
+    #[arg(long = "listen", value_name = "ADDR:PORT", value_parser = parse_address)]
+    pub address: Option<SocketAddr>,
+}
+
+#[derive(Clone, Copy, Debug, ValueEnum)]
+pub enum Format {
+    /// One line per stack, for flame graph tools
+    Folded,
+}
+
+fn parse_budget(text: &str) -> Result<u64, String> {
+    Some(parse_size(text)?)
+        .filter(|&bytes| bytes >= MIN_SIZE)
+        .ok_or_else(|| "expected at least 1MiB".to_owned())
+}
+
+fn parse_address(text: &str) -> Result<SocketAddr, String> {
+    let numeric = text.to_lowercase().replace("localhost:", "127.0.0.1:");
+    numeric
+        .parse()
+        .map_err(|_| "expected an IP address and a port, such as 127.0.0.1:8086".to_owned())
+}

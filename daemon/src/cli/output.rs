@@ -1,0 +1,167 @@
+//! The files that commands write.
+
+use std::fs::{self, File};
+use std::io::{self, BufWriter, ErrorKind, Write};
+use std::os::unix::fs::OpenOptionsExt;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, ensure};
+use nix::fcntl::OFlag;
+
+use crate::owner::Owner;
+
+const LONGEST_STEM: usize = 48;
+
+/// The place of a recording, left as it was until the session has started.
+pub struct Reserved {
+    file: File,
+    pub path: PathBuf,
+    remove_on_drop: bool,
+}
+
+impl Reserved {
+    /// Without a path, takes the first of `NAME.tracyd`, `NAME-2.tracyd` and so on that is free.
+    pub fn open(given: Option<&Path>, name: &str, owner: &Owner) -> Result<Self> {
+        let advice = |path: &Path| {
+            format!(
+                "cannot write {}; choose another file with -o, or use --no-output",
+                path.display()
+            )
+        };
+        let stem = file_stem(name);
+        for number in 1u32.. {
+            let path = match (given, number) {
+                (Some(path), _) => path.to_owned(),
+                (None, 1) => format!("{stem}.tracyd").into(),
+                (None, _) => format!("{stem}-{number}.tracyd").into(),
+            };
+            // It holds the program's names and messages, so it is private.
+            match File::options()
+                .write(true)
+                .create_new(true)
+                .mode(0o600)
+                .open(&path)
+            {
+                Ok(file) => {
+                    // Some file systems have no owners.
+                    let _ = owner.give(&file);
+                    return Ok(Self {
+                        file,
+                        path,
+                        remove_on_drop: true,
+                    });
+                }
+                Err(error) if error.kind() != ErrorKind::AlreadyExists => {
+                    return Err(error).context(advice(&path));
+                }
+                Err(_) if given.is_none() => {}
+                Err(_) => {
+                    let file = open_existing(&path).with_context(|| advice(&path))?;
+                    return Ok(Self {
+                        file,
+                        path,
+                        remove_on_drop: false,
+                    });
+                }
+            }
+        }
+        unreachable!("no directory has that many files")
+    }
+
+    /// Empties the file, and keeps it from now on.
+    pub fn commit(mut self) -> Result<(File, PathBuf)> {
+        self.remove_on_drop = false;
+        if self.file.metadata()?.is_file() {
+            self.file
+                .set_len(0)
+                .with_context(|| format!("cannot empty {}", self.path.display()))?;
+        }
+        Ok((self.file.try_clone()?, self.path.clone()))
+    }
+}
+
+impl Drop for Reserved {
+    fn drop(&mut self) {
+        if self.remove_on_drop {
+            let _ = fs::remove_file(&self.path);
+        }
+    }
+}
+
+fn open_existing(path: &Path) -> Result<File> {
+    let mut file = File::options()
+        .write(true)
+        .custom_flags(OFlag::O_NONBLOCK.bits())
+        .open(path)?;
+    ensure!(
+        io::Seek::rewind(&mut file).is_ok(),
+        "a recording cannot go to a pipe or a terminal"
+    );
+    Ok(file)
+}
+
+/// A program chooses its own name, so that must not become a path, an option or a hidden file.
+fn file_stem(name: &str) -> String {
+    let keep = |c: char| {
+        if c.is_alphanumeric() || "._+-".contains(c) {
+            c
+        } else {
+            '_'
+        }
+    };
+    let stem: String = name
+        .trim_start_matches(['.', '-'])
+        .chars()
+        .map(keep)
+        .take(LONGEST_STEM)
+        .collect();
+    if stem.is_empty() {
+        "recording".to_owned()
+    } else {
+        stem
+    }
+}
+
+/// The reader of the output has seen enough, as `head` does.
+#[derive(Debug, thiserror::Error)]
+#[error("the output was closed")]
+pub struct ReaderLeft;
+
+/// Writes a command's result to a file, or to standard output for `-`.
+pub fn write_result(
+    path: &Path,
+    write: impl FnOnce(&mut dyn Write) -> io::Result<()>,
+) -> Result<()> {
+    let is_stdout = path == Path::new("-");
+    let written = (|| {
+        let target: Box<dyn Write> = if is_stdout {
+            Box::new(io::stdout().lock())
+        } else {
+            Box::new(File::create(path)?)
+        };
+        let mut target = BufWriter::new(target);
+        write(&mut target)?;
+        target.flush()
+    })();
+    match written {
+        Err(error) if error.kind() == ErrorKind::BrokenPipe => Err(ReaderLeft.into()),
+        other if is_stdout => other.context("cannot write to standard output"),
+        other => other.with_context(|| {
+            format!(
+                "cannot write {}; choose another file with -o",
+                path.display()
+            )
+        }),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_program_cannot_choose_the_path_by_its_name() {
+        let stems = ["game", "../../etc/x", "-rf", "a b\n\x1b[2J", ".."].map(file_stem);
+        assert_eq!(stems, ["game", "_.._etc_x", "rf", "a_b___2J", "recording"]);
+    }
+}

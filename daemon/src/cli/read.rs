@@ -1,0 +1,89 @@
+//! The commands that read a recording. They need no privilege.
+
+use std::fs::{self, File};
+use std::net::SocketAddr;
+use std::os::unix::fs::MetadataExt;
+use std::path::Path;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use tracyd_recording::Recording;
+use tracyd_report::Report;
+
+use super::args::Format;
+use super::listen::Port;
+use super::output::write_result;
+use super::signals::StopSignals;
+use super::terminal::{Terminal, say};
+use crate::owner::Owner;
+use crate::session::serve_viewers;
+
+pub fn replay(path: &Path, address: Option<SocketAddr>) -> Result<()> {
+    let signals = StopSignals::catch()?;
+    with_recording(path, |recording| {
+        let port = Port::open(address)?;
+        let _server = serve_viewers(
+            port.listener,
+            recording,
+            Owner::of_command()?,
+            Arc::new(Terminal::default()),
+        )?;
+        port.address.announce();
+        say("press Ctrl-C to stop");
+        while signals.wait(Duration::MAX, None).is_none() {}
+        Ok(())
+    })
+}
+
+pub fn report(path: &Path, json: bool) -> Result<()> {
+    with_recording(path, |recording| {
+        let report = Report::of(recording);
+        write_result(Path::new("-"), |out| {
+            if !json {
+                return out.write_all(report.summary().as_bytes());
+            }
+            serde_json::to_writer_pretty(&mut *out, &report)?;
+            writeln!(out)
+        })
+    })
+}
+
+pub fn export(path: &Path, format: Format, output: &Path) -> Result<()> {
+    let identity = |path| fs::metadata(path).ok().map(|file| (file.dev(), file.ino()));
+    with_recording(path, |recording| {
+        ensure!(
+            identity(path) != identity(output),
+            "{} is the recording itself; choose another file with -o",
+            output.display()
+        );
+        write_result(output, |mut out| match format {
+            Format::Folded => tracyd_report::folded(recording, &mut out),
+        })
+    })
+}
+
+/// Damage may come to light on opening, or only when a chunk is read.
+fn with_recording(path: &Path, work: impl FnOnce(&Recording) -> Result<()>) -> Result<()> {
+    let name = path.display();
+    let opened = (|| {
+        ensure!(
+            fs::metadata(path)?.is_file(),
+            "it is no regular file; `tracyd run` and `tracyd attach` make recordings"
+        );
+        Ok(Recording::open(File::open(path)?)?)
+    })();
+    let recording = opened.with_context(|| format!("cannot read {name}"))?;
+    let warn = |skip: usize| {
+        let warnings = recording.warnings();
+        warnings
+            .iter()
+            .skip(skip)
+            .for_each(|warning| say(&format!("warning: {name}: {warning}")));
+        warnings.len()
+    };
+    let told = warn(0);
+    let result = work(&recording);
+    warn(told);
+    result
+}

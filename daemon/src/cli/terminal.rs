@@ -1,0 +1,40 @@
+//! Messages and questions, on standard error.
+
+use std::io::{self, IsTerminal, Write};
+use std::sync::Mutex;
+
+use tracyd_report::printable;
+
+use crate::client::Notices;
+
+/// Prints one line. A closed terminal must not end a recording, so failure is ignored.
+pub fn say(text: &str) {
+    print(&format!("tracyd: {}\n", printable(text)));
+}
+
+/// Prints text that is already safe for a terminal, in one write.
+pub fn print(text: &str) {
+    let _ = io::stderr().write_all(text.as_bytes());
+}
+
+#[derive(Default)]
+pub struct Terminal {
+    asking: Mutex<()>,
+}
+
+impl Notices for Terminal {
+    fn tell(&self, text: &str) {
+        say(text);
+    }
+
+    fn ask(&self, question: &str) -> Option<bool> {
+        if !(io::stdin().is_terminal() && io::stderr().is_terminal()) {
+            return None;
+        }
+        let _one_at_a_time = self.asking.lock();
+        print(&format!("tracyd: {} [y/N] ", printable(question)));
+        let mut answer = String::new();
+        io::stdin().read_line(&mut answer).ok()?;
+        Some(matches!(answer.trim().to_lowercase().as_str(), "y" | "yes"))
+    }
+}

@@ -1,0 +1,153 @@
+//! Opens the parts of one process, through its `/proc` directory.
+
+use std::collections::BTreeSet;
+use std::fs::{self, File};
+use std::io::{self, Seek, Write};
+use std::os::fd::{AsRawFd, OwnedFd};
+use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
+use std::path::PathBuf;
+use std::thread;
+
+use nix::fcntl::{OFlag, openat};
+use nix::sched::{CloneFlags, setns};
+use nix::sys::memfd::{MFdFlags, memfd_create};
+use nix::sys::socket::{AddressFamily, SockFlag, SockProtocol, SockType, socket};
+use nix::sys::stat::Mode;
+use procfs::FromRead;
+use procfs::process::Stat;
+
+use super::{Part, SocketKind};
+
+/// What may be read of a process or, under `task/N/`, of one of its threads.
+const READABLE: [&str; 8] = [
+    "comm",
+    "environ",
+    "maps",
+    "mem",
+    "stat",
+    "status",
+    "task",
+    "timens_offsets",
+];
+
+pub(super) fn open_part(process: &File, part: &Part) -> io::Result<File> {
+    match part {
+        Part::Proc(entry) if is_readable(entry) => open_at(process, entry, OFlag::O_RDONLY),
+        Part::Proc(entry) => Err(io::Error::other(format!("{entry:?} is not offered"))),
+        Part::Mapping { start, end } => open_regular(&open_at(
+            process,
+            &format!("map_files/{start:x}-{end:x}"),
+            OFlag::O_PATH,
+        )?),
+        Part::Executable => open_regular(&open_at(process, "exe", OFlag::O_PATH)?),
+        Part::Root => open_at(process, "root", OFlag::O_PATH),
+        Part::SocketList => memory_file(&own_sockets(process)?),
+        Part::Socket(kind) => socket_beside(process, *kind).map(File::from),
+    }
+}
+
+/// Opens for reading what an `O_PATH` descriptor names. Opening a FIFO or a device could hang or
+/// act, so those are refused.
+pub fn open_regular(path_only: &File) -> io::Result<File> {
+    if !path_only.metadata()?.is_file() {
+        return Err(io::Error::other("not a regular file"));
+    }
+    // Without the flag, a lease that the file's owner holds would block the call.
+    File::options()
+        .read(true)
+        .custom_flags(OFlag::O_NONBLOCK.bits())
+        .open(path_of(path_only))
+}
+
+pub(super) fn memory_file(bytes: &[u8]) -> io::Result<File> {
+    let mut file = File::from(memfd_create(c"tracyd", MFdFlags::MFD_CLOEXEC)?);
+    file.write_all(bytes)?;
+    file.rewind()?;
+    Ok(file)
+}
+
+fn is_readable(entry: &str) -> bool {
+    let of_thread = entry
+        .strip_prefix("task/")
+        .and_then(|rest| rest.split_once('/'));
+    match of_thread {
+        Some((tid, entry)) => tid.parse::<u32>().is_ok() && READABLE.contains(&entry),
+        None => READABLE.contains(&entry),
+    }
+}
+
+fn open_at(process: &File, entry: &str, flags: OFlag) -> io::Result<File> {
+    Ok(openat(process, entry, flags | OFlag::O_CLOEXEC, Mode::empty())?.into())
+}
+
+fn path_of(file: &File) -> PathBuf {
+    format!("/proc/self/fd/{}", file.as_raw_fd()).into()
+}
+
+fn own_sockets(process: &File) -> io::Result<Vec<u8>> {
+    let stat =
+        Stat::from_read(open_at(process, "stat", OFlag::O_RDONLY)?).map_err(io::Error::other)?;
+    let inherited = sockets(format!("/proc/{}", stat.ppid).into()).unwrap_or_default();
+    let held = sockets(path_of(process))?;
+    Ok(held
+        .difference(&inherited)
+        .flat_map(|inode| inode.to_ne_bytes())
+        .collect())
+}
+
+fn sockets(process: PathBuf) -> io::Result<BTreeSet<u64>> {
+    let inode = |link: PathBuf| {
+        link.to_str()?
+            .strip_prefix("socket:[")?
+            .strip_suffix(']')?
+            .parse()
+            .ok()
+    };
+    let entries = fs::read_dir(process.join("fd"))?.flatten();
+    Ok(entries
+        .filter_map(|entry| inode(fs::read_link(entry.path()).ok()?))
+        .collect())
+}
+
+fn socket_beside(process: &File, kind: SocketKind) -> io::Result<OwnedFd> {
+    let (family, style, protocol) = match kind {
+        SocketKind::TcpV4 => (AddressFamily::Inet, SockType::Stream, None),
+        SocketKind::TcpV6 => (AddressFamily::Inet6, SockType::Stream, None),
+        SocketKind::Diagnostics => (
+            AddressFamily::Netlink,
+            SockType::Datagram,
+            Some(SockProtocol::NetlinkSockDiag),
+        ),
+    };
+    let create = || socket(family, style, SockFlag::SOCK_CLOEXEC, protocol);
+    let namespace = open_at(process, "ns/net", OFlag::O_RDONLY)?;
+    if namespace.metadata()?.ino() == fs::metadata("/proc/thread-self/ns/net")?.ino() {
+        return Ok(create()?);
+    }
+    // A socket stays in the namespace where it was made, so only a passing thread needs to enter.
+    let enter_and_create = || setns(&namespace, CloneFlags::CLONE_NEWNET).and_then(|()| create());
+    Ok(thread::scope(|scope| scope.spawn(enter_and_create).join())
+        .expect("the thread does not panic")?)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn no_entry_leads_out_of_the_process_directory() {
+        for entry in ["maps", "task", "task/12/comm"] {
+            assert!(is_readable(entry), "{entry}");
+        }
+        for entry in [
+            "root/etc/shadow",
+            "../1/mem",
+            "task/../comm",
+            "task/1/root",
+            "/etc/passwd",
+            "fd/0",
+        ] {
+            assert!(!is_readable(entry), "{entry}");
+        }
+    }
+}

@@ -1,0 +1,118 @@
+//! Process descriptors, and a child that waits before it becomes its program.
+
+use std::io::{self, PipeReader, PipeWriter, Read, Write};
+use std::os::fd::{AsFd, BorrowedFd, FromRawFd, OwnedFd, RawFd};
+use std::os::unix::process::ExitStatusExt;
+use std::process::ExitStatus;
+
+use nix::errno::Errno;
+use nix::libc;
+use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
+use nix::unistd::{ForkResult, fork};
+
+/// One process, whatever later gets its id.
+pub struct PidFd(OwnedFd);
+
+impl PidFd {
+    pub fn open(pid: u32) -> nix::Result<Self> {
+        // SAFETY: the call takes no pointer.
+        let fd = Errno::result(unsafe { libc::syscall(libc::SYS_pidfd_open, pid, 0) })?;
+        // SAFETY: the descriptor is new, and nothing else owns it.
+        Ok(Self(unsafe { OwnedFd::from_raw_fd(fd as RawFd) }))
+    }
+
+    pub fn has_exited(&self) -> bool {
+        self.exits_within(PollTimeout::ZERO)
+    }
+
+    pub fn exits_within(&self, timeout: PollTimeout) -> bool {
+        poll(
+            &mut [PollFd::new(self.0.as_fd(), PollFlags::POLLIN)],
+            timeout,
+        ) == Ok(1)
+    }
+}
+
+impl AsFd for PidFd {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.0.as_fd()
+    }
+}
+
+/// A forked child that has not run its program yet. Dropping it makes the child exit.
+pub struct HeldChild {
+    pid: u32,
+    release: PipeWriter,
+    failure: PipeReader,
+}
+
+impl HeldChild {
+    /// Once released, the child calls `exec`, which returns only when it fails.
+    pub fn fork(exec: impl FnOnce() -> io::Error) -> io::Result<Self> {
+        assert_eq!(
+            std::fs::read_dir("/proc/self/task")?.count(),
+            1,
+            "fork before starting threads"
+        );
+        let (mut released, release) = io::pipe()?;
+        let (failure, mut failed) = io::pipe()?;
+        // SAFETY: this is the only thread, so the child finds no lock held.
+        match unsafe { fork() }? {
+            ForkResult::Parent { child } => Ok(Self {
+                pid: child.as_raw() as u32,
+                release,
+                failure,
+            }),
+            ForkResult::Child => {
+                drop(release);
+                if released.read_exact(&mut [0]).is_ok() {
+                    let code = exec().raw_os_error().unwrap_or(libc::EINVAL);
+                    let _ = failed.write_all(&code.to_ne_bytes());
+                }
+                // SAFETY: the call takes no pointer. It skips the parent's exit handlers.
+                unsafe { libc::_exit(127) }
+            }
+        }
+    }
+
+    pub fn pid(&self) -> u32 {
+        self.pid
+    }
+
+    /// Returns when the program has started.
+    pub fn release(mut self) -> io::Result<Child> {
+        let child = Child {
+            pid: self.pid,
+            handle: PidFd::open(self.pid)?,
+        };
+        self.release.write_all(&[0])?;
+        let mut code = [0; size_of::<i32>()];
+        match self.failure.read_exact(&mut code) {
+            Ok(()) => Err(io::Error::from_raw_os_error(i32::from_ne_bytes(code))),
+            // A successful exec closes the pipe.
+            Err(_) => Ok(child),
+        }
+    }
+}
+
+pub struct Child {
+    pub pid: u32,
+    pub handle: PidFd,
+}
+
+impl Child {
+    /// Waits for its exit. Unlike nix's call, this knows real-time signals.
+    pub fn wait(self) -> io::Result<ExitStatus> {
+        let mut status = 0;
+        // SAFETY: `status` outlives the call.
+        Errno::result(unsafe { libc::waitpid(self.pid.cast_signed(), &mut status, 0) })?;
+        Ok(ExitStatus::from_raw(status))
+    }
+}
+
+/// Lets the calling thread run ahead of the programs that it must keep up with, where allowed.
+pub fn favour_this_thread() {
+    const NICENESS: i32 = -10;
+    // SAFETY: the call takes no pointer. On Linux, 0 means the calling thread.
+    unsafe { libc::setpriority(libc::PRIO_PROCESS, 0, NICENESS) };
+}

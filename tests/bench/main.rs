@@ -1,0 +1,19 @@
+//! Measures tracyd beside its peers. Arguments choose benchmarks by a part of their name.
+
+mod measure;
+mod sampling;
+
+const BENCHMARKS: &[(&str, fn())] = &[("sampling", sampling::at_ten_kilohertz)];
+
+fn main() {
+    let wanted: Vec<String> = std::env::args()
+        .skip(1)
+        .filter(|word| !word.starts_with('-'))
+        .collect();
+    for (name, benchmark) in BENCHMARKS {
+        if wanted.is_empty() || wanted.iter().any(|word| name.contains(word.as_str())) {
+            println!("\n## {name}\n");
+            benchmark();
+        }
+    }
+}

@@ -6,6 +6,7 @@
 
 mod chunk;
 mod codec;
+mod crash;
 mod cursor;
 mod dictionary;
 mod error;
@@ -22,6 +23,7 @@ mod totals;
 use std::sync::{Condvar, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
+pub use crash::*;
 pub use cursor::{Batch, Cursor, Next, Origin, VANISHED_LANES};
 pub use dictionary::*;
 pub use error::Error;

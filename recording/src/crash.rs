@@ -1,0 +1,89 @@
+//! How a process died, and where each of its threads was.
+
+use crate::{ModuleId, ProcessId, StackId, TaskState, ThreadId, Time};
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Crash {
+    /// Of the fault or the fatal signal.
+    pub time: Time,
+    pub process: ProcessId,
+    /// The true cause, also when a handler then ended the process in some other way.
+    pub signal: i32,
+    /// The signal's `si_code`.
+    pub code: i32,
+    /// The address that a fault concerns.
+    pub address: Option<u64>,
+    pub diagnosis: Option<Diagnosis>,
+    /// `None` for a fault, and for a signal that the process sent itself.
+    pub killer: Option<Killer>,
+    pub ending: Ending,
+    /// Of the crashed thread at the fault, by name.
+    pub registers: Vec<(String, u64)>,
+    /// At most one is marked as crashed.
+    pub threads: Vec<ThreadStack>,
+    /// With the address at which each one's offset 0 lay.
+    pub modules: Vec<(ModuleId, u64)>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Diagnosis {
+    NullPointer,
+    /// A call or jump to address 0, or near it. The stack begins with the caller.
+    NullCall,
+    StackOverflow,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Killer {
+    /// `pid` is 0 outside tracyd's pid namespace. `name` is empty where it is not to be shown.
+    Process {
+        pid: u32,
+        uid: u32,
+        name: String,
+    },
+    OutOfMemory,
+    /// As for a terminal's Ctrl-C, a timer or a resource limit.
+    Kernel,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Ending {
+    /// The signal that it died of in the end, which a handler may have raised.
+    Signal(i32),
+    /// A handler exited with this code.
+    Exit(i32),
+    /// It is still there, stuck in its Tracy client's handler.
+    Hung,
+}
+
+/// One thread at one moment: in a crash, or when `tracyd stacks` looked.
+#[derive(Clone, Debug, PartialEq)]
+pub struct ThreadStack {
+    pub thread: ThreadId,
+    pub crashed: bool,
+    /// `None` for a thread of a process that is dying. [`TaskState::Ready`] includes running.
+    pub state: Option<TaskState>,
+    pub stack: Result<StackId, NoStack>,
+    pub waits_for: Option<MutexWait>,
+}
+
+/// Why a thread is listed without a stack.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum NoStack {
+    /// It was already on its way out.
+    Exited,
+    /// The kernel's buffer for crashes was full.
+    BufferFull,
+    /// It stayed in the kernel, and never took the signal.
+    Stuck,
+    /// It kept moving while its stack was read.
+    Moving,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct MutexWait {
+    /// The address of the pthread mutex.
+    pub mutex: u64,
+    /// `None` when the owner is no longer a thread of this process.
+    pub owner: Option<ThreadId>,
+}

@@ -1,0 +1,105 @@
+use tracyd_recording::*;
+
+use crate::program::{self, Program};
+use crate::reading::{Reading, is_subsequence};
+
+const BUFFER: u64 = 48 << 10;
+
+#[test]
+fn an_overtaken_reader_gets_valid_lanes_and_an_exact_count_of_the_rest() {
+    for seed in 0..16 {
+        println!("seed {seed}");
+        let mut rng = fastrand::Rng::with_seed(seed);
+        let recording = program::recording(BUFFER / 2);
+        let mut live = [0, 1].map(|it| Program::new(&recording, 2 * seed + it));
+        let mut all = Vec::new();
+        let mut reading = Reading::new(&recording);
+        for _ in 0..50 {
+            let program = &mut live[rng.usize(..2)];
+            program.run(rng.usize(..600));
+            if rng.u8(..12) == 0 {
+                let ended = std::mem::replace(program, Program::new(&recording, rng.u64(..)));
+                all.push((ended.lane.id(), ended.sent));
+            }
+            reading.read([0, 0, 0, 0, 1, 1, 2, 30][rng.usize(..8)]);
+        }
+        all.extend(live.map(|program| (program.lane.id(), program.sent)));
+        recording.finish().unwrap();
+        reading.read(usize::MAX);
+        for reading in [reading, Reading::all(&recording)] {
+            let sent: usize = all.iter().map(|(_, sent)| sent.len()).sum();
+            assert_eq!(reading.accounted(), sent);
+            assert_eq!(Vec::from_iter(reading.missed.keys()), [&Loss::History]);
+            for (lane, sent) in &all {
+                assert!(is_subsequence(reading.recorded(*lane), sent));
+            }
+        }
+    }
+}
+
+pub fn flood(lane: &mut Lane, bytes: usize) {
+    let mut rng = fastrand::Rng::with_seed(1);
+    let plot = lane.intern_name("noise");
+    for time in 0..bytes as u64 / 6 {
+        let value = rng.f64();
+        lane.push(&Event::Plot { time, plot, value });
+    }
+    lane.flush();
+}
+
+#[test]
+fn a_flood_spares_the_other_lanes() {
+    let recording = program::recording(8 * BUFFER);
+    let [mut live, mut ended] = [1, 2].map(|seed| Program::new(&recording, seed));
+    live.run(5000);
+    ended.run(2000);
+    let ended_id = ended.lane.id();
+    drop(ended.lane);
+    for _ in 0..2 {
+        flood(&mut recording.lane(Source::Daemon), 2 << 20);
+        assert!(recording.buffered_bytes() <= 8 * BUFFER);
+    }
+    let reading = Reading::all(&recording);
+    assert!(recording.has_dropped_history());
+    assert!(reading.recorded(live.lane.id()) == live.sent);
+    assert!(reading.recorded(ended_id) == ended.sent);
+}
+
+#[test]
+fn thousands_of_ended_lanes_spare_a_live_one() {
+    let recording = program::recording(8 * BUFFER);
+    let mut live = Program::new(&recording, 1);
+    live.run(5000);
+    for time in 0..5000 {
+        let mut lane = recording.lane(Source::Daemon);
+        lane.push(&Event::Note { time, text: "exit" });
+    }
+    assert!(recording.buffered_bytes() <= 8 * BUFFER);
+    let reading = Reading::all(&recording);
+    assert!(reading.recorded(live.lane.id()) == live.sent);
+    assert!(reading.missed[&Loss::History] > 4000);
+    assert_eq!(reading.accounted(), 10_000);
+}
+
+#[test]
+fn totals_of_losses_and_faults_outlive_their_events() {
+    let recording = program::recording(BUFFER);
+    let mut program = Program::new(&recording, 1);
+    program.run(20_000);
+    let sent = |kind| {
+        program
+            .sent
+            .iter()
+            .filter(|it| it.starts_with(kind))
+            .count() as u64
+    };
+    assert!(recording.has_dropped_history());
+    let totals = recording.totals();
+    assert_eq!(totals.lost(Loss::Samples), 3 * sent("Loss"));
+    assert_eq!(totals.samples, sent("Sample "));
+    assert_eq!(totals.zones, sent("ZoneBegin"));
+    let faults = recording.faults();
+    assert_eq!(faults.len(), 2 * 6, "one for each rule and place");
+    let counted: u64 = faults.iter().map(|fault| fault.count).sum();
+    assert_eq!((counted, totals.faults), (2 * sent("Fault"), counted));
+}

@@ -1,0 +1,8 @@
+//! Properties of recordings, tried on seeded random sessions. A failure names its seed.
+
+mod dictionary;
+mod eviction;
+mod file;
+mod program;
+mod reading;
+mod round_trip;

@@ -1,0 +1,275 @@
+//! Reports of small sessions whose figures are easy to work out.
+
+use serde_json::{Value, json};
+use tracyd_recording::*;
+use tracyd_report::{Report, folded};
+
+struct Session {
+    recording: Recording,
+    process: ProcessId,
+    module: ModuleId,
+}
+
+impl Session {
+    fn new(buffer_bytes: u64) -> Self {
+        let recording = Recording::new(SessionInfo::default(), buffer_bytes);
+        let name = "game".into();
+        let process = recording.add_process(Process { pid: 7, name });
+        let module = recording.add_module(Module {
+            path: "/opt/libgame.so".into(),
+            build_id: Vec::new(),
+            kind: ModuleKind::Elf,
+        });
+        Self {
+            recording,
+            process,
+            module,
+        }
+    }
+
+    fn thread(&self, tid: u32, name: &str, kind: ThreadKind) -> ThreadId {
+        self.recording.add_thread(Thread {
+            process: self.process,
+            tid,
+            name: name.into(),
+            kind,
+        })
+    }
+
+    fn client(&self) -> Lane {
+        let (process, protocol) = (self.process, 83);
+        self.recording.lane(Source::Client { process, protocol })
+    }
+
+    /// Each frame is an offset and its functions, innermost first.
+    fn stack(&self, lane: &mut Lane, frames: &[(u64, &[&str])], end: StackEnd) -> StackId {
+        let module = self.module;
+        let places = frames.iter().map(|&(offset, _)| Frame { module, offset });
+        let stack = lane.intern_stack(&places.collect::<Vec<_>>(), end);
+        let ids = self.recording.stack(stack).unwrap().frames;
+        for (&id, (_, functions)) in ids.iter().zip(frames) {
+            let source = |&function: &&str| SourceFrame {
+                function: function.into(),
+                file: "game.cpp".into(),
+                line: 5,
+            };
+            let symbol = Symbol {
+                frames: functions.iter().map(source).collect(),
+                ..Symbol::default()
+            };
+            self.recording.set_symbol(id, symbol);
+        }
+        stack
+    }
+
+    fn report(&self) -> Value {
+        self.recording.finish().unwrap();
+        serde_json::to_value(Report::of(&self.recording)).unwrap()
+    }
+}
+
+fn place(lane: &mut Lane, name: &str, line: u32) -> LocationId {
+    lane.intern_location(&Location {
+        name: name.into(),
+        function: "update".into(),
+        file: "game.cpp".into(),
+        line,
+        color: 0,
+    })
+}
+
+fn push_all<'a>(lane: &mut Lane, events: impl IntoIterator<Item = Event<'a>>) {
+    for event in events {
+        assert!(lane.push(&event), "{event:?}");
+    }
+    lane.flush();
+}
+
+fn begin(time: Time, thread: ThreadId, location: LocationId) -> Event<'static> {
+    Event::ZoneBegin {
+        time,
+        thread,
+        location,
+        stack: None,
+    }
+}
+
+#[test]
+fn an_empty_recording_has_every_key() {
+    let session = Session::new(1 << 20);
+    let report = session.report();
+    for key in [
+        "threads",
+        "waits",
+        "zones",
+        "gpu_zones",
+        "faults",
+        "crashes",
+    ] {
+        assert_eq!(report[key], json!([]), "{key}");
+    }
+    for key in ["total", "complete", "lost"] {
+        assert_eq!(report["samples"][key], 0, "{key}");
+    }
+    let summary = Report::of(&session.recording).summary();
+    assert_eq!(summary, "0.00 s: 0 samples\n");
+}
+
+#[test]
+#[rustfmt::skip]
+fn samples_give_functions_folded_stacks_and_a_summary() {
+    let session = Session::new(1 << 20);
+    let thread = session.thread(8, "ma;in\n", ThreadKind::Profiled);
+    let mut lane = session.recording.lane(Source::Kernel);
+    let main: (u64, &[&str]) = (9, &["main"]);
+    for (frames, end, count) in [
+        (&[(1, &["dot", "solve"][..]), main][..], StackEnd::Complete, 3),
+        (&[(2, &["dot", "solve"]), main], StackEnd::Complete, 2),
+        (&[(3, &["\x1b[2J"]), (4, &["\x1b[2J"]), main], StackEnd::Complete, 1),
+        (&[(0x2a, &[])], StackEnd::NoUnwindRule, 2),
+        (&[], StackEnd::NoUserContext, 4),
+    ] {
+        let stack = session.stack(&mut lane, frames, end);
+        push_all(&mut lane, vec![Event::Sample { time: 1, thread, stack }; count]);
+    }
+    push_all(&mut lane, [Event::Loss { time: 1_500_000_000, cause: Loss::Samples, count: 6 }]);
+
+    let report = session.report();
+    assert_eq!(report["samples"], json!({
+        "total": 8, "complete": 6, "lost": 6, "without_user_context": 4,
+        "cut": [{"reason": "no_unwind_rule", "module": "/opt/libgame.so", "count": 2}],
+    }));
+    assert_eq!(report["threads"][0]["samples"], 8);
+    let functions = &report["functions"];
+    assert_eq!(functions[2], json!({"function": "\x1b[2J", "self_samples": 1, "total_samples": 1}));
+    assert_eq!(functions[3], json!({"function": "main", "self_samples": 0, "total_samples": 6}));
+
+    let mut out = Vec::new();
+    folded(&session.recording, &mut out).unwrap();
+    assert_eq!(String::from_utf8(out).unwrap().lines().collect::<Vec<_>>(), [
+        r"ma:in\n;main;solve;dot 5",
+        r"ma:in\n;main;\u{1b}[2J;\u{1b}[2J 1",
+        r"ma:in\n;[truncated];libgame.so+0x2a 2",
+    ]);
+    assert_eq!(Report::of(&session.recording).summary().lines().collect::<Vec<_>>(), [
+        "1.50 s: 8 samples (75.0% complete stacks), 1 thread",
+        "hottest functions:",
+        "   62.5%  dot",
+        "   25.0%  libgame.so+0x2a",
+        r"   12.5%  \u{1b}[2J",
+        "2 stacks cut in /opt/libgame.so: no unwind rule",
+        "lost: 6 samples",
+    ]);
+}
+
+#[test]
+#[rustfmt::skip]
+fn a_threads_time_is_split_into_running_ready_and_blocked() {
+    let session = Session::new(1 << 20);
+    let thread = session.thread(8, "worker", ThreadKind::Profiled);
+    let other = session.thread(9, "sshd", ThreadKind::Foreign);
+    let mut lane = session.recording.lane(Source::Kernel);
+    let stack = session.stack(&mut lane, &[(1, &["read"])], StackEnd::Complete);
+    let (cpu, state) = (0, TaskState::Ready);
+    let on = |time| Event::Switch { time, cpu, from: None, to: Some(thread), state };
+    let off = |time, state| Event::Switch { time, cpu, from: Some(thread), to: None, state };
+    let wake = |time, waker| Event::Wakeup { time, cpu, thread, waker };
+    push_all(&mut lane, [
+        Event::ThreadStart { time: 0, thread, state },
+        on(1), off(11, TaskState::Ready),
+        on(13), wake(20, None), off(23, TaskState::Sleeping),
+        Event::WaitStack { time: 23, thread, stack, weight: 1 },
+        wake(323, Some(other)), on(327), off(337, TaskState::Sleeping),
+        wake(537, None), on(545), off(555, TaskState::Uninterruptible),
+    ]);
+    session.recording.advance_to(655);
+
+    let report = session.report();
+    assert_eq!(report["threads"], json!([{
+        "pid": 7, "tid": 8, "name": "worker", "samples": 0, "switches": 4,
+        "running_ns": 40, "ready_ns": 15, "blocked_ns": 600,
+    }]));
+    let wait = |waker, total_ns, frames| json!({
+        "thread": "worker", "tid": 8, "waker": waker, "count": 1,
+        "total_ns": total_ns, "frames": frames,
+    });
+    assert_eq!(report["waits"], json!([
+        wait("sshd", 300, json!([{"function": "read", "file": "game.cpp", "line": 5}])),
+        wait("[interrupt]", 200, json!([])),
+        wait("", 100, json!([])),
+    ]));
+}
+
+#[test]
+#[rustfmt::skip]
+fn zones_go_by_name_across_places_and_threads() {
+    let session = Session::new(1 << 20);
+    let [a, b] = [8, 9].map(|tid| session.thread(tid, "t", ThreadKind::Profiled));
+    let mut lane = session.client();
+    let [first, second, unnamed] =
+        [("draw", 1), ("draw", 2), ("", 3)].map(|(name, line)| place(&mut lane, name, line));
+    let end = |time, thread| Event::ZoneEnd { time, thread };
+    push_all(&mut lane, [
+        begin(0, a, unnamed), begin(10, a, first), begin(5, b, second), end(30, a), end(45, b),
+        begin(50, b, first), Event::ZoneName { thread: b, name: "level 2" }, end(57, b),
+        Event::Frame { time: 100, set: None, mark: FrameMark::Boundary },
+    ]);
+    let report = session.report();
+    assert_eq!(report["zones"], json!([
+        {"name": "update", "count": 1, "total_ns": 100, "partial": 1},
+        {"name": "draw", "count": 2, "total_ns": 60, "partial": 0},
+        {"name": "level 2", "count": 1, "total_ns": 7, "partial": 0},
+    ]));
+    assert_eq!(report["counts"]["frames"], 1);
+}
+
+#[test]
+#[rustfmt::skip]
+fn gpu_zones_without_both_times_are_counted_but_not_timed() {
+    let session = Session::new(1 << 20);
+    let (time, thread) = (1, session.thread(8, "render", ThreadKind::Profiled));
+    let mut lane = session.client();
+    let location = place(&mut lane, "shadows", 1);
+    let begin = |query| GpuEvent::ZoneBegin { time, thread, query, location, stack: None };
+    let end = |query| GpuEvent::ZoneEnd { time, thread, query };
+    let passed = |query, gpu_time| GpuEvent::Time { query, gpu_time };
+    let (api, calibrated) = (2, false);
+    push_all(&mut lane, [
+        GpuEvent::Context { time, gpu_time: 0, tick_ns: 2.5, thread: None, api, calibrated },
+        begin(0), begin(1), end(2), end(3),
+        passed(3, 200), passed(0, 100), passed(1, 110), passed(2, 120),
+        begin(0), end(1), passed(0, 300),
+    ].map(|event| Event::Gpu { context: 0, event }));
+    assert_eq!(
+        session.report()["gpu_zones"],
+        json!([{"name": "shadows", "count": 3, "total_ns": 275, "missing_times": 1}])
+    );
+}
+
+#[test]
+#[rustfmt::skip]
+fn faults_and_losses_outlive_eviction_and_reopened_zones_are_not_counted() {
+    let session = Session::new(16 << 10);
+    let thread = session.thread(8, "main", ThreadKind::Profiled);
+    let mut lane = session.client();
+    let (outer, inner) = (place(&mut lane, "outer", 1), place(&mut lane, "inner", 2));
+    let rule = lane.intern_name("zone ended twice");
+    let fault = Event::Fault { time: 0, rule, location: Some(inner), count: 2 };
+    let loss = Event::Loss { time: 0, cause: Loss::ClientEvents, count: 4 };
+    let end = |time| Event::ZoneEnd { time, thread };
+    push_all(&mut lane, [begin(0, thread, outer), fault, fault, loss]);
+    push_all(&mut lane, (0..50_000).flat_map(|time| [begin(time, thread, inner), end(time + 1)]));
+    push_all(&mut lane, [end(60_000)]);
+
+    let report = session.report();
+    assert_eq!(report["faults"], json!([{
+        "pid": 7, "message": "zone ended twice: inner at game.cpp:2", "rule": "zone ended twice",
+        "count": 4, "function": "update", "file": "game.cpp", "line": 2,
+    }]));
+    assert_eq!(report["losses"]["client_events"], 4);
+    let zones = &report["zones"];
+    assert_eq!(zones[0], json!({"name": "outer", "count": 0, "total_ns": 60_000, "partial": 1}));
+    let kept = report["counts"]["events"].as_u64().unwrap();
+    assert_eq!(report["losses"]["history"], 100_005 - kept);
+    assert_eq!(zones[1]["count"], (kept - 1) / 2);
+}

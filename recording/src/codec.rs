@@ -221,7 +221,7 @@ macro_rules! keys {
 }
 
 keys!(
-    ProcessId, ThreadId, ModuleId, FrameId, StackId, LocationId, NameId
+    ProcessId, ThreadId, ModuleId, FrameId, StackId, LocationId, NameId, CrashId
 );
 
 impl Field<'_> for LaneId {
@@ -287,6 +287,41 @@ impl Field<'_> for Arc<str> {
     }
     fn take(input: &mut Decoder) -> Option<Self> {
         input.take::<&str>().map(Arc::from)
+    }
+}
+
+impl Field<'_> for String {
+    fn put(&self, out: &mut Encoder) {
+        self.as_bytes().put(out);
+    }
+    fn take(input: &mut Decoder) -> Option<Self> {
+        input.take::<&str>().map(Self::from)
+    }
+}
+
+impl<'a, A: Field<'a>, B: Field<'a>> Field<'a> for (A, B) {
+    fn put(&self, out: &mut Encoder) {
+        self.0.put(out);
+        self.1.put(out);
+    }
+    fn take(input: &mut Decoder<'a>) -> Option<Self> {
+        Some((input.take()?, input.take()?))
+    }
+}
+
+impl<'a, T: Field<'a>, E: Field<'a>> Field<'a> for Result<T, E> {
+    fn put(&self, out: &mut Encoder) {
+        self.is_ok().put(out);
+        match self {
+            Ok(value) => value.put(out),
+            Err(error) => error.put(out),
+        }
+    }
+    fn take(input: &mut Decoder<'a>) -> Option<Self> {
+        match input.take()? {
+            true => input.take().map(Ok),
+            false => input.take().map(Err),
+        }
     }
 }
 
@@ -415,6 +450,7 @@ enums! { 'a;
         29 Loss { time, cause, count },
         30 Fault { time, rule, location, count },
         31 Note { time, text },
+        32 Crash { time, crash },
     }
     LockEvent<'a> {
         0 Announce { time, location, shared },
@@ -453,6 +489,9 @@ enums! { 'a;
         0 Complete, 1 NoUserContext, 2 Client, 3 Truncated, 4 UnreadableStack,
         5 UnmappedCode, 6 NoUnwindRule, 7 BadUnwindRule,
     }
+    Diagnosis { 0 NullPointer, 1 NullCall, 2 StackOverflow }
+    Killer { 0 Process { pid, uid, name }, 1 OutOfMemory, 2 Kernel }
+    NoStack { 0 Exited, 1 BufferFull, 2 Stuck, 3 Moving }
 }
 
 structs! {
@@ -464,4 +503,27 @@ structs! {
     SourceFrame { function, file, line }
     Stack { end, frames }
     Location { name, function, file, line, color }
+    Crash {
+        time, process, signal, code, address, diagnosis, killer, ending, registers, threads, modules
+    }
+    ThreadStack { thread, crashed, state, stack, waits_for }
+    MutexWait { mutex, owner }
+}
+
+impl Field<'_> for Ending {
+    fn put(&self, out: &mut Encoder) {
+        match *self {
+            Self::Signal(signal) => (0u8, signal).put(out),
+            Self::Exit(code) => (1u8, code).put(out),
+            Self::Hung => 2u8.put(out),
+        }
+    }
+    fn take(input: &mut Decoder) -> Option<Self> {
+        match input.take::<u8>()? {
+            0 => input.take().map(Self::Signal),
+            1 => input.take().map(Self::Exit),
+            2 => Some(Self::Hung),
+            _ => None,
+        }
+    }
 }

@@ -15,7 +15,7 @@ macro_rules! ids {
 }
 
 ids!(
-    ProcessId, ThreadId, ModuleId, FrameId, StackId, LocationId, NameId, LaneId
+    ProcessId, ThreadId, ModuleId, FrameId, StackId, LocationId, NameId, CrashId, LaneId
 );
 
 /// What is known of a session when it starts.

@@ -1,6 +1,6 @@
 //! What happens in a session, whatever Tracy version reported or will show it.
 
-use crate::{LocationId, NameId, ProcessId, StackId, ThreadId, Time};
+use crate::{CrashId, LocationId, NameId, ProcessId, StackId, ThreadId, Time};
 
 /// Where a zone's `thread` is asked for, it is the fiber while the thread runs one.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -48,6 +48,11 @@ pub enum Event<'a> {
         time: Time,
         process: ProcessId,
         status: i32,
+    },
+    /// Made by [`Lane::push_crash`](crate::Lane::push_crash). It may follow later events.
+    Crash {
+        time: Time,
+        crash: CrashId,
     },
 
     ZoneBegin {
@@ -349,6 +354,7 @@ impl Event<'_> {
             | Self::WaitStack { time, .. }
             | Self::ThreadStart { time, .. }
             | Self::ProcessExit { time, .. }
+            | Self::Crash { time, .. }
             | Self::ZoneBegin { time, .. }
             | Self::ZoneEnd { time, .. }
             | Self::Frame { time, .. }

@@ -21,6 +21,7 @@ pub(crate) enum Kind {
     Stack,
     Location,
     Name,
+    Crash,
 }
 
 /// An id of any kind.
@@ -49,7 +50,7 @@ macro_rules! keys {
 
 keys!(
     ProcessId Process, ThreadId Thread, ModuleId Module, FrameId Frame, StackId Stack,
-    LocationId Location, NameId Name
+    LocationId Location, NameId Name, CrashId Crash
 );
 
 #[derive(Clone)]
@@ -61,6 +62,7 @@ pub(crate) enum Entry {
     Stack(Stack),
     Location(Location),
     Name(Arc<str>),
+    Crash(Arc<Crash>),
 }
 
 impl Entry {
@@ -73,6 +75,7 @@ impl Entry {
             Self::Stack(_) => Kind::Stack,
             Self::Location(_) => Kind::Location,
             Self::Name(_) => Kind::Name,
+            Self::Crash(_) => Kind::Crash,
         }
     }
 
@@ -82,11 +85,12 @@ impl Entry {
             Self::Thread(thread) => visit(thread.process.into()),
             Self::Frame(frame, _) => visit(frame.module.into()),
             Self::Stack(stack) => stack.frames.iter().for_each(|&frame| visit(frame.into())),
+            Self::Crash(crash) => crash.parts(visit),
             _ => {}
         }
     }
 
-    fn bytes(&self) -> u64 {
+    pub fn bytes(&self) -> u64 {
         let source_frame = |frame: &SourceFrame| {
             size_of::<SourceFrame>() + frame.function.len() + frame.file.len()
         };
@@ -99,6 +103,7 @@ impl Entry {
             Self::Frame(_, Some(symbol)) => symbol.frames.iter().map(source_frame).sum(),
             Self::Stack(stack) => size_of_val(&*stack.frames),
             Self::Location(place) => place.name.len() + place.function.len() + place.file.len(),
+            Self::Crash(crash) => crash.bytes(),
         };
         (ENTRY_OVERHEAD + content) as u64
     }
@@ -118,6 +123,7 @@ impl Field<'_> for Entry {
             Self::Stack(stack) => stack.put(out),
             Self::Location(location) => location.put(out),
             Self::Name(name) => name.put(out),
+            Self::Crash(crash) => crash.put(out),
         }
     }
 
@@ -130,6 +136,7 @@ impl Field<'_> for Entry {
             4 => Self::Stack(input.take()?),
             5 => Self::Location(input.take()?),
             6 => Self::Name(input.take()?),
+            7 => Self::Crash(Arc::new(input.take()?)),
             _ => return None,
         })
     }
@@ -147,7 +154,7 @@ pub(crate) struct Entries {
     stacks: HashMap<Stack, Key>,
     locations: HashMap<Location, Key>,
     names: HashMap<Arc<str>, Key>,
-    last_ids: [u32; Kind::Name as usize + 1],
+    last_ids: [u32; Kind::Crash as usize + 1],
     /// Those that their creator has not yet released.
     owned: HashSet<Key>,
     unresolved: BTreeSet<FrameId>,
@@ -162,7 +169,7 @@ impl Entries {
     }
 
     /// The entry starts without a holder: the caller adds one before it unlocks.
-    fn insert(&mut self, entry: Entry) -> Key {
+    pub fn insert(&mut self, entry: Entry) -> Key {
         let kind = entry.kind();
         let key = loop {
             // After 2^32 entries of a kind, only numbers that are long dead come back.

@@ -191,6 +191,7 @@ impl Lane {
         match *event {
             Event::Sample { .. } => self.totals.samples += 1,
             Event::ZoneBegin { .. } => self.totals.zones += 1,
+            Event::Crash { .. } => self.totals.crashes += 1,
             Event::Loss { cause, count, .. } => self.totals.add_loss(cause, count),
             Event::Fault {
                 rule,
@@ -347,7 +348,7 @@ impl Lane {
         }
     }
 
-    fn publish(&mut self) {
+    pub(crate) fn publish(&mut self) {
         let draft = &mut self.draft;
         draft.first_published.get_or_insert_with(Instant::now);
         draft.head.start = (draft.events.columns.first_time()).unwrap_or(draft.head.start);

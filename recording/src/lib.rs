@@ -7,6 +7,7 @@
 mod chunk;
 mod codec;
 mod crash;
+mod crashes;
 mod cursor;
 mod dictionary;
 mod error;
@@ -24,6 +25,7 @@ use std::sync::{Condvar, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 pub use crash::*;
+pub use crashes::{MAX_CRASH_BYTES, MAX_CRASHES};
 pub use cursor::{Batch, Cursor, Next, Origin, VANISHED_LANES};
 pub use dictionary::*;
 pub use error::Error;

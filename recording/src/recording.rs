@@ -207,6 +207,7 @@ impl Recording {
         stack(StackId) -> Stack, Stack;
         location(LocationId) -> Location, Location;
         name(NameId) -> Arc<str>, Name;
+        crash(CrashId) -> Arc<Crash>, Crash;
     }
 
     pub(crate) fn store(&self) -> MutexGuard<'_, Store> {

@@ -71,7 +71,7 @@ impl Shelf {
         self.chunks.remove(&oldest.sequence)
     }
 
-    pub fn from(&self, sequence: u64) -> impl Iterator<Item = &Arc<Chunk>> {
+    pub fn from(&self, sequence: u64) -> impl DoubleEndedIterator<Item = &Arc<Chunk>> {
         self.chunks.range(sequence..).map(|(_, chunk)| chunk)
     }
 

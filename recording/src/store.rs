@@ -6,6 +6,7 @@ use std::sync::Arc;
 
 use crate::chunk::{Body, Chunk, Content, Head};
 use crate::codec::structs;
+use crate::crashes::KeptCrashes;
 use crate::interner::Interner;
 use crate::shelf::Shelf;
 use crate::{FaultTotal, Hold, LaneId, Loss, Time, Totals};
@@ -62,6 +63,7 @@ pub(crate) struct Store {
     pub tails: BTreeMap<LaneId, Tail>,
     pub progress: Progress,
     pub faults: Vec<FaultTotal>,
+    pub crashes: KeptCrashes,
     pub last_lane: u32,
     pub next_sequence: u64,
     /// All the events of the lanes that have ended.

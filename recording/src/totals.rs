@@ -15,6 +15,8 @@ pub struct Totals {
     pub samples: u64,
     pub zones: u64,
     pub faults: u64,
+    /// With those that are no longer kept.
+    pub crashes: u64,
     /// As sources reported them. What a reader misses of the history, its cursor tells it.
     pub losses: BTreeMap<Loss, u64>,
 }
@@ -33,6 +35,7 @@ impl Totals {
         self.events += more.events;
         self.samples += more.samples;
         self.zones += more.zones;
+        self.crashes += more.crashes;
         self.faults = self.faults.saturating_add(more.faults);
         for (cause, count) in more.losses {
             self.add_loss(cause, count);
@@ -66,6 +69,6 @@ impl FaultTotal {
 }
 
 structs! {
-    Totals { events, samples, zones, faults, losses }
+    Totals { events, samples, zones, faults, crashes, losses }
     FaultTotal { process, pid, rule, location, count }
 }

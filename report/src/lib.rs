@@ -1,5 +1,6 @@
 //! Summaries and exports of a recording.
 
+mod crash;
 mod folded;
 mod gpu;
 mod names;
@@ -14,6 +15,7 @@ use std::time::Duration;
 
 use tracyd_recording::{Batch, Cursor, Next};
 
+pub use crash::*;
 pub use folded::folded;
 pub use gpu::GpuZone;
 pub use names::FrameLine;

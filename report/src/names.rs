@@ -65,7 +65,7 @@ pub(crate) fn thread_name(recording: &Recording, thread: ThreadId) -> Arc<str> {
     }
 }
 
-fn zone_name(recording: &Recording, location: LocationId) -> Arc<str> {
+pub(crate) fn zone_name(recording: &Recording, location: LocationId) -> Arc<str> {
     match recording.location(location) {
         Some(location) if location.name.is_empty() => location.function,
         Some(location) => location.name,

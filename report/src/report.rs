@@ -12,7 +12,7 @@ use crate::gpu::GpuZones;
 use crate::samples::SampleCounts;
 use crate::scheduling::Scheduling;
 use crate::zones::Zones;
-use crate::{Function, GpuZone, Samples, ThreadTimes, Wait, Zone, add, read_all};
+use crate::{CrashReport, Function, GpuZone, Samples, ThreadTimes, Wait, Zone, add, read_all};
 
 /// The most notes that a report lists, and the most characters of each.
 const MAX_NOTES: usize = 1000;
@@ -33,8 +33,10 @@ pub struct Report {
     pub gpu_zones: Vec<GpuZone>,
     pub counts: Counts,
     pub faults: Vec<Fault>,
-    /// Recordings have no record for crashes, so there are none.
-    pub crashes: [(); 0],
+    /// The oldest first.
+    pub crashes: Vec<CrashReport>,
+    /// Older ones, which had to make room.
+    pub crashes_omitted: u64,
     /// By cause. A cause that lost nothing is left out.
     pub losses: BTreeMap<&'static str, u64>,
     pub notes: Vec<Note>,
@@ -215,6 +217,8 @@ impl Pass<'_> {
         let losses = self.losses.into_iter().filter(|&(_, count)| count > 0);
         self.counts.faults = totals.faults;
         self.notes.sort_by_key(|note| note.time_ns);
+        let crashes = recording.crashes().into_iter();
+        let crashes: Vec<_> = crashes.map(|it| CrashReport::of(recording, &it)).collect();
         Report {
             session: Session {
                 name: info.name.clone(),
@@ -233,7 +237,8 @@ impl Pass<'_> {
             gpu_zones: self.gpu_zones.finish(),
             counts: self.counts,
             faults: recording.faults().into_iter().map(Fault::from).collect(),
-            crashes: [],
+            crashes_omitted: totals.crashes.saturating_sub(crashes.len() as u64),
+            crashes,
             losses: losses.map(|(cause, count)| (key(cause), count)).collect(),
             notes: self.notes,
             warnings: recording.warnings(),

@@ -66,7 +66,7 @@ impl Report {
     }
 }
 
-fn counted(count: u64, noun: &str) -> String {
+pub(crate) fn counted(count: u64, noun: &str) -> String {
     match count {
         1 => format!("1 {noun}"),
         _ if noun.ends_with("ch") => format!("{count} {noun}es"),

@@ -231,6 +231,7 @@ impl Loader {
         store.faults = self.faults;
         store.finished = true;
         drop(store);
+        self.recording.keep_loaded_crashes();
         self.recording
     }
 }

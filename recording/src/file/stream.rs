@@ -67,6 +67,7 @@ impl Recording {
         let mut chunks: Vec<_> = store.shelf.from(0).cloned().collect();
         let tails: Vec<_> = store.tails.values().cloned().collect();
         let (progress, faults) = (store.progress.clone(), store.faults.clone());
+        let crashes = store.crashes.clone();
         let sequences = store.next_sequence..;
         drop(store);
         let tails = tails.iter().filter(|tail| tail.head.end_event() > 0);
@@ -79,6 +80,7 @@ impl Recording {
                 writer.write_entries(&keys)?;
             }
             chunks.iter().try_for_each(|it| writer.write_chunk(it))?;
+            writer.write_crashes(crashes)?;
             writer.close()
         };
         write().map_err(Error::Write)
@@ -111,7 +113,8 @@ fn write_news(shared: &Shared, writer: &mut Writer) -> io::Result<bool> {
     });
     let outbox = store.outbox.as_mut().map(mem::take).unwrap_or_default();
     let finished = store.finished;
-    let is_due = finished || outbox.bytes > 0;
+    let crashes = (store.crashes.latest() != writer.latest_crash()).then(|| store.crashes.clone());
+    let is_due = finished || outbox.bytes > 0 || crashes.is_some();
     let progress = is_due.then(|| (store.progress.clone(), store.faults.clone()));
     drop(store);
 
@@ -119,6 +122,7 @@ fn write_news(shared: &Shared, writer: &mut Writer) -> io::Result<bool> {
         writer.write_progress(progress, faults)?;
     }
     outbox.from(0).try_for_each(|it| writer.write_chunk(it))?;
+    crashes.map_or(Ok(()), |it| writer.write_crashes(it))?;
     let changed = shared.interner.lock().changed.as_mut().map(mem::take);
     let changed = changed.unwrap_or_default();
     let outcome = writer.write_changes(&changed);

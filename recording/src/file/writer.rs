@@ -11,6 +11,7 @@ use super::record::{self, HEADER_BYTES, kind};
 use super::{FORMAT_VERSION, MAGIC, MAX_SEGMENTS, MIN_FILE_SIZE};
 use crate::chunk::{Chunk, put_block};
 use crate::codec::{Encoder, Field};
+use crate::crashes::KeptCrashes;
 use crate::interner::{Entry, Interner, Key};
 use crate::shelf::Shelf;
 use crate::store::Progress;
@@ -68,6 +69,9 @@ pub(super) struct Writer {
     reserve: Shelf,
     reserve_bytes: u64,
     segment_of_reserved: HashMap<u64, u32>,
+    /// These move on in the same way.
+    crashes: KeptCrashes,
+    segment_of_crash: HashMap<Key, u32>,
     progress: Progress,
     faults: Vec<FaultTotal>,
     next_sequence: u64,
@@ -113,6 +117,8 @@ impl Writer {
             reserve: Shelf::default(),
             reserve_bytes: memory_share.min(segment_bytes / 4),
             segment_of_reserved: HashMap::default(),
+            crashes: KeptCrashes::default(),
+            segment_of_crash: HashMap::default(),
             progress: Progress::default(),
             faults: Vec::new(),
             next_sequence: 0,
@@ -146,6 +152,37 @@ impl Writer {
             && let Some(evicted) = self.reserve.evict()
         {
             self.segment_of_reserved.remove(&evicted.head.sequence);
+        }
+        Ok(())
+    }
+
+    pub fn latest_crash(&self) -> Option<Key> {
+        self.crashes.latest()
+    }
+
+    /// Writes those that it has not seen.
+    pub fn write_crashes(&mut self, crashes: KeptCrashes) -> io::Result<()> {
+        let seen: HashSet<_> = self.crashes.keys().collect();
+        let kept: HashSet<_> = crashes.keys().collect();
+        let new: Vec<_> = crashes.keys().filter(|key| !seen.contains(key)).collect();
+        self.segment_of_crash.retain(|key, _| kept.contains(key));
+        self.crashes = crashes;
+        for key in new {
+            if self.written.contains(&key) || self.write(Item::Entries(&[key]))? {
+                self.segment_of_crash.insert(key, self.segment);
+            }
+        }
+        Ok(())
+    }
+
+    /// The latest first, while the segment is less than half full.
+    fn rescue_crashes(&mut self, overwritten: u32) -> io::Result<()> {
+        let is_overwritten = |key: &Key| self.segment_of_crash.get(key) == Some(&overwritten);
+        let rescued: Vec<_> = self.crashes.keys().filter(is_overwritten).collect();
+        for key in rescued.into_iter().rev() {
+            if self.used < self.segment_bytes / 2 && self.write_if_room(Item::Entries(&[key]))? {
+                self.segment_of_crash.insert(key, self.segment);
+            }
         }
         Ok(())
     }
@@ -208,6 +245,7 @@ impl Writer {
         self.append(unit)?;
         self.write_if_room(Item::Progress)?;
         self.write_if_room(Item::Faults)?;
+        overwritten.map_or(Ok(()), |segment| self.rescue_crashes(segment))?;
         let is_overwritten = |chunk: &&Arc<Chunk>| {
             self.segment_of_reserved.get(&chunk.head.sequence) == overwritten.as_ref()
         };

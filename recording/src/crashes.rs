@@ -1,0 +1,197 @@
+//! Keeping the latest crashes, which outlive the chunks that they came in.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::sync::Arc;
+
+use foldhash::HashSet;
+
+use crate::chunk::{Content, Head};
+use crate::codec::{Decoder, MAX_LIST_LEN, Position};
+use crate::interner::{Entries, Entry, Key, Kind};
+use crate::*;
+
+/// Older crashes count only in [`Totals::crashes`].
+pub const MAX_CRASHES: usize = 1000;
+/// What the kept crashes and their stacks may take together. The latest is kept at any size.
+pub const MAX_CRASH_BYTES: u64 = 64 << 20;
+/// A client that goes on for more chunks than this after a crash has not died of it.
+const MAX_CHUNKS_AFTER_CRASH: usize = 32;
+
+#[derive(Clone)]
+struct Kept {
+    key: Key,
+    bytes: u64,
+    _hold: Arc<Hold>,
+}
+
+/// The oldest first.
+#[derive(Clone, Default)]
+pub(crate) struct KeptCrashes {
+    crashes: VecDeque<Kept>,
+    bytes: u64,
+}
+
+impl KeptCrashes {
+    pub fn keys(&self) -> impl DoubleEndedIterator<Item = Key> {
+        self.crashes.iter().map(|kept| kept.key)
+    }
+
+    pub fn latest(&self) -> Option<Key> {
+        self.keys().next_back()
+    }
+
+    fn push(&mut self, kept: Kept) {
+        self.bytes += kept.bytes;
+        self.crashes.push_back(kept);
+        while self.crashes.len() > MAX_CRASHES
+            || (self.bytes > MAX_CRASH_BYTES && self.crashes.len() > 1)
+        {
+            self.bytes -= self.crashes.pop_front().map_or(0, |oldest| oldest.bytes);
+        }
+    }
+}
+
+impl Crash {
+    pub(crate) fn parts(&self, mut visit: impl FnMut(Key)) {
+        visit(self.process.into());
+        for thread in &self.threads {
+            visit(thread.thread.into());
+            let stack = thread.stack.ok().map(Key::from);
+            let owner = thread.waits_for.and_then(|wait| wait.owner).map(Key::from);
+            stack.into_iter().chain(owner).for_each(&mut visit);
+        }
+        (self.modules.iter()).for_each(|&(module, _)| visit(module.into()));
+    }
+
+    pub(crate) fn bytes(&self) -> usize {
+        let killer = match &self.killer {
+            Some(Killer::Process { name, .. }) => name.len(),
+            _ => 0,
+        };
+        let names: usize = self.registers.iter().map(|(name, _)| name.len()).sum();
+        let lists = size_of_val(&*self.registers)
+            + size_of_val(&*self.threads)
+            + size_of_val(&*self.modules);
+        size_of::<Self>() + killer + names + lists
+    }
+}
+
+/// Of a crash and the entries that it names.
+fn weigh(entries: &Entries, crash: Key) -> u64 {
+    let mut keys = HashSet::from_iter([crash]);
+    if let Some(entry) = entries.get(crash) {
+        entry.parts(|part| _ = keys.insert(part));
+    }
+    let found = keys.into_iter().filter_map(|key| entries.get(key));
+    found.map(Entry::bytes).sum()
+}
+
+impl Lane {
+    /// Puts a crash on the timeline and among [`Recording::crashes`], for readers to see at once.
+    /// The ids in it must be valid now, and stay so with it.
+    pub fn push_crash(&mut self, mut crash: Crash) -> CrashId {
+        let time = crash.time;
+        if let Some(excess @ 1..) = crash.threads.len().checked_sub(MAX_LIST_LEN) {
+            crash.threads.sort_by_key(|thread| !thread.crashed);
+            crash.threads.truncate(MAX_LIST_LEN);
+            let text = &format!("a crash lists {MAX_LIST_LEN} threads, and leaves out {excess}");
+            self.push(&Event::Note { time, text });
+        }
+        crash.modules.truncate(MAX_LIST_LEN);
+        let recording = self.recording().clone();
+        let entry = Entry::Crash(Arc::new(crash));
+        let kept = recording.hold_crash(|entries| entries.insert(entry));
+        let crash = CrashId(kept.key.id);
+        recording.store().crashes.push(kept.clone());
+        self.push(&Event::Crash { time, crash });
+        self.publish();
+        crash
+    }
+}
+
+impl Recording {
+    /// The latest [`MAX_CRASHES`], oldest first, also when the history around them has gone.
+    pub fn crashes(&self) -> Vec<Arc<Crash>> {
+        let crash = |id| self.crash(id);
+        self.crash_ids().into_iter().filter_map(crash).collect()
+    }
+
+    /// Those of [`crashes`](Self::crashes). Ids rise from one crash to the next.
+    pub fn crash_ids(&self) -> Vec<CrashId> {
+        let store = self.store();
+        store.crashes.keys().map(|key| CrashId(key.id)).collect()
+    }
+
+    pub(crate) fn keep_loaded_crashes(&self) {
+        let mut keys = self.shared.interner.lock().keys();
+        keys.retain(|key| key.kind == Kind::Crash);
+        keys.sort_unstable();
+        for &key in &keys[keys.len().saturating_sub(MAX_CRASHES)..] {
+            let kept = self.hold_crash(|_| key);
+            self.store().crashes.push(kept);
+        }
+    }
+
+    fn hold_crash(&self, find: impl FnOnce(&mut Entries) -> Key) -> Kept {
+        let hold = self.empty_hold();
+        let mut entries = self.shared.interner.lock();
+        let key = find(&mut entries);
+        hold.add_locked(&mut entries, [key]);
+        Kept {
+            key,
+            bytes: weigh(&entries, key),
+            _hold: Arc::new(hold),
+        }
+    }
+
+    /// The zones that each thread was in, outermost first, as far as the process's client has
+    /// delivered them. Those of a fiber go to the thread that ran it. It reads only the last chunks.
+    pub fn zones_at_crash(&self, crash: &Crash) -> BTreeMap<ThreadId, Vec<OpenZone>> {
+        let mut state = LaneState::default();
+        for (index, content) in self.last_words(crash).iter().enumerate() {
+            let checkpoint = (index == 0).then_some(&content.checkpoint);
+            for columns in checkpoint.into_iter().chain([&content.events]) {
+                let mut decoder = Decoder::new(columns, Position::default());
+                let mut is_before = true;
+                while let Some(event) = decoder.take::<Event>() {
+                    is_before = event.time().map_or(is_before, |time| time <= crash.time);
+                    if is_before {
+                        state.apply(&event);
+                    }
+                }
+            }
+        }
+        let zones_of = |thread| {
+            let own = state.thread(thread)?;
+            let fiber = own.fiber.and_then(|entered| state.thread(entered.fiber));
+            let zones = (own.zones.iter()).chain(fiber.into_iter().flat_map(|it| &it.zones));
+            Some((thread, zones.cloned().collect()))
+        };
+        let threads = crash.threads.iter();
+        threads.filter_map(|it| zones_of(it.thread)).collect()
+    }
+
+    /// The chunks of the process's last client, from the one that the crash falls in.
+    fn last_words(&self, crash: &Crash) -> Vec<Content> {
+        let mut lane = None;
+        let mut is_its = |head: &Head| {
+            matches!(head.source, Source::Client { process, .. } if process == crash.process)
+                && *lane.get_or_insert(head.lane) == head.lane
+        };
+        let store = self.store();
+        let tail = store.tails.values().rev().find(|tail| is_its(&tail.head));
+        let tail = tail.map(|tail| tail.content.clone());
+        let sealed = store.shelf.from(0).rev().filter(|it| is_its(&it.head));
+        let mut chunks: Vec<_> = sealed.take(MAX_CHUNKS_AFTER_CRASH).cloned().collect();
+        drop(store);
+        let starts_before = |head: &Head| head.events > 0 && head.start <= crash.time;
+        match chunks.iter().position(|chunk| starts_before(&chunk.head)) {
+            Some(first) => chunks.truncate(first + 1),
+            None if chunks.last().is_none_or(|it| it.head.first_event == 0) => {}
+            None => return Vec::new(),
+        }
+        let sealed = chunks.iter().rev().map(|chunk| chunk.content());
+        let contents: Option<_> = sealed.chain(tail.map(Some)).collect();
+        contents.unwrap_or_default()
+    }
+}

@@ -1,0 +1,174 @@
+//! Crashes and the stacks of live threads, as data that stands alone and as text.
+
+mod cause;
+mod recursion;
+mod signals;
+mod text;
+mod threads;
+
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+use tracyd_recording::{Crash, Diagnosis, Ending, Killer, ModuleId, ModuleKind, Recording};
+
+pub use threads::{CrashFrame, MutexReport, ThreadReport, ThreadsReport};
+
+use crate::names::{UNKNOWN, zone_name};
+
+/// The most zones that are listed for a thread: the innermost.
+const MAX_ZONES: usize = 64;
+
+/// Serialises to a crash object. See docs/crashes.md.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct CrashReport {
+    pub pid: u32,
+    pub process: Arc<str>,
+    pub unix_ns: u64,
+    /// Such as `SIGSEGV`.
+    pub signal: String,
+    /// Such as `SEGV_MAPERR`.
+    pub code: String,
+    pub address: Option<Hex>,
+    pub diagnosis: Option<DiagnosisReport>,
+    pub killer: Option<KillerReport>,
+    pub ending: EndingReport,
+    pub registers: Vec<Register>,
+    /// The crashed one first.
+    pub threads: Vec<ThreadReport>,
+    /// As in [`ThreadsReport`].
+    pub deadlocks: Vec<Vec<u32>>,
+    /// By address.
+    pub modules: Vec<ModuleReport>,
+}
+
+/// An address or a register. It serialises as `"0x1f"`, since JSON's numbers lose the low bits.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(into = "String", try_from = "String")]
+pub struct Hex(pub u64);
+
+impl From<Hex> for String {
+    fn from(hex: Hex) -> Self {
+        format!("{:#x}", hex.0)
+    }
+}
+
+impl TryFrom<String> for Hex {
+    type Error = std::num::ParseIntError;
+
+    fn try_from(text: String) -> Result<Self, Self::Error> {
+        u64::from_str_radix(text.trim_start_matches("0x"), 16).map(Self)
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum DiagnosisReport {
+    NullPointer,
+    NullCall,
+    StackOverflow,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(tag = "kind", rename_all = "snake_case")]
+pub enum KillerReport {
+    Process { pid: u32, uid: u32, name: String },
+    OutOfMemory,
+    Kernel,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(tag = "kind", rename_all = "snake_case")]
+pub enum EndingReport {
+    Signal { signal: String },
+    Exit { code: i32 },
+    Hung,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Register {
+    pub name: String,
+    pub value: Hex,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct ModuleReport {
+    pub path: Arc<str>,
+    /// In hexadecimal; empty when it has none.
+    pub build_id: String,
+    /// Where its offset 0 lay.
+    pub base: Hex,
+}
+
+impl CrashReport {
+    /// Has the names and the client's zones that the recording has by now.
+    pub fn of(recording: &Recording, crash: &Crash) -> Self {
+        let ThreadsReport {
+            mut threads,
+            deadlocks,
+        } = ThreadsReport::of(recording, &crash.threads);
+        let zones = recording.zones_at_crash(crash);
+        for (report, thread) in threads.iter_mut().zip(&crash.threads) {
+            let open = zones.get(&thread.thread).into_iter().flatten().rev();
+            let names = open.take(MAX_ZONES).map(|zone| match &zone.name {
+                Some(name) => Arc::from(&**name),
+                None => zone_name(recording, zone.location),
+            });
+            report.zones = names.collect();
+        }
+        threads.sort_by_key(|thread| !thread.crashed);
+        Self {
+            threads,
+            deadlocks,
+            ..Self::without_threads(recording, crash)
+        }
+    }
+
+    /// Enough for [`cause`](Self::cause), at little cost.
+    pub fn without_threads(recording: &Recording, crash: &Crash) -> Self {
+        let (info, process) = (recording.info(), recording.process(crash.process));
+        let register = |(name, value): &(String, u64)| Register {
+            name: name.clone(),
+            value: Hex(*value),
+        };
+        let module = |&(id, base): &(ModuleId, u64)| {
+            let module = (recording.module(id)).filter(|it| it.kind == ModuleKind::Elf)?;
+            let bytes = module.build_id.iter();
+            Some(ModuleReport {
+                path: module.path,
+                build_id: bytes.map(|byte| format!("{byte:02x}")).collect(),
+                base: Hex(base),
+            })
+        };
+        let mut modules: Vec<_> = crash.modules.iter().filter_map(module).collect();
+        modules.sort_by_key(|module| module.base);
+        Self {
+            pid: process.as_ref().map_or(0, |it| it.pid),
+            process: process.map_or_else(|| UNKNOWN.into(), |it| it.name),
+            unix_ns: (info.start_unix_ns).wrapping_add(crash.time.wrapping_sub(info.start)),
+            signal: signals::name(crash.signal),
+            code: signals::code_name(crash.signal, crash.code),
+            address: crash.address.map(Hex),
+            diagnosis: crash.diagnosis.map(|diagnosis| match diagnosis {
+                Diagnosis::NullPointer => DiagnosisReport::NullPointer,
+                Diagnosis::NullCall => DiagnosisReport::NullCall,
+                Diagnosis::StackOverflow => DiagnosisReport::StackOverflow,
+            }),
+            killer: crash.killer.clone().map(|killer| match killer {
+                Killer::Process { pid, uid, name } => KillerReport::Process { pid, uid, name },
+                Killer::OutOfMemory => KillerReport::OutOfMemory,
+                Killer::Kernel => KillerReport::Kernel,
+            }),
+            ending: match crash.ending {
+                Ending::Signal(signal) => EndingReport::Signal {
+                    signal: signals::name(signal),
+                },
+                Ending::Exit(code) => EndingReport::Exit { code },
+                Ending::Hung => EndingReport::Hung,
+            },
+            registers: crash.registers.iter().map(register).collect(),
+            threads: Vec::new(),
+            deadlocks: Vec::new(),
+            modules,
+        }
+    }
+}

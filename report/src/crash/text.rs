@@ -1,0 +1,222 @@
+//! Crashes and stacks for a person to read.
+
+use std::sync::Arc;
+use std::time::{Duration, UNIX_EPOCH};
+
+use foldhash::HashMap;
+
+use super::recursion::runs;
+use super::{CrashFrame, CrashReport, ThreadReport, ThreadsReport};
+use crate::printable;
+use crate::summary::counted;
+
+const REGISTERS_PER_LINE: usize = 3;
+const THREADS_PER_LINE: usize = 4;
+/// Of a stack that is still longer with its recursion collapsed, the middle is left out.
+const INNER_LINES: usize = 96;
+const OUTER_LINES: usize = 32;
+
+impl CrashReport {
+    /// When it happened, such as `2025-03-01T17:04:09Z`.
+    pub fn time(&self) -> String {
+        let time = UNIX_EPOCH + Duration::from_nanos(self.unix_ns);
+        humantime::format_rfc3339_seconds(time).to_string()
+    }
+
+    /// Whole lines, safe to print on a terminal.
+    pub fn text(&self) -> String {
+        let mut page = Page::new(&self.threads);
+        page.line(self.headline());
+        let address = (self.address).map_or(String::new(), |it| format!(", address {:#x}", it.0));
+        let (signal, code, time) = (&self.signal, &self.code, self.time());
+        page.line(format!("  {signal}, {code}{address}, at {time}"));
+        if let Some(aftermath) = self.aftermath() {
+            page.line(format!("  {aftermath}"));
+        }
+        if let Some(fix) = self.fix() {
+            page.line(format!("  fix: {fix}"));
+        }
+        page.deadlocks(&self.deadlocks);
+        let (crashed, others): (Vec<_>, _) = self.threads.iter().partition(|it| it.crashed);
+        page.groups(crashed);
+        if !self.registers.is_empty() {
+            page.heading("registers:".into());
+        }
+        for row in self.registers.chunks(REGISTERS_PER_LINE) {
+            let cells = (row.iter()).map(|it| format!("  {:>6} {:#018x}", it.name, it.value.0));
+            page.line(cells.collect());
+        }
+        page.groups(others);
+        if !self.modules.is_empty() {
+            page.heading("modules, with their addresses and build ids:".into());
+        }
+        for module in &self.modules {
+            let line = format!(
+                "  {:#014x} {} {}",
+                module.base.0, module.path, module.build_id
+            );
+            page.line(line.trim_end().into());
+        }
+        page.text
+    }
+}
+
+impl ThreadsReport {
+    /// Whole lines, safe to print on a terminal.
+    pub fn text(&self) -> String {
+        let mut page = Page::new(&self.threads);
+        page.deadlocks(&self.deadlocks);
+        page.groups(self.threads.iter().collect());
+        page.text
+    }
+}
+
+struct Page<'a> {
+    text: String,
+    by_tid: HashMap<u32, &'a ThreadReport>,
+}
+
+impl<'a> Page<'a> {
+    fn new(threads: &'a [ThreadReport]) -> Self {
+        Self {
+            text: String::new(),
+            by_tid: threads.iter().map(|thread| (thread.tid, thread)).collect(),
+        }
+    }
+
+    fn line(&mut self, line: String) {
+        self.text += &printable(&line);
+        self.text.push('\n');
+    }
+
+    fn heading(&mut self, line: String) {
+        if !self.text.is_empty() {
+            self.text.push('\n');
+        }
+        self.line(line);
+    }
+
+    fn deadlocks(&mut self, cycles: &[Vec<u32>]) {
+        for cycle in cycles {
+            self.heading(format!(
+                "deadlock of {}:",
+                counted(cycle.len() as u64, "thread")
+            ));
+            for tid in cycle {
+                if let Some(thread) = self.by_tid.get(tid)
+                    && let Some(wait) = self.wait(thread)
+                {
+                    self.line(format!("  thread {} {wait}", label(thread)));
+                }
+            }
+        }
+    }
+
+    fn wait(&self, thread: &ThreadReport) -> Option<String> {
+        let wait = thread.waits_for?;
+        let owner = match wait.owner {
+            None => "a thread that is gone".into(),
+            Some(tid) if tid == thread.tid => "itself".into(),
+            Some(tid) => match self.by_tid.get(&tid) {
+                Some(owner) => format!("thread {}", label(owner)),
+                None => format!("thread {tid}"),
+            },
+        };
+        let mutex = wait.mutex.0;
+        Some(format!("waits for mutex {mutex:#x}, held by {owner}"))
+    }
+
+    /// Threads that are alike in all but their names share one stack, where the first would be.
+    fn groups(&mut self, threads: Vec<&ThreadReport>) {
+        // Threads share the frames of a stack, so that each stack is hashed once.
+        let (mut by_address, mut by_content) = (HashMap::default(), HashMap::default());
+        let mut indexes = HashMap::default();
+        let mut groups: Vec<Vec<_>> = Vec::new();
+        for thread in threads {
+            let next = by_content.len();
+            let stack = *(by_address.entry(Arc::as_ptr(&thread.frames)))
+                .or_insert_with(|| *by_content.entry(&thread.frames).or_insert(next));
+            let (state, end) = (&thread.state, &thread.stack_end);
+            let key = (stack, state, end, &thread.zones, self.wait(thread));
+            let index = *indexes.entry(key).or_insert_with(|| {
+                groups.push(Vec::new());
+                groups.len() - 1
+            });
+            groups[index].push(thread);
+        }
+        groups.iter().for_each(|group| self.group(group));
+    }
+
+    fn group(&mut self, group: &[&ThreadReport]) {
+        let first = group[0];
+        let state = match (first.crashed, &first.state) {
+            (true, _) => " (crashed)".into(),
+            (_, Some(state)) => format!(" ({state})"),
+            (_, None) => String::new(),
+        };
+        if let [only] = group {
+            self.heading(format!("thread {}{state}:", label(only)));
+        } else {
+            self.heading(format!("{} threads{state}:", group.len()));
+            for row in group.chunks(THREADS_PER_LINE) {
+                let labels: Vec<_> = row.iter().map(|thread| label(thread)).collect();
+                self.line(format!("  {}", labels.join(", ")));
+            }
+        }
+        if let Some(wait) = self.wait(first) {
+            self.line(format!("  {wait}"));
+        }
+        if !first.zones.is_empty() {
+            let zones: Vec<_> = first.zones.iter().rev().map(|name| &**name).collect();
+            self.line(format!("  in zones: {}", zones.join(" > ")));
+        }
+        self.frames(&first.frames);
+        if let Some(shortfall) = first.shortfall() {
+            self.line(format!("  [{shortfall}]"));
+        }
+    }
+
+    fn frames(&mut self, frames: &[CrashFrame]) {
+        let runs: Vec<_> = runs(frames).collect();
+        let hidden = INNER_LINES..runs.len().saturating_sub(OUTER_LINES);
+        for (index, run) in runs.iter().enumerate() {
+            if hidden.contains(&index) {
+                if index == hidden.start {
+                    let count = counted((runs[hidden.end].start - run.start) as u64, "frame");
+                    self.line(format!("  ...  {count} left out, which --json lists"));
+                }
+                continue;
+            }
+            for (number, frame) in (run.start..).zip(&frames[run.start..][..run.period]) {
+                self.line(format!("  #{number:<3} {}", describe(frame)));
+            }
+            if run.rounds > 1 {
+                let (last, rounds) = (run.start + run.len() - 1, run.rounds);
+                let what = match run.period {
+                    1 => "this frame".into(),
+                    period => format!("these {period} frames"),
+                };
+                self.line(format!(
+                    "  ...  {what} {rounds} times in all, up to #{last}"
+                ));
+            }
+        }
+    }
+}
+
+fn label(thread: &ThreadReport) -> String {
+    format!("{} \"{}\"", thread.tid, thread.name)
+}
+
+fn describe(frame: &CrashFrame) -> String {
+    let module = frame.module.rsplit('/').next().unwrap_or_default();
+    let address = format!("{module}+{:#x}", frame.offset);
+    let place = match (&*frame.file, frame.line) {
+        ("", _) if *frame.function == address => String::new(),
+        ("", _) => format!(" in {address}"),
+        (file, 0) => format!(" at {file}"),
+        (file, line) => format!(" at {file}:{line}"),
+    };
+    let inlined = if frame.inlined { " (inlined)" } else { "" };
+    format!("{}{place}{inlined}", frame.function)
+}

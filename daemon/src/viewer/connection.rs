@@ -8,10 +8,10 @@ use std::time::{Duration, Instant};
 
 use nix::errno::Errno;
 use nix::poll::{PollFd, PollFlags, poll};
-use nix::time::{ClockId, clock_gettime};
-use tracyd_recording::{Recording, Time};
+use tracyd_recording::Recording;
 
 use super::stream::{Stream, earliest_welcome};
+use crate::linux::now;
 
 /// How often an idle stream looks for new events, and the most that this adds to their delay.
 const IDLE_MILLISECONDS: u8 = 10;
@@ -89,9 +89,4 @@ fn unless_blocked(result: io::Result<usize>) -> io::Result<Option<usize>> {
         }
         result => result.map(Some),
     }
-}
-
-fn now() -> Time {
-    let now = clock_gettime(ClockId::CLOCK_MONOTONIC).expect("Linux has a monotonic clock");
-    Duration::from(now).as_nanos() as Time
 }

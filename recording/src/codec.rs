@@ -60,14 +60,14 @@ impl Default for Encoder {
 }
 
 impl Encoder {
-    #[inline]
+    #[inline(always)]
     fn time(&mut self, time: Time) {
         let delta = time.wrapping_sub(self.previous_time) as i64;
         put_varint(&mut self.columns.times, zigzag(delta));
         self.previous_time = time;
     }
 
-    #[inline]
+    #[inline(always)]
     fn key(&mut self, key: Key) {
         put_varint(&mut self.columns.fields, key.id.into());
         let bits = (key.kind as u64) << 32 | u64::from(key.id);
@@ -115,12 +115,12 @@ impl<'a> Decoder<'a> {
         self.fields
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn take<T: Field<'a>>(&mut self) -> Option<T> {
         T::take(self)
     }
 
-    #[inline]
+    #[inline(always)]
     fn time(&mut self) -> Option<Time> {
         let delta = unzigzag(take_varint(&mut self.times)?);
         self.previous_time = self.previous_time.wrapping_add_signed(delta);
@@ -128,7 +128,7 @@ impl<'a> Decoder<'a> {
     }
 }
 
-#[inline]
+#[inline(always)]
 fn put_varint(bytes: &mut Vec<u8>, mut value: u64) {
     while value >= 0x80 {
         bytes.push(value as u8 | 0x80);
@@ -137,8 +137,12 @@ fn put_varint(bytes: &mut Vec<u8>, mut value: u64) {
     bytes.push(value as u8);
 }
 
-#[inline]
+#[inline(always)]
 fn take_varint(bytes: &mut &[u8]) -> Option<u64> {
+    if let [byte @ ..0x80, rest @ ..] = *bytes {
+        *bytes = rest;
+        return Some((*byte).into());
+    }
     let (mut value, mut shift) = (0, 0);
     while shift < 64 {
         let byte = *bytes.split_off_first()?;
@@ -174,11 +178,11 @@ pub(crate) trait Field<'a>: Sized {
 macro_rules! integers {
     ($to_wire:expr, $from_wire:expr; $($type:ty),*) => {$(
         impl Field<'_> for $type {
-            #[inline]
+            #[inline(always)]
             fn put(&self, out: &mut Encoder) {
                 put_varint(&mut out.columns.fields, $to_wire((*self).into()));
             }
-            #[inline]
+            #[inline(always)]
             fn take(input: &mut Decoder) -> Option<Self> {
                 $from_wire(take_varint(&mut input.fields)?).try_into().ok()
             }
@@ -208,11 +212,11 @@ floats!(f32, f64);
 macro_rules! keys {
     ($($type:ident),*) => {$(
         impl Field<'_> for $type {
-            #[inline]
+            #[inline(always)]
             fn put(&self, out: &mut Encoder) {
                 out.key((*self).into());
             }
-            #[inline]
+            #[inline(always)]
             fn take(input: &mut Decoder) -> Option<Self> {
                 input.take().map(Self)
             }
@@ -234,25 +238,25 @@ impl Field<'_> for LaneId {
 }
 
 impl Field<'_> for bool {
-    #[inline]
+    #[inline(always)]
     fn put(&self, out: &mut Encoder) {
         out.columns.fields.push(u8::from(*self));
     }
-    #[inline]
+    #[inline(always)]
     fn take(input: &mut Decoder) -> Option<Self> {
         Some(*input.fields.split_off_first()? != 0)
     }
 }
 
 impl<'a, T: Field<'a>> Field<'a> for Option<T> {
-    #[inline]
+    #[inline(always)]
     fn put(&self, out: &mut Encoder) {
         self.is_some().put(out);
         if let Some(value) = self {
             value.put(out);
         }
     }
-    #[inline]
+    #[inline(always)]
     fn take(input: &mut Decoder<'a>) -> Option<Self> {
         match input.take()? {
             true => input.take().map(Some),
@@ -396,7 +400,7 @@ pub(crate) use structs;
 macro_rules! enums {
     ($life:lifetime; $($type:ty { $($tag:literal $variant:ident $({ $($field:ident),* })?),* $(,)? })*) => {$(
         impl<$life> Field<$life> for $type {
-            #[inline]
+            #[inline(always)]
             fn put(&self, out: &mut Encoder) {
                 match self {$(
                     Self::$variant $({ $($field),* })? => {
@@ -405,7 +409,7 @@ macro_rules! enums {
                     }
                 )*}
             }
-            #[inline]
+            #[inline(always)]
             fn take(input: &mut Decoder<$life>) -> Option<Self> {
                 Some(match *input.fields.split_off_first()? {
                     $($tag => Self::$variant $({ $($field: field!(take input, $field)),* })?,)*

@@ -196,9 +196,10 @@ impl Cursor {
                 run.dropped += mem::take(&mut run.remaining);
                 break;
             };
-            if reader.as_mut().is_none_or(|it| it.state.apply(&event)) {
-                events.push(event);
-            }
+            events.push(event);
+        }
+        if let Some(reader) = &mut reader {
+            events.retain(|event| reader.state.apply(event));
         }
         self.state_bytes += reader.as_ref().map_or(0, |it| it.state.bytes());
         let position = decoder.position_in(&run.columns);

@@ -180,8 +180,22 @@ impl Lane {
 
     /// Returns false for an event that is too large or that [`LaneState::apply`] refuses. It is
     /// dropped, and counted as [`Loss::ClientEvents`].
-    #[inline]
     pub fn push(&mut self, event: &Event) -> bool {
+        // Zones come by the million, so each gets a copy of `append` that has no other case.
+        match event {
+            Event::ZoneBegin { .. } => self.append(event),
+            Event::ZoneEnd { .. } => self.append(event),
+            _ => self.append_any(event),
+        }
+    }
+
+    #[inline(never)]
+    fn append_any(&mut self, event: &Event) -> bool {
+        self.append(event)
+    }
+
+    #[inline(always)]
+    fn append(&mut self, event: &Event) -> bool {
         if is_oversized(event) || !self.state.apply(event) {
             self.refused += 1;
             return false;
@@ -307,6 +321,7 @@ impl Lane {
         id
     }
 
+    #[cold]
     fn hold_new_keys(&mut self) {
         let draft = &mut self.draft;
         for key in draft.events.keys.drain(..) {
@@ -380,6 +395,7 @@ impl Lane {
         shared.changed.notify_all();
     }
 
+    #[cold]
     fn seal(&mut self, ends_lane: bool) {
         self.publish();
         let head = Head {
@@ -427,7 +443,7 @@ impl Lane {
     }
 }
 
-#[inline]
+#[inline(always)]
 fn is_oversized(event: &Event) -> bool {
     match *event {
         Event::FrameImage { pixels, .. } => pixels.len() > MAX_EVENT_BYTES,

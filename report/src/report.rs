@@ -52,6 +52,9 @@ pub struct Session {
     pub start_unix_ns: u64,
     pub duration_ns: u64,
     pub sampling_period_ns: u64,
+    /// These two include the history that is gone, and samples without user context.
+    pub samples: u64,
+    pub zones: u64,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize)]
@@ -227,6 +230,8 @@ impl Pass<'_> {
                 start_unix_ns: info.start_unix_ns,
                 duration_ns: recording.end_time().saturating_sub(info.start),
                 sampling_period_ns: info.sampling_period_ns,
+                samples: totals.samples,
+                zones: totals.zones,
             },
             samples,
             functions,

@@ -11,7 +11,18 @@ const NAME_CHARACTERS: usize = 100;
 impl Report {
     /// Whole lines, safe to print on a terminal.
     pub fn summary(&self) -> String {
-        let mut lines = vec![self.headline()];
+        let seconds = self.session.duration_ns as f64 / 1e9;
+        let mut lines = match self.losses.get(HISTORY) {
+            None => vec![format!("{seconds:.2} s: {}", self.contents())],
+            Some(older) => {
+                let samples = counted(self.session.samples, "sample");
+                let zones = counted(self.session.zones, "zone");
+                vec![
+                    format!("{seconds:.2} s: {samples}, {zones}"),
+                    format!("without the {older} oldest events: {}", self.contents()),
+                ]
+            }
+        };
         if !self.functions.is_empty() {
             lines.push("hottest functions:".into());
         }
@@ -24,10 +35,10 @@ impl Report {
             let (stacks, reason) = (counted(cut.count, "stack"), cut.reason.replace('_', " "));
             format!("{stacks} cut in {}: {reason}", cut.module)
         }));
-        lines.extend(self.losses.iter().map(|(&cause, count)| match cause {
-            HISTORY => format!("not counted here: {count} older events that had to make room"),
-            _ => format!("lost: {count} {}", cause.replace('_', " ")),
-        }));
+        let losses = self.losses.iter().filter(|&(&cause, _)| cause != HISTORY);
+        lines.extend(
+            losses.map(|(cause, count)| format!("lost: {count} {}", cause.replace('_', " "))),
+        );
         lines.extend(self.faults.iter().take(FAULTS_SHOWN).map(|fault| {
             let (pid, times) = (fault.pid, counted(fault.count, "time"));
             format!("fault in process {pid}: {} ({times})", fault.message)
@@ -39,7 +50,7 @@ impl Report {
         lines.iter().map(line).collect()
     }
 
-    fn headline(&self) -> String {
+    fn contents(&self) -> String {
         let mut samples = counted(self.samples.total, "sample");
         if self.samples.total > 0 {
             samples += &format!(" ({} complete stacks)", self.share(self.samples.complete));
@@ -55,8 +66,7 @@ impl Report {
         let others = others.iter().filter(|(count, _)| *count > 0);
         let parts = others.map(|&(count, noun)| counted(count, noun));
         let parts: Vec<_> = std::iter::once(samples).chain(parts).collect();
-        let seconds = self.session.duration_ns as f64 / 1e9;
-        format!("{seconds:.2} s: {}", parts.join(", "))
+        parts.join(", ")
     }
 
     /// Rounds down, so that 100% means all.

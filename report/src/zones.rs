@@ -1,6 +1,7 @@
 //! Zones by name.
 
 use std::cmp::Reverse;
+use std::mem;
 use std::sync::Arc;
 
 use foldhash::HashMap;
@@ -35,19 +36,29 @@ pub(crate) struct Zones {
     totals: Vec<Zone>,
     open: HashMap<(LaneId, ThreadId), Vec<Open>>,
     /// That of the last event, taken out of `open` since events come in runs of one thread.
-    current: Option<((LaneId, ThreadId), Vec<Open>)>,
+    current: Vec<Open>,
+    current_key: Option<(LaneId, ThreadId)>,
 }
 
 impl Zones {
-    #[inline]
+    #[inline(always)]
     fn open_on(&mut self, key: (LaneId, ThreadId)) -> &mut Vec<Open> {
-        if let Some((other, open)) = self.current.take_if(|(current, _)| *current != key)
+        if self.current_key != Some(key) {
+            self.switch_to(key);
+        }
+        &mut self.current
+    }
+
+    fn switch_to(&mut self, key: (LaneId, ThreadId)) {
+        let open = mem::replace(
+            &mut self.current,
+            self.open.remove(&key).unwrap_or_default(),
+        );
+        if let Some(previous) = self.current_key.replace(key)
             && !open.is_empty()
         {
-            self.open.insert(other, open);
+            self.open.insert(previous, open);
         }
-        let fetch = || (key, self.open.remove(&key).unwrap_or_default());
-        &mut self.current.get_or_insert_with(fetch).1
     }
 
     #[inline]
@@ -99,8 +110,8 @@ impl Zones {
 
     /// Longest first.
     pub fn finish(mut self, end_time: Time) -> Vec<Zone> {
-        let open = std::mem::take(&mut self.open).into_iter();
-        for zone in open.chain(self.current.take()).flat_map(|(_, open)| open) {
+        let open = mem::take(&mut self.open).into_values().flatten();
+        for zone in open.chain(mem::take(&mut self.current)) {
             self.close(&zone, end_time, false);
         }
         let named = (self.totals.into_iter()).zip(self.names.texts);

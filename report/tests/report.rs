@@ -272,4 +272,6 @@ fn faults_and_losses_outlive_eviction_and_reopened_zones_are_not_counted() {
     let kept = report["counts"]["events"].as_u64().unwrap();
     assert_eq!(report["losses"]["history"], 100_005 - kept);
     assert_eq!(zones[1]["count"], (kept - 1) / 2);
+    let summary = Report::of(&session.recording).summary();
+    assert!(summary.starts_with("0.00 s: 0 samples, 50001 zones\nwithout the "), "{summary}");
 }

@@ -118,7 +118,8 @@ impl GpuState {
                 location,
                 stack,
             } if !self.is_busy(query) && self.zones.len() < MAX_OPEN_GPU_ZONES => {
-                room.take(ITEM_BYTES)?;
+                // One item for the zone, and one for its query.
+                room.take(2 * ITEM_BYTES)?;
                 self.toggle(query);
                 self.zones.push(OpenGpuZone {
                     time,
@@ -132,10 +133,10 @@ impl GpuState {
             GpuEvent::ZoneEnd { thread, query, .. } if !self.is_busy(query) => {
                 self.zones.remove(self.innermost_index(thread)?);
                 self.toggle(query);
-                room.give_back(ITEM_BYTES);
             }
             GpuEvent::Time { query, gpu_time } if self.is_busy(query) => {
                 self.toggle(query);
+                room.give_back(ITEM_BYTES);
                 self.last_gpu_time = gpu_time;
                 let mut waiting = self.zones.iter_mut().filter(|it| it.gpu_time.is_none());
                 if let Some(zone) = waiting.find(|zone| zone.query == query) {

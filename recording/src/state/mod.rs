@@ -131,7 +131,7 @@ impl LaneState {
 
     /// Returns false, and changes nothing that is open, for an event that does not fit: it needs
     /// something that is not open, opens something twice, or passes a limit.
-    #[inline]
+    #[inline(always)]
     pub fn apply(&mut self, event: &Event) -> bool {
         // Zones come by the million, so they skip the large match.
         let (applied, time) = match *event {

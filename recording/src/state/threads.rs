@@ -62,8 +62,13 @@ impl Threads {
     fn index(&self, thread: ThreadId) -> Option<usize> {
         match self.states.get(self.last_index) {
             Some((last, _)) if *last == thread => Some(self.last_index),
-            _ => self.indexes.get(&thread).copied(),
+            _ => self.look_up(thread),
         }
+    }
+
+    #[inline(never)]
+    fn look_up(&self, thread: ThreadId) -> Option<usize> {
+        self.indexes.get(&thread).copied()
     }
 
     #[inline]
@@ -86,6 +91,7 @@ impl Threads {
         Some(&mut self.states[self.last_index].1)
     }
 
+    #[cold]
     fn add(&mut self, thread: ThreadId, room: &mut Room) -> Option<usize> {
         let len = self.states.len();
         if len >= self.len_after_pruning + IDLE_THREADS {
@@ -107,7 +113,7 @@ impl Threads {
         states.into_iter()
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn begin(&mut self, thread: ThreadId, zone: OpenZone, room: &mut Room) -> Option<()> {
         let state = self.get_or_add(thread, room)?;
         room.take(ITEM_BYTES)?;
@@ -116,7 +122,7 @@ impl Threads {
         Some(())
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn end(&mut self, thread: ThreadId, time: Time, room: &mut Room) -> Option<()> {
         let state = self.get_mut(thread)?;
         room.give_back(ITEM_BYTES + name_len(&state.zones.pop()?.name));

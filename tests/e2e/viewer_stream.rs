@@ -506,3 +506,22 @@ fn queries_for_what_was_not_issued_get_placeholders() {
     stream.receive(&[200; Query::SIZE]);
     assert!(stream.advance(START).is_err());
 }
+
+#[test]
+fn the_viewer_opens_on_the_whole_timeline_and_no_frame_is_at_its_very_start() {
+    let scene = Scene::new();
+    let mut client = scene.client();
+    push(
+        &mut client,
+        &[Event::Frame {
+            time: START,
+            set: None,
+            mark: FrameMark::Boundary,
+        }],
+    );
+    scene.finish([client]);
+
+    let model = scene.view(83);
+    assert_eq!(model.welcome.init_end, model.welcome.init_begin);
+    assert_eq!(model.frame_marks()[0].start, 1);
+}

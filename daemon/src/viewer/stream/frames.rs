@@ -109,7 +109,7 @@ impl FrameSets {
             };
             FrameSet {
                 name,
-                latest: t.out.init_end(),
+                latest: t.out.earliest_frame(),
                 marks: 0,
                 is_open: false,
             }

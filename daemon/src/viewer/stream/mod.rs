@@ -28,7 +28,7 @@ use tracyd_recording::{Cursor, LaneId, Next, Origin, Recording, SessionInfo, Sev
 use super::Sources;
 use answers::Answers;
 use lane::Lane;
-use output::{INIT_NS, Output, Ticks};
+use output::{Output, Ticks};
 use scheduler::Scheduler;
 pub use start::earliest_welcome;
 use threads::TrackId;
@@ -233,7 +233,9 @@ fn welcome(info: &SessionInfo, first: Ticks) -> Welcome {
     Welcome {
         timer_mul: 1.0,
         init_begin: first,
-        init_end: first + INIT_NS,
+        // The viewer opens on its last frames. Without any, it opens on the time up to this one,
+        // or on the whole timeline if that is no time at all.
+        init_end: first,
         resolution: 1,
         epoch,
         // The viewer prefers its own copy of a source file that is older than this.

@@ -11,9 +11,6 @@ use super::omissions::{Omission, Omissions};
 /// The viewer keeps times in 48 bits, with a sign: 39 hours. The margin is for the nanoseconds
 /// that keep samples apart.
 pub const MAX_SPAN_NS: u64 = (1 << 47) - (1 << 32);
-/// The length of the frame that the viewer makes up for a program's start. It asserts that time has
-/// passed whenever it measures a frame.
-pub const INIT_NS: Ticks = 1;
 /// The longest string of every version.
 pub const MAX_TEXT_SIZE: usize = u16::MAX as usize;
 /// The viewer numbers strings and stacks in 24 bits. The margin is for names and symbols.
@@ -64,9 +61,9 @@ impl Output {
         time > self.first + MAX_SPAN_NS
     }
 
-    /// The earliest time for a frame.
-    pub fn init_end(&self) -> Ticks {
-        self.first as Ticks + INIT_NS
+    /// The viewer asserts that some time has passed when it gets a frame.
+    pub fn earliest_frame(&self) -> Ticks {
+        self.first as Ticks + 1
     }
 
     /// How far `time` is from the left edge, on either side.

@@ -220,8 +220,7 @@ impl Pass<'_> {
         let losses = self.losses.into_iter().filter(|&(_, count)| count > 0);
         self.counts.faults = totals.faults;
         self.notes.sort_by_key(|note| note.time_ns);
-        let crashes = recording.crashes().into_iter();
-        let crashes: Vec<_> = crashes.map(|it| CrashReport::of(recording, &it)).collect();
+        let crashes = CrashReport::all(recording);
         Report {
             session: Session {
                 name: info.name.clone(),

@@ -1,10 +1,11 @@
 //! The few lines that end a run.
 
 use crate::report::HISTORY;
-use crate::{Report, printable};
+use crate::{CrashReport, Report, printable};
 
 const FUNCTIONS_SHOWN: usize = 5;
 const FAULTS_SHOWN: usize = 5;
+const CRASHES_SHOWN: usize = 5;
 const CUTS_SHOWN: usize = 2;
 const NAME_CHARACTERS: usize = 100;
 
@@ -46,6 +47,14 @@ impl Report {
         if let Some(more @ 1..) = self.faults.len().checked_sub(FAULTS_SHOWN) {
             lines.push(format!("and {}", counted(more as u64, "more fault")));
         }
+        let latest = &self.crashes[self.crashes.len().saturating_sub(CRASHES_SHOWN)..];
+        lines.extend(latest.iter().map(CrashReport::headline));
+        if let more @ 1.. = self
+            .crashes_omitted
+            .saturating_add((self.crashes.len() - latest.len()) as u64)
+        {
+            lines.push(format!("and {}", counted(more, "earlier crash")));
+        }
         let line = |text: &String| printable(text).into_owned() + "\n";
         lines.iter().map(line).collect()
     }
@@ -79,7 +88,7 @@ impl Report {
 pub(crate) fn counted(count: u64, noun: &str) -> String {
     match count {
         1 => format!("1 {noun}"),
-        _ if noun.ends_with("ch") => format!("{count} {noun}es"),
+        _ if noun.ends_with("ch") || noun.ends_with("sh") => format!("{count} {noun}es"),
         _ => format!("{count} {noun}s"),
     }
 }

@@ -1,6 +1,7 @@
 //! End-to-end tests of the `tracyd` binary.
 
 mod commands;
+mod crash_stream;
 mod profile;
 mod sampling;
 mod viewer_limits;

@@ -41,6 +41,9 @@ pub fn report(path: &Path, json: bool) -> Result<()> {
         let report = Report::of(recording);
         write_result(Path::new("-"), |out| {
             if !json {
+                for crash in &report.crashes {
+                    writeln!(out, "{}", crash.text())?;
+                }
                 return out.write_all(report.summary().as_bytes());
             }
             serde_json::to_writer_pretty(&mut *out, &report)?;

@@ -1,5 +1,6 @@
 //! Properties of recordings, tried on seeded random sessions. A failure names its seed.
 
+mod crashes;
 mod dictionary;
 mod eviction;
 mod file;

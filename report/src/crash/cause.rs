@@ -76,7 +76,7 @@ impl CrashReport {
     pub(super) fn fix(&self) -> Option<String> {
         if self.ending == EndingReport::Hung {
             return Some(format!(
-                "end it with `kill -9 {}`, and build with TRACY_NO_CRASH_HANDLER",
+                "end it with `kill -KILL {}`, and build with TRACY_NO_CRASH_HANDLER",
                 self.pid
             ));
         }

@@ -14,6 +14,7 @@ use tracyd_recording::{Crash, Diagnosis, Ending, Killer, ModuleId, ModuleKind, R
 pub use threads::{CrashFrame, MutexReport, ThreadReport, ThreadsReport};
 
 use crate::names::{UNKNOWN, zone_name};
+use threads::Stacks;
 
 /// The most zones that are listed for a thread: the innermost.
 const MAX_ZONES: usize = 64;
@@ -102,10 +103,24 @@ pub struct ModuleReport {
 impl CrashReport {
     /// Has the names and the client's zones that the recording has by now.
     pub fn of(recording: &Recording, crash: &Crash) -> Self {
+        Self::sharing(&mut Stacks::new(recording), crash)
+    }
+
+    /// The oldest first. They share one limit on frames, which the latest use first.
+    pub(crate) fn all(recording: &Recording) -> Vec<Self> {
+        let mut stacks = Stacks::new(recording);
+        let crashes = recording.crashes().into_iter().rev();
+        let mut reports: Vec<_> = crashes.map(|it| Self::sharing(&mut stacks, &it)).collect();
+        reports.reverse();
+        reports
+    }
+
+    fn sharing(stacks: &mut Stacks, crash: &Crash) -> Self {
+        let recording = stacks.recording;
         let ThreadsReport {
             mut threads,
             deadlocks,
-        } = ThreadsReport::of(recording, &crash.threads);
+        } = ThreadsReport::sharing(stacks, &crash.threads);
         let zones = recording.zones_at_crash(crash);
         for (report, thread) in threads.iter_mut().zip(&crash.threads) {
             let open = zones.get(&thread.thread).into_iter().flatten().rev();

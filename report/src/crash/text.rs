@@ -168,7 +168,7 @@ impl<'a> Page<'a> {
         }
         if !first.zones.is_empty() {
             let zones: Vec<_> = first.zones.iter().rev().map(|name| &**name).collect();
-            self.line(format!("  in zones: {}", zones.join(" > ")));
+            self.line(format!("  last known zones: {}", zones.join(" > ")));
         }
         self.frames(&first.frames);
         if let Some(shortfall) = first.shortfall() {

@@ -11,7 +11,7 @@ use crate::names::{frame_lines, module_path, thread_name};
 
 /// The most frames in the distinct stacks of one report. Further stacks keep their innermost
 /// `FRAMES_PAST_LIMIT`, and count as truncated.
-const MAX_FRAMES: usize = 1 << 18;
+const MAX_FRAMES: usize = 1 << 21;
 const FRAMES_PAST_LIMIT: usize = 64;
 
 /// Serialises to the output of `tracyd stacks --json`.
@@ -59,12 +59,12 @@ pub struct CrashFrame {
 impl ThreadsReport {
     /// Keeps the order of `threads`.
     pub fn of(recording: &Recording, threads: &[ThreadStack]) -> Self {
-        let mut stacks = Stacks {
-            recording,
-            known: HashMap::default(),
-            frames: 0,
-        };
-        // The crashed thread comes first, so that the limit never cuts its stack.
+        Self::sharing(&mut Stacks::new(recording), threads)
+    }
+
+    pub(super) fn sharing(stacks: &mut Stacks, threads: &[ThreadStack]) -> Self {
+        let recording = stacks.recording;
+        // The crashed thread comes first, so that the limit cuts its stack last.
         for thread in threads.iter().filter(|thread| thread.crashed) {
             stacks.of(thread.stack);
         }
@@ -93,13 +93,22 @@ impl ThreadsReport {
 
 type Frames = (Arc<[CrashFrame]>, &'static str);
 
-struct Stacks<'a> {
-    recording: &'a Recording,
+/// Expands each stack once.
+pub(super) struct Stacks<'a> {
+    pub recording: &'a Recording,
     known: HashMap<StackId, Frames>,
     frames: usize,
 }
 
-impl Stacks<'_> {
+impl<'a> Stacks<'a> {
+    pub fn new(recording: &'a Recording) -> Self {
+        Self {
+            recording,
+            known: HashMap::default(),
+            frames: 0,
+        }
+    }
+
     fn of(&mut self, stack: Result<StackId, NoStack>) -> Frames {
         let id = match stack {
             Ok(id) => id,

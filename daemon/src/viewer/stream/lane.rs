@@ -119,7 +119,7 @@ impl Lane {
             } => scheduler.wakeup(t.out.place(time)?, cpu, thread, t)?,
             // The viewer has no such events: a thread's switches show its life.
             Event::ThreadStart { .. } | Event::ProcessExit { .. } => {}
-            Event::Crash { time, .. } => self.say(time, Severity::Fatal, "a process crashed", t),
+            Event::Crash { crash, .. } => t.crashes.add(crash, &t.recording),
 
             Event::ZoneText { thread, text } => {
                 self.zones.select(thread, t)?;

@@ -1,6 +1,7 @@
 //! One viewer's stream, without a socket or a clock: a recording and queries in, bytes out.
 
 mod answers;
+mod crashes;
 mod frames;
 mod gpu;
 mod gpu_clock;
@@ -188,12 +189,17 @@ impl Stream {
             if !self.has_room() {
                 break;
             }
-            let batch = match self
+            if crashes::show_next(&mut self.timeline) {
+                continue;
+            }
+            let t = &mut self.timeline;
+            let mut batch = match self
                 .cursor
                 .as_mut()
                 .map(|cursor| cursor.next(Duration::ZERO))
             {
                 Some(Next::Batch(batch)) => batch,
+                Some(_) if t.crashes.catch_up(&t.recording) => continue,
                 Some(Next::Idle) | None => return false,
                 Some(Next::Finished) => {
                     self.cursor = None;
@@ -201,7 +207,9 @@ impl Stream {
                     return false;
                 }
             };
-            let t = &mut self.timeline;
+            if batch.origin == Origin::End {
+                crashes::prolong_zones(&mut batch.events, batch.source, &t.recording);
+            }
             let lane = self
                 .lanes
                 .entry(batch.lane)

@@ -20,6 +20,7 @@ pub enum Omission {
     Cpus,
     Allocations,
     Stacks,
+    CrashStacks,
     Texts,
     FrameImages,
     TooEarly,
@@ -50,6 +51,7 @@ impl Omission {
             Self::Cpus => "scheduler events not sent: the viewer holds 256 CPUs",
             Self::Allocations => "allocations not sent: too many are live at once",
             Self::Stacks => "stacks replaced by a marker: the viewer holds no more",
+            Self::CrashStacks => "stacks of a very large crash not sent: `tracyd report` has them",
             Self::Texts => "texts left out: the viewer holds no more strings",
             Self::FrameImages => {
                 "frame images not sent: the viewer takes one for each frame of its main set"

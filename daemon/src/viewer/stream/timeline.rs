@@ -4,6 +4,7 @@ use foldhash::HashSet;
 use tracyd_protocol::{Item, Kind, MessageMetadata};
 use tracyd_recording::{Recording, Severity, StackId, ThreadId};
 
+use super::crashes::Crashes;
 use super::names::Names;
 use super::omissions::Omission;
 use super::output::{Output, Ticks};
@@ -18,6 +19,7 @@ pub struct Timeline {
     pub threads: Threads,
     pub names: Names,
     pub stacks: Stacks,
+    pub crashes: Crashes,
     pub issued: Issued,
     /// Frame sets whose names the viewer has yet to ask for. It would end without them, and then
     /// never show those sets.
@@ -45,6 +47,7 @@ impl Timeline {
             threads: Threads::default(),
             names: Names::default(),
             stacks: Stacks::default(),
+            crashes: Crashes::default(),
             issued: Issued::default(),
             nameless_frame_sets: HashSet::default(),
         }

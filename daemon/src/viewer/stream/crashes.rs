@@ -1,0 +1,161 @@
+//! Crashes. Each is a message with a stack on every one of its threads. The viewer has room for one
+//! crash of its own kind, which goes to the first of the gravest.
+
+use std::collections::{BTreeSet, VecDeque};
+
+use nix::libc;
+use tracyd_protocol::Item;
+use tracyd_recording::{
+    Crash, CrashId, Event, Hold, Killer, MAX_CRASHES, Recording, Severity, Source, ThreadStack,
+    Time,
+};
+use tracyd_report::{CrashReport, ThreadsReport};
+
+use super::omissions::Omission;
+use super::output::{MAX_TEXT_SIZE, Ticks, clip};
+use super::threads::TrackId;
+use super::timeline::Timeline;
+
+const CRASH_COLOR: u32 = 0xff_40_40;
+/// Bounds what one crash adds to the output. Further threads go without their stacks.
+const MAX_FRAMES: usize = 1 << 20;
+
+#[derive(Default)]
+pub struct Crashes {
+    /// They wait for room in the output.
+    due: VecDeque<(CrashId, Hold)>,
+    /// The latest that were ever due.
+    seen: BTreeSet<CrashId>,
+    /// Of the one that the viewer has.
+    gravest: Gravity,
+}
+
+#[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
+enum Gravity {
+    /// Ctrl-C, which is not worth the viewer's dialog.
+    #[default]
+    Interrupted,
+    /// Such as the SIGPIPE or SIGTERM that ends a helper process.
+    Ended,
+    Failed,
+}
+
+impl Gravity {
+    fn of(crash: &Crash) -> Self {
+        match (crash.signal, &crash.killer) {
+            (libc::SIGINT, Some(Killer::Kernel)) => Self::Interrupted,
+            (_, Some(Killer::OutOfMemory)) => Self::Failed,
+            (libc::SIGSEGV | libc::SIGBUS | libc::SIGILL | libc::SIGFPE, _) => Self::Failed,
+            (libc::SIGABRT | libc::SIGTRAP | libc::SIGSYS, _) => Self::Failed,
+            _ => Self::Ended,
+        }
+    }
+}
+
+impl Crashes {
+    pub fn add(&mut self, id: CrashId, recording: &Recording) {
+        if self.seen.insert(id) {
+            self.due.push_back((id, recording.hold(id)));
+        }
+        if self.seen.len() > 2 * MAX_CRASHES {
+            self.seen.pop_first();
+        }
+    }
+
+    /// Adds those whose events left the history before this viewer read them. Whether any are due.
+    pub fn catch_up(&mut self, recording: &Recording) -> bool {
+        if recording.has_dropped_history() || recording.is_finished() {
+            (recording.crash_ids().into_iter()).for_each(|id| self.add(id, recording));
+        }
+        !self.due.is_empty()
+    }
+}
+
+/// Whether one was due.
+pub fn show_next(t: &mut Timeline) -> bool {
+    let Some((id, _hold)) = t.crashes.due.pop_front() else {
+        return false;
+    };
+    let crash = t.recording.crash(id);
+    if let Some(crash) = t.out.paired(crash)
+        && let Some(time) = t.out.place(crash.time)
+    {
+        show(&crash, time, t);
+    }
+    true
+}
+
+fn show(crash: &Crash, time: Ticks, t: &mut Timeline) {
+    let report = CrashReport::without_threads(&t.recording, crash);
+    let address = report.address.map(|it| format!("address {:#x}", it.0));
+    let parts = [Some(report.headline()), address, report.aftermath()];
+    let reason = Vec::from_iter(parts.into_iter().flatten()).join("; ");
+
+    // After a kill no thread has crashed, and the main one stands for the process.
+    let is_main =
+        |it: &ThreadStack| t.recording.thread(it.thread).map(|it| it.tid) == Some(report.pid);
+    let mut threads = Vec::from_iter(&crash.threads);
+    threads.sort_by_cached_key(|thread| (!thread.crashed, !is_main(thread)));
+
+    if Gravity::of(crash) > t.crashes.gravest {
+        t.crashes.gravest = Gravity::of(crash);
+        report_crash(time, threads.first().copied(), &reason, t);
+    }
+    if threads.is_empty() {
+        t.say(time, Severity::Fatal, &reason);
+    }
+    let aside = format!("here when {}", report.headline());
+    let mut frames = 0;
+    for (index, thread) in threads.into_iter().enumerate() {
+        let (mut text, color, severity) = match index {
+            0 => (reason.clone(), Some(CRASH_COLOR), Severity::Fatal),
+            _ => (aside.clone(), None, Severity::Info),
+        };
+        let stack = match thread.stack {
+            Ok(_) if frames > MAX_FRAMES => t.out.omit(Omission::CrashStacks),
+            Ok(id) => {
+                frames += t.recording.stack(id).map_or(0, |it| it.frames.len());
+                Some(id)
+            }
+            Err(_) => {
+                let alone = ThreadsReport::of(&t.recording, std::slice::from_ref(thread));
+                text.extend(alone.threads[0].shortfall().map(|why| format!("; {why}")));
+                None
+            }
+        };
+        select(Some(thread), t);
+        t.message(time, thread.thread, &text, color, severity, stack);
+    }
+}
+
+/// The viewer reads on after a crash, and keeps the last that it gets.
+fn report_crash(time: Ticks, thread: Option<&ThreadStack>, reason: &str, t: &mut Timeline) {
+    select(thread, t);
+    t.park_stack(thread.and_then(|it| it.stack.ok()), Item::Callstack);
+    let text = t.names.issue_string(&clip(reason, MAX_TEXT_SIZE).into());
+    t.out.send(Item::CrashReport { time, text });
+    t.out.send(Item::Crash);
+}
+
+/// Parts the thread from a fiber at that fiber's last event, since its client may still deliver
+/// zones from before the crash.
+fn select(thread: Option<&ThreadStack>, t: &mut Timeline) {
+    let track = thread.map_or(TrackId::DAEMON, |it| t.track(it.thread));
+    t.threads.select(track, 0, &mut t.out);
+}
+
+/// A cursor closes the zones of a lane that stops short at its last event. Those of a process that
+/// crashed lasted until it did.
+pub fn prolong_zones(closing: &mut [Event], source: Source, recording: &Recording) {
+    let (Source::Client { process, .. }, [_, ..]) = (source, &closing) else {
+        return;
+    };
+    let crashes = recording.crashes();
+    let crash = crashes.iter().rfind(|crash| crash.process == process);
+    let crash_time: Time = crash.map_or(0, |crash| crash.time);
+    for event in closing {
+        if let Event::ZoneEnd { time, .. } | Event::FiberLeave { time, .. } = event {
+            *time = crash_time.max(*time);
+        }
+    }
+}

@@ -64,6 +64,10 @@ struct task_struct {
 	struct task_struct *group_leader;
 	struct pid *thread_pid;
 	u64 start_time;
+	// Wider in most kernels, where this is its low byte.
+	u8 on_cpu;
+	unsigned long nvcsw;
+	unsigned long nivcsw;
 	char comm[16];
 	struct signal_struct *signal;
 	unsigned long sas_ss_sp;

@@ -1,10 +1,11 @@
 // SPDX-License-Identifier: MIT OR GPL-2.0-only
 // The probes' entry points. Each runs for every task on the host, so each filters first.
+#include "inspect.h"
 #include "stacks.h"
 
 char LICENSE[] SEC("license") = "Dual MIT/GPL";
 
-// Processes that `adopt` is to follow, by their ids in tracyd's pid namespace.
+// Processes that an iterator is to act on, by their ids in tracyd's pid namespace.
 struct map wanted SEC("maps") = { MAP_HASH, sizeof(u32), sizeof(u8), 1024, 0 };
 
 SEC("perf_event") int sample(void *context)
@@ -145,6 +146,22 @@ SEC("iter/task") int adopt(struct bpf_iter__task *context)
 	describe_task(&record, TASK_FOUND, task);
 	record.header.flags = known ? 0 : TASK_NEWLY_FOLLOWED;
 	record.status = compact_state(task->__state);
+	bpf_seq_write(context->meta->seq, &record, sizeof(record));
+	return 0;
+}
+
+// Lists the threads of the wanted process, if it is followed, with their saved registers.
+SEC("iter/task") int inspect(struct bpf_iter__task *context)
+{
+	struct task_struct *task = context->task;
+	if (!task || !is_followed(task) || (task->flags & PF_EXITING))
+		return 0;
+	u32 pid = visible_id(task->group_leader);
+	if (!bpf_map_lookup_elem(&wanted, &pid))
+		return 0;
+	struct thread_record record;
+	describe_thread(&record, task);
+	record.state = compact_state(task->__state);
 	bpf_seq_write(context->meta->seq, &record, sizeof(record));
 	return 0;
 }

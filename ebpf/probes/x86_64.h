@@ -34,6 +34,14 @@ INLINE u16 read_user_registers(struct task_struct *task, u64 *out)
 	return (u16)r.cs == USER_CODE_SEGMENT_32 ? STACK_32_BIT : 0;
 }
 
+// The system call that the task is in. Negative when an interrupt or a fault entered the kernel.
+INLINE u64 syscall_number(struct task_struct *task)
+{
+	struct saved_registers r;
+	bpf_probe_read_kernel(&r, sizeof(r), bpf_task_pt_regs(task));
+	return r.syscall;
+}
+
 // glibc and musl put a thread's control block right above its stack.
 INLINE u64 thread_pointer(struct task_struct *task)
 {

@@ -4,12 +4,14 @@
 //! descriptors, and need none. The probes detach when the process that loaded them ends.
 
 mod events;
+mod inspect;
 mod load;
 mod record;
 mod rings;
 mod stack;
 
 pub use events::Events;
+pub use inspect::Glimpse;
 pub use load::{Config, Error, Probes};
 pub use record::{Foreign, Record, SchedState, Task, TaskKey};
 pub use rings::{Backlog, Losses, Rings};

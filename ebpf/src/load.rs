@@ -96,9 +96,11 @@ impl Probes {
         attempt("load the sampling probe", || {
             Ok(program::<PerfEvent>(&mut ebpf, "sample")?.load()?)
         })?;
-        attempt("load the task iterator", || {
-            Ok(program::<Iter>(&mut ebpf, "adopt")?.load("task", &btf)?)
-        })?;
+        for name in ["adopt", "inspect"] {
+            attempt(&format!("load the {name} iterator"), || {
+                Ok(program::<Iter>(&mut ebpf, name)?.load("task", &btf)?)
+            })?;
+        }
         for name in TRACEPOINTS {
             attempt(&format!("attach the {name} probe"), || {
                 let probe = program::<BtfTracePoint>(&mut ebpf, name)?;
@@ -134,19 +136,29 @@ impl Probes {
         attempt("list the threads to follow", || {
             for batch in pids.chunks(WANTED_PER_PASS) {
                 self.set_wanted(batch, true)?;
-                let adopted = self.adopt();
+                let adopted = self.iterate("adopt");
                 self.set_wanted(batch, false)?;
                 adopted?;
             }
             // A child whose id is below its parent's is met before its parent is followed.
-            let mut tasks = self.adopt()?;
+            let mut tasks = self.iterate("adopt")?;
             for _ in 0..ADOPTION_PASSES {
                 if !Task::list(&tasks).any(|task| task.is_newly_followed()) {
                     break;
                 }
-                tasks = self.adopt()?;
+                tasks = self.iterate("adopt")?;
             }
             Ok(tasks)
+        })
+    }
+
+    /// Looks at each thread of one followed process, for [`crate::Glimpse::list`].
+    pub fn inspect(&mut self, pid: u32) -> Result<Vec<u8>, Error> {
+        attempt("look at the threads", || {
+            self.set_wanted(&[pid], true)?;
+            let threads = self.iterate("inspect");
+            self.set_wanted(&[pid], false)?;
+            threads
         })
     }
 
@@ -163,8 +175,8 @@ impl Probes {
         Ok(())
     }
 
-    fn adopt(&mut self) -> Result<Vec<u8>, Cause> {
-        let iterator = program::<Iter>(&mut self.0, "adopt")?;
+    fn iterate(&mut self, name: &str) -> Result<Vec<u8>, Cause> {
+        let iterator = program::<Iter>(&mut self.0, name)?;
         let link = iterator.attach()?;
         let mut tasks = Vec::new();
         iterator

@@ -10,9 +10,9 @@ const SIGNAL_STACK_PAGES: usize = 32;
 pub(crate) const LARGEST_RECORD: usize =
     (REGION_PAGES + SIGNAL_STACK_PAGES + 2) * PAGE_SIZE as usize;
 
-const NO_USER_CONTEXT: u16 = 1;
+pub(crate) const NO_USER_CONTEXT: u16 = 1;
 const TRUNCATED: u16 = 2;
-const IS_32_BIT: u16 = 4;
+pub(crate) const IS_32_BIT: u16 = 4;
 
 #[derive(Debug, FromBytes, Immutable, KnownLayout)]
 #[repr(C)]

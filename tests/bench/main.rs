@@ -2,8 +2,12 @@
 
 mod measure;
 mod sampling;
+mod stacks;
 
-const BENCHMARKS: &[(&str, fn())] = &[("sampling", sampling::at_ten_kilohertz)];
+const BENCHMARKS: &[(&str, fn())] = &[
+    ("sampling", sampling::at_ten_kilohertz),
+    ("stacks", stacks::of_a_deadlock),
+];
 
 fn main() {
     let wanted: Vec<String> = std::env::args()

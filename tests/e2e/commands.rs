@@ -10,10 +10,10 @@ use tracyd_test_support::{Output, Process, Sandbox, wait_for};
 
 use crate::profile::{BINARY, Profile, optimized, start, text, tracyd};
 
-const NOBODY: u32 = 65534;
+pub const NOBODY: u32 = 65534;
 
 #[track_caller]
-fn assert_refused(output: &Output, words: &[&str]) {
+pub fn assert_refused(output: &Output, words: &[&str]) {
     assert!(!output.status.success(), "{output:?}");
     assert_eq!(output.stderr.lines().count(), 1, "{output:?}");
     assert!(

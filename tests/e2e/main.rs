@@ -4,6 +4,7 @@ mod commands;
 mod crash_stream;
 mod profile;
 mod sampling;
+mod stacks;
 mod viewer_limits;
 mod viewer_port;
 mod viewer_property;

@@ -4,6 +4,7 @@
 //! its moment, and appends to the recording.
 
 mod code;
+mod inspect;
 mod merge;
 mod modules;
 mod names;
@@ -28,6 +29,7 @@ use anyhow::Result;
 use tracyd_ebpf::{Losses, Task};
 use tracyd_recording::{Event, Loss, Recording, Source, Time};
 
+pub use self::inspect::{SNAPSHOT_PERIOD_NS, snapshot};
 use self::merge::Merge;
 use self::modules::Modules;
 use self::names::{Images, Namer};

@@ -35,20 +35,32 @@ impl Stacks {
         if copy.is_32_bit() {
             return lane.intern_stack(&[], StackEnd::NoUnwindRule);
         }
-        let end = match self.unwinder.unwind(
-            space,
-            Registers::new(registers),
-            &Copied(copy),
-            &mut self.unwound,
-        ) {
-            End::Complete => StackEnd::Complete,
-            End::StackMissing if copy.is_truncated() => StackEnd::Truncated,
-            End::StackMissing => StackEnd::UnreadableStack,
-            End::DepthLimit => StackEnd::Truncated,
-            End::NoMapping => StackEnd::UnmappedCode,
-            End::NoRule => StackEnd::NoUnwindRule,
-            End::BadTable | End::NoProgress => StackEnd::BadUnwindRule,
-        };
+        self.unwind(lane, space, registers, &Copied(copy), copy.is_truncated())
+    }
+
+    /// `is_truncated` says that `memory` may end short of the stack's top.
+    #[inline]
+    pub fn unwind(
+        &mut self,
+        lane: &mut Lane,
+        space: &AddressSpace<ModuleId>,
+        registers: [u64; 17],
+        memory: &impl Memory,
+        is_truncated: bool,
+    ) -> StackId {
+        let end =
+            match self
+                .unwinder
+                .unwind(space, Registers::new(registers), memory, &mut self.unwound)
+            {
+                End::Complete => StackEnd::Complete,
+                End::StackMissing if is_truncated => StackEnd::Truncated,
+                End::StackMissing => StackEnd::UnreadableStack,
+                End::DepthLimit => StackEnd::Truncated,
+                End::NoMapping => StackEnd::UnmappedCode,
+                End::NoRule => StackEnd::NoUnwindRule,
+                End::BadTable | End::NoProgress => StackEnd::BadUnwindRule,
+            };
         self.frames.clear();
         self.frames.extend(self.unwound.iter().map(|frame| Frame {
             module: frame.module,

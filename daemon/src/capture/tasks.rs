@@ -24,7 +24,7 @@ pub struct Thread {
     pub pid: u32,
     /// Something in the recording shows it running its present program.
     pub has_history: bool,
-    tid: u32,
+    pub tid: u32,
     own_tid: u32,
     start_time: Time,
 }

@@ -61,6 +61,13 @@ pub enum Command {
         #[arg(short, long, value_name = "OUT", default_value = "-")]
         output: PathBuf,
     },
+    /// Show where every thread of a process is right now, and any deadlock
+    Stacks {
+        pid: u32,
+        /// Print JSON
+        #[arg(long)]
+        json: bool,
+    },
     /// Release the Tracy clients that a finished `run` left waiting
     #[command(hide = true)]
     Guardian,

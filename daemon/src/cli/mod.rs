@@ -6,6 +6,7 @@ mod output;
 mod read;
 mod record;
 mod signals;
+mod stacks;
 mod terminal;
 
 use std::process::ExitCode;
@@ -39,6 +40,7 @@ fn execute(command: Command) -> Result<ExitCode> {
             format,
             output,
         } => read::export(&file, format, &output)?,
+        Command::Stacks { pid, json } => stacks::print(pid, json)?,
         Command::Guardian => guardian::main()?,
     }
     Ok(ExitCode::SUCCESS)

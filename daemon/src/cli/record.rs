@@ -133,7 +133,7 @@ pub fn attach(options: &RecordOptions, subject: &Subject) -> Result<()> {
 }
 
 /// Each module and process takes a descriptor.
-fn raise_descriptor_limit() {
+pub fn raise_descriptor_limit() {
     let _ = getrlimit(Resource::RLIMIT_NOFILE)
         .and_then(|(_, hard)| setrlimit(Resource::RLIMIT_NOFILE, hard, hard));
 }

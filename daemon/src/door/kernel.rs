@@ -56,6 +56,11 @@ impl Door for KernelDoor {
         memory_file(&tasks)
     }
 
+    fn inspect(&self, pid: u32) -> io::Result<File> {
+        let threads = self.probes.lock().unwrap().inspect(pid);
+        memory_file(&threads.map_err(io::Error::other)?)
+    }
+
     fn open(&self, pid: u32, part: &Part) -> io::Result<File> {
         open_part(&File::open(format!("/proc/{pid}"))?, part)
     }

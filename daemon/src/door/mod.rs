@@ -15,6 +15,9 @@ pub trait Door: Send + Sync {
     /// Follows these processes and their descendants, and opens the list of all followed threads.
     fn follow(&self, pids: &[u32]) -> io::Result<File>;
 
+    /// Opens the list of a followed process's threads, with their states and saved registers.
+    fn inspect(&self, pid: u32) -> io::Result<File>;
+
     fn open(&self, pid: u32, part: &Part) -> io::Result<File>;
 }
 

@@ -39,8 +39,8 @@ pub(super) fn open_part(process: &File, part: &Part) -> io::Result<File> {
             &format!("map_files/{start:x}-{end:x}"),
             OFlag::O_PATH,
         )?),
-        Part::Executable => open_regular(&open_at(process, "exe", OFlag::O_PATH)?),
-        Part::Root => open_at(process, "root", OFlag::O_PATH),
+        Part::Executable => open_regular(&open_link(process, "exe")?),
+        Part::Root => open_link(process, "root"),
         Part::SocketList => memory_file(&own_sockets(process)?),
         Part::Socket(kind) => socket_beside(process, *kind).map(File::from),
     }
@@ -78,6 +78,19 @@ fn is_readable(entry: &str) -> bool {
 
 fn open_at(process: &File, entry: &str, flags: OFlag) -> io::Result<File> {
     Ok(openat(process, entry, flags | OFlag::O_CLOEXEC, Mode::empty())?.into())
+}
+
+/// A process whose first thread has exited keeps its links only under its other threads.
+fn open_link(process: &File, link: &str) -> io::Result<File> {
+    open_at(process, link, OFlag::O_PATH).or_else(|error| {
+        let threads = fs::read_dir(path_of(process).join("task"));
+        let of_thread = |thread: fs::DirEntry| {
+            let entry = format!("task/{}/{link}", thread.file_name().display());
+            open_at(process, &entry, OFlag::O_PATH).ok()
+        };
+        let mut threads = threads.into_iter().flatten().flatten();
+        threads.find_map(of_thread).ok_or(error)
+    })
 }
 
 fn path_of(file: &File) -> PathBuf {

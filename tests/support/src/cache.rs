@@ -53,7 +53,7 @@ pub(crate) fn run(command: &mut Command) -> Vec<u8> {
     output.stdout
 }
 
-fn create_dir(path: &Path) {
+pub(crate) fn create_dir(path: &Path) {
     let (uid, gid) = owner();
     fs::create_dir_all(path).unwrap();
     chown(path, Some(uid), Some(gid)).unwrap();

@@ -1,0 +1,159 @@
+//! Every thread of one process, right now. Like a session, it needs no privilege.
+
+use std::io::ErrorKind;
+use std::sync::Arc;
+use std::thread;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context as _, Result, anyhow, ensure};
+use foldhash::HashMap;
+use tracyd_ebpf::Record;
+use tracyd_recording::{
+    NoStack, Recording, Source, StackId, TaskState, ThreadId, ThreadStack, Time,
+};
+use tracyd_report::ThreadsReport;
+
+use super::off_cpu_stacks;
+use crate::capture::follow;
+use crate::capture::merge::{Input, Merge};
+use crate::capture::modules::Modules;
+use crate::capture::names::{Images, Namer};
+use crate::capture::program::Context;
+use crate::capture::sideband::Sideband;
+use crate::capture::stacks::Stacks;
+use crate::capture::tasks::Tasks;
+use crate::capture::timeline::Timeline;
+use crate::client::Notices;
+use crate::door::{Door, Feeds};
+use crate::{host, linux};
+
+/// The sampling period to open the door with. It is out of step with programs' round timers.
+pub const SNAPSHOT_PERIOD_NS: Time = 487_000;
+const PAUSE: Duration = Duration::from_millis(2);
+/// A thread is given up on after both this long and this many rounds.
+const PATIENCE: Duration = Duration::from_millis(300);
+const FEWEST_ROUNDS: usize = 8;
+/// The recording only lends its dictionary.
+const BUFFER_BYTES: u64 = 256 << 20;
+
+/// A thread that is off its CPU is read where it stands. One that runs is caught by the sampler.
+pub fn snapshot(
+    door: Arc<dyn Door>,
+    feeds: Feeds,
+    pid: u32,
+    notices: Arc<dyn Notices>,
+) -> Result<ThreadsReport> {
+    let start = linux::now();
+    let merge = Merge::open(feeds, start)?;
+    let mut listed = follow(&*door, &[pid])?;
+    listed.retain(|task| task.pid == pid);
+    let info = host::session_info(pid.to_string(), pid, start, start, SNAPSHOT_PERIOD_NS)?;
+    let recording = Recording::new(info, BUFFER_BYTES);
+    let images = Arc::new(Images::default());
+    let mut watch = Watch {
+        tasks: Tasks::new(
+            Arc::new(Context::new(door.clone(), recording.clone())),
+            Modules::new(door.clone(), recording.clone(), images.clone()),
+            Box::new(|_, _| {}),
+        ),
+        timeline: Timeline::new(recording.lane(Source::Kernel), start),
+        stacks: Stacks::default(),
+        seen: HashMap::default(),
+        merge,
+        door,
+        pid,
+    };
+    watch.tasks.reconcile(&mut watch.timeline, &listed);
+    let threads = watch.until_all_are_seen()?;
+    ensure!(!threads.is_empty(), "process {pid} has exited");
+    for problem in &watch.tasks.modules.problems {
+        notices.tell(problem);
+    }
+    Namer::start(recording.clone(), images, notices)?.finish();
+    Ok(ThreadsReport::of(&recording, &threads))
+}
+
+struct Watch {
+    door: Arc<dyn Door>,
+    pid: u32,
+    merge: Merge,
+    tasks: Tasks,
+    timeline: Timeline,
+    stacks: Stacks,
+    /// Where each thread last was, for when it is moving in the final round.
+    seen: HashMap<ThreadId, (Option<TaskState>, StackId)>,
+}
+
+impl Watch {
+    fn until_all_are_seen(&mut self) -> Result<Vec<ThreadStack>> {
+        let start = Instant::now();
+        let mut rounds = 0;
+        loop {
+            let threads = self.round()?;
+            rounds += 1;
+            if threads.iter().all(|thread| thread.stack.is_ok())
+                || (rounds >= FEWEST_ROUNDS && start.elapsed() > PATIENCE)
+            {
+                return Ok(threads);
+            }
+            thread::sleep(PAUSE);
+        }
+    }
+
+    fn round(&mut self) -> Result<Vec<ThreadStack>> {
+        let (pid, lane) = (self.pid, &mut self.timeline.lane);
+        let threads = off_cpu_stacks(&*self.door, pid, &self.tasks, &mut self.stacks, lane);
+        let mut threads = threads
+            .map_err(|error| match error.kind() {
+                ErrorKind::PermissionDenied => {
+                    anyhow!("not permitted; run tracyd with sudo, or give it CAP_SYS_PTRACE")
+                }
+                _ => error.into(),
+            })
+            .with_context(|| format!("cannot read process {pid}"))?;
+        threads.retain(|thread| thread.stack != Err(NoStack::Exited));
+        self.take_samples()?;
+        for thread in &mut threads {
+            match (thread.stack, self.seen.get(&thread.thread)) {
+                (Ok(stack), _) => _ = self.seen.insert(thread.thread, (thread.state, stack)),
+                (Err(_), Some(&(state, stack))) => {
+                    (thread.state, thread.stack) = (state, Ok(stack));
+                }
+                (Err(_), None) => {}
+            }
+        }
+        Ok(threads)
+    }
+
+    fn take_samples(&mut self) -> Result<()> {
+        let (pid, tasks, timeline) = (self.pid, &mut self.tasks, &mut self.timeline);
+        let mut has_execed = false;
+        self.merge.drain(linux::now(), |time, input| match input {
+            Input::Probe { record, .. } => match record {
+                Record::Sample { task, stack } => {
+                    let known = tasks.threads.get(&task).zip(tasks.processes.get(&pid));
+                    if let Some((thread, process)) = known {
+                        let space = &process.program.code.read().unwrap().space;
+                        let stack = self.stacks.intern(&mut timeline.lane, Some(space), &stack);
+                        self.seen.insert(thread.id, (Some(TaskState::Ready), stack));
+                    }
+                }
+                // Its key may be that of a thread which has ended since it was listed.
+                Record::Start(task)
+                    if (tasks.threads.get(&task.key())).is_some_and(|it| it.tid != task.tid) =>
+                {
+                    tasks.threads.remove(&task.key());
+                }
+                _ => {}
+            },
+            Input::Sideband(Sideband::Mapped { pid, code }) => tasks.map(time, pid, &code),
+            Input::Sideband(Sideband::ExecBegan { pid: other }) => has_execed |= other == pid,
+            Input::Sideband(_) => {}
+        });
+        ensure!(
+            !has_execed,
+            "process {pid} is just starting another program; try again"
+        );
+        Ok(())
+    }
+}

@@ -1,0 +1,66 @@
+//! A thread as seen from outside, as `probes/inspect.h` lays it out.
+
+use zerocopy::{FromBytes, Immutable, KnownLayout};
+
+use crate::stack::{IS_32_BIT, NO_USER_CONTEXT};
+use crate::{SchedState, TaskKey};
+
+const ON_CPU: u16 = 0x100;
+
+#[derive(Clone, Copy, Debug, FromBytes, Immutable, KnownLayout)]
+#[repr(C)]
+pub struct Glimpse {
+    key: u64,
+    switches: u64,
+    registers: [u64; 17],
+    syscall: i64,
+    /// In tracyd's pid namespace.
+    pub tid: u32,
+    /// In the thread's own pid namespace.
+    pub own_tid: u32,
+    state: u16,
+    flags: u16,
+    padding: u32,
+}
+
+impl Glimpse {
+    /// Reads a list from [`crate::Probes::inspect`].
+    pub fn list(bytes: &[u8]) -> impl Iterator<Item = Self> {
+        bytes
+            .chunks(size_of::<Self>())
+            .filter_map(|thread| Self::read_from_bytes(thread).ok())
+    }
+
+    pub fn key(&self) -> TaskKey {
+        TaskKey::new(self.key).unwrap_or(TaskKey::MAX)
+    }
+
+    pub fn state(&self) -> SchedState {
+        SchedState(self.state)
+    }
+
+    pub fn is_on_cpu(&self) -> bool {
+        self.flags & ON_CPU != 0
+    }
+
+    pub fn is_32_bit(&self) -> bool {
+        self.flags & IS_32_BIT != 0
+    }
+
+    /// In DWARF order. `None` for a thread that is on a CPU, or that the kernel runs for the program.
+    pub fn registers(&self) -> Option<[u64; 17]> {
+        (self.flags & (ON_CPU | NO_USER_CONTEXT) == 0).then_some(self.registers)
+    }
+
+    /// The number of the 64-bit system call that it is in.
+    pub fn syscall(&self) -> Option<i64> {
+        (self.flags == 0 && self.syscall >= 0).then_some(self.syscall)
+    }
+
+    /// Whether the thread was off every CPU from this glimpse until a later one.
+    pub fn stood_still_until(&self, later: &Self) -> bool {
+        !self.is_on_cpu()
+            && !later.is_on_cpu()
+            && (self.tid, self.switches) == (later.tid, later.switches)
+    }
+}

@@ -16,9 +16,7 @@ pub(super) fn demangle(name: &[u8]) -> String {
         write!(output, "{rust:#}")
     } else if name.starts_with("_Z") {
         let name = name.split_once('.').map_or(name, |(name, _clone)| name);
-        let options = cpp_demangle::DemangleOptions::new().no_return_type();
-        (cpp_demangle::Symbol::new(name).map_err(|_| fmt::Error))
-            .and_then(|symbol| symbol.structured_demangle(&mut output, &options))
+        write_cpp(name, &mut output)
     } else {
         Err(fmt::Error)
     };
@@ -27,6 +25,16 @@ pub(super) fn demangle(name: &[u8]) -> String {
         output.push(name);
     }
     output.text
+}
+
+fn write_cpp(name: &str, output: &mut Bounded) -> fmt::Result {
+    let (symbol, unparsed) = cpp_demangle::Symbol::with_tail(name).map_err(|_| fmt::Error)?;
+    let mut options = cpp_demangle::DemangleOptions::new().no_return_type();
+    // The library cannot read some of GCC's `enable_if` signatures. The name before them is whole.
+    if !unparsed.is_empty() {
+        options = options.no_params();
+    }
+    symbol.structured_demangle(output, &options)
 }
 
 #[derive(Default)]
@@ -74,6 +82,12 @@ mod tests {
             ("_ZN4game4step17h0123456789abcdefE", "game::step"),
             ("_ZN4game4step17h0123456789abcdefE.llvm.123", "game::step"),
             ("_RNvCs1234_4game4step", "game::step"),
+            (
+                "_ZNSt6chrono13duration_castINS_8durationIlSt5ratioILl1ELl1EEEElS2_ILl1ELl1000EEEEN\
+                 St9enable_ifIXsrNS_13__is_durationIT_EE5valueES8_E4typeERKNS1_IT0_T1_EE",
+                "std::chrono::duration_cast<std::chrono::duration<long, std::ratio<(long)1, (long)1> \
+                 >, long, std::ratio<(long)1, (long)1000> >",
+            ),
             ("_Znonsense", "_Znonsense"),
         ] {
             assert_eq!(demangle(mangled.as_bytes()), plain);

@@ -332,17 +332,9 @@ fn add_location(model: &mut Model, location: Location) -> LocationIndex {
 
 /// The addresses whose frames the disassembly view needs.
 fn instructions_and_targets(start: u64, code: &[u8]) -> impl Iterator<Item = u64> {
-    lde::X64.iter(code, start).flat_map(|(bytes, address)| {
-        let jump = match **bytes {
-            [0x70..=0x7f | 0xeb, by] => Some(i64::from(by as i8)),
-            [0xe8 | 0xe9, a, b, c, d] | [0x0f, 0x80..=0x8f, a, b, c, d] => {
-                Some(i32::from_le_bytes([a, b, c, d]).into())
-            }
-            _ => None,
-        };
-        let next = address + bytes.len() as u64;
-        [Some(address), jump.map(|by| next.wrapping_add_signed(by))]
-            .into_iter()
-            .flatten()
-    })
+    let decoder = iced_x86::Decoder::with_ip(64, code, start, iced_x86::DecoderOptions::NONE);
+    let instructions = decoder.into_iter().take_while(|one| !one.is_invalid());
+    instructions
+        .flat_map(|one| [one.ip(), one.near_branch_target()])
+        .filter(|&address| address != 0)
 }

@@ -3,8 +3,11 @@
 mod commands;
 mod crash_stream;
 mod profile;
+mod real_programs;
 mod sampling;
 mod stacks;
+mod timeline;
+mod versions;
 mod viewer_limits;
 mod viewer_port;
 mod viewer_property;

@@ -1,7 +1,8 @@
 // Sends every kind of event that its Tracy client has. tests/support/src/everything.rs says what
-// a viewer must then show.
+// a viewer must then show. With an argument, it prints "done" and waits for the end of its input.
 
 #include <client/TracyCallstack.hpp>
+#include <cstdio>
 #include <cstring>
 #include <mutex>
 #include <shared_mutex>
@@ -229,7 +230,7 @@ void fibers() {
 #endif
 }
 
-int main() {
+int main(int argc, char **) {
     tracy::SetThreadName("game");
     TracyAppInfo("build 42", 8);
 #if CLIENT_PROTOCOL >= 82
@@ -250,4 +251,10 @@ int main() {
 #if CLIENT_PROTOCOL >= 82
     TracySectionLeave(section);
 #endif
+    if (argc > 1) {
+        puts("done");
+        fflush(stdout);
+        while (getchar() != EOF) {
+        }
+    }
 }

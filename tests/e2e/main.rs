@@ -2,6 +2,7 @@
 
 mod commands;
 mod crash_stream;
+mod guest;
 mod profile;
 mod real_programs;
 mod sampling;

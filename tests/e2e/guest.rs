@@ -1,0 +1,127 @@
+//! Other kernels, real systemd, and all that is host-wide.
+
+use tracyd_test_support::{Guest, Kernel, Machine, Sandbox};
+
+use crate::profile::{BINARY, Profile, optimized, passes_through, tracyd};
+use crate::stacks::Stacks;
+
+/// Shell functions that wait: `await TEXT FILE` for some output, `settle PID N` until at most N
+/// threads are running, and `burn PID` until a process has had 2 s of CPU.
+const WAITS: &str = r#"
+await() { until grep -qs "$1" "$2"; do sleep 0.1; done; }
+settle() { until [ "$(cat /proc/$1/task/*/stat | grep -c ') R')" -le "$2" ]; do sleep 0.1; done; }
+burn() { until [ "$(cut -d ' ' -f 14 /proc/$1/stat)" -ge 200 ]; do sleep 0.2; done; }
+"#;
+
+fn with_programs(machine: Machine, sources: &[&str]) -> Machine {
+    let programs = sources.iter().map(|source| optimized(source).build());
+    programs.fold(machine.file(BINARY), Machine::file)
+}
+
+/// Reads a recording of the guest's on the host.
+fn profile(guest: &mut Guest, recording: &str) -> Profile {
+    let sandbox = Sandbox::enter();
+    let copy = sandbox.path(recording);
+    guest.fetch(recording, &copy);
+    Profile::read(&tracyd(&sandbox), copy)
+}
+
+fn stacks_of(guest: &mut Guest, mode: &str, running: u32) -> Stacks {
+    Stacks::parse(&guest.success(&format!(
+        "{WAITS}
+        sleep 1000 | ./standstill {mode} >{mode}.out &
+        await ready {mode}.out
+        settle $! {running}
+        ./tracyd stacks $! --json
+        kill $!"
+    )))
+}
+
+fn run_and_stacks_work(machine: Machine) -> String {
+    let mut guest = with_programs(machine, &["clock_loop.c", "standstill.cpp"]).boot();
+    guest.success("./tracyd run -F 199 -o clock -- ./clock_loop");
+    let profile = profile(&mut guest, "clock");
+    profile.assert_complete(20, 0.9);
+    assert!(profile.count(|stack| passes_through(stack, &["_start", "main", "read_clock"])) >= 20);
+    assert!(profile.report["threads"][0]["switches"].as_u64().unwrap() > 0);
+
+    stacks_of(&mut guest, "deadlock", 0).assert_deadlocked();
+    stacks_of(&mut guest, "states", 2).assert_all_states();
+    // This kind of mutex takes real-time priority, which a host may refuse.
+    let stacks = stacks_of(&mut guest, "ceiling", 0);
+    let owner = &stacks.thread("mutex-ceiling")["waits_for"]["owner"];
+    assert_eq!(*owner, stacks.thread("standstill")["tid"]);
+    guest.success("uname -r")
+}
+
+#[test]
+#[ignore = "long: boots a guest"]
+fn run_and_stacks_work_on_the_oldest_kernel() {
+    let release = run_and_stacks_work(Machine::quick());
+    assert!(release.starts_with("6.1."), "{release}");
+}
+
+#[test]
+#[ignore = "long: boots a guest"]
+fn run_and_stacks_work_on_the_newest_kernel_with_one_cpu() {
+    let release = run_and_stacks_work(Machine::quick().kernel(Kernel::Newest).cpus(1));
+    assert!(!release.starts_with("6.1."), "{release}");
+}
+
+/// `start` leaves an idle process in `cgroup`, and a busy one enters it once tracyd is attached.
+fn a_newcomer_joins(guest: &mut Guest, start: &str, subject: &str, cgroup: &str) {
+    guest.success(&format!(
+        "{WAITS}
+        {start}
+        ./tracyd attach -F 199 -o joined {subject} 2>attach.err &
+        tracyd=$!
+        await 'viewers can connect' attach.err
+        sh -c 'echo $$ >$0/cgroup.procs; exec ./qsort_chain' {cgroup} &
+        newcomer=$!
+        cp qsort_chain outsider; ./outsider &
+        burn $newcomer
+        kill $! $(cat {cgroup}/cgroup.procs)
+        wait $tracyd || {{ cat attach.err; exit 1; }}"
+    ));
+    let profile = profile(guest, "joined");
+    let samples_of = |name: &str| profile.count(|it| it.thread == name && it.has("main"));
+    assert!(samples_of("qsort_chain") >= 20, "{:#?}", profile.stacks);
+    assert_eq!(samples_of("outsider"), 0);
+}
+
+#[test]
+#[ignore = "long: boots a guest"]
+fn attach_to_a_cgroup_takes_in_a_newcomer() {
+    let mut guest = with_programs(Machine::quick(), &["qsort_chain.c"]).boot();
+    let start = "mkdir /sys/fs/cgroup/game; sleep 1000 & echo $! >/sys/fs/cgroup/game/cgroup.procs";
+    a_newcomer_joins(&mut guest, start, "--cgroup /game", "/sys/fs/cgroup/game");
+}
+
+fn attach_to_a_unit(mut guest: Guest) {
+    assert_eq!(guest.success("cat /proc/1/comm"), "systemd\n");
+    let start = "systemd-run --unit=game --service-type=exec sleep 1000
+        cgroup=$(find /sys/fs/cgroup/unified /sys/fs/cgroup -name game.service 2>/dev/null | head -n 1)";
+    a_newcomer_joins(&mut guest, start, "--unit game", "$cgroup");
+}
+
+#[test]
+#[ignore = "long: builds a Debian root, and boots it in a guest"]
+fn attach_to_a_unit_takes_in_a_newcomer() {
+    attach_to_a_unit(with_programs(Machine::debian(), &["qsort_chain.c"]).boot());
+}
+
+#[test]
+#[ignore = "long: builds a Debian root"]
+fn attach_to_a_unit_works_inside_a_container() {
+    attach_to_a_unit(with_programs(Machine::debian(), &["qsort_chain.c"]).boot_container());
+}
+
+#[test]
+#[ignore = "long: boots a guest"]
+fn a_step_gives_its_output_and_status() {
+    let mut guest = Machine::quick().cpus(3).boot();
+    let output = guest.run("nproc; printf 'no\\r\\nnewline' >&2; exit 7");
+    assert_eq!(output.status.code(), Some(7));
+    assert_eq!((&*output.stdout, &*output.stderr), ("3\n", "no\r\nnewline"));
+    assert_eq!(guest.success("ls /sys/class/net"), "lo\n");
+}

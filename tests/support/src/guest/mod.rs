@@ -1,0 +1,248 @@
+//! A machine of its own, for tests of older kernels, of systemd and of all that is host-wide.
+//!
+//! It has no network beyond loopback. The first use downloads qemu, the kernel and the root into
+//! the test cache.
+
+mod channel;
+mod container;
+mod packages;
+mod root;
+
+use std::os::unix::process::ExitStatusExt;
+use std::path::{Path, PathBuf};
+use std::process::{Command, ExitStatus};
+use std::time::Duration;
+
+use tempfile::TempDir;
+
+use self::channel::{Channel, Reply};
+use self::container::Cgroups;
+pub use self::packages::Kernel;
+use self::packages::Tools;
+use self::root::{Debian, Tree};
+use crate::{Output, Process, poll};
+
+/// For a boot or a step. Emulation is many times slower than the host.
+const STEP_DEADLINE: Duration = Duration::from_secs(600);
+/// Ends a guest whose test was killed.
+const LONGEST_LIFE: &str = "1h";
+
+/// What to boot. By default: Linux 6.1, two CPUs and 1 GiB.
+pub struct Machine {
+    has_systemd: bool,
+    kernel: Kernel,
+    cpus: u32,
+    memory_mib: u32,
+    files: Vec<PathBuf>,
+}
+
+impl Machine {
+    /// Has only BusyBox, and the given programs with the host's libraries. Boots in seconds.
+    pub fn quick() -> Self {
+        Self {
+            has_systemd: false,
+            kernel: Kernel::Oldest,
+            cpus: 2,
+            memory_mib: 1024,
+            files: Vec::new(),
+        }
+    }
+
+    /// Debian 12 under systemd. Programs run on its libraries, so they may need no newer ones.
+    pub fn debian() -> Self {
+        Self {
+            has_systemd: true,
+            ..Self::quick()
+        }
+    }
+
+    pub fn kernel(self, kernel: Kernel) -> Self {
+        Self { kernel, ..self }
+    }
+
+    pub fn cpus(self, cpus: u32) -> Self {
+        Self { cpus, ..self }
+    }
+
+    pub fn memory_mib(self, memory_mib: u32) -> Self {
+        Self { memory_mib, ..self }
+    }
+
+    /// Copies a file or a directory into `/work`, under its own name.
+    pub fn file(mut self, path: impl Into<PathBuf>) -> Self {
+        self.files.push(path.into());
+        self
+    }
+
+    /// Boots it in qemu, under software emulation.
+    #[track_caller]
+    pub fn boot(&self) -> Guest {
+        let (tools, dir, mut command) = prepare();
+        let tree = Tree::create(dir.path().join("root"));
+        tree.add_work(&self.files);
+        command
+            .args(tools.words("usr/bin/qemu-system-x86_64"))
+            .env(
+                "QEMU_MODULE_DIR",
+                tools.path("usr/lib/x86_64-linux-gnu/qemu"),
+            )
+            .args([
+                "-nodefaults",
+                "-no-user-config",
+                "-no-reboot",
+                "-display",
+                "none",
+            ])
+            .args(["-nic", "none", "-accel", "tcg,thread=multi,tb-size=256"])
+            .args([
+                "-smp",
+                &self.cpus.to_string(),
+                "-m",
+                &self.memory_mib.to_string(),
+            ])
+            .args(["-serial", "stdio", "-serial", "pipe:channel"]);
+        for firmware in ["usr/share/qemu", "usr/share/seabios"] {
+            command.arg("-L").arg(tools.path(firmware));
+        }
+        // A starved host makes the timers and the lockup detectors of a guest misjudge.
+        let mut arguments = "console=ttyS0 quiet panic=-1 no_timer_check nowatchdog".to_owned();
+        if self.has_systemd {
+            let disk = Debian::build(&tools)
+                .disk()
+                .display()
+                .to_string()
+                .replace(',', ",,");
+            let drive = format!("file={disk},format=raw,if=none,id=disk,snapshot=on");
+            command.args(["-drive", &drive, "-device", "nvme,drive=disk,serial=disk"]);
+            arguments += " systemd.getty_auto=no -- systemd";
+        } else {
+            self.files.iter().for_each(|file| tree.add_libraries(file));
+        }
+        command
+            .arg("-kernel")
+            .arg(self.kernel.image())
+            .args(["-append", &arguments]);
+        command.arg("-initrd").arg(tree.into_initramfs(&tools));
+        let channel = Channel::create(&dir.path().join("channel"));
+        self.start(&mut command, channel, None, dir)
+    }
+
+    /// Boots the Debian root with systemd-nspawn, at the host's speed. It shares the host's kernel,
+    /// CPUs and memory, has a pid namespace of its own, and may load probes.
+    #[track_caller]
+    pub fn boot_container(&self) -> Guest {
+        assert!(
+            self.has_systemd,
+            "only the Debian root boots as a container"
+        );
+        let (tools, dir, mut command) = prepare();
+        let tree = Tree::create(dir.path().join("guest"));
+        Debian::build(&tools).unpack(&tree.0);
+        tree.add_work(&self.files);
+        let channel = Channel::create(&tree.0.join("guest/channel"));
+        let cgroups = Cgroups::create(dir.path().file_name().unwrap().to_str().unwrap());
+        cgroups.add_boot_words(&mut command, &tools, &tree.0);
+        self.start(&mut command, channel, Some(cgroups), dir)
+    }
+
+    #[track_caller]
+    fn start(
+        &self,
+        command: &mut Command,
+        channel: Channel,
+        cgroups: Option<Cgroups>,
+        dir: TempDir,
+    ) -> Guest {
+        let mut guest = Guest {
+            process: Process::spawn(command),
+            channel,
+            _cgroups: cgroups,
+            _dir: dir,
+        };
+        guest.await_reply("its boot");
+        if self.has_systemd {
+            // A failed unit is for the test to judge.
+            guest.run("systemctl is-system-running --wait");
+        }
+        guest
+    }
+}
+
+fn prepare() -> (Tools, TempDir, Command) {
+    let dir = TempDir::with_prefix("tracyd-guest-").unwrap();
+    let mut command = Command::new("timeout");
+    command
+        .args(["--signal=KILL", LONGEST_LIFE])
+        .current_dir(&dir);
+    (Tools::fetch(), dir, command)
+}
+
+/// A running machine. Dropping it ends it, and prints its console if the test has failed.
+pub struct Guest {
+    // In the order in which they must go.
+    process: Process,
+    channel: Channel,
+    _cgroups: Option<Cgroups>,
+    _dir: TempDir,
+}
+
+impl Guest {
+    /// Runs a script with `sh -e`, as root in `/work`. What it starts in the background lives on.
+    #[track_caller]
+    pub fn run(&mut self, script: &str) -> Output {
+        let reply = self.exchange(script);
+        let text = |bytes: &[u8]| String::from_utf8_lossy(bytes).into_owned();
+        Output {
+            status: ExitStatus::from_raw(reply.status << 8),
+            stdout: text(&reply.stdout),
+            stderr: text(&reply.stderr),
+        }
+    }
+
+    /// Runs a script that must end with status 0, and returns its standard output.
+    #[track_caller]
+    pub fn success(&mut self, script: &str) -> String {
+        let Output {
+            status,
+            stdout,
+            stderr,
+        } = self.run(script);
+        assert!(
+            status.success(),
+            "{status}: {script}\n--- stdout\n{stdout}--- stderr\n{stderr}"
+        );
+        stdout
+    }
+
+    /// Copies a file out of the guest.
+    #[track_caller]
+    pub fn fetch(&mut self, path: &str, to: &Path) {
+        let reply = self.exchange(&format!("cat '{}'", path.replace('\'', r"'\''")));
+        assert!(
+            reply.status == 0,
+            "{}",
+            String::from_utf8_lossy(&reply.stderr)
+        );
+        std::fs::write(to, reply.stdout).unwrap();
+    }
+
+    #[track_caller]
+    fn exchange(&mut self, script: &str) -> Reply {
+        self.channel.send(script);
+        self.await_reply(script)
+    }
+
+    #[track_caller]
+    fn await_reply(&mut self, during: &str) -> Reply {
+        let outcome = poll(STEP_DEADLINE, || {
+            let has_ended = !self.process.is_running();
+            let reply = self.channel.receive();
+            (has_ended || reply.is_some()).then_some(reply)
+        });
+        match outcome {
+            Some(Some(reply)) => reply,
+            Some(None) => panic!("the guest ended during {during}"),
+            None => panic!("the guest took over {STEP_DEADLINE:?} for {during}"),
+        }
+    }
+}

@@ -54,7 +54,10 @@ impl Connection {
         let (start, mut has_told) = (Instant::now(), false);
         let mut patient = || {
             if start.elapsed() > HANDSHAKE_NOTICE && !std::mem::replace(&mut has_told, true) {
-                self.tell("its Tracy client does not answer. Is a viewer connected to it?");
+                self.tell(
+                    "its Tracy client does not answer. Is a viewer connected to it, or is the \
+                     loopback interface of its network namespace down?",
+                );
             }
             self.target.is_alive() && self.shared.end().is_none()
         };

@@ -1,31 +1,37 @@
 //! A process that outlives the engine, so that `TRACY_NO_EXIT` never keeps a program waiting.
 //!
-//! It sleeps until the engine closes a pipe, by ending or by dying. Then it watches the processes
-//! that inherited its mark in their environment, releases each client that waits at its exit, and
-//! leaves with the last of them.
+//! It watches the processes that inherited its mark in their environment. Once the engine has
+//! closed a pipe, by ending or by dying, it releases each client that waits at its exit, and leaves
+//! with the last of those processes.
 
 use std::collections::{HashMap, HashSet};
 use std::fs::File;
+use std::io::{self, Write};
 use std::net::{SocketAddr, TcpStream};
-use std::os::fd::OwnedFd;
+use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::fs::MetadataExt;
 use std::os::unix::process::CommandExt;
 use std::process::{ChildStdin, Command, Stdio};
 use std::time::{Duration, Instant};
-use std::{io, thread};
+use std::{mem, thread};
 
+use nix::libc;
+use nix::poll::{PollFd, PollFlags, poll};
 use nix::sched::{CloneFlags, setns};
 use nix::sys::socket::{AddressFamily, SockFlag, SockProtocol, SockType, socket};
+use procfs::ProcResult;
 use procfs::process::{FDTarget, Process, all_processes};
 
 use super::Host;
 use super::handshake::{self, Refusal};
-use super::listener::{self, Search};
+use super::listener::{self, Listener, Search};
 use super::process::{self, ClientThreads};
 
 /// Holds the guardian's pid.
 const MARK: &str = "TRACYD_GUARDIAN";
 
+/// While the engine lives, and after.
+const SESSION_SWEEP_MS: u16 = 1000;
 const SWEEP_INTERVAL: Duration = Duration::from_millis(250);
 
 /// How long one client may keep the others waiting.
@@ -62,33 +68,20 @@ impl Guardian {
 }
 
 pub fn main() -> io::Result<()> {
-    io::copy(&mut io::stdin(), &mut io::sink())?;
-
-    let own = Process::myself().and_then(|process| process.stat());
-    let started = own.map_err(io::Error::other)?.starttime;
-    let mark = Some(std::process::id().to_string());
-    let mut wards = HashMap::new();
-    let mut strangers = HashSet::new();
+    let mut wards = Wards::new().map_err(io::Error::other)?;
+    let pipe = io::stdin();
+    let mut hang_up = [PollFd::new(pipe.as_fd(), PollFlags::POLLIN)];
+    while poll(&mut hang_up, SESSION_SWEEP_MS)? == 0 {
+        wards.sweep(|local, _| local.make_reachable())?;
+    }
     // One sweep can miss a process that is just executing, or handing over to a child.
     let mut empty_sweeps = 0;
     while empty_sweeps < 2 {
-        let (mut old_wards, old_strangers) = (wards, strangers);
-        (wards, strangers) = Default::default();
-        for process in all_processes().map_err(io::Error::other)?.flatten() {
-            let pid = process.pid;
-            let is_older = || process.stat().is_ok_and(|stat| stat.starttime < started);
-            if old_strangers.contains(&pid) || is_older() {
-                strangers.insert(pid);
-                continue;
-            }
-            let local = Local(process);
-            if process::variable(&local, MARK) == mark {
-                let mut ward: Ward = old_wards.remove(&pid).unwrap_or_default();
-                ward.release_if_waiting(&local);
-                wards.insert(pid, ward);
-            }
-        }
-        empty_sweeps = if wards.is_empty() {
+        wards.sweep(|local, ward| {
+            local.make_reachable();
+            ward.release_if_waiting(local);
+        })?;
+        empty_sweeps = if wards.marked.is_empty() {
             empty_sweeps + 1
         } else {
             0
@@ -96,6 +89,53 @@ pub fn main() -> io::Result<()> {
         thread::sleep(SWEEP_INTERVAL);
     }
     Ok(())
+}
+
+struct Wards {
+    mark: String,
+    /// The guardian's own start. No process that is older is looked into.
+    started: u64,
+    marked: HashMap<i32, Ward>,
+    older: HashSet<i32>,
+}
+
+impl Wards {
+    fn new() -> ProcResult<Self> {
+        Ok(Self {
+            mark: std::process::id().to_string(),
+            started: Process::myself()?.stat()?.starttime,
+            marked: HashMap::new(),
+            older: HashSet::new(),
+        })
+    }
+
+    fn sweep(&mut self, visit: impl Fn(&Local, &mut Ward)) -> io::Result<()> {
+        let (mut marked, older) = (mem::take(&mut self.marked), mem::take(&mut self.older));
+        for process in all_processes().map_err(io::Error::other)?.flatten() {
+            let pid = process.pid;
+            let is_older = || process.stat().is_ok_and(|it| it.starttime < self.started);
+            if older.contains(&pid) || is_older() {
+                self.older.insert(pid);
+                continue;
+            }
+            let local = Local(process);
+            if process::variable(&local, MARK).is_some_and(|mark| mark == self.mark) {
+                let mut ward = marked.remove(&pid).unwrap_or_default();
+                visit(&local, &mut ward);
+                self.marked.insert(pid, ward);
+            }
+        }
+        Ok(())
+    }
+}
+
+/// The listeners of a process whose threads do not show that it is still running.
+fn waiting_at_exit(host: &dyn Host, threads: ClientThreads) -> Vec<Listener> {
+    if threads.profilers == 0 || threads.symbol_worker {
+        return Vec::new();
+    }
+    let own = listener::own(host).unwrap_or_default();
+    listener::plausible(own, Search::StockOnAnyPort, listener::chosen_port(host))
 }
 
 /// What was done for one process.
@@ -106,16 +146,10 @@ pub(super) struct Ward {
 }
 
 impl Ward {
-    /// Leaves a running client alone, as far as its threads show that it is running. An on-demand
-    /// client waits anew after each connection, so it may need several.
+    /// An on-demand client waits anew after each connection, so it may need several.
     pub(super) fn release_if_waiting(&mut self, host: &dyn Host) {
         let threads = ClientThreads::of(host).unwrap_or_default();
-        if threads.profilers == 0 || threads.symbol_worker {
-            return;
-        }
-        let own = listener::own(host).unwrap_or_default();
-        let chosen = listener::chosen_port(host);
-        for listener in listener::plausible(own, Search::StockOnAnyPort, chosen) {
+        for listener in waiting_at_exit(host, threads) {
             // A crash freezes the image worker, so it does not prove that the program runs.
             let spared = threads.image_worker && self.released.contains(&listener.inode);
             if spared || self.used_up.contains(&listener.inode) {
@@ -135,6 +169,33 @@ impl Ward {
 struct Local(Process);
 
 impl Local {
+    /// Where loopback is down, as in a bare sandbox, nothing else can ever end a client's wait.
+    fn make_reachable(&self) {
+        let is_unreachable = |listener: &Listener| {
+            let probe = self.connect(listener.address);
+            probe.is_err_and(|error| error.kind() == io::ErrorKind::NetworkUnreachable)
+        };
+        let threads = ClientThreads::of(self).unwrap_or_default();
+        if waiting_at_exit(self, threads).iter().any(is_unreachable) {
+            // Without the right to do so, the engine's notice is all that is left.
+            let _ = self.raise_loopback();
+        }
+    }
+
+    /// Sends a netlink header and a `struct ifinfomsg`: see rtnetlink(7).
+    fn raise_loopback(&self) -> io::Result<()> {
+        const LOOPBACK_INDEX: u32 = 1;
+        let kind = u32::from(libc::RTM_NEWLINK) | (libc::NLM_F_REQUEST as u32) << 16;
+        let up = libc::IFF_UP as u32;
+        let request = [32, kind, 0, 0, 0, LOOPBACK_INDEX, up, up].map(u32::to_le_bytes);
+        File::from(self.netlink(SockProtocol::NetlinkRoute)?).write_all(request.as_flattened())
+    }
+
+    fn netlink(&self, protocol: SockProtocol) -> io::Result<OwnedFd> {
+        let (family, flags) = (AddressFamily::Netlink, SockFlag::SOCK_CLOEXEC);
+        self.in_its_network(|| Ok(socket(family, SockType::Datagram, flags, protocol)?))
+    }
+
     fn in_its_network<T: Send>(
         &self,
         work: impl FnOnce() -> io::Result<T> + Send,
@@ -173,9 +234,7 @@ impl Host for Local {
     }
 
     fn socket_diag(&self) -> io::Result<OwnedFd> {
-        let (family, protocol) = (AddressFamily::Netlink, SockProtocol::NetlinkSockDiag);
-        let flags = SockFlag::SOCK_CLOEXEC;
-        self.in_its_network(|| Ok(socket(family, SockType::Datagram, flags, protocol)?))
+        self.netlink(SockProtocol::NetlinkSockDiag)
     }
 
     fn connect(&self, address: SocketAddr) -> io::Result<TcpStream> {

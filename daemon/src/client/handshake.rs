@@ -2,6 +2,7 @@
 
 use std::io::{self, ErrorKind, Read, Write};
 use std::net::{SocketAddr, TcpStream};
+use std::thread;
 use std::time::Duration;
 
 use tracyd_protocol::{HandshakeStatus, Hello, OnDemand, Version, Welcome, WelcomeFlags};
@@ -86,7 +87,7 @@ fn offer(
     patient: &mut dyn FnMut() -> bool,
 ) -> Result<(TcpStream, u32), Refusal> {
     for protocol in protocols {
-        let mut stream = host.connect(address)?;
+        let mut stream = reach(host, address, patient)?;
         stream.set_nodelay(true)?;
         stream.set_read_timeout(Some(POLL_INTERVAL))?;
         stream.write_all(&Hello { protocol }.encode())?;
@@ -98,6 +99,22 @@ fn offer(
         }
     }
     Err(Refusal::Version)
+}
+
+/// A new network namespace has its loopback interface down, often only for a moment.
+fn reach(
+    host: &dyn Host,
+    address: SocketAddr,
+    patient: &mut dyn FnMut() -> bool,
+) -> io::Result<TcpStream> {
+    loop {
+        match host.connect(address) {
+            Err(error) if error.kind() == ErrorKind::NetworkUnreachable && patient() => {
+                thread::sleep(POLL_INTERVAL);
+            }
+            outcome => return outcome,
+        }
+    }
 }
 
 fn receive(

@@ -35,12 +35,21 @@ pub fn at_stake(target: &dyn Target) -> io::Result<Vec<Signal>> {
         mask.ok_or(io::ErrorKind::InvalidData)
     };
     let (ignored, caught) = (mask("SigIgn:")?, mask("SigCgt:")?);
+    let bit = |signal| 1u64 << (signal as u32 - 1);
     let among = |mask: u64| -> Vec<_> {
-        let is_set = |&signal: &Signal| mask >> (signal as u32 - 1) & 1 != 0;
+        let is_set = |&signal: &Signal| mask & bit(signal) != 0;
         TAKEN.into_iter().filter(is_set).collect()
     };
-    let taken_already = among(caught).len() == TAKEN.len();
-    Ok(among(if taken_already { 0 } else { ignored | caught }))
+    if among(caught).len() == TAKEN.len() {
+        return Ok(Vec::new());
+    }
+    // A client leaves its SIGPWR handler behind when it disconnects. The usual other owner, the
+    // Boehm collector of Mono and Unity, handles SIGXCPU too.
+    let left_behind = match caught & bit(Signal::SIGXCPU) {
+        0 => bit(Signal::SIGPWR),
+        _ => 0,
+    };
+    Ok(among(ignored | caught & !left_behind))
 }
 
 /// False only if the client's code was found, and was built with `TRACY_NO_CRASH_HANDLER`.

@@ -1,5 +1,11 @@
 //! End-to-end tests of the `tracyd` binary.
 
+mod client_connect;
+mod client_events;
+mod client_ingest;
+mod client_property;
+mod client_rig;
+mod client_support;
 mod commands;
 mod crash_stream;
 mod guest;

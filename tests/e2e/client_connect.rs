@@ -1,0 +1,310 @@
+//! Whether and when tracyd connects to a program's client, and how it lets go.
+
+use std::fs;
+use std::net::TcpListener;
+use std::os::unix::process::ExitStatusExt;
+use std::path::Path;
+use std::thread;
+use std::time::Duration;
+
+use nix::sys::signal::Signal;
+use tracyd_protocol::{FrameWriter, HandshakeStatus, Item, Version, Welcome};
+use tracyd_test_support::{
+    PROTOCOLS, Process, Program, Sandbox, Session, StockClient, StrictViewer, wait_for,
+};
+
+use crate::client_support::*;
+use crate::profile::{start, tracyd};
+
+/// Returns once a zone has come all the way through.
+fn wait_for_zones(session: &Session) {
+    let mut viewer = StrictViewer::new(83).counting().connect(session.address);
+    viewer.read_until(|model| model.counts.zones > 0);
+}
+
+#[test]
+fn attach_leaves_a_program_alone_that_ignores_sigpipe() {
+    let sandbox = Sandbox::enter();
+    let (tracyd, program) = (tracyd(&sandbox), start(&sandbox, &plain(), &["pipe"]));
+    let session = tracyd.attach(&[], &[program.pid()]);
+    let why = session.wait_for_stderr("without its zones");
+    assert!(why.contains("SIGPIPE") && why.contains("--client on"));
+    program.send_line("");
+    program.success();
+
+    let report = tracyd.report(&session.finish());
+    assert_eq!(count(&report, "zones", "tick"), 0);
+}
+
+#[test]
+fn attach_connects_where_that_changes_no_signal_that_the_program_set() {
+    let installed_already = cases(StockClient::new(64)).build();
+    for (binary, scene) in [
+        (plain(), "wait"),
+        (lean(), "pipe"),
+        (installed_already, "wait"),
+    ] {
+        let sandbox = Sandbox::enter();
+        let program = start(&sandbox, &binary, &[scene]);
+        let session = tracyd(&sandbox).attach(&[], &[program.pid()]);
+        wait_for_zones(&session);
+        program.send_line("");
+        program.success();
+        let stderr = session.success().stderr;
+        assert!(stderr.contains("uses it up") && !stderr.contains("SIGPIPE"));
+    }
+}
+
+#[test]
+fn a_forced_connection_warns_and_gives_the_signal_back() {
+    let sandbox = Sandbox::enter();
+    let program = start(&sandbox, &plain(), &["pipe"]);
+    let ignored = status(program.pid(), "SigIgn");
+    let session = tracyd(&sandbox).attach(&["--client", "on"], &[program.pid()]);
+    session.wait_for_stderr("takes over SIGPIPE");
+    session.interrupt();
+    session.success();
+
+    let is_back = || status(program.pid(), "SigIgn") == ignored;
+    wait_for("SIGPIPE to be ignored again", || is_back().then_some(()));
+    program.send_line("");
+    program.success();
+}
+
+#[test]
+fn an_on_demand_client_serves_one_attach_after_another() {
+    let sandbox = Sandbox::enter();
+    let (tracyd, program) = (tracyd(&sandbox), start(&sandbox, &on_demand(), &["wait"]));
+    for _ in 0..2 {
+        let session = tracyd.attach(&[], &[program.pid()]);
+        wait_for_zones(&session);
+        session.interrupt();
+        assert!(!session.success().stderr.contains("uses it up"));
+        assert_eq!(faults(&tracyd.report(&session.recording)), [""; 0]);
+    }
+    program.send_line("");
+    program.success();
+}
+
+#[test]
+fn a_program_does_not_grow_after_attach_has_ended() {
+    let sandbox = Sandbox::enter();
+    let (tracyd, program) = (
+        tracyd(&sandbox),
+        start(&sandbox, &flooding(), &["flood", "1000"]),
+    );
+    let session = tracyd.attach(&[], &[program.pid()]);
+    wait_for_zones(&session);
+    session.interrupt();
+    session.success();
+
+    // Queued zones would take 64 MB a second.
+    let before = resident_kib(program.pid());
+    thread::sleep(Duration::from_secs(2));
+    assert!(resident_kib(program.pid()) < before + 48_000);
+    let again = tracyd.attach(&[], &[program.pid()]);
+    again.wait_for_stderr("has served its one connection");
+    program.send_line("");
+    program.success();
+}
+
+#[test]
+fn a_servers_own_port_is_never_spoken_to() {
+    let sandbox = Sandbox::enter();
+    let tracyd = tracyd(&sandbox);
+    let recording = tracyd.run(&[], plain(), &["serve"]).finish();
+    assert_eq!(count(&tracyd.report(&recording), "zones", "tick"), 1);
+}
+
+#[test]
+fn a_client_on_a_port_of_its_own_is_found() {
+    let sandbox = Sandbox::enter();
+    let (tracyd, program) = (tracyd(&sandbox), plain());
+    let args = ["TRACY_PORT=9999", program.to_str().unwrap(), "ticks", "3"];
+    let recording = tracyd.run(&[], "env", &args).finish();
+    assert_eq!(count(&tracyd.report(&recording), "zones", "tick"), 3);
+}
+
+#[test]
+fn a_client_that_got_no_port_is_reported() {
+    let sandbox = Sandbox::enter();
+    let take = |port| TcpListener::bind(("127.0.0.1", port)).unwrap();
+    let _taken = Vec::from_iter((8087..=8105).map(take));
+    let session = tracyd(&sandbox).run(&[], plain(), &["wait"]);
+    session.wait_for_stderr("it got no port");
+    session.send_line("");
+    session.success();
+}
+
+fn run_briefly(times: u64) {
+    let sandbox = Sandbox::enter();
+    let tracyd = tracyd(&sandbox);
+    for _ in 0..times {
+        let recording = tracyd.run(&[], plain(), &["ticks", "30"]).finish();
+        assert_eq!(replay(&tracyd, &recording).zone_counts()["tick"], 30);
+    }
+}
+
+#[test]
+fn a_short_program_loses_no_zone() {
+    run_briefly(3);
+}
+
+#[test]
+#[ignore = "long: a hundred sessions"]
+fn a_short_program_never_loses_a_zone() {
+    run_briefly(100);
+}
+
+#[test]
+fn a_client_without_sources_or_call_stacks_exits_while_a_viewer_asks() {
+    let elsewhere = "-ffile-prefix-map=/=/absent/";
+    let without_sources = cases(StockClient::latest()).flags(&[elsewhere]).build();
+    for program in [without_sources, lean()] {
+        let sandbox = Sandbox::enter();
+        let session = tracyd(&sandbox).run(&[], program, &["wait"]);
+        let mut viewer = StrictViewer::new(83).connect(session.address);
+        viewer.read_until(|model| model.counts.zones > 0);
+        let viewer = viewer.finish_in_background();
+        session.send_line("");
+        session.wait_for_stdout("done");
+        assert!(
+            session
+                .wait_within(Duration::from_secs(20))
+                .status
+                .success()
+        );
+        assert!(viewer.join().unwrap().zone_counts()["tick"] > 0);
+    }
+}
+
+#[test]
+fn a_crashing_client_is_drained_and_let_go() {
+    let sandbox = Sandbox::enter();
+    let tracyd = tracyd(&sandbox);
+    let session = tracyd.run(&[], plain(), &["crash"]);
+    wait_for_zones(&session);
+    session.send_line("");
+    assert_eq!(
+        session.wait().status.code(),
+        Some(128 + Signal::SIGABRT as i32)
+    );
+
+    let model = replay(&tracyd, &session.recording);
+    assert!(model.zones_named("doomed")[0].time.end.is_some());
+    let mut messages = model.messages.iter();
+    let report = messages.find(|message| message.text.contains("Invalid memory reference"));
+    assert!(report.unwrap().stack.as_ref().unwrap().mentions("main"));
+}
+
+#[test]
+fn a_client_of_an_unsupported_version_is_sampled_and_released() {
+    let sandbox = Sandbox::enter();
+    let tracyd = tracyd(&sandbox);
+    fs::write(sandbox.path("stream"), [HandshakeStatus::Welcome as u8]).unwrap();
+    let program = Program::new("client_homemade.c").build();
+    let session = tracyd.run(&[], program, &["72", "stream", "stock"]);
+    let supported = session.wait_for_stderr("Supported:");
+    assert!(
+        PROTOCOLS
+            .iter()
+            .all(|it| supported.contains(&it.to_string()))
+    );
+    let report = tracyd.report(&session.finish());
+    assert!(report["samples"]["total"].as_u64().unwrap() > 0);
+}
+
+#[test]
+fn a_home_made_client_that_omits_a_string_is_named_and_goes_on() {
+    let mut handshake = vec![HandshakeStatus::Welcome as u8];
+    let welcome = Welcome {
+        timer_mul: 1.0,
+        ..Welcome::default()
+    };
+    welcome.encode(Version::V76, &mut handshake);
+    let mut writer = FrameWriter::after(handshake, Version::V76);
+    let items = [
+        Item::AppInfo { time: 1 },
+        Item::SingleString(b"build 7"),
+        Item::AppInfo { time: 2 },
+        Item::Terminate,
+    ];
+    items.iter().for_each(|item| writer.push(item).unwrap());
+    writer.flush();
+
+    let sandbox = Sandbox::enter();
+    let tracyd = tracyd(&sandbox);
+    fs::write(sandbox.path("stream"), writer.output()).unwrap();
+    let program = Program::new("client_homemade.c").build();
+    let recording = (tracyd.run(&["--client", "on"], program, &["76", "stream"])).finish();
+
+    let rule = "app info without the string that must precede it";
+    let report = tracyd.report(&recording);
+    assert!(matches!(faults(&report)[..], [only] if only.contains(rule)));
+    let model = replay(&tracyd, &recording);
+    assert!(model.messages.iter().any(|it| it.text.contains(rule)));
+    assert!(model.app_info.iter().any(|info| info.contains("build 7")));
+}
+
+/// Runs a shell line, in which "$0" is the program, and returns the guardian's pid.
+fn run_guarded(sandbox: &Sandbox, program: &Path, line: &str) -> (Session, u32) {
+    let line = format!("echo guardian $TRACYD_GUARDIAN; {line}");
+    let args = ["-c", &line, program.to_str().unwrap()];
+    let session = tracyd(sandbox).run(&[], "sh", &args);
+    let guardian = session.wait_for_stdout("guardian ").parse().unwrap();
+    (session, guardian)
+}
+
+fn wait_until_gone(guardian: u32) {
+    let is_gone = || matches!(status(guardian, "State").chars().next(), None | Some('Z'));
+    wait_for("the guardian to leave", || is_gone().then_some(()));
+}
+
+fn wait_for_exit_status(process: &Process) {
+    let has_ended = || process.stdout().contains("status 0").then_some(());
+    wait_for("the program's exit", has_ended);
+}
+
+#[test]
+fn the_guardian_releases_clients_after_tracyd_is_killed() {
+    // The first is connected when tracyd dies, and the second starts afterwards.
+    let line = r#""$0" outlive go && "$0" ticks 1; echo status $?"#;
+    for program in [plain(), on_demand(), lean()] {
+        let sandbox = Sandbox::enter();
+        let (session, guardian) = run_guarded(&sandbox, &program, line);
+        session.wait_for_stdout("ready");
+        session.signal(Signal::SIGKILL);
+        assert_eq!(session.wait().status.signal(), Some(Signal::SIGKILL as i32));
+        fs::write(sandbox.path("go"), "").unwrap();
+        wait_for_exit_status(&session);
+        wait_until_gone(guardian);
+    }
+}
+
+#[test]
+fn the_guardian_releases_a_descendant_that_outlives_the_program() {
+    let line = r#"(until [ -e go ]; do sleep 0.1; done; "$0" ticks 1; echo status $?) &"#;
+    let sandbox = Sandbox::enter();
+    let (session, guardian) = run_guarded(&sandbox, &plain(), line);
+    session.success();
+    fs::write(sandbox.path("go"), "").unwrap();
+    wait_for_exit_status(&session);
+    wait_until_gone(guardian);
+}
+
+#[test]
+fn a_client_in_a_namespace_without_loopback_still_exits() {
+    let sandbox = Sandbox::enter();
+    let (session, guardian) = run_guarded(&sandbox, &plain(), r#"unshare -n "$0" ticks 3"#);
+    let report = tracyd(&sandbox).report(&session.finish());
+    assert_eq!(count(&report, "zones", "tick"), 3);
+    wait_until_gone(guardian);
+}
+
+#[test]
+fn with_the_client_off_nothing_connects_and_nothing_waits() {
+    let sandbox = Sandbox::enter();
+    let tracyd = tracyd(&sandbox);
+    let recording = (tracyd.run(&["--client", "off"], plain(), &["ticks", "30"])).finish();
+    assert_eq!(count(&tracyd.report(&recording), "zones", "tick"), 0);
+}

@@ -1,0 +1,212 @@
+// Ways to use a Tracy client, well and badly. Each prints "done" before it returns from main.
+//
+// Usage: client_cases SCENE [ARGUMENT...]
+
+#include <arpa/inet.h>
+#include <chrono>
+#include <csignal>
+#include <cstdio>
+#include <cstdlib>
+#include <cstring>
+#include <dlfcn.h>
+#include <poll.h>
+#include <string>
+#include <thread>
+#include <tracy/Tracy.hpp>
+#include <tracy/TracyC.h>
+#include <unistd.h>
+
+#ifndef LABEL
+#define LABEL "tick"
+#define SPIN spin
+#endif
+
+using namespace std::chrono;
+
+void say(const char *line) {
+    puts(line);
+    fflush(stdout);
+}
+
+bool has_input() {
+    pollfd input = {0, POLLIN, 0};
+    return poll(&input, 1, 0) > 0;
+}
+
+extern "C" __attribute__((noinline)) void SPIN() {
+    for (volatile int i = 0; i < 300000; i = i + 1) {
+    }
+}
+
+void tick() {
+    ZoneScopedN(LABEL);
+    SPIN();
+    usleep(1000);
+}
+
+void tick_until_input() {
+    tick();
+    say("ready");
+    while (!has_input()) {
+        tick();
+    }
+}
+
+void close_a_pipe() {
+    signal(SIGPIPE, SIG_IGN);
+    tick_until_input();
+    int ends[2];
+    if (pipe(ends) != 0 || close(ends[0]) != 0 || write(ends[1], "x", 1) != -1) {
+        exit(1);
+    }
+}
+
+// Listens in the range of Tracy's ports, and fails if anyone connects.
+void serve() {
+    int listener = socket(AF_INET, SOCK_STREAM, 0);
+    sockaddr_in address = {AF_INET, htons(8090), {htonl(INADDR_LOOPBACK)}};
+    if (bind(listener, (sockaddr *)&address, sizeof address) != 0 || listen(listener, 128) != 0) {
+        exit(1);
+    }
+    tick();
+    pollfd caller = {listener, POLLIN, 0};
+    if (poll(&caller, 1, 600) != 0) {
+        exit(2);
+    }
+}
+
+// A million zones a second. After each million comes a message. Input ends it.
+void flood(int millions) {
+    say("ready");
+    auto next = steady_clock::now();
+    for (int burst = 1; burst <= 100 * millions && !has_input(); burst++) {
+        for (int i = 0; i < 10000; i++) {
+            ZoneScopedN("flood");
+        }
+        if (burst % 100 == 0) {
+            std::string sent = "sent " + std::to_string(burst / 100) + " million";
+            TracyMessage(sent.data(), sent.size());
+            say(sent.c_str());
+        }
+        std::this_thread::sleep_until(next += milliseconds(10));
+    }
+    getchar();
+}
+
+void distinct_names(int count, const std::string &prefix) {
+    for (int i = 0; i < count; i++) {
+        ZoneTransientN(zone, (prefix + std::to_string(i)).c_str(), true);
+    }
+}
+
+void misuse() {
+    for (int i = 0; i < 3; i++) {
+        TracyCZoneN(a, "A", 1);
+        TracyCZoneN(b, "B", 1); // ends too late
+        TracyCZoneEnd(a);
+        TracyCZoneEnd(b);
+        TracyFree((void *)0x1000);
+    }
+    tick();
+}
+
+void new_gpu_context(uint8_t context, const char *name) {
+    const uint8_t vulkan = 2;
+    ___tracy_emit_gpu_new_context_serial({0, 1.0f, context, 0, vulkan});
+    ___tracy_emit_gpu_context_name_serial({context, name, uint16_t(strlen(name))});
+}
+
+// Its queries are 2 * number and the next.
+void gpu_zone(uint8_t context, int number, const std::string &name) {
+    uint64_t location = tracy::Profiler::AllocSourceLocation(1, "f", "g", name.data(), name.size());
+    ___tracy_emit_gpu_zone_begin_alloc_serial({location, uint16_t(2 * number), context});
+    ___tracy_emit_gpu_zone_end_serial({uint16_t(2 * number + 1), context});
+}
+
+void gpu_time(uint8_t context, int query) {
+    ___tracy_emit_gpu_time_serial({100 * (query + 1), uint16_t(query), context});
+}
+
+void gpu_names() {
+    new_gpu_context(0, "graphics");
+    for (int number = 0; number < 1303; number++) {
+        gpu_zone(0, number, "pass " + std::to_string(number % 81));
+        gpu_time(0, 2 * number);
+        gpu_time(0, 2 * number + 1);
+    }
+}
+
+// Ten zones on each queue. The times come backwards, and one of each queue never.
+void gpu_queues() {
+    const char *queues[] = {"graphics", "compute", "transfer"};
+    for (uint8_t context = 0; context < 3; context++) {
+        new_gpu_context(context, queues[context]);
+        for (int number = 0; number < 10; number++) {
+            gpu_zone(context, number, queues[context]);
+        }
+    }
+    for (int query = 19; query >= 0; query--) {
+        for (uint8_t context = 0; context < 3; context++) {
+            if (query != context) {
+                gpu_time(context, query);
+            }
+        }
+    }
+}
+
+// Keeps the plugin loaded for 0 to 30 ms, which spans the time that a query takes.
+void use_plugins(const char *path, int count) {
+    // Some builds of the client replace dlclose with one that does nothing.
+    auto unload = (int (*)(void *))dlsym(RTLD_NEXT, "dlclose");
+    for (int i = 0; i < count; i++) {
+        void *plugin = dlopen(path, RTLD_NOW);
+        ((void (*)(int))dlsym(plugin, "plugin_work"))(i);
+        usleep(i % 31 * 1000);
+        unload(plugin);
+        if (dlopen(path, RTLD_NOW | RTLD_NOLOAD)) {
+            exit(1);
+        }
+        usleep(12000);
+    }
+}
+
+int main(int, char **argv) {
+    std::string scene = argv[1];
+    if (scene == "ticks") {
+        for (int i = 0; i < atoi(argv[2]); i++) {
+            tick();
+        }
+    } else if (scene == "wait") {
+        tick_until_input();
+    } else if (scene == "outlive") {
+        tick();
+        say("ready");
+        while (access(argv[2], F_OK) != 0) {
+            usleep(10000);
+        }
+    } else if (scene == "pipe") {
+        close_a_pipe();
+    } else if (scene == "serve") {
+        serve();
+    } else if (scene == "flood") {
+        flood(atoi(argv[2]));
+    } else if (scene == "names") {
+        distinct_names(atoi(argv[2]), argv[3]);
+    } else if (scene == "misuse") {
+        misuse();
+    } else if (scene == "gpu-names") {
+        gpu_names();
+    } else if (scene == "gpu-queues") {
+        gpu_queues();
+    } else if (scene == "plugin") {
+        use_plugins(argv[2], atoi(argv[3]));
+        tick_until_input();
+    } else if (scene == "crash") {
+        ZoneScopedN("doomed");
+        tick_until_input();
+        raise(SIGSEGV);
+    } else {
+        return 64;
+    }
+    say("done");
+}

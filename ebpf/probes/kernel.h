@@ -16,8 +16,10 @@ typedef _Bool bool;
 #define PAGE_SIZE 4096ull
 #define PF_EXITING 0x4
 #define PF_IO_WORKER 0x10
+#define PF_SIGNALED 0x400
 #define PF_KTHREAD 0x200000
 #define SIGNAL_GROUP_EXIT 0x4
+#define SIGNAL_UNKILLABLE 0x40
 #define MAX_PID_NAMESPACE_DEPTH 32
 #define INITIAL_PID_NAMESPACE 0xeffffffcu
 #define PID_LIMIT (4 << 20)
@@ -47,6 +49,17 @@ struct signal_struct {
 	atomic_t live;
 	int group_exit_code;
 	u32 flags;
+	struct mm_struct *oom_mm;
+};
+typedef struct {
+	unsigned long sig[1];
+} sigset_t;
+struct sigaction {
+	void *sa_handler;
+	unsigned long sa_flags;
+};
+struct k_sigaction {
+	struct sigaction sa;
 };
 struct thread_struct {
 	unsigned long fsbase;
@@ -70,6 +83,7 @@ struct task_struct {
 	unsigned long nivcsw;
 	char comm[16];
 	struct signal_struct *signal;
+	sigset_t blocked;
 	unsigned long sas_ss_sp;
 	unsigned long sas_ss_size;
 	struct thread_struct thread;
@@ -92,20 +106,35 @@ struct map {
 };
 #define MAP_HASH 1
 #define MAP_ARRAY 2
+#define MAP_LRU_HASH 9
 #define MAP_RINGBUF 27
 #define MAP_MMAPABLE (1 << 10)
 #define RINGBUF_NO_WAKEUP 1
+#define RINGBUF_WAITING_BYTES 0
+
+struct bpf_dynptr {
+	u64 opaque[2];
+};
 
 static void *(*const bpf_map_lookup_elem)(void *map, const void *key) = (void *)1;
+static long (*const bpf_map_update_elem)(void *map, const void *key, const void *value,
+					 u64 flags) = (void *)2;
 static u64 (*const bpf_ktime_get_ns)(void) = (void *)5;
 static u32 (*const bpf_get_smp_processor_id)(void) = (void *)8;
+static u64 (*const bpf_get_current_uid_gid)(void) = (void *)15;
 static long (*const bpf_probe_read_user)(void *to, u32 size, u64 from) = (void *)112;
 static long (*const bpf_probe_read_kernel)(void *to, u32 size, const void *from) = (void *)113;
 static long (*const bpf_seq_write)(void *seq, const void *data, u32 size) = (void *)127;
 static long (*const bpf_ringbuf_output)(void *map, void *data, u64 size, u64 flags) = (void *)130;
+static u64 (*const bpf_ringbuf_query)(void *map, u64 what) = (void *)134;
 static struct task_struct *(*const bpf_get_current_task_btf)(void) = (void *)158;
 static void *(*const bpf_task_pt_regs)(struct task_struct *task) = (void *)175;
 static long (*const bpf_loop)(u32 count, void *callback, void *context, u64 flags) = (void *)181;
+static long (*const bpf_ringbuf_reserve_dynptr)(void *map, u32 size, u64 flags,
+						struct bpf_dynptr *out) = (void *)198;
+static void (*const bpf_ringbuf_submit_dynptr)(struct bpf_dynptr *, u64 flags) = (void *)199;
+static void (*const bpf_ringbuf_discard_dynptr)(struct bpf_dynptr *, u64 flags) = (void *)200;
+static void *(*const bpf_dynptr_data)(struct bpf_dynptr *, u32 offset, u32 size) = (void *)203;
 
 #define READ_KERNEL(field)                                              \
 	({                                                              \

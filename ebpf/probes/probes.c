@@ -1,7 +1,7 @@
 // SPDX-License-Identifier: MIT OR GPL-2.0-only
 // The probes' entry points. Each runs for every task on the host, so each filters first.
 #include "inspect.h"
-#include "stacks.h"
+#include "signals.h"
 
 char LICENSE[] SEC("license") = "Dual MIT/GPL";
 
@@ -116,12 +116,34 @@ SEC("tp_btf/sched_process_exit") int sched_process_exit(u64 *arguments)
 {
 	struct task_struct *task = (void *)arguments[0];
 	struct signal_struct *signal = task->signal;
-	if (!is_followed(task) || signal->live.counter)
+	if (!is_followed(task))
+		return 0;
+	note_exit(task);
+	if (signal->live.counter)
 		return 0;
 	struct task_record record;
 	describe_task(&record, PROCESS_EXIT, task);
 	record.status = signal->flags & SIGNAL_GROUP_EXIT ? signal->group_exit_code : task->exit_code;
+	record.header.flags = signal->oom_mm ? TASK_OUT_OF_MEMORY : 0;
 	send_event(&record.header, sizeof(record));
+	return 0;
+}
+
+SEC("tp_btf/signal_generate") int signal_generate(u64 *arguments)
+{
+	struct task_struct *target = (void *)arguments[2];
+	bool was_queued = !(int)arguments[4];
+	if (was_queued && is_followed(target))
+		note_sender(target, arguments[0], (void *)arguments[1]);
+	return 0;
+}
+
+// Every thread of a dying process passes here in its own context, with its memory intact.
+SEC("tp_btf/signal_deliver") int signal_deliver(u64 *arguments)
+{
+	struct task_struct *task = bpf_get_current_task_btf();
+	if (is_followed(task))
+		note_delivery(task, arguments[0], (void *)arguments[1], (void *)arguments[2]);
 	return 0;
 }
 

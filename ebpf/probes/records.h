@@ -14,7 +14,20 @@ struct config {
 };
 const volatile struct config config = {};
 
-enum kind { SAMPLE = 1, SWITCH, WAKEUP, TASK_FOUND, TASK_START, TASK_EXEC, PROCESS_EXIT };
+enum kind {
+	SAMPLE = 1,
+	SWITCH,
+	WAKEUP,
+	TASK_FOUND,
+	TASK_START,
+	TASK_EXEC,
+	PROCESS_EXIT,
+	SIGNAL_SENT,
+	HANDLED_FAULT,
+	FATAL_SIGNAL,
+	THREAD_KILLED,
+	EXIT_AFTER_FAULT,
+};
 
 struct header {
 	u64 time;
@@ -48,10 +61,48 @@ struct stack_record {
 	struct region stack;
 };
 
+#define SIGNAL_ON_OWN_STACK 1
+#define SIGNAL_HANDLER_REENTRANT 2
+#define SIGNAL_FROM_OTHER_PROCESS 4
+
+struct signal_facts {
+	u32 number;
+	int code;
+	// Of a fault; for a signal that was sent, the sender's pid and uid.
+	u64 address;
+	u64 blocked;
+	// 0 where it is unknown.
+	u64 stack_top;
+	u32 group_exit_code;
+	u32 flags;
+};
+
+// Followed by the bytes of both regions, which are whole pages.
+struct signal_record {
+	struct header header;
+	u64 task;
+	struct signal_facts signal;
+	u64 registers[REGISTER_COUNT];
+	struct region signal_stack;
+	struct region stack;
+};
+
 struct foreign_task {
 	u32 pid;
 	u32 tid;
 	char name[16];
+};
+
+#define SENT_BY_KERNEL 1
+#define SENT_BY_ITSELF 2
+
+struct sender_record {
+	struct header header;
+	u32 pid;
+	u32 signal;
+	u32 uid;
+	u32 padding;
+	struct foreign_task sender;
 };
 
 // The other flags hold the state of a task that leaves the CPU.
@@ -67,6 +118,7 @@ struct sched_record {
 };
 
 #define TASK_NEWLY_FOLLOWED 1
+#define TASK_OUT_OF_MEMORY 2
 
 struct task_record {
 	struct header header;

@@ -5,7 +5,7 @@
 #include "x86_64.h"
 
 enum ring_kind { STACK_RING, SCHED_RING, RINGS_PER_CPU };
-enum loss { LOST_SAMPLES, LOST_SWITCHES, LOST_LIFECYCLE, LOSS_KINDS };
+enum loss { LOST_SAMPLES, LOST_SWITCHES, LOST_LIFECYCLE, LOST_LAST_STACKS, LOSS_KINDS };
 
 struct ring {
 	u64 head;
@@ -44,11 +44,15 @@ INLINE void ring_publish(struct ring *ring, u64 size)
 	STORE_RELEASE(ring->head, ring->head + size);
 }
 
-INLINE void send_event(struct header *header, u64 size)
+INLINE void count_rare_loss(enum loss kind)
 {
-	if (!bpf_ringbuf_output(&events, header, size, RINGBUF_NO_WAKEUP))
-		return;
 	struct ring *ring = own_ring(SCHED_RING);
 	if (ring)
-		__sync_fetch_and_add(&ring->lost[LOST_LIFECYCLE], 1);
+		__sync_fetch_and_add(&ring->lost[kind], 1);
+}
+
+INLINE void send_event(struct header *header, u64 size)
+{
+	if (bpf_ringbuf_output(&events, header, size, RINGBUF_NO_WAKEUP))
+		count_rare_loss(LOST_LIFECYCLE);
 }

@@ -18,6 +18,8 @@ struct range {
 struct stack_plan {
 	struct range signal_stack;
 	struct range stack;
+	// 0 where it is unknown.
+	u64 top;
 	u16 flags;
 };
 
@@ -33,9 +35,14 @@ INLINE struct range plan_range(u64 sp, u64 top, u64 limit, u16 *flags)
 	return (struct range){ start, end - start };
 }
 
+INLINE bool on_signal_stack(struct task_struct *task, u64 sp)
+{
+	return sp - task->sas_ss_sp < task->sas_ss_size;
+}
+
 INLINE void plan_stack(struct stack_plan *plan, struct task_struct *task, u64 sp)
 {
-	if (sp - task->sas_ss_sp < task->sas_ss_size) {
+	if (on_signal_stack(task, sp)) {
 		u64 top = task->sas_ss_sp + task->sas_ss_size;
 		plan->signal_stack = plan_range(sp, top, SIGNAL_STACK_BYTES, &plan->flags);
 		sp = interrupted_stack_pointer(top);
@@ -48,6 +55,8 @@ INLINE void plan_stack(struct stack_plan *plan, struct task_struct *task, u64 sp
 	if (depth > LARGEST_STACK) {
 		depth = UNKNOWN_STACK_BYTES;
 		plan->flags |= STACK_TRUNCATED;
+	} else {
+		plan->top = sp + depth;
 	}
 	plan->stack = plan_range(sp, sp + depth + ABOVE_STACK_TOP, REGION_BYTES, &plan->flags);
 }

@@ -1,29 +1,65 @@
-//! Reads the rare records, which all CPUs send through one ring buffer.
+//! Reads the rare records, which all CPUs send through shared ring buffers.
 
 use std::io;
-use std::os::fd::OwnedFd;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
 use aya::maps::{Map, MapData, RingBuf};
+use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use zerocopy::FromBytes;
 
 use crate::record::Header;
 
-pub struct Events(RingBuf<MapData>);
+pub struct Events {
+    lifecycle: RingBuf<MapData>,
+    /// Large and nearly always empty, so it is mapped only to be read.
+    last_stacks: OwnedFd,
+}
 
 impl Events {
-    /// Maps the descriptor from [`crate::Probes::events`].
-    pub fn open(descriptor: OwnedFd) -> io::Result<Self> {
-        let ring =
-            MapData::from_fd(descriptor).and_then(|map| RingBuf::try_from(Map::RingBuf(map)));
-        ring.map(Self).map_err(io::Error::other)
+    /// Takes the descriptors from [`crate::Probes::events`].
+    pub fn open([lifecycle, last_stacks]: [OwnedFd; 2]) -> io::Result<Self> {
+        Ok(Self {
+            lifecycle: map(lifecycle)?,
+            last_stacks,
+        })
+    }
+
+    /// Becomes readable when a process is dying.
+    pub fn urgent(&self) -> BorrowedFd<'_> {
+        self.last_stacks.as_fd()
     }
 
     /// Passes on each waiting record's time and bytes, in nearly the order of their times.
     pub fn drain(&mut self, mut take: impl FnMut(u64, &[u8])) {
-        while let Some(record) = self.0.next() {
-            if let Ok((header, _)) = Header::read_from_prefix(&record) {
-                take(header.time, &record);
+        drain(&mut self.lifecycle, &mut take);
+        if poll(
+            &mut [PollFd::new(self.urgent(), PollFlags::POLLIN)],
+            PollTimeout::ZERO,
+        ) == Ok(1)
+        {
+            // If it cannot be mapped now, its records wait for the next call.
+            if let Ok(mut ring) = self.last_stacks.try_clone().and_then(map) {
+                drain(&mut ring, &mut take);
             }
+        }
+    }
+}
+
+fn map(descriptor: OwnedFd) -> io::Result<RingBuf<MapData>> {
+    let ring = MapData::from_fd(descriptor).and_then(|map| RingBuf::try_from(Map::RingBuf(map)));
+    ring.map_err(io::Error::other)
+}
+
+fn drain(ring: &mut RingBuf<MapData>, take: &mut impl FnMut(u64, &[u8])) {
+    // Writers may keep pace for ever.
+    const MOST_BYTES: usize = 64 << 20;
+    let mut bytes = 0;
+    while bytes < MOST_BYTES
+        && let Some(record) = ring.next()
+    {
+        bytes += record.len();
+        if let Ok((header, _)) = Header::read_from_prefix(&record) {
+            take(header.time, &record);
         }
     }
 }

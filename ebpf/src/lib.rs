@@ -8,14 +8,18 @@ mod inspect;
 mod load;
 mod record;
 mod rings;
+mod signal;
 mod stack;
+mod x86_64;
 
 pub use events::Events;
 pub use inspect::Glimpse;
 pub use load::{Config, Error, Probes};
 pub use record::{Foreign, Record, SchedState, Task, TaskKey};
 pub use rings::{Backlog, Losses, Rings};
+pub use signal::{Moment, Sender, SentSignal, SignalFacts};
 pub use stack::StackCopy;
+pub use x86_64::*;
 
 pub fn online_cpus() -> std::io::Result<Vec<u32>> {
     aya::util::online_cpus().map_err(|(_, error)| error)

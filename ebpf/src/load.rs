@@ -18,10 +18,12 @@ use crate::rings::{RING_OVERHEAD, RINGS_PER_CPU};
 const OBJECT: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/probes.o"));
 
 /// Lifecycle probes come first, so that the others never meet a task that went unannounced.
-const TRACEPOINTS: [&str; 5] = [
+const TRACEPOINTS: [&str; 7] = [
     "task_newtask",
     "sched_process_exec",
     "sched_process_exit",
+    "signal_generate",
+    "signal_deliver",
     "sched_switch",
     "sched_waking",
 ];
@@ -126,8 +128,11 @@ impl Probes {
     }
 
     /// For [`crate::Events::open`].
-    pub fn events(&self) -> io::Result<OwnedFd> {
-        self.map_descriptor("events")
+    pub fn events(&self) -> io::Result<[OwnedFd; 2]> {
+        Ok([
+            self.map_descriptor("events")?,
+            self.map_descriptor("last_stacks")?,
+        ])
     }
 
     /// Follows these processes and all their descendants, present and future, without stopping

@@ -5,7 +5,7 @@ use std::num::NonZeroU64;
 
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 
-use crate::StackCopy;
+use crate::{Moment, SentSignal, SignalFacts, StackCopy};
 
 /// Names one task for its whole life. A later task may get the same key.
 pub type TaskKey = NonZeroU64;
@@ -34,6 +34,13 @@ pub enum Record<'a> {
     Exec(Task),
     /// The last thread of a process is leaving.
     ProcessExit(Task),
+    SignalSent(SentSignal),
+    Signal {
+        moment: Moment,
+        task: TaskKey,
+        facts: SignalFacts,
+        stack: StackCopy<'a>,
+    },
 }
 
 const SAMPLE: u16 = 1;
@@ -42,15 +49,31 @@ const WAKEUP: u16 = 3;
 const TASK_START: u16 = 5;
 const TASK_EXEC: u16 = 6;
 const PROCESS_EXIT: u16 = 7;
+const SIGNAL_SENT: u16 = 8;
+const HANDLED_FAULT: u16 = 9;
+const FATAL_SIGNAL: u16 = 10;
+const THREAD_KILLED: u16 = 11;
+const EXIT_AFTER_FAULT: u16 = 12;
 
 const SCHED_FOREIGN: u16 = 0x8000;
 const TASK_NEWLY_FOLLOWED: u16 = 1;
+const TASK_OUT_OF_MEMORY: u16 = 2;
 
 impl<'a> Record<'a> {
     /// Reads one whole record, and gives its time with it.
     pub fn parse(bytes: &'a [u8]) -> Option<(u64, Self)> {
         let (header, body) = Header::read_from_prefix(bytes).ok()?;
         let task = || Task::read_from_bytes(bytes).ok();
+        let signal = |moment| {
+            let (task, rest) = u64::read_from_prefix(body).ok()?;
+            let (facts, rest) = SignalFacts::read_from_prefix(rest).ok()?;
+            Some(Self::Signal {
+                moment,
+                task: TaskKey::new(task)?,
+                facts,
+                stack: StackCopy::parse(header.flags, rest)?,
+            })
+        };
         let record = match header.kind {
             SAMPLE => {
                 let (task, rest) = u64::read_from_prefix(body).ok()?;
@@ -82,6 +105,11 @@ impl<'a> Record<'a> {
             TASK_START => Self::Start(task()?),
             TASK_EXEC => Self::Exec(task()?),
             PROCESS_EXIT => Self::ProcessExit(task()?),
+            SIGNAL_SENT => Self::SignalSent(SentSignal::parse(header.flags, body)?),
+            HANDLED_FAULT => signal(Moment::HandledFault)?,
+            FATAL_SIGNAL => signal(Moment::FatalSignal)?,
+            THREAD_KILLED => signal(Moment::Killed)?,
+            EXIT_AFTER_FAULT => signal(Moment::ExitAfterFault)?,
             _ => return None,
         };
         Some((header.time, record))
@@ -144,6 +172,11 @@ impl Task {
     /// Of a [`Record::ProcessExit`], as `wait` reports it.
     pub fn exit_status(&self) -> i32 {
         self.status.cast_signed()
+    }
+
+    /// Of a [`Record::ProcessExit`].
+    pub fn was_out_of_memory(&self) -> bool {
+        self.header.flags & TASK_OUT_OF_MEMORY != 0
     }
 
     pub(crate) fn is_newly_followed(&self) -> bool {

@@ -23,8 +23,8 @@ pub(crate) const RING_OVERHEAD: usize = size_of::<Control>() + LARGEST_RECORD;
 #[repr(C)]
 struct Control {
     head: AtomicU64,
-    lost: [AtomicU64; 3],
-    writer_state: [AtomicU64; 4],
+    lost: [AtomicU64; 4],
+    writer_state: [AtomicU64; 3],
     tail: AtomicU64,
     reader_padding: [AtomicU64; 7],
 }
@@ -35,6 +35,7 @@ pub struct Losses {
     pub samples: u64,
     pub switches: u64,
     pub lifecycle: u64,
+    pub last_stacks: u64,
 }
 
 pub struct Rings {
@@ -104,6 +105,7 @@ impl Rings {
             samples: total(0),
             switches: total(1),
             lifecycle: total(2),
+            last_stacks: total(3),
         }
     }
 

@@ -61,6 +61,10 @@ impl<'a> StackCopy<'a> {
         self.flags & TRUNCATED != 0
     }
 
+    pub fn has_memory(&self) -> bool {
+        !self.stack.bytes.is_empty()
+    }
+
     pub fn is_32_bit(&self) -> bool {
         self.flags & IS_32_BIT != 0
     }

@@ -1,5 +1,6 @@
 //! Measures tracyd beside its peers. Arguments choose benchmarks by a part of their name.
 
+mod crash;
 mod measure;
 mod sampling;
 mod stacks;
@@ -7,6 +8,7 @@ mod stacks;
 const BENCHMARKS: &[(&str, fn())] = &[
     ("sampling", sampling::at_ten_kilohertz),
     ("stacks", stacks::of_a_deadlock),
+    ("crash", crash::two_hundred_threads),
 ];
 
 fn main() {

@@ -7,6 +7,7 @@ mod client_property;
 mod client_rig;
 mod client_support;
 mod commands;
+mod crash;
 mod crash_stream;
 mod guest;
 mod profile;

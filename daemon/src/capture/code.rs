@@ -1,9 +1,9 @@
 //! The code that one program has mapped.
 
+use std::collections::BTreeMap;
 use std::fs::File;
 use std::sync::Arc;
 
-use foldhash::HashMap;
 use tracyd_recording::{ModuleId, Time};
 use tracyd_symbolize::{AddressSpace, Mapping};
 
@@ -12,8 +12,8 @@ use super::modules::{MappedCode, Modules, OpenModule};
 #[derive(Clone, Default)]
 pub struct Code {
     pub space: AddressSpace<ModuleId>,
-    /// Keeps open every module that `space` may name.
-    modules: HashMap<ModuleId, Arc<OpenModule>>,
+    /// Keeps open every module that `space` may name, with the address of its offset 0.
+    modules: BTreeMap<ModuleId, (Arc<OpenModule>, u64)>,
     anonymous: Option<Arc<OpenModule>>,
 }
 
@@ -43,6 +43,22 @@ impl Code {
             anonymous: module.anonymous,
             module: module.id,
         });
-        self.modules.insert(module.id, module);
+        let offset = self
+            .space
+            .locate(code.start)
+            .map_or(0, |(_, offset)| offset);
+        self.modules
+            .insert(module.id, (module, code.start.wrapping_sub(offset)));
+    }
+
+    /// In the order that they were loaded.
+    pub fn module_addresses(&self) -> Vec<(ModuleId, u64)> {
+        let files = self
+            .modules
+            .values()
+            .filter(|(module, _)| !module.anonymous);
+        files
+            .map(|(module, address)| (module.id, *address))
+            .collect()
     }
 }

@@ -4,6 +4,8 @@
 //! its moment, and appends to the recording.
 
 mod code;
+mod crashes;
+mod fault;
 mod inspect;
 mod merge;
 mod modules;
@@ -180,10 +182,14 @@ impl Poller {
         }
         self.next_upkeep = 0;
         self.poll(linux::now());
+        self.tracker.review_crashes(true);
         self.context.advance_to(Time::MAX);
     }
 
     fn poll(&mut self, horizon: Time) -> f32 {
+        self.tracker
+            .crashes
+            .set_lost(self.merge.losses().last_stacks);
         let fullness = self
             .merge
             .drain(horizon, |time, input| self.tracker.handle(time, input));
@@ -228,6 +234,7 @@ impl Poller {
         if mappings_were_lost || stray_samples > 0 || now.lifecycle > before.lifecycle {
             self.follow(&[]);
         }
+        self.tracker.review_crashes(false);
         self.any_alive
             .store(self.tracker.tasks.any_alive(), Ordering::Relaxed);
     }

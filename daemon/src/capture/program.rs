@@ -99,6 +99,10 @@ impl Program {
         })
     }
 
+    pub fn door(&self) -> &dyn Door {
+        &*self.context.door
+    }
+
     pub fn end(&self) {
         self.alive.store(false, Ordering::Release);
     }

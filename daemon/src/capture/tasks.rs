@@ -33,12 +33,15 @@ pub struct Process {
     pub program: Arc<Program>,
     /// Between two programs, or not yet released to run its first.
     pub in_exec: bool,
-    id: ProcessId,
+    /// A thread's name shows that its program has a Tracy client.
+    pub has_client: bool,
+    pub id: ProcessId,
     start_time: Time,
     root: Option<Arc<File>>,
     threads: HashSet<TaskKey>,
     exited: bool,
     has_status: bool,
+    is_hung: bool,
 }
 
 /// Is told of a program that may have a Tracy client, and whether a thread's name says so.
@@ -69,7 +72,25 @@ impl Tasks {
     }
 
     pub fn any_alive(&self) -> bool {
-        self.processes.values().any(|process| !process.exited)
+        self.processes
+            .values()
+            .any(|process| !process.exited && !process.is_hung)
+    }
+
+    pub fn threads_of(&self, pid: u32) -> impl Iterator<Item = &Thread> {
+        let keys = self
+            .processes
+            .get(&pid)
+            .into_iter()
+            .flat_map(|process| &process.threads);
+        keys.filter_map(|key| self.threads.get(key))
+    }
+
+    /// The process has crashed and will never exit, so the session does not wait for that.
+    pub fn give_up_on(&mut self, pid: u32) {
+        if let Some(process) = self.processes.get_mut(&pid) {
+            process.is_hung = true;
+        }
     }
 
     /// Takes in a child that waits to run the program `name`.
@@ -120,6 +141,7 @@ impl Tasks {
             process.program.end();
             process.program = Program::new(&self.context, process.id, pid, Code::default());
             process.in_exec = true;
+            process.has_client = false;
         }
     }
 
@@ -175,9 +197,10 @@ impl Tasks {
 
     pub fn rename(&mut self, pid: u32, tid: u32, name: &str) {
         let thread = self.by_tid.get(&tid).and_then(|key| self.threads.get(key));
-        if let Some((thread, process)) = thread.zip(self.processes.get(&pid)) {
+        if let Some((thread, process)) = thread.zip(self.processes.get_mut(&pid)) {
             process.program.rename_from_kernel(thread.id, name);
             if name == PROFILER_THREAD {
+                process.has_client = true;
                 (self.on_program)(&process.program, true);
             }
         }
@@ -297,6 +320,8 @@ impl Tasks {
             threads: HashSet::default(),
             exited: false,
             has_status: false,
+            is_hung: false,
+            has_client: false,
         })
     }
 
@@ -380,13 +405,8 @@ impl Tasks {
 
     fn read_mappings(&mut self, time: Time, pid: u32) {
         // The first thread may have exited, and its entry then shows no mappings.
-        let threads = self
-            .processes
-            .get(&pid)
-            .into_iter()
-            .flat_map(|process| &process.threads);
-        let entries =
-            threads.filter_map(|key| Some(format!("task/{}/maps", self.threads.get(key)?.tid)));
+        let tids: Vec<u32> = self.threads_of(pid).map(|thread| thread.tid).collect();
+        let entries = tids.iter().map(|tid| format!("task/{tid}/maps"));
         let read = |entry: String| {
             self.context
                 .door

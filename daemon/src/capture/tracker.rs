@@ -1,8 +1,10 @@
 //! Turns the kernel's records into the recording's events.
 
 use tracyd_ebpf::{Foreign, Record, StackCopy, TaskKey};
-use tracyd_recording::{Loss, TaskState, ThreadId, Time};
+use tracyd_recording::{Loss, StackId, TaskState, ThreadId, Time};
 
+use super::crashes::Crashes;
+use super::fault::{Snapshot, frames_of};
 use super::merge::Input;
 use super::schedule::task_state;
 use super::sideband::Sideband;
@@ -14,6 +16,7 @@ use super::timeline::Timeline;
 pub struct Tracker {
     pub timeline: Timeline,
     pub tasks: Tasks,
+    pub crashes: Crashes,
     /// Samples of threads whose start went unrecorded.
     pub stray_samples: u64,
     pub mappings_were_lost: bool,
@@ -28,6 +31,7 @@ impl Tracker {
             timeline,
             tasks,
             stray_samples: 0,
+            crashes: Crashes::default(),
             mappings_were_lost: false,
             strangers,
             stacks: Stacks::default(),
@@ -49,6 +53,15 @@ impl Tracker {
                 self.mappings_were_lost = true;
             }
         }
+    }
+
+    pub fn review_crashes(&mut self, session_ends: bool) {
+        self.crashes.review(
+            &mut self.tasks,
+            &mut self.timeline,
+            &mut self.stacks,
+            session_ends,
+        );
     }
 
     fn handle_probe(&mut self, cpu: u16, record: Record) {
@@ -79,24 +92,54 @@ impl Tracker {
             }
             Record::Start(task) => self.tasks.start(&mut self.timeline, &task),
             Record::Exec(task) => self.tasks.finish_exec(&mut self.timeline, &task),
-            Record::ProcessExit(task) => self.tasks.exit(&mut self.timeline, &task),
+            Record::ProcessExit(task) => {
+                self.crashes.exited(&self.tasks, &mut self.timeline, &task);
+                self.tasks.exit(&mut self.timeline, &task);
+            }
+            Record::SignalSent(signal) => self.crashes.sent(&self.tasks, signal),
+            Record::Signal {
+                moment,
+                task,
+                facts,
+                stack: copy,
+            } => {
+                if let Some((pid, thread, stack)) = self.unwind(task, &copy) {
+                    let frames = frames_of(self.timeline.lane.recording(), stack);
+                    let snapshot = Snapshot::new(self.timeline.time, facts, &copy, frames);
+                    self.crashes.captured(
+                        &self.tasks,
+                        &self.timeline,
+                        pid,
+                        thread,
+                        moment,
+                        snapshot,
+                    );
+                }
+            }
         }
     }
 
     fn sample(&mut self, cpu: u16, task: TaskKey, copy: &StackCopy) {
-        let thread = self.tasks.threads.get_mut(&task);
-        let Some((process, thread)) =
-            thread.and_then(|it| Some((self.tasks.processes.get(&it.pid)?, it)))
-        else {
+        match self.unwind(task, copy) {
+            Some((_, thread, stack)) => self.timeline.sample(cpu, thread, stack),
             // A thread that was already exiting when it was listed has no stack to lose.
-            self.stray_samples += u64::from(copy.registers().is_some());
-            return;
-        };
+            None => self.stray_samples += u64::from(copy.registers().is_some()),
+        }
+    }
+
+    /// The task's process id, its thread and its stack, if the task is known.
+    #[inline]
+    fn unwind(&mut self, task: TaskKey, copy: &StackCopy) -> Option<(u32, ThreadId, StackId)> {
+        let thread = self.tasks.threads.get_mut(&task)?;
+        let process = self.tasks.processes.get(&thread.pid)?;
         let code = process.program.code.read().unwrap();
         let space = (!process.in_exec).then_some(&code.space);
-        let stack = self.stacks.intern(&mut self.timeline.lane, space, copy);
         thread.has_history |= space.is_some();
-        self.timeline.sample(cpu, thread.id, stack);
+        Some((
+            thread.pid,
+            thread.id,
+            self.stacks.intern(&mut self.timeline.lane, space, copy),
+        ))
     }
 
     fn thread(&mut self, task: Option<TaskKey>, foreign: Option<Foreign>) -> Option<ThreadId> {

@@ -1,6 +1,7 @@
 //! The commands.
 
 mod args;
+mod crash_log;
 mod listen;
 mod output;
 mod read;

@@ -14,13 +14,14 @@ use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use tracyd_report::Report;
 
 use super::args::{RecordOptions, Subject};
+use super::crash_log::{CrashLog, hung_signal};
 use super::listen::{Address, Port};
 use super::output::Reserved;
 use super::signals::{Stop, StopSignals};
 use super::terminal::{self, Terminal, say};
 use crate::client::{self, Guardian, Mode};
 use crate::door::KernelDoor;
-use crate::linux::process::{HeldChild, PidFd};
+use crate::linux::process::{Child, HeldChild};
 use crate::owner::Owner;
 use crate::select::{Cgroup, Selection};
 use crate::session::{self, Session};
@@ -71,15 +72,24 @@ pub fn run(options: &RecordOptions, words: &[OsString]) -> Result<ExitCode> {
         }
     };
     recorder.begin()?;
-    let stop = recorder.record(Some(&child.handle));
+    let stop = recorder.record(Some(&child));
     if stop.is_some() {
         recorder
             .signals
             .wait(EXIT_GRACE, Some(child.handle.as_fd()));
     }
+    let hung = hung_signal(recorder.session.recording(), child.pid);
     let saved = recorder.finish(guardian);
 
     if !child.handle.has_exited() {
+        if let Some(signal) = hung {
+            say(&format!(
+                "{} is still hung; to end it, run: kill -KILL {}",
+                program.display(),
+                child.pid
+            ));
+            return saved.map(|()| ExitCode::from(128 + signal as u8));
+        }
         if !stop.is_some_and(|stop| stop.from_terminal) {
             say(&format!(
                 "{} (process {}) is still running",
@@ -146,6 +156,7 @@ struct Recorder<'a> {
     address: Address,
     reserved: Option<Reserved>,
     path: Option<PathBuf>,
+    crashes: CrashLog,
 }
 
 impl<'a> Recorder<'a> {
@@ -180,6 +191,7 @@ impl<'a> Recorder<'a> {
             address,
             reserved,
             path: None,
+            crashes: CrashLog::default(),
         })
     }
 
@@ -198,7 +210,7 @@ impl<'a> Recorder<'a> {
     }
 
     /// Returns when `child` or else every process has exited, when the time is up, or at a signal.
-    fn record(&mut self, child: Option<&PidFd>) -> Option<Stop> {
+    fn record(&mut self, child: Option<&Child>) -> Option<Stop> {
         let start = Instant::now();
         loop {
             let remaining = self
@@ -206,26 +218,34 @@ impl<'a> Recorder<'a> {
                 .duration
                 .unwrap_or(Duration::MAX)
                 .saturating_sub(start.elapsed());
-            if let Some(stop) = self
-                .signals
-                .wait(remaining.min(CHECK_INTERVAL), child.map(AsFd::as_fd))
-            {
+            if let Some(stop) = self.signals.wait(
+                remaining.min(CHECK_INTERVAL),
+                child.map(|child| child.handle.as_fd()),
+            ) {
                 return Some(stop);
             }
             if let Some(error) = self.session.recording().take_write_error() {
                 say(&format!("{error}; the session goes on in memory"));
             }
+            self.crashes.print_new(self.session.recording());
+            if child.is_some_and(|child| hung_signal(self.session.recording(), child.pid).is_some())
+            {
+                return None;
+            }
             let has_processes = self.session.refresh();
-            if remaining <= CHECK_INTERVAL || child.map_or(!has_processes, PidFd::has_exited) {
+            if remaining <= CHECK_INTERVAL
+                || child.map_or(!has_processes, |child| child.handle.has_exited())
+            {
                 return None;
             }
         }
     }
 
-    fn finish(self, guardian: Option<Guardian>) -> Result<()> {
+    fn finish(mut self, guardian: Option<Guardian>) -> Result<()> {
         let recording = self.session.recording().clone();
         let (viewers, saved) = self.session.finish(|| drop(guardian));
         self.signals.release();
+        self.crashes.print_new(&recording);
         terminal::print(&Report::of(&recording).summary());
         if let (Some(path), Ok(())) = (&self.path, &saved) {
             say(&format!(

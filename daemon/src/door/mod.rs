@@ -50,7 +50,7 @@ pub enum SocketKind {
 /// Where a session reads what the kernel saw.
 pub struct Feeds {
     pub rings: OwnedFd,
-    pub events: OwnedFd,
+    pub events: [OwnedFd; 2],
     /// One perf event for each CPU.
     pub sideband: Vec<OwnedFd>,
 }

@@ -1,0 +1,149 @@
+//! A thread at a signal, and what that shows about the cause of a death.
+
+use nix::libc::{SI_KERNEL, SIGABRT, SIGBUS, SIGFPE, SIGILL, SIGSEGV};
+use tracyd_ebpf::{
+    INSTRUCTION_POINTER, SMALLEST_SIGNAL_FRAME, STACK_POINTER, SignalFacts, StackCopy,
+};
+use tracyd_recording::{Diagnosis, Frame, Recording, StackEnd, StackId, Time};
+
+/// Nothing is mapped below this, by the default of `vm.mmap_min_addr`.
+const NULL_RANGE: u64 = 64 << 10;
+/// How far from the stack pointer a push, a call or a stack probe may reach.
+const STACK_REACH: u64 = 4096;
+/// Enough frames to recognise a stack by.
+const RECOGNISABLE_FRAMES: usize = 4;
+
+#[derive(Clone)]
+pub struct Snapshot {
+    pub time: Time,
+    pub facts: SignalFacts,
+    pub registers: [u64; 17],
+    pub frames: Vec<Frame>,
+    pub end: StackEnd,
+    /// Only its registers came.
+    lacks_memory: bool,
+    pub diagnosis: Option<Diagnosis>,
+}
+
+impl Snapshot {
+    pub fn new(
+        time: Time,
+        facts: SignalFacts,
+        copy: &StackCopy,
+        (frames, end): (Vec<Frame>, StackEnd),
+    ) -> Self {
+        let registers = copy.registers().unwrap_or_default();
+        let diagnosis = diagnose(&facts, &registers, copy);
+        Self {
+            time,
+            facts,
+            registers,
+            frames,
+            end,
+            lacks_memory: !copy.has_memory(),
+            diagnosis,
+        }
+    }
+
+    /// The address that the processor could not use.
+    pub fn fault_address(&self) -> Option<u64> {
+        fault_address(&self.facts)
+    }
+
+    /// Whether `later`, of the same thread, shows this signal's handler at work or just done.
+    pub fn is_cause_of(&self, later: &Snapshot) -> bool {
+        let place =
+            |it: &Snapshot| [STACK_POINTER, INSTRUCTION_POINTER].map(|index| it.registers[index]);
+        if place(self) == place(later) || self.is_interrupted_in(&later.frames) {
+            return true;
+        }
+        later.end != StackEnd::Complete && self.seems_unfinished_at(later)
+    }
+
+    /// A frame that a signal interrupted keeps its exact address, which no caller has.
+    pub fn is_interrupted_in(&self, frames: &[Frame]) -> bool {
+        self.position_in(frames)
+            .is_some_and(|position| position > 0)
+    }
+
+    /// Takes the callers that it lacks from a later stack of the same thread.
+    pub fn completed_from(&self, later: &Snapshot) -> Self {
+        match self
+            .position_in(&later.frames)
+            .filter(|_| self.lacks_memory)
+        {
+            Some(position) => Self {
+                frames: later.frames[position..].to_vec(),
+                end: later.end,
+                ..*self
+            },
+            None => self.clone(),
+        }
+    }
+
+    fn position_in(&self, frames: &[Frame]) -> Option<usize> {
+        let innermost = self
+            .frames
+            .get(..self.frames.len().clamp(1, RECOGNISABLE_FRAMES))?;
+        frames
+            .windows(innermost.len())
+            .rposition(|window| window == innermost)
+    }
+
+    /// A handler of SIGPIPE or SIGTRAP that exits is how some programs mean to end.
+    pub fn may_explain_an_exit(&self) -> bool {
+        matches!(
+            self.facts.number,
+            SIGSEGV | SIGBUS | SIGILL | SIGFPE | SIGABRT
+        )
+    }
+
+    /// Judges by registers alone, for when the stack cannot be followed.
+    fn seems_unfinished_at(&self, later: &Snapshot) -> bool {
+        let is_deeper = later.registers[STACK_POINTER].saturating_add(SMALLEST_SIGNAL_FRAME)
+            < self.registers[STACK_POINTER];
+        let failed = later.facts.exit_status != 0;
+        let is_held_back =
+            later.facts.blocks(self.facts.number) || (self.facts.handler_is_reentrant() && failed);
+        is_held_back && (is_deeper || later.facts.is_on_signal_stack())
+    }
+}
+
+pub fn frames_of(recording: &Recording, stack: StackId) -> (Vec<Frame>, StackEnd) {
+    let Some(stack) = recording.stack(stack) else {
+        return (Vec::new(), StackEnd::Truncated);
+    };
+    (
+        stack
+            .frames
+            .iter()
+            .filter_map(|&id| recording.frame(id))
+            .collect(),
+        stack.end,
+    )
+}
+
+fn fault_address(facts: &SignalFacts) -> Option<u64> {
+    let is_fault = matches!(facts.number, SIGSEGV | SIGBUS | SIGILL | SIGFPE)
+        && (1..SI_KERNEL).contains(&facts.code);
+    is_fault.then_some(facts.address)
+}
+
+fn diagnose(facts: &SignalFacts, registers: &[u64; 17], copy: &StackCopy) -> Option<Diagnosis> {
+    let address = fault_address(facts).filter(|_| facts.number == SIGSEGV)?;
+    let sp = registers[STACK_POINTER];
+    if address < NULL_RANGE {
+        let is_call = registers[INSTRUCTION_POINTER] == address;
+        return Some(if is_call {
+            Diagnosis::NullCall
+        } else {
+            Diagnosis::NullPointer
+        });
+    }
+    // A large frame moves the stack pointer far past the end before anything is touched.
+    let in_unbacked_frame = (sp..facts.stack_top).contains(&address) && copy.read_u64(sp).is_none();
+    let at_stack = address.abs_diff(sp) <= STACK_REACH || in_unbacked_frame;
+    let is_past_top = facts.stack_top != 0 && address >= facts.stack_top;
+    (at_stack && !is_past_top && copy.read_u64(address).is_none())
+        .then_some(Diagnosis::StackOverflow)
+}

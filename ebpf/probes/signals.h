@@ -1,0 +1,287 @@
+// Captures each thread of a process that dies, and the faults that its handlers see first.
+#pragma once
+#include "stacks.h"
+
+#define SIGNAL_BIT(number) (1ull << (((number) - 1) & 63))
+#define SIGKILL 9
+// ILL, TRAP, ABRT, BUS, FPE, SEGV, PIPE and SYS: what crash handlers catch.
+#define CRASH_SIGNALS 0x400014f8ull
+// Those, with QUIT, XCPU and XFSZ. They end a process only when delivered, not when sent.
+#define CORE_SIGNALS (CRASH_SIGNALS | 0x1800004ull)
+// CHLD, CONT, STOP, TSTP, TTIN, TTOU, URG and WINCH.
+#define HARMLESS_BY_DEFAULT 0x87f0000ull
+
+#define HANDLER_DEFAULT 0
+#define HANDLER_IGNORE 1
+#define SA_NODEFER 0x40000000
+#define SI_USER 0
+#define SI_QUEUE -1
+#define SI_TKILL -6
+// In place of a pointer to the details.
+#define SEND_SIG_PRIV 1
+
+// Crashes have a buffer to themselves, so that no flood of samples displaces one.
+#define LAST_STACKS_BYTES (32ull << 20)
+struct map last_stacks SEC("maps") = { MAP_RINGBUF, 0, 0, LAST_STACKS_BYTES, 0 };
+
+// Some runtimes fault all the time. A process gets a burst of stacks, and then one per interval.
+#define FAULT_INTERVAL_NS 100000000ull
+#define FAULT_BURST 16
+
+struct fault_budget {
+	u64 process_start_time;
+	u64 spent_until;
+};
+struct map fault_budgets SEC("maps") = { MAP_LRU_HASH, sizeof(u32), sizeof(struct fault_budget), 1024, 0 };
+
+// A thread's latest handled fault. Past the budget it waits here, in case it proves fatal.
+struct last_fault {
+	u64 unsent;
+	struct signal_record record;
+};
+struct map last_faults SEC("maps") = { MAP_LRU_HASH, sizeof(u64), sizeof(struct last_fault), 1024, 0 };
+// A new entry's value, which is too large for a probe's stack.
+const volatile struct last_fault no_fault = {};
+
+// The start of `siginfo_t`, whose layout is ABI.
+struct signal_details {
+	int number, error, code, padding;
+	u64 address;
+};
+
+INLINE bool is_from_process(int code)
+{
+	return code == SI_USER || code == SI_QUEUE || code == SI_TKILL;
+}
+
+// What may never become a crash leaves most of the buffer to what is one.
+INLINE bool has_spare_room(void)
+{
+	return bpf_ringbuf_query(&last_stacks, RINGBUF_WAITING_BYTES) < LAST_STACKS_BYTES / 4;
+}
+
+INLINE u64 whole_pages(struct range *range)
+{
+	u64 end = range->start + range->size;
+	range->start &= ~(PAGE_SIZE - 1);
+	return range->size ? (end - range->start + PAGE_SIZE - 1) / PAGE_SIZE : 0;
+}
+
+INLINE void copy_pages(struct bpf_dynptr *out, u32 offset, struct region *region, u64 start,
+		       u64 pages, const u32 most)
+{
+	*region = (struct region){ start, pages * PAGE_SIZE };
+#pragma nounroll
+	for (u32 page = 0; page < most; page++) {
+		// Read anew, so that the verifier has no count to follow.
+		if (page * PAGE_SIZE >= *(volatile u64 *)&region->size)
+			break;
+		void *bytes = bpf_dynptr_data(out, offset + page * PAGE_SIZE, PAGE_SIZE);
+		if (!bytes)
+			break;
+		u64 failed = (u64)bpf_probe_read_user(bytes, PAGE_SIZE, start + page * PAGE_SIZE) >> 63;
+		region->holes[page / 8] |= failed << (page % 8);
+	}
+}
+
+// As the buffer fills, stacks keep fewer of their frames, so that every thread keeps some.
+INLINE u64 affordable_pages(void)
+{
+	u64 waiting = bpf_ringbuf_query(&last_stacks, RINGBUF_WAITING_BYTES);
+	if (waiting < LAST_STACKS_BYTES / 2)
+		return REGION_PAGES;
+	return waiting < LAST_STACKS_BYTES / 4 * 3 ? 8 : 2;
+}
+
+// Sends the current thread's registers and, if `most_pages` allows, its stack. It is a global
+// function so that the verifier goes through its loops once.
+__attribute__((noinline)) int send_signal_record(u32 kind, struct signal_facts *facts, u64 most_pages)
+{
+	struct task_struct *task = bpf_get_current_task_btf();
+	if (!facts)
+		return 0;
+	u64 registers[REGISTER_COUNT];
+	struct stack_plan plan = { .flags = read_user_registers(task, registers) };
+	if (on_signal_stack(task, registers[STACK_POINTER]))
+		facts->flags |= SIGNAL_ON_OWN_STACK;
+	if (task->flags & PF_IO_WORKER)
+		plan.flags = STACK_NO_USER_CONTEXT;
+	else if (most_pages)
+		plan_stack(&plan, task, registers[STACK_POINTER]);
+	u64 signal_pages = whole_pages(&plan.signal_stack), pages = whole_pages(&plan.stack);
+	if (pages > most_pages || !most_pages) {
+		pages = most_pages;
+		plan.flags |= STACK_TRUNCATED;
+	}
+	u32 size = sizeof(struct signal_record) + (signal_pages + pages) * PAGE_SIZE;
+	struct bpf_dynptr out;
+	bpf_ringbuf_reserve_dynptr(&last_stacks, size, 0, &out);
+	struct signal_record *record = bpf_dynptr_data(&out, 0, sizeof(*record));
+	if (!record) {
+		bpf_ringbuf_discard_dynptr(&out, 0);
+		count_rare_loss(LOST_LAST_STACKS);
+		return 0;
+	}
+	record->header = (struct header){ bpf_ktime_get_ns(), size, kind, plan.flags };
+	record->task = task_key(task);
+	record->signal = *facts;
+	record->signal.stack_top = plan.top;
+	__builtin_memcpy(record->registers, registers, sizeof(registers));
+	copy_pages(&out, sizeof(*record), &record->signal_stack, plan.signal_stack.start, signal_pages,
+		   SIGNAL_STACK_BYTES / PAGE_SIZE);
+	copy_pages(&out, sizeof(*record) + signal_pages * PAGE_SIZE, &record->stack, plan.stack.start,
+		   pages, REGION_PAGES);
+	bpf_ringbuf_submit_dynptr(&out, 0);
+	return 0;
+}
+
+INLINE struct fault_budget *fault_budget(struct task_struct *task)
+{
+	u32 pid = task->tgid;
+	struct fault_budget *budget = bpf_map_lookup_elem(&fault_budgets, &pid);
+	return budget && budget->process_start_time == task->group_leader->start_time ? budget : 0;
+}
+
+INLINE bool spend_fault_budget(struct task_struct *task, u64 now)
+{
+	struct fault_budget *budget = fault_budget(task);
+	if (!budget) {
+		u32 pid = task->tgid;
+		struct fault_budget first = { task->group_leader->start_time, now };
+		bpf_map_update_elem(&fault_budgets, &pid, &first, 0);
+		return 1;
+	}
+	if (budget->spent_until > now + FAULT_BURST * FAULT_INTERVAL_NS)
+		return 0;
+	budget->spent_until = (budget->spent_until > now ? budget->spent_until : now) + FAULT_INTERVAL_NS;
+	return 1;
+}
+
+INLINE struct last_fault *last_fault(struct task_struct *task)
+{
+	u64 key = task_key(task);
+	struct last_fault *fault = bpf_map_lookup_elem(&last_faults, &key);
+	return fault && fault->record.header.time > task->start_time ? fault : 0;
+}
+
+INLINE void send_unsent(struct last_fault *fault)
+{
+	if (fault && fault->unsent) {
+		fault->unsent = 0;
+		bpf_ringbuf_output(&last_stacks, &fault->record, sizeof(fault->record), 0);
+	}
+}
+
+// Returns whether to send the fault now, with its stack.
+INLINE bool note_handled_fault(struct task_struct *task, struct signal_facts *facts)
+{
+	u64 key = task_key(task), now = bpf_ktime_get_ns();
+	struct last_fault *fault = last_fault(task);
+	if (!fault) {
+		bpf_map_update_elem(&last_faults, &key, (void *)&no_fault, 0);
+		fault = bpf_map_lookup_elem(&last_faults, &key);
+		if (!fault)
+			return 0;
+	}
+	// A handler that aborts may have a handler for that too.
+	if (fault->record.signal.number != facts->number && has_spare_room())
+		send_unsent(fault);
+	bool send = spend_fault_budget(task, now) && has_spare_room();
+	u16 flags = read_user_registers(task, fault->record.registers) | STACK_TRUNCATED;
+	fault->record.header = (struct header){ now, sizeof(fault->record), HANDLED_FAULT, flags };
+	fault->record.task = key;
+	fault->record.signal = *facts;
+	fault->unsent = !send;
+	return send;
+}
+
+INLINE struct signal_facts thread_facts(struct task_struct *task)
+{
+	return (struct signal_facts){
+		.blocked = task->blocked.sig[0],
+		.group_exit_code = task->signal->group_exit_code,
+	};
+}
+
+INLINE void note_delivery(struct task_struct *task, u32 number, void *info, struct k_sigaction *action)
+{
+	struct signal_struct *signal = task->signal;
+	struct signal_facts facts = thread_facts(task);
+	struct signal_details details;
+	bpf_probe_read_kernel(&details, sizeof(details), info);
+	facts.number = number;
+	facts.code = details.code;
+	facts.address = details.address;
+	if (is_from_process(details.code) && (u32)details.address != own_id(task->group_leader))
+		facts.flags |= SIGNAL_FROM_OTHER_PROCESS;
+
+	u64 handler = (u64)READ_KERNEL(action->sa.sa_handler);
+	enum kind kind;
+	if (number == SIGKILL && !details.number) {
+		// Threads also get this when another one exits or executes a program. An exit may
+		// be a handler's, if the process has had a fault.
+		if (!(signal->flags & SIGNAL_GROUP_EXIT))
+			return;
+		if (!(facts.group_exit_code & 0x7f) && !fault_budget(task))
+			return;
+		kind = THREAD_KILLED;
+	} else if (handler == HANDLER_DEFAULT) {
+		if ((SIGNAL_BIT(number) & HARMLESS_BY_DEFAULT) || (signal->flags & SIGNAL_UNKILLABLE))
+			return;
+		kind = FATAL_SIGNAL;
+	} else {
+		if (handler == HANDLER_IGNORE || !(SIGNAL_BIT(number) & CRASH_SIGNALS))
+			return;
+		if (READ_KERNEL(action->sa.sa_flags) & SA_NODEFER)
+			facts.flags |= SIGNAL_HANDLER_REENTRANT;
+		if (!note_handled_fault(task, &facts))
+			return;
+		kind = HANDLED_FAULT;
+	}
+	if (kind != HANDLED_FAULT)
+		send_unsent(last_fault(task));
+	send_signal_record(kind, &facts, affordable_pages());
+}
+
+// A thread that has had a fault ends its process. Its memory may be gone, but not its registers.
+INLINE void note_exit(struct task_struct *task)
+{
+	struct signal_struct *signal = task->signal;
+	bool ends_process = (signal->flags & SIGNAL_GROUP_EXIT) || !signal->live.counter;
+	if ((task->flags & PF_SIGNALED) || !ends_process)
+		return;
+	struct last_fault *fault = last_fault(task);
+	if (!fault)
+		return;
+	send_unsent(fault);
+	struct signal_facts facts = thread_facts(task);
+	send_signal_record(EXIT_AFTER_FAULT, &facts, 0);
+}
+
+// Runs in the sender. Most fatal signals end the process right here, and no thread sees them.
+INLINE void note_sender(struct task_struct *target, u32 number, void *info)
+{
+	struct task_struct *sender = bpf_get_current_task_btf();
+	struct signal_struct *signal = target->signal;
+	bool is_self = sender->tgid == target->tgid;
+	bool is_fatal = (signal->flags & SIGNAL_GROUP_EXIT) && signal->group_exit_code == number;
+	if (!is_fatal && (is_self || !(SIGNAL_BIT(number) & CORE_SIGNALS) || !has_spare_room()))
+		return;
+	// Through memory, since the verifier takes it for a pointer even when it is a small number.
+	u64 address;
+	bpf_probe_read_kernel(&address, sizeof(address), &info);
+	struct signal_details details;
+	bpf_probe_read_kernel(&details, sizeof(details), (void *)address);
+	struct sender_record record = {
+		.header = { bpf_ktime_get_ns(), sizeof(record), SIGNAL_SENT, is_self ? SENT_BY_ITSELF : 0 },
+		.pid = visible_id(target->group_leader),
+		.signal = number,
+	};
+	if (address == SEND_SIG_PRIV || !is_from_process(details.code)) {
+		record.header.flags = SENT_BY_KERNEL;
+	} else {
+		record.uid = bpf_get_current_uid_gid();
+		describe_foreign_task(&record.sender, sender->group_leader);
+	}
+	bpf_ringbuf_output(&last_stacks, &record, sizeof(record), 0);
+}

@@ -1,0 +1,95 @@
+//! What the probes tell of signals that end, or may end, a process.
+
+use zerocopy::FromBytes;
+
+use crate::Foreign;
+
+const ON_OWN_STACK: u32 = 1;
+const HANDLER_REENTRANT: u32 = 2;
+const FROM_OTHER_PROCESS: u32 = 4;
+
+const SENT_BY_KERNEL: u16 = 1;
+const SENT_BY_ITSELF: u16 = 2;
+
+/// When a thread was captured.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Moment {
+    /// A handler is about to get a fault. Past a process's budget, only the registers come, and
+    /// only if the thread then dies.
+    HandledFault,
+    /// It takes a signal whose action is to end the process.
+    FatalSignal,
+    /// It is ended with the rest of its process.
+    Killed,
+    /// It has had a fault at some time, and exits the process. Only the registers come.
+    ExitAfterFault,
+}
+
+#[derive(Clone, Copy, Debug, FromBytes)]
+#[repr(C)]
+pub struct SignalFacts {
+    pub number: i32,
+    pub code: i32,
+    /// Of a fault.
+    pub address: u64,
+    blocked: u64,
+    /// 0 where it is unknown.
+    pub stack_top: u64,
+    /// The process's wait status, once that is settled.
+    pub exit_status: i32,
+    flags: u32,
+}
+
+impl SignalFacts {
+    pub fn blocks(&self, signal: i32) -> bool {
+        self.blocked >> ((signal - 1) & 63) & 1 != 0
+    }
+
+    pub fn is_on_signal_stack(&self) -> bool {
+        self.flags & ON_OWN_STACK != 0
+    }
+
+    /// The handler leaves its signal unblocked.
+    pub fn handler_is_reentrant(&self) -> bool {
+        self.flags & HANDLER_REENTRANT != 0
+    }
+
+    /// The pid and uid of another process that sent it, as the receiver sees them.
+    pub fn sender(&self) -> Option<(u32, u32)> {
+        (self.flags & FROM_OTHER_PROCESS != 0)
+            .then_some((self.address as u32, (self.address >> 32) as u32))
+    }
+}
+
+#[derive(Clone, Copy, Debug)]
+pub enum Sender {
+    Kernel,
+    Itself,
+    Process { process: Foreign, uid: u32 },
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct SentSignal {
+    pub pid: u32,
+    pub number: i32,
+    pub sender: Sender,
+}
+
+impl SentSignal {
+    pub(crate) fn parse(flags: u16, bytes: &[u8]) -> Option<Self> {
+        let ([pid, number, uid, _], rest) = <[u32; 4]>::read_from_prefix(bytes).ok()?;
+        let sender = match flags {
+            SENT_BY_KERNEL => Sender::Kernel,
+            SENT_BY_ITSELF => Sender::Itself,
+            _ => Sender::Process {
+                process: Foreign::read_from_bytes(rest).ok()?,
+                uid,
+            },
+        };
+        Some(Self {
+            pid,
+            number: number.cast_signed(),
+            sender,
+        })
+    }
+}

@@ -1,0 +1,33 @@
+// Crashes inside a zone once a Tracy server has connected.
+//
+// With "misuse", it instead hands an allocated source location to the call that takes a static one,
+// and the reverse. The client's own thread faults on that.
+#include <cstring>
+#include <thread>
+#include <tracy/Tracy.hpp>
+#include <tracy/TracyC.h>
+#include <unistd.h>
+
+static int *volatile nowhere;
+
+__attribute__((noinline)) void write_to_null() {
+    ZoneScopedN("doomed");
+    *nowhere = 1;
+}
+
+__attribute__((noinline)) void misuse() {
+    uint64_t allocated = ___tracy_alloc_srcloc(1, "file", 4, "function", 8, 0);
+    ___tracy_emit_zone_end(___tracy_emit_zone_begin((const ___tracy_source_location_data *)allocated, 1));
+    usleep(200000);
+    ___tracy_emit_zone_end(___tracy_emit_zone_begin_alloc(8, 1));
+    for (;;) pause();
+}
+
+int main(int argc, char **argv) {
+    std::thread(pause).detach();
+    while (!TracyIsConnected) usleep(1000);
+    // The client installs its handlers just after it connects.
+    usleep(100000);
+    if (argc > 1 && !strcmp(argv[1], "misuse")) misuse();
+    write_to_null();
+}

@@ -1,0 +1,3 @@
+static int *volatile nowhere;
+
+void fault_in_library(void) { *nowhere = 1; }

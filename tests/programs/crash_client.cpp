@@ -16,7 +16,11 @@ __attribute__((noinline)) void write_to_null() {
 }
 
 __attribute__((noinline)) void misuse() {
+#if CLIENT_PROTOCOL < 66
+    uint64_t allocated = ___tracy_alloc_srcloc(1, "file", 4, "function", 8);
+#else
     uint64_t allocated = ___tracy_alloc_srcloc(1, "file", 4, "function", 8, 0);
+#endif
     ___tracy_emit_zone_end(___tracy_emit_zone_begin((const ___tracy_source_location_data *)allocated, 1));
     usleep(200000);
     ___tracy_emit_zone_end(___tracy_emit_zone_begin_alloc(8, 1));

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
+use std::thread;
 use std::time::Duration;
 
 use tracyd_test_support::model::Model;
@@ -150,46 +151,60 @@ fn clients_that_are_pid_1_of_their_own_namespaces_get_a_track_each() {
 }
 
 /// Each zone ends in a sleep, so a switch out in that state must lie inside it.
-fn assert_zones_hold_their_sleeps(zones: u32) {
+fn assert_zones_hold_their_sleeps(program: PathBuf, zones: u32) {
     const SLEEPING: Option<u8> = Some(104);
     const TOLERANCE_NS: i64 = 10_000;
-    for program in [plain(), lean()] {
-        let sandbox = Sandbox::enter();
-        let tracyd = tracyd(&sandbox);
-        let session = tracyd.run(&["-F", "10"], program, &["ticks", &zones.to_string()]);
-        session.wait_within(Duration::from_millis(zones.into()) * 20 + Duration::from_secs(60));
-        let model = replay(&tracyd, &session.finish());
-        let track = model.threads.values().find(|it| !it.zones.is_empty());
-        let track = track.unwrap();
-        let (first, last) = (&track.zones[0], &track.zones[zones as usize - 1]);
+    let sandbox = Sandbox::enter();
+    let tracyd = tracyd(&sandbox);
+    let session = tracyd.run(&["-F", "10"], program, &["ticks", &zones.to_string()]);
+    session.wait_within(Duration::from_millis(zones.into()) * 20 + Duration::from_secs(60));
+    let model = replay(&tracyd, &session.finish());
+    let track = model.threads.values().find(|it| !it.zones.is_empty());
+    let track = track.unwrap();
+    let (first, last) = (&track.zones[0], &track.zones[zones as usize - 1]);
 
-        let mut sleeps = 0;
-        for runs in model.schedules[&track.id].runs.windows(2) {
-            let (out, back) = (runs[0].time.end.unwrap(), runs[1].time.start);
-            let is_amid_zones = first.time.start < back && Some(out) < last.time.end;
-            if runs[0].state == SLEEPING && is_amid_zones {
-                let begun = (track.zones).partition_point(|it| it.time.start <= out + TOLERANCE_NS);
-                let zone = track.zones[begun - 1].time;
-                assert!(
-                    back <= zone.end.unwrap() + TOLERANCE_NS,
-                    "{zone:?} {runs:?}"
-                );
-                sleeps += 1;
-            }
+    // A zone ends right after its thread is back, which shows an error in either direction.
+    let mut margins = Vec::new();
+    for runs in model.schedules[&track.id].runs.windows(2) {
+        let (out, back) = (runs[0].time.end.unwrap(), runs[1].time.start);
+        if runs[0].state == SLEEPING && first.time.start < out && Some(out) < last.time.end {
+            let begun = (track.zones).partition_point(|it| it.time.start <= out + TOLERANCE_NS);
+            let end = track.zones[begun - 1].time.end.unwrap();
+            assert!(out <= end + TOLERANCE_NS, "{end} {runs:?}");
+            margins.push(end - back);
         }
-        assert!(sleeps >= zones * 9 / 10, "{sleeps}");
     }
+    assert!(
+        margins.len() >= zones as usize * 9 / 10,
+        "{}",
+        margins.len()
+    );
+    // On rare occasions the kernel does not report that a thread is back.
+    let late = margins.iter().filter(|&&it| it < -TOLERANCE_NS).count();
+    assert!(late <= 1 + margins.len() / 1000, "{late}");
+    for stretch in margins.chunks_exact(400) {
+        let tightest = stretch.iter().map(|margin| margin.abs()).min().unwrap();
+        assert!(tightest <= TOLERANCE_NS, "{tightest}");
+    }
+}
+
+fn compare_clocks(zones: u32) {
+    thread::scope(|scope| {
+        for program in [plain(), lean()] {
+            scope.spawn(move || assert_zones_hold_their_sleeps(program, zones));
+        }
+    });
 }
 
 #[test]
 fn switches_lie_inside_their_zones_on_either_timer() {
-    assert_zones_hold_their_sleeps(500);
+    compare_clocks(500);
 }
 
 #[test]
 #[ignore = "long: drift takes minutes to show"]
 fn switches_lie_inside_their_zones_for_minutes() {
-    assert_zones_hold_their_sleeps(60_000);
+    compare_clocks(60_000);
 }
 
 #[test]

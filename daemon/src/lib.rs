@@ -3,11 +3,14 @@
 mod capture;
 pub mod cli;
 pub mod client;
+mod control;
 mod door;
 mod host;
 mod linux;
 mod owner;
 mod select;
+mod service;
 mod session;
 mod units;
 pub mod viewer;
+mod worker;

@@ -3,7 +3,7 @@
 use std::ffi::CString;
 use std::fs::File;
 use std::io::{self, Read};
-use std::os::unix::fs::OpenOptionsExt;
+use std::os::unix::fs::{OpenOptionsExt, fchown};
 use std::os::unix::process::CommandExt;
 use std::path::Path;
 use std::process::Command;
@@ -11,10 +11,10 @@ use std::{env, thread};
 
 use anyhow::{Context, Result};
 use nix::fcntl::OFlag;
-use nix::unistd::{Gid, Uid, User, getgrouplist, setgid, setgroups, setuid};
+use nix::unistd::{Gid, Uid, User, getgrouplist};
 
 use crate::door::open_regular;
-use crate::linux::credentials::limit_thread_to_files_of;
+use crate::linux::credentials::Account;
 
 /// No viewer takes a larger source file.
 const LARGEST_SOURCE: u64 = 256 << 10;
@@ -24,12 +24,7 @@ pub enum Owner {
     /// The user that this process runs as.
     Current,
     /// Another user, on whose behalf root runs.
-    Other {
-        uid: Uid,
-        gid: Gid,
-        groups: Vec<Gid>,
-        account: Option<Box<User>>,
-    },
+    Other(Account),
 }
 
 impl Owner {
@@ -41,56 +36,43 @@ impl Owner {
             };
             env::var(name).ok().map(parse).transpose()
         };
-        let uid = match id("SUDO_UID")?.map(Uid::from_raw) {
-            Some(uid) if Uid::current().is_root() && !uid.is_root() => uid,
-            _ => return Ok(Self::Current),
-        };
-        let account = User::from_uid(uid)?.map(Box::new);
-        let gid = id("SUDO_GID")?
-            .map(Gid::from_raw)
-            .or(account.as_ref().map(|account| account.gid));
-        let gid = gid.context("SUDO_UID is set and SUDO_GID is not; set both or neither")?;
-        let groups = match &account {
-            Some(account) => getgrouplist(&CString::new(&*account.name)?, gid)?,
-            None => vec![gid],
-        };
-        Ok(Self::Other {
-            uid,
-            gid,
-            groups,
-            account,
-        })
+        match id("SUDO_UID")? {
+            Some(uid @ 1..) if Uid::current().is_root() => {
+                let gid = id("SUDO_GID")?.or_else(|| Some(user(uid)?.gid.as_raw()));
+                Ok(Self::Other(account(
+                    uid,
+                    gid.context("SUDO_UID is set and SUDO_GID is not; set both or neither")?,
+                )))
+            }
+            _ => Ok(Self::Current),
+        }
     }
 
-    pub fn uid(&self) -> Uid {
+    pub fn other(&self) -> Option<&Account> {
         match self {
-            Self::Current => Uid::current(),
-            Self::Other { uid, .. } => *uid,
+            Self::Current => None,
+            Self::Other(account) => Some(account),
         }
+    }
+
+    pub fn uid(&self) -> u32 {
+        self.other()
+            .map_or_else(|| Uid::current().as_raw(), |account| account.uid)
     }
 
     /// Replaces this process with `command`, run as the owner.
     pub fn exec(&self, command: &mut Command) -> io::Error {
-        if let Self::Other {
-            uid,
-            gid,
-            groups,
-            account,
-        } = self
-        {
-            if let Some(account) = account {
+        if let Some(account) = self.other() {
+            if let Some(user) = user(account.uid) {
                 command
-                    .env("HOME", &account.dir)
-                    .env("USER", &account.name)
-                    .env("LOGNAME", &account.name);
+                    .env("HOME", &user.dir)
+                    .env("USER", &user.name)
+                    .env("LOGNAME", &user.name);
             }
             for name in ["SUDO_UID", "SUDO_GID", "SUDO_USER", "SUDO_COMMAND"] {
                 command.env_remove(name);
             }
-            if let Err(error) = setgroups(groups)
-                .and_then(|()| setgid(*gid))
-                .and_then(|()| setuid(*uid))
-            {
+            if let Err(error) = account.assume() {
                 return error.into();
             }
         }
@@ -99,12 +81,9 @@ impl Owner {
 
     /// Gives the owner a file that tracyd has just created.
     pub fn give(&self, file: &File) -> io::Result<()> {
-        match self {
-            Self::Current => Ok(()),
-            Self::Other { uid, gid, .. } => {
-                std::os::unix::fs::fchown(file, Some(uid.as_raw()), Some(gid.as_raw()))
-            }
-        }
+        self.other().map_or(Ok(()), |account| {
+            fchown(file, Some(account.uid), Some(account.gid))
+        })
     }
 
     /// Does `work` with no more access to files than the owner has.
@@ -112,14 +91,11 @@ impl Owner {
         &self,
         work: impl FnOnce() -> io::Result<T> + Send,
     ) -> io::Result<T> {
-        let Self::Other {
-            uid, gid, groups, ..
-        } = self
-        else {
+        let Some(account) = self.other() else {
             return work();
         };
         let limited = || {
-            limit_thread_to_files_of(*uid, *gid, groups)?;
+            account.limit_thread_to_files()?;
             work()
         };
         thread::scope(|scope| scope.spawn(limited).join())
@@ -144,5 +120,20 @@ impl Owner {
             file.take(size).read_to_end(&mut text)?;
             Ok(text)
         })
+    }
+}
+
+pub fn user(uid: u32) -> Option<User> {
+    User::from_uid(Uid::from_raw(uid)).ok().flatten()
+}
+
+/// With the groups that the user would get on logging in.
+pub fn account(uid: u32, gid: u32) -> Account {
+    let groups = user(uid)
+        .and_then(|user| getgrouplist(&CString::new(user.name).ok()?, Gid::from_raw(gid)).ok());
+    Account {
+        uid,
+        gid,
+        groups: groups.map_or_else(|| vec![gid], |it| it.into_iter().map(Gid::as_raw).collect()),
     }
 }

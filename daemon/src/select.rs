@@ -7,6 +7,7 @@ use anyhow::{Context, Result, bail, ensure};
 use nix::errno::Errno;
 use procfs::process::{Process, all_processes};
 
+use crate::control::{MAX_PROCESSES, Selected};
 use crate::linux::process::PidFd;
 
 /// Where systemd's hierarchy is: on a host with both cgroup versions, or with version 2 alone.
@@ -25,11 +26,18 @@ pub struct Selection {
     pub name: String,
     /// Held, so that a reused id is noticed. Never empty.
     pub processes: Vec<(u32, PidFd)>,
-    /// Processes that enter it later belong to the session too.
-    pub cgroup: Option<Cgroup>,
+    pub how: Selected,
 }
 
 impl Selection {
+    pub fn of_launched(pid: u32, name: &str) -> Result<Self> {
+        Ok(Self {
+            name: name.into(),
+            processes: vec![(pid, hold(pid)?)],
+            how: Selected::Launched,
+        })
+    }
+
     pub fn of_pids(pids: &[u32]) -> Result<Self> {
         let processes = pids
             .iter()
@@ -40,7 +48,7 @@ impl Selection {
         Ok(Self {
             name: name.map_or_else(|_| first.to_string(), |stat| stat.comm),
             processes,
-            cgroup: None,
+            how: Selected::Listed,
         })
     }
 
@@ -72,13 +80,14 @@ impl Selection {
         Ok(Self {
             name: name.rsplit('/').next().unwrap_or(name).to_owned(),
             processes,
-            cgroup: None,
+            how: Selected::Matched,
         })
     }
 
     pub fn of_cgroup(cgroup: Cgroup) -> Result<Self> {
         let path = cgroup.0.display();
-        let processes = hold_living(cgroup.members());
+        // The session finds any further ones itself.
+        let processes = hold_living(cgroup.members().into_iter().take(MAX_PROCESSES));
         ensure!(
             !processes.is_empty(),
             "no process is in {path}; start one there first"
@@ -88,7 +97,7 @@ impl Selection {
         Ok(Self {
             name,
             processes,
-            cgroup: Some(cgroup),
+            how: Selected::Cgroup(cgroup.0),
         })
     }
 
@@ -139,7 +148,7 @@ fn hold_living(pids: impl IntoIterator<Item = u32>) -> Vec<(u32, PidFd)> {
 
 /// A cgroup's directory.
 #[derive(Clone, Debug)]
-pub struct Cgroup(PathBuf);
+pub struct Cgroup(pub PathBuf);
 
 impl Cgroup {
     /// `path` is a directory, or is as `/proc/PID/cgroup` and `systemctl status` show it.

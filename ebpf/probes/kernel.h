@@ -61,6 +61,32 @@ struct sigaction {
 struct k_sigaction {
 	struct sigaction sa;
 };
+typedef struct {
+	u32 val;
+} kuid_t;
+typedef struct {
+	u32 val;
+} kgid_t;
+struct cred {
+	kuid_t uid, suid, euid;
+	kgid_t gid, sgid, egid;
+	struct {
+		u64 bits;
+	} cap_permitted;
+};
+struct kernfs_node {
+	const char *name;
+};
+struct cgroup_subsys_state {
+	struct cgroup_subsys_state *parent;
+};
+struct cgroup {
+	struct cgroup_subsys_state self;
+	struct kernfs_node *kn;
+};
+struct css_set {
+	struct cgroup *dfl_cgrp;
+};
 struct thread_struct {
 	unsigned long fsbase;
 };
@@ -81,6 +107,8 @@ struct task_struct {
 	u8 on_cpu;
 	unsigned long nvcsw;
 	unsigned long nivcsw;
+	const struct cred *real_cred;
+	struct css_set *cgroups;
 	char comm[16];
 	struct signal_struct *signal;
 	sigset_t blocked;
@@ -110,6 +138,7 @@ struct map {
 #define MAP_RINGBUF 27
 #define MAP_MMAPABLE (1 << 10)
 #define RINGBUF_NO_WAKEUP 1
+#define RINGBUF_FORCE_WAKEUP 2
 #define RINGBUF_WAITING_BYTES 0
 
 struct bpf_dynptr {
@@ -124,8 +153,11 @@ static u32 (*const bpf_get_smp_processor_id)(void) = (void *)8;
 static u64 (*const bpf_get_current_uid_gid)(void) = (void *)15;
 static long (*const bpf_probe_read_user)(void *to, u32 size, u64 from) = (void *)112;
 static long (*const bpf_probe_read_kernel)(void *to, u32 size, const void *from) = (void *)113;
+static long (*const bpf_probe_read_kernel_str)(void *to, u32 size, const void *from) = (void *)115;
 static long (*const bpf_seq_write)(void *seq, const void *data, u32 size) = (void *)127;
 static long (*const bpf_ringbuf_output)(void *map, void *data, u64 size, u64 flags) = (void *)130;
+static void *(*const bpf_ringbuf_reserve)(void *map, u64 size, u64 flags) = (void *)131;
+static void (*const bpf_ringbuf_submit)(void *data, u64 flags) = (void *)132;
 static u64 (*const bpf_ringbuf_query)(void *map, u64 what) = (void *)134;
 static struct task_struct *(*const bpf_get_current_task_btf)(void) = (void *)158;
 static void *(*const bpf_task_pt_regs)(struct task_struct *task) = (void *)175;

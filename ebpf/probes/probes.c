@@ -11,7 +11,7 @@ struct map wanted SEC("maps") = { MAP_HASH, sizeof(u32), sizeof(u8), 1024, 0 };
 SEC("perf_event") int sample(void *context)
 {
 	struct task_struct *task = bpf_get_current_task_btf();
-	if (!is_followed(task))
+	if (!stays_followed(task))
 		return 0;
 	struct ring *ring = own_ring(STACK_RING);
 	if (ring && !send_stack(ring, SAMPLE, bpf_ktime_get_ns(), task))
@@ -85,11 +85,17 @@ SEC("tp_btf/sched_waking") int sched_waking(u64 *arguments)
 	return 0;
 }
 
+INLINE bool is_watched(struct task_struct *task)
+{
+	u32 pid = visible_id(task->group_leader);
+	return pid && pid != config.own_pid && !(task->flags & PF_KTHREAD);
+}
+
 // Runs in the creator, before the new task does.
 SEC("tp_btf/task_newtask") int task_newtask(u64 *arguments)
 {
 	struct task_struct *task = (void *)arguments[0], *creator = bpf_get_current_task_btf();
-	bool follow = is_followed(creator);
+	bool follow = config.is_watching ? is_watched(task) : stays_followed(creator);
 	if (task->tgid != creator->tgid)
 		set_followed(task, follow);
 	if (!follow)
@@ -97,35 +103,41 @@ SEC("tp_btf/task_newtask") int task_newtask(u64 *arguments)
 	struct task_record record;
 	describe_task(&record, TASK_START, task);
 	record.parent_pid = visible_id(creator->group_leader);
-	send_event(&record.header, sizeof(record));
+	send_event(&record.header, sizeof(record), 0);
 	return 0;
 }
 
 SEC("tp_btf/sched_process_exec") int sched_process_exec(u64 *arguments)
 {
 	struct task_struct *task = (void *)arguments[0];
-	if (!is_followed(task))
+	if (!stays_followed(task))
 		return 0;
 	struct task_record record;
 	describe_task(&record, TASK_EXEC, task);
-	send_event(&record.header, sizeof(record));
+	send_event(&record.header, sizeof(record), config.wakes_at_exec);
 	return 0;
 }
+
+// A watcher holds the files of a process this old, and must let go before they block an unmount.
+#define WATCHER_OPENS_FILES_NS 500000000ull
 
 SEC("tp_btf/sched_process_exit") int sched_process_exit(u64 *arguments)
 {
 	struct task_struct *task = (void *)arguments[0];
 	struct signal_struct *signal = task->signal;
-	if (!is_followed(task))
+	if (!stays_followed(task))
 		return 0;
 	note_exit(task);
-	if (signal->live.counter)
+	bool is_last = !signal->live.counter;
+	// A session sees a thread end as it leaves its CPU for good.
+	if (!is_last && !config.is_watching)
 		return 0;
 	struct task_record record;
-	describe_task(&record, PROCESS_EXIT, task);
+	describe_task(&record, is_last ? PROCESS_EXIT : THREAD_EXIT, task);
 	record.status = signal->flags & SIGNAL_GROUP_EXIT ? signal->group_exit_code : task->exit_code;
 	record.header.flags = signal->oom_mm ? TASK_OUT_OF_MEMORY : 0;
-	send_event(&record.header, sizeof(record));
+	bool has_open_files = record.header.time - record.process_start_time > WATCHER_OPENS_FILES_NS;
+	send_event(&record.header, sizeof(record), is_last && (has_open_files || fault_budget(task) || is_kept(record.status & 0x7f)));
 	return 0;
 }
 
@@ -133,7 +145,7 @@ SEC("tp_btf/signal_generate") int signal_generate(u64 *arguments)
 {
 	struct task_struct *target = (void *)arguments[2];
 	bool was_queued = !(int)arguments[4];
-	if (was_queued && is_followed(target))
+	if (was_queued && stays_followed(target))
 		note_sender(target, arguments[0], (void *)arguments[1]);
 	return 0;
 }
@@ -142,7 +154,7 @@ SEC("tp_btf/signal_generate") int signal_generate(u64 *arguments)
 SEC("tp_btf/signal_deliver") int signal_deliver(u64 *arguments)
 {
 	struct task_struct *task = bpf_get_current_task_btf();
-	if (is_followed(task))
+	if (stays_followed(task))
 		note_delivery(task, arguments[0], (void *)arguments[1], (void *)arguments[2]);
 	return 0;
 }
@@ -153,12 +165,12 @@ SEC("iter/task") int adopt(struct bpf_iter__task *context)
 	struct task_struct *task = context->task;
 	if (!task || (task->flags & PF_KTHREAD))
 		return 0;
-	bool known = is_followed(task);
+	bool known = stays_followed(task);
 	if (!known) {
 		u32 pid = visible_id(task->group_leader);
-		if (pid == config.own_pid)
+		if (!is_watched(task) || !may_follow(task))
 			return 0;
-		if (!bpf_map_lookup_elem(&wanted, &pid) && !is_followed(task->real_parent))
+		if (!config.is_watching && !bpf_map_lookup_elem(&wanted, &pid) && !is_followed(task->real_parent))
 			return 0;
 		set_followed(task, 1);
 	}
@@ -176,7 +188,7 @@ SEC("iter/task") int adopt(struct bpf_iter__task *context)
 SEC("iter/task") int inspect(struct bpf_iter__task *context)
 {
 	struct task_struct *task = context->task;
-	if (!task || !is_followed(task) || (task->flags & PF_EXITING))
+	if (!task || !stays_followed(task) || (task->flags & PF_EXITING))
 		return 0;
 	u32 pid = visible_id(task->group_leader);
 	if (!bpf_map_lookup_elem(&wanted, &pid))

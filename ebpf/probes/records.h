@@ -1,4 +1,4 @@
-// What the probes write and the loader sets. `src/record.rs` and `src/load.rs` mirror it.
+// What the probes write and the loader sets. `src/record.rs` and `src/config.rs` mirror it.
 #pragma once
 #include "kernel.h"
 
@@ -7,10 +7,21 @@ struct config {
 	u64 key_mask;
 	u64 key_multiplier;
 	u64 ring_bytes;
+	// A death by any other signal is not captured, unless a fault or the kernel led to it.
+	u64 kept_signals;
+	u32 events_bytes;
+	u32 last_stacks_bytes;
 	// The inode of the pid namespace whose numbers the records carry.
 	u32 pid_namespace;
 	// Never followed, even as a descendant: tracyd would profile its own profiling.
 	u32 own_pid;
+	// Of the user to whose processes a restricted session keeps.
+	u32 uid;
+	u32 gid;
+	u32 is_restricted;
+	// Every process is followed, and the scheduler is not traced.
+	u16 is_watching;
+	u16 wakes_at_exec;
 };
 const volatile struct config config = {};
 
@@ -27,6 +38,9 @@ enum kind {
 	FATAL_SIGNAL,
 	THREAD_KILLED,
 	EXIT_AFTER_FAULT,
+	THREAD_EXIT,
+	PROCESS_LEFT,
+	IDENTITY,
 };
 
 struct header {
@@ -91,6 +105,20 @@ struct foreign_task {
 	u32 pid;
 	u32 tid;
 	char name[16];
+};
+
+#define CGROUP_LEVELS 12
+#define CGROUP_NAME_BYTES 256
+
+// Its flags are 1 if this user and group could ptrace the process.
+struct identity_record {
+	struct header header;
+	u32 pid;
+	u32 uid;
+	u32 gid;
+	u32 padding;
+	// Innermost first.
+	char cgroup[CGROUP_LEVELS][CGROUP_NAME_BYTES];
 };
 
 #define SENT_BY_KERNEL 1

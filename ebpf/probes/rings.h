@@ -18,10 +18,10 @@ struct ring {
 	u8 data[];
 };
 
-// The loader sets the size and the number of rings.
+// The loader sets the sizes of both maps.
 struct map rings SEC("maps") = { MAP_ARRAY, sizeof(u32), 0, 0, MAP_MMAPABLE };
 // Rare records, from any context.
-struct map events SEC("maps") = { MAP_RINGBUF, 0, 0, 4 << 20, 0 };
+struct map events SEC("maps") = { MAP_RINGBUF };
 
 INLINE struct ring *own_ring(enum ring_kind kind)
 {
@@ -51,8 +51,11 @@ INLINE void count_rare_loss(enum loss kind)
 		__sync_fetch_and_add(&ring->lost[kind], 1);
 }
 
-INLINE void send_event(struct header *header, u64 size)
+// A session's reader polls. A watcher sleeps until something is urgent, or much is waiting.
+INLINE void send_event(struct header *header, u64 size, bool is_urgent)
 {
-	if (bpf_ringbuf_output(&events, header, size, RINGBUF_NO_WAKEUP))
+	bool wakes = config.is_watching &&
+		     (is_urgent || bpf_ringbuf_query(&events, RINGBUF_WAITING_BYTES) > config.events_bytes / 4);
+	if (bpf_ringbuf_output(&events, header, size, wakes ? RINGBUF_FORCE_WAKEUP : RINGBUF_NO_WAKEUP))
 		count_rare_loss(LOST_LIFECYCLE);
 }

@@ -1,5 +1,6 @@
 // Captures each thread of a process that dies, and the faults that its handlers see first.
 #pragma once
+#include "identity.h"
 #include "stacks.h"
 
 #define SIGNAL_BIT(number) (1ull << (((number) - 1) & 63))
@@ -21,8 +22,7 @@
 #define SEND_SIG_PRIV 1
 
 // Crashes have a buffer to themselves, so that no flood of samples displaces one.
-#define LAST_STACKS_BYTES (32ull << 20)
-struct map last_stacks SEC("maps") = { MAP_RINGBUF, 0, 0, LAST_STACKS_BYTES, 0 };
+struct map last_stacks SEC("maps") = { MAP_RINGBUF };
 
 // Some runtimes fault all the time. A process gets a burst of stacks, and then one per interval.
 #define FAULT_INTERVAL_NS 100000000ull
@@ -54,10 +54,15 @@ INLINE bool is_from_process(int code)
 	return code == SI_USER || code == SI_QUEUE || code == SI_TKILL;
 }
 
+INLINE bool is_kept(u32 number)
+{
+	return number && (config.kept_signals & SIGNAL_BIT(number));
+}
+
 // What may never become a crash leaves most of the buffer to what is one.
 INLINE bool has_spare_room(void)
 {
-	return bpf_ringbuf_query(&last_stacks, RINGBUF_WAITING_BYTES) < LAST_STACKS_BYTES / 4;
+	return bpf_ringbuf_query(&last_stacks, RINGBUF_WAITING_BYTES) < config.last_stacks_bytes / 4;
 }
 
 INLINE u64 whole_pages(struct range *range)
@@ -88,9 +93,9 @@ INLINE void copy_pages(struct bpf_dynptr *out, u32 offset, struct region *region
 INLINE u64 affordable_pages(void)
 {
 	u64 waiting = bpf_ringbuf_query(&last_stacks, RINGBUF_WAITING_BYTES);
-	if (waiting < LAST_STACKS_BYTES / 2)
+	if (waiting < config.last_stacks_bytes / 2)
 		return REGION_PAGES;
-	return waiting < LAST_STACKS_BYTES / 4 * 3 ? 8 : 2;
+	return waiting < config.last_stacks_bytes / 4 * 3 ? 8 : 2;
 }
 
 // Sends the current thread's registers and, if `most_pages` allows, its stack. It is a global
@@ -222,11 +227,13 @@ INLINE void note_delivery(struct task_struct *task, u32 number, void *info, stru
 		// be a handler's, if the process has had a fault.
 		if (!(signal->flags & SIGNAL_GROUP_EXIT))
 			return;
-		if (!(facts.group_exit_code & 0x7f) && !fault_budget(task))
+		if (!is_kept(facts.group_exit_code & 0x7f) && !fault_budget(task))
 			return;
 		kind = THREAD_KILLED;
 	} else if (handler == HANDLER_DEFAULT) {
 		if ((SIGNAL_BIT(number) & HARMLESS_BY_DEFAULT) || (signal->flags & SIGNAL_UNKILLABLE))
+			return;
+		if (!is_kept(number) && !fault_budget(task))
 			return;
 		kind = FATAL_SIGNAL;
 	} else {
@@ -240,6 +247,8 @@ INLINE void note_delivery(struct task_struct *task, u32 number, void *info, stru
 	}
 	if (kind != HANDLED_FAULT)
 		send_unsent(last_fault(task));
+	if (kind != THREAD_KILLED)
+		send_identity(&last_stacks, task);
 	send_signal_record(kind, &facts, affordable_pages());
 }
 
@@ -272,6 +281,13 @@ INLINE void note_sender(struct task_struct *target, u32 number, void *info)
 	bpf_probe_read_kernel(&address, sizeof(address), &info);
 	struct signal_details details;
 	bpf_probe_read_kernel(&details, sizeof(details), (void *)address);
+	// This may be the OOM killer. Noted like a fault, it has the threads captured all the same.
+	if (is_fatal && number == SIGKILL && address == SEND_SIG_PRIV)
+		spend_fault_budget(target, bpf_ktime_get_ns());
+	if (!is_kept(number) && !fault_budget(target))
+		return;
+	if (is_fatal)
+		send_identity(&last_stacks, target);
 	struct sender_record record = {
 		.header = { bpf_ktime_get_ns(), sizeof(record), SIGNAL_SENT, is_self ? SENT_BY_ITSELF : 0 },
 		.pid = visible_id(target->group_leader),

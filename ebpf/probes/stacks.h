@@ -1,7 +1,6 @@
 // Copies the current task's registers and the live part of its stack.
 #pragma once
-#include "rings.h"
-#include "tasks.h"
+#include "access.h"
 
 // A stack top further above the stack pointer than this belongs to some other stack.
 #define LARGEST_STACK (64ull << 20)
@@ -96,13 +95,6 @@ INLINE void copy_region(struct region *region, u8 *bytes, struct range range)
 	// A large local that was never touched leaves pages that are not there.
 	struct page_copy copy = { region, bytes, range };
 	bpf_loop(REGION_PAGES, copy_page, &copy, 0);
-}
-
-INLINE bool has_user_context(struct task_struct *task)
-{
-	// An exec switches to its new memory well before it has a stack there.
-	return task->mm && task->mm->start_stack &&
-	       !(task->flags & (PF_EXITING | PF_IO_WORKER | PF_KTHREAD));
 }
 
 // Returns whether the ring had room.

@@ -91,5 +91,8 @@ INLINE void describe_foreign_task(struct foreign_task *out, struct task_struct *
 {
 	out->pid = visible_id(task->group_leader);
 	out->tid = visible_id(task);
-	bpf_probe_read_kernel(out->name, sizeof(out->name), task->comm);
+	if (config.is_restricted && task->real_cred->euid.val != config.uid)
+		__builtin_memset(out->name, 0, sizeof(out->name));
+	else
+		bpf_probe_read_kernel(out->name, sizeof(out->name), task->comm);
 }

@@ -24,16 +24,16 @@ impl Events {
         })
     }
 
-    /// Becomes readable when a process is dying.
-    pub fn urgent(&self) -> BorrowedFd<'_> {
-        self.last_stacks.as_fd()
+    /// These wake a watcher that waits on them by edge-triggered epoll.
+    pub fn wakers(&self) -> [BorrowedFd<'_>; 2] {
+        [self.lifecycle.as_fd(), self.last_stacks.as_fd()]
     }
 
     /// Passes on each waiting record's time and bytes, in nearly the order of their times.
     pub fn drain(&mut self, mut take: impl FnMut(u64, &[u8])) {
         drain(&mut self.lifecycle, &mut take);
         if poll(
-            &mut [PollFd::new(self.urgent(), PollFlags::POLLIN)],
+            &mut [PollFd::new(self.last_stacks.as_fd(), PollFlags::POLLIN)],
             PollTimeout::ZERO,
         ) == Ok(1)
         {

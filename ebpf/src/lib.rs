@@ -3,6 +3,7 @@
 //! [`Probes`] needs privilege, and hands out descriptors. [`Rings`] and [`Events`] read from those
 //! descriptors, and need none. The probes detach when the process that loaded them ends.
 
+mod config;
 mod events;
 mod inspect;
 mod load;
@@ -12,12 +13,13 @@ mod signal;
 mod stack;
 mod x86_64;
 
+pub use config::{Config, Ids, Watch};
 pub use events::Events;
 pub use inspect::Glimpse;
-pub use load::{Config, Error, Probes};
+pub use load::{Error, Probes};
 pub use record::{Foreign, Record, SchedState, Task, TaskKey};
 pub use rings::{Backlog, Losses, Rings};
-pub use signal::{Moment, Sender, SentSignal, SignalFacts};
+pub use signal::{Moment, Owner, Sender, SentSignal, SignalFacts};
 pub use stack::StackCopy;
 pub use x86_64::*;
 

@@ -1,37 +1,29 @@
 //! Loads and attaches the probes. This is the part of the crate that needs privilege.
 
-use std::fs;
-use std::hash::{BuildHasher, RandomState};
 use std::io::{self, Read};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
-use std::os::unix::fs::MetadataExt;
 
 use aya::maps::{HashMap, Map};
 use aya::programs::{BtfTracePoint, Iter, PerfEvent, Program};
 use aya::{Btf, Ebpf, EbpfLoader};
 use object::{Object, ObjectSection, ObjectSymbol};
-use zerocopy::{Immutable, IntoBytes};
+use zerocopy::IntoBytes;
 
-use crate::Task;
-use crate::rings::{RING_OVERHEAD, RINGS_PER_CPU};
+use crate::config::ProbeConfig;
+use crate::rings::{RINGS_PER_CPU, ring_stride};
+use crate::{Config, Task};
 
 const OBJECT: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/probes.o"));
 
-/// Lifecycle probes come first, so that the others never meet a task that went unannounced.
-const TRACEPOINTS: [&str; 7] = [
+/// These are attached first, so that the scheduler's never meet a task that went unannounced.
+const LIFECYCLE: [&str; 5] = [
     "task_newtask",
     "sched_process_exec",
     "sched_process_exit",
     "signal_generate",
     "signal_deliver",
-    "sched_switch",
-    "sched_waking",
 ];
-
-/// All rings together take this much, while each stays within the two sizes below.
-const RING_BUDGET: usize = 256 << 20;
-const SMALLEST_RING: usize = 2 << 20;
-const LARGEST_RING: usize = 8 << 20;
+const SCHEDULER: [&str; 2] = ["sched_switch", "sched_waking"];
 
 /// The size of the `wanted` map.
 const WANTED_PER_PASS: usize = 1024;
@@ -72,22 +64,6 @@ fn attempt<T>(action: &str, work: impl FnOnce() -> Result<T, Cause>) -> Result<T
     })
 }
 
-pub struct Config {
-    /// The process that reads the rings, which is never followed.
-    pub reader_pid: u32,
-}
-
-/// `struct config` of `probes/records.h`.
-#[derive(Immutable, IntoBytes)]
-#[repr(C)]
-struct ProbeConfig {
-    key_mask: u64,
-    key_multiplier: u64,
-    ring_bytes: u64,
-    pid_namespace: u32,
-    own_pid: u32,
-}
-
 /// Attached probes, which follow no process until told to.
 pub struct Probes(Ebpf);
 
@@ -95,15 +71,21 @@ impl Probes {
     pub fn load(config: &Config) -> Result<Self, Error> {
         let btf = Btf::from_sys_fs().map_err(|error| Error::NoBtf(error.to_string()))?;
         let mut ebpf = attempt("create the probes' maps", || create_maps(config, &btf))?;
-        attempt("load the sampling probe", || {
-            Ok(program::<PerfEvent>(&mut ebpf, "sample")?.load()?)
-        })?;
+        let profiles = config.watch.is_none();
+        if profiles {
+            attempt("load the sampling probe", || {
+                Ok(program::<PerfEvent>(&mut ebpf, "sample")?.load()?)
+            })?;
+        }
         for name in ["adopt", "inspect"] {
             attempt(&format!("load the {name} iterator"), || {
                 Ok(program::<Iter>(&mut ebpf, name)?.load("task", &btf)?)
             })?;
         }
-        for name in TRACEPOINTS {
+        for name in LIFECYCLE
+            .into_iter()
+            .chain(SCHEDULER.into_iter().filter(|_| profiles))
+        {
             attempt(&format!("attach the {name} probe"), || {
                 let probe = program::<BtfTracePoint>(&mut ebpf, name)?;
                 probe.load(name, &btf)?;
@@ -113,7 +95,7 @@ impl Probes {
         Ok(Self(ebpf))
     }
 
-    /// The program to set on each sampling perf event.
+    /// The program to set on each sampling perf event. A watcher has none.
     pub fn sampler(&self) -> BorrowedFd<'_> {
         let descriptor = self
             .0
@@ -202,24 +184,15 @@ impl Probes {
 }
 
 fn create_maps(config: &Config, btf: &Btf) -> Result<Ebpf, Cause> {
-    let rings = aya::util::nr_cpus().map_err(|(_, error)| error)? * RINGS_PER_CPU;
-    let ring_bytes = 1
-        << (RING_BUDGET / rings)
-            .clamp(SMALLEST_RING, LARGEST_RING)
-            .ilog2();
-    let random = RandomState::new();
-    let probe_config = ProbeConfig {
-        key_mask: random.hash_one(0),
-        key_multiplier: random.hash_one(1) | 1,
-        ring_bytes: ring_bytes as u64,
-        pid_namespace: fs::metadata("/proc/self/ns/pid")?.ino() as u32,
-        own_pid: config.reader_pid,
-    };
-    let object = with_value_size("rings", (ring_bytes + RING_OVERHEAD) as u32)?;
+    let cpus = aya::util::nr_cpus().map_err(|(_, error)| error)?;
+    let config = ProbeConfig::new(config, cpus)?;
+    let object = with_value_size("rings", ring_stride(config.ring_bytes as usize) as u32)?;
     Ok(EbpfLoader::new()
         .btf(Some(btf))
-        .override_global("config", probe_config.as_bytes(), true)
-        .map_max_entries("rings", rings as u32)
+        .override_global("config", config.as_bytes(), true)
+        .map_max_entries("rings", (cpus * RINGS_PER_CPU) as u32)
+        .map_max_entries("events", config.events_bytes)
+        .map_max_entries("last_stacks", config.last_stacks_bytes)
         .load(&object)?)
 }
 

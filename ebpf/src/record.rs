@@ -5,7 +5,7 @@ use std::num::NonZeroU64;
 
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 
-use crate::{Moment, SentSignal, SignalFacts, StackCopy};
+use crate::{Moment, Owner, SentSignal, SignalFacts, StackCopy};
 
 /// Names one task for its whole life. A later task may get the same key.
 pub type TaskKey = NonZeroU64;
@@ -34,6 +34,14 @@ pub enum Record<'a> {
     Exec(Task),
     /// The last thread of a process is leaving.
     ProcessExit(Task),
+    /// Any other thread is. Only a watcher is told.
+    ThreadExit(Task),
+    /// The process has become one that the session's user may not see.
+    ProcessLeft {
+        pid: u32,
+    },
+    /// Of a process that may be dying. Only a watcher is told.
+    Owner(Owner<'a>),
     SignalSent(SentSignal),
     Signal {
         moment: Moment,
@@ -54,6 +62,9 @@ const HANDLED_FAULT: u16 = 9;
 const FATAL_SIGNAL: u16 = 10;
 const THREAD_KILLED: u16 = 11;
 const EXIT_AFTER_FAULT: u16 = 12;
+const THREAD_EXIT: u16 = 13;
+const PROCESS_LEFT: u16 = 14;
+const IDENTITY: u16 = 15;
 
 const SCHED_FOREIGN: u16 = 0x8000;
 const TASK_NEWLY_FOLLOWED: u16 = 1;
@@ -105,6 +116,9 @@ impl<'a> Record<'a> {
             TASK_START => Self::Start(task()?),
             TASK_EXEC => Self::Exec(task()?),
             PROCESS_EXIT => Self::ProcessExit(task()?),
+            THREAD_EXIT => Self::ThreadExit(task()?),
+            PROCESS_LEFT => Self::ProcessLeft { pid: task()?.pid },
+            IDENTITY => Self::Owner(Owner::parse(header.flags, body)?),
             SIGNAL_SENT => Self::SignalSent(SentSignal::parse(header.flags, body)?),
             HANDLED_FAULT => signal(Moment::HandledFault)?,
             FATAL_SIGNAL => signal(Moment::FatalSignal)?,
@@ -199,6 +213,6 @@ impl Foreign {
     }
 }
 
-fn task_name(name: &[u8; 16]) -> Cow<'_, str> {
+pub(crate) fn task_name(name: &[u8]) -> Cow<'_, str> {
     String::from_utf8_lossy(name.split(|&byte| byte == 0).next().unwrap_or_default())
 }

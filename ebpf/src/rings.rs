@@ -18,7 +18,16 @@ use crate::stack::LARGEST_RECORD;
 
 pub(crate) const RINGS_PER_CPU: usize = 2;
 /// What a ring takes beyond its capacity.
-pub(crate) const RING_OVERHEAD: usize = size_of::<Control>() + LARGEST_RECORD;
+const RING_OVERHEAD: usize = size_of::<Control>() + LARGEST_RECORD;
+
+/// A ring without capacity only counts losses.
+pub(crate) fn ring_stride(capacity: usize) -> usize {
+    if capacity == 0 {
+        size_of::<Control>()
+    } else {
+        capacity + RING_OVERHEAD
+    }
+}
 
 #[repr(C)]
 struct Control {
@@ -54,7 +63,9 @@ impl Rings {
         let info = map.info().map_err(io::Error::other)?;
         let (count, stride) = (info.max_entries() as usize, info.value_size() as usize);
         let length = NonZeroUsize::new(count * stride)
-            .filter(|_| stride.saturating_sub(RING_OVERHEAD).is_power_of_two())
+            .filter(|_| {
+                stride == ring_stride(0) || stride.saturating_sub(RING_OVERHEAD).is_power_of_two()
+            })
             .ok_or_else(|| io::Error::other("this map holds no rings"))?;
         let protection = ProtFlags::PROT_READ | ProtFlags::PROT_WRITE;
         // SAFETY: a new mapping at an address of the kernel's choice aliases nothing.
@@ -83,7 +94,7 @@ impl Rings {
             // Pairs with the probe's STORE_RELEASE of the head.
             let head = control.head.load(Ordering::Acquire);
             let tail = control.tail.load(Ordering::Relaxed);
-            (head != tail).then(|| Backlog {
+            (head != tail && rings.stride > RING_OVERHEAD).then(|| Backlog {
                 control,
                 // SAFETY: the ring's data follows its control block, inside the mapping.
                 data: unsafe { rings.ring(index).add(size_of::<Control>()) },

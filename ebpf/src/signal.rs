@@ -2,7 +2,8 @@
 
 use zerocopy::FromBytes;
 
-use crate::Foreign;
+use crate::record::task_name;
+use crate::{Foreign, Ids};
 
 const ON_OWN_STACK: u32 = 1;
 const HANDLER_REENTRANT: u32 = 2;
@@ -91,5 +92,38 @@ impl SentSignal {
             number: number.cast_signed(),
             sender,
         })
+    }
+}
+
+/// Whose a process is.
+#[derive(Clone, Copy, Debug)]
+pub struct Owner<'a> {
+    pub pid: u32,
+    pub ids: Ids,
+    /// That user and group could ptrace it.
+    pub is_plain: bool,
+    cgroup_names: &'a [u8],
+}
+
+impl<'a> Owner<'a> {
+    pub(crate) fn parse(flags: u16, bytes: &'a [u8]) -> Option<Self> {
+        let ([pid, uid, gid, _], cgroup_names) = <[u32; 4]>::read_from_prefix(bytes).ok()?;
+        Some(Self {
+            pid,
+            ids: Ids { uid, gid },
+            is_plain: flags != 0,
+            cgroup_names,
+        })
+    }
+
+    /// Its path in the version 2 hierarchy.
+    pub fn cgroup(&self) -> String {
+        const NAME_BYTES: usize = 256;
+        let names = self
+            .cgroup_names
+            .rchunks(NAME_BYTES)
+            .map(task_name)
+            .filter(|name| !name.is_empty());
+        format!("/{}", names.collect::<Vec<_>>().join("/"))
     }
 }

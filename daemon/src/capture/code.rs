@@ -12,6 +12,8 @@ use super::modules::{MappedCode, Modules, OpenModule};
 #[derive(Clone, Default)]
 pub struct Code {
     pub space: AddressSpace<ModuleId>,
+    /// The first file that was mapped, which is the program's own.
+    pub executable: Option<Arc<str>>,
     /// Keeps open every module that `space` may name, with the address of its offset 0.
     modules: BTreeMap<ModuleId, (Arc<OpenModule>, u64)>,
     anonymous: Option<Arc<OpenModule>>,
@@ -35,6 +37,9 @@ impl Code {
                 code.start,
             ),
         };
+        if self.executable.is_none() && code.file.inode != 0 {
+            self.executable = Some(code.label().into());
+        }
         self.space.map(Mapping {
             start: code.start,
             end: code.end,

@@ -3,9 +3,9 @@
 use std::sync::Arc;
 
 use foldhash::HashMap;
-use tracyd_ebpf::{Moment, REGISTER_NAMES, Sender, SentSignal, Task};
+use tracyd_ebpf::{Moment, Owner, REGISTER_NAMES, Sender, SentSignal, Task};
 use tracyd_recording::{
-    Crash, Ending, Hold, Killer, NoStack, ProcessId, ThreadId, ThreadStack, Time,
+    Crash, CrashId, Ending, Hold, Killer, NoStack, ProcessId, ThreadId, ThreadStack, Time,
 };
 
 use super::fault::{Snapshot, frames_of};
@@ -14,6 +14,7 @@ use super::program::Program;
 use super::stacks::Stacks;
 use super::tasks::Tasks;
 use super::timeline::Timeline;
+use super::watch::Identity;
 use crate::client::Target;
 
 /// How long a process may take to die, or to get through Tracy's handler, before it is reported.
@@ -28,6 +29,9 @@ struct Case {
     faults: HashMap<ThreadId, Vec<Fault>>,
     senders: Vec<SentSignal>,
     death: Option<Death>,
+    identity: Identity,
+    /// The crash in the recording, until it has been passed on.
+    recorded: Option<CrashId>,
     is_reported: bool,
 }
 
@@ -55,11 +59,23 @@ pub struct Crashes {
     cases: HashMap<ProcessId, Case>,
     /// How many stacks the kernel has had no room for, as of the last poll and of the one before.
     lost: [u64; 2],
+    pub recorded: Vec<(CrashId, Identity)>,
 }
 
 impl Crashes {
     pub fn set_lost(&mut self, lost: u64) {
         self.lost = [lost, self.lost[0]];
+    }
+
+    pub fn identified(&mut self, tasks: &Tasks, owner: &Owner) {
+        if let Some(case) = self.case(tasks, owner.pid) {
+            case.identity = Identity {
+                exe: String::new(),
+                cgroup: owner.cgroup(),
+                uid: owner.ids.uid,
+                plain_user: owner.is_plain.then_some(owner.ids),
+            };
+        }
     }
 
     pub fn sent(&mut self, tasks: &Tasks, signal: SentSignal) {
@@ -104,6 +120,8 @@ impl Crashes {
             .processes
             .get(&exit.pid)
             .is_some_and(|process| self.cases.contains_key(&process.id));
+        // A watcher captures only the deaths that it wants.
+        let is_by_signal = is_by_signal && (has_case || !tasks.is_watching);
         if (has_case || is_by_signal)
             && let Some(case) = self.case(tasks, exit.pid)
         {
@@ -112,6 +130,8 @@ impl Crashes {
                     .get_or_insert_with(|| Death::new(tasks, timeline, exit.pid, lost_before));
             }
             case.conclude(timeline, Some(status), exit.was_out_of_memory(), lost, &[]);
+            let recorded = case.take_recorded();
+            self.recorded.extend(recorded);
         }
     }
 
@@ -156,6 +176,7 @@ impl Crashes {
                     }
                 }
             }
+            self.recorded.extend(case.take_recorded());
             is_there
         });
     }
@@ -168,6 +189,8 @@ impl Crashes {
             senders: Vec::new(),
             death: None,
             is_reported: false,
+            identity: Identity::default(),
+            recorded: None,
         };
         let case = self.cases.entry(program.process()).or_insert_with(new);
         if !Arc::ptr_eq(&case.program, program) {
@@ -211,6 +234,26 @@ impl Death {
 }
 
 impl Case {
+    fn take_recorded(&mut self) -> Option<(CrashId, Identity)> {
+        let id = self.recorded.take()?;
+        let exe = self
+            .program
+            .code
+            .read()
+            .unwrap()
+            .executable
+            .as_deref()
+            .unwrap_or_default()
+            .into();
+        Some((
+            id,
+            Identity {
+                exe,
+                ..self.identity.clone()
+            },
+        ))
+    }
+
     /// Records the crash, if the death is one. `stuck` has the threads that never took the signal.
     fn conclude(
         &mut self,
@@ -289,7 +332,7 @@ impl Case {
         if out_of_memory {
             crash.killer = Some(Killer::OutOfMemory);
         }
-        timeline.lane.push_crash(crash);
+        self.recorded = Some(timeline.lane.push_crash(crash));
     }
 
     /// The earliest fault whose handler had not finished when the process ended.
@@ -375,7 +418,7 @@ impl Case {
             Ending::Hung,
             threads,
         );
-        timeline.lane.push_crash(crash);
+        self.recorded = Some(timeline.lane.push_crash(crash));
         true
     }
 

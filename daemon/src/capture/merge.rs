@@ -9,6 +9,7 @@ use std::collections::binary_heap::PeekMut;
 use std::collections::{BinaryHeap, VecDeque};
 
 use anyhow::{Context, Result};
+use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags};
 use tracyd_ebpf::{Backlog, Events, Losses, Record, Rings};
 use tracyd_recording::Time;
 
@@ -54,6 +55,23 @@ impl Merge {
             rare: VecDeque::new(),
             latest: start,
         })
+    }
+
+    /// Something that a watcher can sleep on.
+    pub fn alarm(&self) -> nix::Result<Epoll> {
+        let alarm = Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC)?;
+        for waker in self
+            .sideband
+            .iter()
+            .map(perf::Ring::waker)
+            .chain(self.events.wakers())
+        {
+            alarm.add(
+                waker,
+                EpollEvent::new(EpollFlags::EPOLLIN | EpollFlags::EPOLLET, 0),
+            )?;
+        }
+        Ok(alarm)
     }
 
     pub fn losses(&self) -> Losses {

@@ -18,6 +18,7 @@ mod strangers;
 mod tasks;
 mod timeline;
 mod tracker;
+mod watch;
 
 use std::io::{self, Read};
 use std::mem;
@@ -28,6 +29,7 @@ use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
 use anyhow::Result;
+use nix::sys::epoll::{Epoll, EpollEvent};
 use tracyd_ebpf::{Losses, Task};
 use tracyd_recording::{Event, Loss, Recording, Source, Time};
 
@@ -39,6 +41,7 @@ use self::program::Context;
 use self::tasks::Tasks;
 use self::timeline::Timeline;
 use self::tracker::Tracker;
+pub use self::watch::{Identity, OnSighting, Sighting};
 use crate::client::{Notices, Target};
 use crate::door::{Door, Feeds};
 use crate::linux;
@@ -50,6 +53,9 @@ const BUSY_FULLNESS: f32 = 0.1;
 /// Records younger than this wait for the next poll, in case an older one is still being written.
 const SETTLING_TIME: Time = 500_000;
 const UPKEEP_INTERVAL: Time = 100_000_000;
+/// How long a watcher sleeps when nothing wakes it, and just after something has.
+const WATCH_INTERVALS_MS: [u16; 2] = [1000, 100];
+const LONGEST_STALL: Time = 60_000_000_000;
 
 /// Follows processes, and lists the threads of all that are followed.
 pub fn follow(door: &dyn Door, pids: &[u32]) -> io::Result<Vec<Task>> {
@@ -69,6 +75,8 @@ pub struct Setup {
     pub held: Option<String>,
     /// Gets each program that starts, and again with `true` when it shows a Tracy client's thread.
     pub on_program: Box<dyn Fn(Arc<dyn Target>, bool) + Send>,
+    /// For probes that watch every process.
+    pub watch: Option<OnSighting>,
 }
 
 enum Command {
@@ -81,6 +89,7 @@ pub struct Capture {
     any_alive: Arc<AtomicBool>,
     thread: JoinHandle<()>,
     namer: Namer,
+    context: Arc<Context>,
 }
 
 impl Capture {
@@ -93,14 +102,17 @@ impl Capture {
             tasks: listed,
             held,
             on_program,
+            watch,
         } = setup;
         let images = Arc::new(Images::default());
         let context = Arc::new(Context::new(door.clone(), recording.clone()));
+        context.advance_to(recording.info().start);
         let modules = Modules::new(door, recording.clone(), images.clone());
         let on_program = Box::new(move |program: &Arc<_>, has_client| {
             on_program(Arc::<program::Program>::clone(program), has_client)
         });
         let mut tasks = Tasks::new(context.clone(), modules, on_program);
+        tasks.is_watching = watch.is_some();
         let start = recording.info().start;
         let merge = Merge::open(feeds, start)?;
         let mut timeline = Timeline::new(recording.lane(Source::Kernel), start);
@@ -109,11 +121,15 @@ impl Capture {
             _ => tasks.reconcile(&mut timeline, &listed),
         }
         let any_alive = Arc::new(AtomicBool::new(true));
+        let namer = Namer::start(recording, images, notices.clone(), tasks.is_watching)?;
+        let alarm = tasks.is_watching.then(|| merge.alarm()).transpose()?;
         let poller = Poller {
             merge,
-            tracker: Tracker::new(timeline, tasks),
-            context,
-            notices: notices.clone(),
+            alarm,
+            namer: namer.thread(),
+            tracker: Tracker::new(timeline, tasks, watch),
+            context: context.clone(),
+            notices,
             any_alive: any_alive.clone(),
             losses: Losses::default(),
             next_upkeep: 0,
@@ -122,7 +138,8 @@ impl Capture {
         Ok(Self {
             commands,
             any_alive,
-            namer: Namer::start(recording, images, notices)?,
+            namer,
+            context,
             thread: thread::Builder::new()
                 .name("capture".into())
                 .spawn(move || poller.run(&inbox))?,
@@ -137,6 +154,10 @@ impl Capture {
     /// Whether any followed process lived a moment ago.
     pub fn any_alive(&self) -> bool {
         self.any_alive.load(Ordering::Relaxed) && !self.thread.is_finished()
+    }
+
+    pub fn is_keeping_up(&self) -> bool {
+        self.context.captured_until().saturating_add(LONGEST_STALL) > linux::now()
     }
 
     /// Records all that has happened so far, and no more.
@@ -154,6 +175,9 @@ impl Capture {
 }
 
 struct Poller {
+    /// A watcher sleeps on this, and calls the naming thread itself.
+    alarm: Option<Epoll>,
+    namer: thread::Thread,
     merge: Merge,
     tracker: Tracker,
     context: Arc<Context>,
@@ -167,9 +191,17 @@ struct Poller {
 impl Poller {
     fn run(mut self, commands: &Receiver<Command>) {
         linux::process::favour_this_thread();
+        let mut was_woken = false;
         loop {
             let fullness = self.poll(linux::now() - SETTLING_TIME);
-            let pause = if fullness > BUSY_FULLNESS {
+            let pause = if let Some(alarm) = &self.alarm {
+                self.namer.unpark();
+                was_woken = alarm.wait(
+                    &mut [EpollEvent::empty(); 16],
+                    WATCH_INTERVALS_MS[usize::from(was_woken)],
+                ) != Ok(0);
+                Duration::from_nanos(if was_woken { 2 * SETTLING_TIME } else { 0 })
+            } else if fullness > BUSY_FULLNESS {
                 BUSY_POLL_INTERVAL
             } else {
                 POLL_INTERVAL
@@ -183,6 +215,7 @@ impl Poller {
         self.next_upkeep = 0;
         self.poll(linux::now());
         self.tracker.review_crashes(true);
+        self.tracker.tell_crashes();
         self.context.advance_to(Time::MAX);
     }
 
@@ -197,6 +230,7 @@ impl Poller {
             self.next_upkeep = horizon + UPKEEP_INTERVAL;
             self.upkeep(horizon);
         }
+        self.tracker.tell_crashes();
         self.tracker.timeline.lane.flush();
         self.context.advance_to(horizon);
         fullness
@@ -219,7 +253,8 @@ impl Poller {
         timeline.lose(Loss::Switches, now.switches - before.switches);
         timeline.lose(Loss::Lifecycle, now.lifecycle - before.lifecycle);
         tasks.forget_exited(timeline);
-        tasks.modules.close_idle(horizon);
+        tasks.open_files_of_lasting(horizon);
+        tasks.modules.close_idle(horizon, tasks.is_watching);
         for problem in mem::take(&mut tasks.modules.problems) {
             self.notices.tell(&problem);
             timeline.push(Event::Note {

@@ -13,7 +13,6 @@ use tracyd_recording::{Module, ModuleId, ModuleKind, Recording, Time};
 use tracyd_symbolize::Image;
 
 use super::names::Images;
-use super::program::open_in_root;
 use crate::door::{Door, Part};
 
 /// How long a module that nothing maps stays open, for the next run of a short program.
@@ -30,7 +29,7 @@ pub struct FileId {
 }
 
 /// An executable mapping, as the kernel describes it.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub struct MappedCode {
     pub start: u64,
     pub end: u64,
@@ -64,6 +63,11 @@ impl MappedCode {
                 _ => PathBuf::new(),
             },
         }))
+    }
+
+    pub fn label(&self) -> String {
+        let path = self.path.to_string_lossy();
+        path.strip_suffix(" (deleted)").unwrap_or(&path).into()
     }
 
     fn is_vdso(&self) -> bool {
@@ -156,8 +160,7 @@ impl Modules {
             }) => Some(module.clone()),
             _ => None,
         };
-        let path = code.path.to_string_lossy();
-        let path = path.strip_suffix(" (deleted)").unwrap_or(&path);
+        let path = &code.label();
         let opened = self
             .open_file(pid, root, code)
             .and_then(|file| Ok((file.try_clone()?, Version::of(&file)?, file)));
@@ -187,8 +190,8 @@ impl Modules {
         self.add("[anonymous]", None, true)
     }
 
-    pub fn close_idle(&mut self, time: Time) {
-        let grace = if self.files.len() > MANY_MODULES {
+    pub fn close_idle(&mut self, time: Time, at_once: bool) {
+        let grace = if at_once || self.files.len() > MANY_MODULES {
             0
         } else {
             IDLE_TIME
@@ -209,7 +212,7 @@ impl Modules {
             true => Ok(file),
             false => Err(io::Error::other("it was replaced")),
         };
-        let by_path = |root: &File| open_in_root(root, &code.path).and_then(checked);
+        let by_path = |root: &File| self.door.open_program(root, &code.path).and_then(checked);
         (self
             .door
             .open(

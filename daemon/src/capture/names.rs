@@ -38,10 +38,12 @@ pub struct Namer {
 }
 
 impl Namer {
+    /// A watcher is idle nearly always, so its thread works `only_on_call`.
     pub fn start(
         recording: Recording,
         images: Arc<Images>,
         notices: Arc<dyn Notices>,
+        only_on_call: bool,
     ) -> std::io::Result<Self> {
         let finishing = Arc::new(AtomicBool::new(false));
         let is_finishing = finishing.clone();
@@ -53,16 +55,29 @@ impl Namer {
                 modules: HashMap::default(),
             };
             while !is_finishing.load(Ordering::Acquire) {
-                worker.name_new_frames(IDLE_WAIT);
+                if only_on_call {
+                    thread::park();
+                }
+                worker.name_new_frames(if only_on_call {
+                    Duration::ZERO
+                } else {
+                    IDLE_WAIT
+                });
             }
             worker.name_new_frames(Duration::ZERO);
         })?;
         Ok(Self { finishing, thread })
     }
 
+    /// Unparking it is the call.
+    pub fn thread(&self) -> thread::Thread {
+        self.thread.thread().clone()
+    }
+
     /// Returns when every frame so far has its names.
     pub fn finish(self) {
         self.finishing.store(true, Ordering::Release);
+        self.thread.thread().unpark();
         // A panic has been printed, and the frames so far are still worth saving.
         let _ = self.thread.join();
     }

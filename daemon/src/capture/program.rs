@@ -11,13 +11,12 @@ use std::sync::{Arc, Condvar, Mutex, RwLock};
 use std::time::Duration;
 
 use foldhash::{HashMap, HashSet};
-use nix::fcntl::{OFlag, OpenHow, ResolveFlag, openat2};
 use nix::sys::socket::{SockaddrStorage, connect};
 use tracyd_recording::{Frame, Hold, ProcessId, Recording, Thread, ThreadId, ThreadKind, Time};
 
 use super::code::Code;
 use crate::client::{Host, Target};
-use crate::door::{Door, Part, SocketKind, open_regular};
+use crate::door::{Door, Part, SocketKind, open_in_root};
 use crate::linux;
 
 /// A client's events may arrive this long after their thread has ended.
@@ -44,6 +43,10 @@ impl Context {
             captured_until: Mutex::new(0),
             advanced: Condvar::new(),
         }
+    }
+
+    pub fn captured_until(&self) -> Time {
+        *self.captured_until.lock().unwrap()
     }
 
     pub fn advance_to(&self, time: Time) {
@@ -286,13 +289,4 @@ impl Target for Program {
         self.context.wait_until_captured(time);
         locate_all()
     }
-}
-
-/// Opens a regular file as a process with this root directory would, symbolic links included.
-pub fn open_in_root(root: &File, path: &Path) -> io::Result<File> {
-    let resolve = ResolveFlag::RESOLVE_IN_ROOT | ResolveFlag::RESOLVE_NO_MAGICLINKS;
-    let how = OpenHow::new()
-        .flags(OFlag::O_PATH | OFlag::O_CLOEXEC)
-        .resolve(resolve);
-    open_regular(&openat2(root, path, how)?.into())
 }

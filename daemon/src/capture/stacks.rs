@@ -29,13 +29,18 @@ impl Stacks {
         space: Option<&AddressSpace<ModuleId>>,
         copy: &StackCopy,
     ) -> StackId {
-        let Some((space, registers)) = space.zip(copy.registers()) else {
-            return lane.intern_stack(&[], StackEnd::NoUserContext);
-        };
-        if copy.is_32_bit() {
-            return lane.intern_stack(&[], StackEnd::NoUnwindRule);
-        }
-        self.unwind(lane, space, registers, &Copied(copy), copy.is_truncated())
+        let end = self.walk_copy(space, copy);
+        lane.intern_stack(&self.frames, end)
+    }
+
+    /// For a stack that may never be shown, and so is not worth naming.
+    pub fn list(
+        &mut self,
+        space: Option<&AddressSpace<ModuleId>>,
+        copy: &StackCopy,
+    ) -> (Vec<Frame>, StackEnd) {
+        let end = self.walk_copy(space, copy);
+        (self.frames.clone(), end)
     }
 
     /// `is_truncated` says that `memory` may end short of the stack's top.
@@ -48,6 +53,30 @@ impl Stacks {
         memory: &impl Memory,
         is_truncated: bool,
     ) -> StackId {
+        let end = self.walk(space, registers, memory, is_truncated);
+        lane.intern_stack(&self.frames, end)
+    }
+
+    #[inline]
+    fn walk_copy(&mut self, space: Option<&AddressSpace<ModuleId>>, copy: &StackCopy) -> StackEnd {
+        self.frames.clear();
+        match space.zip(copy.registers()) {
+            None => StackEnd::NoUserContext,
+            Some(_) if copy.is_32_bit() => StackEnd::NoUnwindRule,
+            Some((space, registers)) => {
+                self.walk(space, registers, &Copied(copy), copy.is_truncated())
+            }
+        }
+    }
+
+    #[inline]
+    fn walk(
+        &mut self,
+        space: &AddressSpace<ModuleId>,
+        registers: [u64; 17],
+        memory: &impl Memory,
+        is_truncated: bool,
+    ) -> StackEnd {
         let end =
             match self
                 .unwinder
@@ -66,6 +95,6 @@ impl Stacks {
             module: frame.module,
             offset: frame.offset,
         }));
-        lane.intern_stack(&self.frames, end)
+        end
     }
 }

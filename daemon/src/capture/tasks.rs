@@ -19,6 +19,11 @@ use crate::door::Part;
 /// An exiting process still frees its memory, and its threads still have to leave their CPUs.
 const EXIT_TIME: Time = 2_000_000_000;
 
+/// A watcher opens no file of a process this young, unless it crashes: most are gone by then.
+/// The probes have the same figure.
+const SHORT_LIFE: Time = 500_000_000;
+const MOST_UNOPENED: usize = 256;
+
 pub struct Thread {
     pub id: ThreadId,
     pub pid: u32,
@@ -38,6 +43,8 @@ pub struct Process {
     pub id: ProcessId,
     start_time: Time,
     root: Option<Arc<File>>,
+    /// Mappings that a watcher has not looked into yet.
+    unopened: Option<Vec<MappedCode>>,
     threads: HashSet<TaskKey>,
     exited: bool,
     has_status: bool,
@@ -51,6 +58,7 @@ pub struct Tasks {
     pub threads: HashMap<TaskKey, Thread>,
     pub processes: HashMap<u32, Process>,
     pub modules: Modules,
+    pub is_watching: bool,
     by_tid: HashMap<u32, TaskKey>,
     /// When each exited, its pid, and which process had that.
     exited: VecDeque<(Time, u32, ProcessId)>,
@@ -65,6 +73,7 @@ impl Tasks {
             processes: HashMap::default(),
             modules,
             by_tid: HashMap::default(),
+            is_watching: false,
             exited: VecDeque::new(),
             context,
             on_program,
@@ -141,12 +150,21 @@ impl Tasks {
             process.program.end();
             process.program = Program::new(&self.context, process.id, pid, Code::default());
             process.in_exec = true;
+            process.unopened = self.is_watching.then(Vec::new);
             process.has_client = false;
         }
     }
 
     pub fn finish_exec(&mut self, timeline: &mut Timeline, task: &Task) {
-        let (key, name, root) = (task.key(), task.name(), self.open_root(task.pid));
+        let (key, name, root) = (
+            task.key(),
+            task.name(),
+            if self.is_watching {
+                None
+            } else {
+                self.open_root(task.pid)
+            },
+        );
         let Some(process) = self.processes.get_mut(&task.pid) else {
             return;
         };
@@ -170,7 +188,15 @@ impl Tasks {
     }
 
     pub fn map(&mut self, time: Time, pid: u32, mapped: &MappedCode) {
-        if let Some(process) = self.processes.get(&pid) {
+        let Some(process) = self.processes.get_mut(&pid) else {
+            return;
+        };
+        if let Some(unopened) = &mut process.unopened {
+            unopened.push(mapped.clone());
+            if unopened.len() > MOST_UNOPENED {
+                self.open_files(time, pid);
+            }
+        } else {
             let mut code = process.program.code.write().unwrap();
             code.map(
                 &mut self.modules,
@@ -179,6 +205,47 @@ impl Tasks {
                 mapped,
                 time,
             );
+        }
+    }
+
+    /// Does for one process what a watcher has put off.
+    pub fn open_files(&mut self, time: Time, pid: u32) {
+        let Some(unopened) = self
+            .processes
+            .get_mut(&pid)
+            .and_then(|process| process.unopened.take())
+        else {
+            return;
+        };
+        if let (Some(root), Some(process)) = (self.open_root(pid), self.processes.get_mut(&pid)) {
+            process.root = Some(root);
+        }
+        for mapped in &unopened {
+            self.map(time, pid, mapped);
+        }
+    }
+
+    /// The files of a lasting process may be replaced, or lie in a mount namespace that ends with it.
+    pub fn open_files_of_lasting(&mut self, time: Time) {
+        let is_due = |it: &Process| {
+            it.unopened.is_some() && !it.exited && !it.in_exec && it.start_time + SHORT_LIFE < time
+        };
+        let due: Vec<u32> = self
+            .processes
+            .iter()
+            .filter(|(_, it)| is_due(it))
+            .map(|(&pid, _)| pid)
+            .collect();
+        for pid in due {
+            self.open_files(time, pid);
+        }
+    }
+
+    /// The probes have stopped following it.
+    pub fn expel(&mut self, timeline: &mut Timeline, pid: u32) {
+        if self.processes.contains_key(&pid) {
+            self.modules.problems.push(format!("process {pid} became privileged or not dumpable, and has left the session; use sudo to follow it"));
+            self.remove_process(timeline, pid);
         }
     }
 
@@ -279,13 +346,15 @@ impl Tasks {
                 .filter(|_| task.parent_pid != task.pid);
             let inherited =
                 parent.map(|it| (it.program.code.read().unwrap().clone(), it.root.clone()));
+            let unopened = parent
+                .filter(|_| self.is_watching)
+                .map(|it| it.unopened.clone().unwrap_or_default());
             let is_fork = inherited.is_some();
             let (code, root) =
                 inherited.unwrap_or_else(|| (Code::default(), self.open_root(task.pid)));
-            let program = self
-                .add_process(timeline, task, &name, code, root)
-                .program
-                .clone();
+            let process = self.add_process(timeline, task, &name, code, root);
+            process.unopened = unopened;
+            let program = process.program.clone();
             self.add_thread(timeline, task, &name, state);
             if !is_fork {
                 self.read_mappings(timeline.time, task.pid);
@@ -320,6 +389,7 @@ impl Tasks {
             threads: HashSet::default(),
             exited: false,
             has_status: false,
+            unopened: None,
             is_hung: false,
             has_client: false,
         })
@@ -365,7 +435,9 @@ impl Tasks {
             ..
         } = task;
         process.threads.insert(task.key());
-        process.program.add_thread(own_tid, start_time, id);
+        if !self.is_watching {
+            process.program.add_thread(own_tid, start_time, id);
+        }
         self.by_tid.insert(tid, task.key());
         self.threads.insert(
             task.key(),

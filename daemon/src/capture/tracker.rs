@@ -1,17 +1,18 @@
 //! Turns the kernel's records into the recording's events.
 
-use tracyd_ebpf::{Foreign, Record, StackCopy, TaskKey};
-use tracyd_recording::{Loss, StackId, TaskState, ThreadId, Time};
+use tracyd_ebpf::{Foreign, Moment, Record, SignalFacts, StackCopy, TaskKey};
+use tracyd_recording::{Loss, TaskState, ThreadId, Time};
 
 use super::crashes::Crashes;
-use super::fault::{Snapshot, frames_of};
+use super::fault::Snapshot;
 use super::merge::Input;
 use super::schedule::task_state;
 use super::sideband::Sideband;
 use super::stacks::Stacks;
 use super::strangers::Strangers;
-use super::tasks::Tasks;
+use super::tasks::{Tasks, Thread};
 use super::timeline::Timeline;
+use super::watch::{OnSighting, Sighting};
 
 pub struct Tracker {
     pub timeline: Timeline,
@@ -20,17 +21,19 @@ pub struct Tracker {
     /// Samples of threads whose start went unrecorded.
     pub stray_samples: u64,
     pub mappings_were_lost: bool,
+    on_sighting: Option<OnSighting>,
     strangers: Strangers,
     stacks: Stacks,
 }
 
 impl Tracker {
-    pub fn new(timeline: Timeline, tasks: Tasks) -> Self {
+    pub fn new(timeline: Timeline, tasks: Tasks, on_sighting: Option<OnSighting>) -> Self {
         let strangers = Strangers::new(timeline.lane.recording().clone());
         Self {
             timeline,
             tasks,
             stray_samples: 0,
+            on_sighting,
             crashes: Crashes::default(),
             mappings_were_lost: false,
             strangers,
@@ -91,55 +94,74 @@ impl Tracker {
                 }
             }
             Record::Start(task) => self.tasks.start(&mut self.timeline, &task),
-            Record::Exec(task) => self.tasks.finish_exec(&mut self.timeline, &task),
+            Record::Exec(task) => {
+                self.tasks.finish_exec(&mut self.timeline, &task);
+                self.tell(Sighting::Exec { pid: task.pid });
+            }
             Record::ProcessExit(task) => {
                 self.crashes.exited(&self.tasks, &mut self.timeline, &task);
                 self.tasks.exit(&mut self.timeline, &task);
+                if self.on_sighting.is_some() {
+                    self.tasks.end_thread(&mut self.timeline, task.key(), None);
+                }
             }
+            Record::ThreadExit(task) => self.tasks.end_thread(&mut self.timeline, task.key(), None),
+            Record::ProcessLeft { pid } => self.tasks.expel(&mut self.timeline, pid),
+            Record::Owner(owner) => self.crashes.identified(&self.tasks, &owner),
             Record::SignalSent(signal) => self.crashes.sent(&self.tasks, signal),
             Record::Signal {
                 moment,
                 task,
                 facts,
-                stack: copy,
-            } => {
-                if let Some((pid, thread, stack)) = self.unwind(task, &copy) {
-                    let frames = frames_of(self.timeline.lane.recording(), stack);
-                    let snapshot = Snapshot::new(self.timeline.time, facts, &copy, frames);
-                    self.crashes.captured(
-                        &self.tasks,
-                        &self.timeline,
-                        pid,
-                        thread,
-                        moment,
-                        snapshot,
-                    );
-                }
-            }
+                stack,
+            } => self.signal(task, moment, facts, &stack),
         }
     }
 
     fn sample(&mut self, cpu: u16, task: TaskKey, copy: &StackCopy) {
-        match self.unwind(task, copy) {
-            Some((_, thread, stack)) => self.timeline.sample(cpu, thread, stack),
+        let thread = self.tasks.threads.get_mut(&task);
+        let Some((process, thread)) =
+            thread.and_then(|it| Some((self.tasks.processes.get(&it.pid)?, it)))
+        else {
             // A thread that was already exiting when it was listed has no stack to lose.
-            None => self.stray_samples += u64::from(copy.registers().is_some()),
-        }
-    }
-
-    /// The task's process id, its thread and its stack, if the task is known.
-    #[inline]
-    fn unwind(&mut self, task: TaskKey, copy: &StackCopy) -> Option<(u32, ThreadId, StackId)> {
-        let thread = self.tasks.threads.get_mut(&task)?;
-        let process = self.tasks.processes.get(&thread.pid)?;
+            self.stray_samples += u64::from(copy.registers().is_some());
+            return;
+        };
         let code = process.program.code.read().unwrap();
         let space = (!process.in_exec).then_some(&code.space);
         thread.has_history |= space.is_some();
-        Some((
-            thread.pid,
-            thread.id,
-            self.stacks.intern(&mut self.timeline.lane, space, copy),
-        ))
+        let stack = self.stacks.intern(&mut self.timeline.lane, space, copy);
+        self.timeline.sample(cpu, thread.id, stack);
+    }
+
+    fn signal(&mut self, task: TaskKey, moment: Moment, facts: SignalFacts, copy: &StackCopy) {
+        let Some(&Thread { id, pid, .. }) = self.tasks.threads.get(&task) else {
+            return;
+        };
+        self.tasks.open_files(self.timeline.time, pid);
+        let Some(process) = self.tasks.processes.get(&pid) else {
+            return;
+        };
+        let code = process.program.code.read().unwrap();
+        let frames = self
+            .stacks
+            .list((!process.in_exec).then_some(&code.space), copy);
+        let snapshot = Snapshot::new(self.timeline.time, facts, copy, frames);
+        self.crashes
+            .captured(&self.tasks, &self.timeline, pid, id, moment, snapshot);
+    }
+
+    /// Passes on the crashes that have been recorded since the last call.
+    pub fn tell_crashes(&mut self) {
+        for (id, identity) in std::mem::take(&mut self.crashes.recorded) {
+            self.tell(Sighting::Crash { id, identity });
+        }
+    }
+
+    fn tell(&self, sighting: Sighting) {
+        if let Some(on_sighting) = &self.on_sighting {
+            on_sighting(sighting);
+        }
     }
 
     fn thread(&mut self, task: Option<TaskKey>, foreign: Option<Foreign>) -> Option<ThreadId> {

@@ -8,11 +8,8 @@ use std::time::Duration;
 use clap::{Args, Parser, Subcommand, ValueEnum, value_parser};
 
 use crate::client::Mode;
+use crate::control::{MAX_RATE, MIN_BUDGET};
 use crate::units::{parse_duration, parse_size};
-
-/// Beyond this, the timer's interrupts alone take half of a virtual machine's time.
-const MAX_RATE: i64 = 25_000;
-const MIN_SIZE: u64 = 1 << 20;
 
 /// Profiles Linux programs as they are, and shows them in the Tracy viewer
 #[derive(Debug, Parser)]
@@ -68,6 +65,48 @@ pub enum Command {
         #[arg(long)]
         json: bool,
     },
+    /// Run the service, which lets users profile without root and keeps crashes
+    Serve {
+        /// [default: /etc/tracyd/tracyd.toml, if it exists]
+        #[arg(long, value_name = "FILE")]
+        config: Option<PathBuf>,
+        /// The control socket [default: $TRACYD_SOCKET, or /run/tracyd/control.sock]
+        #[arg(long, value_name = "PATH")]
+        socket: Option<PathBuf>,
+        /// Where crashes and saved recordings go
+        #[arg(long, value_name = "DIR", default_value = "/var/lib/tracyd")]
+        state_dir: PathBuf,
+        /// Where a viewer gets its user's newest session [default: 127.0.0.1:8086]
+        #[arg(long, value_name = "ADDR:PORT", value_parser = parse_address)]
+        listen: Option<SocketAddr>,
+        /// Only check the configuration
+        #[arg(long)]
+        check: bool,
+    },
+    /// List the service's sessions
+    Status {
+        /// Print JSON
+        #[arg(long)]
+        json: bool,
+    },
+    /// Write the history that a session of the service holds now
+    Save {
+        session: u64,
+        #[arg(short, long, value_name = "FILE")]
+        output: PathBuf,
+    },
+    /// End a session of the service
+    Detach { session: u64 },
+    /// List the crashes that the service has kept, or show one
+    Crashes {
+        id: Option<String>,
+        /// Print JSON
+        #[arg(long)]
+        json: bool,
+    },
+    /// Do one job for the service
+    #[command(hide = true)]
+    Worker,
     /// Release the Tracy clients that a finished `run` left waiting
     #[command(hide = true)]
     Guardian,
@@ -93,7 +132,7 @@ pub struct Subject {
 #[derive(Debug, Args)]
 pub struct RecordOptions {
     /// Samples per second of CPU time
-    #[arg(short = 'F', long, value_name = "HZ", default_value_t = 1000, value_parser = value_parser!(u32).range(1..=MAX_RATE))]
+    #[arg(short = 'F', long, value_name = "HZ", default_value_t = 1000, value_parser = value_parser!(u32).range(1..=i64::from(MAX_RATE)))]
     pub rate: u32,
     /// Stop recording after this long, such as 10, 10s or 2m
     #[arg(short, long, value_name = "TIME", value_parser = parse_duration)]
@@ -115,6 +154,9 @@ pub struct RecordOptions {
     /// History kept in memory, for viewers that connect late
     #[arg(long, value_name = "SIZE", default_value = "256MiB", value_parser = parse_budget)]
     pub buffer: u64,
+    /// Leave the session in the service and print its id; there is no file without -o
+    #[arg(long)]
+    pub background: bool,
 }
 
 #[derive(Debug, Args)]
@@ -132,7 +174,7 @@ pub enum Format {
 
 fn parse_budget(text: &str) -> Result<u64, String> {
     Some(parse_size(text)?)
-        .filter(|&bytes| bytes >= MIN_SIZE)
+        .filter(|&bytes| bytes >= MIN_BUDGET)
         .ok_or_else(|| "expected at least 1MiB".to_owned())
 }
 

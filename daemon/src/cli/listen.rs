@@ -6,8 +6,9 @@ use std::net::{Ipv4Addr, SocketAddr, TcpListener};
 use anyhow::{Result, bail};
 
 use super::terminal::say;
+use crate::viewer::{DEFAULT_ADDRESS, SESSION_PORTS};
 
-const DEFAULT_PORT: u16 = 8086;
+const DEFAULT_PORT: u16 = DEFAULT_ADDRESS.port();
 const PORTS_TRIED: u16 = 200;
 
 pub struct Port {
@@ -18,13 +19,19 @@ pub struct Port {
 pub struct Address {
     bound: SocketAddr,
     moved: bool,
+    /// The service's port, which leads to a user's newest session.
+    pub shared: Option<SocketAddr>,
 }
 
 impl Port {
     /// The default moves to the next free port. One that was given does not.
-    pub fn open(given: Option<SocketAddr>) -> Result<Self> {
-        let defaults = (0..PORTS_TRIED)
-            .map(|step| SocketAddr::from((Ipv4Addr::LOCALHOST, DEFAULT_PORT + step)));
+    pub fn open(given: Option<SocketAddr>, in_service: bool) -> Result<Self> {
+        let ports = if in_service {
+            SESSION_PORTS
+        } else {
+            DEFAULT_PORT..DEFAULT_PORT + PORTS_TRIED
+        };
+        let defaults = ports.map(|port| SocketAddr::from((Ipv4Addr::LOCALHOST, port)));
         let candidates: Vec<SocketAddr> =
             given.map_or_else(|| defaults.collect(), |address| vec![address]);
         let first = candidates[0];
@@ -35,7 +42,8 @@ impl Port {
                     listener,
                     address: Address {
                         bound,
-                        moved: given.is_none() && bound != first,
+                        moved: given.is_none() && !in_service && bound != first,
+                        shared: None,
                     },
                 })
             }
@@ -66,6 +74,12 @@ impl Address {
                  unencrypted and without a password; an ssh tunnel to the default address is safer"
             ));
         }
-        say(&format!("viewers can connect to {bound}"));
+        let also = self
+            .shared
+            .map(|shared| format!(" (or to {shared}, while this is your newest session)"));
+        say(&format!(
+            "viewers can connect to {bound}{}",
+            also.unwrap_or_default()
+        ));
     }
 }

@@ -1,11 +1,13 @@
 //! The commands.
 
 mod args;
-mod crash_log;
+mod link;
 mod listen;
+mod manage;
 mod output;
 mod read;
 mod record;
+mod recorder;
 mod signals;
 mod stacks;
 mod terminal;
@@ -18,6 +20,7 @@ use clap::Parser;
 use self::args::{Cli, Command};
 use self::terminal::say;
 use crate::client::guardian;
+use crate::{service, worker};
 
 pub fn main() -> ExitCode {
     match execute(Cli::parse().command) {
@@ -42,6 +45,34 @@ fn execute(command: Command) -> Result<ExitCode> {
             output,
         } => read::export(&file, format, &output)?,
         Command::Stacks { pid, json } => stacks::print(pid, json)?,
+        Command::Serve {
+            config,
+            check: true,
+            ..
+        } => say(&format!(
+            "the configuration is valid, with {} rules",
+            service::check(config.as_deref())?
+        )),
+        Command::Serve {
+            config,
+            socket,
+            state_dir,
+            listen,
+            ..
+        } => {
+            let socket = socket.unwrap_or_else(link::socket_path);
+            service::serve(&service::Options {
+                config,
+                socket,
+                state_directory: state_dir,
+                address: listen,
+            })?;
+        }
+        Command::Status { json } => manage::status(json)?,
+        Command::Save { session, output } => manage::save(session, &output)?,
+        Command::Detach { session } => manage::detach(session)?,
+        Command::Crashes { id, json } => manage::crashes(id, json)?,
+        Command::Worker => worker::main()?,
         Command::Guardian => guardian::main()?,
     }
     Ok(ExitCode::SUCCESS)

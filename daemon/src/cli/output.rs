@@ -2,6 +2,7 @@
 
 use std::fs::{self, File};
 use std::io::{self, BufWriter, ErrorKind, Write};
+use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 
@@ -68,6 +69,10 @@ impl Reserved {
         unreachable!("no directory has that many files")
     }
 
+    pub fn keep(mut self) {
+        self.remove_on_drop = false;
+    }
+
     /// Empties the file, and keeps it from now on.
     pub fn commit(mut self) -> Result<(File, PathBuf)> {
         self.remove_on_drop = false;
@@ -77,6 +82,12 @@ impl Reserved {
                 .with_context(|| format!("cannot empty {}", self.path.display()))?;
         }
         Ok((self.file.try_clone()?, self.path.clone()))
+    }
+}
+
+impl AsFd for Reserved {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.file.as_fd()
     }
 }
 
@@ -153,6 +164,11 @@ pub fn write_result(
             )
         }),
     }
+}
+
+pub fn write_json(out: &mut dyn Write, value: &impl serde::Serialize) -> io::Result<()> {
+    serde_json::to_writer_pretty(&mut *out, value)?;
+    writeln!(out)
 }
 
 #[cfg(test)]

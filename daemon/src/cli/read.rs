@@ -13,25 +13,28 @@ use tracyd_report::Report;
 
 use super::args::Format;
 use super::listen::Port;
-use super::output::write_result;
+use super::output::{write_json, write_result};
 use super::signals::StopSignals;
 use super::terminal::{Terminal, say};
 use crate::owner::Owner;
-use crate::session::serve_viewers;
+use crate::session::{root_and, serve_viewers};
 
 pub fn replay(path: &Path, address: Option<SocketAddr>) -> Result<()> {
     let signals = StopSignals::catch()?;
     with_recording(path, |recording| {
-        let port = Port::open(address)?;
+        let port = Port::open(address, false)?;
+        let owner = Owner::of_command()?;
+        let audience = root_and(&owner);
         let _server = serve_viewers(
             port.listener,
             recording,
-            Owner::of_command()?,
-            Arc::new(Terminal::default()),
+            owner,
+            audience,
+            Arc::new(Terminal),
         )?;
         port.address.announce();
         say("press Ctrl-C to stop");
-        while signals.wait(Duration::MAX, None).is_none() {}
+        while signals.wait(Duration::MAX).is_none() {}
         Ok(())
     })
 }
@@ -46,8 +49,7 @@ pub fn report(path: &Path, json: bool) -> Result<()> {
                 }
                 return out.write_all(report.summary().as_bytes());
             }
-            serde_json::to_writer_pretty(&mut *out, &report)?;
-            writeln!(out)
+            write_json(out, &report)
         })
     })
 }

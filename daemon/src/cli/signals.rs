@@ -1,6 +1,6 @@
 //! The signals that ask tracyd to stop, taken as input so that it can finish its work.
 
-use std::os::fd::{AsFd, BorrowedFd};
+use std::os::fd::AsFd;
 use std::time::Duration;
 
 use anyhow::Result;
@@ -38,12 +38,9 @@ impl StopSignals {
         Ok(Self { set, descriptor })
     }
 
-    /// Returns at a signal, when `also` becomes readable, or after `timeout`.
-    pub fn wait(&self, timeout: Duration, also: Option<BorrowedFd>) -> Option<Stop> {
-        let watched = [self.descriptor.as_fd()].into_iter().chain(also);
-        let mut watched: Vec<_> = watched
-            .map(|fd| PollFd::new(fd, PollFlags::POLLIN))
-            .collect();
+    /// Returns at a signal, or after `timeout`.
+    pub fn wait(&self, timeout: Duration) -> Option<Stop> {
+        let mut watched = [PollFd::new(self.descriptor.as_fd(), PollFlags::POLLIN)];
         let timeout =
             PollTimeout::try_from(timeout.as_micros().div_ceil(1000)).unwrap_or(PollTimeout::MAX);
         let _ = poll(&mut watched, timeout);
@@ -56,7 +53,7 @@ impl StopSignals {
 
     /// From now on they end tracyd at once.
     pub fn release(self) {
-        while self.wait(Duration::ZERO, None).is_some() {}
+        while self.wait(Duration::ZERO).is_some() {}
         let _ = self.set.thread_unblock();
     }
 }

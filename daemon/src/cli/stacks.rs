@@ -1,30 +1,50 @@
 //! `stacks`.
 
+use std::os::fd::AsFd;
 use std::path::Path;
 use std::sync::Arc;
 
 use anyhow::Result;
 
-use super::output::write_result;
-use super::record::raise_descriptor_limit;
-use super::terminal::Terminal;
+use super::link::Link;
+use super::output::{write_json, write_result};
+use super::terminal::{Terminal, say};
 use crate::capture::{SNAPSHOT_PERIOD_NS, snapshot};
+use crate::control::{Call, Reply};
 use crate::door::KernelDoor;
+use crate::linux::process::raise_descriptor_limit;
 use crate::select::Selection;
 
-pub fn print(pid: u32, json: bool) -> Result<()> {
+pub fn print(pid: u32, as_json: bool) -> Result<()> {
     raise_descriptor_limit();
-    let _held = Selection::of_pids(&[pid])?;
-    let config = tracyd_ebpf::Config {
-        reader_pid: std::process::id(),
+    let selection = Selection::of_pids(&[pid])?;
+    let stdout = Path::new("-");
+    let Some(mut service) = Link::to_service()? else {
+        let (door, feeds) = KernelDoor::open(
+            Some(SNAPSHOT_PERIOD_NS),
+            &tracyd_ebpf::Config::new(std::process::id()),
+        )?;
+        let report = snapshot(Arc::new(door), feeds, pid, Arc::new(Terminal))?;
+        return write_result(stdout, |out| {
+            if as_json {
+                write_json(out, &report)
+            } else {
+                out.write_all(report.text().as_bytes())
+            }
+        });
     };
-    let (door, feeds) = KernelDoor::open(SNAPSHOT_PERIOD_NS, &config)?;
-    let report = snapshot(Arc::new(door), feeds, pid, Arc::new(Terminal::default()))?;
-    write_result(Path::new("-"), |out| {
-        if !json {
-            return out.write_all(report.text().as_bytes());
+    service.call(&Call::Stacks {}, &[selection.processes[0].1.as_fd()])?;
+    while let Some((reply, _)) = service.next()? {
+        match reply {
+            Reply::Notice { text } => say(&text),
+            Reply::Stacks { json, .. } if as_json => {
+                write_result(stdout, |out| writeln!(out, "{json}"))?
+            }
+            Reply::Stacks { text, .. } => {
+                write_result(stdout, |out| out.write_all(text.as_bytes()))?
+            }
+            _ => {}
         }
-        serde_json::to_writer_pretty(&mut *out, &report)?;
-        writeln!(out)
-    })
+    }
+    Ok(())
 }

@@ -1,7 +1,6 @@
 //! Messages and questions, on standard error.
 
 use std::io::{self, IsTerminal, Write};
-use std::sync::Mutex;
 
 use tracyd_report::printable;
 
@@ -17,10 +16,18 @@ pub fn print(text: &str) {
     let _ = io::stderr().write_all(text.as_bytes());
 }
 
-#[derive(Default)]
-pub struct Terminal {
-    asking: Mutex<()>,
+/// `None` without a terminal.
+pub fn ask(question: &str) -> Option<bool> {
+    if !(io::stdin().is_terminal() && io::stderr().is_terminal()) {
+        return None;
+    }
+    print(&format!("tracyd: {} [y/N] ", printable(question)));
+    let mut answer = String::new();
+    io::stdin().read_line(&mut answer).ok()?;
+    Some(matches!(answer.trim().to_lowercase().as_str(), "y" | "yes"))
 }
+
+pub struct Terminal;
 
 impl Notices for Terminal {
     fn tell(&self, text: &str) {
@@ -28,13 +35,6 @@ impl Notices for Terminal {
     }
 
     fn ask(&self, question: &str) -> Option<bool> {
-        if !(io::stdin().is_terminal() && io::stderr().is_terminal()) {
-            return None;
-        }
-        let _one_at_a_time = self.asking.lock();
-        print(&format!("tracyd: {} [y/N] ", printable(question)));
-        let mut answer = String::new();
-        io::stdin().read_line(&mut answer).ok()?;
-        Some(matches!(answer.trim().to_lowercase().as_str(), "y" | "yes"))
+        ask(question)
     }
 }

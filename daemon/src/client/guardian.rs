@@ -40,7 +40,7 @@ const PATIENCE: Duration = Duration::from_secs(2);
 /// The engine's end. Dropping it sets the guardian to work.
 pub struct Guardian {
     pid: u32,
-    _pipe: Option<ChildStdin>,
+    pipe: Option<ChildStdin>,
 }
 
 impl Guardian {
@@ -58,8 +58,13 @@ impl Guardian {
             .spawn()?;
         Ok(Self {
             pid: child.id(),
-            _pipe: child.stdin.take(),
+            pipe: child.stdin.take(),
         })
+    }
+
+    /// Whoever holds this is the engine.
+    pub fn into_pipe(self) -> Option<OwnedFd> {
+        self.pipe.map(OwnedFd::from)
     }
 
     pub(super) fn mark(&self) -> (&'static str, String) {

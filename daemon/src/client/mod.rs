@@ -33,7 +33,10 @@ const MAX_SHOWN_NOTICES: usize = 20;
 pub const PROFILER_THREAD: &str = "Tracy Profiler";
 
 /// Whether to merge a program's own Tracy events.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
+#[derive(
+    Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum, serde::Serialize, serde::Deserialize,
+)]
+#[serde(rename_all = "lowercase")]
 pub enum Mode {
     /// Unless connecting would change a signal that an attached program has set
     Auto,

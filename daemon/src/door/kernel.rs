@@ -21,7 +21,8 @@ pub struct KernelDoor {
 }
 
 impl KernelDoor {
-    pub fn open(period_ns: u64, config: &Config) -> Result<(Self, Feeds)> {
+    /// A watcher has no period.
+    pub fn open(period_ns: Option<u64>, config: &Config) -> Result<(Self, Feeds)> {
         let probes = Probes::load(config)?;
         let cpus = host::online_cpus()?;
         let on_each_cpu = |open: &dyn Fn(u32) -> nix::Result<OwnedFd>| {
@@ -29,7 +30,9 @@ impl KernelDoor {
                 .map(|&cpu| open(cpu).map_err(explain_perf_error))
                 .collect::<Result<Vec<_>>>()
         };
-        let timers = on_each_cpu(&|cpu| perf::open_timer(cpu, period_ns, probes.sampler()))?;
+        let open_timers =
+            |period_ns| on_each_cpu(&|cpu| perf::open_timer(cpu, period_ns, probes.sampler()));
+        let timers = period_ns.map(open_timers).transpose()?.unwrap_or_default();
         let feeds = Feeds {
             rings: probes.rings().context("cannot open the probes' rings")?,
             events: probes.events().context("cannot open the probes' events")?,

@@ -1,15 +1,23 @@
 //! The one way to privilege. Requests go in and descriptors come out, so that everything which
 //! parses what a user controls can run without any.
 
+mod guarded;
 mod kernel;
 mod process;
+mod remote;
 
 use std::fs::File;
 use std::io;
-use std::os::fd::OwnedFd;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::path::Path;
 
+use anyhow::Context;
+use serde::{Deserialize, Serialize};
+
+pub use guarded::{GuardedDoor, Standing};
 pub use kernel::KernelDoor;
-pub use process::open_regular;
+pub use process::{memory_file, open_in_root, open_regular};
+pub use remote::{RemoteDoor, serve};
 
 pub trait Door: Send + Sync {
     /// Follows these processes and their descendants, and opens the list of all followed threads.
@@ -19,10 +27,15 @@ pub trait Door: Send + Sync {
     fn inspect(&self, pid: u32) -> io::Result<File>;
 
     fn open(&self, pid: u32, part: &Part) -> io::Result<File>;
+
+    /// Opens a program or a library by its path under a [`Part::Root`], whose process may be gone.
+    fn open_program(&self, root: &File, path: &Path) -> io::Result<File> {
+        open_in_root(root, path)
+    }
 }
 
 /// Something of a process.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum Part {
     /// An entry of its `/proc` directory, from a short list.
     Proc(String),
@@ -40,7 +53,7 @@ pub enum Part {
     Socket(SocketKind),
 }
 
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub enum SocketKind {
     TcpV4,
     TcpV6,
@@ -53,4 +66,23 @@ pub struct Feeds {
     pub events: [OwnedFd; 2],
     /// One perf event for each CPU.
     pub sideband: Vec<OwnedFd>,
+}
+
+impl Feeds {
+    pub fn descriptors(&self) -> impl Iterator<Item = BorrowedFd<'_>> {
+        [&self.rings]
+            .into_iter()
+            .chain(&self.events)
+            .chain(&self.sideband)
+            .map(AsFd::as_fd)
+    }
+
+    pub fn from_descriptors(mut all: impl Iterator<Item = OwnedFd>) -> anyhow::Result<Self> {
+        let mut take = || all.next().context("the service passed too few descriptors");
+        Ok(Self {
+            rings: take()?,
+            events: [take()?, take()?],
+            sideband: all.collect(),
+        })
+    }
 }

@@ -1,20 +1,94 @@
-//! Credentials of a single thread.
+//! Who a thread, a process or a socket's peer is.
+
+use std::os::fd::AsRawFd;
+use std::os::unix::net::UnixStream;
 
 use nix::errno::Errno;
 use nix::libc;
-use nix::unistd::{Gid, Uid, setfsgid, setfsuid};
+use nix::sys::prctl;
+use nix::sys::socket::{getsockopt, sockopt};
+use nix::unistd::{Gid, Uid, setfsgid, setfsuid, setgroups, setresgid, setresuid};
+use serde::{Deserialize, Serialize};
 
-/// Makes the calling thread, and no other, reach files as this user does. Needs root.
-pub fn limit_thread_to_files_of(uid: Uid, gid: Gid, groups: &[Gid]) -> nix::Result<()> {
-    let groups: Vec<libc::gid_t> = groups.iter().map(|group| group.as_raw()).collect();
-    // SAFETY: the pointer and length describe `groups`. libc's wrapper would change every thread.
-    Errno::result(unsafe { libc::syscall(libc::SYS_setgroups, groups.len(), groups.as_ptr()) })?;
-    setfsgid(gid);
-    setfsuid(uid);
-    // These calls report no error, only the value that was in force.
-    if setfsgid(gid) == gid && setfsuid(uid) == uid {
-        Ok(())
-    } else {
-        Err(Errno::EPERM)
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Account {
+    pub uid: u32,
+    pub gid: u32,
+    pub groups: Vec<u32>,
+}
+
+impl Account {
+    /// As it was when the peer connected.
+    pub fn of_peer(socket: &UnixStream) -> nix::Result<Self> {
+        const NGROUPS_MAX: usize = 65536;
+        let credentials = getsockopt(socket, sockopt::PeerCredentials)?;
+        let mut groups = vec![0; NGROUPS_MAX];
+        let mut size = size_of_val(&groups[..]) as libc::socklen_t;
+        // SAFETY: the pointer and size describe `groups`.
+        Errno::result(unsafe {
+            libc::getsockopt(
+                socket.as_raw_fd(),
+                libc::SOL_SOCKET,
+                libc::SO_PEERGROUPS,
+                groups.as_mut_ptr().cast(),
+                &mut size,
+            )
+        })?;
+        let groups = groups[..size as usize / size_of::<u32>()].to_vec();
+        Ok(Self {
+            uid: credentials.uid(),
+            gid: credentials.gid(),
+            groups,
+        })
     }
+
+    /// Makes the calling thread, and no other, reach files as this user does. Needs root.
+    pub fn limit_thread_to_files(&self) -> nix::Result<()> {
+        let (uid, gid) = (Uid::from_raw(self.uid), Gid::from_raw(self.gid));
+        // SAFETY: the pointer and length describe the groups. libc's wrapper would change every thread.
+        Errno::result(unsafe {
+            libc::syscall(libc::SYS_setgroups, self.groups.len(), self.groups.as_ptr())
+        })?;
+        setfsgid(gid);
+        setfsuid(uid);
+        // These calls report no error, only the value that was in force.
+        if setfsgid(gid) == gid && setfsuid(uid) == uid {
+            Ok(())
+        } else {
+            Err(Errno::EPERM)
+        }
+    }
+
+    /// Makes the process this user's, for good.
+    pub fn assume(&self) -> nix::Result<()> {
+        let (uid, gid) = (Uid::from_raw(self.uid), Gid::from_raw(self.gid));
+        setgroups(
+            &self
+                .groups
+                .iter()
+                .copied()
+                .map(Gid::from_raw)
+                .collect::<Vec<_>>(),
+        )?;
+        setresgid(gid, gid, gid)?;
+        setresuid(uid, uid, uid)
+    }
+}
+
+/// Gives up all capabilities for good, and keeps the process's own user from debugging it. Call it
+/// before starting any thread.
+pub fn renounce_privilege() -> nix::Result<()> {
+    const VERSION_3: u32 = 0x2008_0522;
+    let (mut header, no_capabilities) = ([VERSION_3, 0], [0u32; 6]);
+    prctl::set_dumpable(false)?;
+    prctl::set_no_new_privs()?;
+    // SAFETY: the arrays have the layouts of this version's header and of its two data blocks.
+    Errno::result(unsafe {
+        libc::syscall(
+            libc::SYS_capset,
+            header.as_mut_ptr(),
+            no_capabilities.as_ptr(),
+        )
+    })
+    .map(drop)
 }

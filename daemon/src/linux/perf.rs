@@ -2,7 +2,7 @@
 
 use std::ffi::c_void;
 use std::num::NonZeroUsize;
-use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
 use std::ptr::NonNull;
 use std::slice;
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -65,7 +65,7 @@ pub struct Ring {
     memory: NonNull<c_void>,
     page: usize,
     capacity: usize,
-    _event: OwnedFd,
+    event: OwnedFd,
 }
 
 // SAFETY: the mapping belongs to this value alone, whichever thread holds it.
@@ -86,13 +86,18 @@ impl Ring {
                         memory,
                         page,
                         capacity,
-                        _event: event,
+                        event,
                     });
                 }
                 Err(Errno::EPERM) if capacity > page => capacity /= 2,
                 Err(error) => return Err(error),
             }
         }
+    }
+
+    /// Wakes those who wait on it when the ring is half full.
+    pub fn waker(&self) -> BorrowedFd<'_> {
+        self.event.as_fd()
     }
 
     /// Appends all waiting records to `bytes`, and returns how full the ring was, from 0 to 1.

@@ -1,13 +1,14 @@
 //! Process descriptors, and a child that waits before it becomes its program.
 
 use std::io::{self, PipeReader, PipeWriter, Read, Write};
-use std::os::fd::{AsFd, BorrowedFd, FromRawFd, OwnedFd, RawFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd, RawFd};
 use std::os::unix::process::ExitStatusExt;
 use std::process::ExitStatus;
 
 use nix::errno::Errno;
 use nix::libc;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
+use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use nix::unistd::{ForkResult, fork};
 
 /// One process, whatever later gets its id.
@@ -22,14 +23,43 @@ impl PidFd {
     }
 
     pub fn has_exited(&self) -> bool {
-        self.exits_within(PollTimeout::ZERO)
-    }
-
-    pub fn exits_within(&self, timeout: PollTimeout) -> bool {
         poll(
             &mut [PollFd::new(self.0.as_fd(), PollFlags::POLLIN)],
-            timeout,
+            PollTimeout::ZERO,
         ) == Ok(1)
+    }
+
+    /// `None` once the id is free again, for a process of another pid namespace, and for a
+    /// descriptor that is no pidfd.
+    pub fn pid(&self) -> Option<u32> {
+        let info = std::fs::read(format!("/proc/self/fdinfo/{}", self.0.as_raw_fd())).ok()?;
+        let info = String::from_utf8_lossy(&info);
+        info.lines()
+            .find_map(|line| line.strip_prefix("Pid:"))?
+            .trim()
+            .parse()
+            .ok()
+            .filter(|&pid| pid != 0)
+    }
+
+    pub fn kill(&self) {
+        let no_details = std::ptr::null::<libc::siginfo_t>();
+        // SAFETY: the only pointer is null, which the call allows.
+        unsafe {
+            libc::syscall(
+                libc::SYS_pidfd_send_signal,
+                self.0.as_raw_fd(),
+                libc::SIGKILL,
+                no_details,
+                0,
+            )
+        };
+    }
+}
+
+impl From<OwnedFd> for PidFd {
+    fn from(descriptor: OwnedFd) -> Self {
+        Self(descriptor)
     }
 }
 
@@ -115,4 +145,10 @@ pub fn favour_this_thread() {
     const NICENESS: i32 = -10;
     // SAFETY: the call takes no pointer. On Linux, 0 means the calling thread.
     unsafe { libc::setpriority(libc::PRIO_PROCESS, 0, NICENESS) };
+}
+
+/// Each module and process takes a descriptor.
+pub fn raise_descriptor_limit() {
+    let _ = getrlimit(Resource::RLIMIT_NOFILE)
+        .and_then(|(_, hard)| setrlimit(Resource::RLIMIT_NOFILE, hard, hard));
 }

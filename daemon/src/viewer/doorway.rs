@@ -97,23 +97,22 @@ fn judge(socket: TcpStream, hello: Option<Hello>, options: &Options) -> Result<V
 fn check_user(socket: &TcpStream, options: &Options) -> Result<SocketAddr, String> {
     let unknown =
         |error| format!("its user is unknown, since the kernel did not find its socket: {error}");
-    let (peer, local) = (
-        socket.peer_addr().map_err(unknown)?,
-        socket.local_addr().map_err(unknown)?,
-    );
-    // A local program may take any of the machine's addresses for its own end.
-    if [peer, local]
-        .iter()
-        .any(|address| address.ip().to_canonical().is_loopback())
-    {
-        let uid = peer::owner(peer, local).map_err(unknown)?;
-        if !(options.allows)(uid) {
-            return Err(format!(
-                "user {uid} may not see this session; run the viewer as the user who started it"
-            ));
-        }
+    match local_user(socket).map_err(unknown)? {
+        Some(uid) if !(options.allows)(uid) => Err(format!(
+            "user {uid} may not see this session; run the viewer as the user who started it"
+        )),
+        _ => socket.peer_addr().map_err(unknown),
     }
-    Ok(peer)
+}
+
+/// The user at the other end, or `None` for a peer that did not come through loopback.
+pub fn local_user(socket: &TcpStream) -> std::io::Result<Option<u32>> {
+    let (peer, local) = (socket.peer_addr()?, socket.local_addr()?);
+    // A local program may take any of the machine's addresses for its own end.
+    let is_local = [peer, local]
+        .iter()
+        .any(|address| address.ip().to_canonical().is_loopback());
+    is_local.then(|| peer::owner(peer, local)).transpose()
 }
 
 /// Tells the viewer `status`, and returns what to tell the user.

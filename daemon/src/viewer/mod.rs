@@ -10,10 +10,17 @@ mod peer;
 mod server;
 mod stream;
 
+use std::net::{IpAddr, Ipv4Addr, SocketAddr};
+use std::ops::Range;
 use std::sync::Arc;
 
+pub use doorway::{local_user, refuse};
 pub use server::{MAX_VIEWERS, Server};
 pub use stream::{Stream, UnknownQuery};
+
+pub const DEFAULT_ADDRESS: SocketAddr = SocketAddr::new(IpAddr::V4(Ipv4Addr::LOCALHOST), 8086);
+/// For the service's sessions: past those that Tracy's clients take.
+pub const SESSION_PORTS: Range<u16> = 8106..8606;
 
 /// Reads a source file with the rights of the session's owner. It gets only paths that the
 /// recording names, and may block: that holds up one viewer.

@@ -62,6 +62,11 @@ impl Recording {
 
     /// Replaces the content of `file` with what the buffer holds now.
     pub fn save_to(&self, file: File) -> Result<(), Error> {
+        self.save_since(file, 0)
+    }
+
+    /// As [`save_to`](Self::save_to), without the chunks that end before `since`.
+    pub fn save_since(&self, file: File, since: crate::Time) -> Result<(), Error> {
         let mut writer = Writer::new(file, self, UNLIMITED_SIZE)?;
         let store = self.store();
         let mut chunks: Vec<_> = store.shelf.from(0).cloned().collect();
@@ -72,6 +77,17 @@ impl Recording {
         drop(store);
         let tails = tails.iter().filter(|tail| tail.head.end_event() > 0);
         chunks.extend((tails.zip(sequences)).map(|(tail, it)| Arc::new(tail.to_last_chunk(it))));
+        // A chunk ends where the next one of its lane starts.
+        let mut complete_lanes = foldhash::HashSet::default();
+        chunks.reverse();
+        chunks.retain(|chunk| {
+            let is_needed = !complete_lanes.contains(&chunk.head.lane);
+            if chunk.head.start < since {
+                complete_lanes.insert(chunk.head.lane);
+            }
+            is_needed
+        });
+        chunks.reverse();
         let write = || {
             writer.write_progress(progress, faults)?;
             // Chunks that were opened from a file do not know which entries they use.

@@ -69,7 +69,7 @@ pub fn snapshot(
     for problem in &watch.tasks.modules.problems {
         notices.tell(problem);
     }
-    Namer::start(recording.clone(), images, notices)?.finish();
+    Namer::start(recording.clone(), images, notices, false)?.finish();
     Ok(ThreadsReport::of(&recording, &threads))
 }
 

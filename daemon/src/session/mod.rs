@@ -1,77 +1,76 @@
 //! One timeline over a set of processes: its sources, its recording and its viewers.
 
+pub mod caller;
+pub mod crashes;
+pub mod host;
+
 use std::collections::HashSet;
-use std::net::TcpListener;
+use std::io::ErrorKind;
+use std::net::{TcpListener, TcpStream};
 use std::path::Path;
 use std::sync::Arc;
 
-use anyhow::{Context, Result};
-use tracyd_recording::Recording;
+use anyhow::{Context, Result, ensure};
+use tracyd_recording::{Loss, Recording};
 
 use crate::capture::{self, Capture};
 use crate::client::{Clients, Mode, Notices, Policy};
+use crate::control::{Job, Progress, Selected};
 use crate::door::{Door, Feeds, Part};
 use crate::owner::Owner;
 use crate::select::Cgroup;
-use crate::{host, linux, viewer};
+use crate::{linux, viewer};
 
-pub struct Subject {
-    pub name: String,
-    pub pids: Vec<u32>,
-    /// Processes that enter it later join the session.
-    pub cgroup: Option<Cgroup>,
-    /// The one process waits to run the program `name`.
-    pub launched: bool,
-}
+/// Whether a user may view a session.
+pub type Audience = Arc<dyn Fn(u32) -> bool + Send + Sync>;
 
 pub struct Setup {
     pub door: Arc<dyn Door>,
     pub feeds: Feeds,
-    pub subject: Subject,
-    pub period_ns: u64,
-    pub buffer_bytes: u64,
-    pub client: Mode,
+    pub job: Job,
+    /// Never empty.
+    pub pids: Vec<u32>,
     pub listener: TcpListener,
     pub owner: Owner,
+    pub audience: Audience,
     pub notices: Arc<dyn Notices>,
 }
 
 pub struct Session {
+    job: Job,
     recording: Recording,
     capture: Capture,
     clients: Arc<Clients>,
     viewers: viewer::Server,
-    cgroup: Option<Cgroup>,
+    notices: Arc<dyn Notices>,
+    /// Of the job's cgroup, when last seen.
     members: HashSet<u32>,
 }
 
 impl Session {
-    pub fn start(setup: Setup) -> Result<Self> {
+    fn start(setup: Setup) -> Result<Self> {
         let Setup {
             door,
             feeds,
-            subject,
-            client: mode,
+            job,
+            pids,
             notices,
             ..
         } = setup;
-        let Subject {
-            name,
-            pids,
-            cgroup,
-            launched,
-        } = subject;
+        let (name, mode, launched) = (&job.name, job.client, job.selection == Selected::Launched);
         if !launched {
             check_readable(&*door, &pids)?;
         }
         let start = linux::now();
         let tasks = capture::follow(&*door, &pids)?;
         let oldest = tasks.iter().map(|task| task.process_start_time).min();
+        let oldest = oldest.or((job.selection == Selected::Rule).then_some(start));
         let oldest = oldest
             .with_context(|| format!("{name} has exited; use `tracyd run` for a short program"))?;
         let origin = if launched { start } else { oldest.min(start) };
-        let info = host::session_info(name.clone(), pids[0], origin, start, setup.period_ns)?;
-        let recording = Recording::new(info, setup.buffer_bytes);
+        let info =
+            crate::host::session_info(name.clone(), pids[0], origin, start, job.period_ns())?;
+        let recording = Recording::new(info, job.buffer_bytes);
 
         let clients = Arc::new(Clients::new(
             recording.clone(),
@@ -85,45 +84,88 @@ impl Session {
             recording: recording.clone(),
             notices: notices.clone(),
             tasks,
-            held: launched.then_some(name),
+            held: launched.then(|| name.clone()),
             on_program: Box::new(move |program, has_client_thread| {
                 if has_client_thread || mode == Mode::On {
                     finder.candidate(program);
                 }
             }),
+            watch: None,
         })?;
-        let viewers = serve_viewers(setup.listener, &recording, setup.owner, notices)?;
+        let viewers = serve_viewers(
+            setup.listener,
+            &recording,
+            setup.owner,
+            setup.audience,
+            notices.clone(),
+        )?;
         Ok(Self {
+            job,
             recording,
             capture,
             clients,
             viewers,
-            cgroup,
+            notices,
             members: pids.into_iter().collect(),
         })
     }
 
-    pub fn recording(&self) -> &Recording {
+    fn job(&self) -> &Job {
+        &self.job
+    }
+
+    fn recording(&self) -> &Recording {
         &self.recording
     }
 
+    fn notices(&self) -> &dyn Notices {
+        &*self.notices
+    }
+
+    fn progress(&self) -> Progress {
+        let totals = self.recording.totals();
+        let is_harmless = |cause: &Loss| matches!(cause, Loss::History | Loss::ClientSystemEvents);
+        let lost = totals
+            .losses
+            .iter()
+            .filter(|(cause, _)| !is_harmless(cause))
+            .map(|(_, count)| count)
+            .sum();
+        Progress {
+            samples: totals.samples,
+            zones: totals.zones,
+            lost,
+            viewers: self.viewers.viewers(),
+        }
+    }
+
+    fn follow(&self, pids: Vec<u32>) {
+        self.capture.follow(pids);
+    }
+
+    fn adopt_viewer(&self, viewer: TcpStream) {
+        if let Err(error) = self.viewers.adopt(viewer) {
+            self.notices.tell(&format!("cannot take a viewer: {error}"));
+        }
+    }
+
     /// Takes in the newcomers of the session's cgroup. Returns whether any process is left.
-    pub fn refresh(&mut self) -> bool {
-        let Some(cgroup) = &self.cgroup else {
+    fn refresh(&mut self) -> bool {
+        let Selected::Cgroup(path) = &self.job.selection else {
             return self.capture.any_alive();
         };
-        let mut members: HashSet<u32> = cgroup.members().into_iter().collect();
+        let mut members: HashSet<u32> = Cgroup(path.clone()).members().into_iter().collect();
         members.remove(&std::process::id());
         let newcomers: Vec<u32> = members.difference(&self.members).copied().collect();
         if !newcomers.is_empty() {
-            self.capture.follow(newcomers);
+            self.follow(newcomers);
         }
         self.members = members;
         !self.members.is_empty() || self.capture.any_alive()
     }
 
     /// Ends the recording and closes its file. Viewers go on until their server is finished too.
-    pub fn finish(self, clients_released: impl FnOnce()) -> (viewer::Server, Result<()>) {
+    fn finish(self, clients_released: impl FnOnce()) -> (viewer::Server, Result<()>) {
         // Clients come first, since their events wait for the kernel's word on new threads.
         self.clients.finish();
         clients_released();
@@ -135,28 +177,31 @@ impl Session {
 /// Without a process's mappings, none of its stacks would mean anything.
 fn check_readable(door: &dyn Door, pids: &[u32]) -> Result<()> {
     for &pid in pids {
-        if door
+        let is_denied = door
             .open(pid, &Part::Proc("maps".into()))
-            .is_err_and(|error| error.kind() == std::io::ErrorKind::PermissionDenied)
-        {
-            anyhow::bail!(
-                "not permitted to read process {pid}; run tracyd with sudo, or give it CAP_SYS_PTRACE"
-            );
-        }
+            .is_err_and(|error| error.kind() == ErrorKind::PermissionDenied);
+        ensure!(
+            !is_denied,
+            "not permitted to read process {pid}; run tracyd with sudo, or give it CAP_SYS_PTRACE"
+        );
     }
     Ok(())
 }
 
-/// Serves a recording to root and to its owner.
+pub fn root_and(owner: &Owner) -> Audience {
+    let owner = owner.uid();
+    Arc::new(move |uid| uid == 0 || uid == owner)
+}
+
 pub fn serve_viewers(
     listener: TcpListener,
     recording: &Recording,
     owner: Owner,
+    audience: Audience,
     notices: Arc<dyn Notices>,
 ) -> Result<viewer::Server> {
-    let owner_uid = owner.uid().as_raw();
     let options = viewer::Options {
-        allows: Arc::new(move |uid| uid == 0 || uid == owner_uid),
+        allows: audience,
         sources: Arc::new(move |path| owner.read_source(Path::new(path)).ok()),
         notify: Arc::new(move |text| notices.tell(text)),
         announce: true,

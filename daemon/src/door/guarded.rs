@@ -1,0 +1,125 @@
+//! The service's side of a worker's door, which opens only what the session's user may debug.
+
+use std::fs::File;
+use std::io::{self, Read};
+use std::os::unix::fs::{FileExt, MetadataExt};
+use std::path::Path;
+
+use nix::errno::Errno;
+use procfs::FromRead;
+use procfs::process::{Stat, Status};
+use tracyd_ebpf::Ids;
+
+use super::process::open_part;
+use super::{Door, KernelDoor, Part};
+use crate::linux::process::PidFd;
+
+pub struct GuardedDoor {
+    pub kernel: KernelDoor,
+    /// `None` for a user who may see every process.
+    pub only: Option<Ids>,
+    /// The processes that the caller meant, until they are followed.
+    pub held: std::sync::Mutex<Vec<(u32, PidFd)>>,
+}
+
+impl Door for GuardedDoor {
+    /// The probes check each process's user themselves, now and for as long as they follow it.
+    fn follow(&self, pids: &[u32]) -> io::Result<File> {
+        let held = std::mem::take(&mut *self.held.lock().unwrap());
+        let (gone, living): (Vec<_>, Vec<_>) =
+            held.iter().partition(|(_, handle)| handle.has_exited());
+        let pids: Vec<u32> = pids
+            .iter()
+            .filter(|pid| gone.iter().all(|(gone, _)| gone != *pid))
+            .copied()
+            .collect();
+        let list = self.kernel.follow(&pids)?;
+        let is_reused =
+            |(pid, handle): &&&(u32, PidFd)| handle.pid().is_none() && PidFd::open(*pid).is_ok();
+        match living.iter().find(is_reused) {
+            Some((pid, _)) => Err(io::Error::other(format!(
+                "process {pid} has exited, and another has its id"
+            ))),
+            None => Ok(list),
+        }
+    }
+
+    fn inspect(&self, pid: u32) -> io::Result<File> {
+        self.kernel.inspect(pid)
+    }
+
+    fn open(&self, pid: u32, part: &Part) -> io::Result<File> {
+        let process = File::open(format!("/proc/{pid}"))?;
+        let Some(user) = self.only else {
+            return open_part(&process, part);
+        };
+        // The process could run a setuid program at any moment.
+        let before = Standing::of(&process)?;
+        if before.plain_user != Some(user) {
+            return Err(Errno::EACCES.into());
+        }
+        let opened = open_part(&process, part)?;
+        if Standing::of(&process)? == before {
+            Ok(opened)
+        } else {
+            Err(Errno::EAGAIN.into())
+        }
+    }
+
+    fn open_program(&self, root: &File, path: &Path) -> io::Result<File> {
+        if self.only.is_some() {
+            return Err(Errno::EACCES.into());
+        }
+        let file = self.kernel.open_program(root, path)?;
+        let mut magic = [0; 4];
+        file.read_exact_at(&mut magic, 0)?;
+        if magic == *b"\x7fELF" {
+            Ok(file)
+        } else {
+            Err(Errno::EACCES.into())
+        }
+    }
+}
+
+/// Whose a process is, and which program it runs.
+#[derive(PartialEq)]
+pub struct Standing {
+    pub uid: u32,
+    /// The user who could ptrace it by user and group: it has one of each, has no capabilities and
+    /// is dumpable.
+    pub plain_user: Option<Ids>,
+    layout: (u64, u64),
+}
+
+impl Standing {
+    /// `process` is its directory in `/proc`.
+    pub fn of(process: &File) -> io::Result<Self> {
+        // procfs takes only UTF-8, and a process may give itself any name.
+        let read = |entry: &str| -> io::Result<(u32, String)> {
+            let (mut file, mut bytes) =
+                (open_part(process, &Part::Proc(entry.into()))?, Vec::new());
+            file.read_to_end(&mut bytes)?;
+            Ok((
+                file.metadata()?.uid(),
+                String::from_utf8_lossy(&bytes).into_owned(),
+            ))
+        };
+        let (file_owner, status) = read("status")?;
+        let status = Status::from_read(status.as_bytes()).map_err(io::Error::other)?;
+        let stat = Stat::from_read(read("stat")?.1.as_bytes()).map_err(io::Error::other)?;
+        // It has given up its memory on its way out.
+        if stat.vsize == 0 && stat.num_threads <= 1 {
+            return Err(Errno::ESRCH.into());
+        }
+        let (uid, gid) = (status.ruid, status.rgid);
+        // The kernel gives the entries of a process that is not dumpable to root.
+        let is_plain = [status.euid, status.suid, file_owner] == [uid; 3]
+            && [status.egid, status.sgid] == [gid; 2]
+            && status.capprm == 0;
+        Ok(Self {
+            uid: status.euid,
+            plain_user: is_plain.then_some(Ids { uid, gid }),
+            layout: (stat.startcode, stat.startstack),
+        })
+    }
+}

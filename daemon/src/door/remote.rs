@@ -1,0 +1,128 @@
+//! The door of a worker, which asks the service for everything.
+
+use std::fs::File;
+use std::io::{self, ErrorKind};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::path::{Path, PathBuf};
+use std::sync::Mutex;
+
+use serde::{Deserialize, Serialize};
+
+use super::{Door, Part, open_in_root};
+use crate::control::{self, Receiver, Sender};
+
+const LARGEST_REQUEST: usize = 1 << 20;
+
+#[derive(Serialize, Deserialize)]
+#[serde(tag = "method", content = "parameters")]
+enum Request {
+    Follow {
+        pids: Vec<u32>,
+    },
+    Inspect {
+        pid: u32,
+    },
+    Open {
+        pid: u32,
+        part: Part,
+    },
+    /// With the root directory.
+    OpenProgram {
+        path: PathBuf,
+    },
+}
+
+/// A success comes with its descriptor.
+#[derive(Serialize, Deserialize)]
+struct Response {
+    errno: Option<i32>,
+    message: String,
+}
+
+pub struct RemoteDoor(Mutex<(Sender, Receiver)>);
+
+impl RemoteDoor {
+    pub fn new(socket: OwnedFd) -> Self {
+        Self(Mutex::new(control::channel(socket)))
+    }
+
+    fn ask(&self, request: &Request, descriptors: &[BorrowedFd]) -> io::Result<File> {
+        let (sender, receiver) = &mut *self.0.lock().unwrap();
+        sender.send_with(request, descriptors)?;
+        let (response, mut opened) = receiver
+            .receive::<Response>()?
+            .ok_or_else(|| io::Error::other("the service has gone"))?;
+        let failure = || {
+            response.errno.map_or_else(
+                || io::Error::other(response.message),
+                io::Error::from_raw_os_error,
+            )
+        };
+        opened.pop().map(File::from).ok_or_else(failure)
+    }
+}
+
+impl Door for RemoteDoor {
+    fn follow(&self, pids: &[u32]) -> io::Result<File> {
+        self.ask(
+            &Request::Follow {
+                pids: pids.to_vec(),
+            },
+            &[],
+        )
+    }
+
+    fn inspect(&self, pid: u32) -> io::Result<File> {
+        self.ask(&Request::Inspect { pid }, &[])
+    }
+
+    fn open(&self, pid: u32, part: &Part) -> io::Result<File> {
+        self.ask(
+            &Request::Open {
+                pid,
+                part: part.clone(),
+            },
+            &[],
+        )
+    }
+
+    fn open_program(&self, root: &File, path: &Path) -> io::Result<File> {
+        open_in_root(root, path).or_else(|error| match error.kind() {
+            ErrorKind::PermissionDenied if path.to_str().is_some() => {
+                self.ask(&Request::OpenProgram { path: path.into() }, &[root.as_fd()])
+            }
+            _ => Err(error),
+        })
+    }
+}
+
+/// Answers a [`RemoteDoor`] until its socket closes.
+pub fn serve(socket: OwnedFd, door: &dyn Door) -> io::Result<()> {
+    let (sender, receiver) = control::channel(socket);
+    let mut receiver = receiver.limit(LARGEST_REQUEST, 1, None);
+    while let Some((request, mut descriptors)) = receiver.receive()? {
+        let opened = match request {
+            Request::Follow { pids } => door.follow(&pids),
+            Request::Inspect { pid } => door.inspect(pid),
+            Request::Open { pid, part } => door.open(pid, &part),
+            Request::OpenProgram { path } => match descriptors.pop() {
+                Some(root) => door.open_program(&root.into(), &path),
+                None => Err(ErrorKind::InvalidInput.into()),
+            },
+        };
+        match opened {
+            Ok(file) => sender.send_with(
+                &Response {
+                    errno: None,
+                    message: String::new(),
+                },
+                &[file.as_fd()],
+            )?,
+            Err(error) => sender.send(&Response {
+                errno: error.raw_os_error(),
+                message: error.to_string(),
+            })?,
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,347 @@
+//! The control socket: one call on each connection, from a peer that is not trusted.
+
+use std::collections::HashMap;
+use std::fs::File;
+use std::net::TcpListener;
+use std::os::fd::{AsFd, OwnedFd};
+use std::os::unix::net::{UnixListener, UnixStream};
+use std::sync::{Arc, Mutex};
+use std::thread;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, anyhow, bail, ensure};
+
+use super::access::{Rights, is_open_to_all};
+use super::config::Config;
+use super::sessions::Session;
+use super::workers::Launch;
+use super::{Service, journal};
+use crate::control::{
+    self, Call, Job, MAX_PROCESSES, MAX_RATE, MIN_BUDGET, Order, Reply, Selected, Sender, Status,
+};
+use crate::door::Standing;
+use crate::linux::credentials::Account;
+use crate::linux::process::PidFd;
+use crate::worker::{Assignment, Role, SessionRole};
+
+const LARGEST_CALL: usize = 1 << 20;
+/// For a caller to make its call, and to take each reply.
+const PATIENCE: Duration = Duration::from_secs(10);
+const CONNECTIONS_PER_USER: usize = 16;
+const DETACH_PATIENCE: Duration = Duration::from_secs(15);
+const STACKS_PATIENCE: Duration = Duration::from_secs(60);
+const LONGEST_NAME: usize = 100;
+
+pub fn accept(service: &Arc<Service>, listener: &UnixListener) {
+    let open: Arc<Mutex<HashMap<u32, Arc<()>>>> = Arc::default();
+    for socket in listener.incoming() {
+        let Ok(socket) = socket else {
+            // Out of descriptors, which only time can mend.
+            thread::sleep(Duration::from_millis(100));
+            continue;
+        };
+        let Ok(account) = Account::of_peer(&socket) else {
+            continue;
+        };
+        let mut open = open.lock().unwrap();
+        open.retain(|_, tickets| Arc::strong_count(tickets) > 1);
+        let ticket = open.entry(account.uid).or_default().clone();
+        if Arc::strong_count(&ticket) > CONNECTIONS_PER_USER + 1 {
+            let message = format!(
+                "you have {CONNECTIONS_PER_USER} calls open, which is the limit; try again in a moment"
+            );
+            let _ = socket
+                .set_nonblocking(true)
+                .and_then(|()| control::channel(socket).0.send(&Reply::Failed { message }));
+            continue;
+        }
+        let service = service.clone();
+        let _ = thread::Builder::new().name("call".into()).spawn(move || {
+            serve(&service, socket, account);
+            drop(ticket);
+        });
+    }
+}
+
+fn serve(service: &Arc<Service>, socket: UnixStream, account: Account) {
+    let (replies, calls) = control::channel(socket);
+    let mut calls = calls.limit(
+        LARGEST_CALL,
+        MAX_PROCESSES + 2,
+        Some(Instant::now() + PATIENCE),
+    );
+    let uid = account.uid;
+    let answer = || {
+        replies.set_patience(Some(PATIENCE))?;
+        let Some((call, descriptors)) = calls
+            .receive()
+            .context("the call is not one that this service knows")?
+        else {
+            return Ok(Answered::Elsewhere);
+        };
+        let config = service.config();
+        let rights = Rights::of(&account, config.access).map_err(|error| refuse(uid, error))?;
+        Caller {
+            service,
+            config,
+            account,
+            rights,
+            replies: &replies,
+        }
+        .answer(call, descriptors)
+    };
+    match answer() {
+        Ok(Answered::Elsewhere) => {}
+        outcome => _ = replies.send(&Reply::from(outcome.map(drop))),
+    }
+}
+
+fn refuse(uid: u32, error: anyhow::Error) -> anyhow::Error {
+    journal::warn(&format!("refused user {uid}: {error}"));
+    error
+}
+
+enum Answered {
+    Here,
+    /// A worker has the connection now.
+    Elsewhere,
+}
+
+struct Caller<'a> {
+    service: &'a Arc<Service>,
+    config: Arc<Config>,
+    account: Account,
+    rights: Rights,
+    replies: &'a Sender,
+}
+
+impl Caller<'_> {
+    fn answer(&self, call: Call, descriptors: Vec<OwnedFd>) -> Result<Answered> {
+        let sessions = &self.service.sessions;
+        match call {
+            Call::Record(job) => return self.record(*job, descriptors),
+            Call::Stacks {} => return self.stacks(descriptors),
+            Call::Save { session } => {
+                let file = descriptors
+                    .first()
+                    .context("the call lacks a file to write")?;
+                sessions
+                    .find(session, self.rights)?
+                    .worker
+                    .order(&Order::Save {}, &[file.as_fd(), self.replies.as_fd()])?;
+                return Ok(Answered::Elsewhere);
+            }
+            Call::Detach { session } => {
+                let in_time = sessions
+                    .find(session, self.rights)?
+                    .worker
+                    .stop(DETACH_PATIENCE);
+                ensure!(
+                    in_time,
+                    "session {session} did not end by itself, and was killed; its file may lack its last second"
+                );
+            }
+            Call::Status {} => self.replies.send(&Reply::Status(Status {
+                version: env!("CARGO_PKG_VERSION").into(),
+                address: self.service.port.address(),
+                watching: self.service.rules.is_watching(),
+                sessions: sessions
+                    .visible(self.rights)
+                    .iter()
+                    .map(Session::status)
+                    .collect(),
+                saved: self.service.archive.saved(self.rights),
+            }))?,
+            Call::Crashes { id } => {
+                let crashes = self.service.archive.crashes(self.rights, id.as_deref());
+                if let (Some(id), []) = (&id, &crashes[..]) {
+                    bail!("there is no crash {id} that you may see; `tracyd crashes` lists them");
+                }
+                for stored in crashes {
+                    // It may just have made room for another.
+                    if let Ok(report) = self.service.archive.open_report(&stored) {
+                        self.replies
+                            .send_with(&Reply::Stored(stored), &[report.as_fd()])?;
+                    }
+                }
+            }
+        }
+        Ok(Answered::Here)
+    }
+
+    fn record(&self, mut job: Job, descriptors: Vec<OwnedFd>) -> Result<Answered> {
+        self.check_limits(&job)?;
+        job.name = job.name.chars().take(LONGEST_NAME).collect();
+        let mut descriptors = descriptors.into_iter();
+        let listener = TcpListener::from(
+            descriptors
+                .next()
+                .context("the call lacks a listening socket")?,
+        );
+        let address = listener
+            .local_addr()
+            .context("the call's first descriptor is no TCP socket")?;
+        let guardian = job.has_guardian.then(|| descriptors.next()).flatten();
+        let held = self.admit(
+            descriptors,
+            matches!(job.selection, Selected::Launched | Selected::Listed),
+        )?;
+        let seat = self
+            .service
+            .sessions
+            .seat(Some(self.account.uid), self.config.limits.sessions)?;
+
+        let account = job.owner.clone().unwrap_or_else(|| self.account.clone());
+        let (id, owner, name, rate) = (seat.id, account.uid, job.name.clone(), job.rate);
+        let pids: Vec<u32> = held.iter().map(|(pid, _)| *pid).collect();
+        let shared_address = self
+            .service
+            .port
+            .address()
+            .filter(|_| job.owner.is_none() || is_open_to_all(self.config.access));
+        let role = SessionRole {
+            id,
+            job,
+            pids: pids.clone(),
+            shared_address,
+            viewer: Some(owner),
+            duties: None,
+        };
+        let worker = self.service.workers.launch(Launch {
+            label: format!("session {id}"),
+            assignment: Assignment {
+                account,
+                memory_limit: self.config.limits.memory,
+                role: Role::Session(role.into()),
+            },
+            rights: self.rights,
+            held,
+            descriptors: [listener.as_fd(), self.replies.as_fd()]
+                .into_iter()
+                .chain(guardian.as_ref().map(AsFd::as_fd))
+                .collect(),
+            on_news: Box::new(|_, _| {}),
+        })?;
+        journal::info(&format!(
+            "session {id}: user {} profiles {name} ({})",
+            self.account.uid, pids[0]
+        ));
+        seat.fill(Session {
+            id,
+            name,
+            pids,
+            owner,
+            starter: Some(self.account.uid),
+            address,
+            rate,
+            worker,
+        });
+        Ok(Answered::Elsewhere)
+    }
+
+    fn stacks(&self, descriptors: Vec<OwnedFd>) -> Result<Answered> {
+        let held = self.admit(descriptors.into_iter().take(1), true)?;
+        // One more than sessions may take, so that a user at the limit can still look.
+        let _seat = self
+            .service
+            .sessions
+            .seat(Some(self.account.uid), self.config.limits.sessions + 1)?;
+        let pid = held[0].0;
+        let worker = self.service.workers.launch(Launch {
+            label: format!("stacks of {pid}"),
+            assignment: Assignment {
+                account: self.account.clone(),
+                memory_limit: self.config.limits.memory,
+                role: Role::Stacks { pid },
+            },
+            rights: self.rights,
+            held,
+            descriptors: vec![self.replies.as_fd()],
+            on_news: Box::new(|_, _| {}),
+        })?;
+        worker.stop(STACKS_PATIENCE);
+        Ok(Answered::Elsewhere)
+    }
+
+    fn check_limits(&self, job: &Job) -> Result<()> {
+        let (limits, is_root) = (&self.config.limits, self.account.uid == 0);
+        let most_rate = if is_root { MAX_RATE } else { limits.rate };
+        ensure!(
+            (1..=most_rate).contains(&job.rate),
+            "the service allows you 1 to {most_rate} samples per second (`limits.rate`); lower -F"
+        );
+        ensure!(
+            job.buffer_bytes <= limits.memory / 2,
+            "the service allows a buffer of {} MiB, half of `limits.memory`; lower --buffer",
+            limits.memory >> 21
+        );
+        ensure!(
+            job.buffer_bytes.min(job.max_file_bytes) >= MIN_BUDGET,
+            "the buffer and the file need at least 1 MiB each"
+        );
+        ensure!(
+            job.selection != Selected::Rule,
+            "only a rule may start such a session"
+        );
+        if job.owner.is_some() && !is_root {
+            return Err(refuse(
+                self.account.uid,
+                anyhow!("only root may start a session for another user"),
+            ));
+        }
+        Ok(())
+    }
+
+    /// The processes that the caller may profile, of which there is at least one.
+    fn admit(
+        &self,
+        handles: impl Iterator<Item = OwnedFd>,
+        needs_all: bool,
+    ) -> Result<Vec<(u32, PidFd)>> {
+        let check = |handle: PidFd| {
+            let pid = handle
+                .pid()
+                .context("a process has exited, or is outside the service's pid namespace")?;
+            let standing =
+                File::open(format!("/proc/{pid}")).and_then(|process| Standing::of(&process));
+            // Only while it lives is the id its own.
+            let standing = standing
+                .ok()
+                .filter(|_| !handle.has_exited())
+                .with_context(|| format!("process {pid} has exited"))?;
+            match self.rights.only() {
+                Some(own) if standing.plain_user != Some(own) => {
+                    let reason = if standing.uid == own.uid {
+                        "is privileged, or not dumpable"
+                    } else {
+                        "is another user's"
+                    };
+                    let error = anyhow!(
+                        "not permitted: process {pid} {reason}; use sudo, or join the tracyd group"
+                    );
+                    Err(if needs_all {
+                        refuse(own.uid, error)
+                    } else {
+                        error
+                    })
+                }
+                _ => Ok((pid, handle)),
+            }
+        };
+        let (mut held, mut first_error) = (Vec::new(), None);
+        for outcome in handles.map(PidFd::from).map(check) {
+            match outcome {
+                Ok(process) => held.push(process),
+                Err(error) if needs_all => return Err(error),
+                Err(error) => first_error = first_error.or(Some(error)),
+            }
+        }
+        if held.is_empty() {
+            return Err(refuse(
+                self.account.uid,
+                first_error.unwrap_or_else(|| anyhow!("the call names no process")),
+            ));
+        }
+        Ok(held)
+    }
+}

@@ -1,0 +1,161 @@
+//! Which processes, and which deaths, a rule means.
+
+use std::fs::{self, File};
+use std::io;
+use std::path::Path;
+
+use glob::Pattern;
+use nix::libc::{
+    SIGABRT, SIGBUS, SIGFPE, SIGILL, SIGQUIT, SIGSEGV, SIGSYS, SIGTRAP, SIGXCPU, SIGXFSZ,
+};
+use serde::{Deserialize, Serialize};
+
+use super::config::{Config, Rule};
+use crate::door::Standing;
+
+/// systemd's watchdog kills by SIGABRT, which is among them.
+const CORE_SIGNALS: [i32; 10] = [
+    SIGQUIT, SIGILL, SIGTRAP, SIGABRT, SIGBUS, SIGFPE, SIGSEGV, SIGXCPU, SIGXFSZ, SIGSYS,
+];
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Facts {
+    pub exe: String,
+    pub name: String,
+    pub cgroup: String,
+    pub uid: u32,
+    /// Its user and group, if they could ptrace it.
+    pub plain_user: Option<(u32, u32)>,
+}
+
+impl Facts {
+    pub fn of(pid: u32) -> io::Result<Self> {
+        let directory = Path::new("/proc").join(pid.to_string());
+        let read = |entry: &str| {
+            fs::read(directory.join(entry))
+                .map(|bytes| String::from_utf8_lossy(&bytes).into_owned())
+        };
+        let exe = fs::read_link(directory.join("exe"))?;
+        let exe = exe.to_string_lossy();
+        let cgroups = read("cgroup")?;
+        let hierarchy = |name: &str| {
+            cgroups
+                .lines()
+                .find_map(|line| line.split_once(':')?.1.strip_prefix(name))
+        };
+        let standing = Standing::of(&File::open(&directory)?)?;
+        Ok(Self {
+            exe: exe.strip_suffix(" (deleted)").unwrap_or(&exe).into(),
+            name: read("comm")?.trim_end_matches('\n').into(),
+            cgroup: hierarchy(":")
+                .or(hierarchy("name=systemd:"))
+                .unwrap_or_default()
+                .into(),
+            uid: standing.uid,
+            plain_user: standing.plain_user.map(|user| (user.uid, user.gid)),
+        })
+    }
+
+    /// What only root could debug is root's.
+    pub fn owner(&self) -> u32 {
+        self.plain_user.map_or(0, |(uid, _)| uid)
+    }
+
+    pub fn unit(&self) -> Option<&str> {
+        self.cgroup
+            .rsplit('/')
+            .find(|part| part.ends_with(".service") || part.ends_with(".scope"))
+    }
+}
+
+impl Rule {
+    pub fn matches(&self, facts: &Facts) -> bool {
+        let holds = |pattern: &Option<Pattern>, test: &dyn Fn(&Pattern) -> bool| {
+            pattern.as_ref().is_none_or(test)
+        };
+        let is_unit = |it: &Pattern, part: &str| {
+            it.matches(part)
+                || part
+                    .strip_suffix(".service")
+                    .is_some_and(|stem| it.matches(stem))
+        };
+        holds(&self.exe, &|it| it.matches(&facts.exe))
+            && holds(&self.name, &|it| {
+                it.matches(&facts.name)
+                    || facts
+                        .exe
+                        .rsplit('/')
+                        .next()
+                        .is_some_and(|file| it.matches(file))
+            })
+            && holds(&self.unit, &|it| {
+                facts
+                    .cgroup
+                    .split('/')
+                    .any(|part| part.contains('.') && is_unit(it, part))
+            })
+            && holds(&self.cgroup, &|it| {
+                Path::new(&facts.cgroup)
+                    .ancestors()
+                    .any(|path| it.matches_path(path))
+            })
+            && self.user.is_none_or(|uid| uid == facts.uid)
+    }
+
+    /// The signals whose deaths it keeps, besides kills for lack of memory.
+    pub fn kept_signals(&self) -> impl Iterator<Item = i32> {
+        CORE_SIGNALS
+            .iter()
+            .chain(&self.signals)
+            .copied()
+            .filter(|_| self.crashes)
+    }
+}
+
+impl Config {
+    pub fn keeps_crash(&self, facts: &Facts, signal: i32, out_of_memory: bool) -> bool {
+        let is_kept = |rule: &Rule| {
+            rule.crashes && (out_of_memory || rule.kept_signals().any(|kept| kept == signal))
+        };
+        self.rules()
+            .any(|rule| is_kept(rule) && rule.matches(facts))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn all_that_a_rule_gives_must_match() {
+        let facts = Facts {
+            exe: "/opt/game/bin/a-rather-long-name".into(),
+            name: "a-rather-long-n".into(),
+            cgroup: "/system.slice/game@2.service/render".into(),
+            uid: 1000,
+            plain_user: None,
+        };
+        let matches = |text: &str| toml::from_str::<Rule>(text).unwrap().matches(&facts);
+        for text in [
+            "",
+            "exe = '/opt/game/*'",
+            "name = 'a-rather-long-name'",
+            "unit = 'game@*'",
+            "unit = 'game@2.service'",
+            "cgroup = '/system.slice'\nuser = 1000",
+        ] {
+            assert!(matches(text), "{text}");
+        }
+        for text in [
+            "exe = '/opt/game'",
+            "name = 'a-rather'",
+            "unit = 'game'",
+            "unit = 'render'",
+            "cgroup = '/system'",
+            "unit = 'game@2'\nuser = 'root'",
+        ] {
+            assert!(!matches(text), "{text}");
+        }
+        assert_eq!((facts.unit(), facts.owner()), (Some("game@2.service"), 0));
+    }
+}

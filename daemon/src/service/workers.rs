@@ -1,0 +1,258 @@
+//! Starts workers, gives each its door, and sees each one end.
+
+use std::collections::BTreeMap;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::unix::net::UnixStream;
+use std::os::unix::process::{CommandExt, ExitStatusExt};
+use std::process::{Command, Stdio};
+use std::sync::{Arc, Condvar, Mutex};
+use std::thread;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result};
+use tracyd_ebpf::Watch;
+
+use super::access::Rights;
+use super::journal;
+use crate::capture::SNAPSHOT_PERIOD_NS;
+use crate::control::{self, Order, Progress, Sender};
+use crate::door::{self, GuardedDoor, KernelDoor};
+use crate::linux::process::PidFd;
+use crate::worker::{Assignment, News, Role};
+
+/// A worker that does not take an order in this time is stuck.
+const ORDER_PATIENCE: Duration = Duration::from_secs(2);
+/// Naming the frames of a huge program, or serving slow viewers, may take a while.
+const LONGEST_SILENCE: Duration = Duration::from_secs(120);
+const LARGEST_NEWS: usize = 1 << 20;
+
+pub struct Worker {
+    pub pid: u32,
+    pub started: Instant,
+    handle: PidFd,
+    orders: Sender,
+    state: Mutex<State>,
+    changed: Condvar,
+}
+
+struct State {
+    progress: Progress,
+    last_heard: Instant,
+    has_started: bool,
+    /// Whether it ended well, once it has.
+    outcome: Option<bool>,
+}
+
+pub struct Launch<'a> {
+    /// What the log calls it.
+    pub label: String,
+    pub assignment: Assignment,
+    pub rights: Rights,
+    pub held: Vec<(u32, PidFd)>,
+    /// Those of its role.
+    pub descriptors: Vec<BorrowedFd<'a>>,
+    pub on_news: Box<dyn Fn(News, Vec<OwnedFd>) + Send>,
+}
+
+#[derive(Default)]
+pub struct Workers(Arc<Mutex<BTreeMap<u32, Arc<Worker>>>>);
+
+impl Workers {
+    pub fn launch(&self, launch: Launch) -> Result<Arc<Worker>> {
+        let Launch {
+            label,
+            assignment,
+            rights,
+            held,
+            descriptors,
+            on_news,
+        } = launch;
+        let (ours, theirs) = UnixStream::pair()?;
+        let mut command = Command::new("/proc/self/exe");
+        command
+            .arg0("tracyd")
+            .arg("worker")
+            .env_clear()
+            .current_dir("/")
+            .process_group(0);
+        let mut child = command
+            .stdin(OwnedFd::from(theirs))
+            .stdout(Stdio::null())
+            .spawn()
+            .context("cannot start a worker")?;
+        drop(command);
+        let (orders, news) = control::channel(ours);
+        let state = State {
+            progress: Progress::default(),
+            last_heard: Instant::now(),
+            has_started: false,
+            outcome: None,
+        };
+        let worker = Arc::new(Worker {
+            pid: child.id(),
+            started: Instant::now(),
+            handle: PidFd::open(child.id())?,
+            orders,
+            state: Mutex::new(state),
+            changed: Condvar::new(),
+        });
+        self.0.lock().unwrap().insert(worker.pid, worker.clone());
+        let (all, own) = (self.0.clone(), worker.clone());
+        thread::Builder::new().name("worker news".into()).spawn(move || {
+            let mut news = news.limit(LARGEST_NEWS, 2, None);
+            while let Ok(Some((item, descriptors))) = news.receive() {
+                own.state.lock().unwrap().last_heard = Instant::now();
+                match item {
+                    News::Alive(progress) => {
+                        let mut state = own.state.lock().unwrap();
+                        (state.progress, state.has_started) = (progress, true);
+                        own.changed.notify_all();
+                    }
+                    News::Notice { text } => journal::warn(&format!("{label}: {text}")),
+                    other => on_news(other, descriptors),
+                }
+            }
+            drop(news);
+            own.orders.close();
+            let status = child.wait();
+match &status {
+                Ok(status) if status.signal() == Some(nix::libc::SIGABRT) => {
+                    journal::warn(&format!("{label}: its worker aborted; if it ran out of memory, raise `limits.memory`"));
+                }
+                Ok(status) if !status.success() => journal::warn(&format!("{label}: its worker ended with {status}")),
+                _ => {}
+            }
+            all.lock().unwrap().remove(&own.pid);
+            own.state.lock().unwrap().outcome = Some(status.is_ok_and(|status| status.success()));
+            own.changed.notify_all();
+        })?;
+        worker
+            .equip(&assignment, rights, held, descriptors)
+            .inspect_err(|_| worker.orders.close())?;
+        Ok(worker)
+    }
+
+    pub fn includes(&self, pid: u32) -> bool {
+        self.0.lock().unwrap().contains_key(&pid)
+    }
+
+    pub fn kill_silent(&self) {
+        for worker in self
+            .all()
+            .iter()
+            .filter(|it| it.state.lock().unwrap().last_heard.elapsed() > LONGEST_SILENCE)
+        {
+            journal::warn(&format!(
+                "worker {} has been silent for {} s, and is killed",
+                worker.pid,
+                LONGEST_SILENCE.as_secs()
+            ));
+            worker.handle.kill();
+        }
+    }
+
+    /// Lets each close its recording.
+    pub fn stop_all(&self, patience: Duration) {
+        thread::scope(|scope| {
+            self.all()
+                .into_iter()
+                .for_each(|worker| _ = scope.spawn(move || worker.stop(patience)))
+        });
+    }
+
+    fn all(&self) -> Vec<Arc<Worker>> {
+        self.0.lock().unwrap().values().cloned().collect()
+    }
+}
+
+impl Worker {
+    /// Loads its probes, which stay attached until it closes its door.
+    fn equip(
+        &self,
+        assignment: &Assignment,
+        rights: Rights,
+        held: Vec<(u32, PidFd)>,
+        descriptors: Vec<BorrowedFd>,
+    ) -> Result<()> {
+        let (period_ns, watch) = match &assignment.role {
+            Role::Session(session) => (Some(session.job.period_ns()), None),
+            Role::Stacks { .. } => (Some(SNAPSHOT_PERIOD_NS), None),
+            Role::Watch { signals, execs } => (None, Some(Watch::new(signals, *execs))),
+        };
+        let config = tracyd_ebpf::Config {
+            reader_pid: self.pid,
+            only: rights.only(),
+            watch,
+        };
+        let (kernel, feeds) = KernelDoor::open(period_ns, &config)?;
+        crate::linux::return_free_memory();
+        let (inside, outside) = UnixStream::pair()?;
+        let all: Vec<_> = [outside.as_fd()]
+            .into_iter()
+            .chain(descriptors)
+            .chain(feeds.descriptors())
+            .collect();
+        self.orders.set_patience(Some(ORDER_PATIENCE))?;
+        self.orders
+            .send_with(assignment, &all)
+            .context("cannot instruct a worker")?;
+        let door = GuardedDoor {
+            kernel,
+            only: rights.only(),
+            held: Mutex::new(held),
+        };
+        thread::Builder::new()
+            .name("door".into())
+            .spawn(move || door::serve(inside.into(), &door))?;
+        Ok(())
+    }
+
+    pub fn order(&self, order: &Order, descriptors: &[BorrowedFd]) -> Result<()> {
+        self.orders
+            .send_with(order, descriptors)
+            .context("the session's worker does not respond")
+    }
+
+    pub fn progress(&self) -> Progress {
+        self.state.lock().unwrap().progress
+    }
+
+    pub fn has_ended(&self) -> bool {
+        self.state.lock().unwrap().outcome.is_some()
+    }
+
+    pub fn has_failed(&self) -> bool {
+        self.state.lock().unwrap().outcome == Some(false)
+    }
+
+    pub fn starts_within(&self, time: Duration) -> bool {
+        let is_starting = |state: &mut State| !state.has_started && state.outcome.is_none();
+        self.changed
+            .wait_timeout_while(self.state.lock().unwrap(), time, is_starting)
+            .unwrap()
+            .0
+            .has_started
+    }
+
+    /// Returns whether it ended in time, by itself. Otherwise it is killed.
+    pub fn stop(&self, patience: Duration) -> bool {
+        let _ = self.order(&Order::Stop {}, &[]);
+        let in_time = self.ends_within(patience);
+        if !in_time {
+            self.handle.kill();
+            self.ends_within(ORDER_PATIENCE);
+        }
+        in_time
+    }
+
+    fn ends_within(&self, time: Duration) -> bool {
+        self.changed
+            .wait_timeout_while(self.state.lock().unwrap(), time, |state| {
+                state.outcome.is_none()
+            })
+            .unwrap()
+            .0
+            .outcome
+            .is_some()
+    }
+}

@@ -1,0 +1,184 @@
+//! Runs a session from start to end, on orders. A command runs this on a thread of its own, and the
+//! service in a worker, so both behave alike.
+
+use std::fs::File;
+use std::net::SocketAddr;
+use std::os::fd::OwnedFd;
+use std::sync::{Arc, mpsc};
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result};
+use tracyd_recording::{Crash, Ending, Recording};
+use tracyd_report::{CrashReport, Report};
+
+use super::caller::{Caller, Received};
+use super::crashes::NewCrashes;
+use super::{Session, Setup};
+use crate::control::{self, Order, Progress, Reply, Selected};
+
+const TICK: Duration = Duration::from_millis(25);
+/// A rule's session outlasts its processes, so that a restarted one is covered from its exec on.
+const RULE_LINGER: Duration = Duration::from_secs(300);
+/// Later crashes get one line each, so that a crash loop does not bury the first.
+const CRASHES_IN_FULL: usize = 10;
+
+pub enum Input {
+    Caller(Received),
+    Service(Received),
+}
+
+/// What the service adds to a session.
+pub trait Supervisor {
+    /// Called many times a second.
+    fn tick(&mut self, recording: &Recording, progress: Progress);
+
+    fn crashed(&mut self, recording: &Recording, crash: &Crash);
+
+    /// The recording is finished.
+    fn ended(&mut self, recording: &Recording);
+}
+
+pub struct Host<'a> {
+    pub inputs: mpsc::Receiver<Input>,
+    /// A rule's session has none.
+    pub caller: Option<Arc<Caller>>,
+    pub supervisor: Option<&'a mut dyn Supervisor>,
+    /// Closing it sets the guardian to work.
+    pub guardian: Option<OwnedFd>,
+    pub id: Option<u64>,
+    pub shared_address: Option<SocketAddr>,
+}
+
+#[derive(Default)]
+struct Crashes {
+    new: NewCrashes,
+    told: usize,
+}
+
+impl Host<'_> {
+    pub fn run(mut self, setup: Setup) -> Result<()> {
+        let mut session = Session::start(setup)?;
+        self.reply(|| Reply::Started {
+            session: self.id,
+            shared_address: self.shared_address,
+        });
+        let mut crashes = Crashes::default();
+        let recorded = self.record(&mut session, &mut crashes);
+        let recording = session.recording().clone();
+        let (viewers, saved) = session.finish(|| drop(self.guardian.take()));
+        recorded?;
+        self.tell_crashes(&recording, &mut crashes);
+        if let Some(supervisor) = &mut self.supervisor {
+            supervisor.ended(&recording);
+        }
+        let file_error = saved.err().map(|error| format!("{error:#}"));
+        self.reply(|| Reply::Recorded {
+            summary: Report::of(&recording).summary(),
+            file_error,
+        });
+        viewers.finish();
+        Ok(())
+    }
+
+    /// Returns when the processes have exited, when the time is up, or on an order.
+    fn record(&mut self, session: &mut Session, crashes: &mut Crashes) -> Result<()> {
+        let job = session.job().clone();
+        let linger = match job.selection {
+            Selected::Rule => RULE_LINGER,
+            // The caller waits for its child, and says when to stop.
+            Selected::Launched if !job.background => Duration::MAX,
+            _ => Duration::ZERO,
+        };
+        let duration = job.duration_ns.map_or(Duration::MAX, Duration::from_nanos);
+        let mut began = self.caller.is_none().then(Instant::now);
+        let (mut last_alive, mut next_tick) = (Instant::now(), Instant::now());
+        loop {
+            let remaining = began.map_or(Duration::MAX, |began| {
+                duration.saturating_sub(began.elapsed())
+            });
+            match self.inputs.recv_timeout(remaining.min(TICK)) {
+                Ok(Input::Caller(None)) if job.background && began.is_some() => self.caller = None,
+                Ok(
+                    Input::Caller(None | Some((Order::Stop {}, _)))
+                    | Input::Service(None | Some((Order::Stop {}, _))),
+                ) => return Ok(()),
+                Ok(Input::Caller(Some((Order::Begin {}, mut descriptors)))) if began.is_none() => {
+                    began = Some(Instant::now());
+                    if let Some(file) = descriptors.pop() {
+                        session
+                            .recording()
+                            .stream_to(file.into(), job.max_file_bytes)
+                            .context("cannot write the recording")?;
+                    }
+                }
+                Ok(Input::Service(Some((order, descriptors)))) => obey(session, order, descriptors),
+                Ok(Input::Caller(Some(_))) | Err(_) => {}
+            }
+            if began.is_some_and(|began| began.elapsed() >= duration) {
+                return Ok(());
+            }
+            if Instant::now() < next_tick {
+                continue;
+            }
+            next_tick = Instant::now() + TICK / 2;
+            let recording = session.recording().clone();
+            if let Some(error) = recording.take_write_error() {
+                session
+                    .notices()
+                    .tell(&format!("{error}; the session goes on in memory"));
+            }
+            self.tell_crashes(&recording, crashes);
+            if let Some(supervisor) = &mut self.supervisor {
+                supervisor.tick(&recording, session.progress());
+            }
+            if session.refresh() || began.is_none() {
+                last_alive = Instant::now();
+            } else if last_alive.elapsed() >= linger {
+                return Ok(());
+            }
+        }
+    }
+
+    fn tell_crashes(&mut self, recording: &Recording, crashes: &mut Crashes) {
+        while let Some(crash) = crashes.new.next(recording) {
+            if let Some(caller) = &self.caller {
+                let report = CrashReport::of(recording, &crash);
+                let text = (crashes.told < CRASHES_IN_FULL).then(|| report.text());
+                let hung_in = (crash.ending == Ending::Hung).then_some(crash.signal);
+                caller.send(Reply::Crashed {
+                    pid: report.pid,
+                    headline: report.headline(),
+                    text,
+                    hung_in,
+                });
+                crashes.told += 1;
+            }
+            if let Some(supervisor) = &mut self.supervisor {
+                supervisor.crashed(recording, &crash);
+            }
+        }
+    }
+
+    fn reply(&self, reply: impl FnOnce() -> Reply) {
+        if let Some(caller) = &self.caller {
+            caller.deliver(reply());
+        }
+    }
+}
+
+fn obey(session: &Session, order: Order, descriptors: Vec<OwnedFd>) {
+    let mut descriptors = descriptors.into_iter();
+    match (order, descriptors.next(), descriptors.next()) {
+        (Order::Follow { pids }, ..) => session.follow(pids),
+        (Order::Viewer {}, Some(viewer), _) => session.adopt_viewer(viewer.into()),
+        (Order::Save {}, Some(file), Some(asker)) => {
+            let recording = session.recording().clone();
+            // The file may be on a slow disk.
+            std::thread::spawn(move || {
+                let saved = recording.save_to(File::from(file)).map_err(Into::into);
+                let _ = control::channel(asker).0.send(&Reply::from(saved));
+            });
+        }
+        _ => {}
+    }
+}

@@ -1,0 +1,172 @@
+//! Watches every process, and hands the service each crash that a rule may want.
+
+use std::collections::VecDeque;
+use std::os::fd::AsFd;
+use std::sync::{Arc, mpsc};
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, ensure};
+use tracyd_recording::{Crash, Killer, Recording};
+use tracyd_report::CrashReport;
+
+use super::supervisor::{decisive_signal, is_kept};
+use super::{HEARTBEAT, News, ToService};
+use crate::capture::{self, Capture, Identity, Sighting};
+use crate::client::Notices;
+use crate::control::{Order, Progress, Receiver, Sender};
+use crate::door::{Door, Feeds, memory_file};
+use crate::service::Facts;
+use crate::session::caller::read_orders;
+use crate::session::crashes::{is_named, isolate};
+use crate::{host, linux};
+
+/// Nobody reads its history. The recording only lends its dictionary.
+const BUFFER_BYTES: u64 = 1 << 20;
+const NAMING_POLL: Duration = Duration::from_millis(10);
+/// A crash is worth more without names than not at all.
+const LONGEST_NAMING: Duration = Duration::from_secs(20);
+
+struct Pending {
+    crash: Arc<Crash>,
+    identity: Identity,
+    since: Instant,
+    _hold: tracyd_recording::Hold,
+}
+
+pub fn run(
+    door: Arc<dyn Door>,
+    feeds: Feeds,
+    signals: &[i32],
+    execs: bool,
+    news: Sender,
+    orders: Receiver,
+) -> Result<()> {
+    let start = linux::now();
+    let tasks = capture::follow(&*door, &[])?;
+    let recording = Recording::new(
+        host::session_info(String::new(), 0, start, start, 0)?,
+        BUFFER_BYTES,
+    );
+    let (inbox, crashes) = mpsc::channel();
+    let (stop, exec_news, holder) = (inbox.clone(), news.clone(), recording.clone());
+    read_orders(orders, move |order| {
+        if matches!(order, None | Some((Order::Stop {}, _))) {
+            let _ = stop.send(None);
+        }
+    });
+    let on_sighting = move |sighting| match sighting {
+        Sighting::Exec { pid } if execs => _ = exec_news.send(&News::Exec { pid }),
+        Sighting::Exec { .. } => {}
+        Sighting::Crash { id, identity } => {
+            let pending = holder.crash(id).map(|crash| Pending {
+                crash,
+                identity,
+                since: Instant::now(),
+                _hold: holder.hold(id),
+            });
+            if pending.is_some() {
+                let _ = inbox.send(pending);
+            }
+        }
+    };
+    let capture = Capture::start(capture::Setup {
+        door,
+        feeds,
+        recording: recording.clone(),
+        notices: Arc::new(Silent),
+        tasks,
+        held: None,
+        on_program: Box::new(|_, _| {}),
+        watch: Some(Box::new(on_sighting)),
+    })?;
+    let hand_over = |pending: Pending| {
+        if let Err(error) = hand_over(&recording, &pending, signals, &news) {
+            ToService(news.clone()).tell(&format!("cannot keep a crash: {error:#}"));
+        }
+    };
+    let mut waiting: VecDeque<Pending> = VecDeque::new();
+    let mut next_heartbeat = Instant::now();
+    loop {
+        if Instant::now() >= next_heartbeat {
+            ensure!(capture.is_keeping_up(), "the watcher's capture has stopped");
+            news.send(&News::Alive(Progress::default()))?;
+            next_heartbeat = Instant::now() + HEARTBEAT;
+        }
+        match crashes.recv_timeout(if waiting.is_empty() {
+            HEARTBEAT
+        } else {
+            NAMING_POLL
+        }) {
+            Ok(Some(pending)) if is_kept(&pending.crash, signals) => waiting.push_back(pending),
+            Ok(None) => break,
+            Ok(Some(_)) | Err(_) => {}
+        }
+        let is_ready = |it: &mut Pending| {
+            is_named(&recording, &it.crash) || it.since.elapsed() > LONGEST_NAMING
+        };
+        while let Some(pending) = waiting.pop_front_if(is_ready) {
+            hand_over(pending);
+        }
+    }
+    capture.finish();
+    waiting
+        .into_iter()
+        .chain(crashes.try_iter().flatten())
+        .filter(|it| is_kept(&it.crash, signals))
+        .for_each(hand_over);
+    Ok(())
+}
+
+fn hand_over(
+    recording: &Recording,
+    Pending {
+        crash, identity, ..
+    }: &Pending,
+    signals: &[i32],
+    news: &Sender,
+) -> Result<()> {
+    const LEAD_IN: u64 = 1_000_000;
+    let start = crash.time - LEAD_IN;
+    let alone = isolate(
+        recording,
+        crash,
+        host::session_info(String::new(), 0, start, start, 0)?,
+    )
+    .context("its stacks are gone")?;
+    let report = CrashReport::of(
+        &alone,
+        alone.crashes().first().context("it was not copied")?,
+    );
+    let files = [
+        memory_file(&serde_json::to_vec(&report)?)?,
+        memory_file(&[])?,
+    ];
+    alone.save_to(files[1].try_clone()?)?;
+    let facts = Facts {
+        exe: identity.exe.clone(),
+        name: report.process.to_string(),
+        cgroup: identity.cgroup.clone(),
+        uid: identity.uid,
+        plain_user: identity.plain_user.map(|user| (user.uid, user.gid)),
+    };
+    let out_of_memory = crash.killer == Some(Killer::OutOfMemory);
+    let crash = News::Crash {
+        pid: report.pid,
+        facts,
+        signal: decisive_signal(crash, signals),
+        out_of_memory,
+        headline: report.headline(),
+    };
+    Ok(news.send_with(&crash, &files.each_ref().map(AsFd::as_fd))?)
+}
+
+/// Any user could fill the log with remarks on files that no crash ever needs.
+struct Silent;
+
+impl Notices for Silent {
+    fn tell(&self, _text: &str) {}
+
+    fn ask(&self, _question: &str) -> Option<bool> {
+        None
+    }
+}

@@ -6,7 +6,7 @@ pub mod client;
 mod control;
 mod door;
 mod host;
-mod linux;
+pub mod linux;
 mod owner;
 mod select;
 mod service;

@@ -15,6 +15,8 @@ mod guest;
 mod profile;
 mod real_programs;
 mod sampling;
+mod service;
+mod service_rules;
 mod stacks;
 mod timeline;
 mod versions;

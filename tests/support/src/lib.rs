@@ -11,6 +11,7 @@ mod guest;
 mod process;
 mod program;
 mod sandbox;
+mod service;
 mod tracyd;
 mod viewer;
 
@@ -24,6 +25,7 @@ pub use guest::{Guest, Kernel, Machine};
 pub use process::{Output, Process};
 pub use program::Program;
 pub use sandbox::Sandbox;
+pub use service::Service;
 pub use tracyd::{FoldedStack, Session, Tracyd};
 pub use viewer::{Connection, Rejection, StrictViewer, model};
 

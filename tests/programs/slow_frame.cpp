@@ -1,0 +1,17 @@
+// Marks FRAMES frames of 16 ms, of which the one numbered SLOW takes 200 ms more.
+//
+// Usage: slow_frame FRAMES SLOW
+#include <cstdlib>
+#include <tracy/Tracy.hpp>
+#include <unistd.h>
+
+int main(int, char **argv) {
+    for (int frame = 0; frame < atoi(argv[1]); frame++) {
+        if (frame == atoi(argv[2])) {
+            ZoneScopedN("hitch");
+            usleep(200000);
+        }
+        usleep(16000);
+        FrameMark;
+    }
+}

@@ -1,0 +1,129 @@
+//! `tracyd serve` in a pid namespace of its own, where its rules see only the test's processes.
+
+use std::ffi::OsStr;
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use serde_json::Value;
+
+use crate::{Output, Process, Sandbox, Session, wait_for};
+
+/// The shell is the namespace's init, and outlives the service.
+const START: &str = r#""$0" serve --config tracyd.toml --state-dir state & echo "service $!"; wait $!
+    echo "status $?"; while :; do sleep 1000; done"#;
+
+pub struct Service<'a> {
+    sandbox: &'a Sandbox,
+    /// A copy that every user may run.
+    pub binary: PathBuf,
+    /// Its log is on stderr.
+    pub process: Process,
+    /// As seen from outside.
+    init: u32,
+}
+
+impl<'a> Service<'a> {
+    #[track_caller]
+    pub fn start(binary: impl AsRef<Path>, sandbox: &'a Sandbox, config: &str) -> Self {
+        let binary = sandbox.copy(binary.as_ref());
+        fs::write(sandbox.path("tracyd.toml"), config).unwrap();
+        let mut command = sandbox.command("unshare");
+        command
+            .args(["--pid", "--mount-proc", "--kill-child", "sh", "-c", START])
+            .arg(&binary);
+        let process = Process::spawn(command.env_remove("JOURNAL_STREAM"));
+        process.wait_for_stderr("tracyd: ready");
+        let children = fs::read_to_string(format!("/proc/{0}/task/{0}/children", process.pid()));
+        let init = children.unwrap().trim().parse().unwrap();
+        Self {
+            sandbox,
+            binary,
+            process,
+            init,
+        }
+    }
+
+    /// Runs beside the service, as the user and group `id`.
+    pub fn command(&self, id: u32, program: impl AsRef<OsStr>) -> Command {
+        let mut command = self.sandbox.command("nsenter");
+        command.args(["--pid", "--mount", &format!("--target={}", self.init)]);
+        command.args([
+            format!("--setuid={id}"),
+            format!("--setgid={id}"),
+            format!("--wd={}", self.sandbox.dir().display()),
+        ]);
+        command.arg("--").arg(program);
+        command
+    }
+
+    /// Starts a program, and returns its id inside the namespace too.
+    #[track_caller]
+    pub fn spawn(&self, id: u32, program: impl AsRef<OsStr>, args: &[&str]) -> (Process, String) {
+        let mut command = self.command(id, "sh");
+        let process = Process::spawn(
+            command
+                .args(["-c", r#"echo "pid $$"; exec "$0" "$@""#])
+                .arg(program)
+                .args(args),
+        );
+        let pid = process.wait_for_stdout("pid ");
+        (process, pid)
+    }
+
+    /// Runs a shell script to its end, as root.
+    #[track_caller]
+    pub fn shell(&self, script: &str) -> String {
+        Process::spawn(self.command(0, "sh").args(["-ec", script]))
+            .success()
+            .stdout
+    }
+
+    #[track_caller]
+    pub fn tracyd(&self, id: u32, args: &[&str]) -> Output {
+        Process::spawn(self.command(id, &self.binary).args(args)).wait()
+    }
+
+    #[track_caller]
+    pub fn json(&self, id: u32, args: &[&str]) -> Value {
+        let output =
+            Process::spawn(self.command(id, &self.binary).args(args).arg("--json")).success();
+        serde_json::from_str(&output.stdout).unwrap()
+    }
+
+    /// Starts `tracyd VERB -o FILE ARGS`.
+    #[track_caller]
+    pub fn record(&self, id: u32, verb: &str, file: &str, args: &[&str]) -> Session {
+        Session::start(
+            self.command(id, &self.binary)
+                .args([verb, "-o", file])
+                .args(args),
+            self.sandbox.path(file),
+        )
+    }
+
+    /// Waits until the user sees this many crashes.
+    #[track_caller]
+    pub fn crashes(&self, id: u32, count: usize) -> Vec<Value> {
+        wait_for("crashes", || {
+            self.json(id, &["crashes"])
+                .as_array()
+                .filter(|all| all.len() >= count)
+                .cloned()
+        })
+    }
+
+    pub fn sessions(&self, id: u32) -> Vec<Value> {
+        self.json(id, &["status"])["sessions"]
+            .as_array()
+            .unwrap()
+            .clone()
+    }
+
+    pub fn signal(&self, name: &str) {
+        self.shell(&format!(
+            "kill -{name} {}",
+            self.process.wait_for_stdout("service ")
+        ));
+    }
+}

@@ -36,7 +36,7 @@ INLINE void describe_thread(struct thread_record *record, struct task_struct *ta
 		record->flags = THREAD_ON_CPU;
 	} else if (has_user_context(task)) {
 		record->flags = read_user_registers(task, record->registers);
-		record->syscall = syscall_number(task);
+		record->syscall = user_registers(task)->syscall;
 	} else {
 		record->flags = STACK_NO_USER_CONTEXT;
 	}

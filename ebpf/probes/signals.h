@@ -65,17 +65,19 @@ INLINE bool has_spare_room(void)
 	return bpf_ringbuf_query(&last_stacks, RINGBUF_WAITING_BYTES) < config.last_stacks_bytes / 4;
 }
 
-INLINE u64 whole_pages(struct range *range)
+INLINE void round_to_pages(struct range *range)
 {
-	u64 end = range->start + range->size;
+	u64 end = (range->start + range->size + PAGE_SIZE - 1) & ~(PAGE_SIZE - 1);
 	range->start &= ~(PAGE_SIZE - 1);
-	return range->size ? (end - range->start + PAGE_SIZE - 1) / PAGE_SIZE : 0;
+	if (range->size)
+		range->size = end - range->start;
 }
 
-INLINE void copy_pages(struct bpf_dynptr *out, u32 offset, struct region *region, u64 start,
-		       u64 pages, const u32 most)
+INLINE void copy_pages(struct bpf_dynptr *out, u32 offset, struct region *region,
+		       struct range range, const u32 most)
 {
-	*region = (struct region){ start, pages * PAGE_SIZE };
+	u64 start = range.start;
+	*region = (struct region){ start, range.size };
 #pragma nounroll
 	for (u32 page = 0; page < most; page++) {
 		// Read anew, so that the verifier has no count to follow.
@@ -98,6 +100,29 @@ INLINE u64 affordable_pages(void)
 	return waiting < config.last_stacks_bytes / 4 * 3 ? 8 : 2;
 }
 
+// Chooses whole pages of the current thread's stacks. It is a global function so that the verifier
+// does not follow each of its branches through the loops that copy them.
+__attribute__((noinline)) int plan_pages(struct stack_plan *plan, struct signal_facts *facts, u64 most_pages)
+{
+	struct task_struct *task = bpf_get_current_task_btf();
+	if (!plan || !facts)
+		return 0;
+	u64 sp = user_registers(task)->sp;
+	if (on_signal_stack(task, sp))
+		facts->flags |= SIGNAL_ON_OWN_STACK;
+	if (task->flags & PF_IO_WORKER)
+		plan->flags = STACK_NO_USER_CONTEXT;
+	else if (most_pages)
+		plan_stack(plan, task, sp);
+	round_to_pages(&plan->signal_stack);
+	round_to_pages(&plan->stack);
+	if (plan->stack.size > most_pages * PAGE_SIZE || !most_pages) {
+		plan->stack.size = most_pages * PAGE_SIZE;
+		plan->flags |= STACK_TRUNCATED;
+	}
+	return 0;
+}
+
 // Sends the current thread's registers and, if `most_pages` allows, its stack. It is a global
 // function so that the verifier goes through its loops once.
 __attribute__((noinline)) int send_signal_record(u32 kind, struct signal_facts *facts, u64 most_pages)
@@ -105,20 +130,9 @@ __attribute__((noinline)) int send_signal_record(u32 kind, struct signal_facts *
 	struct task_struct *task = bpf_get_current_task_btf();
 	if (!facts)
 		return 0;
-	u64 registers[REGISTER_COUNT];
-	struct stack_plan plan = { .flags = read_user_registers(task, registers) };
-	if (on_signal_stack(task, registers[STACK_POINTER]))
-		facts->flags |= SIGNAL_ON_OWN_STACK;
-	if (task->flags & PF_IO_WORKER)
-		plan.flags = STACK_NO_USER_CONTEXT;
-	else if (most_pages)
-		plan_stack(&plan, task, registers[STACK_POINTER]);
-	u64 signal_pages = whole_pages(&plan.signal_stack), pages = whole_pages(&plan.stack);
-	if (pages > most_pages || !most_pages) {
-		pages = most_pages;
-		plan.flags |= STACK_TRUNCATED;
-	}
-	u32 size = sizeof(struct signal_record) + (signal_pages + pages) * PAGE_SIZE;
+	struct stack_plan plan = {};
+	plan_pages(&plan, facts, most_pages);
+	u32 size = sizeof(struct signal_record) + plan.signal_stack.size + plan.stack.size;
 	struct bpf_dynptr out;
 	bpf_ringbuf_reserve_dynptr(&last_stacks, size, 0, &out);
 	struct signal_record *record = bpf_dynptr_data(&out, 0, sizeof(*record));
@@ -127,15 +141,15 @@ __attribute__((noinline)) int send_signal_record(u32 kind, struct signal_facts *
 		count_rare_loss(LOST_LAST_STACKS);
 		return 0;
 	}
-	record->header = (struct header){ bpf_ktime_get_ns(), size, kind, plan.flags };
+	u16 flags = plan.flags | read_user_registers(task, record->registers);
+	record->header = (struct header){ bpf_ktime_get_ns(), size, kind, flags };
 	record->task = task_key(task);
 	record->signal = *facts;
 	record->signal.stack_top = plan.top;
-	__builtin_memcpy(record->registers, registers, sizeof(registers));
-	copy_pages(&out, sizeof(*record), &record->signal_stack, plan.signal_stack.start, signal_pages,
+	copy_pages(&out, sizeof(*record), &record->signal_stack, plan.signal_stack,
 		   SIGNAL_STACK_BYTES / PAGE_SIZE);
-	copy_pages(&out, sizeof(*record) + signal_pages * PAGE_SIZE, &record->stack, plan.stack.start,
-		   pages, REGION_PAGES);
+	copy_pages(&out, sizeof(*record) + plan.signal_stack.size, &record->stack, plan.stack,
+		   REGION_PAGES);
 	bpf_ringbuf_submit_dynptr(&out, 0);
 	return 0;
 }

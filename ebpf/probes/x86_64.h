@@ -5,7 +5,11 @@
 // `struct pt_regs`, whose layout is ABI.
 struct saved_registers {
 	u64 r15, r14, r13, r12, bp, bx, r11, r10, r9, r8, ax, cx, dx, si, di;
-	u64 syscall, ip, cs, flags, sp, ss;
+	// Negative when an interrupt or a fault entered the kernel.
+	u64 syscall;
+	u64 ip;
+	u16 cs;
+	u64 flags, sp, ss;
 };
 
 #define STACK_POINTER 7
@@ -21,25 +25,22 @@ struct saved_registers {
 	})
 #define LOAD_ACQUIRE(place) (*(volatile u64 *)&(place))
 
+// Read in place, since a copy would take a third of the stack that a probe may use.
+INLINE volatile struct saved_registers *user_registers(struct task_struct *task)
+{
+	return bpf_task_pt_regs(task);
+}
+
 // Copies the task's user registers in DWARF order, and returns stack flags.
 INLINE u16 read_user_registers(struct task_struct *task, u64 *out)
 {
-	struct saved_registers r;
-	bpf_probe_read_kernel(&r, sizeof(r), bpf_task_pt_regs(task));
-	out[0] = r.ax, out[1] = r.dx, out[2] = r.cx, out[3] = r.bx;
-	out[4] = r.si, out[5] = r.di, out[6] = r.bp, out[7] = r.sp;
-	out[8] = r.r8, out[9] = r.r9, out[10] = r.r10, out[11] = r.r11;
-	out[12] = r.r12, out[13] = r.r13, out[14] = r.r14, out[15] = r.r15;
-	out[16] = r.ip;
-	return (u16)r.cs == USER_CODE_SEGMENT_32 ? STACK_32_BIT : 0;
-}
-
-// The system call that the task is in. Negative when an interrupt or a fault entered the kernel.
-INLINE u64 syscall_number(struct task_struct *task)
-{
-	struct saved_registers r;
-	bpf_probe_read_kernel(&r, sizeof(r), bpf_task_pt_regs(task));
-	return r.syscall;
+	volatile struct saved_registers *r = user_registers(task);
+	out[0] = r->ax, out[1] = r->dx, out[2] = r->cx, out[3] = r->bx;
+	out[4] = r->si, out[5] = r->di, out[6] = r->bp, out[7] = r->sp;
+	out[8] = r->r8, out[9] = r->r9, out[10] = r->r10, out[11] = r->r11;
+	out[12] = r->r12, out[13] = r->r13, out[14] = r->r14, out[15] = r->r15;
+	out[16] = r->ip;
+	return r->cs == USER_CODE_SEGMENT_32 ? STACK_32_BIT : 0;
 }
 
 // glibc and musl put a thread's control block right above its stack.

@@ -61,11 +61,11 @@ impl Outcome {
     }
 }
 
-fn threads(crash: &Value) -> &[Value] {
+pub fn threads(crash: &Value) -> &[Value] {
     crash["threads"].as_array().unwrap()
 }
 
-fn functions(thread: &Value) -> Vec<&str> {
+pub fn functions(thread: &Value) -> Vec<&str> {
     thread["frames"]
         .as_array()
         .unwrap()
@@ -75,7 +75,7 @@ fn functions(thread: &Value) -> Vec<&str> {
 }
 
 #[track_caller]
-fn assert_whole(crash: &Value, thread_count: usize) {
+pub fn assert_whole(crash: &Value, thread_count: usize) {
     let count = |function| {
         threads(crash)
             .iter()

@@ -2,6 +2,7 @@
 
 use tracyd_test_support::{Guest, Kernel, Machine, Sandbox};
 
+use crate::crash::{assert_whole, functions, threads};
 use crate::profile::{BINARY, Profile, optimized, passes_through, tracyd};
 use crate::stacks::Stacks;
 
@@ -68,9 +69,61 @@ fn run_and_stacks_work_on_the_newest_kernel_with_one_cpu() {
     assert!(!release.starts_with("6.1."), "{release}");
 }
 
+fn crashes_are_whole(kernel: Kernel) {
+    let mut guest = with_programs(Machine::quick().kernel(kernel), &["crash.c"]).boot();
+    guest.success(
+        "cd /sys/fs/cgroup
+        echo +memory >cgroup.subtree_control
+        mkdir small
+        echo 64M >small/memory.max",
+    );
+    let mut die = |mode: &str, status: i32| {
+        let output = guest.run(&format!(
+            "./tracyd run -F 199 -o {mode} -- \
+                sh -c 'echo $$ >/sys/fs/cgroup/small/cgroup.procs; exec ./crash {mode} 200 0.5'"
+        ));
+        assert_eq!(output.status.code(), Some(status), "{}", output.stderr);
+        let profile = profile(&mut guest, mode);
+        assert!(profile.count(|stack| stack.has("warm_up")) >= 20);
+        let crashes = profile.report["crashes"].as_array().unwrap();
+        assert_eq!(crashes.len(), 1, "{}", output.stderr);
+        assert_whole(&crashes[0], 200);
+        (crashes[0].clone(), output.stderr)
+    };
+
+    let (crash, printed) = die("oom", 137);
+    assert_eq!(crash["signal"], "SIGKILL");
+    assert_eq!(crash["killer"]["kind"], "out_of_memory", "{printed}");
+    assert!(
+        printed.contains("OOM killer") && printed.contains("fill_memory"),
+        "{printed}"
+    );
+
+    for (mode, status, function) in [
+        ("overflow", 139, "recurse"),
+        ("handler-exit", 3, "write_to_null"),
+    ] {
+        let (crash, printed) = die(mode, status);
+        assert_eq!(crash["signal"], "SIGSEGV");
+        assert_eq!(functions(&threads(&crash)[0])[0], function, "{printed}");
+    }
+}
+
+#[test]
+#[ignore = "long: boots a guest"]
+fn an_oom_kill_and_faults_are_reported_on_the_oldest_kernel() {
+    crashes_are_whole(Kernel::Oldest);
+}
+
+#[test]
+#[ignore = "long: boots a guest"]
+fn an_oom_kill_and_faults_are_reported_on_the_newest_kernel() {
+    crashes_are_whole(Kernel::Newest);
+}
+
 /// `start` leaves an idle process in `cgroup`, and a busy one enters it once tracyd is attached.
 fn a_newcomer_joins(guest: &mut Guest, start: &str, subject: &str, cgroup: &str) {
-    guest.success(&format!(
+    let printed = guest.success(&format!(
         "{WAITS}
         {start}
         ./tracyd attach -F 199 -o joined {subject} 2>attach.err &
@@ -81,11 +134,16 @@ fn a_newcomer_joins(guest: &mut Guest, start: &str, subject: &str, cgroup: &str)
         cp qsort_chain outsider; ./outsider &
         burn $newcomer
         kill $! $(cat {cgroup}/cgroup.procs)
-        wait $tracyd || {{ cat attach.err; exit 1; }}"
+        trap 'cat attach.err' EXIT
+        wait $tracyd"
     ));
     let profile = profile(guest, "joined");
     let samples_of = |name: &str| profile.count(|it| it.thread == name && it.has("main"));
-    assert!(samples_of("qsort_chain") >= 20, "{:#?}", profile.stacks);
+    assert!(
+        samples_of("qsort_chain") >= 20,
+        "{printed}{:#?}",
+        profile.stacks
+    );
     assert_eq!(samples_of("outsider"), 0);
 }
 

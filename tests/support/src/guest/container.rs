@@ -4,6 +4,9 @@ use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
+use nix::sys::signal::{Signal, kill};
+use nix::unistd::Pid;
+
 use super::packages::Tools;
 use crate::{DEADLINE, poll};
 
@@ -19,7 +22,8 @@ const ENTER: &str = r#"mount -t tmpfs run /run
 until [ "$1" = -- ]; do echo $$ >"$1/cgroup.procs"; shift; done
 shift; exec "$@""#;
 
-/// New cgroups below this process's own. Dropping them waits until they are empty.
+/// New cgroups below this process's own. Dropping them kills what is left there, since a
+/// container outlives an nspawn that was killed.
 pub struct Cgroups(Vec<PathBuf>);
 
 impl Cgroups {
@@ -70,8 +74,16 @@ fn remove(cgroup: &Path) -> Option<()> {
     let Ok(entries) = fs::read_dir(cgroup) else {
         return Some(());
     };
+    let members = fs::read_to_string(cgroup.join("cgroup.procs")).unwrap_or_default();
+    for pid in members
+        .lines()
+        .filter_map(|pid| pid.parse().ok())
+        .filter(|&pid| pid > 0)
+    {
+        let _ = kill(Pid::from_raw(pid), Signal::SIGKILL);
+    }
     for entry in entries.flatten().filter(|entry| entry.path().is_dir()) {
-        remove(&entry.path())?;
+        remove(&entry.path());
     }
     fs::remove_dir(cgroup).ok()
 }

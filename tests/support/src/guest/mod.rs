@@ -172,7 +172,7 @@ fn prepare() -> (Tools, TempDir, Command) {
     let dir = TempDir::with_prefix("tracyd-guest-").unwrap();
     let mut command = Command::new("timeout");
     command
-        .args(["--signal=KILL", LONGEST_LIFE])
+        .args(["--kill-after=1m", LONGEST_LIFE])
         .current_dir(&dir);
     (Tools::fetch(), dir, command)
 }

@@ -1,27 +1,35 @@
 //! Summaries and exports of a recording.
 
+mod activity;
 mod crash;
+mod filter;
 mod folded;
 mod gpu;
 mod names;
+mod nesting;
 mod report;
 mod samples;
 mod scheduling;
+mod stacks;
 mod summary;
 mod text;
+mod thinning;
 mod zones;
 
 use std::time::Duration;
 
 use tracyd_recording::{Batch, Cursor, Next};
 
+pub use activity::Waker;
 pub use crash::*;
+pub use filter::{Filter, NoMatch, Scope};
 pub use folded::folded;
 pub use gpu::GpuZone;
 pub use names::FrameLine;
 pub use report::{Counts, Fault, Note, Report, Session};
 pub use samples::{CutStacks, Function, Samples};
 pub use scheduling::{ThreadTimes, Wait};
+pub use stacks::WeightedStack;
 pub use text::printable;
 pub use zones::Zone;
 

@@ -1,6 +1,7 @@
 //! The commands.
 
 mod args;
+mod filter;
 mod link;
 mod listen;
 mod manage;

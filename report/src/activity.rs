@@ -1,0 +1,174 @@
+//! Turns switches and wake-ups into stretches of running, waiting for a CPU and being blocked.
+
+use foldhash::HashMap;
+use tracyd_recording::{Event, LaneId, Origin, Recording, StackId, TaskState, ThreadId, Time};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub enum Waker {
+    Unseen,
+    Interrupt,
+    Thread(ThreadId),
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Activity {
+    Running,
+    /// With the thread that had the CPU last, or that took it away.
+    Ready(Option<ThreadId>),
+    Blocked(Block),
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Block {
+    pub waker: Waker,
+    pub stack: Option<StackId>,
+    /// How many waits `stack` stands for.
+    pub weight: u32,
+    /// It began before the recording, so no other wait's stack stands for it.
+    pub was_found: bool,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Stretch {
+    pub thread: ThreadId,
+    pub start: Time,
+    pub end: Time,
+    pub activity: Activity,
+}
+
+fn off_cpu(state: TaskState, was_found: bool, rival: Option<ThreadId>) -> Option<Activity> {
+    match state {
+        TaskState::Ready => Some(Activity::Ready(rival)),
+        TaskState::Dead => None,
+        _ => Some(Activity::Blocked(Block {
+            waker: Waker::Unseen,
+            stack: None,
+            weight: 0,
+            was_found,
+        })),
+    }
+}
+
+/// Yields each thread's stretches in order, each when it ends.
+#[derive(Default)]
+pub(crate) struct Activities {
+    open: HashMap<ThreadId, (LaneId, Time, Activity)>,
+    /// The time of each lane's last change.
+    last_times: HashMap<LaneId, Time>,
+}
+
+impl Activities {
+    pub fn add(
+        &mut self,
+        lane: LaneId,
+        origin: Origin,
+        event: &Event,
+        visit: &mut impl FnMut(Stretch),
+    ) {
+        match *event {
+            Event::ThreadStart {
+                time,
+                thread,
+                state,
+            } => self.change(lane, thread, time, off_cpu(state, true, None), visit),
+            Event::Switch {
+                time,
+                from,
+                to,
+                state,
+                ..
+            } => {
+                if let Some(thread) = from {
+                    let next = off_cpu(state, false, to).filter(|_| origin == Origin::Recorded);
+                    self.change(lane, thread, time, next, visit);
+                }
+                if let Some(thread) = to {
+                    if let Some(Activity::Ready(rival @ None)) = self.activity(thread) {
+                        *rival = from;
+                    }
+                    self.change(lane, thread, time, Some(Activity::Running), visit);
+                }
+            }
+            Event::Wakeup {
+                time,
+                thread,
+                waker,
+                ..
+            } => {
+                match self.activity(thread) {
+                    Some(Activity::Blocked(block)) => {
+                        block.waker = waker.map_or(Waker::Interrupt, Waker::Thread);
+                    }
+                    Some(_) => return,
+                    None => {}
+                }
+                self.change(lane, thread, time, Some(Activity::Ready(None)), visit);
+            }
+            Event::WaitStack {
+                thread,
+                stack,
+                weight,
+                ..
+            } => {
+                if let Some(Activity::Blocked(block)) = self.activity(thread) {
+                    (block.stack, block.weight) = (Some(stack), weight.max(1));
+                }
+            }
+            // What the lane's threads did while its events are missing is not guessed.
+            Event::Loss { .. } if origin == Origin::Gap => {
+                if let Some(time) = self.last_times.remove(&lane) {
+                    self.stop(time, |it| it == lane, visit);
+                }
+            }
+            _ => {}
+        }
+    }
+
+    pub fn finish(&mut self, recording: &Recording, visit: &mut impl FnMut(Stretch)) {
+        self.stop(recording.end_time(), |_| true, visit);
+    }
+
+    fn activity(&mut self, thread: ThreadId) -> Option<&mut Activity> {
+        self.open.get_mut(&thread).map(|(_, _, activity)| activity)
+    }
+
+    fn change(
+        &mut self,
+        lane: LaneId,
+        thread: ThreadId,
+        time: Time,
+        next: Option<Activity>,
+        visit: &mut impl FnMut(Stretch),
+    ) {
+        self.last_times.insert(lane, time);
+        let previous = match next {
+            Some(next) => self.open.insert(thread, (lane, time, next)),
+            None => self.open.remove(&thread),
+        };
+        if let Some((_, start, activity)) = previous {
+            visit(Stretch {
+                thread,
+                start,
+                end: time.max(start),
+                activity,
+            });
+        }
+    }
+
+    fn stop(
+        &mut self,
+        time: Time,
+        is_on: impl Fn(LaneId) -> bool,
+        visit: &mut impl FnMut(Stretch),
+    ) {
+        let stopped = self.open.extract_if(|_, (lane, ..)| is_on(*lane));
+        for (thread, (_, start, activity)) in stopped {
+            visit(Stretch {
+                thread,
+                start,
+                end: time.max(start),
+                activity,
+            });
+        }
+    }
+}

@@ -170,6 +170,11 @@ impl Task {
             .filter_map(|task| Self::read_from_bytes(task).ok())
     }
 
+    /// When the kernel described it.
+    pub fn time(&self) -> u64 {
+        self.header.time
+    }
+
     pub fn key(&self) -> TaskKey {
         TaskKey::new(self.key).unwrap_or(TaskKey::MAX)
     }

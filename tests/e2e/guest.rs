@@ -1,5 +1,7 @@
 //! Other kernels, real systemd, and all that is host-wide.
 
+use std::collections::BTreeSet;
+
 use tracyd_test_support::{Guest, Kernel, Machine, Sandbox};
 
 use crate::crash::{assert_whole, functions, threads};
@@ -13,6 +15,10 @@ await() { until grep -qs "$1" "$2"; do sleep 0.1; done; }
 settle() { until [ "$(cat /proc/$1/task/*/stat | grep -c ') R')" -le "$2" ]; do sleep 0.1; done; }
 burn() { until [ "$(cut -d ' ' -f 14 /proc/$1/stat)" -ge 200 ]; do sleep 0.2; done; }
 "#;
+
+/// Starts an idle unit, and sets `$cgroup` to its directory.
+const START_UNIT: &str = "systemd-run --unit=game --service-type=exec sleep 1000
+cgroup=$(find /sys/fs/cgroup/unified /sys/fs/cgroup -name game.service 2>/dev/null | head -n 1)";
 
 fn with_programs(machine: Machine, sources: &[&str]) -> Machine {
     let programs = sources.iter().map(|source| optimized(source).build());
@@ -157,9 +163,7 @@ fn attach_to_a_cgroup_takes_in_a_newcomer() {
 
 fn attach_to_a_unit(mut guest: Guest) {
     assert_eq!(guest.success("cat /proc/1/comm"), "systemd\n");
-    let start = "systemd-run --unit=game --service-type=exec sleep 1000
-        cgroup=$(find /sys/fs/cgroup/unified /sys/fs/cgroup -name game.service 2>/dev/null | head -n 1)";
-    a_newcomer_joins(&mut guest, start, "--unit game", "$cgroup");
+    a_newcomer_joins(&mut guest, START_UNIT, "--unit game", "$cgroup");
 }
 
 #[test]
@@ -172,6 +176,31 @@ fn attach_to_a_unit_takes_in_a_newcomer() {
 #[ignore = "long: builds a Debian root"]
 fn attach_to_a_unit_works_inside_a_container() {
     attach_to_a_unit(with_programs(Machine::debian(), &["qsort_chain.c"]).boot_container());
+}
+
+#[test]
+#[ignore = "long: builds a Debian root"]
+fn newcomers_that_exec_as_they_join_have_stacks() {
+    let mut guest = with_programs(Machine::debian(), &["exec_to.c"]).boot_container();
+    guest.success(&format!(
+        "{WAITS}
+        {START_UNIT}
+        ./tracyd attach -o joined --unit game 2>attach.err &
+        await 'viewers can connect' attach.err
+        for name in $(seq 30); do
+            cp exec_to $name
+            sh -c 'echo $$ >$0/cgroup.procs; exec ./$1' $cgroup $name
+        done
+        systemctl stop game
+        wait $!"
+    ));
+    let stacks = profile(&mut guest, "joined").stacks.into_iter();
+    let seen: BTreeSet<_> = stacks
+        .filter(|it| it.has("after_exec"))
+        .map(|it| it.thread)
+        .collect();
+    // On a busy host, one may be over before tracyd has noticed it.
+    assert!(seen.len() >= 28, "{seen:?}");
 }
 
 #[test]

@@ -42,6 +42,7 @@ pub struct Process {
     pub has_client: bool,
     pub id: ProcessId,
     start_time: Time,
+    met_at: Time,
     root: Option<Arc<File>>,
     /// Mappings that a watcher has not looked into yet.
     unopened: Option<Vec<MappedCode>>,
@@ -145,8 +146,11 @@ impl Tasks {
         }
     }
 
-    pub fn begin_exec(&mut self, pid: u32) {
-        if let Some(process) = self.processes.get_mut(&pid) {
+    pub fn begin_exec(&mut self, time: Time, pid: u32) {
+        // A list overtakes the rings. An exec from before it may have ended unrecorded, and the
+        // mappings that were read then are already the new program's.
+        let process = self.processes.get_mut(&pid);
+        if let Some(process) = process.filter(|process| process.met_at <= time) {
             process.program.end();
             process.program = Program::new(&self.context, process.id, pid, Code::default());
             process.in_exec = true;
@@ -385,6 +389,7 @@ impl Tasks {
             in_exec: false,
             id,
             start_time: task.process_start_time,
+            met_at: task.time(),
             root,
             threads: HashSet::default(),
             exited: false,

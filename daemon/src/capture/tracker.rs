@@ -50,7 +50,7 @@ impl Tracker {
             Input::Sideband(Sideband::Renamed { pid, tid, name }) => {
                 self.tasks.rename(pid, tid, &name)
             }
-            Input::Sideband(Sideband::ExecBegan { pid }) => self.tasks.begin_exec(pid),
+            Input::Sideband(Sideband::ExecBegan { pid }) => self.tasks.begin_exec(time, pid),
             Input::Sideband(Sideband::Lost { count }) => {
                 self.timeline.lose(Loss::Mappings, count);
                 self.mappings_were_lost = true;

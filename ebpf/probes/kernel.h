@@ -16,6 +16,7 @@ typedef _Bool bool;
 #define PAGE_SIZE 4096ull
 #define PF_EXITING 0x4
 #define PF_IO_WORKER 0x10
+#define PF_FORKNOEXEC 0x40
 #define PF_SIGNALED 0x400
 #define PF_KTHREAD 0x200000
 #define SIGNAL_GROUP_EXIT 0x4
@@ -149,8 +150,10 @@ static void *(*const bpf_map_lookup_elem)(void *map, const void *key) = (void *)
 static long (*const bpf_map_update_elem)(void *map, const void *key, const void *value,
 					 u64 flags) = (void *)2;
 static u64 (*const bpf_ktime_get_ns)(void) = (void *)5;
+static u32 (*const bpf_get_prandom_u32)(void) = (void *)7;
 static u32 (*const bpf_get_smp_processor_id)(void) = (void *)8;
 static u64 (*const bpf_get_current_uid_gid)(void) = (void *)15;
+static long (*const bpf_get_stack)(void *context, void *to, u32 size, u64 flags) = (void *)67;
 static long (*const bpf_probe_read_user)(void *to, u32 size, u64 from) = (void *)112;
 static long (*const bpf_probe_read_kernel)(void *to, u32 size, const void *from) = (void *)113;
 static long (*const bpf_probe_read_kernel_str)(void *to, u32 size, const void *from) = (void *)115;

@@ -2,6 +2,7 @@
 // The probes' entry points. Each runs for every task on the host, so each filters first.
 #include "inspect.h"
 #include "signals.h"
+#include "waits.h"
 
 char LICENSE[] SEC("license") = "Dual MIT/GPL";
 
@@ -14,7 +15,8 @@ SEC("perf_event") int sample(void *context)
 	if (!stays_followed(task))
 		return 0;
 	struct ring *ring = own_ring(STACK_RING);
-	if (ring && !send_stack(ring, SAMPLE, bpf_ktime_get_ns(), task))
+	void *kernel_context = !config.is_restricted && interrupted_kernel(context) ? context : 0;
+	if (ring && !send_stack(ring, SAMPLE, bpf_ktime_get_ns(), task, 1, kernel_context))
 		ring->lost[LOST_SAMPLES]++;
 	return 0;
 }
@@ -48,6 +50,16 @@ INLINE u16 compact_state(u32 state)
 	return state && !(state & STATE_BITS) ? TASK_UNINTERRUPTIBLE : state & STATE_BITS;
 }
 
+// Its memory is still the one in use. A global function, so that the verifier goes through it once.
+__attribute__((noinline)) int send_wait_stack(u64 time, u32 weight)
+{
+	struct task_struct *task = bpf_get_current_task_btf();
+	struct ring *ring = own_ring(STACK_RING);
+	if (ring && stays_followed(task) && has_user_context(task) && !send_stack(ring, WAIT, time, task, weight, 0))
+		ring->lost[LOST_WAIT_STACKS]++;
+	return 0;
+}
+
 SEC("tp_btf/sched_switch") int sched_switch(u64 *arguments)
 {
 	bool preempted = (u8)arguments[0];
@@ -66,6 +78,10 @@ SEC("tp_btf/sched_switch") int sched_switch(u64 *arguments)
 	struct header header = { bpf_ktime_get_ns(), 0, SWITCH, preempted ? 0 : compact_state(state) };
 	send_sched(ring, header, from_known ? task_key(from) : 0,
 		   to_followed || to_foreign ? task_key(to) : 0, to_foreign ? to : 0);
+	struct ring *stacks = from_followed && header.flags ? own_ring(STACK_RING) : 0;
+	u32 weight = stacks ? wait_weight(stacks, from, header.time) : 0;
+	if (weight)
+		send_wait_stack(header.time, weight);
 	return 0;
 }
 

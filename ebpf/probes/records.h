@@ -41,6 +41,7 @@ enum kind {
 	THREAD_EXIT,
 	PROCESS_LEFT,
 	IDENTITY,
+	WAIT,
 };
 
 struct header {
@@ -66,10 +67,15 @@ struct region {
 #define STACK_TRUNCATED 2
 #define STACK_32_BIT 4
 
-// Followed by the bytes of both regions.
+#define KERNEL_STACK_BYTES (127 * sizeof(u64))
+
+// Followed by the bytes of both regions, and then the addresses of the kernel's frames.
 struct stack_record {
 	struct header header;
 	u64 task;
+	// How many waits it stands for.
+	u32 weight;
+	u32 kernel_bytes;
 	u64 registers[REGISTER_COUNT];
 	struct region signal_stack;
 	struct region stack;

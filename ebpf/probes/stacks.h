@@ -49,7 +49,8 @@ INLINE void plan_stack(struct stack_plan *plan, struct task_struct *task, u64 sp
 			return;
 	}
 	u64 to_process_top = task->mm->start_stack - sp;
-	u64 to_thread_top = thread_pointer(task) - sp;
+	// The first thread of a program has its control block elsewhere, perhaps above a fiber's stack.
+	u64 to_thread_top = task->flags & PF_FORKNOEXEC ? thread_pointer(task) - sp : ~0ull;
 	u64 depth = to_process_top < to_thread_top ? to_process_top : to_thread_top;
 	if (depth > LARGEST_STACK) {
 		depth = UNKNOWN_STACK_BYTES;
@@ -97,8 +98,9 @@ INLINE void copy_region(struct region *region, u8 *bytes, struct range range)
 	bpf_loop(REGION_PAGES, copy_page, &copy, 0);
 }
 
-// Returns whether the ring had room.
-INLINE bool send_stack(struct ring *ring, enum kind kind, u64 time, struct task_struct *task)
+// Returns whether the ring had room. With a `kernel_context`, the kernel's frames come too.
+INLINE bool send_stack(struct ring *ring, enum kind kind, u64 time, struct task_struct *task,
+		       u32 weight, void *kernel_context)
 {
 	if (!ring_has_room(ring, sizeof(struct stack_record)))
 		return 0;
@@ -108,13 +110,23 @@ INLINE bool send_stack(struct ring *ring, enum kind kind, u64 time, struct task_
 		plan.flags = read_user_registers(task, record->registers);
 		plan_stack(&plan, task, record->registers[STACK_POINTER]);
 	}
+	// It would be cut anyway, and is more likely a fiber's than that deep.
+	if ((plan.flags & STACK_TRUNCATED) && plan.stack.size > UNKNOWN_STACK_BYTES)
+		plan.stack.size = UNKNOWN_STACK_BYTES;
 	u64 signal_bytes = plan.signal_stack.size;
 	u64 size = sizeof(*record) + signal_bytes + plan.stack.size;
 	OPAQUE(signal_bytes);
-	if (signal_bytes > SIGNAL_STACK_BYTES || !ring_has_room(ring, size))
+	if (signal_bytes > SIGNAL_STACK_BYTES || !ring_has_room(ring, size + KERNEL_STACK_BYTES))
 		return 0;
+	long kernel_bytes = 0;
+	OPAQUE(size);
+	if (kernel_context && size <= sizeof(*record) + SIGNAL_STACK_BYTES + REGION_BYTES)
+		kernel_bytes = bpf_get_stack(kernel_context, (u8 *)record + size, KERNEL_STACK_BYTES, 0);
+	record->kernel_bytes = kernel_bytes > 0 ? kernel_bytes : 0;
+	size += record->kernel_bytes;
 	record->header = (struct header){ time, size, kind, plan.flags };
 	record->task = task_key(task);
+	record->weight = weight;
 	u8 *bytes = (u8 *)(record + 1);
 	copy_region(&record->signal_stack, bytes, plan.signal_stack);
 	copy_region(&record->stack, bytes + signal_bytes, plan.stack);

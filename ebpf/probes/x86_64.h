@@ -43,6 +43,12 @@ INLINE u16 read_user_registers(struct task_struct *task, u64 *out)
 	return r->cs == USER_CODE_SEGMENT_32 ? STACK_32_BIT : 0;
 }
 
+// Whether the timer interrupted kernel code. A perf event's context begins with the registers.
+INLINE bool interrupted_kernel(struct saved_registers *context)
+{
+	return (long)context->ip < 0;
+}
+
 // glibc and musl put a thread's control block right above its stack.
 INLINE u64 thread_pointer(struct task_struct *task)
 {

@@ -12,9 +12,17 @@ pub type TaskKey = NonZeroU64;
 
 #[derive(Debug)]
 pub enum Record<'a> {
+    /// `kernel` has the addresses of the kernel's frames, innermost first.
     Sample {
         task: TaskKey,
         stack: StackCopy<'a>,
+        kernel: &'a [u64],
+    },
+    /// Where a task blocked, at the time of its switch. It stands for `weight` of its waits.
+    Wait {
+        task: TaskKey,
+        stack: StackCopy<'a>,
+        weight: u32,
     },
     /// `None` is the idle task, or one outside the session. `foreign` describes `to`.
     Switch {
@@ -65,6 +73,7 @@ const EXIT_AFTER_FAULT: u16 = 12;
 const THREAD_EXIT: u16 = 13;
 const PROCESS_LEFT: u16 = 14;
 const IDENTITY: u16 = 15;
+const WAIT: u16 = 16;
 
 const SCHED_FOREIGN: u16 = 0x8000;
 const TASK_NEWLY_FOLLOWED: u16 = 1;
@@ -86,11 +95,22 @@ impl<'a> Record<'a> {
             })
         };
         let record = match header.kind {
-            SAMPLE => {
+            SAMPLE | WAIT => {
                 let (task, rest) = u64::read_from_prefix(body).ok()?;
-                Self::Sample {
-                    task: TaskKey::new(task)?,
-                    stack: StackCopy::parse(header.flags, rest)?,
+                let ([weight, kernel_bytes], rest) = <[u32; 2]>::read_from_prefix(rest).ok()?;
+                let (rest, kernel) = rest.split_at(rest.len().checked_sub(kernel_bytes as usize)?);
+                let (task, stack) = (TaskKey::new(task)?, StackCopy::parse(header.flags, rest)?);
+                match header.kind {
+                    SAMPLE => Self::Sample {
+                        task,
+                        stack,
+                        kernel: <[u64]>::ref_from_bytes(kernel).ok()?,
+                    },
+                    _ => Self::Wait {
+                        task,
+                        stack,
+                        weight,
+                    },
                 }
             }
             SWITCH | WAKEUP => {

@@ -32,8 +32,8 @@ pub(crate) fn ring_stride(capacity: usize) -> usize {
 #[repr(C)]
 struct Control {
     head: AtomicU64,
-    lost: [AtomicU64; 4],
-    writer_state: [AtomicU64; 3],
+    lost: [AtomicU64; 5],
+    writer_state: [AtomicU64; 2],
     tail: AtomicU64,
     reader_padding: [AtomicU64; 7],
 }
@@ -45,6 +45,7 @@ pub struct Losses {
     pub switches: u64,
     pub lifecycle: u64,
     pub last_stacks: u64,
+    pub wait_stacks: u64,
 }
 
 pub struct Rings {
@@ -86,10 +87,11 @@ impl Rings {
         })
     }
 
-    /// What each ring holds now, for those that hold anything.
+    /// What each ring holds now, for those that hold anything. A wait's stack has the time of its
+    /// switch, and comes from a later ring.
     pub fn backlogs(&mut self) -> impl Iterator<Item = Backlog<'_>> {
         let rings = &*self;
-        (0..rings.count).filter_map(move |index| {
+        (0..rings.count).rev().filter_map(move |index| {
             let control = rings.control(index);
             // Pairs with the probe's STORE_RELEASE of the head.
             let head = control.head.load(Ordering::Acquire);
@@ -117,6 +119,7 @@ impl Rings {
             switches: total(1),
             lifecycle: total(2),
             last_stacks: total(3),
+            wait_stacks: total(4),
         }
     }
 

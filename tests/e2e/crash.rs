@@ -179,6 +179,12 @@ fn the_true_fault_shows_through_the_programs_handler() {
 }
 
 #[test]
+fn a_signal_that_was_handled_long_ago_takes_no_blame() {
+    let program = optimized("crash.c").build();
+    Outcome::of(&Sandbox::enter(), &program, &["abort-after-pipe"]).assert_crash("SIGABRT", &["give_up"]);
+}
+
+#[test]
 fn the_true_fault_shows_through_a_sanitizer() {
     let program = Program::new("crash.c")
         .flags(&["-O1", "-fsanitize=address"])

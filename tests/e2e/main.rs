@@ -25,3 +25,4 @@ mod viewer_port;
 mod viewer_property;
 mod viewer_scene;
 mod viewer_stream;
+mod waits;

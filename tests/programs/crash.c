@@ -68,6 +68,16 @@ KEEP void fault_routinely(int times) {
     }
 }
 
+static void ignore(int number) {}
+
+// Handles one SIGPIPE, and then blocks at the very place where it did.
+KEEP void *write_twice(void *unused) {
+    int closed[2], open[2];
+    static char bytes[1 << 20];
+    if (pipe(closed) || pipe(open) || close(closed[0])) exit(1);
+    for (volatile int round = 0;; round++) zero = !write(round ? open[1] : closed[1], bytes, sizeof bytes);
+}
+
 KEEP void exit_from_deep(void) {
     volatile char locals[20000];
     locals[0] = 3;
@@ -113,6 +123,12 @@ int main(int argc, char **argv) {
     if (strstr(mode, "routine")) fault_routinely(2000);
     if (is("null") || strstr(mode, "handler")) write_to_null();
     if (is("null-call")) call_null();
+    if (is("abort-after-pipe")) {
+        signal(SIGPIPE, ignore);
+        pthread_create(&(pthread_t){0}, NULL, write_twice, NULL);
+        usleep(300000);
+        give_up();
+    }
     if (is("abort")) give_up();
     if (is("divide")) zero = divide(argc + 1);
     if (is("trap")) trap();

@@ -7,6 +7,7 @@ mod code;
 mod crashes;
 mod fault;
 mod inspect;
+mod kernel;
 mod merge;
 mod modules;
 mod names;
@@ -34,6 +35,7 @@ use tracyd_ebpf::{Losses, Task};
 use tracyd_recording::{Event, Loss, Recording, Source, Time};
 
 pub use self::inspect::{SNAPSHOT_PERIOD_NS, snapshot};
+use self::kernel::Kernel;
 use self::merge::Merge;
 use self::modules::Modules;
 use self::names::{Images, Namer};
@@ -105,6 +107,11 @@ impl Capture {
             watch,
         } = setup;
         let images = Arc::new(Images::default());
+        let symbols = door.kernel_symbols().ok().filter(|_| watch.is_none());
+        let kernel = symbols
+            .and_then(|symbols| Kernel::new(symbols, &recording))
+            .map(Arc::new);
+        let _ = kernel.clone().map(|kernel| images.kernel.set(kernel));
         let context = Arc::new(Context::new(door.clone(), recording.clone()));
         context.advance_to(recording.info().start);
         let modules = Modules::new(door, recording.clone(), images.clone());
@@ -123,11 +130,13 @@ impl Capture {
         let any_alive = Arc::new(AtomicBool::new(true));
         let namer = Namer::start(recording, images, notices.clone(), tasks.is_watching)?;
         let alarm = tasks.is_watching.then(|| merge.alarm()).transpose()?;
+        let mut tracker = Tracker::new(timeline, tasks, watch);
+        tracker.kernel = kernel;
         let poller = Poller {
             merge,
             alarm,
             namer: namer.thread(),
-            tracker: Tracker::new(timeline, tasks, watch),
+            tracker,
             context: context.clone(),
             notices,
             any_alive: any_alive.clone(),
@@ -250,7 +259,12 @@ impl Poller {
         self.losses = now;
         let stray_samples = mem::take(stray_samples);
         timeline.lose(Loss::Samples, now.samples - before.samples + stray_samples);
-        timeline.lose(Loss::Switches, now.switches - before.switches);
+        let missed_switches = mem::take(&mut timeline.missed_switches);
+        timeline.lose(
+            Loss::Switches,
+            missed_switches.max(now.switches - before.switches),
+        );
+        timeline.lose(Loss::WaitStacks, now.wait_stacks - before.wait_stacks);
         timeline.lose(Loss::Lifecycle, now.lifecycle - before.lifecycle);
         tasks.forget_exited(timeline);
         tasks.open_files_of_lasting(horizon);

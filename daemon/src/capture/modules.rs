@@ -225,6 +225,7 @@ impl Modules {
             .and_then(checked))
         .or_else(|_| by_path(&self.door.open(pid, &Part::Root)?))
         .or_else(|error| root.map_or(Err(error), by_path))
+        .or_else(|error| by_path(&File::open("/")?).or(Err(error)))
     }
 
     fn read(&mut self, path: &str, file: File) -> Arc<OpenModule> {

@@ -2,7 +2,7 @@
 
 use std::mem;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, OnceLock};
 use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
@@ -10,6 +10,7 @@ use foldhash::HashMap;
 use tracyd_recording::{Frame, ModuleId, Recording, SourceFrame, Symbol};
 use tracyd_symbolize::{Image, Resolved, Symbols};
 
+use super::kernel::Kernel;
 use crate::client::Notices;
 
 const IDLE_WAIT: Duration = Duration::from_millis(50);
@@ -19,6 +20,7 @@ const IDLE_WAIT: Duration = Duration::from_millis(50);
 pub struct Images {
     added: Mutex<Vec<(ModuleId, Arc<Image>)>>,
     retired: Mutex<Vec<ModuleId>>,
+    pub kernel: OnceLock<Arc<Kernel>>,
 }
 
 impl Images {
@@ -111,7 +113,15 @@ impl Worker {
             );
         }
         for (id, frame) in frames {
-            let symbol = self.resolve(frame).map(to_symbol).unwrap_or_default();
+            let symbol = match self
+                .images
+                .kernel
+                .get()
+                .filter(|kernel| kernel.module == frame.module)
+            {
+                Some(kernel) => kernel.symbol(frame.offset),
+                None => self.resolve(frame).map(to_symbol).unwrap_or_default(),
+            };
             self.recording.set_symbol(id, symbol);
         }
         for module in retired {

@@ -64,6 +64,10 @@ impl Schedule {
         }
     }
 
+    pub fn running_on(&self, cpu: u16) -> Option<ThreadId> {
+        self.running.get(usize::from(cpu)).copied().flatten()
+    }
+
     /// `thread` is seen on `cpu`, whether or not a switch brought it there.
     #[inline]
     pub fn assume_running(
@@ -73,7 +77,7 @@ impl Schedule {
         thread: Option<ThreadId>,
         out: &mut impl FnMut(Event),
     ) {
-        if self.running.get(usize::from(cpu)).copied().flatten() == thread {
+        if self.running_on(cpu) == thread {
             return;
         }
         if let Some(thread) = thread {

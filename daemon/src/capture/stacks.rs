@@ -33,6 +33,19 @@ impl Stacks {
         lane.intern_stack(&self.frames, end)
     }
 
+    /// With the kernel's frames above the program's.
+    pub fn intern_below(
+        &mut self,
+        kernel: impl Iterator<Item = Frame>,
+        lane: &mut Lane,
+        space: Option<&AddressSpace<ModuleId>>,
+        copy: &StackCopy,
+    ) -> StackId {
+        let end = self.walk_copy(space, copy);
+        self.frames.splice(..0, kernel);
+        lane.intern_stack(&self.frames, end)
+    }
+
     /// For a stack that may never be shown, and so is not worth naming.
     pub fn list(
         &mut self,

@@ -29,6 +29,7 @@ pub struct Thread {
     pub pid: u32,
     /// Something in the recording shows it running its present program.
     pub has_history: bool,
+    pub has_left_a_cpu: bool,
     pub tid: u32,
     own_tid: u32,
     start_time: Time,
@@ -450,6 +451,7 @@ impl Tasks {
                 id,
                 pid,
                 has_history: false,
+                has_left_a_cpu: false,
                 tid,
                 own_tid,
                 start_time,

@@ -8,6 +8,8 @@ pub struct Timeline {
     pub lane: Lane,
     pub time: Time,
     schedule: Schedule,
+    /// Switches that must have happened, and that no record told of.
+    pub missed_switches: u64,
 }
 
 impl Timeline {
@@ -16,6 +18,7 @@ impl Timeline {
             lane,
             time,
             schedule: Schedule::default(),
+            missed_switches: 0,
         }
     }
 
@@ -41,6 +44,20 @@ impl Timeline {
             thread,
             stack,
         });
+    }
+
+    /// Follows the thread's switch, at the same time.
+    pub fn wait(&mut self, thread: ThreadId, stack: StackId, weight: u32) {
+        self.push(Event::WaitStack {
+            time: self.time,
+            thread,
+            stack,
+            weight,
+        });
+    }
+
+    pub fn is_running(&self, cpu: u16, thread: ThreadId) -> bool {
+        self.schedule.running_on(cpu) == Some(thread)
     }
 
     pub fn switch(

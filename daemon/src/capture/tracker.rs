@@ -1,10 +1,13 @@
 //! Turns the kernel's records into the recording's events.
 
+use std::sync::Arc;
+
 use tracyd_ebpf::{Foreign, Moment, Record, SignalFacts, StackCopy, TaskKey};
-use tracyd_recording::{Loss, TaskState, ThreadId, Time};
+use tracyd_recording::{Loss, StackId, TaskState, ThreadId, Time};
 
 use super::crashes::Crashes;
 use super::fault::Snapshot;
+use super::kernel::Kernel;
 use super::merge::Input;
 use super::schedule::task_state;
 use super::sideband::Sideband;
@@ -21,6 +24,8 @@ pub struct Tracker {
     /// Samples of threads whose start went unrecorded.
     pub stray_samples: u64,
     pub mappings_were_lost: bool,
+    /// For users who may see the kernel's frames.
+    pub kernel: Option<Arc<Kernel>>,
     on_sighting: Option<OnSighting>,
     strangers: Strangers,
     stacks: Stacks,
@@ -33,6 +38,7 @@ impl Tracker {
             timeline,
             tasks,
             stray_samples: 0,
+            kernel: None,
             on_sighting,
             crashes: Crashes::default(),
             mappings_were_lost: false,
@@ -69,7 +75,20 @@ impl Tracker {
 
     fn handle_probe(&mut self, cpu: u16, record: Record) {
         match record {
-            Record::Sample { task, stack } => self.sample(cpu, task, &stack),
+            Record::Sample {
+                task,
+                stack,
+                kernel,
+            } => self.sample(cpu, task, &stack, kernel),
+            Record::Wait {
+                task,
+                stack,
+                weight,
+            } => {
+                if let Some((thread, stack)) = self.unwind(task, &stack, &[]) {
+                    self.timeline.wait(thread, stack, weight);
+                }
+            }
             Record::Switch {
                 from,
                 to,
@@ -78,6 +97,12 @@ impl Tracker {
             } => {
                 let state = task_state(state);
                 let (leaving, arriving) = (self.thread(from, None), self.thread(to, foreign));
+                if let Some(thread) = from.and_then(|task| self.tasks.threads.get_mut(&task)) {
+                    // At first it may have been running since before the session.
+                    let had_left = std::mem::replace(&mut thread.has_left_a_cpu, true);
+                    self.timeline.missed_switches +=
+                        u64::from(had_left && !self.timeline.is_running(cpu, thread.id));
+                }
                 self.timeline.switch(cpu, leaving, arriving, state);
                 if let (Some(task), TaskState::Dead) = (from, state) {
                     self.tasks.end_thread(&mut self.timeline, task, None);
@@ -118,20 +143,38 @@ impl Tracker {
         }
     }
 
-    fn sample(&mut self, cpu: u16, task: TaskKey, copy: &StackCopy) {
-        let thread = self.tasks.threads.get_mut(&task);
-        let Some((process, thread)) =
-            thread.and_then(|it| Some((self.tasks.processes.get(&it.pid)?, it)))
-        else {
+    fn sample(&mut self, cpu: u16, task: TaskKey, copy: &StackCopy, kernel: &[u64]) {
+        match self.unwind(task, copy, kernel) {
+            Some((thread, stack)) => self.timeline.sample(cpu, thread, stack),
             // A thread that was already exiting when it was listed has no stack to lose.
-            self.stray_samples += u64::from(copy.registers().is_some());
-            return;
-        };
+            None => self.stray_samples += u64::from(copy.registers().is_some()),
+        }
+    }
+
+    /// `None` for a task that is not known.
+    #[inline]
+    fn unwind(
+        &mut self,
+        task: TaskKey,
+        copy: &StackCopy,
+        addresses: &[u64],
+    ) -> Option<(ThreadId, StackId)> {
+        let thread = self.tasks.threads.get_mut(&task)?;
+        let process = self.tasks.processes.get(&thread.pid)?;
         let code = process.program.code.read().unwrap();
         let space = (!process.in_exec).then_some(&code.space);
         thread.has_history |= space.is_some();
-        let stack = self.stacks.intern(&mut self.timeline.lane, space, copy);
-        self.timeline.sample(cpu, thread.id, stack);
+        let lane = &mut self.timeline.lane;
+        let stack = match self.kernel.as_ref().filter(|_| !addresses.is_empty()) {
+            Some(kernel) => self.stacks.intern_below(
+                kernel.frames(addresses.iter().copied()),
+                lane,
+                space,
+                copy,
+            ),
+            None => self.stacks.intern(lane, space, copy),
+        };
+        Some((thread.id, stack))
     }
 
     fn signal(&mut self, task: TaskKey, moment: Moment, facts: SignalFacts, copy: &StackCopy) {

@@ -74,7 +74,7 @@ fn execute(command: Command) -> Result<ExitCode> {
         Command::Detach { session } => manage::detach(session)?,
         Command::Crashes { id, json } => manage::crashes(id, json)?,
         Command::Worker => worker::main()?,
-        Command::Guardian => guardian::main()?,
+        Command::Guardian => guardian::main(crate::owner::Owner::of_command()?.uid())?,
     }
     Ok(ExitCode::SUCCESS)
 }

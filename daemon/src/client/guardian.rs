@@ -19,6 +19,7 @@ use nix::libc;
 use nix::poll::{PollFd, PollFlags, poll};
 use nix::sched::{CloneFlags, setns};
 use nix::sys::socket::{AddressFamily, SockFlag, SockProtocol, SockType, socket};
+use nix::unistd::Pid;
 use procfs::ProcResult;
 use procfs::process::{FDTarget, Process, all_processes};
 
@@ -32,6 +33,8 @@ const MARK: &str = "TRACYD_GUARDIAN";
 
 /// While the engine lives, and after.
 const SESSION_SWEEP_MS: u16 = 1000;
+const FIRST_SWEEP_MS: u16 = 50;
+
 const SWEEP_INTERVAL: Duration = Duration::from_millis(250);
 
 /// How long one client may keep the others waiting.
@@ -72,11 +75,14 @@ impl Guardian {
     }
 }
 
-pub fn main() -> io::Result<()> {
-    let mut wards = Wards::new().map_err(io::Error::other)?;
+/// `owner` is the user that the program runs as.
+pub fn main(owner: u32) -> io::Result<()> {
+    let mut wards = Wards::new(owner).map_err(io::Error::other)?;
     let pipe = io::stdin();
     let mut hang_up = [PollFd::new(pipe.as_fd(), PollFlags::POLLIN)];
-    while poll(&mut hang_up, SESSION_SWEEP_MS)? == 0 {
+    // The first sweep finds the program while it waits to start, and is still the engine's child.
+    let mut pause = FIRST_SWEEP_MS;
+    while poll(&mut hang_up, mem::replace(&mut pause, SESSION_SWEEP_MS))? == 0 {
         wards.sweep(|local, _| local.make_reachable())?;
     }
     // One sweep can miss a process that is just executing, or handing over to a child.
@@ -100,34 +106,46 @@ struct Wards {
     mark: String,
     /// The guardian's own start. No process that is older is looked into.
     started: u64,
-    marked: HashMap<i32, Ward>,
+    /// The process that started the guardian, and the program.
+    engine: i32,
+    owner: u32,
+    /// With the time at which each started.
+    marked: HashMap<i32, (u64, Ward)>,
     older: HashSet<i32>,
 }
 
 impl Wards {
-    fn new() -> ProcResult<Self> {
+    fn new(owner: u32) -> ProcResult<Self> {
         Ok(Self {
             mark: std::process::id().to_string(),
             started: Process::myself()?.stat()?.starttime,
-            marked: HashMap::new(),
+            engine: Pid::parent().as_raw(), owner, marked: HashMap::new(),
             older: HashSet::new(),
         })
     }
 
     fn sweep(&mut self, visit: impl Fn(&Local, &mut Ward)) -> io::Result<()> {
         let (mut marked, older) = (mem::take(&mut self.marked), mem::take(&mut self.older));
+        let is_engine_there = Pid::parent().as_raw() == self.engine && self.engine > 1;
         for process in all_processes().map_err(io::Error::other)?.flatten() {
             let pid = process.pid;
-            let is_older = || process.stat().is_ok_and(|it| it.starttime < self.started);
-            if older.contains(&pid) || is_older() {
+            let stat = (!older.contains(&pid)).then(|| process.stat().ok()).flatten();
+            let Some(stat) = stat.filter(|stat| stat.starttime >= self.started) else {
                 self.older.insert(pid);
                 continue;
-            }
+            };
+            let known = marked.remove(&pid).filter(|(start, _)| *start == stat.starttime);
+            // A server may overwrite its environment with a title, and anyone can forge the mark.
+            let descends = (stat.ppid == self.engine && is_engine_there && Pid::from_raw(pid) != Pid::this())
+                || self.marked.contains_key(&stat.ppid)
+                || marked.contains_key(&stat.ppid);
+            let is_owners = process.uid().is_ok_and(|uid| uid == self.owner);
             let local = Local(process);
-            if process::variable(&local, MARK).is_some_and(|mark| mark == self.mark) {
-                let mut ward = marked.remove(&pid).unwrap_or_default();
+            let has_mark = || process::variable(&local, MARK).is_some_and(|mark| mark == self.mark);
+            if known.is_some() || descends || (is_owners && has_mark()) {
+                let (start, mut ward) = known.unwrap_or((stat.starttime, Ward::default()));
                 visit(&local, &mut ward);
-                self.marked.insert(pid, ward);
+                self.marked.insert(pid, (start, ward));
             }
         }
         Ok(())

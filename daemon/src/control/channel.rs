@@ -117,7 +117,7 @@ pub struct Receiver {
 }
 
 impl Receiver {
-    /// For a peer that is not trusted.
+    /// For a peer that is not trusted. A read may bring the descriptors of the next message too.
     pub fn limit(
         mut self,
         most_bytes: usize,

@@ -48,6 +48,13 @@ impl Door for GuardedDoor {
         self.kernel.inspect(pid)
     }
 
+    fn kernel_symbols(&self) -> io::Result<File> {
+        self.only.map_or_else(
+            || self.kernel.kernel_symbols(),
+            |_| Err(Errno::EACCES.into()),
+        )
+    }
+
     fn open(&self, pid: u32, part: &Part) -> io::Result<File> {
         let process = File::open(format!("/proc/{pid}"))?;
         let Some(user) = self.only else {

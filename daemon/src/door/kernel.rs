@@ -64,6 +64,10 @@ impl Door for KernelDoor {
         memory_file(&threads.map_err(io::Error::other)?)
     }
 
+    fn kernel_symbols(&self) -> io::Result<File> {
+        File::open("/proc/kallsyms")
+    }
+
     fn open(&self, pid: u32, part: &Part) -> io::Result<File> {
         open_part(&File::open(format!("/proc/{pid}"))?, part)
     }

@@ -28,6 +28,9 @@ pub trait Door: Send + Sync {
 
     fn open(&self, pid: u32, part: &Part) -> io::Result<File>;
 
+    /// Opens `/proc/kallsyms`, for a user who may see every process.
+    fn kernel_symbols(&self) -> io::Result<File>;
+
     /// Opens a program or a library by its path under a [`Part::Root`], whose process may be gone.
     fn open_program(&self, root: &File, path: &Path) -> io::Result<File> {
         open_in_root(root, path)

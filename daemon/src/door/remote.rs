@@ -26,6 +26,7 @@ enum Request {
         pid: u32,
         part: Part,
     },
+    KernelSymbols {},
     /// With the root directory.
     OpenProgram {
         path: PathBuf,
@@ -76,6 +77,10 @@ impl Door for RemoteDoor {
         self.ask(&Request::Inspect { pid }, &[])
     }
 
+    fn kernel_symbols(&self) -> io::Result<File> {
+        self.ask(&Request::KernelSymbols {}, &[])
+    }
+
     fn open(&self, pid: u32, part: &Part) -> io::Result<File> {
         self.ask(
             &Request::Open {
@@ -103,6 +108,7 @@ pub fn serve(socket: OwnedFd, door: &dyn Door) -> io::Result<()> {
     while let Some((request, mut descriptors)) = receiver.receive()? {
         let opened = match request {
             Request::Follow { pids } => door.follow(&pids),
+            Request::KernelSymbols {} => door.kernel_symbols(),
             Request::Inspect { pid } => door.inspect(pid),
             Request::Open { pid, part } => door.open(pid, &part),
             Request::OpenProgram { path } => match descriptors.pop() {

@@ -99,7 +99,7 @@ impl Workers {
         self.0.lock().unwrap().insert(worker.pid, worker.clone());
         let (all, own) = (self.0.clone(), worker.clone());
         thread::Builder::new().name("worker news".into()).spawn(move || {
-            let mut news = news.limit(LARGEST_NEWS, 2, None);
+            let mut news = news.limit(LARGEST_NEWS, 8, None);
             while let Ok(Some((item, descriptors))) = news.receive() {
                 own.state.lock().unwrap().last_heard = Instant::now();
                 match item {

@@ -48,12 +48,12 @@ impl<'a> Service<'a> {
     pub fn command(&self, id: u32, program: impl AsRef<OsStr>) -> Command {
         let mut command = self.sandbox.command("nsenter");
         command.args(["--pid", "--mount", &format!("--target={}", self.init)]);
-        command.args([
-            format!("--setuid={id}"),
-            format!("--setgid={id}"),
-            format!("--wd={}", self.sandbox.dir().display()),
-        ]);
-        command.arg("--").arg(program);
+        command.args([format!("--setuid={id}"), format!("--setgid={id}")]);
+        // A directory that was entered outside would lie in the wrong mount namespace.
+        command
+            .args(["--", "env", "-C"])
+            .arg(self.sandbox.dir())
+            .arg(program);
         command
     }
 

@@ -130,7 +130,7 @@ impl Watch {
         let mut has_execed = false;
         self.merge.drain(linux::now(), |time, input| match input {
             Input::Probe { record, .. } => match record {
-                Record::Sample { task, stack } => {
+                Record::Sample { task, stack, .. } => {
                     let known = tasks.threads.get(&task).zip(tasks.processes.get(&pid));
                     if let Some((thread, process)) = known {
                         let space = &process.program.code.read().unwrap().space;

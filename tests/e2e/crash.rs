@@ -181,7 +181,8 @@ fn the_true_fault_shows_through_the_programs_handler() {
 #[test]
 fn a_signal_that_was_handled_long_ago_takes_no_blame() {
     let program = optimized("crash.c").build();
-    Outcome::of(&Sandbox::enter(), &program, &["abort-after-pipe"]).assert_crash("SIGABRT", &["give_up"]);
+    Outcome::of(&Sandbox::enter(), &program, &["abort-after-pipe"])
+        .assert_crash("SIGABRT", &["give_up"]);
 }
 
 #[test]

@@ -55,8 +55,9 @@ impl Snapshot {
         let place =
             |it: &Snapshot| [STACK_POINTER, INSTRUCTION_POINTER].map(|index| it.registers[index]);
         // A handler that raises the signal anew returns to the same place, and dies of it there.
-let is_repeat = [later.facts.number, later.facts.exit_status & 0x7f].contains(&self.facts.number);
-if (is_repeat && place(self) == place(later)) || self.is_interrupted_in(&later.frames) {
+        let is_repeat =
+            [later.facts.number, later.facts.exit_status & 0x7f].contains(&self.facts.number);
+        if (is_repeat && place(self) == place(later)) || self.is_interrupted_in(&later.frames) {
             return true;
         }
         later.end != StackEnd::Complete && self.seems_unfinished_at(later)

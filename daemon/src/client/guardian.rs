@@ -119,7 +119,9 @@ impl Wards {
         Ok(Self {
             mark: std::process::id().to_string(),
             started: Process::myself()?.stat()?.starttime,
-            engine: Pid::parent().as_raw(), owner, marked: HashMap::new(),
+            engine: Pid::parent().as_raw(),
+            owner,
+            marked: HashMap::new(),
             older: HashSet::new(),
         })
     }
@@ -129,16 +131,21 @@ impl Wards {
         let is_engine_there = Pid::parent().as_raw() == self.engine && self.engine > 1;
         for process in all_processes().map_err(io::Error::other)?.flatten() {
             let pid = process.pid;
-            let stat = (!older.contains(&pid)).then(|| process.stat().ok()).flatten();
+            let stat = (!older.contains(&pid))
+                .then(|| process.stat().ok())
+                .flatten();
             let Some(stat) = stat.filter(|stat| stat.starttime >= self.started) else {
                 self.older.insert(pid);
                 continue;
             };
-            let known = marked.remove(&pid).filter(|(start, _)| *start == stat.starttime);
+            let known = marked
+                .remove(&pid)
+                .filter(|(start, _)| *start == stat.starttime);
             // A server may overwrite its environment with a title, and anyone can forge the mark.
-            let descends = (stat.ppid == self.engine && is_engine_there && Pid::from_raw(pid) != Pid::this())
-                || self.marked.contains_key(&stat.ppid)
-                || marked.contains_key(&stat.ppid);
+            let descends =
+                (stat.ppid == self.engine && is_engine_there && Pid::from_raw(pid) != Pid::this())
+                    || self.marked.contains_key(&stat.ppid)
+                    || marked.contains_key(&stat.ppid);
             let is_owners = process.uid().is_ok_and(|uid| uid == self.owner);
             let local = Local(process);
             let has_mark = || process::variable(&local, MARK).is_some_and(|mark| mark == self.mark);

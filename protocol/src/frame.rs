@@ -59,6 +59,11 @@ impl FrameReader {
         self.input.len() - self.consumed
     }
 
+    /// The bytes that [`buffered`](Self::buffered) counts.
+    pub fn unread(&self) -> &[u8] {
+        &self.input[self.consumed..]
+    }
+
     pub fn next_frame(&mut self) -> Result<Option<&[u8]>, FrameError> {
         let mut reader = Reader(&self.input[self.consumed..]);
         let Some(len) = reader.u32().map(|len| len as usize) else {
@@ -89,6 +94,7 @@ impl FrameReader {
 ///
 /// Call [`push`](Self::push) for each item and [`flush`](Self::flush) to close a frame early. Send
 /// [`output`](Self::output), and [`consume`](Self::consume) what was sent.
+#[derive(Clone)]
 pub struct FrameWriter {
     encoder: Encoder,
     open: Vec<u8>,
@@ -123,6 +129,13 @@ impl FrameWriter {
             self.close_frame(before);
         }
         Ok(())
+    }
+
+    /// Adds a frame of these bytes as they are, cut to [`MAX_FRAME_SIZE`].
+    pub fn push_frame(&mut self, bytes: &[u8]) {
+        self.flush();
+        self.open.extend(bytes.iter().take(MAX_FRAME_SIZE));
+        self.flush();
     }
 
     pub fn flush(&mut self) {

@@ -16,6 +16,7 @@ mod profile;
 mod real_programs;
 mod sampling;
 mod service;
+mod service_clients;
 mod service_rules;
 mod stacks;
 mod timeline;

@@ -15,7 +15,7 @@ use nix::sys::socket::{SockaddrStorage, connect};
 use tracyd_recording::{Frame, Hold, ProcessId, Recording, Thread, ThreadId, ThreadKind, Time};
 
 use super::code::Code;
-use crate::client::{Host, Target};
+use crate::client::{Handover, Host, Target};
 use crate::door::{Door, Part, SocketKind, open_in_root};
 use crate::linux;
 
@@ -168,11 +168,15 @@ impl Program {
     }
 
     fn open(&self, part: Part) -> io::Result<File> {
-        // Its id may be another process's by now.
-        if !self.is_alive() {
-            return Err(nix::Error::ESRCH.into());
+        self.context.door.open(self.living_pid()?, &part)
+    }
+
+    /// Once it has ended, its id may be another process's.
+    fn living_pid(&self) -> io::Result<u32> {
+        match self.is_alive() {
+            true => Ok(self.pid),
+            false => Err(nix::Error::ESRCH.into()),
         }
-        self.context.door.open(self.pid, &part)
     }
 }
 
@@ -263,6 +267,10 @@ impl Target for Program {
         self.end_thread(tid, id, linux::now());
         recording.release(id);
         id
+    }
+
+    fn share_client(&self, port: u16, handover: Option<Handover>) -> io::Result<OwnedFd> {
+        self.door().share_client(self.living_pid()?, port, handover)
     }
 
     fn name_thread(&self, thread: ThreadId, name: &str) {

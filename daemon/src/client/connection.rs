@@ -1,7 +1,9 @@
 //! The life of one client's connection, on a thread of its own.
 
-use std::io::{ErrorKind, Read, Write};
+use std::io::{self, ErrorKind, Read, Write};
 use std::net::{SocketAddr, TcpStream};
+use std::os::fd::{AsFd, OwnedFd};
+use std::os::unix::net::UnixStream;
 use std::sync::Arc;
 use std::thread;
 use std::time::{Duration, Instant};
@@ -15,7 +17,7 @@ use super::guardian::Ward;
 use super::handshake::{self, Greeting, Refusal};
 use super::ingest::{AddressSpace, Ids, Ingest, Setup};
 use super::memory::StockMemory;
-use super::{Mode, Shared, Target, process, signals};
+use super::{Handover, Mode, Shared, Target, process, signals};
 use crate::linux;
 
 const FLUSH_INTERVAL: Duration = Duration::from_millis(15);
@@ -23,6 +25,11 @@ const READ_SIZE: usize = 128 << 10;
 
 /// After this long without an answer to the handshake, the user is told.
 const HANDSHAKE_NOTICE: Duration = Duration::from_secs(5);
+
+/// How long a keeper may take to greet a session.
+const KEEPER_PATIENCE: Duration = Duration::from_secs(10);
+/// How long it may be silent while it passes on the last events of a program that has gone.
+const KEEPER_LAG: Duration = Duration::from_millis(500);
 
 /// How often a client of an unsupported version is checked for waiting at its exit.
 const RELEASE_INTERVAL: Duration = Duration::from_millis(200);
@@ -44,6 +51,11 @@ pub struct Connection {
 
 impl Connection {
     pub fn serve(self) {
+        if let Some(_busy) = self.shared.enter()
+            && let Some(share) = self.join()
+        {
+            return self.follow(share);
+        }
         // The session's end does not wait for the user to answer a question.
         let Some(replaced) = self.consent() else {
             return;
@@ -52,7 +64,13 @@ impl Connection {
             return;
         };
         let (start, mut has_told) = (Instant::now(), false);
+        let mut share = None;
         let mut patient = || {
+            // Another session may have won the race for the client.
+            share = self.join();
+            if share.is_some() {
+                return false;
+            }
             if start.elapsed() > HANDSHAKE_NOTICE && !std::mem::replace(&mut has_told, true) {
                 self.tell(
                     "its Tracy client does not answer. Is a viewer connected to it, or is the \
@@ -61,10 +79,14 @@ impl Connection {
             }
             self.target.is_alive() && self.shared.end().is_none()
         };
-        match handshake::connect(&*self.target, self.address, &mut patient) {
+        let connected = handshake::connect(&*self.target, self.address, &mut patient);
+        if let Some(share) = share {
+            return self.follow(share);
+        }
+        match connected {
             Ok((stream, greeting)) => {
-                self.warn(&greeting, &replaced);
-                self.ingest(stream, &greeting);
+                self.warn_of_signals(&replaced);
+                self.hand_over(stream, &greeting);
             }
             Err(refusal) => {
                 let port = self.address.port();
@@ -75,6 +97,56 @@ impl Connection {
                     self.release_at_exit();
                 }
             }
+        }
+    }
+
+    /// A share of the connection, if the service keeps it already.
+    fn join(&self) -> Option<(UnixStream, Greeting)> {
+        greeted(self.target.share_client(self.address.port(), None).ok()?).ok()
+    }
+
+    /// Gives the connection to a keeper, if one can be had.
+    fn hand_over(&self, stream: TcpStream, greeting: &Greeting) {
+        let handover = Handover {
+            connection: stream.as_fd(),
+            greeting: greeting.encode(),
+        };
+        match (self.target).share_client(self.address.port(), Some(handover)) {
+            Ok(socket) => {
+                drop(stream);
+                match greeted(socket) {
+                    Ok(share) => self.follow(share),
+                    Err(_) => self.tell(
+                        "no zones: the service's keeper of its Tracy client does not answer; see \
+                         the service's log",
+                    ),
+                }
+            }
+            Err(error) => {
+                self.warn_of_last_use(greeting, &error);
+                let timeout = Some(FLUSH_INTERVAL);
+                match (stream.set_read_timeout(timeout)).and(stream.set_write_timeout(timeout)) {
+                    Ok(()) => _ = self.ingest(stream, greeting, Duration::ZERO),
+                    Err(error) => self.tell(&lost(error)),
+                }
+            }
+        }
+    }
+
+    /// Joins anew whenever the keeper has cut the session off.
+    fn follow(&self, first: (UnixStream, Greeting)) {
+        let mut share = Some(first);
+        while let Some((stream, greeting)) = share
+            && self.ingest(stream, &greeting, KEEPER_LAG) == Ending::Cut
+        {
+            share = self.shared.end().map_or_else(|| self.join(), |_| None);
+            self.tell(match share {
+                Some(_) => "this session fell behind its Tracy client, and has lost some events",
+                None => {
+                    "no further zones: this session fell behind its Tracy client, or the \
+                     service's keeper of that client has died; see the service's log"
+                }
+            });
         }
     }
 
@@ -108,12 +180,20 @@ impl Connection {
         None
     }
 
-    fn warn(&self, greeting: &Greeting, replaced: &[Signal]) {
+    fn warn_of_signals(&self, replaced: &[Signal]) {
         if !replaced.is_empty() && signals::may_have_handler(&*self.target) {
             self.tell(&format!(
                 "warning: while tracyd is connected, {}. Build it with TRACY_NO_CRASH_HANDLER, \
                  or pass `--client off`",
                 danger(replaced)
+            ));
+        }
+    }
+
+    fn warn_of_last_use(&self, greeting: &Greeting, why: &io::Error) {
+        if why.kind() != ErrorKind::Unsupported && self.target.is_alive() {
+            self.tell(&format!(
+                "the service cannot share its Tracy client with other sessions: {why}"
             ));
         }
         if !self.shared.policy.launched && greeting.on_demand.is_none() {
@@ -137,18 +217,19 @@ impl Connection {
         let welcome = &greeting.welcome;
         let tick_ns = Some(welcome.timer_mul).filter(|&mul| mul.is_finite() && mul > 0.0);
         let tick_ns = tick_ns.unwrap_or(1.0);
-        let ticks = (greeting.on_demand).map_or(welcome.init_end, |start| start.current_time);
+        let ticks = greeting.first_ticks();
         let origin = self.shared.recording.info().origin;
         let offset = process::clock_offset(&*self.target).unwrap_or(0);
         if let Some(timer) = Timer::identify(ticks, tick_ns, origin, offset) {
             return (Some(timer), timer.calibrate(ticks, tick_ns));
         }
         self.tell("its Tracy client has a clock of its own, so its events line up only roughly");
-        let time = linux::now();
+        let time = greeting.time.min(linux::now());
         (None, Clock::new(Anchor { ticks, time }, tick_ns))
     }
 
-    fn ingest(&self, mut stream: TcpStream, greeting: &Greeting) {
+    /// `stream` must time out after [`FLUSH_INTERVAL`], and may trail the program by `lag`.
+    fn ingest(&self, mut stream: impl Read + Write, greeting: &Greeting, lag: Duration) -> Ending {
         let (timer, clock) = self.clock(greeting);
         let space: Box<dyn AddressSpace> = match self.is_stock {
             true => Box::new(StockMemory::new(self.target.clone())),
@@ -163,43 +244,47 @@ impl Connection {
         };
         let recording = &self.shared.recording;
         let mut ingest = Ingest::new(recording, self.target.clone(), setup, linux::now());
-        if let Err(problem) = self.pump(&mut stream, &mut ingest, version, timer) {
-            self.tell(&problem);
-        }
+        let ending = self.pump(&mut stream, &mut ingest, version, timer, lag);
+        let ending = ending.inspect_err(|problem| self.tell(problem));
         // A client that is let go discards its events from then on, and gives the signals back.
         send(&mut stream, version, &[Query::Terminate]);
         drop(stream);
         ingest.finish(linux::now());
+        ending.unwrap_or(Ending::Over)
     }
 
     /// Returns when the client is to be let go.
     fn pump(
         &self,
-        stream: &mut TcpStream,
+        stream: &mut (impl Read + Write),
         ingest: &mut Ingest,
         version: Version,
         timer: Option<Timer>,
-    ) -> Result<(), String> {
-        let lost = |error| format!("the connection to its Tracy client failed: {error}");
-        stream
-            .set_read_timeout(Some(FLUSH_INTERVAL))
-            .map_err(lost)?;
-        (stream.set_write_timeout(Some(FLUSH_INTERVAL))).map_err(lost)?;
+        lag: Duration,
+    ) -> Result<Ending, String> {
         let mut buffer = vec![0; READ_SIZE];
-        let mut last_flush = Instant::now();
+        let (mut last_flush, mut last_life) = (Instant::now(), Instant::now());
         let mut drain: Option<Drain> = None;
         while !ingest.is_done() {
             // Children inherit the socket, so the process can end without closing it.
             let size = match stream.read(&mut buffer) {
-                Ok(0) => break,
+                Ok(0) => return Ok(Ending::at_hang_up(ingest)),
                 Ok(size) => size,
                 Err(error) => match error.kind() {
-                    ErrorKind::WouldBlock if self.target.is_alive() => 0,
+                    ErrorKind::WouldBlock
+                        if self.target.is_alive() || last_life.elapsed() < lag =>
+                    {
+                        0
+                    }
                     ErrorKind::Interrupted => continue,
-                    ErrorKind::WouldBlock | ErrorKind::ConnectionReset => break,
+                    ErrorKind::WouldBlock => break,
+                    ErrorKind::ConnectionReset => return Ok(Ending::at_hang_up(ingest)),
                     _ => return Err(lost(error)),
                 },
             };
+            if size > 0 || self.target.is_alive() {
+                last_life = Instant::now();
+            }
             let (before, now) = (ingest.progress(), linux::now());
             if size > 0 {
                 timer.inspect(|timer| ingest.add_anchor(timer.anchor(4)));
@@ -223,8 +308,36 @@ impl Connection {
                 }
             }
         }
-        Ok(())
+        Ok(Ending::Over)
     }
+}
+
+#[derive(PartialEq)]
+enum Ending {
+    Over,
+    /// The peer hung up without a goodbye.
+    Cut,
+}
+
+impl Ending {
+    fn at_hang_up(ingest: &Ingest) -> Self {
+        match ingest.has_said_goodbye() {
+            true => Self::Over,
+            false => Self::Cut,
+        }
+    }
+}
+
+fn greeted(keeper: OwnedFd) -> Result<(UnixStream, Greeting), Refusal> {
+    let (mut stream, start) = (UnixStream::from(keeper), Instant::now());
+    stream.set_read_timeout(Some(FLUSH_INTERVAL))?;
+    stream.set_write_timeout(Some(FLUSH_INTERVAL))?;
+    let greeting = Greeting::read(&mut stream, &mut || start.elapsed() < KEEPER_PATIENCE)?;
+    Ok((stream, greeting))
+}
+
+fn lost(error: io::Error) -> String {
+    format!("the connection to its Tracy client failed: {error}")
 }
 
 /// Decides when a client that goes on has sent all that happened before the session's end.
@@ -268,7 +381,7 @@ impl Drain {
 }
 
 /// A client that cannot be written to has gone, or is not answering. Reading finds out which.
-fn send(stream: &mut TcpStream, version: Version, queries: &[Query]) {
+fn send(stream: &mut impl Write, version: Version, queries: &[Query]) {
     let packets = queries.iter().flat_map(|query| query.encode(version));
     let _ = stream.write_all(&packets.collect::<Vec<_>>());
 }

@@ -6,8 +6,10 @@ use std::thread;
 use std::time::Duration;
 
 use tracyd_protocol::{HandshakeStatus, Hello, OnDemand, Version, Welcome, WelcomeFlags};
+use tracyd_recording::Time;
 
 use super::Host;
+use crate::linux;
 
 /// How often a wait for the client asks whether to go on.
 const POLL_INTERVAL: Duration = Duration::from_millis(50);
@@ -15,10 +17,66 @@ const POLL_INTERVAL: Duration = Duration::from_millis(50);
 /// No release comes near it.
 const MAX_PROTOCOL: u32 = 255;
 
+#[derive(Clone)]
 pub struct Greeting {
     pub version: Version,
     pub welcome: Welcome,
     pub on_demand: Option<OnDemand>,
+    /// When the client sent it.
+    pub time: Time,
+}
+
+impl Greeting {
+    /// The client's time at the start of its stream.
+    pub fn first_ticks(&self) -> i64 {
+        (self.on_demand).map_or(self.welcome.init_end, |start| start.current_time)
+    }
+
+    pub fn on_demand(mut self, start: OnDemand) -> Self {
+        self.welcome.flags = self.welcome.flags | WelcomeFlags::ON_DEMAND;
+        self.on_demand = Some(start);
+        self
+    }
+
+    /// For the way to a keeper and back: the protocol and the time, then what the client sent.
+    pub fn encode(&self) -> Vec<u8> {
+        let header = [self.version.number().into(), self.time];
+        let mut bytes = header.map(u64::to_le_bytes).concat();
+        self.welcome.encode(self.version, &mut bytes);
+        self.on_demand.inspect(|start| start.encode(&mut bytes));
+        bytes
+    }
+
+    /// The reverse of [`encode`](Self::encode).
+    pub fn read(
+        stream: &mut impl Read,
+        patient: &mut dyn FnMut() -> bool,
+    ) -> Result<Self, Refusal> {
+        let header = receive(stream, 2 * size_of::<u64>(), patient)?;
+        let [protocol, time] = [0, 1].map(|index| u64::from_le_bytes(header.as_chunks().0[index]));
+        Self::from_client(stream, protocol as u32, time, patient)
+    }
+
+    fn from_client(
+        stream: &mut impl Read,
+        protocol: u32,
+        time: Time,
+        patient: &mut dyn FnMut() -> bool,
+    ) -> Result<Self, Refusal> {
+        let version = Version::from_number(protocol).ok_or(Refusal::Version)?;
+        let bytes = receive(stream, Welcome::size(version), patient)?;
+        let welcome = Welcome::decode(version, &bytes).ok_or(Refusal::NotTracy)?;
+        let on_demand = match welcome.flags.contains(WelcomeFlags::ON_DEMAND) {
+            true => OnDemand::decode(&receive(stream, OnDemand::SIZE, patient)?),
+            false => None,
+        };
+        Ok(Self {
+            version,
+            welcome,
+            on_demand,
+            time,
+        })
+    }
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -45,18 +103,7 @@ pub fn connect(
     patient: &mut dyn FnMut() -> bool,
 ) -> Result<(TcpStream, Greeting), Refusal> {
     let (mut stream, protocol) = offer(host, address, known_protocols(), patient)?;
-    let version = Version::from_number(protocol).ok_or(Refusal::Version)?;
-    let bytes = receive(&mut stream, Welcome::size(version), patient)?;
-    let welcome = Welcome::decode(version, &bytes).ok_or(Refusal::NotTracy)?;
-    let on_demand = match welcome.flags.contains(WelcomeFlags::ON_DEMAND) {
-        true => OnDemand::decode(&receive(&mut stream, OnDemand::SIZE, patient)?),
-        false => None,
-    };
-    let greeting = Greeting {
-        version,
-        welcome,
-        on_demand,
-    };
+    let greeting = Greeting::from_client(&mut stream, protocol, linux::now(), patient)?;
     Ok((stream, greeting))
 }
 
@@ -118,14 +165,14 @@ fn reach(
 }
 
 fn receive(
-    stream: &mut TcpStream,
+    stream: &mut impl Read,
     size: usize,
     patient: &mut dyn FnMut() -> bool,
 ) -> Result<Vec<u8>, Refusal> {
     let mut bytes = Vec::new();
     loop {
         let missing = (size - bytes.len()) as u64;
-        match stream.take(missing).read_to_end(&mut bytes) {
+        match stream.by_ref().take(missing).read_to_end(&mut bytes) {
             Ok(_) if bytes.len() == size => return Ok(bytes),
             Ok(_) => return Err(Refusal::NotTracy),
             Err(error) if error.kind() != ErrorKind::WouldBlock => return Err(error.into()),

@@ -9,6 +9,7 @@ mod connection;
 pub mod guardian;
 mod handshake;
 pub mod ingest;
+mod keeper;
 mod listener;
 mod memory;
 mod process;
@@ -24,7 +25,8 @@ use tracyd_recording::{Event, Recording, Source, Time};
 
 use crate::linux;
 pub use guardian::Guardian;
-pub use target::{Host, Target};
+pub use keeper::Keeper;
+pub use target::{Handover, Host, Target};
 
 /// Further notices go only into the recording.
 const MAX_SHOWN_NOTICES: usize = 20;

@@ -3,7 +3,7 @@
 use std::fs::File;
 use std::io;
 use std::net::{SocketAddr, TcpStream};
-use std::os::fd::OwnedFd;
+use std::os::fd::{BorrowedFd, OwnedFd};
 use std::path::Path;
 
 use tracyd_recording::{Frame, ProcessId, ThreadId, Time};
@@ -21,6 +21,12 @@ pub trait Host {
 
     /// Connects from inside its network namespace, and gives up within a second.
     fn connect(&self, address: SocketAddr) -> io::Result<TcpStream>;
+}
+
+/// A connection whose handshake is done, on its way to a keeper.
+pub struct Handover<'a> {
+    pub connection: BorrowedFd<'a>,
+    pub greeting: Vec<u8>,
 }
 
 /// One program image of a session's process.
@@ -48,4 +54,10 @@ pub trait Target: Host + Send + Sync {
 
     /// Places addresses, each inside an instruction, in the mappings that held at `time`.
     fn frames(&self, addresses: &[u64], time: Time) -> Vec<Frame>;
+
+    /// A socket to the keeper of its client on `port`. A handover starts that keeper. Only the
+    /// service has keepers.
+    fn share_client(&self, _port: u16, _handover: Option<Handover>) -> io::Result<OwnedFd> {
+        Err(io::ErrorKind::Unsupported.into())
+    }
 }

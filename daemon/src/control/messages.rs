@@ -89,6 +89,8 @@ pub enum Order {
     Save {},
     /// With a viewer's connection.
     Viewer {},
+    /// To a keeper, with a socket to a session.
+    Guest {},
     Follow {
         pids: Vec<u32>,
     },

@@ -2,6 +2,7 @@
 
 use std::fs::File;
 use std::io::{self, Read};
+use std::os::fd::OwnedFd;
 use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::Path;
 
@@ -12,6 +13,7 @@ use tracyd_ebpf::Ids;
 
 use super::process::open_part;
 use super::{Door, KernelDoor, Part};
+use crate::client::Handover;
 use crate::linux::process::PidFd;
 
 pub struct GuardedDoor {
@@ -20,6 +22,20 @@ pub struct GuardedDoor {
     pub only: Option<Ids>,
     /// The processes that the caller meant, until they are followed.
     pub held: std::sync::Mutex<Vec<(u32, PidFd)>>,
+    pub keepers: Box<dyn Keeping>,
+}
+
+/// The service's keepers of Tracy clients.
+pub trait Keeping: Send + Sync {
+    fn share(&self, process: Cleared, port: u16, handover: Option<Handover>)
+    -> io::Result<OwnedFd>;
+}
+
+/// A process that the session's user may debug.
+pub struct Cleared {
+    pub pid: u32,
+    pub handle: PidFd,
+    pub standing: Standing,
 }
 
 impl Door for GuardedDoor {
@@ -73,6 +89,23 @@ impl Door for GuardedDoor {
         }
     }
 
+    fn share_client(&self, pid: u32, port: u16, handover: Option<Handover>) -> io::Result<OwnedFd> {
+        let handle = PidFd::open(pid)?;
+        let standing = Standing::of(&File::open(format!("/proc/{pid}"))?)?;
+        if handle.has_exited() {
+            return Err(Errno::ESRCH.into());
+        }
+        if self.only.is_some() && standing.plain_user != self.only {
+            return Err(Errno::EACCES.into());
+        }
+        let process = Cleared {
+            pid,
+            handle,
+            standing,
+        };
+        self.keepers.share(process, port, handover)
+    }
+
     fn open_program(&self, root: &File, path: &Path) -> io::Result<File> {
         if self.only.is_some() {
             return Err(Errno::EACCES.into());
@@ -99,6 +132,10 @@ pub struct Standing {
 }
 
 impl Standing {
+    pub fn runs_same_program(&self, other: &Self) -> bool {
+        self.layout == other.layout
+    }
+
     /// `process` is its directory in `/proc`.
     pub fn of(process: &File) -> io::Result<Self> {
         // procfs takes only UTF-8, and a process may give itself any name.

@@ -14,7 +14,8 @@ use std::path::Path;
 use anyhow::Context;
 use serde::{Deserialize, Serialize};
 
-pub use guarded::{GuardedDoor, Standing};
+use crate::client::Handover;
+pub use guarded::{Cleared, GuardedDoor, Keeping, Standing};
 pub use kernel::KernelDoor;
 pub use process::{memory_file, open_in_root, open_regular};
 pub use remote::{RemoteDoor, serve};
@@ -34,6 +35,16 @@ pub trait Door: Send + Sync {
     /// Opens a program or a library by its path under a [`Part::Root`], whose process may be gone.
     fn open_program(&self, root: &File, path: &Path) -> io::Result<File> {
         open_in_root(root, path)
+    }
+
+    /// A socket to the keeper of a process's Tracy client. A handover starts that keeper.
+    fn share_client(
+        &self,
+        _pid: u32,
+        _port: u16,
+        _handover: Option<Handover>,
+    ) -> io::Result<OwnedFd> {
+        Err(io::ErrorKind::Unsupported.into())
     }
 }
 

@@ -9,6 +9,7 @@ use std::sync::Mutex;
 use serde::{Deserialize, Serialize};
 
 use super::{Door, Part, open_in_root};
+use crate::client::Handover;
 use crate::control::{self, Receiver, Sender};
 
 const LARGEST_REQUEST: usize = 1 << 20;
@@ -30,6 +31,12 @@ enum Request {
     /// With the root directory.
     OpenProgram {
         path: PathBuf,
+    },
+    /// With the connection, if there is a greeting.
+    ShareClient {
+        pid: u32,
+        port: u16,
+        greeting: Option<Vec<u8>>,
     },
 }
 
@@ -91,6 +98,16 @@ impl Door for RemoteDoor {
         )
     }
 
+    fn share_client(&self, pid: u32, port: u16, handover: Option<Handover>) -> io::Result<OwnedFd> {
+        let (connection, greeting) = handover.map(|it| (it.connection, it.greeting)).unzip();
+        let request = Request::ShareClient {
+            pid,
+            port,
+            greeting,
+        };
+        Ok(self.ask(&request, connection.as_slice())?.into())
+    }
+
     fn open_program(&self, root: &File, path: &Path) -> io::Result<File> {
         open_in_root(root, path).or_else(|error| match error.kind() {
             ErrorKind::PermissionDenied if path.to_str().is_some() => {
@@ -111,6 +128,18 @@ pub fn serve(socket: OwnedFd, door: &dyn Door) -> io::Result<()> {
             Request::KernelSymbols {} => door.kernel_symbols(),
             Request::Inspect { pid } => door.inspect(pid),
             Request::Open { pid, part } => door.open(pid, &part),
+            Request::ShareClient {
+                pid,
+                port,
+                greeting,
+            } => {
+                let connection = descriptors.first().map(AsFd::as_fd);
+                let handover = (connection.zip(greeting)).map(|(connection, greeting)| Handover {
+                    connection,
+                    greeting,
+                });
+                door.share_client(pid, port, handover).map(File::from)
+            }
             Request::OpenProgram { path } => match descriptors.pop() {
                 Some(root) => door.open_program(&root.into(), &path),
                 None => Err(ErrorKind::InvalidInput.into()),

@@ -7,6 +7,7 @@ mod calls;
 mod config;
 mod enforcer;
 mod journal;
+mod keepers;
 mod port;
 mod rules;
 mod sessions;

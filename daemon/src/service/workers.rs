@@ -14,6 +14,7 @@ use tracyd_ebpf::Watch;
 
 use super::access::Rights;
 use super::journal;
+use super::keepers::{self, Keepers};
 use crate::capture::SNAPSHOT_PERIOD_NS;
 use crate::control::{self, Order, Progress, Sender};
 use crate::door::{self, GuardedDoor, KernelDoor};
@@ -54,8 +55,8 @@ pub struct Launch<'a> {
     pub on_news: Box<dyn Fn(News, Vec<OwnedFd>) + Send>,
 }
 
-#[derive(Default)]
-pub struct Workers(Arc<Mutex<BTreeMap<u32, Arc<Worker>>>>);
+#[derive(Clone, Default)]
+pub struct Workers(Arc<Mutex<BTreeMap<u32, Arc<Worker>>>>, Keepers);
 
 impl Workers {
     pub fn launch(&self, launch: Launch) -> Result<Arc<Worker>> {
@@ -126,8 +127,14 @@ match &status {
             own.state.lock().unwrap().outcome = Some(status.is_ok_and(|status| status.success()));
             own.changed.notify_all();
         })?;
+        let keepers = keepers::Access {
+            keepers: self.1.clone(),
+            workers: self.clone(),
+            rights,
+            memory_limit: assignment.memory_limit,
+        };
         worker
-            .equip(&assignment, rights, held, descriptors)
+            .equip(&assignment, rights, held, descriptors, keepers)
             .inspect_err(|_| worker.orders.close())?;
         Ok(worker)
     }
@@ -173,9 +180,11 @@ impl Worker {
         rights: Rights,
         held: Vec<(u32, PidFd)>,
         descriptors: Vec<BorrowedFd>,
+        keepers: keepers::Access,
     ) -> Result<()> {
         let (period_ns, watch) = match &assignment.role {
             Role::Session(session) => (Some(session.job.period_ns()), None),
+            Role::Keep { .. } => return self.instruct(assignment, &descriptors),
             Role::Stacks { .. } => (Some(SNAPSHOT_PERIOD_NS), None),
             Role::Watch { signals, execs } => (None, Some(Watch::new(signals, *execs))),
         };
@@ -192,19 +201,24 @@ impl Worker {
             .chain(descriptors)
             .chain(feeds.descriptors())
             .collect();
-        self.orders.set_patience(Some(ORDER_PATIENCE))?;
-        self.orders
-            .send_with(assignment, &all)
-            .context("cannot instruct a worker")?;
+        self.instruct(assignment, &all)?;
         let door = GuardedDoor {
             kernel,
             only: rights.only(),
             held: Mutex::new(held),
+            keepers: Box::new(keepers),
         };
         thread::Builder::new()
             .name("door".into())
             .spawn(move || door::serve(inside.into(), &door))?;
         Ok(())
+    }
+
+    fn instruct(&self, assignment: &Assignment, descriptors: &[BorrowedFd]) -> Result<()> {
+        self.orders.set_patience(Some(ORDER_PATIENCE))?;
+        self.orders
+            .send_with(assignment, descriptors)
+            .context("cannot instruct a worker")
     }
 
     pub fn order(&self, order: &Order, descriptors: &[BorrowedFd]) -> Result<()> {

@@ -1,6 +1,7 @@
 //! A worker: a process without capabilities, under a memory limit, that does one job for the service.
 //! All that parses a program's files, stacks or sockets runs here.
 
+mod keeper;
 mod supervisor;
 mod trigger;
 mod watch;
@@ -47,6 +48,8 @@ pub enum Role {
     Stacks { pid: u32 },
     /// Watches every process for deaths by these signals, and perhaps for execs.
     Watch { signals: Vec<i32>, execs: bool },
+    /// Has no door and no feeds. With a Tracy client's connection, its pidfd and a socket to a session.
+    Keep { greeting: Vec<u8> },
 }
 
 #[derive(Serialize, Deserialize)]
@@ -134,9 +137,11 @@ pub fn main() -> Result<()> {
             .next()
             .context("the service passed too few descriptors")
     };
-    let door: Arc<dyn Door> = Arc::new(RemoteDoor::new(take()?));
+    let door = |socket| -> Arc<dyn Door> { Arc::new(RemoteDoor::new(socket)) };
     match assignment.role {
+        Role::Keep { greeting } => keeper::run(&greeting, descriptors.collect(), news, orders),
         Role::Session(role) => {
+            let door = door(take()?);
             let listener = take()?.into();
             let caller = role.duties.is_none().then(&mut take).transpose()?;
             let guardian = role.job.has_guardian.then(&mut take).transpose()?;
@@ -155,6 +160,7 @@ pub fn main() -> Result<()> {
             )
         }
         Role::Stacks { pid } => {
+            let door = door(take()?);
             let caller = Caller::new(take()?, |_| {});
             let report = snapshot(
                 door,
@@ -172,7 +178,7 @@ pub fn main() -> Result<()> {
             Ok(())
         }
         Role::Watch { signals, execs } => watch::run(
-            door,
+            door(take()?),
             Feeds::from_descriptors(descriptors)?,
             &signals,
             execs,

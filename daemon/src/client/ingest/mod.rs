@@ -177,6 +177,10 @@ impl Ingest {
         stream.said_goodbye && (self.is_settled() || is_mute)
     }
 
+    pub fn has_said_goodbye(&self) -> bool {
+        self.stream.said_goodbye
+    }
+
     /// The time of the event that was translated last.
     pub fn progress(&self) -> Time {
         self.stream.translator.time

@@ -1,0 +1,94 @@
+//! Passes the guests' queries to the client, and knows whose each answer is.
+
+use std::collections::VecDeque;
+use std::collections::hash_map::Entry;
+use std::io::{ErrorKind, Write};
+use std::net::TcpStream;
+
+use foldhash::HashMap;
+use tracyd_protocol::{Item, KeyedString, Query, Version};
+
+/// A session has a few thousand open at most.
+const MAX_OPEN_QUERIES: usize = 1 << 18;
+
+/// The answers about source locations have no key.
+type Key = Option<(KeyedString, u64)>;
+
+pub struct Queries {
+    version: Version,
+    /// Oldest first, and with guests that have left, since their answers still come.
+    askers: HashMap<Key, VecDeque<u64>>,
+    open: usize,
+    unsent: Vec<u8>,
+}
+
+impl Queries {
+    pub fn new(version: Version) -> Self {
+        Self {
+            version,
+            askers: HashMap::default(),
+            open: 0,
+            unsent: Vec::new(),
+        }
+    }
+
+    /// False for any query but one for a name. So no guest ends the connection for the others.
+    pub fn ask(&mut self, guest: u64, query: Query) -> bool {
+        let key = match query {
+            Query::SourceLocation(_) => None,
+            Query::String(id) => Some((KeyedString::String, id)),
+            Query::ThreadString(id) => Some((KeyedString::ThreadName, id)),
+            Query::PlotName(id) => Some((KeyedString::PlotName, id)),
+            Query::FrameName(id) => Some((KeyedString::FrameName, id)),
+            Query::FiberName(id) => Some((KeyedString::FiberName, id)),
+            _ => return false,
+        };
+        if self.open.max(self.unsent.len() / Query::SIZE) >= MAX_OPEN_QUERIES {
+            return false;
+        }
+        self.open += 1;
+        self.askers.entry(key).or_default().push_back(guest);
+        self.push(query);
+        true
+    }
+
+    pub fn push(&mut self, query: Query) {
+        self.unsent.extend(query.encode(self.version));
+    }
+
+    /// The guest whose query the item answers, if any.
+    #[inline(always)]
+    pub fn asker(&mut self, item: &Item) -> Option<u64> {
+        match *item {
+            Item::SourceLocation { .. } => self.settle(None),
+            Item::String { kind, id, .. } => self.settle(Some((kind, id))),
+            _ => None,
+        }
+    }
+
+    fn settle(&mut self, key: Key) -> Option<u64> {
+        let Entry::Occupied(mut askers) = self.askers.entry(key) else {
+            return None;
+        };
+        self.open -= 1;
+        match askers.get().len() {
+            1 => askers.remove().pop_front(),
+            _ => askers.get_mut().pop_front(),
+        }
+    }
+
+    pub fn has_unsent(&self) -> bool {
+        !self.unsent.is_empty()
+    }
+
+    /// A client that cannot be written to has gone, which reading finds out.
+    pub fn send(&mut self, mut client: &TcpStream) {
+        if self.has_unsent() {
+            match client.write(&self.unsent) {
+                Ok(size) => drop(self.unsent.drain(..size)),
+                Err(error) if error.kind() == ErrorKind::WouldBlock => {}
+                Err(_) => self.unsent.clear(),
+            }
+        }
+    }
+}

@@ -1,0 +1,146 @@
+//! What a client says once, and a session that joins later still needs.
+
+use std::collections::BTreeMap;
+use std::mem;
+
+use foldhash::HashSet;
+use tracyd_protocol::Item;
+
+/// Past this, further set-up is not kept, and a later session reports its use as faults.
+const MAX_BYTES: usize = 64 << 20;
+const ENTRY_BYTES: usize = 160;
+const MAX_INTERRUPTED_THREADS: usize = 1024;
+
+/// In the order of the replay.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Key {
+    AppInfo(u64),
+    Parameter(u32),
+    Plot(u64),
+    Section(u16),
+    Lock(u32),
+    LockName(u32),
+    Gpu(u8),
+    GpuName(u8),
+    GpuAnnotation(u8, i64),
+    /// The fiber that this thread is running.
+    Fiber(u32),
+}
+
+#[derive(Default)]
+pub struct Setup {
+    /// The marks of the main frame set so far.
+    pub frames: u64,
+    /// Each with the string that goes before it.
+    items: BTreeMap<Key, (Option<Vec<u8>>, Item<'static>)>,
+    bytes: usize,
+    app_infos: u64,
+    string: Vec<u8>,
+    thread: Option<u32>,
+    /// The last item was a payload, whose event is still to come.
+    is_pending: bool,
+    /// The other threads of which that is so.
+    interrupted: HashSet<u32>,
+}
+
+impl Setup {
+    /// Whether a stream can begin here.
+    pub fn is_between_events(&self) -> bool {
+        !self.is_pending && self.interrupted.is_empty()
+    }
+
+    pub fn replay(&self, mut push: impl FnMut(&Item)) {
+        for (string, item) in self.items.values() {
+            if let Some(string) = string {
+                push(&Item::SingleString(string));
+            }
+            push(item);
+        }
+        if let Some(thread) = self.thread {
+            push(&Item::ThreadContext { thread });
+        }
+    }
+
+    #[inline(always)]
+    pub fn note(&mut self, item: &Item) {
+        let was_pending = mem::take(&mut self.is_pending);
+        if !matches!(item, Item::ZoneBegin { .. } | Item::ZoneEnd { .. }) {
+            self.note_other(item, was_pending);
+        }
+    }
+
+    #[rustfmt::skip]
+    fn note_other(&mut self, item: &Item, was_pending: bool) {
+        match *item {
+            Item::ThreadContext { thread } => {
+                let old = self.thread.replace(thread);
+                if was_pending && self.interrupted.len() < MAX_INTERRUPTED_THREADS {
+                    self.interrupted.extend(old);
+                }
+                self.is_pending = self.interrupted.remove(&thread);
+            }
+            Item::SingleString(bytes) => {
+                bytes.clone_into(&mut self.string);
+                self.is_pending = true;
+            }
+            Item::SourceLocationPayload { .. } | Item::CallstackPayload(_) | Item::CallstackAllocPayload(_)
+            | Item::MemNamePayload { .. } | Item::FrameImageData(_) | Item::Callstack | Item::CallstackAlloc
+            | Item::CallstackSerial | Item::ZoneValidation { .. } => self.is_pending = true,
+            Item::KeepAlive | Item::SysTime { .. } | Item::ThreadGroupHint { .. } => self.is_pending = was_pending,
+
+            Item::FrameMark { name: 0, .. } => self.frames += 1,
+            Item::AppInfo { time } => {
+                self.app_infos += 1;
+                self.keep_with_string(Key::AppInfo(self.app_infos), Item::AppInfo { time });
+            }
+            Item::ParamSetup { index, name, kind, value } => self.keep(Key::Parameter(index), None, Item::ParamSetup { index, name, kind, value }),
+            Item::PlotConfig { name, format, step, fill, color } => self.keep(Key::Plot(name), None, Item::PlotConfig { name, format, step, fill, color }),
+            Item::SectionSetup { category } => self.keep_with_string(Key::Section(category), Item::SectionSetup { category }),
+
+            Item::LockAnnounce { id, time, location, shared } => self.keep(Key::Lock(id), None, Item::LockAnnounce { id, time, location, shared }),
+            Item::LockName { id } if self.items.contains_key(&Key::Lock(id)) => self.keep_with_string(Key::LockName(id), Item::LockName { id }),
+            Item::LockTerminate { id, .. } => {
+                self.forget(Key::Lock(id));
+                self.forget(Key::LockName(id));
+            }
+
+            Item::GpuNewContext { cpu_time, gpu_time, thread, period, context, calibrated, api } if !self.items.contains_key(&Key::Gpu(context)) => {
+                self.keep(Key::Gpu(context), None, Item::GpuNewContext { cpu_time, gpu_time, thread, period, context, calibrated, api });
+            }
+            // A calibration is relative to the one before, so the context begins at the latest.
+            Item::GpuCalibration { gpu_time: gpu, cpu_time: cpu, context, .. } | Item::GpuTimeSync { gpu_time: gpu, cpu_time: cpu, context } => {
+                if let Some((_, Item::GpuNewContext { cpu_time, gpu_time, .. })) = self.items.get_mut(&Key::Gpu(context)) {
+                    (*cpu_time, *gpu_time) = (cpu, gpu);
+                }
+            }
+            Item::GpuContextName { context } => self.keep_with_string(Key::GpuName(context), Item::GpuContextName { context }),
+            Item::GpuAnnotationName { note, context } => self.keep_with_string(Key::GpuAnnotation(context, note), Item::GpuAnnotationName { note, context }),
+
+            Item::FiberEnter { time, fiber, thread, group } => self.keep(Key::Fiber(thread), None, Item::FiberEnter { time, fiber, thread, group }),
+            Item::FiberLeave { thread, .. } => self.forget(Key::Fiber(thread)),
+            _ => {}
+        }
+    }
+
+    fn keep_with_string(&mut self, key: Key, item: Item<'static>) {
+        self.keep(key, Some(self.string.clone()), item);
+    }
+
+    fn keep(&mut self, key: Key, string: Option<Vec<u8>>, item: Item<'static>) {
+        self.forget(key);
+        if self.bytes < MAX_BYTES {
+            self.bytes += cost(string.as_deref());
+            self.items.insert(key, (string, item));
+        }
+    }
+
+    fn forget(&mut self, key: Key) {
+        if let Some((string, _)) = self.items.remove(&key) {
+            self.bytes -= cost(string.as_deref());
+        }
+    }
+}
+
+fn cost(string: Option<&[u8]>) -> usize {
+    ENTRY_BYTES + string.map_or(0, <[u8]>::len)
+}

@@ -1,7 +1,7 @@
 //! The user for whom a session runs: under sudo, the one who typed it.
 
 use std::ffi::CString;
-use std::fs::File;
+use std::fs::{File, Metadata};
 use std::io::{self, Read};
 use std::os::unix::fs::{OpenOptionsExt, fchown};
 use std::os::unix::process::CommandExt;
@@ -103,7 +103,7 @@ impl Owner {
     }
 
     /// Reads a source file. Its path comes from a program, which could name any file at all.
-    pub fn read_source(&self, path: &Path) -> io::Result<Vec<u8>> {
+    pub fn read_source(&self, path: &Path) -> io::Result<(Vec<u8>, Metadata)> {
         self.with_own_rights(|| {
             let file = open_regular(
                 &File::options()
@@ -112,13 +112,14 @@ impl Owner {
                     .open(path)?,
             )?;
             // The files of /proc claim to be empty, and some of them never end.
-            let size = file.metadata()?.len();
+            let metadata = file.metadata()?;
+            let size = metadata.len();
             if size == 0 || size > LARGEST_SOURCE {
                 return Err(io::ErrorKind::FileTooLarge.into());
             }
             let mut text = Vec::new();
             file.take(size).read_to_end(&mut text)?;
-            Ok(text)
+            Ok((text, metadata))
         })
     }
 }

@@ -225,7 +225,16 @@ macro_rules! keys {
 }
 
 keys!(
-    ProcessId, ThreadId, ModuleId, FrameId, StackId, LocationId, NameId, CrashId
+    ProcessId,
+    ThreadId,
+    ModuleId,
+    FrameId,
+    StackId,
+    LocationId,
+    NameId,
+    CrashId,
+    ListingId,
+    SourceFileId
 );
 
 impl Field<'_> for LaneId {
@@ -484,7 +493,7 @@ enums! { 'a;
     Severity { 0 Trace, 1 Debug, 2 Info, 3 Warning, 4 Error, 5 Fatal }
     Loss {
         0 Samples, 1 Switches, 2 WaitStacks, 3 Lifecycle, 4 Mappings,
-        5 ClientSystemEvents, 6 ClientEvents, 7 History, 8 Damage,
+        5 ClientSystemEvents, 6 ClientEvents, 7 History, 8 Damage, 9 Listings,
     }
     Source { 0 Kernel, 1 Client { process, protocol }, 2 Daemon }
     ThreadKind { 0 Profiled, 1 Foreign, 2 Fiber }

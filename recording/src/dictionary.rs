@@ -15,7 +15,17 @@ macro_rules! ids {
 }
 
 ids!(
-    ProcessId, ThreadId, ModuleId, FrameId, StackId, LocationId, NameId, CrashId, LaneId
+    ProcessId,
+    ThreadId,
+    ModuleId,
+    FrameId,
+    StackId,
+    LocationId,
+    NameId,
+    CrashId,
+    ListingId,
+    SourceFileId,
+    LaneId
 );
 
 /// What is known of a session when it starts.

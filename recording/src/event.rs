@@ -341,6 +341,8 @@ pub enum Loss {
     History,
     /// A part of the file is damaged.
     Damage,
+    /// Sampled functions and source files whose code or text found no room or time.
+    Listings,
 }
 
 impl Event<'_> {

@@ -7,6 +7,7 @@ use std::time::Duration;
 use foldhash::{HashMap, HashSet};
 
 use crate::codec::{Decoder, Encoder, Field, MAX_LIST_LEN};
+use crate::listing::ListingIndex;
 use crate::*;
 
 /// What the tables spend on an entry, beside its text and lists.
@@ -22,6 +23,8 @@ pub(crate) enum Kind {
     Location,
     Name,
     Crash,
+    Listing,
+    SourceFile,
 }
 
 /// An id of any kind.
@@ -34,6 +37,11 @@ pub struct Key {
 impl Key {
     pub(crate) fn is_frame(self) -> bool {
         self.kind == Kind::Frame
+    }
+
+    /// Whether what refers to it is still of use without it.
+    pub(crate) fn is_optional(self) -> bool {
+        matches!(self.kind, Kind::Listing | Kind::SourceFile)
     }
 }
 
@@ -50,7 +58,7 @@ macro_rules! keys {
 
 keys!(
     ProcessId Process, ThreadId Thread, ModuleId Module, FrameId Frame, StackId Stack,
-    LocationId Location, NameId Name, CrashId Crash
+    LocationId Location, NameId Name, CrashId Crash, ListingId Listing, SourceFileId SourceFile
 );
 
 #[derive(Clone)]
@@ -58,11 +66,13 @@ pub(crate) enum Entry {
     Process(Process),
     Thread(Thread),
     Module(Module),
-    Frame(Frame, Option<Arc<Symbol>>),
+    Frame(Frame, Option<Arc<Symbol>>, Option<ListingId>),
     Stack(Stack),
     Location(Location),
     Name(Arc<str>),
     Crash(Arc<Crash>),
+    Listing(Arc<Listing>),
+    SourceFile(Arc<SourceFile>),
 }
 
 impl Entry {
@@ -76,6 +86,8 @@ impl Entry {
             Self::Location(_) => Kind::Location,
             Self::Name(_) => Kind::Name,
             Self::Crash(_) => Kind::Crash,
+            Self::Listing(_) => Kind::Listing,
+            Self::SourceFile(_) => Kind::SourceFile,
         }
     }
 
@@ -83,7 +95,11 @@ impl Entry {
     pub fn parts(&self, mut visit: impl FnMut(Key)) {
         match self {
             Self::Thread(thread) => visit(thread.process.into()),
-            Self::Frame(frame, _) => visit(frame.module.into()),
+            Self::Frame(frame, _, listing) => {
+                visit(frame.module.into());
+                listing.iter().for_each(|&it| visit(it.into()));
+            }
+            Self::Listing(listing) => listing.parts(visit),
             Self::Stack(stack) => stack.frames.iter().for_each(|&frame| visit(frame.into())),
             Self::Crash(crash) => crash.parts(visit),
             _ => {}
@@ -99,11 +115,13 @@ impl Entry {
             | Self::Thread(Thread { name, .. })
             | Self::Name(name) => name.len(),
             Self::Module(module) => module.path.len() + module.build_id.len(),
-            Self::Frame(_, None) => 0,
-            Self::Frame(_, Some(symbol)) => symbol.frames.iter().map(source_frame).sum(),
+            Self::Frame(_, None, _) => 0,
+            Self::Frame(_, Some(symbol), _) => symbol.frames.iter().map(source_frame).sum(),
             Self::Stack(stack) => size_of_val(&*stack.frames),
             Self::Location(place) => place.name.len() + place.function.len() + place.file.len(),
             Self::Crash(crash) => crash.bytes(),
+            Self::Listing(listing) => listing.bytes(),
+            Self::SourceFile(file) => file.bytes(),
         };
         (ENTRY_OVERHEAD + content) as u64
     }
@@ -116,14 +134,17 @@ impl Field<'_> for Entry {
             Self::Process(process) => process.put(out),
             Self::Thread(thread) => thread.put(out),
             Self::Module(module) => module.put(out),
-            Self::Frame(frame, symbol) => {
+            Self::Frame(frame, symbol, listing) => {
                 frame.put(out);
                 symbol.as_deref().cloned().put(out);
+                listing.put(out);
             }
             Self::Stack(stack) => stack.put(out),
             Self::Location(location) => location.put(out),
             Self::Name(name) => name.put(out),
             Self::Crash(crash) => crash.put(out),
+            Self::Listing(listing) => listing.put(out),
+            Self::SourceFile(file) => file.put(out),
         }
     }
 
@@ -132,11 +153,17 @@ impl Field<'_> for Entry {
             0 => Self::Process(input.take()?),
             1 => Self::Thread(input.take()?),
             2 => Self::Module(input.take()?),
-            3 => Self::Frame(input.take()?, input.take::<Option<_>>()?.map(Arc::new)),
+            3 => Self::Frame(
+                input.take()?,
+                input.take::<Option<_>>()?.map(Arc::new),
+                input.take()?,
+            ),
             4 => Self::Stack(input.take()?),
             5 => Self::Location(input.take()?),
             6 => Self::Name(input.take()?),
             7 => Self::Crash(Arc::new(input.take()?)),
+            8 => Self::Listing(Arc::new(input.take()?)),
+            9 => Self::SourceFile(Arc::new(input.take()?)),
             _ => return None,
         })
     }
@@ -154,7 +181,8 @@ pub(crate) struct Entries {
     stacks: HashMap<Stack, Key>,
     locations: HashMap<Location, Key>,
     names: HashMap<Arc<str>, Key>,
-    last_ids: [u32; Kind::Crash as usize + 1],
+    pub listings: ListingIndex,
+    last_ids: [u32; Kind::SourceFile as usize + 1],
     /// Those that their creator has not yet released.
     owned: HashSet<Key>,
     unresolved: BTreeSet<FrameId>,
@@ -183,6 +211,7 @@ impl Entries {
             self.retain(part);
         });
         self.bytes += entry.bytes();
+        self.listings.add(key, &entry);
         self.slots.insert(key, Slot { entry, holders: 0 });
         key
     }
@@ -195,6 +224,7 @@ impl Entries {
     pub fn load(&mut self, id: u32, entry: Entry) {
         let (kind, holders) = (entry.kind(), u64::MAX / 2);
         self.bytes += entry.bytes();
+        self.listings.add(Key { kind, id }, &entry);
         if let Some(old) = self.slots.insert(Key { kind, id }, Slot { entry, holders }) {
             self.bytes -= old.entry.bytes();
         }
@@ -230,8 +260,9 @@ impl Entries {
             return;
         };
         self.bytes -= entry.bytes();
+        self.listings.remove(key, &entry);
         match &entry {
-            Entry::Frame(frame, _) => {
+            Entry::Frame(frame, ..) => {
                 self.unresolved.remove(&FrameId(key.id));
                 self.frames.remove(frame)
             }
@@ -243,7 +274,7 @@ impl Entries {
         entry.parts(|part| self.release(part));
     }
 
-    /// `change` leaves alone what identifies the entry and what it refers to.
+    /// `change` leaves alone what identifies the entry. The caller retains any new part.
     pub fn update(&mut self, key: Key, change: impl FnOnce(&mut Entry)) {
         let Some(slot) = self.slots.get_mut(&key) else {
             return;
@@ -260,7 +291,7 @@ impl Entries {
         symbol.frames.truncate(MAX_LIST_LEN);
         self.unresolved.remove(&frame);
         self.update(frame.into(), |entry| {
-            if let Entry::Frame(_, slot) = entry {
+            if let Entry::Frame(_, slot, _) = entry {
                 *slot = Some(Arc::new(symbol));
             }
         });
@@ -270,7 +301,7 @@ impl Entries {
         if let Some(key) = self.frames.get(&frame) {
             return FrameId(key.id);
         }
-        let key = self.insert(Entry::Frame(frame, None));
+        let key = self.insert(Entry::Frame(frame, None, None));
         self.frames.insert(frame, key);
         self.unresolved.insert(FrameId(key.id));
         FrameId(key.id)
@@ -328,7 +359,7 @@ impl Interner {
         });
         let ids = std::mem::take(&mut entries.unresolved);
         let with_frame = |id| match entries.get(id)? {
-            Entry::Frame(frame, _) => Some((id, *frame)),
+            Entry::Frame(frame, ..) => Some((id, *frame)),
             _ => None,
         };
         ids.into_iter().filter_map(with_frame).collect()

@@ -283,8 +283,9 @@ impl Lane {
             loop {
                 let id = entries.intern_frame(frame);
                 match entries.get(id) {
-                    Some(Entry::Frame(_, Some(known))) if known.frames.first() == Some(source) => {}
-                    Some(Entry::Frame(_, Some(_))) => {
+                    Some(Entry::Frame(_, Some(known), _))
+                        if known.frames.first() == Some(source) => {}
+                    Some(Entry::Frame(_, Some(_), _)) => {
                         frame.offset += 1;
                         continue;
                     }

@@ -194,7 +194,7 @@ impl Recording {
     /// `None` until it has been set.
     pub fn symbol(&self, frame: FrameId) -> Option<Arc<Symbol>> {
         match self.shared.interner.lock().get(frame)? {
-            Entry::Frame(_, symbol) => symbol.clone(),
+            Entry::Frame(_, symbol, _) => symbol.clone(),
             _ => None,
         }
     }

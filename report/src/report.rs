@@ -262,6 +262,7 @@ fn key(cause: Loss) -> &'static str {
         Loss::ClientSystemEvents => "client_system_events",
         Loss::ClientEvents => "client_events",
         Loss::History => HISTORY,
+        Loss::Listings => "listings",
         Loss::Damage => "damaged_events",
     }
 }

@@ -25,6 +25,7 @@ pub use address_space::{AddressSpace, Mapping};
 pub use arch::Registers;
 pub use error::{Error, Result};
 pub use image::{Image, Segment};
+pub use symbols::listing::FunctionCode;
 pub use symbols::{Resolved, SourceFrame, Symbols};
 pub use unwind::{End, Frame, MAX_FRAMES, Memory, Unwinder};
 

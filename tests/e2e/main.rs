@@ -1,5 +1,6 @@
 //! End-to-end tests of the `tracyd` binary.
 
+mod churn;
 mod client_connect;
 mod client_events;
 mod client_ingest;
@@ -19,6 +20,7 @@ mod service;
 mod service_clients;
 mod service_rules;
 mod stacks;
+mod symbol_view;
 mod timeline;
 mod versions;
 mod viewer_limits;

@@ -8,6 +8,7 @@ mod crashes;
 mod fault;
 mod inspect;
 mod kernel;
+mod listings;
 mod merge;
 mod modules;
 mod names;
@@ -36,6 +37,7 @@ use tracyd_recording::{Event, Loss, Recording, Source, Time};
 
 pub use self::inspect::{SNAPSHOT_PERIOD_NS, snapshot};
 use self::kernel::Kernel;
+use self::listings::Lister;
 use self::merge::Merge;
 use self::modules::Modules;
 use self::names::{Images, Namer};
@@ -47,6 +49,7 @@ pub use self::watch::{Identity, OnSighting, Sighting};
 use crate::client::{Notices, Target};
 use crate::door::{Door, Feeds};
 use crate::linux;
+use crate::owner::Owner;
 
 const POLL_INTERVAL: Duration = Duration::from_millis(10);
 /// Used while some ring fills further than `BUSY_FULLNESS` between two polls.
@@ -79,6 +82,8 @@ pub struct Setup {
     pub on_program: Box<dyn Fn(Arc<dyn Target>, bool) + Send>,
     /// For probes that watch every process.
     pub watch: Option<OnSighting>,
+    /// With whose rights source files are read. Without one, no code or source text is kept.
+    pub owner: Option<Owner>,
 }
 
 enum Command {
@@ -91,6 +96,7 @@ pub struct Capture {
     any_alive: Arc<AtomicBool>,
     thread: JoinHandle<()>,
     namer: Namer,
+    lister: Option<Lister>,
     context: Arc<Context>,
 }
 
@@ -105,6 +111,7 @@ impl Capture {
             held,
             on_program,
             watch,
+            owner,
         } = setup;
         let images = Arc::new(Images::default());
         let symbols = door.kernel_symbols().ok().filter(|_| watch.is_none());
@@ -128,6 +135,8 @@ impl Capture {
             _ => tasks.reconcile(&mut timeline, &listed),
         }
         let any_alive = Arc::new(AtomicBool::new(true));
+        let list = |owner| Lister::start(recording.clone(), images.listings.clone(), owner);
+        let lister = owner.map(list).transpose()?;
         let namer = Namer::start(recording, images, notices.clone(), tasks.is_watching)?;
         let alarm = tasks.is_watching.then(|| merge.alarm()).transpose()?;
         let mut tracker = Tracker::new(timeline, tasks, watch);
@@ -148,6 +157,7 @@ impl Capture {
             commands,
             any_alive,
             namer,
+            lister,
             context,
             thread: thread::Builder::new()
                 .name("capture".into())
@@ -180,6 +190,9 @@ impl Capture {
         // A panic has been printed, and what was captured is still worth saving.
         let _ = self.thread.join();
         self.namer.finish();
+        if let Some(lister) = self.lister {
+            lister.finish();
+        }
     }
 }
 

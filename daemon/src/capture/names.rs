@@ -11,6 +11,7 @@ use tracyd_recording::{Frame, ModuleId, Recording, SourceFrame, Symbol};
 use tracyd_symbolize::{Image, Resolved, Symbols};
 
 use super::kernel::Kernel;
+use super::listings::{Catalog, SharedSymbols};
 use crate::client::Notices;
 
 const IDLE_WAIT: Duration = Duration::from_millis(50);
@@ -18,6 +19,7 @@ const IDLE_WAIT: Duration = Duration::from_millis(50);
 /// How the capture side hands over the images of its modules.
 #[derive(Default)]
 pub struct Images {
+    pub listings: Arc<Catalog>,
     added: Mutex<Vec<(ModuleId, Arc<Image>)>>,
     retired: Mutex<Vec<ModuleId>>,
     pub kernel: OnceLock<Arc<Kernel>>,
@@ -93,7 +95,7 @@ struct Worker {
 }
 
 struct ModuleNames {
-    symbols: Symbols,
+    symbols: Arc<SharedSymbols>,
     problems_told: usize,
 }
 
@@ -104,10 +106,12 @@ impl Worker {
         let frames = self.recording.take_unresolved_frames(wait);
         let added = mem::take(&mut *self.images.added.lock().unwrap());
         for (module, image) in added {
+            let symbols = SharedSymbols::new(Symbols::new(&image));
+            self.images.listings.add(module, &symbols);
             self.modules.insert(
                 module,
                 ModuleNames {
-                    symbols: Symbols::new(&image),
+                    symbols,
                     problems_told: 0,
                 },
             );
@@ -126,14 +130,16 @@ impl Worker {
         }
         for module in retired {
             self.modules.remove(&module);
+            self.images.listings.retire(module);
             self.recording.release(module);
         }
     }
 
     fn resolve(&mut self, frame: Frame) -> Option<Resolved> {
         let names = self.modules.get_mut(&frame.module)?;
-        let resolved = names.symbols.resolve(frame.offset);
-        for problem in &names.symbols.problems()[names.problems_told..] {
+        let mut symbols = names.symbols.lock();
+        let resolved = symbols.resolve(frame.offset);
+        for problem in &symbols.problems()[names.problems_told..] {
             let path = self
                 .recording
                 .module(frame.module)
@@ -146,7 +152,7 @@ impl Worker {
     }
 }
 
-fn to_symbol(resolved: Resolved) -> Symbol {
+pub fn to_symbol(resolved: Resolved) -> Symbol {
     let frames = resolved.frames.into_iter().map(|frame| SourceFrame {
         function: frame.function.into(),
         file: frame.file.unwrap_or_default().into(),

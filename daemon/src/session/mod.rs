@@ -9,6 +9,7 @@ use std::io::ErrorKind;
 use std::net::{TcpListener, TcpStream};
 use std::path::Path;
 use std::sync::Arc;
+use std::time::{Duration, UNIX_EPOCH};
 
 use anyhow::{Context, Result, ensure};
 use tracyd_recording::{Loss, Recording};
@@ -91,6 +92,7 @@ impl Session {
                 }
             }),
             watch: None,
+            owner: Some(setup.owner.clone()),
         })?;
         let viewers = serve_viewers(
             setup.listener,
@@ -124,7 +126,12 @@ impl Session {
 
     fn progress(&self) -> Progress {
         let totals = self.recording.totals();
-        let is_harmless = |cause: &Loss| matches!(cause, Loss::History | Loss::ClientSystemEvents);
+        let is_harmless = |cause: &Loss| {
+            matches!(
+                cause,
+                Loss::History | Loss::Listings | Loss::ClientSystemEvents
+            )
+        };
         let lost = totals
             .losses
             .iter()
@@ -200,9 +207,13 @@ pub fn serve_viewers(
     audience: Audience,
     notices: Arc<dyn Notices>,
 ) -> Result<viewer::Server> {
+    let start = UNIX_EPOCH + Duration::from_nanos(recording.info().start_unix_ns);
     let options = viewer::Options {
         allows: audience,
-        sources: Arc::new(move |path| owner.read_source(Path::new(path)).ok()),
+        sources: Arc::new(move |path| {
+            let (text, metadata) = owner.read_source(Path::new(path)).ok()?;
+            (metadata.modified().ok()? <= start).then_some(text)
+        }),
         notify: Arc::new(move |text| notices.tell(text)),
         announce: true,
     };

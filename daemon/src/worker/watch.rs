@@ -78,6 +78,7 @@ pub fn run(
         held: None,
         on_program: Box::new(|_, _| {}),
         watch: Some(Box::new(on_sighting)),
+        owner: None,
     })?;
     let hand_over = |pending: Pending| {
         if let Err(error) = hand_over(&recording, &pending, signals, &news) {

@@ -172,7 +172,7 @@ impl Loader {
         while !input.rest().is_empty() {
             id = id.wrapping_add(input.take()?);
             let mut entry = input.take()?;
-            if let Entry::Frame(_, Some(symbol)) = &mut entry {
+            if let Entry::Frame(_, Some(symbol), _) = &mut entry {
                 for frame in &mut Arc::make_mut(symbol).frames {
                     for text in [&mut frame.function, &mut frame.file] {
                         match self.texts.get(text) {

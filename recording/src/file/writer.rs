@@ -15,7 +15,7 @@ use crate::crashes::KeptCrashes;
 use crate::interner::{Entry, Interner, Key};
 use crate::shelf::Shelf;
 use crate::store::Progress;
-use crate::{Error, FaultTotal, Recording};
+use crate::{Error, FaultTotal, Loss, Recording};
 
 const MIN_SEGMENTS: u64 = 4;
 /// Smaller files get fewer segments, since each repeats a part of the dictionary.
@@ -26,6 +26,8 @@ const CLOSING_BYTES: u64 = HEADER_BYTES + 10;
 /// The most frames that are kept for the sake of names that have yet to come.
 const MAX_UNNAMED_FRAMES: usize = 1 << 18;
 const MIN_RESERVE_BYTES: u64 = 1 << 20;
+/// Listings and source files together may take this part of a segment.
+const OPTIONAL_DIVISOR: u64 = 4;
 
 /// Records that go in one segment together or not at all.
 #[derive(Default)]
@@ -33,6 +35,8 @@ struct Unit {
     records: Vec<(u8, Vec<u8>)>,
     keys: HashSet<Key>,
     unnamed: Vec<Key>,
+    /// Entries that follow if there is room.
+    optional: Vec<Key>,
 }
 
 impl Unit {
@@ -50,6 +54,17 @@ enum Item<'a> {
     Entries(&'a [Key]),
     Progress,
     Faults,
+}
+
+/// Listings and source files, which must never cost a segment its chunks.
+#[derive(Default)]
+struct Optional {
+    due: Vec<Key>,
+    /// In the current segment.
+    bytes: u64,
+    left_out: u64,
+    /// By any one segment.
+    most_left_out: u64,
 }
 
 pub(super) struct Writer {
@@ -72,6 +87,7 @@ pub(super) struct Writer {
     /// These move on in the same way.
     crashes: KeptCrashes,
     segment_of_crash: HashMap<Key, u32>,
+    optional: Optional,
     progress: Progress,
     faults: Vec<FaultTotal>,
     next_sequence: u64,
@@ -119,6 +135,7 @@ impl Writer {
             segment_of_reserved: HashMap::default(),
             crashes: KeptCrashes::default(),
             segment_of_crash: HashMap::default(),
+            optional: Optional::default(),
             progress: Progress::default(),
             faults: Vec::new(),
             next_sequence: 0,
@@ -189,8 +206,18 @@ impl Writer {
 
     /// Brings the file up to date with new names. Frames that it has not seen can wait.
     pub fn write_changes(&mut self, changed: &HashSet<Key>) -> io::Result<()> {
-        let is_due =
-            |key: &Key| !key.is_frame() || self.unnamed.contains(key) || self.written.contains(key);
+        let is_listed = |key| {
+            matches!(
+                self.interner.lock().get(key),
+                Some(Entry::Frame(.., Some(_)))
+            )
+        };
+        let is_due = |key: &Key| {
+            !key.is_frame()
+                || self.unnamed.contains(key)
+                || self.written.contains(key)
+                || is_listed(*key)
+        };
         let due: Vec<_> = changed.iter().copied().filter(is_due).collect();
         self.write_entries(&due)?;
         let mut entries = self.interner.lock();
@@ -228,8 +255,40 @@ impl Writer {
 
     /// Returns false for an item that no segment has room for.
     fn write(&mut self, item: Item) -> io::Result<bool> {
+        let is_written = self.write_in_any_segment(item)?;
+        self.write_optional()?;
+        Ok(is_written)
+    }
+
+    fn write_optional(&mut self) -> io::Result<()> {
+        while let Some(key) = self.optional.due.pop() {
+            if !self.written.insert(key) {
+                continue;
+            }
+            let unit = self.encode(Item::Entries(&[key]), &self.written);
+            if self.optional.bytes + unit.bytes() <= self.segment_bytes / OPTIONAL_DIVISOR
+                && self.has_room(&unit)
+            {
+                self.optional.bytes += unit.bytes();
+                self.append(unit)?;
+            } else {
+                self.optional.left_out += 1;
+            }
+        }
+        if self.optional.left_out > self.optional.most_left_out {
+            self.optional.most_left_out = self.optional.left_out;
+            self.write_if_room(Item::Progress)?;
+        }
+        Ok(())
+    }
+
+    fn has_room(&self, unit: &Unit) -> bool {
+        self.used + unit.bytes() + CLOSING_BYTES <= self.segment_bytes
+    }
+
+    fn write_in_any_segment(&mut self, item: Item) -> io::Result<bool> {
         let unit = self.encode(item, &self.written);
-        if self.used + unit.bytes() + CLOSING_BYTES <= self.segment_bytes {
+        if self.has_room(&unit) {
             self.append(unit)?;
             return Ok(true);
         }
@@ -239,6 +298,7 @@ impl Writer {
         }
         self.segment = self.segment.wrapping_add(1);
         self.used = 0;
+        (self.optional.bytes, self.optional.left_out) = (0, 0);
         self.written = HashSet::default();
         let overwritten = self.segment.checked_sub(self.segment_count as u32);
         self.progress.trimmed |= overwritten.is_some();
@@ -260,7 +320,7 @@ impl Writer {
 
     fn write_if_room(&mut self, item: Item) -> io::Result<bool> {
         let unit = self.encode(item, &self.written);
-        let fits = self.used + unit.bytes() + CLOSING_BYTES <= self.segment_bytes;
+        let fits = self.has_room(&unit);
         if fits {
             self.append(unit)?;
         }
@@ -270,9 +330,13 @@ impl Writer {
     fn encode(&self, item: Item, written: &HashSet<Key>) -> Unit {
         let mut unit = Unit::default();
         match item {
-            Item::Progress => unit
-                .records
-                .push((kind::PROGRESS, self.progress.to_bytes())),
+            Item::Progress => {
+                let mut progress = self.progress.clone();
+                if let count @ 1.. = self.optional.most_left_out {
+                    progress.totals.add_loss(Loss::Listings, count);
+                }
+                unit.records.push((kind::PROGRESS, progress.to_bytes()));
+            }
             Item::Faults => {
                 let payload = compress(&self.faults.to_bytes());
                 unit.records.push((kind::FAULTS, payload));
@@ -300,11 +364,13 @@ impl Writer {
                 continue;
             };
             entry.parts(|part| {
-                if !written.contains(&part) && unit.keys.insert(part) {
+                if part.is_optional() {
+                    unit.optional.push(part);
+                } else if !written.contains(&part) && unit.keys.insert(part) {
                     due.push(part);
                 }
             });
-            if let Entry::Frame(_, None) = entry {
+            if let Entry::Frame(_, None, _) = entry {
                 unit.unnamed.push(key);
             }
             found.push((key, entry));
@@ -341,6 +407,7 @@ impl Writer {
         self.file_bytes = self.file_bytes.max(self.offset() + bytes.len() as u64);
         self.used += unit.bytes();
         self.written.extend(unit.keys);
+        self.optional.due.extend(unit.optional);
         let mut entries = self.interner.lock();
         for key in unit.unnamed {
             if self.unnamed.len() < MAX_UNNAMED_FRAMES && self.unnamed.insert(key) {

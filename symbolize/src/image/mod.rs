@@ -178,6 +178,13 @@ impl Image {
         self.code(start, address.saturating_sub(start))
     }
 
+    pub(crate) fn file_metadata(&self) -> Option<std::fs::Metadata> {
+        match &self.source {
+            Source::File { file, .. } => file.metadata().ok(),
+            Source::Bytes(_) => None,
+        }
+    }
+
     pub(crate) fn entry_point(&self) -> u64 {
         self.header.e_entry.get(LE)
     }

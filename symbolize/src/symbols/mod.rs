@@ -2,6 +2,7 @@
 
 mod demangle;
 mod dwarf;
+pub(crate) mod listing;
 mod plt;
 mod table;
 

@@ -17,6 +17,12 @@ pub(super) fn decode(code: &[u8], address: u64) -> impl Iterator<Item = Instruct
     decoder.into_iter().take_while(|it| !it.is_invalid())
 }
 
+/// The address of each instruction, and of each place that one calls or jumps to directly.
+pub(crate) fn instructions_and_targets(code: &[u8], address: u64) -> impl Iterator<Item = u64> {
+    let target = |it: &Instruction| Some(it.near_branch_target()).filter(|&target| target != 0);
+    decode(code, address).flat_map(move |it| std::iter::once(it.ip()).chain(target(&it)))
+}
+
 /// Whether execution never goes on to the next instruction.
 pub(super) fn ends_path(instruction: &Instruction) -> bool {
     use FlowControl::*;

@@ -5,7 +5,7 @@ mod landmarks;
 mod registers;
 mod simulate;
 
-pub(crate) use code::{jump_target, plt_stubs, straight_line_end};
+pub(crate) use code::{instructions_and_targets, jump_target, plt_stubs, straight_line_end};
 pub(crate) use landmarks::{
     Landmark, follows_call, go_top_frame, in_program_entry, landmark, returns_from_signal,
 };

@@ -12,6 +12,8 @@ use crate::viewer::Sources;
 const NAMING_TIME_NS: u64 = 1_000_000_000;
 /// How long a frame waits for its symbol before it goes by module and offset.
 const SYMBOL_PATIENCE_NS: u64 = 120_000_000_000;
+/// How long a sampled function waits for its listing. The viewer asks for its code only once.
+const LISTING_PATIENCE_NS: u64 = 3_000_000_000;
 /// A real viewer has fewer queries open.
 const MAX_HELD: usize = 8192;
 const RETRY_INTERVAL_NS: u64 = 20_000_000;
@@ -82,8 +84,19 @@ impl Answers {
                 t.stacks
                     .describe_frame(address, &t.recording, &mut t.names, &mut t.out)
             }
-            Query::Symbol(symbol) => t.stacks.describe_symbol(symbol, &mut t.out),
-            Query::SymbolCode { .. } => t.out.send(Item::AckSymbolCodeNotAvailable),
+            Query::Symbol(symbol) => {
+                t.stacks
+                    .describe_symbol(symbol, &t.recording, &mut t.names, &mut t.out)
+            }
+            Query::SymbolCode { symbol, size } => {
+                match t.stacks.code.serve(symbol, size, &t.recording) {
+                    Some(listing) => t.out.send(Item::SymbolCode {
+                        symbol,
+                        code: listing.code(),
+                    }),
+                    None => t.out.send(Item::AckSymbolCodeNotAvailable),
+                }
+            }
             // Nothing that a viewer says reaches a program.
             Query::Parameter { .. } => t.out.send(Item::AckNoop),
             // A file's path comes last, after that of its module.
@@ -110,10 +123,13 @@ impl Answers {
             .ok()?
             .to_str()
             .ok()?;
-        let text = t
-            .names
-            .is_issued_file(path)
-            .then(|| (self.sources)(path))??;
+        let text =
+            t.names
+                .is_issued_file(path)
+                .then(|| match t.recording.source_file(path) {
+                    Some(file) => file.text().map(Vec::from),
+                    None => (self.sources)(path),
+                })??;
         (text.len() <= Encoder::MAX_DATA_SIZE).then_some(text)
     }
 }
@@ -125,6 +141,11 @@ fn deadline(query: Query, now: Time, t: &Timeline) -> Option<Time> {
             .stacks
             .is_unresolved(address, &t.recording)
             .then_some(now + SYMBOL_PATIENCE_NS),
+        Query::Symbol(symbol) => t
+            .stacks
+            .code
+            .is_expected(symbol, &t.recording)
+            .then_some(now + LISTING_PATIENCE_NS),
         Query::ThreadString(tid) | Query::ExternalName(tid) => {
             let track = t
                 .threads

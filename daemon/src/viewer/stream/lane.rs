@@ -351,6 +351,9 @@ fn describe_loss(cause: Loss) -> &'static str {
         }
         Loss::ClientEvents => "events of the client lost: they could not be used",
         Loss::History => "events lost: they left the history before this viewer read them",
+        Loss::Listings => {
+            "sampled functions or source files not kept for the symbol view: no room or time"
+        }
         Loss::Damage => "events lost: the file is damaged",
     }
 }

@@ -1,6 +1,7 @@
 //! One viewer's stream, without a socket or a clock: a recording and queries in, bytes out.
 
 mod answers;
+mod code;
 mod crashes;
 mod frames;
 mod gpu;
@@ -23,7 +24,9 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use foldhash::HashMap;
-use tracyd_protocol::{FrameWriter, HandshakeStatus, Item, Query, Version, Welcome, WelcomeFlags};
+use tracyd_protocol::{
+    CpuArch, FrameWriter, HandshakeStatus, Item, Query, Version, Welcome, WelcomeFlags,
+};
 use tracyd_recording::{Cursor, LaneId, Next, Origin, Recording, SessionInfo, Severity, Time};
 
 use super::Sources;
@@ -252,6 +255,7 @@ fn welcome(info: &SessionInfo, first: Ticks) -> Welcome {
         sampling_period: info.sampling_period_ns.clamp(1, u32::MAX.into()) as i64,
         // From protocol 82, a viewer asks for source files only with this.
         flags: WelcomeFlags::CODE_TRANSFER,
+        cpu_arch: CpuArch::X86_64,
         program_name: info.name.clone(),
         host_info: info.host.clone(),
         ..Welcome::default()

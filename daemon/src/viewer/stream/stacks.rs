@@ -11,6 +11,7 @@ use tracyd_recording::{
     FrameId, ModuleId, ModuleKind, Recording, SourceFrame, StackEnd, StackId, Symbol,
 };
 
+use super::code::Code;
 use super::names::{Names, UNKNOWN};
 use super::omissions::Omission;
 use super::output::{Census, MAX_TEXT_SIZE, Output, clip};
@@ -27,6 +28,7 @@ const MAX_SYMBOL_SIZE: u64 = (1 << 24) - 1;
 const FIRST_SPARE_ADDRESS: u64 = 0x1000;
 
 pub struct Stacks {
+    pub code: Code,
     cache: HashMap<StackId, Box<[[u8; 8]]>>,
     cached_frames: usize,
     census: Census,
@@ -50,6 +52,7 @@ enum Origin {
 impl Default for Stacks {
     fn default() -> Self {
         Self {
+            code: Code::default(),
             cache: HashMap::default(),
             cached_frames: 0,
             census: Census::default(),
@@ -97,6 +100,9 @@ impl Stacks {
         let mut addresses: Vec<_> = frames
             .map(|&frame| self.address(frame, recording))
             .collect();
+        if let Some(&leaf) = addresses.iter().find(|&&address| address >> 63 == 0) {
+            self.code.add_leaf(leaf);
+        }
         let end = if addresses.len() < stack.frames.len() {
             StackEnd::Truncated
         } else {
@@ -183,9 +189,19 @@ impl Stacks {
         }
     }
 
-    /// Answers a query for a symbol, with the place where it was first seen.
-    pub fn describe_symbol(&self, symbol: u64, out: &mut Output) {
-        let source = self.symbols.get(&symbol);
+    /// Answers a query for a symbol, with its first line, or else the place where it was first seen.
+    pub fn describe_symbol(
+        &self,
+        symbol: u64,
+        recording: &Recording,
+        names: &mut Names,
+        out: &mut Output,
+    ) {
+        let first = self.code.first_line(symbol, recording);
+        let source = first.as_ref().or(self.symbols.get(&symbol));
+        if let Some(source) = source {
+            names.issue_file(&source.file);
+        }
         out.send_string(source.map_or(UNKNOWN, file_name));
         out.send(Item::SymbolInformation {
             line: source.map_or(0, |source| source.line),
@@ -208,17 +224,18 @@ impl Stacks {
             }]
         };
         let frame = match self.origins.get(&address) {
-            Some(&Origin::Frame(id)) => recording.frame(id).map(|frame| (id, frame)),
+            Some(&Origin::Frame(id)) => recording
+                .frame(id)
+                .map(|frame| (frame, recording.symbol(id).unwrap_or_default())),
             Some(&Origin::Marker(text)) => return (UNKNOWN.into(), nameless(text, address)),
             None => None,
         };
-        let Some((id, frame)) = frame else {
+        let Some((frame, symbol)) = frame.or_else(|| self.code.find(address, recording)) else {
             return (UNKNOWN.into(), nameless(UNKNOWN, 0));
         };
         let image = recording
             .module(frame.module)
             .map_or(UNKNOWN.into(), |module| module.path.clone());
-        let symbol = recording.symbol(id).unwrap_or_default();
         let Some((real, inlined)) = symbol.frames.split_last() else {
             let file = image.rsplit('/').next().unwrap_or_default();
             let functions = nameless(&format!("{file}+{:#x}", frame.offset), address);
@@ -226,6 +243,7 @@ impl Stacks {
         };
 
         let (start, size) = self.extent(address, frame.offset, &symbol, real);
+        self.code.add_function(address, frame, (start, size));
         let mut functions = vec![Function {
             source: real.clone(),
             symbol: start,

@@ -8,7 +8,9 @@ use tracyd_protocol::{CpuArch, Item, KeyedString, Query, Version, Welcome, Welco
 
 use super::Checked;
 use super::context::{Slots, text};
-use super::model::{Address, Frame, Location, LocationFields, LocationUse, Model, Stack, Text};
+use super::model::{
+    Address, Frame, Location, LocationFields, LocationUse, Model, Stack, Symbol, Text,
+};
 use super::queries::{Answers, Queries};
 
 const MAX_STATIC_LOCATIONS: usize = 32_765;
@@ -216,14 +218,25 @@ impl Dictionary {
                     self.addresses[&arriving.address].get_or_init(|| arriving.frames);
                 }
             }
-            Item::SymbolInformation { symbol, .. } => {
+            Item::SymbolInformation { symbol, line } => {
                 self.queries.settle(Query::Symbol(symbol))?;
                 let (size, image) = self.symbols[&symbol].clone();
                 let transfers = model.welcome.flags.contains(WelcomeFlags::CODE_TRANSFER);
                 if transfers && (1..=MAX_CODE_SIZE).contains(&size) {
                     self.queries.ask(Query::SymbolCode { symbol, size });
                 }
-                self.ask_source(&slots.single.take()?, Some(&image), model);
+                let file = slots.single.take()?;
+                self.ask_source(&file, Some(&image), model);
+                let (code, places) = (None, Vec::new());
+                model.symbols.insert(
+                    symbol,
+                    Symbol {
+                        file,
+                        line,
+                        code,
+                        places,
+                    },
+                );
             }
             Item::SymbolCode { symbol, code } => {
                 self.queries.settle(Answers::AnyCode)?;
@@ -232,9 +245,14 @@ impl Dictionary {
                     size == Some(code.len()),
                     "code is not of the size asked for"
                 );
+                let shown = model
+                    .symbols
+                    .get_mut(&symbol)
+                    .ok_or("code was not asked for")?;
+                shown.code = Some(code.into());
                 if model.welcome.cpu_arch == CpuArch::X86_64 {
                     for address in instructions_and_targets(symbol, code) {
-                        self.address(address)?;
+                        shown.places.push(Stack([self.address(address)?].into()));
                     }
                 }
             }

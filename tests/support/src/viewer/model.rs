@@ -35,6 +35,18 @@ pub struct Model {
     pub crash: Option<Crash>,
     /// Every file that was asked for, and its text if the peer had it.
     pub sources: BTreeMap<String, Option<String>>,
+    /// By address.
+    pub symbols: BTreeMap<u64, Symbol>,
+}
+
+/// What the symbol view shows of a function.
+#[derive(Debug)]
+pub struct Symbol {
+    pub file: String,
+    pub line: u32,
+    pub code: Option<Vec<u8>>,
+    /// The frames at each instruction and at each place that it branches to.
+    pub places: Vec<Stack>,
 }
 
 /// Lookups by name panic unless they find it.

@@ -132,7 +132,11 @@ impl Capture {
         let mut timeline = Timeline::new(recording.lane(Source::Kernel), start);
         match (held, listed.first()) {
             (Some(name), Some(task)) => tasks.add_held(&mut timeline, task, &name),
-            _ => tasks.reconcile(&mut timeline, &listed),
+            _ => {
+                tasks.reconcile(&mut timeline, &listed);
+                // perf reports no names until its rings are mapped, which was after the first list.
+                tasks.reconcile(&mut timeline, &follow(&*context.door, &[])?);
+            }
         }
         let any_alive = Arc::new(AtomicBool::new(true));
         let list = |owner| Lister::start(recording.clone(), images.listings.clone(), owner);

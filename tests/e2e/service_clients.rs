@@ -1,11 +1,13 @@
 //! One Tracy client, shared among the service's sessions.
 
 use std::cell::Cell;
-use std::path::Path;
+use std::fs;
+use std::path::{Path, PathBuf};
 use std::thread;
 use std::time::Duration;
 
 use serde_json::Value;
+use tracyd_protocol::{FrameWriter, HandshakeStatus, Item, Version, Welcome};
 use tracyd_test_support::{Process, Program, Sandbox, Service, Session, StockClient, wait_for};
 
 use crate::client_support::{count, faults, replay};
@@ -15,7 +17,9 @@ use crate::service::FIRST_USER;
 /// A session that joins within a second gets the stream from its start.
 const PAST_THE_PROLOGUE: Duration = Duration::from_millis(1500);
 
-fn build(client: StockClient) -> std::path::PathBuf {
+const RULE: &str = "[[rule]]\nname = 'client_rounds'\nprofile = true\nclient = 'on'";
+
+fn build(client: StockClient) -> PathBuf {
     Program::new("client_rounds.cpp").client(client).build()
 }
 
@@ -184,8 +188,7 @@ fn overlapping_sessions_share_an_on_demand_client_and_then_let_it_go() {
 fn a_stalled_session_holds_up_neither_another_nor_the_exit() {
     let program = build(StockClient::latest());
     let sandbox = Sandbox::enter();
-    let rule = "[[rule]]\nname = \"client_rounds\"\nprofile = true\nclient = \"on\"";
-    let scene = Scene::start(&sandbox, &program, rule);
+    let scene = Scene::start(&sandbox, &program, RULE);
     scene.await_zones();
     let recorder = scene.service.sessions(0)[0]["worker_pid"].to_string();
     let session = scene.attach(FIRST_USER, "own", "auto");
@@ -251,5 +254,78 @@ fn a_kept_program_ends_as_it_would_alone() {
         if event != "service stops" {
             scene.await_no_keeper();
         }
+    }
+}
+
+#[test]
+fn a_short_run_has_all_its_zones_although_a_rule_races_for_them() {
+    let program = build(StockClient::latest());
+    let sandbox = Sandbox::enter();
+    let service = Service::start(BINARY, &sandbox, RULE);
+    let line = format!("echo 25 | {}", sandbox.copy(&program).display());
+    for file in ["first", "second", "third"] {
+        let session = service.record(FIRST_USER, "run", file, &["sh", "-c", &line]);
+        let report = tracyd(&sandbox).report(&session.finish());
+        assert_eq!(count(&report, "zones", "round"), 25, "{}", session.stderr());
+        assert!(!report.to_string().contains("without a goodbye"));
+    }
+}
+
+#[test]
+fn the_gaps_at_an_on_demand_start_and_at_a_kill_are_noted() {
+    let program = build(StockClient::latest().define("TRACY_ON_DEMAND"));
+    for through_service in [false, true] {
+        let sandbox = Sandbox::enter();
+        let (tracyd, program) = (tracyd(&sandbox), sandbox.copy(&program));
+        let service = through_service.then(|| Service::start(BINARY, &sandbox, ""));
+        let session = match &service {
+            Some(service) => service.record(0, "run", "own", &[program.to_str().unwrap()]),
+            None => tracyd.run(&[], &program, &[]),
+        };
+        session.wait_for_stderr("the events before tracyd connected are missing");
+        if let Some(service) = &service {
+            wait_for("zones", || {
+                session.send_line("1");
+                (service.sessions(0).first()?["zones"].as_u64() > Some(0)).then_some(())
+            });
+        }
+        session.send_line("kill");
+        session.wait();
+        let messages = replay(&tracyd, &session.recording).messages;
+        assert!(
+            messages
+                .iter()
+                .any(|it| it.text.contains("without a goodbye"))
+        );
+    }
+}
+
+#[test]
+fn a_stream_that_breaks_behind_a_keeper_is_a_fault_of_the_session() {
+    let program = Program::new("client_homemade.c").build();
+    let welcome = Welcome {
+        timer_mul: 1.0,
+        ..Welcome::default()
+    };
+    let cases: [(&str, &[u8], &[u8]); 2] = [
+        ("item type 255", &[255], &[]),
+        ("a frame claims", &[], &[255; 4]),
+    ];
+    for (fault, items, trailer) in cases {
+        let sandbox = Sandbox::enter();
+        let (program, service) = (sandbox.copy(&program), Service::start(BINARY, &sandbox, ""));
+        let mut handshake = vec![HandshakeStatus::Welcome as u8];
+        welcome.encode(Version::V76, &mut handshake);
+        let mut writer = FrameWriter::after(handshake, Version::V76);
+        writer.push(&Item::KeepAlive).unwrap();
+        writer.push_frame(items);
+        fs::write(sandbox.path("stream"), [writer.output(), trailer].concat()).unwrap();
+        let args = ["--client", "on", program.to_str().unwrap(), "76", "stream"];
+        let session = service.record(FIRST_USER, "run", "own", &args);
+        let report = tracyd(&sandbox).report(&session.finish());
+        assert!(
+            matches!(faults(&report)[..], [only] if only.contains(fault)),
+            "{report}"
+        );
     }
 }

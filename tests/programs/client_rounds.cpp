@@ -1,6 +1,6 @@
 // Sets everything up once. For each line of input it runs that many rounds and prints "ran TOTAL".
 // Between lines it holds a lock, an allocation, a frame and a zone, so a late session sees only
-// their ends. The line "crash" crashes it, and "flood" sends 128 MB that do not compress.
+// their ends. The lines "crash" and "kill" end it, and "flood" sends 128 MB that do not compress.
 
 #include <csignal>
 #include <cstdio>
@@ -59,6 +59,8 @@ int main() {
             return 0;
         } else if (line == "crash") {
             raise(SIGSEGV);
+        } else if (line == "kill") {
+            raise(SIGKILL);
         } else if (line == "flood") {
             flood();
         }

@@ -31,6 +31,9 @@ const KEEPER_PATIENCE: Duration = Duration::from_secs(10);
 /// How long it may be silent while it passes on the last events of a program that has gone.
 const KEEPER_LAG: Duration = Duration::from_millis(500);
 
+/// How long the news of a program's end may take.
+const DEATH_NOTICE: Duration = Duration::from_secs(2);
+
 /// How often a client of an unsupported version is checked for waiting at its exit.
 const RELEASE_INTERVAL: Duration = Duration::from_millis(200);
 
@@ -86,6 +89,12 @@ impl Connection {
         match connected {
             Ok((stream, greeting)) => {
                 self.warn_of_signals(&replaced);
+                if self.shared.policy.launched && greeting.on_demand.is_some() {
+                    self.tell(
+                        "its Tracy client is on-demand, so the events before tracyd connected \
+                         are missing. Build it without TRACY_ON_DEMAND to record its start",
+                    );
+                }
                 self.hand_over(stream, &greeting);
             }
             Err(refusal) => {
@@ -126,7 +135,11 @@ impl Connection {
                 self.warn_of_last_use(greeting, &error);
                 let timeout = Some(FLUSH_INTERVAL);
                 match (stream.set_read_timeout(timeout)).and(stream.set_write_timeout(timeout)) {
-                    Ok(()) => _ = self.ingest(stream, greeting, Duration::ZERO),
+                    Ok(()) => {
+                        if self.ingest(stream, greeting, Duration::ZERO) == Ending::Cut {
+                            self.note_cut();
+                        }
+                    }
                     Err(error) => self.tell(&lost(error)),
                 }
             }
@@ -140,14 +153,33 @@ impl Connection {
             && self.ingest(stream, &greeting, KEEPER_LAG) == Ending::Cut
         {
             share = self.shared.end().map_or_else(|| self.join(), |_| None);
-            self.tell(match share {
-                Some(_) => "this session fell behind its Tracy client, and has lost some events",
-                None => {
-                    "no further zones: this session fell behind its Tracy client, or the \
-                     service's keeper of that client has died; see the service's log"
-                }
-            });
+            if share.is_some() {
+                self.tell("this session fell behind its Tracy client, and has lost some events");
+            } else if self.ends_soon() {
+                self.note_cut();
+            } else {
+                self.tell(
+                    "no further zones: its Tracy client has hung up, or the service's keeper of \
+                     that client has died; see the service's log",
+                );
+            }
         }
+    }
+
+    fn ends_soon(&self) -> bool {
+        let start = Instant::now();
+        while self.target.is_alive() && start.elapsed() < DEATH_NOTICE {
+            thread::sleep(FLUSH_INTERVAL);
+        }
+        !self.target.is_alive()
+    }
+
+    fn note_cut(&self) {
+        self.shared.note(
+            &*self.target,
+            "its Tracy client's stream ended without a goodbye, as at an exec, an _exit or a \
+             kill, so its last events may be missing",
+        );
     }
 
     fn tell(&self, text: &str) {
@@ -156,12 +188,23 @@ impl Connection {
 
     /// `None` if tracyd must not connect. Otherwise, the signals to warn about.
     fn consent(&self) -> Option<Vec<Signal>> {
-        let at_stake = signals::at_stake(&*self.target).unwrap_or_default();
         let policy = self.shared.policy;
+        let must_connect = policy.launched || policy.mode == Mode::On;
+        let at_stake = match signals::at_stake(&*self.target) {
+            Ok(signals) => signals,
+            Err(_) if must_connect => Vec::new(),
+            Err(error) => {
+                self.tell(&format!(
+                    "profiling without its zones, because tracyd cannot read which signals \
+                     connecting would replace: {error}. `--client on` brings them"
+                ));
+                return None;
+            }
+        };
         if !self.is_stock || at_stake.is_empty() {
             return Some(Vec::new());
         }
-        if policy.launched || policy.mode == Mode::On {
+        if must_connect {
             return Some(at_stake);
         }
         if !signals::may_have_handler(&*self.target) {
@@ -277,8 +320,9 @@ impl Connection {
                         0
                     }
                     ErrorKind::Interrupted => continue,
-                    ErrorKind::WouldBlock => break,
-                    ErrorKind::ConnectionReset => return Ok(Ending::at_hang_up(ingest)),
+                    ErrorKind::WouldBlock | ErrorKind::ConnectionReset => {
+                        return Ok(Ending::at_hang_up(ingest));
+                    }
                     _ => return Err(lost(error)),
                 },
             };
@@ -315,7 +359,7 @@ impl Connection {
 #[derive(PartialEq)]
 enum Ending {
     Over,
-    /// The peer hung up without a goodbye.
+    /// The stream ended without a goodbye.
     Cut,
 }
 

@@ -161,11 +161,17 @@ impl Shared {
         self.busy.read().ok().filter(|_| self.end().is_none())
     }
 
+    /// Tells whoever opens the recording. Returns the whole line.
+    fn note(&self, target: &dyn Target, text: &str) -> String {
+        let line = format!("{} ({}): {text}", target.name(), target.pid());
+        let (time, text) = (linux::now(), &line);
+        (self.recording.lane(Source::Daemon)).push(&Event::Note { time, text });
+        line
+    }
+
     /// Tells the user now, and whoever opens the recording later.
     fn tell(&self, target: &dyn Target, text: &str) {
-        let text = &format!("{} ({}): {text}", target.name(), target.pid());
-        let time = linux::now();
-        (self.recording.lane(Source::Daemon)).push(&Event::Note { time, text });
+        let text = &self.note(target, text);
         let mut told = self.told.lock().unwrap_or_else(PoisonError::into_inner);
         *told += 1;
         if *told <= MAX_SHOWN_NOTICES {

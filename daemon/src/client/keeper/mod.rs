@@ -1,7 +1,7 @@
 //! Holds one client's connection for the service, and shares it among sessions, its guests.
 //!
 //! Toward a guest the keeper is the client: a greeting, then the client's items in its own version,
-//! encoded anew since times are deltas. A stream that ends without `Terminate` was cut short.
+//! encoded anew since times are deltas.
 
 mod guest;
 mod queries;
@@ -30,6 +30,9 @@ const MAX_GUESTS: usize = 128;
 /// the stream from its start.
 const PROLOGUE_TIME: Duration = Duration::from_secs(1);
 const MAX_PROLOGUE_BYTES: usize = 4 << 20;
+
+/// A program that exits at once is held this long, so that the losers of that race can join.
+const MIN_HOLD: Duration = Duration::from_millis(200);
 
 /// How long a newcomer waits for a payload's event to pass.
 const MAX_ENTRY_WAIT: Duration = Duration::from_millis(500);
@@ -171,6 +174,10 @@ impl Keeper {
 
     fn seat_newcomers(&mut self) {
         let stream = &mut self.stream;
+        stream.prologue.take_if(|prologue| {
+            prologue.flush();
+            self.started.elapsed() > PROLOGUE_TIME || prologue.backlog() > MAX_PROLOGUE_BYTES
+        });
         let may_enter = stream.prologue.is_some() || stream.setup.is_between_events();
         let is_due = |(since, _): &mut (Instant, _)| may_enter || since.elapsed() > MAX_ENTRY_WAIT;
         while let Some((_, socket)) = self.newcomers.pop_front_if(is_due) {
@@ -184,10 +191,6 @@ impl Keeper {
 
     fn serve_guests(&mut self) {
         let (stream, is_over) = (&mut self.stream, self.client.is_none());
-        stream.prologue.take_if(|prologue| {
-            prologue.flush();
-            self.started.elapsed() > PROLOGUE_TIME || prologue.backlog() > MAX_PROLOGUE_BYTES
-        });
         stream.guests.retain_mut(|guest| {
             let is_there = guest.listen(&mut stream.queries) && guest.send();
             let is_owed = guest.feed.backlog() > 0 && guest.last_sign.elapsed() < LINGER;
@@ -206,6 +209,7 @@ impl Keeper {
             guests, goodbye, ..
         } = &self.stream;
         match goodbye {
+            Some(_) if self.started.elapsed() < MIN_HOLD => false,
             // A guest reads names from the program's memory, and leaves when it has them all.
             Some(goodbye) => (guests.iter()).all(|it| it.last_sign.max(*goodbye).elapsed() > STALL),
             None => {
@@ -222,7 +226,6 @@ impl Keeper {
         self.stream.queries.push(Query::Terminate);
         self.stream.queries.send(&client);
         self.newcomers.clear();
-        self.stream.broadcast(&Item::Terminate);
         self.stream.feeds().for_each(Feed::flush);
     }
 
@@ -243,7 +246,8 @@ impl Keeper {
         }
         sources.retain(|(_, flags)| !flags.is_empty());
         let sources = sources.into_iter().map(|(fd, it)| PollFd::new(fd, it));
-        let is_idle = stream.guests.is_empty() && self.newcomers.is_empty() && !self.has_exited;
+        let is_ending = self.has_exited || stream.goodbye.is_some();
+        let is_idle = stream.guests.is_empty() && self.newcomers.is_empty() && !is_ending;
         let timeout = PollTimeout::try_from(if is_idle { patience } else { TICK });
         let _ = poll(
             &mut sources.collect::<Vec<_>>(),
@@ -287,11 +291,6 @@ impl Stream {
             self.goodbye.get_or_insert_with(Instant::now);
         }
         self.setup.note(item);
-        self.broadcast(item);
-    }
-
-    #[inline(always)]
-    fn broadcast(&mut self, item: &Item) {
         self.feeds().for_each(|feed| feed.push(item));
     }
 

@@ -92,3 +92,35 @@ impl Queries {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn each_answer_goes_to_the_guest_that_asked() {
+        let mut queries = Queries::new(Version::LATEST);
+        for guest in [2, 1] {
+            assert!(queries.ask(guest, Query::SourceLocation(guest)));
+            assert!(queries.ask(guest, Query::PlotName(7)));
+        }
+        assert!(!queries.ask(1, Query::Disconnect));
+        let text = |kind| Item::String {
+            kind,
+            id: 7,
+            text: b"",
+        };
+        let location = Item::SourceLocation {
+            name: 0,
+            function: 0,
+            file: 0,
+            line: 0,
+            color: 0,
+        };
+        assert_eq!(queries.asker(&text(KeyedString::String)), None);
+        for answer in [location, text(KeyedString::PlotName)] {
+            let askers = [(); 3].map(|()| queries.asker(&answer));
+            assert_eq!(askers, [Some(2), Some(1), None]);
+        }
+    }
+}

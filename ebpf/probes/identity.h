@@ -12,6 +12,7 @@ static __attribute__((noinline)) void send_identity(void *ring, struct task_stru
 	record->pid = visible_id(task->group_leader);
 	record->uid = task->real_cred->euid.val;
 	record->gid = task->real_cred->egid.val;
+	record->real_uid = task->real_cred->uid.val;
 	bool is_plain = has_user_context(task) && is_plainly_of(task, record->uid, record->gid);
 	record->header = (struct header){ bpf_ktime_get_ns(), sizeof(*record), IDENTITY, is_plain };
 	struct css_set *set = READ_KERNEL(task->cgroups);

@@ -152,8 +152,11 @@ SEC("tp_btf/sched_process_exit") int sched_process_exit(u64 *arguments)
 	describe_task(&record, is_last ? PROCESS_EXIT : THREAD_EXIT, task);
 	record.status = signal->flags & SIGNAL_GROUP_EXIT ? signal->group_exit_code : task->exit_code;
 	record.header.flags = signal->oom_mm ? TASK_OUT_OF_MEMORY : 0;
+	if (is_kept(record.status & 0x7f))
+		record.header.flags |= TASK_DEATH_KEPT;
 	bool has_open_files = record.header.time - record.process_start_time > WATCHER_OPENS_FILES_NS;
-	send_event(&record.header, sizeof(record), is_last && (has_open_files || fault_budget(task) || is_kept(record.status & 0x7f)));
+	send_event(&record.header, sizeof(record),
+		   is_last && (has_open_files || record.header.flags || fault_budget(task)));
 	return 0;
 }
 

@@ -122,7 +122,7 @@ struct identity_record {
 	u32 pid;
 	u32 uid;
 	u32 gid;
-	u32 padding;
+	u32 real_uid;
 	// Innermost first.
 	char cgroup[CGROUP_LEVELS][CGROUP_NAME_BYTES];
 };
@@ -153,6 +153,7 @@ struct sched_record {
 
 #define TASK_NEWLY_FOLLOWED 1
 #define TASK_OUT_OF_MEMORY 2
+#define TASK_DEATH_KEPT 4
 
 struct task_record {
 	struct header header;

@@ -97,7 +97,10 @@ INLINE u64 affordable_pages(void)
 	u64 waiting = bpf_ringbuf_query(&last_stacks, RINGBUF_WAITING_BYTES);
 	if (waiting < config.last_stacks_bytes / 2)
 		return REGION_PAGES;
-	return waiting < config.last_stacks_bytes / 4 * 3 ? 8 : 2;
+	if (waiting < config.last_stacks_bytes / 4 * 3)
+		return 8;
+	// Even registers alone tell the cause, and the innermost function.
+	return waiting < config.last_stacks_bytes / 8 * 7 ? 2 : 0;
 }
 
 // Chooses whole pages of the current thread's stacks. It is a global function so that the verifier
@@ -312,6 +315,10 @@ INLINE void note_sender(struct task_struct *target, u32 number, void *info)
 	} else {
 		record.uid = bpf_get_current_uid_gid();
 		describe_foreign_task(&record.sender, sender->group_leader);
+		// The watcher's report goes to the process's user.
+		u32 reader = target->real_cred->euid.val;
+		if (config.is_watching && reader && reader != sender->real_cred->euid.val)
+			__builtin_memset(record.sender.name, 0, sizeof(record.sender.name));
 	}
 	bpf_ringbuf_output(&last_stacks, &record, sizeof(record), 0);
 }

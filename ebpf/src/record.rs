@@ -78,6 +78,7 @@ const WAIT: u16 = 16;
 const SCHED_FOREIGN: u16 = 0x8000;
 const TASK_NEWLY_FOLLOWED: u16 = 1;
 const TASK_OUT_OF_MEMORY: u16 = 2;
+const TASK_DEATH_KEPT: u16 = 4;
 
 impl<'a> Record<'a> {
     /// Reads one whole record, and gives its time with it.
@@ -216,6 +217,11 @@ impl Task {
     /// Of a [`Record::ProcessExit`].
     pub fn was_out_of_memory(&self) -> bool {
         self.header.flags & TASK_OUT_OF_MEMORY != 0
+    }
+
+    /// Of a [`Record::ProcessExit`]: it died of a signal that these probes capture.
+    pub fn is_kept_death(&self) -> bool {
+        self.header.flags & TASK_DEATH_KEPT != 0
     }
 
     pub(crate) fn is_newly_followed(&self) -> bool {

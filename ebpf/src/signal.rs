@@ -100,6 +100,8 @@ impl SentSignal {
 pub struct Owner<'a> {
     pub pid: u32,
     pub ids: Ids,
+    /// Who started it, also when it is setuid.
+    pub real_uid: u32,
     /// That user and group could ptrace it.
     pub is_plain: bool,
     cgroup_names: &'a [u8],
@@ -107,10 +109,11 @@ pub struct Owner<'a> {
 
 impl<'a> Owner<'a> {
     pub(crate) fn parse(flags: u16, bytes: &'a [u8]) -> Option<Self> {
-        let ([pid, uid, gid, _], cgroup_names) = <[u32; 4]>::read_from_prefix(bytes).ok()?;
+        let ([pid, uid, gid, real_uid], cgroup_names) = <[u32; 4]>::read_from_prefix(bytes).ok()?;
         Some(Self {
             pid,
             ids: Ids { uid, gid },
+            real_uid,
             is_plain: flags != 0,
             cgroup_names,
         })

@@ -200,6 +200,32 @@ fn the_group_sees_everything_and_may_be_the_only_one_served() {
 }
 
 #[test]
+fn a_change_to_group_access_ends_the_sessions_of_others() {
+    let sandbox = Sandbox::enter();
+    let service = Service::start(BINARY, &sandbox, "");
+    let (_sleeper, pid) = service.spawn(FIRST_USER, "sleep", &["1000"]);
+    for user in [FIRST_USER, 0] {
+        assert!(
+            service
+                .tracyd(user, &["attach", "--background", &pid])
+                .status
+                .success()
+        );
+    }
+    fs::write(sandbox.path("tracyd.toml"), "access = 'group'").unwrap();
+    service.signal("HUP");
+    service.process.wait_for_stderr("reloaded");
+    assert_eq!(
+        service
+            .sessions(0)
+            .iter()
+            .map(|session| &session["uid"])
+            .collect::<Vec<_>>(),
+        [0]
+    );
+}
+
+#[test]
 fn a_process_that_becomes_privileged_leaves_the_session() {
     let program = optimized("secretive.c").build();
     let sandbox = Sandbox::enter();
@@ -390,7 +416,11 @@ fn sigterm_closes_every_recording() {
             .status
             .success()
     );
+    let run = service.record(FIRST_USER, "run", "run", &["sh", "-c", "read line; exit 7"]);
     service.signal("TERM");
+    run.wait_for_stderr("ended before the program");
+    run.send_line("go on");
+    assert_eq!(run.wait().status.code(), Some(7));
     assert_eq!(service.process.wait_for_stdout("status "), "0");
     session.finish();
     for file in ["front", "back"] {

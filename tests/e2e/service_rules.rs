@@ -113,7 +113,9 @@ fn a_program_that_was_replaced_or_is_private_keeps_its_names_and_its_secrets() {
         is_held().then_some(())
     });
     service.shell(&format!("rm upgraded; cp /bin/true upgraded; kill {pid}"));
-    let crashes = service.crashes(0, 3);
+    service.shell("setpriv --reuid 60001 --regid 60077 --clear-groups ./crash null || true");
+    let crashes = service.crashes(0, 4);
+    assert_eq!(crashes[2]["killer"]["name"], "");
     assert!(
         crashes
             .iter()
@@ -125,7 +127,7 @@ fn a_program_that_was_replaced_or_is_private_keeps_its_names_and_its_secrets() {
             .iter()
             .map(|crash| &crash["uid"])
             .collect::<Vec<_>>(),
-        [FIRST_USER, 0, FIRST_USER]
+        [FIRST_USER, 0, FIRST_USER, 0]
     );
     wait_for("the watcher to let go of it", || (!is_held()).then_some(()));
 }
@@ -181,6 +183,7 @@ fn a_rule_profiles_each_start_and_gives_a_crash_its_history() {
     assert!(service.sessions(SECOND_USER).is_empty());
 }
 
+/// A second slow frame comes within the cool-down.
 fn assert_one_small_recording(frames: u32, save_when: &str) {
     let program = Program::new("slow_frame.cpp")
         .client(StockClient::latest())
@@ -194,7 +197,10 @@ fn assert_one_small_recording(frames: u32, save_when: &str) {
     let (game, _) = service.spawn(
         FIRST_USER,
         &program,
-        &[&frames.to_string(), &(frames - 120).to_string()],
+        &[frames, frames - 250, frames - 80]
+            .map(|it| it.to_string())
+            .each_ref()
+            .map(String::as_str),
     );
     assert!(game.wait_within(Duration::from_secs(600)).status.success());
     service.process.wait_for_stderr("; saved ");
@@ -230,9 +236,14 @@ fn a_slow_zone_is_saved_unasked() {
 }
 
 #[test]
+fn a_slow_frame_is_saved_unasked() {
+    assert_one_small_recording(400, "{ frame_over = '200ms' }");
+}
+
+#[test]
 #[ignore = "long: minutes of frames"]
 fn one_slow_frame_among_minutes_is_saved_unasked() {
-    assert_one_small_recording(8000, "{ frame_over = '190ms' }");
+    assert_one_small_recording(8000, "{ frame_over = '200ms' }");
 }
 
 #[test]

@@ -1,13 +1,14 @@
-// Marks FRAMES frames of 16 ms, of which the one numbered SLOW takes 200 ms more.
+// Marks FRAMES frames of 16 ms, of which the one numbered SLOW, and any numbered AGAIN, take
+// 200 ms more.
 //
-// Usage: slow_frame FRAMES SLOW
+// Usage: slow_frame FRAMES SLOW [AGAIN]
 #include <cstdlib>
 #include <tracy/Tracy.hpp>
 #include <unistd.h>
 
-int main(int, char **argv) {
+int main(int argc, char **argv) {
     for (int frame = 0; frame < atoi(argv[1]); frame++) {
-        if (frame == atoi(argv[2])) {
+        if (frame == atoi(argv[2]) || (argc > 3 && frame == atoi(argv[3]))) {
             ZoneScopedN("hitch");
             usleep(200000);
         }

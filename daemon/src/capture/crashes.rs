@@ -73,6 +73,7 @@ impl Crashes {
                 exe: String::new(),
                 cgroup: owner.cgroup(),
                 uid: owner.ids.uid,
+                real_uid: owner.real_uid,
                 plain_user: owner.is_plain.then_some(owner.ids),
             };
         }
@@ -121,7 +122,7 @@ impl Crashes {
             .get(&exit.pid)
             .is_some_and(|process| self.cases.contains_key(&process.id));
         // A watcher captures only the deaths that it wants.
-        let is_by_signal = is_by_signal && (has_case || !tasks.is_watching);
+        let is_by_signal = is_by_signal && (has_case || exit.is_kept_death());
         if (has_case || is_by_signal)
             && let Some(case) = self.case(tasks, exit.pid)
         {

@@ -124,6 +124,9 @@ impl Tracker {
                 self.tell(Sighting::Exec { pid: task.pid });
             }
             Record::ProcessExit(task) => {
+                if task.is_kept_death() {
+                    self.tasks.open_files(self.timeline.time, task.pid);
+                }
                 self.crashes.exited(&self.tasks, &mut self.timeline, &task);
                 self.tasks.exit(&mut self.timeline, &task);
                 if self.on_sighting.is_some() {

@@ -16,6 +16,7 @@ pub struct Identity {
     pub exe: String,
     pub cgroup: String,
     pub uid: u32,
+    pub real_uid: u32,
     /// The user who could have ptraced it.
     pub plain_user: Option<Ids>,
 }

@@ -6,6 +6,8 @@ use std::os::unix::process::ExitStatusExt;
 use std::path::Path;
 use std::process::{Command, ExitCode};
 
+use std::time::Instant;
+
 use anyhow::{Context, Result};
 
 use super::args::{RecordOptions, Subject};
@@ -55,6 +57,7 @@ pub fn run(options: &RecordOptions, words: &[OsString]) -> Result<ExitCode> {
             return Ok(ExitCode::from(status));
         }
     };
+    let began = Instant::now();
     recorder.begin()?;
     if options.background {
         return print_id(&recorder).map(|()| ExitCode::SUCCESS);
@@ -73,7 +76,14 @@ pub fn run(options: &RecordOptions, words: &[OsString]) -> Result<ExitCode> {
             ));
             return saved.map(|()| ExitCode::from(128 + signal as u8));
         }
-        if !stop.is_some_and(|stop| stop.from_terminal) {
+        let is_time_up = options
+            .duration
+            .is_some_and(|duration| began.elapsed() >= duration);
+        if stop.is_none() && !is_time_up {
+            say(
+                "the session was ended before the program, as by `tracyd detach` or a restart of the service",
+            );
+        } else if !stop.is_some_and(|stop| stop.from_terminal) {
             say(&format!(
                 "{program} (process {}) is still running",
                 child.pid
@@ -83,7 +93,7 @@ pub fn run(options: &RecordOptions, words: &[OsString]) -> Result<ExitCode> {
             });
         }
         say(&format!(
-            "waiting for {program} to exit; Ctrl-C again stops waiting"
+            "waiting for {program} to exit; Ctrl-C stops waiting"
         ));
     }
     let status = child

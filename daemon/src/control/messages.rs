@@ -178,6 +178,8 @@ pub struct Stored {
     pub pid: u32,
     /// Who may read it, besides root and the tracyd group.
     pub uid: u32,
+    /// Who started the process, and whose share of the store it takes.
+    pub real_uid: u32,
     pub exe: String,
     pub unit: Option<String>,
     pub headline: String,

@@ -86,6 +86,7 @@ impl Archive {
             unix_seconds: unix_seconds(),
             pid,
             uid: reader,
+            real_uid: facts.real_uid,
             exe: facts.exe.clone(),
             unit,
             headline: headline.clone(),

@@ -232,6 +232,7 @@ impl Caller<'_> {
             pids,
             owner,
             starter: Some(self.account.uid),
+            is_restricted: self.rights != Rights::Everything,
             address,
             rate,
             worker,

@@ -22,6 +22,7 @@ use super::workers::{Launch, Worker};
 use super::{Service, journal};
 use crate::control::{Job, Order, Selected, Stored};
 use crate::linux::credentials::Account;
+use crate::session::host::RULE_LINGER;
 use crate::worker::{Assignment, Duties, News, Role, SessionRole};
 use crate::{owner, viewer};
 
@@ -29,6 +30,7 @@ use crate::{owner, viewer};
 const REVIEW_INTERVAL: Duration = Duration::from_secs(2);
 const STOP_PATIENCE: Duration = Duration::from_secs(15);
 const WATCHER_START_PATIENCE: Duration = Duration::from_secs(60);
+const RELOAD_PATIENCE: Duration = Duration::from_secs(20);
 const NOBODY: u32 = 65534;
 
 pub enum Input {
@@ -43,7 +45,7 @@ pub enum Input {
 pub struct Handle {
     inbox: mpsc::SyncSender<Input>,
     is_watching: AtomicBool,
-    missed_execs: AtomicBool,
+    needs_scan: AtomicBool,
 }
 
 impl Handle {
@@ -53,7 +55,7 @@ impl Handle {
             Self {
                 inbox,
                 is_watching: false.into(),
-                missed_execs: false.into(),
+                needs_scan: false.into(),
             },
             inputs,
         )
@@ -63,11 +65,11 @@ impl Handle {
         self.is_watching.load(Ordering::Relaxed)
     }
 
-    /// Returns when the service's configuration is in force.
+    /// Returns when the service's configuration is in force, or before systemd's patience ends.
     pub fn reload(&self) {
         let (done, wait) = mpsc::channel();
         let _ = self.inbox.send(Input::Reload(done));
-        let _ = wait.recv();
+        let _ = wait.recv_timeout(RELOAD_PATIENCE);
     }
 
     pub fn stop(&self) {
@@ -87,6 +89,8 @@ struct Recorder {
     worker: Arc<Worker>,
     /// By pid, the start times of the processes that it was given.
     processes: HashMap<u32, u64>,
+    last_given: Instant,
+    serves_user: bool,
 }
 
 pub struct Enforcer {
@@ -117,7 +121,7 @@ impl Enforcer {
                     enforcer
                         .service
                         .rules
-                        .missed_execs
+                        .needs_scan
                         .swap(false, Ordering::Relaxed),
                 );
                 last_review = Instant::now();
@@ -160,15 +164,29 @@ impl Enforcer {
             .rules
             .is_watching
             .store(is_watching, Ordering::Relaxed);
+        let is_open = is_open_to_all(config.access);
+        if !is_open {
+            let sessions = self.service.sessions.visible(Rights::Everything);
+            for session in sessions.iter().filter(|session| session.is_restricted) {
+                session.worker.stop(STOP_PATIENCE);
+            }
+        }
         self.recorders.retain_mut(|recorder| {
-            if config.rules().all(|rule| *rule != recorder.rule) {
+            if config.rules().all(|rule| *rule != recorder.rule) || recorder.serves_user != is_open
+            {
                 recorder.worker.stop(STOP_PATIENCE);
+                should_scan = true;
             }
             recorder
                 .processes
                 .retain(|&pid, start| start_of(pid).is_some_and(|(now, _)| now == *start));
             // One that was detached stays away until its processes run a program anew.
             should_scan |= recorder.worker.has_failed();
+            // An old one may have been on its way out when it was given a process.
+            let is_old = recorder.last_given.duration_since(recorder.worker.started) > RULE_LINGER;
+            should_scan |= recorder.worker.has_ended()
+                && is_old
+                && recorder.last_given.elapsed() < 4 * REVIEW_INTERVAL;
             !recorder.worker.has_ended()
         });
         if should_scan && config.rules().any(|rule| rule.profile) {
@@ -214,6 +232,7 @@ impl Enforcer {
                     .is_ok()
             {
                 recorder.processes.insert(pid, start);
+                recorder.last_given = Instant::now();
                 continue;
             }
             match self.start_session(config, rule, pid, &facts) {
@@ -222,9 +241,12 @@ impl Enforcer {
                     user,
                     worker,
                     processes: [(pid, start)].into(),
+                    last_given: Instant::now(),
+                    serves_user: is_open_to_all(config.access),
                 }),
                 Err(error) => {
-                    self.complain(&format!("cannot profile {} for a rule", facts.name), &error)
+                    self.complain(&format!("cannot profile {} for a rule", facts.name), &error);
+                    self.service.rules.needs_scan.store(true, Ordering::Relaxed);
                 }
             }
         }
@@ -273,6 +295,7 @@ impl Enforcer {
         let seat = self.service.sessions.seat(None, 0)?;
         let (uid, gid) = facts.plain_user.unwrap_or((0, 0));
         let ports: Vec<_> = viewer::SESSION_PORTS
+            .chain([0])
             .map(|port| SocketAddr::from((Ipv4Addr::LOCALHOST, port)))
             .collect();
         let listener = TcpListener::bind(&ports[..])?;
@@ -340,6 +363,7 @@ impl Enforcer {
                         let stored = Stored {
                             pid,
                             uid: reader(&config, uid),
+                            real_uid: uid,
                             exe: name,
                             unit: unit.clone(),
                             headline,
@@ -362,6 +386,7 @@ impl Enforcer {
             pids: vec![pid],
             owner: uid,
             starter: None,
+            is_restricted: false,
             address,
             rate: rule.rate,
             worker: worker.clone(),
@@ -385,7 +410,7 @@ fn hear_watcher(service: &Service, news: News, files: Vec<OwnedFd>) {
         <[OwnedFd; 2]>::try_from(files).map(|files| files.map(File::from)),
     ) {
         (News::Exec { pid }, _) if service.rules.inbox.try_send(Input::Exec { pid }).is_err() => {
-            service.rules.missed_execs.store(true, Ordering::Relaxed);
+            service.rules.needs_scan.store(true, Ordering::Relaxed);
         }
         (
             News::Crash {
@@ -399,6 +424,7 @@ fn hear_watcher(service: &Service, news: News, files: Vec<OwnedFd>) {
         ) => {
             let config = service.config();
             if config.keeps_crash(&facts, signal, out_of_memory) {
+                let facts = facts.with_group_checked();
                 let reader = reader(&config, facts.owner());
                 service.archive.add_crash(
                     NewCrash {

@@ -12,6 +12,7 @@ use serde::{Deserialize, Serialize};
 
 use super::config::{Config, Rule};
 use crate::door::Standing;
+use crate::owner;
 
 /// systemd's watchdog kills by SIGABRT, which is among them.
 const CORE_SIGNALS: [i32; 10] = [
@@ -24,6 +25,7 @@ pub struct Facts {
     pub name: String,
     pub cgroup: String,
     pub uid: u32,
+    pub real_uid: u32,
     /// Its user and group, if they could ptrace it.
     pub plain_user: Option<(u32, u32)>,
 }
@@ -44,7 +46,7 @@ impl Facts {
                 .find_map(|line| line.split_once(':')?.1.strip_prefix(name))
         };
         let standing = Standing::of(&File::open(&directory)?)?;
-        Ok(Self {
+        let facts = Self {
             exe: exe.strip_suffix(" (deleted)").unwrap_or(&exe).into(),
             name: read("comm")?.trim_end_matches('\n').into(),
             cgroup: hierarchy(":")
@@ -52,8 +54,22 @@ impl Facts {
                 .unwrap_or_default()
                 .into(),
             uid: standing.uid,
+            real_uid: standing.uid,
             plain_user: standing.plain_user.map(|user| (user.uid, user.gid)),
-        })
+        };
+        Ok(facts.with_group_checked())
+    }
+
+    /// Files and viewers know a user by uid alone, so a process that has been given some further
+    /// group does not count as that user's.
+    pub fn with_group_checked(mut self) -> Self {
+        self.plain_user = self
+            .plain_user
+            .filter(|&(uid, gid)| match owner::user(uid) {
+                Some(user) => owner::account(uid, user.gid.as_raw()).groups.contains(&gid),
+                None => gid == uid,
+            });
+        self
     }
 
     /// What only root could debug is root's.
@@ -133,6 +149,7 @@ mod tests {
             name: "a-rather-long-n".into(),
             cgroup: "/system.slice/game@2.service/render".into(),
             uid: 1000,
+            real_uid: 1000,
             plain_user: None,
         };
         let matches = |text: &str| toml::from_str::<Rule>(text).unwrap().matches(&facts);

@@ -12,6 +12,8 @@ use crate::control::SessionStatus;
 
 /// Each slows every context switch of the host a little.
 const MOST_SESSIONS: usize = 128;
+/// Of those, the ones that only root and the rules may take.
+const RESERVED_SESSIONS: usize = 64;
 
 #[derive(Clone)]
 pub struct Session {
@@ -22,6 +24,8 @@ pub struct Session {
     pub owner: u32,
     /// Whose share it counts against. `None` for a rule's.
     pub starter: Option<u32>,
+    /// An ordinary user started it.
+    pub is_restricted: bool,
     pub address: SocketAddr,
     pub rate: u32,
     pub worker: Arc<Worker>,
@@ -53,7 +57,9 @@ impl Sessions {
             .map(|it| it.starter)
             .chain(state.seats.values().copied())
             .collect();
+        let mut most = MOST_SESSIONS;
         if let Some(1..) = starter {
+            most -= RESERVED_SESSIONS;
             let own = starters.iter().filter(|&&other| other == starter).count();
             ensure!(
                 own < most_per_user,
@@ -61,8 +67,8 @@ impl Sessions {
             );
         }
         ensure!(
-            starters.len() < MOST_SESSIONS,
-            "the service has {MOST_SESSIONS} sessions, which is the limit; end one with `tracyd detach`"
+            starters.len() < most,
+            "the service has {most} sessions, which is the limit; end one with `tracyd detach`"
         );
         state.last_id += 1;
         let id = state.last_id;

@@ -123,7 +123,7 @@ impl Store {
         limits: &StoreLimits,
     ) -> io::Result<Option<Stored>> {
         let is_recent = |it: &&mut Entry| {
-            it.stored.uid == stored.uid
+            it.stored.real_uid == stored.real_uid
                 && it.stored.unix_seconds.abs_diff(stored.unix_seconds) < BURST_SECONDS
         };
         let mut recent: Vec<&mut Entry> = self.entries.values_mut().filter(is_recent).collect();
@@ -239,14 +239,14 @@ impl Store {
             return Some(oldest);
         }
         let newest = self.list().next_back()?;
-        let of_program = keys_where(&|it| (it.uid, &it.exe) == (newest.uid, &newest.exe));
+        let of_program = keys_where(&|it| (it.real_uid, &it.exe) == (newest.real_uid, &newest.exe));
         if of_program.len() > MOST_PER_PROGRAM {
             return Some(of_program[1]);
         }
         // The user who takes the most makes room, so that none can push out another's.
         let mut users: HashMap<u32, (u64, u64)> = HashMap::new();
         for entry in self.entries.values() {
-            let (bytes, count) = users.entry(entry.stored.uid).or_default();
+            let (bytes, count) = users.entry(entry.stored.real_uid).or_default();
             (*bytes, *count) = (*bytes + entry.bytes, *count + 1);
         }
         let is_too_large = users.values().map(|(bytes, _)| bytes).sum::<u64>() > limits.max_size;
@@ -254,7 +254,7 @@ impl Store {
             .iter()
             .max_by_key(|(_, (bytes, count))| if is_too_large { bytes } else { count })?;
         (is_too_large || self.entries.len() > MOST_ENTRIES)
-            .then(|| keys_where(&|it| it.uid == greediest)[0])
+            .then(|| keys_where(&|it| it.real_uid == greediest)[0])
     }
 }
 
@@ -347,7 +347,7 @@ mod tests {
         let stored = Stored {
             unix_seconds: unix_seconds() - age,
             pid: age as u32,
-            uid,
+            real_uid: uid,
             exe: exe.into(),
             ..Stored::default()
         };

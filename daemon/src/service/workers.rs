@@ -23,7 +23,7 @@ use crate::worker::{Assignment, News, Role};
 
 /// A worker that does not take an order in this time is stuck.
 const ORDER_PATIENCE: Duration = Duration::from_secs(2);
-/// Naming the frames of a huge program, or serving slow viewers, may take a while.
+/// Far above the heartbeat, since a busy host may starve a worker for a while.
 const LONGEST_SILENCE: Duration = Duration::from_secs(120);
 const LARGEST_NEWS: usize = 1 << 20;
 

@@ -18,7 +18,7 @@ use crate::control::{self, Order, Progress, Reply, Selected};
 
 const TICK: Duration = Duration::from_millis(25);
 /// A rule's session outlasts its processes, so that a restarted one is covered from its exec on.
-const RULE_LINGER: Duration = Duration::from_secs(300);
+pub const RULE_LINGER: Duration = Duration::from_secs(300);
 /// Later crashes get one line each, so that a crash loop does not bury the first.
 const CRASHES_IN_FULL: usize = 10;
 
@@ -33,6 +33,9 @@ pub trait Supervisor {
     fn tick(&mut self, recording: &Recording, progress: Progress);
 
     fn crashed(&mut self, recording: &Recording, crash: &Crash);
+
+    /// The session has stopped, and may take long to name its frames and serve its viewers.
+    fn ending(&mut self);
 
     /// The recording is finished.
     fn ended(&mut self, recording: &Recording);
@@ -65,6 +68,9 @@ impl Host<'_> {
         let mut crashes = Crashes::default();
         let recorded = self.record(&mut session, &mut crashes);
         let recording = session.recording().clone();
+        if let Some(supervisor) = &mut self.supervisor {
+            supervisor.ending();
+        }
         let (viewers, saved) = session.finish(|| drop(self.guardian.take()));
         recorded?;
         self.tell_crashes(&recording, &mut crashes);

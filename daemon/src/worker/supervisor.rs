@@ -7,13 +7,14 @@ use anyhow::Result;
 use tracyd_recording::{Crash, Killer, Recording, Time};
 
 use super::trigger::Trigger;
-use super::{Duties, News};
+use super::{Duties, HEARTBEAT, News};
 use crate::control::{Progress, Sender};
 use crate::door::memory_file;
 use crate::linux;
 use crate::session::host::Supervisor;
 
 const PROGRESS_INTERVAL: Duration = Duration::from_millis(500);
+const LONGEST_ENDING: Duration = Duration::from_secs(3600);
 const CRASH_HISTORY: Time = 30_000_000_000;
 /// In a crash loop, most crashes go without their history.
 const HISTORY_INTERVAL: Duration = Duration::from_secs(2);
@@ -22,6 +23,7 @@ pub struct Reporter {
     news: Sender,
     kept_signals: Vec<i32>,
     trigger: Option<Trigger>,
+    progress: Progress,
     last_progress: Option<Instant>,
     last_history: Option<Instant>,
 }
@@ -37,6 +39,7 @@ impl Reporter {
             kept_signals,
             trigger,
             last_progress: None,
+            progress: Progress::default(),
             last_history: None,
         }
     }
@@ -75,6 +78,7 @@ impl Reporter {
 
 impl Supervisor for Reporter {
     fn tick(&mut self, recording: &Recording, progress: Progress) {
+        self.progress = progress;
         if is_due(&mut self.last_progress, PROGRESS_INTERVAL) {
             let _ = self.news.send(&News::Alive(progress));
         }
@@ -93,6 +97,15 @@ impl Supervisor for Reporter {
                 &News::History { pid: process.pid },
             );
         }
+    }
+
+    fn ending(&mut self) {
+        let (news, progress, start) = (self.news.clone(), self.progress, Instant::now());
+        std::thread::spawn(move || {
+            while start.elapsed() < LONGEST_ENDING && news.send(&News::Alive(progress)).is_ok() {
+                std::thread::sleep(HEARTBEAT);
+            }
+        });
     }
 
     fn ended(&mut self, recording: &Recording) {

@@ -6,7 +6,7 @@ use std::sync::{Arc, mpsc};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
-use tracyd_recording::{Crash, Killer, Recording};
+use tracyd_recording::{Crash, Killer, Loss, Recording};
 use tracyd_report::CrashReport;
 
 use super::supervisor::{decisive_signal, is_kept};
@@ -86,12 +86,17 @@ pub fn run(
         }
     };
     let mut waiting: VecDeque<Pending> = VecDeque::new();
+    let mut told_lost = 0;
     let mut next_heartbeat = Instant::now();
     loop {
         if Instant::now() >= next_heartbeat {
             ensure!(capture.is_keeping_up(), "the watcher's capture has stopped");
             news.send(&News::Alive(Progress::default()))?;
             next_heartbeat = Instant::now() + HEARTBEAT;
+            let lost = recording.totals().lost(Loss::Lifecycle);
+            if let missed @ 1.. = lost - std::mem::replace(&mut told_lost, lost) {
+                ToService(news.clone()).tell(&format!("it fell behind, and missed {missed} starts and exits; crashes may be among them"));
+            }
         }
         match crashes.recv_timeout(if waiting.is_empty() {
             HEARTBEAT
@@ -148,6 +153,7 @@ fn hand_over(
         name: report.process.to_string(),
         cgroup: identity.cgroup.clone(),
         uid: identity.uid,
+        real_uid: identity.real_uid,
         plain_user: identity.plain_user.map(|user| (user.uid, user.gid)),
     };
     let out_of_memory = crash.killer == Some(Killer::OutOfMemory);

@@ -188,7 +188,8 @@ impl Ward {
             let start = Instant::now();
             match handshake::release(host, listener.address, &mut || start.elapsed() < PATIENCE) {
                 Ok(()) => self.released.insert(listener.inode),
-                Err(Refusal::Io(_)) => continue,
+                // On a busy machine, a client may hang up before it has been greeted.
+                Err(Refusal::Io(_) | Refusal::NotTracy) => continue,
                 Err(_) => self.used_up.insert(listener.inode),
             };
         }

@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, VecDeque};
 use std::mem;
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
 use crate::chunk::{Chunk, Content, Head};
@@ -187,6 +188,7 @@ impl Cursor {
             _ => run.remaining.min(BATCH_EVENTS),
         };
         run.remaining -= count;
+        (self.recording.shared.events_read).fetch_add(count, Ordering::Relaxed);
         let mut events = Vec::with_capacity(count as usize);
         let mut reader = self.lanes.get_mut(&run.lane);
         self.state_bytes -= reader.as_ref().map_or(0, |it| it.state.bytes());

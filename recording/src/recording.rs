@@ -32,6 +32,7 @@ pub(crate) struct Shared {
     pub sealed: Condvar,
     pub stream: Mutex<Option<Stream>>,
     pub chunk_bytes: AtomicU64,
+    pub events_read: AtomicU64,
 }
 
 macro_rules! getters {
@@ -58,6 +59,7 @@ impl Recording {
             changed: Condvar::new(),
             sealed: Condvar::new(),
             stream: Mutex::default(),
+            events_read: AtomicU64::new(0),
             chunk_bytes: (buffer_bytes / 16)
                 .clamp(MIN_CHUNK_BYTES, MAX_CHUNK_BYTES)
                 .into(),
@@ -89,6 +91,11 @@ impl Recording {
         drop(store);
         let stream = lock(&self.shared.stream).take();
         stream.map_or(Ok(()), |stream| stream.join(self))
+    }
+
+    /// By all cursors together, as a sign of progress.
+    pub fn events_read(&self) -> u64 {
+        self.shared.events_read.load(Ordering::Relaxed)
     }
 
     pub fn is_finished(&self) -> bool {

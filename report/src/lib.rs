@@ -2,8 +2,9 @@
 
 mod activity;
 mod crash;
+mod export;
 mod filter;
-mod folded;
+
 mod gpu;
 mod names;
 mod nesting;
@@ -22,8 +23,8 @@ use tracyd_recording::{Batch, Cursor, Next};
 
 pub use activity::Waker;
 pub use crash::*;
+pub use export::{Export, Format};
 pub use filter::{Filter, NoMatch, Scope};
-pub use folded::folded;
 pub use gpu::GpuZone;
 pub use names::FrameLine;
 pub use report::{Counts, Fault, Note, Report, Session};

@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 use tracyd_recording::*;
-use tracyd_report::{Report, folded};
+use tracyd_report::{Export, Format, Report, Scope};
 
 struct Session {
     recording: Recording,
@@ -145,7 +145,8 @@ fn samples_give_functions_folded_stacks_and_a_summary() {
     assert_eq!(functions[3], json!({"function": "main", "self_samples": 0, "total_samples": 6}));
 
     let mut out = Vec::new();
-    folded(&session.recording, &mut out).unwrap();
+    let scope = Scope::whole(&session.recording);
+    Export::new(&scope, Format::Folded).unwrap().write(&mut out).unwrap();
     assert_eq!(String::from_utf8(out).unwrap().lines().collect::<Vec<_>>(), [
         r"ma:in\n;main;solve;dot 5",
         r"ma:in\n;main;\u{1b}[2J;\u{1b}[2J 1",

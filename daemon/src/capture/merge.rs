@@ -48,9 +48,7 @@ impl Merge {
         Ok(Self {
             rings: Rings::open(feeds.rings).context("cannot map the probes' rings")?,
             events: Events::open(feeds.events).context("cannot map the probes' events")?,
-            sideband: sideband.context(
-                "cannot map perf's rings; raise `ulimit -l`, or give tracyd CAP_IPC_LOCK",
-            )?,
+            sideband: sideband.context(perf::RING_REFUSED)?,
             sideband_bytes: Vec::new(),
             rare: VecDeque::new(),
             latest: start,

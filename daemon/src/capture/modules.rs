@@ -169,7 +169,9 @@ impl Modules {
             (Err(_), Some(module)) => (module, None),
             (Err(error), None) => {
                 self.problems.push(format!(
-                    "cannot open {path} ({error}), so stacks end in it, without names"
+                    "cannot open {path} ({error}), so stacks end in it, without names; another \
+                     user's file takes CAP_DAC_READ_SEARCH, and a deleted or replaced one also \
+                     CAP_CHECKPOINT_RESTORE or CAP_SYS_ADMIN"
                 ));
                 (self.add(path, None, false), None)
             }

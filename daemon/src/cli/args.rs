@@ -5,10 +5,11 @@ use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use clap::{Args, Parser, Subcommand, ValueEnum, value_parser};
+use clap::{Args, Parser, Subcommand, value_parser};
 
+use super::export::ExportOptions;
 use crate::client::Mode;
-use crate::control::{MAX_RATE, MIN_BUDGET};
+use crate::control::{DEFAULT_RATE, MAX_RATE, MIN_BUDGET};
 use crate::units::{parse_duration, parse_size};
 
 /// Profiles Linux programs as they are, and shows them in the Tracy viewer
@@ -50,14 +51,7 @@ pub enum Command {
         json: bool,
     },
     /// Convert a recording for another tool
-    Export {
-        file: PathBuf,
-        #[arg(long, value_enum, ignore_case = true)]
-        format: Format,
-        /// Where to write; - is standard output
-        #[arg(short, long, value_name = "OUT", default_value = "-")]
-        output: PathBuf,
-    },
+    Export(ExportOptions),
     /// Show where every thread of a process is right now, and any deadlock
     Stacks {
         pid: u32,
@@ -104,6 +98,11 @@ pub enum Command {
         #[arg(long)]
         json: bool,
     },
+    /// Try each kernel feature and privilege, the service and the port, and give the fixes
+    Doctor,
+    /// Write the man pages and shell completions under a directory such as /usr/share
+    #[command(hide = true)]
+    SupportFiles { share: PathBuf },
     /// Do one job for the service
     #[command(hide = true)]
     Worker,
@@ -132,7 +131,7 @@ pub struct Subject {
 #[derive(Debug, Args)]
 pub struct RecordOptions {
     /// Samples per second of CPU time
-    #[arg(short = 'F', long, value_name = "HZ", default_value_t = 1000, value_parser = value_parser!(u32).range(1..=i64::from(MAX_RATE)))]
+    #[arg(short = 'F', long, value_name = "HZ", default_value_t = DEFAULT_RATE, value_parser = value_parser!(u32).range(1..=i64::from(MAX_RATE)))]
     pub rate: u32,
     /// Stop recording after this long, such as 10, 10s or 2m
     #[arg(short, long, value_name = "TIME", value_parser = parse_duration)]
@@ -164,12 +163,6 @@ pub struct Listen {
     /// Where viewers connect [default: 127.0.0.1:8086, or the next free port]
     #[arg(long = "listen", value_name = "ADDR:PORT", value_parser = parse_address)]
     pub address: Option<SocketAddr>,
-}
-
-#[derive(Clone, Copy, Debug, ValueEnum)]
-pub enum Format {
-    /// One line per stack, for flame graph tools
-    Folded,
 }
 
 fn parse_budget(text: &str) -> Result<u64, String> {

@@ -1,22 +1,27 @@
 //! The commands.
 
 mod args;
+mod doctor;
+mod export;
 mod filter;
+mod help;
 mod link;
 mod listen;
 mod manage;
 mod output;
+mod progress;
 mod read;
 mod record;
 mod recorder;
 mod signals;
 mod stacks;
+mod status_line;
 mod terminal;
 
 use std::process::ExitCode;
 
 use anyhow::Result;
-use clap::Parser;
+use clap::FromArgMatches;
 
 use self::args::{Cli, Command};
 use self::terminal::say;
@@ -24,7 +29,8 @@ use crate::client::guardian;
 use crate::{service, worker};
 
 pub fn main() -> ExitCode {
-    match execute(Cli::parse().command) {
+    let cli = Cli::from_arg_matches(&help::command().get_matches());
+    match execute(cli.unwrap_or_else(|error| error.exit()).command) {
         Ok(code) => code,
         Err(error) if error.is::<output::ReaderLeft>() => ExitCode::SUCCESS,
         Err(error) => {
@@ -40,11 +46,7 @@ fn execute(command: Command) -> Result<ExitCode> {
         Command::Attach { options, subject } => record::attach(&options, &subject)?,
         Command::Replay { file, listen } => read::replay(&file, listen.address)?,
         Command::Report { file, json } => read::report(&file, json)?,
-        Command::Export {
-            file,
-            format,
-            output,
-        } => read::export(&file, format, &output)?,
+        Command::Export(options) => export::export(options)?,
         Command::Stacks { pid, json } => stacks::print(pid, json)?,
         Command::Serve {
             config,
@@ -73,6 +75,8 @@ fn execute(command: Command) -> Result<ExitCode> {
         Command::Save { session, output } => manage::save(session, &output)?,
         Command::Detach { session } => manage::detach(session)?,
         Command::Crashes { id, json } => manage::crashes(id, json)?,
+        Command::Doctor => return doctor::examine(),
+        Command::SupportFiles { share } => help::write_support_files(&share)?,
         Command::Worker => worker::main()?,
         Command::Guardian => guardian::main(crate::owner::Owner::of_command()?.uid())?,
     }

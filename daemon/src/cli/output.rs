@@ -9,6 +9,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, ensure};
 use nix::fcntl::OFlag;
 
+use super::terminal::say;
 use crate::owner::Owner;
 
 const LONGEST_STEM: usize = 48;
@@ -44,8 +45,13 @@ impl Reserved {
                 .open(&path)
             {
                 Ok(file) => {
-                    // Some file systems have no owners.
-                    let _ = owner.give(&file);
+                    if let Err(error) = owner.give(&file) {
+                        say(&format!(
+                            "warning: {} will belong to root ({error}); making it yours takes \
+                             CAP_CHOWN, and a file system that has owners",
+                            path.display()
+                        ));
+                    }
                     return Ok(Self {
                         file,
                         path,

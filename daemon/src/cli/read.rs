@@ -2,7 +2,6 @@
 
 use std::fs::{self, File};
 use std::net::SocketAddr;
-use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
@@ -11,7 +10,6 @@ use anyhow::{Context, Result, ensure};
 use tracyd_recording::Recording;
 use tracyd_report::Report;
 
-use super::args::Format;
 use super::listen::Port;
 use super::output::{write_json, write_result};
 use super::signals::StopSignals;
@@ -54,22 +52,11 @@ pub fn report(path: &Path, json: bool) -> Result<()> {
     })
 }
 
-pub fn export(path: &Path, format: Format, output: &Path) -> Result<()> {
-    let identity = |path| fs::metadata(path).ok().map(|file| (file.dev(), file.ino()));
-    with_recording(path, |recording| {
-        ensure!(
-            identity(path) != identity(output),
-            "{} is the recording itself; choose another file with -o",
-            output.display()
-        );
-        write_result(output, |mut out| match format {
-            Format::Folded => tracyd_report::folded(recording, &mut out),
-        })
-    })
-}
-
 /// Damage may come to light on opening, or only when a chunk is read.
-fn with_recording(path: &Path, work: impl FnOnce(&Recording) -> Result<()>) -> Result<()> {
+pub(super) fn with_recording(
+    path: &Path,
+    work: impl FnOnce(&Recording) -> Result<()>,
+) -> Result<()> {
     let name = path.display();
     let opened = (|| {
         ensure!(

@@ -9,6 +9,7 @@ use std::process::{Command, ExitCode};
 use std::time::Instant;
 
 use anyhow::{Context, Result};
+use nix::libc::EPERM;
 
 use super::args::{RecordOptions, Subject};
 use super::output::write_result;
@@ -21,6 +22,7 @@ use crate::select::{Cgroup, Selection};
 
 pub fn run(options: &RecordOptions, words: &[OsString]) -> Result<ExitCode> {
     let owner = Owner::of_command()?;
+    let changes_user = owner.other().is_some();
     let program = Path::new(&words[0]);
     let guardian = (options.client != Mode::Off)
         .then(Guardian::spawn)
@@ -48,6 +50,10 @@ pub fn run(options: &RecordOptions, words: &[OsString]) -> Result<ExitCode> {
             // The statuses are a shell's.
             let (status, fix) = match error.kind() {
                 ErrorKind::NotFound => (127, "give its full path (sudo has a PATH of its own)"),
+                _ if changes_user && error.raw_os_error() == Some(EPERM) => (
+                    126,
+                    "to run it as the user who typed sudo, tracyd needs CAP_SETUID and CAP_SETGID",
+                ),
                 _ => (
                     126,
                     "check that it is a program, and that you may execute it",

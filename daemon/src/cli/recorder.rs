@@ -15,6 +15,7 @@ use super::link::Link;
 use super::listen::{Address, Port};
 use super::output::Reserved;
 use super::signals::{Stop, StopSignals};
+use super::status_line::StatusLine;
 use super::terminal::{self, say};
 use crate::control::{Call, Job, Order, Reply, Sender};
 use crate::door::KernelDoor;
@@ -166,7 +167,11 @@ impl Recorder {
     fn follow(self, child: Option<&Child>, ended: &mut Ended) -> Result<()> {
         let mut stop_at = None;
         let mut is_stopping = false;
+        let mut status_line = StatusLine::new();
         let (summary, file_error) = loop {
+            if !is_stopping && status_line.wants_figures() {
+                let _ = self.orders.send(&Order::Progress {});
+            }
             if let Some(stop) = self.signals.wait(Duration::ZERO) {
                 ended.stop = Some(stop);
                 let grace = if child.is_some() && stop_at.is_none() {
@@ -187,6 +192,7 @@ impl Recorder {
                     summary,
                     file_error,
                 })) => break (summary, file_error),
+                Some(Some(Reply::Progress(progress))) => status_line.show(progress),
                 Some(Some(reply)) => {
                     if let Reply::Crashed { pid, hung_in, .. } = reply
                         && child.is_some_and(|child| child.pid == pid)
@@ -199,6 +205,7 @@ impl Recorder {
                 None => {}
             }
         };
+        drop(status_line);
         self.signals.release();
         terminal::print(&summary);
         if let (Some(path), None) = (&self.path, &file_error) {

@@ -8,6 +8,7 @@ use serde::{Deserialize, Serialize};
 use crate::client::Mode;
 use crate::linux::credentials::Account;
 
+pub const DEFAULT_RATE: u32 = 1000;
 /// Beyond this, the timer's interrupts alone take half of a virtual machine's time.
 pub const MAX_RATE: u32 = 25_000;
 pub const MIN_BUDGET: u64 = 1 << 20;
@@ -85,6 +86,8 @@ pub enum Order {
         yes: Option<bool>,
     },
     Stop {},
+    /// Asks for one [`Reply::Progress`].
+    Progress {},
     /// With the file to write, and the connection to reply on.
     Save {},
     /// With a viewer's connection.
@@ -117,6 +120,7 @@ pub enum Reply {
         text: Option<String>,
         hung_in: Option<i32>,
     },
+    Progress(Progress),
     /// The file is closed. Viewers may still be reading.
     Recorded {
         summary: String,

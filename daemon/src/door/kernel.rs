@@ -73,7 +73,7 @@ impl Door for KernelDoor {
     }
 }
 
-fn explain_perf_error(error: Errno) -> anyhow::Error {
+pub fn explain_perf_error(error: Errno) -> anyhow::Error {
     match error {
         Errno::EACCES | Errno::EPERM => anyhow!(
             "not permitted to open perf events; run tracyd with sudo, or give it CAP_PERFMON \

@@ -16,7 +16,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::client::Handover;
 pub use guarded::{Cleared, GuardedDoor, Keeping, Standing};
-pub use kernel::KernelDoor;
+pub use kernel::{KernelDoor, explain_perf_error};
 pub use process::{memory_file, open_in_root, open_regular};
 pub use remote::{RemoteDoor, serve};
 

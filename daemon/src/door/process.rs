@@ -8,6 +8,7 @@ use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 use std::thread;
 
+use nix::errno::Errno;
 use nix::fcntl::{OFlag, OpenHow, ResolveFlag, openat, openat2};
 use nix::sched::{CloneFlags, setns};
 use nix::sys::memfd::{MFdFlags, memfd_create};
@@ -148,8 +149,13 @@ fn socket_beside(process: &File, kind: SocketKind) -> io::Result<OwnedFd> {
     }
     // A socket stays in the namespace where it was made, so only a passing thread needs to enter.
     let enter_and_create = || setns(&namespace, CloneFlags::CLONE_NEWNET).and_then(|()| create());
-    Ok(thread::scope(|scope| scope.spawn(enter_and_create).join())
-        .expect("the thread does not panic")?)
+    let created = thread::scope(|scope| scope.spawn(enter_and_create).join());
+    created.expect("the thread does not panic").map_err(|error| match error {
+        Errno::EPERM => io::Error::other(
+            "not permitted to enter its network namespace; run tracyd with sudo, or give it CAP_SYS_ADMIN",
+        ),
+        _ => error.into(),
+    })
 }
 
 #[cfg(test)]

@@ -75,6 +75,13 @@ impl Account {
     }
 }
 
+/// Whether [`Account::assume`] is permitted for every account.
+pub fn can_change_user() -> procfs::ProcResult<bool> {
+    const SETGID_AND_SETUID: u64 = 1 << 6 | 1 << 7;
+    let effective = procfs::process::Process::myself()?.status()?.capeff;
+    Ok(effective & SETGID_AND_SETUID == SETGID_AND_SETUID)
+}
+
 /// Gives up all capabilities for good, and keeps the process's own user from debugging it. Call it
 /// before starting any thread.
 pub fn renounce_privilege() -> nix::Result<()> {

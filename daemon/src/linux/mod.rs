@@ -5,6 +5,7 @@ pub mod credentials;
 pub mod descriptors;
 pub mod perf;
 pub mod process;
+pub mod terminal;
 pub mod timer;
 
 use nix::time::{ClockId, clock_gettime};

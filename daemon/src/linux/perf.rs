@@ -60,6 +60,9 @@ fn open_on_cpu(mut attributes: perf_event_attr, cpu: u32) -> nix::Result<OwnedFd
 /// What the kernel lets any user lock for each CPU.
 const RING_BYTES: usize = 512 << 10;
 
+pub const RING_REFUSED: &str =
+    "cannot map perf's rings; raise `ulimit -l`, or give tracyd CAP_IPC_LOCK";
+
 /// A perf event's ring buffer.
 pub struct Ring {
     memory: NonNull<c_void>,

@@ -9,7 +9,7 @@ use std::sync::{Arc, Condvar, Mutex};
 use std::thread;
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use tracyd_ebpf::Watch;
 
 use super::access::Rights;
@@ -18,6 +18,7 @@ use super::keepers::{self, Keepers};
 use crate::capture::SNAPSHOT_PERIOD_NS;
 use crate::control::{self, Order, Progress, Sender};
 use crate::door::{self, GuardedDoor, KernelDoor};
+use crate::linux::credentials::can_change_user;
 use crate::linux::process::PidFd;
 use crate::worker::{Assignment, News, Role};
 
@@ -68,6 +69,10 @@ impl Workers {
             descriptors,
             on_news,
         } = launch;
+        ensure!(
+            can_change_user()?,
+            "the service cannot start a worker as your user; give it CAP_SETUID and CAP_SETGID"
+        );
         let (ours, theirs) = UnixStream::pair()?;
         let mut command = Command::new("/proc/self/exe");
         command

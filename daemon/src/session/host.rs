@@ -117,6 +117,11 @@ impl Host<'_> {
                             .context("cannot write the recording")?;
                     }
                 }
+                Ok(Input::Caller(Some((Order::Progress {}, _)))) => {
+                    if let Some(caller) = &self.caller {
+                        caller.send(Reply::Progress(session.progress()));
+                    }
+                }
                 Ok(Input::Service(Some((order, descriptors)))) => obey(session, order, descriptors),
                 Ok(Input::Caller(Some(_))) | Err(_) => {}
             }

@@ -181,11 +181,12 @@ impl Session {
     }
 }
 
-/// Without a process's mappings, none of its stacks would mean anything.
+/// Without a process's files, none of its stacks would mean anything. Its list of mappings is no
+/// test, since recent kernels show that to CAP_PERFMON too.
 fn check_readable(door: &dyn Door, pids: &[u32]) -> Result<()> {
     for &pid in pids {
         let is_denied = door
-            .open(pid, &Part::Proc("maps".into()))
+            .open(pid, &Part::Root)
             .is_err_and(|error| error.kind() == ErrorKind::PermissionDenied);
         ensure!(
             !is_denied,

@@ -10,6 +10,7 @@ mod everything;
 mod guest;
 mod process;
 mod program;
+pub mod readers;
 mod sandbox;
 mod service;
 mod tracyd;

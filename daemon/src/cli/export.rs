@@ -1,0 +1,98 @@
+//! `export`.
+
+use std::fs;
+use std::io::{self, IsTerminal};
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, ensure};
+use clap::{Args, ValueEnum};
+use tracyd_report::{Export, Scope};
+
+use super::filter::FilterOptions;
+use super::output::write_result;
+use super::progress::while_reading;
+use super::read::with_recording;
+
+#[derive(Debug, Args)]
+pub struct ExportOptions {
+    /// The recording
+    file: PathBuf,
+    /// [default: by the extension of OUT; folded on standard output]
+    #[arg(long, value_enum, ignore_case = true)]
+    format: Option<Format>,
+    /// Where to write; - is standard output
+    #[arg(short, long, value_name = "OUT", default_value = "-")]
+    output: PathBuf,
+    #[command(flatten)]
+    filter: FilterOptions,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, ValueEnum)]
+enum Format {
+    /// One line per stack, for flame graph tools (.folded, .txt)
+    Folded,
+    /// A flame graph that zooms and searches in a browser (.svg)
+    Svg,
+    /// A profile for pprof and the services that take its format (.pb.gz, .pprof)
+    Pprof,
+    /// A timeline for Perfetto (.pftrace, .perfetto-trace, .perfetto)
+    Perfetto,
+}
+
+const ENDINGS: [(&str, Format); 9] = [
+    (".folded", Format::Folded),
+    (".txt", Format::Folded),
+    (".svg", Format::Svg),
+    (".pb.gz", Format::Pprof),
+    (".pprof", Format::Pprof),
+    (".pprof.gz", Format::Pprof),
+    (".pftrace", Format::Perfetto),
+    (".perfetto-trace", Format::Perfetto),
+    (".perfetto", Format::Perfetto),
+];
+
+pub fn export(options: ExportOptions) -> Result<()> {
+    let (file, output) = (&options.file, &options.output);
+    let is_stdout = output == Path::new("-");
+    let default = || is_stdout.then_some(Format::Folded).or(format_of(output));
+    let format = options.format.or_else(default).with_context(|| {
+        format!(
+            "the name {} gives no format; end it in .svg, .folded, .pb.gz or .pftrace, or use --format",
+            output.display()
+        )
+    })?;
+    let is_text = matches!(format, Format::Folded | Format::Svg);
+    ensure!(
+        is_text || !(is_stdout && io::stdout().is_terminal()),
+        "this format is binary, and the output is a terminal; name a file with -o"
+    );
+    let format = match format {
+        Format::Folded => tracyd_report::Format::Folded,
+        Format::Svg => tracyd_report::Format::Svg,
+        Format::Pprof => tracyd_report::Format::Pprof,
+        Format::Perfetto => tracyd_report::Format::Perfetto,
+    };
+    let identity = |path| fs::metadata(path).ok().map(|file| (file.dev(), file.ino()));
+    with_recording(file, |recording| {
+        ensure!(
+            identity(file) != identity(output),
+            "{} is the recording itself; choose another file with -o",
+            output.display()
+        );
+        let read = [recording];
+        let scope = while_reading(&read, || Scope::new(recording, &options.filter.into()))?;
+        let export = while_reading(&read, || Export::new(&scope, format))?;
+        let write = || write_result(output, |out| export.write(out));
+        match is_stdout && is_text {
+            true => write(),
+            false => while_reading(&read, write),
+        }
+    })
+}
+
+fn format_of(output: &Path) -> Option<Format> {
+    let name = output.to_string_lossy().to_lowercase();
+    let found = ENDINGS.iter().find(|(ending, _)| name.ends_with(ending));
+    found.map(|&(_, format)| format)
+}

@@ -1,0 +1,85 @@
+//! The interactive flame graph, which inferno draws.
+
+use std::io::{self, Write};
+
+use inferno::flamegraph::color::BasicPalette;
+use inferno::flamegraph::{self, Options, Palette, TextTruncateDirection};
+
+use super::folded::Folded;
+use crate::{Scope, printable};
+
+/// A box narrower than one such part of the whole is left out.
+const PARTS: u64 = 10_000;
+/// So that inferno's sums cannot overflow, whatever a file claims.
+const MAX_WEIGHT: u64 = 1 << 50;
+
+pub(super) fn write(scope: &Scope, folded: &Folded, out: &mut dyn Write) -> io::Result<()> {
+    let name = inert(&printable(&scope.recording.info().name));
+    let mut options = Options::default();
+    options.deterministic = true;
+    options.min_width = 0.0;
+    options.text_truncate_direction = TextTruncateDirection::Right;
+    options.title = format!("{name}: on CPU");
+    if scope.filter.off_cpu {
+        options.title = format!("{name}: blocked");
+        options.colors = Palette::Basic(BasicPalette::Io);
+        (options.factor, options.count_name) = (1e-3, "µs".into());
+    }
+    let lines = visible_lines(folded);
+    flamegraph::from_lines(&mut options, lines.iter().map(String::as_str), out)
+}
+
+/// inferno holds all its input as text, so each stack is first cut where its box gets too narrow.
+fn visible_lines(folded: &Folded) -> Vec<String> {
+    let texts: Vec<_> = folded.texts.iter().map(|text| inert(text)).collect();
+    let sum = |total: u64, more: u64| total.saturating_add(more);
+    let weight = |first, count| {
+        let lines = folded.lines.iter().skip(first).take(count);
+        lines.map(|line| line.weight).fold(0, sum)
+    };
+    let narrowest = weight(0, folded.lines.len()) / PARTS;
+    let mut rests: Vec<_> = folded.lines.iter().map(|line| line.names()).collect();
+    let (mut lines, mut path) = (Vec::new(), String::new());
+    // Each box is its lines, the length of its parent's path, and its name.
+    let mut boxes = vec![(0..rests.len(), 0, None::<usize>)];
+    while let Some((range, parent_length, name)) = boxes.pop() {
+        path.truncate(parent_length);
+        if let Some(name) = name {
+            path += if path.is_empty() { "" } else { ";" };
+            path += &texts[name];
+        }
+        let mut first = range.start;
+        let next: Vec<_> = rests[range].iter_mut().map(Iterator::next).collect();
+        let mut own = 0;
+        for same in next.chunk_by(|a, b| a == b) {
+            let width = weight(first, same.len());
+            match same[0] {
+                Some(_) if width >= narrowest => {
+                    boxes.push((first..first + same.len(), path.len(), same[0]));
+                }
+                _ => own = sum(own, width),
+            }
+            first += same.len();
+        }
+        if own > 0 {
+            let path = name.map_or("[other threads]", |_| &path);
+            lines.push(format!("{path} {}", own.min(MAX_WEIGHT)));
+        }
+    }
+    lines
+}
+
+/// inferno takes a last word that is a number for a count, and "# " for a comment. XML has no way
+/// to write two of Unicode's code points.
+fn inert(name: &str) -> String {
+    const UNBREAKABLE_SPACE: &str = "\u{a0}";
+    let name = name.trim().replace(['\u{fffe}', '\u{ffff}'], "\u{fffd}");
+    let is_number = |word: &str| word.chars().all(|c| c.is_ascii_digit() || c == '.');
+    if name.is_empty() {
+        "[blank]".into()
+    } else if name.starts_with("# ") || name.rsplit(' ').next().is_some_and(is_number) {
+        name.replace(' ', UNBREAKABLE_SPACE)
+    } else {
+        name
+    }
+}

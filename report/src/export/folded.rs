@@ -1,0 +1,82 @@
+//! Folded stacks, as flame graph tools read them.
+
+use std::collections::BTreeMap;
+use std::io::{self, Write};
+use std::rc::Rc;
+
+use tracyd_recording::StackEnd;
+
+use super::{CUT_ROOT, stack_or_cut};
+use crate::names::{Names, thread_name};
+use crate::{Scope, add, printable};
+
+pub(super) struct Folded {
+    /// Distinct, and those that begin alike are together.
+    pub lines: Vec<Line>,
+    /// Fit to stand between semicolons.
+    pub texts: Vec<String>,
+}
+
+pub(super) struct Line {
+    /// The numbers of the names, all innermost first, with the thread's last.
+    frames: Vec<Rc<[usize]>>,
+    /// Samples, or nanoseconds of waiting.
+    pub weight: u64,
+}
+
+impl Line {
+    /// The thread, then outermost first.
+    pub fn names(&self) -> impl Iterator<Item = usize> {
+        let outermost_first = self.frames.iter().rev();
+        outermost_first.flat_map(|names| names.iter().rev().copied())
+    }
+}
+
+impl Folded {
+    pub fn of(scope: &Scope) -> Self {
+        let recording = scope.recording;
+        let mut weights = BTreeMap::new();
+        scope.visit_stacks(|it| {
+            let weight = match scope.filter.off_cpu {
+                true => it.total_ns,
+                false => it.count,
+            };
+            add(weights.entry((it.thread, it.stack)).or_default(), weight);
+        });
+
+        let mut names = Names::default();
+        let mut lines = Vec::new();
+        for ((thread, stack), weight) in weights {
+            let stack = stack_or_cut(recording, stack);
+            let frames = stack.frames.iter();
+            let mut frames: Vec<_> = frames.map(|&it| names.of_frame(recording, it)).collect();
+            if stack.end != StackEnd::Complete {
+                frames.push([names.number(CUT_ROOT.into())].into());
+            }
+            frames.push([names.number(thread_name(recording, thread))].into());
+            lines.push(Line { frames, weight });
+        }
+        lines.sort_unstable_by(|a, b| a.names().cmp(b.names()));
+        lines.dedup_by(|later, earlier| {
+            let is_same = later.names().eq(earlier.names());
+            if is_same {
+                add(&mut earlier.weight, later.weight);
+            }
+            is_same
+        });
+        let escape = |name: &str| printable(name).replace(';', ":");
+        let texts = names.texts.iter().map(|name| escape(name)).collect();
+        Self { lines, texts }
+    }
+
+    pub fn write(&self, out: &mut dyn Write) -> io::Result<()> {
+        for line in &self.lines {
+            for (depth, name) in line.names().enumerate() {
+                let separator = if depth == 0 { "" } else { ";" };
+                write!(out, "{separator}{}", self.texts[name])?;
+            }
+            writeln!(out, " {}", line.weight)?;
+        }
+        Ok(())
+    }
+}

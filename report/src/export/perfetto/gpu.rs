@@ -1,0 +1,147 @@
+//! GPU zones, moved to the CPU's clock.
+
+use std::cell::Cell;
+use std::rc::Rc;
+
+use foldhash::HashMap;
+use tracyd_recording::{Batch, Event, GpuEvent, LaneId, LocationId, ProcessId, ThreadId, Time};
+
+use super::trace::{Trace, Track};
+use crate::names::zone_name;
+
+/// How many zones of one context may overlap.
+const MAX_ROWS: usize = 256;
+/// A time further than this from the recording is a driver's garbage.
+const MAX_STRAY_NS: u64 = 60_000_000_000;
+
+struct Zone {
+    location: LocationId,
+    /// Of its begin and its end.
+    times: [Cell<Option<Time>>; 2],
+}
+
+#[derive(Default)]
+struct Context {
+    name: Option<String>,
+    tick_ns: f64,
+    /// One instant, on the CPU's clock and in ticks.
+    anchor: (Time, i64),
+    is_bound: bool,
+    /// `None` stands for a zone that is left out.
+    open: HashMap<Option<ThreadId>, Vec<Option<Rc<Zone>>>>,
+    queries: HashMap<u16, (Rc<Zone>, usize)>,
+    /// A GPU's zones need not nest, so each takes the first track that is free from its start on.
+    /// Perfetto shows tracks of one name as one.
+    rows: Vec<(Track, Time)>,
+}
+
+#[derive(Default)]
+pub struct Gpus {
+    contexts: HashMap<(LaneId, u8), Context>,
+    begun: u64,
+    placed: u64,
+}
+
+impl Gpus {
+    pub fn left_out(&self) -> u64 {
+        self.begun - self.placed
+    }
+
+    pub fn add(
+        &mut self,
+        trace: &mut Trace,
+        batch: &Batch,
+        process: Option<ProcessId>,
+        event: &Event,
+    ) {
+        let Event::Gpu { context: id, event } = *event else {
+            return;
+        };
+        let context = self.contexts.entry((batch.lane, id)).or_default();
+        let owner = |thread| (!context.is_bound).then_some(thread);
+        match event {
+            GpuEvent::Context {
+                time,
+                gpu_time,
+                tick_ns,
+                thread,
+                ..
+            } => {
+                (context.tick_ns, context.is_bound) = (tick_ns.into(), thread.is_some());
+                context.anchor = (time, gpu_time);
+            }
+            GpuEvent::Calibration { time, gpu_time, .. } | GpuEvent::Sync { time, gpu_time } => {
+                context.anchor = (time, gpu_time);
+            }
+            GpuEvent::Name { name } => context.name = Some(name.into()),
+            GpuEvent::ZoneBegin {
+                time,
+                thread,
+                query,
+                location,
+                ..
+            } => {
+                let is_wanted = !batch.is_synthetic() && trace.scope.has(thread, time);
+                let zone = is_wanted.then(|| {
+                    let times = Default::default();
+                    Rc::new(Zone { location, times })
+                });
+                self.begun += u64::from(is_wanted);
+                context
+                    .open
+                    .entry(owner(thread))
+                    .or_default()
+                    .push(zone.clone());
+                context.queries.extend(zone.map(|zone| (query, (zone, 0))));
+            }
+            GpuEvent::ZoneEnd { thread, query, .. } => {
+                if let Some(Some(zone)) = context.open.entry(owner(thread)).or_default().pop() {
+                    context.queries.insert(query, (zone, 1));
+                }
+            }
+            GpuEvent::Time { query, gpu_time } => {
+                let answered = context.queries.remove(&query);
+                if let Some((zone, side)) = answered.filter(|_| !batch.is_synthetic()) {
+                    zone.times[side].set(context.cpu_time(trace, gpu_time));
+                    self.placed += u64::from(context.place(trace, process, id, &zone).is_some());
+                }
+            }
+            GpuEvent::AnnotationName { .. } | GpuEvent::Annotation { .. } => {}
+        }
+    }
+}
+
+impl Context {
+    fn cpu_time(&self, trace: &Trace, ticks: i64) -> Option<Time> {
+        let elapsed = ticks.checked_sub(self.anchor.1)? as f64 * self.tick_ns;
+        let time = self.anchor.0.checked_add_signed(elapsed.round() as i64)?;
+        let earliest = trace.recording.info().origin.saturating_sub(MAX_STRAY_NS);
+        let latest = trace.recording.end_time().saturating_add(MAX_STRAY_NS);
+        (earliest..=latest).contains(&time).then_some(time)
+    }
+
+    /// `None` until the zone has both its times.
+    fn place(
+        &mut self,
+        trace: &mut Trace,
+        process: Option<ProcessId>,
+        id: u8,
+        zone: &Zone,
+    ) -> Option<()> {
+        let (start, end) = (zone.times[0].get()?, zone.times[1].get()?);
+        let free = self.rows.iter().position(|&(_, until)| until <= start);
+        let row = free.unwrap_or(self.rows.len());
+        if end < start || row == MAX_ROWS {
+            return None;
+        }
+        if free.is_none() {
+            let name = self.name.get_or_insert_with(|| format!("context {id}"));
+            self.rows
+                .push((trace.track(process, &format!("GPU: {name}")), end));
+        }
+        self.rows[row].1 = end;
+        let name = zone_name(trace.recording, zone.location);
+        trace.slice(self.rows[row].0, start, end, &name);
+        Some(())
+    }
+}

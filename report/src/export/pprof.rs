@@ -1,0 +1,242 @@
+//! pprof's gzipped `Profile`. The field numbers are those of its `profile.proto`.
+
+use std::collections::BTreeMap;
+use std::io::{self, BufWriter, Write};
+use std::sync::Arc;
+
+use flate2::Compression;
+use flate2::write::GzEncoder;
+use foldhash::HashMap;
+use tracyd_recording::{FrameId, ModuleId, Recording, StackEnd, StackId, ThreadId};
+
+use super::protobuf::{Message, message};
+use super::{CUT_ROOT, stack_or_cut, zone_labels};
+use crate::names::{FrameLine, UNKNOWN, frame_lines, thread_name};
+use crate::{Scope, Waker, add};
+
+const SAMPLE_TYPE: u32 = 1;
+const SAMPLE: u32 = 2;
+const MAPPING: u32 = 3;
+const LOCATION: u32 = 4;
+const FUNCTION: u32 = 5;
+const STRING_TABLE: u32 = 6;
+const TIME_NANOS: u32 = 9;
+const DURATION_NANOS: u32 = 10;
+const PERIOD_TYPE: u32 = 11;
+const PERIOD: u32 = 12;
+
+/// Addresses are offsets into a module, so every mapping spans all of them.
+const MAPPING_LIMIT: u64 = i64::MAX as u64;
+
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+struct Group {
+    thread: ThreadId,
+    stack: Option<StackId>,
+    waker: Waker,
+    zone: Option<Arc<str>>,
+}
+
+/// The count and the nanoseconds of each group.
+pub(super) struct Pprof(BTreeMap<Group, [u64; 2]>);
+
+impl Pprof {
+    pub fn of(scope: &Scope) -> Self {
+        let mut groups = BTreeMap::<_, [u64; 2]>::new();
+        zone_labels::visit_stacks(scope, |it, zone| {
+            let group = Group {
+                thread: it.thread,
+                stack: it.stack,
+                waker: it.waker,
+                zone,
+            };
+            let [count, total_ns] = groups.entry(group).or_default();
+            add(count, it.count);
+            add(total_ns, it.total_ns);
+        });
+        Self(groups)
+    }
+
+    pub fn write(&self, scope: &Scope, out: &mut dyn Write) -> io::Result<()> {
+        let mut writer = Writer {
+            recording: scope.recording,
+            pending: message(),
+            strings: HashMap::default(),
+            functions: HashMap::default(),
+            locations: HashMap::default(),
+            mappings: HashMap::default(),
+        };
+        writer.header(scope);
+        if let Some(program) = self.program(scope.recording) {
+            writer.mapping(program);
+        }
+        let mut out = BufWriter::new(GzEncoder::new(out, Compression::default()));
+        for (group, values) in &self.0 {
+            writer.sample(group, values);
+            out.write_all(&std::mem::take(&mut writer.pending).0)?;
+        }
+        out.write_all(&writer.pending.0)?;
+        out.into_inner()?.finish().map(drop)
+    }
+
+    /// pprof takes the first mapping for the program's, which holds a main thread's entry point.
+    fn program(&self, recording: &Recording) -> Option<ModuleId> {
+        let pid = recording.info().pid;
+        let is_main = |id| recording.thread(id).is_some_and(|it| it.tid == pid);
+        let stacks = self.0.iter().filter_map(|(group, [count, _])| {
+            let stack = recording.stack(group.stack?)?;
+            let entry = *stack
+                .frames
+                .last()
+                .filter(|_| stack.end == StackEnd::Complete)?;
+            Some((is_main(group.thread), count, entry))
+        });
+        Some(recording.frame(stacks.max()?.2)?.module)
+    }
+}
+
+/// Adds each string, function, location and mapping when it is first used.
+struct Writer<'a> {
+    recording: &'a Recording,
+    pending: Message,
+    strings: HashMap<Arc<str>, u64>,
+    functions: HashMap<(u64, u64), u64>,
+    /// `None` is the root of cut stacks.
+    locations: HashMap<Option<FrameId>, u64>,
+    mappings: HashMap<ModuleId, u64>,
+}
+
+impl Writer<'_> {
+    fn header(&mut self, scope: &Scope) {
+        self.string("");
+        let (counted, timed) = match scope.filter.off_cpu {
+            true => ("waits", "blocked"),
+            false => ("samples", "cpu"),
+        };
+        for (field, kind, unit) in [
+            (SAMPLE_TYPE, counted, "count"),
+            (SAMPLE_TYPE, timed, "nanoseconds"),
+            (PERIOD_TYPE, timed, "nanoseconds"),
+        ] {
+            let (kind, unit) = (self.string(kind), self.string(unit));
+            self.put(field, message().number(1, kind).number(2, unit));
+        }
+        let info = self.recording.info();
+        let start = scope.range.start.max(info.start);
+        let end = scope.range.end.min(self.recording.end_time());
+        let period = match scope.filter.off_cpu {
+            true => 1,
+            false => info.sampling_period_ns,
+        };
+        self.pending = std::mem::take(&mut self.pending)
+            .number(
+                TIME_NANOS,
+                info.start_unix_ns.saturating_add(start - info.start),
+            )
+            .number(DURATION_NANOS, end.saturating_sub(start))
+            .number(PERIOD, period);
+    }
+
+    fn sample(&mut self, group: &Group, values: &[u64; 2]) {
+        let recording = self.recording;
+        let stack = stack_or_cut(recording, group.stack);
+        let cut = (stack.end != StackEnd::Complete).then_some(None);
+        let frames = stack.frames.iter().copied().map(Some).chain(cut);
+        let locations: Vec<_> = frames.map(|frame| self.location(frame)).collect();
+        let mut sample = message().packed(1, &locations).packed(2, values);
+
+        let thread = recording.thread(group.thread);
+        let process = (thread.as_ref()).and_then(|it| recording.process(it.process));
+        let waker = match group.waker {
+            Waker::Unseen => None,
+            Waker::Interrupt => Some("[interrupt]".into()),
+            Waker::Thread(waker) => Some(thread_name(recording, waker)),
+        };
+        for (key, value) in [
+            ("thread", Some(thread_name(recording, group.thread))),
+            ("tid", thread.map(|it| it.tid.to_string().into())),
+            ("pid", process.as_ref().map(|it| it.pid.to_string().into())),
+            ("process", process.map(|it| it.name)),
+            ("zone", group.zone.clone()),
+            ("waker", waker),
+        ] {
+            if let Some(value) = value {
+                let (key, value) = (self.string(key), self.string(&value));
+                sample = sample.message(3, message().number(1, key).number(2, value));
+            }
+        }
+        self.put(SAMPLE, sample);
+    }
+
+    fn location(&mut self, frame: Option<FrameId>) -> u64 {
+        if let Some(&id) = self.locations.get(&frame) {
+            return id;
+        }
+        let id = self.locations.len() as u64 + 1;
+        self.locations.insert(frame, id);
+        let mut location = message().number(1, id);
+        if let Some(place) = frame.and_then(|it| self.recording.frame(it)) {
+            let mapping = self.mapping(place.module);
+            location = location.number(2, mapping).number(3, place.offset);
+        }
+        let lines = match frame {
+            Some(frame) => frame_lines(self.recording, frame),
+            None => vec![FrameLine {
+                function: CUT_ROOT.into(),
+                file: Arc::default(),
+                line: 0,
+            }],
+        };
+        for line in lines {
+            let function = self.function(&line);
+            location = location.message(4, message().number(1, function).number(2, line.line));
+        }
+        self.put(LOCATION, location);
+        id
+    }
+
+    fn function(&mut self, line: &FrameLine) -> u64 {
+        let (name, file) = (self.string(&line.function), self.string(&line.file));
+        let next = self.functions.len() as u64 + 1;
+        let id = *self.functions.entry((name, file)).or_insert(next);
+        if id == next {
+            let function = message().number(1, id).number(2, name).number(4, file);
+            self.put(FUNCTION, function);
+        }
+        id
+    }
+
+    fn mapping(&mut self, module: ModuleId) -> u64 {
+        const HAS_FUNCTIONS_FILES_LINES_AND_INLINES: [u32; 4] = [7, 8, 9, 10];
+        let next = self.mappings.len() as u64 + 1;
+        let id = *self.mappings.entry(module).or_insert(next);
+        if id == next {
+            let module = self.recording.module(module);
+            let path = self.string(module.as_ref().map_or(UNKNOWN, |it| &it.path));
+            let bytes = module.iter().flat_map(|it| &it.build_id);
+            let build_id: String = bytes.map(|byte| format!("{byte:02x}")).collect();
+            let mapping = (message().number(1, id).number(3, MAPPING_LIMIT))
+                .number(5, path)
+                .number(6, self.string(&build_id));
+            let flags = HAS_FUNCTIONS_FILES_LINES_AND_INLINES.into_iter();
+            self.put(
+                MAPPING,
+                flags.fold(mapping, |it, flag| it.number(flag, true)),
+            );
+        }
+        id
+    }
+
+    fn string(&mut self, text: &str) -> u64 {
+        if let Some(&index) = self.strings.get(text) {
+            return index;
+        }
+        let index = self.strings.len() as u64;
+        self.strings.insert(text.into(), index);
+        self.pending = std::mem::take(&mut self.pending).text(STRING_TABLE, text);
+        index
+    }
+
+    fn put(&mut self, field: u32, item: Message) {
+        self.pending = std::mem::take(&mut self.pending).message(field, item);
+    }
+}

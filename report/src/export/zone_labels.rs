@@ -1,0 +1,113 @@
+//! Finds the innermost zone around each sample or wait.
+
+use std::mem;
+use std::sync::Arc;
+
+use foldhash::HashMap;
+use tracyd_recording::{Event, Recording, Source, ThreadId, Time};
+
+use crate::nesting::{ClosedZone, Nesting};
+use crate::{Scope, WeightedStack, read_all};
+
+/// The zones are read once for each so many stacks, which take about 100 MB.
+const STACKS_PER_PASS: usize = 1 << 20;
+
+/// As [`Scope::visit_stacks`], with the name of the zone.
+pub(super) fn visit_stacks(scope: &Scope, mut visit: impl FnMut(WeightedStack, Option<Arc<str>>)) {
+    let recording = scope.recording;
+    if recording.totals().zones == 0 {
+        return scope.visit_stacks(|stack| visit(stack, None));
+    }
+    let mut waiting = Vec::new();
+    let mut label = |stacks: Vec<WeightedStack>| {
+        let zones = Labels::find(recording, &stacks);
+        (stacks.into_iter().zip(zones)).for_each(|(stack, zone)| visit(stack, zone));
+    };
+    scope.visit_stacks(|stack| {
+        waiting.push(stack);
+        if waiting.len() == STACKS_PER_PASS {
+            label(mem::take(&mut waiting));
+        }
+    });
+    label(waiting);
+}
+
+struct Labels {
+    /// The times and indices of each thread's or fiber's stacks, in order.
+    moments: HashMap<ThreadId, Vec<(Time, usize)>>,
+    /// The thread that each running fiber is on, and since when.
+    hosts: HashMap<ThreadId, (ThreadId, Time)>,
+    zones: Vec<Option<usize>>,
+}
+
+impl Labels {
+    fn find(
+        recording: &Recording,
+        stacks: &[WeightedStack],
+    ) -> impl Iterator<Item = Option<Arc<str>>> + use<> {
+        let mut labels = Self {
+            moments: HashMap::default(),
+            hosts: HashMap::default(),
+            zones: vec![None; stacks.len()],
+        };
+        for (index, stack) in stacks.iter().enumerate() {
+            let moments = labels.moments.entry(stack.thread).or_default();
+            moments.push((stack.time, index));
+        }
+        (labels.moments.values_mut()).for_each(|moments| moments.sort_unstable());
+
+        let mut nesting = Nesting::default();
+        let is_client = |source| matches!(source, Source::Client { .. });
+        read_all(recording.cursor().only(is_client), |batch| {
+            for event in &batch.events {
+                if let Event::FiberEnter { time, thread, .. } | Event::FiberLeave { time, thread } =
+                    *event
+                {
+                    labels.leave_fiber(thread, time);
+                    if let Event::FiberEnter { fiber, .. } = *event {
+                        labels.hosts.insert(fiber, (thread, time));
+                    }
+                } else if let Some(zone) = nesting.add(recording, batch.lane, batch.origin, event) {
+                    labels.close(zone);
+                }
+            }
+        });
+        let still_open = nesting.close_all(recording.end_time());
+        still_open.into_iter().for_each(|zone| labels.close(zone));
+        let names = nesting.names.texts;
+        (labels.zones.into_iter()).map(move |zone| zone.map(|name| names[name].clone()))
+    }
+
+    /// The fiber keeps the stacks of this run, for its zones that end in a later one.
+    fn leave_fiber(&mut self, thread: ThreadId, time: Time) {
+        let left = self.hosts.extract_if(|_, (host, _)| *host == thread);
+        for (fiber, (_, since)) in left {
+            let run = between(&self.moments, thread, since, time).to_vec();
+            self.moments.entry(fiber).or_default().extend(run);
+        }
+    }
+
+    /// Inner zones close first, so the first label stays.
+    fn close(&mut self, zone: ClosedZone) {
+        let own = between(&self.moments, zone.thread, zone.start, zone.end);
+        let hosted = self
+            .hosts
+            .get(&zone.thread)
+            .map(|&(host, since)| between(&self.moments, host, since.max(zone.start), zone.end));
+        for &(_, index) in own.iter().chain(hosted.unwrap_or_default()) {
+            self.zones[index].get_or_insert(zone.name);
+        }
+    }
+}
+
+fn between(
+    moments: &HashMap<ThreadId, Vec<(Time, usize)>>,
+    thread: ThreadId,
+    start: Time,
+    end: Time,
+) -> &[(Time, usize)] {
+    let all = moments.get(&thread).map_or(&[][..], Vec::as_slice);
+    let later = &all[all.partition_point(|&(time, _)| time < start)..];
+    let count = later.iter().take_while(|&&(time, _)| time < end).count();
+    &later[..count]
+}

@@ -98,7 +98,13 @@ pub fn owner(peer: SocketAddr, local: SocketAddr) -> io::Result<u32> {
 
     let (header, body): (Header, _) = parse(&buffer[..size])?;
     if header.kind != SOCK_DIAG_BY_FAMILY {
-        return Err(io::Error::from_raw_os_error(-parse::<i32>(body)?.0));
+        return Err(match -parse::<i32>(body)?.0 {
+            libc::ENOENT => io::Error::new(
+                io::ErrorKind::NotFound,
+                "its socket is gone, or the kernel needs `modprobe tcp_diag`",
+            ),
+            code => io::Error::from_raw_os_error(code),
+        });
     }
     let (reply, _): (Reply, _) = parse(body)?;
     if reply.state != TCP_ESTABLISHED || reply.inode == 0 {

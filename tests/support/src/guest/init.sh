@@ -4,6 +4,7 @@ set -e
 /bin/busybox --install -s /bin
 mkdir -p /dev /proc /sys /tmp /disk
 mount -t devtmpfs dev /dev
+for module in /modules/*; do insmod "$module"; done
 
 if [ "$1" = systemd ]; then
     until [ -b /dev/nvme0n1 ]; do sleep 0.1; done

@@ -118,9 +118,11 @@ impl Machine {
         } else {
             self.files.iter().for_each(|file| tree.add_libraries(file));
         }
+        let kernel = self.kernel.files();
+        tree.add_modules(&kernel.join("modules"));
         command
             .arg("-kernel")
-            .arg(self.kernel.image())
+            .arg(kernel.join("vmlinuz"))
             .args(["-append", &arguments]);
         command.arg("-initrd").arg(tree.into_initramfs(&tools));
         let channel = Channel::create(&dir.path().join("channel"));

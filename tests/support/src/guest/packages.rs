@@ -23,9 +23,11 @@ pub enum Kernel {
 }
 
 impl Kernel {
-    /// Cloud kernels need no module to boot, or to mount an NVMe disk.
-    pub(super) fn image(self) -> PathBuf {
-        let dir = cached("guest-kernel", self, |dir| {
+    /// Cloud kernels need no module to boot, or to mount an NVMe disk. The directory has `vmlinuz`
+    /// and `modules`, with those that a real host would load when tracyd asks about sockets.
+    pub(super) fn files(self) -> PathBuf {
+        const MODULES: [&str; 2] = ["inet_diag", "tcp_diag"];
+        cached("guest-kernel", (self, MODULES), |dir| {
             let apt = Apt::updated();
             let series = match self {
                 Self::Oldest => "linux-image-6.1.0-",
@@ -45,8 +47,15 @@ impl Kernel {
             apt.unpack(&files);
             let image = name.replace("linux-image", "boot/vmlinuz");
             fs::copy(files.join(image), dir.join("vmlinuz")).unwrap();
-        });
-        dir.join("vmlinuz")
+            create_dir(&dir.join("modules"));
+            for module in MODULES {
+                run(tool("find")
+                    .arg(&files)
+                    .args(["-name", &format!("{module}.ko*"), "-exec", "cp", "{}"])
+                    .arg(dir.join("modules"))
+                    .arg(";"));
+            }
+        })
     }
 }
 

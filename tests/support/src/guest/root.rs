@@ -103,6 +103,10 @@ impl Tree {
         }
     }
 
+    pub fn add_modules(&self, directory: &Path) {
+        copy(directory, &self.0.join("modules"));
+    }
+
     /// Adds a shell and `/init`, and packs it all.
     pub fn into_initramfs(self, tools: &Tools) -> PathBuf {
         copy(&tools.path("bin/busybox"), &self.place("bin/busybox"));

@@ -22,7 +22,7 @@ endef
 AS_ROOT := --config 'target."cfg(unix)".runner = ["sudo", "-E", "env", "HOME=$(HOME)", "PATH=$(PATH)"]'
 CARGO_TEST := $(CARGO) test $(if $(SUDO),$(AS_ROOT)) --workspace --locked --no-fail-fast
 
-.PHONY: demo bench test test-long lint build-packages test-packages
+.PHONY: demo build package install uninstall bench test test-long lint build-packages test-packages
 
 TRACYD := target/release/tracyd
 HOTTEST := { count = $$NF; sub(/ [0-9]+$$/, ""); sub(/;.*;flock::main;/, ";"); gsub(/;/, " > "); \
@@ -31,12 +31,46 @@ HOTTEST := { count = $$NF; sub(/ [0-9]+$$/, ""); sub(/;.*;flock::main;/, ";"); g
 
 demo: build-packages
 	$(CARGO) build --release --locked --target-dir target
-	$(CARGO) build --release --locked --target-dir target/demo --manifest-path demo/Cargo.toml
-	$(SUDO) $(TRACYD) run -o demo.tracyd -- target/demo/release/flock
+	$(CARGO) build --release --locked --examples --target-dir target/demo --manifest-path demo/Cargo.toml
+	$(SUDO) $(TRACYD) run -o demo.tracyd -- target/demo/release/examples/flock
 	@printf '\nThe hottest stacks, in samples:\n'
 	@$(TRACYD) export --format folded demo.tracyd | awk '$(HOTTEST)' | sort -rn | head -n 5
 	@printf '\nTo see it in Tracy, run this and connect the viewer to 127.0.0.1:8086:\n'
 	@printf '    $(TRACYD) replay demo.tracyd\n'
+
+build:
+	$(CARGO) build --release --locked --target-dir target
+
+# `TRACYD=FILE` takes a binary that is already built. Under sudo nothing is built.
+BUILD := $(if $(filter file,$(origin TRACYD)),build)
+PACKAGE_DIR := target/package
+
+package: $(if $(BUILD),build-packages) $(BUILD)
+	$(call install,dpkg-dev jq)
+	rm -rf '$(PACKAGE_DIR)/tree'
+	$(MAKE) install 'TRACYD=$(TRACYD)' PREFIX=/usr 'DESTDIR=$(PACKAGE_DIR)/tree'
+	packaging/debian/build '$(PACKAGE_DIR)/tree' '$(PACKAGE_DIR)'
+
+PREFIX ?= /usr/local
+ROOT = $(DESTDIR)$(PREFIX)
+CONFIG = $(DESTDIR)/etc/tracyd/tracyd.toml
+
+# The package holds all that this installs, with the man pages compressed.
+install: $(if $(SUDO_USER),,$(BUILD))
+	@test -f '$(TRACYD)' || { echo '$(TRACYD) is missing; run `make build` first' >&2; exit 1; }
+	install -D -m 755 '$(TRACYD)' '$(ROOT)/bin/tracyd'
+	install -D -m 644 -t '$(ROOT)/lib/systemd/system' systemd/tracyd.service systemd/tracyd.socket
+	sed -i 's|/usr/|$(PREFIX)/|' '$(ROOT)/lib/systemd/system/tracyd.service'
+	install -D -m 644 systemd/tracyd.sysusers '$(ROOT)/lib/sysusers.d/tracyd.conf'
+	test -e '$(CONFIG)' || install -D -m 644 systemd/tracyd.toml '$(CONFIG)'
+	install -D -m 644 -t '$(ROOT)/share/doc/tracyd' README.md
+	install -D -m 644 -t '$(ROOT)/share/doc/tracyd/docs' docs/*.*
+
+# The configuration and the stored crashes stay.
+uninstall:
+	rm -f '$(ROOT)/bin/tracyd' '$(ROOT)/lib/sysusers.d/tracyd.conf'
+	rm -f '$(ROOT)/lib/systemd/system/tracyd.service' '$(ROOT)/lib/systemd/system/tracyd.socket'
+	rm -rf '$(ROOT)/share/doc/tracyd'
 
 # `make bench ONLY=sampling` runs just some.
 bench: test-packages
@@ -48,13 +82,14 @@ test: test-packages
 
 # Tests that need a virtual machine, minutes or gigabytes.
 test-long: test-packages
+	$(call install,lintian)
 	$(CARGO_TEST) --tests -- --ignored
 
 lint: build-packages
 	$(CARGO) fmt --all --check
 	$(CARGO) clippy --workspace --all-targets --locked -- -D warnings
 	$(CARGO) fmt --check --manifest-path demo/Cargo.toml
-	$(CARGO) clippy --locked --target-dir target/demo --manifest-path demo/Cargo.toml -- -D warnings
+	$(CARGO) clippy --locked --examples --target-dir target/demo --manifest-path demo/Cargo.toml -- -D warnings
 
 build-packages:
 	$(call install,$(BUILD_PACKAGES))

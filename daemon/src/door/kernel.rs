@@ -65,7 +65,8 @@ impl Door for KernelDoor {
     }
 
     fn kernel_symbols(&self) -> io::Result<File> {
-        File::open("/proc/kallsyms")
+        // The service's sandbox hides the usual path.
+        File::open(std::env::var_os("TRACYD_KALLSYMS").unwrap_or("/proc/kallsyms".into()))
     }
 
     fn open(&self, pid: u32, part: &Part) -> io::Result<File> {

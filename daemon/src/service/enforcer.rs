@@ -31,6 +31,8 @@ const REVIEW_INTERVAL: Duration = Duration::from_secs(2);
 const STOP_PATIENCE: Duration = Duration::from_secs(15);
 const WATCHER_START_PATIENCE: Duration = Duration::from_secs(60);
 const RELOAD_PATIENCE: Duration = Duration::from_secs(20);
+/// Not in the tracyd group, which reads every stored crash.
+const WATCHER_USER: &str = "tracyd-watcher";
 const NOBODY: u32 = 65534;
 
 pub enum Input {
@@ -253,7 +255,7 @@ impl Enforcer {
     }
 
     fn start_watcher(&self, config: &Config, watched: &Watched) -> Result<Arc<Worker>> {
-        let user = User::from_name("tracyd").ok().flatten();
+        let user = User::from_name(WATCHER_USER).ok().flatten();
         let (uid, gid) = user.map_or((NOBODY, NOBODY), |user| {
             (user.uid.as_raw(), user.gid.as_raw())
         });

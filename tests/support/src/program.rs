@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use crate::StockClient;
 use crate::cache::{cached, run, tool};
 
-/// A `.c`, `.cpp` or `.rs` file, or a directory with a Cargo package, and how to compile it.
+/// A `.c`, `.cpp` or `.rs` file, or a directory with a Cargo example, and how to compile it.
 ///
 /// Files are built with debug info, and optimized only if the flags say so. Packages are built
 /// with their own dev profile. The binary has the name of the source, without its extension.
@@ -83,11 +83,11 @@ impl Program {
     fn build_package(&self, dir: &Path, name: &str) {
         let target = dir.join("target");
         run(tool(env!("CARGO"))
-            .args(["build", "--locked", "--target-dir"])
+            .args(["build", "--locked", "--examples", "--target-dir"])
             .arg(&target)
             .args(&self.flags)
             .current_dir(&self.source));
-        fs::rename(target.join("debug").join(name), dir.join(name)).unwrap();
+        fs::rename(target.join("debug/examples").join(name), dir.join(name)).unwrap();
         fs::remove_dir_all(target).unwrap();
     }
 }

@@ -3,11 +3,13 @@
 mod crash;
 mod measure;
 mod sampling;
+mod service;
 mod stacks;
 
 const BENCHMARKS: &[(&str, fn())] = &[
     ("sampling", sampling::at_ten_kilohertz),
     ("stacks", stacks::of_a_deadlock),
+    ("service", service::with_the_packaged_rule),
     ("crash", crash::two_hundred_threads),
 ];
 

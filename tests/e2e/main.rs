@@ -15,6 +15,8 @@ mod crash_viewer;
 mod doctor;
 mod exports;
 mod guest;
+mod package;
+mod package_guest;
 mod profile;
 mod real_programs;
 mod sampling;

@@ -1,0 +1,65 @@
+//! The ways to install tracyd.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use tempfile::TempDir;
+
+use crate::cache::{cached, create_dir, run, tool};
+use crate::sandbox::on_host_network;
+
+fn checkout() -> &'static Path {
+    let support = Path::new(env!("CARGO_MANIFEST_DIR"));
+    support.ancestors().nth(2).unwrap()
+}
+
+/// The checkout's Makefile, for a binary that is already built.
+pub fn make(goal: &str, binary: &str) -> Command {
+    let mut command = tool("make");
+    command
+        .current_dir(checkout())
+        .args([goal, &format!("TRACYD={binary}")]);
+    command
+}
+
+/// What `make package` gives. Dropping it removes the file.
+pub struct Package {
+    /// Named `VERSION.deb`.
+    pub file: PathBuf,
+    _dir: TempDir,
+}
+
+impl Package {
+    pub fn build(binary: &str, version: &str) -> Self {
+        let dir = TempDir::with_prefix("tracyd-package-").unwrap();
+        create_dir(dir.path());
+        // xz would take longer than all the rest, and longer still in a guest.
+        run(make("package", binary)
+            .arg(format!("VERSION={version}"))
+            .arg(format!("PACKAGE_DIR={}", dir.path().display()))
+            .env("DPKG_DEB_COMPRESSOR_TYPE", "gzip")
+            .env("DPKG_DEB_COMPRESSOR_LEVEL", "1"));
+        let file = dir.path().join(format!("{version}.deb"));
+        let built = dir.path().join(format!("tracyd_{version}_amd64.deb"));
+        fs::rename(built, &file).unwrap();
+        Self { file, _dir: dir }
+    }
+}
+
+/// Runs `cargo install --git` on the checkout's last commit, and returns the binary.
+pub fn install_from_git(root: &Path) -> PathBuf {
+    create_dir(root);
+    let target = cached("git-install", (), |_| {});
+    on_host_network(|| {
+        run(tool(env!("CARGO"))
+            .args(["install", "--debug", "--locked", "--git"])
+            .arg(format!("file://{}", checkout().display()))
+            .arg("--root")
+            .arg(root)
+            .arg("--target-dir")
+            .arg(target)
+            .current_dir(root));
+    });
+    root.join("bin/tracyd")
+}

@@ -58,6 +58,7 @@ fn doctor_names_each_missing_capability_and_what_needs_it() {
         ("-sys_admin", ["warn", "containers", "CAP_SYS_ADMIN"]),
         ("-setuid", ["warn", "as their user", "CAP_SETUID"]),
         ("-setgid", ["warn", "as their user", "CAP_SETGID"]),
+        ("-kill", ["warn", "stuck worker", "CAP_KILL"]),
         ("-chown", ["warn", "to their user", "CAP_CHOWN"]),
     ] {
         let Output { status, stdout, .. } = output(&mut without(&sandbox, removed, &["doctor"]));
@@ -164,4 +165,27 @@ fn a_service_that_lacks_a_capability_tells_its_caller() {
             &["FAIL", "through the service", capability],
         );
     }
+}
+
+#[test]
+fn a_user_whose_locked_memory_is_used_up_is_told_of_the_capability() {
+    // The kernel's allowance is for each user, and holds one session.
+    let user = (1_000_000 + std::process::id()).to_string();
+    let sandbox = Sandbox::enter();
+    let binary = sandbox.copy(BINARY.as_ref());
+    let limited = |args: &[&str]| {
+        let held = "+bpf,+perfmon,+sys_admin";
+        let mut command = sandbox.command("prlimit");
+        command.args(["--memlock=0", "setpriv", "--reuid", &user]);
+        command.args(["--inh-caps", held, "--ambient-caps", held, text(&binary)]);
+        Process::spawn(command.args(args))
+    };
+    let run = ["run", "--no-output", "--", "cat"];
+    let first = limited(&run);
+    first.wait_for_stderr("viewers can connect");
+    assert_line(&limited(&run).wait().stderr, &["ulimit -l", "CAP_IPC_LOCK"]);
+    assert_line(
+        &limited(&["doctor"]).wait().stdout,
+        &["FAIL", "perf events", "CAP_IPC_LOCK"],
+    );
 }

@@ -75,11 +75,18 @@ impl Account {
     }
 }
 
-/// Whether [`Account::assume`] is permitted for every account.
-pub fn can_change_user() -> procfs::ProcResult<bool> {
-    const SETGID_AND_SETUID: u64 = 1 << 6 | 1 << 7;
-    let effective = procfs::process::Process::myself()?.status()?.capeff;
-    Ok(effective & SETGID_AND_SETUID == SETGID_AND_SETUID)
+#[derive(Clone, Copy)]
+pub enum Capability {
+    Kill = 5,
+    SetGid = 6,
+    SetUid = 7,
+}
+
+impl Capability {
+    pub fn is_held(self) -> procfs::ProcResult<bool> {
+        let effective = procfs::process::Process::myself()?.status()?.capeff;
+        Ok(effective & 1 << self as u32 != 0)
+    }
 }
 
 /// Gives up all capabilities for good, and keeps the process's own user from debugging it. Call it

@@ -18,7 +18,7 @@ use super::keepers::{self, Keepers};
 use crate::capture::SNAPSHOT_PERIOD_NS;
 use crate::control::{self, Order, Progress, Sender};
 use crate::door::{self, GuardedDoor, KernelDoor};
-use crate::linux::credentials::can_change_user;
+use crate::linux::credentials::Capability;
 use crate::linux::process::PidFd;
 use crate::worker::{Assignment, News, Role};
 
@@ -70,7 +70,7 @@ impl Workers {
             on_news,
         } = launch;
         ensure!(
-            can_change_user()?,
+            Capability::SetUid.is_held()? && Capability::SetGid.is_held()?,
             "the service cannot start a worker as your user; give it CAP_SETUID and CAP_SETGID"
         );
         let (ours, theirs) = UnixStream::pair()?;

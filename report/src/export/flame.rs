@@ -83,3 +83,26 @@ fn inert(name: &str) -> String {
         name
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_time_of_narrow_boxes_stays_in_their_callers() {
+        let folded = Folded::from_stacks(
+            &["main", "hot", "rare", "idle"],
+            &[
+                (&[0], 5),
+                (&[0, 1], 90_000),
+                (&[0, 1, 2], 3),
+                (&[0, 2, 1], 4),
+                (&[3, 1], 2),
+            ],
+        );
+        assert_eq!(
+            visible_lines(&folded),
+            ["[other threads] 2", "main 9", "main;hot 90003"]
+        );
+    }
+}

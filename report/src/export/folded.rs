@@ -80,3 +80,18 @@ impl Folded {
         Ok(())
     }
 }
+
+#[cfg(test)]
+impl Folded {
+    /// Each stack is outermost first.
+    pub fn from_stacks(names: &[&str], stacks: &[(&[usize], u64)]) -> Self {
+        let line = |&(stack, weight): &(&[usize], u64)| Line {
+            frames: vec![stack.iter().rev().copied().collect()],
+            weight,
+        };
+        Self {
+            lines: stacks.iter().map(line).collect(),
+            texts: names.iter().map(|&name| name.into()).collect(),
+        }
+    }
+}

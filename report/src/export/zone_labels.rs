@@ -111,3 +111,46 @@ fn between(
     let count = later.iter().take_while(|&&(time, _)| time < end).count();
     &later[..count]
 }
+
+#[cfg(test)]
+mod tests {
+    use tracyd_recording::*;
+
+    use super::*;
+
+    #[test]
+    #[rustfmt::skip]
+    fn a_zone_of_a_fiber_follows_it_from_thread_to_thread() {
+        let recording = Recording::new(SessionInfo::default(), 1 << 20);
+        let process = recording.add_process(Process { pid: 1, name: "game".into() });
+        let [a, b, fiber] = [ThreadKind::Profiled, ThreadKind::Profiled, ThreadKind::Fiber]
+            .map(|kind| recording.add_thread(Thread { process, tid: 1, name: "".into(), kind }));
+        let mut client = recording.lane(Source::Client { process, protocol: 83 });
+        let [outer, job] = ["outer", "job"].map(|name| client.intern_location(&Location {
+            name: name.into(), function: "".into(), file: "".into(), line: 0, color: 0,
+        }));
+        for event in [
+            Event::ZoneBegin { time: 10, thread: a, location: outer, stack: None },
+            Event::FiberEnter { time: 20, thread: a, fiber, group: 0 },
+            Event::ZoneBegin { time: 30, thread: fiber, location: job, stack: None },
+            Event::FiberLeave { time: 40, thread: a },
+            Event::FiberEnter { time: 50, thread: b, fiber, group: 0 },
+            Event::ZoneEnd { time: 60, thread: fiber },
+            Event::FiberLeave { time: 70, thread: b },
+            Event::ZoneEnd { time: 80, thread: a },
+        ] {
+            assert!(client.push(&event));
+        }
+        let mut kernel = recording.lane(Source::Kernel);
+        let stack = kernel.intern_stack(&[], StackEnd::Complete);
+        for (time, thread) in [(5, a), (25, a), (35, a), (45, a), (46, b), (55, b), (65, b)] {
+            kernel.push(&Event::Sample { time, thread, stack });
+        }
+        drop((client, kernel));
+        recording.finish().unwrap();
+
+        let mut zones = Vec::new();
+        visit_stacks(&Scope::whole(&recording), |_, zone| zones.push(zone.unwrap_or_default().to_string()));
+        assert_eq!(zones, ["", "outer", "job", "outer", "", "job", ""]);
+    }
+}

@@ -4,7 +4,7 @@ use std::fs::{File, Permissions};
 use std::io;
 use std::os::unix::fs::{PermissionsExt, fchown};
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Context, Result, anyhow, ensure};
 use nix::sched::{CloneFlags, setns};
 use nix::sys::prctl;
 use nix::unistd::Uid;
@@ -14,7 +14,7 @@ use tracyd_ebpf::{Config, Probes};
 use super::{Check, Need, idle_child};
 use crate::door::{explain_perf_error, memory_file, open_regular};
 use crate::host;
-use crate::linux::credentials::Account;
+use crate::linux::credentials::{Account, Capability};
 use crate::linux::perf;
 use crate::owner::Owner;
 
@@ -59,6 +59,7 @@ pub fn checks() -> Vec<Check> {
                 other_user(),
             ),
             optional("giving recordings to their user", "CAP_CHOWN", give_file()),
+            optional("ending a stuck worker", "CAP_KILL", signal_others()),
         ]);
     }
     checks
@@ -123,4 +124,13 @@ fn other_user() -> Result<()> {
 
 fn give_file() -> Result<()> {
     Ok(fchown(memory_file(&[])?, Some(NOBODY), Some(NOBODY))?)
+}
+
+/// A trial would take a process of another user.
+fn signal_others() -> Result<()> {
+    ensure!(
+        Capability::Kill.is_held()?,
+        "other users' processes cannot be signalled"
+    );
+    Ok(())
 }

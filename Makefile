@@ -65,12 +65,15 @@ install: $(if $(SUDO_USER),,$(BUILD))
 	test -e '$(CONFIG)' || install -D -m 644 systemd/tracyd.toml '$(CONFIG)'
 	install -D -m 644 -t '$(ROOT)/share/doc/tracyd' README.md
 	install -D -m 644 -t '$(ROOT)/share/doc/tracyd/docs' docs/*.*
+	umask 022 && '$(ROOT)/bin/tracyd' support-files '$(ROOT)/share'
 
 # The configuration and the stored crashes stay.
 uninstall:
 	rm -f '$(ROOT)/bin/tracyd' '$(ROOT)/lib/sysusers.d/tracyd.conf'
 	rm -f '$(ROOT)/lib/systemd/system/tracyd.service' '$(ROOT)/lib/systemd/system/tracyd.socket'
 	rm -rf '$(ROOT)/share/doc/tracyd'
+	rm -f $(addprefix '$(ROOT)'/share/,man/man1/tracyd.1 man/man1/tracyd-*.1 bash-completion/completions/tracyd \
+		zsh/vendor-completions/_tracyd fish/vendor_completions.d/tracyd.fish)
 
 # `make bench ONLY=sampling` runs just some.
 bench: test-packages

@@ -8,10 +8,10 @@ use std::time::Duration;
 
 use foldhash::HashMap;
 use serde::Serialize;
-use tracyd_recording::{Event, Next, ProcessId, Recording, Source, ThreadId, ThreadKind, Time};
+use tracyd_recording::{Event, Next, ProcessId, Recording, ThreadId, ThreadKind, Time};
 
-use crate::nesting::{ClosedZone, Nesting};
-use crate::read_all;
+use crate::add;
+use crate::spans::{Span, Spans};
 
 /// The most names that an error suggests.
 const MAX_SUGGESTIONS: usize = 12;
@@ -58,44 +58,15 @@ impl fmt::Display for NoMatch {
 
 impl std::error::Error for NoMatch {}
 
-/// From `start` up to, but without, `end`.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) struct Span {
-    pub start: Time,
-    pub end: Time,
-}
-
-impl Span {
-    pub fn length(self) -> u64 {
-        self.end.saturating_sub(self.start)
-    }
-
-    pub fn within(self, other: Self) -> Self {
-        let start = self.start.max(other.start);
-        let end = self.end.min(other.end).max(start);
-        Self { start, end }
-    }
-
-    /// The parts of ordered, disjoint `spans` that lie in this one, each with its index.
-    pub fn parts(self, spans: &[Self]) -> impl Iterator<Item = (usize, Self)> {
-        let first = spans.partition_point(|span| span.end <= self.start);
-        let touching = spans[first..]
-            .iter()
-            .take_while(move |it| it.start < self.end);
-        (first..).zip(touching.map(move |span| span.within(self)))
-    }
-}
-
 /// A [`Filter`] applied to one recording.
 pub struct Scope<'a> {
     pub recording: &'a Recording,
     pub filter: Filter,
     pub(crate) range: Span,
     verdicts: RefCell<HashMap<ThreadId, bool>>,
-    /// When each thread or fiber was in the zone, with a zone in one of the same name left out.
-    pub(crate) zone_spans: Option<HashMap<ThreadId, Vec<Span>>>,
-    /// When each fiber ran, and on which thread.
-    pub(crate) fiber_runs: HashMap<ThreadId, Vec<(Span, ThreadId)>>,
+    /// Nothing is filtered out.
+    pub(crate) is_whole: bool,
+    pub(crate) zone_spans: Option<Spans>,
 }
 
 impl<'a> Scope<'a> {
@@ -109,13 +80,18 @@ impl<'a> Scope<'a> {
             },
             verdicts: RefCell::default(),
             zone_spans: None,
-            fiber_runs: HashMap::default(),
+            is_whole: true,
         }
     }
 
     pub fn new(recording: &'a Recording, filter: &Filter) -> Result<Self, NoMatch> {
         let mut scope = Self::whole(recording);
         scope.filter = filter.clone();
+        scope.is_whole = *filter
+            == Filter {
+                off_cpu: filter.off_cpu,
+                ..Filter::default()
+            };
         let at = |offset: u64| recording.info().start.saturating_add(offset);
         scope.range.start = filter.from_ns.map_or(0, at);
         scope.range.end = filter.to_ns.map_or(Time::MAX, at);
@@ -129,7 +105,7 @@ impl<'a> Scope<'a> {
         }
         scope.check_threads()?;
         if let Some(name) = &filter.zone {
-            scope.find_zone(name)?;
+            scope.zone_spans = Some(Spans::of_zone(recording, name)?);
         }
         Ok(scope)
     }
@@ -170,9 +146,29 @@ impl<'a> Scope<'a> {
         let Some(spans) = &self.zone_spans else {
             return span.length();
         };
-        let spans = spans.get(&thread).map_or(&[][..], Vec::as_slice);
-        let lengths = span.parts(spans).map(|(_, part)| part.length());
-        lengths.fold(0, u64::saturating_add)
+        let mut total = 0;
+        spans.visit(thread, span, |_, _, part| add(&mut total, part.length()));
+        total.min(span.length())
+    }
+
+    /// A zone counts whole if it begins in the time range, and lies within the filter's zone.
+    #[inline]
+    pub fn has_zone(&self, thread: ThreadId, start: Time, end: Time) -> bool {
+        let is_within = |spans: &Spans| {
+            let spans = spans.of(thread);
+            let begun = &spans[..spans.partition_point(|it| it.start <= start)];
+            begun.last().is_some_and(|it| end <= it.end)
+        };
+        self.is_whole
+            || (self.has_thread(thread)
+                && self.has_time(start)
+                && self.zone_spans.as_ref().is_none_or(is_within))
+    }
+
+    /// The part of the session within the time range.
+    pub(crate) fn covered(&self) -> Span {
+        let (start, end) = (self.recording.info().start, self.recording.end_time());
+        Span { start, end }.within(self.range)
     }
 
     /// Reads only until each name in the filter has been seen.
@@ -209,83 +205,6 @@ impl<'a> Scope<'a> {
                 return Err(NoMatch::among(what, wanted, known));
             }
         }
-        Ok(())
-    }
-
-    fn find_zone(&mut self, name: &str) -> Result<(), NoMatch> {
-        let recording = self.recording;
-        let mut nesting = Nesting::default();
-        let wanted = nesting.names.number(name.into());
-        let mut spans: HashMap<ThreadId, Vec<Span>> = HashMap::default();
-        let mut keep = |zone: ClosedZone| {
-            if zone.name == wanted {
-                let ClosedZone { start, end, .. } = zone;
-                let spans = spans.entry(zone.thread).or_default();
-                while spans.pop_if(|inner| inner.end > start).is_some() {}
-                spans.push(Span { start, end });
-            }
-        };
-        let mut entered = HashMap::default();
-        let cursor = recording.cursor();
-        read_all(
-            cursor.only(|it| matches!(it, Source::Client { .. })),
-            |batch| {
-                for event in &batch.events {
-                    let (left, thread, end) = match *event {
-                        Event::FiberEnter {
-                            time,
-                            thread,
-                            fiber,
-                            ..
-                        } => (entered.insert(thread, (fiber, time)), thread, time),
-                        Event::FiberLeave { time, thread } => {
-                            (entered.remove(&thread), thread, time)
-                        }
-                        _ => {
-                            let closed = nesting.add(recording, batch.lane, batch.origin, event);
-                            closed.map(&mut keep);
-                            continue;
-                        }
-                    };
-                    if let Some((fiber, start)) = left {
-                        let runs = self.fiber_runs.entry(fiber).or_default();
-                        runs.push((Span { start, end }, thread));
-                    }
-                }
-            },
-        );
-        nesting
-            .close_all(recording.end_time())
-            .into_iter()
-            .for_each(keep);
-        if spans.is_empty() {
-            let others = nesting.names.texts.iter().skip(1).map(Arc::to_string);
-            return Err(NoMatch::among("zone", name, others.collect()));
-        }
-
-        // Samples and switches are those of the threads that ran a fiber.
-        let mut hosted: HashMap<ThreadId, Vec<Span>> = HashMap::default();
-        for (fiber, runs) in &mut self.fiber_runs {
-            runs.sort_unstable();
-            let spans = spans.get(fiber).map_or(&[][..], Vec::as_slice);
-            for &(run, host) in runs.iter() {
-                let parts = run.parts(spans).map(|(_, part)| part);
-                hosted.entry(host).or_default().extend(parts);
-            }
-        }
-        for (host, parts) in hosted {
-            let spans = spans.entry(host).or_default();
-            spans.extend(parts);
-            spans.sort_unstable();
-            spans.dedup_by(|later, earlier| {
-                let overlaps = later.start < earlier.end;
-                if overlaps {
-                    earlier.end = earlier.end.max(later.end);
-                }
-                overlaps
-            });
-        }
-        self.zone_spans = Some(spans);
         Ok(())
     }
 }

@@ -7,10 +7,11 @@ use std::sync::Arc;
 
 use foldhash::HashMap;
 use serde::Serialize;
-use tracyd_recording::{GpuEvent, LaneId, Origin, Recording, ThreadId};
+use tracyd_recording::{GpuEvent, LaneId, Origin, ThreadId};
 
-use crate::add;
+use crate::lengths::Lengths;
 use crate::names::Names;
+use crate::{Percentiles, Scope};
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize)]
 pub struct GpuZone {
@@ -19,6 +20,8 @@ pub struct GpuZone {
     pub total_ns: u64,
     /// Those of `count` that lack a begin or an end from the GPU, and so are not in `total_ns`.
     pub missing_times: u64,
+    #[serde(flatten)]
+    pub lengths: Percentiles,
 }
 
 struct Pending {
@@ -46,25 +49,22 @@ impl Context {
 #[derive(Default)]
 pub(crate) struct GpuZones {
     names: Names,
-    totals: Vec<GpuZone>,
+    /// With how many began.
+    totals: Vec<(u64, Lengths)>,
     contexts: HashMap<(LaneId, u8), Context>,
 }
 
 impl GpuZones {
-    pub fn add(
-        &mut self,
-        recording: &Recording,
-        id: (LaneId, u8),
-        origin: Origin,
-        event: GpuEvent,
-    ) {
+    pub fn add(&mut self, scope: &Scope, id: (LaneId, u8), origin: Origin, event: GpuEvent) {
         let is_recorded = origin == Origin::Recorded;
         let context = self.contexts.entry(id).or_default();
         match event {
             GpuEvent::Context {
                 tick_ns, thread, ..
             } => (context.tick_ns, context.is_bound) = (tick_ns.into(), thread.is_some()),
-            GpuEvent::ZoneBegin { thread, .. } if !is_recorded => {
+            GpuEvent::ZoneBegin { time, thread, .. }
+                if !(is_recorded && scope.has_zone(thread, time, time)) =>
+            {
                 context.open_on(thread).push(None)
             }
             GpuEvent::ZoneBegin {
@@ -73,11 +73,10 @@ impl GpuZones {
                 location,
                 ..
             } => {
-                let name = self.names.of_zone(recording, location);
+                let name = self.names.of_zone(scope.recording, location);
                 self.totals
-                    .resize_with(self.names.texts.len(), GpuZone::default);
-                self.totals[name].count += 1;
-                self.totals[name].missing_times += 1;
+                    .resize_with(self.names.texts.len(), Default::default);
+                self.totals[name].0 += 1;
                 let ticks = Default::default();
                 let zone = Rc::new(Pending { name, ticks });
                 context.queries.insert(query, (zone.clone(), 0));
@@ -97,20 +96,33 @@ impl GpuZones {
                 if let [Some(begin), Some(end)] = zone.ticks.each_ref().map(Cell::get)
                     && begin <= end
                 {
-                    let total = &mut self.totals[zone.name];
                     let elapsed_ns = end.abs_diff(begin) as f64 * context.tick_ns;
-                    add(&mut total.total_ns, elapsed_ns.round() as u64);
-                    total.missing_times -= 1;
+                    self.totals[zone.name].1.add(elapsed_ns.round() as u64);
                 }
             }
             _ => {}
         }
     }
 
+    pub fn lengths(self) -> impl Iterator<Item = (Arc<str>, Lengths)> {
+        self.names
+            .texts
+            .into_iter()
+            .zip(self.totals.into_iter().map(|it| it.1))
+    }
+
     /// Longest first.
     pub fn finish(self) -> Vec<GpuZone> {
         let named = (self.totals.into_iter()).zip(self.names.texts);
-        let mut zones: Vec<_> = named.map(|(zone, name)| GpuZone { name, ..zone }).collect();
+        let mut zones: Vec<_> = named
+            .map(|((count, lengths), name)| GpuZone {
+                name,
+                count,
+                total_ns: lengths.total_ns,
+                missing_times: count - lengths.count,
+                lengths: lengths.percentiles(),
+            })
+            .collect();
         zones.sort_by_key(|zone| Reverse(zone.total_ns));
         zones
     }

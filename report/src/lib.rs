@@ -1,20 +1,27 @@
 //! Summaries and exports of a recording.
 
 mod activity;
+mod callers;
 mod crash;
+mod diff;
+mod explain;
 mod export;
 mod filter;
-
+mod frames;
 mod gpu;
+mod lengths;
 mod names;
 mod nesting;
+mod page;
 mod report;
 mod samples;
 mod scheduling;
+mod spans;
 mod stacks;
 mod summary;
 mod text;
 mod thinning;
+mod waits;
 mod zones;
 
 use std::time::Duration;
@@ -22,16 +29,22 @@ use std::time::Duration;
 use tracyd_recording::{Batch, Cursor, Next};
 
 pub use activity::Waker;
+pub use callers::Callers;
 pub use crash::*;
+pub use diff::{Basis, Change, DEFAULT_NOISE_PERCENT, Diff, Measure, Verdict};
+pub use explain::{Breakdown, Excess, Explanation, Instance, MAX_SLOWEST, Part, Share, WaitedFor};
 pub use export::{Export, Format};
 pub use filter::{Filter, NoMatch, Scope};
+pub use frames::FrameSet;
 pub use gpu::GpuZone;
+pub use lengths::Percentiles;
 pub use names::FrameLine;
 pub use report::{Counts, Fault, Note, Report, Session};
 pub use samples::{CutStacks, Function, Samples};
-pub use scheduling::{ThreadTimes, Wait};
+pub use scheduling::ThreadTimes;
 pub use stacks::WeightedStack;
 pub use text::printable;
+pub use waits::Wait;
 pub use zones::Zone;
 
 /// Reads all that there is now. It does not wait for more of a live recording.

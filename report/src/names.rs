@@ -65,6 +65,11 @@ pub(crate) fn thread_name(recording: &Recording, thread: ThreadId) -> Arc<str> {
     }
 }
 
+/// Whether a Tracy client started the thread for its own work.
+pub(crate) fn is_tracy_thread(name: &str) -> bool {
+    name.starts_with("Tracy ")
+}
+
 pub(crate) fn zone_name(recording: &Recording, location: LocationId) -> Arc<str> {
     match recording.location(location) {
         Some(location) if location.name.is_empty() => location.function,
@@ -83,6 +88,12 @@ pub(crate) struct Names {
 }
 
 impl Names {
+    /// Keeps the numbers, to go on with another recording.
+    pub fn forget_ids(&mut self) {
+        self.of_frames.clear();
+        self.of_zones.clear();
+    }
+
     pub fn find(&self, name: &str) -> Option<usize> {
         self.numbers.get(name).copied()
     }

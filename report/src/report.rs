@@ -8,11 +8,16 @@ use tracyd_recording::{
     Batch, Event, FaultTotal, FrameMark, LockEvent, Loss, MemoryEvent, Recording, ThreadId,
 };
 
+use crate::frames::Frames;
 use crate::gpu::GpuZones;
+use crate::nesting::Nesting;
 use crate::samples::SampleCounts;
 use crate::scheduling::Scheduling;
 use crate::zones::Zones;
-use crate::{CrashReport, Function, GpuZone, Samples, ThreadTimes, Wait, Zone, add, read_all};
+use crate::{
+    CrashReport, Explanation, Filter, FrameSet, Function, GpuZone, Samples, Scope, ThreadTimes,
+    Wait, Zone, add, read_all,
+};
 
 /// The most notes that a report lists, and the most characters of each.
 const MAX_NOTES: usize = 1000;
@@ -22,15 +27,25 @@ const MAX_NOTE_CHARACTERS: usize = 4096;
 #[derive(Clone, Debug, PartialEq, Serialize)]
 pub struct Report {
     pub session: Session,
+    pub filter: Filter,
     pub samples: Samples,
     /// The hottest first.
     pub functions: Vec<Function>,
+    /// The functions that spend most of their time in others, by their total.
+    pub callers: Vec<Function>,
     pub threads: Vec<ThreadTimes>,
     /// The longest first.
     pub waits: Vec<Wait>,
     pub waits_omitted: u64,
     pub zones: Vec<Zone>,
     pub gpu_zones: Vec<GpuZone>,
+    pub frames: Vec<FrameSet>,
+    /// Of the zone that the filter names.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub zone: Option<Explanation>,
+    /// For the caller to fill in.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub slowest_frames: Option<Explanation>,
     pub counts: Counts,
     pub faults: Vec<Fault>,
     /// The oldest first.
@@ -119,10 +134,18 @@ pub struct Note {
 impl Report {
     /// Faults and losses are those of the whole session; the rest covers the history that is kept.
     pub fn of(recording: &Recording) -> Self {
+        Self::within(&Scope::whole(recording))
+    }
+
+    /// Counts, notes, faults, crashes and losses are not filtered.
+    pub fn within(scope: &Scope) -> Self {
+        let recording = scope.recording;
         let mut pass = Pass {
-            recording,
+            scope,
+            nesting: Nesting::default(),
+            frames: Frames::default(),
             samples: SampleCounts::new(recording),
-            scheduling: Scheduling::new(recording),
+            scheduling: Scheduling::new(scope),
             zones: Zones::default(),
             gpu_zones: GpuZones::default(),
             counts: Counts::default(),
@@ -136,9 +159,11 @@ impl Report {
 }
 
 struct Pass<'a> {
-    recording: &'a Recording,
+    scope: &'a Scope<'a>,
+    nesting: Nesting,
+    frames: Frames,
     samples: SampleCounts,
-    scheduling: Scheduling,
+    scheduling: Scheduling<'a>,
     zones: Zones,
     gpu_zones: GpuZones,
     counts: Counts,
@@ -149,7 +174,7 @@ struct Pass<'a> {
 
 impl Pass<'_> {
     fn add(&mut self, batch: &Batch) {
-        let (recording, lane, origin) = (self.recording, batch.lane, batch.origin);
+        let (scope, lane, origin) = (self.scope, batch.lane, batch.origin);
         let real = u64::from(!batch.is_synthetic());
         self.counts.events += real * batch.events.len() as u64;
         for event in &batch.events {
@@ -158,17 +183,24 @@ impl Pass<'_> {
                     if self.last_zone_thread.replace(thread) != Some(thread) {
                         self.scheduling.note_thread(thread);
                     }
-                    self.zones.add(recording, lane, origin, event);
+                    self.nesting.add(scope.recording, lane, origin, event);
                 }
                 Event::ZoneEnd { .. } | Event::ZoneName { .. } => {
-                    self.zones.add(recording, lane, origin, event);
+                    if let Some(zone) = self.nesting.add(scope.recording, lane, origin, event) {
+                        self.zones.add(scope, zone);
+                    }
                 }
-                Event::Sample { thread, stack, .. } => self.samples.add(thread, stack),
+                Event::Sample {
+                    time,
+                    thread,
+                    stack,
+                } if scope.has(thread, time) => self.samples.add(thread, stack),
                 Event::Gpu { context, event } => {
-                    (self.gpu_zones).add(recording, (lane, context), origin, event);
+                    (self.gpu_zones).add(scope, (lane, context), origin, event);
                 }
                 _ => {
                     self.scheduling.add(lane, origin, event);
+                    self.frames.add(scope, batch, event);
                     self.count(event, real);
                 }
             }
@@ -197,7 +229,7 @@ impl Pass<'_> {
                 counts.notes += 1;
                 if self.notes.len() < MAX_NOTES {
                     self.notes.push(Note {
-                        time_ns: time.saturating_sub(self.recording.info().start),
+                        time_ns: time.saturating_sub(self.scope.recording.info().start),
                         text: text.chars().take(MAX_NOTE_CHARACTERS).collect(),
                     });
                 }
@@ -207,16 +239,19 @@ impl Pass<'_> {
     }
 
     fn finish(mut self) -> Report {
-        let (recording, info) = (self.recording, self.recording.info());
+        let (recording, info) = (self.scope.recording, self.scope.recording.info());
+        for zone in self.nesting.close_all(recording.end_time()) {
+            self.zones.add(self.scope, zone);
+        }
         let totals = recording.totals();
         // The totals have the losses in history that is gone; damage may have cost the totals.
         for (&cause, &count) in &totals.losses {
             let seen = self.losses.entry(cause).or_default();
             *seen = count.max(*seen);
         }
-        let (mut samples, samples_by_thread, functions) = self.samples.finish(recording);
+        let (mut samples, samples_by_thread, [functions, callers]) = self.samples.finish(recording);
         samples.lost = self.losses.get(&Loss::Samples).copied().unwrap_or(0);
-        let (threads, waits, waits_omitted) = self.scheduling.finish(recording, &samples_by_thread);
+        let (threads, waits, waits_omitted) = self.scheduling.finish(&samples_by_thread);
         let losses = self.losses.into_iter().filter(|&(_, count)| count > 0);
         self.counts.faults = totals.faults;
         self.notes.sort_by_key(|note| note.time_ns);
@@ -233,11 +268,16 @@ impl Pass<'_> {
                 zones: totals.zones,
             },
             samples,
+            filter: self.scope.filter.clone(),
             functions,
+            callers,
             threads,
             waits,
             waits_omitted,
-            zones: self.zones.finish(recording.end_time()),
+            zones: self.zones.finish(self.nesting.names.texts),
+            frames: self.frames.finish(),
+            zone: Explanation::of_zone(self.scope),
+            slowest_frames: None,
             gpu_zones: self.gpu_zones.finish(),
             counts: self.counts,
             faults: recording.faults().into_iter().map(Fault::from).collect(),

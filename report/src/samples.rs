@@ -75,16 +75,18 @@ impl SampleCounts {
         })
     }
 
-    /// Returns also the samples of each thread, and the hottest functions.
+    /// Returns also the samples of each thread, the hottest functions and the hottest callers.
     pub fn finish(
         &self,
         recording: &Recording,
-    ) -> (Samples, HashMap<ThreadId, u64>, Vec<Function>) {
+    ) -> (Samples, HashMap<ThreadId, u64>, [Vec<Function>; 2]) {
         let (mut samples, mut by_thread) = (Samples::default(), HashMap::default());
         let mut cut = BTreeMap::new();
         let mut names = Names::default();
         // With each function, the last stack that counted it, since a recursive one counts once.
         let mut functions: Vec<(Function, usize)> = Vec::new();
+        // The same for each caller and callee.
+        let mut calls: HashMap<(usize, usize), (u64, usize)> = HashMap::default();
         for ((thread, stack, count), stack_number) in self.stacks(recording).zip(1..) {
             if stack.end == StackEnd::NoUserContext {
                 samples.without_user_context += count;
@@ -100,7 +102,7 @@ impl SampleCounts {
                     *cut.entry((reason, module)).or_default() += count;
                 }
             }
-            let mut self_samples = count;
+            let (mut self_samples, mut callee) = (count, None);
             for &frame in stack.frames.iter() {
                 let numbers = names.of_frame(recording, frame);
                 functions.resize_with(names.texts.len(), Default::default);
@@ -109,6 +111,12 @@ impl SampleCounts {
                     function.self_samples += std::mem::take(&mut self_samples);
                     if std::mem::replace(counted_in, stack_number) != stack_number {
                         function.total_samples += count;
+                    }
+                    if let Some(callee) = callee.replace(number).filter(|&it| it != number) {
+                        let (total, counted_in) = calls.entry((number, callee)).or_default();
+                        if std::mem::replace(counted_in, stack_number) != stack_number {
+                            *total += count;
+                        }
                     }
                 }
             }
@@ -122,10 +130,37 @@ impl SampleCounts {
         samples.cut.sort_by_key(|cut| Reverse(cut.count));
         let named = |((counts, _), function)| Function { function, ..counts };
         let mut functions: Vec<_> = functions.into_iter().zip(names.texts).map(named).collect();
+        let mut callers = branching(
+            &functions,
+            calls.into_iter().map(|(pair, (total, _))| (pair, total)),
+        );
+        callers.truncate(MAX_FUNCTIONS);
         functions.sort_by_key(|it| Reverse((it.self_samples, it.total_samples)));
         functions.truncate(MAX_FUNCTIONS);
-        (samples, by_thread, functions)
+        (samples, by_thread, [functions, callers])
     }
+}
+
+/// The functions that call others, by their total. One that only hands its time to another caller,
+/// as the many between a thread's entry and its loop do, tells nothing more than that one.
+fn branching(
+    functions: &[Function],
+    calls: impl Iterator<Item = ((usize, usize), u64)>,
+) -> Vec<Function> {
+    let calls_others = |it: &Function| it.self_samples * 2 < it.total_samples;
+    let mut is_listed: Vec<_> = functions.iter().map(calls_others).collect();
+    for ((caller, callee), samples) in calls {
+        let is_all = |function: usize| samples * 100 >= functions[function].total_samples * 98;
+        is_listed[caller] &=
+            !(is_all(caller) && is_all(callee) && calls_others(&functions[callee]));
+    }
+    let listed = functions
+        .iter()
+        .zip(is_listed)
+        .filter(|&(_, is_listed)| is_listed);
+    let mut callers: Vec<_> = listed.map(|(function, _)| function.clone()).collect();
+    callers.sort_by_key(|it| Reverse(it.total_samples));
+    callers
 }
 
 fn cut_reason(end: StackEnd) -> Option<&'static str> {

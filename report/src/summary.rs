@@ -59,7 +59,7 @@ impl Report {
         lines.iter().map(line).collect()
     }
 
-    fn contents(&self) -> String {
+    pub(crate) fn contents(&self) -> String {
         let mut samples = counted(self.samples.total, "sample");
         if self.samples.total > 0 {
             samples += &format!(" ({} complete stacks)", self.share(self.samples.complete));
@@ -93,7 +93,7 @@ pub(crate) fn counted(count: u64, noun: &str) -> String {
     }
 }
 
-fn shortened(name: &str) -> String {
+pub(crate) fn shortened(name: &str) -> String {
     match name.char_indices().nth(NAME_CHARACTERS) {
         Some((end, _)) => format!("{}...", &name[..end]),
         None => name.into(),

@@ -2,6 +2,7 @@
 
 mod crash;
 mod measure;
+mod report;
 mod sampling;
 mod service;
 mod stacks;
@@ -10,6 +11,7 @@ const BENCHMARKS: &[(&str, fn())] = &[
     ("sampling", sampling::at_ten_kilohertz),
     ("stacks", stacks::of_a_deadlock),
     ("service", service::with_the_packaged_rule),
+    ("report", report::of_many_zones),
     ("crash", crash::two_hundred_threads),
 ];
 

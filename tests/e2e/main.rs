@@ -1,5 +1,6 @@
 //! End-to-end tests of the `tracyd` binary.
 
+mod answers;
 mod churn;
 mod client_connect;
 mod client_events;

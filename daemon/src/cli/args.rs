@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use clap::{Args, Parser, Subcommand, value_parser};
 
+use super::answer::{DiffOptions, ReportOptions};
 use super::export::ExportOptions;
 use crate::client::Mode;
 use crate::control::{DEFAULT_RATE, MAX_RATE, MIN_BUDGET};
@@ -43,13 +44,10 @@ pub enum Command {
         #[command(flatten)]
         listen: Listen,
     },
-    /// Summarise a recording
-    Report {
-        file: PathBuf,
-        /// Print JSON
-        #[arg(long)]
-        json: bool,
-    },
+    /// Summarise a recording, or explain a zone or its slowest frames
+    Report(ReportOptions),
+    /// Show what got slower or faster between two recordings
+    Diff(DiffOptions),
     /// Convert a recording for another tool
     Export(ExportOptions),
     /// Show where every thread of a process is right now, and any deadlock

@@ -46,7 +46,15 @@ const EXAMPLES: &[(&str, &[&str])] = &[
         "report",
         &[
             "tracyd report game.tracyd",
-            "tracyd report game.tracyd --json",
+            "tracyd report game.tracyd --slowest-frames 3",
+            "tracyd report game.tracyd --zone render --json",
+        ],
+    ),
+    (
+        "diff",
+        &[
+            "tracyd diff old.tracyd new.tracyd",
+            "tracyd diff old.tracyd new.tracyd --thread render --fail-over 10",
         ],
     ),
     (

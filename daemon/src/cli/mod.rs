@@ -1,5 +1,6 @@
 //! The commands.
 
+mod answer;
 mod args;
 mod doctor;
 mod export;
@@ -45,7 +46,8 @@ fn execute(command: Command) -> Result<ExitCode> {
         Command::Run { options, command } => return record::run(&options, &command),
         Command::Attach { options, subject } => record::attach(&options, &subject)?,
         Command::Replay { file, listen } => read::replay(&file, listen.address)?,
-        Command::Report { file, json } => read::report(&file, json)?,
+        Command::Report(options) => answer::report(options)?,
+        Command::Diff(options) => answer::diff(options)?,
         Command::Export(options) => export::export(options)?,
         Command::Stacks { pid, json } => stacks::print(pid, json)?,
         Command::Serve {

@@ -8,10 +8,8 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use tracyd_recording::Recording;
-use tracyd_report::Report;
 
 use super::listen::Port;
-use super::output::{write_json, write_result};
 use super::signals::StopSignals;
 use super::terminal::{Terminal, say};
 use crate::owner::Owner;
@@ -34,21 +32,6 @@ pub fn replay(path: &Path, address: Option<SocketAddr>) -> Result<()> {
         say("press Ctrl-C to stop");
         while signals.wait(Duration::MAX).is_none() {}
         Ok(())
-    })
-}
-
-pub fn report(path: &Path, json: bool) -> Result<()> {
-    with_recording(path, |recording| {
-        let report = Report::of(recording);
-        write_result(Path::new("-"), |out| {
-            if !json {
-                for crash in &report.crashes {
-                    writeln!(out, "{}", crash.text())?;
-                }
-                return out.write_all(report.summary().as_bytes());
-            }
-            write_json(out, &report)
-        })
     })
 }
 

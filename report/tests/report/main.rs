@@ -1,8 +1,13 @@
 //! Reports of small sessions whose figures are easy to work out.
 
+mod diff;
+mod explain;
+
 use serde_json::{Value, json};
 use tracyd_recording::*;
 use tracyd_report::{Export, Format, Report, Scope};
+
+const MS: u64 = 1_000_000;
 
 struct Session {
     recording: Recording,
@@ -12,7 +17,14 @@ struct Session {
 
 impl Session {
     fn new(buffer_bytes: u64) -> Self {
-        let recording = Recording::new(SessionInfo::default(), buffer_bytes);
+        let recording = Recording::new(
+            SessionInfo {
+                pid: 7,
+                sampling_period_ns: MS,
+                ..SessionInfo::default()
+            },
+            buffer_bytes,
+        );
         let name = "game".into();
         let process = recording.add_process(Process { pid: 7, name });
         let module = recording.add_module(Module {
@@ -66,6 +78,12 @@ impl Session {
         self.recording.finish().unwrap();
         serde_json::to_value(Report::of(&self.recording)).unwrap()
     }
+}
+
+/// Each object of a list as the list of its values for `keys`.
+fn columns(objects: &Value, keys: &[&str]) -> Value {
+    let row = |object: &Value| Value::from_iter(keys.iter().map(|&key| object[key].clone()));
+    objects.as_array().unwrap().iter().map(row).collect()
 }
 
 fn place(lane: &mut Lane, name: &str, line: u32) -> LocationId {
@@ -188,16 +206,16 @@ fn a_threads_time_is_split_into_running_ready_and_blocked() {
     let report = session.report();
     assert_eq!(report["threads"], json!([{
         "pid": 7, "tid": 8, "name": "worker", "samples": 0, "switches": 4,
-        "running_ns": 40, "ready_ns": 15, "blocked_ns": 600,
+        "running_ns": 40, "ready_ns": 15, "blocked_ns": 600, "estimated_ns": 0,
     }]));
-    let wait = |waker, total_ns, frames| json!({
-        "thread": "worker", "tid": 8, "waker": waker, "count": 1,
-        "total_ns": total_ns, "frames": frames,
+    let wait = |waker, waker_tid, total_ns, frames| json!({
+        "thread": "worker", "tid": 8, "waker": waker, "waker_tid": waker_tid, "count": 1,
+        "total_ns": total_ns, "estimated_ns": 0, "frames": frames, "kernel_frames": 0,
     });
     assert_eq!(report["waits"], json!([
-        wait("sshd", 300, json!([{"function": "read", "file": "game.cpp", "line": 5}])),
-        wait("[interrupt]", 200, json!([])),
-        wait("", 100, json!([])),
+        wait("sshd", 9, 300, json!([{"function": "read", "file": "game.cpp", "line": 5}])),
+        wait("[interrupt]", 0, 200, json!([])),
+        wait("", 0, 100, json!([])),
     ]));
 }
 
@@ -216,10 +234,11 @@ fn zones_go_by_name_across_places_and_threads() {
         Event::Frame { time: 100, set: None, mark: FrameMark::Boundary },
     ]);
     let report = session.report();
-    assert_eq!(report["zones"], json!([
-        {"name": "update", "count": 1, "total_ns": 100, "partial": 1},
-        {"name": "draw", "count": 2, "total_ns": 60, "partial": 0},
-        {"name": "level 2", "count": 1, "total_ns": 7, "partial": 0},
+    let keys = ["name", "count", "total_ns", "self_ns", "partial", "p50_ns", "max_ns"];
+    assert_eq!(columns(&report["zones"], &keys), json!([
+        ["update", 1, 100, 80, 1, 0, 0],
+        ["draw", 2, 60, 60, 0, 20, 40],
+        ["level 2", 1, 7, 7, 0, 7, 7],
     ]));
     assert_eq!(report["counts"]["frames"], 1);
 }
@@ -242,8 +261,8 @@ fn gpu_zones_without_both_times_are_counted_but_not_timed() {
         begin(0), end(1), passed(0, 300),
     ].map(|event| Event::Gpu { context: 0, event }));
     assert_eq!(
-        session.report()["gpu_zones"],
-        json!([{"name": "shadows", "count": 3, "total_ns": 275, "missing_times": 1}])
+        columns(&session.report()["gpu_zones"], &["name", "count", "total_ns", "missing_times", "p99_ns"]),
+        json!([["shadows", 3, 275, 1, 250]])
     );
 }
 
@@ -269,7 +288,7 @@ fn faults_and_losses_outlive_eviction_and_reopened_zones_are_not_counted() {
     }]));
     assert_eq!(report["losses"]["client_events"], 4);
     let zones = &report["zones"];
-    assert_eq!(zones[0], json!({"name": "outer", "count": 0, "total_ns": 60_000, "partial": 1}));
+    assert_eq!(columns(zones, &["name", "count", "total_ns", "partial"])[0], json!(["outer", 0, 60_000, 1]));
     let kept = report["counts"]["events"].as_u64().unwrap();
     assert_eq!(report["losses"]["history"], 100_005 - kept);
     assert_eq!(zones[1]["count"], (kept - 1) / 2);

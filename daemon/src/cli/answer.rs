@@ -1,0 +1,114 @@
+//! `report` and `diff`, which answer without a viewer.
+
+use std::io;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, bail, ensure};
+use clap::Args;
+use clap::builder::RangedU64ValueParser;
+use tracyd_recording::Recording;
+use tracyd_report::{DEFAULT_NOISE_PERCENT, Diff, Explanation, Filter, MAX_SLOWEST, Report, Scope};
+
+use super::filter::FilterOptions;
+use super::output::{write_json, write_result};
+use super::read::with_recording;
+use super::terminal::has_color;
+
+#[derive(Debug, Args)]
+pub struct ReportOptions {
+    /// The recording
+    file: PathBuf,
+    /// Print JSON
+    #[arg(long)]
+    json: bool,
+    /// Explain the N slowest frames
+    #[arg(long, value_name = "N", conflicts_with_all = ["zone", "off_cpu"],
+        value_parser = RangedU64ValueParser::<usize>::new().range(1..=MAX_SLOWEST as u64))]
+    slowest_frames: Option<usize>,
+    /// Explain the frames of this name, and not the main ones
+    #[arg(long, value_name = "NAME", requires = "slowest_frames")]
+    frame_set: Option<String>,
+    #[command(flatten)]
+    filter: FilterOptions,
+}
+
+#[derive(Debug, Args)]
+pub struct DiffOptions {
+    /// The recording from before the change
+    before: PathBuf,
+    /// The recording from after it
+    after: PathBuf,
+    /// Print JSON
+    #[arg(long)]
+    json: bool,
+    /// Exit with status 1 if anything got slower by more than this, and beyond the noise
+    #[arg(long, value_name = "PERCENT", value_parser = parse_percent)]
+    fail_over: Option<f64>,
+    /// How much the machine's speed may differ between the two runs
+    #[arg(long, value_name = "PERCENT", value_parser = parse_percent, default_value_t = DEFAULT_NOISE_PERCENT)]
+    noise: f64,
+    #[command(flatten)]
+    filter: FilterOptions,
+}
+
+pub fn report(options: ReportOptions) -> Result<()> {
+    let filter = Filter::from(options.filter);
+    with_recording(&options.file, |recording| {
+        let scope = scope(&options.file, recording, &filter)?;
+        let explain = |count| Explanation::of_frames(&scope, options.frame_set.as_deref(), count);
+        let report = Report {
+            slowest_frames: options.slowest_frames.map(explain).transpose()?,
+            ..Report::within(&scope)
+        };
+        print(&report, options.json, Report::text)
+    })
+}
+
+pub fn diff(options: DiffOptions) -> Result<()> {
+    let filter = Filter::from(options.filter);
+    with_recording(&options.before, |before| {
+        with_recording(&options.after, |after| {
+            let before = scope(&options.before, before, &filter)?;
+            let after = scope(&options.after, after, &filter)?;
+            let diff = Diff::between(&before, &after, options.noise);
+            let printed = print(&diff, options.json, Diff::text);
+            // A reader that left early must not turn a failure into a pass.
+            options
+                .fail_over
+                .map_or(Ok(()), |percent| judge(&diff, percent))?;
+            printed
+        })
+    })
+}
+
+fn judge(diff: &Diff, percent: f64) -> Result<()> {
+    ensure!(
+        !diff.changes.is_empty(),
+        "there is too little to compare; record for longer, or with a higher --rate"
+    );
+    match diff.regressions(percent).next() {
+        Some(worst) => bail!(
+            "{} is {:.1}% slower, which is over {percent}%",
+            worst.name,
+            worst.change_percent
+        ),
+        None => Ok(()),
+    }
+}
+
+fn scope<'a>(path: &Path, recording: &'a Recording, filter: &Filter) -> Result<Scope<'a>> {
+    Scope::new(recording, filter).with_context(|| path.display().to_string())
+}
+
+fn print<T: serde::Serialize>(answer: &T, json: bool, text: fn(&T, bool) -> String) -> Result<()> {
+    write_result(Path::new("-"), |out| match json {
+        true => write_json(out, answer),
+        false => out.write_all(text(answer, has_color(&io::stdout())).as_bytes()),
+    })
+}
+
+fn parse_percent(text: &str) -> Result<f64, String> {
+    let number = text.trim().trim_end_matches('%').trim().parse().ok();
+    let percent = number.filter(|it: &f64| it.is_finite() && *it >= 0.0);
+    percent.ok_or_else(|| "expected a percentage, such as 10 or 2.5%".to_owned())
+}

@@ -1,0 +1,324 @@
+//! Adds up what threads did during groups of spans.
+
+use std::cmp::Reverse;
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use foldhash::HashMap;
+use serde::Serialize;
+use tracyd_recording::{Event, Recording, StackId, ThreadId};
+
+use crate::activity::{Activities, Activity, Stretch, Waker};
+use crate::names::{UNKNOWN, frame_lines, thread_name};
+use crate::nesting::{ClosedZone, Nesting};
+use crate::spans::Span;
+use crate::stacks::stack_of;
+use crate::waits::{WaitKey, WaitTotal, Waits};
+use crate::{Callers, Wait, add, read_all};
+
+/// The most entries in each list of a breakdown.
+const MAX_ENTRIES: usize = 20;
+/// Less than this part of the difference from the typical is not worth a mention.
+const LEAST_EXCESS: f64 = 0.05;
+
+/// What the instances of a group did, all together. Each list has the longest first.
+#[derive(Clone, Debug, Default, PartialEq, Serialize)]
+pub struct Breakdown {
+    pub count: u64,
+    pub total_ns: u64,
+    pub running_ns: u64,
+    pub ready_ns: u64,
+    pub blocked_ns: u64,
+    /// Before the session, in a gap, or in a fiber that no thread ran.
+    pub unknown_ns: u64,
+    /// The functions that were sampled, each with its most frequent stack.
+    pub running: Vec<Share>,
+    /// The threads that had the CPU meanwhile.
+    pub ready: Vec<Share>,
+    pub waits: Vec<Wait>,
+    pub zones: Vec<Share>,
+    /// Where they took longer than the typical ones.
+    pub excess: Vec<Excess>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize)]
+pub struct Share {
+    pub name: Arc<str>,
+    pub total_ns: u64,
+    #[serde(flatten)]
+    pub stack: Option<Callers>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Part {
+    Running,
+    Ready,
+    Blocked,
+    Zone,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize)]
+pub struct Excess {
+    pub part: Part,
+    /// The function, the thread that had the CPU, the waker, or the zone.
+    pub name: Arc<str>,
+    /// Both for one instance.
+    pub mean_ns: u64,
+    pub typical_ns: u64,
+    #[serde(flatten)]
+    pub stack: Option<Callers>,
+}
+
+#[derive(Default)]
+pub(super) struct Tally {
+    pub count: u64,
+    pub total_ns: u64,
+    /// The longest wait that a thread ended, with that thread.
+    pub handoff: Option<(ThreadId, Span)>,
+    running_ns: u64,
+    samples: HashMap<StackId, u64>,
+    rivals: HashMap<Option<ThreadId>, u64>,
+    waits: Waits,
+    zones: HashMap<usize, u64>,
+}
+
+impl Tally {
+    fn add(&mut self, stretch: &Stretch, part: Span) {
+        match stretch.activity {
+            Activity::Running => add(&mut self.running_ns, part.length()),
+            Activity::Ready(rival) => add(self.rivals.entry(rival).or_default(), part.length()),
+            Activity::Blocked(block) => {
+                self.waits.add(stretch, block, part.length());
+                if let Waker::Thread(waker) = block.waker
+                    && self
+                        .handoff
+                        .is_none_or(|(_, it)| it.length() < part.length())
+                {
+                    self.handoff = Some((waker, part));
+                }
+            }
+        }
+    }
+}
+
+/// Calls back with each group that the thread's span touches, and the part that does.
+pub(super) type GroupsOf<'a> = &'a dyn Fn(ThreadId, Span, &mut dyn FnMut(usize, Span));
+
+/// Reads the recording once. `subject` is left out of the zones.
+pub(super) fn fill(
+    recording: &Recording,
+    mut tallies: Vec<Tally>,
+    groups_of: GroupsOf,
+    subject: Option<&str>,
+) -> Vec<Totals> {
+    let (mut activities, mut nesting) = (Activities::default(), Nesting::default());
+    let subject = subject.map(|name| nesting.names.number(name.into()));
+    let on_stretch = |tallies: &mut [Tally], stretch: Stretch| {
+        let Stretch {
+            thread, start, end, ..
+        } = stretch;
+        groups_of(thread, Span { start, end }, &mut |group, part| {
+            tallies[group].add(&stretch, part)
+        });
+    };
+    let on_zone = |tallies: &mut [Tally], zone: ClosedZone| {
+        let ClosedZone {
+            name,
+            thread,
+            start,
+            end,
+            ..
+        } = zone;
+        if Some(name) != subject {
+            groups_of(thread, Span { start, end }, &mut |group, part| {
+                // Around a zone there are others, which explain nothing of it.
+                if subject.is_none() || part.length() == end - start {
+                    add(tallies[group].zones.entry(name).or_default(), part.length());
+                }
+            });
+        }
+    };
+    let mut period = recording.info().sampling_period_ns;
+    read_all(recording.cursor(), |batch| {
+        let (lane, origin) = (batch.lane, batch.origin);
+        for event in &batch.events {
+            match *event {
+                Event::SamplingPeriod { period_ns, .. } => period = period_ns,
+                Event::Sample {
+                    time,
+                    thread,
+                    stack,
+                } => {
+                    groups_of(thread, Span::instant(time), &mut |group, _| {
+                        add(tallies[group].samples.entry(stack).or_default(), period);
+                    });
+                }
+                _ => match nesting.add(recording, lane, origin, event) {
+                    Some(zone) => on_zone(&mut tallies, zone),
+                    None => {
+                        activities.add(lane, origin, event, &mut |it| on_stretch(&mut tallies, it))
+                    }
+                },
+            }
+        }
+    });
+    activities.finish(recording, &mut |it| on_stretch(&mut tallies, it));
+    let totals = tallies.into_iter();
+    totals
+        .map(|it| Totals::new(recording, it, &nesting.names.texts))
+        .collect()
+}
+
+/// A time, and the stack that has most of it with that stack's time.
+type ByName = BTreeMap<Arc<str>, (u64, Option<(u64, StackId)>)>;
+
+/// A finished tally, with names in place of ids.
+pub(super) struct Totals {
+    pub handoff: Option<(ThreadId, Span)>,
+    count: u64,
+    total_ns: u64,
+    running_ns: u64,
+    functions: ByName,
+    rivals: ByName,
+    zones: ByName,
+    waits: Vec<(WaitKey, WaitTotal)>,
+}
+
+impl Totals {
+    fn new(recording: &Recording, tally: Tally, zone_names: &[Arc<str>]) -> Self {
+        let (mut functions, mut rivals) = (ByName::new(), ByName::new());
+        for (stack, ns) in tally.samples {
+            let leaf = stack_of(recording, stack).frames.first().copied();
+            let name = leaf.map_or(UNKNOWN.into(), |it| {
+                frame_lines(recording, it).remove(0).function
+            });
+            let (total, heaviest) = functions.entry(name).or_default();
+            add(total, ns);
+            *heaviest = Some((ns, stack)).max(*heaviest);
+        }
+        for (rival, ns) in tally.rivals {
+            let name = rival.map_or(Arc::default(), |it| thread_name(recording, it));
+            add(&mut rivals.entry(name).or_default().0, ns);
+        }
+        let zones = tally.zones.into_iter();
+        Self {
+            handoff: tally.handoff,
+            count: tally.count,
+            total_ns: tally.total_ns,
+            running_ns: tally.running_ns,
+            functions,
+            rivals,
+            zones: zones
+                .map(|(name, ns)| (zone_names[name].clone(), (ns, None)))
+                .collect(),
+            waits: tally.waits.finish(),
+        }
+    }
+
+    pub fn breakdown(&self, recording: &Recording, typical: Option<&Self>) -> Breakdown {
+        let shares = |totals: &ByName| {
+            let mut totals = Vec::from_iter(totals);
+            totals.sort_by_key(|(_, (ns, _))| Reverse(*ns));
+            let longest = totals.into_iter().take(MAX_ENTRIES);
+            let shares = longest.map(|(name, &(total_ns, stack))| Share {
+                name: name.clone(),
+                total_ns,
+                stack: stack.map(|(_, stack)| Callers::of(recording, Some(stack))),
+            });
+            shares.collect()
+        };
+        let ready_ns = self
+            .rivals
+            .values()
+            .map(|it| it.0)
+            .fold(0, u64::saturating_add);
+        let blocked_ns = self
+            .waits
+            .iter()
+            .map(|it| it.1.total_ns)
+            .fold(0, u64::saturating_add);
+        let known = [self.running_ns, ready_ns, blocked_ns].into_iter();
+        let waits = self.waits.iter().take(MAX_ENTRIES);
+        Breakdown {
+            count: self.count,
+            total_ns: self.total_ns,
+            running_ns: self.running_ns,
+            ready_ns,
+            blocked_ns,
+            unknown_ns: known.fold(self.total_ns, u64::saturating_sub),
+            running: shares(&self.functions),
+            ready: shares(&self.rivals),
+            waits: waits
+                .map(|&(key, total)| Wait::new(recording, key, total))
+                .collect(),
+            zones: shares(&self.zones),
+            excess: typical.map_or(Vec::new(), |typical| self.excess(recording, typical)),
+        }
+    }
+
+    fn excess(&self, recording: &Recording, typical: &Self) -> Vec<Excess> {
+        let means = |own: u64, usual: u64| (own / self.count.max(1), usual / typical.count.max(1));
+        let (length, typical_length) = means(self.total_ns, typical.total_ns);
+        let least = (length.saturating_sub(typical_length) as f64 * LEAST_EXCESS) as u64;
+        let notable = |own, usual| {
+            Some(means(own, usual)).filter(|&(own, usual)| own.saturating_sub(usual) > least)
+        };
+        let mut found = Vec::new();
+        // One sample more or less is chance.
+        let two_samples = recording.info().sampling_period_ns.saturating_mul(2);
+        for (part, own, usual, least_ns) in [
+            (
+                Part::Running,
+                &self.functions,
+                &typical.functions,
+                two_samples,
+            ),
+            (Part::Ready, &self.rivals, &typical.rivals, 0),
+            (Part::Zone, &self.zones, &typical.zones, 0),
+        ] {
+            for (name, &(ns, stack)) in own.iter().filter(|(_, it)| it.0 >= least_ns) {
+                if let Some((mean_ns, typical_ns)) =
+                    notable(ns, usual.get(name).map_or(0, |it| it.0))
+                {
+                    let stack = stack.map(|(_, stack)| Callers::of(recording, Some(stack)));
+                    found.push(Excess {
+                        part,
+                        name: name.clone(),
+                        mean_ns,
+                        typical_ns,
+                        stack,
+                    });
+                }
+            }
+        }
+        // Whichever thread of a pool waits or wakes, it is the same wait.
+        let by_stack = |totals: &Self| {
+            let mut sums: BTreeMap<_, (u64, WaitKey)> = BTreeMap::new();
+            for &(key, total) in &totals.waits {
+                let same = (key.2, matches!(key.1, Waker::Thread(_)));
+                add(&mut sums.entry(same).or_insert((0, key)).0, total.total_ns);
+            }
+            sums
+        };
+        let usual = by_stack(typical);
+        for (same, (ns, key)) in by_stack(self) {
+            if let Some((mean_ns, typical_ns)) = notable(ns, usual.get(&same).map_or(0, |it| it.0))
+            {
+                let Wait {
+                    waker: name, stack, ..
+                } = Wait::new(recording, key, WaitTotal::default());
+                found.push(Excess {
+                    part: Part::Blocked,
+                    name,
+                    mean_ns,
+                    typical_ns,
+                    stack: Some(stack),
+                });
+            }
+        }
+        found.sort_by_key(|it| (it.part == Part::Zone, Reverse(it.mean_ns - it.typical_ns)));
+        found.truncate(MAX_ENTRIES);
+        found
+    }
+}

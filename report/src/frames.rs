@@ -1,0 +1,99 @@
+//! The frames that programs mark, by set.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use serde::Serialize;
+use tracyd_recording::{Batch, Event, FrameMark, LaneId, NameId, Origin, ProcessId, Source, Time};
+
+use crate::lengths::Lengths;
+use crate::names::UNKNOWN;
+use crate::spans::Span;
+use crate::{Percentiles, Scope};
+
+#[derive(Clone, Debug, PartialEq, Serialize)]
+pub struct FrameSet {
+    pub pid: u32,
+    /// Empty for the program's main frames.
+    pub name: Arc<str>,
+    pub count: u64,
+    pub total_ns: u64,
+    #[serde(flatten)]
+    pub lengths: Percentiles,
+}
+
+pub(crate) struct MarkedSet {
+    pub process: ProcessId,
+    pub pid: u32,
+    pub name: Arc<str>,
+    pub lengths: Lengths,
+    /// How many frames have begun, within the filter or not.
+    begun: u64,
+    open_since: Option<Time>,
+}
+
+pub(crate) type SetKey = (LaneId, Option<NameId>);
+
+#[derive(Default)]
+pub(crate) struct Frames {
+    pub sets: BTreeMap<SetKey, MarkedSet>,
+}
+
+impl Frames {
+    /// Returns the frame that the event ends, with its number, if it is whole and in scope.
+    pub fn add(
+        &mut self,
+        scope: &Scope,
+        batch: &Batch,
+        event: &Event,
+    ) -> Option<(SetKey, u64, Span)> {
+        if let (Event::Loss { .. }, Origin::Gap) = (event, batch.origin) {
+            let of_lane = self
+                .sets
+                .range_mut((batch.lane, None)..=(batch.lane, Some(NameId(u32::MAX))));
+            of_lane.for_each(|(_, set)| set.open_since = None);
+        }
+        let (&Event::Frame { time, set, mark }, Source::Client { process, .. }) =
+            (event, batch.source)
+        else {
+            return None;
+        };
+        if batch.is_synthetic() || !scope.has_process(process) {
+            return None;
+        }
+        let (key, recording) = ((batch.lane, set), scope.recording);
+        let set = self.sets.entry(key).or_insert_with(|| MarkedSet {
+            process,
+            pid: recording.process(process).map_or(0, |it| it.pid),
+            name: set.map_or(Arc::default(), |id| {
+                recording.name(id).unwrap_or(UNKNOWN.into())
+            }),
+            lengths: Lengths::default(),
+            begun: 0,
+            open_since: None,
+        });
+        let (number, begins) = (set.begun, mark != FrameMark::End);
+        set.begun += u64::from(begins);
+        let start = std::mem::replace(&mut set.open_since, begins.then_some(time))?;
+        (mark != FrameMark::Start && scope.has_time(start)).then(|| {
+            let span = Span {
+                start,
+                end: time.max(start),
+            };
+            set.lengths.add(span.length());
+            (key, number, span)
+        })
+    }
+
+    pub fn finish(self) -> Vec<FrameSet> {
+        let sets = self.sets.into_values().filter(|set| set.lengths.count > 0);
+        let totals = sets.map(|set| FrameSet {
+            pid: set.pid,
+            name: set.name,
+            count: set.lengths.count,
+            total_ns: set.lengths.total_ns,
+            lengths: set.lengths.percentiles(),
+        });
+        totals.collect()
+    }
+}

@@ -1,0 +1,183 @@
+//! Reports, explanations and comparisons as text for people.
+
+mod diff;
+mod explanation;
+mod report;
+
+use std::fmt::Write;
+
+use crate::summary::shortened;
+use crate::{Callers, Filter, Percentiles, printable};
+
+const INDENT: &str = "  ";
+
+#[derive(Clone, Copy)]
+enum Tone {
+    Plain = 0,
+    Heading = 1,
+    Faint = 2,
+    Bad = 31,
+    Good = 32,
+}
+
+/// Whole lines, safe to print on a terminal whatever names they hold.
+struct Page {
+    text: String,
+    has_color: bool,
+}
+
+impl Page {
+    fn new(has_color: bool) -> Self {
+        Self {
+            text: String::new(),
+            has_color,
+        }
+    }
+
+    fn line(&mut self, depth: usize, tone: Tone, text: &str) {
+        let (indent, text) = (INDENT.repeat(depth), printable(text.trim_end_matches(' ')));
+        let _ = match tone as u8 {
+            code @ 1.. if self.has_color => {
+                writeln!(self.text, "{indent}\x1b[{code}m{text}\x1b[0m")
+            }
+            _ => writeln!(self.text, "{indent}{text}"),
+        };
+    }
+
+    fn heading(&mut self, text: &str) {
+        if !self.text.is_empty() {
+            self.text.push('\n');
+        }
+        self.line(0, Tone::Heading, text);
+    }
+
+    /// Figures go to the right of their columns. The name comes last, as it may have any width.
+    fn table<const N: usize>(
+        &mut self,
+        titles: [&str; N],
+        rows: impl Iterator<Item = (Tone, [String; N])>,
+    ) {
+        let rows: Vec<_> = [(Tone::Faint, titles.map(String::from))]
+            .into_iter()
+            .chain(rows)
+            .collect();
+        let width = |column: usize| {
+            rows.iter()
+                .map(|(_, row)| row[column].len())
+                .max()
+                .unwrap_or(0)
+        };
+        let widths: Vec<_> = (0..N - 1).map(width).collect();
+        for (tone, row) in &rows {
+            let figures = row
+                .iter()
+                .zip(&widths)
+                .map(|(cell, width)| format!("{cell:>width$}  "));
+            self.line(
+                1,
+                *tone,
+                &(figures.collect::<String>() + &shortened(&row[N - 1])),
+            );
+        }
+    }
+
+    fn more(&mut self, all: usize, shown: usize) {
+        if all > shown {
+            self.line(1, Tone::Faint, &format!("and {} more", all - shown));
+        }
+    }
+
+    /// A time and what it went to, above the outline of the stack.
+    fn entry(&mut self, depth: usize, time: &str, what: &str, stack: Option<&Callers>) {
+        self.line(depth, Tone::Plain, &format!("{time:>8}  {what}"));
+        let Some(stack) = stack else { return };
+        for &index in &stack.outline {
+            let frame = &stack.frames[index];
+            let place = match frame.file.rsplit('/').next() {
+                _ if index < stack.kernel_frames => "[kernel]".into(),
+                Some(file) if frame.line > 0 => format!("{file}:{}", frame.line),
+                _ => String::new(),
+            };
+            self.line(
+                depth + 6,
+                Tone::Faint,
+                &format!("{}  {place}", shortened(&frame.function)),
+            );
+        }
+    }
+
+    fn filter(&mut self, filter: &Filter) {
+        let list = |what, names: &[String]| {
+            (!names.is_empty()).then(|| format!("{what} {}", names.join(" or ")))
+        };
+        let parts = [
+            list("process", &filter.processes),
+            list("thread", &filter.threads),
+            filter.from_ns.map(|ns| format!("from {}", time(ns))),
+            filter.to_ns.map(|ns| format!("up to {}", time(ns))),
+            filter
+                .zone
+                .as_ref()
+                .map(|name| format!("within zone {name}")),
+        ];
+        let parts: Vec<_> = parts.into_iter().flatten().collect();
+        if !parts.is_empty() {
+            self.line(0, Tone::Plain, &format!("Only {}", parts.join(", ")));
+        }
+    }
+}
+
+/// With three digits.
+fn time(ns: u64) -> String {
+    let (value, unit) = match ns {
+        0 => return "0".into(),
+        1..1000 => return format!("{ns} ns"),
+        1000..999_500 => (ns as f64 / 1e3, "us"),
+        999_500..999_500_000 => (ns as f64 / 1e6, "ms"),
+        _ => (ns as f64 / 1e9, "s"),
+    };
+    let decimals = usize::from(value < 99.95) + usize::from(value < 9.995);
+    format!("{value:.decimals$} {unit}")
+}
+
+fn percent(part: u64, whole: u64) -> String {
+    format!("{:.1}%", part as f64 * 100.0 / whole.max(1) as f64)
+}
+
+fn spread(lengths: &Percentiles) -> [String; 4] {
+    let all = [
+        lengths.p50_ns,
+        lengths.p90_ns,
+        lengths.p99_ns,
+        lengths.max_ns,
+    ];
+    all.map(|ns| {
+        if lengths.max_ns == 0 {
+            "-".into()
+        } else {
+            time(ns)
+        }
+    })
+}
+
+fn woken_by(waker: &str) -> String {
+    match waker {
+        "" => "no wake-up seen".into(),
+        "[interrupt]" => "woken by a timer or an interrupt".into(),
+        _ => format!("woken by {}", shortened(waker)),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn times_have_three_digits() {
+        let times = [0, 999, 1000, 99_960, 999_500, 16_666_667, 7_200_000_000_000].map(super::time);
+        assert_eq!(
+            times,
+            [
+                "0", "999 ns", "1.00 us", "100 us", "1.00 ms", "16.7 ms", "7200 s"
+            ]
+        );
+    }
+}

@@ -1,0 +1,266 @@
+//! The page of `tracyd report`.
+
+use std::cmp::Reverse;
+
+use super::{Page, Tone, percent, spread, time, woken_by};
+use crate::names::is_tracy_thread;
+use crate::report::HISTORY;
+use crate::summary::{counted, shortened};
+use crate::{Function, Report, Wait};
+
+const ROWS: usize = 15;
+const CALLERS: usize = 10;
+const WAITS: usize = 5;
+const WAITS_OFF_CPU: usize = 30;
+const CRASHES: usize = 5;
+
+impl Report {
+    /// Whole lines, safe to print on a terminal.
+    pub fn text(&self, has_color: bool) -> String {
+        let mut page = Page::new(has_color);
+        let session = &self.session;
+        let (name, length) = (&session.name, time(session.duration_ns));
+        page.heading(&format!("{name} (pid {}), {length}", session.pid));
+        page.filter(&self.filter);
+        page.line(0, Tone::Plain, &self.contents());
+        self.write_crashes(&mut page);
+        match (&self.slowest_frames, &self.zone) {
+            (Some(frames), _) => page.frames(frames),
+            (_, Some(zone)) => page.zone(zone, self.filter.off_cpu),
+            _ => {
+                self.write_functions(&mut page);
+                self.write_threads(&mut page);
+                self.write_waits(&mut page);
+                self.write_timings(&mut page);
+            }
+        }
+        self.write_troubles(&mut page);
+        page.text
+    }
+
+    fn write_crashes(&self, page: &mut Page) {
+        let earlier = self.crashes.len().saturating_sub(CRASHES);
+        for crash in &self.crashes[earlier..] {
+            page.heading("Crash");
+            page.text += &crash.text();
+        }
+        if let more @ 1.. = self.crashes_omitted.saturating_add(earlier as u64) {
+            page.line(
+                0,
+                Tone::Bad,
+                &format!("and {}", counted(more, "earlier crash")),
+            );
+        }
+    }
+
+    fn write_functions(&self, page: &mut Page) {
+        if self.functions.is_empty() || self.filter.off_cpu {
+            return;
+        }
+        let row = |it: &Function| {
+            let share = |samples| percent(samples, self.samples.total);
+            (
+                Tone::Plain,
+                [
+                    share(it.self_samples),
+                    share(it.total_samples),
+                    it.function.to_string(),
+                ],
+            )
+        };
+        page.heading("Hottest functions");
+        let hottest = self.functions.iter().filter(|it| it.self_samples > 0);
+        page.table(["self", "total", "function"], hottest.take(ROWS).map(row));
+        if !self.callers.is_empty() {
+            page.heading("Hottest callers");
+            page.table(
+                ["self", "total", "function"],
+                self.callers.iter().take(CALLERS).map(row),
+            );
+        }
+    }
+
+    fn write_threads(&self, page: &mut Page) {
+        if self.threads.is_empty() {
+            return;
+        }
+        let mut threads = Vec::from_iter(&self.threads);
+        threads.sort_by_key(|it| {
+            Reverse(if self.filter.off_cpu {
+                it.blocked_ns
+            } else {
+                it.running_ns
+            })
+        });
+        let rows = threads.iter().take(ROWS).map(|it| {
+            let [running, ready, blocked] = [it.running_ns, it.ready_ns, it.blocked_ns].map(time);
+            let (switches, tid) = (it.switches.to_string(), it.tid.to_string());
+            (
+                Tone::Plain,
+                [running, ready, blocked, switches, tid, it.name.to_string()],
+            )
+        });
+        page.heading("Threads");
+        page.table(
+            ["running", "ready", "blocked", "switches", "tid", "thread"],
+            rows,
+        );
+        page.more(threads.len(), ROWS);
+    }
+
+    fn write_waits(&self, page: &mut Page) {
+        let shown = if self.filter.off_cpu {
+            WAITS_OFF_CPU
+        } else {
+            WAITS
+        };
+        // The threads of a Tracy client sleep all the time, and would crowd out the program's.
+        let is_wanted =
+            |it: &&Wait| !(self.filter.threads.is_empty() && is_tracy_thread(&it.thread));
+        let waits: Vec<_> = self.waits.iter().filter(is_wanted).collect();
+        if waits.is_empty() {
+            return;
+        }
+        page.heading("Longest waits");
+        for wait in waits.iter().take(shown) {
+            let (thread, times) = (shortened(&wait.thread), counted(wait.count, "time"));
+            let what = format!(
+                "{thread}, {times}, {}{}",
+                woken_by(&wait.waker),
+                remark(wait)
+            );
+            page.entry(1, &time(wait.total_ns), &what, Some(&wait.stack));
+        }
+        page.more(waits.len() + self.waits_omitted as usize, shown);
+    }
+
+    fn write_timings(&self, page: &mut Page) {
+        let titles = |name| ["count", "total", "median", "p90", "p99", "max", name];
+        let row = |count: u64, total_ns, lengths, name: String| {
+            let [p50, p90, p99, max] = spread(lengths);
+            (
+                Tone::Plain,
+                [count.to_string(), time(total_ns), p50, p90, p99, max, name],
+            )
+        };
+        let named = |name: &str, count: u64, what: &str| match count {
+            0 => name.to_owned(),
+            _ => format!("{name} ({count} {what})"),
+        };
+        if !self.zones.is_empty() {
+            page.heading("Zones");
+            let zones = self.zones.iter().take(ROWS);
+            let rows = zones.map(|it| {
+                row(
+                    it.count,
+                    it.total_ns,
+                    &it.lengths,
+                    named(&it.name, it.partial, "partial"),
+                )
+            });
+            page.table(titles("zone"), rows);
+            page.more(self.zones.len(), ROWS);
+        }
+        if !self.gpu_zones.is_empty() {
+            page.heading("GPU zones");
+            let zones = self.gpu_zones.iter().take(ROWS);
+            let rows = zones.map(|it| {
+                row(
+                    it.count,
+                    it.total_ns,
+                    &it.lengths,
+                    named(&it.name, it.missing_times, "not timed"),
+                )
+            });
+            page.table(titles("zone"), rows);
+            page.more(self.gpu_zones.len(), ROWS);
+        }
+        if !self.frames.is_empty() {
+            page.heading("Frames");
+            let rows = self.frames.iter().take(ROWS).map(|it| {
+                let name = if it.name.is_empty() {
+                    "main frames"
+                } else {
+                    &it.name
+                };
+                row(
+                    it.count,
+                    it.total_ns,
+                    &it.lengths,
+                    format!("{name} of {}", it.pid),
+                )
+            });
+            page.table(titles("set"), rows);
+            page.more(self.frames.len(), ROWS);
+        }
+    }
+
+    fn write_troubles(&self, page: &mut Page) {
+        let faults = self.faults.iter().map(|it| {
+            format!(
+                "process {}: {} ({})",
+                it.pid,
+                it.message,
+                counted(it.count, "time")
+            )
+        });
+        page.list("Faults of Tracy clients", Tone::Bad, faults.collect());
+        let notes = self
+            .notes
+            .iter()
+            .map(|it| format!("at {}: {}", time(it.time_ns), it.text));
+        page.list("Notes", Tone::Plain, notes.collect());
+
+        let losses = self.losses.iter().map(|(&cause, count)| match cause {
+            HISTORY => format!("the {count} oldest events, which made room"),
+            "client_system_events" => {
+                format!("{count} samples and switches of a client, which would double tracyd's")
+            }
+            _ => format!("{count} {}", cause.replace('_', " ")),
+        });
+        let thinned = self
+            .threads
+            .iter()
+            .map(|it| it.estimated_ns)
+            .fold(0, u64::saturating_add);
+        let thinned = (thinned > 0).then(|| {
+            format!(
+                "the stacks of {} of very frequent waits, which are estimated from the others",
+                time(thinned)
+            )
+        });
+        let cut = self.samples.cut.iter().map(|cut| {
+            let (stacks, reason) = (counted(cut.count, "stack"), cut.reason.replace('_', " "));
+            format!(
+                "the outer frames of {stacks}, cut in {}: {reason}",
+                cut.module
+            )
+        });
+        let lost: Vec<_> = losses.chain(thinned).chain(cut).collect();
+        if lost.is_empty() {
+            page.heading("Nothing was lost");
+        }
+        page.list("Lost", Tone::Plain, lost);
+    }
+}
+
+impl Page {
+    fn list(&mut self, heading: &str, tone: Tone, lines: Vec<String>) {
+        if !lines.is_empty() {
+            self.heading(heading);
+            lines
+                .iter()
+                .take(ROWS)
+                .for_each(|line| self.line(1, tone, line));
+            self.more(lines.len(), ROWS);
+        }
+    }
+}
+
+pub(super) fn remark(wait: &Wait) -> String {
+    match wait.estimated_ns {
+        _ if wait.stack.frames.is_empty() => " (no stack)".into(),
+        0 => String::new(),
+        estimated => format!(" ({} estimated)", percent(estimated, wait.total_ns)),
+    }
+}

@@ -1,0 +1,145 @@
+//! Stretches of time on threads, such as all the instances of one zone.
+
+use foldhash::HashMap;
+use tracyd_recording::{Event, Recording, Source, ThreadId, Time};
+
+use crate::nesting::{ClosedZone, Nesting};
+use crate::{NoMatch, read_all};
+
+/// From `start` up to, but without, `end`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct Span {
+    pub start: Time,
+    pub end: Time,
+}
+
+impl Span {
+    pub fn instant(time: Time) -> Self {
+        Self {
+            start: time,
+            end: time.saturating_add(1),
+        }
+    }
+
+    pub fn length(self) -> u64 {
+        self.end.saturating_sub(self.start)
+    }
+
+    pub fn within(self, other: Self) -> Self {
+        let start = self.start.max(other.start);
+        let end = self.end.min(other.end).max(start);
+        Self { start, end }
+    }
+
+    /// The parts of ordered, disjoint `spans` that lie in this one, each with its index.
+    pub fn parts(self, spans: &[Self]) -> impl Iterator<Item = (usize, Self)> {
+        let first = spans.partition_point(|span| span.end <= self.start);
+        let touching = spans[first..]
+            .iter()
+            .take_while(move |it| it.start < self.end);
+        (first..).zip(touching.map(move |span| span.within(self)))
+    }
+}
+
+#[derive(Default)]
+pub(crate) struct Spans {
+    /// Ordered and disjoint, for each thread or fiber.
+    pub by_owner: HashMap<ThreadId, Vec<Span>>,
+    /// When each thread ran a fiber, and which.
+    fiber_runs: HashMap<ThreadId, (Vec<Span>, Vec<ThreadId>)>,
+}
+
+impl Spans {
+    pub fn on_thread(thread: ThreadId, spans: Vec<Span>) -> Self {
+        Self {
+            by_owner: HashMap::from_iter([(thread, spans)]),
+            ..Self::default()
+        }
+    }
+
+    /// A zone that lies in another of the same name is left out.
+    pub fn of_zone(recording: &Recording, name: &str) -> Result<Self, NoMatch> {
+        let Self {
+            mut by_owner,
+            mut fiber_runs,
+        } = Self::default();
+        let mut nesting = Nesting::default();
+        let wanted = nesting.names.number(name.into());
+        let mut keep = |ClosedZone {
+                            name,
+                            thread,
+                            start,
+                            end,
+                            ..
+                        }| {
+            if name == wanted {
+                let spans = by_owner.entry(thread).or_default();
+                while spans.pop_if(|inner| inner.end > start).is_some() {}
+                spans.push(Span { start, end });
+            }
+        };
+        let mut entered = HashMap::default();
+        let cursor = recording
+            .cursor()
+            .only(|it| matches!(it, Source::Client { .. }));
+        read_all(cursor, |batch| {
+            for event in &batch.events {
+                let (left, thread, end) = match *event {
+                    Event::FiberEnter {
+                        time,
+                        thread,
+                        fiber,
+                        ..
+                    } => (entered.insert(thread, (fiber, time)), thread, time),
+                    Event::FiberLeave { time, thread } => (entered.remove(&thread), thread, time),
+                    _ => {
+                        let closed = nesting.add(recording, batch.lane, batch.origin, event);
+                        closed.into_iter().for_each(&mut keep);
+                        continue;
+                    }
+                };
+                if let Some((fiber, start)) = left {
+                    let (runs, fibers) = fiber_runs.entry(thread).or_default();
+                    runs.push(Span { start, end });
+                    fibers.push(fiber);
+                }
+            }
+        });
+        nesting
+            .close_all(recording.end_time())
+            .into_iter()
+            .for_each(keep);
+        if by_owner.is_empty() {
+            let others = nesting.names.texts.iter().skip(1).map(|it| it.to_string());
+            return Err(NoMatch::among("zone", name, others.collect()));
+        }
+        Ok(Self {
+            by_owner,
+            fiber_runs,
+        })
+    }
+
+    pub fn of(&self, owner: ThreadId) -> &[Span] {
+        self.by_owner.get(&owner).map_or(&[], Vec::as_slice)
+    }
+
+    /// Visits the owner, the index and the part of each span that the thread was in during `time`,
+    /// on its own or through a fiber.
+    pub fn visit(
+        &self,
+        thread: ThreadId,
+        time: Span,
+        mut visit: impl FnMut(ThreadId, usize, Span),
+    ) {
+        let mut visit_owner = |owner, time: Span| {
+            for (index, part) in time.parts(self.of(owner)) {
+                visit(owner, index, part);
+            }
+        };
+        visit_owner(thread, time);
+        if let Some((runs, fibers)) = self.fiber_runs.get(&thread) {
+            time.parts(runs)
+                .for_each(|(run, part)| visit_owner(fibers[run], part));
+        }
+    }
+}

@@ -1,0 +1,102 @@
+//! Blocked time by thread, waker and stack.
+
+use std::cmp::Reverse;
+use std::sync::Arc;
+
+use foldhash::HashMap;
+use serde::Serialize;
+use tracyd_recording::{Recording, StackId, ThreadId};
+
+use crate::activity::{Block, Stretch, Waker};
+use crate::names::thread_name;
+use crate::thinning::{Blocked, Thinning};
+use crate::{Callers, add};
+
+#[derive(Clone, Debug, PartialEq, Serialize)]
+pub struct Wait {
+    pub thread: Arc<str>,
+    pub tid: u32,
+    /// A thread's name, `[interrupt]`, or empty when no wake-up was seen.
+    pub waker: Arc<str>,
+    /// 0 unless the waker is a thread.
+    pub waker_tid: u32,
+    pub count: u64,
+    pub total_ns: u64,
+    /// The part of `total_ns` in waits whose own stack was not taken, because there were so many.
+    pub estimated_ns: u64,
+    /// Empty for the waits that have no stack.
+    #[serde(flatten)]
+    pub stack: Callers,
+}
+
+pub(crate) type WaitKey = (ThreadId, Waker, Option<StackId>);
+
+#[derive(Clone, Copy, Default)]
+pub(crate) struct WaitTotal {
+    pub count: u64,
+    pub total_ns: u64,
+    pub estimated_ns: u64,
+}
+
+impl Wait {
+    pub(crate) fn new(
+        recording: &Recording,
+        (thread, waker, stack): WaitKey,
+        total: WaitTotal,
+    ) -> Self {
+        let (waker, waker_tid) = match waker {
+            Waker::Unseen => (Arc::default(), 0),
+            Waker::Interrupt => ("[interrupt]".into(), 0),
+            Waker::Thread(waker) => (thread_name(recording, waker), tid(recording, waker)),
+        };
+        Self {
+            thread: thread_name(recording, thread),
+            tid: tid(recording, thread),
+            waker,
+            waker_tid,
+            count: total.count,
+            total_ns: total.total_ns,
+            estimated_ns: total.estimated_ns,
+            stack: Callers::of(recording, stack),
+        }
+    }
+}
+
+pub(crate) fn tid(recording: &Recording, thread: ThreadId) -> u32 {
+    recording.thread(thread).map_or(0, |thread| thread.tid)
+}
+
+#[derive(Default)]
+pub(crate) struct Waits {
+    thinning: Thinning,
+    totals: HashMap<WaitKey, WaitTotal>,
+}
+
+impl Waits {
+    pub fn add(&mut self, stretch: &Stretch, block: Block, total_ns: u64) {
+        if let Some(wait) = self.thinning.add(stretch, block, total_ns) {
+            self.count(wait);
+        }
+    }
+
+    fn count(&mut self, wait: Blocked) {
+        let total = self
+            .totals
+            .entry((wait.thread, wait.waker, wait.stack))
+            .or_default();
+        total.count += wait.count;
+        add(&mut total.total_ns, wait.total_ns);
+        add(
+            &mut total.estimated_ns,
+            wait.total_ns * u64::from(wait.is_estimate),
+        );
+    }
+
+    /// Longest first.
+    pub fn finish(mut self) -> Vec<(WaitKey, WaitTotal)> {
+        std::mem::take(&mut self.thinning).finish(|wait| self.count(wait));
+        let mut waits = Vec::from_iter(self.totals);
+        waits.sort_unstable_by_key(|(key, total)| (Reverse(total.total_ns), *key));
+        waits
+    }
+}

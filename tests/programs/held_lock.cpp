@@ -1,0 +1,44 @@
+// Marks 300 frames. In the one numbered 200, a loader thread holds the lock that drawing needs.
+#include <atomic>
+#include <mutex>
+#include <pthread.h>
+#include <semaphore.h>
+#include <thread>
+#include <tracy/Tracy.hpp>
+#include <unistd.h>
+#include "burn.h"
+
+static std::mutex textures;
+static sem_t load_now;
+static std::atomic<bool> loading;
+
+KEEP void unpack_textures() { burn(0.5); }
+
+KEEP void draw_scene() {
+    ZoneScopedN("draw");
+    std::lock_guard<std::mutex> guard(textures);
+    burn(0.0002);
+}
+
+int main() {
+    sem_init(&load_now, 0, 0);
+    std::thread loader([] {
+        pthread_setname_np(pthread_self(), "loader");
+        sem_wait(&load_now);
+        std::lock_guard<std::mutex> guard(textures);
+        ZoneScopedN("load \"<b>;\n\x1b[2J\xff");
+        loading = true;
+        unpack_textures();
+    });
+    FrameMark;
+    for (int frame = 1; frame <= 300; frame++) {
+        if (frame == 200) {
+            sem_post(&load_now);
+            while (!loading) usleep(100);
+        }
+        draw_scene();
+        usleep(1000);
+        FrameMark;
+    }
+    loader.join();
+}

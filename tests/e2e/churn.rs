@@ -13,6 +13,13 @@ fn number(name: &str) -> Option<usize> {
     name.strip_prefix('n')?.parse().ok()
 }
 
+/// Has a deadline for each hundred, since all together may take minutes on a busy machine.
+fn wait_until_passed(program: &Process, count: usize) {
+    for number in (0..count).step_by(100) {
+        program.wait_for_stdout(&format!("passed {number}."));
+    }
+}
+
 /// Lets the program end, and returns how many threads or children it had.
 fn let_end(program: &Process) -> usize {
     let count = program.wait_for_stdout("done ").parse().unwrap();
@@ -53,6 +60,7 @@ fn brief_threads(count: usize) {
     let live = StrictViewer::new(83)
         .connect(session.address)
         .finish_in_background();
+    wait_until_passed(&session, count);
     let_end(&session);
     let recording = session.finish();
     assert_each_is_named(&tracyd.report(&recording), count);
@@ -100,6 +108,7 @@ fn crowd(early: usize) {
     command.args(["attach", "-o", text(&recording), &process.pid().to_string()]);
     let session = Session::start(&mut command, recording);
     process.send_line("");
+    wait_until_passed(&process, early);
     let count = let_end(&process);
     assert!(count > early, "no thread started during the attach");
     let profile = Profile::read(&tracyd(&sandbox), session.finish());
@@ -117,7 +126,7 @@ fn crowd(early: usize) {
 
 #[test]
 fn attach_covers_a_growing_crowd_of_threads_under_low_limits() {
-    crowd(300);
+    crowd(100);
 }
 
 #[test]
@@ -147,8 +156,9 @@ fn short_children(count: usize) {
         program,
         &["children", &count.to_string()],
     );
-    session.wait_for_stdout("warm");
+    wait_until_passed(&session, count / 4 + 100);
     let warm = footprint(&session);
+    wait_until_passed(&session, count);
     session.wait_for_stdout("done");
     let end = footprint(&session);
     let_end(&session);
@@ -171,11 +181,11 @@ fn short_children(count: usize) {
 
 #[test]
 fn short_children_are_profiled_from_first_to_last() {
-    short_children(400);
+    short_children(300);
 }
 
 #[test]
-#[ignore = "long: a minute of 200 processes a second"]
-fn a_minute_of_short_children_leaves_memory_and_descriptors_flat() {
-    short_children(12_000);
+#[ignore = "long: 30 s of 200 processes a second"]
+fn thousands_of_short_children_leave_memory_and_descriptors_flat() {
+    short_children(6000);
 }

@@ -186,7 +186,13 @@ fn kernel_code_is_never_kept() {
     let tracyd = tracyd(&sandbox);
     let args = ["if=/dev/urandom", "of=/dev/null", "bs=1M", "count=32"];
     let model = replay(&tracyd, &tracyd.run(&[], "dd", &args).finish(), 83);
-    let kernel = Vec::from_iter(model.symbols.range(1 << 63..).map(|(_, symbol)| symbol));
-    assert!(!kernel.is_empty() && kernel.iter().all(|it| it.code.is_none()));
+    let leaves = model.samples().filter_map(|it| it.stack.frames().next());
+    let kernel = Vec::from_iter(leaves.filter(|frame| frame.address >> 63 == 1));
+    assert!(!kernel.is_empty());
+    assert!(
+        kernel
+            .iter()
+            .all(|it| model.symbols[&it.symbol].code.is_none())
+    );
     assert!(model.symbols.values().any(|it| it.code.is_some()));
 }

@@ -1,4 +1,5 @@
-// Makes many threads or processes. It prints "done" and waits for a line of input before it ends.
+// Makes many threads or processes. It prints "passed" for every hundredth, then "done", and waits
+// for a line of input before it ends.
 //   brief N      N threads, a few at a time, that name themselves and live 1 ms
 //   crowd N      N threads that stay, and more until a line of input; then each of them spins
 //   children N   N processes, 200 a second, that run this program anew and live 20 ms
@@ -30,6 +31,11 @@ static void say(const char *word, long number) {
     fflush(stdout);
 }
 
+static void pass(long number) {
+    if (number % 100 == 0) printf("passed %ld.\n", number);
+    fflush(stdout);
+}
+
 static pthread_t start(void *(*work)(void *), long number) {
     pthread_t thread;
     if (pthread_create(&thread, &small_stack, work, (void *)number)) exit(1);
@@ -45,7 +51,10 @@ KEEP void *live_briefly(void *number) {
 KEEP void *wait_and_work(void *number) {
     char byte;
     take_name((long)number);
-    if (read(gate[0], &byte, 1) == 1) burn(0.004);
+    static _Atomic long finished;
+    if (read(gate[0], &byte, 1) == 1) burn(0.003);
+    pass(finished++);
+    if (write(gate[1], "", 1) < 0) exit(1);
     return NULL;
 }
 
@@ -59,6 +68,7 @@ KEEP void work_as_child(long number) {
 static long brief(long count) {
     pthread_t threads[AT_ONCE];
     for (long number = 0; number < count + AT_ONCE; number++) {
+        pass(number);
         if (number >= AT_ONCE) pthread_join(threads[number % AT_ONCE], NULL);
         if (number < count) threads[number % AT_ONCE] = start(live_briefly, number);
     }
@@ -75,17 +85,15 @@ static long crowd(long early) {
     for (; count < early + MOST_LATE && !poll(&input, 1, 5); count++)
         threads[count] = start(wait_and_work, count);
     getchar();
-    for (long number = 0; number < count; number++) {
-        if (write(gate[1], "", 1) < 0) exit(1);
-        usleep(2000);
-    }
+    // Each lets the next one in, so that only a few run at once.
+    if (write(gate[1], "1234", 4) < 0) exit(1);
     for (long number = 0; number < count; number++) pthread_join(threads[number], NULL);
     return count;
 }
 
 static long children(const char *program, long count) {
     for (long number = 0; number < count; number++) {
-        if (number == count / 4) say("warm", number);
+        pass(number);
         char text[24];
         snprintf(text, sizeof text, "%ld", number);
         if (!fork()) _exit(execl(program, program, "child", text, NULL));

@@ -38,7 +38,7 @@ use tracyd_recording::{Event, Loss, Recording, Source, Time};
 pub use self::inspect::{SNAPSHOT_PERIOD_NS, snapshot};
 use self::kernel::Kernel;
 use self::listings::Lister;
-use self::merge::Merge;
+pub use self::merge::Merge;
 use self::modules::Modules;
 use self::names::{Images, Namer};
 use self::program::Context;
@@ -47,7 +47,7 @@ use self::timeline::Timeline;
 use self::tracker::Tracker;
 pub use self::watch::{Identity, OnSighting, Sighting};
 use crate::client::{Notices, Target};
-use crate::door::{Door, Feeds};
+use crate::door::Door;
 use crate::linux;
 use crate::owner::Owner;
 
@@ -71,7 +71,8 @@ pub fn follow(door: &dyn Door, pids: &[u32]) -> io::Result<Vec<Task>> {
 
 pub struct Setup {
     pub door: Arc<dyn Door>,
-    pub feeds: Feeds,
+    /// Opened before the tasks are listed: until then, perf drops the names that they take.
+    pub merge: Merge,
     pub recording: Recording,
     pub notices: Arc<dyn Notices>,
     /// From [`follow`].
@@ -104,7 +105,7 @@ impl Capture {
     pub fn start(setup: Setup) -> Result<Self> {
         let Setup {
             door,
-            feeds,
+            merge,
             recording,
             notices,
             tasks: listed,
@@ -128,15 +129,10 @@ impl Capture {
         let mut tasks = Tasks::new(context.clone(), modules, on_program);
         tasks.is_watching = watch.is_some();
         let start = recording.info().start;
-        let merge = Merge::open(feeds, start)?;
         let mut timeline = Timeline::new(recording.lane(Source::Kernel), start);
         match (held, listed.first()) {
             (Some(name), Some(task)) => tasks.add_held(&mut timeline, task, &name),
-            _ => {
-                tasks.reconcile(&mut timeline, &listed);
-                // perf reports no names until its rings are mapped, which was after the first list.
-                tasks.reconcile(&mut timeline, &follow(&*context.door, &[])?);
-            }
+            _ => tasks.reconcile(&mut timeline, &listed),
         }
         let any_alive = Arc::new(AtomicBool::new(true));
         let list = |owner| Lister::start(recording.clone(), images.listings.clone(), owner);

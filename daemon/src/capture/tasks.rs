@@ -295,6 +295,17 @@ impl Tasks {
         }
     }
 
+    /// A list overtakes the rings, so the key may be a later thread's by now.
+    pub fn left_for_good(&mut self, timeline: &mut Timeline, key: TaskKey) {
+        if self
+            .threads
+            .get(&key)
+            .is_some_and(|it| it.start_time <= timeline.time)
+        {
+            self.end_thread(timeline, key, None);
+        }
+    }
+
     pub fn end_thread(
         &mut self,
         timeline: &mut Timeline,

@@ -105,7 +105,7 @@ impl Tracker {
                 }
                 self.timeline.switch(cpu, leaving, arriving, state);
                 if let (Some(task), TaskState::Dead) = (from, state) {
-                    self.tasks.end_thread(&mut self.timeline, task, None);
+                    self.tasks.left_for_good(&mut self.timeline, task);
                 }
             }
             Record::Wakeup {

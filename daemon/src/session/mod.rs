@@ -63,6 +63,7 @@ impl Session {
             check_readable(&*door, &pids)?;
         }
         let start = linux::now();
+        let merge = capture::Merge::open(feeds, start)?;
         let tasks = capture::follow(&*door, &pids)?;
         let oldest = tasks.iter().map(|task| task.process_start_time).min();
         let oldest = oldest.or((job.selection == Selected::Rule).then_some(start));
@@ -81,7 +82,7 @@ impl Session {
         let finder = clients.clone();
         let capture = Capture::start(capture::Setup {
             door,
-            feeds,
+            merge,
             recording: recording.clone(),
             notices: notices.clone(),
             tasks,

@@ -42,6 +42,7 @@ pub fn run(
     orders: Receiver,
 ) -> Result<()> {
     let start = linux::now();
+    let merge = capture::Merge::open(feeds, start)?;
     let tasks = capture::follow(&*door, &[])?;
     let recording = Recording::new(
         host::session_info(String::new(), 0, start, start, 0)?,
@@ -71,7 +72,7 @@ pub fn run(
     };
     let capture = Capture::start(capture::Setup {
         door,
-        feeds,
+        merge,
         recording: recording.clone(),
         notices: Arc::new(Silent),
         tasks,

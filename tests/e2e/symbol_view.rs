@@ -188,7 +188,8 @@ fn kernel_code_is_never_kept() {
     let model = replay(&tracyd, &tracyd.run(&[], "dd", &args).finish(), 83);
     let leaves = model.samples().filter_map(|it| it.stack.frames().next());
     let kernel = Vec::from_iter(leaves.filter(|frame| frame.address >> 63 == 1));
-    assert!(!kernel.is_empty());
+    assert!(!kernel.is_empty() && kernel.iter().all(|it| it.symbol >> 63 == 1));
+    assert_eq!(model.symbols[&kernel[0].symbol].file, "<no source>");
     assert!(
         kernel
             .iter()

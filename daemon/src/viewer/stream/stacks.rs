@@ -24,6 +24,8 @@ const MAX_ADDRESSES: usize = 1 << 21;
 const MAX_CACHED_FRAMES: usize = 1 << 21;
 /// The viewer keeps a function's size in 24 bits.
 const MAX_SYMBOL_SIZE: u64 = (1 << 24) - 1;
+/// Up to Tracy 0.13, the statistics leave out a function whose file starts with a square bracket.
+const NO_SOURCE: &str = "<no source>";
 /// Range 0 holds the markers, and the symbols that have no room in their module.
 const FIRST_SPARE_ADDRESS: u64 = 0x1000;
 
@@ -202,7 +204,10 @@ impl Stacks {
         if let Some(source) = source {
             names.issue_file(&source.file);
         }
-        out.send_string(source.map_or(UNKNOWN, file_name));
+        out.send_string(match source {
+            Some(source) if source.file.is_empty() => NO_SOURCE,
+            source => source.map_or(UNKNOWN, file_name),
+        });
         out.send(Item::SymbolInformation {
             line: source.map_or(0, |source| source.line),
             symbol,
@@ -270,9 +275,12 @@ impl Stacks {
         symbol: &Symbol,
         real: &SourceFrame,
     ) -> (u64, u64) {
+        // Kernel functions have no size, and only their address tells the viewer what they are.
+        let is_kernel = address >> 63 == 1;
         match offset.checked_sub(symbol.function_start) {
             Some(distance)
-                if distance < symbol.function_size && distance <= u64::from(address as u32) =>
+                if (distance < symbol.function_size || is_kernel)
+                    && distance <= u64::from(address as u32) =>
             {
                 (
                     address - distance,

@@ -1,10 +1,10 @@
 // Chooses which waits get a stack. Each is kept with a chance of one in its weight, so that sums of
-// weights are unbiased, and a quiet thread keeps all of its own beside a busy one.
+// weights are unbiased, and a rare wait keeps its stack beside frequent ones.
 #pragma once
 #include "rings.h"
 
 #define WINDOW_SHIFT 27 // about 134 ms
-// In each window, the chance halves whenever a thread's count of waits doubles past this.
+// In each window, the chance halves whenever a place's count of waits doubles past this.
 #define FREE_WAITS 32
 // It also halves whenever a CPU has kept this many more.
 #define CPU_WAITS_SHIFT 8
@@ -16,7 +16,7 @@ struct wait_counter {
 	u32 count;
 };
 
-// By thread id. Threads that share a counter are only thinned sooner.
+// By thread and stack depth, which tells most places apart. Those that share one are only thinned sooner.
 struct map wait_counters SEC("maps") = { MAP_ARRAY, sizeof(u32), sizeof(struct wait_counter), WAIT_COUNTERS };
 
 INLINE u32 count_in_window(struct wait_counter *counter, u64 time)
@@ -43,7 +43,7 @@ INLINE u32 bit_length(u32 value)
 // How many waits this one stands for, or 0 if it goes without a stack.
 INLINE u32 wait_weight(struct ring *ring, struct task_struct *task, u64 time)
 {
-	u32 index = (u32)task->pid % WAIT_COUNTERS;
+	u32 index = (task->pid * 31ull + user_stack_pointer(task) / 16) % WAIT_COUNTERS;
 	struct wait_counter *own = bpf_map_lookup_elem(&wait_counters, &index);
 	struct wait_counter *kept = (struct wait_counter *)&ring->waits_kept;
 	if (!own)

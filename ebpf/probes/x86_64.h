@@ -49,6 +49,12 @@ INLINE bool interrupted_kernel(struct saved_registers *context)
 	return (long)context->ip < 0;
 }
 
+INLINE u64 user_stack_pointer(struct task_struct *task)
+{
+	struct saved_registers *saved = bpf_task_pt_regs(task);
+	return READ_KERNEL(saved->sp);
+}
+
 // glibc and musl put a thread's control block right above its stack.
 INLINE u64 thread_pointer(struct task_struct *task)
 {

@@ -500,7 +500,7 @@ enums! { 'a;
     ModuleKind { 0 Elf, 1 Anonymous, 2 Kernel, 3 Script }
     StackEnd {
         0 Complete, 1 NoUserContext, 2 Client, 3 Truncated, 4 UnreadableStack,
-        5 UnmappedCode, 6 NoUnwindRule, 7 BadUnwindRule,
+        5 UnmappedCode, 6 NoUnwindRule, 7 BadUnwindRule, 8 CompleteByFramePointers,
     }
     Diagnosis { 0 NullPointer, 1 NullCall, 2 StackOverflow }
     Killer { 0 Process { pid, uid, name }, 1 OutOfMemory, 2 Kernel }

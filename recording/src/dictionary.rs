@@ -157,6 +157,14 @@ pub enum StackEnd {
     UnmappedCode,
     NoUnwindRule,
     BadUnwindRule,
+    /// Complete, but a part was found by frame pointers, which pass over code that keeps none.
+    CompleteByFramePointers,
+}
+
+impl StackEnd {
+    pub fn is_complete(self) -> bool {
+        matches!(self, Self::Complete | Self::CompleteByFramePointers)
+    }
 }
 
 /// A place in a program's source, as its Tracy client names it.

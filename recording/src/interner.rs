@@ -186,6 +186,8 @@ pub(crate) struct Entries {
     /// Those that their creator has not yet released.
     owned: HashSet<Key>,
     unresolved: BTreeSet<FrameId>,
+    /// Frames whose symbol stands in for a better one.
+    pub interim: HashSet<FrameId>,
     /// While a file is written: the entries that changed since it last looked, each held once.
     pub changed: Option<HashSet<Key>>,
     pub bytes: u64,
@@ -264,6 +266,7 @@ impl Entries {
         match &entry {
             Entry::Frame(frame, ..) => {
                 self.unresolved.remove(&FrameId(key.id));
+                self.interim.remove(&FrameId(key.id));
                 self.frames.remove(frame)
             }
             Entry::Stack(stack) => self.stacks.remove(stack),
@@ -290,6 +293,7 @@ impl Entries {
     pub fn set_symbol(&mut self, frame: FrameId, mut symbol: Symbol) {
         symbol.frames.truncate(MAX_LIST_LEN);
         self.unresolved.remove(&frame);
+        self.interim.remove(&frame);
         self.update(frame.into(), |entry| {
             if let Entry::Frame(_, slot, _) = entry {
                 *slot = Some(Arc::new(symbol));

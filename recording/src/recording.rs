@@ -198,6 +198,29 @@ impl Recording {
         self.shared.interner.lock().set_symbol(frame, symbol);
     }
 
+    /// Names a frame that has no symbol yet, until [`set_symbol`](Self::set_symbol) does.
+    pub fn set_interim_symbol(&self, frame: FrameId, symbol: Symbol) {
+        let mut entries = self.shared.interner.lock();
+        if let Some(Entry::Frame(_, None, ..)) = entries.get(frame) {
+            entries.set_symbol(frame, symbol);
+            entries.interim.insert(frame);
+        }
+    }
+
+    pub fn has_final_symbol(&self, frame: FrameId) -> bool {
+        self.symbol(frame).is_some() && !self.shared.interner.lock().interim.contains(&frame)
+    }
+
+    /// All that the dictionary holds, in no order.
+    pub fn frames(&self) -> Vec<(FrameId, Frame)> {
+        let entries = self.shared.interner.lock();
+        let frame = |key: Key| match entries.get(key)? {
+            Entry::Frame(frame, ..) => Some((FrameId(key.id), *frame)),
+            _ => None,
+        };
+        entries.keys().into_iter().filter_map(frame).collect()
+    }
+
     /// `None` until it has been set.
     pub fn symbol(&self, frame: FrameId) -> Option<Arc<Symbol>> {
         match self.shared.interner.lock().get(frame)? {

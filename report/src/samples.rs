@@ -17,6 +17,8 @@ const MAX_FUNCTIONS: usize = 100;
 pub struct Samples {
     pub total: u64,
     pub complete: u64,
+    /// Those of `complete` that were found in part by frame pointers, and so may lack a frame.
+    pub by_frame_pointers: u64,
     pub lost: u64,
     /// Taken while a thread had no user stack, as in exec or exit. They are not in `total`.
     pub without_user_context: u64,
@@ -94,6 +96,9 @@ impl SampleCounts {
             }
             samples.total += count;
             *by_thread.entry(thread).or_default() += count;
+            if stack.end == StackEnd::CompleteByFramePointers {
+                samples.by_frame_pointers += count;
+            }
             match cut_reason(stack.end) {
                 None => samples.complete += count,
                 Some(reason) => {
@@ -165,7 +170,9 @@ fn branching(
 
 fn cut_reason(end: StackEnd) -> Option<&'static str> {
     Some(match end {
-        StackEnd::Complete | StackEnd::NoUserContext => return None,
+        StackEnd::Complete | StackEnd::CompleteByFramePointers | StackEnd::NoUserContext => {
+            return None;
+        }
         StackEnd::Client => "client_depth",
         StackEnd::Truncated => "too_deep",
         StackEnd::UnreadableStack => "unreadable_stack",

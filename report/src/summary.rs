@@ -62,7 +62,14 @@ impl Report {
     pub(crate) fn contents(&self) -> String {
         let mut samples = counted(self.samples.total, "sample");
         if self.samples.total > 0 {
-            samples += &format!(" ({} complete stacks)", self.share(self.samples.complete));
+            let guessed = match self.samples.by_frame_pointers {
+                0 => String::new(),
+                count => format!(", {} by frame pointers", self.share(count)),
+            };
+            samples += &format!(
+                " ({} complete stacks{guessed})",
+                self.share(self.samples.complete)
+            );
         }
         let others = [
             (self.threads.len() as u64, "thread"),

@@ -58,8 +58,12 @@ impl<M: Copy> AddressSpace<M> {
         Self::default()
     }
 
-    /// Adds a mapping in place of all that it overlaps.
-    pub fn map(&mut self, mapping: Mapping<M>) {
+    /// Adds a mapping in place of all that it overlaps. Returns the modules that this leaves
+    /// without any.
+    pub fn map(&mut self, mapping: Mapping<M>) -> Vec<M>
+    where
+        M: PartialEq,
+    {
         let Mapping {
             start,
             end,
@@ -69,7 +73,7 @@ impl<M: Copy> AddressSpace<M> {
             module,
         } = mapping;
         if start >= end {
-            return;
+            return Vec::new();
         }
         let address = image
             .as_ref()
@@ -96,8 +100,14 @@ impl<M: Copy> AddressSpace<M> {
             start: end,
             ..old.clone()
         });
-        self.regions
-            .splice(first..after, head.into_iter().chain([new]).chain(tail));
+        let pieces = head.into_iter().chain([new]).chain(tail);
+        let replaced = self.regions.splice(first..after, pieces);
+        let mut gone: Vec<_> = replaced
+            .map(|old| old.module)
+            .filter(|it| *it != module)
+            .collect();
+        gone.retain(|module| self.regions.iter().all(|it| it.module != *module));
+        gone
     }
 
     /// The module at `address`, and the offset in it: the ELF virtual address where there is an

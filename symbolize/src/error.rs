@@ -1,4 +1,5 @@
 use std::io;
+use std::path::PathBuf;
 
 /// Why a file, or a part of it, cannot be used.
 #[derive(Debug, thiserror::Error)]
@@ -23,6 +24,19 @@ pub enum Error {
     },
     #[error("no memory for {size} bytes of {what}")]
     OutOfMemory { what: &'static str, size: u64 },
+    #[error(
+        "{} MiB of debug information do not fit the memory limit, so frames have no lines; \
+         `tracyd symbolize` can add them later",
+        .0.div_ceil(1 << 20)
+    )]
+    NoRoom(u64),
+    #[error("it is from another build: {0}")]
+    OtherBuild(String),
+    #[error(
+        "{} was not found, so inlined functions are missing; name its directory with --debug-dir",
+        .0.display()
+    )]
+    MissingPart(PathBuf),
     #[error("malformed DWARF: {0}")]
     Dwarf(#[from] gimli::Error),
 }

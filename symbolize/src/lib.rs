@@ -2,7 +2,8 @@
 //!
 //! On the capture path, each executable mapping of a process goes into its [`AddressSpace`] with
 //! the [`Image`] of its file, and an [`Unwinder`] turns [`Registers`] and copied stack [`Memory`]
-//! into frames of a module and an offset. Later, on another thread, [`Symbols`] names the offsets.
+//! into frames of a module and an offset. Later, on another thread, [`Symbols`] names the offsets,
+//! with the debug files that a [`Search`] finds, and a [`PerfMap`] names those of JIT code.
 //!
 //! - The caller supplies files and memory. This crate opens no path and maps no file.
 //! - Files are untrusted. A damaged or enormous one costs its module its names or its tables.
@@ -14,7 +15,9 @@
 mod address_space;
 mod cfi;
 mod error;
+mod go;
 mod image;
+mod perf_map;
 mod symbols;
 mod unwind;
 mod x86_64;
@@ -25,8 +28,9 @@ pub use address_space::{AddressSpace, Mapping};
 pub use arch::Registers;
 pub use error::{Error, Result};
 pub use image::{Image, Segment};
+pub use perf_map::PerfMap;
 pub use symbols::listing::FunctionCode;
-pub use symbols::{Resolved, SourceFrame, Symbols};
+pub use symbols::{Host, Resolved, Search, SourceFrame, Symbols, hex};
 pub use unwind::{End, Frame, MAX_FRAMES, Memory, Unwinder};
 
 // Images are shared between the capture and naming threads, and the rest moves to them.

@@ -9,14 +9,26 @@ use tracyd_symbolize::{AddressSpace, Mapping};
 
 use super::modules::{MappedCode, Modules, OpenModule};
 
+/// The offset of a program's first generated code. Other offsets are relative to it, so that none
+/// is a real address.
+const FIRST_GENERATED_OFFSET: u64 = 1 << 48;
+
 #[derive(Clone, Default)]
 pub struct Code {
     pub space: AddressSpace<ModuleId>,
     /// The first file that was mapped, which is the program's own.
     pub executable: Option<Arc<str>>,
-    /// Keeps open every module that `space` may name, with the address of its offset 0.
+    /// Keeps open every module that `space` names, with the address of its offset 0.
     modules: BTreeMap<ModuleId, (Arc<OpenModule>, u64)>,
-    anonymous: Option<Arc<OpenModule>>,
+    generated: Option<Generated>,
+}
+
+/// The module for the code that a process makes at run time. A forked child gets its own.
+#[derive(Clone)]
+struct Generated {
+    pid: u32,
+    module: Arc<OpenModule>,
+    base: u64,
 }
 
 impl Code {
@@ -24,23 +36,27 @@ impl Code {
         &mut self,
         modules: &mut Modules,
         pid: u32,
-        root: Option<&File>,
+        root: Option<&Arc<File>>,
         code: &MappedCode,
         time: Time,
     ) {
-        let (module, file_offset) = match modules.open(pid, root, code, time) {
+        let opened = modules.open(pid, root, code, time);
+        let (module, file_offset) = match opened.filter(|module| !module.anonymous) {
             Some(module) => (module, code.file_offset),
-            None => (
-                self.anonymous
-                    .get_or_insert_with(|| modules.anonymous())
-                    .clone(),
-                code.start,
-            ),
+            None => {
+                self.generated.take_if(|it| it.pid != pid);
+                let Generated { module, base, .. } = self.generated.get_or_insert_with(|| {
+                    let base = code.start.wrapping_sub(FIRST_GENERATED_OFFSET);
+                    let module = modules.generated(pid, root, base);
+                    Generated { pid, module, base }
+                });
+                (module.clone(), code.start.wrapping_sub(*base))
+            }
         };
         if self.executable.is_none() && code.file.inode != 0 {
             self.executable = Some(code.label().into());
         }
-        self.space.map(Mapping {
+        let gone = self.space.map(Mapping {
             start: code.start,
             end: code.end,
             file_offset,
@@ -48,6 +64,9 @@ impl Code {
             anonymous: module.anonymous,
             module: module.id,
         });
+        for module in gone {
+            self.modules.remove(&module);
+        }
         let offset = self
             .space
             .locate(code.start)

@@ -60,7 +60,7 @@ impl Snapshot {
         if (is_repeat && place(self) == place(later)) || self.is_interrupted_in(&later.frames) {
             return true;
         }
-        later.end != StackEnd::Complete && self.seems_unfinished_at(later)
+        !later.end.is_complete() && self.seems_unfinished_at(later)
     }
 
     /// A frame that a signal interrupted keeps its exact address, which no caller has.

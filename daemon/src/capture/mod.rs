@@ -5,8 +5,11 @@
 
 mod code;
 mod crashes;
+mod debug;
+mod desk;
 mod fault;
 mod inspect;
+mod jit;
 mod kernel;
 mod listings;
 mod merge;
@@ -35,11 +38,13 @@ use nix::sys::epoll::{Epoll, EpollEvent};
 use tracyd_ebpf::{Losses, Task};
 use tracyd_recording::{Event, Loss, Recording, Source, Time};
 
+pub use self::debug::{DebugFiles, DebugOptions};
 pub use self::inspect::{SNAPSHOT_PERIOD_NS, snapshot};
 use self::kernel::Kernel;
 use self::listings::Lister;
 pub use self::merge::Merge;
 use self::modules::Modules;
+pub use self::names::to_symbol;
 use self::names::{Images, Namer};
 use self::program::Context;
 use self::tasks::Tasks;
@@ -74,6 +79,7 @@ pub struct Setup {
     /// Opened before the tasks are listed: until then, perf drops the names that they take.
     pub merge: Merge,
     pub recording: Recording,
+    pub debug_files: Arc<DebugFiles>,
     pub notices: Arc<dyn Notices>,
     /// From [`follow`].
     pub tasks: Vec<Task>,
@@ -107,6 +113,7 @@ impl Capture {
             door,
             merge,
             recording,
+            debug_files,
             notices,
             tasks: listed,
             held,
@@ -137,7 +144,13 @@ impl Capture {
         let any_alive = Arc::new(AtomicBool::new(true));
         let list = |owner| Lister::start(recording.clone(), images.listings.clone(), owner);
         let lister = owner.map(list).transpose()?;
-        let namer = Namer::start(recording, images, notices.clone(), tasks.is_watching)?;
+        let namer = Namer::start(
+            recording,
+            images,
+            debug_files,
+            notices.clone(),
+            tasks.is_watching,
+        )?;
         let alarm = tasks.is_watching.then(|| merge.alarm()).transpose()?;
         let mut tracker = Tracker::new(timeline, tasks, watch);
         tracker.kernel = kernel;

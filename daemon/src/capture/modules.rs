@@ -12,7 +12,8 @@ use procfs::process::{MMPermissions, MMapPath, MemoryMaps};
 use tracyd_recording::{Module, ModuleId, ModuleKind, Recording, Time};
 use tracyd_symbolize::Image;
 
-use super::names::Images;
+use super::jit::Jit;
+use super::names::{Images, Origin};
 use crate::door::{Door, Part};
 
 /// How long a module that nothing maps stays open, for the next run of a short program.
@@ -89,10 +90,19 @@ impl Drop for OpenModule {
     }
 }
 
+/// The subvolumes of btrfs share a device and reuse inode numbers, so those alone tell no file.
+#[derive(PartialEq, Eq, Hash)]
+struct Key {
+    file: FileId,
+    path: String,
+    /// The device and inode of the directory that the path starts from.
+    root: Option<(u64, u64)>,
+}
+
 struct Cached {
     module: Arc<OpenModule>,
     /// Keeps the inode number from being reused, and shows a file that was rewritten in place.
-    file: Option<(File, Version)>,
+    file: Option<(Arc<File>, Version)>,
     last_used: Time,
 }
 
@@ -110,7 +120,7 @@ pub struct Modules {
     door: Arc<dyn Door>,
     recording: Recording,
     images: Arc<Images>,
-    files: HashMap<FileId, Cached>,
+    files: HashMap<Key, Cached>,
     vdso: Option<Arc<OpenModule>>,
     /// For the user, about files that could not be read.
     pub problems: Vec<String>,
@@ -133,20 +143,26 @@ impl Modules {
     pub fn open(
         &mut self,
         pid: u32,
-        root: Option<&File>,
+        root: Option<&Arc<File>>,
         code: &MappedCode,
         time: Time,
     ) -> Option<Arc<OpenModule>> {
         if code.is_vdso() {
             if self.vdso.is_none() {
-                self.vdso = Some(self.add(VDSO, own_vdso().ok(), false));
+                self.vdso = Some(self.add_file(VDSO, own_vdso().ok(), None));
             }
             return self.vdso.clone();
         }
         if code.file.inode == 0 {
             return None;
         }
-        let was_unreadable = match self.files.get_mut(&code.file) {
+        let root_metadata = root.and_then(|root| root.metadata().ok());
+        let key = Key {
+            file: code.file,
+            path: code.label(),
+            root: root_metadata.map(|it| (it.dev(), it.ino())),
+        };
+        let was_unreadable = match self.files.get_mut(&key) {
             Some(Cached {
                 module,
                 file: Some((file, version)),
@@ -160,12 +176,14 @@ impl Modules {
             }) => Some(module.clone()),
             _ => None,
         };
-        let path = &code.label();
+        let path = &key.path;
         let opened = self
-            .open_file(pid, root, code)
-            .and_then(|file| Ok((file.try_clone()?, Version::of(&file)?, file)));
+            .open_file(pid, root.map(Arc::as_ref), code)
+            .and_then(|file| Ok((Version::of(&file)?, Arc::new(file))));
         let (module, file) = match (opened, was_unreadable) {
-            (Ok((copy, version, file)), _) => (self.read(path, copy), Some((file, version))),
+            (Ok((version, file)), _) => {
+                (self.read(path, file.clone(), root), Some((file, version)))
+            }
             (Err(_), Some(module)) => (module, None),
             (Err(error), None) => {
                 self.problems.push(format!(
@@ -173,11 +191,11 @@ impl Modules {
                      user's file takes CAP_DAC_READ_SEARCH, and a deleted or replaced one also \
                      CAP_CHECKPOINT_RESTORE or CAP_SYS_ADMIN"
                 ));
-                (self.add(path, None, false), None)
+                (self.add_file(path, None, None), None)
             }
         };
         self.files.insert(
-            code.file,
+            key,
             Cached {
                 module: module.clone(),
                 file,
@@ -188,8 +206,14 @@ impl Modules {
     }
 
     /// A module for the code that one program makes at run time.
-    pub fn anonymous(&self) -> Arc<OpenModule> {
-        self.add("[anonymous]", None, true)
+    /// `base` is the address of its offset 0.
+    pub fn generated(&self, pid: u32, root: Option<&Arc<File>>, base: u64) -> Arc<OpenModule> {
+        let module = self.add("[anonymous]", None, true);
+        self.images.add(
+            module.id,
+            Origin::Jit(Jit::new(&*self.door, pid, root, base)),
+        );
+        module
     }
 
     pub fn close_idle(&mut self, time: Time, at_once: bool) {
@@ -230,7 +254,7 @@ impl Modules {
         .or_else(|error| by_path(&File::open("/")?).or(Err(error)))
     }
 
-    fn read(&mut self, path: &str, file: File) -> Arc<OpenModule> {
+    fn read(&mut self, path: &str, file: Arc<File>, root: Option<&Arc<File>>) -> Arc<OpenModule> {
         let mut magic = [0; 4];
         if file.read_exact_at(&mut magic, 0).is_err() || magic != *b"\x7fELF" {
             // Some runtimes write the code that they make through a file in memory.
@@ -241,7 +265,22 @@ impl Modules {
                 "cannot read {path} ({error}), so stacks end in it, without names"
             ));
         });
-        self.add(path, image.ok(), false)
+        self.add_file(path, image.ok(), root)
+    }
+
+    fn add_file(
+        &self,
+        path: &str,
+        image: Option<Image>,
+        root: Option<&Arc<File>>,
+    ) -> Arc<OpenModule> {
+        let module = self.add(path, image, false);
+        if let Some(image) = module.image.clone() {
+            let (path, root) = (path.into(), root.cloned());
+            self.images
+                .add(module.id, Origin::Elf { image, path, root });
+        }
+        module
     }
 
     fn add(&self, path: &str, image: Option<Image>, anonymous: bool) -> Arc<OpenModule> {
@@ -258,13 +297,9 @@ impl Modules {
                 ModuleKind::Anonymous
             },
         });
-        let image = image.map(Arc::new);
-        if let Some(image) = &image {
-            self.images.add(id, image.clone());
-        }
         Arc::new(OpenModule {
             id,
-            image,
+            image: image.map(Arc::new),
             anonymous,
             images: self.images.clone(),
         })

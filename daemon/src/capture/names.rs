@@ -1,33 +1,59 @@
-//! Gives frames their names, on a thread of its own: capture never waits for debug information.
+//! Gives frames their names, on threads of their own: capture never waits for debug information.
 
+use std::fs::File;
 use std::mem;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, OnceLock};
 use std::thread::{self, JoinHandle};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use foldhash::HashMap;
-use tracyd_recording::{Frame, ModuleId, Recording, SourceFrame, Symbol};
-use tracyd_symbolize::{Image, Resolved, Symbols};
+use tracyd_recording::{FrameId, ModuleId, Recording, SourceFrame, Symbol};
+use tracyd_symbolize::{Image, Resolved, Search, Symbols};
 
+use super::debug::DebugFiles;
+use super::desk::Desk;
+use super::jit::{Jit, JitNames};
 use super::kernel::Kernel;
 use super::listings::{Catalog, SharedSymbols};
 use crate::client::Notices;
 
 const IDLE_WAIT: Duration = Duration::from_millis(50);
+const BUSY_WAIT: Duration = Duration::from_millis(10);
+/// The most modules that are worked on at once.
+const MAX_THREADS: usize = 64;
+/// How long frames wait for a large file or a download, before the symbol table names them.
+const PATIENCE: Duration = Duration::from_secs(1);
+/// How long a watcher keeps what it has parsed of a module.
+const KEEPING_TIME: Duration = Duration::from_secs(60);
+const PERF_MAP_INTERVAL: Duration = Duration::from_millis(250);
+
+/// Frames of one module, each with its offset.
+pub type Batch = Vec<(FrameId, u64)>;
+
+/// Where a module's names come from.
+pub enum Origin {
+    Elf {
+        image: Arc<Image>,
+        path: Arc<str>,
+        /// Of the process that mapped it.
+        root: Option<Arc<File>>,
+    },
+    Jit(Jit),
+}
 
 /// How the capture side hands over the images of its modules.
 #[derive(Default)]
 pub struct Images {
     pub listings: Arc<Catalog>,
-    added: Mutex<Vec<(ModuleId, Arc<Image>)>>,
-    retired: Mutex<Vec<ModuleId>>,
     pub kernel: OnceLock<Arc<Kernel>>,
+    added: Mutex<Vec<(ModuleId, Origin)>>,
+    retired: Mutex<Vec<ModuleId>>,
 }
 
 impl Images {
-    pub fn add(&self, module: ModuleId, image: Arc<Image>) {
-        self.added.lock().unwrap().push((module, image));
+    pub fn add(&self, module: ModuleId, origin: Origin) {
+        self.added.lock().unwrap().push((module, origin));
     }
 
     /// No new frame will lie in this module.
@@ -46,30 +72,26 @@ impl Namer {
     pub fn start(
         recording: Recording,
         images: Arc<Images>,
+        files: Arc<DebugFiles>,
         notices: Arc<dyn Notices>,
         only_on_call: bool,
     ) -> std::io::Result<Self> {
         let finishing = Arc::new(AtomicBool::new(false));
         let is_finishing = finishing.clone();
-        let thread = thread::Builder::new().name("names".into()).spawn(move || {
-            let mut worker = Worker {
+        let dispatcher = Dispatcher {
+            shared: Arc::new(Shared {
                 recording,
-                images,
+                files,
                 notices,
-                modules: HashMap::default(),
-            };
-            while !is_finishing.load(Ordering::Acquire) {
-                if only_on_call {
-                    thread::park();
-                }
-                worker.name_new_frames(if only_on_call {
-                    Duration::ZERO
-                } else {
-                    IDLE_WAIT
-                });
-            }
-            worker.name_new_frames(Duration::ZERO);
-        })?;
+                listings: images.listings.clone(),
+            }),
+            images,
+            modules: HashMap::default(),
+            only_on_call,
+        };
+        let thread = thread::Builder::new()
+            .name("names".into())
+            .spawn(move || dispatcher.run(&is_finishing))?;
         Ok(Self { finishing, thread })
     }
 
@@ -87,68 +109,301 @@ impl Namer {
     }
 }
 
-struct Worker {
+struct Shared {
     recording: Recording,
-    images: Arc<Images>,
+    files: Arc<DebugFiles>,
     notices: Arc<dyn Notices>,
+    listings: Arc<Catalog>,
+}
+
+struct Dispatcher {
+    shared: Arc<Shared>,
+    images: Arc<Images>,
     modules: HashMap<ModuleId, ModuleNames>,
+    only_on_call: bool,
 }
 
 struct ModuleNames {
-    symbols: Arc<SharedSymbols>,
-    problems_told: usize,
+    kind: Kind,
+    is_retired: bool,
 }
 
-impl Worker {
-    fn name_new_frames(&mut self, wait: Duration) {
+enum Kind {
+    Elf(Box<ElfNames>),
+    Jit {
+        desk: Desk<JitNames>,
+        /// Whether the map was read after the module's last frame.
+        is_settled: bool,
+    },
+}
+
+impl Dispatcher {
+    fn run(mut self, finishing: &AtomicBool) {
+        let mut is_busy = false;
+        while !finishing.load(Ordering::Acquire) {
+            let mut wait = if is_busy { BUSY_WAIT } else { IDLE_WAIT };
+            if self.only_on_call && !is_busy {
+                thread::park_timeout(KEEPING_TIME);
+                wait = Duration::ZERO;
+            }
+            self.take_news(wait);
+            is_busy = self.dispatch();
+        }
+        self.shared.files.hurry();
+        self.take_news(Duration::ZERO);
+        self.modules
+            .values_mut()
+            .for_each(|module| module.is_retired = true);
+        while self.dispatch() {
+            thread::sleep(BUSY_WAIT / 4);
+        }
+    }
+
+    fn take_news(&mut self, wait: Duration) {
+        let recording = &self.shared.recording;
         // In this order: a module is added before its frames, and retired after them.
         let retired = mem::take(&mut *self.images.retired.lock().unwrap());
-        let frames = self.recording.take_unresolved_frames(wait);
-        let added = mem::take(&mut *self.images.added.lock().unwrap());
-        for (module, image) in added {
-            let symbols = SharedSymbols::new(Symbols::new(&image));
-            self.images.listings.add(module, &symbols);
+        let frames = recording.take_unresolved_frames(wait);
+        for (id, origin) in mem::take(&mut *self.images.added.lock().unwrap()) {
+            let kind = match origin {
+                Origin::Elf { image, path, root } => Kind::Elf(Box::new(ElfNames::new(
+                    id,
+                    image,
+                    &path,
+                    root,
+                    &self.shared.files,
+                ))),
+                Origin::Jit(jit) => Kind::Jit {
+                    desk: Desk::new(JitNames::new(jit)),
+                    is_settled: false,
+                },
+            };
             self.modules.insert(
-                module,
+                id,
                 ModuleNames {
-                    symbols,
-                    problems_told: 0,
+                    kind,
+                    is_retired: false,
                 },
             );
         }
         for (id, frame) in frames {
-            let symbol = match self
-                .images
-                .kernel
-                .get()
-                .filter(|kernel| kernel.module == frame.module)
+            match self
+                .modules
+                .get_mut(&frame.module)
+                .map(|module| &mut module.kind)
             {
-                Some(kernel) => kernel.symbol(frame.offset),
-                None => self.resolve(frame).map(to_symbol).unwrap_or_default(),
-            };
-            self.recording.set_symbol(id, symbol);
+                Some(Kind::Elf(names)) => names.add(id, frame.offset),
+                Some(Kind::Jit { desk, .. }) => desk.waiting.push((id, frame.offset)),
+                None => {
+                    let kernel = self
+                        .images
+                        .kernel
+                        .get()
+                        .filter(|it| it.module == frame.module);
+                    let symbol = kernel.map(|kernel| kernel.symbol(frame.offset));
+                    recording.set_symbol(id, symbol.unwrap_or_default());
+                }
+            }
         }
-        for module in retired {
-            self.modules.remove(&module);
-            self.images.listings.retire(module);
-            self.recording.release(module);
+        for id in retired {
+            match self.modules.get_mut(&id) {
+                Some(module) => module.is_retired = true,
+                None => recording.release(id),
+            }
         }
     }
 
-    fn resolve(&mut self, frame: Frame) -> Option<Resolved> {
-        let names = self.modules.get_mut(&frame.module)?;
-        let mut symbols = names.symbols.lock();
-        let resolved = symbols.resolve(frame.offset);
-        for problem in &symbols.problems()[names.problems_told..] {
-            let path = self
-                .recording
-                .module(frame.module)
-                .map(|module| module.path)
-                .unwrap_or_default();
-            self.notices.tell(&format!("{path}: {problem}"));
-            names.problems_told += 1;
+    /// Returns whether any work is left.
+    fn dispatch(&mut self) -> bool {
+        let busy = self
+            .modules
+            .values_mut()
+            .map(|module| match &mut module.kind {
+                Kind::Elf(names) => {
+                    usize::from(names.full.is_busy()) + usize::from(names.quick.is_busy())
+                }
+                Kind::Jit { desk, .. } => usize::from(desk.is_busy()),
+            });
+        let mut free_threads = MAX_THREADS.saturating_sub(busy.sum());
+        let mut any_work = false;
+        self.modules.retain(|&id, module| {
+            let has_work = module.dispatch(&self.shared, &mut free_threads, self.only_on_call);
+            any_work |= has_work;
+            let is_done = module.is_retired && !has_work;
+            if is_done {
+                self.shared.listings.retire(id);
+                self.shared.recording.release(id);
+            }
+            !is_done
+        });
+        any_work
+    }
+}
+
+impl ModuleNames {
+    fn dispatch(
+        &mut self,
+        shared: &Arc<Shared>,
+        free_threads: &mut usize,
+        is_watcher: bool,
+    ) -> bool {
+        let (desk, is_settled) = match &mut self.kind {
+            Kind::Elf(names) => return names.dispatch(shared, free_threads, is_watcher),
+            Kind::Jit { desk, is_settled } => (desk, is_settled),
+        };
+        if desk.is_busy() || *free_threads == 0 {
+            return true;
         }
-        resolved
+        let is_due = if self.is_retired {
+            !*is_settled
+        } else {
+            desk.idle_time() > PERF_MAP_INTERVAL
+        };
+        if desk.waiting.is_empty()
+            && !(is_due && desk.peek(|it| it.wants_another_look()) == Some(true))
+        {
+            return false;
+        }
+        let (shared, is_last) = (shared.clone(), self.is_retired || is_watcher);
+        *is_settled = self.is_retired;
+        desk.start(free_threads, move |names, batch| {
+            if let Some(problem) = names.name(batch, &shared.recording, shared.files.owner()) {
+                shared.notices.tell(&problem);
+            }
+            if is_last {
+                names.stop_waiting(&shared.recording);
+            }
+        });
+        true
+    }
+}
+
+struct ElfNames {
+    image: Arc<Image>,
+    search: Search,
+    is_slow: Arc<AtomicBool>,
+    full: Desk<Parsed>,
+    /// Stands in with the symbol table while `full` is slow.
+    quick: Desk<Parsed>,
+    /// The frames that `full` may still owe, and since when.
+    owed: Option<(Batch, Instant)>,
+}
+
+struct Parsed {
+    module: ModuleId,
+    symbols: Option<Arc<SharedSymbols>>,
+    problems_told: Vec<String>,
+}
+
+impl ElfNames {
+    fn new(
+        module: ModuleId,
+        image: Arc<Image>,
+        path: &str,
+        root: Option<Arc<File>>,
+        files: &Arc<DebugFiles>,
+    ) -> Self {
+        let is_slow = Arc::new(AtomicBool::new(false));
+        Self {
+            image,
+            search: files.search(path, root, is_slow.clone()),
+            is_slow,
+            full: Desk::new(Parsed::new(module)),
+            quick: Desk::new(Parsed::new(module)),
+            owed: None,
+        }
+    }
+
+    fn add(&mut self, id: FrameId, offset: u64) {
+        self.full.waiting.push((id, offset));
+        let (owed, _) = self
+            .owed
+            .get_or_insert_with(|| (Batch::new(), Instant::now()));
+        owed.push((id, offset));
+    }
+
+    fn dispatch(
+        &mut self,
+        shared: &Arc<Shared>,
+        free_threads: &mut usize,
+        is_watcher: bool,
+    ) -> bool {
+        if !self.full.has_work() {
+            self.owed = None;
+            self.is_slow.store(false, Ordering::Relaxed);
+            self.quick.waiting.clear();
+            self.quick.peek(|parsed| parsed.symbols = None);
+            if is_watcher && self.full.idle_time() >= KEEPING_TIME {
+                self.full.peek(|parsed| parsed.symbols = None);
+            }
+            return self.quick.is_busy();
+        }
+        if let Some((owed, since)) = &mut self.owed
+            && since.elapsed() > PATIENCE
+            && self.is_slow.load(Ordering::Relaxed)
+        {
+            self.quick.waiting.append(owed);
+        }
+        for (desk, name) in [
+            (&mut self.full, Parsed::name as fn(&mut _, _, &_, &_, &_)),
+            (&mut self.quick, Parsed::name_for_now),
+        ] {
+            if !desk.waiting.is_empty() {
+                let (image, search, shared) =
+                    (self.image.clone(), self.search.clone(), shared.clone());
+                desk.start(free_threads, move |parsed, batch| {
+                    name(parsed, batch, &image, &search, &shared)
+                });
+            }
+        }
+        true
+    }
+}
+
+impl Parsed {
+    fn new(module: ModuleId) -> Self {
+        Self {
+            module,
+            symbols: None,
+            problems_told: Vec::new(),
+        }
+    }
+
+    fn name(&mut self, batch: Batch, image: &Arc<Image>, search: &Search, shared: &Shared) {
+        let symbols = self.symbols.get_or_insert_with(|| {
+            let mut symbols = Symbols::with_search(image, search.clone());
+            // The first lookup reads the files, which listings of other modules must not wait for.
+            if let Some(&(_, offset)) = batch.first() {
+                symbols.resolve(offset);
+            }
+            let symbols = SharedSymbols::new(symbols);
+            shared.listings.add(self.module, &symbols);
+            symbols
+        });
+        let mut symbols = symbols.lock();
+        for (id, offset) in batch {
+            let symbol = symbols.resolve(offset).map(to_symbol);
+            shared.recording.set_symbol(id, symbol.unwrap_or_default());
+        }
+        for problem in symbols.problems() {
+            if !self.problems_told.contains(problem) {
+                shared
+                    .notices
+                    .tell(&format!("{}: {problem}", search.path.display()));
+                self.problems_told.push(problem.clone());
+            }
+        }
+    }
+
+    fn name_for_now(&mut self, batch: Batch, image: &Arc<Image>, search: &Search, shared: &Shared) {
+        let load =
+            || SharedSymbols::new(Symbols::with_search(image, search.clone()).without_lines());
+        let mut symbols = self.symbols.get_or_insert_with(load).lock();
+        for (id, offset) in batch {
+            if let Some(found) = symbols.resolve(offset) {
+                shared.recording.set_interim_symbol(id, to_symbol(found));
+            }
+        }
     }
 }
 

@@ -95,6 +95,9 @@ impl Stacks {
                 .unwinder
                 .unwind(space, Registers::new(registers), memory, &mut self.unwound)
             {
+                End::Complete if self.unwound.iter().any(|it| it.by_frame_pointer) => {
+                    StackEnd::CompleteByFramePointers
+                }
                 End::Complete => StackEnd::Complete,
                 End::StackMissing if is_truncated => StackEnd::Truncated,
                 End::StackMissing => StackEnd::UnreadableStack,

@@ -203,13 +203,7 @@ impl Tasks {
             }
         } else {
             let mut code = process.program.code.write().unwrap();
-            code.map(
-                &mut self.modules,
-                pid,
-                process.root.as_deref(),
-                mapped,
-                time,
-            );
+            code.map(&mut self.modules, pid, process.root.as_ref(), mapped, time);
         }
     }
 

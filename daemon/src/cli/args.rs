@@ -56,6 +56,17 @@ pub enum Command {
         /// Print JSON
         #[arg(long)]
         json: bool,
+        #[command(flatten)]
+        debug: DebugDirs,
+    },
+    /// Copy a recording, with names for the frames that had none
+    Symbolize {
+        file: PathBuf,
+        #[command(flatten)]
+        debug: DebugDirs,
+        /// Where to write
+        #[arg(short, long, value_name = "OUT")]
+        output: PathBuf,
     },
     /// Run the service, which lets users profile without root and keeps crashes
     Serve {
@@ -151,9 +162,18 @@ pub struct RecordOptions {
     /// History kept in memory, for viewers that connect late
     #[arg(long, value_name = "SIZE", default_value = "256MiB", value_parser = parse_budget)]
     pub buffer: u64,
+    #[command(flatten)]
+    pub debug: DebugDirs,
     /// Leave the session in the service and print its id; there is no file without -o
     #[arg(long)]
     pub background: bool,
+}
+
+#[derive(Debug, Args)]
+pub struct DebugDirs {
+    /// Look for debug files here too; may be repeated
+    #[arg(long = "debug-dir", value_name = "DIR")]
+    pub directories: Vec<PathBuf>,
 }
 
 #[derive(Debug, Args)]

@@ -17,6 +17,7 @@ mod recorder;
 mod signals;
 mod stacks;
 mod status_line;
+mod symbolize;
 mod terminal;
 
 use std::process::ExitCode;
@@ -49,7 +50,12 @@ fn execute(command: Command) -> Result<ExitCode> {
         Command::Report(options) => answer::report(options)?,
         Command::Diff(options) => answer::diff(options)?,
         Command::Export(options) => export::export(options)?,
-        Command::Stacks { pid, json } => stacks::print(pid, json)?,
+        Command::Stacks { pid, json, debug } => stacks::print(pid, json, &debug.directories)?,
+        Command::Symbolize {
+            file,
+            debug,
+            output,
+        } => symbolize::write(&file, &debug.directories, &output)?,
         Command::Serve {
             config,
             check: true,

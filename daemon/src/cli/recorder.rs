@@ -17,6 +17,7 @@ use super::output::Reserved;
 use super::signals::{Stop, StopSignals};
 use super::status_line::StatusLine;
 use super::terminal::{self, say};
+use crate::capture::DebugOptions;
 use crate::control::{Call, Job, Order, Reply, Sender};
 use crate::door::KernelDoor;
 use crate::linux::process::{Child, raise_descriptor_limit};
@@ -83,6 +84,7 @@ impl Recorder {
             client: options.client,
             background: options.background,
             has_guardian: guardian.is_some(),
+            debug: DebugOptions::of_command(&options.debug.directories, &owner)?,
             owner: owner.other().cloned(),
         };
         let mut link = match service {

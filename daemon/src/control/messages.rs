@@ -5,6 +5,7 @@ use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
 
+use crate::capture::DebugOptions;
 use crate::client::Mode;
 use crate::linux::credentials::Account;
 
@@ -23,7 +24,10 @@ pub enum Call {
     /// each process.
     Record(Box<Job>),
     /// With a pidfd.
-    Stacks {},
+    Stacks {
+        #[serde(default)]
+        debug: DebugOptions,
+    },
     Status {},
     /// With the file to write.
     Save {
@@ -49,6 +53,8 @@ pub struct Job {
     /// It goes on when the caller has left.
     pub background: bool,
     pub has_guardian: bool,
+    #[serde(default)]
+    pub debug: DebugOptions,
     /// The user who typed sudo. Only root may name one.
     pub owner: Option<Account>,
 }

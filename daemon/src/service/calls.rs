@@ -16,6 +16,7 @@ use super::config::Config;
 use super::sessions::Session;
 use super::workers::Launch;
 use super::{Service, journal};
+use crate::capture::DebugOptions;
 use crate::control::{
     self, Call, Job, MAX_PROCESSES, MAX_RATE, MIN_BUDGET, Order, Reply, Selected, Sender, Status,
 };
@@ -120,7 +121,7 @@ impl Caller<'_> {
         let sessions = &self.service.sessions;
         match call {
             Call::Record(job) => return self.record(*job, descriptors),
-            Call::Stacks {} => return self.stacks(descriptors),
+            Call::Stacks { debug } => return self.stacks(debug, descriptors),
             Call::Save { session } => {
                 let file = descriptors
                     .first()
@@ -240,7 +241,7 @@ impl Caller<'_> {
         Ok(Answered::Elsewhere)
     }
 
-    fn stacks(&self, descriptors: Vec<OwnedFd>) -> Result<Answered> {
+    fn stacks(&self, debug: DebugOptions, descriptors: Vec<OwnedFd>) -> Result<Answered> {
         let held = self.admit(descriptors.into_iter().take(1), true)?;
         // One more than sessions may take, so that a user at the limit can still look.
         let _seat = self
@@ -253,7 +254,7 @@ impl Caller<'_> {
             assignment: Assignment {
                 account: self.account.clone(),
                 memory_limit: self.config.limits.memory,
-                role: Role::Stacks { pid },
+                role: Role::Stacks { pid, debug },
             },
             rights: self.rights,
             held,

@@ -311,6 +311,7 @@ impl Enforcer {
             client: rule.client,
             background: true,
             has_guardian: false,
+            debug: Default::default(),
             owner: None,
         };
         let signals = config

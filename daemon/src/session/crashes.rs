@@ -37,7 +37,7 @@ pub fn is_named(recording: &Recording, crash: &Crash) -> bool {
         stack
             .frames
             .iter()
-            .all(|&frame| recording.symbol(frame).is_some())
+            .all(|&frame| recording.has_final_symbol(frame))
     })
 }
 

@@ -14,7 +14,7 @@ use std::time::{Duration, UNIX_EPOCH};
 use anyhow::{Context, Result, ensure};
 use tracyd_recording::{Loss, Recording};
 
-use crate::capture::{self, Capture};
+use crate::capture::{self, Capture, DebugFiles};
 use crate::client::{Clients, Mode, Notices, Policy};
 use crate::control::{Job, Progress, Selected};
 use crate::door::{Door, Feeds, Part};
@@ -84,6 +84,7 @@ impl Session {
             door,
             merge,
             recording: recording.clone(),
+            debug_files: DebugFiles::new(job.debug.clone(), setup.owner.clone()),
             notices: notices.clone(),
             tasks,
             held: launched.then(|| name.clone()),

@@ -18,7 +18,7 @@ use nix::sys::signal::{SigSet, Signal};
 use serde::{Deserialize, Serialize};
 
 use self::supervisor::Reporter;
-use crate::capture::snapshot;
+use crate::capture::{DebugFiles, DebugOptions, snapshot};
 use crate::client::Notices;
 use crate::control::{self, Job, Progress, Receiver, Reply, Sender};
 use crate::door::{Door, Feeds, RemoteDoor};
@@ -45,7 +45,7 @@ pub enum Role {
     /// With the viewers' listener, then the caller and the guardian if there are any.
     Session(Box<SessionRole>),
     /// With the caller.
-    Stacks { pid: u32 },
+    Stacks { pid: u32, debug: DebugOptions },
     /// Watches every process for deaths by these signals, and perhaps for execs.
     Watch { signals: Vec<i32>, execs: bool },
     /// Has no door and no feeds. With a Tracy client's connection, its pidfd and a socket to a session.
@@ -159,13 +159,14 @@ pub fn main() -> Result<()> {
                 orders,
             )
         }
-        Role::Stacks { pid } => {
+        Role::Stacks { pid, debug } => {
             let door = door(take()?);
             let caller = Caller::new(take()?, |_| {});
             let report = snapshot(
                 door,
                 Feeds::from_descriptors(descriptors)?,
                 pid,
+                DebugFiles::new(debug, Owner::Current),
                 caller.clone(),
             );
             caller.conclude(report.and_then(|report| {

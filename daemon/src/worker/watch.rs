@@ -15,6 +15,7 @@ use crate::capture::{self, Capture, Identity, Sighting};
 use crate::client::Notices;
 use crate::control::{Order, Progress, Receiver, Sender};
 use crate::door::{Door, Feeds, memory_file};
+use crate::owner::Owner;
 use crate::service::Facts;
 use crate::session::caller::read_orders;
 use crate::session::crashes::{is_named, isolate};
@@ -74,6 +75,7 @@ pub fn run(
         door,
         merge,
         recording: recording.clone(),
+        debug_files: capture::DebugFiles::new(Default::default(), Owner::Current),
         notices: Arc::new(Silent),
         tasks,
         held: None,

@@ -175,6 +175,7 @@ fn state_key(state: TaskState) -> &'static str {
 fn end_key(end: StackEnd) -> &'static str {
     match end {
         StackEnd::Complete => "complete",
+        StackEnd::CompleteByFramePointers => "by_frame_pointers",
         StackEnd::NoUserContext => "no_user_context",
         StackEnd::Client | StackEnd::Truncated => "truncated",
         StackEnd::UnreadableStack => "unreadable_stack",
@@ -198,6 +199,9 @@ impl ThreadReport {
     pub fn shortfall(&self) -> Option<String> {
         let reason = match self.stack_end.as_str() {
             "complete" => return None,
+            "by_frame_pointers" => {
+                return Some("found in part by frame pointers, so a caller may be missing".into());
+            }
             "no_user_context" => "the thread was not running the program's code",
             "truncated" => "it is deeper than what tracyd copies",
             "unreadable_stack" => "its memory could not be read",

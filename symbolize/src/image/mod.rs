@@ -5,8 +5,10 @@ mod source;
 
 use std::fmt;
 use std::fs::File;
-use std::sync::OnceLock;
+use std::io::Read;
+use std::ops::Range;
 use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, OnceLock};
 
 use object::LittleEndian as LE;
 use object::elf::{self, FileHeader64, ProgramHeader64};
@@ -16,6 +18,8 @@ pub(crate) use self::sections::{Section, Sections};
 use self::source::Source;
 pub(crate) use self::source::{Limit, records, string_at};
 use crate::cfi::Tables;
+use crate::go::GoTable;
+use crate::symbols::SymbolTable;
 use crate::{Error, Result, arch};
 
 const FILE_HEADER: Limit = Limit::new("ELF header", 64);
@@ -23,6 +27,11 @@ const FILE_HEADER: Limit = Limit::new("ELF header", 64);
 const PROGRAM_HEADERS: Limit = Limit::new("program headers", 64 << 10);
 const NOTES: Limit = Limit::new("notes", 64 << 10);
 const CODE: Limit = Limit::new("code", 16 << 20);
+const CHECKSUMMED: Limit = Limit::new("a debug file without a build id", 4 << 30);
+/// Symbols are read on the capture path up to this size.
+const FEW_SYMBOLS: Limit = Limit::new("symbols", 16 << 20);
+/// How the names of V8's API begin.
+const V8_PREFIX: &[u8] = b"\0_ZN2v87Isolate";
 const MAX_NOTE_SEGMENTS: usize = 8;
 const MAX_BUILD_ID_BYTES: usize = 64;
 
@@ -54,16 +63,22 @@ pub struct Image {
     source: Source,
     header: FileHeader64<LE>,
     segments: Vec<Segment>,
+    /// The addresses of code, which a debug file knows without holding any.
+    code: Vec<Range<u64>>,
     build_id: Option<Vec<u8>>,
     eh_frame_hdr: Option<Segment>,
     sections: OnceLock<Result<Sections>>,
     is_go: OnceLock<bool>,
+    go_table: OnceLock<Option<GoTable>>,
+    holds_v8: OnceLock<bool>,
+    functions: OnceLock<SymbolTable>,
     pub(crate) tables: Tables,
 }
 
 impl Image {
     /// Reads the headers only, and keeps the file for the rest.
-    pub fn open(file: File) -> Result<Self> {
+    pub fn open(file: impl Into<Arc<File>>) -> Result<Self> {
+        let file = file.into();
         let metadata = file.metadata()?;
         if !metadata.is_file() {
             return Err(Error::NotAFile);
@@ -100,13 +115,25 @@ impl Image {
             id: NEXT_ID.fetch_add(1, Ordering::Relaxed),
             header,
             segments: of_type(elf::PT_LOAD).map(Segment::new).collect(),
+            code: of_type(elf::PT_LOAD)
+                .filter(|it| Segment::new(it).executable)
+                .map(|it| (it.p_vaddr.get(LE), it.p_memsz.get(LE)))
+                .map(|(start, size)| start..start.saturating_add(size))
+                .collect(),
             build_id: of_type(elf::PT_NOTE)
                 .take(MAX_NOTE_SEGMENTS)
-                .find_map(|notes| find_build_id(&source, notes)),
+                .find_map(|header| {
+                    let notes = Segment::new(header);
+                    let bytes = source.read(notes.file_offset, notes.size, NOTES).ok()?;
+                    find_build_id(&bytes, header.p_align.get(LE))
+                }),
             eh_frame_hdr: of_type(elf::PT_GNU_EH_FRAME).next().map(Segment::new),
             source,
             sections: OnceLock::new(),
             is_go: OnceLock::new(),
+            go_table: OnceLock::new(),
+            holds_v8: OnceLock::new(),
+            functions: OnceLock::new(),
             tables: Tables::default(),
         })
     }
@@ -118,6 +145,24 @@ impl Image {
 
     pub fn build_id(&self) -> Option<&[u8]> {
         self.build_id.as_deref()
+    }
+
+    /// The build id of a debug file, whose program headers may be missing or out of date.
+    pub fn stated_build_id(&self) -> Option<Vec<u8>> {
+        let section = self.section(".note.gnu.build-id");
+        let notes = section.and_then(|it| self.read_section(it, NOTES).ok());
+        (notes.and_then(|bytes| find_build_id(&bytes, 4))).or_else(|| self.build_id.clone())
+    }
+
+    /// Of the whole file, as a debug link states it.
+    pub(crate) fn checksum(&self) -> Result<u32> {
+        CHECKSUMMED.check(self.source.size())?;
+        let mut file = self.source.part(0, self.source.size(), CHECKSUMMED)?;
+        let (mut hasher, mut buffer) = (crc32fast::Hasher::new(), vec![0; 256 << 10]);
+        while let length @ 1.. = file.read(&mut buffer)? {
+            hasher.update(&buffer[..length]);
+        }
+        Ok(hasher.finalize())
     }
 
     pub fn segments(&self) -> &[Segment] {
@@ -150,7 +195,7 @@ impl Image {
     }
 
     pub(crate) fn is_code(&self, address: u64) -> bool {
-        self.segment_at(address).is_some_and(|it| it.executable)
+        self.code.iter().any(|it| it.contains(&address))
     }
 
     /// Reads `size` bytes at an ELF virtual address, or fewer where the segment ends.
@@ -197,6 +242,38 @@ impl Image {
         *(self.is_go).get_or_init(|| self.section(".go.buildinfo").is_some())
     }
 
+    pub(crate) fn go_table(&self) -> Option<&GoTable> {
+        self.go_table.get_or_init(|| GoTable::load(self)).as_ref()
+    }
+
+    /// Whether it holds V8, whose built-in functions are JIT code that was compiled in advance.
+    pub(crate) fn holds_v8(&self) -> bool {
+        *self.holds_v8.get_or_init(|| {
+            let names = self.section(".dynstr");
+            let names = names.and_then(|it| self.read_section(it, FEW_SYMBOLS).ok());
+            names.is_some_and(|names| memchr::memmem::find(&names, V8_PREFIX).is_some())
+        })
+    }
+
+    /// Where the function at `address` begins, by the image's own symbols.
+    pub(crate) fn function_start(&self, address: u64) -> Option<u64> {
+        let functions = self.functions.get_or_init(|| {
+            let is_small = |name| {
+                self.section(name)
+                    .is_some_and(|it| it.size <= FEW_SYMBOLS.bytes)
+            };
+            let kinds = [(".strtab", elf::SHT_SYMTAB), (".dynstr", elf::SHT_DYNSYM)];
+            let kind = kinds.into_iter().find(|(names, _)| is_small(names));
+            kind.and_then(|(_, kind)| SymbolTable::load(self, self, kind).ok())
+                .unwrap_or_default()
+        });
+        Some(functions.find(self, address)?.0.start)
+    }
+
+    pub(crate) fn has_dwarf(&self) -> bool {
+        self.section(".debug_info").is_some()
+    }
+
     pub(crate) fn sections(&self) -> std::result::Result<&Sections, &Error> {
         (self
             .sections
@@ -212,6 +289,20 @@ impl Image {
     pub(crate) fn read_section(&self, section: &Section, limit: Limit) -> Result<Vec<u8>> {
         section.read(&self.source, limit)
     }
+
+    pub(crate) fn unpacked_size(&self, section: &Section, limit: Limit) -> Result<u64> {
+        Ok(section.packing(&self.source, limit)?.1)
+    }
+
+    /// As `read_section`, into a buffer of the [unpacked size](Self::unpacked_size).
+    pub(crate) fn read_section_into(
+        &self,
+        section: &Section,
+        contents: &mut [u8],
+        limit: Limit,
+    ) -> Result<()> {
+        section.read_into(&self.source, contents, limit)
+    }
 }
 
 impl fmt::Debug for Image {
@@ -222,20 +313,16 @@ impl fmt::Debug for Image {
     }
 }
 
-fn find_build_id(source: &Source, header: &ProgramHeader64<LE>) -> Option<Vec<u8>> {
-    let segment = Segment::new(header);
-    let bytes = source.read(segment.file_offset, segment.size, NOTES).ok()?;
+fn find_build_id(bytes: &[u8], alignment: u64) -> Option<Vec<u8>> {
     // mold puts notes of both alignments in one segment, so its own alignment is only a first try.
-    [header.p_align.get(LE), 4]
-        .into_iter()
-        .find_map(|alignment| {
-            let notes = NoteIterator::<FileHeader64<LE>>::new(LE, alignment, &bytes).ok()?;
-            let note = notes.map_while(|note| note.ok()).find(|note| {
-                note.name() == elf::ELF_NOTE_GNU && note.n_type(LE) == elf::NT_GNU_BUILD_ID
-            })?;
-            let id = note.desc();
-            (1..=MAX_BUILD_ID_BYTES)
-                .contains(&id.len())
-                .then(|| id.to_vec())
-        })
+    [alignment, 4].into_iter().find_map(|alignment| {
+        let notes = NoteIterator::<FileHeader64<LE>>::new(LE, alignment, bytes).ok()?;
+        let note = notes.map_while(|note| note.ok()).find(|note| {
+            note.name() == elf::ELF_NOTE_GNU && note.n_type(LE) == elf::NT_GNU_BUILD_ID
+        })?;
+        let id = note.desc();
+        (1..=MAX_BUILD_ID_BYTES)
+            .contains(&id.len())
+            .then(|| id.to_vec())
+    })
 }

@@ -6,12 +6,14 @@ use std::ops::Range;
 use object::LittleEndian as LE;
 use object::elf::{self, CompressionHeader64, FileHeader64, SectionHeader64};
 
-use super::source::{Limit, Source, string_at};
+use super::source::{Limit, Source, records, string_at};
 use crate::{Error, Result};
 
 const HEADERS: Limit = Limit::new("section headers", 16 << 20);
 const NAMES: Limit = Limit::new("section names", 16 << 20);
 const LONGEST_NAME: usize = 32;
+const COMPRESSION_HEADER: usize = size_of::<CompressionHeader64<LE>>();
+const BADLY_COMPRESSED: Error = Error::Malformed("compressed section");
 
 pub(crate) struct Section {
     name: u32,
@@ -29,25 +31,44 @@ impl Section {
     }
 
     pub(super) fn read(&self, source: &Source, limit: Limit) -> Result<Vec<u8>> {
-        let bytes = source.read(self.offset, self.size, limit)?;
+        let mut bytes = limit.zeroed(self.packing(source, limit)?.1)?;
+        self.read_into(source, &mut bytes, limit)?;
+        Ok(bytes)
+    }
+
+    /// The kind of compression, if any, and the size of the contents.
+    pub(super) fn packing(&self, source: &Source, limit: Limit) -> Result<(Option<u32>, u64)> {
+        let mut part = source.part(self.offset, self.size, limit)?;
         if !self.compressed {
-            return Ok(bytes);
+            return Ok((None, self.size));
         }
-        let malformed = || Error::Malformed("compressed section");
-        let (header, packed) =
-            object::pod::from_bytes::<CompressionHeader64<LE>>(&bytes).map_err(|()| malformed())?;
-        let size = header.ch_size.get(LE);
-        limit.check(size)?;
-        let decoder: Box<dyn Read> = match header.ch_type.get(LE) {
-            elf::ELFCOMPRESS_ZLIB => Box::new(flate2::bufread::ZlibDecoder::new(packed)),
-            elf::ELFCOMPRESS_ZSTD => Box::new(zstd::Decoder::with_buffer(packed)?),
-            _ => return Err(malformed()),
+        let mut bytes = [0; COMPRESSION_HEADER];
+        part.read_exact(&mut bytes).map_err(|_| BADLY_COMPRESSED)?;
+        let header: &CompressionHeader64<LE> = records(&bytes).first().ok_or(BADLY_COMPRESSED)?;
+        Ok((Some(header.ch_type.get(LE)), header.ch_size.get(LE)))
+    }
+
+    /// `contents` has the size that `packing` gave.
+    pub(super) fn read_into(
+        &self,
+        source: &Source,
+        contents: &mut [u8],
+        limit: Limit,
+    ) -> Result<()> {
+        let mut part = source.part(self.offset, self.size, limit)?;
+        let Some(kind) = self.packing(source, limit)?.0 else {
+            return Ok(part.read_exact(contents)?);
+        };
+        part.read_exact(&mut [0; COMPRESSION_HEADER])?;
+        let mut decoder: Box<dyn Read> = match kind {
+            elf::ELFCOMPRESS_ZLIB => Box::new(flate2::read::ZlibDecoder::new(part)),
+            elf::ELFCOMPRESS_ZSTD => Box::new(zstd::Decoder::new(part)?),
+            _ => return Err(BADLY_COMPRESSED),
         };
         // One byte more makes the decoder reach its checksum, or shows that the size is false.
-        let mut unpacked = Vec::new();
-        match decoder.take(size + 1).read_to_end(&mut unpacked) {
-            Ok(length) if length as u64 == size => Ok(unpacked),
-            _ => Err(malformed()),
+        match (decoder.read_exact(contents)).and_then(|()| decoder.read(&mut [0])) {
+            Ok(0) => Ok(()),
+            _ => Err(BADLY_COMPRESSED),
         }
     }
 }
@@ -103,9 +124,16 @@ impl Sections {
 
     /// The section of this name, if the file holds its contents.
     pub fn named(&self, name: &str) -> Option<&Section> {
-        self.all.iter().find(|section| {
-            section.kind != elf::SHT_NOBITS
-                && string_at(&self.names, section.name, LONGEST_NAME) == name.as_bytes()
-        })
+        self.all_named(name).find(|it| it.kind != elf::SHT_NOBITS)
+    }
+
+    /// Where a section is loaded. A debug file knows that also of those that it does not hold.
+    pub fn addresses_of(&self, name: &str) -> Option<Range<u64>> {
+        self.all_named(name).next().map(Section::addresses)
+    }
+
+    fn all_named<'a>(&'a self, name: &str) -> impl Iterator<Item = &'a Section> {
+        let name_of = |section: &Section| string_at(&self.names, section.name, LONGEST_NAME);
+        (self.all.iter()).filter(move |section| name_of(section) == name.as_bytes())
     }
 }

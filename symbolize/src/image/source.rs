@@ -1,7 +1,9 @@
 //! Bounded reads. Files are never mapped: their owner could truncate them under us.
 
 use std::fs::File;
+use std::io::{self, Read};
 use std::os::unix::fs::FileExt;
+use std::sync::Arc;
 
 use crate::{Error, Result};
 
@@ -38,7 +40,7 @@ impl Limit {
 }
 
 pub(super) enum Source {
-    File { file: File, size: u64 },
+    File { file: Arc<File>, size: u64 },
     Bytes(Vec<u8>),
 }
 
@@ -51,17 +53,18 @@ impl Source {
     }
 
     pub fn read(&self, offset: u64, size: u64, limit: Limit) -> Result<Vec<u8>> {
+        let mut part = self.part(offset, size, limit)?;
+        let mut buffer = limit.zeroed(size)?;
+        part.read_exact(&mut buffer)?;
+        Ok(buffer)
+    }
+
+    /// Reads `size` bytes from `offset`, a piece at a time.
+    pub fn part(&self, offset: u64, size: u64, limit: Limit) -> Result<impl Read> {
         if offset.checked_add(size).is_none_or(|end| end > self.size()) {
             return Err(Error::Truncated(limit.what));
         }
-        let mut buffer = limit.zeroed(size)?;
-        match self {
-            Self::File { file, .. } => file.read_exact_at(&mut buffer, offset)?,
-            Self::Bytes(bytes) => {
-                buffer.copy_from_slice(&bytes[offset as usize..][..size as usize])
-            }
-        }
-        Ok(buffer)
+        Ok(Rest(self, offset).take(size))
     }
 
     pub fn read_array<T: object::Pod>(
@@ -72,6 +75,20 @@ impl Source {
     ) -> Result<Vec<T>> {
         let bytes = self.read(offset, count.saturating_mul(size_of::<T>() as u64), limit)?;
         Ok(records(&bytes).to_vec())
+    }
+}
+
+/// A source from an offset on.
+struct Rest<'a>(&'a Source, u64);
+
+impl Read for Rest<'_> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        let length = match self.0 {
+            Source::File { file, .. } => file.read_at(buffer, self.1)?,
+            Source::Bytes(bytes) => (&bytes[self.1 as usize..]).read(buffer)?,
+        };
+        self.1 += length as u64;
+        Ok(length)
     }
 }
 

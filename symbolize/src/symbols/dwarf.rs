@@ -1,21 +1,29 @@
 //! Files, lines and inlined functions.
 
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, PoisonError};
 
+use addr2line::{LookupContinuation, LookupResult};
 use gimli::{EndianArcSlice, LittleEndian, Reader as _, SectionId};
 
-use super::SourceFrame;
 use super::demangle::{LONGEST_NAME, demangle, is_mangled};
+use super::search::Search;
+use super::split::SplitUnits;
+use super::{Problems, SourceFrame};
 use crate::image::Limit;
 use crate::{Error, Image, Result};
 
-/// For all of an image's sections together, decompressed.
-const DEBUG_INFO: Limit = Limit::new("debug information", 2 << 30);
+/// For all of a file's sections together, decompressed.
+const DEBUG_INFO: Limit = Limit::new("debug information", 4 << 30);
+/// Reading more than this may take a second.
+const QUICKLY_READ_BYTES: u64 = 32 << 20;
+/// A file is read if this many times its sections' size is free: parsed units need room too.
+const MEMORY_FACTOR: u64 = 2;
 const MAX_INLINE_DEPTH: usize = 256;
-const NEEDED_SECTIONS: [SectionId; 10] = [
+const NEEDED_SECTIONS: [SectionId; 11] = [
     SectionId::DebugAbbrev,
     SectionId::DebugAddr,
     SectionId::DebugAranges,
+    SectionId::DebugCuIndex,
     SectionId::DebugInfo,
     SectionId::DebugLine,
     SectionId::DebugLineStr,
@@ -25,31 +33,113 @@ const NEEDED_SECTIONS: [SectionId; 10] = [
     SectionId::DebugStrOffsets,
 ];
 
-type Reader = EndianArcSlice<LittleEndian>;
+/// Not used, but a package's index is checked against their sizes.
+const INDEXED_SECTIONS: [SectionId; 4] = [
+    SectionId::DebugLoc,
+    SectionId::DebugLocLists,
+    SectionId::DebugMacinfo,
+    SectionId::DebugMacro,
+];
 
-pub(super) struct DebugInfo(addr2line::Context<Reader>);
+pub(super) type Reader = EndianArcSlice<LittleEndian>;
+
+/// The sections of one file, in memory.
+pub(super) struct Loader(Vec<(SectionId, Arc<[u8]>)>);
+
+impl Loader {
+    pub fn new(
+        file: &Image,
+        name_of: fn(SectionId) -> Option<&'static str>,
+        search: Option<&Search>,
+    ) -> Result<Self> {
+        /// Keeps two threads from counting on the same free memory.
+        static ALLOCATING: Mutex<()> = Mutex::new(());
+
+        let mut sections = Vec::new();
+        let mut total = 0u64;
+        let is_package = file.section(SectionId::DebugCuIndex.name()).is_some();
+        for id in NEEDED_SECTIONS
+            .into_iter()
+            .chain(INDEXED_SECTIONS.into_iter().filter(|_| is_package))
+        {
+            if let Some(section) = name_of(id).and_then(|name| file.section(name)) {
+                let size = file.unpacked_size(section, DEBUG_INFO)?;
+                total = total.saturating_add(size);
+                sections.push((id, section, size));
+            }
+        }
+        DEBUG_INFO.check(total)?;
+        let host = search.map(|search| &search.host);
+        if let Some(host) = host.filter(|_| total > QUICKLY_READ_BYTES) {
+            host.expect_delay();
+        }
+        let allocating = ALLOCATING.lock().unwrap_or_else(PoisonError::into_inner);
+        if host.is_some_and(|host| host.memory_left() < total * MEMORY_FACTOR) {
+            return Err(Error::NoRoom(total));
+        }
+        let zeroed = |size| std::iter::repeat_n(0, size as usize).collect::<Arc<[u8]>>();
+        let mut loaded: Vec<_> =
+            (sections.iter().map(|&(id, _, size)| (id, zeroed(size)))).collect();
+        drop(allocating);
+        for ((_, section, _), (_, bytes)) in sections.iter().zip(&mut loaded) {
+            file.read_section_into(section, Arc::make_mut(bytes), DEBUG_INFO)?;
+        }
+        Ok(Self(loaded))
+    }
+
+    pub fn empty() -> Reader {
+        Reader::new(Arc::default(), LittleEndian)
+    }
+
+    pub fn section(&self, id: SectionId) -> Reader {
+        let found = self.0.iter().find(|(it, _)| *it == id);
+        found.map_or_else(Self::empty, |(_, bytes)| {
+            Reader::new(bytes.clone(), LittleEndian)
+        })
+    }
+
+    pub fn dwarf(&self) -> Result<gimli::Dwarf<Reader>> {
+        gimli::Dwarf::load(|id| Ok(self.section(id)))
+    }
+}
+
+pub(super) struct DebugInfo {
+    context: addr2line::Context<Reader>,
+    split_units: SplitUnits,
+}
 
 impl DebugInfo {
-    pub fn load(image: &Image) -> Result<Option<Self>> {
-        if image.section(SectionId::DebugInfo.name()).is_none() {
-            return Ok(None);
-        }
-        let mut room = DEBUG_INFO;
-        let dwarf = gimli::Dwarf::load(|id| {
-            let section = image
-                .section(id.name())
-                .filter(|_| NEEDED_SECTIONS.contains(&id));
-            let bytes = section.map_or(Ok(Vec::new()), |it| image.read_section(it, room))?;
-            room.bytes -= bytes.len() as u64;
-            Ok::<_, Error>(Reader::new(Arc::from(bytes), LittleEndian))
-        })?;
+    pub fn load(file: &Image, supplement: Option<&Image>, search: Option<&Search>) -> Result<Self> {
+        let read = |file| Loader::new(file, |id| Some(id.name()), search)?.dwarf();
+        let mut dwarf = read(file)?;
         check_nesting(&dwarf)?;
-        Ok(Some(Self(addr2line::Context::from_dwarf(dwarf)?)))
+        if let Some(supplement) = supplement {
+            dwarf.set_sup(read(supplement)?);
+        }
+        Ok(Self {
+            context: addr2line::Context::from_dwarf(dwarf)?,
+            split_units: SplitUnits::default(),
+        })
     }
 
     /// The frames at `address`, innermost first. `symbol` is the symbol table's name for it.
-    pub fn frames(&self, address: u64, symbol: Option<&[u8]>) -> Result<Vec<SourceFrame>> {
-        let mut found = self.0.find_frames(address).skip_all_loads()?;
+    pub fn frames(
+        &self,
+        address: u64,
+        symbol: Option<&[u8]>,
+        search: Option<&Search>,
+        problems: &Problems,
+    ) -> Result<Vec<SourceFrame>> {
+        let mut lookup = self.context.find_frames(address);
+        let mut found = loop {
+            match lookup {
+                LookupResult::Output(found) => break found?,
+                LookupResult::Load { load, continuation } => {
+                    let unit = search.and_then(|it| self.split_units.load(&load, it, problems));
+                    lookup = continuation.resume(unit.map(Arc::new));
+                }
+            }
+        };
         let mut frames = Vec::new();
         let mut outermost_is_mangled = false;
         while let Some(frame) = found.next()? {
@@ -68,8 +158,11 @@ impl DebugInfo {
             });
         }
         // DWARF has no name for assembly, and only a bare one for a C++ function without linkage.
+        // In libc it has the inner name, such as `__GI___libc_malloc`.
         if let (Some(outermost), Some(symbol)) = (frames.last_mut(), symbol)
-            && (outermost.function.is_empty() || is_mangled(symbol) && !outermost_is_mangled)
+            && (outermost.function.is_empty()
+                || !outermost_is_mangled
+                    && (is_mangled(symbol) || is_plainer(symbol, &outermost.function)))
         {
             outermost.function = demangle(symbol);
         }
@@ -78,8 +171,16 @@ impl DebugInfo {
     }
 }
 
+/// Whether `symbol` is an alias with fewer leading underscores, and no clone such as `f.cold`.
+fn is_plainer(symbol: &[u8], name: &str) -> bool {
+    let underscores = |name: &[u8]| name.iter().take_while(|&&byte| byte == b'_').count();
+    let base = symbol.split(|&byte| byte == b'@').next().unwrap_or(symbol);
+    !base.contains(&b'.')
+        && (underscores(base) < underscores(name.as_bytes()) || name.starts_with("__GI_"))
+}
+
 /// addr2line recurses for each level of inlining, so a file could overflow the stack.
-fn check_nesting(dwarf: &gimli::Dwarf<Reader>) -> Result<()> {
+pub(super) fn check_nesting(dwarf: &gimli::Dwarf<Reader>) -> Result<()> {
     let mut units = dwarf.units();
     while let Some(unit) = units.next()? {
         // addr2line also walks a whole unit before it recurses, and gives up at the same errors.

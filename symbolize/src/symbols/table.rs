@@ -24,7 +24,7 @@ struct Function {
 }
 
 #[derive(Default)]
-pub(super) struct SymbolTable {
+pub(crate) struct SymbolTable {
     /// Sorted and disjoint.
     functions: Vec<Function>,
     names: Vec<u8>,
@@ -64,8 +64,9 @@ impl RawSymbols {
 }
 
 impl SymbolTable {
-    pub fn load(image: &Image, kind: u32) -> Result<Self> {
-        let RawSymbols { entries, names } = RawSymbols::load(image, kind)?;
+    /// Reads the symbols of `image` from `file`, which is the image itself or its debug file.
+    pub fn load(image: &Image, file: &Image, kind: u32) -> Result<Self> {
+        let RawSymbols { entries, names } = RawSymbols::load(file, kind)?;
         let short_name = |name| string_at(&names, name, RANKED_BYTES);
         let mut symbols: Vec<&Sym64<LE>> = records(&entries).iter().collect();
         symbols.retain(|symbol| {

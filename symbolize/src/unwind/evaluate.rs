@@ -1,73 +1,125 @@
 //! The general case: any row of a table, DWARF expressions included.
 
+use foldhash::HashMap;
 use gimli::{
-    CfaRule, Evaluation, EvaluationResult, EvaluationStorage, Location, Piece, Register,
-    RegisterRule, UnwindContext, UnwindExpression, Value,
+    CfaRule, Encoding, Evaluation, EvaluationResult, EvaluationStorage, LittleEndian, Location,
+    Piece, Register, RegisterRule, UnwindContext, UnwindExpression, Value,
 };
 
 use super::Arrival;
 use crate::arch::{IP, REGISTER_COUNT, SP};
-use crate::cfi::{Bytes, Entry};
+use crate::cfi::Bytes;
 use crate::{End, Image, Memory, Registers};
 
 /// Expressions can loop.
 const MAX_OPERATIONS: u32 = 256;
+const LONGEST_EXPRESSION: usize = 256;
+const MAX_CACHED_ROWS: usize = 2048;
 
-pub(super) fn step(
-    image: &Image,
-    offset: u64,
-    context: &mut UnwindContext<usize>,
-    registers: &mut Registers,
-    memory: &impl Memory,
-) -> Result<Arrival, End> {
-    let entry = image
-        .unwind_entry(offset)
-        .ok()
-        .flatten()
-        .ok_or(End::BadTable)?;
-    let row = entry.row(context, offset).ok_or(End::BadTable)?;
-    let frame = Callee {
-        entry: &entry,
-        registers: *registers,
-        memory,
-    };
-    let cfa = match *row.cfa() {
-        CfaRule::RegisterAndOffset { register, offset } => {
-            frame.register(register)?.wrapping_add_signed(offset)
+/// The rows that were last used. Finding one runs its entry from the start.
+#[derive(Default)]
+pub(super) struct Rows(HashMap<(u64, u64), Option<Row>>);
+
+impl Rows {
+    pub fn get(
+        &mut self,
+        image: &Image,
+        offset: u64,
+        context: &mut UnwindContext<usize>,
+    ) -> Option<&Row> {
+        if self.0.len() == MAX_CACHED_ROWS {
+            self.0.clear();
         }
-        CfaRule::Expression(expression) => frame.evaluate(expression, None)?,
-    };
-    let value = |register, rule| frame.recover(Register(register), rule, cfa);
-    let ip = match row.register(Register(IP.into())).ok_or(End::BadTable)? {
-        RegisterRule::Undefined => return Err(End::Complete),
-        rule => value(IP.into(), rule)?,
-    };
-    let stated_sp = row.register(Register(SP.into()));
-    let switches_stack = stated_sp.is_some() || entry.fde.is_signal_trampoline();
-    let sp = stated_sp.map_or(Ok(cfa), |rule| value(SP.into(), rule))?;
-    // `vfork` keeps its return address in a register, so the stack pointer may stay where it is.
-    let before = (frame.registers.sp(), frame.registers.ip());
-    if (sp, ip) == before || sp < before.0 && !switches_stack {
-        return Err(End::NoProgress);
+        let slot = self.0.entry((image.id(), offset));
+        slot.or_insert_with(|| Row::find(image, offset, context))
+            .as_ref()
     }
-    registers.return_to(ip, sp);
-    for &(Register(number), ref rule) in row.registers() {
-        if usize::from(number) >= REGISTER_COUNT || [SP, IP].contains(&(number as u8)) {
-            continue;
-        }
-        match value(number, rule.clone()) {
-            Ok(value) => registers.set(number as u8, value),
-            Err(_) => registers.forget(number as u8),
-        }
+}
+
+/// A row with all that it refers to.
+pub(super) struct Row {
+    cfa: CfaRule<usize>,
+    registers: Vec<(Register, RegisterRule<usize>)>,
+    expressions: Vec<(UnwindExpression<usize>, Vec<u8>)>,
+    encoding: Encoding,
+    is_signal_trampoline: bool,
+}
+
+impl Row {
+    fn find(image: &Image, offset: u64, context: &mut UnwindContext<usize>) -> Option<Self> {
+        let entry = image.unwind_entry(offset).ok()??;
+        let row = entry.row(context, offset)?;
+        let is_general = |it: &&(Register, _)| usize::from(it.0.0) < REGISTER_COUNT;
+        let registers: Vec<_> = row.registers().filter(is_general).cloned().collect();
+        let of_cfa = match *row.cfa() {
+            CfaRule::Expression(expression) => Some(expression),
+            CfaRule::RegisterAndOffset { .. } => None,
+        };
+        let of_registers = registers.iter().filter_map(|(_, rule)| match *rule {
+            RegisterRule::Expression(it) | RegisterRule::ValExpression(it) => Some(it),
+            _ => None,
+        });
+        let expressions = (of_registers.chain(of_cfa))
+            .filter(|it| it.length <= LONGEST_EXPRESSION)
+            .filter_map(|it| Some((it, entry.bytecode(it)?.to_vec())));
+        Some(Self {
+            cfa: row.cfa().clone(),
+            expressions: expressions.collect(),
+            registers,
+            encoding: entry.fde.cie().encoding(),
+            is_signal_trampoline: entry.fde.is_signal_trampoline(),
+        })
     }
-    Ok(match entry.fde.is_signal_trampoline() {
-        true => Arrival::Interrupted,
-        false => Arrival::Return,
-    })
+
+    fn register(&self, wanted: Register) -> Option<RegisterRule<usize>> {
+        let found = self.registers.iter().find(|(it, _)| *it == wanted);
+        found.map(|(_, rule)| rule.clone())
+    }
+
+    pub fn step(&self, registers: &mut Registers, memory: &impl Memory) -> Result<Arrival, End> {
+        let frame = Callee {
+            row: self,
+            registers: *registers,
+            memory,
+        };
+        let cfa = match self.cfa {
+            CfaRule::RegisterAndOffset { register, offset } => {
+                frame.register(register)?.wrapping_add_signed(offset)
+            }
+            CfaRule::Expression(expression) => frame.evaluate(expression, None)?,
+        };
+        let value = |register, rule| frame.recover(Register(register), rule, cfa);
+        let ip = match self.register(Register(IP.into())).ok_or(End::BadTable)? {
+            RegisterRule::Undefined => return Err(End::Complete),
+            rule => value(IP.into(), rule)?,
+        };
+        let stated_sp = self.register(Register(SP.into()));
+        let switches_stack = stated_sp.is_some() || self.is_signal_trampoline;
+        let sp = stated_sp.map_or(Ok(cfa), |rule| value(SP.into(), rule))?;
+        // `vfork` keeps its return address in a register, so the stack pointer may stay where it is.
+        let before = (frame.registers.sp(), frame.registers.ip());
+        if (sp, ip) == before || sp < before.0 && !switches_stack {
+            return Err(End::NoProgress);
+        }
+        registers.return_to(ip, sp);
+        for &(Register(number), ref rule) in &self.registers {
+            if [SP, IP].contains(&(number as u8)) {
+                continue;
+            }
+            match value(number, rule.clone()) {
+                Ok(value) => registers.set(number as u8, value),
+                Err(_) => registers.forget(number as u8),
+            }
+        }
+        Ok(match self.is_signal_trampoline {
+            true => Arrival::Interrupted,
+            false => Arrival::Return,
+        })
+    }
 }
 
 struct Callee<'a, S> {
-    entry: &'a Entry<'a>,
+    row: &'a Row,
     registers: Registers,
     memory: &'a S,
 }
@@ -100,9 +152,10 @@ impl<S: Memory> Callee<'_, S> {
     }
 
     fn evaluate(&self, expression: UnwindExpression<usize>, cfa: Option<u64>) -> Result<u64, End> {
-        let bytecode = self.entry.bytecode(expression).ok_or(End::BadTable)?;
-        let mut evaluation =
-            Evaluation::<_, OnStack>::new_in(bytecode, self.entry.fde.cie().encoding());
+        let mut known = self.row.expressions.iter();
+        let (_, bytecode) = known.find(|it| it.0 == expression).ok_or(End::BadTable)?;
+        let bytecode = Bytes::new(bytecode, LittleEndian);
+        let mut evaluation = Evaluation::<_, OnStack>::new_in(bytecode, self.row.encoding);
         evaluation.set_max_iterations(MAX_OPERATIONS);
         if let Some(cfa) = cfa {
             evaluation.set_initial_value(cfa);

@@ -75,6 +75,7 @@ enum Arrival {
 pub struct Unwinder {
     rules: Cache<Rule>,
     return_addresses: Cache<bool>,
+    rows: evaluate::Rows,
     context: UnwindContext<usize>,
 }
 
@@ -89,6 +90,7 @@ impl Unwinder {
         Self {
             rules: Cache::new(),
             return_addresses: Cache::new(),
+            rows: evaluate::Rows::default(),
             context: UnwindContext::new(),
         }
     }
@@ -187,15 +189,13 @@ impl<M: Copy, S: Memory> Walk<'_, M, S> {
                 Ok(Arrival::Interrupted)
             }
             Rule::Evaluate => {
-                let context = &mut self.unwinder.context;
-                evaluate::step(
-                    image,
-                    place.lookup(),
-                    context,
-                    &mut self.registers,
-                    self.memory,
-                )
+                let Unwinder { rows, context, .. } = self.unwinder;
+                let row = rows
+                    .get(image, place.lookup(), context)
+                    .ok_or(End::BadTable)?;
+                row.step(&mut self.registers, self.memory)
             }
+            Rule::SystemStack => self.leave_without_rule(image).or(Err(End::Complete)),
             Rule::AfterClone(_) if self.registers.read(RESULT, self.memory) == Ok(0) => {
                 Err(End::Complete)
             }
@@ -246,6 +246,9 @@ impl<M: Copy, S: Memory> Walk<'_, M, S> {
                 0 => Err(End::NoRule),
                 record => self.follow_record(record),
             };
+        }
+        if image.holds_v8() {
+            return self.follow_frame_pointer();
         }
         for index in 0..MAX_SCANNED_WORDS {
             let slot = self.registers.sp().wrapping_add(index * WORD);

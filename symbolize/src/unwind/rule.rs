@@ -2,8 +2,9 @@
 
 use gimli::{CfaRule, Register, RegisterRule, UnwindContext};
 
-use crate::arch::{self, CALLEE_SAVED, IP, Landmark, REGISTER_COUNT, WORD};
+use crate::arch::{self, CALLEE_SAVED, FP, IP, Landmark, REGISTER_COUNT, WORD};
 use crate::cfi::{BadTable, Row};
+use crate::go::GoFunction;
 use crate::{End, Image, Memory, Registers};
 
 /// An offset in an image, and how the thread came to be there.
@@ -26,12 +27,14 @@ impl Place {
 #[derive(Clone, Copy, Default)]
 pub(super) enum Rule {
     Table(Step),
-    /// The table's row does not fit a `Step`, and is evaluated each time.
+    /// The table's row does not fit a `Step`, and is kept apart.
     Evaluate,
     /// Derived from machine code. Holds only if it leads to a return address.
     Code(Step),
     /// The new thread, whose system call gave 0, has no caller. Its parent takes the step.
     AfterClone(Step),
+    /// Go's `systemstack`. Its caller is on a goroutine's stack, which a sample does not hold.
+    SystemStack,
     SignalReturn,
     Outermost,
     BadTable,
@@ -42,6 +45,9 @@ pub(super) enum Rule {
 impl Rule {
     #[cold]
     pub fn find(image: &Image, place: Place, context: &mut UnwindContext<usize>) -> Self {
+        if let Some(function) = image.go_table().and_then(|it| it.find(place.lookup())) {
+            return Self::of_go(image, &function, place);
+        }
         if place.after_call && arch::go_top_frame(image, place.offset) {
             return Self::Outermost;
         }
@@ -69,12 +75,31 @@ impl Rule {
         }
     }
 
+    fn of_go(image: &Image, function: &GoFunction, place: Place) -> Self {
+        if function.is_outermost() || place.after_call && function.enters_scheduler() {
+            return Self::Outermost;
+        }
+        if place.after_call && function.borrows_system_stack() {
+            return Self::SystemStack;
+        }
+        match function.frame_size(place.lookup()) {
+            Some(size) if !function.switches_stack() => {
+                match arch::returns_from_signal(image, place.offset) {
+                    true => Self::SignalReturn,
+                    false => Self::Table(Step::of_go_frame(size, place.after_call)),
+                }
+            }
+            _ => Self::without_table(image, place),
+        }
+    }
+
     fn without_table(image: &Image, place: Place) -> Self {
         if arch::returns_from_signal(image, place.offset) {
             return Self::SignalReturn;
         }
         // Go switches stacks in the middle of functions, and only its frame pointers follow.
-        if place.after_call && image.is_go() {
+        // V8's built-ins pop their arguments, by a count that only a frame pointer gets past.
+        if place.after_call && (image.is_go() || image.holds_v8()) {
             return Self::Missing;
         }
         let step = || arch::step_from_code(image, place.offset, place.after_call);
@@ -116,6 +141,21 @@ impl Step {
         cfa_offset: WORD as i32,
         saved: [Saved::UNCHANGED; CALLEE_SAVED.len()],
     };
+
+    /// Go keeps only the frame pointer across calls, right below the return address. A leaf may
+    /// not have saved it yet, and its caller does not need it.
+    fn of_go_frame(size: i32, is_set_up: bool) -> Self {
+        let saved = CALLEE_SAVED.map(|register| match register {
+            FP if size == 0 => Saved::UNCHANGED,
+            FP if is_set_up => Saved(-2 * (WORD as i16)),
+            _ => Saved::LOST,
+        });
+        Self {
+            cfa_offset: size.saturating_add(WORD as i32),
+            saved,
+            ..Self::ON_ENTRY
+        }
+    }
 
     fn from_row(row: &Row) -> Option<Self> {
         let &CfaRule::RegisterAndOffset { register, offset } = row.cfa() else {

@@ -3,6 +3,9 @@
 //! A function has to undo its frame before it returns. So we follow its instructions forward to a
 //! `ret`, with each register's value kept in terms of the registers at the start. Where the `ret`
 //! finds its address and where the pops find their values is the rule.
+//!
+//! A function that never returns is followed from its first instruction instead, if a symbol tells
+//! where that is. Failing both, a jump through a register is taken for a tail call.
 
 use std::collections::VecDeque;
 
@@ -20,12 +23,39 @@ const WORD: i64 = super::WORD as i64;
 /// `push slot(%rip)`, as the head of a PLT has before it jumps to the dynamic linker.
 const PUSH_SLOT: [u8; 2] = [0xff, 0x35];
 
-/// The rule for a thread that will go on at `address`, if a return can be reached from there.
+/// The rule for a thread that will go on at `address`, if its code shows one.
 pub(crate) fn step_from_code(image: &Image, address: u64, after_call: bool) -> Option<Step> {
     let mut start = Path::new(address);
     if after_call {
         start.call();
     }
+    let mut by_tail_call = None;
+    let by_return = explore(image, start, |path, instruction| {
+        if by_tail_call.is_none() && path.may_call_through(instruction) {
+            by_tail_call = path.finish(0);
+        }
+        path.finish(leaves_function(image, instruction)?)
+    });
+    let by_prologue = || {
+        let start = Path::new(image.function_start(address.wrapping_sub(after_call.into()))?);
+        explore(image, start, |path, instruction| {
+            let is_there = match after_call {
+                true => instruction.next_ip() == address,
+                false => instruction.ip() == address,
+            };
+            is_there.then(|| path.undo(after_call))?
+        })
+    };
+    by_return.or_else(by_prologue).or(by_tail_call)
+}
+
+/// Follows the branches from `start`, until `visit` makes a rule of an instruction and the state
+/// before it.
+fn explore(
+    image: &Image,
+    start: Path,
+    mut visit: impl FnMut(&Path, &Instruction) -> Option<Step>,
+) -> Option<Step> {
     let mut text = Text {
         image,
         start: 0,
@@ -40,13 +70,13 @@ pub(crate) fn step_from_code(image: &Image, address: u64, after_call: bool) -> O
             let Some(instruction) = text.at(path.ip) else {
                 break;
             };
+            if let Some(step) = visit(&path, &instruction) {
+                return Some(step);
+            }
             path.ip = instruction.next_ip();
-            if let Some(pushed) = leaves_function(image, &instruction) {
-                match path.finish(pushed) {
-                    Some(step) => return Some(step),
-                    None => break,
-                }
-            } else if instruction.is_jmp_short_or_near() {
+            path.has_just_added = instruction.mnemonic() == Mnemonic::Add
+                && register_operand(&instruction, 1).is_some();
+            if instruction.is_jmp_short_or_near() {
                 path.ip = instruction.near_branch_target();
             } else if ends_path(&instruction) {
                 break;
@@ -137,6 +167,7 @@ struct Path {
     stores: Vec<(Sum, Value)>,
     /// The stack pointer at the latest call.
     called_at: Value,
+    has_just_added: bool,
 }
 
 impl Path {
@@ -147,6 +178,7 @@ impl Path {
             registers,
             stores: Vec::new(),
             called_at: Value::Unknown,
+            has_just_added: false,
         }
     }
 
@@ -255,6 +287,44 @@ impl Path {
                 }
             }
         }
+    }
+
+    /// Whether this is an indirect jump that does not look like a `switch`, which indexes a table
+    /// or adds an entry of one to its address.
+    fn may_call_through(&self, instruction: &Instruction) -> bool {
+        instruction.code() == Code::Jmp_rm64
+            && instruction.memory_index() == Register::None
+            && !self.has_just_added
+    }
+
+    /// The rule, for a path that began at the first instruction of a function.
+    fn undo(&self, is_calling: bool) -> Option<Step> {
+        let depth = |value| match value {
+            Value::Is(Sum {
+                register: SP,
+                offset,
+            }) if offset <= 0 => offset.checked_neg(),
+            _ => None,
+        };
+        let keeps_frame_pointer = self.load(self.get(FP)) == Value::initial(FP);
+        let cfa_register = if keeps_frame_pointer { FP } else { SP };
+        let below = depth(self.get(cfa_register)).filter(|&it| it > 0 || !is_calling)?;
+        let in_use = depth(self.get(SP)).unwrap_or(i64::MAX);
+        let saved = CALLEE_SAVED.map(|register| {
+            let initial = Value::initial(register);
+            let stores = self.stores.iter().filter(|(_, value)| *value == initial);
+            let mut slots = stores.filter_map(|&(at, _)| depth(Value::Is(at)));
+            match slots.find(|&slot| slot <= in_use) {
+                Some(slot) => Saved::at((-slot).saturating_sub(WORD)).unwrap_or(Saved::LOST),
+                None if self.get(register) == initial => Saved::UNCHANGED,
+                None => Saved::LOST,
+            }
+        });
+        Some(Step {
+            cfa_register,
+            cfa_offset: below.checked_add(WORD)?.try_into().ok()?,
+            saved,
+        })
     }
 
     /// The rule, for a path that leaves with `pushed` bytes on top of the return address.

@@ -181,16 +181,14 @@ fn static_pie_with_debug_frame_only() {
 
 #[test]
 fn musl_which_has_no_tables() {
-    // These never return, or leave by a jump through a register.
-    let unknowable = ["_Exit", "exit", "pthread_exit", "cgt_init", "wrapper_cmp"];
-    let mut cut = tour("musl-gcc -static").cut;
-    cut.retain(|function| !unknowable.contains(&function.as_str()));
-    assert_eq!(cut, BTreeSet::new());
+    complete_tour("musl-gcc -static");
 }
 
 #[test]
 fn musl_as_a_library() {
-    tour("musl-gcc").assert_saw(&["compare", "qsort_r", "sort"]);
+    let steps = tour("musl-gcc");
+    steps.assert_saw(&["compare", "qsort_r", "sort"]);
+    steps.assert_saw(&["_Exit", "exit", "leave", "main"]);
 }
 
 /// Stops a program 500 times as it runs.

@@ -3,6 +3,7 @@
 mod address_space;
 mod build;
 mod damaged;
+mod debug_files;
 mod live;
 mod names;
 mod tracee;

@@ -233,13 +233,13 @@ fn a_frame_pointer_never_skips_a_caller() {
 }
 
 #[test]
-fn the_code_after_a_call_that_never_returns_gives_no_rule() {
+fn a_function_that_never_returns_is_read_from_its_start() {
     let it = Fixture::new();
     let (leaf, caller) = (it.at("plain"), it.at("aborts_without_table_return"));
-    let stale = it.at("plain_return");
+    let (stale, root) = (it.at("plain_return"), it.at("root_return"));
     assert_eq!(
-        it.unwind(leaf, &[], &[caller, stale, 0, 0]),
-        (vec![leaf, caller - 1], End::NoRule)
+        it.unwind(leaf, &[], &[caller, stale, 0, 0, root]),
+        (vec![leaf, caller - 1, root - 1], End::Complete)
     );
 }
 

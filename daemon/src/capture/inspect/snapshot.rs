@@ -14,6 +14,7 @@ use tracyd_recording::{
 use tracyd_report::ThreadsReport;
 
 use super::off_cpu_stacks;
+use crate::capture::DebugFiles;
 use crate::capture::follow;
 use crate::capture::merge::{Input, Merge};
 use crate::capture::modules::Modules;
@@ -41,6 +42,7 @@ pub fn snapshot(
     door: Arc<dyn Door>,
     feeds: Feeds,
     pid: u32,
+    debug_files: Arc<DebugFiles>,
     notices: Arc<dyn Notices>,
 ) -> Result<ThreadsReport> {
     let start = linux::now();
@@ -69,7 +71,7 @@ pub fn snapshot(
     for problem in &watch.tasks.modules.problems {
         notices.tell(problem);
     }
-    Namer::start(recording.clone(), images, notices, false)?.finish();
+    Namer::start(recording.clone(), images, debug_files, notices, false)?.finish();
     Ok(ThreadsReport::of(&recording, &threads))
 }
 

@@ -325,10 +325,11 @@ fn file_name(source: &SourceFrame) -> &str {
     }
 }
 
-/// The outermost frame of a stack that does not reach its thread's entry point.
+/// The outermost frame of a stack that does not reach its thread's entry point, or may lack frames.
 fn root_marker(end: StackEnd) -> Option<&'static str> {
     Some(match end {
         StackEnd::Complete | StackEnd::Client => return None,
+        StackEnd::CompleteByFramePointers => "[by frame pointers]",
         StackEnd::NoUserContext => "[no user context]",
         StackEnd::Truncated => "[truncated]",
         StackEnd::UnreadableStack => "[unreadable stack]",

@@ -76,9 +76,11 @@ function endless_expression
     .cfi_endproc
 end endless_expression
 
-function spins_without_table
+function realigns_without_table
+    and $-64, %rsp
+spins_without_table:
     jmp spins_without_table
-end spins_without_table
+end realigns_without_table
 
 function aborts_without_table
     sub $24, %rsp

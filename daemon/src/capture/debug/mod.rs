@@ -1,0 +1,174 @@
+//! Opens debug files for a session: in a program's own root, outside it, and from servers.
+
+mod debuginfod;
+mod memory;
+
+use std::env;
+use std::fs::File;
+use std::io::{self, ErrorKind};
+use std::os::unix::fs::MetadataExt;
+use std::path::{self, Path, PathBuf};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use anyhow::{Context, Result, ensure};
+use nix::unistd::User;
+use serde::{Deserialize, Serialize};
+use tracyd_symbolize::{Host, Search};
+
+use self::debuginfod::Debuginfod;
+use crate::door::open_in_root;
+use crate::owner::Owner;
+
+/// Where to look. A worker has neither its caller's environment nor its directory.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct DebugOptions {
+    pub directories: Vec<PathBuf>,
+    pub debuginfod: Option<Servers>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Servers {
+    pub urls: Vec<String>,
+    pub cache: PathBuf,
+    /// To connect, and then to begin the answer.
+    pub timeout_s: u32,
+}
+
+impl DebugOptions {
+    pub fn of_command(directories: &[PathBuf], owner: &Owner) -> Result<Self> {
+        let absolute = |directory: &PathBuf| {
+            let name = directory.display();
+            ensure!(directory.is_dir(), "--debug-dir {name} is not a directory");
+            Ok(path::absolute(directory)?)
+        };
+        let urls = env::var("DEBUGINFOD_URLS").unwrap_or_default();
+        let urls: Vec<_> = urls.split_whitespace().map(String::from).collect();
+        let servers = (!urls.is_empty()).then(|| Servers::of_command(urls, owner));
+        Ok(Self {
+            directories: directories.iter().map(absolute).collect::<Result<_>>()?,
+            debuginfod: servers.transpose()?,
+        })
+    }
+}
+
+impl Servers {
+    const DEFAULT_TIMEOUT_S: u32 = 30;
+
+    fn of_command(urls: Vec<String>, owner: &Owner) -> Result<Self> {
+        let home = match owner {
+            Owner::Current => env::home_dir(),
+            _ => User::from_uid(owner.uid().into())?.map(|user| user.dir),
+        };
+        let cache = (env::var_os("XDG_CACHE_HOME").map(PathBuf::from))
+            .filter(|path| path.is_absolute())
+            .or(home.map(|home| home.join(".cache")))
+            .context("debuginfod needs a cache; set XDG_CACHE_HOME, or unset DEBUGINFOD_URLS")?;
+        let timeout = env::var("DEBUGINFOD_TIMEOUT")
+            .ok()
+            .map(|it| it.trim().parse());
+        let timeout = timeout
+            .transpose()
+            .context("DEBUGINFOD_TIMEOUT is no number of seconds")?;
+        Ok(Self {
+            urls,
+            cache: cache.join("tracyd/debuginfod"),
+            timeout_s: timeout
+                .filter(|&it| it > 0)
+                .unwrap_or(Self::DEFAULT_TIMEOUT_S),
+        })
+    }
+}
+
+/// A program chooses the paths, so all are opened with the owner's rights.
+pub struct DebugFiles {
+    directories: Vec<PathBuf>,
+    debuginfod: Option<Arc<Debuginfod>>,
+    owner: Owner,
+}
+
+impl DebugFiles {
+    pub fn new(options: DebugOptions, owner: Owner) -> Arc<Self> {
+        let client = |servers| Arc::new(Debuginfod::new(servers, owner.clone()));
+        Arc::new(Self {
+            directories: options.directories,
+            debuginfod: options.debuginfod.map(client),
+            owner,
+        })
+    }
+
+    /// For the module that a process with this root sees at `path`. `is_slow` is set before
+    /// a download or a long read.
+    pub fn search(
+        self: &Arc<Self>,
+        path: &str,
+        root: Option<Arc<File>>,
+        is_slow: Arc<AtomicBool>,
+    ) -> Search {
+        let files = self.clone();
+        Search {
+            path: path.into(),
+            directories: self.directories.clone(),
+            host: Arc::new(Surroundings {
+                files,
+                root,
+                is_slow,
+            }),
+        }
+    }
+
+    pub fn owner(&self) -> &Owner {
+        &self.owner
+    }
+
+    /// The session is over, so downloads get only a little longer.
+    pub fn hurry(&self) {
+        self.debuginfod.iter().for_each(|client| client.hurry());
+    }
+}
+
+struct Surroundings {
+    files: Arc<DebugFiles>,
+    root: Option<Arc<File>>,
+    is_slow: Arc<AtomicBool>,
+}
+
+impl Host for Surroundings {
+    fn open(&self, path: &Path) -> Vec<io::Result<File>> {
+        let open_all = || {
+            let outside = File::open("/")?;
+            let roots = self.root.as_deref().into_iter().chain([&outside]);
+            Ok(roots.map(|root| open_in_root(root, path)).collect())
+        };
+        let opened = self.files.owner.with_own_rights(open_all);
+        let mut opened: Vec<_> = opened.unwrap_or_else(|error| vec![Err(error)]);
+        // Most places are guesses, and a directory that is closed to the owner may hold nothing.
+        let was_asked_for = (self.files.directories.iter()).any(|it| path.starts_with(it));
+        opened.retain(|file| match file.as_ref().map_err(io::Error::kind) {
+            Err(ErrorKind::NotFound | ErrorKind::NotADirectory) => false,
+            Err(ErrorKind::PermissionDenied) => was_asked_for,
+            _ => true,
+        });
+        opened.dedup_by_key(|file| {
+            let metadata = file.as_ref().ok()?.metadata().ok()?;
+            Some((metadata.dev(), metadata.ino()))
+        });
+        opened
+    }
+
+    fn download(&self, build_id: &[u8]) -> io::Result<Option<File>> {
+        let Some(client) = &self.files.debuginfod else {
+            return Ok(None);
+        };
+        self.expect_delay();
+        client.debug_file(build_id)
+    }
+
+    fn memory_left(&self) -> u64 {
+        memory::left()
+    }
+
+    fn expect_delay(&self) {
+        self.is_slow.store(true, Ordering::Relaxed);
+    }
+}

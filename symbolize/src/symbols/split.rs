@@ -1,0 +1,87 @@
+//! Split DWARF: the functions of a unit are in a `.dwo` file of its own, or in a `.dwp` for all.
+
+use std::cell::OnceCell;
+use std::ffi::OsStr;
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+
+use addr2line::SplitDwarfLoad;
+use gimli::{Dwarf, DwarfPackage, SectionId};
+
+use super::Problems;
+use super::dwarf::{Loader, Reader, check_nesting};
+use super::search::Search;
+use crate::{Error, Image, Result};
+
+#[derive(Default)]
+pub(super) struct SplitUnits {
+    packages: OnceCell<Vec<DwarfPackage<Reader>>>,
+    /// A build has thousands of units, and the first that is missing stands for all.
+    missing: OnceCell<()>,
+}
+
+impl SplitUnits {
+    pub fn load(
+        &self,
+        wanted: &SplitDwarfLoad<Reader>,
+        search: &Search,
+        problems: &Problems,
+    ) -> Option<Dwarf<Reader>> {
+        let packages = self.packages.get_or_init(|| {
+            let files = search.all(search.package_paths(), problems, |_| Ok(()));
+            files
+                .filter_map(|file| problems.or_note(read_package(&file.image, search).map(Some)))
+                .collect()
+        });
+        let packaged = packages.iter().find_map(|package| {
+            let unit = package.find_cu(wanted.dwo_id, &wanted.parent);
+            problems.or_note(unit.map_err(Error::from))
+        });
+        let unit = packaged.or_else(|| self.load_object(wanted, search, problems))?;
+        problems.or_note(check_nesting(&unit).map(|()| Some(unit)))
+    }
+
+    fn load_object(
+        &self,
+        wanted: &SplitDwarfLoad<Reader>,
+        search: &Search,
+        problems: &Problems,
+    ) -> Option<Dwarf<Reader>> {
+        let as_path = |text: &Reader| PathBuf::from(OsStr::from_bytes(text));
+        let name = as_path(wanted.path.as_ref()?);
+        let built_in = wanted.comp_dir.as_ref().map(as_path).unwrap_or_default();
+        let path = built_in.join(&name);
+        let mut paths = vec![path.clone()];
+        paths.extend(search.directories.iter().map(|it| it.join(&name)));
+        paths.extend(search.elsewhere(&name));
+        let found = search.all(paths, problems, |_| Ok(())).find_map(|file| {
+            let path = file.path.as_deref().unwrap_or(Path::new(""));
+            read_object(&file.image, wanted, search)
+                .inspect_err(|error| problems.refuse(path, error))
+                .ok()
+        });
+        if found.is_none() {
+            (self.missing).get_or_init(|| problems.note(Error::MissingPart(path)));
+        }
+        found
+    }
+}
+
+fn read_package(file: &Image, search: &Search) -> Result<DwarfPackage<Reader>> {
+    let loader = Loader::new(file, SectionId::dwo_name, Some(search))?;
+    DwarfPackage::load(|id| Ok(loader.section(id)), Loader::empty())
+}
+
+fn read_object(
+    file: &Image,
+    wanted: &SplitDwarfLoad<Reader>,
+    search: &Search,
+) -> Result<Dwarf<Reader>> {
+    let mut dwarf = Loader::new(file, SectionId::dwo_name, Some(search))?.dwarf()?;
+    dwarf.make_dwo(&wanted.parent);
+    let header = dwarf.units().next()?;
+    match header.map(|it| dwarf.unit(it)).transpose()? {
+        Some(unit) if unit.dwo_id == Some(wanted.dwo_id) => Ok(dwarf),
+        _ => Err(Error::OtherBuild("its unit has another id".into())),
+    }
+}

@@ -3,7 +3,7 @@ SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
 
 BUILD_PACKAGES := clang g++ libc6-dev
 TEST_PACKAGES := $(shell sed 's/\#.*//' tests/packages.txt)
-BENCH_PACKAGES := $(if $(shell command -v perf),,$(if $(shell grep -x ID=ubuntu /etc/os-release),linux-tools-$(shell uname -r),linux-perf))
+BENCH_PACKAGES := ffmpeg postgresql python3 sqlite3 $(if $(shell command -v perf),,$(if $(shell grep -x ID=ubuntu /etc/os-release),linux-tools-$(shell uname -r),linux-perf))
 
 # Installs those of the given Debian packages that are missing.
 define install
@@ -76,9 +76,14 @@ uninstall:
 		zsh/vendor-completions/_tracyd fish/vendor_completions.d/tracyd.fish)
 
 # `make bench ONLY=sampling` runs just some.
-bench: test-packages
+bench: test-packages target/peers/bin/samply
 	$(call install,$(BENCH_PACKAGES))
 	$(CARGO) bench $(if $(SUDO),$(AS_ROOT)) --locked --bench peers -- $(ONLY)
+
+# From conda-forge where micromamba is at hand, since that is quicker.
+target/peers/bin/samply:
+	$(if $(shell command -v micromamba),micromamba create -y -q -p $(CURDIR)/target/peers -c conda-forge samply,\
+		$(CARGO) install --locked --root target/peers samply)
 
 test: test-packages
 	$(CARGO_TEST)

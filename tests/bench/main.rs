@@ -1,5 +1,6 @@
 //! Measures tracyd beside its peers. Arguments choose benchmarks by a part of their name.
 
+mod complete;
 mod crash;
 mod measure;
 mod report;
@@ -12,6 +13,7 @@ const BENCHMARKS: &[(&str, fn())] = &[
     ("stacks", stacks::of_a_deadlock),
     ("service", service::with_the_packaged_rule),
     ("report", report::of_many_zones),
+    ("complete", complete::stacks_of_real_programs),
     ("crash", crash::two_hundred_threads),
 ];
 

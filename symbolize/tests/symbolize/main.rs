@@ -6,5 +6,6 @@ mod damaged;
 mod debug_files;
 mod live;
 mod names;
+mod peers;
 mod tracee;
 mod words;

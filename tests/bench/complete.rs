@@ -1,0 +1,235 @@
+//! The share of samples whose stack reaches the thread's entry point, on programs as they ship.
+
+use std::fs;
+use std::path::Path;
+
+use serde_json::Value;
+use tracyd_test_support::{Process, Program, Sandbox, Tracyd};
+
+use crate::measure::BINARY;
+
+const RATE: &str = "499";
+const SAMPLY: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../target/peers/bin/samply");
+
+/// Each is a script for `sh`, which runs for a few seconds.
+const PROGRAMS: &[(&str, &str)] = &[
+    (
+        "perl",
+        r#"exec perl -e 'for (1..2000) { my %h = map { ("k$_" =~ s/1/x/gr, $_) } 1..999; @s = sort keys %h }'"#,
+    ),
+    (
+        "xz",
+        "exec xz -T2 --block-size=1MiB -c /usr/bin/perl /usr/bin/perl >/dev/null",
+    ),
+    (
+        "sqlite3",
+        "exec sqlite3 :memory: 'with recursive n(i) as (select 1 union all select i + 1 from n limit 1500000) select count(distinct hex(i * 7919)) from n'",
+    ),
+    (
+        "node",
+        "exec node -e 'for (let i = 0; i < 15000; i++) JSON.stringify([...Array(999).keys()].map(String).sort((a, b) => b - a))'",
+    ),
+    (
+        "python3, deep C callbacks",
+        "exec /usr/bin/python3 -c 'f = lambda n: sorted([n], key=lambda it: f(it - 1)) if n else sum(range(9999))\nfor i in range(12000): f(i % 40)'",
+    ),
+    (
+        "ffmpeg",
+        "exec ffmpeg -v error -nostdin -f lavfi -i testsrc2=d=4:s=1280x720 -c:v libx264 -preset veryfast -f null -",
+    ),
+    (
+        "PostgreSQL",
+        "exec setpriv --reuid nobody /usr/lib/postgresql/*/bin/postgres --single -D database postgres <query >/dev/null",
+    ),
+    (
+        "rustc",
+        "exec $(rustc --print sysroot)/bin/rustc -O --test --edition 2024 tests.rs",
+    ),
+    ("Go", "exec ./trees 200"),
+    ("200 KB stack", "exec ./deep 200 2"),
+];
+
+/// Where threads begin. A peer's stack counts as complete if one of its outermost frames is here.
+const ENTRIES: &[&str] = &[
+    "_start",
+    "_dl_start",
+    "_dl_start_user",
+    "__libc_start_main",
+    "clone",
+    "clone3",
+    "__clone",
+    "__clone3",
+    "start_thread",
+    "runtime.goexit",
+    "runtime.mstart",
+    "runtime.mcall",
+    "runtime.morestack",
+    "runtime.systemstack",
+    "runtime.rt0_go",
+];
+const OUTER_FRAMES: usize = 3;
+
+#[derive(Default)]
+struct Share {
+    complete: u64,
+    total: u64,
+}
+
+impl Share {
+    /// `frames` are the user frames, outermost first. A sample without any is not counted.
+    fn add<'a>(&mut self, frames: impl Iterator<Item = &'a str>) {
+        let names: Vec<_> = frames.take(OUTER_FRAMES).map(plain_name).collect();
+        if !names.is_empty() {
+            self.total += 1;
+            self.complete += u64::from(names.iter().any(|it| ENTRIES.contains(it)));
+        }
+    }
+
+    fn text(&self) -> String {
+        let percent = 100.0 * self.complete as f64 / self.total as f64;
+        format!("{percent:.1}% of {}", self.total)
+    }
+}
+
+fn plain_name(name: &str) -> &str {
+    let name = name.split(['@', ' ']).next().unwrap();
+    let name = name.trim_start_matches("__GI_");
+    name.trim_end_matches(".abi0").trim_end_matches("_impl")
+}
+
+pub fn stacks_of_real_programs() {
+    let sandbox = Sandbox::enter();
+    prepare(&sandbox);
+    let tracyd = Tracyd::new(BINARY, &sandbox);
+    println!("Samples whose stack is complete, at {RATE} Hz. One run each.\n");
+    println!(
+        "| Program | tracyd | No user context | perf, DWARF 64 KiB | samply |\n|---|---|---|---|---|"
+    );
+    for (name, script) in PROGRAMS {
+        let report = tracyd.report(&tracyd.run(&["-F", RATE], "sh", &["-c", script]).finish());
+        let count = |key: &str| report["samples"][key].as_u64().unwrap();
+        let ours = Share {
+            complete: count("complete"),
+            total: count("total"),
+        };
+        println!(
+            "| {name} | {} | {} | {} | {} |",
+            ours.text(),
+            count("without_user_context"),
+            perf(&sandbox, script).text(),
+            samply(&sandbox, script).text()
+        );
+    }
+}
+
+fn prepare(sandbox: &Sandbox) {
+    sandbox.copy(
+        &Program::new("deep.c")
+            .flags(&["-O2", "-fomit-frame-pointer"])
+            .build(),
+    );
+    let test = |it| {
+        format!(
+            "#[test] fn t{it}() {{ let mut v: Vec<_> = (0..{it}).map(|it| (it.to_string(), [it; {it}])).collect(); v.sort(); }}\n"
+        )
+    };
+    fs::write(
+        sandbox.path("tests.rs"),
+        (1..6).map(test).collect::<String>(),
+    )
+    .unwrap();
+    let query = "select count(distinct md5(i::text)) from generate_series(1, 700000) i";
+    fs::write(sandbox.path("query"), query).unwrap();
+    let script = "GOCACHE=$PWD/cache go build $0; echo 1 >paranoid
+        setpriv --reuid nobody /usr/lib/postgresql/*/bin/initdb --no-sync --no-locale database";
+    let mut shell = sandbox.command("sh");
+    Process::spawn(
+        shell
+            .args(["-ec", script])
+            .arg(Program::new("trees.go").source()),
+    )
+    .success();
+}
+
+fn perf(sandbox: &Sandbox, script: &str) -> Share {
+    let record = format!("record -N -m 8M -e cpu-clock -F {RATE} --call-graph dwarf,65528 sh -c");
+    Process::spawn(sandbox.command("perf").args(record.split(' ')).arg(script)).success();
+    let print = [
+        "script",
+        "--no-inline",
+        "--max-stack",
+        "8000",
+        "-F",
+        "ip,sym",
+    ];
+    let text = sandbox.spawn("perf", &print).success().stdout;
+    let mut share = Share::default();
+    for sample in text.split("\n\n") {
+        let frames = sample
+            .lines()
+            .rev()
+            .filter_map(|line| line.trim().split_once(' '));
+        let user =
+            frames.filter(|(address, _)| !(address.len() == 16 && address.starts_with("ffff")));
+        share.add(user.map(|(_, name)| name));
+    }
+    share
+}
+
+fn samply(sandbox: &Sandbox, script: &str) -> Share {
+    // Without hardware counters it refuses a higher setting, even as root.
+    let record = format!(
+        "mount --bind paranoid /proc/sys/kernel/perf_event_paranoid
+        exec $0 record --rate {RATE} --save-only --unstable-presymbolicate -o samply.json sh -c \"$1\""
+    );
+    sandbox
+        .spawn(
+            "unshare",
+            &["--mount", "sh", "-ec", &record, SAMPLY, script],
+        )
+        .success();
+    let read = |path: &Path| serde_json::from_slice::<Value>(&fs::read(path).unwrap()).unwrap();
+    let (profile, symbols) = (
+        read(&sandbox.path("samply.json")),
+        read(&sandbox.path("samply.syms.json")),
+    );
+    let mut share = Share::default();
+    for thread in profile["threads"].as_array().unwrap() {
+        let at = |table: &str, column: &str, row: u64| thread[table][column][row as usize].as_u64();
+        let name = |frame| {
+            let resource = at("funcTable", "resource", at("frameTable", "func", frame)?)?;
+            let library = &profile["libs"][at("resourceTable", "lib", resource)? as usize];
+            samply_name(&symbols, library, at("frameTable", "address", frame)?)
+        };
+        for sample in 0..thread["samples"]["length"].as_u64().unwrap() {
+            // It also makes up samples for the time off the CPU.
+            if at("samples", "threadCPUDelta", sample) == Some(0) {
+                continue;
+            }
+            let stack = at("samples", "stack", sample);
+            let nodes: Vec<_> =
+                std::iter::successors(stack, |&it| at("stackTable", "prefix", it)).collect();
+            let frames = nodes
+                .iter()
+                .rev()
+                .map(|&it| name(at("stackTable", "frame", it)?));
+            share.add(frames.map(Option::unwrap_or_default));
+        }
+    }
+    share
+}
+
+fn samply_name<'a>(symbols: &'a Value, library: &Value, address: u64) -> Option<&'a str> {
+    let tables = symbols["data"].as_array()?;
+    let table = tables
+        .iter()
+        .find(|it| it["debug_name"] == library["debugName"])?;
+    let symbol = table["symbol_table"].as_array()?.iter().find(|it| {
+        let (start, size) = (
+            it["rva"].as_u64().unwrap(),
+            it["size"].as_u64().unwrap_or(1),
+        );
+        (start..start + size).contains(&address)
+    })?;
+    symbols["string_table"][symbol["symbol"].as_u64()? as usize].as_str()
+}

@@ -1,0 +1,114 @@
+//! Whole stacks from large frames, other linkers, other libcs and other languages.
+
+use tracyd_test_support::{FoldedStack, Process, Program, Sandbox};
+
+use crate::profile::{Profile, optimized, passes_through, text, tracyd};
+
+fn run(sandbox: &Sandbox, program: &str, args: &[&str]) -> Profile {
+    let tracyd = tracyd(sandbox);
+    Profile::read(&tracyd, tracyd.run(&["-F", "499"], program, args).finish())
+}
+
+/// Every sample in `function`, of which there are some, is as expected.
+#[track_caller]
+fn assert_all_in(profile: &Profile, function: &str, is_expected: impl Fn(&FoldedStack) -> bool) {
+    let others = profile.count(|stack| stack.has(function) && !is_expected(stack));
+    assert!(
+        profile.count(|stack| stack.has(function)) > 10 && others == 0,
+        "{:?}",
+        profile.stacks
+    );
+}
+
+#[test]
+fn large_stacks_are_whole_up_to_the_cap_and_marked_past_it() {
+    let program = optimized("deep.c").build();
+    let sandbox = Sandbox::enter();
+    assert_all_in(
+        &run(&sandbox, text(&program), &["500", "0.2"]),
+        "bottom",
+        |stack| {
+            let levels = stack.frames.iter().filter(|it| *it == "descend").count();
+            stack.frames[0] == "_start" && levels == 500
+        },
+    );
+    assert_all_in(
+        &run(&sandbox, text(&program), &["wide", "0.2"]),
+        "bottom",
+        |stack| passes_through(stack, &["_start", "main", "wide", "bottom"]),
+    );
+    let too_deep = run(&sandbox, text(&program), &["2000", "0.2"]);
+    assert_all_in(&too_deep, "bottom", |stack| {
+        stack.frames[0] == "[truncated]"
+    });
+    let cut = &too_deep.report["samples"]["cut"][0];
+    assert_eq!(cut["reason"], "too_deep");
+    assert!(cut["count"].as_u64().unwrap() >= too_deep.count(|stack| stack.has("bottom")));
+}
+
+#[test]
+fn every_linker_and_kind_of_table_gives_the_same_chain() {
+    let sandbox = Sandbox::enter();
+    let builds = [
+        ("gcc", "-fuse-ld=bfd -no-pie"),
+        ("gcc", "-fuse-ld=lld -static-pie"),
+        ("gcc", "-fuse-ld=mold -static"),
+        ("gcc", "-fno-asynchronous-unwind-tables"),
+        ("musl-gcc", "-pie"),
+    ];
+    for (compiler, flags) in builds {
+        let flags: Vec<_> = flags.split(' ').collect();
+        let program = optimized("deep.c").compiler(compiler).flags(&flags).build();
+        assert_all_in(
+            &run(&sandbox, text(&program), &["odd", "0.1"]),
+            "bottom",
+            |stack| {
+                passes_through(
+                    stack,
+                    &["_start", "main", "realign", "last_call", "leave", "bottom"],
+                )
+            },
+        );
+    }
+}
+
+#[test]
+fn musls_signal_frames_are_crossed() {
+    let program = optimized("signal_spin.c").compiler("musl-gcc").build();
+    let sandbox = Sandbox::enter();
+    for args in [&[][..], &["own-stack"]] {
+        assert_all_in(&run(&sandbox, text(&program), args), "handler", |stack| {
+            passes_through(stack, &["_start", "main", "interrupted", "handler"])
+        });
+    }
+}
+
+#[test]
+fn a_stripped_go_program_has_whole_stacks_and_names() {
+    let sandbox = Sandbox::enter();
+    let mut go = sandbox.command("go");
+    go.args(["build", "-ldflags=-s -w", "-o", "trees"])
+        .env("GOCACHE", sandbox.path("cache"));
+    Process::spawn(go.arg(Program::new("trees.go").source())).success();
+    let profile = run(&sandbox, "./trees", &["100"]);
+    profile.assert_complete(100, 0.98);
+    assert!(profile.count(|it| passes_through(it, &["runtime.goexit", "main.grow"])) > 20);
+}
+
+#[test]
+fn node_has_whole_stacks_and_its_own_functions() {
+    let sandbox = Sandbox::enter();
+    let script =
+        "function hot() { return [...Array(999).keys()].map(String).sort((a, b) => b - a) }
+        while (process.cpuUsage().user < 1e6) JSON.stringify(hot())";
+    let in_own_tmp = "mount -t tmpfs none /tmp; cd /tmp; node --perf-basic-prof -e \"$0\"; sleep 1";
+    let profile = run(
+        &sandbox,
+        "unshare",
+        &["--mount", "sh", "-c", in_own_tmp, script],
+    );
+    profile.assert_complete(200, 0.98);
+    assert!(profile.samples("by_frame_pointers") > 100);
+    let in_hot = profile.count(|stack| stack.frames.iter().any(|it| it.contains("hot [eval]")));
+    assert!(in_hot > 50, "{:?}", profile.stacks);
+}

@@ -76,7 +76,12 @@ fn a_chain_through_libc_is_exact() {
             .filter(|frame| !in_libc(frame))
             .collect();
         let sorts = stack.frames.iter().any(|frame| frame.contains("qsort"));
-        sorts && own == ["_start", "main", "a", "b", "compare", "spin"]
+        // An interrupt may add kernel frames.
+        sorts
+            && own
+                .into_iter()
+                .take(6)
+                .eq(["_start", "main", "a", "b", "compare", "spin"])
     });
     assert!(exact >= 0.995, "{:#?}", profile.stacks);
 }

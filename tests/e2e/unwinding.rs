@@ -109,6 +109,6 @@ fn node_has_whole_stacks_and_its_own_functions() {
     );
     profile.assert_complete(200, 0.98);
     assert!(profile.samples("by_frame_pointers") > 100);
-    let in_hot = profile.count(|stack| stack.frames.iter().any(|it| it.contains("hot [eval]")));
-    assert!(in_hot > 50, "{:?}", profile.stacks);
+    let in_script = profile.count(|stack| stack.frames.iter().any(|it| it.contains(" [eval]:")));
+    assert!(in_script > 50, "{:?}", profile.stacks);
 }

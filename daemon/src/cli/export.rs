@@ -1,8 +1,6 @@
 //! `export`.
 
-use std::fs;
 use std::io::{self, IsTerminal};
-use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
@@ -12,7 +10,7 @@ use tracyd_report::{Export, Scope};
 use super::filter::FilterOptions;
 use super::output::write_result;
 use super::progress::while_reading;
-use super::read::with_recording;
+use super::read::{ensure_distinct, with_recording};
 
 #[derive(Debug, Args)]
 pub struct ExportOptions {
@@ -73,13 +71,8 @@ pub fn export(options: ExportOptions) -> Result<()> {
         Format::Pprof => tracyd_report::Format::Pprof,
         Format::Perfetto => tracyd_report::Format::Perfetto,
     };
-    let identity = |path| fs::metadata(path).ok().map(|file| (file.dev(), file.ino()));
     with_recording(file, |recording| {
-        ensure!(
-            identity(file) != identity(output),
-            "{} is the recording itself; choose another file with -o",
-            output.display()
-        );
+        ensure_distinct(file, output)?;
         let read = [recording];
         let scope = while_reading(&read, || Scope::new(recording, &options.filter.into()))?;
         let export = while_reading(&read, || Export::new(&scope, format))?;

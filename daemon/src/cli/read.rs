@@ -2,6 +2,7 @@
 
 use std::fs::{self, File};
 use std::net::SocketAddr;
+use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
@@ -33,6 +34,16 @@ pub fn replay(path: &Path, address: Option<SocketAddr>) -> Result<()> {
         while signals.wait(Duration::MAX).is_none() {}
         Ok(())
     })
+}
+
+pub(super) fn ensure_distinct(recording: &Path, output: &Path) -> Result<()> {
+    let identity = |path| fs::metadata(path).ok().map(|file| (file.dev(), file.ino()));
+    ensure!(
+        identity(recording) != identity(output),
+        "{} is the recording itself; choose another file with -o",
+        output.display()
+    );
+    Ok(())
 }
 
 /// Damage may come to light on opening, or only when a chunk is read.

@@ -50,7 +50,7 @@ impl Folded {
             let stack = stack_or_cut(recording, stack);
             let frames = stack.frames.iter();
             let mut frames: Vec<_> = frames.map(|&it| names.of_frame(recording, it)).collect();
-            if stack.end != StackEnd::Complete {
+            if !stack.end.is_complete() {
                 frames.push([names.number(CUT_ROOT.into())].into());
             }
             frames.push([names.number(thread_name(recording, thread))].into());

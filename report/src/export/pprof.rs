@@ -7,7 +7,7 @@ use std::sync::Arc;
 use flate2::Compression;
 use flate2::write::GzEncoder;
 use foldhash::HashMap;
-use tracyd_recording::{FrameId, ModuleId, Recording, StackEnd, StackId, ThreadId};
+use tracyd_recording::{FrameId, ModuleId, Recording, StackId, ThreadId};
 
 use super::protobuf::{Message, message};
 use super::{CUT_ROOT, stack_or_cut, zone_labels};
@@ -84,10 +84,7 @@ impl Pprof {
         let is_main = |id| recording.thread(id).is_some_and(|it| it.tid == pid);
         let stacks = self.0.iter().filter_map(|(group, [count, _])| {
             let stack = recording.stack(group.stack?)?;
-            let entry = *stack
-                .frames
-                .last()
-                .filter(|_| stack.end == StackEnd::Complete)?;
+            let entry = *stack.frames.last().filter(|_| stack.end.is_complete())?;
             Some((is_main(group.thread), count, entry))
         });
         Some(recording.frame(stacks.max()?.2)?.module)
@@ -139,7 +136,7 @@ impl Writer<'_> {
     fn sample(&mut self, group: &Group, values: &[u64; 2]) {
         let recording = self.recording;
         let stack = stack_or_cut(recording, group.stack);
-        let cut = (stack.end != StackEnd::Complete).then_some(None);
+        let cut = (!stack.end.is_complete()).then_some(None);
         let frames = stack.frames.iter().copied().map(Some).chain(cut);
         let locations: Vec<_> = frames.map(|frame| self.location(frame)).collect();
         let mut sample = message().packed(1, &locations).packed(2, values);

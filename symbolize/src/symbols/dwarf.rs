@@ -171,12 +171,10 @@ impl DebugInfo {
     }
 }
 
-/// Whether `symbol` is an alias with fewer leading underscores, and no clone such as `f.cold`.
+/// Whether `name` is a library's own, and `symbol` is no clone such as `f.cold`.
 fn is_plainer(symbol: &[u8], name: &str) -> bool {
-    let underscores = |name: &[u8]| name.iter().take_while(|&&byte| byte == b'_').count();
     let base = symbol.split(|&byte| byte == b'@').next().unwrap_or(symbol);
-    !base.contains(&b'.')
-        && (underscores(base) < underscores(name.as_bytes()) || name.starts_with("__GI_"))
+    name.starts_with('_') && !base.contains(&b'.')
 }
 
 /// addr2line recurses for each level of inlining, so a file could overflow the stack.

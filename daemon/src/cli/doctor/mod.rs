@@ -186,7 +186,12 @@ fn same_version(status: &Status) -> Result<String> {
 fn look_through_service() -> Result<String> {
     let child = idle_child()?;
     let mut link = Link::to_required_service()?;
-    link.call(&Call::Stacks {}, &[PidFd::open(child.pid())?.as_fd()])?;
+    link.call(
+        &Call::Stacks {
+            debug: Default::default(),
+        },
+        &[PidFd::open(child.pid())?.as_fd()],
+    )?;
     while link.next()?.is_some() {}
     Ok(String::new())
 }

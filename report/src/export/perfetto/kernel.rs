@@ -157,7 +157,7 @@ impl Stacks {
         let stack = stack_of(trace.recording, id);
         let number = (stack.end != StackEnd::NoUserContext).then(|| u64::from(id.0) + 1);
         self.callstacks.insert(id, number);
-        let cut = (stack.end != StackEnd::Complete).then_some(None);
+        let cut = (!stack.end.is_complete()).then_some(None);
         let mut callstack = message();
         for frame in cut
             .into_iter()

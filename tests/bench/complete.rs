@@ -51,14 +51,12 @@ const PROGRAMS: &[(&str, &str)] = &[
 
 /// Where threads begin. A peer's stack counts as complete if one of its outermost frames is here.
 const ENTRIES: &[&str] = &[
-    "_start",
-    "_dl_start",
-    "_dl_start_user",
-    "__libc_start_main",
+    "start",
+    "dl_start",
+    "dl_start_user",
+    "libc_start_main",
     "clone",
     "clone3",
-    "__clone",
-    "__clone3",
     "start_thread",
     "runtime.goexit",
     "runtime.mstart",
@@ -93,7 +91,10 @@ impl Share {
 
 fn plain_name(name: &str) -> &str {
     let name = name.split(['@', ' ']).next().unwrap();
-    let name = name.trim_start_matches("__GI_");
+    let name = name
+        .trim_start_matches('_')
+        .trim_start_matches("GI_")
+        .trim_start_matches('_');
     name.trim_end_matches(".abi0").trim_end_matches("_impl")
 }
 

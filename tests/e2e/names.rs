@@ -3,10 +3,11 @@
 use std::fs;
 use std::net::{TcpListener, TcpStream};
 use std::path::PathBuf;
+use std::time::Instant;
 
-use tracyd_test_support::{Process, Sandbox, Session, wait_for};
+use tracyd_test_support::{FoldedStack, Process, Program, Sandbox, Session, wait_for};
 
-use crate::profile::{Profile, optimized, passes_through, start, text, tracyd};
+use crate::profile::{BINARY, Profile, optimized, passes_through, start, text, tracyd};
 
 /// All have one build id.
 fn named(function: &str) -> PathBuf {
@@ -204,4 +205,38 @@ fn a_jit_in_a_container_is_named_as_its_map_grows() {
         shown.contains("[anonymous]+0x") && !shown.contains(page.trim()),
         "{shown}"
     );
+}
+
+#[test]
+#[ignore = "long: links and reads 300 MB of debug information"]
+fn large_debug_information_delays_no_name_and_may_not_fit() {
+    let sandbox = Sandbox::enter();
+    let sources = ["named.c", "large_debug_info.s"].map(Program::new);
+    let [code, filler] = sources.each_ref().map(|it| text(it.source()));
+    sandbox
+        .spawn(
+            "gcc",
+            &["-O2", "-g", "-DNAME=large", "-o", "named", code, filler],
+        )
+        .success();
+    let tracyd = tracyd(&sandbox);
+    let session = tracyd.run(&[], "sh", &["-c", "echo | ./named; read _"]);
+    let started = Instant::now();
+    let has_inlined = |stack: &FoldedStack| passes_through(stack, &["large", "spin"]);
+    let first = wait_for("the first names", || {
+        Some(tracyd.folded(&session.recording)).filter(|all| all.iter().any(|it| it.has("large")))
+    });
+    let with_lines = first.iter().any(has_inlined);
+    println!(
+        "first names in the file after {:?}; with lines: {with_lines}",
+        started.elapsed()
+    );
+    session.send_line("");
+    let profile = Profile::read(&tracyd, session.finish());
+    assert!(profile.count(has_inlined) > 50 && profile.samples("lost") == 0);
+
+    let limited = format!("echo | prlimit --data=500000000 {BINARY} run -o cramped ./named");
+    let said = sandbox.spawn("sh", &["-c", &limited]).success().stderr;
+    assert!(said.contains("do not fit the memory limit"), "{said}");
+    assert_named(&Profile::read(&tracyd, sandbox.path("cramped")), "large");
 }

@@ -4,8 +4,6 @@ use std::collections::BTreeMap;
 use std::io::{self, Write};
 use std::rc::Rc;
 
-use tracyd_recording::StackEnd;
-
 use super::{CUT_ROOT, stack_or_cut};
 use crate::names::{Names, thread_name};
 use crate::{Scope, add, printable};

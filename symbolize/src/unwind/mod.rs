@@ -32,7 +32,7 @@ pub struct Frame<M> {
     /// The offset to look up: inside the call for a caller, and exact for the leaf, a frame that a
     /// signal interrupted and a signal trampoline.
     pub offset: u64,
-    /// A frame pointer led here. If the code before keeps none, frames are missing in between.
+    /// A frame pointer or a like guess led here. If the code before keeps none, frames are missing in between.
     pub by_frame_pointer: bool,
 }
 
@@ -173,7 +173,7 @@ impl<M: Copy, S: Memory> Walk<'_, M, S> {
                     Arrival::Return
                 }
                 (_, Some(image)) => self.leave_image(image, place, rule)?,
-                (_, None) if region.anonymous => self.follow_frame_pointer()?,
+                (_, None) if region.anonymous => self.leave_generated(after_call)?,
                 (_, None) => return Err(End::NoRule),
             };
         }
@@ -207,6 +207,23 @@ impl<M: Copy, S: Memory> Walk<'_, M, S> {
             }
             Rule::Missing => self.leave_without_rule(image),
         }
+    }
+
+    /// Generated code that keeps no frame pointer is left only if it has no frame, or one word for
+    /// alignment as Python's trampolines do.
+    fn leave_generated(&mut self, after_call: bool) -> Result<Arrival, End> {
+        let Err(end) = self.follow_frame_pointer() else {
+            return Ok(Arrival::FramePointer);
+        };
+        for words in u64::from(after_call)..=1 {
+            let slot = self.registers.sp().wrapping_add(words * WORD);
+            let word = self.memory.read_u64(slot).ok_or(end)?;
+            if self.return_site(word).is_some() {
+                self.registers.return_to(word, slot.wrapping_add(WORD));
+                return Ok(Arrival::FramePointer);
+            }
+        }
+        Err(end)
     }
 
     fn leave_unmapped(&mut self, arrival: Arrival) -> Result<Arrival, End> {

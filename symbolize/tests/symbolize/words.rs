@@ -217,6 +217,14 @@ fn frame_pointers_cross_generated_code_and_are_marked() {
 }
 
 #[test]
+fn a_trampoline_without_a_frame_pointer_is_crossed_and_marked() {
+    let it = Fixture::new();
+    let (frames, end) = it.frames(it.at("plain"), &[], &[JIT + 6, 0, it.at("root_return")]);
+    let marks: Vec<_> = frames.iter().map(|it| it.by_frame_pointer).collect();
+    assert_eq!((marks, end), (vec![false, false, true], End::Complete));
+}
+
+#[test]
 fn a_frame_pointer_never_skips_a_caller() {
     let it = Fixture::new();
     let (leaf, root) = (it.at("spins_without_table"), it.at("root_return"));

@@ -1,7 +1,11 @@
 //! Turns switches and wake-ups into stretches of running, waiting for a CPU and being blocked.
 
 use foldhash::HashMap;
-use tracyd_recording::{Event, LaneId, Origin, Recording, StackId, TaskState, ThreadId, Time};
+use tracyd_recording::{
+    Event, LaneId, Origin, Recording, Source, StackId, TaskState, ThreadId, Time,
+};
+
+use crate::read_all;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub enum Waker {
@@ -34,6 +38,25 @@ pub(crate) struct Stretch {
     pub start: Time,
     pub end: Time,
     pub activity: Activity,
+}
+
+/// Visits the stretches of all threads, and passes each of the kernel's events to `on_event`.
+pub(crate) fn read_stretches(
+    recording: &Recording,
+    mut on_event: impl FnMut(&Event),
+    mut visit: impl FnMut(Stretch),
+) {
+    let mut activities = Activities::default();
+    read_all(
+        recording.cursor().only(|it| it == Source::Kernel),
+        |batch| {
+            for event in &batch.events {
+                on_event(event);
+                activities.add(batch.lane, batch.origin, event, &mut visit);
+            }
+        },
+    );
+    activities.finish(recording, &mut visit);
 }
 
 fn off_cpu(state: TaskState, was_found: bool, rival: Option<ThreadId>) -> Option<Activity> {

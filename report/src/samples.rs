@@ -9,6 +9,7 @@ use serde::Serialize;
 use tracyd_recording::{Hold, Recording, Stack, StackEnd, StackId, ThreadId};
 
 use crate::names::{Names, UNKNOWN, module_path};
+use crate::stacks::stack_of;
 
 /// The most functions that a report lists.
 const MAX_FUNCTIONS: usize = 100;
@@ -64,17 +65,13 @@ impl SampleCounts {
         }) += 1;
     }
 
-    /// In the order of their ids. A stack that the file has lost is empty and cut.
-    pub fn stacks(&self, recording: &Recording) -> impl Iterator<Item = (ThreadId, Stack, u64)> {
+    /// In the order of their ids.
+    fn stacks(&self, recording: &Recording) -> impl Iterator<Item = (ThreadId, Stack, u64)> {
         let mut counts: Vec<_> = self.counts.iter().collect();
         counts.sort_unstable();
-        counts.into_iter().map(|(&(thread, stack), &count)| {
-            let stack = recording.stack(stack).unwrap_or_else(|| Stack {
-                frames: Arc::default(),
-                end: StackEnd::UnreadableStack,
-            });
-            (thread, stack, count)
-        })
+        counts
+            .into_iter()
+            .map(|(&(thread, stack), &count)| (thread, stack_of(recording, stack), count))
     }
 
     /// Returns also the samples of each thread, the hottest functions and the hottest callers.

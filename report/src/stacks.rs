@@ -5,7 +5,7 @@ use std::sync::Arc;
 use foldhash::HashSet;
 use tracyd_recording::{Event, Recording, Source, Stack, StackEnd, StackId, ThreadId, Time};
 
-use crate::activity::{Activities, Activity, Stretch, Waker};
+use crate::activity::{Activity, Stretch, Waker, read_stretches};
 use crate::thinning::{Blocked, Thinning};
 use crate::{Scope, read_all};
 
@@ -92,8 +92,8 @@ impl Scope<'_> {
     }
 
     fn visit_waits(&self, mut visit: impl FnMut(WeightedStack)) {
-        let (mut activities, mut thinning) = (Activities::default(), Thinning::default());
-        let mut on_stretch = |stretch: Stretch| {
+        let mut thinning = Thinning::default();
+        let on_stretch = |stretch: Stretch| {
             if let Activity::Blocked(block) = stretch.activity
                 && let total_ns @ 1.. = self.overlap(stretch.thread, stretch.start, stretch.end)
                 && let Some(wait) = thinning.add(&stretch, block, total_ns)
@@ -101,13 +101,7 @@ impl Scope<'_> {
                 visit(wait.into());
             }
         };
-        let cursor = self.recording.cursor();
-        read_all(cursor.only(|it| it == Source::Kernel), |batch| {
-            for event in &batch.events {
-                activities.add(batch.lane, batch.origin, event, &mut on_stretch);
-            }
-        });
-        activities.finish(self.recording, &mut on_stretch);
+        read_stretches(self.recording, |_| {}, on_stretch);
         thinning.finish(|wait| visit(wait.into()));
     }
 }

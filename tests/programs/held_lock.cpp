@@ -1,5 +1,4 @@
 // Marks 300 frames. In the one numbered 200, a loader thread holds the lock that drawing needs.
-#include <atomic>
 #include <mutex>
 #include <pthread.h>
 #include <semaphore.h>
@@ -9,8 +8,7 @@
 #include "burn.h"
 
 static std::mutex textures;
-static sem_t load_now;
-static std::atomic<bool> loading;
+static sem_t load_now, loading;
 
 KEEP void unpack_textures() { burn(0.5); }
 
@@ -22,22 +20,23 @@ KEEP void draw_scene() {
 
 int main() {
     sem_init(&load_now, 0, 0);
+    sem_init(&loading, 0, 0);
     std::thread loader([] {
         pthread_setname_np(pthread_self(), "loader");
         sem_wait(&load_now);
         std::lock_guard<std::mutex> guard(textures);
         ZoneScopedN("load \"<b>;\n\x1b[2J\xff");
-        loading = true;
+        sem_post(&loading);
         unpack_textures();
     });
     FrameMark;
     for (int frame = 1; frame <= 300; frame++) {
         if (frame == 200) {
             sem_post(&load_now);
-            while (!loading) usleep(100);
+            sem_wait(&loading);
         }
         draw_scene();
-        usleep(1000);
+        usleep(8000);
         FrameMark;
     }
     loader.join();

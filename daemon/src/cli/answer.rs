@@ -11,6 +11,7 @@ use tracyd_report::{DEFAULT_NOISE_PERCENT, Diff, Explanation, Filter, MAX_SLOWES
 
 use super::filter::FilterOptions;
 use super::output::{write_json, write_result};
+use super::progress::while_reading;
 use super::read::with_recording;
 use super::terminal::has_color;
 
@@ -54,12 +55,15 @@ pub struct DiffOptions {
 pub fn report(options: ReportOptions) -> Result<()> {
     let filter = Filter::from(options.filter);
     with_recording(&options.file, |recording| {
-        let scope = scope(&options.file, recording, &filter)?;
-        let explain = |count| Explanation::of_frames(&scope, options.frame_set.as_deref(), count);
-        let report = Report {
-            slowest_frames: options.slowest_frames.map(explain).transpose()?,
-            ..Report::within(&scope)
-        };
+        let report = while_reading(&[recording], || {
+            let scope = scope(&options.file, recording, &filter)?;
+            let explain =
+                |count| Explanation::of_frames(&scope, options.frame_set.as_deref(), count);
+            anyhow::Ok(Report {
+                slowest_frames: options.slowest_frames.map(explain).transpose()?,
+                ..Report::within(&scope)
+            })
+        })?;
         print(&report, options.json, Report::text)
     })
 }
@@ -68,9 +72,11 @@ pub fn diff(options: DiffOptions) -> Result<()> {
     let filter = Filter::from(options.filter);
     with_recording(&options.before, |before| {
         with_recording(&options.after, |after| {
-            let before = scope(&options.before, before, &filter)?;
-            let after = scope(&options.after, after, &filter)?;
-            let diff = Diff::between(&before, &after, options.noise);
+            let diff = while_reading(&[before, after], || {
+                let before = scope(&options.before, before, &filter)?;
+                let after = scope(&options.after, after, &filter)?;
+                anyhow::Ok(Diff::between(&before, &after, options.noise))
+            })?;
             let printed = print(&diff, options.json, Diff::text);
             // A reader that left early must not turn a failure into a pass.
             options

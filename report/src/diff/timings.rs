@@ -7,7 +7,7 @@ use foldhash::HashMap;
 use tracyd_recording::{Event, Source, ThreadId, Time};
 
 use super::{Change, Measure, Shift, deviations};
-use crate::activity::{Activities, Activity, Stretch};
+use crate::activity::{Activity, Stretch, read_stretches};
 use crate::frames::Frames;
 use crate::gpu::GpuZones;
 use crate::lengths::Lengths;
@@ -141,42 +141,30 @@ impl Timings {
         let mut ledgers: HashMap<_, [Ledger; 2]> = HashMap::default();
         let (mut running_ns, mut ready_ns) = (0.0, 0.0);
         let has_zones = recording.totals().zones > 0;
-        let mut on_stretch = |Stretch {
-                                  thread,
-                                  start,
-                                  end,
-                                  activity,
-                              }| {
+        let on_stretch = |stretch: Stretch| {
+            let (thread, start, end) = (stretch.thread, stretch.start, stretch.end);
             let ns = if scope.has_thread(thread) {
                 end - start
             } else {
                 0
             };
-            match activity {
+            match stretch.activity {
                 Activity::Running => return running_ns += ns as f64,
                 Activity::Ready(_) => ready_ns += ns as f64,
                 Activity::Blocked(_) => {}
             }
             if has_zones && ns >= LEAST_STRETCH_NS {
-                let ledger = usize::from(matches!(activity, Activity::Blocked(_)));
+                let ledger = usize::from(matches!(stretch.activity, Activity::Blocked(_)));
                 ledgers.entry(thread).or_default()[ledger].push(Span { start, end });
             }
         };
-        let mut activities = Activities::default();
-        read_all(
-            recording.cursor().only(|it| it == Source::Kernel),
-            |batch| {
-                for event in &batch.events {
-                    activities.add(batch.lane, batch.origin, event, &mut on_stretch);
-                    if let Event::ProcessExit { process, .. } = *event {
-                        self.ran_to_exit |= recording
-                            .process(process)
-                            .is_some_and(|it| it.pid == recording.info().pid);
-                    }
-                }
-            },
-        );
-        activities.finish(recording, &mut on_stretch);
+        let on_event = |event: &Event| {
+            if let Event::ProcessExit { process, .. } = *event {
+                let pid = recording.process(process).map(|it| it.pid);
+                self.ran_to_exit |= pid == Some(recording.info().pid);
+            }
+        };
+        read_stretches(recording, on_event, on_stretch);
         self.ran_to_exit &= scope.filter.from_ns.is_none() && scope.filter.to_ns.is_none();
         self.contention = ready_ns / f64::max(running_ns + ready_ns, 1.0);
         ledgers

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use tracyd_recording::{ProcessId, Source, ThreadId};
 
-use crate::activity::{Activities, Activity, Stretch};
+use crate::activity::{Activity, Stretch, read_stretches};
 use crate::frames::Frames;
 use crate::spans::Span;
 use crate::{NoMatch, Scope, add, read_all};
@@ -85,13 +85,9 @@ fn marking_thread(
         end: frames.last()?.end,
     };
     let mut threads: BTreeMap<ThreadId, Presence> = BTreeMap::new();
-    let mut on_stretch = |Stretch {
-                              thread,
-                              start,
-                              end,
-                              activity,
-                          }| {
-        if matches!(activity, Activity::Running) && scope.has_thread(thread) {
+    let on_stretch = |stretch: Stretch| {
+        let (thread, start, end) = (stretch.thread, stretch.start, stretch.end);
+        if matches!(stretch.activity, Activity::Running) && scope.has_thread(thread) {
             let presence = threads.entry(thread).or_default();
             let before = |time: u64| frames.partition_point(|frame| frame.end < time);
             let first = before(start.saturating_sub(CLOCK_SLACK_NS)).max(presence.next_mark);
@@ -103,16 +99,7 @@ fn marking_thread(
             );
         }
     };
-    let mut activities = Activities::default();
-    read_all(
-        recording.cursor().only(|it| it == Source::Kernel),
-        |batch| {
-            for event in &batch.events {
-                activities.add(batch.lane, batch.origin, event, &mut on_stretch);
-            }
-        },
-    );
-    activities.finish(recording, &mut on_stretch);
+    read_stretches(recording, |_| {}, on_stretch);
 
     threads.retain(|&id, _| recording.thread(id).is_some_and(|it| it.process == process));
     let most = threads.values().map(|it| it.marks).max()?;

@@ -27,7 +27,8 @@ pub(crate) struct MarkedSet {
     pub pid: u32,
     pub name: Arc<str>,
     pub lengths: Lengths,
-    /// How many frames have begun, within the filter or not.
+    /// How many frames have begun, within the filter or not. As in the viewer, the first of the
+    /// main frames is the one before any mark.
     begun: u64,
     open_since: Option<Time>,
 }
@@ -69,7 +70,7 @@ impl Frames {
                 recording.name(id).unwrap_or(UNKNOWN.into())
             }),
             lengths: Lengths::default(),
-            begun: 0,
+            begun: u64::from(key.1.is_none()),
             open_since: None,
         });
         let (number, begins) = (set.begun, mark != FrameMark::End);

@@ -1,4 +1,4 @@
-// Marks 300 frames. In the one numbered 200, a loader thread holds the lock that drawing needs.
+// Marks 300 frames. In the viewer's frame 200, a loader thread holds the lock that drawing needs.
 #include <mutex>
 #include <pthread.h>
 #include <semaphore.h>
@@ -30,7 +30,7 @@ int main() {
         unpack_textures();
     });
     FrameMark;
-    for (int frame = 1; frame <= 300; frame++) {
+    for (int frame = 2; frame <= 301; frame++) {
         if (frame == 200) {
             sem_post(&load_now);
             sem_wait(&loading);

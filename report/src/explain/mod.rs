@@ -47,7 +47,7 @@ pub struct Explanation {
 
 #[derive(Clone, Debug, PartialEq, Serialize)]
 pub struct Instance {
-    /// From 1, among the frames of the set or the zones of the thread.
+    /// A frame's number in the viewer, or from 1 among the zones of the thread.
     pub number: u64,
     /// From the start of the session. A client may have buffered it before.
     pub start_ns: i64,

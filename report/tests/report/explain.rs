@@ -77,7 +77,7 @@ fn a_slow_frame_is_traced_to_its_wait_and_to_what_the_waker_did() {
     };
     assert_eq!(
         (frame.number, frame.start_ns as u64, &*frame.thread),
-        (8, 70 * MS, "render")
+        (9, 70 * MS, "render")
     );
     let time = &frame.time;
     assert_eq!(

@@ -128,8 +128,9 @@ fn programs_in_tmp_and_in_containers_get_names(host: &mut Host) {
     );
     assert!(folded.contains(";main;read_clock"), "{folded}");
     let folded = host.step(
-        "systemd-run --unit boxed --uid alice --service-type exec --setenv TRACY_NO_INVARIANT_CHECK=1 \
-            -p PrivateNetwork=yes -p IgnoreSIGPIPE=no -p BindPaths=/home/alice:/opt /opt/zones 1000000
+        "systemd-run --unit boxed --uid alice --service-type exec \
+            -p PrivateNetwork=yes -p IgnoreSIGPIPE=no -p BindPaths=/home/alice:/opt \
+            env TRACY_NO_INVARIANT_CHECK=1 /opt/zones 1000000
         session=$(as alice tracyd attach -F 199 --background --unit boxed)
         await prints '\"zones\": [0-9]\\{3\\}' as alice tracyd status --json
         as alice tracyd save $session -o boxed

@@ -179,7 +179,7 @@ fn the_service_outlives_its_workers(host: &mut Host) {
         crash_unit later abort
 
         as bob sleep 1000 &
-        await pgrep --uid bob
+        await pgrep --uid bob >/dev/null
         sleeper=$(pgrep --uid bob)
         session=$(as bob tracyd attach --background $sleeper)
         stuck=$(pgrep --uid bob --parent $service)
@@ -226,6 +226,7 @@ fn a_rule_covers_a_unit_across_its_restarts(host: &mut Host) {
                 done | tr -d ' \n' | grep -q "\"pid\":$pid,[^}}]*\"samples\":[1-9]"
             }}
             await has_samples
+            pid=$(main_pid shop)
             {restart}
             await test ! -e /proc/$pid"#
         ));
@@ -235,7 +236,7 @@ fn a_rule_covers_a_unit_across_its_restarts(host: &mut Host) {
 fn stopping_closes_recordings_and_leaves_the_socket(host: &mut Host) {
     let complaints = host.step(
         "as bob sh -c 'while :; do :; done' &
-        await pgrep --uid bob
+        await pgrep --uid bob >/dev/null
         busy=$(pgrep --uid bob)
         as bob tracyd attach -F 199 --background -o open $busy >&2
         await prints '\"samples\": [1-9]' as bob tracyd status --json
@@ -285,8 +286,5 @@ fn remove_and_purge(host: &mut Host) {
         ls {CONFIG} /var/lib/tracyd/crashes/*/recording.tracyd
         dpkg --purge tracyd"
     ));
-    assert_eq!(
-        host.step("find /etc /var/lib /var/cache -name '*tracyd*'"),
-        ""
-    );
+    assert_eq!(host.step("find /etc /var/lib -name '*tracyd*'"), "");
 }

@@ -57,6 +57,8 @@ fn brief_threads(count: usize) {
     let sandbox = Sandbox::enter();
     let tracyd = tracyd(&sandbox);
     let session = tracyd.run(&[], program, &["brief", &count.to_string()]);
+    // A viewer has one deadline for its whole stream.
+    wait_until_passed(&session, count.saturating_sub(2000));
     let live = StrictViewer::new(83)
         .connect(session.address)
         .finish_in_background();
@@ -69,14 +71,14 @@ fn brief_threads(count: usize) {
     let replayed = StrictViewer::new(83).connect(replay.address).finish();
     for model in [live.join().unwrap(), replayed] {
         assert!(model.threads.len().max(model.schedules.len()) <= u16::MAX.into());
-        let names = model.schedules.values().map(|it| &*it.thread_name);
+        let schedules = model.schedules.values();
+        let own = schedules.filter(|it| it.pid == Some(model.welcome.pid));
+        let names = own.map(|it| &*it.thread_name);
         let named = BTreeSet::from_iter(names.filter_map(number)).len();
         // The main thread has one of the 60,000 tracks.
         assert_eq!(named, count.min(59_999));
-        let is_told = model
-            .messages
-            .iter()
-            .any(|it| it.text.contains("share tracks"));
+        let notice = format!("{} threads share tracks", count - named);
+        let is_told = model.messages.iter().any(|it| it.text.contains(&notice));
         assert_eq!(is_told, named < count, "{:?}", model.messages);
     }
 }

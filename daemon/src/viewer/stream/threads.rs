@@ -1,6 +1,7 @@
 //! The viewer's threads. Each lifetime of a thread, and each fiber, gets a track with an id of its
 //! own, until the viewer has no room for more.
 
+use std::collections::BTreeSet;
 use std::ops::{Index, IndexMut};
 use std::sync::Arc;
 
@@ -17,6 +18,8 @@ const MAX_OWN_TRACKS: usize = 60_000;
 const MAX_FOREIGN_TRACKS: usize = 5_000;
 /// For threads, and as many for fibers.
 const SHARED_TRACKS: u32 = 128;
+/// Threads first show in about the order of their ids, so the latest are enough to remember.
+const MAX_REMEMBERED: usize = 1 << 16;
 /// Above every id that Linux gives a thread.
 const FIRST_MADE_UP_TID: u32 = 1 << 30;
 
@@ -62,8 +65,8 @@ pub struct Threads {
     recent: Option<(ThreadId, TrackId)>,
     own: usize,
     foreign: usize,
-    /// The latest thread that found no room, so that each is counted once.
-    last_shared: Option<ThreadId>,
+    /// The latest threads that found no room, so that each is counted once.
+    sharing: BTreeSet<ThreadId>,
 }
 
 impl Index<TrackId> for Threads {
@@ -90,7 +93,7 @@ impl Default for Threads {
             recent: None,
             own: 0,
             foreign: 0,
-            last_shared: None,
+            sharing: BTreeSet::new(),
         };
         for name in ["tracyd", "[other users of locks]"] {
             threads.add(Track {
@@ -184,8 +187,9 @@ impl Threads {
     }
 
     fn share(&mut self, id: ThreadId, is_fiber: bool, out: &mut Output) -> TrackId {
-        if self.last_shared < Some(id) {
-            self.last_shared = Some(id);
+        if self.sharing.insert(id)
+            && (self.sharing.len() <= MAX_REMEMBERED || self.sharing.pop_first() != Some(id))
+        {
             out.omissions.count(Omission::Threads);
         }
         let key = (is_fiber, id.0 % SHARED_TRACKS);

@@ -163,7 +163,10 @@ fn perf(sandbox: &Sandbox, script: &str) -> Share {
         "-F",
         "ip,sym",
     ];
-    let text = sandbox.spawn("perf", &print).success().stdout;
+    // Its unwinding can outlast the deadline of a `Process`.
+    let output = sandbox.command("perf").args(print).output().unwrap();
+    let text = String::from_utf8_lossy(&output.stdout);
+    assert!(output.status.success(), "perf script failed");
     let mut share = Share::default();
     for sample in text.split("\n\n") {
         let frames = sample

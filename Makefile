@@ -93,7 +93,13 @@ test-long: test-packages
 	$(call install,lintian)
 	$(CARGO_TEST) --tests -- --ignored
 
-lint: build-packages
+target/mypy:
+	$(call install,python3-pip)
+	python3 -m pip install --quiet --disable-pip-version-check --target $@ mypy==1.18.2
+
+lint: build-packages target/mypy
+	PYTHONPATH=target/mypy python3 -m mypy --cache-dir target/mypy/cache --disallow-untyped-defs \
+		$(wildcard tests/readers/*.py symbolize/tests/symbolize/programs/*.py)
 	$(CARGO) fmt --all --check
 	$(CARGO) clippy --workspace --all-targets --locked -- -D warnings
 	$(CARGO) fmt --check --manifest-path demo/Cargo.toml

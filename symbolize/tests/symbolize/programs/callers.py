@@ -15,7 +15,7 @@ MAX_VISITS = 2
 
 
 def callers() -> list[int]:
-    found = []
+    found: list[int] = []
     frame = gdb.newest_frame()
     while frame is not None and len(found) < 100:
         if frame.type() not in (gdb.INLINE_FRAME, gdb.TAILCALL_FRAME):

@@ -25,8 +25,10 @@ CARGO_TEST := $(CARGO) test $(if $(SUDO),$(AS_ROOT)) --workspace --locked --no-f
 .PHONY: demo build package install uninstall bench test test-long lint build-packages test-packages
 
 TRACYD := target/release/tracyd
-HOTTEST := { count = $$NF; sub(/ [0-9]+$$/, ""); sub(/;.*;flock::main;/, ";"); gsub(/;/, " > "); \
-	if (match($$0, /^.*> flock::[a-z_]+/)) $$0 = substr($$0, 1, RLENGTH); sums[$$0] += count } \
+# Sums the folded stacks by thread and by the demo's own functions.
+HOTTEST := { stack = $$1; for (i = 2; i <= NF; i++) if ($$i ~ /^flock::[a-z_]+( [0-9]+)?$$/) { \
+	split($$i, name, " "); if (index(stack, name[1]) == 0) stack = stack " > " name[1] } \
+	last = split($$NF, words, " "); sums[stack] += words[last] } \
 	END { for (stack in sums) printf "%6d  %s\n", sums[stack], stack }
 
 demo: build-packages
@@ -34,7 +36,7 @@ demo: build-packages
 	$(CARGO) build --release --locked --examples --target-dir target/demo --manifest-path demo/Cargo.toml
 	$(SUDO) $(TRACYD) run -o demo.tracyd -- target/demo/release/examples/flock
 	@printf '\nThe hottest stacks, in samples:\n'
-	@$(TRACYD) export --format folded demo.tracyd | awk '$(HOTTEST)' | sort -rn | head -n 5
+	@$(TRACYD) export --format folded demo.tracyd | awk -F ';' '$(HOTTEST)' | sort -rn | head -n 5
 	@printf '\nTo see it in Tracy, run this and connect the viewer to 127.0.0.1:8086:\n'
 	@printf '    $(TRACYD) replay demo.tracyd\n'
 

@@ -109,8 +109,10 @@ fn a_program_that_was_replaced_or_is_private_keeps_its_names_and_its_secrets() {
             .shell("ls -l /proc/*/fd/ 2>/dev/null || true")
             .contains("upgraded")
     };
+    // Of a process this young, the watcher may open a file and close it again.
+    std::thread::sleep(Duration::from_secs(1));
     wait_for("the watcher to open the program", || {
-        is_held().then_some(())
+        (is_held() && is_held()).then_some(())
     });
     service.shell(&format!("rm upgraded; cp /bin/true upgraded; kill {pid}"));
     service.shell("setpriv --reuid 60001 --regid 60077 --clear-groups ./crash null || true");

@@ -32,6 +32,6 @@ watcher() { pgrep --uid tracyd-watcher; }
 crash_unit() {
     unit=$1 mode=$2
     shift 2
-    systemd-run --quiet --unit "$unit" --uid alice "$@" /home/alice/crash "$mode" 2 0.01
+    systemd-run --quiet --unit "$unit" --uid alice "$@" /home/alice/crash "$mode" 3 0.01
     await prints "TRACYD_UNIT=$unit.service" journalctl --unit tracyd --output export
 }

@@ -69,6 +69,10 @@ const EXAMPLES: &[(&str, &[&str])] = &[
     ),
     ("stacks", &["sudo tracyd stacks 4242"]),
     (
+        "symbolize",
+        &["tracyd symbolize game.tracyd --debug-dir symbols -o named.tracyd"],
+    ),
+    (
         "serve",
         &[
             "sudo tracyd serve",

@@ -1,11 +1,13 @@
 # Shell functions for the steps that test the installed service.
 
 # as USER COMMAND...: runs it in that user's home, with their groups.
-as() {
+as() (
+    # The trace would mix with what the command itself prints on stderr.
+    { set +x; } 2>/dev/null
     user=$1
     shift
-    env -C "/home/$user" setpriv --reuid "$user" --regid "$user" --init-groups "$@"
-}
+    exec env -C "/home/$user" setpriv --reuid "$user" --regid "$user" --init-groups "$@"
+)
 
 # await COMMAND...: repeats it until it succeeds.
 await() (

@@ -1,4 +1,4 @@
-//! What it costs to sample one busy thread, from the attach to named frames.
+//! What it costs to sample one busy thread. For tracyd that includes unwinding and naming.
 
 use std::fs;
 use std::path::Path;
@@ -63,12 +63,7 @@ pub fn at_ten_kilohertz() {
             &seconds,
         ];
         let (recording, _) = cpu_time(sandbox.command("perf").args(record));
-        let (naming, _) =
-            cpu_time(
-                sandbox
-                    .command("perf")
-                    .args(["report", "--stdio", "--no-inline"]),
-            );
+        // perf unwinds and names afterwards, which can take minutes, and is left out in its favour.
         let (_, stats) = cpu_time(sandbox.command("perf").args(["report", "--stats"]));
         let count = |kind: &str| {
             let line = stats
@@ -82,7 +77,7 @@ pub fn at_ten_kilohertz() {
         perf.push(
             count("SAMPLE events:"),
             count("LOST events:"),
-            recording + naming,
+            recording,
             &sandbox.path("perf.data"),
         );
     }
@@ -92,14 +87,17 @@ pub fn at_ten_kilohertz() {
     println!(
         "| Profiler | Samples | Lost | CPU, % of a core | Bytes per sample |\n|---|---|---|---|---|"
     );
-    for (name, it) in [("tracyd", &ours), ("perf, DWARF", &perf)] {
+    for (name, it) in [
+        ("tracyd", &ours),
+        ("perf record, DWARF, before unwinding", &perf),
+    ] {
         println!(
             "| {name} | {:.0} | {:.0} | {} | {} |",
             it.samples, it.lost, it.percent_of_core, it.bytes_per_sample
         );
     }
     println!(
-        "\ntracyd takes {:.2} of perf's CPU.",
+        "\ntracyd takes {:.2} of the CPU that perf takes for recording alone.",
         ours.percent_of_core.median() / perf.percent_of_core.median()
     );
 }

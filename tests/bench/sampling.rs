@@ -8,8 +8,9 @@ use tracyd_test_support::{Program, Sandbox, Tracyd};
 
 use crate::measure::{BINARY, Rounds, cpu_time};
 
-const ROUNDS: usize = 5;
-const SECONDS: u32 = 5;
+const ROUNDS: usize = 3;
+/// tracyd's start is counted too, and weighs more in a shorter session.
+const SECONDS: u32 = 15;
 
 #[derive(Default)]
 struct Figures {
@@ -62,24 +63,16 @@ pub fn at_ten_kilohertz() {
             "sleep",
             &seconds,
         ];
-        let (recording, _) = cpu_time(sandbox.command("perf").args(record));
+        let (recording, output) = cpu_time(sandbox.command("perf").args(record));
         // perf unwinds and names afterwards, which can take minutes, and is left out in its favour.
-        let (_, stats) = cpu_time(sandbox.command("perf").args(["report", "--stats"]));
-        let count = |kind: &str| {
-            let line = stats
-                .stdout
-                .lines()
-                .find_map(|line| line.trim().strip_prefix(kind));
-            line.map_or(0, |rest| {
-                rest.split_whitespace().next().unwrap().parse().unwrap()
-            })
-        };
-        perf.push(
-            count("SAMPLE events:"),
-            count("LOST events:"),
-            recording,
-            &sandbox.path("perf.data"),
-        );
+        // It says "(N samples)", and "lost N chunks" if it did.
+        let number = |text: &str| text.split_whitespace().next().unwrap().parse().unwrap();
+        let samples = number(output.stderr.rsplit_once('(').unwrap().1);
+        let lost = output
+            .stderr
+            .split_once(" lost ")
+            .map_or(0, |(_, rest)| number(rest));
+        perf.push(samples, lost, recording, &sandbox.path("perf.data"));
     }
     println!(
         "One busy thread, 44 frames deep, at 10 kHz for {SECONDS} s. Medians of {ROUNDS} alternating rounds.\n"

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::fs::File;
+use std::mem;
 use std::os::unix::fs::FileExt;
 use std::sync::Arc;
 
@@ -18,6 +19,8 @@ const LONGEST_NAME: usize = 1 << 10;
 pub struct PerfMap {
     file: File,
     position: u64,
+    /// `position` is in the middle of a line, whose start has been used.
+    is_in_long_line: bool,
     /// The end and name of each function, by its start. They are disjoint.
     functions: BTreeMap<u64, (u64, Arc<str>)>,
     bytes: usize,
@@ -28,6 +31,7 @@ impl PerfMap {
         Self {
             file,
             position: 0,
+            is_in_long_line: false,
             functions: BTreeMap::new(),
             bytes: 0,
         }
@@ -37,7 +41,7 @@ impl PerfMap {
     pub fn refresh(&mut self) -> Result<bool> {
         let size = self.file.metadata()?.len();
         if size < self.position {
-            (self.position, self.bytes) = (0, 0);
+            (self.position, self.bytes, self.is_in_long_line) = (0, 0, false);
             self.functions.clear();
         }
         let before = self.position;
@@ -45,13 +49,16 @@ impl PerfMap {
             FUNCTIONS.check(self.bytes as u64)?;
             let mut buffer = vec![0; READ_BYTES];
             let length = self.file.read_at(&mut buffer, self.position)?;
-            let Some(end) = memchr::memrchr(b'\n', &buffer[..length]) else {
-                Limit::new("one line of a perf map", READ_BYTES as u64 - 1).check(length as u64)?;
-                break;
+            let newline = memchr::memrchr(b'\n', &buffer[..length]);
+            let end = match newline {
+                Some(newline) => newline + 1,
+                None if length == READ_BYTES => length,
+                None => break,
             };
-            self.position += end as u64 + 1;
+            self.position += end as u64;
+            let skipped = mem::replace(&mut self.is_in_long_line, newline.is_none());
             let text = String::from_utf8_lossy(&buffer[..end]);
-            for (start, end, name) in text.lines().filter_map(parse_line) {
+            for (start, end, name) in text.lines().skip(skipped.into()).filter_map(parse_line) {
                 self.insert(start, end, name);
             }
         }

@@ -18,6 +18,7 @@ pub struct Stacks {
     unwinder: Unwinder,
     unwound: Vec<tracyd_symbolize::Frame<ModuleId>>,
     frames: Vec<Frame>,
+    returns_to_zero: bool,
 }
 
 impl Stacks {
@@ -53,6 +54,13 @@ impl Stacks {
         copy: &StackCopy,
     ) -> (Vec<Frame>, StackEnd) {
         let end = self.walk_copy(space, copy);
+        // In a crash, that is more often an overwritten stack than the first frame of a fiber.
+        let is_suspect = end.is_complete() && self.returns_to_zero;
+        let end = if is_suspect {
+            StackEnd::UnmappedCode
+        } else {
+            end
+        };
         (self.frames.clone(), end)
     }
 
@@ -91,21 +99,22 @@ impl Stacks {
         is_truncated: bool,
     ) -> StackEnd {
         let end =
-            match self
-                .unwinder
-                .unwind(space, Registers::new(registers), memory, &mut self.unwound)
+            (self.unwinder).unwind(space, Registers::new(registers), memory, &mut self.unwound);
+        self.returns_to_zero = end == End::ZeroReturn;
+        let end = match end {
+            End::Complete | End::ZeroReturn
+                if self.unwound.iter().any(|it| it.by_frame_pointer) =>
             {
-                End::Complete if self.unwound.iter().any(|it| it.by_frame_pointer) => {
-                    StackEnd::CompleteByFramePointers
-                }
-                End::Complete => StackEnd::Complete,
-                End::StackMissing if is_truncated => StackEnd::Truncated,
-                End::StackMissing => StackEnd::UnreadableStack,
-                End::DepthLimit => StackEnd::Truncated,
-                End::NoMapping => StackEnd::UnmappedCode,
-                End::NoRule => StackEnd::NoUnwindRule,
-                End::BadTable | End::NoProgress => StackEnd::BadUnwindRule,
-            };
+                StackEnd::CompleteByFramePointers
+            }
+            End::Complete | End::ZeroReturn => StackEnd::Complete,
+            End::StackMissing if is_truncated => StackEnd::Truncated,
+            End::StackMissing => StackEnd::UnreadableStack,
+            End::DepthLimit => StackEnd::Truncated,
+            End::NoMapping => StackEnd::UnmappedCode,
+            End::NoRule => StackEnd::NoUnwindRule,
+            End::BadTable | End::NoProgress => StackEnd::BadUnwindRule,
+        };
         self.frames.clear();
         self.frames.extend(self.unwound.iter().map(|frame| Frame {
             module: frame.module,

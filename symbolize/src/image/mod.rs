@@ -255,17 +255,17 @@ impl Image {
         })
     }
 
+    pub(crate) fn may_be_v8_builtin(&self, address: u64) -> bool {
+        let is_in = |name| (self.section(name)).is_some_and(|it| it.addresses().contains(&address));
+        self.holds_v8() && !is_in(".init") && !is_in(".fini")
+    }
+
     /// Where the function at `address` begins, by the image's own symbols.
     pub(crate) fn function_start(&self, address: u64) -> Option<u64> {
         let functions = self.functions.get_or_init(|| {
-            let is_small = |name| {
-                self.section(name)
-                    .is_some_and(|it| it.size <= FEW_SYMBOLS.bytes)
-            };
-            let kinds = [(".strtab", elf::SHT_SYMTAB), (".dynstr", elf::SHT_DYNSYM)];
-            let kind = kinds.into_iter().find(|(names, _)| is_small(names));
-            kind.and_then(|(_, kind)| SymbolTable::load(self, self, kind).ok())
-                .unwrap_or_default()
+            let load = |kind| SymbolTable::load(self, self, kind, || FEW_SYMBOLS.bytes).ok();
+            let own = self.section(".symtab").and_then(|_| load(elf::SHT_SYMTAB));
+            own.or_else(|| load(elf::SHT_DYNSYM)).unwrap_or_default()
         });
         Some(functions.find(self, address)?.0.start)
     }

@@ -3,9 +3,10 @@
 use std::sync::{Arc, Mutex, PoisonError};
 
 use addr2line::{LookupContinuation, LookupResult};
-use gimli::{EndianArcSlice, LittleEndian, Reader as _, SectionId};
+use gimli::{DebugAbbrev, DebugAbbrevOffset, Reader as _, Section as _, SectionId, UnitOffset};
 
 use super::demangle::{LONGEST_NAME, demangle, is_mangled};
+use super::reader::{Reader, TOO_DEEP, with_bounded_stack};
 use super::search::Search;
 use super::split::SplitUnits;
 use super::{Problems, SourceFrame};
@@ -19,6 +20,9 @@ const QUICKLY_READ_BYTES: u64 = 32 << 20;
 /// A file is read if this many times its sections' size is free: parsed units need room too.
 const MEMORY_FACTOR: u64 = 2;
 const MAX_INLINE_DEPTH: usize = 256;
+const BAD_NESTING: Error = Error::Malformed("nesting of inlined functions");
+/// The linker leaves the functions that it discards at address zero. None is taken to be larger.
+const LARGEST_DISCARDED: u64 = 1 << 20;
 const NEEDED_SECTIONS: [SectionId; 11] = [
     SectionId::DebugAbbrev,
     SectionId::DebugAddr,
@@ -40,8 +44,6 @@ const INDEXED_SECTIONS: [SectionId; 4] = [
     SectionId::DebugMacinfo,
     SectionId::DebugMacro,
 ];
-
-pub(super) type Reader = EndianArcSlice<LittleEndian>;
 
 /// The sections of one file, in memory.
 pub(super) struct Loader(Vec<(SectionId, Arc<[u8]>)>);
@@ -88,19 +90,39 @@ impl Loader {
     }
 
     pub fn empty() -> Reader {
-        Reader::new(Arc::default(), LittleEndian)
+        Reader::new(Arc::default())
     }
 
     pub fn section(&self, id: SectionId) -> Reader {
         let found = self.0.iter().find(|(it, _)| *it == id);
-        found.map_or_else(Self::empty, |(_, bytes)| {
-            Reader::new(bytes.clone(), LittleEndian)
-        })
+        found.map_or_else(Self::empty, |(_, bytes)| Reader::new(bytes.clone()))
     }
 
     pub fn dwarf(&self) -> Result<gimli::Dwarf<Reader>> {
-        gimli::Dwarf::load(|id| Ok(self.section(id)))
+        let mut dwarf = gimli::Dwarf::load(|id| Ok::<_, Error>(self.section(id)))?;
+        parse_abbreviations(&mut dwarf)?;
+        Ok(dwarf)
     }
+}
+
+/// Each table is parsed once, and ends where the next begins. Otherwise every unit would get a copy,
+/// and they would take the product of their number and its size.
+fn parse_abbreviations(dwarf: &mut gimli::Dwarf<Reader>) -> Result<()> {
+    let (mut starts, mut units) = (Vec::new(), dwarf.units());
+    while let Some(unit) = units.next()? {
+        starts.push(unit.debug_abbrev_offset().0);
+    }
+    starts.sort_unstable();
+    starts.dedup();
+    let mut section = dwarf.debug_abbrev.reader().clone();
+    for start in starts.into_iter().rev() {
+        let offset = DebugAbbrevOffset(start);
+        let table = DebugAbbrev::from(section.clone()).abbreviations(offset);
+        // A bad table costs only its own units.
+        (dwarf.abbreviations_cache).set::<Reader>(offset, Arc::new(table.unwrap_or_default()));
+        section.truncate(start.min(section.len()))?;
+    }
+    Ok(())
 }
 
 pub(super) struct DebugInfo {
@@ -112,7 +134,6 @@ impl DebugInfo {
     pub fn load(file: &Image, supplement: Option<&Image>, search: Option<&Search>) -> Result<Self> {
         let read = |file| Loader::new(file, |id| Some(id.name()), search)?.dwarf();
         let mut dwarf = read(file)?;
-        check_nesting(&dwarf)?;
         if let Some(supplement) = supplement {
             dwarf.set_sup(read(supplement)?);
         }
@@ -130,19 +151,30 @@ impl DebugInfo {
         search: Option<&Search>,
         problems: &Problems,
     ) -> Result<Vec<SourceFrame>> {
-        let mut lookup = self.context.find_frames(address);
-        let mut found = loop {
-            match lookup {
-                LookupResult::Output(found) => break found?,
-                LookupResult::Load { load, continuation } => {
-                    let unit = search.and_then(|it| self.split_units.load(&load, it, problems));
-                    lookup = continuation.resume(unit.map(Arc::new));
+        let found = with_bounded_stack(|| {
+            let mut lookup = self.context.find_frames(address);
+            loop {
+                match lookup {
+                    LookupResult::Output(found) => break found,
+                    LookupResult::Load { load, continuation } => {
+                        let unit = search.and_then(|it| self.split_units.load(&load, it, problems));
+                        lookup = continuation.resume(unit.map(Arc::new));
+                    }
                 }
             }
+        });
+        let mut found = match found {
+            Err(TOO_DEEP) => return Err(BAD_NESTING),
+            found => found?,
         };
+        let mut outermost_entry = None;
         let mut frames = Vec::new();
         let mut outermost_is_mangled = false;
         while let Some(frame) = found.next()? {
+            if frames.len() > MAX_INLINE_DEPTH {
+                return Err(BAD_NESTING);
+            }
+            outermost_entry = frame.dw_die_offset;
             let name = frame
                 .function
                 .as_ref()
@@ -157,6 +189,9 @@ impl DebugInfo {
                 line: frame.location.and_then(|it| it.line),
             });
         }
+        if outermost_entry.is_some_and(|entry| self.is_discarded(entry, address)) {
+            return Ok(Vec::new());
+        }
         // DWARF has no name for assembly, and only a bare one for a C++ function without linkage.
         // In libc it has the inner name, such as `__GI___libc_malloc`.
         if let (Some(outermost), Some(symbol)) = (frames.last_mut(), symbol)
@@ -169,43 +204,20 @@ impl DebugInfo {
         frames.retain(|frame| !frame.function.is_empty());
         Ok(frames)
     }
+
+    /// Whether the function that was just found at `address` claims it only by starting at zero.
+    fn is_discarded(&self, function: UnitOffset, address: u64) -> bool {
+        let starts_at_zero = || {
+            let unit = self.context.find_dwarf_and_unit(address).skip_all_loads()?;
+            let mut ranges = unit.die_ranges(&unit.entry(function).ok()?).ok()?;
+            std::iter::from_fn(|| ranges.next().ok()?).find(|it| it.begin == 0 && address < it.end)
+        };
+        address < LARGEST_DISCARDED && starts_at_zero().is_some()
+    }
 }
 
 /// Whether `name` is a library's own, and `symbol` is no clone such as `f.cold`.
 fn is_plainer(symbol: &[u8], name: &str) -> bool {
     let base = symbol.split(|&byte| byte == b'@').next().unwrap_or(symbol);
     name.starts_with('_') && !base.contains(&b'.')
-}
-
-/// addr2line recurses for each level of inlining, so a file could overflow the stack.
-pub(super) fn check_nesting(dwarf: &gimli::Dwarf<Reader>) -> Result<()> {
-    let mut units = dwarf.units();
-    while let Some(unit) = units.next()? {
-        // addr2line also walks a whole unit before it recurses, and gives up at the same errors.
-        if nests_too_deeply(dwarf, &unit).unwrap_or(false) {
-            return Err(Error::Malformed("nesting of inlined functions"));
-        }
-    }
-    Ok(())
-}
-
-fn nests_too_deeply(
-    dwarf: &gimli::Dwarf<Reader>,
-    unit: &gimli::UnitHeader<Reader>,
-) -> gimli::Result<bool> {
-    let abbreviations = dwarf.abbreviations(unit)?;
-    let mut entries = unit.entries_raw(&abbreviations, None)?;
-    let mut open_depths = Vec::new();
-    while !entries.is_empty() && open_depths.len() <= MAX_INLINE_DEPTH {
-        let depth = entries.next_depth();
-        open_depths.pop_if(|open| *open >= depth);
-        let Some(entry) = entries.read_abbreviation()? else {
-            continue;
-        };
-        if entry.tag() == gimli::DW_TAG_inlined_subroutine {
-            open_depths.push(depth);
-        }
-        entries.skip_attributes(entry.attributes())?;
-    }
-    Ok(open_depths.len() > MAX_INLINE_DEPTH)
 }

@@ -4,6 +4,7 @@ mod demangle;
 mod dwarf;
 pub(crate) mod listing;
 mod plt;
+mod reader;
 mod search;
 mod split;
 mod table;
@@ -119,7 +120,6 @@ impl Symbols {
         }
         let (range, name) = self.symbol(offset).unzip();
         let debug_info = self.debug_info.get_or_init(|| self.load_debug_info());
-        // The debug information of discarded functions claims addresses from zero up.
         let debug_info = debug_info.as_ref().filter(|_| self.image.is_code(offset));
         let mut frames = debug_info.map_or_else(Vec::new, |it| {
             problems.or_note(it.frames(offset, name, search, problems))
@@ -172,14 +172,19 @@ impl Symbols {
 
     fn load_table(&self, table: Table) -> Result<SymbolTable> {
         let image = &*self.image;
+        let room = || {
+            self.search
+                .as_ref()
+                .map_or(u64::MAX, |it| it.host.memory_left() / 2)
+        };
         let symtab = |file: Option<&Image>| match file {
-            Some(file) => SymbolTable::load(image, file, elf::SHT_SYMTAB),
+            Some(file) => SymbolTable::load(image, file, elf::SHT_SYMTAB, room),
             None => Ok(SymbolTable::default()),
         };
         match table {
             Table::Own => symtab(Some(image)),
             Table::DebugFile => symtab(self.debug_file().map(|file| &file.image)),
-            Table::Dynamic => SymbolTable::load(image, image, elf::SHT_DYNSYM),
+            Table::Dynamic => SymbolTable::load(image, image, elf::SHT_DYNSYM, room),
             Table::MiniDebugInfo => symtab(mini_debug_info(image)?.as_ref()),
         }
     }

@@ -55,7 +55,7 @@ impl Plt {
                 }
             }
         }
-        let symbols = RawSymbols::load(image, elf::SHT_DYNSYM)?;
+        let symbols = RawSymbols::load(image, elf::SHT_DYNSYM, || u64::MAX)?;
         Ok(Self {
             stubs,
             slots,

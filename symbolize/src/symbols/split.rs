@@ -9,7 +9,8 @@ use addr2line::SplitDwarfLoad;
 use gimli::{Dwarf, DwarfPackage, SectionId};
 
 use super::Problems;
-use super::dwarf::{Loader, Reader, check_nesting};
+use super::dwarf::Loader;
+use super::reader::Reader;
 use super::search::Search;
 use crate::{Error, Image, Result};
 
@@ -37,8 +38,7 @@ impl SplitUnits {
             let unit = package.find_cu(wanted.dwo_id, &wanted.parent);
             problems.or_note(unit.map_err(Error::from))
         });
-        let unit = packaged.or_else(|| self.load_object(wanted, search, problems))?;
-        problems.or_note(check_nesting(&unit).map(|()| Some(unit)))
+        packaged.or_else(|| self.load_object(wanted, search, problems))
     }
 
     fn load_object(
@@ -47,7 +47,7 @@ impl SplitUnits {
         search: &Search,
         problems: &Problems,
     ) -> Option<Dwarf<Reader>> {
-        let as_path = |text: &Reader| PathBuf::from(OsStr::from_bytes(text));
+        let as_path = |text: &Reader| PathBuf::from(OsStr::from_bytes(text.bytes()));
         let name = as_path(wanted.path.as_ref()?);
         let built_in = wanted.comp_dir.as_ref().map(as_path).unwrap_or_default();
         let path = built_in.join(&name);

@@ -10,6 +10,8 @@ use crate::{Error, Image, Result, arch};
 
 const SYMBOLS: Limit = Limit::new("symbols", 256 << 20);
 const NAMES: Limit = Limit::new("symbol names", 1 << 30);
+/// Up to this size a table is read without asking for room.
+const SMALL_BYTES: u64 = 4 << 20;
 const LONGEST_MANGLED_NAME: usize = 16 << 10;
 /// Aliases are told apart by this much of their names.
 const RANKED_BYTES: usize = 64;
@@ -38,7 +40,8 @@ pub(super) struct RawSymbols {
 }
 
 impl RawSymbols {
-    pub fn load(image: &Image, kind: u32) -> Result<Self> {
+    /// `room` gives the most bytes that it may take.
+    pub fn load(image: &Image, kind: u32, room: impl FnOnce() -> u64) -> Result<Self> {
         let sections = image.sections().ok();
         let Some((sections, table)) = sections.and_then(|all| Some((all, all.of_kind(kind)?)))
         else {
@@ -47,6 +50,11 @@ impl RawSymbols {
         let names = sections
             .at(table.link)
             .ok_or(Error::Malformed(NAMES.what))?;
+        let size = (image.unpacked_size(table, SYMBOLS)?)
+            .saturating_add(image.unpacked_size(names, NAMES)?);
+        if size > SMALL_BYTES {
+            Limit::new(SYMBOLS.what, room()).check(size)?;
+        }
         Ok(Self {
             entries: image.read_section(table, SYMBOLS)?,
             names: image.read_section(names, NAMES)?,
@@ -65,8 +73,13 @@ impl RawSymbols {
 
 impl SymbolTable {
     /// Reads the symbols of `image` from `file`, which is the image itself or its debug file.
-    pub fn load(image: &Image, file: &Image, kind: u32) -> Result<Self> {
-        let RawSymbols { entries, names } = RawSymbols::load(file, kind)?;
+    pub fn load(
+        image: &Image,
+        file: &Image,
+        kind: u32,
+        room: impl FnOnce() -> u64,
+    ) -> Result<Self> {
+        let RawSymbols { entries, names } = RawSymbols::load(file, kind, room)?;
         let short_name = |name| string_at(&names, name, RANKED_BYTES);
         let mut symbols: Vec<&Sym64<LE>> = records(&entries).iter().collect();
         symbols.retain(|symbol| {

@@ -41,6 +41,9 @@ pub struct Frame<M> {
 pub enum End {
     /// The last frame is the thread's entry point.
     Complete,
+    /// The last frame returns to address zero. Fibers and coroutines end their stacks so, but the
+    /// stack may also have been overwritten.
+    ZeroReturn,
     StackMissing,
     NoMapping,
     NoRule,
@@ -53,6 +56,7 @@ impl fmt::Display for End {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(match self {
             Self::Complete => "complete",
+            Self::ZeroReturn => "a return address of zero",
             Self::StackMissing => "stack memory missing",
             Self::NoMapping => "address in no mapping",
             Self::NoRule => "no unwind rule",
@@ -205,6 +209,11 @@ impl<M: Copy, S: Memory> Walk<'_, M, S> {
                     result => result,
                 }
             }
+            Rule::Realigned(slot, step) => {
+                let slot = self.registers.sp().wrapping_add(slot.into());
+                self.registers.set_spilled(step.cfa_register, slot);
+                self.leave_image(image, place, Rule::Code(step))
+            }
             Rule::Missing => self.leave_without_rule(image),
         }
     }
@@ -232,8 +241,7 @@ impl<M: Copy, S: Memory> Walk<'_, M, S> {
             Arrival::Interrupted => self
                 .take_checked(Step::ON_ENTRY)
                 .map_err(|_| End::NoMapping),
-            // Fibers and coroutines end their stacks with a return address of zero.
-            Arrival::Return if self.registers.ip() == 0 => Err(End::Complete),
+            Arrival::Return if self.registers.ip() == 0 => Err(End::ZeroReturn),
             _ => Err(End::NoMapping),
         }
     }

@@ -31,6 +31,9 @@ pub(super) enum Rule {
     Evaluate,
     /// Derived from machine code. Holds only if it leads to a return address.
     Code(Step),
+    /// The same, in a function that has realigned its stack. The value for the step's register is
+    /// this far above the stack pointer.
+    Realigned(u16, Step),
     /// The new thread, whose system call gave 0, has no caller. Its parent takes the step.
     AfterClone(Step),
     /// Go's `systemstack`. Its caller is on a goroutine's stack, which a sample does not hold.
@@ -99,14 +102,20 @@ impl Rule {
         }
         // Go switches stacks in the middle of functions, and only its frame pointers follow.
         // V8's built-ins pop their arguments, by a count that only a frame pointer gets past.
-        if place.after_call && (image.is_go() || image.holds_v8()) {
+        if place.after_call && (image.is_go() || image.may_be_v8_builtin(place.lookup())) {
             return Self::Missing;
         }
-        let step = || arch::step_from_code(image, place.offset, place.after_call);
-        match arch::landmark(image, place.lookup()) {
-            Some(Landmark::Entry) => Self::Outermost,
-            Some(Landmark::AfterClone) => step().map_or(Self::Missing, Self::AfterClone),
-            None => step().map_or(Self::Missing, Self::Code),
+        let landmark = arch::landmark(image, place.lookup());
+        if let Some(Landmark::Entry) = landmark {
+            return Self::Outermost;
+        }
+        match arch::rule_from_code(image, place.offset, place.after_call) {
+            None => Self::Missing,
+            Some(rule) => match (rule.base_slot, landmark) {
+                (Some(slot), _) => Self::Realigned(slot, rule.step),
+                (None, Some(_)) => Self::AfterClone(rule.step),
+                (None, None) => Self::Code(rule.step),
+            },
         }
     }
 }
@@ -155,6 +164,10 @@ impl Step {
             saved,
             ..Self::ON_ENTRY
         }
+    }
+
+    pub fn loses(&self, register: u8) -> bool {
+        (CALLEE_SAVED.into_iter().zip(self.saved)).any(|it| it == (register, Saved::LOST))
     }
 
     fn from_row(row: &Row) -> Option<Self> {

@@ -2,6 +2,7 @@
 
 mod code;
 mod landmarks;
+mod path;
 mod registers;
 mod simulate;
 
@@ -11,7 +12,7 @@ pub(crate) use landmarks::{
 };
 pub use registers::Registers;
 pub(crate) use registers::{CALLEE_SAVED, FP, IP, REGISTER_COUNT, RESULT, SP};
-pub(crate) use simulate::step_from_code;
+pub(crate) use simulate::rule_from_code;
 
 use object::elf;
 

@@ -125,6 +125,25 @@ fn endless_inlining_leaves_the_symbol_table() {
 }
 
 #[test]
+fn units_that_share_abbreviations_do_not_multiply_them() {
+    for step in [0, 1] {
+        let command = format!("gcc -shared -nostdlib -Wa,--defsym,STEP={step}");
+        let binary = Binary::build(&command, "many_units.s");
+        let resolved = Symbols::new(&binary.image()).resolve(binary.symbol("lone"));
+        assert_eq!(resolved.unwrap().frames[0].function, "lone");
+    }
+}
+
+#[test]
+fn a_discarded_function_lends_its_name_to_no_other_code() {
+    let command = "gcc -g -pie -fPIE -ffunction-sections -Wl,--gc-sections";
+    let binary = Binary::build(command, "discarded.c");
+    let mut symbols = Symbols::new(&binary.image());
+    let frames = symbols.resolve(binary.symbol("_start")).unwrap().frames;
+    assert_eq!((&*frames[0].function, frames[0].line), ("_start", None));
+}
+
+#[test]
 fn random_damage_never_panics() {
     const ROUNDS: u64 = 1500;
     let mut unwinder = Unwinder::new();

@@ -247,10 +247,8 @@ fn a_perf_map_is_followed_as_it_grows() {
         ["JS:*hot a.js:1", "JS:*hot a.js:1", ""]
     );
     assert_eq!(append("e\n1010 10 again\n").unwrap(), ["", "again", "late"]);
-    assert!(
-        append(&"x".repeat(1 << 20))
-            .unwrap_err()
-            .to_string()
-            .contains("limit")
-    );
+    let long = format!("1000 8 {}", "x".repeat(1 << 20));
+    assert_eq!(append(&long).unwrap()[0], "x".repeat(1 << 10));
+    let rest = append(" 1010 10 no line\n1020 8 last\n").unwrap();
+    assert_eq!(rest[1..], ["again", "last"]);
 }

@@ -191,6 +191,12 @@ fn musl_as_a_library() {
     steps.assert_saw(&["_Exit", "exit", "leave", "main"]);
 }
 
+#[test]
+fn assembly_without_tables_or_symbols() {
+    let steps = Steps::through(&Binary::build("gcc -s", "handwritten.s"));
+    assert_eq!(steps.cut, BTreeSet::new());
+}
+
 /// Stops a program 500 times as it runs.
 fn assert_complete_samples(program: &str, arguments: &[&str]) {
     const SAMPLES: usize = 500;

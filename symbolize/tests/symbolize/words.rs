@@ -169,11 +169,11 @@ fn depth_is_limited() {
 }
 
 #[test]
-fn a_return_address_of_zero_ends_a_fiber() {
+fn a_return_address_of_zero_is_told_from_an_entry_point() {
     let it = Fixture::new();
     assert_eq!(
         it.unwind(it.at("plain"), &[], &[0]),
-        (vec![it.at("plain")], End::Complete)
+        (vec![it.at("plain")], End::ZeroReturn)
     );
 }
 

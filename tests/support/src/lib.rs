@@ -8,6 +8,7 @@ mod capture;
 mod client;
 mod everything;
 mod guest;
+pub mod large;
 mod package;
 mod process;
 mod program;

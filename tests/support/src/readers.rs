@@ -45,7 +45,7 @@ pub fn install_program(program: &str, package: &str) {
     });
 }
 
-fn python_packages(name: &str, packages: &[&str]) -> PathBuf {
+pub(crate) fn python_packages(name: &str, packages: &[&str]) -> PathBuf {
     cached(name, packages, |dir| {
         run(tool("python3")
             .args([

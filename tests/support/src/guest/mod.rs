@@ -17,6 +17,7 @@ use tempfile::TempDir;
 
 use self::channel::{Channel, Reply};
 use self::container::Cgroups;
+pub(crate) use self::packages::Apt;
 pub use self::packages::Kernel;
 use self::packages::Tools;
 use self::root::{Debian, Tree};

@@ -100,10 +100,10 @@ impl Tools {
 }
 
 /// An apt that takes nothing for installed, and keeps its state and downloads in one directory.
-struct Apt(TempDir);
+pub(crate) struct Apt(TempDir);
 
 impl Apt {
-    fn updated() -> Self {
+    pub fn updated() -> Self {
         let apt = Self(TempDir::with_prefix("tracyd-apt-").unwrap());
         let dir = apt.0.path();
         create_dir(dir);
@@ -139,7 +139,7 @@ impl Apt {
         apt
     }
 
-    fn command(&self, program: &str) -> Command {
+    pub fn command(&self, program: &str) -> Command {
         let mut command = tool(program);
         command
             .current_dir(&self.0)
@@ -148,7 +148,7 @@ impl Apt {
         command
     }
 
-    fn unpack(&self, into: &Path) {
+    pub fn unpack(&self, into: &Path) {
         for entry in fs::read_dir(&self.0).unwrap() {
             let path = entry.unwrap().path();
             if path.extension().is_some_and(|it| it == "deb") {

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::io::{self, Write};
 use std::rc::Rc;
 
-use super::{CUT_ROOT, stack_or_cut};
+use super::{Entry, stack_or_cut};
 use crate::names::{Names, thread_name};
 use crate::{Scope, add, printable};
 
@@ -46,11 +46,8 @@ impl Folded {
         let mut lines = Vec::new();
         for ((thread, stack), weight) in weights {
             let stack = stack_or_cut(recording, stack);
-            let frames = stack.frames.iter();
-            let mut frames: Vec<_> = frames.map(|&it| names.of_frame(recording, it)).collect();
-            if !stack.end.is_complete() {
-                frames.push([names.number(CUT_ROOT.into())].into());
-            }
+            let entries = Entry::all_of(&stack);
+            let mut frames = Vec::from_iter(entries.map(|it| it.functions(recording, &mut names)));
             frames.push([names.number(thread_name(recording, thread))].into());
             lines.push(Line { frames, weight });
         }

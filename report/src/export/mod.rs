@@ -8,16 +8,51 @@ mod protobuf;
 mod zone_labels;
 
 use std::io::{self, Write};
+use std::rc::Rc;
 
-use tracyd_recording::{Recording, Stack, StackEnd, StackId};
+use tracyd_recording::{Frame, FrameId, Recording, Stack, StackEnd, StackId};
 
 use self::folded::Folded;
 use self::pprof::Pprof;
+use crate::names::Names;
 use crate::stacks::stack_of;
 use crate::{NoMatch, Scope};
 
-/// Stands where the outer frames of a cut stack would.
-const CUT_ROOT: &str = "[truncated]";
+/// What an export lists for a stack.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+enum Entry {
+    Frame(FrameId),
+    /// Stands outermost, and says that callers are or may be missing.
+    Caveat(&'static str),
+}
+
+impl Entry {
+    /// Innermost first.
+    fn all_of(stack: &Stack) -> impl DoubleEndedIterator<Item = Self> {
+        let caveat = match stack.end {
+            StackEnd::Complete => None,
+            StackEnd::CompleteByFramePointers => Some("[by frame pointers]"),
+            _ => Some("[truncated]"),
+        };
+        let frames = stack.frames.iter().copied().map(Self::Frame);
+        frames.chain(caveat.map(Self::Caveat))
+    }
+
+    fn place(self, recording: &Recording) -> Option<Frame> {
+        match self {
+            Self::Frame(id) => recording.frame(id),
+            Self::Caveat(_) => None,
+        }
+    }
+
+    /// Innermost first.
+    fn functions(self, recording: &Recording, names: &mut Names) -> Rc<[usize]> {
+        match self {
+            Self::Frame(id) => names.of_frame(recording, id),
+            Self::Caveat(text) => [names.number(text.into())].into(),
+        }
+    }
+}
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Format {

@@ -7,10 +7,10 @@ use std::sync::Arc;
 use flate2::Compression;
 use flate2::write::GzEncoder;
 use foldhash::HashMap;
-use tracyd_recording::{FrameId, ModuleId, Recording, StackId, ThreadId};
+use tracyd_recording::{ModuleId, Recording, StackId, ThreadId};
 
 use super::protobuf::{Message, message};
-use super::{CUT_ROOT, stack_or_cut, zone_labels};
+use super::{Entry, stack_or_cut, zone_labels};
 use crate::names::{FrameLine, UNKNOWN, frame_lines, thread_name};
 use crate::{Scope, Waker, add};
 
@@ -97,8 +97,7 @@ struct Writer<'a> {
     pending: Message,
     strings: HashMap<Arc<str>, u64>,
     functions: HashMap<(u64, u64), u64>,
-    /// `None` is the root of cut stacks.
-    locations: HashMap<Option<FrameId>, u64>,
+    locations: HashMap<Entry, u64>,
     mappings: HashMap<ModuleId, u64>,
 }
 
@@ -136,9 +135,7 @@ impl Writer<'_> {
     fn sample(&mut self, group: &Group, values: &[u64; 2]) {
         let recording = self.recording;
         let stack = stack_or_cut(recording, group.stack);
-        let cut = (!stack.end.is_complete()).then_some(None);
-        let frames = stack.frames.iter().copied().map(Some).chain(cut);
-        let locations: Vec<_> = frames.map(|frame| self.location(frame)).collect();
+        let locations = Vec::from_iter(Entry::all_of(&stack).map(|it| self.location(it)));
         let mut sample = message().packed(1, &locations).packed(2, values);
 
         let thread = recording.thread(group.thread);
@@ -164,21 +161,21 @@ impl Writer<'_> {
         self.put(SAMPLE, sample);
     }
 
-    fn location(&mut self, frame: Option<FrameId>) -> u64 {
-        if let Some(&id) = self.locations.get(&frame) {
+    fn location(&mut self, entry: Entry) -> u64 {
+        if let Some(&id) = self.locations.get(&entry) {
             return id;
         }
         let id = self.locations.len() as u64 + 1;
-        self.locations.insert(frame, id);
+        self.locations.insert(entry, id);
         let mut location = message().number(1, id);
-        if let Some(place) = frame.and_then(|it| self.recording.frame(it)) {
+        if let Some(place) = entry.place(self.recording) {
             let mapping = self.mapping(place.module);
             location = location.number(2, mapping).number(3, place.offset);
         }
-        let lines = match frame {
-            Some(frame) => frame_lines(self.recording, frame),
-            None => vec![FrameLine {
-                function: CUT_ROOT.into(),
+        let lines = match entry {
+            Entry::Frame(frame) => frame_lines(self.recording, frame),
+            Entry::Caveat(text) => vec![FrameLine {
+                function: text.into(),
                 file: Arc::default(),
                 line: 0,
             }],

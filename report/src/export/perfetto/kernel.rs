@@ -3,10 +3,10 @@
 use std::sync::Arc;
 
 use foldhash::{HashMap, HashSet};
-use tracyd_recording::{Event, FrameId, ModuleId, StackEnd, StackId, TaskState, ThreadId, Time};
+use tracyd_recording::{Event, ModuleId, StackEnd, StackId, TaskState, ThreadId, Time};
 
 use super::trace::{FTRACE_EVENTS, PERF_SAMPLE, TIMESTAMP, Trace};
-use crate::export::CUT_ROOT;
+use crate::export::Entry;
 use crate::export::protobuf::{Message, message};
 use crate::names::{Names, UNKNOWN, thread_name};
 use crate::stacks::stack_of;
@@ -141,8 +141,8 @@ fn write_ftrace(trace: &mut Trace, cpu: u16, time: Time, tid: u32, kind: u32, de
 #[derive(Default)]
 struct Stacks {
     callstacks: HashMap<StackId, Option<u64>>,
-    /// Outermost first. `None` is the root of cut stacks.
-    frames: HashMap<Option<FrameId>, Arc<[u64]>>,
+    /// Outermost first.
+    frames: HashMap<Entry, Arc<[u64]>>,
     frame_count: u64,
     modules: HashSet<Option<ModuleId>>,
     names: Names,
@@ -157,32 +157,25 @@ impl Stacks {
         let stack = stack_of(trace.recording, id);
         let number = (stack.end != StackEnd::NoUserContext).then(|| u64::from(id.0) + 1);
         self.callstacks.insert(id, number);
-        let cut = (!stack.end.is_complete()).then_some(None);
         let mut callstack = message();
-        for frame in cut
-            .into_iter()
-            .chain(stack.frames.iter().rev().copied().map(Some))
-        {
-            let ids = self.frame(trace, frame);
+        for entry in Entry::all_of(&stack).rev() {
+            let ids = self.frame(trace, entry);
             callstack = ids.iter().fold(callstack, |it, &id| it.number(2, id));
         }
         trace.intern(CALLSTACKS, number?, callstack);
         number
     }
 
-    fn frame(&mut self, trace: &mut Trace, id: Option<FrameId>) -> Arc<[u64]> {
-        if let Some(known) = self.frames.get(&id) {
+    fn frame(&mut self, trace: &mut Trace, entry: Entry) -> Arc<[u64]> {
+        if let Some(known) = self.frames.get(&entry) {
             return known.clone();
         }
         let known_names = self.names.texts.len();
-        let functions = match id {
-            Some(id) => self.names.of_frame(trace.recording, id),
-            None => [self.names.number(CUT_ROOT.into())].into(),
-        };
+        let functions = entry.functions(trace.recording, &mut self.names);
         for (number, name) in (1..).zip(&self.names.texts).skip(known_names) {
             trace.intern(FUNCTION_NAMES, number, message().text(2, name));
         }
-        let place = id.and_then(|id| trace.recording.frame(id));
+        let place = entry.place(trace.recording);
         let mapping = self.mapping(trace, place.map(|it| it.module));
         let intern = |&function: &usize| {
             self.frame_count += 1;
@@ -192,7 +185,7 @@ impl Stacks {
             self.frame_count
         };
         let ids: Arc<[u64]> = functions.iter().rev().map(intern).collect();
-        self.frames.insert(id, ids.clone());
+        self.frames.insert(entry, ids.clone());
         ids
     }
 

@@ -17,6 +17,20 @@ pub fn printable(text: &str) -> Cow<'_, str> {
     Cow::Owned(safe)
 }
 
+/// The same for JSON text, or a part of it, whose writer escapes only the ASCII controls. It still
+/// decodes to the same strings.
+pub fn printable_json(json: &str) -> Cow<'_, str> {
+    let is_left = |character| character >= '\x7f' && is_active(character);
+    if !json.contains(is_left) {
+        return Cow::Borrowed(json);
+    }
+    let escape = |character| match is_left(character) {
+        true => format!("\\u{:04x}", u32::from(character)),
+        false => character.to_string(),
+    };
+    Cow::Owned(json.chars().map(escape).collect())
+}
+
 fn is_active(character: char) -> bool {
     let separates_or_reorders = matches!(
         character,

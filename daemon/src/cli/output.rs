@@ -8,6 +8,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use nix::fcntl::OFlag;
+use tracyd_report::printable_json;
 
 use super::terminal::say;
 use crate::owner::Owner;
@@ -173,13 +174,39 @@ pub fn write_result(
 }
 
 pub fn write_json(out: &mut dyn Write, value: &impl serde::Serialize) -> io::Result<()> {
-    serde_json::to_writer_pretty(&mut *out, value)?;
+    serde_json::to_writer_pretty(PrintableJson(out), value)?;
     writeln!(out)
+}
+
+struct PrintableJson<'a>(&'a mut dyn Write);
+
+impl Write for PrintableJson<'_> {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        // serde_json writes whole characters.
+        let json = str::from_utf8(bytes).map_err(io::Error::other)?;
+        self.0.write_all(printable_json(json).as_bytes())?;
+        Ok(bytes.len())
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        self.0.flush()
+    }
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn json_keeps_names_but_gives_a_terminal_nothing_to_act_on() {
+        let (name, mut json) = ("é\x1b\x7f\u{9b}2J\u{202e}", Vec::new());
+        write_json(&mut json, &name).unwrap();
+        assert_eq!(
+            str::from_utf8(&json).unwrap().trim_end(),
+            r#""é\u001b\u007f\u009b2J\u202e""#
+        );
+        assert_eq!(serde_json::from_slice::<String>(&json).unwrap(), name);
+    }
 
     #[test]
     fn a_program_cannot_choose_the_path_by_its_name() {

@@ -46,9 +46,9 @@ pub fn print(pid: u32, as_json: bool, directories: &[PathBuf]) -> Result<()> {
     while let Some((reply, _)) = service.next()? {
         match reply {
             Reply::Notice { text } => say(&text),
-            Reply::Stacks { json, .. } if as_json => {
-                write_result(stdout, |out| writeln!(out, "{json}"))?
-            }
+            Reply::Stacks { json, .. } if as_json => write_result(stdout, |out| {
+                writeln!(out, "{}", tracyd_report::printable_json(&json))
+            })?,
             Reply::Stacks { text, .. } => {
                 write_result(stdout, |out| out.write_all(text.as_bytes()))?
             }

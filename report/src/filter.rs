@@ -8,10 +8,12 @@ use std::time::Duration;
 
 use foldhash::HashMap;
 use serde::Serialize;
-use tracyd_recording::{Event, Next, ProcessId, Recording, ThreadId, ThreadKind, Time};
+use tracyd_recording::{
+    Event, Next, Origin, ProcessId, Recording, Source, ThreadId, ThreadKind, Time,
+};
 
-use crate::add;
 use crate::spans::{Span, Spans};
+use crate::{add, read_all};
 
 /// The most names that an error suggests.
 const MAX_SUGGESTIONS: usize = 12;
@@ -59,6 +61,7 @@ impl fmt::Display for NoMatch {
 impl std::error::Error for NoMatch {}
 
 /// A [`Filter`] applied to one recording.
+#[derive(Clone)]
 pub struct Scope<'a> {
     pub recording: &'a Recording,
     pub filter: Filter,
@@ -169,6 +172,35 @@ impl<'a> Scope<'a> {
     pub(crate) fn covered(&self) -> Span {
         let (start, end) = (self.recording.info().start, self.recording.end_time());
         Span { start, end }.within(self.range)
+    }
+
+    /// Leaves out the time of which only some sources have events. A client's may begin before
+    /// the session, and each source's history makes room at its own pace.
+    pub(crate) fn where_all_is_held(&self) -> Self {
+        let mut start = self.range.start.max(self.recording.info().start);
+        if self.recording.has_dropped_history() {
+            let mut is_trimmed = HashMap::default();
+            let cursor = self.recording.cursor().only(|it| it != Source::Daemon);
+            read_all(cursor, |batch| {
+                let begins_with_gap = is_trimmed
+                    .entry(batch.lane)
+                    .or_insert(batch.origin == Origin::Gap);
+                if *begins_with_gap
+                    && !batch.is_synthetic()
+                    && let Some(first) = batch.events.iter().find_map(Event::time)
+                {
+                    (start, *begins_with_gap) = (start.max(first), false);
+                }
+            });
+        }
+        Self {
+            range: Span {
+                start,
+                ..self.range
+            },
+            is_whole: false,
+            ..self.clone()
+        }
     }
 
     /// Reads only until each name in the filter has been seen.

@@ -13,6 +13,9 @@ use crate::stacks::stack_of;
 
 /// The most functions that a report lists.
 const MAX_FUNCTIONS: usize = 100;
+/// The most functions of one stack that are counted, inlined ones included. It is twice as many
+/// frames as the deepest stack that is copied can hold.
+const MAX_DEPTH: usize = 1 << 17;
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize)]
 pub struct Samples {
@@ -104,10 +107,14 @@ impl SampleCounts {
                     *cut.entry((reason, module)).or_default() += count;
                 }
             }
-            let (mut self_samples, mut callee) = (count, None);
+            let (mut self_samples, mut callee, mut depth) = (count, None, 0);
             for &frame in stack.frames.iter() {
                 let numbers = names.of_frame(recording, frame);
                 functions.resize_with(names.texts.len(), Default::default);
+                depth += numbers.len();
+                if depth > MAX_DEPTH {
+                    break;
+                }
                 for &number in numbers.iter() {
                     let (function, counted_in) = &mut functions[number];
                     function.self_samples += std::mem::take(&mut self_samples);

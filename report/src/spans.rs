@@ -41,7 +41,7 @@ impl Span {
     }
 }
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub(crate) struct Spans {
     /// Ordered and disjoint, for each thread or fiber.
     pub by_owner: HashMap<ThreadId, Vec<Span>>,

@@ -79,8 +79,8 @@ fn record_jobs(tracyd: &Tracyd, program: &Path, rounds: &str, percent: &str) -> 
         .finish()
 }
 
-fn diff(tracyd: &Tracyd, before: &Path, after: &Path, percent: &str) -> Output {
-    tracyd.output(&["diff", text(before), text(after), "--fail-over", percent])
+fn diff(tracyd: &Tracyd, before: &Path, after: &Path, options: &[&str]) -> Output {
+    tracyd.output(&[&["diff", text(before), text(after)], options].concat())
 }
 
 #[test]
@@ -88,9 +88,12 @@ fn a_function_made_a_fifth_slower_fails_the_diff() {
     let program = optimized("three_jobs.c").build();
     let sandbox = Sandbox::enter();
     let tracyd = tracyd(&sandbox);
-    let [before, after] = ["100", "120"].map(|it| record_jobs(&tracyd, &program, "1500", it));
+    let [before, after] = ["100", "120"].map(|it| record_jobs(&tracyd, &program, "1000", it));
+    // Without this, a machine that slowed down by a third between the runs would count against the
+    // whole program. What is beside this test may do that.
+    let over = |percent| ["--noise", "100", "--fail-over", percent];
 
-    let failed = diff(&tracyd, &before, &after, "10");
+    let failed = diff(&tracyd, &before, &after, &over("10"));
     println!("{}", failed.stdout);
     assert_eq!(failed.status.code(), Some(1), "{}", failed.stdout);
     assert!(
@@ -98,8 +101,19 @@ fn a_function_made_a_fifth_slower_fails_the_diff() {
         "{}",
         failed.stderr
     );
+    let json = diff(&tracyd, &before, &after, &["--json"]).stdout;
+    let json: Value = serde_json::from_str(&json).unwrap();
+    let changes = json["changes"].as_array().unwrap().iter();
+    let is_large = |it: &&Value| it["change_percent"].as_f64().unwrap().abs() > 10.0;
+    let flagged = changes
+        .filter(is_large)
+        .filter(|it| it["verdict"] != "unclear");
+    let names = flagged
+        .map(|it| &it["name"])
+        .filter(|&it| it != "everything");
+    assert_eq!(Vec::from_iter(names), ["render"], "{json:#}");
     for (before, after, percent) in [(&before, &after, "40%"), (&after, &before, "10")] {
-        let passed = diff(&tracyd, before, after, percent);
+        let passed = diff(&tracyd, before, after, &over(percent));
         assert!(passed.status.success(), "{}", passed.stdout);
     }
 }
@@ -112,7 +126,7 @@ fn nineteen_of_twenty_unchanged_pairs_pass() {
     let tracyd = tracyd(&sandbox);
     let compare = |_| {
         let [before, after] = [(); 2].map(|()| record_jobs(&tracyd, &program, "300", "100"));
-        let output = diff(&tracyd, &before, &after, "0");
+        let output = diff(&tracyd, &before, &after, &["--fail-over", "0"]);
         println!("{}", output.stdout);
         output.status.success()
     };

@@ -7,7 +7,9 @@ use anyhow::{Context, Result, bail, ensure};
 use clap::Args;
 use clap::builder::RangedU64ValueParser;
 use tracyd_recording::Recording;
-use tracyd_report::{DEFAULT_NOISE_PERCENT, Diff, Explanation, Filter, MAX_SLOWEST, Report, Scope};
+use tracyd_report::{
+    DEFAULT_NOISE_PERCENT, Diff, Explanation, Filter, MAX_SLOWEST, Measure, Report, Scope,
+};
 
 use super::filter::FilterOptions;
 use super::output::{write_json, write_result};
@@ -93,6 +95,11 @@ fn judge(diff: &Diff, percent: f64) -> Result<()> {
         "there is too little to compare; record for longer, or with a higher --rate"
     );
     match diff.regressions(percent).next() {
+        Some(worst) if worst.measure == Measure::Everything => bail!(
+            "everything is {:.1}% slower, which is over {percent}%; if this machine's speed \
+             differs that much between runs, raise --noise",
+            worst.change_percent
+        ),
         Some(worst) => bail!(
             "{} is {:.1}% slower, which is over {percent}%",
             worst.name,

@@ -6,6 +6,8 @@ use std::sync::Arc;
 use foldhash::HashMap;
 use tracyd_recording::{Recording, StackId};
 
+use super::machine::{Machine, Witness};
+use super::pair::{Pair, SLICES};
 use super::{Change, Measure, Shift, deviations};
 use crate::Scope;
 use crate::callers::is_kernel;
@@ -14,97 +16,8 @@ use crate::stacks::stack_of;
 
 /// With fewer samples in both recordings together, a function is not judged.
 const LEAST_SAMPLES: f64 = 50.0;
-/// The most call paths whose change is tried as the common one.
-const MAX_CANDIDATES: usize = 200;
-/// A run is cut into this many parts, to see which functions run at the same times.
-const SLICES: usize = 8;
-/// The part of the machine's noise that treats two functions differently even at the same time.
-const UNEVEN_PART: f64 = 1.0 / 3.0;
-
-/// Time in one recording, for one unit of work.
-#[derive(Clone, Copy, Default)]
-struct Amount {
-    slices: [f64; SLICES],
-    /// The variance of the total if each sample fell by chance.
-    variance: f64,
-    /// The same for only the first of the samples that follow each other on one path.
-    entry_variance: f64,
-}
-
-impl Amount {
-    fn total(&self) -> f64 {
-        self.slices.iter().sum()
-    }
-
-    /// Samples come at a steady beat, so in a long call chance decides only about its two ends.
-    /// A tenth remains for calls that differ in their work.
-    fn sampling_variance(&self) -> f64 {
-        self.variance
-            .min(2.0 * self.entry_variance + self.variance / 10.0)
-    }
-}
-
-/// Before and after.
-#[derive(Clone, Copy, Default)]
-struct Pair([Amount; 2]);
-
-impl Pair {
-    fn add(&mut self, other: &Self) {
-        for (own, other) in self.0.iter_mut().zip(&other.0) {
-            own.variance += other.variance;
-            own.entry_variance += other.entry_variance;
-            own.slices
-                .iter_mut()
-                .zip(other.slices)
-                .for_each(|(own, more)| *own += more);
-        }
-    }
-
-    fn totals(&self) -> [f64; 2] {
-        self.0.each_ref().map(Amount::total)
-    }
-
-    /// The variance of `shift`, if nothing changed.
-    fn variance(&self) -> f64 {
-        self.relative(Amount::sampling_variance)
-    }
-
-    fn relative(&self, variance: fn(&Amount) -> f64) -> f64 {
-        let [before, after] = self.totals();
-        match before + after > 0.0 {
-            true => self.0.iter().map(variance).sum::<f64>() / ((before + after) / 2.0).powi(2),
-            false => f64::INFINITY,
-        }
-    }
-
-    /// How many samples of equal weight would be as certain.
-    fn samples(&self) -> f64 {
-        4.0 / self.relative(|it| it.variance)
-    }
-
-    fn shift(&self) -> f64 {
-        let [before, after] = self.totals();
-        let half_a_sample = (before + after) / self.samples() / 2.0;
-        ((after + half_a_sample) / (before + half_a_sample)).ln()
-    }
-
-    /// From 0 if it runs whenever `all` does, towards 1 if it has a short phase of its own.
-    fn apartness(&self, all: &Self) -> f64 {
-        let sides = self
-            .0
-            .iter()
-            .zip(&all.0)
-            .filter(|(own, _)| own.total() > 0.0);
-        let distances = sides.map(|(own, all)| {
-            let slices = own.slices.iter().zip(all.slices);
-            slices
-                .map(|(a, b)| (a / own.total() - b / all.total()).abs())
-                .sum::<f64>()
-                / 2.0
-        });
-        distances.fold(0.0, f64::max)
-    }
-}
+/// The most functions of one stack that are compared, from the innermost on.
+const MAX_PATH: usize = 8192;
 
 #[derive(Default)]
 pub(super) struct Paths {
@@ -165,10 +78,13 @@ impl Paths {
         // Interrupts land anywhere, so the kernel's time goes to the function that it served.
         let user = frames.iter().skip_while(|&&it| is_kernel(recording, it));
         let path = user.flat_map(|&it| self.names.of_frame(recording, it).to_vec());
-        *self.indexes.entry(path.collect()).or_insert_with(|| {
-            self.pairs.push(Pair::default());
-            self.pairs.len() - 1
-        })
+        *self
+            .indexes
+            .entry(path.take(MAX_PATH).collect())
+            .or_insert_with(|| {
+                self.pairs.push(Pair::default());
+                self.pairs.len() - 1
+            })
     }
 
     fn paths(&self) -> impl Iterator<Item = (&Vec<usize>, &Pair)> {
@@ -212,18 +128,19 @@ impl Paths {
         }
 
         let z = deviations(judged.len());
-        let margin = |pair: &Pair| {
-            let machine = (noise * UNEVEN_PART).hypot(noise * pair.apartness(&self.all));
+        let margin = |pair: &Pair, uneven: f64| {
+            let machine = uneven.hypot(noise * pair.apartness(&self.all));
             (z * pair.variance().sqrt())
                 .hypot(machine)
                 .hypot(wait_noise)
         };
-        let common = self.common_shift(noise, z, &margin);
+        let machine = Machine::estimate(&self.witnesses(), noise, z, &margin);
+        let common = machine.shift;
         let all = self.all.totals();
         let change = |(name, (measure, pair)): (&Arc<str>, (Measure, &Pair))| {
             let shift = Shift {
                 value: pair.shift() - common.value,
-                margin: margin(pair).hypot(common.margin),
+                margin: margin(pair, machine.uneven).hypot(common.margin),
             };
             let [before, after] = pair.totals();
             let share = (before / all[0]).max(after / all[1]);
@@ -249,56 +166,17 @@ impl Paths {
         (common, changes)
     }
 
-    /// The shift that needs the least explaining: each path that departs from it costs as much as a
-    /// machine that was off by all of `noise`.
-    fn common_shift(&self, noise: f64, z: f64, margin: &dyn Fn(&Pair) -> f64) -> Shift {
+    /// The paths, with those that have few samples joined by their innermost function.
+    fn witnesses(&self) -> Vec<Witness<'_>> {
         let (mut groups, mut small) = (Vec::new(), BTreeMap::<_, Pair>::new());
         for (path, pair) in self.paths() {
             match pair.samples() >= 4.0 * LEAST_SAMPLES {
-                true => groups.push(*pair),
-                false => small.entry(path.first()).or_default().add(pair),
+                true => groups.push((&path[..], *pair)),
+                false => (small.entry(path.get(..1).unwrap_or_default()).or_default()).add(pair),
             }
         }
-        groups.extend(small.into_values().filter(|it| it.samples() > 0.0));
-        groups.sort_by(|a, b| b.samples().total_cmp(&a.samples()));
-        let shifts: Vec<_> = groups
-            .iter()
-            .map(|it| Shift {
-                value: it.shift(),
-                margin: margin(it),
-            })
-            .collect();
-        let departure =
-            |shift: &Shift, common: f64| ((shift.value - common) / shift.margin).powi(2);
-        let cost = |common: f64| {
-            let paths = shifts.iter().map(|it| departure(it, common).min(1.0));
-            paths.sum::<f64>() + (common / noise).powi(2)
-        };
-        let candidates = shifts
-            .iter()
-            .take(MAX_CANDIDATES)
-            .map(|it| it.value)
-            .chain([0.0]);
-        let costs = candidates.map(|common| (cost(common), common));
-        let best = costs
-            .min_by(|a, b| a.0.total_cmp(&b.0))
-            .map_or(0.0, |it| it.1);
-
-        let mut unchanged = Pair::default();
-        let agreeing = groups
-            .iter()
-            .zip(&shifts)
-            .filter(|(_, it)| departure(it, best) < 1.0);
-        agreeing.for_each(|(pair, _)| unchanged.add(pair));
-        match z * unchanged.variance().sqrt() {
-            margin if margin < noise => Shift {
-                value: unchanged.shift(),
-                margin,
-            },
-            _ => Shift {
-                value: 0.0,
-                margin: noise,
-            },
-        }
+        groups.extend(small.into_iter().filter(|it| it.1.samples() > 0.0));
+        groups.sort_by(|a, b| b.1.samples().total_cmp(&a.1.samples()));
+        groups
     }
 }

@@ -5,6 +5,8 @@
 //! and zones without the time that they waited for a CPU. docs/report.md has the reasoning.
 
 mod functions;
+mod machine;
+mod pair;
 mod timings;
 
 use std::sync::Arc;
@@ -127,6 +129,7 @@ impl Diff {
     /// `noise_percent` is how much the machine's speed may differ between the two runs.
     pub fn between(before: &Scope, after: &Scope, noise_percent: f64) -> Self {
         let noise = (noise_percent / 100.0).ln_1p().max(f64::EPSILON);
+        let [before, after] = &[before, after].map(Scope::where_all_is_held);
         let timings = [before, after].map(Timings::of);
         let [first, second] = &timings;
         let has_both = |amount: fn(&Timings) -> u64| amount(first) > 0 && amount(second) > 0;

@@ -57,7 +57,7 @@ pub(super) struct Timings {
     pub main_frames: u64,
     /// Instances of the zone that the filter names.
     pub chosen_zones: u64,
-    /// The recording goes up to the program's exit, and no time range cuts it.
+    /// The recording goes up to the program's exit, and neither a time range nor lost history cuts it.
     pub ran_to_exit: bool,
     /// Of the time that threads wanted a CPU, the part in which they had none.
     pub contention: f64,
@@ -166,6 +166,7 @@ impl Timings {
         };
         read_stretches(recording, on_event, on_stretch);
         self.ran_to_exit &= scope.filter.from_ns.is_none() && scope.filter.to_ns.is_none();
+        self.ran_to_exit &= !recording.has_dropped_history();
         self.contention = ready_ns / f64::max(running_ns + ready_ns, 1.0);
         ledgers
     }

@@ -103,7 +103,8 @@ fn marking_thread(
 
     threads.retain(|&id, _| recording.thread(id).is_some_and(|it| it.process == process));
     let most = threads.values().map(|it| it.marks).max()?;
-    threads.retain(|_, it| it.marks * 10 >= most * 9);
+    // The kernel fails to report a few switches.
+    threads.retain(|_, it| it.marks * 100 >= most * 97);
     // One that always runs is there by chance. Failing that sign, the main thread is likeliest.
     let likeliest = threads.into_iter().max_by_key(|(id, it)| {
         let is_main = recording.thread(*id).is_some_and(|it| it.tid == pid);

@@ -236,7 +236,8 @@ impl Report {
                 cut.module
             )
         });
-        let lost: Vec<_> = losses.chain(thinned).chain(cut).collect();
+        let lost = self.warnings.iter().cloned().chain(losses);
+        let lost: Vec<_> = lost.chain(thinned).chain(cut).collect();
         if lost.is_empty() {
             page.heading("Nothing was lost");
         }

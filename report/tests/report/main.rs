@@ -17,9 +17,14 @@ struct Session {
 
 impl Session {
     fn new(buffer_bytes: u64) -> Self {
+        Self::starting_at(0, buffer_bytes)
+    }
+
+    fn starting_at(start: Time, buffer_bytes: u64) -> Self {
         let recording = Recording::new(
             SessionInfo {
                 pid: 7,
+                start,
                 sampling_period_ns: MS,
                 ..SessionInfo::default()
             },
@@ -294,4 +299,42 @@ fn faults_and_losses_outlive_eviction_and_reopened_zones_are_not_counted() {
     assert_eq!(zones[1]["count"], (kept - 1) / 2);
     let summary = Report::of(&session.recording).summary();
     assert!(summary.starts_with("0.00 s: 0 samples, 50001 zones\nwithout the "), "{summary}");
+}
+
+#[test]
+fn every_export_says_that_a_stack_was_found_by_frame_pointers() {
+    let session = Session::new(1 << 20);
+    let thread = session.thread(7, "main", ThreadKind::Profiled);
+    let mut lane = session.recording.lane(Source::Kernel);
+    let stack = session.stack(
+        &mut lane,
+        &[(1, &["hot"])],
+        StackEnd::CompleteByFramePointers,
+    );
+    let time = 1;
+    push_all(
+        &mut lane,
+        [Event::Sample {
+            time,
+            thread,
+            stack,
+        }],
+    );
+    session.recording.finish().unwrap();
+    let scope = Scope::whole(&session.recording);
+    for format in [Format::Folded, Format::Svg, Format::Pprof, Format::Perfetto] {
+        let mut bytes = Vec::new();
+        Export::new(&scope, format)
+            .unwrap()
+            .write(&mut bytes)
+            .unwrap();
+        if format == Format::Pprof {
+            let mut unpacked = flate2::write::GzDecoder::new(Vec::new());
+            std::io::copy(&mut &bytes[..], &mut unpacked).unwrap();
+            bytes = unpacked.finish().unwrap();
+        }
+        let text = String::from_utf8_lossy(&bytes);
+        assert!(text.contains("[by frame pointers]"), "{format:?}");
+        assert!(format != Format::Folded || text == "main;[by frame pointers];hot 1\n");
+    }
 }

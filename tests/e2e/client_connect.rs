@@ -4,7 +4,6 @@ use std::fs;
 use std::net::TcpListener;
 use std::os::unix::process::ExitStatusExt;
 use std::path::Path;
-use std::thread;
 use std::time::Duration;
 
 use nix::sys::signal::Signal;
@@ -98,10 +97,17 @@ fn a_program_does_not_grow_after_attach_has_ended() {
     session.interrupt();
     session.success();
 
-    // Queued zones would take 64 MB a second.
-    let before = resident_kib(program.pid());
-    thread::sleep(Duration::from_secs(2));
-    assert!(resident_kib(program.pid()) < before + 48_000);
+    // Each million queued zones would take 64 MB. A client that waits long for a CPU has some too.
+    let mut millions = program.stdout().matches("million").count();
+    let mut after_more = |more| {
+        millions += more;
+        program.wait_for_stdout(&format!("sent {millions} million"));
+        resident_kib(program.pid())
+    };
+    let before = after_more(1);
+    let is_level = |(before, after)| after < before + 48_000;
+    let first = after_more(1);
+    assert!(is_level((before, first)) || is_level((first, after_more(1))));
     let again = tracyd.attach(&[], &[program.pid()]);
     again.wait_for_stderr("has served its one connection");
     program.send_line("");

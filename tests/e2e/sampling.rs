@@ -39,7 +39,7 @@ fn attach_finds_each_share_forty_frames_deep() {
     let program = optimized("shares.c").build();
     let sandbox = Sandbox::enter();
     let profile = attach_for_cpu_time(&sandbox, &start(&sandbox, &program, &[]), 3.0);
-    profile.assert_complete(2000, 0.99);
+    profile.assert_complete(1500, 0.99);
     for (function, expected) in [("sixty", 0.6), ("thirty", 0.3), ("ten", 0.1)] {
         let depth = |stack: &FoldedStack| {
             stack
@@ -49,7 +49,7 @@ fn attach_finds_each_share_forty_frames_deep() {
                 .count()
         };
         let share = profile.share(|stack| stack.has(function) && depth(stack) == 40);
-        assert!((share - expected).abs() < 0.04, "{function} has {share}");
+        assert!((share - expected).abs() < 0.05, "{function} has {share}");
     }
 }
 

@@ -98,6 +98,7 @@ fn a_program_that_was_replaced_or_is_private_keeps_its_names_and_its_secrets() {
     );
     service.shell("mkdir -m 700 home; cp crash home/; chown -R 60001 home; install -m 711 crash unreadable; cp crash upgraded");
     service.spawn(FIRST_USER, "home/crash", &["null"]).0.wait();
+    service.crashes(0, 1);
     service
         .spawn(FIRST_USER, "./unreadable", &["null"])
         .0
@@ -115,6 +116,8 @@ fn a_program_that_was_replaced_or_is_private_keeps_its_names_and_its_secrets() {
         (is_held() && is_held()).then_some(())
     });
     service.shell(&format!("rm upgraded; cp /bin/true upgraded; kill {pid}"));
+    old.wait();
+    service.crashes(0, 3);
     service.shell("setpriv --reuid 60001 --regid 60077 --clear-groups ./crash null || true");
     let crashes = service.crashes(0, 4);
     assert_eq!(crashes[2]["killer"]["name"], "");
@@ -141,18 +144,14 @@ fn a_crash_loop_is_counted_and_hides_no_other_crash() {
     sandbox.copy(&program);
     let service = Service::start(BINARY, &sandbox, ALL_CRASHES);
     service.shell("ulimit -c 0; cp crash other; for n in $(seq 40); do ./crash null || true; done; ./other abort || true");
-    let crashes = wait_for("the last crash", || {
-        Some(service.crashes(0, 1)).filter(|all| all[all.len() - 1]["signal"] == "SIGABRT")
+    let logged = || service.process.stderr().matches("(pid ").count();
+    let deaths = |crash: &Value| 1 + crash["repeats"].as_u64().unwrap();
+    let counted = |all: &[Value]| all.iter().map(deaths).sum::<u64>();
+    let crashes = wait_for("every crash", || {
+        Some(service.crashes(0, 1)).filter(|all| counted(all) >= 41 && logged() >= 41)
     });
-    assert!(crashes.len() < 20);
-    assert_eq!(
-        crashes
-            .iter()
-            .map(|crash| 1 + crash["repeats"].as_u64().unwrap())
-            .sum::<u64>(),
-        41
-    );
-    assert_eq!(service.process.stderr().matches("(pid ").count(), 41);
+    assert_eq!((counted(&crashes), logged()), (41, 41));
+    assert!(crashes.len() < 20 && crashes.iter().any(|it| it["signal"] == "SIGABRT"));
 }
 
 #[test]
@@ -170,7 +169,7 @@ fn a_rule_profiles_each_start_and_gives_a_crash_its_history() {
     service.shell(&format!("kill {pid}"));
     first.wait();
     service
-        .spawn(FIRST_USER, &program, &["null", "1", "0.5"])
+        .spawn(FIRST_USER, &program, &["null", "1", "1"])
         .0
         .wait();
     let recording = service.crashes(FIRST_USER, 1)[0]["recording"]
@@ -239,13 +238,13 @@ fn a_slow_zone_is_saved_unasked() {
 
 #[test]
 fn a_slow_frame_is_saved_unasked() {
-    assert_one_small_recording(400, "{ frame_over = '200ms' }");
+    assert_one_small_recording(400, "{ frame_over = '800ms' }");
 }
 
 #[test]
 #[ignore = "long: minutes of frames"]
 fn one_slow_frame_among_minutes_is_saved_unasked() {
-    assert_one_small_recording(8000, "{ frame_over = '200ms' }");
+    assert_one_small_recording(8000, "{ frame_over = '800ms' }");
 }
 
 #[test]

@@ -52,7 +52,7 @@ KEEP void *wait_and_work(void *number) {
     char byte;
     take_name((long)number);
     static _Atomic long finished;
-    if (read(gate[0], &byte, 1) == 1) burn(0.003);
+    if (read(gate[0], &byte, 1) == 1) burn(0.006);
     pass(finished++);
     if (write(gate[1], "", 1) < 0) exit(1);
     return NULL;

@@ -2,6 +2,7 @@
 //
 // With "misuse", it instead hands an allocated source location to the call that takes a static one,
 // and the reverse. The client's own thread faults on that.
+#include <csignal>
 #include <cstring>
 #include <thread>
 #include <tracy/Tracy.hpp>
@@ -30,8 +31,12 @@ __attribute__((noinline)) void misuse() {
 int main(int argc, char **argv) {
     std::thread(pause).detach();
     while (!TracyIsConnected) usleep(1000);
-    // The client installs its handlers just after it connects.
-    usleep(100000);
+    // The client installs its handlers just after it connects, and this one last.
+    struct sigaction action;
+    do {
+        usleep(100000);
+        sigaction(SIGABRT, nullptr, &action);
+    } while (action.sa_handler == SIG_DFL);
     if (argc > 1 && !strcmp(argv[1], "misuse")) misuse();
     write_to_null();
 }

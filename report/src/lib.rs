@@ -43,6 +43,7 @@ pub use report::{Counts, Fault, Note, Report, Session};
 pub use samples::{CutStacks, Function, Samples};
 pub use scheduling::ThreadTimes;
 pub use stacks::WeightedStack;
+pub use summary::counted;
 pub use text::{printable, printable_json};
 pub use waits::Wait;
 pub use zones::Zone;

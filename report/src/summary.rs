@@ -37,9 +37,7 @@ impl Report {
             format!("{stacks} cut in {}: {reason}", cut.module)
         }));
         let losses = self.losses.iter().filter(|&(&cause, _)| cause != HISTORY);
-        lines.extend(
-            losses.map(|(cause, count)| format!("lost: {count} {}", cause.replace('_', " "))),
-        );
+        lines.extend(losses.map(|(cause, &count)| format!("lost: {}", counted_loss(cause, count))));
         lines.extend(self.faults.iter().take(FAULTS_SHOWN).map(|fault| {
             let (pid, times) = (fault.pid, counted(fault.count, "time"));
             format!("fault in process {pid}: {} ({times})", fault.message)
@@ -92,11 +90,20 @@ impl Report {
     }
 }
 
-pub(crate) fn counted(count: u64, noun: &str) -> String {
+pub fn counted(count: u64, noun: &str) -> String {
     match count {
         1 => format!("1 {noun}"),
         _ if noun.ends_with("ch") || noun.ends_with("sh") => format!("{count} {noun}es"),
         _ => format!("{count} {noun}s"),
+    }
+}
+
+/// `cause` is a key of the report's `losses`, which is a plural.
+pub(crate) fn counted_loss(cause: &str, count: u64) -> String {
+    let plural = cause.replace('_', " ");
+    match count {
+        1 => counted(1, plural.replace("ches", "ch").trim_end_matches('s')),
+        _ => format!("{count} {plural}"),
     }
 }
 

@@ -61,8 +61,8 @@ fn execute(command: Command) -> Result<ExitCode> {
             check: true,
             ..
         } => say(&format!(
-            "the configuration is valid, with {} rules",
-            service::check(config.as_deref())?
+            "the configuration is valid, with {}",
+            tracyd_report::counted(service::check(config.as_deref())? as u64, "rule")
         )),
         Command::Serve {
             config,

@@ -9,10 +9,10 @@ use tracyd_recording::{Recording, StackId};
 use super::machine::{Machine, Witness};
 use super::pair::{Pair, SLICES};
 use super::{Change, Measure, Shift, deviations};
-use crate::Scope;
 use crate::callers::is_kernel;
 use crate::names::{Names, is_tracy_thread, thread_name};
 use crate::stacks::stack_of;
+use crate::{Scope, Waker};
 
 /// With fewer samples in both recordings together, a function is not judged.
 const LEAST_SAMPLES: f64 = 50.0;
@@ -68,6 +68,9 @@ impl Paths {
             if scope.filter.off_cpu || !follows {
                 amount.entry_variance += variance;
             }
+            if scope.filter.off_cpu && it.waker != Waker::Interrupt {
+                amount.on_others += ns;
+            }
         });
     }
 
@@ -98,7 +101,7 @@ impl Paths {
     }
 
     /// Returns also the shift that unchanged functions have in common.
-    pub fn compare(&self, noise: f64, wait_noise: f64) -> (Shift, Vec<Change>) {
+    pub fn compare(&self, noise: f64, contention: f64) -> (Shift, Vec<Change>) {
         // With each function's self and total time, the last path that counted it.
         let mut functions = vec![(Pair::default(), Pair::default(), 0); self.names.texts.len()];
         for ((path, pair), number) in self.paths().zip(1..) {
@@ -132,7 +135,7 @@ impl Paths {
             let machine = uneven.hypot(noise * pair.apartness(&self.all));
             (z * pair.variance().sqrt())
                 .hypot(machine)
-                .hypot(wait_noise)
+                .hypot(contention * pair.exposure())
         };
         let machine = Machine::estimate(&self.witnesses(), noise, z, &margin);
         let common = machine.shift;
@@ -150,7 +153,7 @@ impl Paths {
         if self.all.samples() >= LEAST_SAMPLES {
             let margin = (z * self.all.variance().sqrt())
                 .hypot(2.0 * noise)
-                .hypot(wait_noise);
+                .hypot(contention * self.all.exposure());
             let shift = Shift {
                 value: self.all.shift(),
                 margin,

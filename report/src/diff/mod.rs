@@ -152,15 +152,11 @@ impl Diff {
             )
         };
         let contention = first.contention.max(second.contention);
-        // How long one thread waits for another depends on how soon that one gets a CPU.
-        let wait_noise = if before.filter.off_cpu {
-            contention
-        } else {
-            0.0
-        };
         let paths = Paths::of([before, after], units);
-        let (common, mut changes) = paths.compare(noise, wait_noise);
-        changes.extend(timings::compare(&timings, common, noise, contention));
+        let (common, mut changes) = paths.compare(noise, contention);
+        if !before.filter.off_cpu {
+            changes.extend(timings::compare(&timings, common, noise, contention));
+        }
 
         changes.sort_by(|a, b| {
             a.verdict

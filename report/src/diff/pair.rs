@@ -11,6 +11,8 @@ pub(super) struct Amount {
     pub variance: f64,
     /// The same for only the first of the samples that follow each other on one path.
     pub entry_variance: f64,
+    /// The blocked time that no timer or device ended, but another thread.
+    pub on_others: f64,
 }
 
 impl Amount {
@@ -35,6 +37,7 @@ impl Pair {
         for (own, other) in self.0.iter_mut().zip(&other.0) {
             own.variance += other.variance;
             own.entry_variance += other.entry_variance;
+            own.on_others += other.on_others;
             own.slices
                 .iter_mut()
                 .zip(other.slices)
@@ -68,6 +71,12 @@ impl Pair {
         let [before, after] = self.totals();
         let half_a_sample = (before + after) / self.samples() / 2.0;
         ((after + half_a_sample) / (before + half_a_sample)).ln()
+    }
+
+    /// The share of its time that depends on how soon other threads get a CPU.
+    pub fn exposure(&self) -> f64 {
+        let shares = self.0.iter().map(|it| it.on_others / it.total().max(1.0));
+        shares.fold(0.0, f64::max)
     }
 
     /// From 0 if it runs whenever `all` does, towards 1 if it has a short phase of its own.

@@ -44,10 +44,10 @@ impl Diff {
                 .iter()
                 .filter(|it| it.verdict == verdict)
                 .collect();
-            if verdict == Verdict::Unclear {
-                // Such as the callers between a thread's entry and `main`.
-                changes.dedup_by_key(|it| (it.measure, it.before_ns, it.after_ns));
-            }
+            // Of callers that only hand on, as between a thread's entry and `main`, one is enough.
+            let figures = |it: &Change| (it.measure, it.before_ns, it.after_ns, it.change_percent);
+            changes
+                .dedup_by(|a, b| a.measure == Measure::FunctionTotal && figures(a) == figures(b));
             if !changes.is_empty() {
                 page.heading(heading);
                 let rows = changes.iter().take(most).map(|it| (tone, row(it)));

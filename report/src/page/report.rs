@@ -5,7 +5,7 @@ use std::cmp::Reverse;
 use super::{Page, Tone, percent, spread, time, woken_by};
 use crate::names::is_tracy_thread;
 use crate::report::HISTORY;
-use crate::summary::{counted, shortened};
+use crate::summary::{counted, counted_loss, shortened};
 use crate::{Function, Report, Wait};
 
 const ROWS: usize = 15;
@@ -216,7 +216,7 @@ impl Report {
             "client_system_events" => {
                 format!("{count} samples and switches of a client, which would double tracyd's")
             }
-            _ => format!("{count} {}", cause.replace('_', " ")),
+            _ => counted_loss(cause, *count),
         });
         let thinned = self
             .threads

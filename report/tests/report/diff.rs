@@ -3,6 +3,7 @@
 use fastrand::Rng;
 use tracyd_report::{Basis, DEFAULT_NOISE_PERCENT, Diff, Measure, Scope};
 
+use super::explain::{filter, on, wait};
 use super::*;
 
 const FUNCTIONS: [&str; 3] = ["physics", "render", "audio"];
@@ -217,5 +218,52 @@ fn work_is_counted_only_where_the_samples_are_held() {
                 diff.text(false)
             );
         }
+    }
+}
+
+/// Frames that wait for a CPU, run for 2 ms, sleep in `vsync`, and wait for a thread in `lock`.
+#[rustfmt::skip]
+fn waiting(ready_ms: u64, vsync_ms: u64, lock_ms: u64) -> Recording {
+    let session = Session::new(16 << 20);
+    let [main, other] = [7, 8].map(|tid| session.thread(tid, "game", ThreadKind::Profiled));
+    let (mut kernel, mut client) = (session.recording.lane(Source::Kernel), session.client());
+    let waits = [(1, "vsync", vsync_ms, None), (2, "lock", lock_ms, Some(other)), (3, "read", 3, None), (4, "poll", 3, None)];
+    let (mut time, mut events) = (0, vec![on(0, main)]);
+    for _ in 0..2000 {
+        client.push(&Event::Frame { time, set: None, mark: FrameMark::Boundary });
+        let preempted = Event::Switch { time, cpu: main.0 as u16, from: Some(main), to: None, state: TaskState::Ready };
+        events.extend([preempted, on(time + ready_ms * MS, main)]);
+        time += (ready_ms + 2) * MS;
+        for (offset, name, ms, waker) in waits {
+            let stack = session.stack(&mut kernel, &[(offset, &[name])], StackEnd::Complete);
+            events.extend(wait(main, [time, time + ms * MS], stack, 1, waker));
+            time += ms * MS;
+        }
+    }
+    push_all(&mut kernel, events);
+    client.flush();
+    session.recording.finish().unwrap();
+    session.recording
+}
+
+#[test]
+fn a_lack_of_cpus_excuses_longer_frames_and_waits_for_threads_but_no_longer_sleep() {
+    let (sleep, lock) = (
+        (Measure::FunctionSelf, "vsync"),
+        (Measure::FunctionSelf, "lock"),
+    );
+    let frames = (Measure::Frame, "main frames");
+    for (ready_ms, in_waits, in_frames) in
+        [(0, &[lock, sleep][..], &[frames][..]), (2, &[sleep], &[])]
+    {
+        let recordings = [waiting(ready_ms, 10, 6), waiting(ready_ms, 14, 8)];
+        let off_cpu = filter(|it| it.off_cpu = true);
+        let [before, after] = recordings
+            .each_ref()
+            .map(|it| Scope::new(it, &off_cpu).unwrap());
+        let waits = Diff::between(&before, &after, DEFAULT_NOISE_PERCENT);
+        assert_eq!(slower(&waits), in_waits, "{}", waits.text(false));
+        let whole = compare_with_noise(&recordings[0], &recordings[1], 3.0);
+        assert_eq!(slower(&whole), in_frames, "{}", whole.text(false));
     }
 }

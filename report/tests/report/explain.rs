@@ -4,7 +4,7 @@ use tracyd_report::{Diff, Explanation, Filter, Part, Scope};
 
 use super::*;
 
-fn on(time: Time, thread: ThreadId) -> Event<'static> {
+pub fn on(time: Time, thread: ThreadId) -> Event<'static> {
     let (cpu, state) = (thread.0 as u16, TaskState::Ready);
     Event::Switch {
         time,
@@ -17,7 +17,7 @@ fn on(time: Time, thread: ThreadId) -> Event<'static> {
 
 /// A weight of 0 leaves the wait without a stack.
 #[rustfmt::skip]
-fn wait(thread: ThreadId, [time, end]: [Time; 2], stack: StackId, weight: u32, waker: Option<ThreadId>) -> Vec<Event<'static>> {
+pub fn wait(thread: ThreadId, [time, end]: [Time; 2], stack: StackId, weight: u32, waker: Option<ThreadId>) -> Vec<Event<'static>> {
     let cpu = thread.0 as u16;
     let mut events = vec![Event::Switch { time, cpu, from: Some(thread), to: None, state: TaskState::Sleeping }];
     events.extend((weight > 0).then_some(Event::WaitStack { time, thread, stack, weight }));
@@ -58,7 +58,7 @@ fn game(suffix: &str) -> Recording {
     session.recording
 }
 
-fn filter(change: impl FnOnce(&mut Filter)) -> Filter {
+pub fn filter(change: impl FnOnce(&mut Filter)) -> Filter {
     let mut filter = Filter::default();
     change(&mut filter);
     filter

@@ -52,6 +52,29 @@ void tick_until_input() {
     }
 }
 
+#if defined TRACY_ON_DEMAND && CLIENT_PROTOCOL >= 76
+// Such a client that exits just after a disconnection keeps this private flag set, and then spins
+// for ever at the next handshake: see docs/zones.md. An explicit instantiation may name it.
+bool is_settling();
+template <auto flag> struct Peek {
+    friend bool is_settling() { return TracyIsConnected || tracy::GetProfiler().*flag; }
+};
+template struct Peek<&tracy::Profiler::m_symbolsBusy>;
+#else
+bool is_settling() { return false; }
+#endif
+
+// Is ready once a server has connected, and ends once the file exists.
+void outlive_server(const char *file) {
+    while (!TracyIsConnected) {
+        tick();
+    }
+    say("ready");
+    while (access(file, F_OK) != 0 || is_settling()) {
+        usleep(10000);
+    }
+}
+
 void close_a_pipe() {
     signal(SIGPIPE, SIG_IGN);
     tick_until_input();
@@ -179,11 +202,7 @@ int main(int, char **argv) {
     } else if (scene == "wait") {
         tick_until_input();
     } else if (scene == "outlive") {
-        tick();
-        say("ready");
-        while (access(argv[2], F_OK) != 0) {
-            usleep(10000);
-        }
+        outlive_server(argv[2]);
     } else if (scene == "pipe") {
         close_a_pipe();
     } else if (scene == "serve") {

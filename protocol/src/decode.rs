@@ -1,8 +1,8 @@
 //! From the bytes of a frame to items.
 
 use crate::item::{FrameMarkKind, HwSampleKind, KeyedString, PlotValue};
-use crate::wire::{LENGTH16_BIAS, Reader, References, TIME32_BIAS, TIME64_BIAS};
-use crate::{Item, Kind, MessageMetadata, ScriptFrames, Version};
+use crate::wire::{LENGTH16_BIAS, Reader, References, Width};
+use crate::{Item, Kind, MessageMetadata, RawZones, ScriptFrames, Version, ZoneRun};
 
 /// After any of these, the rest of the stream cannot be decoded.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
@@ -54,6 +54,39 @@ impl Decoder {
         }
     }
 
+    /// A quicker way through the zones at the front of `frame`. The decoder stays where it is
+    /// until [`pass`](Self::pass).
+    #[inline]
+    pub fn zones<'a>(&self, frame: &'a [u8]) -> ZoneRun<'a> {
+        ZoneRun {
+            version: self.version,
+            time: self.references.thread,
+            rest: frame,
+        }
+    }
+
+    /// Moves on to where `run` begins, and gives the frame from there.
+    #[inline]
+    pub fn pass<'a>(&mut self, run: ZoneRun<'a>) -> &'a [u8] {
+        self.references.thread = run.time;
+        run.rest
+    }
+
+    /// Takes all the edges off the front of `frame`.
+    #[inline]
+    pub fn raw_zones<'a>(&mut self, frame: &mut &'a [u8]) -> RawZones<'a> {
+        let mut run = self.zones(frame);
+        while let Some((_, rest)) = run.split_first() {
+            run = rest;
+        }
+        let bytes = &frame[..frame.len() - run.rest.len()];
+        *frame = self.pass(run);
+        RawZones {
+            bytes,
+            last_time: run.time,
+        }
+    }
+
     /// Takes one item off the front of `frame`, which an error leaves empty.
     ///
     /// Zones are decoded inline, so that the caller's `match` on the item merges with the one here.
@@ -85,25 +118,13 @@ impl Decoder {
     }
 
     #[inline(always)]
-    fn delta(&self, r: &mut Reader, width: Width) -> Option<i64> {
-        Some(match width {
-            Width::Short => r.u16()?.into(),
-            Width::Medium => i64::from(r.u32()?) + TIME32_BIAS,
-            Width::Full => match r.i64()? {
-                delta @ 0.. if self.version.is_packed() => delta.wrapping_add(TIME64_BIAS),
-                delta => delta,
-            },
-        })
-    }
-
-    #[inline(always)]
     fn zone_begin<'a>(
         &mut self,
         r: &mut Reader,
         width: Width,
         callstack: bool,
     ) -> Option<Item<'a>> {
-        let delta = self.delta(r, width)?;
+        let delta = r.delta(width, self.version)?;
         let time = advance(&mut self.references.thread, delta);
         Some(Item::ZoneBegin {
             time,
@@ -114,7 +135,7 @@ impl Decoder {
 
     #[inline(always)]
     fn zone_end<'a>(&mut self, r: &mut Reader, width: Width) -> Option<Item<'a>> {
-        let delta = self.delta(r, width)?;
+        let delta = r.delta(width, self.version)?;
         Some(Item::ZoneEnd {
             time: advance(&mut self.references.thread, delta),
         })
@@ -122,7 +143,7 @@ impl Decoder {
 
     fn sample<'a>(&mut self, r: &mut Reader, width: Width, at_switch: bool) -> Option<Item<'a>> {
         let (thread, delta) = if self.version.is_packed() {
-            (r.u32()?, self.delta(r, width)?)
+            (r.u32()?, r.delta(width, self.version)?)
         } else {
             let delta = r.i64()?;
             (r.u32()?, delta)
@@ -364,13 +385,6 @@ impl Decoder {
             K::ExternalNameMetadata | K::SymbolCodeMetadata | K::SourceCodeMetadata => return None,
         })
     }
-}
-
-#[derive(Clone, Copy)]
-enum Width {
-    Short,
-    Medium,
-    Full,
 }
 
 #[inline(always)]

@@ -2,7 +2,7 @@
 
 use crate::item::{FrameMarkKind, HwSampleKind, KeyedString, PlotValue};
 use crate::wire::{LENGTH16_BIAS, References, TIME32_BIAS, TIME64_BIAS, put};
-use crate::{Item, Kind, MAX_FRAME_SIZE, Version};
+use crate::{Item, Kind, MAX_FRAME_SIZE, RawZones, Version};
 
 /// Why an item was not encoded. The stream is as it was before.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
@@ -72,6 +72,39 @@ impl Encoder {
             }
             _ => self.other(item, sink),
         }
+    }
+
+    /// As [`encode`](Self::encode) does, but in one write for the usual form.
+    #[inline(always)]
+    pub(crate) fn edge(&mut self, time: i64, location: Option<u64>, out: &mut Vec<u8>) {
+        let (kind, len) = match location {
+            Some(_) => (Kind::ZoneBegin16, 11),
+            None => (Kind::ZoneEnd16, 3),
+        };
+        let delta = u16::try_from(time.wrapping_sub(self.references.thread));
+        let (Some(tag), Ok(delta)) = (self.version.tag(kind), delta) else {
+            return self.wide_edge(time, location, out);
+        };
+        self.references.thread = time;
+        let fields = u128::from(location.unwrap_or(0)) << 24 | u128::from(delta) << 8;
+        put!(out; fields | u128::from(tag));
+        out.truncate(out.len() - size_of::<u128>() + len);
+    }
+
+    #[inline(never)]
+    fn wide_edge(&mut self, time: i64, location: Option<u64>, out: &mut Vec<u8>) {
+        let item = location.map_or(Item::ZoneEnd { time }, |location| Item::ZoneBegin {
+            time,
+            location,
+            callstack: false,
+        });
+        self.encode(&item, out).expect("every version has zones");
+    }
+
+    #[inline]
+    pub(crate) fn copy(&mut self, zones: RawZones, out: &mut Vec<u8>) {
+        out.extend_from_slice(zones.bytes);
+        self.references.thread = zones.last_time;
     }
 
     #[rustfmt::skip]

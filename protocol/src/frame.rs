@@ -3,7 +3,7 @@
 use lz4_flex::block;
 
 use crate::wire::{Reader, put};
-use crate::{EncodeError, Encoder, Item, Version};
+use crate::{EncodeError, Encoder, Item, RawZones, Version};
 
 /// The most bytes that a frame decodes to.
 pub const MAX_FRAME_SIZE: usize = 256 * 1024;
@@ -96,6 +96,8 @@ impl FrameReader {
 /// [`output`](Self::output), and [`consume`](Self::consume) what was sent.
 #[derive(Clone)]
 pub struct FrameWriter {
+    /// Without it, frames are larger, and next to free for both ends.
+    pub compresses: bool,
     encoder: Encoder,
     open: Vec<u8>,
     block: Box<[u8]>,
@@ -110,6 +112,7 @@ impl FrameWriter {
     /// A writer whose output starts with the bytes of a handshake.
     pub fn after(handshake: Vec<u8>, version: Version) -> Self {
         Self {
+            compresses: true,
             encoder: Encoder::new(version),
             open: Vec::new(),
             block: vec![0; block::get_maximum_output_size(MAX_FRAME_SIZE)].into(),
@@ -129,6 +132,25 @@ impl FrameWriter {
             self.close_frame(before);
         }
         Ok(())
+    }
+
+    /// A quicker way to push a zone's begin without a stack or, without a `location`, its end.
+    #[inline(always)]
+    pub fn push_edge(&mut self, time: i64, location: Option<u64>) {
+        let before = self.open.len();
+        self.encoder.edge(time, location, &mut self.open);
+        if self.open.len() > MAX_FRAME_SIZE {
+            self.close_frame(before);
+        }
+    }
+
+    /// They must be of this version, and the last item must be the edge that came before them.
+    #[inline]
+    pub fn push_zones(&mut self, zones: RawZones) {
+        if self.open.len() + zones.bytes.len() > MAX_FRAME_SIZE {
+            self.flush();
+        }
+        self.encoder.copy(zones, &mut self.open);
     }
 
     /// Adds a frame of these bytes as they are, cut to [`MAX_FRAME_SIZE`].
@@ -154,10 +176,22 @@ impl FrameWriter {
     }
 
     fn close_frame(&mut self, len: usize) {
-        let size = block::compress_into(&self.open[..len], &mut self.block)
-            .expect("the buffer holds the largest block");
-        put!(self.output; size as u32);
-        self.output.extend_from_slice(&self.block[..size]);
+        /// An LZ4 token counts this many literals, and each byte behind it up to 255 more.
+        const TOKEN_LITERALS: usize = 15;
+        match len.checked_sub(TOKEN_LITERALS) {
+            Some(more) if !self.compresses => {
+                put!(self.output; (2 + more / 255 + len) as u32, (TOKEN_LITERALS << 4) as u8);
+                self.output.resize(self.output.len() + more / 255, u8::MAX);
+                self.output.push((more % 255) as u8);
+                self.output.extend_from_slice(&self.open[..len]);
+            }
+            _ => {
+                let size = block::compress_into(&self.open[..len], &mut self.block)
+                    .expect("the buffer holds the largest block");
+                put!(self.output; size as u32);
+                self.output.extend_from_slice(&self.block[..size]);
+            }
+        }
         self.open.drain(..len);
     }
 }

@@ -20,6 +20,7 @@ mod item;
 mod query;
 mod version;
 mod wire;
+mod zones;
 
 pub use broadcast::Broadcast;
 pub use decode::{DecodeError, Decoder, Items};
@@ -32,6 +33,7 @@ pub use item::{
 };
 pub use query::Query;
 pub use version::{Kind, Version};
+pub use zones::{RawZones, ZoneEdge, ZoneRun};
 
 /// The first TCP port that a client tries, and the UDP port on which viewers hear broadcasts.
 pub const DEFAULT_PORT: u16 = 8086;

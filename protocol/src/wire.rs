@@ -1,11 +1,21 @@
 //! Packed little-endian fields, and the constants that the decoder and the encoder share.
 
+use crate::Version;
+
 /// Where the 32-bit form of a packed time starts.
 pub const TIME32_BIAS: i64 = 1 << 16;
 /// Where the 64-bit form of a packed time starts, unless it is negative.
 pub const TIME64_BIAS: i64 = TIME32_BIAS + (1 << 32);
 /// Where the 16-bit form of a packed string length starts.
 pub const LENGTH16_BIAS: usize = 1 << 8;
+
+/// Of a packed time.
+#[derive(Clone, Copy)]
+pub enum Width {
+    Short,
+    Medium,
+    Full,
+}
 
 /// The times from which deltas count.
 #[derive(Clone, Copy, Debug, Default)]
@@ -46,6 +56,18 @@ impl<'a> Reader<'a> {
         let (head, rest) = self.0.split_first_chunk()?;
         self.0 = rest;
         Some(*head)
+    }
+
+    #[inline(always)]
+    pub fn delta(&mut self, width: Width, version: Version) -> Option<i64> {
+        Some(match width {
+            Width::Short => self.u16()?.into(),
+            Width::Medium => i64::from(self.u32()?) + TIME32_BIAS,
+            Width::Full => match self.i64()? {
+                delta @ 0.. if version.is_packed() => delta.wrapping_add(TIME64_BIAS),
+                delta => delta,
+            },
+        })
     }
 
     pub fn bytes(&mut self, len: usize) -> Option<&'a [u8]> {

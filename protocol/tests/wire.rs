@@ -281,3 +281,61 @@ fn greetings_survive_a_round_trip() {
         assert_eq!(Broadcast::decode(&broadcast.encode()), Some(broadcast));
     }
 }
+
+#[test]
+fn zones_are_the_same_by_every_way_in_and_out_of_a_frame() {
+    let mut rng = fastrand::Rng::with_seed(1);
+    for (version, compresses) in Version::ALL
+        .into_iter()
+        .zip([true, false].into_iter().cycle())
+    {
+        let (mut writer, mut relay) = (FrameWriter::new(version), FrameWriter::new(version));
+        relay.compresses = compresses;
+        let (mut sent, mut time) = (Vec::new(), 0);
+        for _ in 0..100_000 {
+            let longest = 1 << rng.u32(..40);
+            time += rng.i64(-1..longest);
+            let location = rng.bool().then(|| rng.u64(..));
+            writer.push_edge(time, location);
+            sent.push(
+                location.map_or(Item::ZoneEnd { time }, |location| Item::ZoneBegin {
+                    time,
+                    location,
+                    callstack: false,
+                }),
+            );
+        }
+        let for_each_frame =
+            |mut writer: FrameWriter, visit: &mut dyn FnMut(&mut Decoder, &[u8])| {
+                let (mut frames, mut decoder) = (FrameReader::new(), Decoder::new(version));
+                writer.flush();
+                frames.feed(writer.output());
+                while let Some(frame) = frames.next_frame().unwrap() {
+                    visit(&mut decoder, frame);
+                }
+            };
+        for_each_frame(writer, &mut |decoder, mut frame| {
+            let first = decoder.decode(&mut frame).unwrap().unwrap();
+            relay.push(&first).unwrap();
+            relay.push_zones(decoder.raw_zones(&mut frame));
+            assert!(frame.is_empty());
+        });
+        let mut sent = sent.into_iter();
+        for_each_frame(relay, &mut |decoder, frame| {
+            (decoder.items(frame)).for_each(|item| assert_eq!(item.ok(), sent.next()));
+        });
+        assert_eq!(sent.next(), None);
+    }
+}
+
+#[test]
+fn a_frame_of_any_size_can_go_uncompressed() {
+    for size in (1..600).chain([MAX_FRAME_SIZE]) {
+        let (mut writer, mut frames) = (FrameWriter::new(Version::LATEST), FrameReader::new());
+        let bytes = vec![7; size];
+        writer.compresses = false;
+        writer.push_frame(&bytes);
+        frames.feed(writer.output());
+        assert!(frames.next_frame().unwrap() == Some(&bytes) && frames.buffered() == 0);
+    }
+}

@@ -1,0 +1,61 @@
+//! Runs of plain zones, which are most of what a busy client sends.
+
+use crate::wire::{Reader, Width};
+use crate::{Kind, Version};
+
+/// The begin or the end of a zone that has a static location and no call stack.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct ZoneEdge {
+    pub time: i64,
+    /// `None` for an end.
+    pub location: Option<u64>,
+    /// Of the [`ZoneValidation`](crate::Item::ZoneValidation) directly before it, or 0.
+    pub id: u32,
+}
+
+/// The edges at the front of a frame, up to its first other or malformed item.
+///
+/// It is small enough for registers, and a copy is a place to come back to.
+#[derive(Clone, Copy, Debug)]
+pub struct ZoneRun<'a> {
+    pub(crate) version: Version,
+    pub(crate) time: i64,
+    pub(crate) rest: &'a [u8],
+}
+
+/// Edges as they were sent, to be passed on without encoding them anew.
+#[derive(Clone, Copy, Debug)]
+pub struct RawZones<'a> {
+    pub(crate) bytes: &'a [u8],
+    pub(crate) last_time: i64,
+}
+
+impl ZoneRun<'_> {
+    /// The first edge, and the run behind it.
+    #[inline(always)]
+    pub fn split_first(self) -> Option<(ZoneEdge, Self)> {
+        let (mut reader, mut id) = (Reader(self.rest), 0);
+        let mut kind = self.version.kind(reader.u8()?)?;
+        if kind == Kind::ZoneValidation {
+            id = reader.u32()?;
+            kind = self.version.kind(reader.u8()?)?;
+        }
+        let (delta, location) = if kind == Kind::ZoneBegin16 {
+            (reader.u16()?.into(), Some(reader.u64()?))
+        } else if kind == Kind::ZoneEnd16 {
+            (reader.u16()?.into(), None)
+        } else {
+            let (width, begins) = match kind {
+                Kind::ZoneBegin32 => (Width::Medium, true),
+                Kind::ZoneEnd32 => (Width::Medium, false),
+                Kind::ZoneBegin => (Width::Full, true),
+                Kind::ZoneEnd => (Width::Full, false),
+                _ => return None,
+            };
+            let delta = reader.delta(width, self.version)?;
+            (delta, if begins { Some(reader.u64()?) } else { None })
+        };
+        let (time, rest) = (self.time.wrapping_add(delta), reader.0);
+        Some((ZoneEdge { time, location, id }, Self { time, rest, ..self }))
+    }
+}

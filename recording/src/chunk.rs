@@ -5,6 +5,8 @@ use std::cell::RefCell;
 use std::fs::File;
 use std::sync::Arc;
 
+use zstd::zstd_safe::CParameter;
+
 use crate::codec::{Columns, Decoder, Encoder, Field, structs};
 use crate::file::read_chunk;
 use crate::{Hold, LaneId, Source, Time};
@@ -14,6 +16,13 @@ pub(crate) const MAX_BLOCK_BYTES: usize = 64 << 20;
 /// What the store spends on a chunk, beside its bytes.
 const CHUNK_OVERHEAD: u64 = 384;
 const COMPRESSION_LEVEL: i32 = 1;
+
+/// 0 is the level's own value. Short matches in a column are chance: they cost time, and save
+/// less than coding the single bytes does. Times repeat even less than fields.
+type Tuning = [CParameter; 2];
+const FOR_ANYTHING: Tuning = [CParameter::MinMatch(0), CParameter::HashLog(0)];
+const FOR_FIELDS: Tuning = [CParameter::MinMatch(7), CParameter::HashLog(0)];
+const FOR_TIMES: Tuning = [CParameter::MinMatch(7), CParameter::HashLog(8)];
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) struct Head {
@@ -49,8 +58,8 @@ impl Content {
     pub fn compress(&self) -> Box<[u8]> {
         let mut out = Encoder::default();
         for columns in [&self.checkpoint, &self.events] {
-            put_block(&columns.fields, &mut out);
-            put_block(&columns.times, &mut out);
+            put_tuned_block(&columns.fields, FOR_FIELDS, &mut out);
+            put_tuned_block(&columns.times, FOR_TIMES, &mut out);
         }
         out.columns.fields.into()
     }
@@ -67,12 +76,21 @@ impl Content {
 
 /// The length, then the bytes: compressed, unless that makes them no shorter.
 pub(crate) fn put_block(bytes: &[u8], out: &mut Encoder) {
+    put_tuned_block(bytes, FOR_ANYTHING, out);
+}
+
+fn put_tuned_block(bytes: &[u8], tuning: Tuning, out: &mut Encoder) {
     thread_local! {
         static COMPRESSOR: RefCell<Option<zstd::bulk::Compressor<'static>>> =
             RefCell::new(zstd::bulk::Compressor::new(COMPRESSION_LEVEL).ok());
     }
     let compress = |compressor: &RefCell<Option<zstd::bulk::Compressor>>| {
-        compressor.borrow_mut().as_mut()?.compress(bytes).ok()
+        let mut compressor = compressor.borrow_mut();
+        let compressor = compressor.as_mut()?;
+        for parameter in tuning {
+            compressor.set_parameter(parameter).ok()?;
+        }
+        compressor.compress(bytes).ok()
     };
     let compressed = COMPRESSOR.try_with(compress).ok().flatten();
     let shorter = compressed.as_deref().filter(|it| it.len() < bytes.len());

@@ -17,6 +17,15 @@ impl Columns {
         self.fields.len() + self.times.len()
     }
 
+    /// Room for about as much as `other` holds.
+    pub fn with_room_for(other: &Self) -> Self {
+        let room = |bytes: &[u8]| Vec::with_capacity(bytes.len() + bytes.len() / 8);
+        Self {
+            fields: room(&other.fields),
+            times: room(&other.times),
+        }
+    }
+
     pub fn first_time(&self) -> Option<Time> {
         Decoder::new(self, Position::default()).time()
     }
@@ -36,6 +45,7 @@ pub(crate) struct Position {
     pub fields: usize,
     pub times: usize,
     pub previous_time: Time,
+    pub zone_thread: Option<ThreadId>,
 }
 
 const RECENT_KEYS: usize = 256;
@@ -44,6 +54,8 @@ pub(crate) struct Encoder {
     pub columns: Columns,
     /// The ids that were written, with most repeats left out.
     pub keys: Vec<Key>,
+    /// Of the last zone's begin or end.
+    pub zone_thread: Option<ThreadId>,
     previous_time: Time,
     recent_keys: [u64; RECENT_KEYS],
 }
@@ -53,6 +65,7 @@ impl Default for Encoder {
         Self {
             columns: Columns::default(),
             keys: Vec::new(),
+            zone_thread: None,
             previous_time: 0,
             recent_keys: [u64::MAX; RECENT_KEYS],
         }
@@ -61,15 +74,27 @@ impl Default for Encoder {
 
 impl Encoder {
     #[inline(always)]
-    fn time(&mut self, time: Time) {
+    pub fn time(&mut self, time: Time) {
         let delta = time.wrapping_sub(self.previous_time) as i64;
-        put_varint(&mut self.columns.times, zigzag(delta));
         self.previous_time = time;
+        let (times, value) = (&mut self.columns.times, zigzag(delta));
+        if value >= 1 << 14 {
+            return put_varint(times, value);
+        }
+        // Whether noise takes one byte or two is more than a processor can predict.
+        let (high, is_long) = ((value >> 7) as u8, value >= 0x80);
+        times.extend_from_slice(&[value as u8 | u8::from(is_long) << 7, high]);
+        times.truncate(times.len() - usize::from(!is_long));
     }
 
     #[inline(always)]
     fn key(&mut self, key: Key) {
         put_varint(&mut self.columns.fields, key.id.into());
+        self.note_key(key);
+    }
+
+    #[inline(always)]
+    pub fn note_key(&mut self, key: Key) {
         let bits = (key.kind as u64) << 32 | u64::from(key.id);
         let slot = (key.id as usize + key.kind as usize * 37) % RECENT_KEYS;
         if self.recent_keys[slot] != bits {
@@ -79,10 +104,12 @@ impl Encoder {
     }
 }
 
+#[derive(Clone, Copy)]
 pub(crate) struct Decoder<'a> {
     fields: &'a [u8],
     times: &'a [u8],
     previous_time: Time,
+    pub zone_thread: Option<ThreadId>,
 }
 
 impl<'a> Decoder<'a> {
@@ -91,6 +118,7 @@ impl<'a> Decoder<'a> {
             fields: columns.fields.get(position.fields..).unwrap_or(&[]),
             times: columns.times.get(position.times..).unwrap_or(&[]),
             previous_time: position.previous_time,
+            zone_thread: position.zone_thread,
         }
     }
 
@@ -100,6 +128,7 @@ impl<'a> Decoder<'a> {
             fields,
             times: &[],
             previous_time: 0,
+            zone_thread: None,
         }
     }
 
@@ -108,6 +137,7 @@ impl<'a> Decoder<'a> {
             fields: columns.fields.len() - self.fields.len(),
             times: columns.times.len() - self.times.len(),
             previous_time: self.previous_time,
+            zone_thread: self.zone_thread,
         }
     }
 
@@ -121,8 +151,20 @@ impl<'a> Decoder<'a> {
     }
 
     #[inline(always)]
-    fn time(&mut self) -> Option<Time> {
-        let delta = unzigzag(take_varint(&mut self.times)?);
+    pub fn tag(&mut self) -> Option<u8> {
+        self.fields.split_off_first().copied()
+    }
+
+    #[inline(always)]
+    pub fn time(&mut self) -> Option<Time> {
+        let delta = unzigzag(match *self.times {
+            [low, high, ..] if low & high < 0x80 => {
+                let is_long = low >> 7;
+                self.times = &self.times[1 + usize::from(is_long)..];
+                u64::from(low & 0x7f) | u64::from(high * is_long) << 7
+            }
+            _ => take_varint(&mut self.times)?,
+        });
         self.previous_time = self.previous_time.wrapping_add_signed(delta);
         Some(self.previous_time)
     }
@@ -407,8 +449,8 @@ pub(crate) use structs;
 
 /// A tag byte, then the variant's fields in order. Tags and order are part of the file format.
 macro_rules! enums {
-    ($life:lifetime; $($type:ty { $($tag:literal $variant:ident $({ $($field:ident),* })?),* $(,)? })*) => {$(
-        impl<$life> Field<$life> for $type {
+    ($trait:ident<$life:lifetime>; $($type:ty { $($tag:literal $variant:ident $({ $($field:ident),* })?),* $(,)? })*) => {$(
+        impl<$life> $trait<$life> for $type {
             #[inline(always)]
             fn put(&self, out: &mut Encoder) {
                 match self {$(
@@ -420,7 +462,7 @@ macro_rules! enums {
             }
             #[inline(always)]
             fn take(input: &mut Decoder<$life>) -> Option<Self> {
-                Some(match *input.fields.split_off_first()? {
+                Some(match input.tag()? {
                     $($tag => Self::$variant $({ $($field: field!(take input, $field)),* })?,)*
                     _ => return None,
                 })
@@ -429,7 +471,13 @@ macro_rules! enums {
     )*};
 }
 
-enums! { 'a;
+/// An event with all its fields. As a [`Field`], it may take a short form: see [`crate::edge`].
+pub(crate) trait LongForm<'a>: Sized {
+    fn put(&self, out: &mut Encoder);
+    fn take(input: &mut Decoder<'a>) -> Option<Self>;
+}
+
+enums! { LongForm<'a>;
     Event<'a> {
         0 Sample { time, thread, stack },
         1 SamplingPeriod { time, period_ns },
@@ -464,7 +512,11 @@ enums! { 'a;
         30 Fault { time, rule, location, count },
         31 Note { time, text },
         32 Crash { time, crash },
+        // The short forms have the tags from 62 on.
     }
+}
+
+enums! { Field<'a>;
     LockEvent<'a> {
         0 Announce { time, location, shared },
         1 Terminate { time },

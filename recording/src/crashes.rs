@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use foldhash::HashSet;
 
-use crate::chunk::{Content, Head};
+use crate::chunk::{Chunk, Content, Head};
 use crate::codec::{Decoder, MAX_LIST_LEN, Position};
 use crate::interner::{Entries, Entry, Key, Kind};
 use crate::*;
@@ -148,7 +148,12 @@ impl Recording {
     /// delivered them. Those of a fiber go to the thread that ran it. It reads only the last chunks.
     pub fn zones_at_crash(&self, crash: &Crash) -> BTreeMap<ThreadId, Vec<OpenZone>> {
         let mut state = LaneState::default();
-        for (index, content) in self.last_words(crash).iter().enumerate() {
+        let (chunks, tail) = self.last_words(crash);
+        let contents = chunks.iter().map(|chunk| chunk.content());
+        for (index, content) in contents.chain(tail.map(Some)).enumerate() {
+            let Some(content) = content else {
+                return BTreeMap::new();
+            };
             let checkpoint = (index == 0).then_some(&content.checkpoint);
             for columns in checkpoint.into_iter().chain([&content.events]) {
                 let mut decoder = Decoder::new(columns, Position::default());
@@ -171,8 +176,8 @@ impl Recording {
         threads.filter_map(|it| zones_of(it.thread)).collect()
     }
 
-    /// The chunks of the process's last client, from the one that the crash falls in.
-    fn last_words(&self, crash: &Crash) -> Vec<Content> {
+    /// The chunks of the process's last client, from the one that the crash falls in, and its tail.
+    fn last_words(&self, crash: &Crash) -> (Vec<Arc<Chunk>>, Option<Content>) {
         let mut lane = None;
         let mut is_its = |head: &Head| {
             matches!(head.source, Source::Client { process, .. } if process == crash.process)
@@ -188,10 +193,9 @@ impl Recording {
         match chunks.iter().position(|chunk| starts_before(&chunk.head)) {
             Some(first) => chunks.truncate(first + 1),
             None if chunks.last().is_none_or(|it| it.head.first_event == 0) => {}
-            None => return Vec::new(),
+            None => return (Vec::new(), None),
         }
-        let sealed = chunks.iter().rev().map(|chunk| chunk.content());
-        let contents: Option<_> = sealed.chain(tail.map(Some)).collect();
-        contents.unwrap_or_default()
+        chunks.reverse();
+        (chunks, tail)
     }
 }

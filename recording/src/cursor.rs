@@ -193,23 +193,33 @@ impl Cursor {
         let mut reader = self.lanes.get_mut(&run.lane);
         self.state_bytes -= reader.as_ref().map_or(0, |it| it.state.bytes());
         let mut decoder = Decoder::new(&run.columns, run.position);
-        for _ in 0..count {
+        let mut left = count;
+        while left > 0 {
+            if decoder.is_at_edge()
+                && let Some(reader) = &mut reader
+                && let taken @ 1.. = take_edges(&mut decoder, &mut reader.state, left, &mut events)
+            {
+                left -= taken;
+                continue;
+            }
             let Some(event) = decoder.take::<Event>() else {
                 run.dropped += mem::take(&mut run.remaining);
                 break;
             };
-            events.push(event);
-        }
-        if let Some(reader) = &mut reader {
-            events.retain(|event| reader.state.apply(event));
+            left -= 1;
+            if reader.as_mut().is_none_or(|it| it.state.apply(&event)) {
+                events.push(event);
+            }
         }
         self.state_bytes += reader.as_ref().map_or(0, |it| it.state.bytes());
         let position = decoder.position_in(&run.columns);
         if let (Origin::Recorded, Some(reader)) = (run.origin, reader) {
             run.dropped += count - events.len() as u64;
-            reader.position.fields += position.fields - run.position.fields;
-            reader.position.times += position.times - run.position.times;
-            reader.position.previous_time = position.previous_time;
+            reader.position = Position {
+                fields: reader.position.fields + position.fields - run.position.fields,
+                times: reader.position.times + position.times - run.position.times,
+                ..position
+            };
         }
         run.position = position;
         Batch {
@@ -262,8 +272,9 @@ impl Cursor {
             origin: Origin::Recorded,
             columns: content.events,
             position: Position {
-                previous_time: reader.position.previous_time,
-                ..Position::default()
+                fields: 0,
+                times: 0,
+                ..reader.position
             },
             remaining: head.end_event().saturating_sub(reader.next_event) - missed,
             dropped: 0,
@@ -403,4 +414,27 @@ impl Cursor {
         self.steps.push_back(Step::Read(tail.head, content, hold));
         true
     }
+}
+
+/// Decodes up to `most` events that have a short form and fit `state`. Returns how many.
+#[inline(never)]
+fn take_edges(
+    decoder: &mut Decoder,
+    state: &mut LaneState,
+    most: u64,
+    events: &mut Vec<Event>,
+) -> u64 {
+    let Some(thread) = decoder.zone_thread else {
+        return 0;
+    };
+    let mut place = *decoder;
+    let (begun, ended) = state.follow_edges(thread, most as usize, |depth, _| {
+        let (edge, next) = place.split_edge()?;
+        (edge.location.is_some() || depth > 0).then_some(())?;
+        events.push(edge.on(thread));
+        place = next;
+        Some(edge)
+    });
+    *decoder = place;
+    begun + ended
 }

@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use foldhash::{HashMap, HashSet};
 
 use crate::chunk::{Body, Chunk, Content, Head};
-use crate::codec::{Encoder, Field};
+use crate::codec::{Columns, Encoder, Field};
 use crate::interner::{Entries, Entry, Key, Kind};
 use crate::store::{Store, Tail};
 use crate::*;
@@ -17,6 +17,8 @@ use crate::*;
 const MAX_CHUNK_AGE: Duration = Duration::from_millis(800);
 /// The most bytes of text or pixels in one event.
 pub const MAX_EVENT_BYTES: usize = 16 << 20;
+/// An edge takes up to 16 bytes, so a run overfills a chunk by a sixteenth at most.
+const RUNS_PER_CHUNK: usize = 256;
 const MAX_CACHE_BYTES: u64 = 8 << 20;
 const MAX_CACHE_AGE: Duration = Duration::from_secs(60);
 
@@ -205,6 +207,12 @@ impl Lane {
         match *event {
             Event::Sample { .. } => self.totals.samples += 1,
             Event::ZoneBegin { .. } => self.totals.zones += 1,
+            Event::Gpu {
+                event: GpuEvent::ZoneBegin { .. },
+                ..
+            } => self.totals.gpu_zones += 1,
+            Event::Frame { mark, .. } if mark != FrameMark::End => self.totals.frames += 1,
+            Event::Message { .. } => self.totals.messages += 1,
             Event::Crash { .. } => self.totals.crashes += 1,
             Event::Loss { cause, count, .. } => self.totals.add_loss(cause, count),
             Event::Fault {
@@ -215,6 +223,38 @@ impl Lane {
             } => self.count_fault(rule, location, count),
             _ => {}
         }
+        self.settle();
+        true
+    }
+
+    /// Appends the edges that `next` gives on one thread, at a fraction of the cost of
+    /// [`push`](Self::push). `next` learns the thread's depth and its last time, and must end no
+    /// zone at depth 0.
+    ///
+    /// It may stop asking at any time, and never asks unless the last zone was this thread's.
+    #[inline(always)]
+    pub fn push_edges(
+        &mut self,
+        thread: ThreadId,
+        mut next: impl FnMut(usize, Time) -> Option<Edge>,
+    ) {
+        let draft = &mut self.draft;
+        if draft.events.zone_thread != Some(thread) {
+            return;
+        }
+        let most = draft.full_at / RUNS_PER_CHUNK;
+        let (begun, ended) = self.state.follow_edges(thread, most, |depth, last_time| {
+            let edge = next(depth, last_time)?;
+            draft.events.edge(edge);
+            Some(edge)
+        });
+        draft.head.events += begun + ended;
+        self.totals.zones += begun;
+        self.settle();
+    }
+
+    #[inline(always)]
+    fn settle(&mut self) {
         if !self.draft.events.keys.is_empty() {
             self.hold_new_keys();
         }
@@ -223,7 +263,6 @@ impl Lane {
         {
             self.seal(false);
         }
-        true
     }
 
     /// Lets readers see what has been pushed. Call it every 10 to 20 ms, also when idle.
@@ -409,7 +448,10 @@ impl Lane {
             start: self.state.last_time(),
             ..head
         };
-        let (next, next_tail) = Draft::new(&self.recording, next_head, &self.state);
+        let (mut next, mut next_tail) = Draft::new(&self.recording, next_head, &self.state);
+        for columns in [&mut next.events.columns, &mut next_tail.content.events] {
+            *columns = Columns::with_room_for(&self.draft.events.columns);
+        }
         let draft = mem::replace(&mut self.draft, next);
         let copy_checkpoint = |tail: &Tail| tail.content.checkpoint.clone();
         let checkpoint = (self.recording.store().tails.get(&head.lane)).map(copy_checkpoint);

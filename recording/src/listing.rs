@@ -49,7 +49,7 @@ struct Row {
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct SourceFile {
-    path: Arc<str>,
+    pub(crate) path: Arc<str>,
     text: Option<Blob>,
 }
 

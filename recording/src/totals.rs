@@ -14,6 +14,9 @@ pub struct Totals {
     pub events: u64,
     pub samples: u64,
     pub zones: u64,
+    pub gpu_zones: u64,
+    pub frames: u64,
+    pub messages: u64,
     pub faults: u64,
     /// With those that are no longer kept.
     pub crashes: u64,
@@ -35,6 +38,9 @@ impl Totals {
         self.events += more.events;
         self.samples += more.samples;
         self.zones += more.zones;
+        self.gpu_zones += more.gpu_zones;
+        self.frames += more.frames;
+        self.messages += more.messages;
         self.crashes += more.crashes;
         self.faults = self.faults.saturating_add(more.faults);
         for (cause, count) in more.losses {
@@ -69,6 +75,6 @@ impl FaultTotal {
 }
 
 structs! {
-    Totals { events, samples, zones, faults, crashes, losses }
+    Totals { events, samples, zones, gpu_zones, frames, messages, faults, crashes, losses }
     FaultTotal { process, pid, rule, location, count }
 }

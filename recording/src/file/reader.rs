@@ -19,6 +19,8 @@ use crate::{Error, FaultTotal, Recording, SessionInfo};
 /// A file's dictionary may take this much memory, and `DICTIONARY_RATIO` times the file's size.
 const DICTIONARY_BYTES: u64 = 256 << 20;
 const DICTIONARY_RATIO: u64 = 128;
+/// What a kept text takes beyond its bytes.
+const TEXT_OVERHEAD: usize = 48;
 
 impl Recording {
     /// Checks the file, and reads its dictionary and the places of its chunks. Cursors read the
@@ -31,6 +33,7 @@ impl Recording {
             file_bytes,
             recording: Self::new(info, u64::MAX),
             texts: HashSet::default(),
+            text_bytes: 0,
             chunks: BTreeMap::new(),
             progress: Progress::default(),
             faults: Vec::new(),
@@ -96,6 +99,8 @@ struct Loader {
     recording: Recording,
     /// The names and files of symbols, each of which many frames share.
     texts: HashSet<Arc<str>>,
+    /// Of those and of source files' paths, which both stay when their entry is replaced.
+    text_bytes: u64,
     chunks: BTreeMap<u64, (Head, u64)>,
     progress: Progress,
     faults: Vec<FaultTotal>,
@@ -118,7 +123,7 @@ impl Loader {
                 self.note_damage(header.offset..start);
             }
             let allowed = DICTIONARY_BYTES + DICTIONARY_RATIO.saturating_mul(self.file_bytes);
-            if self.recording.buffered_bytes() > allowed {
+            if self.recording.buffered_bytes().max(self.text_bytes) > allowed {
                 return Err(Error::DictionaryTooLarge(allowed));
             }
             if matches!(header.kind, kind::STOP | kind::CLOSE) {
@@ -177,10 +182,15 @@ impl Loader {
                     for text in [&mut frame.function, &mut frame.file] {
                         match self.texts.get(text) {
                             Some(known) => *text = known.clone(),
-                            None => _ = self.texts.insert(text.clone()),
+                            None => {
+                                self.text_bytes += (TEXT_OVERHEAD + text.len()) as u64;
+                                self.texts.insert(text.clone());
+                            }
                         }
                     }
                 }
+            } else if let Entry::SourceFile(file) = &entry {
+                self.text_bytes += (TEXT_OVERHEAD + file.path.len()) as u64;
             }
             entries.load(id, entry);
             (entries.bytes <= most).then_some(())?;

@@ -22,10 +22,19 @@ pub struct GpuState {
     /// Of all threads, in the order that they began.
     pub zones: Vec<OpenGpuZone>,
     creation: GpuEvent<'static>,
-    last_clock_event: Option<GpuEvent<'static>>,
+    last_calibration: Option<Calibration>,
+    last_sync: Option<GpuEvent<'static>>,
     annotation_names: BTreeMap<i64, Option<Box<str>>>,
     /// One bit for each query.
     busy: Vec<u64>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+struct Calibration {
+    time: Time,
+    gpu_time: i64,
+    /// The sum of all deltas. A reader that skips some needs the time since the last that it saw.
+    since_creation_ns: i64,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -83,7 +92,8 @@ impl GpuState {
                 api,
                 calibrated,
             },
-            last_clock_event: None,
+            last_calibration: None,
+            last_sync: None,
             annotation_names: BTreeMap::new(),
             busy: vec![0; (1 << u16::BITS) / 64],
         })
@@ -102,6 +112,10 @@ impl GpuState {
     fn innermost_index(&self, thread: ThreadId) -> Option<usize> {
         let is_bound = self.thread.is_some();
         (self.zones.iter()).rposition(|zone| is_bound || zone.thread == thread)
+    }
+
+    fn calibrated_ns(&self) -> i64 {
+        self.last_calibration.map_or(0, |it| it.since_creation_ns)
     }
 
     fn toggle(&mut self, query: u16) {
@@ -148,14 +162,14 @@ impl GpuState {
                 gpu_time,
                 cpu_delta_ns,
             } => {
-                self.last_clock_event = Some(GpuEvent::Calibration {
+                self.last_calibration = Some(Calibration {
                     time,
                     gpu_time,
-                    cpu_delta_ns,
+                    since_creation_ns: self.calibrated_ns().wrapping_add(cpu_delta_ns),
                 });
             }
             GpuEvent::Sync { time, gpu_time } => {
-                self.last_clock_event = Some(GpuEvent::Sync { time, gpu_time });
+                self.last_sync = Some(GpuEvent::Sync { time, gpu_time });
             }
             GpuEvent::AnnotationName { note, name } => {
                 if !self.annotation_names.contains_key(&note) {
@@ -186,8 +200,18 @@ impl GpuState {
                 emit(GpuEvent::AnnotationName { note, name });
             }
         }
-        if let Some(event) = self.last_clock_event
-            && before.is_none_or(|before| before.last_clock_event != Some(event))
+        if let Some(last) = self.last_calibration
+            && before.is_none_or(|before| before.last_calibration != Some(last))
+        {
+            let seen_ns = before.map_or(0, Self::calibrated_ns);
+            emit(GpuEvent::Calibration {
+                time: last.time,
+                gpu_time: last.gpu_time,
+                cpu_delta_ns: last.since_creation_ns.wrapping_sub(seen_ns),
+            });
+        }
+        if let Some(event) = self.last_sync
+            && before.is_none_or(|before| before.last_sync != Some(event))
         {
             emit(event);
         }

@@ -11,7 +11,7 @@ pub use gpu::{GpuState, MAX_OPEN_GPU_ZONES, OpenGpuZone};
 pub use locks::{LockState, LockUser, MAX_LOCK_USERS};
 pub use threads::{EnteredFiber, OpenZone, ThreadState};
 
-use crate::{Event, FrameMark, GpuEvent, LockEvent, NameId, TaskState, ThreadId, Time};
+use crate::{Edge, Event, FrameMark, GpuEvent, LockEvent, NameId, TaskState, ThreadId, Time};
 use settings::Settings;
 use threads::Threads;
 
@@ -153,6 +153,37 @@ impl LaneState {
             self.last_time = self.last_time.max(time);
         }
         applied.is_some()
+    }
+
+    /// Applies up to `most` edges from `next`, and returns how many zones began and ended.
+    #[inline(always)]
+    pub(crate) fn follow_edges(
+        &mut self,
+        thread: ThreadId,
+        most: usize,
+        mut next: impl FnMut(usize, Time) -> Option<Edge>,
+    ) -> (u64, u64) {
+        let Some(state) = self.threads.get_mut(thread) else {
+            return (0, 0);
+        };
+        let most = most.min((MAX_STATE_BYTES - self.room.used) / ITEM_BYTES);
+        let (depth, mut last_time, mut edges) = (state.zones.len(), state.last_time, 0);
+        while edges < most
+            && let Some(Edge { time, location }) = next(state.zones.len(), last_time)
+        {
+            if let Some(location) = location {
+                state.zones.push(OpenZone::new(time, location, None));
+            } else if let Some(name) = state.zones.pop().expect("a zone is open").name {
+                self.room.give_back(name.len());
+            }
+            (last_time, edges) = (last_time.max(time), edges + 1);
+        }
+        state.last_time = last_time;
+        state.trim();
+        self.last_time = self.last_time.max(last_time);
+        self.room.used = self.room.used + state.zones.len() * ITEM_BYTES - depth * ITEM_BYTES;
+        let begun = (edges + state.zones.len() - depth) / 2;
+        (begun as u64, (edges - begun) as u64)
     }
 
     fn apply_other(&mut self, event: &Event) -> Option<()> {

@@ -19,6 +19,15 @@ pub struct ThreadState {
     pub group: Option<i32>,
 }
 
+impl ThreadState {
+    #[inline(always)]
+    pub(super) fn trim(&mut self) {
+        if self.zones.capacity() > 64 + 4 * self.zones.len() {
+            self.zones.shrink_to(2 * self.zones.len());
+        }
+    }
+}
+
 #[derive(Clone, Debug, PartialEq)]
 pub struct OpenZone {
     pub time: Time,
@@ -77,7 +86,7 @@ impl Threads {
     }
 
     #[inline]
-    fn get_mut(&mut self, thread: ThreadId) -> Option<&mut ThreadState> {
+    pub fn get_mut(&mut self, thread: ThreadId) -> Option<&mut ThreadState> {
         self.last_index = self.index(thread)?;
         Some(&mut self.states[self.last_index].1)
     }
@@ -127,9 +136,7 @@ impl Threads {
         let state = self.get_mut(thread)?;
         room.give_back(ITEM_BYTES + name_len(&state.zones.pop()?.name));
         state.last_time = state.last_time.max(time);
-        if state.zones.capacity() > 64 + 4 * state.zones.len() {
-            state.zones.shrink_to(2 * state.zones.len());
-        }
+        state.trim();
         Some(())
     }
 

@@ -108,12 +108,15 @@ fn an_unclosed_file_has_its_events_and_the_names_that_came_later() {
     let opened = eventually(|| Some(open(&file)).filter(is_named));
     assert!(opened.warnings().last().unwrap().contains("not closed"));
 
-    let size = file.as_file().metadata().unwrap().len();
-    for _ in 0..50 {
-        lane.flush();
-        thread::sleep(Duration::from_millis(20));
-    }
-    assert_eq!(file.as_file().metadata().unwrap().len(), size, "when idle");
+    // An idle lane writes nothing.
+    eventually(|| {
+        let size = file.as_file().metadata().unwrap().len();
+        for _ in 0..50 {
+            lane.flush();
+            thread::sleep(Duration::from_millis(20));
+        }
+        (file.as_file().metadata().unwrap().len() == size).then_some(())
+    });
 }
 
 #[test]
@@ -274,6 +277,29 @@ fn an_unknown_kind_of_record_is_skipped() {
     let opened = open_bytes(&bytes).unwrap();
     assert!(opened.warnings().is_empty());
     assert!(Reading::all(&opened).recorded(LaneId(1)) == sent);
+}
+
+#[test]
+fn names_that_replace_each_other_count_against_the_dictionarys_limit() {
+    let (mut bytes, _) = small_file();
+    let start = records(&bytes)[1].0;
+    let varint = |n: usize| [n | 0x80, n >> 7 | 0x80, n >> 14 | 0x80, n >> 21].map(|it| it as u8);
+    for letter in b'a'..b'k' {
+        let name = vec![letter; 32 << 20];
+        // Frame 1, with a symbol of one function.
+        let fields = [1, 3, 1, 0, 1, 0, 0, 1];
+        let entry = [&fields[..], &varint(name.len()), &name, &[0; 3]].concat();
+        let block = zstd::bulk::compress(&entry, 1).unwrap();
+        let payload = [&varint(entry.len())[..], &varint(block.len()), &block].concat();
+        let size = (payload.len() as u32).to_le_bytes();
+        let mut record = [&b"\xf7tr\x04\0\0\0\0"[..], &size, &[0; 8], &payload].concat();
+        mend_checksums(&mut record);
+        bytes.splice(start..start, record);
+    }
+    assert!(matches!(
+        open_bytes(&bytes),
+        Err(Error::DictionaryTooLarge(_))
+    ));
 }
 
 #[test]

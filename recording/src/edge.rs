@@ -1,0 +1,106 @@
+//! Zones come by the million, in runs of one thread. Within a run, an event takes one byte of the
+//! field column: the thread is that of the zone before, and the tag holds a small location.
+
+use crate::codec::{self, Decoder, Encoder, Field};
+use crate::{Event, LocationId, ThreadId, Time};
+
+const END: u8 = 62;
+/// The location follows.
+const BEGIN: u8 = 63;
+/// This and each higher tag stands for one location, from 0 on.
+const FIRST_BEGIN_AT: u8 = 64;
+
+/// The begin of a zone without a stack, or the end of any zone.
+#[derive(Clone, Copy, Debug)]
+pub struct Edge {
+    pub time: Time,
+    /// `None` for an end.
+    pub location: Option<LocationId>,
+}
+
+impl Edge {
+    #[inline(always)]
+    pub(crate) fn on(self, thread: ThreadId) -> Event<'static> {
+        let time = self.time;
+        match self.location {
+            Some(location) => Event::ZoneBegin {
+                time,
+                thread,
+                location,
+                stack: None,
+            },
+            None => Event::ZoneEnd { time, thread },
+        }
+    }
+}
+
+impl Decoder<'_> {
+    pub fn is_at_edge(&self) -> bool {
+        self.rest().first() >= Some(&END)
+    }
+
+    /// The next event, if it has a short form, and the decoder behind it.
+    #[inline(always)]
+    pub fn split_edge(mut self) -> Option<(Edge, Self)> {
+        let location = match self.tag()? {
+            END => None,
+            tag @ FIRST_BEGIN_AT.. => Some(LocationId((tag - FIRST_BEGIN_AT).into())),
+            BEGIN => Some(self.take()?),
+            _ => return None,
+        };
+        let time = self.time()?;
+        Some((Edge { time, location }, self))
+    }
+}
+
+impl Encoder {
+    /// Of `zone_thread`.
+    #[inline(always)]
+    pub fn edge(&mut self, edge: Edge) {
+        self.time(edge.time);
+        let Some(location) = edge.location else {
+            return self.columns.fields.push(END);
+        };
+        if location.0 <= u32::from(u8::MAX - FIRST_BEGIN_AT) {
+            self.columns.fields.push(FIRST_BEGIN_AT + location.0 as u8);
+            self.note_key(location.into());
+        } else {
+            self.columns.fields.push(BEGIN);
+            location.put(self);
+        }
+    }
+}
+
+impl<'a> Field<'a> for Event<'a> {
+    #[inline(always)]
+    fn put(&self, out: &mut Encoder) {
+        let (thread, time, location, stack) = match *self {
+            Self::ZoneBegin {
+                time,
+                thread,
+                location,
+                stack,
+            } => (thread, time, Some(location), stack),
+            Self::ZoneEnd { time, thread } => (thread, time, None, None),
+            _ => return codec::LongForm::put(self, out),
+        };
+        match out.zone_thread.replace(thread) == Some(thread) && stack.is_none() {
+            true => out.edge(Edge { time, location }),
+            false => codec::LongForm::put(self, out),
+        }
+    }
+
+    #[inline(always)]
+    fn take(input: &mut Decoder<'a>) -> Option<Self> {
+        if input.is_at_edge() {
+            let edge;
+            (edge, *input) = input.split_edge()?;
+            return Some(edge.on(input.zone_thread?));
+        }
+        let event = codec::LongForm::take(input)?;
+        if let Self::ZoneBegin { thread, .. } | Self::ZoneEnd { thread, .. } = event {
+            input.zone_thread = Some(thread);
+        }
+        Some(event)
+    }
+}

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use serde::Serialize;
 use tracyd_recording::{
-    Batch, Event, FaultTotal, FrameMark, LockEvent, Loss, MemoryEvent, Recording, ThreadId,
+    Batch, Cursor, Event, FaultTotal, FrameMark, LockEvent, Loss, MemoryEvent, Recording, ThreadId,
 };
 
 use crate::frames::Frames;
@@ -139,6 +139,10 @@ impl Report {
 
     /// Counts, notes, faults, crashes and losses are not filtered.
     pub fn within(scope: &Scope) -> Self {
+        Self::reading(scope, scope.recording.cursor())
+    }
+
+    pub(crate) fn reading(scope: &Scope, cursor: Cursor) -> Self {
         let recording = scope.recording;
         let mut pass = Pass {
             scope,
@@ -153,7 +157,7 @@ impl Report {
             notes: Vec::new(),
             last_zone_thread: None,
         };
-        read_all(recording.cursor(), |batch| pass.add(batch));
+        read_all(cursor, |batch| pass.add(batch));
         pass.finish()
     }
 }

@@ -1,7 +1,9 @@
 //! The few lines that end a run.
 
+use tracyd_recording::{Recording, Source};
+
 use crate::report::HISTORY;
-use crate::{CrashReport, Report, printable};
+use crate::{CrashReport, Report, Scope, printable};
 
 const FUNCTIONS_SHOWN: usize = 5;
 const FAULTS_SHOWN: usize = 5;
@@ -9,18 +11,41 @@ const CRASHES_SHOWN: usize = 5;
 const CUTS_SHOWN: usize = 2;
 const NAME_CHARACTERS: usize = 100;
 
+/// Zones, GPU zones, frames and messages.
+type ClientCounts = [u64; 4];
+
 impl Report {
     /// Whole lines, safe to print on a terminal.
-    pub fn summary(&self) -> String {
+    ///
+    /// It takes no time for the events of Tracy clients, which it only counts.
+    pub fn summary(recording: &Recording) -> String {
+        let cursor = (recording.cursor()).only(|source| !matches!(source, Source::Client { .. }));
+        let totals = recording.totals();
+        let of_clients = [
+            totals.zones,
+            totals.gpu_zones,
+            totals.frames,
+            totals.messages,
+        ];
+        Self::reading(&Scope::whole(recording), cursor).summarize(of_clients)
+    }
+
+    fn summarize(&self, of_clients: ClientCounts) -> String {
         let seconds = self.session.duration_ns as f64 / 1e9;
         let mut lines = match self.losses.get(HISTORY) {
-            None => vec![format!("{seconds:.2} s: {}", self.contents())],
+            None => vec![format!(
+                "{seconds:.2} s: {}",
+                self.contents_with(of_clients)
+            )],
             Some(older) => {
                 let samples = counted(self.session.samples, "sample");
                 let zones = counted(self.session.zones, "zone");
                 vec![
                     format!("{seconds:.2} s: {samples}, {zones}"),
-                    format!("without the {older} oldest events: {}", self.contents()),
+                    format!(
+                        "without the {older} oldest events: {}",
+                        self.contents_with([0; _])
+                    ),
                 ]
             }
         };
@@ -58,6 +83,15 @@ impl Report {
     }
 
     pub(crate) fn contents(&self) -> String {
+        self.contents_with([
+            self.zones.iter().map(|it| it.count).sum(),
+            self.gpu_zones.iter().map(|it| it.count).sum(),
+            self.counts.frames,
+            self.counts.messages,
+        ])
+    }
+
+    fn contents_with(&self, [zones, gpu_zones, frames, messages]: ClientCounts) -> String {
         let mut samples = counted(self.samples.total, "sample");
         if self.samples.total > 0 {
             let guessed = match self.samples.by_frame_pointers {
@@ -72,10 +106,10 @@ impl Report {
         let others = [
             (self.threads.len() as u64, "thread"),
             (self.threads.iter().map(|it| it.switches).sum(), "switch"),
-            (self.zones.iter().map(|it| it.count).sum(), "zone"),
-            (self.gpu_zones.iter().map(|it| it.count).sum(), "GPU zone"),
-            (self.counts.frames, "frame"),
-            (self.counts.messages, "message"),
+            (zones, "zone"),
+            (gpu_zones, "GPU zone"),
+            (frames, "frame"),
+            (messages, "message"),
         ];
         let others = others.iter().filter(|(count, _)| *count > 0);
         let parts = others.map(|&(count, noun)| counted(count, noun));

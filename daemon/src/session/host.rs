@@ -79,7 +79,7 @@ impl Host<'_> {
         }
         let file_error = saved.err().map(|error| format!("{error:#}"));
         self.reply(|| Reply::Recorded {
-            summary: Report::of(&recording).summary(),
+            summary: Report::summary(&recording),
             file_error,
         });
         viewers.finish();

@@ -134,7 +134,7 @@ fn an_empty_recording_has_every_key() {
     for key in ["total", "complete", "lost"] {
         assert_eq!(report["samples"][key], 0, "{key}");
     }
-    let summary = Report::of(&session.recording).summary();
+    let summary = Report::summary(&session.recording);
     assert_eq!(summary, "0.00 s: 0 samples\n");
 }
 
@@ -175,7 +175,7 @@ fn samples_give_functions_folded_stacks_and_a_summary() {
         r"ma:in\n;main;\u{1b}[2J;\u{1b}[2J 1",
         r"ma:in\n;[truncated];libgame.so+0x2a 2",
     ]);
-    assert_eq!(Report::of(&session.recording).summary().lines().collect::<Vec<_>>(), [
+    assert_eq!(Report::summary(&session.recording).lines().collect::<Vec<_>>(), [
         "1.50 s: 8 samples (75.0% complete stacks), 1 thread",
         "hottest functions:",
         "   62.5%  dot",
@@ -297,8 +297,8 @@ fn faults_and_losses_outlive_eviction_and_reopened_zones_are_not_counted() {
     let kept = report["counts"]["events"].as_u64().unwrap();
     assert_eq!(report["losses"]["history"], 100_005 - kept);
     assert_eq!(zones[1]["count"], (kept - 1) / 2);
-    let summary = Report::of(&session.recording).summary();
-    assert!(summary.starts_with("0.00 s: 0 samples, 50001 zones\nwithout the "), "{summary}");
+    let summary = Report::summary(&session.recording);
+    assert!(summary.starts_with("0.00 s: 0 samples, 50001 zones\nlost: 4 client events\n"), "{summary}");
 }
 
 #[test]
@@ -337,4 +337,16 @@ fn every_export_says_that_a_stack_was_found_by_frame_pointers() {
         assert!(text.contains("[by frame pointers]"), "{format:?}");
         assert!(format != Format::Folded || text == "main;[by frame pointers];hot 1\n");
     }
+}
+
+#[test]
+#[rustfmt::skip]
+fn a_summary_says_that_it_lacks_the_oldest_samples() {
+    let session = Session::new(16 << 10);
+    let thread = session.thread(8, "main", ThreadKind::Profiled);
+    let mut lane = session.recording.lane(Source::Kernel);
+    let stack = session.stack(&mut lane, &[(1, &["main"])], StackEnd::Complete);
+    push_all(&mut lane, (0..50_000).map(|time| Event::Sample { time, thread, stack }));
+    let summary = Report::summary(&session.recording);
+    assert!(summary.starts_with("0.00 s: 50000 samples, 0 zones\nwithout the "), "{summary}");
 }

@@ -7,6 +7,7 @@ mod control;
 mod door;
 mod host;
 pub mod linux;
+mod memo;
 mod owner;
 mod select;
 mod service;

@@ -339,5 +339,34 @@ fn an_on_demand_client_may_end_what_began_before_the_connection() {
     let on_demand = Some(OnDemand::default());
     let mut client = Client::with(&recording, Version::LATEST, on_demand, Box::new(Ids));
     client.send(&ORPHANS.map(|(item, _)| item));
-    Outcome::of(&recording, client).has_faults(&[]);
+    let outcome = Outcome::of(&recording, client);
+    outcome.has_faults(&[]);
+    assert!(outcome.model.messages[0].text.ends_with("connection: 5"));
+}
+
+#[test]
+fn an_on_demand_client_is_not_forgiven_a_frame_that_it_ends_twice() {
+    let recording = recording(1 << 24);
+    let on_demand = Some(OnDemand::default());
+    let mut client = Client::with(&recording, Version::LATEST, on_demand, Box::new(Ids));
+    let (time, name) = (1, 1);
+    let kinds = [FrameMarkKind::Start, FrameMarkKind::End, FrameMarkKind::End];
+    client.send(&kinds.map(|kind| Item::FrameMark { time, name, kind }));
+    Outcome::of(&recording, client).has_faults(&[("frame end without a start", 0, 1)]);
+}
+
+#[test]
+#[rustfmt::skip]
+fn sections_and_locks_leave_room_for_zones() {
+    let text = Item::SingleString(&[b'x'; 65_000]);
+    let sections = (0..600).flat_map(|id| [text, Item::SectionEnter { time: 1, id, category: 0 }]);
+    let locks = (0..3000).map(|id| Item::LockAnnounce { id, time: 1, location: 1, shared: false });
+    let recording = recording(1 << 28);
+    let mut client = Client::new(&recording);
+    client.send(&Vec::from_iter(sections.chain(locks).chain([begin(2, 1), end(3)])));
+    client.finish();
+    assert_eq!(recording.totals().zones, 1);
+    let faults = recording.faults();
+    assert!(faults.len() == 2 && faults[0].rule.contains("sections"), "{faults:?}");
+    assert!(faults[1].rule.contains("locks"), "{faults:?}");
 }

@@ -1,12 +1,14 @@
 //! Whatever a client sends, every viewer accepts what tracyd makes of it.
 
+use std::time::Duration;
+
 use fastrand::Rng;
 use tracyd::client::ingest::Ids;
 use tracyd_protocol::{
     Encoder, FrameMarkKind, Item, MessageMetadata, OnDemand, PlotValue, ScriptFrame, ScriptFrames,
     Version,
 };
-use tracyd_recording::{Loss, Recording};
+use tracyd_recording::{Event, Loss, Next, Recording};
 
 use crate::client_rig::{Client, START, recording, view};
 
@@ -222,4 +224,105 @@ fn literal_frame(bytes: &[u8]) -> Vec<u8> {
     .concat();
     let block = [&[0xf0], &length[..], bytes].concat();
     [&(block.len() as u32).to_le_bytes(), &block[..]].concat()
+}
+
+/// Mostly zones, of two threads that number them and one that does not, with a few mistakes.
+fn mostly_zones(seed: u64) -> Vec<Item<'static>> {
+    let (mut r, mut items) = (Rng::with_seed(seed), Vec::new());
+    let (mut thread, mut open, mut ticks) = (0, [const { Vec::new() }; 3], 0);
+    for number in 1..5000 {
+        let is_mistake = r.u8(..) == 0;
+        let longest_step = 1 << r.u32(..20);
+        ticks += r.i64(0..longest_step);
+        let time = if r.u8(..) == 0 { ticks / 2 } else { ticks };
+        let (location, callstack) = (r.u64(1..300), false);
+        let (id, edge) = match r.u8(..100) {
+            0 => {
+                thread = r.usize(..open.len());
+                let thread = thread as u32;
+                items.push(Item::ThreadContext { thread });
+                continue;
+            }
+            1 => {
+                items.extend([Item::SingleString(b"name"), Item::ZoneName]);
+                continue;
+            }
+            2..50 => {
+                open[thread].push(number);
+                let begin = Item::ZoneBegin {
+                    time,
+                    location,
+                    callstack,
+                };
+                (number, begin)
+            }
+            _ => (open[thread].pop().unwrap_or(0), Item::ZoneEnd { time }),
+        };
+        if (thread > 0) != is_mistake {
+            items.push(Item::ZoneValidation { id });
+        }
+        items.push(edge);
+    }
+    items
+}
+
+/// Returns the recorded events, having checked that a viewer gets the zones' times.
+fn ingest(frames: impl Iterator<Item = Vec<Item<'static>>>, version: Version) -> Vec<String> {
+    let recording = recording(1 << 24);
+    let mut client = Client::with(&recording, version, None, Box::new(Ids));
+    for frame in frames {
+        client.send(&frame);
+        (0..2).for_each(|_| client.answer());
+        client.wait(1);
+    }
+    client.finish();
+    recording.finish().unwrap();
+
+    let (mut cursor, mut events, mut times) = (recording.cursor(), Vec::new(), Vec::new());
+    while let Next::Batch(batch) = cursor.next(Duration::ZERO) {
+        for event in batch.events {
+            events.push(format!("{event:?}"));
+            if let Event::ZoneBegin { time, .. } | Event::ZoneEnd { time, .. } = event {
+                times.push(Some((time - START) as i64));
+            }
+        }
+    }
+    // The repeats of faults are summed up in no order.
+    let runs = events.chunk_by_mut(|a, b| a.starts_with("Fault") && b.starts_with("Fault"));
+    runs.for_each(<[_]>::sort);
+    let model = view(&recording, version).unwrap();
+    let shown = model
+        .zones()
+        .flat_map(|it| [Some(it.time.start), it.time.end]);
+    let mut shown = Vec::from_iter(shown);
+    shown.sort();
+    times.sort();
+    assert!(shown == times && times.len() as u64 == 2 * recording.totals().zones);
+    events
+}
+
+#[test]
+fn zones_in_runs_are_recorded_and_shown_as_single_ones_are() {
+    for (seed, version) in (0..21).zip(Version::ALL.into_iter().cycle()) {
+        let (items, mut context) = (mostly_zones(seed), Item::ThreadContext { thread: 0 });
+        // Naming the thread again ends a run.
+        let singly = items.chunks(1000).map(|frame| {
+            let pairs = frame.iter().flat_map(|&item| {
+                if let Item::ThreadContext { .. } = item {
+                    context = item;
+                }
+                [context, item]
+            });
+            pairs.collect()
+        });
+        let in_runs = ingest(items.chunks(1000).map(<[_]>::to_vec), version);
+        assert!(in_runs.len() > 4000, "seed {seed}");
+        let singly = ingest(singly, version);
+        let difference = in_runs.iter().zip(&singly).find(|(a, b)| a != b);
+        assert_eq!(
+            (difference, in_runs.len()),
+            (None, singly.len()),
+            "seed {seed}"
+        );
+    }
 }

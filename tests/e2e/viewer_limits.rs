@@ -84,28 +84,8 @@ fn a_locks_later_users_share_a_stand_in() {
         })],
     );
     for index in 0..100 {
-        let (thread, shared) = (
-            scene.thread(1000 + index, "user", ThreadKind::Profiled),
-            false,
-        );
-        let time = START + u64::from(index);
-        let events = [
-            LockEvent::Wait {
-                time,
-                thread,
-                shared,
-            },
-            LockEvent::Obtain {
-                time,
-                thread,
-                shared,
-            },
-            LockEvent::Release {
-                time,
-                thread,
-                shared,
-            },
-        ];
+        let thread = scene.thread(1000 + index, "user", ThreadKind::Profiled);
+        let events = lock_use(START + u64::from(index), thread, false);
         push(&mut client, &events.map(lock));
     }
     scene.finish([client]);

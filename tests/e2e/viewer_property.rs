@@ -190,6 +190,7 @@ impl<'a> Dice<'a> {
             }
             27..34 => {
                 let shared = flag;
+                let [wait, obtain, release] = lock_use(time, thread, shared);
                 let event = match self.rng.u32(..100) {
                     0 => LockEvent::Terminate { time },
                     _ => self.pick(&[
@@ -199,21 +200,9 @@ impl<'a> Dice<'a> {
                             shared,
                         },
                         LockEvent::Name { name: text },
-                        LockEvent::Wait {
-                            time,
-                            thread,
-                            shared,
-                        },
-                        LockEvent::Obtain {
-                            time,
-                            thread,
-                            shared,
-                        },
-                        LockEvent::Release {
-                            time,
-                            thread,
-                            shared,
-                        },
+                        wait,
+                        obtain,
+                        release,
                         LockEvent::Mark { thread, location },
                     ]),
                 };

@@ -569,3 +569,24 @@ pub fn every_kind(
         ],
     );
 }
+
+/// A thread's wait for a lock, its hold and its release, all in one instant.
+pub fn lock_use(time: Time, thread: ThreadId, shared: bool) -> [LockEvent<'static>; 3] {
+    [
+        LockEvent::Wait {
+            time,
+            thread,
+            shared,
+        },
+        LockEvent::Obtain {
+            time,
+            thread,
+            shared,
+        },
+        LockEvent::Release {
+            time,
+            thread,
+            shared,
+        },
+    ]
+}

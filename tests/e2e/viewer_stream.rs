@@ -525,3 +525,49 @@ fn the_viewer_opens_on_the_whole_timeline_and_no_frame_is_at_its_very_start() {
     assert_eq!(model.welcome.init_end, model.welcome.init_begin);
     assert_eq!(model.frame_marks()[0].start, 1);
 }
+
+#[test]
+#[rustfmt::skip]
+fn a_message_within_a_fiber_belongs_to_the_fiber_and_does_not_end_its_turn() {
+    let scene = Scene::new();
+    let (mut client, thread) = (scene.client(), scene.main);
+    let fiber = scene.thread(0, "fiber", ThreadKind::Fiber);
+    push(&mut client, &[
+        Event::FiberEnter { time: START + 10, thread, fiber, group: 0 },
+        Event::Message { time: START + 20, thread, text: "hello", color: None, severity: Severity::Info, stack: None },
+    ]);
+    zone(&mut client, START + 30, fiber, "job");
+    push(&mut client, &[Event::FiberLeave { time: START + 50, thread }]);
+    scene.finish([client]);
+
+    let model = scene.view(83);
+    let fiber = model.thread("fiber");
+    assert_eq!(model.message("hello").thread, fiber.id);
+    assert_eq!(fiber.fiber_runs, [(span(10, 50), 100)]);
+}
+
+#[test]
+#[rustfmt::skip]
+fn a_viewer_that_missed_calibrations_gets_the_gpus_true_rate() {
+    const CALIBRATIONS: i64 = 50_000;
+    let scene = Scene::with(START, 16 << 10);
+    let mut client = scene.client();
+    push(&mut client, &[gpu_context(0)]);
+    // This GPU's clock runs at half speed.
+    for ns in (1..=CALIBRATIONS).map(|step| step * 1000) {
+        let event = GpuEvent::Calibration { time: START + ns as u64, gpu_time: ns / 2, cpu_delta_ns: 1000 };
+        push(&mut client, &[Event::Gpu { context: 0, event }]);
+    }
+    let (now, ticks) = (START + 1000 * CALIBRATIONS as u64, 500 * CALIBRATIONS);
+    for time in now..now + 50_000 {
+        push(&mut client, &[Event::Note { time, text: "" }]);
+    }
+    gpu_zone(&mut client, 0, now + 50_000, scene.main, 0);
+    push(&mut client, &[gpu_time(0, 0, ticks + 30_000), gpu_time(0, 1, ticks + 31_000)]);
+    scene.finish([client]);
+
+    let model = scene.view(83);
+    assert!(told(&model, "left the history").unwrap() > CALIBRATIONS as u64);
+    let durations = model.gpu_zones().map(|zone| zone.gpu_time.unwrap().duration());
+    assert_eq!(Vec::from_iter(durations), [2000]);
+}

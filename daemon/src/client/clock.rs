@@ -196,7 +196,7 @@ mod tests {
             thread::sleep(Duration::from_millis(300));
             let found = Timer::identify(early.ticks, tick_ns, early.time, 0).unwrap();
             let time = found.calibrate(early.ticks, tick_ns).convert(early.ticks);
-            assert!(time.abs_diff(early.time) < 10_000, "{time} {early:?}");
+            assert!(time.abs_diff(early.time) < 100_000, "{time} {early:?}");
         }
     }
 

@@ -171,6 +171,7 @@ fn waiting_at_exit(host: &dyn Host, threads: ClientThreads) -> Vec<Listener> {
 /// What was done for one process.
 #[derive(Default)]
 pub(super) struct Ward {
+    suspected: HashSet<u64>,
     released: HashSet<u64>,
     used_up: HashSet<u64>,
 }
@@ -180,6 +181,10 @@ impl Ward {
     pub(super) fn release_if_waiting(&mut self, host: &dyn Host) {
         let threads = ClientThreads::of(host).unwrap_or_default();
         for listener in waiting_at_exit(host, threads) {
+            // A client that is starting may not have named its symbol worker yet.
+            if threads.image_worker && self.suspected.insert(listener.inode) {
+                continue;
+            }
             // A crash freezes the image worker, so it does not prove that the program runs.
             let spared = threads.image_worker && self.released.contains(&listener.inode);
             if spared || self.used_up.contains(&listener.inode) {

@@ -37,7 +37,10 @@ impl Checker {
         }
         let is_started = previous == Some(FrameMark::Start);
         if mark == FrameMark::End && !is_started {
-            return self.out.unpaired(Rule::FrameEndWithoutStart, None);
+            return match previous {
+                Some(_) => self.out.fault(Rule::FrameEndWithoutStart, None),
+                None => self.out.unpaired(Rule::FrameEndWithoutStart, None),
+            };
         }
         let previous_time = last.map_or(0, |last| last.last_time);
         let time = self.out.in_order(time, previous_time, "frame set");

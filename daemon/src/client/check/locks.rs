@@ -114,7 +114,7 @@ impl Checker {
             location,
             shared,
         };
-        if lock.push(&mut self.out, announce) {
+        if self.out.has_room_for("locks") && lock.push(&mut self.out, announce) {
             locks.last_number = locks.last_number.wrapping_add(1);
             locks.announced.insert(id, lock);
         }

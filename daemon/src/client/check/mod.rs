@@ -58,5 +58,6 @@ impl Checker {
         self.gpu.finish(&mut self.out);
         self.sections.finish(&mut self.out);
         self.out.record_repeats();
+        self.out.note_forgiven();
     }
 }

@@ -15,6 +15,7 @@ pub struct Output {
     pub lane: Lane,
     /// The client records only while connected, so things end that tracyd never saw begin.
     pub joined_late: bool,
+    forgiven: u64,
     /// The time of the last [`flush`](Self::flush).
     pub now: Time,
     repeats: HashMap<(Rule, Option<LocationId>), (NameId, u64)>,
@@ -28,6 +29,7 @@ impl Output {
             locations: lane.recording().empty_hold(),
             lane,
             joined_late,
+            forgiven: 0,
             now,
             repeats: HashMap::default(),
             repeats_due: now + FAULT_INTERVAL_NS,
@@ -59,9 +61,30 @@ impl Output {
 
     /// A fault, unless the event's beginning may lie before the connection.
     pub fn unpaired(&mut self, rule: Rule, location: Option<LocationId>) {
-        if !self.joined_late {
-            self.fault(rule, location);
+        match self.joined_late {
+            true => self.forgiven += 1,
+            false => self.fault(rule, location),
         }
+    }
+
+    pub fn note_forgiven(&mut self) {
+        if let count @ 1.. = self.forgiven {
+            let text = &format!(
+                "events of a Tracy client that were left out, as their beginnings may lie before \
+                 the connection: {count}"
+            );
+            let time = self.now;
+            self.lane.push(&Event::Note { time, text });
+        }
+    }
+
+    /// Whether something that may last for long can open. The last of the room is for zones.
+    pub fn has_room_for(&mut self, what: &'static str) -> bool {
+        let is_full = self.lane.state().is_full();
+        if is_full {
+            self.fault(Rule::TooMany { what }, None);
+        }
+        !is_full
     }
 
     /// `time`, or `previous` if that is later.

@@ -37,7 +37,7 @@ impl Checker {
             category,
             text,
         };
-        if self.out.lane.push(&enter) {
+        if self.out.has_room_for("open sections") && self.out.lane.push(&enter) {
             sections.open.insert(id, section);
             if let Some(time) = sections.left_early.remove(&id) {
                 self.section_leave(time, id);

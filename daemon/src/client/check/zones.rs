@@ -1,7 +1,7 @@
 //! Zones nest on their thread, or on the fiber that it runs.
 
 use foldhash::HashMap;
-use tracyd_recording::{Event, LocationId, OpenZone, StackId, ThreadId, Time};
+use tracyd_recording::{Edge, Event, LocationId, OpenZone, StackId, ThreadId, Time};
 
 use super::{Checker, Rule};
 
@@ -41,6 +41,35 @@ impl Zones {
 }
 
 impl Checker {
+    /// Takes a thread's edges for as long as no rule concerns them, and returns where it stopped.
+    /// `read` gives the edge at a place, the number of its zone, and the next place.
+    #[inline(always)]
+    pub fn sound_edges<Place: Copy>(
+        &mut self,
+        thread: ThreadId,
+        mut place: Place,
+        mut read: impl FnMut(Place) -> Option<(Edge, u32, Place)>,
+    ) -> Place {
+        let (thread, depth, _) = self.track(thread);
+        let mut numbers = match self.zones.ledgers.get_mut(&thread) {
+            Some(ledger) if ledger.skipped > 0 || ledger.open.len() != depth => return place,
+            ledger => ledger.map(|ledger| &mut ledger.open),
+        };
+        self.out.lane.push_edges(thread, |depth, previous| {
+            let (edge, zone, next) = read(place).filter(|(edge, ..)| edge.time >= previous)?;
+            match (&mut numbers, edge.location) {
+                (None, location) => {
+                    (zone == 0 && (location.is_some() || depth > 0)).then_some(())?
+                }
+                (Some(numbers), Some(_)) => numbers.push(zone),
+                (Some(numbers), None) => _ = numbers.pop_if(|innermost| *innermost == zone)?,
+            }
+            place = next;
+            Some(edge)
+        });
+        place
+    }
+
     #[inline(always)]
     pub fn zone_begin(
         &mut self,

@@ -223,19 +223,12 @@ impl Stream {
     fn translate(&mut self, frame: &mut &[u8], is_new: bool) -> Result<(), DecodeError> {
         let mut rest = *frame;
         loop {
+            let zones = self.decoder.zones(rest);
+            if zones.split_first().is_some() {
+                rest = self.decoder.pass(self.translator.zones(zones));
+            }
             let before = (self.decoder.clone(), rest);
-            let translator = &mut self.translator;
             let translated = match self.decoder.decode(&mut rest).transpose()? {
-                Some(Item::ZoneBegin {
-                    time,
-                    location,
-                    callstack: false,
-                }) => (translator.static_location(location))
-                    .map(|location| translator.zone_begin(time, location, false)),
-                Some(Item::ZoneEnd { time }) => {
-                    translator.zone_end(time);
-                    Some(())
-                }
                 Some(item) => {
                     if is_new {
                         self.take_note(&item);

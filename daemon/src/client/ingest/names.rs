@@ -10,6 +10,7 @@ use tracyd_protocol::{KeyedString, Query};
 use tracyd_recording::{Lane, Location, LocationId, NameId};
 
 use crate::client::check::{Output, Rule};
+use crate::memo::Memo;
 
 /// Their bytes always fit a socket's buffer, so sending never blocks.
 const MAX_QUERIES_IN_FLIGHT: usize = 1024;
@@ -69,7 +70,7 @@ pub struct Names {
     space: Box<dyn AddressSpace>,
     texts: HashMap<TextKey, Slot<Arc<str>>>,
     raw_locations: HashMap<u64, Slot<RawLocation>>,
-    locations: HashMap<u64, LocationId>,
+    locations: Memo<LocationId>,
     /// These tell pools, plots and frame sets apart, so a late answer does not change them.
     names: HashMap<TextKey, NameId>,
     bytes: usize,
@@ -87,7 +88,7 @@ impl Names {
             space,
             texts: HashMap::default(),
             raw_locations: HashMap::default(),
-            locations: HashMap::default(),
+            locations: Memo::default(),
             names: HashMap::default(),
             bytes: 0,
             unsent: VecDeque::new(),
@@ -99,11 +100,13 @@ impl Names {
     }
 
     #[inline(always)]
+    pub fn known_location(&mut self, address: u64) -> Option<LocationId> {
+        self.locations.get(address)
+    }
+
+    #[inline(always)]
     pub fn location(&mut self, address: u64, lane: &mut Lane) -> Option<LocationId> {
-        match self.locations.get(&address) {
-            Some(&id) => Some(id),
-            None => self.resolve_location(address, lane),
-        }
+        (self.known_location(address)).or_else(|| self.resolve_location(address, lane))
     }
 
     #[cold]
@@ -275,7 +278,7 @@ impl Names {
         }
         let slot = self.known(text);
         if let Some(Slot::StandIn(_)) = self.texts.insert((kind, address), slot) {
-            self.locations.clear();
+            self.locations = Memo::default();
         }
     }
 
@@ -284,7 +287,7 @@ impl Names {
             return self.faults.push(Rule::UnaskedAnswer);
         };
         self.raw_locations.insert(address, Slot::Known(raw));
-        self.locations.remove(&address);
+        self.locations.remove(address);
         self.complete(raw);
     }
 
@@ -315,7 +318,7 @@ impl Names {
             self.bytes = 0;
             self.texts = HashMap::default();
             self.raw_locations = HashMap::default();
-            self.locations = HashMap::default();
+            self.locations = Memo::default();
             self.names = HashMap::default();
         }
     }

@@ -6,7 +6,7 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::net::UnixStream;
 use std::time::Instant;
 
-use tracyd_protocol::{FrameWriter, Item, Query};
+use tracyd_protocol::{FrameWriter, Item, Query, RawZones};
 
 use super::queries::Queries;
 use crate::client::handshake::Greeting;
@@ -32,6 +32,15 @@ impl Feed {
         let _ = self.writer.push(item);
     }
 
+    #[inline(always)]
+    pub fn push_zones(&mut self, zones: RawZones) {
+        self.writer.push_zones(zones);
+    }
+
+    pub fn set_compression(&mut self, compresses: bool) {
+        self.writer.compresses = compresses;
+    }
+
     pub fn push_broken_items(&mut self, bytes: &[u8]) {
         self.writer.push_frame(bytes);
     }
@@ -47,9 +56,9 @@ impl Feed {
         self.writer.consume(usize::MAX);
     }
 
-    /// As of the last flush.
+    /// Without the frame that is still open.
     pub fn backlog(&self) -> usize {
-        self.outbox.len()
+        self.outbox.len() + self.writer.output().len()
     }
 }
 

@@ -39,7 +39,9 @@ const MAX_ENTRY_WAIT: Duration = Duration::from_millis(500);
 
 /// The client is read no further ahead of the fastest guest.
 const MAX_LEAD_BYTES: usize = 1 << 20;
-/// Of all guests together. Past it, the one that is furthest behind is cut off.
+/// Of all guests together. Past the first, frames are worth compressing. Past the second, the guest
+/// that is furthest behind is cut off.
+const MAX_PLAIN_BYTES: usize = 4 << 20;
 const MAX_BACKLOG_BYTES: usize = 64 << 20;
 
 /// Neither the stream nor the program's exit waits for a guest that has done nothing for this long.
@@ -265,9 +267,19 @@ impl Stream {
                 Ok(None) => return true,
                 Err(_) => break,
             };
+            let backlog: usize = self.guests.iter().map(|it| it.feed.backlog()).sum();
+            for guest in &mut self.guests {
+                guest.feed.set_compression(backlog > MAX_PLAIN_BYTES);
+            }
             loop {
                 let rest = frame;
                 match self.decoder.decode(&mut frame) {
+                    // From here on, every feed has the client's own time to count from.
+                    Some(Ok(item @ (Item::ZoneBegin { .. } | Item::ZoneEnd { .. }))) => {
+                        self.route(&item);
+                        let zones = self.decoder.raw_zones(&mut frame);
+                        self.feeds().for_each(|feed| feed.push_zones(zones));
+                    }
                     Some(Ok(item)) => self.route(&item),
                     Some(Err(_)) => {
                         self.feeds().for_each(|feed| feed.push_broken_items(rest));

@@ -124,7 +124,8 @@ fn show(crash: &Crash, time: Ticks, t: &mut Timeline) {
             }
         };
         select(Some(thread), t);
-        t.message(time, thread.thread, &text, color, severity, stack);
+        let track = t.track(thread.thread);
+        t.message(time, track, &text, color, severity, stack);
     }
 }
 

@@ -19,7 +19,7 @@ use super::omissions::Omission;
 use super::scheduler::Scheduler;
 use super::sections::Sections;
 use super::timeline::Timeline;
-use super::zones::Zones;
+use super::zones::{self, Zones};
 
 /// Number, memory, percentage and watt.
 const PLOT_FORMATS: u8 = 4;
@@ -63,39 +63,30 @@ impl Lane {
         }
     }
 
-    #[inline]
-    pub fn handle(
+    pub fn handle_all(
         &mut self,
-        event: Event,
+        mut events: &[Event],
         scheduler: &mut Scheduler,
         t: &mut Timeline,
-    ) -> Option<()> {
+    ) {
+        while let Some(&event) = events.split_off_first() {
+            if self.handle(event, scheduler, t).is_some()
+                && let Event::ZoneBegin { thread, .. } | Event::ZoneEnd { thread, .. } = event
+            {
+                events = zones::send_run(thread, events, t);
+            }
+        }
+    }
+
+    fn handle(&mut self, event: Event, scheduler: &mut Scheduler, t: &mut Timeline) -> Option<()> {
         match event {
             Event::ZoneBegin {
                 time,
                 thread,
                 location,
                 stack,
-            } => {
-                let time = t.out.place(time);
-                self.zones.begin(time, thread, location, stack, t)
-            }
-            Event::ZoneEnd { time, thread } => {
-                let time = t.out.place(time);
-                self.zones.end(time, thread, t)
-            }
-            _ => self.handle_other(event, scheduler, t),
-        }
-    }
-
-    fn handle_other(
-        &mut self,
-        event: Event,
-        scheduler: &mut Scheduler,
-        t: &mut Timeline,
-    ) -> Option<()> {
-        match event {
-            Event::ZoneBegin { .. } | Event::ZoneEnd { .. } => self.handle(event, scheduler, t)?,
+            } => (self.zones).begin(t.out.place(time), thread, location, stack, t)?,
+            Event::ZoneEnd { time, thread } => self.zones.end(t.out.place(time), thread, t)?,
             Event::Sample {
                 time,
                 thread,
@@ -122,7 +113,8 @@ impl Lane {
             Event::Crash { crash, .. } => t.crashes.add(crash, &t.recording),
 
             Event::ZoneText { thread, text } => {
-                self.zones.select(thread, t)?;
+                let track = self.zones.select(thread, t)?;
+                zones::admit_joined(track, text, t)?;
                 t.out.send_with_text(text, Item::ZoneText);
             }
             Event::ZoneName { thread, name } => {
@@ -130,8 +122,9 @@ impl Lane {
                 t.out.send_with_text(name, Item::ZoneName);
             }
             Event::ZoneValue { thread, value } => {
-                self.zones.select(thread, t)?;
+                let track = self.zones.select(thread, t)?;
                 // The viewer keeps a value as text.
+                zones::admit_joined(track, value, t)?;
                 t.out
                     .admit_text(value)
                     .then(|| t.out.send(Item::ZoneValue { value }))?;
@@ -177,8 +170,15 @@ impl Lane {
                 severity,
                 stack,
             } => {
-                let time = t.out.place(time)?;
-                t.message(time, thread, text, color, severity, stack);
+                let (time, track) = (t.out.place(time)?, t.track(thread));
+                t.message(
+                    time,
+                    t.threads.or_its_fiber(track),
+                    text,
+                    color,
+                    severity,
+                    stack,
+                );
             }
             Event::AppInfo { time, text } => t.out.send_with_text(
                 text,

@@ -217,9 +217,7 @@ impl Stream {
                 .lanes
                 .entry(batch.lane)
                 .or_insert_with(|| Lane::new(batch.source, t));
-            for &event in &batch.events {
-                lane.handle(event, &mut self.scheduler, t);
-            }
+            lane.handle_all(&batch.events, &mut self.scheduler, t);
             // It carried a fiber only to open or close that fiber's zones.
             t.threads.leave_fiber(TrackId::DAEMON, 0, &mut t.out);
             if batch.origin == Origin::End

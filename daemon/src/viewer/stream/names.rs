@@ -10,6 +10,7 @@ use tracyd_recording::{Location, LocationId, Recording};
 
 use super::omissions::Omission;
 use super::output::{MAX_TEXT_SIZE, Output, clip};
+use crate::memo::Memo;
 
 /// The viewer has two tables of locations, each just under 2^15 long: one for those that it asks
 /// for by id, and one for those that come with each zone.
@@ -56,7 +57,7 @@ pub struct Names {
     location_ids: HashMap<Location, u64>,
     payloads: HashSet<Location>,
     /// A cache in front of `location_ids`.
-    recent: HashMap<LocationId, u64>,
+    recent: Memo<u64>,
     /// The only paths whose text the viewer may ask for.
     files: HashSet<Arc<str>>,
 }
@@ -71,7 +72,7 @@ impl Default for Names {
             locations: vec![stand_in("[past the viewer's limit of locations]")],
             location_ids: HashMap::default(),
             payloads: HashSet::default(),
-            recent: HashMap::default(),
+            recent: Memo::default(),
             files: HashSet::default(),
         }
     }
@@ -119,9 +120,15 @@ impl Names {
         text.map(|text| clip(text, MAX_TEXT_SIZE))
     }
 
+    /// The viewer's id for a location that it has been given lately.
+    #[inline(always)]
+    pub fn recent(&mut self, id: LocationId) -> Option<u64> {
+        self.recent.get(id.0.into())
+    }
+
     #[inline]
     pub fn place(&mut self, id: LocationId, recording: &Recording, out: &mut Output) -> Place {
-        if let Some(&issued) = self.recent.get(&id) {
+        if let Some(issued) = self.recent(id) {
             return Place::Id(issued);
         }
         let location = look_up(id, recording);
@@ -133,7 +140,7 @@ impl Names {
 
     /// For locks, whose locations cannot come as payloads.
     pub fn place_by_id(&mut self, id: LocationId, recording: &Recording, out: &mut Output) -> u64 {
-        let issued = self.recent.get(&id).copied();
+        let issued = self.recent(id);
         let issued = issued.or_else(|| self.issue_location(id, &look_up(id, recording)));
         issued
             .or_else(|| out.omit(Omission::Locations))
@@ -148,9 +155,9 @@ impl Names {
         }
         let issued = *self.location_ids.get(location)?;
         if self.recent.len() > 2 * MAX_LOCATIONS {
-            self.recent.clear();
+            self.recent = Memo::default();
         }
-        self.recent.insert(id, issued);
+        self.recent.insert(id.0.into(), issued);
         Some(issued)
     }
 

@@ -50,6 +50,8 @@ pub struct Track {
     pub is_known: bool,
 
     pub open_zones: u32,
+    /// The depth of each open zone that has text, and a hash of all that text.
+    pub zone_texts: Vec<(u32, u64)>,
     /// Whose the open zones are.
     pub zone_owner: Option<ThreadId>,
     /// The latest begin or end of a zone, or of a fiber's turn.
@@ -129,6 +131,12 @@ impl Threads {
         } else {
             track
         }
+    }
+
+    /// Where the viewer shows what a thread does now.
+    pub fn or_its_fiber(&self, track: TrackId) -> TrackId {
+        let fiber = self[track].partner.filter(|_| !self[track].is_fiber);
+        fiber.unwrap_or(track)
     }
 
     /// The track for a thread on a CPU. Other programs' threads never share one.

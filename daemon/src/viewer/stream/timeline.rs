@@ -80,13 +80,12 @@ impl Timeline {
     pub fn message(
         &mut self,
         time: Ticks,
-        thread: ThreadId,
+        track: TrackId,
         text: &str,
         color: Option<u32>,
         severity: Severity,
         stack: Option<StackId>,
     ) {
-        let track = self.track(thread);
         self.threads.select(track, time, &mut self.out);
         let callstack = self.park_stack(stack, Item::Callstack);
         let metadata = metadata(severity);

@@ -1,8 +1,11 @@
 //! The zones of one lane.
 
+use std::hash::{BuildHasher, Hash};
+
 use foldhash::HashMap;
+use foldhash::quality::FixedState;
 use tracyd_protocol::Item;
-use tracyd_recording::{LocationId, StackId, ThreadId};
+use tracyd_recording::{Event, LocationId, StackId, ThreadId, Time};
 
 use super::names::Place;
 use super::omissions::Omission;
@@ -81,6 +84,7 @@ impl Zones {
         let track = &mut t.threads[id];
         let time = time.unwrap_or(t.out.latest).max(track.zone_time);
         track.zone_time = time;
+        (track.zone_texts).pop_if(|(depth, _)| *depth == track.open_zones);
         track.open_zones -= 1;
         t.threads.select(id, time, &mut t.out);
         t.out.send(Item::ZoneEnd { time });
@@ -88,20 +92,73 @@ impl Zones {
     }
 
     /// Directs the next item at the thread's innermost zone, if the viewer has that.
-    pub fn select(&self, thread: ThreadId, t: &mut Timeline) -> Option<()> {
+    pub fn select(&self, thread: ThreadId, t: &mut Timeline) -> Option<TrackId> {
         if self.is_hidden(thread) {
             return None;
         }
         let track = innermost(thread, t)?;
         t.threads
             .select(track, t.threads[track].zone_time, &mut t.out);
-        Some(())
+        Some(track)
     }
 
     #[inline]
     fn is_hidden(&self, thread: ThreadId) -> bool {
         !self.hidden.is_empty() && self.hidden.contains_key(&thread)
     }
+}
+
+/// Goes on from a begin or an end that has just been sent, while the events are plain zones of the
+/// same thread that need no mending. Returns the rest.
+#[inline(never)]
+pub fn send_run<'a, 'e>(
+    thread: ThreadId,
+    mut events: &'a [Event<'e>],
+    t: &mut Timeline,
+) -> &'a [Event<'e>] {
+    let id = t.track(thread);
+    let track = &mut t.threads[id];
+    let (mut depth, mut previous) = (track.open_zones, track.zone_time as Time);
+    let text_depth = track.zone_texts.last().map_or(0, |&(depth, _)| depth);
+    while let [event, rest @ ..] = events {
+        let (time, owner, location, next_depth) = match *event {
+            Event::ZoneBegin {
+                time,
+                thread,
+                location,
+                stack: None,
+            } => match t.names.recent(location) {
+                None => break,
+                issued => (time, thread, issued, depth + 1),
+            },
+            Event::ZoneEnd { time, thread } if depth > text_depth => {
+                (time, thread, None, depth - 1)
+            }
+            _ => break,
+        };
+        if owner != thread || time < previous || t.out.is_past_end(time) {
+            break;
+        }
+        t.out.writer.push_edge(time as Ticks, location);
+        (events, depth, previous) = (rest, next_depth, time);
+    }
+    (track.open_zones, track.zone_time) = (depth, previous as Ticks);
+    t.out.latest = t.out.latest.max(track.zone_time);
+    events
+}
+
+/// The viewer joins each further text or value of a zone with those before, into a new string.
+/// `None` if it has no room for that.
+pub fn admit_joined(track: TrackId, text: impl Hash, t: &mut Timeline) -> Option<()> {
+    let track = &mut t.threads[track];
+    let hash = |before: u64| FixedState::default().hash_one((before, &text));
+    match track.zone_texts.last_mut() {
+        Some((depth, joined)) if *depth == track.open_zones => {
+            *joined = Some(hash(*joined)).filter(|&joined| t.out.admit_text(joined))?;
+        }
+        _ => track.zone_texts.push((track.open_zones, hash(0))),
+    }
+    Some(())
 }
 
 /// The track that holds the thread's innermost open zone.

@@ -7,10 +7,10 @@ use std::ops::RangeInclusive;
 use std::sync::Arc;
 
 use foldhash::HashMap;
-use tracyd_protocol::KeyedString;
+use tracyd_protocol::{KeyedString, ZoneRun};
 use tracyd_recording::{
-    Event, Lane, LocationId, Loss, MemoryEvent, NameId, Severity, SourceFrame, StackId, ThreadId,
-    Time,
+    Edge, Event, Lane, LocationId, Loss, MemoryEvent, NameId, Severity, SourceFrame, StackId,
+    ThreadId, Time,
 };
 
 use super::names::Names;
@@ -101,8 +101,29 @@ impl Translator {
         }
     }
 
-    #[inline(always)]
-    pub fn zone_begin(&mut self, ticks: i64, location: LocationId, has_stack: bool) {
+    /// Takes edges off `run` until one needs more than its time and a known location.
+    #[inline(never)]
+    pub fn zones<'a>(&mut self, run: ZoneRun<'a>) -> ZoneRun<'a> {
+        let (Some(thread), 0) = (self.context.thread, self.context.zone) else {
+            return run;
+        };
+        let (first, last) = (*self.span.start(), *self.span.end());
+        let read = |(run, _): (ZoneRun<'a>, Time)| {
+            let (edge, rest) = run.split_first()?;
+            let location = match edge.location {
+                Some(address) => Some(self.names.known_location(address)?),
+                None => None,
+            };
+            let time = self.clock.convert(edge.time);
+            let is_in_span = (first..=last).contains(&time);
+            is_in_span.then_some((Edge { time, location }, edge.id, (rest, time)))
+        };
+        let (rest, time) = self.checker.sound_edges(thread, (run, self.time), read);
+        self.time = time;
+        rest
+    }
+
+    fn zone_begin(&mut self, ticks: i64, location: LocationId, has_stack: bool) {
         let time = self.time(ticks);
         let actor = self.actor(time);
         let stack = match has_stack {
@@ -112,15 +133,14 @@ impl Translator {
         self.checker.zone_begin(time, actor, location, stack);
     }
 
-    #[inline(always)]
-    pub fn zone_end(&mut self, ticks: i64) {
+    fn zone_end(&mut self, ticks: i64) {
         let time = self.time(ticks);
         let actor = self.actor(time);
         self.checker.zone_end(time, actor);
     }
 
     #[inline(always)]
-    pub fn static_location(&mut self, address: u64) -> Option<LocationId> {
+    fn static_location(&mut self, address: u64) -> Option<LocationId> {
         self.names.location(address, &mut self.checker.out.lane)
     }
 

@@ -1,0 +1,57 @@
+//! A map from ids that is read for every zone.
+
+use foldhash::HashMap;
+
+const SLOT_BITS: u32 = 10;
+
+/// Keeps its latest finds in a small table, where each key has one slot to look at.
+pub struct Memo<V> {
+    all: HashMap<u64, V>,
+    latest: Box<[Option<(u64, V)>; 1 << SLOT_BITS]>,
+}
+
+impl<V: Copy> Default for Memo<V> {
+    fn default() -> Self {
+        Self {
+            all: HashMap::default(),
+            latest: Box::new([None; _]),
+        }
+    }
+}
+
+impl<V: Copy> Memo<V> {
+    #[inline(always)]
+    pub fn get(&mut self, key: u64) -> Option<V> {
+        match self.latest[slot(key)] {
+            Some((known, value)) if known == key => Some(value),
+            _ => self.find(key),
+        }
+    }
+
+    #[cold]
+    fn find(&mut self, key: u64) -> Option<V> {
+        let value = *self.all.get(&key)?;
+        self.latest[slot(key)] = Some((key, value));
+        Some(value)
+    }
+
+    pub fn insert(&mut self, key: u64, value: V) {
+        self.latest[slot(key)] = None;
+        self.all.insert(key, value);
+    }
+
+    pub fn remove(&mut self, key: u64) {
+        self.latest[slot(key)] = None;
+        self.all.remove(&key);
+    }
+
+    pub fn len(&self) -> usize {
+        self.all.len()
+    }
+}
+
+/// Fibonacci hashing, which spreads evenly spaced keys best.
+#[inline(always)]
+fn slot(key: u64) -> usize {
+    (key.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> (u64::BITS - SLOT_BITS)) as usize
+}

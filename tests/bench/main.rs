@@ -2,16 +2,23 @@
 
 mod complete;
 mod crash;
+mod live;
 mod measure;
+mod meter;
 mod report;
 mod sampling;
 mod service;
 mod stacks;
+mod zones;
 
 const BENCHMARKS: &[(&str, fn())] = &[
     ("sampling", sampling::at_ten_kilohertz),
     ("stacks", stacks::of_a_deadlock),
     ("service", service::with_the_packaged_rule),
+    ("zones-in", zones::taken_in),
+    ("zones-out", zones::served_to_a_viewer),
+    ("zones-tenfold", zones::at_ten_times_the_size),
+    ("live", live::to_a_viewer),
     ("report", report::of_many_zones),
     ("complete", complete::stacks_of_real_programs),
     ("crash", crash::two_hundred_threads),

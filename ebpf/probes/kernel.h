@@ -93,7 +93,6 @@ struct thread_struct {
 };
 struct task_struct {
 	u32 __state;
-	void *stack;
 	u32 flags;
 	struct mm_struct *mm;
 	int exit_state;
@@ -150,7 +149,6 @@ static void *(*const bpf_map_lookup_elem)(void *map, const void *key) = (void *)
 static long (*const bpf_map_update_elem)(void *map, const void *key, const void *value,
 					 u64 flags) = (void *)2;
 static u64 (*const bpf_ktime_get_ns)(void) = (void *)5;
-static u32 (*const bpf_get_prandom_u32)(void) = (void *)7;
 static u32 (*const bpf_get_smp_processor_id)(void) = (void *)8;
 static u64 (*const bpf_get_current_uid_gid)(void) = (void *)15;
 static long (*const bpf_get_stack)(void *context, void *to, u32 size, u64 flags) = (void *)67;
@@ -170,6 +168,14 @@ static long (*const bpf_ringbuf_reserve_dynptr)(void *map, u32 size, u64 flags,
 static void (*const bpf_ringbuf_submit_dynptr)(struct bpf_dynptr *, u64 flags) = (void *)199;
 static void (*const bpf_ringbuf_discard_dynptr)(struct bpf_dynptr *, u64 flags) = (void *)200;
 static void *(*const bpf_dynptr_data)(struct bpf_dynptr *, u32 offset, u32 size) = (void *)203;
+
+// The one sum that the verifier allows on any two pointers. It gives a plain number.
+INLINE u64 bytes_between(const volatile void *low, const volatile void *high)
+{
+	u64 bytes = (u64)high;
+	asm("%0 -= %1" : "+r"(bytes) : "r"(low));
+	return bytes;
+}
 
 #define READ_KERNEL(field)                                              \
 	({                                                              \

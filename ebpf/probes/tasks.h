@@ -36,10 +36,7 @@ INLINE void set_followed(struct task_struct *task, bool follow)
 // Names a task for its whole life, which its id does not: exec can hand that to another thread.
 INLINE u64 task_key(struct task_struct *task)
 {
-	// Through memory, since the verifier allows no arithmetic on the pointer.
-	u64 address;
-	bpf_probe_read_kernel(&address, sizeof(address), &task);
-	return (address ^ config.key_mask) * config.key_multiplier;
+	return (bytes_between(&config, task) ^ config.key_mask) * config.key_multiplier;
 }
 
 INLINE struct upid *id_at_level(struct pid *pid, u64 level)

@@ -40,6 +40,13 @@ INLINE u32 bit_length(u32 value)
 	return length + value;
 }
 
+// Random enough for a time in nanoseconds, and quicker than a call into the kernel.
+INLINE u32 scramble(u64 value)
+{
+	value *= 0x9e3779b97f4a7c15ull;
+	return (value ^ value >> 32) * 0x9e3779b97f4a7c15ull >> 32;
+}
+
 // How many waits this one stands for, or 0 if it goes without a stack.
 INLINE u32 wait_weight(struct ring *ring, struct task_struct *task, u64 time)
 {
@@ -52,7 +59,7 @@ INLINE u32 wait_weight(struct ring *ring, struct task_struct *task, u64 time)
 	own->count = count + 1;
 	u32 shift = bit_length(count / FREE_WAITS) + (count_in_window(kept, time) >> CPU_WAITS_SHIFT);
 	u32 weight = 1u << (shift < LARGEST_WEIGHT_SHIFT ? shift : LARGEST_WEIGHT_SHIFT);
-	if (bpf_get_prandom_u32() & (weight - 1))
+	if (scramble(time + count) & (weight - 1))
 		return 0;
 	kept->count++;
 	// When the daemon falls behind, wait stacks go first and leave the room to samples.

@@ -16,6 +16,8 @@ struct saved_registers {
 // Functions keep data this far below the stack pointer, and epilogues leave saved registers there.
 #define RED_ZONE 128
 #define USER_CODE_SEGMENT_32 0x23
+// A task's stack in the kernel. The user's registers are saved at its top.
+#define KERNEL_STACK_SIZE (4 * PAGE_SIZE)
 
 // Stores are not reordered on x86-64, so holding the compiler back suffices.
 #define STORE_RELEASE(place, value)                    \
@@ -51,8 +53,7 @@ INLINE bool interrupted_kernel(struct saved_registers *context)
 
 INLINE u64 user_stack_pointer(struct task_struct *task)
 {
-	struct saved_registers *saved = bpf_task_pt_regs(task);
-	return READ_KERNEL(saved->sp);
+	return user_registers(task)->sp;
 }
 
 // glibc and musl put a thread's control block right above its stack.
@@ -65,17 +66,12 @@ INLINE u64 thread_pointer(struct task_struct *task)
 // code moves to a stack of its own, and one of user code saves no system call number.
 INLINE bool in_interrupt(struct task_struct *task, void *probe_context)
 {
-	u64 here, stack = (u64)READ_KERNEL(task->stack);
-	struct saved_registers *saved;
-	void *pointers[2] = { probe_context, bpf_task_pt_regs(task) };
-	// Through memory, since the verifier allows no arithmetic on these pointers.
-	bpf_probe_read_kernel(&here, sizeof(here), &pointers[0]);
-	bpf_probe_read_kernel(&saved, sizeof(saved), &pointers[1]);
-	if (here < stack || here > (u64)saved)
+	volatile struct saved_registers *saved = user_registers(task);
+	if (bytes_between(probe_context, saved) >= KERNEL_STACK_SIZE)
 		return 1;
 	if (task->flags & (PF_KTHREAD | PF_IO_WORKER | PF_EXITING))
 		return 0;
-	return (long)READ_KERNEL(saved->syscall) < 0;
+	return (long)saved->syscall < 0;
 }
 
 // A signal frame lies right below the saved vector state, which it points to, and which is

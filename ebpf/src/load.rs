@@ -2,6 +2,8 @@
 
 use std::io::{self, Read};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::panic::resume_unwind;
+use std::thread::{self, ScopedJoinHandle};
 
 use aya::maps::{HashMap, Map};
 use aya::programs::{BtfTracePoint, Iter, PerfEvent, Program};
@@ -15,15 +17,18 @@ use crate::{Config, Task};
 
 const OBJECT: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/probes.o"));
 
-/// These are attached first, so that the scheduler's never meet a task that went unannounced.
-const LIFECYCLE: [&str; 5] = [
+/// The scheduler's are attached last, so that they never meet a task that went unannounced.
+const TRACEPOINTS: [&str; 7] = [
     "task_newtask",
     "sched_process_exec",
     "sched_process_exit",
     "signal_generate",
     "signal_deliver",
+    "sched_switch",
+    "sched_waking",
 ];
-const SCHEDULER: [&str; 2] = ["sched_switch", "sched_waking"];
+/// A watcher has none of these.
+const FOR_PROFILES: [&str; 3] = ["sample", "sched_switch", "sched_waking"];
 
 /// The size of the `wanted` map.
 const WANTED_PER_PASS: usize = 1024;
@@ -69,27 +74,27 @@ pub struct Probes(Ebpf);
 
 impl Probes {
     pub fn load(config: &Config) -> Result<Self, Error> {
-        let btf = Btf::from_sys_fs().map_err(|error| Error::NoBtf(error.to_string()))?;
-        let mut ebpf = attempt("create the probes' maps", || create_maps(config, &btf))?;
-        let profiles = config.watch.is_none();
-        if profiles {
-            attempt("load the sampling probe", || {
-                Ok(program::<PerfEvent>(&mut ebpf, "sample")?.load()?)
-            })?;
-        }
-        for name in ["adopt", "inspect"] {
-            attempt(&format!("load the {name} iterator"), || {
-                Ok(program::<Iter>(&mut ebpf, name)?.load("task", &btf)?)
-            })?;
-        }
-        for name in LIFECYCLE
-            .into_iter()
-            .chain(SCHEDULER.into_iter().filter(|_| profiles))
-        {
+        // A new loader reads the kernel's types too, and keeps them to itself.
+        let (loader, btf) = thread::scope(|scope| {
+            let loader = scope.spawn(EbpfLoader::new);
+            let btf = Btf::from_sys_fs();
+            (joined(loader), btf)
+        });
+        let btf = btf.map_err(|error| Error::NoBtf(error.to_string()))?;
+        let create = || create_maps(loader, config, &btf);
+        let mut ebpf = attempt("create the probes' maps", create)?;
+        let is_needed = |name: &str| config.watch.is_none() || !FOR_PROFILES.contains(&name);
+        thread::scope(|scope| {
+            let btf = &btf;
+            let loads: Vec<_> = (ebpf.programs_mut())
+                .filter(|(name, _)| is_needed(name))
+                .map(|(name, program)| scope.spawn(move || verify(name, program, btf)))
+                .collect();
+            loads.into_iter().try_for_each(joined)
+        })?;
+        for name in TRACEPOINTS.into_iter().filter(|name| is_needed(name)) {
             attempt(&format!("attach the {name} probe"), || {
-                let probe = program::<BtfTracePoint>(&mut ebpf, name)?;
-                probe.load(name, &btf)?;
-                Ok(probe.attach()?)
+                Ok(program::<BtfTracePoint>(&mut ebpf, name)?.attach()?)
             })?;
         }
         Ok(Self(ebpf))
@@ -183,11 +188,26 @@ impl Probes {
     }
 }
 
-fn create_maps(config: &Config, btf: &Btf) -> Result<Ebpf, Cause> {
+fn joined<T>(thread: ScopedJoinHandle<T>) -> T {
+    thread.join().unwrap_or_else(|panic| resume_unwind(panic))
+}
+
+fn verify(name: &str, program: &mut Program, btf: &Btf) -> Result<(), Error> {
+    attempt(&format!("load the {name} probe"), || match program {
+        Program::PerfEvent(sampler) => Ok(sampler.load()?),
+        Program::Iter(iterator) => Ok(iterator.load("task", btf)?),
+        Program::BtfTracePoint(probe) => Ok(probe.load(name, btf)?),
+        _ => Err("the object has a program of an unknown kind".into()),
+    })
+}
+
+fn create_maps(loader: EbpfLoader<'static>, config: &Config, btf: &Btf) -> Result<Ebpf, Cause> {
     let cpus = aya::util::nr_cpus().map_err(|(_, error)| error)?;
     let config = ProbeConfig::new(config, cpus)?;
     let object = with_value_size("rings", ring_stride(config.ring_bytes as usize) as u32)?;
-    Ok(EbpfLoader::new()
+    // Borrows the locals above for no longer than they live.
+    let mut loader: EbpfLoader = loader;
+    Ok(loader
         .btf(Some(btf))
         .override_global("config", config.as_bytes(), true)
         .map_max_entries("rings", (cpus * RINGS_PER_CPU) as u32)

@@ -1,14 +1,17 @@
 //! A Linux profiling daemon for the Tracy viewer.
+//!
+//! The modules are public for the tests and benchmarks. The interface is the command line.
 
-mod capture;
+pub mod capture;
 pub mod cli;
 pub mod client;
 mod control;
-mod door;
-mod host;
+pub mod door;
+pub mod host;
 pub mod linux;
 mod memo;
 mod owner;
+pub mod owner;
 mod select;
 mod service;
 mod session;

@@ -14,6 +14,11 @@ const RING_BUDGET: usize = 256 << 20;
 const SMALLEST_RING: usize = 2 << 20;
 const LARGEST_RING: usize = 8 << 20;
 
+pub(crate) fn ring_capacity(cpus: usize) -> usize {
+    let share = RING_BUDGET / RINGS_PER_CPU / cpus;
+    1 << share.clamp(SMALLEST_RING, LARGEST_RING).ilog2()
+}
+
 pub struct Config {
     /// The process that reads the rings, which is never followed.
     pub reader_pid: u32,
@@ -80,14 +85,10 @@ pub(crate) struct ProbeConfig {
 
 impl ProbeConfig {
     pub fn new(config: &Config, cpus: usize) -> io::Result<Self> {
-        let ring_bytes = 1
-            << (RING_BUDGET / RINGS_PER_CPU / cpus)
-                .clamp(SMALLEST_RING, LARGEST_RING)
-                .ilog2();
         // A watcher runs all the time, so it keeps its memory small.
         let (ring_bytes, events_bytes, last_stacks_bytes) = match config.watch {
             Some(_) => (0, 1 << 20, 16 << 20),
-            None => (ring_bytes, 4 << 20, 32 << 20),
+            None => (ring_capacity(cpus) as u64, 4 << 20, 32 << 20),
         };
         let random = RandomState::new();
         Ok(Self {

@@ -18,7 +18,7 @@ pub use events::Events;
 pub use inspect::Glimpse;
 pub use load::{Error, Probes};
 pub use record::{Foreign, Record, SchedState, Task, TaskKey};
-pub use rings::{Backlog, Losses, Rings};
+pub use rings::{Backlog, Feeder, Losses, Rings};
 pub use signal::{Moment, Owner, Sender, SentSignal, SignalFacts};
 pub use stack::StackCopy;
 pub use x86_64::*;

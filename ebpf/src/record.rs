@@ -160,6 +160,16 @@ pub(crate) struct Header {
     flags: u16,
 }
 
+/// Moves a record to another time, and to a [`Task::twin`] of the tasks that its body begins with.
+pub(crate) fn retarget(record: &mut [u8], time: u64, twin: u16, tasks: usize) {
+    if let Ok(([own_time, _, keys @ ..], _)) = <[u64; 4]>::mut_from_prefix(record) {
+        *own_time = time;
+        for key in keys.iter_mut().take(tasks).filter(|key| **key != 0) {
+            *key = key.wrapping_add(twin.into());
+        }
+    }
+}
+
 /// The low bits of the kernel's `task_struct::__state`; 0 is runnable.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct SchedState(pub u16);
@@ -189,6 +199,15 @@ impl Task {
         bytes
             .chunks(size_of::<Self>())
             .filter_map(|task| Self::read_from_bytes(task).ok())
+    }
+
+    /// A made-up thread of the same process, for a [`crate::Feeder`].
+    pub fn twin(mut self, number: u16) -> Self {
+        const ID_STEP: u32 = 1 << 22;
+        self.key = self.key.wrapping_add(number.into());
+        self.tid += u32::from(number) * ID_STEP;
+        self.own_tid = self.tid;
+        self
     }
 
     /// When the kernel described it.

@@ -65,6 +65,14 @@ impl<'a> StackCopy<'a> {
         !self.stack.bytes.is_empty()
     }
 
+    /// Another CPU wrote the copy. Each frame tells where the next one is, so an unwinder that
+    /// starts without this waits for memory at every frame.
+    #[inline]
+    pub fn prefetch(&self) {
+        const MOST_BYTES: usize = 16 << 10;
+        crate::x86_64::prefetch(&self.stack.bytes[..self.stack.bytes.len().min(MOST_BYTES)]);
+    }
+
     pub fn is_32_bit(&self) -> bool {
         self.flags & IS_32_BIT != 0
     }

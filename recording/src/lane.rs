@@ -282,9 +282,15 @@ impl Lane {
         }
     }
 
+    /// What [`intern_stack`](Self::intern_stack) would give, if the lane has met the stack lately.
+    /// It takes no lock, so many threads may ask at once.
+    pub fn recent_stack(&self, frames: &[Frame], end: StackEnd) -> Option<StackId> {
+        self.cache.stacks.get(&end)?.get(frames).copied()
+    }
+
     /// `frames` are innermost first.
     pub fn intern_stack(&mut self, frames: &[Frame], end: StackEnd) -> StackId {
-        if let Some(&id) = (self.cache.stacks.get(&end)).and_then(|stacks| stacks.get(frames)) {
+        if let Some(id) = self.recent_stack(frames, end) {
             return id;
         }
         let id = self.intern(false, |entries| entries.intern_stack(frames, end));

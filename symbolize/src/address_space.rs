@@ -1,6 +1,7 @@
 //! The executable mappings of one process.
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
 
 use crate::Image;
 
@@ -43,12 +44,14 @@ impl<M> Region<M> {
 pub struct AddressSpace<M> {
     /// Sorted and disjoint.
     regions: Vec<Region<M>>,
+    version: u64,
 }
 
 impl<M> Default for AddressSpace<M> {
     fn default() -> Self {
         Self {
             regions: Vec::new(),
+            version: 0,
         }
     }
 }
@@ -56,6 +59,11 @@ impl<M> Default for AddressSpace<M> {
 impl<M: Copy> AddressSpace<M> {
     pub fn new() -> Self {
         Self::default()
+    }
+
+    /// Spaces with the same version have the same mappings.
+    pub fn version(&self) -> u64 {
+        self.version
     }
 
     /// Adds a mapping in place of all that it overlaps. Returns the modules that this leaves
@@ -75,6 +83,8 @@ impl<M: Copy> AddressSpace<M> {
         if start >= end {
             return Vec::new();
         }
+        static NEXT_VERSION: AtomicU64 = AtomicU64::new(1);
+        self.version = NEXT_VERSION.fetch_add(1, Ordering::Relaxed);
         let address = image
             .as_ref()
             .and_then(|image| image.mapping_address(file_offset, end - start));

@@ -25,6 +25,7 @@ mod sampling;
 mod service;
 mod service_clients;
 mod service_rules;
+mod shards;
 mod stacks;
 mod symbol_view;
 mod terminal;

@@ -55,6 +55,11 @@ impl Merge {
         })
     }
 
+    /// Reads these in place of the probes' own rings.
+    pub fn with_rings(self, rings: Rings) -> Self {
+        Self { rings, ..self }
+    }
+
     /// Something that a watcher can sleep on.
     pub fn alarm(&self) -> nix::Result<Epoll> {
         let alarm = Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC)?;
@@ -76,26 +81,78 @@ impl Merge {
         self.rings.losses()
     }
 
-    /// Passes on all records up to `horizon`, a moment that is past. Returns how full the fullest
-    /// ring was, from 0 to 1.
-    pub fn drain(&mut self, horizon: Time, mut take: impl FnMut(Time, Input)) -> f32 {
+    /// All records up to `horizon`, a moment that is past.
+    pub fn batch(&mut self, horizon: Time) -> Batch<'_> {
         let sideband_fullness = self.collect_rare();
-        let mut backlogs: Vec<Backlog> = self.rings.backlogs().collect();
-        let fullness = backlogs
-            .iter()
-            .map(Backlog::fullness)
-            .fold(sideband_fullness, f32::max);
+        Batch {
+            horizon,
+            sideband_fullness,
+            backlogs: self.rings.backlogs().collect(),
+            rare: &mut self.rare,
+            latest: &mut self.latest,
+        }
+    }
+
+    fn collect_rare(&mut self) -> f32 {
+        self.events
+            .drain(|time, bytes| self.rare.push_back((time, Rare::Probe(bytes.into()))));
+        self.sideband_bytes.clear();
+        let fullness = self
+            .sideband
+            .iter_mut()
+            .map(|ring| ring.drain_into(&mut self.sideband_bytes))
+            .fold(0.0, f32::max);
+        let records = sideband::parse(&self.sideband_bytes);
+        self.rare
+            .extend(records.map(|(time, record)| (time, Rare::Sideband(record))));
+        self.rare.make_contiguous().sort_by_key(|(time, _)| *time);
+        fullness
+    }
+}
+
+pub struct Batch<'a> {
+    horizon: Time,
+    sideband_fullness: f32,
+    backlogs: Vec<Backlog<'a>>,
+    rare: &'a mut VecDeque<(Time, Rare)>,
+    latest: &'a mut Time,
+}
+
+impl<'a> Batch<'a> {
+    pub fn horizon(&self) -> Time {
+        self.horizon
+    }
+
+    /// They may go on past the horizon.
+    pub fn backlogs(&self) -> &[Backlog<'a>] {
+        &self.backlogs
+    }
+
+    /// How full the fullest ring is, from 0 to 1.
+    pub fn fullness(&self) -> f32 {
+        (self.backlogs.iter().map(Backlog::fullness)).fold(self.sideband_fullness, f32::max)
+    }
+
+    /// Passes on its records, in order of time.
+    pub fn drain(self, mut take: impl FnMut(Time, Input)) {
+        let Self {
+            horizon,
+            mut backlogs,
+            rare,
+            latest,
+            ..
+        } = self;
         let mut oldest: BinaryHeap<Reverse<(Time, usize)>> = (backlogs.iter().enumerate())
             .filter_map(|(index, backlog)| Some(Reverse((backlog.peek()?.0, index))))
             .collect();
         let mut pass_on = |time: Time, input: Input| {
-            self.latest = self.latest.max(time);
-            take(self.latest, input);
+            *latest = time.max(*latest);
+            take(*latest, input);
         };
         loop {
             let next = oldest.peek_mut().filter(|next| next.0.0 <= horizon);
             let limit = next.as_ref().map_or(horizon, |next| next.0.0);
-            while let Some((time, rare)) = self.rare.pop_front_if(|(time, _)| *time <= limit) {
+            while let Some((time, rare)) = rare.pop_front_if(|(time, _)| *time <= limit) {
                 match rare {
                     Rare::Sideband(record) => pass_on(time, Input::Sideband(record)),
                     Rare::Probe(bytes) => {
@@ -123,22 +180,5 @@ impl Merge {
                 None => drop(PeekMut::pop(next)),
             }
         }
-        fullness
-    }
-
-    fn collect_rare(&mut self) -> f32 {
-        self.events
-            .drain(|time, bytes| self.rare.push_back((time, Rare::Probe(bytes.into()))));
-        self.sideband_bytes.clear();
-        let fullness = self
-            .sideband
-            .iter_mut()
-            .map(|ring| ring.drain_into(&mut self.sideband_bytes))
-            .fold(0.0, f32::max);
-        let records = sideband::parse(&self.sideband_bytes);
-        self.rare
-            .extend(records.map(|(time, record)| (time, Rare::Sideband(record))));
-        self.rare.make_contiguous().sort_by_key(|(time, _)| *time);
-        fullness
     }
 }

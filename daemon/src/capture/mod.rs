@@ -1,7 +1,7 @@
 //! The kernel as a source: samples, switches and the lives of threads. It needs no privilege.
 //!
 //! One thread polls the rings, merges them by time, unwinds each sample against the mappings of
-//! its moment, and appends to the recording.
+//! its moment, and appends to the recording. Under a large host's load, more threads unwind for it.
 
 mod code;
 mod crashes;
@@ -17,6 +17,7 @@ mod modules;
 mod names;
 mod program;
 mod schedule;
+mod shards;
 mod sideband;
 mod stacks;
 mod strangers;
@@ -47,6 +48,7 @@ use self::modules::Modules;
 pub use self::names::to_symbol;
 use self::names::{Images, Namer};
 use self::program::Context;
+pub use self::shards::MAX_SHARDS;
 use self::tasks::Tasks;
 use self::timeline::Timeline;
 use self::tracker::Tracker;
@@ -86,7 +88,7 @@ pub struct Setup {
     /// The name of the program that the one task waits to run, if it does.
     pub held: Option<String>,
     /// Gets each program that starts, and again with `true` when it shows a Tracy client's thread.
-    pub on_program: Box<dyn Fn(Arc<dyn Target>, bool) + Send>,
+    pub on_program: Box<dyn Fn(Arc<dyn Target>, bool) + Send + Sync>,
     /// For probes that watch every process.
     pub watch: Option<OnSighting>,
     /// With whose rights source files are read. Without one, no code or source text is kept.
@@ -258,9 +260,9 @@ impl Poller {
         self.tracker
             .crashes
             .set_lost(self.merge.losses().last_stacks);
-        let fullness = self
-            .merge
-            .drain(horizon, |time, input| self.tracker.handle(time, input));
+        let batch = self.merge.batch(horizon);
+        let fullness = batch.fullness();
+        self.tracker.handle_all(batch);
         if horizon >= self.next_upkeep {
             self.next_upkeep = horizon + UPKEEP_INTERVAL;
             self.upkeep(horizon);

@@ -4,6 +4,8 @@ use tracyd_ebpf::StackCopy;
 use tracyd_recording::{Frame, Lane, ModuleId, StackEnd, StackId};
 use tracyd_symbolize::{AddressSpace, End, Memory, Registers, Unwinder};
 
+use super::kernel::Kernel;
+
 struct Copied<'a>(&'a StackCopy<'a>);
 
 impl Memory for Copied<'_> {
@@ -34,17 +36,21 @@ impl Stacks {
         lane.intern_stack(&self.frames, end)
     }
 
-    /// With the kernel's frames above the program's.
-    pub fn intern_below(
+    /// With the kernel's frames above the program's, for a user who may see them.
+    #[inline]
+    pub fn walk_sample(
         &mut self,
-        kernel: impl Iterator<Item = Frame>,
-        lane: &mut Lane,
         space: Option<&AddressSpace<ModuleId>>,
         copy: &StackCopy,
-    ) -> StackId {
+        kernel: Option<&Kernel>,
+        addresses: &[u64],
+    ) -> (&[Frame], StackEnd) {
+        copy.prefetch();
         let end = self.walk_copy(space, copy);
-        self.frames.splice(..0, kernel);
-        lane.intern_stack(&self.frames, end)
+        if let Some(kernel) = kernel.filter(|_| !addresses.is_empty()) {
+            (self.frames).splice(..0, kernel.frames(addresses.iter().copied()));
+        }
+        (&self.frames, end)
     }
 
     /// For a stack that may never be shown, and so is not worth naming.

@@ -54,7 +54,7 @@ pub struct Process {
 }
 
 /// Is told of a program that may have a Tracy client, and whether a thread's name says so.
-pub type OnProgram = Box<dyn Fn(&Arc<Program>, bool) + Send>;
+pub type OnProgram = Box<dyn Fn(&Arc<Program>, bool) + Send + Sync>;
 
 pub struct Tasks {
     pub threads: HashMap<TaskKey, Thread>,

@@ -8,8 +8,9 @@ use tracyd_recording::{Loss, StackId, TaskState, ThreadId, Time};
 use super::crashes::Crashes;
 use super::fault::Snapshot;
 use super::kernel::Kernel;
-use super::merge::Input;
+use super::merge::{Batch, Input};
 use super::schedule::task_state;
+use super::shards::{Scene, Shards};
 use super::sideband::Sideband;
 use super::stacks::Stacks;
 use super::strangers::Strangers;
@@ -29,6 +30,7 @@ pub struct Tracker {
     on_sighting: Option<OnSighting>,
     strangers: Strangers,
     stacks: Stacks,
+    shards: Shards,
 }
 
 impl Tracker {
@@ -44,7 +46,18 @@ impl Tracker {
             mappings_were_lost: false,
             strangers,
             stacks: Stacks::default(),
+            shards: Shards::new(),
         }
+    }
+
+    pub fn handle_all(&mut self, batch: Batch) {
+        let scene = Scene {
+            tasks: &self.tasks,
+            lane: &self.timeline.lane,
+            kernel: self.kernel.as_deref(),
+        };
+        self.shards.unwind_ahead(&batch, scene);
+        batch.drain(|time, input| self.handle(time, input));
     }
 
     #[inline]
@@ -85,7 +98,7 @@ impl Tracker {
                 stack,
                 weight,
             } => {
-                if let Some((thread, stack)) = self.unwind(task, &stack, &[]) {
+                if let Some((thread, stack)) = self.unwind(cpu, task, &stack, &[]) {
                     self.timeline.wait(thread, stack, weight);
                 }
             }
@@ -147,7 +160,7 @@ impl Tracker {
     }
 
     fn sample(&mut self, cpu: u16, task: TaskKey, copy: &StackCopy, kernel: &[u64]) {
-        match self.unwind(task, copy, kernel) {
+        match self.unwind(cpu, task, copy, kernel) {
             Some((thread, stack)) => self.timeline.sample(cpu, thread, stack),
             // A thread that was already exiting when it was listed has no stack to lose.
             None => self.stray_samples += u64::from(copy.registers().is_some()),
@@ -158,25 +171,24 @@ impl Tracker {
     #[inline]
     fn unwind(
         &mut self,
+        cpu: u16,
         task: TaskKey,
         copy: &StackCopy,
         addresses: &[u64],
     ) -> Option<(ThreadId, StackId)> {
+        let ahead = self.shards.take(cpu);
         let thread = self.tasks.threads.get_mut(&task)?;
         let process = self.tasks.processes.get(&thread.pid)?;
         let code = process.program.code.read().unwrap();
         let space = (!process.in_exec).then_some(&code.space);
         thread.has_history |= space.is_some();
         let lane = &mut self.timeline.lane;
-        let stack = match self.kernel.as_ref().filter(|_| !addresses.is_empty()) {
-            Some(kernel) => self.stacks.intern_below(
-                kernel.frames(addresses.iter().copied()),
-                lane,
-                space,
-                copy,
-            ),
-            None => self.stacks.intern(lane, space, copy),
-        };
+        let stack = ahead.and_then(|it| it.intern_if_current(space?, lane));
+        let stack = stack.unwrap_or_else(|| {
+            let kernel = self.kernel.as_deref();
+            let (frames, end) = self.stacks.walk_sample(space, copy, kernel, addresses);
+            lane.intern_stack(frames, end)
+        });
         Some((thread.id, stack))
     }
 

@@ -130,28 +130,31 @@ impl Watch {
     fn take_samples(&mut self) -> Result<()> {
         let (pid, tasks, timeline) = (self.pid, &mut self.tasks, &mut self.timeline);
         let mut has_execed = false;
-        self.merge.drain(linux::now(), |time, input| match input {
-            Input::Probe { record, .. } => match record {
-                Record::Sample { task, stack, .. } => {
-                    let known = tasks.threads.get(&task).zip(tasks.processes.get(&pid));
-                    if let Some((thread, process)) = known {
-                        let space = &process.program.code.read().unwrap().space;
-                        let stack = self.stacks.intern(&mut timeline.lane, Some(space), &stack);
-                        self.seen.insert(thread.id, (Some(TaskState::Ready), stack));
+        self.merge
+            .batch(linux::now())
+            .drain(|time, input| match input {
+                Input::Probe { record, .. } => match record {
+                    Record::Sample { task, stack, .. } => {
+                        let known = tasks.threads.get(&task).zip(tasks.processes.get(&pid));
+                        if let Some((thread, process)) = known {
+                            let space = &process.program.code.read().unwrap().space;
+                            let stack = self.stacks.intern(&mut timeline.lane, Some(space), &stack);
+                            self.seen.insert(thread.id, (Some(TaskState::Ready), stack));
+                        }
                     }
-                }
-                // Its key may be that of a thread which has ended since it was listed.
-                Record::Start(task)
-                    if (tasks.threads.get(&task.key())).is_some_and(|it| it.tid != task.tid) =>
-                {
-                    tasks.threads.remove(&task.key());
-                }
-                _ => {}
-            },
-            Input::Sideband(Sideband::Mapped { pid, code }) => tasks.map(time, pid, &code),
-            Input::Sideband(Sideband::ExecBegan { pid: other }) => has_execed |= other == pid,
-            Input::Sideband(_) => {}
-        });
+                    // Its key may be that of a thread which has ended since it was listed.
+                    Record::Start(task)
+                        if (tasks.threads.get(&task.key()))
+                            .is_some_and(|it| it.tid != task.tid) =>
+                    {
+                        tasks.threads.remove(&task.key());
+                    }
+                    _ => {}
+                },
+                Input::Sideband(Sideband::Mapped { pid, code }) => tasks.map(time, pid, &code),
+                Input::Sideband(Sideband::ExecBegan { pid: other }) => has_execed |= other == pid,
+                Input::Sideband(_) => {}
+            });
         ensure!(
             !has_execed,
             "process {pid} is just starting another program; try again"

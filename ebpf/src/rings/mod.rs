@@ -1,10 +1,12 @@
 //! Reads the per-CPU rings of `probes/rings.h` in place.
 #![expect(unsafe_code, reason = "the rings are memory shared with the kernel")]
 
+mod feeder;
+
 use std::ffi::c_void;
 use std::io;
 use std::num::NonZeroUsize;
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::ptr::NonNull;
 use std::slice;
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -13,12 +15,18 @@ use aya::maps::MapData;
 use nix::sys::mman::{MapFlags, ProtFlags, mmap, munmap};
 use zerocopy::FromBytes;
 
+pub use self::feeder::Feeder;
 use crate::record::Header;
 use crate::stack::LARGEST_RECORD;
 
 pub(crate) const RINGS_PER_CPU: usize = 2;
+const STACK_RING: usize = 0;
+const SCHED_RING: usize = 1;
 /// What a ring takes beyond its capacity.
 const RING_OVERHEAD: usize = size_of::<Control>() + LARGEST_RECORD;
+
+/// Room goes back to the probe in pieces of this size, a power of two.
+const RELEASE_BYTES: u64 = 64 << 10;
 
 /// A ring without capacity only counts losses.
 pub(crate) fn ring_stride(capacity: usize) -> usize {
@@ -63,6 +71,10 @@ impl Rings {
         let map = MapData::from_fd(descriptor).map_err(io::Error::other)?;
         let info = map.info().map_err(io::Error::other)?;
         let (count, stride) = (info.max_entries() as usize, info.value_size() as usize);
+        Self::map(map.fd().as_fd(), count, stride)
+    }
+
+    fn map(file: BorrowedFd, count: usize, stride: usize) -> io::Result<Self> {
         let length = NonZeroUsize::new(count * stride)
             .filter(|_| {
                 stride == ring_stride(0) || stride.saturating_sub(RING_OVERHEAD).is_power_of_two()
@@ -70,16 +82,7 @@ impl Rings {
             .ok_or_else(|| io::Error::other("this map holds no rings"))?;
         let protection = ProtFlags::PROT_READ | ProtFlags::PROT_WRITE;
         // SAFETY: a new mapping at an address of the kernel's choice aliases nothing.
-        let memory = unsafe {
-            mmap(
-                None,
-                length,
-                protection,
-                MapFlags::MAP_SHARED,
-                map.fd().as_fd(),
-                0,
-            )
-        }?;
+        let memory = unsafe { mmap(None, length, protection, MapFlags::MAP_SHARED, file, 0) }?;
         Ok(Self {
             memory,
             count,
@@ -103,7 +106,7 @@ impl Rings {
                 capacity: (rings.stride - RING_OVERHEAD) as u64,
                 head,
                 tail,
-                cpu: (index / RINGS_PER_CPU) as u16,
+                index,
             })
         })
     }
@@ -149,24 +152,51 @@ pub struct Backlog<'a> {
     capacity: u64,
     head: u64,
     tail: u64,
-    cpu: u16,
+    index: usize,
 }
+
+// SAFETY: a shared reference only reads records that the probe has published and leaves alone.
+unsafe impl Sync for Backlog<'_> {}
 
 impl Backlog<'_> {
     pub fn cpu(&self) -> u16 {
-        self.cpu
+        (self.index / RINGS_PER_CPU) as u16
+    }
+
+    /// Its records are samples and waits, and no other ring of its CPU has any.
+    pub fn holds_stacks(&self) -> bool {
+        self.index % RINGS_PER_CPU == STACK_RING
+    }
+
+    pub fn bytes(&self) -> u64 {
+        self.head - self.tail
     }
 
     /// From 0 to 1.
     pub fn fullness(&self) -> f32 {
-        (self.head - self.tail) as f32 / self.capacity as f32
+        self.bytes() as f32 / self.capacity as f32
     }
 
     /// The oldest record's time and bytes.
     #[inline]
     pub fn peek(&self) -> Option<(u64, &[u8])> {
-        let offset = (self.tail & (self.capacity - 1)) as usize;
-        let written = ((self.head - self.tail) as usize).min(LARGEST_RECORD);
+        self.record_at(self.tail)
+    }
+
+    /// Each record's time and bytes. They stay in the ring.
+    pub fn records(&self) -> impl Iterator<Item = (u64, &[u8])> {
+        let mut position = self.tail;
+        std::iter::from_fn(move || {
+            let (time, record) = self.record_at(position)?;
+            position += record.len() as u64;
+            Some((time, record))
+        })
+    }
+
+    #[inline]
+    fn record_at(&self, position: u64) -> Option<(u64, &[u8])> {
+        let offset = (position & (self.capacity - 1)) as usize;
+        let written = ((self.head - position) as usize).min(LARGEST_RECORD);
         // SAFETY: the offset is below the capacity, and LARGEST_RECORD bytes follow that.
         let start = unsafe { self.data.add(offset) }.as_ptr();
         if written < size_of::<Header>() {
@@ -181,12 +211,26 @@ impl Backlog<'_> {
         Some((header.time, unsafe { slice::from_raw_parts(start, size) }))
     }
 
-    /// Gives the oldest record's room back to the probe.
+    /// Is done with the oldest record.
     #[inline]
     pub fn pop(&mut self) {
         if let Some((_, record)) = self.peek() {
+            let before = self.tail;
             self.tail += record.len() as u64;
-            self.control.tail.store(self.tail, Ordering::Release);
+            // The probe reads the tail for each record, so each store takes that line from its CPU.
+            if (self.tail ^ before) >= RELEASE_BYTES {
+                self.release();
+            }
         }
+    }
+
+    fn release(&self) {
+        self.control.tail.store(self.tail, Ordering::Release);
+    }
+}
+
+impl Drop for Backlog<'_> {
+    fn drop(&mut self) {
+        self.release();
     }
 }

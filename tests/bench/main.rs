@@ -2,17 +2,25 @@
 
 mod complete;
 mod crash;
+mod large_host;
 mod live;
 mod measure;
+mod measure;
 mod meter;
+mod profilers;
 mod report;
 mod sampling;
 mod service;
 mod stacks;
+mod switches;
 mod zones;
 
 const BENCHMARKS: &[(&str, fn())] = &[
-    ("sampling", sampling::at_ten_kilohertz),
+    ("sampling", sampling::cost_to_the_profiler),
+    ("slowdown", sampling::slowdown_of_the_program),
+    ("switches", switches::in_a_ping_pong),
+    ("sizes", sampling::at_ten_times_the_size),
+    ("large-host", large_host::fed_with_recorded_events),
     ("stacks", stacks::of_a_deadlock),
     ("service", service::with_the_packaged_rule),
     ("zones-in", zones::taken_in),

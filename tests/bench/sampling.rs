@@ -1,96 +1,171 @@
-//! What it costs to sample one busy thread. For tracyd that includes unwinding and naming.
+//! What sampling costs the profiler and the program, and how that grows.
 
-use std::fs;
-use std::path::Path;
-use std::time::Duration;
+use tracyd_test_support::Sandbox;
 
-use tracyd_test_support::{Program, Sandbox, Tracyd};
+use crate::measure::Rounds;
+use crate::profilers::{Load, Profiler, Run, profile};
 
-use crate::measure::{BINARY, Rounds, cpu_time};
+const TEN_KILOHERTZ: u32 = 10_000;
 
-const ROUNDS: usize = 3;
-/// tracyd's start is counted too, and weighs more in a shorter session.
-const SECONDS: u32 = 15;
-
-#[derive(Default)]
-struct Figures {
-    samples: Rounds,
-    lost: Rounds,
-    percent_of_core: Rounds,
-    bytes_per_sample: Rounds,
-}
-
-impl Figures {
-    fn push(&mut self, samples: u64, lost: u64, cpu: Duration, file: &Path) {
-        self.samples.push(samples as f64);
-        self.lost.push(lost as f64);
-        self.percent_of_core
-            .push(100.0 * cpu.as_secs_f64() / f64::from(SECONDS));
-        self.bytes_per_sample
-            .push(fs::metadata(file).unwrap().len() as f64 / samples as f64);
-    }
-}
-
-pub fn at_ten_kilohertz() {
-    let program = Program::new("shares.c")
-        .flags(&["-O2", "-fomit-frame-pointer"])
-        .build();
+/// The difference between a long and a short run leaves out what each profiler takes to start.
+pub fn cost_to_the_profiler() {
+    const ROUNDS: usize = 3;
     let sandbox = Sandbox::enter();
-    let tracyd = Tracyd::new(BINARY, &sandbox);
-    let busy = sandbox.spawn(program, &[]);
-    busy.wait_for_stdout("ready");
-    let (pid, seconds) = (busy.pid().to_string(), SECONDS.to_string());
-    let (mut ours, mut perf) = (Figures::default(), Figures::default());
+    // perf's data takes 80 MB a second.
+    let profilers = [
+        (Profiler::Tracyd, 45_000),
+        (Profiler::Samply, 45_000),
+        (Profiler::Perf, 15_000),
+    ];
+    let mut figures: [[Rounds; 5]; 3] = Default::default();
     for _ in 0..ROUNDS {
-        let (cpu, _) = cpu_time(
-            &mut tracyd.command(&["attach", "-F", "10000", "-d", &seconds, "-o", "ours", &pid]),
-        );
-        let report = tracyd.report(&sandbox.path("ours"));
-        let count = |key: &str| report["samples"][key].as_u64().unwrap();
-        ours.push(count("total"), count("lost"), cpu, &sandbox.path("ours"));
+        for ((profiler, rounds), figures) in profilers.into_iter().zip(&mut figures) {
+            let [short, long] = [2000, rounds].map(|rounds| {
+                let load = Load {
+                    rounds,
+                    ..Load::ONE_THREAD
+                };
+                profile(&sandbox, profiler, TEN_KILOHERTZ, load, true)
+            });
+            assert_eq!(long.lost, 0.0);
+            let values = [
+                long.samples,
+                long.samples / long.program_seconds,
+                1e6 * (long.cpu_seconds - short.cpu_seconds) / (long.samples - short.samples),
+                100.0 * long.cpu_seconds / long.program_seconds,
+                long.file_bytes / long.samples,
+            ];
+            figures
+                .iter_mut()
+                .zip(values)
+                .for_each(|(it, value)| it.push(value));
+        }
+    }
+    println!("One busy thread, 44 frames deep, at 10 kHz, to named frames. tracyd lost no sample.");
+    println!("Medians of {ROUNDS} alternating rounds.\n");
+    println!(
+        "| Profiler | Samples | A second | CPU for each further sample, µs | All CPU, % of a core | \
+         Bytes per sample |\n|---|---|---|---|---|---|"
+    );
+    for ((profiler, _), [samples, rate, further, percent, bytes]) in profilers.iter().zip(&figures)
+    {
+        let name = profiler.name();
+        println!("| {name} | {samples:.0} | {rate:.0} | {further:.2} | {percent} | {bytes} |");
+    }
+    let [ours, samply, perf] = figures.map(|it| it[2].median());
+    println!(
+        "\nFor each further sample tracyd takes {:.2} of samply's CPU, and {:.2} of perf's.",
+        ours / samply,
+        ours / perf
+    );
+}
 
-        let record = [
-            "record",
-            "-N",
-            "-e",
-            "cpu-clock",
-            "-F",
-            "10000",
-            "--call-graph",
-            "dwarf",
-            "-p",
-            &pid,
-            "sleep",
-            &seconds,
-        ];
-        let (recording, output) = cpu_time(sandbox.command("perf").args(record));
-        // perf unwinds and names afterwards, which can take minutes, and is left out in its favour.
-        // It says "(N samples)", and "lost N chunks" if it did.
-        let number = |text: &str| text.split_whitespace().next().unwrap().parse().unwrap();
-        let samples = number(output.stderr.rsplit_once('(').unwrap().1);
-        let lost = output
-            .stderr
-            .split_once(" lost ")
-            .map_or(0, |(_, rest)| number(rest));
-        perf.push(samples, lost, recording, &sandbox.path("perf.data"));
+pub fn slowdown_of_the_program() {
+    const ROUNDS: usize = 7;
+    const PROFILERS: [Profiler; 4] = [
+        Profiler::Floor,
+        Profiler::Tracyd,
+        Profiler::Samply,
+        Profiler::Perf,
+    ];
+    let sandbox = Sandbox::enter();
+    let load = Load {
+        rounds: 3000,
+        ..Load::ONE_THREAD
+    };
+    println!("One busy thread, 44 frames deep. Medians of {ROUNDS} alternating rounds.\n");
+    println!(
+        "| Rate | Profiler | Samples a second | Time, to that of no profiler | To the floor's |\n\
+         |---|---|---|---|---|"
+    );
+    for rate in [1000, TEN_KILOHERTZ] {
+        let mut figures: [[Rounds; 3]; 4] = Default::default();
+        for _ in 0..ROUNDS {
+            let run = |profiler| profile(&sandbox, profiler, rate, load, false);
+            let (alone, runs) = (run(Profiler::Nothing), PROFILERS.map(run));
+            for (run, [samples, to_alone, to_floor]) in runs.iter().zip(&mut figures) {
+                samples.push(run.samples / run.program_seconds);
+                to_alone.push(run.program_seconds / alone.program_seconds);
+                to_floor.push(run.program_seconds / runs[0].program_seconds);
+            }
+        }
+        for (profiler, [samples, to_alone, to_floor]) in PROFILERS.iter().zip(figures) {
+            let name = profiler.name();
+            println!("| {rate} Hz | {name} | {samples:.0} | {to_alone:.3} | {to_floor:.3} |");
+        }
     }
+}
+
+pub fn at_ten_times_the_size() {
+    const ROUNDS: usize = 3;
+    const USUAL: Load = Load {
+        processes: 10,
+        threads: 10,
+        depth: 44,
+        branches: 10,
+        rounds: 10_000,
+    };
+    let sizes = [
+        ("10 processes of 10 threads, 44 frames, 1,024 stacks", USUAL),
+        (
+            "Ten times as long",
+            Load {
+                rounds: 100_000,
+                ..USUAL
+            },
+        ),
+        (
+            "100 threads in each",
+            Load {
+                threads: 100,
+                ..USUAL
+            },
+        ),
+        (
+            "100 processes",
+            Load {
+                processes: 100,
+                ..USUAL
+            },
+        ),
+        (
+            "440 frames",
+            Load {
+                depth: 440,
+                ..USUAL
+            },
+        ),
+        (
+            "16,384 stacks",
+            Load {
+                branches: 14,
+                ..USUAL
+            },
+        ),
+    ];
+    let sandbox = Sandbox::enter();
+    let round = |_| sizes.map(|(_, load)| profile(&sandbox, Profiler::Tracyd, 5000, load, true));
+    let rounds: Vec<_> = (0..ROUNDS).map(round).collect();
+    println!("Every core busy, at 5 kHz. Medians of {ROUNDS} alternating rounds.\n");
     println!(
-        "One busy thread, 44 frames deep, at 10 kHz for {SECONDS} s. Medians of {ROUNDS} alternating rounds.\n"
+        "| Load | Samples | Lost | tracyd's CPU, s | To the first row's | Peak memory, MB |\n\
+         |---|---|---|---|---|---|"
     );
-    println!(
-        "| Profiler | Samples | Lost | CPU, % of a core | Bytes per sample |\n|---|---|---|---|---|"
-    );
-    for (name, it) in [
-        ("tracyd", &ours),
-        ("perf record, DWARF, before unwinding", &perf),
-    ] {
+    for (index, (name, _)) in sizes.iter().enumerate() {
+        let figure = |value: fn(&Run, &Run) -> f64| {
+            let mut figure = Rounds::default();
+            rounds
+                .iter()
+                .for_each(|runs| figure.push(value(&runs[index], &runs[0])));
+            figure
+        };
         println!(
-            "| {name} | {:.0} | {:.0} | {} | {} |",
-            it.samples, it.lost, it.percent_of_core, it.bytes_per_sample
+            "| {name} | {:.0} | {:.0} | {:.2} | {} | {:.0} |",
+            figure(|run, _| run.samples),
+            figure(|run, _| run.lost),
+            figure(|run, _| run.cpu_seconds),
+            figure(|run, usual| run.cpu_seconds / usual.cpu_seconds),
+            figure(|run, _| run.peak_megabytes),
         );
     }
-    println!(
-        "\ntracyd takes {:.2} of the CPU that perf takes for recording alone.",
-        ours.percent_of_core.median() / perf.percent_of_core.median()
-    );
 }

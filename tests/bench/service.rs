@@ -1,12 +1,12 @@
 //! What the installed service costs a host on which nothing crashes.
 
-use tracyd_test_support::{Guest, Machine, Package};
+use tracyd_test_support::{Guest, Machine, Package, Program};
 
 use crate::measure::{BINARY, Rounds};
 
 const IDLE_SECONDS: u32 = 30;
-const ROUNDS: usize = 21;
-const PROCESSES: u32 = 2000;
+const ROUNDS: usize = 31;
+const PROCESSES: u32 = 1000;
 
 /// Sets `all` to the directories in /proc of the service and its workers.
 const FIND_PROCESSES: &str = "service=$(systemctl show --property MainPID --value tracyd)
@@ -14,7 +14,11 @@ const FIND_PROCESSES: &str = "service=$(systemctl show --property MainPID --valu
 
 pub fn with_the_packaged_rule() {
     let package = Package::build(BINARY, "0.1");
-    let mut guest = Machine::debian().file(&package.file).boot_container();
+    let program = Program::new("short_processes.c").flags(&["-O2"]).build();
+    let mut guest = Machine::debian()
+        .file(&package.file)
+        .file(program)
+        .boot_container();
     guest.success("dpkg --install 0.1.deb; pgrep --uid tracyd-watcher");
     println!("The service and its watcher under systemd-nspawn, keeping every crash.\n");
     at_idle(&mut guest);
@@ -51,34 +55,35 @@ fn at_idle(guest: &mut Guest) {
 }
 
 fn beside_short_processes(guest: &mut Guest) {
-    let [mut stopped, mut running, mut added, mut own]: [Rounds; 4] = Default::default();
+    let [mut stopped, mut running, mut added, mut raw, mut own]: [Rounds; 5] = Default::default();
     for _ in 0..ROUNDS {
         guest.success("systemctl stop tracyd.service");
-        let without = microseconds_per_process(guest);
+        let without = nanoseconds_per_process(guest);
         guest.success("systemctl reset-failed tracyd.service; systemctl start tracyd.service");
         let before = cpu_seconds(guest);
-        let with = microseconds_per_process(guest);
+        let with = nanoseconds_per_process(guest);
         own.push((cpu_seconds(guest) - before) * 1e6 / f64::from(PROCESSES));
-        stopped.push(without);
-        running.push(with);
-        added.push(100.0 * (with / without - 1.0));
+        stopped.push(without[0] / 1e3);
+        running.push(with[0] / 1e3);
+        raw.push(100.0 * (with[0] / without[0] - 1.0));
+        added.push(100.0 * ((with[0] / with[1]) / (without[0] / without[1]) - 1.0));
     }
     println!("\nA loop of {PROCESSES} times /bin/true. Medians of {ROUNDS} alternating rounds.\n");
     println!("| For each process | |\n|---|---|");
     println!("| With the service stopped, µs | {stopped} |");
     println!("| With the service running, µs | {running} |");
-    println!("| Added, % | {added} |");
+    println!("| Added, % | {raw} |");
+    println!("| Added, at an equal speed of the machine, % | {added} |");
     println!("| The service's own CPU time, µs | {own} |");
     let resident = megabytes(guest, "Rss");
     println!("\nAfter the loop, {resident:.1} MB are resident.");
 }
 
-fn microseconds_per_process(guest: &mut Guest) -> f64 {
-    let nanoseconds = guest.success(&format!(
-        "sleep 0.5
-        start=$(date +%s%N)
-        for _ in $(seq {PROCESSES}); do /bin/true; done
-        echo $(($(date +%s%N) - start))"
-    ));
-    nanoseconds.trim().parse::<f64>().unwrap() / 1e3 / f64::from(PROCESSES)
+/// With the time of some other work that was done after each.
+fn nanoseconds_per_process(guest: &mut Guest) -> Vec<f64> {
+    let output = guest.success(&format!("sleep 0.3; ./short_processes {PROCESSES}"));
+    output
+        .split_whitespace()
+        .map(|it| it.parse().unwrap())
+        .collect()
 }

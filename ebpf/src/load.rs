@@ -3,7 +3,7 @@
 use std::io::{self, Read};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::panic::resume_unwind;
-use std::thread::{self, ScopedJoinHandle};
+use std::thread::{self, Scope, ScopedJoinHandle};
 
 use aya::maps::{HashMap, Map};
 use aya::programs::{BtfTracePoint, Iter, PerfEvent, Program};
@@ -46,6 +46,8 @@ pub enum Error {
         "not permitted to load eBPF probes; run tracyd with sudo, or give it CAP_BPF and CAP_PERFMON"
     )]
     NotPermitted,
+    #[error("cannot start a thread ({0}); raise the limit on tasks")]
+    NoThread(io::Error),
     #[error("cannot {action} (tracyd needs Linux 6.1 or later on x86-64)")]
     Kernel { action: String, source: Cause },
 }
@@ -76,10 +78,10 @@ impl Probes {
     pub fn load(config: &Config) -> Result<Self, Error> {
         // A new loader reads the kernel's types too, and keeps them to itself.
         let (loader, btf) = thread::scope(|scope| {
-            let loader = scope.spawn(EbpfLoader::new);
+            let loader = start(scope, EbpfLoader::new)?;
             let btf = Btf::from_sys_fs();
-            (joined(loader), btf)
-        });
+            Ok::<_, Error>((joined(loader), btf))
+        })?;
         let btf = btf.map_err(|error| Error::NoBtf(error.to_string()))?;
         let create = || create_maps(loader, config, &btf);
         let mut ebpf = attempt("create the probes' maps", create)?;
@@ -88,8 +90,8 @@ impl Probes {
             let btf = &btf;
             let loads: Vec<_> = (ebpf.programs_mut())
                 .filter(|(name, _)| is_needed(name))
-                .map(|(name, program)| scope.spawn(move || verify(name, program, btf)))
-                .collect();
+                .map(|(name, program)| start(scope, move || verify(name, program, btf)))
+                .collect::<Result<_, _>>()?;
             loads.into_iter().try_for_each(joined)
         })?;
         for name in TRACEPOINTS.into_iter().filter(|name| is_needed(name)) {
@@ -186,6 +188,13 @@ impl Probes {
             ))),
         }
     }
+}
+
+fn start<'scope, T: Send + 'scope>(
+    scope: &'scope Scope<'scope, '_>,
+    work: impl FnOnce() -> T + Send + 'scope,
+) -> Result<ScopedJoinHandle<'scope, T>, Error> {
+    (thread::Builder::new().spawn_scoped(scope, work)).map_err(Error::NoThread)
 }
 
 fn joined<T>(thread: ScopedJoinHandle<T>) -> T {

@@ -52,7 +52,7 @@ static __attribute__((noinline)) u32 visible_id(struct task_struct *task)
 	if (config.pid_namespace == INITIAL_PID_NAMESPACE)
 		return task->pid;
 	struct pid *pid = READ_KERNEL(task->thread_pid);
-	u32 deepest = READ_KERNEL(pid->level);
+	u32 deepest = task->thread_pid->level;
 #pragma nounroll
 	for (u32 level = 1; level <= MAX_PID_NAMESPACE_DEPTH && level <= deepest; level++) {
 		struct upid *id = id_at_level(pid, level);
@@ -65,20 +65,23 @@ static __attribute__((noinline)) u32 visible_id(struct task_struct *task)
 
 INLINE u32 own_id(struct task_struct *task)
 {
-	struct pid *pid = READ_KERNEL(task->thread_pid);
-	struct upid *id = id_at_level(pid, READ_KERNEL(pid->level));
+	u32 deepest = task->thread_pid->level;
+	if (!deepest)
+		return task->pid;
+	struct upid *id = id_at_level(READ_KERNEL(task->thread_pid), deepest);
 	return READ_KERNEL(id->nr);
 }
 
 INLINE void describe_task(struct task_record *record, enum kind kind, struct task_struct *task)
 {
+	u32 tid = visible_id(task);
 	*record = (struct task_record){
 		.header = { bpf_ktime_get_ns(), sizeof(*record), kind, 0 },
 		.task = task_key(task),
 		.start_time = task->start_time,
 		.process_start_time = task->group_leader->start_time,
-		.pid = visible_id(task->group_leader),
-		.tid = visible_id(task),
+		.pid = task->pid == task->tgid ? tid : visible_id(task->group_leader),
+		.tid = tid,
 		.own_tid = own_id(task),
 	};
 	bpf_probe_read_kernel(record->name, sizeof(record->name), task->comm);

@@ -13,9 +13,9 @@ use tracyd::client::Notices;
 use tracyd::door::KernelDoor;
 use tracyd::linux::now;
 use tracyd::owner::Owner;
-use tracyd_ebpf::{Config, Feeder, Record, Rings};
+use tracyd_ebpf::{Config, Feeder, Record, Rings, Task};
 use tracyd_recording::Recording;
-use tracyd_test_support::Sandbox;
+use tracyd_test_support::{Process, Sandbox};
 
 use crate::measure::Rounds;
 use crate::profilers::Load;
@@ -26,7 +26,6 @@ const ROUNDS: usize = 3;
 const SECONDS: u64 = 3;
 const TICK_NS: u64 = 2_000_000;
 const RECORDING_PERIOD_NS: u64 = 100_000;
-const RECORDS: usize = 8000;
 
 struct Work {
     name: &'static str,
@@ -35,10 +34,11 @@ struct Work {
     keeps: fn(&Record) -> bool,
     /// Records a second, on each CPU.
     rate: u64,
+    records: usize,
 }
 
 pub fn fed_with_recorded_events() {
-    let samples = |name, branches, rate| Work {
+    let samples = |name, branches, records| Work {
         name,
         program: Load::program(),
         arguments: Load {
@@ -49,18 +49,20 @@ pub fn fed_with_recorded_events() {
         .arguments()
         .into(),
         keeps: |it| matches!(it, Record::Sample { .. }),
-        rate,
+        rate: 1000,
+        records,
     };
     let works = [
         samples("Samples of 44 frames", 0, 1000),
-        samples("The same, on 1,024 call paths", 10, 1000),
-        samples("The same, on 8,000 call paths", 30, 1000),
+        samples("The same, on 1,024 call paths", 10, 4000),
+        samples("The same, on 50,000 call paths", 30, 50_000),
         Work {
             name: "Switches and wake-ups",
             program: switches::program(),
             arguments: Vec::new(),
             keeps: |it| matches!(it, Record::Switch { .. } | Record::Wakeup { .. }),
             rate: 20_000,
+            records: 8000,
         },
     ];
     let sandbox = Sandbox::enter();
@@ -71,8 +73,9 @@ pub fn fed_with_recorded_events() {
     );
     for work in &works {
         let [mut refused, mut serial, mut parallel]: [Rounds; 3] = Default::default();
+        let recorded = Recorded::of(&sandbox, work);
         for _ in 0..ROUNDS {
-            let figures = feed(&sandbox, work);
+            let figures = feed(&sandbox, work, &recorded);
             refused.push(figures[0]);
             serial.push(figures[1]);
             parallel.push(figures[2]);
@@ -95,20 +98,41 @@ impl Notices for Printed {
     }
 }
 
+struct Recorded {
+    /// Stopped, and kept for its mappings.
+    program: Process,
+    threads: Vec<Task>,
+    records: Vec<Vec<u8>>,
+}
+
+impl Recorded {
+    fn of(sandbox: &Sandbox, work: &Work) -> Self {
+        let arguments: Vec<_> = work.arguments.iter().map(String::as_str).collect();
+        let program = sandbox.spawn(&work.program, &arguments);
+        // The ping-pong waits for a count of bursts.
+        program.send_line("100000");
+        sleep(Duration::from_millis(100));
+        let config = Config::new(std::process::id());
+        let (door, feeds) = KernelDoor::open(Some(RECORDING_PERIOD_NS), &config).unwrap();
+        let threads = capture::follow(&door, &[program.pid()]).unwrap();
+        let records = record(Rings::open(feeds.rings.try_clone().unwrap()).unwrap(), work);
+        program.signal(Signal::SIGSTOP);
+        Self {
+            program,
+            threads,
+            records,
+        }
+    }
+}
+
 /// Returns the percentage refused, and the microseconds for each record in the merge and elsewhere.
-fn feed(sandbox: &Sandbox, work: &Work) -> [f64; 3] {
-    let arguments: Vec<_> = work.arguments.iter().map(String::as_str).collect();
-    let program = sandbox.spawn(&work.program, &arguments);
-    // The ping-pong waits for a count of bursts.
-    program.send_line("100000");
-    sleep(Duration::from_millis(100));
+fn feed(sandbox: &Sandbox, work: &Work, recorded: &Recorded) -> [f64; 3] {
+    let Recorded {
+        program,
+        threads,
+        records,
+    } = recorded;
     let config = Config::new(std::process::id());
-    let (door, feeds) = KernelDoor::open(Some(RECORDING_PERIOD_NS), &config).unwrap();
-    let threads = capture::follow(&door, &[program.pid()]).unwrap();
-    let records = record(Rings::open(feeds.rings.try_clone().unwrap()).unwrap(), work);
-    program.signal(Signal::SIGSTOP);
-    // Its timers would slow the measurement.
-    drop(door);
     let (door, feeds) = KernelDoor::open(Some(1_000_000_000), &config).unwrap();
 
     let (mut feeder, rings) = Feeder::new(CPUS).unwrap();
@@ -176,7 +200,7 @@ fn feed(sandbox: &Sandbox, work: &Work) -> [f64; 3] {
 
 fn record(mut rings: Rings, work: &Work) -> Vec<Vec<u8>> {
     let mut records = Vec::new();
-    while records.len() < RECORDS {
+    while records.len() < work.records {
         sleep(Duration::from_millis(10));
         for mut backlog in rings.backlogs() {
             while let Some((_, bytes)) = backlog.peek() {
@@ -187,7 +211,7 @@ fn record(mut rings: Rings, work: &Work) -> Vec<Vec<u8>> {
             }
         }
     }
-    records.truncate(RECORDS);
+    records.truncate(work.records);
     records
 }
 

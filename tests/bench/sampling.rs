@@ -13,8 +13,8 @@ pub fn cost_to_the_profiler() {
     let sandbox = Sandbox::enter();
     // perf's data takes 80 MB a second.
     let profilers = [
-        (Profiler::Tracyd, 45_000),
-        (Profiler::Samply, 45_000),
+        (Profiler::Tracyd, 90_000),
+        (Profiler::Samply, 90_000),
         (Profiler::Perf, 15_000),
     ];
     let mut figures: [[Rounds; 5]; 3] = Default::default();

@@ -4,9 +4,9 @@ use tracyd_test_support::{Guest, Machine, Package, Program};
 
 use crate::measure::{BINARY, Rounds};
 
-const IDLE_SECONDS: u32 = 30;
-const ROUNDS: usize = 31;
-const PROCESSES: u32 = 1000;
+const IDLE_SECONDS: u32 = 20;
+const ROUNDS: usize = 25;
+const PROCESSES: u32 = 400;
 
 /// Sets `all` to the directories in /proc of the service and its workers.
 const FIND_PROCESSES: &str = "service=$(systemctl show --property MainPID --value tracyd)

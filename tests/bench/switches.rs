@@ -14,11 +14,11 @@ const BURSTS: usize = 50;
 const SETTLING: Duration = Duration::from_millis(100);
 const MODES: [&str; 6] = [
     "tracyd, at 1 Hz",
-    "`perf record --switch-events`",
     "Not profiled, beside a session at 1 Hz",
     "Not profiled, beside the service without a session",
     "tracyd, with the sampling timer at 1 kHz",
     "Not profiled, beside a session at 1 kHz",
+    "`perf record --switch-events`",
 ];
 
 pub fn program() -> PathBuf {
@@ -105,11 +105,11 @@ pub fn in_a_ping_pong() {
     };
     let modes: [&dyn Fn() -> Passes; 6] = [
         &|| profiled("1"),
-        &under_perf,
         &|| beside_session("1"),
         &beside_service,
         &|| profiled("1000"),
         &|| beside_session("1000"),
+        &under_perf,
     ];
     let (mut untraced, mut added): (Rounds, [Rounds; 6]) = Default::default();
     for _ in 0..ROUNDS {
@@ -120,6 +120,8 @@ pub fn in_a_ping_pong() {
             untraced.push(without.ratio * without.plain_ns / 1e3);
             added.push((with.ratio - without.ratio) * without.plain_ns / 1e3);
         }
+        // The kernel leaves perf's hook in the scheduler for a second after its last use.
+        sleep(Duration::from_millis(1200));
     }
     println!(
         "A pipe ping-pong on one CPU takes {untraced:.2} µs a switch untraced. tracyd lost no switch."

@@ -5,7 +5,6 @@ mod crash;
 mod large_host;
 mod live;
 mod measure;
-mod measure;
 mod meter;
 mod profilers;
 mod report;

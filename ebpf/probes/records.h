@@ -84,6 +84,7 @@ struct stack_record {
 #define SIGNAL_ON_OWN_STACK 1
 #define SIGNAL_HANDLER_REENTRANT 2
 #define SIGNAL_FROM_OTHER_PROCESS 4
+#define SIGNAL_OUT_OF_MEMORY 8
 
 struct signal_facts {
 	u32 number;

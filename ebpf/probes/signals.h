@@ -222,6 +222,7 @@ INLINE struct signal_facts thread_facts(struct task_struct *task)
 	return (struct signal_facts){
 		.blocked = task->blocked.sig[0],
 		.group_exit_code = task->signal->group_exit_code,
+		.flags = task->signal->oom_mm ? SIGNAL_OUT_OF_MEMORY : 0,
 	};
 }
 

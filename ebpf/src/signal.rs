@@ -8,6 +8,7 @@ use crate::{Foreign, Ids};
 const ON_OWN_STACK: u32 = 1;
 const HANDLER_REENTRANT: u32 = 2;
 const FROM_OTHER_PROCESS: u32 = 4;
+const OUT_OF_MEMORY: u32 = 8;
 
 const SENT_BY_KERNEL: u16 = 1;
 const SENT_BY_ITSELF: u16 = 2;
@@ -53,6 +54,11 @@ impl SignalFacts {
     /// The handler leaves its signal unblocked.
     pub fn handler_is_reentrant(&self) -> bool {
         self.flags & HANDLER_REENTRANT != 0
+    }
+
+    /// The OOM killer has chosen its process.
+    pub fn is_out_of_memory(&self) -> bool {
+        self.flags & OUT_OF_MEMORY != 0
     }
 
     /// The pid and uid of another process that sent it, as the receiver sees them.

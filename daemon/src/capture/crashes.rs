@@ -330,7 +330,8 @@ impl Case {
             ending,
             threads,
         );
-        if out_of_memory {
+        // A large victim can take so long to free its memory that it is reported before its exit.
+        if out_of_memory || death.captured().any(|(.., it)| it.facts.is_out_of_memory()) {
             crash.killer = Some(Killer::OutOfMemory);
         }
         self.recorded = Some(timeline.lane.push_crash(crash));

@@ -30,7 +30,7 @@ pub use error::{Error, Result};
 pub use image::{Image, Segment};
 pub use perf_map::PerfMap;
 pub use symbols::listing::FunctionCode;
-pub use symbols::{Host, Resolved, Search, SourceFrame, Symbols, hex};
+pub use symbols::{Host, Resolved, Search, SourceFrame, Symbols, demangle, hex};
 pub use unwind::{End, Frame, MAX_FRAMES, Memory, Unwinder};
 
 // Images are shared between the capture and naming threads, and the rest moves to them.

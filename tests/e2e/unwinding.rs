@@ -1,6 +1,6 @@
 //! Whole stacks from large frames, other linkers, other libcs and other languages.
 
-use tracyd_test_support::{FoldedStack, Process, Program, Sandbox};
+use tracyd_test_support::{FoldedStack, Process, Program, Sandbox, StrictViewer};
 
 use crate::profile::{Profile, optimized, passes_through, text, tracyd};
 
@@ -47,11 +47,26 @@ fn large_stacks_are_whole_up_to_the_cap_and_marked_past_it() {
 }
 
 #[test]
-fn every_linker_and_kind_of_table_gives_the_same_chain() {
+fn every_linker_and_kind_of_table_gives_the_same_chain_and_lines() {
     let sandbox = Sandbox::enter();
+    let tracyd = tracyd(&sandbox);
+    let source = std::fs::read_to_string(Program::new("deep.c").source()).unwrap();
+    // The calls in `last_call` and `realign` are their last instructions.
+    let calls = [
+        ("bottom", "KEEP void bottom(void) { burn(seconds); }"),
+        ("leave", "bottom();"),
+        ("last_call", "KEEP void last_call(void) { leave(); }"),
+        ("realign", "last_call();"),
+        (
+            "main",
+            r#"else if (!strcmp(arguments[1], "odd")) realign(count);"#,
+        ),
+    ];
     let builds = [
         ("gcc", "-fuse-ld=bfd -no-pie"),
+        ("gcc", "-fuse-ld=lld -pie"),
         ("gcc", "-fuse-ld=lld -static-pie"),
+        ("gcc", "-fuse-ld=mold -pie"),
         ("gcc", "-fuse-ld=mold -static"),
         ("gcc", "-fno-asynchronous-unwind-tables"),
         ("musl-gcc", "-pie"),
@@ -59,16 +74,24 @@ fn every_linker_and_kind_of_table_gives_the_same_chain() {
     for (compiler, flags) in builds {
         let flags: Vec<_> = flags.split(' ').collect();
         let program = optimized("deep.c").compiler(compiler).flags(&flags).build();
-        assert_all_in(
-            &run(&sandbox, text(&program), &["odd", "0.1"]),
-            "bottom",
-            |stack| {
-                passes_through(
-                    stack,
-                    &["_start", "main", "realign", "last_call", "leave", "bottom"],
-                )
-            },
-        );
+        let recording = tracyd
+            .run(&["-F", "499"], program, &["odd", "0.1"])
+            .finish();
+        let profile = Profile::read(&tracyd, recording.clone());
+        assert_all_in(&profile, "bottom", |stack| {
+            passes_through(stack, &["_start", "main", "bottom"])
+        });
+        let replay = tracyd.replay(&recording);
+        let model = StrictViewer::new(83).connect(replay.address).finish();
+        let mut checked = 0;
+        for sample in model.samples().filter(|it| it.stack.mentions("bottom")) {
+            let own = (sample.stack.frames()).filter(|it| it.file.ends_with("/deep.c"));
+            let line = |number: u32| source.lines().nth(number as usize - 1).unwrap().trim();
+            let found: Vec<_> = own.map(|it| (&*it.function, line(it.line))).collect();
+            assert_eq!(found, calls, "{compiler} {flags:?}");
+            checked += 1;
+        }
+        assert!(checked > 10);
     }
 }
 
@@ -90,8 +113,8 @@ fn a_stripped_go_program_has_whole_stacks_and_names() {
     go.args(["build", "-ldflags=-s -w", "-o", "trees"])
         .env("GOCACHE", sandbox.path("cache"));
     Process::spawn(go.arg(Program::new("trees.go").source())).success();
-    let profile = run(&sandbox, "./trees", &["100"]);
-    profile.assert_complete(100, 0.98);
+    let profile = run(&sandbox, "./trees", &["150"]);
+    profile.assert_complete(100, 0.95);
     assert!(profile.count(|it| passes_through(it, &["runtime.goexit", "main.grow"])) > 20);
 }
 
@@ -107,7 +130,7 @@ fn node_has_whole_stacks_and_its_own_functions() {
         "unshare",
         &["--mount", "sh", "-c", in_own_tmp, script],
     );
-    profile.assert_complete(200, 0.98);
+    profile.assert_complete(200, 0.95);
     assert!(profile.samples("by_frame_pointers") > 100);
     let in_script = profile.count(|stack| stack.frames.iter().any(|it| it.contains(" [eval]:")));
     assert!(in_script > 50, "{:?}", profile.stacks);

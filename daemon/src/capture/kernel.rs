@@ -1,13 +1,15 @@
 //! Frames in the kernel. They are offsets from its first instruction, so no address is recorded.
 
 use std::fs::File;
-use std::io::{BufRead, BufReader, Seek};
+use std::io::{Read, Seek};
+use std::ops::Range;
 use std::sync::OnceLock;
 
 use tracyd_recording::{Frame, Module, ModuleId, ModuleKind, Recording, SourceFrame, Symbol};
 
 /// `_stext` is among the first lines, and the kernel is slow to write the rest.
-const LINES_BEFORE_TEXT: usize = 4096;
+const BYTES_BEFORE_TEXT: [u64; 2] = [4 << 10, 256 << 10];
+const ADDRESS_DIGITS: usize = 16;
 /// A gap this long after a symbol is no longer its function.
 const LARGEST_FUNCTION: u64 = 1 << 20;
 
@@ -15,15 +17,16 @@ pub struct Kernel {
     pub module: ModuleId,
     start: u64,
     symbols: File,
-    /// Offsets and names, in order. Read at first use, on the naming thread.
-    functions: OnceLock<Vec<(u64, Box<str>)>>,
+    /// Read at first use, on a naming thread.
+    table: OnceLock<Table>,
 }
 
 impl Kernel {
     /// `None` where `/proc/kallsyms` hides the addresses from tracyd.
     pub fn new(symbols: File, recording: &Recording) -> Option<Self> {
-        let (start, _) = functions(&symbols, LINES_BEFORE_TEXT)
-            .find(|(address, name)| &**name == "_stext" && *address != 0)?;
+        let find_start = |bytes| Table::read(&symbols, bytes).address_of("_stext");
+        let start = BYTES_BEFORE_TEXT.into_iter().find_map(find_start);
+        let start = start.filter(|&address| address != 0)?;
         let module = recording.add_module(Module {
             path: "[kernel]".into(),
             build_id: Vec::new(),
@@ -33,7 +36,7 @@ impl Kernel {
             module,
             start,
             symbols,
-            functions: OnceLock::new(),
+            table: OnceLock::new(),
         })
     }
 
@@ -48,49 +51,65 @@ impl Kernel {
     }
 
     pub fn symbol(&self, offset: u64) -> Symbol {
-        let functions = self.functions.get_or_init(|| {
-            let mut all: Vec<_> = functions(&self.symbols, usize::MAX)
-                .map(|(address, name)| (address.wrapping_sub(self.start), name))
-                .collect();
-            all.sort_by_key(|(offset, _)| *offset);
-            all
-        });
-        let after = functions.partition_point(|(start, _)| *start <= offset);
-        let Some((start, name)) = functions[..after]
+        let table = (self.table).get_or_init(|| Table::read(&self.symbols, u64::MAX));
+        let address = offset.wrapping_add(self.start);
+        let after = table.functions.partition_point(|it| it.0 <= address);
+        let Some((start, name)) = table.functions[..after]
             .last()
-            .filter(|(start, _)| offset - start < LARGEST_FUNCTION)
+            .filter(|(start, _)| address - start < LARGEST_FUNCTION)
         else {
             return Symbol::default();
         };
         let frame = SourceFrame {
-            function: (**name).into(),
+            function: table.text[name.clone()].into(),
             file: "".into(),
             line: 0,
         };
         Symbol {
-            function_start: *start,
+            function_start: start.wrapping_sub(self.start),
             function_size: 0,
             frames: vec![frame],
         }
     }
 }
 
-fn functions(mut symbols: &File, most_lines: usize) -> impl Iterator<Item = (u64, Box<str>)> {
-    let _ = symbols.rewind();
-    BufReader::new(symbols)
-        .lines()
-        .take(most_lines)
-        .map_while(Result::ok)
-        .filter_map(|line| {
-            let mut words = line.split_ascii_whitespace();
-            let (address, kind, name) = (words.next()?, words.next()?, words.next()?);
+struct Table {
+    text: String,
+    /// Addresses in order, each with the place of its name.
+    functions: Vec<(u64, Range<usize>)>,
+}
+
+impl Table {
+    fn read(mut symbols: &File, most_bytes: u64) -> Self {
+        let mut text = String::new();
+        // What was read before an error is still right.
+        let _ =
+            (symbols.rewind()).and_then(|()| symbols.take(most_bytes).read_to_string(&mut text));
+        let mut end = 0;
+        let function = |line: &str| {
+            let start = end;
+            end += line.len();
+            // `ADDRESS KIND NAME`, and after a tab the module.
+            let (address, rest) = line.split_at_checked(ADDRESS_DIGITS)?;
+            let (kind, name) = rest.split_at_checked(" T ".len())?;
+            let name = &name[..name.find(['\t', '\n'])?];
             // Each function may follow some padding that has a symbol of its own.
-            let is_function = matches!(kind, "t" | "T" | "w" | "W") && !name.starts_with("__pfx_");
+            if !matches!(kind, " t " | " T " | " w " | " W ") || name.starts_with("__pfx_") {
+                return None;
+            }
+            let start = start + address.len() + kind.len();
             Some((
-                u64::from_str_radix(address, 16)
-                    .ok()
-                    .filter(|_| is_function)?,
-                name.into(),
+                u64::from_str_radix(address, 16).ok()?,
+                start..start + name.len(),
             ))
-        })
+        };
+        let mut functions: Vec<_> = text.split_inclusive('\n').filter_map(function).collect();
+        functions.sort_by_key(|(address, _)| *address);
+        Self { text, functions }
+    }
+
+    fn address_of(&self, wanted: &str) -> Option<u64> {
+        let mut functions = self.functions.iter();
+        Some(functions.find(|it| self.text[it.1.clone()] == *wanted)?.0)
+    }
 }

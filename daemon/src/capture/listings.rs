@@ -127,8 +127,9 @@ impl Lister {
             .name("listings".into())
             .spawn(move || {
                 worker.run();
-                drop(worker);
-                drop(running);
+                // Freeing their debug information takes long, and nobody needs to wait for that.
+                let modules = mem::take(&mut worker.modules);
+                drop((worker, running, modules));
             })?;
         Ok(Self {
             finishing,
@@ -205,7 +206,9 @@ impl Worker {
         }
         let mut busy = HashSet::default();
         for (function, frames) in self.take_unlisted() {
-            let is_settled = cpu_time() < self.deadline && self.list(function, &frames);
+            let may_go_on = is_last || !self.finishing.load(Ordering::Relaxed);
+            let is_settled =
+                may_go_on && cpu_time() < self.deadline && self.list(function, &frames);
             if !is_settled {
                 self.left_out += u64::from(is_last);
                 self.waiting.extend(frames);

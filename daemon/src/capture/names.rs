@@ -11,18 +11,20 @@ use foldhash::HashMap;
 use tracyd_recording::{FrameId, ModuleId, Recording, SourceFrame, Symbol};
 use tracyd_symbolize::{Image, Resolved, Search, Symbols};
 
-use super::debug::DebugFiles;
+use super::debug::{DebugFiles, Delay};
 use super::desk::Desk;
 use super::jit::{Jit, JitNames};
 use super::kernel::Kernel;
 use super::listings::{Catalog, SharedSymbols};
 use crate::client::Notices;
 
-const IDLE_WAIT: Duration = Duration::from_millis(50);
-const BUSY_WAIT: Duration = Duration::from_millis(10);
+/// The end of a session may have to sit this out.
+const IDLE_WAIT: Duration = Duration::from_millis(20);
+const BUSY_WAIT: Duration = Duration::from_millis(5);
 /// The most modules that are worked on at once.
 const MAX_THREADS: usize = 64;
-/// How long frames wait for a large file or a download, before the symbol table names them.
+/// How long frames wait for a large file or a download, before the symbol table names them. For a
+/// file that is expected to take longer, they do not wait.
 const PATIENCE: Duration = Duration::from_secs(1);
 /// How long a watcher keeps what it has parsed of a module.
 const KEEPING_TIME: Duration = Duration::from_secs(60);
@@ -135,19 +137,26 @@ enum Kind {
         /// Whether the map was read after the module's last frame.
         is_settled: bool,
     },
+    Kernel(Desk<Arc<Kernel>>),
 }
 
 impl Dispatcher {
     fn run(mut self, finishing: &AtomicBool) {
-        let mut is_busy = false;
+        let (mut is_busy, mut dispatched) = (false, Instant::now());
         while !finishing.load(Ordering::Acquire) {
             let mut wait = if is_busy { BUSY_WAIT } else { IDLE_WAIT };
             if self.only_on_call && !is_busy {
                 thread::park_timeout(KEEPING_TIME);
                 wait = Duration::ZERO;
             }
-            self.take_news(wait);
-            is_busy = self.dispatch();
+            let has_frames = self.take_news(wait);
+            if has_frames
+                || is_busy
+                || self.only_on_call
+                || dispatched.elapsed() > PERF_MAP_INTERVAL / 2
+            {
+                (is_busy, dispatched) = (self.dispatch(), Instant::now());
+            }
         }
         self.shared.files.hurry();
         self.take_news(Duration::ZERO);
@@ -159,7 +168,8 @@ impl Dispatcher {
         }
     }
 
-    fn take_news(&mut self, wait: Duration) {
+    /// Returns whether there were new frames.
+    fn take_news(&mut self, wait: Duration) -> bool {
         let recording = &self.shared.recording;
         // In this order: a module is added before its frames, and retired after them.
         let retired = mem::take(&mut *self.images.retired.lock().unwrap());
@@ -178,15 +188,13 @@ impl Dispatcher {
                     is_settled: false,
                 },
             };
-            self.modules.insert(
-                id,
-                ModuleNames {
-                    kind,
-                    is_retired: false,
-                },
-            );
+            self.modules.insert(id, ModuleNames::new(kind));
         }
-        for (id, frame) in frames {
+        if let Some(kernel) = self.images.kernel.get() {
+            let names = || ModuleNames::new(Kind::Kernel(Desk::new(kernel.clone())));
+            self.modules.entry(kernel.module).or_insert_with(names);
+        }
+        for &(id, frame) in &frames {
             match self
                 .modules
                 .get_mut(&frame.module)
@@ -194,15 +202,8 @@ impl Dispatcher {
             {
                 Some(Kind::Elf(names)) => names.add(id, frame.offset),
                 Some(Kind::Jit { desk, .. }) => desk.waiting.push((id, frame.offset)),
-                None => {
-                    let kernel = self
-                        .images
-                        .kernel
-                        .get()
-                        .filter(|it| it.module == frame.module);
-                    let symbol = kernel.map(|kernel| kernel.symbol(frame.offset));
-                    recording.set_symbol(id, symbol.unwrap_or_default());
-                }
+                Some(Kind::Kernel(desk)) => desk.waiting.push((id, frame.offset)),
+                None => recording.set_symbol(id, Symbol::default()),
             }
         }
         for id in retired {
@@ -211,6 +212,7 @@ impl Dispatcher {
                 None => recording.release(id),
             }
         }
+        !frames.is_empty()
     }
 
     /// Returns whether any work is left.
@@ -223,6 +225,7 @@ impl Dispatcher {
                     usize::from(names.full.is_busy()) + usize::from(names.quick.is_busy())
                 }
                 Kind::Jit { desk, .. } => usize::from(desk.is_busy()),
+                Kind::Kernel(desk) => usize::from(desk.is_busy()),
             });
         let mut free_threads = MAX_THREADS.saturating_sub(busy.sum());
         let mut any_work = false;
@@ -241,6 +244,11 @@ impl Dispatcher {
 }
 
 impl ModuleNames {
+    fn new(kind: Kind) -> Self {
+        let is_retired = false;
+        Self { kind, is_retired }
+    }
+
     fn dispatch(
         &mut self,
         shared: &Arc<Shared>,
@@ -250,6 +258,7 @@ impl ModuleNames {
         let (desk, is_settled) = match &mut self.kind {
             Kind::Elf(names) => return names.dispatch(shared, free_threads, is_watcher),
             Kind::Jit { desk, is_settled } => (desk, is_settled),
+            Kind::Kernel(desk) => return name_in_kernel(desk, shared, free_threads),
         };
         if desk.is_busy() || *free_threads == 0 {
             return true;
@@ -278,10 +287,23 @@ impl ModuleNames {
     }
 }
 
+/// Returns whether any work is left.
+fn name_in_kernel(desk: &mut Desk<Arc<Kernel>>, shared: &Shared, free_threads: &mut usize) -> bool {
+    if !desk.waiting.is_empty() {
+        let recording = shared.recording.clone();
+        desk.start(free_threads, move |kernel, batch| {
+            for (id, offset) in batch {
+                recording.set_symbol(id, kernel.symbol(offset));
+            }
+        });
+    }
+    desk.has_work()
+}
+
 struct ElfNames {
     image: Arc<Image>,
     search: Search,
-    is_slow: Arc<AtomicBool>,
+    delay: Arc<Delay>,
     full: Desk<Parsed>,
     /// Stands in with the symbol table while `full` is slow.
     quick: Desk<Parsed>,
@@ -303,11 +325,11 @@ impl ElfNames {
         root: Option<Arc<File>>,
         files: &Arc<DebugFiles>,
     ) -> Self {
-        let is_slow = Arc::new(AtomicBool::new(false));
+        let delay = Arc::<Delay>::default();
         Self {
             image,
-            search: files.search(path, root, is_slow.clone()),
-            is_slow,
+            search: files.search(path, root, delay.clone()),
+            delay,
             full: Desk::new(Parsed::new(module)),
             quick: Desk::new(Parsed::new(module)),
             owed: None,
@@ -330,7 +352,7 @@ impl ElfNames {
     ) -> bool {
         if !self.full.has_work() {
             self.owed = None;
-            self.is_slow.store(false, Ordering::Relaxed);
+            *self.delay.lock().unwrap() = None;
             self.quick.waiting.clear();
             self.quick.peek(|parsed| parsed.symbols = None);
             if is_watcher && self.full.idle_time() >= KEEPING_TIME {
@@ -339,8 +361,8 @@ impl ElfNames {
             return self.quick.is_busy();
         }
         if let Some((owed, since)) = &mut self.owed
-            && since.elapsed() > PATIENCE
-            && self.is_slow.load(Ordering::Relaxed)
+            && let Some(estimate) = *self.delay.lock().unwrap()
+            && since.elapsed().max(estimate) > PATIENCE
         {
             self.quick.waiting.append(owed);
         }

@@ -22,7 +22,7 @@ pub(crate) struct Section {
     pub address: u64,
     pub size: u64,
     offset: u64,
-    compressed: bool,
+    pub compressed: bool,
 }
 
 impl Section {

@@ -1,14 +1,44 @@
+use std::cell::RefCell;
 use std::fmt::{self, Write};
+
+use foldhash::HashMap;
 
 /// A mangled name can expand exponentially. Longer names are cut, and end in an ellipsis.
 pub(super) const LONGEST_NAME: usize = 4096;
+const MAX_REMEMBERED_BYTES: usize = 256 << 10;
+
+/// Remembers its latest answers: neighbouring addresses have mostly the same names.
+#[derive(Default)]
+pub(super) struct Demangler(RefCell<Remembered>);
+
+#[derive(Default)]
+struct Remembered {
+    names: HashMap<Box<[u8]>, String>,
+    bytes: usize,
+}
+
+impl Demangler {
+    pub fn demangle(&self, name: &[u8]) -> String {
+        let mut known = self.0.borrow_mut();
+        if let Some(plain) = known.names.get(name) {
+            return plain.clone();
+        }
+        if known.bytes > MAX_REMEMBERED_BYTES {
+            *known = Remembered::default();
+        }
+        let plain = demangle(name);
+        known.bytes += name.len() + plain.len();
+        known.names.insert(name.into(), plain.clone());
+        plain
+    }
+}
 
 pub(super) fn is_mangled(name: &[u8]) -> bool {
     name.starts_with(b"_Z") || name.starts_with(b"_R")
 }
 
 /// The name as its source spells it, with no hash, symbol version or mark of a compiler's clone.
-pub(super) fn demangle(name: &[u8]) -> String {
+pub fn demangle(name: &[u8]) -> String {
     let name = String::from_utf8_lossy(name);
     let name = name.split_once('@').map_or(&*name, |(name, _version)| name);
     let mut output = Bounded::default();

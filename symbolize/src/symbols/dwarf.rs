@@ -1,14 +1,16 @@
 //! Files, lines and inlined functions.
 
 use std::sync::{Arc, Mutex, PoisonError};
+use std::time::Duration;
 
-use addr2line::{LookupContinuation, LookupResult};
-use gimli::{DebugAbbrev, DebugAbbrevOffset, Reader as _, Section as _, SectionId, UnitOffset};
+use addr2line::{Context, LookupContinuation, LookupResult};
+use gimli::{Reader as _, SectionId, UnitOffset};
 
-use super::demangle::{LONGEST_NAME, demangle, is_mangled};
+use super::demangle::{Demangler, LONGEST_NAME, is_mangled};
 use super::reader::{Reader, TOO_DEEP, with_bounded_stack};
 use super::search::Search;
 use super::split::SplitUnits;
+use super::units::{Sections, Units};
 use super::{Problems, SourceFrame};
 use crate::image::Limit;
 use crate::{Error, Image, Result};
@@ -17,6 +19,9 @@ use crate::{Error, Image, Result};
 const DEBUG_INFO: Limit = Limit::new("debug information", 4 << 30);
 /// Reading more than this may take a second.
 const QUICKLY_READ_BYTES: u64 = 32 << 20;
+/// Rough figures, in bytes of DWARF a second.
+const READING_SPEED: f64 = 1e9;
+const UNPACKING_SPEED: f64 = 2e8;
 /// A file is read if this many times its sections' size is free: parsed units need room too.
 const MEMORY_FACTOR: u64 = 2;
 const MAX_INLINE_DEPTH: usize = 256;
@@ -45,11 +50,8 @@ const INDEXED_SECTIONS: [SectionId; 4] = [
     SectionId::DebugMacro,
 ];
 
-/// The sections of one file, in memory.
-pub(super) struct Loader(Vec<(SectionId, Arc<[u8]>)>);
-
-impl Loader {
-    pub fn new(
+impl Sections {
+    pub fn read(
         file: &Image,
         name_of: fn(SectionId) -> Option<&'static str>,
         search: Option<&Search>,
@@ -73,7 +75,15 @@ impl Loader {
         DEBUG_INFO.check(total)?;
         let host = search.map(|search| &search.host);
         if let Some(host) = host.filter(|_| total > QUICKLY_READ_BYTES) {
-            host.expect_delay();
+            let seconds = sections.iter().map(|&(_, section, size)| {
+                size as f64
+                    / if section.compressed {
+                        UNPACKING_SPEED
+                    } else {
+                        READING_SPEED
+                    }
+            });
+            host.expect_delay(Duration::from_secs_f64(seconds.sum()));
         }
         let allocating = ALLOCATING.lock().unwrap_or_else(PoisonError::into_inner);
         if host.is_some_and(|host| host.memory_left() < total * MEMORY_FACTOR) {
@@ -88,58 +98,21 @@ impl Loader {
         }
         Ok(Self(loaded))
     }
-
-    pub fn empty() -> Reader {
-        Reader::new(Arc::default())
-    }
-
-    pub fn section(&self, id: SectionId) -> Reader {
-        let found = self.0.iter().find(|(it, _)| *it == id);
-        found.map_or_else(Self::empty, |(_, bytes)| Reader::new(bytes.clone()))
-    }
-
-    pub fn dwarf(&self) -> Result<gimli::Dwarf<Reader>> {
-        let mut dwarf = gimli::Dwarf::load(|id| Ok::<_, Error>(self.section(id)))?;
-        parse_abbreviations(&mut dwarf)?;
-        Ok(dwarf)
-    }
-}
-
-/// Each table is parsed once, and ends where the next begins. Otherwise every unit would get a copy,
-/// and they would take the product of their number and its size.
-fn parse_abbreviations(dwarf: &mut gimli::Dwarf<Reader>) -> Result<()> {
-    let (mut starts, mut units) = (Vec::new(), dwarf.units());
-    while let Some(unit) = units.next()? {
-        starts.push(unit.debug_abbrev_offset().0);
-    }
-    starts.sort_unstable();
-    starts.dedup();
-    let mut section = dwarf.debug_abbrev.reader().clone();
-    for start in starts.into_iter().rev() {
-        let offset = DebugAbbrevOffset(start);
-        let table = DebugAbbrev::from(section.clone()).abbreviations(offset);
-        // A bad table costs only its own units.
-        (dwarf.abbreviations_cache).set::<Reader>(offset, Arc::new(table.unwrap_or_default()));
-        section.truncate(start.min(section.len()))?;
-    }
-    Ok(())
 }
 
 pub(super) struct DebugInfo {
-    context: addr2line::Context<Reader>,
+    units: Units,
     split_units: SplitUnits,
+    demangler: Demangler,
 }
 
 impl DebugInfo {
     pub fn load(file: &Image, supplement: Option<&Image>, search: Option<&Search>) -> Result<Self> {
-        let read = |file| Loader::new(file, |id| Some(id.name()), search)?.dwarf();
-        let mut dwarf = read(file)?;
-        if let Some(supplement) = supplement {
-            dwarf.set_sup(read(supplement)?);
-        }
+        let read = |file| Sections::read(file, |id| Some(id.name()), search);
         Ok(Self {
-            context: addr2line::Context::from_dwarf(dwarf)?,
+            units: Units::new(read(file)?, supplement.map(read).transpose()?)?,
             split_units: SplitUnits::default(),
+            demangler: Demangler::default(),
         })
     }
 
@@ -151,8 +124,23 @@ impl DebugInfo {
         search: Option<&Search>,
         problems: &Problems,
     ) -> Result<Vec<SourceFrame>> {
+        let look_in = |context| self.frames_in(context, address, symbol, search, problems);
+        match self.units.alone(address).map(look_in).transpose()? {
+            Some(frames) if !frames.is_empty() => Ok(frames),
+            _ => look_in(self.units.whole()?),
+        }
+    }
+
+    fn frames_in(
+        &self,
+        context: &Context<Reader>,
+        address: u64,
+        symbol: Option<&[u8]>,
+        search: Option<&Search>,
+        problems: &Problems,
+    ) -> Result<Vec<SourceFrame>> {
         let found = with_bounded_stack(|| {
-            let mut lookup = self.context.find_frames(address);
+            let mut lookup = context.find_frames(address);
             loop {
                 match lookup {
                     LookupResult::Output(found) => break found,
@@ -184,12 +172,12 @@ impl DebugInfo {
             outermost_is_mangled = is_mangled(&name);
             let file = frame.location.as_ref().and_then(|it| it.file);
             frames.push(SourceFrame {
-                function: demangle(&name),
+                function: self.demangler.demangle(&name),
                 file: file.map(|it| it[..it.floor_char_boundary(LONGEST_NAME)].to_owned()),
                 line: frame.location.and_then(|it| it.line),
             });
         }
-        if outermost_entry.is_some_and(|entry| self.is_discarded(entry, address)) {
+        if outermost_entry.is_some_and(|entry| is_discarded(context, entry, address)) {
             return Ok(Vec::new());
         }
         // DWARF has no name for assembly, and only a bare one for a C++ function without linkage.
@@ -199,21 +187,21 @@ impl DebugInfo {
                 || !outermost_is_mangled
                     && (is_mangled(symbol) || is_plainer(symbol, &outermost.function)))
         {
-            outermost.function = demangle(symbol);
+            outermost.function = self.demangler.demangle(symbol);
         }
         frames.retain(|frame| !frame.function.is_empty());
         Ok(frames)
     }
+}
 
-    /// Whether the function that was just found at `address` claims it only by starting at zero.
-    fn is_discarded(&self, function: UnitOffset, address: u64) -> bool {
-        let starts_at_zero = || {
-            let unit = self.context.find_dwarf_and_unit(address).skip_all_loads()?;
-            let mut ranges = unit.die_ranges(&unit.entry(function).ok()?).ok()?;
-            std::iter::from_fn(|| ranges.next().ok()?).find(|it| it.begin == 0 && address < it.end)
-        };
-        address < LARGEST_DISCARDED && starts_at_zero().is_some()
-    }
+/// Whether the function that was just found at `address` claims it only by starting at zero.
+fn is_discarded(context: &Context<Reader>, function: UnitOffset, address: u64) -> bool {
+    let starts_at_zero = || {
+        let unit = context.find_dwarf_and_unit(address).skip_all_loads()?;
+        let mut ranges = unit.die_ranges(&unit.entry(function).ok()?).ok()?;
+        std::iter::from_fn(|| ranges.next().ok()?).find(|it| it.begin == 0 && address < it.end)
+    };
+    address < LARGEST_DISCARDED && starts_at_zero().is_some()
 }
 
 /// Whether `name` is a library's own, and `symbol` is no clone such as `f.cold`.

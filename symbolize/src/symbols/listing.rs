@@ -7,7 +7,8 @@ use crate::arch;
 
 pub struct FunctionCode {
     pub bytes: Vec<u8>,
-    /// Of each instruction and each branch target, rising.
+    /// Of each instruction and each branch target, rising. Without DWARF, the first instruction
+    /// stands for all of the function.
     pub offsets: Vec<u64>,
 }
 
@@ -16,6 +17,9 @@ impl Symbols {
     pub fn function_code(&self, start: u64, size: u64) -> Option<FunctionCode> {
         let bytes = (self.image.is_code(start)).then(|| self.image.code(start, size))?;
         let mut offsets: Vec<_> = arch::instructions_and_targets(&bytes, start).collect();
+        if self.debug_info().is_none() {
+            offsets.retain(|&it| it == start || it.wrapping_sub(start) >= size);
+        }
         offsets.sort_unstable();
         offsets.dedup();
         (bytes.len() as u64 == size).then_some(FunctionCode { bytes, offsets })

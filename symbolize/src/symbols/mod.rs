@@ -8,6 +8,7 @@ mod reader;
 mod search;
 mod split;
 mod table;
+mod units;
 
 use std::cell::{OnceCell, RefCell};
 use std::fmt::Display;
@@ -18,7 +19,8 @@ use std::sync::Arc;
 
 use object::elf;
 
-use self::demangle::demangle;
+use self::demangle::Demangler;
+pub use self::demangle::demangle;
 use self::dwarf::DebugInfo;
 use self::plt::{Plt, Target};
 use self::search::DebugFile;
@@ -58,6 +60,7 @@ pub struct Symbols {
     tables: [OnceCell<SymbolTable>; Table::ALL.len()],
     plt_sections: OnceCell<Vec<Range<u64>>>,
     plt: OnceCell<Plt>,
+    demangler: Demangler,
     problems: Problems,
 }
 
@@ -90,6 +93,7 @@ impl Symbols {
             tables: Default::default(),
             plt_sections: OnceCell::new(),
             plt: OnceCell::new(),
+            demangler: Demangler::default(),
             problems: Problems::default(),
         }
     }
@@ -119,13 +123,12 @@ impl Symbols {
             return Some(Resolved::new(stub, vec![SourceFrame::named(name)]));
         }
         let (range, name) = self.symbol(offset).unzip();
-        let debug_info = self.debug_info.get_or_init(|| self.load_debug_info());
-        let debug_info = debug_info.as_ref().filter(|_| self.image.is_code(offset));
+        let debug_info = self.debug_info().filter(|_| self.image.is_code(offset));
         let mut frames = debug_info.map_or_else(Vec::new, |it| {
             problems.or_note(it.frames(offset, name, search, problems))
         });
         if frames.is_empty() {
-            frames.push(SourceFrame::named(demangle(name?)));
+            frames.push(SourceFrame::named(self.demangler.demangle(name?)));
         }
         let range = range.or_else(|| self.image.function_range(offset));
         Some(Resolved::new(
@@ -143,6 +146,10 @@ impl Symbols {
         let search = self.search.as_ref().filter(|_| !self.image.has_dwarf())?;
         let find = || search.separate(&self.image, self.wants_lines, &self.problems);
         self.debug_file.get_or_init(find).as_ref()
+    }
+
+    fn debug_info(&self) -> Option<&DebugInfo> {
+        (self.debug_info.get_or_init(|| self.load_debug_info())).as_ref()
     }
 
     fn load_debug_info(&self) -> Option<DebugInfo> {

@@ -46,6 +46,12 @@ impl Reader {
     }
 }
 
+impl Default for Reader {
+    fn default() -> Self {
+        Self::new(Arc::default())
+    }
+}
+
 /// Leaves methods to the reader inside.
 macro_rules! forward {
     ($(fn $name:ident($($receiver:ident)?; $($argument:ident: $type:ty),*) -> $result:ty;)*) => {$(

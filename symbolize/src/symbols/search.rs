@@ -7,6 +7,7 @@ use std::io;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::time::Duration;
 
 use gimli::{EndianSlice, LittleEndian, Reader as _};
 
@@ -28,8 +29,8 @@ pub trait Host: Send + Sync {
     /// How many more bytes this process may allocate.
     fn memory_left(&self) -> u64;
 
-    /// Called before a read that may take seconds.
-    fn expect_delay(&self);
+    /// Called before a read that may take seconds, with an estimate.
+    fn expect_delay(&self, estimate: Duration);
 }
 
 /// How to find the debug files of one module.

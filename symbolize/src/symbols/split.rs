@@ -9,9 +9,9 @@ use addr2line::SplitDwarfLoad;
 use gimli::{Dwarf, DwarfPackage, SectionId};
 
 use super::Problems;
-use super::dwarf::Loader;
 use super::reader::Reader;
 use super::search::Search;
+use super::units::Sections;
 use crate::{Error, Image, Result};
 
 #[derive(Default)]
@@ -68,8 +68,8 @@ impl SplitUnits {
 }
 
 fn read_package(file: &Image, search: &Search) -> Result<DwarfPackage<Reader>> {
-    let loader = Loader::new(file, SectionId::dwo_name, Some(search))?;
-    DwarfPackage::load(|id| Ok(loader.section(id)), Loader::empty())
+    let sections = Sections::read(file, SectionId::dwo_name, Some(search))?;
+    DwarfPackage::load(|id| Ok(sections.get(id)), Reader::default())
 }
 
 fn read_object(
@@ -77,7 +77,7 @@ fn read_object(
     wanted: &SplitDwarfLoad<Reader>,
     search: &Search,
 ) -> Result<Dwarf<Reader>> {
-    let mut dwarf = Loader::new(file, SectionId::dwo_name, Some(search))?.dwarf()?;
+    let mut dwarf = Sections::read(file, SectionId::dwo_name, Some(search))?.dwarf()?;
     dwarf.make_dwo(&wanted.parent);
     let header = dwarf.units().next()?;
     match header.map(|it| dwarf.unit(it)).transpose()? {

@@ -28,7 +28,7 @@ impl Host for Disk {
         self.memory_left
     }
 
-    fn expect_delay(&self) {}
+    fn expect_delay(&self, _: std::time::Duration) {}
 }
 
 /// `inline.cpp`, built as `program` in a directory that has an empty `--debug-dir`, `debug`.

@@ -1,13 +1,15 @@
 //! Our answers beside those of gdb and llvm-symbolizer.
 
+use std::cmp::Ordering;
 use std::collections::{BTreeMap, HashMap};
 use std::path::Path;
 use std::process::Command;
 
 use object::{Object, ObjectSymbol, SymbolKind};
 use tracyd_symbolize::{
-    AddressSpace, End, Mapping, Memory, Registers, SourceFrame, Symbols, Unwinder,
+    AddressSpace, End, Mapping, Memory, Registers, SourceFrame, Symbols, Unwinder, demangle,
 };
+use tracyd_test_support::large::{Ceph, pants_engine};
 
 use crate::build::{Binary, open, run, source_path};
 
@@ -34,7 +36,7 @@ fn number(hex: &str) -> u64 {
 #[ignore = "long: gdb single-steps a whole program"]
 fn every_instruction_has_the_callers_that_gdb_gives() {
     let binary = Binary::build(
-        "g++ -O2 -fomit-frame-pointer -Wl,-z,lazy -static-libstdc++",
+        "g++ -O2 -fomit-frame-pointer -Wl,-z,lazy,--as-needed -static-libstdc++ -static-libgcc",
         "throw.cpp",
     );
     let log = binary.path.with_extension("steps");
@@ -71,24 +73,30 @@ fn every_instruction_has_the_callers_that_gdb_gives() {
         };
         let end = unwinder.unwind(&space, registers, &stack, &mut frames);
         // Past the entry point gdb goes on, with words that are no addresses.
-        let theirs: Vec<_> = (numbers(parts[2]).into_iter())
-            .map_while(|address| space.locate(address))
-            .collect();
-        let agrees = frames.iter().zip(&theirs).all(|(ours, &(module, offset))| {
-            ours.module == module && (ours.offset..=ours.offset + 1).contains(&offset)
+        let [theirs, seen] = [parts[2], parts[3]].map(|part| -> Vec<_> {
+            let addresses = numbers(part).into_iter();
+            addresses.map_while(|it| space.locate(it)).collect()
         });
-        let outcome = match end {
-            _ if !agrees || frames.len() > theirs.len() => "other",
-            End::Complete if frames.len() == theirs.len() => "same",
-            End::Complete => "other",
-            _ => "cut",
+        let agrees = |others: &[(&str, u64)]| {
+            frames.iter().zip(others).all(|(ours, &(module, offset))| {
+                ours.module == module && (ours.offset..=ours.offset + 1).contains(&offset)
+            })
+        };
+        let outcome = match (frames.len().cmp(&theirs.len()), end) {
+            _ if !agrees(&theirs) => "other",
+            (Ordering::Equal, End::Complete) => "same",
+            (Ordering::Less, End::Complete) => "other",
+            (Ordering::Less | Ordering::Equal, _) => "cut",
+            // gdb stops short in the C runtime's stubs, and in libc until the loader announces it.
+            (Ordering::Greater, _) if frames.len() == seen.len() && agrees(&seen) => "further",
+            (Ordering::Greater, _) => "other",
         };
         let leaf = symbols
             .get_mut(frames[0].module)
             .unwrap()
             .resolve(frames[0].offset);
         let leaf = leaf.map_or(String::new(), |mut it| it.frames.pop().unwrap().function);
-        if outcome != "same" {
+        if outcome == "other" {
             println!("{outcome} in {leaf}: {frames:x?} against {theirs:x?}");
         }
         *outcomes.entry((outcome, leaf)).or_default() += 1;
@@ -98,8 +106,9 @@ fn every_instruction_has_the_callers_that_gdb_gives() {
         counts.map(|(_, count)| count).sum()
     };
     println!(
-        "same {}, cut {}, other {}",
+        "same {}, further {}, cut {}, other {}",
         total("same"),
+        total("further"),
         total("cut"),
         total("other")
     );
@@ -132,30 +141,22 @@ fn random_addresses(path: &Path) -> Vec<(u64, Vec<String>)> {
     let functions: Vec<_> = functions
         .chunk_by(|a, b| a.address() == b.address())
         .collect();
+    let labels: BTreeMap<_, _> = (file.symbols().filter(|it| it.size() == 0))
+        .map(|it| (it.address(), it))
+        .collect();
     let mut random = fastrand::Rng::with_seed(1);
     let pick = |_| {
         let aliases = functions[random.usize(..functions.len())];
-        let names = aliases.iter().map(|it| demangle(it.name().unwrap()));
-        (
-            aliases[0].address() + random.u64(..aliases[0].size()),
-            names.collect(),
-        )
+        let start = aliases[0].address();
+        let address = start + random.u64(..aliases[0].size());
+        // llvm-symbolizer mistakes a label in assembly for a function.
+        let symbols = aliases
+            .iter()
+            .chain(labels.range(start..=address).map(|it| it.1));
+        let names = symbols.map(|it| demangle(it.name_bytes().unwrap()));
+        (address, names.collect())
     };
     (0..ADDRESSES).map(pick).collect()
-}
-
-fn demangle(name: &str) -> String {
-    if let Ok(rust) = rustc_demangle::try_demangle(name) {
-        return format!("{rust:#}");
-    }
-    let name = name.split(['.', '@']).next().unwrap();
-    let options = cpp_demangle::DemangleOptions::new().no_return_type();
-    let symbol = cpp_demangle::Symbol::new(name)
-        .ok()
-        .filter(|_| name.starts_with("_Z"));
-    symbol
-        .and_then(|it| it.demangle_with_options(&options).ok())
-        .unwrap_or(name.into())
 }
 
 /// llvm-symbolizer gives mangled names, so that the two demanglers are not what is compared.
@@ -183,10 +184,14 @@ fn assert_agrees_with_llvm(path: &Path, least_with_lines: usize) {
             let same_place = ours.line.unwrap_or(0) == line.parse::<u32>().unwrap()
                 && (line == "0" || ours.file.as_deref() == Some(file));
             // For the real function, llvm-symbolizer picks any one of its symbols.
-            let theirs = demangle(name);
+            let theirs = demangle(name.as_bytes());
+            // Of those, `f.cold` is a part of `f`.
+            let is_ours = |name: &String| {
+                let rest = name.strip_prefix(&ours.function);
+                rest.is_some_and(|it| it.is_empty() || it.starts_with('.'))
+            };
             same_place
-                && (ours.function == theirs
-                    || aliases.contains(&theirs) && aliases.contains(&ours.function))
+                && (is_ours(&theirs) || aliases.contains(&theirs) && aliases.iter().any(is_ours))
         };
         with_lines += usize::from(ours[0].line.is_some());
         inlined += usize::from(ours.len() > 1);
@@ -213,4 +218,16 @@ fn gccs_thread_sanitizer_is_named_as_llvm_names_it() {
 #[test]
 fn this_rust_program_is_named_as_llvm_names_it() {
     assert_agrees_with_llvm(&std::env::current_exe().unwrap(), ADDRESSES / 10);
+}
+
+#[test]
+#[ignore = "long: downloads and reads 240 MB of debug information"]
+fn a_large_cpp_library_is_named_as_llvm_names_it() {
+    assert_agrees_with_llvm(&Ceph::fetch().largest_debug_file(), ADDRESSES * 9 / 10);
+}
+
+#[test]
+#[ignore = "long: downloads and reads 120 MB of debug information"]
+fn a_large_rust_library_is_named_as_llvm_names_it() {
+    assert_agrees_with_llvm(&pants_engine(), ADDRESSES / 2);
 }

@@ -60,6 +60,7 @@ pub fn pants_engine() -> PathBuf {
     let wheel = [
         "--only-binary=:all:",
         "--python-version=3.9",
+        "--ignore-requires-python",
         "pantsbuild.pants==2.17.1",
     ];
     python_packages("pants", &wheel).join("pants/engine/internals/native_engine.so")

@@ -8,8 +8,8 @@ use std::fs::File;
 use std::io::{self, ErrorKind};
 use std::os::unix::fs::MetadataExt;
 use std::path::{self, Path, PathBuf};
-use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use nix::unistd::User;
@@ -80,6 +80,9 @@ impl Servers {
     }
 }
 
+/// How long a slow read is expected to take, if one has begun. It is zero for a download.
+pub type Delay = Mutex<Option<Duration>>;
+
 /// A program chooses the paths, so all are opened with the owner's rights.
 pub struct DebugFiles {
     directories: Vec<PathBuf>,
@@ -97,23 +100,19 @@ impl DebugFiles {
         })
     }
 
-    /// For the module that a process with this root sees at `path`. `is_slow` is set before
+    /// For the module that a process with this root sees at `path`. `delay` is set before
     /// a download or a long read.
     pub fn search(
         self: &Arc<Self>,
         path: &str,
         root: Option<Arc<File>>,
-        is_slow: Arc<AtomicBool>,
+        delay: Arc<Delay>,
     ) -> Search {
         let files = self.clone();
         Search {
             path: path.into(),
             directories: self.directories.clone(),
-            host: Arc::new(Surroundings {
-                files,
-                root,
-                is_slow,
-            }),
+            host: Arc::new(Surroundings { files, root, delay }),
         }
     }
 
@@ -130,7 +129,7 @@ impl DebugFiles {
 struct Surroundings {
     files: Arc<DebugFiles>,
     root: Option<Arc<File>>,
-    is_slow: Arc<AtomicBool>,
+    delay: Arc<Delay>,
 }
 
 impl Host for Surroundings {
@@ -160,7 +159,7 @@ impl Host for Surroundings {
         let Some(client) = &self.files.debuginfod else {
             return Ok(None);
         };
-        self.expect_delay();
+        self.expect_delay(Duration::ZERO);
         client.debug_file(build_id)
     }
 
@@ -168,7 +167,7 @@ impl Host for Surroundings {
         memory::left()
     }
 
-    fn expect_delay(&self) {
-        self.is_slow.store(true, Ordering::Relaxed);
+    fn expect_delay(&self, estimate: Duration) {
+        *self.delay.lock().unwrap() = Some(estimate);
     }
 }

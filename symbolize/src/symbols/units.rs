@@ -1,0 +1,172 @@
+//! Finds the part of a file's DWARF that describes an address.
+//!
+//! addr2line begins by parsing the headers of all units, and libc has thousands. Most units refer
+//! to no other, so each of those gets a context of its own when an address first falls in it.
+
+use std::cell::OnceCell;
+use std::ops::Range;
+use std::sync::Arc;
+
+use addr2line::Context;
+use gimli::{DebugAbbrev, DebugAbbrevOffset, Dwarf, Reader as _, Section as _, SectionId};
+
+use super::reader::Reader;
+use crate::Result;
+
+/// An attribute and a form, in an abbreviation, by which a function's name may lie in another unit.
+const OUTSIDE_REFERENCES: [(gimli::DwAt, gimli::DwForm); 4] = [
+    (gimli::DW_AT_abstract_origin, gimli::DW_FORM_ref_addr),
+    (gimli::DW_AT_abstract_origin, gimli::DW_FORM_indirect),
+    (gimli::DW_AT_specification, gimli::DW_FORM_ref_addr),
+    (gimli::DW_AT_specification, gimli::DW_FORM_indirect),
+];
+
+pub(super) struct Units {
+    sections: Sections,
+    supplement: Option<Sections>,
+    /// In the order of the file.
+    units: Vec<Unit>,
+    /// From `.debug_aranges`, sorted. Each with its unit's index.
+    ranges: Vec<(Range<u64>, usize)>,
+    whole: OnceCell<gimli::Result<Context<Reader>>>,
+}
+
+struct Unit {
+    bytes: Range<usize>,
+    /// `None` if it shares its table, which is then better parsed once for all.
+    abbreviations: Option<Range<usize>>,
+    context: OnceCell<Option<Box<Context<Reader>>>>,
+}
+
+impl Units {
+    pub fn new(sections: Sections, supplement: Option<Sections>) -> Result<Self> {
+        let dwarf = sections.bare_dwarf();
+        let (mut units, mut tables, mut headers) = (Vec::new(), Vec::new(), dwarf.units());
+        while let Some(header) = headers.next()? {
+            let start = header.offset().0;
+            tables.push((header.debug_abbrev_offset().0, units.len()));
+            units.push(Unit {
+                bytes: start..start + header.length_including_self(),
+                abbreviations: None,
+                context: OnceCell::new(),
+            });
+        }
+        tables.sort_unstable();
+        let mut end = dwarf.debug_abbrev.reader().len();
+        for users in tables.chunk_by(|a, b| a.0 == b.0).rev() {
+            let start = users[0].0.min(end);
+            if let &[(_, unit)] = users {
+                units[unit].abbreviations = Some(start..end);
+            }
+            end = start;
+        }
+        Ok(Self {
+            ranges: address_ranges(&dwarf, &units).unwrap_or_default(),
+            sections,
+            supplement,
+            units,
+            whole: OnceCell::new(),
+        })
+    }
+
+    /// For the unit at `address` alone, if the index has it and it can stand alone.
+    pub fn alone(&self, address: u64) -> Option<&Context<Reader>> {
+        let after = self.ranges.partition_point(|it| it.0.start <= address);
+        let (range, index) = self.ranges[..after].last()?;
+        let unit = &self.units[*index];
+        (range.contains(&address) && self.supplement.is_none()).then_some(())?;
+        unit.context.get_or_init(|| self.parse(unit)).as_deref()
+    }
+
+    pub fn whole(&self) -> gimli::Result<&Context<Reader>> {
+        let parse = || {
+            let mut dwarf = self.sections.dwarf()?;
+            if let Some(supplement) = &self.supplement {
+                dwarf.set_sup(supplement.dwarf()?);
+            }
+            Context::from_dwarf(dwarf)
+        };
+        self.whole.get_or_init(parse).as_ref().map_err(Clone::clone)
+    }
+
+    fn parse(&self, unit: &Unit) -> Option<Box<Context<Reader>>> {
+        let table = unit.abbreviations.as_ref()?;
+        let mut abbreviations = self.sections.get(SectionId::DebugAbbrev);
+        abbreviations.truncate(table.end).ok()?;
+        // A pair of other numbers may match too, which costs only time.
+        let refers_outside = OUTSIDE_REFERENCES.iter().any(|(name, form)| {
+            let pair = [name.0 as u8, form.0 as u8];
+            memchr::memmem::find(&abbreviations.bytes()[table.start..], &pair).is_some()
+        });
+        if refers_outside {
+            return None;
+        }
+        let mut entries = self.sections.get(SectionId::DebugInfo);
+        entries.skip(unit.bytes.start).ok()?;
+        let dwarf = Dwarf {
+            debug_info: entries.split(unit.bytes.len()).ok()?.into(),
+            debug_abbrev: abbreviations.into(),
+            debug_aranges: Reader::default().into(),
+            ..self.sections.bare_dwarf()
+        };
+        Context::from_dwarf(dwarf).ok().map(Box::new)
+    }
+}
+
+fn address_ranges(dwarf: &Dwarf<Reader>, units: &[Unit]) -> Result<Vec<(Range<u64>, usize)>> {
+    let (mut ranges, mut sets) = (Vec::new(), dwarf.debug_aranges.headers());
+    while let Some(set) = sets.next()? {
+        let offset = set.debug_info_offset().0;
+        let Ok(unit) = units.binary_search_by_key(&offset, |it| it.bytes.start) else {
+            continue;
+        };
+        let mut entries = set.entries();
+        while let Some(entry) = entries.next()? {
+            let gimli::Range { begin, end } = entry.range();
+            // Discarded code lies at zero.
+            if 0 < begin && begin < end {
+                ranges.push((begin..end, unit));
+            }
+        }
+    }
+    // Of the units that claim one inline function, the linker kept the first one's code.
+    ranges.sort_unstable_by_key(|(range, unit)| (range.start, *unit));
+    ranges.dedup_by_key(|(range, _)| range.start);
+    Ok(ranges)
+}
+
+/// The sections of one file, in memory.
+pub(super) struct Sections(pub Vec<(SectionId, Arc<[u8]>)>);
+
+impl Sections {
+    pub fn get(&self, id: SectionId) -> Reader {
+        let found = self.0.iter().find(|(it, _)| *it == id);
+        found.map_or_else(Reader::default, |(_, bytes)| Reader::new(bytes.clone()))
+    }
+
+    /// Each table of abbreviations is parsed once, and ends where the next begins. Otherwise every
+    /// unit would get a copy, and they would take the product of their number and its size.
+    pub fn dwarf(&self) -> gimli::Result<Dwarf<Reader>> {
+        let mut dwarf = self.bare_dwarf();
+        let (mut starts, mut units) = (Vec::new(), dwarf.units());
+        while let Some(unit) = units.next()? {
+            starts.push(unit.debug_abbrev_offset().0);
+        }
+        starts.sort_unstable();
+        starts.dedup();
+        let mut section = self.get(SectionId::DebugAbbrev);
+        for start in starts.into_iter().rev() {
+            let offset = DebugAbbrevOffset(start);
+            let table = DebugAbbrev::from(section.clone()).abbreviations(offset);
+            // A bad table costs only its own units.
+            (dwarf.abbreviations_cache).set::<Reader>(offset, Arc::new(table.unwrap_or_default()));
+            section.truncate(start.min(section.len()))?;
+        }
+        Ok(dwarf)
+    }
+
+    fn bare_dwarf(&self) -> Dwarf<Reader> {
+        let Ok(dwarf) = Dwarf::load(|id| Ok::<_, std::convert::Infallible>(self.get(id)));
+        dwarf
+    }
+}

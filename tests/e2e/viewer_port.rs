@@ -49,6 +49,7 @@ fn open(scene: &Scene, address: &str) -> Port {
         sources: sources(),
         notify: Arc::new(move |notice| log.0.lock().unwrap().push(notice.into())),
         announce: true,
+        awaits_client: true,
     };
     Port {
         server: Server::start(listener, scene.recording.clone(), options).unwrap(),

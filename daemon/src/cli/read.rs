@@ -28,6 +28,7 @@ pub fn replay(path: &Path, address: Option<SocketAddr>) -> Result<()> {
             owner,
             audience,
             Arc::new(Terminal),
+            false,
         )?;
         port.address.announce();
         say("press Ctrl-C to stop");

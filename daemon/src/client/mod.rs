@@ -17,6 +17,7 @@ mod signals;
 mod target;
 mod watch;
 
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::mpsc::{self, Sender};
 use std::sync::{Arc, Mutex, OnceLock, PoisonError, RwLock, RwLockReadGuard};
 use std::thread::{self, JoinHandle};
@@ -88,6 +89,7 @@ pub fn environment(guardian: Option<&Guardian>) -> Vec<(&'static str, String)> {
 pub struct Clients {
     shared: Arc<Shared>,
     watcher: Mutex<Option<Watching>>,
+    has_candidates: AtomicBool,
 }
 
 struct Watching {
@@ -111,15 +113,24 @@ impl Clients {
             Watching { targets, thread }
         });
         let watcher = Mutex::new(watching);
-        Self { shared, watcher }
+        Self {
+            shared,
+            watcher,
+            has_candidates: AtomicBool::new(false),
+        }
     }
 
     /// Takes a process that has a thread named [`PROFILER_THREAD`], or under [`Mode::On`] any
     /// process. It never blocks, and a repeat does no harm.
     pub fn candidate(&self, target: Arc<dyn Target>) {
         if let Some(watching) = &*self.watcher.lock().unwrap_or_else(PoisonError::into_inner) {
+            self.has_candidates.store(true, Ordering::Relaxed);
             let _ = watching.targets.send(target);
         }
+    }
+
+    pub fn has_candidates(&self) -> bool {
+        self.has_candidates.load(Ordering::Relaxed)
     }
 
     /// Drains every client up to now, and lets it go.

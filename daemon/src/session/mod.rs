@@ -102,6 +102,7 @@ impl Session {
             setup.owner,
             setup.audience,
             notices.clone(),
+            clients.has_candidates(),
         )?;
         Ok(Self {
             job,
@@ -209,6 +210,7 @@ pub fn serve_viewers(
     owner: Owner,
     audience: Audience,
     notices: Arc<dyn Notices>,
+    awaits_client: bool,
 ) -> Result<viewer::Server> {
     let start = UNIX_EPOCH + Duration::from_nanos(recording.info().start_unix_ns);
     let options = viewer::Options {
@@ -219,6 +221,7 @@ pub fn serve_viewers(
         }),
         notify: Arc::new(move |text| notices.tell(text)),
         announce: true,
+        awaits_client,
     };
     viewer::Server::start(listener, recording.clone(), options).context("cannot serve viewers")
 }

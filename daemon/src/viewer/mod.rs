@@ -36,4 +36,6 @@ pub struct Options {
     pub notify: Arc<dyn Fn(&str) + Send + Sync>,
     /// Whether the session appears on viewers' discovery lists.
     pub announce: bool,
+    /// Whether a program may have a Tracy client, with events from before the session.
+    pub awaits_client: bool,
 }

@@ -245,7 +245,9 @@ fn serve(
         options,
         signals,
     } = shared;
-    connection::wait_for_welcome(recording);
+    if options.awaits_client {
+        connection::wait_for_welcome(recording);
+    }
     let mut stream = Stream::new(recording.clone(), version, options.sources.clone());
     match connection::run(&socket, &mut stream, signals) {
         Ok(()) => {}

@@ -1,15 +1,13 @@
 //! The share of samples whose stack reaches the thread's entry point, on programs as they ship.
 
 use std::fs;
-use std::path::Path;
 
-use serde_json::Value;
 use tracyd_test_support::{Process, Program, Sandbox, Tracyd};
 
 use crate::measure::BINARY;
+use crate::samply;
 
 const RATE: &str = "499";
-const SAMPLY: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../target/peers/bin/samply");
 
 /// Each is a script for `sh`, which runs for a few seconds.
 const PROGRAMS: &[(&str, &str)] = &[
@@ -49,12 +47,12 @@ const PROGRAMS: &[(&str, &str)] = &[
     ("200 KB stack", "exec ./deep 200 2"),
 ];
 
-/// Where threads begin. A peer's stack counts as complete if one of its outermost frames is here.
+/// Where threads begin. A peer's stack counts as complete if one of its outermost frames is here,
+/// or anywhere in libc's start-up code: perf often stops a frame or two short of the entry point.
 const ENTRIES: &[&str] = &[
     "start",
     "dl_start",
     "dl_start_user",
-    "libc_start_main",
     "clone",
     "clone3",
     "start_thread",
@@ -76,26 +74,25 @@ struct Share {
 impl Share {
     /// `frames` are the user frames, outermost first. A sample without any is not counted.
     fn add<'a>(&mut self, frames: impl Iterator<Item = &'a str>) {
-        let names: Vec<_> = frames.take(OUTER_FRAMES).map(plain_name).collect();
+        let names: Vec<_> = frames.take(OUTER_FRAMES).collect();
         if !names.is_empty() {
             self.total += 1;
-            self.complete += u64::from(names.iter().any(|it| ENTRIES.contains(it)));
+            self.complete += u64::from(names.iter().any(|it| is_entry(it)));
         }
     }
 
     fn text(&self) -> String {
         let percent = 100.0 * self.complete as f64 / self.total as f64;
-        format!("{percent:.1}% of {}", self.total)
+        format!("{percent:.2}% of {}", self.total)
     }
 }
 
-fn plain_name(name: &str) -> &str {
+/// glibc has many names for each function, such as `__GI___clone3` and `__libc_start_main_alias_2`.
+fn is_entry(name: &str) -> bool {
     let name = name.split(['@', ' ']).next().unwrap();
-    let name = name
-        .trim_start_matches('_')
-        .trim_start_matches("GI_")
-        .trim_start_matches('_');
-    name.trim_end_matches(".abi0").trim_end_matches("_impl")
+    let name = name.trim_start_matches('_').trim_start_matches("GI_");
+    let name = name.trim_start_matches('_').trim_end_matches(".abi0");
+    name.starts_with("libc_start_") || ENTRIES.contains(&name)
 }
 
 pub fn stacks_of_real_programs() {
@@ -104,7 +101,7 @@ pub fn stacks_of_real_programs() {
     let tracyd = Tracyd::new(BINARY, &sandbox);
     println!("Samples whose stack is complete, at {RATE} Hz. One run each.\n");
     println!(
-        "| Program | tracyd | No user context | perf, DWARF 64 KiB | samply |\n|---|---|---|---|---|"
+        "| Program | tracyd | No user context | perf, frame pointers | perf, DWARF 64 KiB | samply |\n|---|---|---|---|---|---|"
     );
     for (name, script) in PROGRAMS {
         let report = tracyd.report(&tracyd.run(&["-F", RATE], "sh", &["-c", script]).finish());
@@ -114,13 +111,24 @@ pub fn stacks_of_real_programs() {
             total: count("total"),
         };
         println!(
-            "| {name} | {} | {} | {} | {} |",
+            "| {name} | {} | {} | {} | {} | {} |",
             ours.text(),
             count("without_user_context"),
-            perf(&sandbox, script).text(),
+            perf(&sandbox, "fp", script).text(),
+            perf(&sandbox, "dwarf,65528", script).text(),
             samply(&sandbox, script).text()
         );
     }
+}
+
+/// A source file that keeps rustc busy.
+pub fn rust_tests(count: usize) -> String {
+    let test = |it| {
+        format!(
+            "#[test] fn t{it}() {{ let mut v: Vec<_> = (0..{it}).map(|it| (it.to_string(), [it; {it}])).collect(); v.sort(); }}\n"
+        )
+    };
+    (1..=count).map(test).collect()
 }
 
 fn prepare(sandbox: &Sandbox) {
@@ -129,19 +137,10 @@ fn prepare(sandbox: &Sandbox) {
             .flags(&["-O2", "-fomit-frame-pointer"])
             .build(),
     );
-    let test = |it| {
-        format!(
-            "#[test] fn t{it}() {{ let mut v: Vec<_> = (0..{it}).map(|it| (it.to_string(), [it; {it}])).collect(); v.sort(); }}\n"
-        )
-    };
-    fs::write(
-        sandbox.path("tests.rs"),
-        (1..6).map(test).collect::<String>(),
-    )
-    .unwrap();
+    fs::write(sandbox.path("tests.rs"), rust_tests(5)).unwrap();
     let query = "select count(distinct md5(i::text)) from generate_series(1, 700000) i";
     fs::write(sandbox.path("query"), query).unwrap();
-    let script = "GOCACHE=$PWD/cache go build $0; echo 1 >paranoid
+    let script = "GOCACHE=$PWD/cache go build $0
         setpriv --reuid nobody /usr/lib/postgresql/*/bin/initdb --no-sync --no-locale database";
     let mut shell = sandbox.command("sh");
     Process::spawn(
@@ -152,17 +151,12 @@ fn prepare(sandbox: &Sandbox) {
     .success();
 }
 
-fn perf(sandbox: &Sandbox, script: &str) -> Share {
-    let record = format!("record -N -m 8M -e cpu-clock -F {RATE} --call-graph dwarf,65528 sh -c");
+fn perf(sandbox: &Sandbox, method: &str, script: &str) -> Share {
+    let record = format!(
+        "record -B -N --no-bpf-event -m 8M -e cpu-clock -F {RATE} --call-graph {method} sh -c"
+    );
     Process::spawn(sandbox.command("perf").args(record.split(' ')).arg(script)).success();
-    let print = [
-        "script",
-        "--no-inline",
-        "--max-stack",
-        "8000",
-        "-F",
-        "ip,sym",
-    ];
+    let print = "script -i perf.data --no-inline --max-stack 8000 -F ip,sym".split(' ');
     // Its unwinding can outlast the deadline of a `Process`.
     let output = sandbox.command("perf").args(print).output().unwrap();
     let text = String::from_utf8_lossy(&output.stdout);
@@ -181,59 +175,10 @@ fn perf(sandbox: &Sandbox, script: &str) -> Share {
 }
 
 fn samply(sandbox: &Sandbox, script: &str) -> Share {
-    // Without hardware counters it refuses a higher setting, even as root.
-    let record = format!(
-        "mount --bind paranoid /proc/sys/kernel/perf_event_paranoid
-        exec $0 record --rate {RATE} --save-only --unstable-presymbolicate -o samply.json sh -c \"$1\""
-    );
-    sandbox
-        .spawn(
-            "unshare",
-            &["--mount", "sh", "-ec", &record, SAMPLY, script],
-        )
-        .success();
-    let read = |path: &Path| serde_json::from_slice::<Value>(&fs::read(path).unwrap()).unwrap();
-    let (profile, symbols) = (
-        read(&sandbox.path("samply.json")),
-        read(&sandbox.path("samply.syms.json")),
-    );
+    Process::spawn(samply::record(sandbox, RATE).args(["sh", "-c", script])).success();
     let mut share = Share::default();
-    for thread in profile["threads"].as_array().unwrap() {
-        let at = |table: &str, column: &str, row: u64| thread[table][column][row as usize].as_u64();
-        let name = |frame| {
-            let resource = at("funcTable", "resource", at("frameTable", "func", frame)?)?;
-            let library = &profile["libs"][at("resourceTable", "lib", resource)? as usize];
-            samply_name(&symbols, library, at("frameTable", "address", frame)?)
-        };
-        for sample in 0..thread["samples"]["length"].as_u64().unwrap() {
-            // It also makes up samples for the time off the CPU.
-            if at("samples", "threadCPUDelta", sample) == Some(0) {
-                continue;
-            }
-            let stack = at("samples", "stack", sample);
-            let nodes: Vec<_> =
-                std::iter::successors(stack, |&it| at("stackTable", "prefix", it)).collect();
-            let frames = nodes
-                .iter()
-                .rev()
-                .map(|&it| name(at("stackTable", "frame", it)?));
-            share.add(frames.map(Option::unwrap_or_default));
-        }
+    for stack in samply::stacks(sandbox) {
+        share.add(stack.iter().map(String::as_str));
     }
     share
-}
-
-fn samply_name<'a>(symbols: &'a Value, library: &Value, address: u64) -> Option<&'a str> {
-    let tables = symbols["data"].as_array()?;
-    let table = tables
-        .iter()
-        .find(|it| it["debug_name"] == library["debugName"])?;
-    let symbol = table["symbol_table"].as_array()?.iter().find(|it| {
-        let (start, size) = (
-            it["rva"].as_u64().unwrap(),
-            it["size"].as_u64().unwrap_or(1),
-        );
-        (start..start + size).contains(&address)
-    })?;
-    symbols["string_table"][symbol["symbol"].as_u64()? as usize].as_str()
 }

@@ -1,5 +1,6 @@
 //! Measures tracyd beside its peers. Arguments choose benchmarks by a part of their name.
 
+mod answers;
 mod complete;
 mod crash;
 mod large_host;
@@ -9,6 +10,7 @@ mod meter;
 mod profilers;
 mod report;
 mod sampling;
+mod samply;
 mod service;
 mod stacks;
 mod switches;
@@ -28,6 +30,8 @@ const BENCHMARKS: &[(&str, fn())] = &[
     ("live", live::to_a_viewer),
     ("report", report::of_many_zones),
     ("complete", complete::stacks_of_real_programs),
+    ("first-stack", answers::first_named_stack),
+    ("after-profile", answers::report_after_a_profile),
     ("crash", crash::two_hundred_threads),
 ];
 

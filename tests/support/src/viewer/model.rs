@@ -238,6 +238,10 @@ impl Stack {
         self.0.iter().filter_map(|address| address.get()).flatten()
     }
 
+    pub fn is_answered(&self) -> bool {
+        self.0.iter().all(|address| address.get().is_some())
+    }
+
     pub fn functions(&self) -> Vec<&str> {
         self.frames().map(|frame| &*frame.function).collect()
     }

@@ -11,6 +11,7 @@ mod record;
 mod rings;
 mod signal;
 mod stack;
+mod types;
 mod x86_64;
 
 pub use config::{Config, Ids, Watch};

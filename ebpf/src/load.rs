@@ -1,5 +1,6 @@
 //! Loads and attaches the probes. This is the part of the crate that needs privilege.
 
+use std::fs;
 use std::io::{self, Read};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::panic::resume_unwind;
@@ -7,12 +8,13 @@ use std::thread::{self, Scope, ScopedJoinHandle};
 
 use aya::maps::{HashMap, Map};
 use aya::programs::{BtfTracePoint, Iter, Program};
-use aya::{Btf, Ebpf, EbpfLoader};
+use aya::{Btf, Ebpf, EbpfLoader, Endianness};
 use object::{Object, ObjectSection, ObjectSymbol};
 use zerocopy::IntoBytes;
 
 use crate::config::ProbeConfig;
 use crate::rings::{RINGS_PER_CPU, ring_stride};
+use crate::types::Types;
 use crate::{Config, Task};
 
 const OBJECT: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/probes.o"));
@@ -79,7 +81,7 @@ impl Probes {
         // A new loader reads the kernel's types too, and keeps them to itself.
         let (loader, btf) = thread::scope(|scope| {
             let loader = start(scope, EbpfLoader::new)?;
-            let btf = Btf::from_sys_fs();
+            let btf = kernel_types();
             Ok::<_, Error>((joined(loader), btf))
         })?;
         let btf = btf.map_err(|error| Error::NoBtf(error.to_string()))?;
@@ -199,6 +201,22 @@ fn start<'scope, T: Send + 'scope>(
 
 fn joined<T>(thread: ScopedJoinHandle<T>) -> T {
     thread.join().unwrap_or_else(|panic| resume_unwind(panic))
+}
+
+fn kernel_types() -> Result<Btf, Cause> {
+    const PATH: &str = "/sys/kernel/btf/vmlinux";
+    let kernel = fs::read(PATH).map_err(|error| format!("{PATH}: {error}"))?;
+    let kernel = Types::parse(&kernel).ok_or_else(|| format!("{PATH} has an unknown format"))?;
+    let object = OBJECT.to_vec();
+    let own = object::File::parse(&*object)?
+        .section_by_name(".BTF")
+        .map(|it| it.data().map(<[u8]>::to_vec));
+    let own = own.ok_or("the object has no types")??;
+    let own = Types::parse(&own).ok_or("the object has no types")?;
+    let hooks = TRACEPOINTS.map(|name| format!("btf_trace_{name}"));
+    let hooks = hooks.iter().map(String::as_str).chain(["bpf_iter_task"]);
+    let names: Vec<_> = own.names().chain(hooks).collect();
+    Ok(Btf::parse(&kernel.keeping(&names), Endianness::default())?)
 }
 
 fn verify(name: &str, program: &mut Program, btf: &Btf) -> Result<(), Error> {

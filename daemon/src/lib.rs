@@ -10,7 +10,6 @@ pub mod door;
 pub mod host;
 pub mod linux;
 mod memo;
-mod owner;
 pub mod owner;
 mod select;
 mod service;

@@ -340,6 +340,7 @@ impl Connection {
             if last_flush.elapsed() >= FLUSH_INTERVAL {
                 last_flush = Instant::now();
                 ingest.flush(now);
+                self.shared.tidy(now);
             }
             if let Some(end) = self.shared.end() {
                 let drain = drain.get_or_insert_with(|| {

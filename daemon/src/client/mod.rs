@@ -32,6 +32,8 @@ pub use target::{Handover, Host, Target};
 /// Further notices go only into the recording.
 const MAX_SHOWN_NOTICES: usize = 20;
 
+const TIDY_INTERVAL_NS: Time = 2_000_000_000;
+
 /// The name that a stock client gives to the thread that serves its port.
 pub const PROFILER_THREAD: &str = "Tracy Profiler";
 
@@ -104,6 +106,7 @@ impl Clients {
             policy,
             notices,
             told: Mutex::new(0),
+            next_tidy: Mutex::new(0),
             end: OnceLock::new(),
             busy: RwLock::new(()),
         });
@@ -156,6 +159,7 @@ struct Shared {
     policy: Policy,
     notices: Arc<dyn Notices>,
     told: Mutex<usize>,
+    next_tidy: Mutex<Time>,
     end: OnceLock<Time>,
     /// Each connection holds it for reading, and the session's end waits for them all.
     busy: RwLock<()>,
@@ -165,6 +169,19 @@ impl Shared {
     /// When the session ended, once it has.
     fn end(&self) -> Option<Time> {
         self.end.get().copied()
+    }
+
+    /// The allocator keeps what one client's chunks have left for that client's thread, so a full
+    /// buffer that passes from client to client would outgrow its budget.
+    fn tidy(&self, now: Time) {
+        if let Ok(mut next) = self.next_tidy.try_lock()
+            && now >= *next
+        {
+            *next = now + TIDY_INTERVAL_NS;
+            if self.recording.has_dropped_history() {
+                linux::return_free_memory();
+            }
+        }
     }
 
     /// `None` if it is too late to connect.

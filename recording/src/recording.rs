@@ -116,6 +116,11 @@ impl Recording {
         self.store().progress.trimmed
     }
 
+    /// How many events have left this session's buffer to make room.
+    pub fn evicted_events(&self) -> u64 {
+        self.store().evicted_events
+    }
+
     /// Records that the session has lasted until `time`, even if nothing happened.
     pub fn advance_to(&self, time: Time) {
         let progress = &mut self.store().progress;

@@ -68,6 +68,8 @@ pub(crate) struct Store {
     pub next_sequence: u64,
     /// All the events of the lanes that have ended.
     pub ended_events: u64,
+    /// Those that have left memory to make room.
+    pub evicted_events: u64,
     /// How many ended lanes have no chunk left.
     pub vanished_lanes: u64,
     /// Rises whenever there is more to read.
@@ -116,6 +118,7 @@ impl Store {
             && let Some(chunk) = self.shelf.evict()
         {
             self.progress.trimmed = true;
+            self.evicted_events += chunk.head.events;
             self.vanished_lanes += u64::from(chunk.head.ends_lane);
         }
     }

@@ -27,7 +27,11 @@ impl Report {
             totals.frames,
             totals.messages,
         ];
-        Self::reading(&Scope::whole(recording), cursor).summarize(of_clients)
+        let mut report = Self::reading(&Scope::whole(recording), cursor);
+        if let evicted @ 1.. = recording.evicted_events() {
+            report.losses.insert(HISTORY, evicted);
+        }
+        report.summarize(of_clients)
     }
 
     fn summarize(&self, of_clients: ClientCounts) -> String {

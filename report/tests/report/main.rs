@@ -298,7 +298,8 @@ fn faults_and_losses_outlive_eviction_and_reopened_zones_are_not_counted() {
     assert_eq!(report["losses"]["history"], 100_005 - kept);
     assert_eq!(zones[1]["count"], (kept - 1) / 2);
     let summary = Report::summary(&session.recording);
-    assert!(summary.starts_with("0.00 s: 0 samples, 50001 zones\nlost: 4 client events\n"), "{summary}");
+    let start = format!("0.00 s: 0 samples, 50001 zones\nwithout the {} oldest", 100_005 - kept);
+    assert!(summary.starts_with(&start), "{summary}");
 }
 
 #[test]

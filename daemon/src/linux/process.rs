@@ -142,7 +142,7 @@ impl Child {
 
 /// Lets the calling thread run ahead of the programs that it must keep up with, where allowed.
 pub fn favour_this_thread() {
-    const NICENESS: i32 = -10;
+    const NICENESS: i32 = -20;
     // SAFETY: the call takes no pointer. On Linux, 0 means the calling thread.
     unsafe { libc::setpriority(libc::PRIO_PROCESS, 0, NICENESS) };
 }

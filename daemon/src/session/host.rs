@@ -111,10 +111,7 @@ impl Host<'_> {
                 Ok(Input::Caller(Some((Order::Begin {}, mut descriptors)))) if began.is_none() => {
                     began = Some(Instant::now());
                     if let Some(file) = descriptors.pop() {
-                        session
-                            .recording()
-                            .stream_to(file.into(), job.max_file_bytes)
-                            .context("cannot write the recording")?;
+                        begin_file(session.recording(), file.into(), job.max_file_bytes)?;
                     }
                 }
                 Ok(Input::Caller(Some((Order::Progress {}, _)))) => {
@@ -175,6 +172,19 @@ impl Host<'_> {
             caller.deliver(reply());
         }
     }
+}
+
+/// Capture waits for the writer whenever that holds the dictionary, so the writer is started from a
+/// thread with capture's priority, which it inherits.
+fn begin_file(recording: &Recording, file: File, max_bytes: u64) -> Result<()> {
+    let recording = recording.clone();
+    let begin = move || {
+        crate::linux::process::favour_this_thread();
+        recording.stream_to(file, max_bytes)
+    };
+    let begun = std::thread::Builder::new().spawn(begin)?.join();
+    let begun = begun.unwrap_or_else(|panic| std::panic::resume_unwind(panic));
+    begun.context("cannot write the recording")
 }
 
 fn obey(session: &Session, order: Order, descriptors: Vec<OwnedFd>) {

@@ -72,6 +72,7 @@ impl Load {
 #[derive(Default)]
 pub struct Run {
     pub program_seconds: f64,
+    pub second_half_seconds: f64,
     /// The profiler's own, up to named frames.
     pub cpu_seconds: f64,
     pub peak_megabytes: f64,
@@ -104,11 +105,16 @@ pub fn profile(sandbox: &Sandbox, profiler: Profiler, rate: u32, load: Load, nam
     command.args(["--mount", "sh", "-ec", &script]);
     command.arg(Load::program()).args(load.arguments());
     let (cpu, output) = cpu_time(command.env("TRACYD", BINARY).env("SAMPLY", SAMPLY));
-    let (wall_ns, cpu_ns) = output.stdout.split_once(' ').unwrap();
+    let times: Vec<_> = output
+        .stdout
+        .split(' ')
+        .map(|it| number(it) / 1e9)
+        .collect();
     let peak_kib = fs::read_to_string(sandbox.path("peak")).unwrap();
     let mut run = Run {
-        program_seconds: number(wall_ns) / 1e9,
-        cpu_seconds: cpu.as_secs_f64() - number(cpu_ns) / 1e9,
+        program_seconds: times[0],
+        second_half_seconds: times[1],
+        cpu_seconds: cpu.as_secs_f64() - times[2],
         peak_megabytes: number(&peak_kib) * 1024.0 / 1e6,
         file_bytes: fs::metadata(sandbox.path(file)).unwrap().len() as f64,
         ..Run::default()

@@ -60,6 +60,7 @@ pub fn cost_to_the_profiler() {
     );
 }
 
+/// tracyd reads debug information while the program starts, and its peers after it has ended.
 pub fn slowdown_of_the_program() {
     const ROUNDS: usize = 7;
     const PROFILERS: [Profiler; 4] = [
@@ -70,28 +71,31 @@ pub fn slowdown_of_the_program() {
     ];
     let sandbox = Sandbox::enter();
     let load = Load {
-        rounds: 3000,
+        rounds: 8000,
         ..Load::ONE_THREAD
     };
     println!("One busy thread, 44 frames deep. Medians of {ROUNDS} alternating rounds.\n");
     println!(
-        "| Rate | Profiler | Samples a second | Time, to that of no profiler | To the floor's |\n\
-         |---|---|---|---|---|"
+        "| Rate | Profiler | Samples a second | Second half, to that of no profiler | \
+         To the floor's | With the start, to the floor's |\n|---|---|---|---|---|---|"
     );
     for rate in [1000, TEN_KILOHERTZ] {
-        let mut figures: [[Rounds; 3]; 4] = Default::default();
+        let mut figures: [[Rounds; 4]; 4] = Default::default();
         for _ in 0..ROUNDS {
             let run = |profiler| profile(&sandbox, profiler, rate, load, false);
             let (alone, runs) = (run(Profiler::Nothing), PROFILERS.map(run));
-            for (run, [samples, to_alone, to_floor]) in runs.iter().zip(&mut figures) {
+            for (run, [samples, to_alone, to_floor, whole]) in runs.iter().zip(&mut figures) {
                 samples.push(run.samples / run.program_seconds);
-                to_alone.push(run.program_seconds / alone.program_seconds);
-                to_floor.push(run.program_seconds / runs[0].program_seconds);
+                to_alone.push(run.second_half_seconds / alone.second_half_seconds);
+                to_floor.push(run.second_half_seconds / runs[0].second_half_seconds);
+                whole.push(run.program_seconds / runs[0].program_seconds);
             }
         }
-        for (profiler, [samples, to_alone, to_floor]) in PROFILERS.iter().zip(figures) {
+        for (profiler, [samples, to_alone, to_floor, whole]) in PROFILERS.iter().zip(figures) {
             let name = profiler.name();
-            println!("| {rate} Hz | {name} | {samples:.0} | {to_alone:.3} | {to_floor:.3} |");
+            println!(
+                "| {rate} Hz | {name} | {samples:.0} | {to_alone:.3} | {to_floor:.3} | {whole:.3} |"
+            );
         }
     }
 }

@@ -118,9 +118,12 @@ pub fn taken_in() {
     let sandbox = Sandbox::enter();
     let scene = Scene::new(&sandbox);
     let [mut peer, mut alone, mut served] = [(); 3].map(|()| Costs::default());
+    let mut unsaved = Rounds::default();
     for _ in 0..ROUNDS {
         let (flood, meter) = (scene.flood_alone(), Meter::start(&scene.tool));
+        let until_saving = Meter::start(&scene.tool);
         let tool = scene.capture(CLIENT_PORT);
+        unsaved.push(until_saving.stop().seconds);
         tool.success();
         peer.push(meter.stop(), &sandbox.path("peer.tracy"));
         flood.success();
@@ -140,8 +143,11 @@ pub fn taken_in() {
     peer.print("Tracy's capture tool");
     alone.print("`tracyd run`");
     served.print("`tracyd run` through the service");
-    let [alone, served] = [alone, served].map(|it| it.seconds.median() / peer.seconds.median());
-    println!("\ntracyd takes {alone:.2} of the tool's CPU, and {served:.2} through the service.");
+    println!("\nBefore it saves, the tool has taken {unsaved:.2} s.");
+    for (part, seconds) in [("all", &peer.seconds), ("that", &unsaved)] {
+        let [alone, served] = [&alone, &served].map(|it| it.seconds.median() / seconds.median());
+        println!("Of {part}, tracyd takes {alone:.2}, and {served:.2} through the service.");
+    }
 }
 
 pub fn at_ten_times_the_size() {

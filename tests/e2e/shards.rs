@@ -12,8 +12,8 @@ fn stacks_from_before_and_after_an_exec_in_one_backlog_are_all_right() {
     let [first, second] = ["backlog.c", "deep.c"].map(|it| optimized(it).build());
     let sandbox = Sandbox::enter();
     let tracyd = tracyd(&sandbox);
-    let programs =
-        ["0", "1"].map(|cpu| start(&sandbox, &first, &[cpu, text(&second), "20", "0.1"]));
+    // Enough for two threads, and little enough for the smallest rings.
+    let programs = ["0", "1"].map(|cpu| start(&sandbox, &first, &[cpu, text(&second), "6", "0.1"]));
     let session = tracyd.attach(&[], &programs.each_ref().map(|it| it.pid()));
     session.signal(Signal::SIGSTOP);
     let status = format!("/proc/{}/status", session.pid());

@@ -9,7 +9,7 @@
 #include "burn.h"
 
 KEEP void before_exec(void) {
-    char locals[20 << 10] = {};
+    char locals[6 << 10] = {};
     __asm__ volatile("" : : "r"(locals) : "memory");
     burn(0.1);
 }

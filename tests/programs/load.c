@@ -1,5 +1,6 @@
 // A load of a chosen size. Every thread does ROUNDS of about 0.1 ms, each DEPTH frames deep on one
-// of 2^BRANCHES call paths. Prints the nanoseconds that this took: by the clock, then on CPUs.
+// of 2^BRANCHES call paths. Prints the nanoseconds that this took by the clock, those since a thread
+// was last halfway, and those on CPUs.
 //
 // Usage: load PROCESSES THREADS DEPTH BRANCHES ROUNDS
 #include <pthread.h>
@@ -15,6 +16,7 @@
 #define OTHER_FRAMES 4
 
 static int depth, branches, rounds;
+static _Atomic long halfway;
 
 // Each step waits for the one before, so its speed depends little on what shares the core.
 KEEP static void work(void) {
@@ -41,8 +43,10 @@ KEEP static void descend(int levels, unsigned path) {
 
 KEEP static void *run(void *unused) {
     unsigned seed = clock_ns();
-    for (int round = 0; round < rounds; round++)
+    for (int round = 0; round < rounds; round++) {
+        if (round == rounds / 2) halfway = clock_ns();
         descend(depth - OTHER_FRAMES, rand_r(&seed) & ((1u << branches) - 1));
+    }
     return unused;
 }
 
@@ -71,5 +75,6 @@ int main(int count, char **arguments) {
     }
     run_threads(threads);
     while (wait(NULL) > 0) {}
-    printf("%ld %.0f\n", clock_ns() - start, cpu_ns(RUSAGE_SELF) + cpu_ns(RUSAGE_CHILDREN));
+    long end = clock_ns();
+    printf("%ld %ld %.0f\n", end - start, end - halfway, cpu_ns(RUSAGE_SELF) + cpu_ns(RUSAGE_CHILDREN));
 }

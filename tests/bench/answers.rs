@@ -96,6 +96,9 @@ fn first_of_samply(sandbox: &Sandbox, pid: &str, function: &str) -> f64 {
     })
 }
 
+/// Profiles a process, and gives the count of samples and the time to their report.
+type Reporter = fn(&Sandbox, &str, &str) -> (u64, f64);
+
 pub fn report_after_a_profile() {
     let ceph = Ceph::fetch();
     let sandbox = Sandbox::enter();
@@ -112,7 +115,7 @@ pub fn report_after_a_profile() {
         (CEPH, place_objects(&ceph, &sandbox), "crush_"),
         ("rustc, 350 MB of Rust and C++", rustc, "rustc_"),
     ] {
-        let profilers: [(_, fn(&Sandbox, &str, &str) -> _); 3] = [
+        let profilers: [(_, Reporter); 3] = [
             ("tracyd", report_of_tracyd),
             ("perf", report_of_perf),
             ("samply", report_of_samply),

@@ -7,8 +7,7 @@ use serde_json::Value;
 use tracyd_test_support::{Program, Sandbox, Tracyd};
 
 use crate::measure::{BINARY, cpu_time};
-
-const SAMPLY: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../target/peers/bin/samply");
+use crate::samply::{SAMPLY, with_low_paranoia};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Profiler {
@@ -96,13 +95,10 @@ pub fn profile(sandbox: &Sandbox, profiler: Profiler, rate: u32, load: Load, nam
             ),
         ),
     };
-    // Without hardware counters samply refuses a higher setting, even as root.
-    let script = format!(
-        "echo 1 >paranoid; mount --bind paranoid /proc/sys/kernel/perf_event_paranoid
-        rm -f perf.data; exec /usr/bin/time -f %M -o peak {prefix} \"$0\" \"$@\""
-    );
-    let mut command = sandbox.command("unshare");
-    command.args(["--mount", "sh", "-ec", &script]);
+    let script =
+        format!("rm -f perf.data; exec /usr/bin/time -f %M -o peak {prefix} \"$0\" \"$@\"");
+    let mut command = with_low_paranoia(sandbox);
+    command.args(["sh", "-ec", &script]);
     command.arg(Load::program()).args(load.arguments());
     let (cpu, output) = cpu_time(command.env("TRACYD", BINARY).env("SAMPLY", SAMPLY));
     let times: Vec<_> = output

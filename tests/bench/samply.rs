@@ -6,19 +6,26 @@ use std::process::Command;
 use serde_json::Value;
 use tracyd_test_support::Sandbox;
 
-const SAMPLY: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../target/peers/bin/samply");
+pub const SAMPLY: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../target/peers/bin/samply");
 /// The line on stderr just before samply itself starts.
 pub const STARTING: &str = "starting";
 
-/// `samply record`, which saves its profile and its names in the sandbox.
-pub fn record(sandbox: &Sandbox, rate: &str) -> Command {
-    // Without hardware counters it refuses a higher setting, even as root.
+/// Runs its arguments where perf_event_paranoid reads 1. Without hardware counters samply refuses a
+/// higher setting, even as root.
+pub fn with_low_paranoia(sandbox: &Sandbox) -> Command {
     fs::write(sandbox.path("paranoid"), "1").unwrap();
     let script = format!(
         r#"mount --bind paranoid /proc/sys/kernel/perf_event_paranoid; echo {STARTING} >&2; exec "$0" "$@""#
     );
     let mut command = sandbox.command("unshare");
-    command.args(["--mount", "sh", "-ec", &script, SAMPLY, "record"]);
+    command.args(["--mount", "sh", "-ec", &script]);
+    command
+}
+
+/// `samply record`, which saves its profile and its names in the sandbox.
+pub fn record(sandbox: &Sandbox, rate: &str) -> Command {
+    let mut command = with_low_paranoia(sandbox);
+    command.args([SAMPLY, "record"]);
     command.args(["--rate", rate, "--save-only", "-o", "samply.json"]);
     command.arg("--unstable-presymbolicate");
     command

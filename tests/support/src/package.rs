@@ -51,6 +51,9 @@ impl Package {
 pub fn install_from_git(root: &Path) -> PathBuf {
     create_dir(root);
     let target = cached("git-install", (), |_| {});
+    // Cargo would take the crates that it built from an earlier commit for fresh.
+    let forget = ["-c", "rm -rf debug/.fingerprint/tracyd*"];
+    run(tool("sh").args(forget).current_dir(&target));
     on_host_network(|| {
         run(tool(env!("CARGO"))
             .args(["install", "--debug", "--locked", "--git"])

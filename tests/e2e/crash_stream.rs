@@ -179,6 +179,16 @@ fn a_fibers_late_zones_keep_their_times() {
 }
 
 #[test]
+fn a_file_may_name_a_fiber_as_the_crashed_thread() {
+    let scene = Scene::new();
+    let (mut kernel, fiber) = (scene.kernel(), scene.thread(0, "job", ThreadKind::Fiber));
+    let crash = fault(&scene, &mut kernel, fiber, &[0x101]);
+    kernel.push_crash(crash);
+    scene.finish([kernel]);
+    assert!(scene.view(PROTOCOLS[0]).crash.is_some());
+}
+
+#[test]
 fn a_late_viewer_gets_a_crash_whose_history_is_gone() {
     let scene = Scene::with(START, 64 << 10);
     let mut kernel = scene.kernel();

@@ -142,7 +142,7 @@ fn report_crash(time: Ticks, thread: Option<&ThreadStack>, reason: &str, t: &mut
 /// zones from before the crash.
 fn select(thread: Option<&ThreadStack>, t: &mut Timeline) {
     let track = thread.map_or(TrackId::DAEMON, |it| t.track(it.thread));
-    t.threads.select(track, 0, &mut t.out);
+    t.threads.select(track, t.out.clamp(0), &mut t.out);
 }
 
 /// A cursor closes the zones of a lane that stops short at its last event. Those of a process that

@@ -234,6 +234,9 @@ impl Cursor {
         let (lane, count) = (self.run.lane, mem::take(&mut self.run.dropped));
         if let Some(reader) = self.lanes.get(&lane) {
             let (time, cause) = (self.loss_time(reader.state.last_time()), reader.cause);
+            if cause == Loss::Damage {
+                self.recording.store().report_unreadable_chunk();
+            }
             self.run = Run::synthetic(lane, reader.source, Origin::Gap, |emit| {
                 emit(Event::Loss { time, cause, count });
             });

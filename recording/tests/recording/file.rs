@@ -242,6 +242,57 @@ fn a_file_cut_or_damaged_at_any_byte_gives_a_warning_and_only_true_events() {
 }
 
 #[test]
+fn a_ring_that_is_cut_or_damaged_at_any_record_warns_unless_nothing_is_missing() {
+    let (recording, file) = streaming(1 << 20, MIN_FILE_SIZE);
+    flood(
+        &mut recording.lane(Source::Daemon),
+        3 * MIN_FILE_SIZE as usize / 2,
+    );
+    recording.finish().unwrap();
+    let bytes = fs::read(file.path()).unwrap();
+    let read = |bytes: &[u8]| {
+        let opened = open_bytes(bytes).unwrap();
+        let (mut cursor, mut events) = (opened.cursor(), 0);
+        while let Next::Batch(batch) = cursor.next(Duration::ZERO) {
+            events += batch.events.len() * usize::from(!batch.is_synthetic());
+        }
+        (
+            events,
+            opened.totals(),
+            opened.has_dropped_history(),
+            opened.warnings(),
+        )
+    };
+    let whole = read(&bytes);
+    assert!(whole.0 > 0 && whole.2 && whole.3.is_empty());
+    let starts = (records(&bytes[..FIRST_RECORD + RECORD_HEADER])[0].1..bytes.len())
+        .filter(|&start| bytes[start..].starts_with(b"\xf7tr"));
+    let mut warned = 0;
+    for start in starts {
+        let mut flipped = bytes.clone();
+        flipped[start + 4] ^= 1;
+        assert!(!read(&bytes[..start]).3.is_empty(), "cut at {start}");
+        let damaged = read(&flipped);
+        assert!(!damaged.3.is_empty() || damaged == whole, "at {start}");
+        warned += damaged.3.len();
+    }
+    assert!(warned > 10);
+}
+
+#[test]
+fn events_that_cannot_be_decoded_give_a_warning() {
+    let (mut bytes, sent) = small_file();
+    let mut records = records(&bytes).into_iter();
+    let (start, end) = records.find(|&(start, _)| bytes[start + 3] == 5).unwrap();
+    // The head's count of events, behind six fields of a byte each.
+    bytes[start + RECORD_HEADER + 6] += 1;
+    mend_checksums(&mut bytes[start..end]);
+    let opened = open_bytes(&bytes).unwrap();
+    assert!(Reading::all(&opened).recorded(LaneId(1)).len() <= sent.len());
+    assert!(opened.warnings()[0].contains("could not be read"));
+}
+
+#[test]
 fn damage_behind_mended_checksums_causes_no_panic() {
     let (bytes, _) = small_file();
     let records = records(&bytes);

@@ -14,6 +14,8 @@ const NAMES: Limit = Limit::new("section names", 16 << 20);
 const LONGEST_NAME: usize = 32;
 const COMPRESSION_HEADER: usize = size_of::<CompressionHeader64<LE>>();
 const BADLY_COMPRESSED: Error = Error::Malformed("compressed section");
+/// How many times the size of its file a section may expand to. zlib cannot pack tighter.
+const MAX_EXPANSION: u64 = 1032;
 
 pub(crate) struct Section {
     name: u32,
@@ -45,7 +47,12 @@ impl Section {
         let mut bytes = [0; COMPRESSION_HEADER];
         part.read_exact(&mut bytes).map_err(|_| BADLY_COMPRESSED)?;
         let header: &CompressionHeader64<LE> = records(&bytes).first().ok_or(BADLY_COMPRESSED)?;
-        Ok((Some(header.ch_type.get(LE)), header.ch_size.get(LE)))
+        let size = header.ch_size.get(LE);
+        limit.check(size)?;
+        if size / MAX_EXPANSION > source.size() {
+            return Err(Error::Malformed("size of a compressed section"));
+        }
+        Ok((Some(header.ch_type.get(LE)), size))
     }
 
     /// `contents` has the size that `packing` gave.

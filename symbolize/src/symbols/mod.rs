@@ -2,6 +2,7 @@
 
 mod demangle;
 mod dwarf;
+mod lines;
 pub(crate) mod listing;
 mod plt;
 mod reader;

@@ -3,15 +3,18 @@
 //! addr2line begins by parsing the headers of all units, and libc has thousands. Most units refer
 //! to no other, so each of those gets a context of its own when an address first falls in it.
 
-use std::cell::OnceCell;
+use std::cell::{Cell, OnceCell};
 use std::ops::Range;
 use std::sync::Arc;
 
 use addr2line::Context;
 use gimli::{DebugAbbrev, DebugAbbrevOffset, Dwarf, Reader as _, Section as _, SectionId};
 
+use super::lines;
 use super::reader::Reader;
-use crate::Result;
+use crate::{Error, Result};
+
+const REPEATED_LINES: Error = Error::Malformed("DWARF: too many units share a line table");
 
 /// An attribute and a form, in an abbreviation, by which a function's name may lie in another unit.
 const OUTSIDE_REFERENCES: [(gimli::DwAt, gimli::DwForm); 4] = [
@@ -28,7 +31,10 @@ pub(super) struct Units {
     units: Vec<Unit>,
     /// From `.debug_aranges`, sorted. Each with its unit's index.
     ranges: Vec<(Range<u64>, usize)>,
-    whole: OnceCell<gimli::Result<Context<Reader>>>,
+    /// Of the units that have a context of their own.
+    line_bytes: Cell<usize>,
+    /// `None` if it would repeat too many line tables.
+    whole: OnceCell<gimli::Result<Option<Context<Reader>>>>,
 }
 
 struct Unit {
@@ -65,6 +71,7 @@ impl Units {
             sections,
             supplement,
             units,
+            line_bytes: Cell::new(0),
             whole: OnceCell::new(),
         })
     }
@@ -78,15 +85,21 @@ impl Units {
         unit.context.get_or_init(|| self.parse(unit)).as_deref()
     }
 
-    pub fn whole(&self) -> gimli::Result<&Context<Reader>> {
+    pub fn whole(&self) -> Result<&Context<Reader>> {
         let parse = || {
             let mut dwarf = self.sections.dwarf()?;
             if let Some(supplement) = &self.supplement {
                 dwarf.set_sup(supplement.dwarf()?);
             }
-            Context::from_dwarf(dwarf)
+            let is_modest = |it| lines::named_bytes(it) <= lines::most_named_bytes(it);
+            let is_modest = is_modest(&dwarf) && dwarf.sup().is_none_or(is_modest);
+            is_modest.then(|| Context::from_dwarf(dwarf)).transpose()
         };
-        self.whole.get_or_init(parse).as_ref().map_err(Clone::clone)
+        let whole = self.whole.get_or_init(parse).as_ref();
+        whole
+            .map_err(|&error| error)?
+            .as_ref()
+            .ok_or(REPEATED_LINES)
     }
 
     fn parse(&self, unit: &Unit) -> Option<Box<Context<Reader>>> {
@@ -103,12 +116,16 @@ impl Units {
         }
         let mut entries = self.sections.get(SectionId::DebugInfo);
         entries.skip(unit.bytes.start).ok()?;
-        let dwarf = Dwarf {
+        let mut dwarf = Dwarf {
             debug_info: entries.split(unit.bytes.len()).ok()?.into(),
             debug_abbrev: abbreviations.into(),
             debug_aranges: Reader::default().into(),
             ..self.sections.bare_dwarf()
         };
+        dwarf.populate_abbreviations_cache(gimli::AbbreviationsCacheStrategy::All);
+        self.line_bytes
+            .update(|sum| sum + lines::named_bytes(&dwarf));
+        (self.line_bytes.get() <= lines::most_named_bytes(&dwarf)).then_some(())?;
         Context::from_dwarf(dwarf).ok().map(Box::new)
     }
 }
@@ -154,7 +171,9 @@ impl Sections {
         }
         starts.sort_unstable();
         starts.dedup();
-        let mut section = self.get(SectionId::DebugAbbrev);
+        let mut section = Arc::from(self.get(SectionId::DebugAbbrev).bytes());
+        lines::unlink_units_without_code(Arc::make_mut(&mut section));
+        let mut section = Reader::new(section);
         for start in starts.into_iter().rev() {
             let offset = DebugAbbrevOffset(start);
             let table = DebugAbbrev::from(section.clone()).abbreviations(offset);

@@ -78,7 +78,8 @@ fn bad_compressed_sections_leave_the_symbol_table() {
     for (at, word, problem) in [
         (data, u64::MAX, "malformed compressed section"),
         (size, 10, "malformed compressed section"),
-        (size, 1 << 30, "malformed compressed section"),
+        (size, 1 << 20, "malformed compressed section"),
+        (size, 3 << 30, "malformed size of a compressed section"),
         (
             size,
             1 << 40,
@@ -131,6 +132,22 @@ fn units_that_share_abbreviations_do_not_multiply_them() {
         let binary = Binary::build(&command, "many_units.s");
         let resolved = Symbols::new(&binary.image()).resolve(binary.symbol("lone"));
         assert_eq!(resolved.unwrap().frames[0].function, "lone");
+    }
+}
+
+#[test]
+fn units_that_share_a_line_table_do_not_multiply_it() {
+    let refusal = "malformed DWARF: too many units share a line table";
+    for (tag, function, problems) in [
+        (gimli::DW_TAG_partial_unit, "dwarf", &[][..]),
+        (gimli::DW_TAG_compile_unit, "lone", &[refusal]),
+    ] {
+        let command = format!("gcc -shared -nostdlib -Wa,--defsym,TAG={}", tag.0);
+        let binary = Binary::build(&command, "shared_lines.s");
+        let mut symbols = Symbols::new(&binary.image());
+        let resolved = symbols.resolve(binary.symbol("lone")).unwrap();
+        assert_eq!(resolved.frames[0].function, function);
+        assert_eq!(symbols.problems(), problems);
     }
 }
 

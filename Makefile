@@ -22,7 +22,7 @@ endef
 AS_ROOT := --config 'target."cfg(unix)".runner = ["sudo", "-E", "env", "HOME=$(HOME)", "PATH=$(PATH)"]'
 CARGO_TEST := $(CARGO) test $(if $(SUDO),$(AS_ROOT)) --workspace --locked --no-fail-fast
 
-.PHONY: demo build package install uninstall bench test test-long lint build-packages test-packages
+.PHONY: demo build package install uninstall bench fuzz test test-long lint build-packages test-packages
 
 TRACYD := target/release/tracyd
 # Sums the folded stacks by thread and by the demo's own functions.
@@ -95,6 +95,23 @@ test-long: test-packages
 	$(call install,lintian)
 	$(CARGO_TEST) --tests -- --ignored
 
+# `make fuzz ONLY=client FUZZ_SECONDS=60` runs less. A finding is saved beside the target's corpus.
+FUZZ_SECONDS ?= 600
+FUZZ_TARGETS := client viewer recording control perf-map unwinder names
+FUZZ_PLATFORM := x86_64-unknown-linux-gnu
+FUZZ_COVERAGE := level=3 inline-8bit-counters pc-table trace-compares
+
+# With the workspace's lock file, the libraries are those that tracyd ships with.
+fuzz: build-packages
+	cp Cargo.lock fuzz/
+	RUSTFLAGS='-Cpasses=sancov-module $(addprefix -Cllvm-args=-sanitizer-coverage-,$(FUZZ_COVERAGE))' \
+		$(CARGO) build --examples --target $(FUZZ_PLATFORM) --target-dir target/fuzz --manifest-path fuzz/Cargo.toml
+	ulimit -v 4194304; for name in $(or $(ONLY),$(FUZZ_TARGETS)); do \
+		FUZZ_TARGET=$$name FUZZ_CORPUS=target/fuzz/$$name/corpus target/fuzz/$(FUZZ_PLATFORM)/debug/examples/fuzz \
+			-max_total_time=$(FUZZ_SECONDS) -timeout=20 -rss_limit_mb=2048 -entropic=0 -print_final_stats=1 \
+			-artifact_prefix=target/fuzz/$$name/ target/fuzz/$$name/corpus || exit 1; \
+	done
+
 target/mypy:
 	$(call install,python3-pip)
 	python3 -m pip install --quiet --disable-pip-version-check --target $@ mypy==1.18.2
@@ -104,6 +121,7 @@ lint: build-packages target/mypy
 		$(wildcard tests/readers/*.py symbolize/tests/symbolize/programs/*.py)
 	$(CARGO) fmt --all --check
 	$(CARGO) clippy --workspace --all-targets --locked -- -D warnings
+	rustfmt --check --edition 2024 fuzz/src/main.rs
 	$(CARGO) fmt --check --manifest-path demo/Cargo.toml
 	$(CARGO) clippy --locked --examples --target-dir target/demo --manifest-path demo/Cargo.toml -- -D warnings
 

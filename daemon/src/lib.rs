@@ -5,7 +5,8 @@
 pub mod capture;
 pub mod cli;
 pub mod client;
-mod control;
+#[doc(hidden)]
+pub mod control;
 pub mod door;
 pub mod host;
 pub mod linux;
@@ -17,3 +18,6 @@ mod session;
 mod units;
 pub mod viewer;
 mod worker;
+
+#[doc(hidden)]
+pub use worker::News;

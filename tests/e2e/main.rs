@@ -2,6 +2,7 @@
 
 mod answers;
 mod churn;
+mod client_chaos;
 mod client_connect;
 mod client_events;
 mod client_ingest;
@@ -15,10 +16,13 @@ mod crash_stream;
 mod crash_viewer;
 mod doctor;
 mod exports;
+#[path = "../../fuzz/src/targets/mod.rs"]
+mod fuzz_targets;
 mod guest;
 mod names;
 mod package;
 mod package_guest;
+mod parsers;
 mod profile;
 mod real_programs;
 mod sampling;

@@ -28,6 +28,10 @@ impl Scene {
 
     /// `origin` is when the program started.
     pub fn with(origin: Time, buffer_bytes: u64) -> Self {
+        Self::with_cpus(origin, buffer_bytes, 300)
+    }
+
+    pub fn with_cpus(origin: Time, buffer_bytes: u64, cpus: u32) -> Self {
         let info = SessionInfo {
             name: "game".into(),
             pid: 100,
@@ -36,7 +40,7 @@ impl Scene {
             start_unix_ns: 1_700_000_000 * SECOND,
             sampling_period_ns: 1_000_000,
             host: "test".into(),
-            cpus: Vec::from_iter((0..300).map(|id| Cpu {
+            cpus: Vec::from_iter((0..cpus).map(|id| Cpu {
                 id,
                 package: 0,
                 die: 0,

@@ -1,0 +1,169 @@
+//! Whatever a binary, the registers and the stack hold, unwinding and naming come to an end.
+//!
+//! The input is the registers, the words of the stack, and an ELF file.
+
+use std::cell::RefCell;
+use std::fs;
+use std::path::Path;
+use std::process::Command;
+use std::sync::Arc;
+
+use tracyd_symbolize::{
+    AddressSpace, Image, MAX_FRAMES, Mapping, Memory, Registers, Segment, Symbols, Unwinder,
+};
+use tracyd_test_support::Process;
+
+const REGISTERS: usize = 17;
+const STACK_WORDS: usize = 47;
+const STATE_BYTES: usize = 8 * (REGISTERS + STACK_WORDS);
+const FP: usize = 6;
+const SP: usize = 7;
+const IP: usize = 16;
+const STACK: u64 = 0x7000_0000;
+const JIT: u64 = 0x6000_0000;
+
+struct Stack<'a>(&'a [[u8; 8]]);
+
+impl Memory for Stack<'_> {
+    fn read_u64(&self, address: u64) -> Option<u64> {
+        let word = self.0.get(address.checked_sub(STACK)? as usize / 8)?;
+        Some(u64::from_le_bytes(*word))
+    }
+}
+
+fn parse(input: &[u8]) -> Option<([u64; REGISTERS], Stack<'_>, Arc<Image>)> {
+    let (state, file) = input.split_at_checked(STATE_BYTES)?;
+    let (registers, stack) = state.as_chunks().0.split_first_chunk()?;
+    let image = Arc::new(Image::from_bytes(file.to_vec()).ok()?);
+    Some((registers.map(u64::from_le_bytes), Stack(stack), image))
+}
+
+fn code(image: &Image) -> impl Iterator<Item = &Segment> {
+    image.segments().iter().filter(|it| it.executable).take(4)
+}
+
+/// `first`, and `count` places spread over the code.
+fn places(image: &Image, first: u64, count: u64) -> Vec<u64> {
+    let spread = code(image).take(1).flat_map(|segment| {
+        let step = segment.size / count + 1;
+        (0..count).map(move |index| {
+            segment
+                .address
+                .wrapping_add(step.wrapping_mul(index))
+                .wrapping_add(first % step)
+        })
+    });
+    spread.chain([first]).collect()
+}
+
+pub fn unwind(input: &[u8]) -> u64 {
+    thread_local!(static UNWINDER: RefCell<Unwinder> = RefCell::default());
+    let Some((mut registers, stack, image)) = parse(input) else {
+        return 0;
+    };
+    let mut space = AddressSpace::new();
+    space.map(Mapping {
+        start: JIT,
+        end: JIT + 0x1000,
+        file_offset: JIT,
+        image: None,
+        anonymous: true,
+        module: 'j',
+    });
+    for segment in code(&image) {
+        space.map(Mapping {
+            start: segment.address,
+            end: segment.address.saturating_add(segment.size),
+            file_offset: segment.file_offset,
+            image: Some(image.clone()),
+            anonymous: false,
+            module: 'e',
+        });
+    }
+    let (mut frames, mut callers) = (Vec::new(), 0);
+    for place in places(&image, registers[IP], 24) {
+        registers[IP] = place;
+        UNWINDER.with_borrow_mut(|it| {
+            it.unwind(&space, Registers::new(registers), &stack, &mut frames)
+        });
+        assert!(frames.len() <= MAX_FRAMES);
+        callers += frames.len().saturating_sub(1) as u64;
+    }
+    callers
+}
+
+pub fn name(input: &[u8]) -> u64 {
+    let Some((registers, _, image)) = parse(input) else {
+        return 0;
+    };
+    image.stated_build_id();
+    let (mut symbols, mut named) = (Symbols::new(&image), 0);
+    for place in places(&image, registers[IP], 12) {
+        if let Some(found) = symbols.resolve(place) {
+            assert!(!found.frames.is_empty());
+            symbols.function_code(found.function_start, found.function_size.min(256));
+            named += 1;
+        }
+    }
+    named
+}
+
+pub fn unwinding_seeds() -> Vec<Vec<u8>> {
+    seeds(&[
+        ("gcc -s -Wl,-e,root", "frames.s"),
+        ("gcc -Wl,-e,_start", "languages.s"),
+        ("gcc -Wl,-e,main", "handwritten.s"),
+        ("gcc -O2 -s -Wl,-z,lazy", "tour.c"),
+        ("gcc -O2 -s -Wl,--no-eh-frame-hdr", "tour.c"),
+        ("gcc -O1 -g1 -fno-asynchronous-unwind-tables", "tour.c"),
+    ])
+}
+
+pub fn naming_seeds() -> Vec<Vec<u8>> {
+    seeds(&[
+        ("gcc -O2 -g1 -gz=zlib", "tour.c"),
+        ("gcc -O2 -gdwarf-4", "tour.c"),
+        ("gcc -Wl,-e,_start", "languages.s"),
+        ("g++ -O2 -g1", "inline.cpp"),
+        (
+            "clang++ -O2 -gline-tables-only -fdebug-info-for-profiling",
+            "inline.cpp",
+        ),
+        ("gcc -Wa,--defsym,DEPTH=4", "nested.s"),
+    ])
+}
+
+/// Small libraries, each with stacks that hold addresses of its code and of the stack itself.
+fn seeds(builds: &[(&str, &str)]) -> Vec<Vec<u8>> {
+    const SMALL: &str =
+        "-shared -fPIC -nostdlib -Wl,-z,max-page-size=16,-z,common-page-size=16,-z,norelro";
+    let programs =
+        Path::new(env!("CARGO_MANIFEST_DIR")).join("../symbolize/tests/symbolize/programs");
+    let (output, mut seeds) = (tempfile::tempdir().unwrap(), Vec::new());
+    let (output, mut random) = (output.path().join("seed"), fastrand::Rng::with_seed(0));
+    for (command, source) in builds {
+        let mut words = command.split(' ').chain(SMALL.split(' '));
+        let mut command = Command::new(words.next().unwrap());
+        Process::spawn(
+            command
+                .args(words)
+                .arg(programs.join(source))
+                .arg("-o")
+                .arg(&output),
+        )
+        .success();
+        let file = fs::read(&output).unwrap();
+        let image = Image::from_bytes(file.clone()).unwrap();
+        let segment = code(&image).next().unwrap();
+        for _ in 0..4 {
+            let mut words = [0; REGISTERS + STACK_WORDS].map(|_| match random.u8(..16) {
+                0 => JIT + 16,
+                1..4 => STACK + 8 * random.u64(..STACK_WORDS as u64),
+                _ => segment.address + random.u64(..segment.size),
+            });
+            (words[SP], words[FP]) = (STACK + 16, STACK + 64);
+            seeds.push([words.map(u64::to_le_bytes).as_flattened(), &file].concat());
+        }
+    }
+    seeds
+}

@@ -23,6 +23,7 @@ mod names;
 mod package;
 mod package_guest;
 mod parsers;
+mod pid_namespace;
 mod profile;
 mod real_programs;
 mod sampling;

@@ -10,7 +10,7 @@ use crate::stacks::Stacks;
 
 /// Shell functions that wait: `await TEXT FILE` for some output, `settle PID N` until at most N
 /// threads are running, and `burn PID` until a process has had 2 s of CPU.
-const WAITS: &str = r#"
+pub const WAITS: &str = r#"
 await() { until grep -qs "$1" "$2"; do sleep 0.1; done; }
 settle() { until [ "$(cat /proc/$1/task/*/stat | grep -c ') R')" -le "$2" ]; do sleep 0.1; done; }
 burn() { until [ "$(cut -d ' ' -f 14 /proc/$1/stat)" -ge 200 ]; do sleep 0.2; done; }
@@ -20,13 +20,13 @@ burn() { until [ "$(cut -d ' ' -f 14 /proc/$1/stat)" -ge 200 ]; do sleep 0.2; do
 const START_UNIT: &str = "systemd-run --unit=game --service-type=exec sleep 1000
 cgroup=$(find /sys/fs/cgroup/unified /sys/fs/cgroup -name game.service 2>/dev/null | head -n 1)";
 
-fn with_programs(machine: Machine, sources: &[&str]) -> Machine {
+pub fn with_programs(machine: Machine, sources: &[&str]) -> Machine {
     let programs = sources.iter().map(|source| optimized(source).build());
     programs.fold(machine.file(BINARY), Machine::file)
 }
 
 /// Reads a recording of the guest's on the host.
-fn profile(guest: &mut Guest, recording: &str) -> Profile {
+pub fn profile(guest: &mut Guest, recording: &str) -> Profile {
     let sandbox = Sandbox::enter();
     let copy = sandbox.path(recording);
     guest.fetch(recording, &copy);

@@ -19,6 +19,8 @@ mod exports;
 #[path = "../../fuzz/src/targets/mod.rs"]
 mod fuzz_targets;
 mod guest;
+mod guest_plan;
+mod guest_suite;
 mod names;
 mod package;
 mod package_guest;

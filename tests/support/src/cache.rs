@@ -10,19 +10,24 @@ use std::process::Command;
 
 use crate::sandbox::on_host_network;
 
+/// How a test fails that needs a new entry where the cache is read-only, as in a guest.
+pub const CACHE_IS_CLOSED: &str = "cannot write to the test cache";
+
 /// Returns the directory for `key`, which `fill` populates once among all threads and processes.
 pub(crate) fn cached(name: &str, key: impl Hash, fill: impl FnOnce(&Path) + Send) -> PathBuf {
     let mut hasher = DefaultHasher::new();
     key.hash(&mut hasher);
     let entry = format!("{name}-{:016x}", hasher.finish());
 
-    let root = target_dir().join("test-cache");
-    create_dir(&root);
-    let lock = File::create(root.join(format!("{entry}.lock"))).unwrap();
-    lock.lock().unwrap();
-
-    let dir = root.canonicalize().unwrap().join(entry);
+    let root = cache_dir();
+    let dir = root.join(&entry);
     let complete = dir.join(".complete");
+    if complete.exists() {
+        return dir;
+    }
+    let lock = File::create(root.join(format!("{entry}.lock")))
+        .unwrap_or_else(|error| panic!("{CACHE_IS_CLOSED} for {entry}: {error}"));
+    lock.lock().unwrap();
     if !complete.exists() {
         if dir.exists() {
             fs::remove_dir_all(&dir).unwrap();
@@ -64,8 +69,16 @@ fn owner() -> (u32, u32) {
     (target.uid(), target.gid())
 }
 
+pub(crate) fn cache_dir() -> PathBuf {
+    let dir = target_dir().join("test-cache");
+    if !dir.exists() {
+        create_dir(&dir);
+    }
+    dir.canonicalize().unwrap()
+}
+
 /// Test binaries are at `TARGET/PROFILE/deps/NAME`.
-fn target_dir() -> PathBuf {
+pub(crate) fn target_dir() -> PathBuf {
     let binary = std::env::current_exe().unwrap();
     binary.ancestors().nth(3).unwrap().to_owned()
 }

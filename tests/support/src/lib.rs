@@ -18,9 +18,12 @@ mod service;
 mod tracyd;
 mod viewer;
 
+use std::path::Path;
+use std::sync::LazyLock;
 use std::thread;
 use std::time::{Duration, Instant};
 
+pub use cache::CACHE_IS_CLOSED;
 pub use capture::{Capture, CaptureTool, Captured};
 pub use client::{PROTOCOLS, StockClient};
 pub use everything::Everything;
@@ -36,6 +39,12 @@ pub use viewer::{Connection, Rejection, StrictViewer, model};
 /// How long anything may take before a test fails. It only has to catch hangs.
 pub const DEADLINE: Duration = Duration::from_secs(120);
 
+/// Stretches each wait and the pauses within it, in a guest, where polling itself is costly.
+static PATIENCE: LazyLock<u32> = LazyLock::new(|| match Path::new("/guest/agent").exists() {
+    true => 4,
+    false => 1,
+});
+
 /// Polls until `probe` gives a value, and panics with `what` at the deadline.
 #[track_caller]
 pub fn wait_for<T>(what: &str, probe: impl FnMut() -> Option<T>) -> T {
@@ -47,11 +56,12 @@ pub fn wait_for<T>(what: &str, probe: impl FnMut() -> Option<T>) -> T {
 
 fn poll<T>(limit: Duration, mut probe: impl FnMut() -> Option<T>) -> Option<T> {
     let start = Instant::now();
+    let limit = limit * *PATIENCE;
     loop {
         let value = probe();
         if value.is_some() || start.elapsed() > limit {
             return value;
         }
-        thread::sleep(Duration::from_millis(10));
+        thread::sleep(Duration::from_millis(10) * *PATIENCE);
     }
 }

@@ -7,6 +7,7 @@ mod channel;
 mod container;
 mod packages;
 mod root;
+mod share;
 
 use std::os::unix::process::ExitStatusExt;
 use std::path::{Path, PathBuf};
@@ -28,9 +29,16 @@ const STEP_DEADLINE: Duration = Duration::from_secs(600);
 /// Ends a guest whose test was killed.
 const LONGEST_LIFE: &str = "1h";
 
+#[derive(Clone, Copy, PartialEq)]
+enum Root {
+    BusyBox,
+    Debian,
+    Host,
+}
+
 /// What to boot. By default: Linux 6.1, two CPUs and 1 GiB.
 pub struct Machine {
-    has_systemd: bool,
+    root: Root,
     kernel: Kernel,
     cpus: u32,
     memory_mib: u32,
@@ -41,7 +49,7 @@ impl Machine {
     /// Has only BusyBox, and the given programs with the host's libraries. Boots in seconds.
     pub fn quick() -> Self {
         Self {
-            has_systemd: false,
+            root: Root::BusyBox,
             kernel: Kernel::Oldest,
             cpus: 2,
             memory_mib: 1024,
@@ -52,7 +60,15 @@ impl Machine {
     /// Debian 12 under systemd. Programs run on its libraries, so they may need no newer ones.
     pub fn debian() -> Self {
         Self {
-            has_systemd: true,
+            root: Root::Debian,
+            ..Self::quick()
+        }
+    }
+
+    /// Has the host's `/usr` and `/etc`, this checkout and the test cache, all read-only.
+    pub fn like_host() -> Self {
+        Self {
+            root: Root::Host,
             ..Self::quick()
         }
     }
@@ -107,7 +123,11 @@ impl Machine {
         }
         // A starved host makes the timers and the lockup detectors of a guest misjudge.
         let mut arguments = "console=ttyS0 quiet panic=-1 no_timer_check nowatchdog".to_owned();
-        if self.has_systemd {
+        // The first keeps the clock in the vDSO, and the second saves time.
+        arguments += " tsc=reliable mitigations=off";
+        let server = (self.root == Root::Host)
+            .then(|| share::serve(&tools, dir.path(), &tree, &mut command, self.memory_mib));
+        if self.root == Root::Debian {
             let disk = Debian::build(&tools)
                 .disk()
                 .display()
@@ -116,7 +136,7 @@ impl Machine {
             let drive = format!("file={disk},format=raw,if=none,id=disk,snapshot=on");
             command.args(["-drive", &drive, "-device", "nvme,drive=disk,serial=disk"]);
             arguments += " systemd.getty_auto=no -- systemd";
-        } else {
+        } else if self.root == Root::BusyBox {
             self.files.iter().for_each(|file| tree.add_libraries(file));
         }
         let kernel = self.kernel.files();
@@ -127,7 +147,7 @@ impl Machine {
             .args(["-append", &arguments]);
         command.arg("-initrd").arg(tree.into_initramfs(&tools));
         let channel = Channel::create(&dir.path().join("channel"));
-        self.start(&mut command, channel, None, dir)
+        self.start(&mut command, channel, server, None, dir)
     }
 
     /// Boots the Debian root with systemd-nspawn, at the host's speed. It shares the host's kernel,
@@ -135,7 +155,7 @@ impl Machine {
     #[track_caller]
     pub fn boot_container(&self) -> Guest {
         assert!(
-            self.has_systemd,
+            self.root == Root::Debian,
             "only the Debian root boots as a container"
         );
         let (tools, dir, mut command) = prepare();
@@ -145,7 +165,7 @@ impl Machine {
         let channel = Channel::create(&tree.0.join("guest/channel"));
         let cgroups = Cgroups::create(dir.path().file_name().unwrap().to_str().unwrap());
         cgroups.add_boot_words(&mut command, &tools, &tree.0);
-        self.start(&mut command, channel, Some(cgroups), dir)
+        self.start(&mut command, channel, None, Some(cgroups), dir)
     }
 
     #[track_caller]
@@ -153,17 +173,19 @@ impl Machine {
         &self,
         command: &mut Command,
         channel: Channel,
+        file_server: Option<Process>,
         cgroups: Option<Cgroups>,
         dir: TempDir,
     ) -> Guest {
         let mut guest = Guest {
             process: Process::spawn(command),
             channel,
+            _file_server: file_server,
             _cgroups: cgroups,
             _dir: dir,
         };
         guest.await_reply("its boot");
-        if self.has_systemd {
+        if self.root == Root::Debian {
             // A failed unit is for the test to judge.
             guest.run("systemctl is-system-running --wait");
         }
@@ -185,6 +207,7 @@ pub struct Guest {
     // In the order in which they must go.
     process: Process,
     channel: Channel,
+    _file_server: Option<Process>,
     _cgroups: Option<Cgroups>,
     _dir: TempDir,
 }

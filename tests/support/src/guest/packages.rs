@@ -24,9 +24,21 @@ pub enum Kernel {
 
 impl Kernel {
     /// Cloud kernels need no module to boot, or to mount an NVMe disk. The directory has `vmlinuz`
-    /// and `modules`, with those that a real host would load when tracyd asks about sockets.
+    /// and `modules`, numbered in the order of loading. Some kernels have some of them built in.
     pub(super) fn files(self) -> PathBuf {
-        const MODULES: [&str; 2] = ["inet_diag", "tcp_diag"];
+        const MODULES: [&str; 9] = [
+            // A real host would load these when tracyd asks about sockets.
+            "inet_diag",
+            "tcp_diag",
+            // For the host's files.
+            "virtio_ring",
+            "virtio",
+            "virtio_pci_legacy_dev",
+            "virtio_pci_modern_dev",
+            "virtio_pci",
+            "fuse",
+            "virtiofs",
+        ];
         cached("guest-kernel", (self, MODULES), |dir| {
             let apt = Apt::updated();
             let series = match self {
@@ -48,11 +60,11 @@ impl Kernel {
             let image = name.replace("linux-image", "boot/vmlinuz");
             fs::copy(files.join(image), dir.join("vmlinuz")).unwrap();
             create_dir(&dir.join("modules"));
-            for module in MODULES {
+            for (index, module) in MODULES.iter().enumerate() {
                 run(tool("find")
                     .arg(&files)
                     .args(["-name", &format!("{module}.ko*"), "-exec", "cp", "{}"])
-                    .arg(dir.join("modules"))
+                    .arg(dir.join(format!("modules/{index:02}-{module}")))
                     .arg(";"));
             }
         })

@@ -103,6 +103,12 @@ impl Tree {
         }
     }
 
+    /// Lists the host's directories that `/init` mounts.
+    pub fn add_shares(&self, directories: &[PathBuf]) {
+        let lines = directories.iter().map(|it| format!("{}\n", it.display()));
+        self.write("guest/shares", &String::from_iter(lines), 0o644);
+    }
+
     pub fn add_modules(&self, directory: &Path) {
         copy(directory, &self.0.join("modules"));
     }

@@ -1,0 +1,117 @@
+//! Which tests run in which guests.
+
+use tracyd_test_support::Kernel;
+
+use self::Share::*;
+use crate::guest_suite::quick_tests;
+
+#[derive(Clone, Copy)]
+pub enum Share {
+    AllMachines,
+    /// With one CPU on one kernel, and with eight on the other.
+    EachKernel,
+    /// On each kernel, with eight CPUs.
+    SeveralCpus,
+    /// Once, on 6.1. For tests of what tracyd does around the probes, where the risk is a call
+    /// that an old kernel lacks.
+    OldestKernel,
+    LeftOut(&'static str),
+}
+
+const NO_KERNEL: Share = LeftOut("it loads no probe");
+const RATE: Share = LeftOut("it asserts a rate or a duration");
+const SLOW: Share = LeftOut("it takes minutes under emulation");
+const ABOVE_THE_KERNEL: Share = LeftOut("it asks nothing of the kernel that other tests do not");
+const NO_TOOL: Share = LeftOut("it needs the package database or a compiler");
+
+/// The longest entry that starts a test's name decides.
+const PLAN: &[(&str, Share)] = &[
+    ("", EachKernel),
+    ("answers::", RATE),
+    ("churn::", OldestKernel),
+    ("churn::attach_covers_a_growing_crowd", RATE),
+    ("client_connect::", OldestKernel),
+    ("client_connect::a_crashing_client", AllMachines),
+    ("client_events::", ABOVE_THE_KERNEL),
+    ("client_events::a_flood_loses_nothing", RATE),
+    ("client_events::clients_that_are_pid_1", OldestKernel),
+    ("client_events::switches_lie_inside_their_zones", RATE),
+    ("client_ingest::", NO_KERNEL),
+    ("client_property::", NO_KERNEL),
+    ("commands::", OldestKernel),
+    ("crash::a_crash_right_after_exec", AllMachines),
+    ("crash::five_hundred_crashes", SLOW),
+    ("crash::ten_programs_that_crash_at_once", SeveralCpus),
+    ("crash_gdb::", ABOVE_THE_KERNEL),
+    ("crash_stream::", NO_KERNEL),
+    ("crash_viewer::", OldestKernel),
+    ("doctor::", OldestKernel),
+    ("exports::", ABOVE_THE_KERNEL),
+    ("guest_plan::", NO_KERNEL),
+    ("names::", ABOVE_THE_KERNEL),
+    ("names::a_containers_own_program", OldestKernel),
+    ("names::a_jit_in_a_container", OldestKernel),
+    ("names::a_program_that_was_replaced", OldestKernel),
+    ("package::", NO_TOOL),
+    ("parsers::", NO_KERNEL),
+    ("pid_namespace::", OldestKernel),
+    ("pid_namespace::attach_and_stacks_inside", EachKernel),
+    ("real_programs::", ABOVE_THE_KERNEL),
+    ("sampling::debians_", ABOVE_THE_KERNEL),
+    ("sampling::name_and_mappings_change_at_exec", AllMachines),
+    ("sampling::ten_kilohertz_loses_nothing", RATE),
+    ("sampling::threads_and_children_that_start", AllMachines),
+    ("service::", OldestKernel),
+    ("service::a_process_that_becomes_privileged", EachKernel),
+    ("service::other_users_tasks_have_no_names", EachKernel),
+    ("service_clients::", ABOVE_THE_KERNEL),
+    ("service_clients::a_kept_program_ends", OldestKernel),
+    ("service_clients::attaching_twice_gives_zones", OldestKernel),
+    ("service_rules::", OldestKernel),
+    ("service_rules::a_rule_profiles_each_start", AllMachines),
+    ("service_rules::a_slow_", RATE),
+    ("shards::", SeveralCpus),
+    ("stacks::running_waking_and_blocked_threads", AllMachines),
+    ("symbol_view::", ABOVE_THE_KERNEL),
+    ("symbol_view::each_wait_stack_lies", EachKernel),
+    ("terminal::", ABOVE_THE_KERNEL),
+    ("timeline::", ABOVE_THE_KERNEL),
+    ("timeline::viewers_that_come_late", EachKernel),
+    ("unwinding::", ABOVE_THE_KERNEL),
+    ("unwinding::large_stacks_are_whole", EachKernel),
+    ("unwinding::musls_signal_frames", OldestKernel),
+    ("versions::", ABOVE_THE_KERNEL),
+    ("viewer_limits::", NO_KERNEL),
+    ("viewer_port::", NO_KERNEL),
+    ("viewer_port::local_peers_are_served", OldestKernel),
+    ("viewer_property::", NO_KERNEL),
+    ("viewer_stream::", NO_KERNEL),
+    ("waits::a_wait_has_its_stack_and_waker", AllMachines),
+];
+
+pub fn share(test: &str) -> Share {
+    let entries = PLAN.iter().filter(|(start, _)| test.starts_with(start));
+    entries.max_by_key(|(start, _)| start.len()).unwrap().1
+}
+
+pub fn belongs_on(test: &str, kernel: Kernel, cpus: u32) -> bool {
+    let (is_oldest, has_several) = (matches!(kernel, Kernel::Oldest), cpus > 1);
+    // By its name, so that a test keeps its machines when others are added.
+    let is_odd = test.bytes().fold(0, |sum, byte| sum ^ byte) % 2 == 1;
+    let is_its_turn = has_several == (is_odd == is_oldest);
+    match share(test) {
+        AllMachines => true,
+        EachKernel => is_its_turn,
+        SeveralCpus => has_several,
+        OldestKernel => is_oldest && is_its_turn,
+        LeftOut(_) => false,
+    }
+}
+
+#[test]
+fn each_entry_names_a_test() {
+    let tests = quick_tests();
+    for (start, _) in PLAN {
+        assert!(tests.iter().any(|test| test.starts_with(start)), "{start}");
+    }
+}

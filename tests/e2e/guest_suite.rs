@@ -1,0 +1,121 @@
+//! Runs this very test program in guests: on two kernels, with one CPU and with eight.
+
+use std::env;
+use std::path::Path;
+use std::process::Command;
+use std::time::Instant;
+
+use tracyd_test_support::{CACHE_IS_CLOSED, Guest, Kernel, Machine, Output, Process};
+
+use crate::guest_plan::{Share, belongs_on, share};
+
+/// Names the tests to run in place of a machine's share: parts of their names, between spaces.
+const ONLY: &str = "TRACYD_GUEST_TESTS";
+
+/// Runs `$test` of `$program`, and then ends whatever it left behind.
+const RUN: &str = r#"mkdir -p /sys/fs/cgroup/test
+trap 'echo 1 >/sys/fs/cgroup/test/cgroup.kill' EXIT
+(echo 0 >/sys/fs/cgroup/test/cgroup.procs; exec timeout -s KILL 550 "$program" --exact "$test")"#;
+
+fn this_program() -> Command {
+    Command::new(env::current_exe().unwrap())
+}
+
+/// The tests that `make test` runs.
+pub fn quick_tests() -> Vec<String> {
+    let list = |options: &[&str]| -> Vec<String> {
+        let listing = Process::spawn(this_program().arg("--list").args(options)).success();
+        let lines = listing.stdout.lines();
+        lines
+            .filter_map(|line| Some(line.strip_suffix(": test")?.to_owned()))
+            .collect()
+    };
+    let (mut all, long) = (list(&[]), list(&["--ignored"]));
+    all.retain(|test| !long.contains(test));
+    all
+}
+
+fn quoted(path: &Path) -> String {
+    format!("'{}'", path.to_str().unwrap().replace('\'', r"'\''"))
+}
+
+fn run_in(guest: &mut Guest, test: &str) -> Output {
+    let script = format!(
+        "cd {}; program={} test={test}\n{RUN}",
+        quoted(&env::current_dir().unwrap()),
+        quoted(&env::current_exe().unwrap()),
+    );
+    let output = guest.run(&script);
+    if !output.stdout.contains(CACHE_IS_CLOSED) {
+        return output;
+    }
+    // On the host the test builds its programs many times faster.
+    let on_host = this_program().args(["--exact", test]).output().unwrap();
+    print!("{}", String::from_utf8_lossy(&on_host.stdout));
+    guest.run(&script)
+}
+
+fn suite_passes(kernel: Kernel, cpus: u32) {
+    let machine = Machine::like_host().kernel(kernel).cpus(cpus);
+    let mut guest = machine.memory_mib(3072).boot();
+    let label = guest.success("echo $(uname -r) x $(nproc)");
+    let label = label.trim();
+    let only = env::var(ONLY).unwrap_or_default();
+    let only: Vec<_> = only.split_whitespace().collect();
+
+    let (mut passed, mut failed) = (0, Vec::new());
+    for test in quick_tests() {
+        if !only.is_empty() && !only.iter().any(|part| test.contains(part)) {
+            continue;
+        }
+        if let Share::LeftOut(why) = share(&test)
+            && !only.contains(&&*test)
+        {
+            println!("{label}: {test} is left out: {why}");
+            continue;
+        }
+        if only.is_empty() && !belongs_on(&test, kernel, cpus) {
+            continue;
+        }
+        let start = Instant::now();
+        let output = run_in(&mut guest, &test);
+        let seconds = start.elapsed().as_secs();
+        if output.status.success() && output.stdout.contains(" 1 passed;") {
+            println!("{label}: {test} passed in {seconds} s");
+            passed += 1;
+        } else {
+            println!("{label}: {test} FAILED in {seconds} s, {}", output.status);
+            println!("{}{}", output.stdout, output.stderr);
+            failed.push(test);
+        }
+    }
+    println!("{label}: {passed} passed, {} failed", failed.len());
+    assert!(failed.is_empty(), "{failed:#?}");
+    assert!(passed > 0, "no test was chosen");
+    let taint = guest.success("cat /proc/sys/kernel/tainted");
+    assert_eq!(taint, "0\n", "the kernel has warned on its console");
+}
+
+#[test]
+#[ignore = "long: `make test-guests`"]
+fn oldest_1() {
+    suite_passes(Kernel::Oldest, 1);
+}
+
+#[test]
+#[ignore = "long: `make test-guests`"]
+fn oldest_8() {
+    suite_passes(Kernel::Oldest, 8);
+}
+
+#[test]
+#[ignore = "long: `make test-guests`"]
+fn newest_1() {
+    suite_passes(Kernel::Newest, 1);
+}
+
+#[test]
+#[ignore = "long: `make test-guests`"]
+fn newest_8() {
+    suite_passes(Kernel::Newest, 8);
+}

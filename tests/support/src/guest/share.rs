@@ -1,0 +1,61 @@
+//! Shows a guest the host's programs and this checkout, read-only and at their own paths.
+
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use super::packages::Tools;
+use super::root::Tree;
+use crate::cache::{cache_dir, target_dir};
+use crate::{Process, wait_for};
+
+const SOCKET: &str = "share.sock";
+
+/// Gathers the given directories below `share`, in a mount namespace that ends with the server.
+/// That keeps its lock file in `/run`.
+const GATHER: &str = r#"until [ "$1" = -- ]; do
+    mkdir -p "share$1"; mount --bind -o ro "$1" "share$1"; shift
+done
+mount -t tmpfs run /run
+shift; exec "$@""#;
+
+/// Starts the file server in `dir`, and connects qemu and the guest's root to it. It ends when
+/// qemu does.
+pub fn serve(
+    tools: &Tools,
+    dir: &Path,
+    tree: &Tree,
+    qemu: &mut Command,
+    memory_mib: u32,
+) -> Process {
+    let directories = directories();
+    tree.add_shares(&directories);
+    let server = Process::spawn(
+        Command::new("unshare")
+            .current_dir(dir)
+            .args(["--mount", "sh", "-ec", GATHER, "sh"])
+            .args(directories)
+            .arg("--")
+            .args(tools.words("usr/lib/qemu/virtiofsd"))
+            .args([&format!("--socket-path={SOCKET}"), "-o"])
+            .arg(format!("source={}/share", dir.display()))
+            .args(["-o", "cache=always,announce_submounts,xattr"]),
+    );
+    wait_for("the file server", || {
+        assert!(server.is_running(), "the file server has ended");
+        dir.join(SOCKET).exists().then_some(())
+    });
+    let memory = format!("memory-backend-memfd,id=memory,size={memory_mib}M,share=on");
+    qemu.args(["-object", &memory, "-machine", "memory-backend=memory"])
+        .args(["-chardev", &format!("socket,id=share,path={SOCKET}")])
+        .args(["-device", "vhost-user-fs-pci,chardev=share,tag=host"]);
+    server
+}
+
+/// Each comes after those that it may lie in.
+fn directories() -> Vec<PathBuf> {
+    let checkout = Path::new(env!("CARGO_MANIFEST_DIR")).ancestors().nth(2);
+    let mut all = Vec::from(["/etc", "/usr"].map(PathBuf::from));
+    all.extend([checkout.unwrap().into(), target_dir(), cache_dir()]);
+    all.sort();
+    all
+}

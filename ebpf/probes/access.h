@@ -49,7 +49,7 @@ INLINE bool has_user_context(struct task_struct *task)
 {
 	// An exec switches to its new memory well before it has a stack there.
 	return task->mm && task->mm->start_stack &&
-	       !(task->flags & (PF_EXITING | PF_IO_WORKER | PF_KTHREAD));
+	       !(task->flags & (PF_EXITING | PF_WORKER | PF_KTHREAD));
 }
 
 // Whether the task is wholly this user's and this group's, and dumpable if it has memory to show.

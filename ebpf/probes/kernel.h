@@ -18,7 +18,10 @@ typedef _Bool bool;
 #define PF_IO_WORKER 0x10
 #define PF_FORKNOEXEC 0x40
 #define PF_SIGNALED 0x400
+#define PF_USER_WORKER 0x4000
 #define PF_KTHREAD 0x200000
+// A thread that the kernel runs inside a process, for io_uring or vhost.
+#define PF_WORKER (PF_IO_WORKER | PF_USER_WORKER)
 #define SIGNAL_GROUP_EXIT 0x4
 #define SIGNAL_UNKILLABLE 0x40
 #define MAX_PID_NAMESPACE_DEPTH 32

@@ -75,7 +75,9 @@ SEC("tp_btf/sched_switch") int sched_switch(u64 *arguments)
 		return 0;
 	bool to_foreign = from_followed && !to_followed && to->pid;
 	ring->foreign_running = to_foreign;
-	struct header header = { bpf_ktime_get_ns(), 0, SWITCH, preempted ? 0 : compact_state(state) };
+	// Older kernels pass the state of a sleep that a pending signal has called off.
+	bool is_ready = preempted || !from->__state;
+	struct header header = { bpf_ktime_get_ns(), 0, SWITCH, is_ready ? 0 : compact_state(state) };
 	send_sched(ring, header, from_known ? task_key(from) : 0,
 		   to_followed || to_foreign ? task_key(to) : 0, to_foreign ? to : 0);
 	struct ring *stacks = from_followed && header.flags ? own_ring(STACK_RING) : 0;
@@ -160,11 +162,16 @@ SEC("tp_btf/sched_process_exit") int sched_process_exit(u64 *arguments)
 	return 0;
 }
 
+#define TRACE_SIGNAL_DELIVERED 0
+// Sent without its details, since the target is at its limit of pending signals.
+#define TRACE_SIGNAL_LOSE_INFO 4
+
 SEC("tp_btf/signal_generate") int signal_generate(u64 *arguments)
 {
 	struct task_struct *target = (void *)arguments[2];
-	bool was_queued = !(int)arguments[4];
-	if (was_queued && stays_followed(target))
+	int result = arguments[4];
+	bool was_sent = result == TRACE_SIGNAL_DELIVERED || result == TRACE_SIGNAL_LOSE_INFO;
+	if (was_sent && stays_followed(target))
 		note_sender(target, arguments[0], (void *)arguments[1]);
 	return 0;
 }

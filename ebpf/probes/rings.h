@@ -1,5 +1,7 @@
-// Each CPU has one ring for stacks and one for scheduling. A ring has a single writer, which runs
-// with interrupts off, so it needs no lock; the daemon polls it, so it costs no wake-up.
+// Each CPU has one ring for stacks and one for scheduling. The daemon polls them, so they cost no
+// wake-up. They need no lock, since their writers run with interrupts off. The exception is
+// `sched_waking` for a task that wakes itself. Only that same probe can interrupt it there, and the
+// kernel skips a `tp_btf` probe that is already running on the CPU: other kinds lack that guard.
 // A record never wraps: it runs on into spare room, and as much of the ring's start is skipped.
 #pragma once
 #include "x86_64.h"

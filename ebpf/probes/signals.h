@@ -7,7 +7,7 @@
 #define SIGKILL 9
 // ILL, TRAP, ABRT, BUS, FPE, SEGV, PIPE and SYS: what crash handlers catch.
 #define CRASH_SIGNALS 0x400014f8ull
-// Those, with QUIT, XCPU and XFSZ. They end a process only when delivered, not when sent.
+// Those, with QUIT, XCPU and XFSZ. All but PIPE end a process only when delivered, not when sent.
 #define CORE_SIGNALS (CRASH_SIGNALS | 0x1800004ull)
 // CHLD, CONT, STOP, TSTP, TTIN, TTOU, URG and WINCH.
 #define HARMLESS_BY_DEFAULT 0x87f0000ull
@@ -113,7 +113,7 @@ __attribute__((noinline)) int plan_pages(struct stack_plan *plan, struct signal_
 	u64 sp = user_registers(task)->sp;
 	if (on_signal_stack(task, sp))
 		facts->flags |= SIGNAL_ON_OWN_STACK;
-	if (task->flags & PF_IO_WORKER)
+	if (task->flags & PF_WORKER)
 		plan->flags = STACK_NO_USER_CONTEXT;
 	else if (most_pages)
 		plan_stack(plan, task, sp);

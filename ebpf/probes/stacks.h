@@ -34,6 +34,7 @@ INLINE struct range plan_range(u64 sp, u64 top, u64 limit, u16 *flags)
 	return (struct range){ start, end - start };
 }
 
+// With SS_AUTODISARM, the kernel forgets the signal stack while a handler runs on it.
 INLINE bool on_signal_stack(struct task_struct *task, u64 sp)
 {
 	return sp - task->sas_ss_sp < task->sas_ss_size;

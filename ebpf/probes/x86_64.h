@@ -63,13 +63,14 @@ INLINE u64 thread_pointer(struct task_struct *task)
 }
 
 // Whether the probe runs in an interrupt rather than on behalf of `task`. An interrupt of kernel
-// code moves to a stack of its own, and one of user code saves no system call number.
+// code moves to a stack of its own, and one of user code saves no system call number. Neither does
+// a page fault of user code, which therefore counts as an interrupt.
 INLINE bool in_interrupt(struct task_struct *task, void *probe_context)
 {
 	volatile struct saved_registers *saved = user_registers(task);
 	if (bytes_between(probe_context, saved) >= KERNEL_STACK_SIZE)
 		return 1;
-	if (task->flags & (PF_KTHREAD | PF_IO_WORKER | PF_EXITING))
+	if (task->flags & (PF_KTHREAD | PF_WORKER | PF_EXITING))
 		return 0;
 	return (long)saved->syscall < 0;
 }

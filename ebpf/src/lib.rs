@@ -5,6 +5,7 @@
 
 mod config;
 mod events;
+mod host;
 mod inspect;
 mod load;
 mod record;

@@ -15,7 +15,7 @@ use zerocopy::IntoBytes;
 use crate::config::ProbeConfig;
 use crate::rings::{RINGS_PER_CPU, ring_stride};
 use crate::types::Types;
-use crate::{Config, Task};
+use crate::{Config, Task, host};
 
 const OBJECT: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/probes.o"));
 
@@ -36,6 +36,8 @@ const FOR_PROFILES: [&str; 3] = ["sample", "sched_switch", "sched_waking"];
 const WANTED_PER_PASS: usize = 1024;
 /// Each pass reaches at least one more generation of descendants.
 const ADOPTION_PASSES: usize = 64;
+/// Half of the kernel's buffer. For a record that overflows that, a probe would be run twice.
+const ITERATOR_READ_SIZE: usize = 16 << 10;
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
@@ -48,6 +50,16 @@ pub enum Error {
         "not permitted to load eBPF probes; run tracyd with sudo, or give it CAP_BPF and CAP_PERFMON"
     )]
     NotPermitted,
+    #[error(
+        "this kernel can lock up when an eBPF probe copies a stack; update it to Linux 6.1.36 or \
+         a later 6.1, or to 6.4 or later"
+    )]
+    LocksUp,
+    #[error(
+        "the kernel's lockdown keeps eBPF probes from reading its memory; boot with \
+         lockdown=integrity in place of lockdown=confidentiality"
+    )]
+    LockedDown,
     #[error("cannot start a thread ({0}); raise the limit on tasks")]
     NoThread(io::Error),
     #[error("cannot {action} (tracyd needs Linux 6.1 or later on x86-64)")]
@@ -64,6 +76,8 @@ fn attempt<T>(action: &str, work: impl FnOnce() -> Result<T, Cause>) -> Result<T
             .any(|error| error.raw_os_error() == Some(nix::libc::EPERM));
         if denied {
             Error::NotPermitted
+        } else if host::is_locked_down() {
+            Error::LockedDown
         } else {
             Error::Kernel {
                 action: action.to_owned(),
@@ -78,6 +92,9 @@ pub struct Probes(Ebpf);
 
 impl Probes {
     pub fn load(config: &Config) -> Result<Self, Error> {
+        if host::can_lock_up() {
+            return Err(Error::LocksUp);
+        }
         // A new loader reads the kernel's types too, and keeps them to itself.
         let (loader, btf) = thread::scope(|scope| {
             let loader = start(scope, EbpfLoader::new)?;
@@ -174,12 +191,17 @@ impl Probes {
     fn iterate(&mut self, name: &str) -> Result<Vec<u8>, Cause> {
         let iterator = program::<Iter>(&mut self.0, name)?;
         let link = iterator.attach()?;
-        let mut tasks = Vec::new();
-        iterator
-            .take_link(link)?
-            .into_file()?
-            .read_to_end(&mut tasks)?;
-        Ok(tasks)
+        let mut file = iterator.take_link(link)?.into_file()?;
+        let (mut tasks, mut piece) = (Vec::new(), [0; ITERATOR_READ_SIZE]);
+        loop {
+            match file.read(&mut piece) {
+                Ok(0) => return Ok(tasks),
+                Ok(size) => tasks.extend_from_slice(&piece[..size]),
+                // The kernel pauses after a million tasks that gave no record.
+                Err(error) if error.kind() == io::ErrorKind::WouldBlock => {}
+                Err(error) => return Err(error.into()),
+            }
+        }
     }
 
     fn map_descriptor(&self, name: &str) -> io::Result<OwnedFd> {
@@ -229,7 +251,11 @@ fn verify(name: &str, program: &mut Program, btf: &Btf) -> Result<(), Error> {
 }
 
 fn create_maps(loader: EbpfLoader<'static>, config: &Config, btf: &Btf) -> Result<Ebpf, Cause> {
-    let cpus = aya::util::nr_cpus().map_err(|(_, error)| error)?;
+    // A watcher's rings take no room, so it has them for CPUs that may be plugged in later.
+    let cpus = match config.watch {
+        Some(_) => aya::util::nr_cpus().map_err(|(_, error)| error)?,
+        None => host::present_cpus()?,
+    };
     let config = ProbeConfig::new(config, cpus)?;
     let object = with_value_size("rings", ring_stride(config.ring_bytes as usize) as u32)?;
     // Borrows the locals above for no longer than they live.

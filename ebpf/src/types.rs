@@ -19,6 +19,15 @@ struct Header {
     strings_length: u32,
 }
 
+/// How much follows a type of one kind: `fixed` bytes, and `each` for every one of its count.
+#[derive(FromBytes, Immutable)]
+#[repr(C)]
+struct Layout {
+    fixed: u8,
+    each: u8,
+    _flags: [u8; 2],
+}
+
 // The kinds of `include/uapi/linux/btf.h`.
 const INT: u32 = 1;
 const POINTER: u32 = 2;
@@ -53,6 +62,14 @@ impl<'a> Types<'a> {
         let part = |offset: u32, length: u32| body.get(offset as usize..)?.get(..length as usize);
         let mut words =
             <[u32]>::ref_from_bytes(part(header.types_offset, header.types_length)?).ok()?;
+        // Newer headers go on with the place of a table, by which unknown kinds can be skipped.
+        let layout_words = |kind: u32, count: usize| {
+            let rest = bytes.get(size_of::<Header>()..header.length as usize)?;
+            let ([offset, length], _) = <[u32; 2]>::read_from_prefix(rest).ok()?;
+            let layouts = <[Layout]>::ref_from_bytes(part(offset, length)?).ok()?;
+            let layout = layouts.get(kind as usize)?;
+            Some((usize::from(layout.fixed) + usize::from(layout.each) * count) / size_of::<u32>())
+        };
         let mut types = Vec::new();
         while words.len() >= VOID_POINTER.len() {
             let count = words[1] as usize & 0xff_ffff;
@@ -62,7 +79,7 @@ impl<'a> Types<'a> {
                 ENUM | PROTOTYPE => 2 * count,
                 STRUCT | UNION | SECTION | ENUM64 => 3 * count,
                 ..=ENUM64 => 0,
-                _ => return None,
+                unknown => layout_words(unknown, count)?,
             };
             types.push(words.split_off(..VOID_POINTER.len() + more)?);
         }
@@ -89,7 +106,7 @@ impl<'a> Types<'a> {
         // Lengths compare quicker than text.
         let is_wanted = |name: &CStr| names.contains(&(name.count_bytes(), name.to_bytes()));
         let mut pending: Vec<u32> = (self.types.iter().zip(1..))
-            .filter(|(words, _)| self.name(words).is_some_and(is_wanted))
+            .filter(|(words, _)| kind(words) <= ENUM64 && self.name(words).is_some_and(is_wanted))
             .map(|(_, id)| id)
             .collect();
         let mut is_kept = vec![false; self.types.len()];
@@ -153,5 +170,20 @@ mod tests {
             assert_eq!(kept.types[index], all.types[index]);
         }
         assert_eq!(place(&kept, c"mm_struct"), None);
+    }
+
+    #[test]
+    fn an_unknown_kind_is_skipped_by_its_layout() {
+        let header = [0x1_eb9f, 32, 0, 40, 124, 4, 40, 84];
+        let (unknown, int) = ([1, 20 << 24 | 2, 0, 7, 7, 7], [1, INT << 24, 4, 32]);
+        let mut layouts = [0; 21];
+        layouts[20] = u32::from_le_bytes([4, 4, 0, 0]);
+        let strings = [u32::from_le_bytes(*b"\0ab\0")];
+        let words = [&header[..], &unknown, &int, &layouts, &strings].concat();
+        let kept = Types::parse(words.as_bytes()).unwrap().keeping(&["ab"]);
+        assert_eq!(
+            Types::parse(&kept).unwrap().types,
+            [&VOID_POINTER[..], &int]
+        );
     }
 }

@@ -24,7 +24,7 @@ fn assert_refused(output: &Output, words: &str) {
 }
 
 /// Connects as a user. A socket belongs to the file system user of the thread that makes it.
-fn as_user<T>(uid: u32, work: impl FnOnce() -> T) -> T {
+pub fn as_user<T>(uid: u32, work: impl FnOnce() -> T) -> T {
     let before = nix::unistd::setfsuid(uid.into());
     let result = work();
     nix::unistd::setfsuid(before);
@@ -167,12 +167,14 @@ fn another_users_process_and_session_are_refused_and_logged() {
         "no session",
     );
     assert!(service.sessions(SECOND_USER).is_empty() && !sandbox.path("stolen").exists());
-    for port in [8086, port] {
-        assert_eq!(
-            [FIRST_USER, 0, SECOND_USER].map(|uid| is_served(uid, port)),
-            [true, true, false]
-        );
-    }
+    assert_eq!(
+        [FIRST_USER, 0, SECOND_USER].map(|uid| is_served(uid, port)),
+        [true, true, false]
+    );
+    let _waiting = as_user(SECOND_USER, || {
+        std::net::TcpStream::connect("127.0.0.1:8086").unwrap()
+    });
+    assert!(is_served(FIRST_USER, 8086) && is_served(0, 8086));
     for logged in [
         "refused user 60002",
         "no session that user 60002 may see",

@@ -198,7 +198,7 @@ impl Caller<'_> {
         let shared_address = self
             .service
             .port
-            .address()
+            .open()
             .filter(|_| job.owner.is_none() || is_open_to_all(self.config.access));
         let role = SessionRole {
             id,

@@ -295,6 +295,7 @@ impl Enforcer {
         facts: &Facts,
     ) -> Result<Arc<Worker>> {
         let seat = self.service.sessions.seat(None, 0)?;
+        self.service.port.open();
         let (uid, gid) = facts.plain_user.unwrap_or((0, 0));
         let ports: Vec<_> = viewer::SESSION_PORTS
             .chain([0])

@@ -98,10 +98,10 @@ pub fn serve(options: &Options) -> Result<()> {
         workers: Workers::default(),
         sessions: Sessions::default(),
         archive: Archive::open(&options.state_directory)?,
-        port: SharedPort::default(),
+        port: SharedPort::new(options.address)?,
         rules,
     });
-    port::open(&service, options.address)?;
+    port::serve(&service)?;
     let (for_rules, for_calls) = (service.clone(), service.clone());
     let enforcer = thread::Builder::new()
         .name("rules".into())

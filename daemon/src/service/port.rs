@@ -1,12 +1,19 @@
 //! The service's own viewer port, which leads to the newest session that a viewer's user may see.
+//!
+//! The default port is every Tracy client's too, so the service has it only while it has a session.
+//! A viewer tries a closed port again and again, but gives up for good once it is refused. So one
+//! that has no session to see yet gets no answer until it has.
 
+use std::io;
 use std::net::{SocketAddr, TcpListener, TcpStream};
 use std::os::fd::AsFd;
-use std::sync::{Arc, OnceLock};
-use std::thread;
+use std::sync::{Arc, Mutex, OnceLock};
+use std::thread::{self, Thread};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
+use nix::libc;
+use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use tracyd_protocol::HandshakeStatus;
 
 use super::access::Rights;
@@ -14,88 +21,220 @@ use super::{Service, journal};
 use crate::control::Order;
 use crate::{owner, viewer};
 
-const RETRY_INTERVAL: Duration = Duration::from_secs(10);
-/// A viewer that waits for a session tries again many times a second.
-const REFUSAL_LOG_INTERVAL: Duration = Duration::from_secs(10);
+/// How soon the start or the end of a session is noticed, where that matters.
+const CHECK_INTERVAL_MS: u16 = 100;
+/// Past this, the user who has the most viewers waiting loses the oldest.
+const MAX_WAITING_VIEWERS: usize = 64;
+/// A line is logged no more often.
+const LOG_INTERVAL: Duration = Duration::from_secs(10);
 
-#[derive(Default)]
-pub struct SharedPort(OnceLock<SocketAddr>);
+pub struct SharedPort {
+    address: SocketAddr,
+    /// The address was given, so the port is open all the time.
+    is_fixed: bool,
+    listener: Mutex<Option<Arc<TcpListener>>>,
+    usher: OnceLock<Thread>,
+}
 
 impl SharedPort {
+    pub fn new(given: Option<SocketAddr>) -> Result<Self> {
+        let port = Self {
+            address: given.unwrap_or(viewer::DEFAULT_ADDRESS),
+            is_fixed: given.is_some(),
+            listener: Mutex::default(),
+            usher: OnceLock::new(),
+        };
+        if let Some(address) = given {
+            port.listen().with_context(|| {
+                format!("cannot listen on {address}; choose another address with --listen")
+            })?;
+            if !address.ip().to_canonical().is_loopback() {
+                journal::warn(&format!(
+                    "anyone who can reach {address} can read the newest session of any user, unencrypted and without a password"
+                ));
+            }
+        }
+        Ok(port)
+    }
+
+    /// `None` while the port is closed.
     pub fn address(&self) -> Option<SocketAddr> {
-        self.0.get().copied()
+        self.listener.lock().unwrap().as_ref()?.local_addr().ok()
+    }
+
+    /// Opens the port for a session that has its seat, before a program that it starts can take
+    /// it. If another has the port, the service takes it as soon as it is free.
+    pub fn open(&self) -> Option<SocketAddr> {
+        let _ = self.listen();
+        self.usher.get().inspect(|usher| usher.unpark());
+        self.address()
+    }
+
+    fn listen(&self) -> io::Result<()> {
+        let mut slot = self.listener.lock().unwrap();
+        if slot.is_none() {
+            let listener = TcpListener::bind(self.address)?;
+            listener.set_nonblocking(true)?;
+            *slot = Some(listener.into());
+        }
+        Ok(())
     }
 }
 
-/// The default port may be a Tracy client's for now, and is tried again. One that was given must be free.
-pub fn open(service: &Arc<Service>, given: Option<SocketAddr>) -> Result<()> {
-    let address = given.unwrap_or(viewer::DEFAULT_ADDRESS);
-    let bind = move |service: &Service| -> std::io::Result<TcpListener> {
-        let listener = TcpListener::bind(address)?;
-        let _ = service.port.0.set(listener.local_addr()?);
-        Ok(listener)
+pub fn serve(service: &Arc<Service>) -> Result<()> {
+    let mut usher = Usher {
+        service: service.clone(),
+        waiting: Vec::new(),
+        sessions: Vec::new(),
+        last_logged: None,
     };
-    let mut listener = match bind(service) {
-        Err(error) if given.is_none() => {
-            journal::warn(&format!(
-                "cannot listen on {address} yet ({error}); each session still has a port of its own"
-            ));
-            None
+    let builder = thread::Builder::new().name("viewer port".into());
+    let usher = builder.spawn(move || {
+        loop {
+            usher.step();
         }
-        bound => Some(bound.with_context(|| {
-            format!("cannot listen on {address}; choose another address with --listen")
-        })?),
-    };
-    if !address.ip().to_canonical().is_loopback() {
-        journal::warn(&format!(
-            "anyone who can reach {address} can read the newest session of any user, unencrypted and without a password"
-        ));
-    }
-    let service = service.clone();
-    thread::Builder::new()
-        .name("viewer port".into())
-        .spawn(move || {
-            let listener = loop {
-                if let Some(listener) = listener.take().or_else(|| bind(&service).ok()) {
-                    break listener;
-                }
-                thread::sleep(RETRY_INTERVAL);
-            };
-            let mut last_logged: Option<(Instant, String)> = None;
-            for viewer in listener.incoming() {
-                let Ok(viewer) = viewer else {
-                    thread::sleep(Duration::from_millis(100));
-                    continue;
-                };
-                if let Err(error) = hand_over(&service, &viewer) {
-                    let text = viewer::refuse(
-                        &viewer,
-                        HandshakeStatus::NotAvailable,
-                        &format!("{error:#}"),
-                    );
-                    if last_logged.as_ref().is_none_or(|(when, last)| {
-                        *last != text || when.elapsed() > REFUSAL_LOG_INTERVAL
-                    }) {
-                        journal::warn(&text);
-                        last_logged = Some((Instant::now(), text));
-                    }
-                }
-            }
-        })?;
+    })?;
+    let _ = service.port.usher.set(usher.thread().clone());
     Ok(())
 }
 
-fn hand_over(service: &Service, viewer: &TcpStream) -> Result<()> {
-    let uid = viewer::local_user(viewer).context("cannot tell whose it is")?;
-    let rights = match uid {
+struct Usher {
+    service: Arc<Service>,
+    /// Oldest first.
+    waiting: Vec<Visitor>,
+    /// Those in which the waiting viewers have found nothing to see.
+    sessions: Vec<u64>,
+    last_logged: Option<(Instant, String)>,
+}
+
+struct Visitor {
+    socket: TcpStream,
+    /// `None` for one from another machine.
+    uid: Option<u32>,
+}
+
+impl Usher {
+    fn step(&mut self) {
+        let service = self.service.clone();
+        let sessions = service.sessions.visible(Rights::Everything);
+        let sessions: Vec<u64> = sessions.iter().map(|session| session.id).collect();
+        if !sessions.is_empty() {
+            let _ = service.port.listen();
+        }
+        if sessions != self.sessions {
+            self.sessions = sessions;
+            for visitor in std::mem::take(&mut self.waiting) {
+                let unseated = self.seat(visitor);
+                self.waiting.extend(unseated);
+            }
+        }
+        let mut slot = service.port.listener.lock().unwrap();
+        let is_wanted = service.port.is_fixed || !service.sessions.is_empty();
+        let listener = if is_wanted { slot.clone() } else { slot.take() };
+        drop(slot);
+        // One that is closing still takes in a viewer who has just connected.
+        match listener.as_ref().map(|listener| listener.accept()) {
+            Some(Ok((socket, _))) => match viewer::local_user(&socket) {
+                Ok(uid) => self.greet(Visitor { socket, uid }),
+                Err(error) => self.refuse(&socket, &format!("cannot tell whose it is: {error}")),
+            },
+            Some(Err(error)) if error.kind() != io::ErrorKind::WouldBlock => {
+                thread::sleep(Duration::from_millis(CHECK_INTERVAL_MS.into()));
+            }
+            _ if is_wanted || !self.waiting.is_empty() => self.wait(listener.filter(|_| is_wanted)),
+            _ => {
+                drop(listener);
+                thread::park();
+            }
+        }
+    }
+
+    /// Forgets the viewers that hang up meanwhile.
+    fn wait(&mut self, listener: Option<Arc<TcpListener>>) {
+        let hang_up = PollFlags::from_bits_retain(libc::POLLRDHUP);
+        let viewers = (self.waiting.iter()).map(|it| PollFd::new(it.socket.as_fd(), hang_up));
+        let newcomers = (listener.iter()).map(|it| PollFd::new(it.as_fd(), PollFlags::POLLIN));
+        let mut sources: Vec<_> = viewers.chain(newcomers).collect();
+        let timeout = match self.service.port.is_fixed && self.waiting.is_empty() {
+            true => PollTimeout::NONE,
+            false => CHECK_INTERVAL_MS.into(),
+        };
+        let _ = poll(&mut sources, timeout);
+        let is_there: Vec<_> = sources.iter().map(|it| it.any() == Some(false)).collect();
+        let mut is_there = is_there.into_iter();
+        self.waiting.retain(|_| is_there.next() == Some(true));
+    }
+
+    fn greet(&mut self, visitor: Visitor) {
+        let Some(visitor) = self.seat(visitor) else {
+            return;
+        };
+        let uid = visitor.uid.unwrap_or(0);
+        self.waiting.push(visitor);
+        if self.waiting.len() > MAX_WAITING_VIEWERS {
+            return self.make_room();
+        }
+        self.log(format!(
+            "a viewer waits: there is no session that user {uid} may see"
+        ));
+    }
+
+    /// Gives back a visitor who has to wait.
+    fn seat(&mut self, visitor: Visitor) -> Option<Visitor> {
+        match hand_over(&self.service, &visitor) {
+            Ok(true) => {}
+            Ok(false) => return Some(visitor),
+            Err(error) => self.refuse(&visitor.socket, &format!("{error:#}")),
+        }
+        None
+    }
+
+    fn make_room(&mut self) {
+        let waiting = &self.waiting;
+        let share = |&at: &usize| {
+            waiting
+                .iter()
+                .filter(|it| it.uid == waiting[at].uid)
+                .count()
+        };
+        if let Some(oldest) = (0..waiting.len()).rev().max_by_key(share) {
+            let socket = self.waiting.remove(oldest).socket;
+            self.refuse(
+                &socket,
+                &format!("{MAX_WAITING_VIEWERS} others wait for a session"),
+            );
+        }
+    }
+
+    fn refuse(&mut self, socket: &TcpStream, reason: &str) {
+        self.log(viewer::refuse(
+            socket,
+            HandshakeStatus::NotAvailable,
+            reason,
+        ));
+    }
+
+    fn log(&mut self, text: String) {
+        let is_due = |(when, last): &(Instant, _)| *last != text || when.elapsed() > LOG_INTERVAL;
+        if self.last_logged.as_ref().is_none_or(is_due) {
+            journal::warn(&text);
+            self.last_logged = Some((Instant::now(), text));
+        }
+    }
+}
+
+/// Returns whether there was a session for it.
+fn hand_over(service: &Service, visitor: &Visitor) -> Result<bool> {
+    let rights = match visitor.uid {
         Some(uid) => {
             let gid = owner::user(uid).map_or(u32::MAX, |user| user.gid.as_raw());
             Rights::of(&owner::account(uid, gid), service.config().access)?
         }
         None => Rights::Everything,
     };
-    let newest = service.sessions.visible(rights).pop();
-    let newest = newest
-        .with_context(|| format!("there is no session that user {} may see", uid.unwrap_or(0)))?;
-    newest.worker.order(&Order::Viewer {}, &[viewer.as_fd()])
+    let Some(newest) = service.sessions.visible(rights).pop() else {
+        return Ok(false);
+    };
+    (newest.worker).order(&Order::Viewer {}, &[visitor.socket.as_fd()])?;
+    Ok(true)
 }

@@ -76,6 +76,12 @@ impl Sessions {
         Ok(Seat { sessions: self, id })
     }
 
+    /// Whether none runs, and none is starting.
+    pub fn is_empty(&self) -> bool {
+        let state = self.current();
+        state.running.is_empty() && state.seats.is_empty()
+    }
+
     /// Oldest first.
     pub fn visible(&self, rights: Rights) -> Vec<Session> {
         self.current()

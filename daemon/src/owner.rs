@@ -138,3 +138,23 @@ pub fn account(uid: u32, gid: u32) -> Account {
         groups: groups.map_or_else(|| vec![gid], |it| it.into_iter().map(Gid::as_raw).collect()),
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use tracyd_test_support::Sandbox;
+
+    use super::*;
+
+    #[test]
+    fn no_source_is_read_through_another_users_process() {
+        let sandbox = Sandbox::enter();
+        let source = sandbox.path("main.c");
+        std::fs::write(&source, "int main;").unwrap();
+        let roots = sandbox.spawn("sleep", &["1000"]);
+        let nobody = Owner::Other(account(65534, 65534));
+        assert_eq!(nobody.read_source(&source).unwrap().0, b"int main;");
+        let detour = format!("/proc/{}/cwd/main.c", roots.pid());
+        let refusal = nobody.read_source(detour.as_ref()).unwrap_err();
+        assert_eq!(refusal.kind(), io::ErrorKind::PermissionDenied);
+    }
+}

@@ -2,6 +2,7 @@
 
 use std::fs;
 use std::path::{Path, PathBuf};
+use std::process::Command;
 
 use anyhow::{Context, Result, bail, ensure};
 use nix::errno::Errno;
@@ -16,7 +17,7 @@ const HIERARCHIES: [&str; 3] = [
     "/sys/fs/cgroup/systemd",
     "/sys/fs/cgroup",
 ];
-const UNIT_SUFFIXES: [&str; 4] = [".service", ".scope", ".slice", ".socket"];
+const UNIT_SUFFIXES: [&str; 6] = [".service", ".scope", ".slice", ".socket", ".mount", ".swap"];
 const PF_KTHREAD: u32 = 0x0020_0000;
 /// The kernel keeps this much of a process's name.
 const COMM_LENGTH: usize = 15;
@@ -175,6 +176,9 @@ impl Cgroup {
         } else {
             format!("{unit}.service")
         };
+        let is_unit = |directory: &Path| {
+            unit_name(&directory.file_name().unwrap_or_default().to_string_lossy()) == unit
+        };
         for root in HIERARCHIES
             .map(Path::new)
             .into_iter()
@@ -188,7 +192,7 @@ impl Cgroup {
                     .collect();
                 match &level
                     .iter()
-                    .filter(|directory| directory.ends_with(&unit))
+                    .filter(|directory| is_unit(directory))
                     .collect::<Vec<_>>()[..]
                 {
                     [] => {}
@@ -203,7 +207,18 @@ impl Cgroup {
                 }
             }
         }
-        bail!("the unit {unit} is not running; `systemctl status {unit}` shows its state")
+        Self::of_alias(&unit).with_context(|| {
+            format!("the unit {unit} is not running; `systemctl status {unit}` shows its state")
+        })
+    }
+
+    /// A cgroup has its unit's main name, and only systemd knows the others.
+    fn of_alias(unit: &str) -> Option<Self> {
+        let show = ["show", "--value", "--property=ControlGroup", "--", unit];
+        let path = Command::new("systemctl").args(show).output().ok()?.stdout;
+        let path = str::from_utf8(&path).ok()?.trim();
+        path.starts_with('/')
+            .then(|| Self::at(path.as_ref()).ok())?
     }
 
     /// The processes in it and in the cgroups below it.
@@ -222,6 +237,11 @@ impl Cgroup {
         }
         pids
     }
+}
+
+/// systemd puts `_` before a cgroup's name that could be taken for one of the kernel's files.
+pub fn unit_name(cgroup: &str) -> &str {
+    cgroup.strip_prefix('_').unwrap_or(cgroup)
 }
 
 fn is_cgroup(directory: &Path) -> bool {

@@ -36,6 +36,18 @@ fn attach_leaves_a_program_alone_that_ignores_sigpipe() {
 }
 
 #[test]
+fn attach_leaves_a_program_alone_that_handles_every_signal() {
+    let sandbox = Sandbox::enter();
+    let program = start(&sandbox, &plain(), &["handlers"]);
+    let session = tracyd(&sandbox).attach(&[], &[program.pid()]);
+    assert!(
+        session
+            .wait_for_stderr("without its zones")
+            .contains("SIGSEGV")
+    );
+}
+
+#[test]
 fn attach_connects_where_that_changes_no_signal_that_the_program_set() {
     let installed_already = cases(StockClient::new(64)).build();
     for (binary, scene) in [
@@ -292,6 +304,23 @@ fn the_guardian_releases_a_descendant_that_outlives_the_program() {
     let line = r#"(until [ -e go ]; do sleep 0.1; done; "$0" ticks 1; echo status $?) &"#;
     let sandbox = Sandbox::enter();
     let (session, guardian) = run_guarded(&sandbox, &plain(), line);
+    session.success();
+    fs::write(sandbox.path("go"), "").unwrap();
+    wait_for_exit_status(&session);
+    wait_until_gone(guardian);
+}
+
+#[test]
+fn the_guardian_releases_two_clients_of_one_process_and_one_without_a_first_thread() {
+    let private = ["-shared", "-fPIC", "-Wl,-Bsymbolic"];
+    let library = cases(StockClient::latest()).flags(&private).build();
+    let line = format!(
+        r#"(until [ -e go ]; do sleep 0.1; done
+        LD_PRELOAD={} "$0" ticks 1 && "$0" leaderless </dev/null; echo status $?) &"#,
+        library.display()
+    );
+    let sandbox = Sandbox::enter();
+    let (session, guardian) = run_guarded(&sandbox, &plain(), &line);
     session.success();
     fs::write(sandbox.path("go"), "").unwrap();
     wait_for_exit_status(&session);

@@ -185,6 +185,23 @@ fn overlapping_sessions_share_an_on_demand_client_and_then_let_it_go() {
 }
 
 #[test]
+#[ignore = "long: compiles a client of its own"]
+fn an_on_demand_client_that_cannot_connect_twice_is_kept() {
+    let client = StockClient::new(76).define("TRACY_ON_DEMAND");
+    let program = build(client.define("TRACY_NO_CALLSTACK"));
+    let sandbox = Sandbox::enter();
+    let scene = Scene::start(&sandbox, &program, "");
+    for file in ["first", "second"] {
+        let session = scene.attach(FIRST_USER, file, "on");
+        scene.run(5);
+        scene.detach_newest();
+        assert_eq!(count(&scene.report(&session), "zones", "round"), 5);
+        thread::sleep(PAST_THE_PROLOGUE);
+    }
+    scene.end_program();
+}
+
+#[test]
 fn a_stalled_session_holds_up_neither_another_nor_the_exit() {
     let program = build(StockClient::latest());
     let sandbox = Sandbox::enter();

@@ -84,6 +84,23 @@ void close_a_pipe() {
     }
 }
 
+// As Go's runtime does.
+void handle_every_signal() {
+    for (int number = 1; number < 32; number++) {
+        signal(number, [](int) {});
+    }
+    tick_until_input();
+}
+
+void leave_to_another_thread() {
+    std::thread([first = pthread_self()] {
+        pthread_join(first, nullptr);
+        tick_until_input();
+        exit(0);
+    }).detach();
+    pthread_exit(nullptr);
+}
+
 // Listens in the range of Tracy's ports, and fails if anyone connects.
 void serve() {
     int listener = socket(AF_INET, SOCK_STREAM, 0);
@@ -205,6 +222,10 @@ int main(int, char **argv) {
         outlive_server(argv[2]);
     } else if (scene == "pipe") {
         close_a_pipe();
+    } else if (scene == "handlers") {
+        handle_every_signal();
+    } else if (scene == "leaderless") {
+        leave_to_another_thread();
     } else if (scene == "serve") {
         serve();
     } else if (scene == "flood") {

@@ -35,7 +35,7 @@ impl Jit {
         let status = status.ok().and_then(|file| Status::from_read(file).ok());
         let own_pid = status
             .as_ref()
-            .and_then(|it| it.nspid.as_ref()?.last().copied());
+            .and_then(|it| it.nstgid.as_ref()?.last().copied());
         Self {
             root: root.cloned(),
             path: format!("/tmp/perf-{}.map", own_pid.map_or(pid, i32::cast_unsigned)).into(),

@@ -308,7 +308,8 @@ impl Poller {
         if mappings_were_lost {
             tasks.reread_mappings(horizon);
         }
-        if mappings_were_lost || stray_samples > 0 || now.lifecycle > before.lifecycle {
+        let tasks_were_lost = now.lifecycle > before.lifecycle || tasks.any_lost_exec(horizon);
+        if mappings_were_lost || stray_samples > 0 || tasks_were_lost {
             self.follow(&[]);
         }
         self.tracker.review_crashes(false);

@@ -15,6 +15,7 @@ use tracyd_symbolize::Image;
 use super::jit::Jit;
 use super::names::{Images, Origin};
 use crate::door::{Door, Part};
+use crate::linux::mapping::mapped_inode;
 
 /// How long a module that nothing maps stays open, for the next run of a short program.
 const IDLE_TIME: Time = 10_000_000_000;
@@ -234,7 +235,11 @@ impl Modules {
     fn open_file(&self, pid: u32, root: Option<&File>, code: &MappedCode) -> io::Result<File> {
         // By now the range or the path may hold another file. Devices are not compared, since
         // btrfs and overlayfs give `stat` other numbers than they give mappings.
-        let checked = |file: File| match file.metadata()?.ino() == code.file.inode {
+        let inode = code.file.inode;
+        let is_same = |file: &File| {
+            io::Result::Ok(file.metadata()?.ino() == inode || mapped_inode(file) == Some(inode))
+        };
+        let checked = |file: File| match is_same(&file)? {
             true => Ok(file),
             false => Err(io::Error::other("it was replaced")),
         };

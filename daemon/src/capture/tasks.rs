@@ -24,6 +24,9 @@ const EXIT_TIME: Time = 2_000_000_000;
 const SHORT_LIFE: Time = 500_000_000;
 const MOST_UNOPENED: usize = 256;
 
+/// The record of an exec's end is taken for lost after this long.
+const LONGEST_EXEC: Time = 2_000_000_000;
+
 pub struct Thread {
     pub id: ThreadId,
     pub pid: u32,
@@ -44,6 +47,7 @@ pub struct Process {
     pub id: ProcessId,
     start_time: Time,
     met_at: Time,
+    exec_began: Option<Time>,
     root: Option<Arc<File>>,
     /// Mappings that a watcher has not looked into yet.
     unopened: Option<Vec<MappedCode>>,
@@ -51,6 +55,12 @@ pub struct Process {
     exited: bool,
     has_status: bool,
     is_hung: bool,
+}
+
+impl Process {
+    fn has_lost_exec(&self, time: Time) -> bool {
+        !self.exited && (self.exec_began).is_some_and(|began| began + LONGEST_EXEC < time)
+    }
 }
 
 /// Is told of a program that may have a Tracy client, and whether a thread's name says so.
@@ -112,9 +122,17 @@ impl Tasks {
         self.add_thread(timeline, task, name, task_state(task.state()));
     }
 
+    /// Whether some process needs [`reconcile`](Self::reconcile) to have stacks again.
+    pub fn any_lost_exec(&self, time: Time) -> bool {
+        self.processes.values().any(|it| it.has_lost_exec(time))
+    }
+
     /// Brings the tables in line with a list of all followed threads.
     pub fn reconcile(&mut self, timeline: &mut Timeline, list: &[Task]) {
         for task in list {
+            if (self.processes.get(&task.pid)).is_some_and(|it| it.has_lost_exec(timeline.time)) {
+                self.finish_exec(timeline, task);
+            }
             match self.threads.get(&task.key()) {
                 Some(thread) if thread.start_time == task.start_time => {
                     self.rename(task.pid, task.tid, &task.name())
@@ -154,7 +172,7 @@ impl Tasks {
         if let Some(process) = process.filter(|process| process.met_at <= time) {
             process.program.end();
             process.program = Program::new(&self.context, process.id, pid, Code::default());
-            process.in_exec = true;
+            (process.in_exec, process.exec_began) = (true, Some(time));
             process.unopened = self.is_watching.then(Vec::new);
             process.has_client = false;
         }
@@ -173,7 +191,7 @@ impl Tasks {
         let Some(process) = self.processes.get_mut(&task.pid) else {
             return;
         };
-        process.in_exec = false;
+        (process.in_exec, process.exec_began) = (false, None);
         process.root = root.or(process.root.take());
         let program = process.program.clone();
         self.context.recording.rename_process(process.id, &name);
@@ -396,6 +414,7 @@ impl Tasks {
             id,
             start_time: task.process_start_time,
             met_at: task.time(),
+            exec_began: None,
             root,
             threads: HashSet::default(),
             exited: false,

@@ -178,7 +178,8 @@ impl Connection {
         self.shared.note(
             &*self.target,
             "its Tracy client's stream ended without a goodbye, as at an exec, an _exit or a \
-             kill, so its last events may be missing",
+             kill, or at any exit of a TRACY_DELAYED_INIT or TRACY_MANUAL_LIFETIME build that is \
+             not shut down, so its last events may be missing",
         );
     }
 

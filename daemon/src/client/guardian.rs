@@ -21,7 +21,7 @@ use nix::sched::{CloneFlags, setns};
 use nix::sys::socket::{AddressFamily, SockFlag, SockProtocol, SockType, socket};
 use nix::unistd::Pid;
 use procfs::ProcResult;
-use procfs::process::{FDTarget, Process, all_processes};
+use procfs::process::{FDTarget, Process, Stat, all_processes};
 
 use super::Host;
 use super::handshake::{self, Refusal};
@@ -147,7 +147,7 @@ impl Wards {
                     || self.marked.contains_key(&stat.ppid)
                     || marked.contains_key(&stat.ppid);
             let is_owners = process.uid().is_ok_and(|uid| uid == self.owner);
-            let local = Local(process);
+            let local = Local::new(process, &stat);
             let has_mark = || process::variable(&local, MARK).is_some_and(|mark| mark == self.mark);
             if known.is_some() || descends || (is_owners && has_mark()) {
                 let (start, mut ward) = known.unwrap_or((stat.starttime, Ward::default()));
@@ -161,7 +161,7 @@ impl Wards {
 
 /// The listeners of a process whose threads do not show that it is still running.
 fn waiting_at_exit(host: &dyn Host, threads: ClientThreads) -> Vec<Listener> {
-    if threads.profilers == 0 || threads.symbol_worker {
+    if threads.symbol_workers >= threads.profilers {
         return Vec::new();
     }
     let own = listener::own(host).unwrap_or_default();
@@ -172,39 +172,58 @@ fn waiting_at_exit(host: &dyn Host, threads: ClientThreads) -> Vec<Listener> {
 #[derive(Default)]
 pub(super) struct Ward {
     suspected: HashSet<u64>,
-    released: HashSet<u64>,
+    /// When each was last released.
+    released: HashMap<u64, Instant>,
     used_up: HashSet<u64>,
 }
 
 impl Ward {
     /// An on-demand client waits anew after each connection, so it may need several.
+    ///
+    /// Nothing shows which of a process's clients waits, so they take turns, one at each call. A
+    /// client must not begin its exit just after a connection: see docs/zones.md.
     pub(super) fn release_if_waiting(&mut self, host: &dyn Host) {
         let threads = ClientThreads::of(host).unwrap_or_default();
-        for listener in waiting_at_exit(host, threads) {
+        let may_be_running = threads.image_workers >= threads.profilers;
+        let mut listeners = waiting_at_exit(host, threads);
+        listeners.sort_by_key(|listener| self.released.get(&listener.inode));
+        for listener in listeners {
             // A client that is starting may not have named its symbol worker yet.
-            if threads.image_worker && self.suspected.insert(listener.inode) {
+            if may_be_running && self.suspected.insert(listener.inode) {
                 continue;
             }
             // A crash freezes the image worker, so it does not prove that the program runs.
-            let spared = threads.image_worker && self.released.contains(&listener.inode);
+            let spared = may_be_running && self.released.contains_key(&listener.inode);
             if spared || self.used_up.contains(&listener.inode) {
                 continue;
             }
             let start = Instant::now();
             match handshake::release(host, listener.address, &mut || start.elapsed() < PATIENCE) {
-                Ok(()) => self.released.insert(listener.inode),
+                Ok(()) => {
+                    self.released.insert(listener.inode, start);
+                    return;
+                }
                 // On a busy machine, a client may hang up before it has been greeted.
-                Err(Refusal::Io(_) | Refusal::NotTracy) => continue,
-                Err(_) => self.used_up.insert(listener.inode),
-            };
+                Err(Refusal::Io(_) | Refusal::NotTracy) => {}
+                Err(_) => _ = self.used_up.insert(listener.inode),
+            }
         }
     }
 }
 
-/// A process as the guardian reaches it, with its own privileges.
-struct Local(Process);
+/// A process as the guardian or a keeper reaches it, with its own privileges.
+pub(super) struct Local(pub Process);
 
 impl Local {
+    /// A first thread that has exited shows no sockets, so another stands for it.
+    fn new(process: Process, stat: &Stat) -> Self {
+        let other = || {
+            let mut threads = process.tasks().ok()?.flatten();
+            Process::new(threads.find(|thread| thread.tid != stat.pid)?.tid).ok()
+        };
+        Self((stat.state == 'Z').then(other).flatten().unwrap_or(process))
+    }
+
     /// Where loopback is down, as in a bare sandbox, nothing else can ever end a client's wait.
     fn make_reachable(&self) {
         let is_unreachable = |listener: &Listener| {

@@ -7,15 +7,16 @@ use procfs::FromRead;
 use procfs::process::{MemoryMap, MemoryMaps};
 
 use super::{Host, PROFILER_THREAD};
+use crate::linux;
 
-/// The threads that a stock client starts, as far as they still run.
+/// The threads that stock clients start, as far as they still run. A process may have several.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct ClientThreads {
     pub profilers: usize,
-    /// It ends first when the program exits. A build without call stacks has none.
-    pub symbol_worker: bool,
-    /// It ends second. A build without frame images has none.
-    pub image_worker: bool,
+    /// A client's ends first when the program exits. A build without call stacks has none.
+    pub symbol_workers: usize,
+    /// A client's ends second. A build without frame images has none.
+    pub image_workers: usize,
 }
 
 impl ClientThreads {
@@ -29,8 +30,8 @@ impl ClientThreads {
             // The kernel keeps 15 bytes of a name.
             match read(host, &comm).unwrap_or_default().trim_end() {
                 PROFILER_THREAD => threads.profilers += 1,
-                "Tracy Symbol Wo" => threads.symbol_worker = true,
-                "Tracy DXT1" => threads.image_worker = true,
+                "Tracy Symbol Wo" => threads.symbol_workers += 1,
+                "Tracy DXT1" => threads.image_workers += 1,
                 _ => {}
             }
         }
@@ -58,10 +59,7 @@ pub fn mappings(host: &dyn Host) -> io::Result<Vec<MemoryMap>> {
     Ok(maps.map_err(io::Error::other)?.0)
 }
 
-/// How far the monotonic clocks of its time namespace are ahead, in nanoseconds.
+/// How far the monotonic clocks of its time namespace are ahead of tracyd's, in nanoseconds.
 pub fn clock_offset(host: &dyn Host) -> Option<i64> {
-    let offsets = read(host, "timens_offsets").ok()?;
-    let mut fields = offsets.strip_prefix("monotonic")?.split_whitespace();
-    let mut number = || fields.next()?.parse::<i64>().ok();
-    number()?.checked_mul(1_000_000_000)?.checked_add(number()?)
+    linux::clock_offset(&read(host, "timens_offsets").ok()?)?.checked_sub(*linux::CLOCK_OFFSET)
 }

@@ -40,16 +40,17 @@ pub fn at_stake(target: &dyn Target) -> io::Result<Vec<Signal>> {
         let is_set = |&signal: &Signal| mask & bit(signal) != 0;
         TAKEN.into_iter().filter(is_set).collect()
     };
-    if among(caught).len() == TAKEN.len() {
-        return Ok(Vec::new());
-    }
-    // A client leaves its SIGPWR handler behind when it disconnects. The usual other owner, the
-    // Boehm collector of Mono and Unity, handles SIGXCPU too.
-    let left_behind = match caught & bit(Signal::SIGXCPU) {
-        0 => bit(Signal::SIGPWR),
-        _ => 0,
+    // No client handles SIGXCPU. The other usual owners of SIGPWR do: Go's runtime, which handles
+    // every signal, and the Boehm collector of Mono and Unity.
+    let clients_own = if caught & bit(Signal::SIGXCPU) != 0 {
+        0
+    } else if among(caught).len() == TAKEN.len() {
+        caught
+    } else {
+        // A client leaves this handler behind when it disconnects.
+        bit(Signal::SIGPWR)
     };
-    Ok(among(ignored | caught & !left_behind))
+    Ok(among(ignored | caught & !clients_own))
 }
 
 /// False only if the client's code was found, and was built with `TRACY_NO_CRASH_HANDLER`.

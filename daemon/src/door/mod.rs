@@ -17,7 +17,7 @@ use serde::{Deserialize, Serialize};
 use crate::client::Handover;
 pub use guarded::{Cleared, GuardedDoor, Keeping, Standing};
 pub use kernel::{KernelDoor, explain_perf_error};
-pub use process::{memory_file, open_in_root, open_regular};
+pub use process::{memory_file, open_in_root, open_regular, stand_in};
 pub use remote::{RemoteDoor, serve};
 
 pub trait Door: Send + Sync {

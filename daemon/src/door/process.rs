@@ -9,7 +9,7 @@ use std::path::{Path, PathBuf};
 use std::thread;
 
 use nix::errno::Errno;
-use nix::fcntl::{OFlag, OpenHow, ResolveFlag, openat, openat2};
+use nix::fcntl::{OFlag, OpenHow, ResolveFlag, openat, openat2, readlinkat};
 use nix::sched::{CloneFlags, setns};
 use nix::sys::memfd::{MFdFlags, memfd_create};
 use nix::sys::socket::{AddressFamily, SockFlag, SockProtocol, SockType, socket};
@@ -31,7 +31,32 @@ const READABLE: [&str; 8] = [
     "timens_offsets",
 ];
 
+/// The kernel gives up on a path with `..` if anything on the host is renamed or mounted meanwhile.
+const RESOLVE_RETRIES: usize = 100;
+
+/// The `/proc` directory of another thread, if the first has exited. That one has no memory, files
+/// or namespaces to show, and older kernels give its entries to root.
+pub fn stand_in(process: &File) -> Option<File> {
+    if readlinkat(process, "exe").is_ok() {
+        return None;
+    }
+    let living = |entry: fs::DirEntry| {
+        let thread = File::open(Path::new("/proc").join(entry.file_name())).ok()?;
+        // Asked of the process, and last, since a stranger may have got the id before the open.
+        readlinkat(
+            process,
+            &*format!("task/{}/exe", entry.file_name().display()),
+        )
+        .ok()?;
+        Some(thread)
+    };
+    let threads = fs::read_dir(path_of(process).join("task")).ok()?;
+    threads.flatten().find_map(living)
+}
+
 pub(super) fn open_part(process: &File, part: &Part) -> io::Result<File> {
+    let stand_in = stand_in(process);
+    let process = stand_in.as_ref().unwrap_or(process);
     match part {
         Part::Proc(entry) if is_readable(entry) => open_at(process, entry, OFlag::O_RDONLY),
         Part::Proc(entry) => Err(io::Error::other(format!("{entry:?} is not offered"))),
@@ -40,8 +65,8 @@ pub(super) fn open_part(process: &File, part: &Part) -> io::Result<File> {
             &format!("map_files/{start:x}-{end:x}"),
             OFlag::O_PATH,
         )?),
-        Part::Executable => open_regular(&open_link(process, "exe")?),
-        Part::Root => open_link(process, "root"),
+        Part::Executable => open_regular(&open_at(process, "exe", OFlag::O_PATH)?),
+        Part::Root => open_at(process, "root", OFlag::O_PATH),
         Part::SocketList => memory_file(&own_sockets(process)?),
         Part::Socket(kind) => socket_beside(process, *kind).map(File::from),
     }
@@ -66,7 +91,13 @@ pub fn open_in_root(root: &File, path: &Path) -> io::Result<File> {
     let how = OpenHow::new()
         .flags(OFlag::O_PATH | OFlag::O_CLOEXEC)
         .resolve(resolve);
-    open_regular(&openat2(root, path, how)?.into())
+    let mut retries = 0..RESOLVE_RETRIES;
+    loop {
+        match openat2(root, path, how) {
+            Err(Errno::EAGAIN) if retries.next().is_some() => {}
+            opened => return open_regular(&opened?.into()),
+        }
+    }
 }
 
 pub fn memory_file(bytes: &[u8]) -> io::Result<File> {
@@ -88,19 +119,6 @@ fn is_readable(entry: &str) -> bool {
 
 fn open_at(process: &File, entry: &str, flags: OFlag) -> io::Result<File> {
     Ok(openat(process, entry, flags | OFlag::O_CLOEXEC, Mode::empty())?.into())
-}
-
-/// A process whose first thread has exited keeps its links only under its other threads.
-fn open_link(process: &File, link: &str) -> io::Result<File> {
-    open_at(process, link, OFlag::O_PATH).or_else(|error| {
-        let threads = fs::read_dir(path_of(process).join("task"));
-        let of_thread = |thread: fs::DirEntry| {
-            let entry = format!("task/{}/{link}", thread.file_name().display());
-            open_at(process, &entry, OFlag::O_PATH).ok()
-        };
-        let mut threads = threads.into_iter().flatten().flatten();
-        threads.find_map(of_thread).ok_or(error)
-    })
 }
 
 fn path_of(file: &File) -> PathBuf {
@@ -160,7 +178,31 @@ fn socket_beside(process: &File, kind: SocketKind) -> io::Result<OwnedFd> {
 
 #[cfg(test)]
 mod tests {
+    use tracyd_test_support::Sandbox;
+
     use super::*;
+
+    #[test]
+    fn a_path_that_goes_up_opens_while_files_are_renamed() {
+        let sandbox = Sandbox::enter();
+        let root = File::open(sandbox.dir()).unwrap();
+        fs::create_dir(sandbox.path("sub")).unwrap();
+        let [wanted, old, new] = ["wanted", "old", "new"].map(|name| sandbox.path(name));
+        for path in [&wanted, &old] {
+            fs::write(path, "").unwrap();
+        }
+        thread::scope(|scope| {
+            let renaming = scope.spawn(|| {
+                for _ in 0..1000 {
+                    fs::rename(&old, &new).unwrap();
+                    fs::rename(&new, &old).unwrap();
+                }
+            });
+            while !renaming.is_finished() {
+                open_in_root(&root, "sub/../wanted".as_ref()).unwrap();
+            }
+        });
+    }
 
     #[test]
     fn no_entry_leads_out_of_the_process_directory() {

@@ -53,7 +53,8 @@ impl Account {
         setfsuid(uid);
         // These calls report no error, only the value that was in force.
         if setfsgid(gid) == gid && setfsuid(uid) == uid {
-            Ok(())
+            // They leave CAP_SYS_PTRACE, which opens the links in every process's `/proc/PID`.
+            drop_thread_capabilities()
         } else {
             Err(Errno::EPERM)
         }
@@ -92,10 +93,14 @@ impl Capability {
 /// Gives up all capabilities for good, and keeps the process's own user from debugging it. Call it
 /// before starting any thread.
 pub fn renounce_privilege() -> nix::Result<()> {
-    const VERSION_3: u32 = 0x2008_0522;
-    let (mut header, no_capabilities) = ([VERSION_3, 0], [0u32; 6]);
     prctl::set_dumpable(false)?;
     prctl::set_no_new_privs()?;
+    drop_thread_capabilities()
+}
+
+fn drop_thread_capabilities() -> nix::Result<()> {
+    const VERSION_3: u32 = 0x2008_0522;
+    let (mut header, no_capabilities) = ([VERSION_3, 0], [0u32; 6]);
     // SAFETY: the arrays have the layouts of this version's header and of its two data blocks.
     Errno::result(unsafe {
         libc::syscall(

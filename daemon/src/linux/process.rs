@@ -9,6 +9,7 @@ use nix::errno::Errno;
 use nix::libc;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
+use nix::sys::signal::{SigHandler, Signal, signal};
 use nix::unistd::{ForkResult, fork};
 
 /// One process, whatever later gets its id.
@@ -86,6 +87,9 @@ impl HeldChild {
         );
         let (mut released, release) = io::pipe()?;
         let (failure, mut failed) = io::pipe()?;
+        // While SIGCHLD is ignored, the kernel keeps no child's status.
+        // SAFETY: no handler is installed.
+        let inherited = unsafe { signal(Signal::SIGCHLD, SigHandler::SigDfl) }?;
         // SAFETY: this is the only thread, so the child finds no lock held.
         match unsafe { fork() }? {
             ForkResult::Parent { child } => Ok(Self {
@@ -95,6 +99,8 @@ impl HeldChild {
             }),
             ForkResult::Child => {
                 drop(release);
+                // SAFETY: this is what the process had a moment ago.
+                let _ = unsafe { signal(Signal::SIGCHLD, inherited) };
                 if released.read_exact(&mut [0]).is_ok() {
                     let code = exec().raw_os_error().unwrap_or(libc::EINVAL);
                     let _ = failed.write_all(&code.to_ne_bytes());

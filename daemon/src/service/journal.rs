@@ -4,6 +4,7 @@ use std::fmt::Write as _;
 use std::io::{self, Write};
 use std::os::unix::net::UnixDatagram;
 
+use nix::sys::stat::fstat;
 use tracyd_report::printable;
 
 const SOCKET: &str = "/run/systemd/journal/socket";
@@ -44,7 +45,27 @@ pub fn entry(priority: Priority, message: &str, fields: &[(&str, &str)]) {
         let _ = writeln!(entry, "{name}={}", safe(value));
     }
     let send = || UnixDatagram::unbound()?.send_to(entry.as_bytes(), SOCKET);
-    if std::env::var_os("JOURNAL_STREAM").is_none() || send().is_err() {
+    let has_journal = std::env::var("JOURNAL_STREAM").is_ok_and(|stream| is_stderr(&stream));
+    if !has_journal || send().is_err() {
         let _ = io::stderr().write_all(format!("tracyd: {}\n", safe(message)).as_bytes());
+    }
+}
+
+/// Programs inherit the variable that names the journal's stream even where stderr goes elsewhere.
+fn is_stderr(stream: &str) -> bool {
+    fstat(io::stderr()).is_ok_and(|file| stream == format!("{}:{}", file.st_dev, file.st_ino))
+}
+
+#[cfg(test)]
+mod tests {
+    use std::os::unix::fs::MetadataExt;
+
+    use super::*;
+
+    #[test]
+    fn only_the_stream_that_is_stderr_counts() {
+        let stderr = std::fs::metadata("/proc/self/fd/2").unwrap();
+        let stream = |inode| format!("{}:{inode}", stderr.dev());
+        assert!(is_stderr(&stream(stderr.ino())) && !is_stderr(&stream(stderr.ino() + 1)));
     }
 }

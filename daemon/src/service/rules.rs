@@ -5,14 +5,16 @@ use std::io;
 use std::path::Path;
 
 use glob::Pattern;
+use nix::fcntl::readlinkat;
 use nix::libc::{
     SIGABRT, SIGBUS, SIGFPE, SIGILL, SIGQUIT, SIGSEGV, SIGSYS, SIGTRAP, SIGXCPU, SIGXFSZ,
 };
 use serde::{Deserialize, Serialize};
 
 use super::config::{Config, Rule};
-use crate::door::Standing;
+use crate::door::{Standing, stand_in};
 use crate::owner;
+use crate::select::unit_name;
 
 /// systemd's watchdog kills by SIGABRT, which is among them.
 const CORE_SIGNALS: [i32; 10] = [
@@ -37,7 +39,9 @@ impl Facts {
             fs::read(directory.join(entry))
                 .map(|bytes| String::from_utf8_lossy(&bytes).into_owned())
         };
-        let exe = fs::read_link(directory.join("exe"))?;
+        let process = File::open(&directory)?;
+        let process = stand_in(&process).unwrap_or(process);
+        let exe = readlinkat(&process, "exe")?;
         let exe = exe.to_string_lossy();
         let cgroups = read("cgroup")?;
         let hierarchy = |name: &str| {
@@ -45,7 +49,7 @@ impl Facts {
                 .lines()
                 .find_map(|line| line.split_once(':')?.1.strip_prefix(name))
         };
-        let standing = Standing::of(&File::open(&directory)?)?;
+        let standing = Standing::of(&process)?;
         let facts = Self {
             exe: exe.strip_suffix(" (deleted)").unwrap_or(&exe).into(),
             name: read("comm")?.trim_end_matches('\n').into(),
@@ -80,6 +84,7 @@ impl Facts {
     pub fn unit(&self) -> Option<&str> {
         self.cgroup
             .rsplit('/')
+            .map(unit_name)
             .find(|part| part.ends_with(".service") || part.ends_with(".scope"))
     }
 }
@@ -108,7 +113,7 @@ impl Rule {
                 facts
                     .cgroup
                     .split('/')
-                    .any(|part| part.contains('.') && is_unit(it, part))
+                    .any(|part| part.contains('.') && is_unit(it, unit_name(part)))
             })
             && holds(&self.cgroup, &|it| {
                 Path::new(&facts.cgroup)
@@ -174,5 +179,19 @@ mod tests {
             assert!(!matches(text), "{text}");
         }
         assert_eq!((facts.unit(), facts.owner()), (Some("game@2.service"), 0));
+    }
+
+    #[test]
+    fn a_unit_whose_cgroup_is_escaped_goes_by_its_own_name() {
+        let facts = Facts {
+            cgroup: "/system.slice/_memory.service".into(),
+            ..Facts::default()
+        };
+        assert!(
+            toml::from_str::<Rule>("unit = 'memory'")
+                .unwrap()
+                .matches(&facts)
+        );
+        assert_eq!(facts.unit(), Some("memory.service"));
     }
 }

@@ -69,6 +69,7 @@ pub fn examine() -> Result<ExitCode> {
     let mut checks = vec![
         Check::new("kernel", Need::Essential, kernel()),
         Check::new("sampling rate", Need::Optional, sampling_rate()),
+        Check::new("NUMA balancing", Need::Optional, numa_balancing()),
     ];
     let service = service_status();
     let is_running = !matches!(service, Ok(None));
@@ -131,6 +132,18 @@ fn sampling_rate() -> Result<String> {
         "the kernel allows only {highest} Hz; raise kernel.perf_event_max_sample_rate with sysctl"
     );
     Ok(format!("up to {highest} Hz"))
+}
+
+/// The kernel makes pages fault to see who uses them, and a probe cannot take a fault.
+fn numa_balancing() -> Result<String> {
+    const BETWEEN_NODES: u32 = 1;
+    let modes = fs::read_to_string("/proc/sys/kernel/numa_balancing").unwrap_or_default();
+    ensure!(
+        modes.trim().parse().unwrap_or(0) & BETWEEN_NODES == 0,
+        "it hides idle pages, so stacks of long-running threads may lack their outer frames; \
+         `sysctl kernel.numa_balancing=0` turns it off"
+    );
+    Ok("off".into())
 }
 
 fn port(service: &Result<Option<Status>>) -> Result<String> {

@@ -15,12 +15,15 @@ use std::os::unix::net::UnixStream;
 use std::time::{Duration, Instant};
 
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
-use tracyd_protocol::{Decoder, FrameReader, Item, OnDemand, Query};
+use procfs::process::Process;
+use tracyd_protocol::{Decoder, FrameReader, Item, OnDemand, Query, Version};
 
 use self::guest::{Feed, Guest};
 use self::queries::Queries;
 use self::setup::Setup;
+use super::guardian::Local;
 use super::handshake::Greeting;
+use super::process::ClientThreads;
 use crate::linux::process::PidFd;
 
 const READ_SIZE: usize = 64 << 10;
@@ -64,6 +67,7 @@ pub struct Keeper {
     buffer: Box<[u8]>,
     stream: Stream,
     greeting: Greeting,
+    can_reconnect: bool,
     started: Instant,
     newcomers: VecDeque<(Instant, UnixStream)>,
     last_guest: u64,
@@ -87,6 +91,7 @@ impl Keeper {
         client.set_nonblocking(true)?;
         Ok(Self {
             client: Some(client),
+            can_reconnect: can_reconnect(&greeting, &process),
             process,
             has_exited: false,
             last_heard: Instant::now(),
@@ -216,7 +221,7 @@ impl Keeper {
             Some(goodbye) => (guests.iter()).all(|it| it.last_sign.max(*goodbye).elapsed() > STALL),
             None => {
                 let is_wanted = !guests.is_empty() || !self.newcomers.is_empty();
-                !is_wanted && (self.is_stopping || self.greeting.on_demand.is_some())
+                !is_wanted && (self.is_stopping || self.can_reconnect)
             }
         }
     }
@@ -256,6 +261,17 @@ impl Keeper {
             timeout.unwrap_or(PollTimeout::MAX),
         );
     }
+}
+
+/// An on-demand client can, but one of Tracy 0.13 would wait for ever for a symbol worker that a
+/// build without call stacks lacks.
+fn can_reconnect(greeting: &Greeting, process: &PidFd) -> bool {
+    let threads = || {
+        let process = Process::new(process.pid()?.cast_signed()).ok()?;
+        ClientThreads::of(&Local(process)).ok()
+    };
+    let lacks_worker = || threads().is_some_and(|it| it.symbol_workers < it.profilers);
+    greeting.on_demand.is_some() && !(greeting.version == Version::V76 && lacks_worker())
 }
 
 impl Stream {

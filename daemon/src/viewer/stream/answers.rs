@@ -14,7 +14,8 @@ const NAMING_TIME_NS: u64 = 1_000_000_000;
 const SYMBOL_PATIENCE_NS: u64 = 120_000_000_000;
 /// How long a sampled function waits for its listing. The viewer asks for its code only once.
 const LISTING_PATIENCE_NS: u64 = 3_000_000_000;
-/// A real viewer has fewer queries open.
+/// A real viewer has fewer queries open, and asks nothing more while all of those are held. That
+/// only delays its names, where an early answer would leave a frame without one for good.
 const MAX_HELD: usize = 8192;
 const RETRY_INTERVAL_NS: u64 = 20_000_000;
 const MAX_PATH_SIZE: usize = 4096;

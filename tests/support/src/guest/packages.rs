@@ -26,10 +26,11 @@ impl Kernel {
     /// Cloud kernels need no module to boot, or to mount an NVMe disk. The directory has `vmlinuz`
     /// and `modules`, numbered in the order of loading. Some kernels have some of them built in.
     pub(super) fn files(self) -> PathBuf {
-        const MODULES: [&str; 9] = [
-            // A real host would load these when tracyd asks about sockets.
+        const MODULES: [&str; 10] = [
+            // A real host would load these for sockets and containers.
             "inet_diag",
             "tcp_diag",
+            "overlay",
             // For the host's files.
             "virtio_ring",
             "virtio",

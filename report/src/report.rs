@@ -199,6 +199,7 @@ impl Pass<'_> {
                     thread,
                     stack,
                 } if scope.has(thread, time) => self.samples.add(thread, stack),
+                Event::SamplingPeriod { period_ns, .. } => self.samples.period_ns = period_ns,
                 Event::Gpu { context, event } => {
                     (self.gpu_zones).add(scope, (lane, context), origin, event);
                 }

@@ -8,6 +8,7 @@ use foldhash::HashMap;
 use serde::Serialize;
 use tracyd_recording::{Hold, Recording, Stack, StackEnd, StackId, ThreadId};
 
+use crate::add;
 use crate::names::{Names, UNKNOWN, module_path};
 use crate::stacks::stack_of;
 
@@ -20,6 +21,8 @@ const MAX_DEPTH: usize = 1 << 17;
 #[derive(Clone, Debug, Default, PartialEq, Serialize)]
 pub struct Samples {
     pub total: u64,
+    /// The CPU time that they stand for.
+    pub total_ns: u64,
     pub complete: u64,
     /// Those of `complete` that were found in part by frame pointers, and so may lack a frame.
     pub by_frame_pointers: u64,
@@ -44,11 +47,16 @@ pub struct Function {
     pub self_samples: u64,
     /// Samples in it or in what it called.
     pub total_samples: u64,
+    /// The CPU time that those stand for. It stays right when the sampling rate changes.
+    pub self_ns: u64,
+    pub total_ns: u64,
 }
 
-/// Samples by thread and stack.
+/// Samples and their nanoseconds, by thread and stack.
 pub(crate) struct SampleCounts {
-    counts: HashMap<(ThreadId, StackId), u64>,
+    counts: HashMap<(ThreadId, StackId), (u64, u64)>,
+    /// What the next sample stands for.
+    pub period_ns: u64,
     hold: Hold,
 }
 
@@ -56,20 +64,23 @@ impl SampleCounts {
     pub fn new(recording: &Recording) -> Self {
         Self {
             counts: HashMap::default(),
+            period_ns: recording.info().sampling_period_ns,
             hold: recording.empty_hold(),
         }
     }
 
     pub fn add(&mut self, thread: ThreadId, stack: StackId) {
-        *self.counts.entry((thread, stack)).or_insert_with(|| {
+        let (count, ns) = self.counts.entry((thread, stack)).or_insert_with(|| {
             self.hold.add(thread);
             self.hold.add(stack);
-            0
-        }) += 1;
+            (0, 0)
+        });
+        *count += 1;
+        add(ns, self.period_ns);
     }
 
     /// In the order of their ids.
-    fn stacks(&self, recording: &Recording) -> impl Iterator<Item = (ThreadId, Stack, u64)> {
+    fn stacks(&self, recording: &Recording) -> impl Iterator<Item = (ThreadId, Stack, (u64, u64))> {
         let mut counts: Vec<_> = self.counts.iter().collect();
         counts.sort_unstable();
         counts
@@ -89,12 +100,13 @@ impl SampleCounts {
         let mut functions: Vec<(Function, usize)> = Vec::new();
         // The same for each caller and callee.
         let mut calls: HashMap<(usize, usize), (u64, usize)> = HashMap::default();
-        for ((thread, stack, count), stack_number) in self.stacks(recording).zip(1..) {
+        for ((thread, stack, (count, ns)), stack_number) in self.stacks(recording).zip(1..) {
             if stack.end == StackEnd::NoUserContext {
                 samples.without_user_context += count;
                 continue;
             }
             samples.total += count;
+            add(&mut samples.total_ns, ns);
             *by_thread.entry(thread).or_default() += count;
             if stack.end == StackEnd::CompleteByFramePointers {
                 samples.by_frame_pointers += count;
@@ -107,7 +119,7 @@ impl SampleCounts {
                     *cut.entry((reason, module)).or_default() += count;
                 }
             }
-            let (mut self_samples, mut callee, mut depth) = (count, None, 0);
+            let (mut callee, mut depth) = (None, 0);
             for &frame in stack.frames.iter() {
                 let numbers = names.of_frame(recording, frame);
                 functions.resize_with(names.texts.len(), Default::default);
@@ -117,9 +129,13 @@ impl SampleCounts {
                 }
                 for &number in numbers.iter() {
                     let (function, counted_in) = &mut functions[number];
-                    function.self_samples += std::mem::take(&mut self_samples);
+                    if callee.is_none() {
+                        function.self_samples += count;
+                        add(&mut function.self_ns, ns);
+                    }
                     if std::mem::replace(counted_in, stack_number) != stack_number {
                         function.total_samples += count;
+                        add(&mut function.total_ns, ns);
                     }
                     if let Some(callee) = callee.replace(number).filter(|&it| it != number) {
                         let (total, counted_in) = calls.entry((number, callee)).or_default();
@@ -144,7 +160,7 @@ impl SampleCounts {
             calls.into_iter().map(|(pair, (total, _))| (pair, total)),
         );
         callers.truncate(MAX_FUNCTIONS);
-        functions.sort_by_key(|it| Reverse((it.self_samples, it.total_samples)));
+        functions.sort_by_key(|it| Reverse((it.self_ns, it.total_ns)));
         functions.truncate(MAX_FUNCTIONS);
         (samples, by_thread, [functions, callers])
     }
@@ -168,7 +184,7 @@ fn branching(
         .zip(is_listed)
         .filter(|&(_, is_listed)| is_listed);
     let mut callers: Vec<_> = listed.map(|(function, _)| function.clone()).collect();
-    callers.sort_by_key(|it| Reverse(it.total_samples));
+    callers.sort_by_key(|it| Reverse(it.total_ns));
     callers
 }
 

@@ -59,7 +59,7 @@ impl Report {
         let hottest = self.functions.iter().take(FUNCTIONS_SHOWN);
         lines.extend(hottest.filter(|it| it.self_samples > 0).map(|it| {
             let name = shortened(&it.function);
-            format!("  {:>6}  {name}", self.share(it.self_samples))
+            format!("  {:>6}  {name}", share(it.self_ns, self.samples.total_ns))
         }));
         lines.extend(self.samples.cut.iter().take(CUTS_SHOWN).map(|cut| {
             let (stacks, reason) = (counted(cut.count, "stack"), cut.reason.replace('_', " "));
@@ -100,11 +100,11 @@ impl Report {
         if self.samples.total > 0 {
             let guessed = match self.samples.by_frame_pointers {
                 0 => String::new(),
-                count => format!(", {} by frame pointers", self.share(count)),
+                count => format!(", {} by frame pointers", share(count, self.samples.total)),
             };
             samples += &format!(
                 " ({} complete stacks{guessed})",
-                self.share(self.samples.complete)
+                share(self.samples.complete, self.samples.total)
             );
         }
         let others = [
@@ -120,12 +120,12 @@ impl Report {
         let parts: Vec<_> = std::iter::once(samples).chain(parts).collect();
         parts.join(", ")
     }
+}
 
-    /// Rounds down, so that 100% means all.
-    fn share(&self, samples: u64) -> String {
-        let per_mille = samples * 1000 / self.samples.total.max(1);
-        format!("{}.{}%", per_mille / 10, per_mille % 10)
-    }
+/// Rounds down, so that 100% means all.
+fn share(part: u64, whole: u64) -> String {
+    let per_mille = u128::from(part) * 1000 / u128::from(whole.max(1));
+    format!("{}.{}%", per_mille / 10, per_mille % 10)
 }
 
 pub fn counted(count: u64, noun: &str) -> String {

@@ -58,12 +58,12 @@ impl Report {
             return;
         }
         let row = |it: &Function| {
-            let share = |samples| percent(samples, self.samples.total);
+            let share = |ns| percent(ns, self.samples.total_ns);
             (
                 Tone::Plain,
                 [
-                    share(it.self_samples),
-                    share(it.total_samples),
+                    share(it.self_ns),
+                    share(it.total_ns),
                     it.function.to_string(),
                 ],
             )

@@ -214,7 +214,11 @@ impl Step {
                 Saved::UNCHANGED => {}
                 Saved::LOST => registers.forget(register),
                 Saved(offset) => {
-                    registers.set_spilled(register, cfa.wrapping_add_signed(offset.into()))
+                    // An epilogue has popped it, and perf's copy lacks what lies below the stack.
+                    let slot = cfa.wrapping_add_signed(offset.into());
+                    if slot >= registers.sp() || memory.read_u64(slot).is_some() {
+                        registers.set_spilled(register, slot);
+                    }
                 }
             }
         }

@@ -101,7 +101,10 @@ impl Archive {
                 String::new(),
                 "it is not stored, since too many came within a minute".into(),
             ),
-            Err(error) => (String::new(), format!("it could not be stored: {error}")),
+            Err(error) => (
+                String::new(),
+                format!("it is not stored: {}", stores.crashes.explain(&error)),
+            ),
         };
         let signal = Signal::try_from(signal)
             .map_or_else(|_| signal.to_string(), |signal| signal.to_string());
@@ -142,13 +145,15 @@ impl Archive {
             });
         };
         if let Err(error) = stores.crashes.replace_recording(&id, recording, limits) {
+            let error = stores.crashes.explain(&error);
             journal::warn(&format!("cannot store the history of crash {id}: {error}"));
         }
     }
 
     pub fn add_slow(&self, stored: Stored, recording: File, limits: &StoreLimits) {
         let headline = stored.headline.clone();
-        match self.0.lock().unwrap().saved.add(
+        let saved = &mut self.0.lock().unwrap().saved;
+        match saved.add(
             Stored {
                 unix_seconds: unix_seconds(),
                 ..stored
@@ -163,12 +168,15 @@ impl Archive {
             Ok(None) => journal::info(&format!(
                 "{headline}; not saved, since too many came within a minute"
             )),
-            Err(error) => journal::warn(&format!("{headline}; cannot save it: {error}")),
+            Err(error) => {
+                journal::warn(&format!("{headline}; not saved: {}", saved.explain(&error)))
+            }
         }
     }
 
     pub fn crashes(&self, rights: Rights, id: Option<&str>) -> Vec<Stored> {
-        let stores = self.0.lock().unwrap();
+        let mut stores = self.0.lock().unwrap();
+        stores.crashes.forget_removed();
         stores
             .crashes
             .list()

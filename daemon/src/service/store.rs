@@ -5,15 +5,16 @@
 
 use std::collections::{BTreeMap, HashMap};
 use std::fs::{self, DirBuilder, File, Permissions};
-use std::io::{self, Read, Seek};
+use std::io::{self, ErrorKind, Read, Seek};
 use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt, PermissionsExt, fchown};
 use std::path::{Path, PathBuf};
 use std::time::{SystemTime, UNIX_EPOCH};
 
 use serde::{Deserialize, Serialize};
+use tracyd_report::counted;
 
-use super::access;
 use super::config::StoreLimits;
+use super::{access, journal};
 use crate::control::Stored;
 
 const FORMAT: u32 = 1;
@@ -49,6 +50,8 @@ pub struct Store {
     /// Oldest first.
     entries: BTreeMap<u64, Entry>,
     next: u64,
+    /// When the directory had last changed, as of the last look for removed entries.
+    changed: Option<SystemTime>,
 }
 
 pub fn unix_seconds() -> u64 {
@@ -103,7 +106,45 @@ impl Store {
             directory,
             next: entries.len() as u64,
             entries,
+            changed: None,
         })
+    }
+
+    /// Forgets the entries that someone else has removed, and says so.
+    pub fn forget_removed(&mut self) {
+        let changed = fs::metadata(&self.directory)
+            .and_then(|it| it.modified())
+            .ok();
+        if std::mem::replace(&mut self.changed, changed) == changed && changed.is_some() {
+            return;
+        }
+        let is_gone = |_: &u64, entry: &mut Entry| {
+            matches!(
+                self.directory.join(&entry.stored.id).try_exists(),
+                Ok(false)
+            )
+        };
+        if let count @ 1.. = self.entries.extract_if(.., is_gone).count() {
+            let (count, directory) = (counted(count as u64, "recording"), self.directory.display());
+            journal::warn(&format!(
+                "something else has removed {count} from {directory}"
+            ));
+        }
+    }
+
+    /// The cause of a failed write, with its place and its fix.
+    pub fn explain(&self, error: &io::Error) -> String {
+        let fix = match error.kind() {
+            ErrorKind::Other => return error.to_string(),
+            ErrorKind::StorageFull | ErrorKind::QuotaExceeded => {
+                "make room there, or lower `store.max_size`"
+            }
+            _ => "make it writable, and restart the service",
+        };
+        format!(
+            "cannot write in {}: {error}; {fix}",
+            self.directory.display()
+        )
     }
 
     pub fn list(&self) -> impl DoubleEndedIterator<Item = &Stored> {
@@ -122,6 +163,7 @@ impl Store {
         recording: File,
         limits: &StoreLimits,
     ) -> io::Result<Option<Stored>> {
+        self.forget_removed();
         let is_recent = |it: &&mut Entry| {
             it.stored.real_uid == stored.real_uid
                 && it.stored.unix_seconds.abs_diff(stored.unix_seconds) < BURST_SECONDS
@@ -189,7 +231,7 @@ impl Store {
             .entries
             .values_mut()
             .find(|entry| entry.stored.id == id)
-            .ok_or(io::ErrorKind::NotFound)?;
+            .ok_or(ErrorKind::NotFound)?;
         let place = self.directory.join(id);
         replace(&place, RECORDING, |path| {
             copy(recording, path, Some(entry.stored.uid), limits)
@@ -201,6 +243,7 @@ impl Store {
 
     /// Writes the counts that have changed, and removes what is too old.
     pub fn upkeep(&mut self, limits: &StoreLimits) {
+        self.forget_removed();
         for entry in self
             .entries
             .values_mut()

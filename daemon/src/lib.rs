@@ -12,6 +12,7 @@ pub mod host;
 pub mod linux;
 mod memo;
 pub mod owner;
+mod patience;
 mod select;
 mod service;
 mod session;

@@ -25,7 +25,7 @@ pub(crate) fn is_locked_down() -> bool {
 
 /// One more than the highest number of a CPU that is plugged in. A virtual machine may have
 /// hundreds of further, empty slots.
-pub(crate) fn present_cpus() -> io::Result<usize> {
+pub fn present_cpus() -> io::Result<usize> {
     let list = fs::read_to_string("/sys/devices/system/cpu/present")?;
     end_of_list(&list).ok_or_else(|| io::Error::other(format!("{list:?} is no list of CPUs")))
 }

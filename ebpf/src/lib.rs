@@ -17,6 +17,7 @@ mod x86_64;
 
 pub use config::{Config, Ids, Watch};
 pub use events::Events;
+pub use host::present_cpus;
 pub use inspect::Glimpse;
 pub use load::{Error, Probes};
 pub use record::{Foreign, Record, SchedState, Task, TaskKey};

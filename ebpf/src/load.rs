@@ -66,6 +66,13 @@ pub enum Error {
     Kernel { action: String, source: Cause },
 }
 
+impl Error {
+    /// Whether no privilege or limit would mend it.
+    pub fn is_of_kernel(&self) -> bool {
+        !matches!(self, Self::NotPermitted | Self::NoThread(_))
+    }
+}
+
 type Cause = Box<dyn std::error::Error + Send + Sync>;
 
 fn attempt<T>(action: &str, work: impl FnOnce() -> Result<T, Cause>) -> Result<T, Error> {

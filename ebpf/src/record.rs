@@ -3,7 +3,7 @@
 use std::borrow::Cow;
 use std::num::NonZeroU64;
 
-use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
+use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes, KnownLayout};
 
 use crate::{Moment, Owner, SentSignal, SignalFacts, StackCopy};
 
@@ -199,6 +199,21 @@ impl Task {
         bytes
             .chunks(size_of::<Self>())
             .filter_map(|task| Self::read_from_bytes(task).ok())
+    }
+
+    /// A thread that is known without the probes, since `time`. Its id is its key.
+    pub fn new(time: u64, pid: u32, tid: u32, SchedState(state): SchedState) -> Self {
+        let mut task = Self::new_zeroed();
+        (task.header.time, task.start_time, task.process_start_time) = (time, time, time);
+        (task.pid, task.tid, task.own_tid) = (pid, tid, tid);
+        (task.key, task.status) = (tid.into(), state.into());
+        task
+    }
+
+    pub fn set_name(&mut self, name: &str) {
+        let length = name.floor_char_boundary(self.name.len());
+        self.name.fill(0);
+        self.name[..length].copy_from_slice(&name.as_bytes()[..length]);
     }
 
     /// A made-up thread of the same process, for a [`crate::Feeder`].

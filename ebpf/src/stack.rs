@@ -39,6 +39,28 @@ pub struct StackCopy<'a> {
 }
 
 impl<'a> StackCopy<'a> {
+    /// Of a thread that has no user context.
+    pub const NONE: Self = Self {
+        flags: NO_USER_CONTEXT,
+        registers: &[0; 17],
+        stack: Region::EMPTY,
+        signal_stack: Region::EMPTY,
+    };
+
+    /// A copy that begins at the stack pointer, as perf's own do.
+    pub fn new(registers: &'a [u64; 17], bytes: &'a [u8], is_cut: bool, is_32_bit: bool) -> Self {
+        Self {
+            flags: (TRUNCATED * u16::from(is_cut)) | (IS_32_BIT * u16::from(is_32_bit)),
+            registers,
+            stack: Region {
+                address: registers[crate::STACK_POINTER],
+                bytes,
+                holes: None,
+            },
+            signal_stack: Region::EMPTY,
+        }
+    }
+
     pub(crate) fn parse(flags: u16, bytes: &'a [u8]) -> Option<Self> {
         let (layout, bytes) = Layout::ref_from_prefix(bytes).ok()?;
         let (signal_bytes, stack_bytes) =
@@ -94,6 +116,12 @@ struct Region<'a> {
 }
 
 impl<'a> Region<'a> {
+    const EMPTY: Self = Self {
+        address: 0,
+        bytes: &[],
+        holes: None,
+    };
+
     fn new(layout: &'a RegionLayout, bytes: &'a [u8]) -> Self {
         let holes = (layout.holes != [0; REGION_PAGES / 8]).then_some(&layout.holes[..]);
         Self {

@@ -7,6 +7,8 @@ pub const REGISTER_NAMES: [&str; 17] = [
     "rax", "rdx", "rcx", "rbx", "rsi", "rdi", "rbp", "rsp", "r8", "r9", "r10", "r11", "r12", "r13",
     "r14", "r15", "rip",
 ];
+/// perf's number for each of those.
+pub const PERF_REGISTERS: [u32; 17] = [0, 3, 2, 1, 4, 5, 6, 7, 16, 17, 18, 19, 20, 21, 22, 23, 8];
 pub const STACK_POINTER: usize = 7;
 pub const INSTRUCTION_POINTER: usize = 16;
 /// A handler's frames begin at least this far below the code that it interrupted.

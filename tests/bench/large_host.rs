@@ -148,6 +148,7 @@ fn feed(sandbox: &Sandbox, work: &Work, recorded: &Recorded) -> [f64; 3] {
         recording: recording.clone(),
         debug_files: DebugFiles::new(DebugOptions::default(), Owner::of_command().unwrap()),
         notices: Arc::new(Printed),
+        period_ns: None,
         tasks: twins.collect(),
         held: None,
         on_program: Box::new(|_, _| {}),

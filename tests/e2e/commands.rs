@@ -85,22 +85,16 @@ fn bad_input_gets_one_message_and_destroys_nothing() {
 #[test]
 fn missing_privilege_is_named() {
     let sandbox = Sandbox::enter();
-    let mut command = sandbox.command(sandbox.copy(BINARY.as_ref()));
-    command.args(["run", "--", "true"]).uid(NOBODY).gid(NOBODY);
-    assert_refused(
-        &Process::spawn(&mut command).wait(),
-        &["not permitted", "sudo"],
+    let (binary, pid) = (
+        sandbox.copy(BINARY.as_ref()),
+        std::process::id().to_string(),
     );
-}
-
-#[test]
-fn a_kernel_without_btf_is_named() {
-    let sandbox = Sandbox::enter();
-    let script = r#"mount -t tmpfs none /sys/kernel/btf && exec "$0" run -- true"#;
-    let output = sandbox
-        .spawn("unshare", &["--mount", "sh", "-c", script, BINARY])
-        .wait();
-    assert_refused(&output, &["BTF", "CONFIG_DEBUG_INFO_BTF"]);
+    for verb in ["attach", "stacks"] {
+        let mut command = sandbox.command(&binary);
+        command.args([verb, &pid]).uid(NOBODY).gid(NOBODY);
+        let output = Process::spawn(&mut command).wait();
+        assert_refused(&output, &["not permitted", "sudo"]);
+    }
 }
 
 #[test]

@@ -7,6 +7,7 @@ use std::process::Command;
 use tracyd_test_support::{Output, Process, Sandbox, Service, StockClient};
 
 use crate::commands::NOBODY;
+use crate::fallback::is_perf_open_to_users;
 use crate::profile::{BINARY, optimized, text, tracyd};
 
 /// tracyd as root, less some capabilities.
@@ -38,10 +39,10 @@ fn doctor_names_each_missing_capability_and_what_needs_it() {
     let _taken = TcpListener::bind("127.0.0.1:8086").unwrap();
     // The kernel takes CAP_SYS_ADMIN or CAP_DAC_OVERRIDE in place of several others.
     for (removed, words) in [
-        ("-bpf,-sys_admin", ["FAIL", "eBPF probes", "CAP_BPF"]),
+        ("-bpf,-sys_admin", ["warn", "eBPF probes", "CAP_BPF"]),
         (
             "-perfmon,-sys_admin",
-            ["FAIL", "eBPF probes", "CAP_PERFMON"],
+            ["warn", "eBPF probes", "CAP_PERFMON"],
         ),
         (
             "-sys_ptrace",
@@ -78,8 +79,14 @@ fn doctor_tells_a_user_to_use_sudo_unless_the_service_does_the_work() {
 
     let mut alone = service.command(NOBODY, &service.binary);
     let alone = output(alone.arg("doctor").env("TRACYD_SOCKET", "none"));
-    assert_eq!(alone.status.code(), Some(1));
-    assert_line(&alone.stdout, &["FAIL", "eBPF probes", "sudo"]);
+    assert_line(&alone.stdout, &["warn", "eBPF probes", "sudo"]);
+    let verdict = if is_perf_open_to_users() {
+        "ok"
+    } else {
+        "FAIL"
+    };
+    assert_line(&alone.stdout, &[verdict, "profiling without probes"]);
+    assert_eq!(alone.status.success(), verdict == "ok");
 }
 
 #[test]
@@ -186,6 +193,6 @@ fn a_user_whose_locked_memory_is_used_up_is_told_of_the_capability() {
     assert_line(&limited(&run).wait().stderr, &["ulimit -l", "CAP_IPC_LOCK"]);
     assert_line(
         &limited(&["doctor"]).wait().stdout,
-        &["FAIL", "perf events", "CAP_IPC_LOCK"],
+        &["FAIL", "without probes", "CAP_IPC_LOCK"],
     );
 }

@@ -8,113 +8,135 @@ use std::cmp::Reverse;
 use std::collections::binary_heap::PeekMut;
 use std::collections::{BinaryHeap, VecDeque};
 
-use anyhow::{Context, Result};
-use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags};
-use tracyd_ebpf::{Backlog, Events, Losses, Record, Rings};
+use anyhow::Result;
+use tracyd_ebpf::{Backlog, Losses, Record, Rings, Task};
 use tracyd_recording::Time;
 
-use super::sideband::{self, Sideband};
-use crate::door::Feeds;
-use crate::linux::perf;
+use super::fallback::{Fallback, PerfRecord, Roster};
+use super::probed::Probed;
+use super::sideband::Sideband;
+use crate::door::{Door, Feeds};
 
 pub enum Input<'a> {
-    Probe { cpu: u16, record: Record<'a> },
+    Probe {
+        cpu: u16,
+        record: Record<'a>,
+    },
     Sideband(Sideband),
+    /// Without the probes, its status is unknown.
+    Exited {
+        pid: u32,
+    },
 }
 
 /// A record that was copied out of its ring, unlike the many that are read in place.
-enum Rare {
+pub(super) enum Rare {
     Probe(Box<[u8]>),
     Sideband(Sideband),
+    Fallback(PerfRecord),
 }
 
 pub struct Merge {
-    rings: Rings,
-    events: Events,
-    sideband: Vec<perf::Ring>,
-    sideband_bytes: Vec<u8>,
+    source: Source,
     rare: VecDeque<(Time, Rare)>,
     latest: Time,
+}
+
+enum Source {
+    Probes(Probed),
+    Fallback(Fallback),
 }
 
 impl Merge {
     /// Nothing gets a time before `start`.
     pub fn open(feeds: Feeds, start: Time) -> Result<Self> {
-        let sideband = feeds
-            .sideband
-            .into_iter()
-            .map(perf::Ring::map)
-            .collect::<Result<_, _>>();
-        Ok(Self {
-            rings: Rings::open(feeds.rings).context("cannot map the probes' rings")?,
-            events: Events::open(feeds.events).context("cannot map the probes' events")?,
-            sideband: sideband.context(perf::RING_REFUSED)?,
-            sideband_bytes: Vec::new(),
+        Ok(Self::of(Source::Probes(Probed::open(feeds)?), start))
+    }
+
+    /// Does with perf's own samples and records what it can without the probes.
+    pub fn without_probes(fallback: Fallback, start: Time) -> Self {
+        Self::of(Source::Fallback(fallback), start)
+    }
+
+    fn of(source: Source, start: Time) -> Self {
+        Self {
+            source,
             rare: VecDeque::new(),
             latest: start,
-        })
+        }
     }
 
     /// Reads these in place of the probes' own rings.
-    pub fn with_rings(self, rings: Rings) -> Self {
-        Self { rings, ..self }
-    }
-
-    /// Something that a watcher can sleep on.
-    pub fn alarm(&self) -> nix::Result<Epoll> {
-        let alarm = Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC)?;
-        for waker in self
-            .sideband
-            .iter()
-            .map(perf::Ring::waker)
-            .chain(self.events.wakers())
-        {
-            alarm.add(
-                waker,
-                EpollEvent::new(EpollFlags::EPOLLIN | EpollFlags::EPOLLET, 0),
-            )?;
+    pub fn with_rings(mut self, rings: Rings) -> Self {
+        if let Some(probed) = self.probed() {
+            probed.rings = rings;
         }
-        Ok(alarm)
+        self
     }
 
-    pub fn losses(&self) -> Losses {
-        self.rings.losses()
+    pub(super) fn probed(&mut self) -> Option<&mut Probed> {
+        match &mut self.source {
+            Source::Probes(probed) => Some(probed),
+            Source::Fallback(_) => None,
+        }
+    }
+
+    /// Follows processes, and lists the threads of all that are followed.
+    pub fn follow(&mut self, door: &dyn Door, pids: &[u32]) -> Result<Vec<Task>> {
+        match &mut self.source {
+            Source::Probes(_) => Ok(super::follow(door, pids)?),
+            Source::Fallback(fallback) => fallback.follow(pids),
+        }
+    }
+
+    /// Too slow to ask at every poll.
+    pub fn losses(&mut self) -> Losses {
+        match &mut self.source {
+            Source::Probes(probed) => probed.rings.losses(),
+            Source::Fallback(fallback) => fallback.losses(),
+        }
+    }
+
+    /// Whether the threads and their mappings must be listed anew, although no record says so.
+    pub fn is_out_of_date(&mut self) -> bool {
+        match &mut self.source {
+            Source::Probes(_) => false,
+            Source::Fallback(fallback) => fallback.is_out_of_date(),
+        }
     }
 
     /// All records up to `horizon`, a moment that is past.
     pub fn batch(&mut self, horizon: Time) -> Batch<'_> {
-        let sideband_fullness = self.collect_rare();
+        let rare = &mut self.rare;
+        let (perf_fullness, backlogs, roster) = match &mut self.source {
+            Source::Probes(probed) => {
+                let fullness = probed.collect(rare);
+                (fullness, probed.rings.backlogs().collect(), None)
+            }
+            Source::Fallback(fallback) => (
+                fallback.collect(rare),
+                Vec::new(),
+                Some(&mut fallback.roster),
+            ),
+        };
+        rare.make_contiguous().sort_by_key(|(time, _)| *time);
         Batch {
             horizon,
-            sideband_fullness,
-            backlogs: self.rings.backlogs().collect(),
-            rare: &mut self.rare,
+            perf_fullness,
+            backlogs,
+            rare,
+            roster,
             latest: &mut self.latest,
         }
-    }
-
-    fn collect_rare(&mut self) -> f32 {
-        self.events
-            .drain(|time, bytes| self.rare.push_back((time, Rare::Probe(bytes.into()))));
-        self.sideband_bytes.clear();
-        let fullness = self
-            .sideband
-            .iter_mut()
-            .map(|ring| ring.drain_into(&mut self.sideband_bytes))
-            .fold(0.0, f32::max);
-        let records = sideband::parse(&self.sideband_bytes);
-        self.rare
-            .extend(records.map(|(time, record)| (time, Rare::Sideband(record))));
-        self.rare.make_contiguous().sort_by_key(|(time, _)| *time);
-        fullness
     }
 }
 
 pub struct Batch<'a> {
     horizon: Time,
-    sideband_fullness: f32,
+    perf_fullness: f32,
     backlogs: Vec<Backlog<'a>>,
     rare: &'a mut VecDeque<(Time, Rare)>,
+    roster: Option<&'a mut Roster>,
     latest: &'a mut Time,
 }
 
@@ -130,7 +152,13 @@ impl<'a> Batch<'a> {
 
     /// How full the fullest ring is, from 0 to 1.
     pub fn fullness(&self) -> f32 {
-        (self.backlogs.iter().map(Backlog::fullness)).fold(self.sideband_fullness, f32::max)
+        (self.backlogs.iter().map(Backlog::fullness)).fold(self.perf_fullness, f32::max)
+    }
+
+    /// The same, of the probes' rings for stacks.
+    pub fn stack_fullness(&self) -> f32 {
+        let rings = self.backlogs.iter().filter(|it| it.holds_stacks());
+        rings.map(Backlog::fullness).fold(0.0, f32::max)
     }
 
     /// Passes on its records, in order of time.
@@ -139,6 +167,7 @@ impl<'a> Batch<'a> {
             horizon,
             mut backlogs,
             rare,
+            mut roster,
             latest,
             ..
         } = self;
@@ -155,6 +184,11 @@ impl<'a> Batch<'a> {
             while let Some((time, rare)) = rare.pop_front_if(|(time, _)| *time <= limit) {
                 match rare {
                     Rare::Sideband(record) => pass_on(time, Input::Sideband(record)),
+                    Rare::Fallback(record) => {
+                        if let Some(roster) = &mut roster {
+                            roster.translate(time, record, &mut |input| pass_on(time, input));
+                        }
+                    }
                     Rare::Probe(bytes) => {
                         if let Some((time, record)) = Record::parse(&bytes) {
                             pass_on(time, Input::Probe { cpu: 0, record });

@@ -7,6 +7,7 @@ mod code;
 mod crashes;
 mod debug;
 mod desk;
+mod fallback;
 mod fault;
 mod inspect;
 mod jit;
@@ -15,6 +16,9 @@ mod listings;
 mod merge;
 mod modules;
 mod names;
+mod pace;
+mod poller;
+mod probed;
 mod program;
 mod schedule;
 mod shards;
@@ -27,19 +31,18 @@ mod tracker;
 mod watch;
 
 use std::io::{self, Read};
-use std::mem;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender};
-use std::thread::{self, JoinHandle};
-use std::time::Duration;
+use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender, TryRecvError};
+use std::thread;
+use std::time::{Duration, Instant};
 
 use anyhow::Result;
-use nix::sys::epoll::{Epoll, EpollEvent};
-use tracyd_ebpf::{Losses, Task};
-use tracyd_recording::{Event, Loss, Recording, Source, Time};
+use tracyd_ebpf::Task;
+use tracyd_recording::{Recording, Source, Time};
 
 pub use self::debug::{DebugFiles, DebugOptions};
+pub use self::fallback::Fallback;
 pub use self::inspect::{SNAPSHOT_PERIOD_NS, snapshot};
 use self::kernel::Kernel;
 use self::listings::Lister;
@@ -47,6 +50,7 @@ pub use self::merge::Merge;
 use self::modules::Modules;
 pub use self::names::to_symbol;
 use self::names::{Images, Namer};
+use self::poller::{Command, Poller, Wiring};
 use self::program::Context;
 pub use self::shards::MAX_SHARDS;
 use self::tasks::Tasks;
@@ -55,19 +59,12 @@ use self::tracker::Tracker;
 pub use self::watch::{Identity, OnSighting, Sighting};
 use crate::client::{Notices, Target};
 use crate::door::Door;
-use crate::linux;
 use crate::owner::Owner;
 
-const POLL_INTERVAL: Duration = Duration::from_millis(10);
-/// Used while some ring fills further than `BUSY_FULLNESS` between two polls.
-const BUSY_POLL_INTERVAL: Duration = Duration::from_millis(1);
-const BUSY_FULLNESS: f32 = 0.1;
-/// Records younger than this wait for the next poll, in case an older one is still being written.
-const SETTLING_TIME: Time = 500_000;
-const UPKEEP_INTERVAL: Time = 100_000_000;
-/// How long a watcher sleeps when nothing wakes it, and just after something has.
-const WATCH_INTERVALS_MS: [u16; 2] = [1000, 100];
-const LONGEST_STALL: Time = 60_000_000_000;
+/// Capture that stands still for this long waits for a hung mount, and is given up.
+pub const LONGEST_STALL: Duration = Duration::from_secs(30);
+/// A longer pause between two looks at capture means that the whole process stood still.
+const LONGEST_LOOK_AWAY: Duration = Duration::from_secs(6);
 
 /// Follows processes, and lists the threads of all that are followed.
 pub fn follow(door: &dyn Door, pids: &[u32]) -> io::Result<Vec<Task>> {
@@ -83,7 +80,9 @@ pub struct Setup {
     pub recording: Recording,
     pub debug_files: Arc<DebugFiles>,
     pub notices: Arc<dyn Notices>,
-    /// From [`follow`].
+    /// The one that was asked for, which a watcher lacks.
+    pub period_ns: Option<u64>,
+    /// From [`Merge::follow`].
     pub tasks: Vec<Task>,
     /// The name of the program that the one task waits to run, if it does.
     pub held: Option<String>,
@@ -95,15 +94,13 @@ pub struct Setup {
     pub owner: Option<Owner>,
 }
 
-enum Command {
-    Follow(Vec<u32>),
-    Stop,
-}
-
 pub struct Capture {
     commands: Sender<Command>,
     any_alive: Arc<AtomicBool>,
-    thread: JoinHandle<()>,
+    /// Closes when the thread ends. A panic has been printed, and the rest is still worth saving.
+    ended: Receiver<()>,
+    /// How far capture was at the last look, when that was, and how long it had stood still by then.
+    pulse: (Time, Instant, Duration),
     namer: Namer,
     lister: Option<Lister>,
     context: Arc<Context>,
@@ -117,6 +114,7 @@ impl Capture {
             recording,
             debug_files,
             notices,
+            period_ns,
             tasks: listed,
             held,
             on_program,
@@ -153,30 +151,30 @@ impl Capture {
             notices.clone(),
             tasks.is_watching,
         )?;
-        let alarm = tasks.is_watching.then(|| merge.alarm()).transpose()?;
         let mut tracker = Tracker::new(timeline, tasks, watch);
         tracker.kernel = kernel;
-        let poller = Poller {
-            merge,
-            alarm,
+        let wiring = Wiring {
             namer: namer.thread(),
-            tracker,
             context: context.clone(),
             notices,
             any_alive: any_alive.clone(),
-            losses: Losses::default(),
-            next_upkeep: 0,
         };
-        let (commands, inbox) = mpsc::channel();
+        let poller = Poller::new(merge, tracker, period_ns, wiring)?;
+        let ((commands, inbox), (running, ended)) = (mpsc::channel(), mpsc::channel());
+        thread::Builder::new()
+            .name("capture".into())
+            .spawn(move || {
+                let _running: Sender<()> = running;
+                poller.run(&inbox);
+            })?;
         Ok(Self {
             commands,
             any_alive,
             namer,
             lister,
             context,
-            thread: thread::Builder::new()
-                .name("capture".into())
-                .spawn(move || poller.run(&inbox))?,
+            ended,
+            pulse: (0, Instant::now(), Duration::ZERO),
         })
     }
 
@@ -187,11 +185,15 @@ impl Capture {
 
     /// Whether any followed process lived a moment ago.
     pub fn any_alive(&self) -> bool {
-        self.any_alive.load(Ordering::Relaxed) && !self.thread.is_finished()
+        self.any_alive.load(Ordering::Relaxed) && self.ended.try_recv() == Err(TryRecvError::Empty)
     }
 
-    pub fn is_keeping_up(&self) -> bool {
-        self.context.captured_until().saturating_add(LONGEST_STALL) > linux::now()
+    /// Ask every few seconds at least.
+    pub fn is_keeping_up(&mut self) -> bool {
+        let ((before, asked, mut stalled), now) = (self.pulse, self.context.captured_until());
+        stalled += asked.elapsed().min(LONGEST_LOOK_AWAY);
+        self.pulse = (now, Instant::now(), stalled * u32::from(now == before));
+        self.pulse.2 < LONGEST_STALL
     }
 
     /// Records all that has happened so far, and no more.
@@ -200,132 +202,15 @@ impl Capture {
     }
 
     /// Stops, and waits until every frame has its names.
-    pub fn finish(self) {
+    pub fn finish(mut self) {
         self.stop();
-        // A panic has been printed, and what was captured is still worth saving.
-        let _ = self.thread.join();
+        while self.is_keeping_up()
+            && self.ended.recv_timeout(Duration::from_secs(1)) == Err(RecvTimeoutError::Timeout)
+        {
+        }
         self.namer.finish();
         if let Some(lister) = self.lister {
             lister.finish();
-        }
-    }
-}
-
-struct Poller {
-    /// A watcher sleeps on this, and calls the naming thread itself.
-    alarm: Option<Epoll>,
-    namer: thread::Thread,
-    merge: Merge,
-    tracker: Tracker,
-    context: Arc<Context>,
-    notices: Arc<dyn Notices>,
-    any_alive: Arc<AtomicBool>,
-    /// Those that are in the recording.
-    losses: Losses,
-    next_upkeep: Time,
-}
-
-impl Poller {
-    fn run(mut self, commands: &Receiver<Command>) {
-        linux::process::favour_this_thread();
-        let mut was_woken = false;
-        loop {
-            let fullness = self.poll(linux::now() - SETTLING_TIME);
-            let pause = if let Some(alarm) = &self.alarm {
-                self.namer.unpark();
-                was_woken = alarm.wait(
-                    &mut [EpollEvent::empty(); 16],
-                    WATCH_INTERVALS_MS[usize::from(was_woken)],
-                ) != Ok(0);
-                Duration::from_nanos(if was_woken { 2 * SETTLING_TIME } else { 0 })
-            } else if fullness > BUSY_FULLNESS {
-                BUSY_POLL_INTERVAL
-            } else {
-                POLL_INTERVAL
-            };
-            match commands.recv_timeout(pause) {
-                Ok(Command::Follow(pids)) => self.follow(&pids),
-                Err(RecvTimeoutError::Timeout) => {}
-                Ok(Command::Stop) | Err(RecvTimeoutError::Disconnected) => break,
-            }
-        }
-        self.next_upkeep = 0;
-        self.poll(linux::now());
-        self.tracker.review_crashes(true);
-        self.tracker.tell_crashes();
-        self.context.advance_to(Time::MAX);
-    }
-
-    fn poll(&mut self, horizon: Time) -> f32 {
-        self.tracker
-            .crashes
-            .set_lost(self.merge.losses().last_stacks);
-        let batch = self.merge.batch(horizon);
-        let fullness = batch.fullness();
-        self.tracker.handle_all(batch);
-        if horizon >= self.next_upkeep {
-            self.next_upkeep = horizon + UPKEEP_INTERVAL;
-            self.upkeep(horizon);
-        }
-        self.tracker.tell_crashes();
-        self.tracker.timeline.lane.flush();
-        self.context.advance_to(horizon);
-        fullness
-    }
-
-    fn upkeep(&mut self, horizon: Time) {
-        let Tracker {
-            timeline,
-            tasks,
-            stray_samples,
-            mappings_were_lost,
-            ..
-        } = &mut self.tracker;
-        timeline.time = timeline.time.max(horizon);
-        self.context.recording.advance_to(timeline.time);
-        let (before, now) = (self.losses, self.merge.losses());
-        self.losses = now;
-        let stray_samples = mem::take(stray_samples);
-        timeline.lose(Loss::Samples, now.samples - before.samples + stray_samples);
-        let missed_switches = mem::take(&mut timeline.missed_switches);
-        timeline.lose(
-            Loss::Switches,
-            missed_switches.max(now.switches - before.switches),
-        );
-        timeline.lose(Loss::WaitStacks, now.wait_stacks - before.wait_stacks);
-        timeline.lose(Loss::Lifecycle, now.lifecycle - before.lifecycle);
-        tasks.forget_exited(timeline);
-        tasks.open_files_of_lasting(horizon);
-        tasks.modules.close_idle(horizon, tasks.is_watching);
-        for problem in mem::take(&mut tasks.modules.problems) {
-            self.notices.tell(&problem);
-            timeline.push(Event::Note {
-                time: timeline.time,
-                text: &problem,
-            });
-        }
-        let mappings_were_lost = mem::take(mappings_were_lost);
-        if mappings_were_lost {
-            tasks.reread_mappings(horizon);
-        }
-        let tasks_were_lost = now.lifecycle > before.lifecycle || tasks.any_lost_exec(horizon);
-        if mappings_were_lost || stray_samples > 0 || tasks_were_lost {
-            self.follow(&[]);
-        }
-        self.tracker.review_crashes(false);
-        self.any_alive
-            .store(self.tracker.tasks.any_alive(), Ordering::Relaxed);
-    }
-
-    fn follow(&mut self, pids: &[u32]) {
-        match follow(&*self.context.door, pids) {
-            Ok(list) => self
-                .tracker
-                .tasks
-                .reconcile(&mut self.tracker.timeline, &list),
-            Err(error) => self
-                .notices
-                .tell(&format!("cannot follow new processes: {error}")),
         }
     }
 }

@@ -2,7 +2,7 @@
 
 use std::fs::File;
 use std::io;
-use std::os::unix::fs::{FileExt, MetadataExt};
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
@@ -16,6 +16,7 @@ use super::jit::Jit;
 use super::names::{Images, Origin};
 use crate::door::{Door, Part};
 use crate::linux::mapping::mapped_inode;
+use crate::patience::{FILE_PATIENCE, Patience};
 
 /// How long a module that nothing maps stays open, for the next run of a short program.
 const IDLE_TIME: Time = 10_000_000_000;
@@ -72,7 +73,7 @@ impl MappedCode {
         path.strip_suffix(" (deleted)").unwrap_or(&path).into()
     }
 
-    fn is_vdso(&self) -> bool {
+    pub fn is_vdso(&self) -> bool {
         self.path == Path::new(VDSO)
     }
 }
@@ -123,6 +124,8 @@ pub struct Modules {
     images: Arc<Images>,
     files: HashMap<Key, Cached>,
     vdso: Option<Arc<OpenModule>>,
+    /// By device.
+    patience: Patience<(u32, u32)>,
     /// For the user, about files that could not be read.
     pub problems: Vec<String>,
 }
@@ -135,6 +138,7 @@ impl Modules {
             images,
             files: HashMap::default(),
             vdso: None,
+            patience: Patience::default(),
             problems: Vec::new(),
         }
     }
@@ -178,19 +182,26 @@ impl Modules {
             _ => None,
         };
         let path = &key.path;
-        let opened = self
-            .open_file(pid, root.map(Arc::as_ref), code)
-            .and_then(|file| Ok((Version::of(&file)?, Arc::new(file))));
+        let (door, own_root, mapped) = (self.door.clone(), root.cloned(), code.clone());
+        let opened = (self.patience).wait_for(code.file.device, FILE_PATIENCE, move || {
+            let file = Arc::new(open_file(&*door, pid, own_root.as_deref(), &mapped)?);
+            Ok((Version::of(&file)?, Image::open(file.clone()), file))
+        });
         let (module, file) = match (opened, was_unreadable) {
-            (Ok((version, file)), _) => {
-                (self.read(path, file.clone(), root), Some((file, version)))
+            (Ok((version, image, file)), _) => {
+                (self.add_opened(path, image, root), Some((file, version)))
             }
             (Err(_), Some(module)) => (module, None),
             (Err(error), None) => {
+                let fix = match error.kind() {
+                    io::ErrorKind::TimedOut => "check its mount",
+                    _ => {
+                        "another user's file takes CAP_DAC_READ_SEARCH, and a deleted or replaced \
+                         one also CAP_CHECKPOINT_RESTORE or CAP_SYS_ADMIN"
+                    }
+                };
                 self.problems.push(format!(
-                    "cannot open {path} ({error}), so stacks end in it, without names; another \
-                     user's file takes CAP_DAC_READ_SEARCH, and a deleted or replaced one also \
-                     CAP_CHECKPOINT_RESTORE or CAP_SYS_ADMIN"
+                    "cannot open {path} ({error}), so stacks end in it, without names; {fix}"
                 ));
                 (self.add_file(path, None, None), None)
             }
@@ -232,40 +243,17 @@ impl Modules {
         });
     }
 
-    fn open_file(&self, pid: u32, root: Option<&File>, code: &MappedCode) -> io::Result<File> {
-        // By now the range or the path may hold another file. Devices are not compared, since
-        // btrfs and overlayfs give `stat` other numbers than they give mappings.
-        let inode = code.file.inode;
-        let is_same = |file: &File| {
-            io::Result::Ok(file.metadata()?.ino() == inode || mapped_inode(file) == Some(inode))
-        };
-        let checked = |file: File| match is_same(&file)? {
-            true => Ok(file),
-            false => Err(io::Error::other("it was replaced")),
-        };
-        let by_path = |root: &File| self.door.open_program(root, &code.path).and_then(checked);
-        (self
-            .door
-            .open(
-                pid,
-                &Part::Mapping {
-                    start: code.start,
-                    end: code.end,
-                },
-            )
-            .and_then(checked))
-        .or_else(|_| by_path(&self.door.open(pid, &Part::Root)?))
-        .or_else(|error| root.map_or(Err(error), by_path))
-        .or_else(|error| by_path(&File::open("/")?).or(Err(error)))
-    }
-
-    fn read(&mut self, path: &str, file: Arc<File>, root: Option<&Arc<File>>) -> Arc<OpenModule> {
-        let mut magic = [0; 4];
-        if file.read_exact_at(&mut magic, 0).is_err() || magic != *b"\x7fELF" {
+    fn add_opened(
+        &mut self,
+        path: &str,
+        image: tracyd_symbolize::Result<Image>,
+        root: Option<&Arc<File>>,
+    ) -> Arc<OpenModule> {
+        if matches!(image, Err(tracyd_symbolize::Error::NotElf)) {
             // Some runtimes write the code that they make through a file in memory.
             return self.add(path, None, true);
         }
-        let image = Image::open(file).inspect_err(|error| {
+        let image = image.inspect_err(|error| {
             self.problems.push(format!(
                 "cannot read {path} ({error}), so stacks end in it, without names"
             ));
@@ -309,6 +297,32 @@ impl Modules {
             images: self.images.clone(),
         })
     }
+}
+
+fn open_file(
+    door: &dyn Door,
+    pid: u32,
+    root: Option<&File>,
+    code: &MappedCode,
+) -> io::Result<File> {
+    // By now the range or the path may hold another file. Devices are not compared, since btrfs
+    // and overlayfs give `stat` other numbers than they give mappings.
+    let inode = code.file.inode;
+    let is_same = |file: &File| {
+        io::Result::Ok(file.metadata()?.ino() == inode || mapped_inode(file) == Some(inode))
+    };
+    let checked = |file: File| match is_same(&file)? {
+        true => Ok(file),
+        false => Err(io::Error::other("it was replaced")),
+    };
+    let by_path = |root: &File| door.open_program(root, &code.path).and_then(checked);
+    let (start, end) = (code.start, code.end);
+    (door
+        .open(pid, &Part::Mapping { start, end })
+        .and_then(checked))
+    .or_else(|_| by_path(&door.open(pid, &Part::Root)?))
+    .or_else(|error| root.map_or(Err(error), by_path))
+    .or_else(|error| by_path(&File::open("/")?).or(Err(error)))
 }
 
 /// Every 64-bit process has the same one.

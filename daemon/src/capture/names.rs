@@ -8,7 +8,8 @@ use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
 use foldhash::HashMap;
-use tracyd_recording::{FrameId, ModuleId, Recording, SourceFrame, Symbol};
+use nix::time::{ClockId, clock_gettime};
+use tracyd_recording::{Event, FrameId, ModuleId, Recording, Source, SourceFrame, Symbol};
 use tracyd_symbolize::{Image, Resolved, Search, Symbols};
 
 use super::debug::{DebugFiles, Delay};
@@ -21,6 +22,9 @@ use crate::client::Notices;
 /// The end of a session may have to sit this out.
 const IDLE_WAIT: Duration = Duration::from_millis(20);
 const BUSY_WAIT: Duration = Duration::from_millis(5);
+const FINAL_WAIT: Duration = Duration::from_millis(1);
+/// The end of a session waits while names take CPU time, and this long when they take next to none.
+const LONGEST_STANDSTILL: Duration = Duration::from_secs(15);
 /// The most modules that are worked on at once.
 const MAX_THREADS: usize = 64;
 /// How long frames wait for a large file or a download, before the symbol table names them. For a
@@ -102,7 +106,7 @@ impl Namer {
         self.thread.thread().clone()
     }
 
-    /// Returns when every frame so far has its names.
+    /// Returns when every frame so far has its names, or a hung mount keeps the rest.
     pub fn finish(self) {
         self.finishing.store(true, Ordering::Release);
         self.thread.thread().unpark();
@@ -116,6 +120,15 @@ struct Shared {
     files: Arc<DebugFiles>,
     notices: Arc<dyn Notices>,
     listings: Arc<Catalog>,
+}
+
+impl Shared {
+    /// Tells the user now, and whoever reads the recording later.
+    fn tell(&self, text: &str) {
+        self.notices.tell(text);
+        let time = self.recording.end_time();
+        (self.recording.lane(Source::Daemon)).push(&Event::Note { time, text });
+    }
 }
 
 struct Dispatcher {
@@ -163,8 +176,21 @@ impl Dispatcher {
         self.modules
             .values_mut()
             .for_each(|module| module.is_retired = true);
+        let (mut rounds, mut worked) = (0, cpu_time_of_others());
         while self.dispatch() {
-            thread::sleep(BUSY_WAIT / 4);
+            thread::sleep(FINAL_WAIT);
+            rounds += 1;
+            if FINAL_WAIT * rounds < LONGEST_STANDSTILL {
+                continue;
+            }
+            let before = mem::replace(&mut worked, cpu_time_of_others());
+            if worked.saturating_sub(before) < LONGEST_STANDSTILL / 100 {
+                return self.shared.tell(
+                    "some frames lack their names, since a file system does not answer; \
+                     `tracyd symbolize` adds them later",
+                );
+            }
+            rounds = 0;
         }
     }
 
@@ -243,6 +269,11 @@ impl Dispatcher {
     }
 }
 
+fn cpu_time_of_others() -> Duration {
+    let read = |clock| clock_gettime(clock).map_or(Duration::ZERO, Duration::from);
+    read(ClockId::CLOCK_PROCESS_CPUTIME_ID).saturating_sub(read(ClockId::CLOCK_THREAD_CPUTIME_ID))
+}
+
 impl ModuleNames {
     fn new(kind: Kind) -> Self {
         let is_retired = false;
@@ -277,7 +308,7 @@ impl ModuleNames {
         *is_settled = self.is_retired;
         desk.start(free_threads, move |names, batch| {
             if let Some(problem) = names.name(batch, &shared.recording, shared.files.owner()) {
-                shared.notices.tell(&problem);
+                shared.tell(&problem);
             }
             if is_last {
                 names.stop_waiting(&shared.recording);
@@ -409,9 +440,7 @@ impl Parsed {
         }
         for problem in symbols.problems() {
             if !self.problems_told.contains(problem) {
-                shared
-                    .notices
-                    .tell(&format!("{}: {problem}", search.path.display()));
+                shared.tell(&format!("{}: {problem}", search.path.display()));
                 self.problems_told.push(problem.clone());
             }
         }

@@ -24,6 +24,7 @@ pub enum Sideband {
     /// The process has dropped its mappings, for those of another program.
     ExecBegan {
         pid: u32,
+        name: String,
     },
     Lost {
         count: u64,
@@ -32,9 +33,9 @@ pub enum Sideband {
 
 #[derive(FromBytes)]
 #[repr(C)]
-struct Header {
-    kind: u32,
-    misc: u16,
+pub struct Header {
+    pub kind: u32,
+    pub misc: u16,
     size: u16,
 }
 
@@ -54,21 +55,25 @@ struct Mmap2 {
     flags: u32,
 }
 
-/// Reads a run of whole records.
-pub fn parse(mut bytes: &[u8]) -> impl Iterator<Item = (Time, Sideband)> {
-    let records = std::iter::from_fn(move || {
+/// Splits a run of whole records into headers and bodies.
+pub fn split(mut bytes: &[u8]) -> impl Iterator<Item = (Header, &[u8])> {
+    std::iter::from_fn(move || {
         let (header, _) = Header::read_from_prefix(bytes).ok()?;
         let (record, rest) = bytes.split_at_checked(header.size.into())?;
         bytes = rest;
         Some((header, record.get(size_of::<Header>()..)?))
-    });
-    records.filter_map(|(header, body)| {
+    })
+}
+
+/// Reads the records of [`crate::linux::perf::open_sideband`].
+pub fn parse(bytes: &[u8]) -> impl Iterator<Item = (Time, Sideband)> {
+    split(bytes).filter_map(|(header, body)| {
         let (body, time) = u64::read_from_suffix(body).ok()?;
         Some((time, parse_one(&header, body)?))
     })
 }
 
-fn parse_one(header: &Header, body: &[u8]) -> Option<Sideband> {
+pub fn parse_one(header: &Header, body: &[u8]) -> Option<Sideband> {
     match header.kind {
         PERF_RECORD_MMAP2 => {
             let (record, path) = Mmap2::read_from_prefix(body).ok()?;
@@ -89,13 +94,10 @@ fn parse_one(header: &Header, body: &[u8]) -> Option<Sideband> {
         }
         PERF_RECORD_COMM => {
             let ([pid, tid], name) = <[u32; 2]>::read_from_prefix(body).ok()?;
+            let name = String::from_utf8_lossy(until_nul(name)).into();
             Some(match u32::from(header.misc) & PERF_RECORD_MISC_COMM_EXEC {
-                0 => Sideband::Renamed {
-                    pid,
-                    tid,
-                    name: String::from_utf8_lossy(until_nul(name)).into(),
-                },
-                _ => Sideband::ExecBegan { pid },
+                0 => Sideband::Renamed { pid, tid, name },
+                _ => Sideband::ExecBegan { pid, name },
             })
         }
         PERF_RECORD_LOST => {

@@ -483,7 +483,7 @@ impl Tasks {
         );
     }
 
-    fn mark_exited(&mut self, time: Time, pid: u32) {
+    pub fn mark_exited(&mut self, time: Time, pid: u32) {
         if let Some(process) = self
             .processes
             .get_mut(&pid)

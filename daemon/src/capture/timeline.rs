@@ -26,6 +26,11 @@ impl Timeline {
         self.lane.push(&event);
     }
 
+    pub fn note(&mut self, text: &str) {
+        let time = self.time;
+        self.push(Event::Note { time, text });
+    }
+
     pub fn lose(&mut self, cause: Loss, count: u64) {
         if count > 0 {
             self.push(Event::Loss {

@@ -9,6 +9,7 @@ use super::crashes::Crashes;
 use super::fault::Snapshot;
 use super::kernel::Kernel;
 use super::merge::{Batch, Input};
+use super::pace::Meter;
 use super::schedule::task_state;
 use super::shards::{Scene, Shards};
 use super::sideband::Sideband;
@@ -25,6 +26,8 @@ pub struct Tracker {
     /// Samples of threads whose start went unrecorded.
     pub stray_samples: u64,
     pub mappings_were_lost: bool,
+    /// While the kernel may be holding the timers back.
+    pub meter: Option<Meter>,
     /// For users who may see the kernel's frames.
     pub kernel: Option<Arc<Kernel>>,
     on_sighting: Option<OnSighting>,
@@ -44,6 +47,7 @@ impl Tracker {
             on_sighting,
             crashes: Crashes::default(),
             mappings_were_lost: false,
+            meter: None,
             strangers,
             stacks: Stacks::default(),
             shards: Shards::new(),
@@ -65,11 +69,12 @@ impl Tracker {
         self.timeline.time = self.timeline.time.max(time);
         match input {
             Input::Probe { cpu, record } => self.handle_probe(cpu, record),
+            Input::Exited { pid } => self.tasks.mark_exited(time, pid),
             Input::Sideband(Sideband::Mapped { pid, code }) => self.tasks.map(time, pid, &code),
             Input::Sideband(Sideband::Renamed { pid, tid, name }) => {
                 self.tasks.rename(pid, tid, &name)
             }
-            Input::Sideband(Sideband::ExecBegan { pid }) => self.tasks.begin_exec(time, pid),
+            Input::Sideband(Sideband::ExecBegan { pid, .. }) => self.tasks.begin_exec(time, pid),
             Input::Sideband(Sideband::Lost { count }) => {
                 self.timeline.lose(Loss::Mappings, count);
                 self.mappings_were_lost = true;
@@ -109,6 +114,12 @@ impl Tracker {
                 foreign,
             } => {
                 let state = task_state(state);
+                if let Some(meter) = &mut self.meter {
+                    let is_followed = |task: Option<_>| {
+                        task.is_some_and(|it| self.tasks.threads.contains_key(&it))
+                    };
+                    meter.switch(self.timeline.time, cpu, is_followed(from), is_followed(to));
+                }
                 let (leaving, arriving) = (self.thread(from, None), self.thread(to, foreign));
                 if let Some(thread) = from.and_then(|task| self.tasks.threads.get_mut(&task)) {
                     // At first it may have been running since before the session.
@@ -160,6 +171,9 @@ impl Tracker {
     }
 
     fn sample(&mut self, cpu: u16, task: TaskKey, copy: &StackCopy, kernel: &[u64]) {
+        if let Some(meter) = &mut self.meter {
+            meter.sample(self.timeline.time, cpu);
+        }
         match self.unwind(cpu, task, copy, kernel) {
             Some((thread, stack)) => self.timeline.sample(cpu, thread, stack),
             // A thread that was already exiting when it was listed has no stack to lose.

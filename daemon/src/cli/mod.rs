@@ -8,6 +8,7 @@ mod filter;
 mod help;
 mod link;
 mod listen;
+mod local;
 mod manage;
 mod output;
 mod progress;

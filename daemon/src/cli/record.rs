@@ -86,9 +86,10 @@ pub fn run(options: &RecordOptions, words: &[OsString]) -> Result<ExitCode> {
             .duration
             .is_some_and(|duration| began.elapsed() >= duration);
         if stop.is_none() && !is_time_up {
-            say(
-                "the session was ended before the program, as by `tracyd detach` or a restart of the service",
-            );
+            say(&match &saved {
+                Ok(()) => "the session was ended before the program, as by `tracyd detach` or a restart of the service".into(),
+                Err(error) => format!("{error:#}"),
+            });
         } else if !stop.is_some_and(|stop| stop.from_terminal) {
             say(&format!(
                 "{program} (process {}) is still running",

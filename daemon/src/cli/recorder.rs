@@ -1,35 +1,35 @@
 //! The command's side of a session: it opens the file and the port, gives orders and prints replies.
 
-use std::net::TcpListener;
+use std::fs::File;
+use std::net::SocketAddr;
 use std::os::fd::{AsFd, OwnedFd};
-use std::os::unix::net::UnixStream;
+use std::os::unix::fs::MetadataExt;
 use std::path::PathBuf;
-use std::sync::{Arc, mpsc};
+use std::sync::mpsc;
 use std::thread;
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, anyhow, bail};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 
 use super::args::RecordOptions;
 use super::link::Link;
 use super::listen::{Address, Port};
+use super::local::host_here;
 use super::output::Reserved;
 use super::signals::{Stop, StopSignals};
 use super::status_line::StatusLine;
 use super::terminal::{self, say};
 use crate::capture::DebugOptions;
 use crate::control::{Call, Job, Order, Reply, Sender};
-use crate::door::KernelDoor;
 use crate::linux::process::{Child, raise_descriptor_limit};
 use crate::owner::Owner;
 use crate::select::Selection;
-use crate::session::caller::Caller;
-use crate::session::host::{Host, Input};
-use crate::session::{self, Setup};
 
 const CHECK_INTERVAL: Duration = Duration::from_millis(10);
 /// A signal to the whole job reaches the program too, and its last moments belong in the recording.
 const EXIT_GRACE: Duration = Duration::from_secs(1);
+/// A signal that comes this long after the order to stop is no echo of the first.
+const IMPATIENCE: Duration = Duration::from_secs(3);
 
 pub struct Recorder {
     orders: Sender,
@@ -37,7 +37,7 @@ pub struct Recorder {
     signals: StopSignals,
     address: Address,
     reserved: Option<Reserved>,
-    path: Option<PathBuf>,
+    output: Option<(File, PathBuf)>,
     /// In the service.
     pub session: Option<u64>,
 }
@@ -87,70 +87,45 @@ impl Recorder {
             debug: DebugOptions::of_command(&options.debug.directories, &owner)?,
             owner: owner.other().cloned(),
         };
-        let mut link = match service {
-            Some(mut link) => {
-                let handles = selection.processes.iter().map(|(_, handle)| handle.as_fd());
-                let descriptors: Vec<_> = [listener.as_fd()]
-                    .into_iter()
-                    .chain(guardian.as_ref().map(AsFd::as_fd))
-                    .chain(handles)
-                    .collect();
-                link.call(&Call::Record(job.into()), &descriptors)?;
-                link
-            }
-            None => host_here(job, selection.pids(), listener, owner, guardian)?,
-        };
-        let (orders, (inbox, replies)) = (link.sender.clone(), mpsc::channel());
-        thread::spawn(move || {
-            loop {
-                let reply = link.next().map(|reply| reply.map(|(reply, _)| reply));
-                let is_last = !matches!(reply, Ok(Some(_)));
-                if inbox.send(reply).is_err() || is_last {
-                    return;
-                }
-            }
-        });
-        let session = loop {
-            if signals.wait(Duration::ZERO).is_some() {
-                bail!("interrupted before the session had started");
-            }
-            match replies.recv_timeout(CHECK_INTERVAL).ok().transpose()? {
-                Some(Some(Reply::Started {
-                    session,
-                    shared_address,
-                })) => {
-                    address.shared = shared_address;
-                    break session;
-                }
-                Some(Some(reply)) => show(reply, &orders),
-                Some(None) => bail!("the session ended before it had started"),
-                None => {}
-            }
-        };
+        let mut begun = None;
+        if let Some(mut link) = service {
+            let handles = selection.processes.iter().map(|(_, handle)| handle.as_fd());
+            let descriptors: Vec<_> = [listener.as_fd()]
+                .into_iter()
+                .chain(guardian.as_ref().map(AsFd::as_fd))
+                .chain(handles)
+                .collect();
+            link.call(&Call::Record(job.clone().into()), &descriptors)?;
+            begun = Begun::wait(link, &signals)?;
+        }
+        if begun.is_none() {
+            let link = host_here(job, selection.pids(), listener, owner, guardian)?;
+            begun = Begun::wait(link, &signals)?;
+        }
+        let Begun {
+            orders,
+            replies,
+            session,
+            shared_address,
+        } = begun.context("the session ended before it had started")?;
+        address.shared = shared_address;
         Ok(Self {
             orders,
             replies,
             signals,
             address,
             reserved,
-            path: None,
+            output: None,
             session,
         })
     }
 
     /// The start has succeeded, so an earlier file may now be replaced.
     pub fn begin(&mut self) -> Result<()> {
-        let (file, path) = self
-            .reserved
-            .take()
-            .map(Reserved::commit)
-            .transpose()?
-            .unzip();
-        self.path = path;
+        self.output = self.reserved.take().map(Reserved::commit).transpose()?;
+        let file = self.output.as_ref().map(|(file, _)| file.as_fd());
         // If the session has gone, its last reply says why.
-        let _ = self
-            .orders
-            .send_with(&Order::Begin {}, file.as_ref().map(AsFd::as_fd).as_slice());
+        let _ = self.orders.send_with(&Order::Begin {}, file.as_slice());
         self.address.announce();
         Ok(())
     }
@@ -168,14 +143,18 @@ impl Recorder {
 
     fn follow(self, child: Option<&Child>, ended: &mut Ended) -> Result<()> {
         let mut stop_at = None;
-        let mut is_stopping = false;
+        let mut stopping_since: Option<Instant> = None;
         let mut status_line = StatusLine::new();
         let (summary, file_error) = loop {
-            if !is_stopping && status_line.wants_figures() {
+            if stopping_since.is_none() && status_line.wants_figures() {
                 let _ = self.orders.send(&Order::Progress {});
             }
             if let Some(stop) = self.signals.wait(Duration::ZERO) {
                 ended.stop = Some(stop);
+                ensure!(
+                    stopping_since.is_none_or(|since| since.elapsed() < IMPATIENCE),
+                    "stopped waiting for the session to close; what it wrote still opens"
+                );
                 let grace = if child.is_some() && stop_at.is_none() {
                     EXIT_GRACE
                 } else {
@@ -185,8 +164,10 @@ impl Recorder {
             }
             let is_over =
                 child.is_some_and(|child| child.handle.has_exited()) || ended.hung_in.is_some();
-            if !is_stopping && (is_over || stop_at.is_some_and(|at| Instant::now() >= at)) {
-                is_stopping = true;
+            if stopping_since.is_none()
+                && (is_over || stop_at.is_some_and(|at| Instant::now() >= at))
+            {
+                stopping_since = Some(Instant::now());
                 let _ = self.orders.send(&Order::Stop {});
             }
             match self.replies.recv_timeout(CHECK_INTERVAL).ok().transpose()? {
@@ -210,7 +191,9 @@ impl Recorder {
         drop(status_line);
         self.signals.release();
         terminal::print(&summary);
-        if let (Some(path), None) = (&self.path, &file_error) {
+        let (file, path) = self.output.unzip();
+        let is_removed = file.is_some_and(|file| file.metadata().is_ok_and(|it| it.nlink() == 0));
+        if let (Some(path), None, false) = (&path, &file_error, is_removed) {
             say(&format!(
                 "saved {0}; to view it, run: tracyd replay {0}",
                 path.display()
@@ -220,10 +203,62 @@ impl Recorder {
         while let Ok(Ok(Some(reply))) = self.replies.recv() {
             show(reply, &self.orders);
         }
-        let incomplete = || format!("{} is incomplete", self.path.unwrap_or_default().display());
+        let path = path.unwrap_or_default();
+        ensure!(
+            !is_removed,
+            "{} was removed while it was being written",
+            path.display()
+        );
+        let incomplete = || format!("{} is incomplete", path.display());
         file_error
             .map_or(Ok(()), |error| Err(anyhow!(error)))
             .with_context(incomplete)
+    }
+}
+
+/// A session that has started.
+struct Begun {
+    orders: Sender,
+    replies: mpsc::Receiver<Result<Option<Reply>>>,
+    session: Option<u64>,
+    shared_address: Option<SocketAddr>,
+}
+
+impl Begun {
+    /// `None` if the service leaves the session to this command.
+    fn wait(mut link: Link, signals: &StopSignals) -> Result<Option<Self>> {
+        let (orders, (inbox, replies)) = (link.sender.clone(), mpsc::channel());
+        thread::spawn(move || {
+            loop {
+                let reply = link.next().map(|reply| reply.map(|(reply, _)| reply));
+                let is_last = !matches!(reply, Ok(Some(_)));
+                if inbox.send(reply).is_err() || is_last {
+                    return;
+                }
+            }
+        });
+        loop {
+            if signals.wait(Duration::ZERO).is_some() {
+                bail!("interrupted before the session had started");
+            }
+            match replies.recv_timeout(CHECK_INTERVAL).ok().transpose()? {
+                Some(Some(Reply::Started {
+                    session,
+                    shared_address,
+                })) => {
+                    return Ok(Some(Self {
+                        orders,
+                        replies,
+                        session,
+                        shared_address,
+                    }));
+                }
+                Some(Some(Reply::NoProbes {})) => return Ok(None),
+                Some(Some(reply)) => show(reply, &orders),
+                Some(None) => bail!("the session ended before it had started"),
+                None => {}
+            }
+        }
     }
 }
 
@@ -248,51 +283,4 @@ fn show(reply: Reply, orders: &Sender) {
         }
         _ => {}
     }
-}
-
-fn host_here(
-    job: Job,
-    pids: Vec<u32>,
-    listener: TcpListener,
-    owner: Owner,
-    guardian: Option<OwnedFd>,
-) -> Result<Link> {
-    let (door, feeds) = KernelDoor::open(
-        Some(job.period_ns()),
-        &tracyd_ebpf::Config::new(std::process::id()),
-    )?;
-    let (ours, theirs) = UnixStream::pair()?;
-    let (inbox, inputs) = mpsc::channel();
-    let caller = Caller::new(theirs.into(), move |order| {
-        _ = inbox.send(Input::Caller(order))
-    });
-    let setup = Setup {
-        door: Arc::new(door),
-        feeds,
-        job,
-        pids,
-        listener,
-        audience: session::root_and(&owner),
-        owner,
-        notices: caller.clone(),
-    };
-    thread::Builder::new()
-        .name("session".into())
-        .spawn(move || {
-            let host = Host {
-                inputs,
-                caller: Some(caller.clone()),
-                supervisor: None,
-                guardian,
-                id: None,
-                shared_address: None,
-            };
-            let outcome =
-                std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| host.run(setup)));
-            caller.conclude(
-                outcome
-                    .unwrap_or_else(|_| Err(anyhow!("the session failed, by a fault in tracyd"))),
-            );
-        })?;
-    Ok(Link::new(ours))
 }

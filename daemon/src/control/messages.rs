@@ -113,6 +113,8 @@ pub enum Reply {
         session: Option<u64>,
         shared_address: Option<SocketAddr>,
     },
+    /// The kernel cannot run the probes, so the caller may do without them and the service.
+    NoProbes {},
     Notice {
         text: String,
     },

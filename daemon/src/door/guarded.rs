@@ -4,7 +4,8 @@ use std::fs::File;
 use std::io::{self, Read};
 use std::os::fd::OwnedFd;
 use std::os::unix::fs::{FileExt, MetadataExt};
-use std::path::Path;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
 
 use nix::errno::Errno;
 use procfs::FromRead;
@@ -12,9 +13,10 @@ use procfs::process::{Stat, Status};
 use tracyd_ebpf::Ids;
 
 use super::process::open_part;
-use super::{Door, KernelDoor, Part};
+use super::{Door, KernelDoor, Part, open_in_root};
 use crate::client::Handover;
 use crate::linux::process::PidFd;
+use crate::patience::Patience;
 
 pub struct GuardedDoor {
     pub kernel: KernelDoor,
@@ -23,6 +25,21 @@ pub struct GuardedDoor {
     /// The processes that the caller meant, until they are followed.
     pub held: std::sync::Mutex<Vec<(u32, PidFd)>>,
     pub keepers: Box<dyn Keeping>,
+    /// By a process's id or a file's path.
+    pub patience: Patience<Result<u32, PathBuf>>,
+}
+
+/// This door holds probes, so a hung mount must not keep it open. A worker's own patience is longer.
+const OPEN_PATIENCE: Duration = Duration::from_secs(5);
+
+impl GuardedDoor {
+    fn open_part(&self, pid: u32, process: &File, part: &Part) -> io::Result<File> {
+        if !matches!(part, Part::Mapping { .. } | Part::Executable | Part::Root) {
+            return open_part(process, part);
+        }
+        let (process, part) = (process.try_clone()?, part.clone());
+        (self.patience).wait_for(Ok(pid), OPEN_PATIENCE, move || open_part(&process, &part))
+    }
 }
 
 /// The service's keepers of Tracy clients.
@@ -74,19 +91,27 @@ impl Door for GuardedDoor {
     fn open(&self, pid: u32, part: &Part) -> io::Result<File> {
         let process = File::open(format!("/proc/{pid}"))?;
         let Some(user) = self.only else {
-            return open_part(&process, part);
+            return self.open_part(pid, &process, part);
         };
         // The process could run a setuid program at any moment.
         let before = Standing::of(&process)?;
         if before.plain_user != Some(user) {
             return Err(Errno::EACCES.into());
         }
-        let opened = open_part(&process, part)?;
+        let opened = self.open_part(pid, &process, part)?;
         if Standing::of(&process)? == before {
             Ok(opened)
         } else {
             Err(Errno::EAGAIN.into())
         }
+    }
+
+    fn set_period(&self, period_ns: u64) -> io::Result<()> {
+        self.kernel.set_period(period_ns)
+    }
+
+    fn reopen_cpu(&self, cpu: u32) -> io::Result<OwnedFd> {
+        self.kernel.reopen_cpu(cpu)
     }
 
     fn share_client(&self, pid: u32, port: u16, handover: Option<Handover>) -> io::Result<OwnedFd> {
@@ -110,14 +135,17 @@ impl Door for GuardedDoor {
         if self.only.is_some() {
             return Err(Errno::EACCES.into());
         }
-        let file = self.kernel.open_program(root, path)?;
-        let mut magic = [0; 4];
-        file.read_exact_at(&mut magic, 0)?;
-        if magic == *b"\x7fELF" {
-            Ok(file)
-        } else {
-            Err(Errno::EACCES.into())
-        }
+        let (root, path) = (root.try_clone()?, path.to_owned());
+        (self.patience).wait_for(Err(path.clone()), OPEN_PATIENCE, move || {
+            let file = open_in_root(&root, &path)?;
+            let mut magic = [0; 4];
+            file.read_exact_at(&mut magic, 0)?;
+            if magic == *b"\x7fELF" {
+                Ok(file)
+            } else {
+                Err(Errno::EACCES.into())
+            }
+        })
     }
 }
 

@@ -1,50 +1,67 @@
 //! The door of a process that has the privilege itself.
 
+use std::collections::BTreeMap;
 use std::fs::File;
 use std::io;
-use std::os::fd::OwnedFd;
+use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Mutex;
 
 use anyhow::{Context, Result, anyhow};
 use nix::errno::Errno;
 use tracyd_ebpf::{Config, Probes};
 
-use super::process::{memory_file, open_part};
-use super::{Door, Feeds, Part};
+use super::process::memory_file;
+use super::{Door, Feeds, Part, PlainDoor};
 use crate::host;
 use crate::linux::perf;
 
 /// Holds a session's probes and timers, which stop when it is dropped.
 pub struct KernelDoor {
     probes: Mutex<Probes>,
-    _timers: Vec<OwnedFd>,
+    timers: Option<Mutex<Timers>>,
+}
+
+struct Timers {
+    by_cpu: BTreeMap<u32, OwnedFd>,
+    shortest_period_ns: u64,
+    period_ns: u64,
 }
 
 impl KernelDoor {
     /// A watcher has no period.
     pub fn open(period_ns: Option<u64>, config: &Config) -> Result<(Self, Feeds)> {
         let probes = Probes::load(config)?;
-        let cpus = host::online_cpus()?;
-        let on_each_cpu = |open: &dyn Fn(u32) -> nix::Result<OwnedFd>| {
-            cpus.iter()
-                .map(|&cpu| open(cpu).map_err(explain_perf_error))
-                .collect::<Result<Vec<_>>>()
-        };
-        let open_timers =
-            |period_ns| on_each_cpu(&|cpu| perf::open_timer(cpu, period_ns, probes.sampler()));
-        let timers = period_ns.map(open_timers).transpose()?.unwrap_or_default();
-        let feeds = Feeds {
+        let timers = period_ns.map(|period_ns| Timers {
+            by_cpu: BTreeMap::new(),
+            shortest_period_ns: period_ns,
+            period_ns: host::allowed_period(period_ns),
+        });
+        let mut feeds = Feeds {
             rings: probes.rings().context("cannot open the probes' rings")?,
             events: probes.events().context("cannot open the probes' events")?,
-            sideband: on_each_cpu(&perf::open_sideband)?,
+            sideband: Vec::new(),
         };
-        Ok((
-            Self {
-                probes: Mutex::new(probes),
-                _timers: timers,
-            },
-            feeds,
-        ))
+        let door = Self {
+            probes: Mutex::new(probes),
+            timers: timers.map(Mutex::new),
+        };
+        for cpu in host::online_cpus()? {
+            match door.open_cpu(cpu) {
+                // It has just gone offline.
+                Err(Errno::ENODEV) => {}
+                opened => feeds.sideband.push(opened.map_err(explain_perf_error)?),
+            }
+        }
+        Ok((door, feeds))
+    }
+
+    fn open_cpu(&self, cpu: u32) -> nix::Result<OwnedFd> {
+        if let Some(timers) = &self.timers {
+            let (mut timers, probes) = (timers.lock().unwrap(), self.probes.lock().unwrap());
+            let timer = perf::open_timer(cpu, timers.period_ns, probes.sampler())?;
+            timers.by_cpu.insert(cpu, timer);
+        }
+        perf::open_sideband(cpu)
     }
 }
 
@@ -65,12 +82,23 @@ impl Door for KernelDoor {
     }
 
     fn kernel_symbols(&self) -> io::Result<File> {
-        // The service's sandbox hides the usual path.
-        File::open(std::env::var_os("TRACYD_KALLSYMS").unwrap_or("/proc/kallsyms".into()))
+        PlainDoor.kernel_symbols()
     }
 
     fn open(&self, pid: u32, part: &Part) -> io::Result<File> {
-        open_part(&File::open(format!("/proc/{pid}"))?, part)
+        PlainDoor.open(pid, part)
+    }
+
+    fn set_period(&self, period_ns: u64) -> io::Result<()> {
+        let timers = self.timers.as_ref().ok_or(io::ErrorKind::Unsupported)?;
+        let timers = &mut *timers.lock().unwrap();
+        timers.period_ns = period_ns.max(timers.shortest_period_ns);
+        let set = |timer: &OwnedFd| perf::set_period(timer.as_fd(), timers.period_ns);
+        Ok(timers.by_cpu.values().try_for_each(set)?)
+    }
+
+    fn reopen_cpu(&self, cpu: u32) -> io::Result<OwnedFd> {
+        Ok(self.open_cpu(cpu)?)
     }
 }
 

@@ -3,6 +3,7 @@
 
 mod guarded;
 mod kernel;
+mod plain;
 mod process;
 mod remote;
 
@@ -17,6 +18,7 @@ use serde::{Deserialize, Serialize};
 use crate::client::Handover;
 pub use guarded::{Cleared, GuardedDoor, Keeping, Standing};
 pub use kernel::{KernelDoor, explain_perf_error};
+pub use plain::PlainDoor;
 pub use process::{memory_file, open_in_root, open_regular, stand_in};
 pub use remote::{RemoteDoor, serve};
 
@@ -31,6 +33,12 @@ pub trait Door: Send + Sync {
 
     /// Opens `/proc/kallsyms`, for a user who may see every process.
     fn kernel_symbols(&self) -> io::Result<File>;
+
+    /// Sets the timers' period. It never becomes shorter than the one that they were opened with.
+    fn set_period(&self, period_ns: u64) -> io::Result<()>;
+
+    /// Gives a CPU that has come online a new timer, and returns a new one of [`Feeds::sideband`].
+    fn reopen_cpu(&self, cpu: u32) -> io::Result<OwnedFd>;
 
     /// Opens a program or a library by its path under a [`Part::Root`], whose process may be gone.
     fn open_program(&self, root: &File, path: &Path) -> io::Result<File> {

@@ -8,7 +8,7 @@ use std::sync::Mutex;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Door, Part, open_in_root};
+use super::{Door, Part, memory_file, open_in_root};
 use crate::client::Handover;
 use crate::control::{self, Receiver, Sender};
 
@@ -28,6 +28,12 @@ enum Request {
         part: Part,
     },
     KernelSymbols {},
+    SetPeriod {
+        period_ns: u64,
+    },
+    ReopenCpu {
+        cpu: u32,
+    },
     /// With the root directory.
     OpenProgram {
         path: PathBuf,
@@ -88,6 +94,14 @@ impl Door for RemoteDoor {
         self.ask(&Request::KernelSymbols {}, &[])
     }
 
+    fn set_period(&self, period_ns: u64) -> io::Result<()> {
+        self.ask(&Request::SetPeriod { period_ns }, &[]).map(drop)
+    }
+
+    fn reopen_cpu(&self, cpu: u32) -> io::Result<OwnedFd> {
+        Ok(self.ask(&Request::ReopenCpu { cpu }, &[])?.into())
+    }
+
     fn open(&self, pid: u32, part: &Part) -> io::Result<File> {
         self.ask(
             &Request::Open {
@@ -126,6 +140,10 @@ pub fn serve(socket: OwnedFd, door: &dyn Door) -> io::Result<()> {
         let opened = match request {
             Request::Follow { pids } => door.follow(&pids),
             Request::KernelSymbols {} => door.kernel_symbols(),
+            Request::SetPeriod { period_ns } => {
+                door.set_period(period_ns).and_then(|()| memory_file(&[]))
+            }
+            Request::ReopenCpu { cpu } => door.reopen_cpu(cpu).map(File::from),
             Request::Inspect { pid } => door.inspect(pid),
             Request::Open { pid, part } => door.open(pid, &part),
             Request::ShareClient {

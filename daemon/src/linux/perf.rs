@@ -1,6 +1,8 @@
-//! perf events: the sampling timer, and the ring that reports mappings and names.
+//! perf events: the sampling timer, the events that stand in for the probes, and their rings.
 
 use std::ffi::c_void;
+use std::fs::File;
+use std::io::{self, Read};
 use std::num::NonZeroUsize;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
 use std::ptr::NonNull;
@@ -9,24 +11,113 @@ use std::sync::atomic::{AtomicU64, Ordering};
 
 use nix::errno::Errno;
 use nix::libc;
+use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nix::sys::mman::{MapFlags, ProtFlags, mmap, munmap};
 use nix::unistd::{SysconfVar, sysconf};
 use perf_event_open_sys::bindings::{self, perf_event_attr, perf_event_mmap_page};
 use perf_event_open_sys::{ioctls, perf_event_open};
+use tracyd_ebpf::PERF_REGISTERS;
+use zerocopy::IntoBytes;
+
+const EVERY_THREAD: i32 = -1;
 
 /// Runs `probe` on this CPU once in every period that it is not idle.
 pub fn open_timer(cpu: u32, period_ns: u64, probe: BorrowedFd) -> nix::Result<OwnedFd> {
     let mut attributes = software_event(bindings::PERF_COUNT_SW_CPU_CLOCK);
     attributes.__bindgen_anon_1.sample_period = period_ns;
     attributes.set_exclude_idle(1);
-    let event = open_on_cpu(attributes, cpu)?;
+    let event = open(attributes, EVERY_THREAD, cpu)?;
     // SAFETY: the argument is a descriptor, not a pointer.
     Errno::result(unsafe { ioctls::SET_BPF(event.as_raw_fd(), probe.as_raw_fd() as u32) })?;
     Ok(event)
 }
 
+pub fn set_period(timer: BorrowedFd, period_ns: u64) -> nix::Result<()> {
+    let address = (&raw const period_ns).expose_provenance() as u64;
+    // SAFETY: the call reads eight bytes at this address, which outlive it.
+    Errno::result(unsafe { ioctls::PERIOD(timer.as_raw_fd(), address) }).map(drop)
+}
+
 /// Reports the executable mappings and thread names made on this CPU. Each record ends in its time.
 pub fn open_sideband(cpu: u32) -> nix::Result<OwnedFd> {
+    open(sideband_event(), EVERY_THREAD, cpu)
+}
+
+/// How an [`Inherited`] event samples.
+#[derive(Clone, Copy)]
+pub struct Sampling {
+    pub period_ns: u64,
+    pub stack_bytes: u32,
+    pub in_kernel: bool,
+}
+
+/// An event on one CPU, for a thread and all that the thread starts from now on. It needs no
+/// privilege. Each record has its thread, its time and the event's id.
+pub struct Inherited(File);
+
+impl Inherited {
+    pub fn sampler(tid: u32, cpu: u32, sampling: Sampling) -> nix::Result<Self> {
+        let mut attributes = software_event(bindings::PERF_COUNT_SW_CPU_CLOCK);
+        attributes.__bindgen_anon_1.sample_period = sampling.period_ns;
+        attributes.sample_type = (bindings::PERF_SAMPLE_CALLCHAIN
+            | bindings::PERF_SAMPLE_REGS_USER
+            | bindings::PERF_SAMPLE_STACK_USER)
+            .into();
+        attributes.sample_regs_user = PERF_REGISTERS.iter().map(|number| 1 << number).sum();
+        attributes.sample_stack_user = sampling.stack_bytes;
+        attributes.set_exclude_callchain_user(1);
+        attributes.set_exclude_callchain_kernel((!sampling.in_kernel).into());
+        attributes.set_exclude_kernel((!sampling.in_kernel).into());
+        Self::open(attributes, tid, cpu)
+    }
+
+    /// Reports switches, starts and exits, besides mappings and names.
+    pub fn tracer(tid: u32, cpu: u32) -> nix::Result<Self> {
+        let mut attributes = sideband_event();
+        attributes.set_task(1);
+        attributes.set_context_switch(1);
+        attributes.set_exclude_kernel(1);
+        Self::open(attributes, tid, cpu)
+    }
+
+    fn open(mut attributes: perf_event_attr, tid: u32, cpu: u32) -> nix::Result<Self> {
+        let identity =
+            bindings::PERF_SAMPLE_TID | bindings::PERF_SAMPLE_TIME | bindings::PERF_SAMPLE_ID;
+        attributes.sample_type |= u64::from(identity);
+        attributes.read_format = bindings::PERF_FORMAT_LOST.into();
+        attributes.set_inherit(1);
+        Ok(Self(open(attributes, tid.cast_signed(), cpu)?.into()))
+    }
+
+    /// Its records go to this ring of the same CPU from now on.
+    pub fn write_to(&self, ring: &Ring) -> nix::Result<()> {
+        // SAFETY: the argument is a descriptor, not a pointer.
+        Errno::result(unsafe { ioctls::SET_OUTPUT(self.0.as_raw_fd(), ring.event.as_raw_fd()) })
+            .map(drop)
+    }
+
+    /// How many of its records have found the ring full.
+    pub fn lost(&self) -> io::Result<u64> {
+        let mut value_and_lost = [0u64; 2];
+        (&self.0).read_exact(value_and_lost.as_mut_bytes())?;
+        Ok(value_and_lost[1])
+    }
+
+    /// Whether its thread and all that inherited it have exited.
+    pub fn has_ended(&self) -> bool {
+        let mut watched = [PollFd::new(self.0.as_fd(), PollFlags::empty())];
+        poll(&mut watched, PollTimeout::ZERO) == Ok(1)
+    }
+}
+
+/// An event that reports nothing, to carry a ring for [`Inherited`] events.
+pub fn open_carrier(cpu: u32) -> nix::Result<OwnedFd> {
+    let mut attributes = software_event(bindings::PERF_COUNT_SW_DUMMY);
+    attributes.set_exclude_kernel(1);
+    open(attributes, std::process::id().cast_signed(), cpu)
+}
+
+fn sideband_event() -> perf_event_attr {
     let mut attributes = software_event(bindings::PERF_COUNT_SW_DUMMY);
     attributes.sample_type = bindings::PERF_SAMPLE_TIME.into();
     attributes.set_sample_id_all(1);
@@ -34,7 +125,7 @@ pub fn open_sideband(cpu: u32) -> nix::Result<OwnedFd> {
     attributes.set_mmap2(1);
     attributes.set_comm(1);
     attributes.set_comm_exec(1);
-    open_on_cpu(attributes, cpu)
+    attributes
 }
 
 fn software_event(config: u32) -> perf_event_attr {
@@ -49,10 +140,11 @@ fn software_event(config: u32) -> perf_event_attr {
     attributes
 }
 
-fn open_on_cpu(mut attributes: perf_event_attr, cpu: u32) -> nix::Result<OwnedFd> {
+fn open(mut attributes: perf_event_attr, tid: i32, cpu: u32) -> nix::Result<OwnedFd> {
     let flags = bindings::PERF_FLAG_FD_CLOEXEC.into();
     // SAFETY: `attributes` is initialised, and states its own size.
-    let fd = Errno::result(unsafe { perf_event_open(&mut attributes, -1, cpu as i32, -1, flags) })?;
+    let fd =
+        Errno::result(unsafe { perf_event_open(&mut attributes, tid, cpu as i32, -1, flags) })?;
     // SAFETY: the descriptor is new, and nothing else owns it.
     Ok(unsafe { OwnedFd::from_raw_fd(fd) })
 }
@@ -77,9 +169,17 @@ unsafe impl Send for Ring {}
 impl Ring {
     /// Takes a smaller ring where the limit on locked memory refuses the usual one.
     pub fn map(event: OwnedFd) -> nix::Result<Self> {
+        Self::map_between(event, 0, RING_BYTES)
+    }
+
+    /// `capacity` is a power of two.
+    pub fn map_exactly(event: OwnedFd, capacity: usize) -> nix::Result<Self> {
+        Self::map_between(event, capacity, capacity)
+    }
+
+    fn map_between(event: OwnedFd, least: usize, mut capacity: usize) -> nix::Result<Self> {
         let page = sysconf(SysconfVar::PAGE_SIZE)?.ok_or(Errno::EINVAL)? as usize;
         let protection = ProtFlags::PROT_READ | ProtFlags::PROT_WRITE;
-        let mut capacity = RING_BYTES;
         loop {
             let length = NonZeroUsize::new(page + capacity).ok_or(Errno::EINVAL)?;
             // SAFETY: a new mapping at an address of the kernel's choice aliases nothing.
@@ -92,7 +192,7 @@ impl Ring {
                         event,
                     });
                 }
-                Err(Errno::EPERM) if capacity > page => capacity /= 2,
+                Err(Errno::EPERM) if capacity > page.max(least) => capacity /= 2,
                 Err(error) => return Err(error),
             }
         }

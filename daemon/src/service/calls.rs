@@ -120,7 +120,15 @@ impl Caller<'_> {
     fn answer(&self, call: Call, descriptors: Vec<OwnedFd>) -> Result<Answered> {
         let sessions = &self.service.sessions;
         match call {
-            Call::Record(job) => return self.record(*job, descriptors),
+            Call::Record(job) => {
+                let may_fall_back = !job.background;
+                return self.record(*job, descriptors).inspect_err(|error| {
+                    let cause = error.downcast_ref::<tracyd_ebpf::Error>();
+                    if may_fall_back && cause.is_some_and(tracyd_ebpf::Error::is_of_kernel) {
+                        let _ = self.replies.send(&Reply::NoProbes {});
+                    }
+                });
+            }
             Call::Stacks { debug } => return self.stacks(debug, descriptors),
             Call::Save { session } => {
                 let file = descriptors

@@ -1,22 +1,24 @@
 //! Starts workers, gives each its door, and sees each one end.
 
 use std::collections::BTreeMap;
+use std::net::Shutdown;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::os::unix::process::{CommandExt, ExitStatusExt};
-use std::process::{Command, Stdio};
+use std::process::{Child, Command, Stdio};
 use std::sync::{Arc, Condvar, Mutex};
 use std::thread;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
+use nix::poll::{PollFd, PollFlags, poll};
 use tracyd_ebpf::Watch;
 
 use super::access::Rights;
 use super::journal;
 use super::keepers::{self, Keepers};
 use crate::capture::SNAPSHOT_PERIOD_NS;
-use crate::control::{self, Order, Progress, Sender};
+use crate::control::{self, Order, Progress, Receiver, Sender};
 use crate::door::{self, GuardedDoor, KernelDoor};
 use crate::linux::credentials::Capability;
 use crate::linux::process::PidFd;
@@ -26,6 +28,7 @@ use crate::worker::{Assignment, News, Role};
 const ORDER_PATIENCE: Duration = Duration::from_secs(2);
 /// Far above the heartbeat, since a busy host may starve a worker for a while.
 const LONGEST_SILENCE: Duration = Duration::from_secs(120);
+const EXIT_PATIENCE_MS: u16 = 10_000;
 const LARGEST_NEWS: usize = 1 << 20;
 
 pub struct Worker {
@@ -33,6 +36,8 @@ pub struct Worker {
     pub started: Instant,
     handle: PidFd,
     orders: Sender,
+    /// The service's end.
+    door: Mutex<Option<UnixStream>>,
     state: Mutex<State>,
     changed: Condvar,
 }
@@ -99,39 +104,22 @@ impl Workers {
             started: Instant::now(),
             handle: PidFd::open(child.id())?,
             orders,
+            door: Mutex::default(),
             state: Mutex::new(state),
             changed: Condvar::new(),
         });
         self.0.lock().unwrap().insert(worker.pid, worker.clone());
         let (all, own) = (self.0.clone(), worker.clone());
-        thread::Builder::new().name("worker news".into()).spawn(move || {
-            let mut news = news.limit(LARGEST_NEWS, 8, None);
-            while let Ok(Some((item, descriptors))) = news.receive() {
-                own.state.lock().unwrap().last_heard = Instant::now();
-                match item {
-                    News::Alive(progress) => {
-                        let mut state = own.state.lock().unwrap();
-                        (state.progress, state.has_started) = (progress, true);
-                        own.changed.notify_all();
-                    }
-                    News::Notice { text } => journal::warn(&format!("{label}: {text}")),
-                    other => on_news(other, descriptors),
-                }
-            }
-            drop(news);
-            own.orders.close();
-            let status = child.wait();
-match &status {
-                Ok(status) if status.signal() == Some(nix::libc::SIGABRT) => {
-                    journal::warn(&format!("{label}: its worker aborted; if it ran out of memory, raise `limits.memory`"));
-                }
-                Ok(status) if !status.success() => journal::warn(&format!("{label}: its worker ended with {status}")),
-                _ => {}
-            }
-            all.lock().unwrap().remove(&own.pid);
-            own.state.lock().unwrap().outcome = Some(status.is_ok_and(|status| status.success()));
-            own.changed.notify_all();
-        })?;
+        thread::Builder::new()
+            .name("worker news".into())
+            .spawn(move || {
+                own.hear(news, &label, on_news);
+                let has_succeeded = own.see_end(&mut child, &label);
+                all.lock().unwrap().remove(&own.pid);
+                own.state.lock().unwrap().outcome = Some(has_succeeded);
+                own.changed.notify_all();
+                let _ = child.wait();
+            })?;
         let keepers = keepers::Access {
             keepers: self.1.clone(),
             workers: self.clone(),
@@ -159,7 +147,7 @@ match &status {
                 worker.pid,
                 LONGEST_SILENCE.as_secs()
             ));
-            worker.handle.kill();
+            worker.kill();
         }
     }
 
@@ -178,6 +166,52 @@ match &status {
 }
 
 impl Worker {
+    /// Returns when its channel has closed.
+    fn hear(&self, news: Receiver, label: &str, on_news: impl Fn(News, Vec<OwnedFd>)) {
+        let mut news = news.limit(LARGEST_NEWS, 8, None);
+        while let Ok(Some((item, descriptors))) = news.receive() {
+            self.state.lock().unwrap().last_heard = Instant::now();
+            match item {
+                News::Alive(progress) => {
+                    let mut state = self.state.lock().unwrap();
+                    (state.progress, state.has_started) = (progress, true);
+                    self.changed.notify_all();
+                }
+                News::Notice { text } => journal::warn(&format!("{label}: {text}")),
+                other => on_news(other, descriptors),
+            }
+        }
+        self.orders.close();
+    }
+
+    /// Returns whether it ended well. On a hung mount it may never end, but it loses its probes.
+    fn see_end(&self, child: &mut Child, label: &str) -> bool {
+        let mut exit = [PollFd::new(self.handle.as_fd(), PollFlags::POLLIN)];
+        let _ = poll(&mut exit, EXIT_PATIENCE_MS);
+        let status = child.try_wait().ok().flatten();
+        if let Some(door) = self.door.lock().unwrap().take() {
+            let _ = door.shutdown(Shutdown::Both);
+        }
+        let ending = match status {
+            Some(status) if status.success() => return true,
+            Some(status) if status.signal() == Some(nix::libc::SIGABRT) => {
+                "aborted; if it ran out of memory, raise `limits.memory`".into()
+            }
+            Some(status) => format!("ended with {status}"),
+            None => {
+                self.handle.kill();
+                "does not end, probably because of a hung mount, and is left behind".into()
+            }
+        };
+        journal::warn(&format!("{label}: its worker {ending}"));
+        false
+    }
+
+    fn kill(&self) {
+        self.handle.kill();
+        self.orders.close();
+    }
+
     /// Loads its probes, which stay attached until it closes its door.
     fn equip(
         &self,
@@ -201,6 +235,7 @@ impl Worker {
         let (kernel, feeds) = KernelDoor::open(period_ns, &config)?;
         crate::linux::return_free_memory();
         let (inside, outside) = UnixStream::pair()?;
+        *self.door.lock().unwrap() = Some(inside.try_clone()?);
         let all: Vec<_> = [outside.as_fd()]
             .into_iter()
             .chain(descriptors)
@@ -212,6 +247,7 @@ impl Worker {
             only: rights.only(),
             held: Mutex::new(held),
             keepers: Box::new(keepers),
+            patience: Default::default(),
         };
         thread::Builder::new()
             .name("door".into())
@@ -258,7 +294,7 @@ impl Worker {
         let _ = self.order(&Order::Stop {}, &[]);
         let in_time = self.ends_within(patience);
         if !in_time {
-            self.handle.kill();
+            self.kill();
             self.ends_within(ORDER_PATIENCE);
         }
         in_time

@@ -7,13 +7,14 @@ use std::os::fd::OwnedFd;
 use std::sync::{Arc, mpsc};
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result};
+use anyhow::{Result, anyhow, ensure};
 use tracyd_recording::{Crash, Ending, Recording};
 use tracyd_report::{CrashReport, Report};
 
 use super::caller::{Caller, Received};
 use super::crashes::NewCrashes;
 use super::{Session, Setup};
+use crate::capture::LONGEST_STALL;
 use crate::control::{self, Order, Progress, Reply, Selected};
 
 const TICK: Duration = Duration::from_millis(25);
@@ -21,6 +22,7 @@ const TICK: Duration = Duration::from_millis(25);
 pub const RULE_LINGER: Duration = Duration::from_secs(300);
 /// Later crashes get one line each, so that a crash loop does not bury the first.
 const CRASHES_IN_FULL: usize = 10;
+const FILE_ADVICE: &str = "make room, choose another file with -o, or use --no-output";
 
 pub enum Input {
     Caller(Received),
@@ -111,7 +113,8 @@ impl Host<'_> {
                 Ok(Input::Caller(Some((Order::Begin {}, mut descriptors)))) if began.is_none() => {
                     began = Some(Instant::now());
                     if let Some(file) = descriptors.pop() {
-                        begin_file(session.recording(), file.into(), job.max_file_bytes)?;
+                        begin_file(session.recording(), file.into(), job.max_file_bytes)
+                            .map_err(|error| anyhow!("{error}; {FILE_ADVICE}"))?;
                     }
                 }
                 Ok(Input::Caller(Some((Order::Progress {}, _)))) => {
@@ -135,6 +138,11 @@ impl Host<'_> {
                     .notices()
                     .tell(&format!("{error}; the session goes on in memory"));
             }
+            ensure!(
+                session.capture.is_keeping_up(),
+                "capture has stood still for {} s, probably on a hung mount; the recording has what came before",
+                LONGEST_STALL.as_secs()
+            );
             self.tell_crashes(&recording, crashes);
             if let Some(supervisor) = &mut self.supervisor {
                 supervisor.tick(&recording, session.progress());
@@ -184,7 +192,7 @@ fn begin_file(recording: &Recording, file: File, max_bytes: u64) -> Result<()> {
     };
     let begun = std::thread::Builder::new().spawn(begin)?.join();
     let begun = begun.unwrap_or_else(|panic| std::panic::resume_unwind(panic));
-    begun.context("cannot write the recording")
+    Ok(begun?)
 }
 
 fn obey(session: &Session, order: Order, descriptors: Vec<OwnedFd>) {

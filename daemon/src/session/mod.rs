@@ -12,9 +12,9 @@ use std::sync::Arc;
 use std::time::{Duration, UNIX_EPOCH};
 
 use anyhow::{Context, Result, ensure};
-use tracyd_recording::{Loss, Recording};
+use tracyd_recording::{Event, Loss, Recording, Source};
 
-use crate::capture::{self, Capture, DebugFiles};
+use crate::capture::{self, Capture, DebugFiles, Fallback, Merge};
 use crate::client::{Clients, Mode, Notices, Policy};
 use crate::control::{Job, Progress, Selected};
 use crate::door::{Door, Feeds, Part};
@@ -25,9 +25,15 @@ use crate::{linux, viewer};
 /// Whether a user may view a session.
 pub type Audience = Arc<dyn Fn(u32) -> bool + Send + Sync>;
 
+pub enum Sampler {
+    Probes(Feeds),
+    /// With what to tell the user.
+    Fallback(Box<Fallback>, String),
+}
+
 pub struct Setup {
     pub door: Arc<dyn Door>,
-    pub feeds: Feeds,
+    pub sampler: Sampler,
     pub job: Job,
     /// Never empty.
     pub pids: Vec<u32>,
@@ -52,7 +58,7 @@ impl Session {
     fn start(setup: Setup) -> Result<Self> {
         let Setup {
             door,
-            feeds,
+            sampler,
             job,
             pids,
             notices,
@@ -63,16 +69,25 @@ impl Session {
             check_readable(&*door, &pids)?;
         }
         let start = linux::now();
-        let merge = capture::Merge::open(feeds, start)?;
-        let tasks = capture::follow(&*door, &pids)?;
+        let (mut merge, remark) = match sampler {
+            Sampler::Probes(feeds) => (Merge::open(feeds, start)?, None),
+            Sampler::Fallback(fallback, remark) => {
+                (Merge::without_probes(*fallback, start), Some(remark))
+            }
+        };
+        let tasks = merge.follow(&*door, &pids)?;
         let oldest = tasks.iter().map(|task| task.process_start_time).min();
         let oldest = oldest.or((job.selection == Selected::Rule).then_some(start));
         let oldest = oldest
             .with_context(|| format!("{name} has exited; use `tracyd run` for a short program"))?;
         let origin = if launched { start } else { oldest.min(start) };
-        let info =
-            crate::host::session_info(name.clone(), pids[0], origin, start, job.period_ns())?;
+        let period_ns = crate::host::allowed_period(job.period_ns());
+        let info = crate::host::session_info(name.clone(), pids[0], origin, start, period_ns)?;
         let recording = Recording::new(info, job.buffer_bytes);
+        if let Some(text) = &remark {
+            notices.tell(text);
+            (recording.lane(Source::Daemon)).push(&Event::Note { time: start, text });
+        }
 
         let clients = Arc::new(Clients::new(
             recording.clone(),
@@ -86,6 +101,7 @@ impl Session {
             recording: recording.clone(),
             debug_files: DebugFiles::new(job.debug.clone(), setup.owner.clone()),
             notices: notices.clone(),
+            period_ns: Some(job.period_ns()),
             tasks,
             held: launched.then(|| name.clone()),
             on_program: Box::new(move |program, has_client_thread| {

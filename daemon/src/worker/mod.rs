@@ -25,9 +25,9 @@ use crate::door::{Door, Feeds, RemoteDoor};
 use crate::linux::credentials::{Account, renounce_privilege};
 use crate::owner::Owner;
 use crate::service::{Facts, SaveWhen, sees_everything};
-use crate::session::Setup;
 use crate::session::caller::{Caller, read_orders};
 use crate::session::host::{Host, Input};
+use crate::session::{Sampler, Setup};
 
 /// A worker that is well tells the service so at least this often.
 pub const HEARTBEAT: Duration = Duration::from_secs(5);
@@ -236,7 +236,7 @@ fn host(role: SessionRole, parts: Parts, news: Sender, orders: Receiver) -> Resu
     });
     let setup = Setup {
         door,
-        feeds,
+        sampler: Sampler::Probes(feeds),
         job,
         pids,
         listener,

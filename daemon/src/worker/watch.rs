@@ -5,7 +5,7 @@ use std::os::fd::AsFd;
 use std::sync::{Arc, mpsc};
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail};
 use tracyd_recording::{Crash, Killer, Loss, Recording};
 use tracyd_report::CrashReport;
 
@@ -71,12 +71,13 @@ pub fn run(
             }
         }
     };
-    let capture = Capture::start(capture::Setup {
+    let mut capture = Capture::start(capture::Setup {
         door,
         merge,
         recording: recording.clone(),
         debug_files: capture::DebugFiles::new(Default::default(), Owner::Current),
         notices: Arc::new(Silent),
+        period_ns: None,
         tasks,
         held: None,
         on_program: Box::new(|_, _| {}),
@@ -93,7 +94,11 @@ pub fn run(
     let mut next_heartbeat = Instant::now();
     loop {
         if Instant::now() >= next_heartbeat {
-            ensure!(capture.is_keeping_up(), "the watcher's capture has stopped");
+            if !capture.is_keeping_up() {
+                // A thread on a hung mount can keep this process from ending.
+                news.close();
+                bail!("the watcher has stood still, probably on a hung mount, and is replaced");
+            }
             news.send(&News::Alive(Progress::default()))?;
             next_heartbeat = Instant::now() + HEARTBEAT;
             let lost = recording.totals().lost(Loss::Lifecycle);

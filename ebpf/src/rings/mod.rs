@@ -111,6 +111,11 @@ impl Rings {
         })
     }
 
+    /// CPUs from this number on have no rings.
+    pub fn cpus(&self) -> u32 {
+        (self.count / RINGS_PER_CPU) as u32
+    }
+
     pub fn losses(&self) -> Losses {
         let total = |kind: usize| {
             (0..self.count)

@@ -19,6 +19,7 @@ use tracyd_symbolize::{Host, Search};
 use self::debuginfod::Debuginfod;
 use crate::door::open_in_root;
 use crate::owner::Owner;
+use crate::patience::{FILE_PATIENCE, Patience};
 
 /// Where to look. A worker has neither its caller's environment nor its directory.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -88,6 +89,8 @@ pub struct DebugFiles {
     directories: Vec<PathBuf>,
     debuginfod: Option<Arc<Debuginfod>>,
     owner: Owner,
+    /// By directory.
+    patience: Patience<PathBuf>,
 }
 
 impl DebugFiles {
@@ -97,6 +100,7 @@ impl DebugFiles {
             directories: options.directories,
             debuginfod: options.debuginfod.map(client),
             owner,
+            patience: Patience::default(),
         })
     }
 
@@ -124,6 +128,19 @@ impl DebugFiles {
     pub fn hurry(&self) {
         self.debuginfod.iter().for_each(|client| client.hurry());
     }
+
+    fn open_all(&self, root: Option<&File>, path: &Path) -> io::Result<Vec<io::Result<File>>> {
+        let mut opened: Vec<_> = self.owner.with_own_rights(|| {
+            let outside = File::open("/")?;
+            let roots = root.into_iter().chain([&outside]);
+            Ok(roots.map(|root| open_in_root(root, path)).collect())
+        })?;
+        opened.dedup_by_key(|file| {
+            let metadata = file.as_ref().ok()?.metadata().ok()?;
+            Some((metadata.dev(), metadata.ino()))
+        });
+        Ok(opened)
+    }
 }
 
 struct Surroundings {
@@ -134,23 +151,17 @@ struct Surroundings {
 
 impl Host for Surroundings {
     fn open(&self, path: &Path) -> Vec<io::Result<File>> {
-        let open_all = || {
-            let outside = File::open("/")?;
-            let roots = self.root.as_deref().into_iter().chain([&outside]);
-            Ok(roots.map(|root| open_in_root(root, path)).collect())
-        };
-        let opened = self.files.owner.with_own_rights(open_all);
-        let mut opened: Vec<_> = opened.unwrap_or_else(|error| vec![Err(error)]);
+        let asked_for = (self.files.directories.iter()).find(|it| path.starts_with(it));
+        let place = asked_for.map_or(path.parent().unwrap_or(path), PathBuf::as_path);
+        let (files, root, path) = (self.files.clone(), self.root.clone(), path.to_owned());
+        let open_all = move || files.open_all(root.as_deref(), &path);
+        let opened = (self.files.patience).wait_for(place.into(), FILE_PATIENCE, open_all);
+        let mut opened = opened.unwrap_or_else(|error| vec![Err(error)]);
         // Most places are guesses, and a directory that is closed to the owner may hold nothing.
-        let was_asked_for = (self.files.directories.iter()).any(|it| path.starts_with(it));
         opened.retain(|file| match file.as_ref().map_err(io::Error::kind) {
             Err(ErrorKind::NotFound | ErrorKind::NotADirectory) => false,
-            Err(ErrorKind::PermissionDenied) => was_asked_for,
+            Err(ErrorKind::PermissionDenied) => asked_for.is_some(),
             _ => true,
-        });
-        opened.dedup_by_key(|file| {
-            let metadata = file.as_ref().ok()?.metadata().ok()?;
-            Some((metadata.dev(), metadata.ino()))
         });
         opened
     }

@@ -152,8 +152,10 @@ impl Watch {
                     _ => {}
                 },
                 Input::Sideband(Sideband::Mapped { pid, code }) => tasks.map(time, pid, &code),
-                Input::Sideband(Sideband::ExecBegan { pid: other }) => has_execed |= other == pid,
-                Input::Sideband(_) => {}
+                Input::Sideband(Sideband::ExecBegan { pid: other, .. }) => {
+                    has_execed |= other == pid
+                }
+                Input::Sideband(_) | Input::Exited { .. } => {}
             });
         ensure!(
             !has_execed,

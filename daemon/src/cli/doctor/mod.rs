@@ -19,11 +19,11 @@ use super::link::{Link, socket_path};
 use super::output::write_result;
 use super::terminal::has_color;
 use crate::control::{Call, DEFAULT_RATE, Reply, Status};
+use crate::host::RateLimit;
 use crate::linux::process::{HeldChild, PidFd, raise_descriptor_limit};
 use crate::viewer::DEFAULT_ADDRESS;
 
 const OLDEST_KERNEL: (u8, u8) = (6, 1);
-const HIGHEST_RATE: &str = "/proc/sys/kernel/perf_event_max_sample_rate";
 
 /// What a failure means.
 #[derive(Clone, Copy, PartialEq)]
@@ -123,13 +123,11 @@ fn kernel() -> Result<String> {
 }
 
 fn sampling_rate() -> Result<String> {
-    let text = fs::read_to_string(HIGHEST_RATE).with_context(|| {
-        format!("the kernel needs CONFIG_PERF_EVENTS, as it has no {HIGHEST_RATE}")
-    })?;
-    let highest: u32 = text.trim().parse()?;
+    let highest = RateLimit::current()?.safe_rate();
     ensure!(
-        highest >= DEFAULT_RATE,
-        "the kernel allows only {highest} Hz; raise kernel.perf_event_max_sample_rate with sysctl"
+        highest >= DEFAULT_RATE.into(),
+        "the kernel allows only {highest} Hz; raise {} with sysctl",
+        RateLimit::SETTING
     );
     Ok(format!("up to {highest} Hz"))
 }
@@ -177,7 +175,7 @@ fn service_status() -> Result<Option<Status>> {
 
 fn no_service() -> anyhow::Error {
     anyhow!(
-        "none listens at {}, so profiling needs sudo and crashes are kept only during a session; \
+        "none listens at {}, so full profiles need sudo and crashes are kept only during a session; \
          start it with `sudo systemctl enable --now tracyd`",
         socket_path().display()
     )

@@ -12,6 +12,8 @@ use procfs::process::{MMapPath, Process};
 use tracyd_ebpf::{Config, Probes};
 
 use super::{Check, Need, idle_child};
+use crate::capture::Fallback;
+use crate::control::DEFAULT_RATE;
 use crate::door::{explain_perf_error, memory_file, open_regular};
 use crate::host;
 use crate::linux::credentials::{Account, Capability};
@@ -22,9 +24,12 @@ const NOBODY: u32 = 65534;
 
 /// Forks, so it must run before any thread has started.
 pub fn checks() -> Vec<Check> {
-    let essential = |feature, outcome: Result<()>| {
-        Check::new(feature, Need::Essential, outcome.map(|()| String::new()))
-    };
+    let [probes, perf_events] = [probes(), perf_events()].map(|it| it.map(|()| String::new()));
+    let fallback = (probes.is_err() || perf_events.is_err()).then(|| {
+        let outcome = Fallback::open(1_000_000_000 / u64::from(DEFAULT_RATE));
+        let outcome = outcome.map(|it| format!("it lacks {}", it.gaps()));
+        Check::new("profiling without probes", Need::Essential, outcome)
+    });
     let optional = |feature, capabilities: &str, outcome: Result<()>| {
         let outcome = outcome
             .map(|()| String::new())
@@ -32,8 +37,11 @@ pub fn checks() -> Vec<Check> {
         Check::new(feature, Need::Optional, outcome)
     };
     let mut checks = vec![
-        essential("eBPF probes", probes()),
-        essential("perf events", perf_events()),
+        Check::new("eBPF probes", Need::Optional, probes),
+        Check::new("perf events", Need::Optional, perf_events),
+    ];
+    checks.extend(fallback);
+    checks.extend([
         optional(
             "other users' processes",
             "CAP_SYS_PTRACE",
@@ -50,7 +58,7 @@ pub fn checks() -> Vec<Check> {
             "CAP_SYS_ADMIN",
             network_namespace(),
         ),
-    ];
+    ]);
     if Uid::current().is_root() {
         checks.extend([
             optional(

@@ -22,7 +22,7 @@ endef
 AS_ROOT := --config 'target."cfg(unix)".runner = ["sudo", "-E", "env", "HOME=$(HOME)", "PATH=$(PATH)"]'
 CARGO_TEST := $(CARGO) test $(if $(SUDO),$(AS_ROOT)) --workspace --locked --no-fail-fast
 
-.PHONY: demo build package install uninstall bench fuzz test test-long test-guests lint build-packages test-packages
+.PHONY: demo build package install uninstall bench fuzz test test-long test-guests soak lint build-packages test-packages
 
 TRACYD := target/release/tracyd
 # Sums the folded stacks by thread and by the demo's own functions.
@@ -92,13 +92,17 @@ test: test-packages
 
 # Tests that need a virtual machine, minutes or gigabytes.
 test-long: test-packages
-	$(call install,lintian)
-	$(CARGO_TEST) --tests -- --ignored --skip guest_suite::
+	$(call install,bindfs lintian)
+	$(CARGO_TEST) --tests -- --ignored --skip guest_suite:: --skip soak::
 
 # The end-to-end tests in four guests. `MACHINE=oldest_8 ONLY='crash:: waits::'` runs just some.
 test-guests: test-packages
 	TRACYD_GUEST_TESTS='$(ONLY)' $(CARGO_TEST) --test e2e -- --ignored --nocapture --test-threads=1 \
 		guest_suite::$(MACHINE)
+
+# Half an hour of the service under load. `SOAK_MINUTES=5` is shorter.
+soak: test-packages
+	$(CARGO_TEST) --test e2e -- --ignored --nocapture soak::
 
 # `make fuzz ONLY=client FUZZ_SECONDS=60` runs less. A finding is saved beside the target's corpus.
 FUZZ_SECONDS ?= 600

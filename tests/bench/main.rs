@@ -3,6 +3,7 @@
 mod answers;
 mod complete;
 mod crash;
+mod kill;
 mod large_host;
 mod live;
 mod measure;
@@ -33,6 +34,7 @@ const BENCHMARKS: &[(&str, fn())] = &[
     ("first-stack", answers::first_named_stack),
     ("after-profile", answers::report_after_a_profile),
     ("crash", crash::two_hundred_threads),
+    ("kill", kill::at_any_moment),
 ];
 
 fn main() {

@@ -28,6 +28,7 @@ const NO_TOOL: Share = LeftOut("it needs the package database or a compiler");
 const PLAN: &[(&str, Share)] = &[
     ("", EachKernel),
     ("answers::", RATE),
+    ("bad_peers::", ABOVE_THE_KERNEL),
     ("churn::", OldestKernel),
     ("churn::attach_covers_a_growing_crowd", RATE),
     ("client_connect::", OldestKernel),
@@ -47,11 +48,15 @@ const PLAN: &[(&str, Share)] = &[
     ("crash_viewer::", OldestKernel),
     ("doctor::", OldestKernel),
     ("exports::", ABOVE_THE_KERNEL),
+    ("fallback::stacks_are_whole_in_epilogues", RATE),
+    ("fallback::what_a_stopped_tracyd_misses", RATE),
+    ("fixtures::", NO_KERNEL),
     ("guest_plan::", NO_KERNEL),
     ("names::", ABOVE_THE_KERNEL),
     ("names::a_containers_own_program", OldestKernel),
     ("names::a_jit_in_a_container", OldestKernel),
     ("names::a_program_that_was_replaced", OldestKernel),
+    ("overload::", RATE),
     ("package::", NO_TOOL),
     ("parsers::", NO_KERNEL),
     ("pid_namespace::", OldestKernel),
@@ -72,6 +77,7 @@ const PLAN: &[(&str, Share)] = &[
     ("service_rules::a_slow_", RATE),
     ("shards::", SeveralCpus),
     ("stacks::running_waking_and_blocked_threads", AllMachines),
+    ("storage::", ABOVE_THE_KERNEL),
     ("symbol_view::", ABOVE_THE_KERNEL),
     ("symbol_view::each_wait_stack_lies", EachKernel),
     ("terminal::", ABOVE_THE_KERNEL),
@@ -87,6 +93,7 @@ const PLAN: &[(&str, Share)] = &[
     ("viewer_property::", NO_KERNEL),
     ("viewer_stream::", NO_KERNEL),
     ("waits::a_wait_has_its_stack_and_waker", AllMachines),
+    ("workers::", ABOVE_THE_KERNEL),
 ];
 
 pub fn share(test: &str) -> Share {

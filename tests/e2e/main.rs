@@ -1,6 +1,7 @@
 //! End-to-end tests of the `tracyd` binary.
 
 mod answers;
+mod bad_peers;
 mod churn;
 mod client_chaos;
 mod client_connect;
@@ -16,12 +17,16 @@ mod crash_stream;
 mod crash_viewer;
 mod doctor;
 mod exports;
+mod fallback;
+mod fixtures;
 #[path = "../../fuzz/src/targets/mod.rs"]
 mod fuzz_targets;
 mod guest;
 mod guest_plan;
 mod guest_suite;
+mod interruptions;
 mod names;
+mod overload;
 mod package;
 mod package_guest;
 mod parsers;
@@ -34,7 +39,9 @@ mod service_clients;
 mod service_port;
 mod service_rules;
 mod shards;
+mod soak;
 mod stacks;
+mod storage;
 mod surroundings;
 mod symbol_view;
 mod terminal;
@@ -47,3 +54,4 @@ mod viewer_property;
 mod viewer_scene;
 mod viewer_stream;
 mod waits;
+mod workers;

@@ -20,6 +20,7 @@ static void *serve(void *arguments) {
         prctl(PR_SET_NAME, "Tracy Profiler");
     }
     int listener = socket(AF_INET, SOCK_STREAM, 0);
+    setsockopt(listener, SOL_SOCKET, SO_REUSEADDR, &(int){1}, sizeof(int));
     struct sockaddr_in address = {AF_INET, htons(8100), {htonl(INADDR_LOOPBACK)}};
     if (bind(listener, (struct sockaddr *)&address, sizeof address) != 0) {
         exit(1);

@@ -1,4 +1,8 @@
-# One more unit for .debug_info, with 300 million entries of a byte each.
+# One more unit for .debug_info, with entries of a byte each.
+.ifndef ENTRIES
+    ENTRIES = 300000000
+.endif
+
 .section .debug_abbrev, "", @progbits
 .Labbreviations:
     .byte 1, 0x11, 1, 0, 0 # a compile unit, with children
@@ -11,7 +15,7 @@
     .short 4
     .long .Labbreviations
     .byte 8, 1
-    .fill 300000000, 1, 2
+    .fill ENTRIES, 1, 2
     .byte 0
 .Lend:
 

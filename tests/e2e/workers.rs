@@ -1,0 +1,107 @@
+//! A worker that dies or hangs costs only its own session.
+
+use tracyd_test_support::{Process, Sandbox, Service, Session, last_named_sample, wait_for};
+
+use crate::interruptions::{checked_rounds, ledger};
+use crate::profile::{BINARY, tracyd};
+use crate::service::{FIRST_USER, SECOND_USER};
+
+/// Two users profile a program each. `harm` gets the first one's session id and worker.
+fn only_one_session_ends(harm: impl FnOnce(&Service, &Session, &str, &str), words: &str) {
+    let sandbox = Sandbox::enter();
+    let program = sandbox.copy(&ledger(None));
+    let service = Service::start(BINARY, &sandbox, "");
+    let profile = |user: u32| -> (Process, Session) {
+        let (process, pid) = service.spawn(user, &program, &[]);
+        let session = service.record(user, "attach", &user.to_string(), &[&pid]);
+        (process, session)
+    };
+    let [(harmed_program, harmed), (healthy_program, healthy)] =
+        [FIRST_USER, SECOND_USER].map(profile);
+    wait_for("names", || last_named_sample(&harmed.recording));
+    let status = &service.sessions(FIRST_USER)[0];
+    let (id, worker) = (status["id"].to_string(), status["worker_pid"].to_string());
+    harm(&service, &harmed, &id, &worker);
+
+    let ended = harmed.wait();
+    assert!(
+        !ended.status.success() && ended.stderr.contains(words),
+        "{ended:?}"
+    );
+    service
+        .process
+        .wait_for_stderr(&format!("session {id}: its worker ended"));
+    wait_for("the session's end", || {
+        (service.sessions(0).len() == 1).then_some(())
+    });
+    let tracyd = tracyd(&sandbox);
+    assert!(
+        tracyd
+            .folded(&harmed.recording)
+            .iter()
+            .any(|it| it.has("add_up"))
+    );
+
+    let other = service.sessions(SECOND_USER)[0]["id"].to_string();
+    let since = tracyd::linux::now();
+    wait_for("more samples", || {
+        last_named_sample(&healthy.recording).filter(|&it| it > since)
+    });
+    assert!(
+        service
+            .tracyd(SECOND_USER, &["detach", &other])
+            .status
+            .success()
+    );
+    assert_eq!(
+        tracyd.report(&healthy.finish())["warnings"],
+        serde_json::json!([])
+    );
+    for program in [harmed_program, healthy_program] {
+        program.send_line("");
+        checked_rounds(&program);
+    }
+}
+
+#[test]
+fn a_dead_worker_ends_only_its_session() {
+    let kill = |service: &Service, _: &Session, _: &str, worker: &str| {
+        service.shell(&format!("kill -KILL {worker}"));
+    };
+    only_one_session_ends(kill, "ended abruptly");
+}
+
+#[test]
+#[ignore = "long: waits out the patience of `detach`"]
+fn a_hung_worker_is_listed_and_can_be_detached() {
+    let hang = |service: &Service, _: &Session, id: &str, worker: &str| {
+        service.shell(&format!("kill -STOP {worker}"));
+        let detach = Process::spawn(
+            service
+                .command(FIRST_USER, &service.binary)
+                .args(["detach", id]),
+        );
+        assert_eq!(service.sessions(0).len(), 2);
+        assert!(detach.wait().stderr.contains("was killed"));
+    };
+    only_one_session_ends(hang, "ended abruptly");
+}
+
+#[test]
+#[ignore = "long: waits out the two minutes that a worker may be silent"]
+fn a_hung_worker_lets_its_command_go_and_is_killed_unasked() {
+    let hang = |service: &Service, session: &Session, _: &str, worker: &str| {
+        service.shell(&format!("kill -STOP {worker}"));
+        let command = service.shell("pgrep -f 'attach -o 6000[1]' | tail -n 1");
+        wait_for("the command to give up", || {
+            let _ = service
+                .command(0, "kill")
+                .args(["-INT", command.trim()])
+                .output();
+            (!session.is_running()).then_some(())
+        });
+        std::thread::sleep(std::time::Duration::from_secs(30));
+        service.process.wait_for_stderr("has been silent");
+    };
+    only_one_session_ends(hang, "stopped waiting");
+}

@@ -2,7 +2,8 @@
 #pragma once
 #include "records.h"
 
-// One bit per process id. Every fork writes its child's bit, so a reused id inherits nothing.
+// One bit per process id. Every fork writes its child's bit, so a reused id inherits nothing,
+// unless the kernel skips that probe. The daemon counts such skips.
 struct map followed SEC("maps") = { MAP_ARRAY, sizeof(u32), sizeof(u64), PID_LIMIT / 64, 0 };
 
 INLINE u64 *followed_word(struct task_struct *task)

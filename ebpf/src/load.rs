@@ -2,7 +2,7 @@
 
 use std::fs;
 use std::io::{self, Read};
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::panic::resume_unwind;
 use std::thread::{self, Scope, ScopedJoinHandle};
 
@@ -148,6 +148,21 @@ impl Probes {
             self.map_descriptor("events")?,
             self.map_descriptor("last_stacks")?,
         ])
+    }
+
+    /// How often the kernel has skipped a probe for a start, an exec, an exit or a signal, of any
+    /// task on the host. It does while another task is preempted inside that probe on the same CPU,
+    /// which only recent kernels allow.
+    pub fn skipped_runs(&self) -> io::Result<u64> {
+        let skipped = |name: &str| {
+            let program = self.0.program(name)?.fd().ok()?.as_fd().as_raw_fd();
+            let info = fs::read_to_string(format!("/proc/self/fdinfo/{program}")).ok()?;
+            let count = (info.lines()).find_map(|line| line.strip_prefix("recursion_misses:"))?;
+            count.trim().parse::<u64>().ok()
+        };
+        let probes = (TRACEPOINTS.into_iter()).filter(|name| !FOR_PROFILES.contains(name));
+        let sum: Option<u64> = probes.map(skipped).sum();
+        sum.ok_or_else(|| io::Error::other("the kernel does not count skipped probes"))
     }
 
     /// Follows these processes and all their descendants, present and future, without stopping

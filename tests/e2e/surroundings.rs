@@ -38,6 +38,20 @@ fn run_gives_the_status_and_passes_on_an_ignored_sigchld() {
 }
 
 #[test]
+fn a_thread_whose_probe_was_skipped_is_counted_as_lost() {
+    let sandbox = Sandbox::enter();
+    let session = tracyd(&sandbox).run(&[], optimized("preempted.c").build(), &[]);
+    let report = tracyd(&sandbox).report(&session.finish());
+    let started: u64 = session.wait_for_stdout("threads ").parse().unwrap();
+    let recorded = report["threads"].as_array().unwrap().len() as u64;
+    let lost = report["losses"]["lifecycle_events"].as_u64().unwrap_or(0);
+    assert!(
+        recorded + lost >= started,
+        "{recorded} and {lost} of {started}"
+    );
+}
+
+#[test]
 fn a_signal_past_the_limit_of_pending_ones_names_its_sender() {
     let program = optimized("crash.c").build();
     let sandbox = Sandbox::enter();

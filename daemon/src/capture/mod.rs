@@ -23,6 +23,7 @@ mod program;
 mod schedule;
 mod shards;
 mod sideband;
+mod skips;
 mod stacks;
 mod strangers;
 mod tasks;

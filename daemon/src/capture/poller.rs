@@ -15,6 +15,7 @@ use tracyd_recording::{Event, Loss, Time};
 use super::merge::Merge;
 use super::pace::{Load, Pace};
 use super::program::Context;
+use super::skips::Skips;
 use super::tracker::Tracker;
 use crate::client::Notices;
 use crate::host::RateLimit;
@@ -57,6 +58,7 @@ pub struct Poller {
     highest_fullness: f32,
     /// Those that are in the recording.
     losses: Losses,
+    skips: Skips,
     next_upkeep: Time,
     next_cpu_check: Time,
     cpu_problem: String,
@@ -81,6 +83,7 @@ impl Poller {
             next_period: None,
             highest_fullness: 0.0,
             losses: Losses::default(),
+            skips: Skips::default(),
             next_upkeep: 0,
             next_cpu_check: 0,
             cpu_problem: String::new(),
@@ -111,6 +114,7 @@ impl Poller {
             }
         }
         (self.next_upkeep, self.next_cpu_check, self.pace) = (0, 0, None);
+        self.skips.next_check = 0;
         self.poll(linux::now());
         self.tracker.review_crashes(true);
         self.tracker.tell_crashes();
@@ -157,7 +161,8 @@ impl Poller {
         } = &mut self.tracker;
         timeline.time = timeline.time.max(horizon);
         self.wiring.context.recording.advance_to(timeline.time);
-        let (before, now) = (self.losses, self.merge.losses());
+        let (before, mut now) = (self.losses, self.merge.losses());
+        now.lifecycle += self.skips.count(&*self.wiring.context.door, horizon);
         self.losses = now;
         let stray_samples = mem::take(stray_samples);
         timeline.lose(Loss::Samples, now.samples - before.samples + stray_samples);

@@ -81,6 +81,10 @@ impl Door for GuardedDoor {
         self.kernel.inspect(pid)
     }
 
+    fn skipped_probes(&self) -> io::Result<File> {
+        self.kernel.skipped_probes()
+    }
+
     fn kernel_symbols(&self) -> io::Result<File> {
         self.only.map_or_else(
             || self.kernel.kernel_symbols(),

@@ -81,6 +81,10 @@ impl Door for KernelDoor {
         memory_file(&threads.map_err(io::Error::other)?)
     }
 
+    fn skipped_probes(&self) -> io::Result<File> {
+        memory_file(&self.probes.lock().unwrap().skipped_runs()?.to_ne_bytes())
+    }
+
     fn kernel_symbols(&self) -> io::Result<File> {
         PlainDoor.kernel_symbols()
     }

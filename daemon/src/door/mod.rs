@@ -29,6 +29,11 @@ pub trait Door: Send + Sync {
     /// Opens the list of a followed process's threads, with their states and saved registers.
     fn inspect(&self, pid: u32) -> io::Result<File>;
 
+    /// Opens [`tracyd_ebpf::Probes::skipped_runs`], as 8 bytes.
+    fn skipped_probes(&self) -> io::Result<File> {
+        Err(io::ErrorKind::Unsupported.into())
+    }
+
     fn open(&self, pid: u32, part: &Part) -> io::Result<File>;
 
     /// Opens `/proc/kallsyms`, for a user who may see every process.

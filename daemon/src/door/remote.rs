@@ -23,6 +23,7 @@ enum Request {
     Inspect {
         pid: u32,
     },
+    SkippedProbes {},
     Open {
         pid: u32,
         part: Part,
@@ -90,6 +91,10 @@ impl Door for RemoteDoor {
         self.ask(&Request::Inspect { pid }, &[])
     }
 
+    fn skipped_probes(&self) -> io::Result<File> {
+        self.ask(&Request::SkippedProbes {}, &[])
+    }
+
     fn kernel_symbols(&self) -> io::Result<File> {
         self.ask(&Request::KernelSymbols {}, &[])
     }
@@ -145,6 +150,7 @@ pub fn serve(socket: OwnedFd, door: &dyn Door) -> io::Result<()> {
             }
             Request::ReopenCpu { cpu } => door.reopen_cpu(cpu).map(File::from),
             Request::Inspect { pid } => door.inspect(pid),
+            Request::SkippedProbes {} => door.skipped_probes(),
             Request::Open { pid, part } => door.open(pid, &part),
             Request::ShareClient {
                 pid,

@@ -103,7 +103,7 @@ pub fn run(
             next_heartbeat = Instant::now() + HEARTBEAT;
             let lost = recording.totals().lost(Loss::Lifecycle);
             if let missed @ 1.. = lost - std::mem::replace(&mut told_lost, lost) {
-                ToService(news.clone()).tell(&format!("it fell behind, and missed {missed} starts and exits; crashes may be among them"));
+                ToService(news.clone()).tell(&format!("it fell behind or the kernel skipped its probes, and it missed {missed} starts and exits; crashes may be among them"));
             }
         }
         match crashes.recv_timeout(if waiting.is_empty() {

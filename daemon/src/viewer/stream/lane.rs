@@ -344,7 +344,9 @@ fn describe_loss(cause: Loss) -> &'static str {
         Loss::Samples => "samples lost: the kernel's buffer was full",
         Loss::Switches => "context switches lost: the kernel's buffer was full",
         Loss::WaitStacks => "wait stacks lost: the kernel's buffer was full",
-        Loss::Lifecycle => "starts, exits or renames of threads lost: the kernel's buffer was full",
+        Loss::Lifecycle => {
+            "starts, exits or renames of threads lost: the kernel's buffer was full, or it skipped a probe"
+        }
         Loss::Mappings => "changes of mappings lost: the kernel's buffer was full",
         Loss::ClientSystemEvents => {
             "samples and system events of the client left out: they would double tracyd's"

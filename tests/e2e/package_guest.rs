@@ -106,7 +106,8 @@ fn a_user_attaches_and_opens_a_viewer(host: &mut Host) {
         as alice tracyd attach -F 199 -o attached $(pgrep -x zones) 2>attach.err &
         attach=$!
         await grep -q 'viewers can connect' attach.err
-        as alice /work/iree-tracy-capture -a 127.0.0.1 -p 8106 -o seen.tracy &
+        port=$(sed -n 's/.*connect to 127.0.0.1:\\([0-9]*\\).*/\\1/p' attach.err)
+        as alice /work/iree-tracy-capture -a 127.0.0.1 -p $port -o seen.tracy &
         viewer=$!
         await prints '\"viewers\": 1' as alice tracyd status --json
         await prints '\"zones\": 60' as alice tracyd status --json

@@ -206,16 +206,16 @@ fn a_service_on_a_kernel_without_btf_leaves_the_session_to_the_command() {
 #[ignore = "long: boots a guest"]
 fn on_debians_kernel_a_user_is_refused_until_perf_is_opened() {
     let machine = Machine::quick().file(BINARY).file("/usr/bin/setpriv");
-    let mut guest = machine.file(optimized("clock_loop.c").build()).boot();
+    let mut guest = machine.file(optimized("exec_to.c").build()).boot();
     guest.success("chmod 777 .; echo 0 >/sys/devices/system/cpu/cpu1/online");
     let run = "./setpriv --reuid=1000 --regid=1000 --clear-groups ./tracyd run -F 199 -o out";
-    let refused = guest.run(&format!("{run} ./clock_loop"));
+    let refused = guest.run(&format!("{run} ./exec_to"));
     assert!(!refused.status.success(), "{refused:?}");
     assert!(refused.stderr.contains("sudo") && refused.stderr.contains("perf_event_paranoid"));
     // The program runs on a CPU that was offline when the session began.
     let report = guest.success(&format!(
         "echo 2 >/proc/sys/kernel/perf_event_paranoid
-        {run} sh -c 'touch began; until taskset 2 true; do sleep 0.2; done; taskset 2 ./clock_loop' &
+        {run} sh -c 'touch began; until taskset 2 true; do sleep 0.2; done; taskset 2 ./exec_to' &
         until [ -e began ]; do sleep 0.1; done
         echo 1 >/sys/devices/system/cpu/cpu1/online
         wait $!
@@ -223,7 +223,7 @@ fn on_debians_kernel_a_user_is_refused_until_perf_is_opened() {
     ));
     let mut stacks = report.lines();
     assert!(
-        stacks.any(|it| it.contains("_start;") && it.contains("main;read_clock")),
+        stacks.any(|it| it.contains("_start;") && it.contains("after_exec")),
         "{report}"
     );
 }

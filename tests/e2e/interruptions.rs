@@ -156,10 +156,13 @@ impl Trial {
                 assert_unloaded(&probes);
             }
         }
-        // A client must go on for a moment, to find that its server has gone.
+        // The program goes on for a while.
         sleep(Duration::from_millis(300));
         let has_started = had_begun || running.is_some() || command.stdout().contains("ready");
         let program = running.as_mut().unwrap_or(&mut command);
+        if has_started && self.pause.is_none() {
+            program.send_line("!");
+        }
         program.close_stdin();
         if has_started || self.pause.is_some() {
             let status = wait_for("the program's end", || {

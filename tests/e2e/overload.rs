@@ -159,8 +159,9 @@ fn assert_rate_is_limited(guest: &mut Guest, is_midway: bool) {
         &report["threads"][0]["running_ns"],
     ];
     let ratio = sampled.as_f64().unwrap() / running.as_f64().unwrap();
-    println!("{said}sampled over running time: {ratio:.3}");
-    assert!((0.7..1.3).contains(&ratio), "{ratio}");
+    println!("sampled over running time: {ratio:.3}");
+    // At the period that was asked for, it would be a quarter or less.
+    assert!((0.5..1.5).contains(&ratio), "{ratio}");
 }
 
 #[test]

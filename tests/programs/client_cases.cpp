@@ -15,6 +15,7 @@
 #include <tracy/Tracy.hpp>
 #include <tracy/TracyC.h>
 #include <unistd.h>
+#include "settling.h"
 
 #ifndef LABEL
 #define LABEL "tick"
@@ -51,18 +52,6 @@ void tick_until_input() {
         tick();
     }
 }
-
-#if defined TRACY_ON_DEMAND && CLIENT_PROTOCOL >= 76
-// Such a client that exits just after a disconnection keeps this private flag set, and then spins
-// for ever at the next handshake: see docs/zones.md. An explicit instantiation may name it.
-bool is_settling();
-template <auto flag> struct Peek {
-    friend bool is_settling() { return TracyIsConnected || tracy::GetProfiler().*flag; }
-};
-template struct Peek<&tracy::Profiler::m_symbolsBusy>;
-#else
-bool is_settling() { return false; }
-#endif
 
 // Is ready once a server has connected, and ends once the file exists.
 void outlive_server(const char *file) {

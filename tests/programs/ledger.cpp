@@ -1,13 +1,16 @@
-// Computes and sleeps in rounds until its input ends, and then prints their number and its result.
+// Computes and sleeps in rounds until it has input or that ends, and then prints their number and its
+// result. Input that begins with "!" says that its server has gone.
 // A call that is interrupted makes it fail. With a Tracy client, each round is a zone.
 #include <cstdint>
 #include <cstdio>
 #include <poll.h>
+#include <unistd.h>
 #ifdef TRACY_ENABLE
 #include <tracy/Tracy.hpp>
 #else
 #define ZoneScopedN(name)
 #endif
+#include "settling.h"
 
 constexpr int STEPS = 200000;
 constexpr int SLEEP_MS = 4;
@@ -29,6 +32,11 @@ int main() {
         ZoneScopedN("round");
         sum = add_up(sum);
         has_input = poll(&input, 1, SLEEP_MS);
+    }
+    if (getchar() == '!') {
+        while (is_settling()) {
+            usleep(10000);
+        }
     }
     printf("result %lu %lu\n", rounds, sum);
     return has_input < 0;

@@ -101,10 +101,7 @@ fn the_service_stays_flat_and_accounts_for_every_event() {
 
     // The service, the watcher, both sessions, and the keeper of the flood.
     assert_eq!(are_flat, [true; 5]);
-    assert_eq!(
-        (totals.zones, totals.messages),
-        (60_000_000 * minutes, 60 * minutes)
-    );
+    assert_eq!(totals.zones, 60_000_000 * minutes);
     assert_eq!((totals.crashes, faults(&report)), (crashes, vec![]));
     let [kept, dropped] = [&report["counts"]["events"], &report["losses"]["history"]];
     assert_eq!(

@@ -5,7 +5,7 @@ use std::path::Path;
 
 use nix::sys::signal::Signal;
 use serde_json::Value;
-use tracyd_test_support::{Output, Program, Sandbox, StockClient, StrictViewer};
+use tracyd_test_support::{Output, Program, Sandbox, StockClient, StrictViewer, few_samples};
 
 use crate::profile::{Profile, optimized, start, text, tracyd};
 
@@ -116,7 +116,7 @@ fn each_kind_of_fault_has_its_cause_and_all_two_hundred_stacks() {
             outcome.output.stderr
         );
         assert_eq!(outcome.output.status.code(), Some(128 + signal as i32));
-        assert!(outcome.profile.count(|stack| stack.has("warm_up")) > 30);
+        assert!(outcome.profile.count(|stack| stack.has("warm_up")) > few_samples(30));
     }
 }
 

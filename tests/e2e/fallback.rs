@@ -7,7 +7,7 @@ use std::path::Path;
 use nix::sys::signal::Signal;
 use serde_json::Value;
 use tracyd_test_support::{
-    Machine, Process, Program, Sandbox, Session, StockClient, StrictViewer, wait_for,
+    Machine, Process, Program, Sandbox, Session, StockClient, StrictViewer, few_samples, wait_for,
 };
 
 use crate::client_support::count;
@@ -83,7 +83,11 @@ fn a_user_without_the_service_gets_stacks_switches_and_zones() {
             &["_start", "main", "game::frame(int)", "game::spin()"],
         )
     };
-    assert!(profile.count(in_spin) >= 20, "{:#?}", profile.stacks);
+    assert!(
+        profile.count(in_spin) >= few_samples(20),
+        "{:#?}",
+        profile.stacks
+    );
     let (report, main) = (&profile.report, &profile.report["threads"][0]);
     assert_eq!(
         (count(report, "zones", "nap"), &main["name"]),
@@ -118,7 +122,7 @@ fn forks_and_execs_are_followed() {
         profile.assert_complete(100, 0.95);
         for (thread, function) in [("exec_from", "before_exec"), ("exec_to", "after_exec")] {
             let named = profile.count(|stack| stack.has(function) && stack.thread == thread);
-            assert!(named > 30, "{from}: {:#?}", profile.stacks);
+            assert!(named > few_samples(30), "{from}: {:#?}", profile.stacks);
             assert_eq!(named, profile.count(|stack| stack.has(function)));
         }
     }

@@ -10,6 +10,8 @@ pub enum Share {
     AllMachines,
     /// With one CPU on one kernel, and with eight on the other.
     EachKernel,
+    /// On each kernel, with one CPU. Eight emulated ones take milliseconds to answer each other.
+    OneCpu,
     /// On each kernel, with eight CPUs.
     SeveralCpus,
     /// Once, on 6.1. For tests of what tracyd does around the probes, where the risk is a call
@@ -20,6 +22,7 @@ pub enum Share {
 
 const NO_KERNEL: Share = LeftOut("it loads no probe");
 const RATE: Share = LeftOut("it asserts a rate or a duration");
+const SLOW_HANDLER: Share = LeftOut("Tracy's crash handler takes over 2 s, which counts as hung");
 const SLOW: Share = LeftOut("it takes minutes under emulation");
 const ABOVE_THE_KERNEL: Share = LeftOut("it asks nothing of the kernel that other tests do not");
 const NO_TOOL: Share = LeftOut("it needs the package database or a compiler");
@@ -32,7 +35,8 @@ const PLAN: &[(&str, Share)] = &[
     ("churn::", OldestKernel),
     ("churn::attach_covers_a_growing_crowd", RATE),
     ("client_connect::", OldestKernel),
-    ("client_connect::a_crashing_client", AllMachines),
+    ("client_connect::a_client_on_a_port_of_its_own", AllMachines),
+    ("client_connect::a_crashing_client", SLOW_HANDLER),
     ("client_events::", ABOVE_THE_KERNEL),
     ("client_events::a_flood_loses_nothing", RATE),
     ("client_events::clients_that_are_pid_1", OldestKernel),
@@ -40,18 +44,24 @@ const PLAN: &[(&str, Share)] = &[
     ("client_ingest::", NO_KERNEL),
     ("client_property::", NO_KERNEL),
     ("commands::", OldestKernel),
+    ("commands::ctrl_c_leaves", RATE),
     ("crash::a_crash_right_after_exec", AllMachines),
     ("crash::five_hundred_crashes", SLOW),
     ("crash::ten_programs_that_crash_at_once", SeveralCpus),
+    ("crash::the_true_fault_shows_through_tracys", SLOW_HANDLER),
     ("crash_gdb::", ABOVE_THE_KERNEL),
     ("crash_stream::", NO_KERNEL),
     ("crash_viewer::", OldestKernel),
+    ("crash_viewer::a_crashing_client", SLOW_HANDLER),
     ("doctor::", OldestKernel),
     ("exports::", ABOVE_THE_KERNEL),
+    ("fallback::a_service_on_a_kernel", OldestKernel),
     ("fallback::stacks_are_whole_in_epilogues", RATE),
+    ("fallback::threads_that_start_during", OneCpu),
     ("fallback::what_a_stopped_tracyd_misses", RATE),
     ("fixtures::", NO_KERNEL),
     ("guest_plan::", NO_KERNEL),
+    ("interruptions::", OldestKernel),
     ("names::", ABOVE_THE_KERNEL),
     ("names::a_containers_own_program", OldestKernel),
     ("names::a_jit_in_a_container", OldestKernel),
@@ -62,22 +72,29 @@ const PLAN: &[(&str, Share)] = &[
     ("pid_namespace::", OldestKernel),
     ("pid_namespace::attach_and_stacks_inside", EachKernel),
     ("real_programs::", ABOVE_THE_KERNEL),
+    ("sampling::a_chain_through_libc", AllMachines),
+    ("sampling::attach_finds_each_share", RATE),
     ("sampling::debians_", ABOVE_THE_KERNEL),
     ("sampling::name_and_mappings_change_at_exec", AllMachines),
     ("sampling::ten_kilohertz_loses_nothing", RATE),
-    ("sampling::threads_and_children_that_start", AllMachines),
+    ("sampling::threads_and_children_that_start", OneCpu),
     ("service::", OldestKernel),
     ("service::a_process_that_becomes_privileged", EachKernel),
     ("service::other_users_tasks_have_no_names", EachKernel),
     ("service_clients::", ABOVE_THE_KERNEL),
     ("service_clients::a_kept_program_ends", OldestKernel),
     ("service_clients::attaching_twice_gives_zones", OldestKernel),
+    ("service_port::", ABOVE_THE_KERNEL),
     ("service_rules::", OldestKernel),
-    ("service_rules::a_rule_profiles_each_start", AllMachines),
+    ("service_rules::a_crash_is_kept", AllMachines),
+    ("service_rules::a_rule_profiles_each_start", RATE),
     ("service_rules::a_slow_", RATE),
     ("shards::", SeveralCpus),
     ("stacks::running_waking_and_blocked_threads", AllMachines),
     ("storage::", ABOVE_THE_KERNEL),
+    ("surroundings::", OldestKernel),
+    ("surroundings::a_signal_past", EachKernel),
+    ("surroundings::a_thread_whose_probe", EachKernel),
     ("symbol_view::", ABOVE_THE_KERNEL),
     ("symbol_view::each_wait_stack_lies", EachKernel),
     ("terminal::", ABOVE_THE_KERNEL),
@@ -109,6 +126,7 @@ pub fn belongs_on(test: &str, kernel: Kernel, cpus: u32) -> bool {
     match share(test) {
         AllMachines => true,
         EachKernel => is_its_turn,
+        OneCpu => !has_several,
         SeveralCpus => has_several,
         OldestKernel => is_oldest && is_its_turn,
         LeftOut(_) => false,

@@ -8,6 +8,7 @@ use std::time::Instant;
 use tracyd_test_support::{CACHE_IS_CLOSED, Guest, Kernel, Machine, Output, Process};
 
 use crate::guest_plan::{Share, belongs_on, share};
+use crate::profile::BINARY;
 
 /// Names the tests to run in place of a machine's share: parts of their names, between spaces.
 const ONLY: &str = "TRACYD_GUEST_TESTS";
@@ -55,9 +56,18 @@ fn run_in(guest: &mut Guest, test: &str) -> Output {
     guest.run(&script)
 }
 
+/// Without them, sessions would fall back to perf, and some tests would pass all the same.
+fn assert_probes_work(guest: &mut Guest) {
+    let doctor = guest.run(&format!("{} doctor", quoted(BINARY.as_ref())));
+    for check in ["ok    eBPF probes", "ok    perf events"] {
+        assert!(doctor.stdout.contains(check), "{}", doctor.stdout);
+    }
+}
+
 fn suite_passes(kernel: Kernel, cpus: u32) {
     let machine = Machine::like_host().kernel(kernel).cpus(cpus);
     let mut guest = machine.memory_mib(3072).boot();
+    assert_probes_work(&mut guest);
     let label = guest.success("echo $(uname -r) x $(nproc)");
     let label = label.trim();
     let only = env::var(ONLY).unwrap_or_default();

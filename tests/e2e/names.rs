@@ -5,7 +5,7 @@ use std::net::{TcpListener, TcpStream};
 use std::path::PathBuf;
 use std::time::Instant;
 
-use tracyd_test_support::{FoldedStack, Process, Program, Sandbox, Session, wait_for};
+use tracyd_test_support::{FoldedStack, Process, Program, Sandbox, Session, few_samples, wait_for};
 
 use crate::profile::{BINARY, Profile, optimized, passes_through, start, text, tracyd};
 
@@ -55,7 +55,7 @@ fn attach(sandbox: &Sandbox, process: &Process) -> Profile {
 #[track_caller]
 fn assert_named(profile: &Profile, function: &str) {
     let count = profile.count(|stack| passes_through(stack, &["_start", "main", function]));
-    assert!(count > 50, "{:?}", profile.stacks);
+    assert!(count > few_samples(50), "{:?}", profile.stacks);
 }
 
 #[test]
@@ -199,7 +199,7 @@ fn a_jit_in_a_container_is_named_as_its_map_grows() {
     let profile = attach(&sandbox, &process);
     assert_named(&profile, "early");
     assert_named(&profile, "late");
-    assert!(profile.samples("by_frame_pointers") > 100);
+    assert!(profile.samples("by_frame_pointers") > few_samples(100));
     let shown = format!("{:?}", profile.stacks);
     assert!(
         shown.contains("[anonymous]+0x") && !shown.contains(page.trim()),

@@ -6,7 +6,7 @@ use std::process::Command;
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 use serde_json::Value;
-use tracyd_test_support::{Process, Sandbox, Service, Session};
+use tracyd_test_support::{Process, Sandbox, Service, Session, few_samples};
 
 use crate::crash::{assert_whole, functions, threads};
 use crate::profile::{BINARY, Profile, optimized, passes_through, start, text, tracyd};
@@ -46,7 +46,7 @@ fn assert_worked_and_crashed(profile: &Profile, pid: u64) {
     let crashed = &threads(only_crash(profile, pid))[0];
     assert_eq!(crashed["tid"], pid);
     assert_eq!(functions(crashed)[0], "write_to_null");
-    assert!(profile.count(|it| passes_through(it, &["_start", "warm_up"])) >= 10);
+    assert!(profile.count(|it| passes_through(it, &["_start", "warm_up"])) >= few_samples(10));
     let threads = profile.report["threads"].as_array().unwrap();
     let own = Vec::from_iter(
         threads

@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use serde_json::Value;
-use tracyd_test_support::{FoldedStack, Process, Program, Sandbox, Tracyd};
+use tracyd_test_support::{FoldedStack, Process, Program, Sandbox, Tracyd, few_samples};
 
 pub const BINARY: &str = env!("CARGO_BIN_EXE_tracyd");
 
@@ -64,7 +64,10 @@ impl Profile {
             .iter()
             .filter(|it| it.frames.first().is_none_or(|root| root.starts_with('[')))
             .collect();
-        assert!(total >= at_least_samples, "only {total} samples");
+        assert!(
+            total >= few_samples(at_least_samples),
+            "only {total} samples"
+        );
         assert!(
             complete as f64 >= share * total as f64,
             "{complete} of {total} are complete: {cut:#?}"

@@ -2,7 +2,7 @@
 
 use std::fs;
 
-use tracyd_test_support::{FoldedStack, Process, Sandbox, wait_for};
+use tracyd_test_support::{FoldedStack, Process, Sandbox, few_samples, wait_for};
 
 use crate::profile::{Profile, optimized, passes_through, start, text, tracyd};
 
@@ -96,7 +96,7 @@ fn stacks_cross_signal_frames() {
         let whole = profile
             .count(|stack| passes_through(stack, &["_start", "main", "interrupted", "handler"]));
         assert!(
-            in_handler > 100 && whole == in_handler,
+            in_handler > few_samples(100) && whole == in_handler,
             "{args:?}: {:#?}",
             profile.stacks
         );
@@ -130,7 +130,7 @@ fn name_and_mappings_change_at_exec() {
         profile.assert_complete(200, 0.99);
         for (thread, function) in [("exec_from", "before_exec"), ("exec_to", "after_exec")] {
             let named = profile.count(|stack| stack.has(function) && stack.thread == thread);
-            assert!(named > 100, "{from}: {:#?}", profile.stacks);
+            assert!(named > few_samples(100), "{from}: {:#?}", profile.stacks);
             assert_eq!(named, profile.count(|stack| stack.has(function)));
         }
     }
@@ -226,6 +226,8 @@ fn works_from_inside_a_pid_namespace() {
         )
         .success();
     let profile = Profile::read(&tracyd(&sandbox), recording);
-    assert!(profile.count(|stack| passes_through(stack, &["_start", "after_exec"])) > 100);
+    assert!(
+        profile.count(|stack| passes_through(stack, &["_start", "after_exec"])) > few_samples(100)
+    );
     assert!(profile.report["threads"][0]["pid"].as_u64() < Some(10));
 }

@@ -8,7 +8,9 @@ use std::os::unix::net::UnixStream;
 
 use nix::sys::socket::{ControlMessage, MsgFlags, sendmsg};
 use tracyd_test_support::model::Model;
-use tracyd_test_support::{Output, Program, Sandbox, Service, StockClient, StrictViewer, wait_for};
+use tracyd_test_support::{
+    Output, Program, Sandbox, Service, StockClient, StrictViewer, few_samples, wait_for,
+};
 
 use crate::profile::{BINARY, Profile, optimized, text, tracyd};
 
@@ -257,7 +259,7 @@ fn a_process_that_becomes_privileged_leaves_the_session() {
         );
     }
     let undumpable = profile("undumpable", &format!("{} hide", text(&program)));
-    assert!(undumpable.count(|stack| stack.has("open_work")) > 30);
+    assert!(undumpable.count(|stack| stack.has("open_work")) > few_samples(30));
     assert_eq!(undumpable.count(|stack| stack.has("secret_work")), 0);
 }
 

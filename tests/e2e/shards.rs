@@ -3,7 +3,7 @@
 use std::fs;
 
 use nix::sys::signal::Signal;
-use tracyd_test_support::{Sandbox, wait_for};
+use tracyd_test_support::{Sandbox, few_samples, wait_for};
 
 use crate::profile::{Profile, optimized, passes_through, start, text, tracyd};
 
@@ -31,5 +31,9 @@ fn stacks_from_before_and_after_an_exec_in_one_backlog_are_all_right() {
     profile.assert_complete(100, 0.97);
     let before = profile.count(|it| passes_through(it, &["main", "before_exec"]));
     let after = profile.count(|it| passes_through(it, &["main", "descend", "bottom"]));
-    assert!(before >= 40 && after >= 40, "{:#?}", profile.stacks);
+    assert!(
+        before.min(after) >= few_samples(40),
+        "{:#?}",
+        profile.stacks
+    );
 }

@@ -6,7 +6,9 @@ use std::thread::sleep;
 use std::time::Duration;
 
 use tracyd_test_support::model::{Model, Schedule, Zone};
-use tracyd_test_support::{CaptureTool, Captured, Program, Sandbox, StockClient, StrictViewer};
+use tracyd_test_support::{
+    CaptureTool, Captured, Program, Sandbox, StockClient, StrictViewer, few_samples,
+};
 
 use crate::profile::tracyd;
 
@@ -116,7 +118,10 @@ fn check_timeline(model: &Model) {
         assert!(callers[0].starts_with("game::frame"), "{callers:?}");
         assert_eq!((callers[1], callers[callers.len() - 1]), ("main", "_start"));
     }
-    assert!(spinning >= 50, "only {spinning} samples are in game::spin");
+    assert!(
+        spinning as u64 >= few_samples(50),
+        "only {spinning} samples are in game::spin"
+    );
 
     // Only a sample in the function's first or last microseconds can fall on the other side.
     let in_work = |time| work.iter().any(|zone| zone.time.contains(time));

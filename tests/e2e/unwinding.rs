@@ -1,6 +1,6 @@
 //! Whole stacks from large frames, other linkers, other libcs and other languages.
 
-use tracyd_test_support::{FoldedStack, Process, Program, Sandbox, StrictViewer};
+use tracyd_test_support::{FoldedStack, Process, Program, Sandbox, StrictViewer, few_samples};
 
 use crate::profile::{Profile, optimized, passes_through, text, tracyd};
 
@@ -14,7 +14,7 @@ fn run(sandbox: &Sandbox, program: &str, args: &[&str]) -> Profile {
 fn assert_all_in(profile: &Profile, function: &str, is_expected: impl Fn(&FoldedStack) -> bool) {
     let others = profile.count(|stack| stack.has(function) && !is_expected(stack));
     assert!(
-        profile.count(|stack| stack.has(function)) > 10 && others == 0,
+        profile.count(|stack| stack.has(function)) > few_samples(10) && others == 0,
         "{:?}",
         profile.stacks
     );

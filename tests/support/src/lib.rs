@@ -41,11 +41,13 @@ pub use viewer::{Connection, Rejection, StrictViewer, model};
 /// How long anything may take before a test fails. It only has to catch hangs.
 pub const DEADLINE: Duration = Duration::from_secs(120);
 
-/// Stretches each wait and the pauses within it, in a guest, where polling itself is costly.
-static PATIENCE: LazyLock<u32> = LazyLock::new(|| match Path::new("/guest/agent").exists() {
-    true => 4,
-    false => 1,
-});
+static IS_IN_GUEST: LazyLock<bool> = LazyLock::new(|| Path::new("/guest/agent").exists());
+
+/// A lower bound on a count of samples. In a guest most ticks of the timer never come, to perf as
+/// to tracyd, since a virtual CPU's clock runs on while it waits for a real one.
+pub fn few_samples(on_host: u64) -> u64 {
+    on_host.div_ceil(if *IS_IN_GUEST { 25 } else { 1 })
+}
 
 /// Polls until `probe` gives a value, and panics with `what` at the deadline.
 #[track_caller]
@@ -58,12 +60,13 @@ pub fn wait_for<T>(what: &str, probe: impl FnMut() -> Option<T>) -> T {
 
 fn poll<T>(limit: Duration, mut probe: impl FnMut() -> Option<T>) -> Option<T> {
     let start = Instant::now();
-    let limit = limit * *PATIENCE;
+    // In a guest all takes longer, and polling itself is costly.
+    let patience = if *IS_IN_GUEST { 4 } else { 1 };
     loop {
         let value = probe();
-        if value.is_some() || start.elapsed() > limit {
+        if value.is_some() || start.elapsed() > limit * patience {
             return value;
         }
-        thread::sleep(Duration::from_millis(10) * *PATIENCE);
+        thread::sleep(Duration::from_millis(10) * patience);
     }
 }

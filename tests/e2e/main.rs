@@ -22,6 +22,7 @@ mod fixtures;
 #[path = "../../fuzz/src/targets/mod.rs"]
 mod fuzz_targets;
 mod guest;
+mod guest_hotplug;
 mod guest_plan;
 mod guest_suite;
 mod interruptions;

@@ -28,12 +28,11 @@ impl<Place: PartialEq> Patience<Place> {
         work: impl FnOnce() -> io::Result<T> + Send + 'static,
     ) -> io::Result<T> {
         let silence = || io::Error::new(ErrorKind::TimedOut, "its file system does not answer");
-        let mut stuck = self.0.lock().unwrap();
-        stuck.retain(|(_, thread)| thread.strong_count() > 0);
-        if stuck.iter().any(|(other, _)| *other == place) {
+        let is_stuck =
+            |(other, thread): &(Place, Weak<()>)| *other == place && thread.strong_count() > 0;
+        if self.0.lock().unwrap().iter().any(is_stuck) {
             return Err(silence());
         }
-        drop(stuck);
         let (running, (done, outcome)) = (Arc::new(()), mpsc::channel());
         let thread = Arc::downgrade(&running);
         thread::Builder::new().name("open".into()).spawn(move || {
@@ -49,8 +48,15 @@ impl<Place: PartialEq> Patience<Place> {
                 }
             }
         }
+        self.take_recovered();
         self.0.lock().unwrap().push((place, thread));
         Err(silence())
+    }
+
+    /// Forgets the places whose threads have returned, and tells whether there were any.
+    pub fn take_recovered(&self) -> bool {
+        let has_returned = |(_, thread): &mut (Place, Weak<()>)| thread.strong_count() == 0;
+        self.0.lock().unwrap().extract_if(.., has_returned).count() > 0
     }
 }
 
@@ -68,5 +74,6 @@ mod tests {
         assert!(ask("hung").is_err() && ask("healthy").is_ok());
         drop(release);
         tracyd_test_support::wait_for("the thread's return", || ask("hung").ok());
+        assert!(patience.take_recovered() && !patience.take_recovered());
     }
 }

@@ -228,6 +228,11 @@ impl Modules {
         module
     }
 
+    /// Whether a file system has answered after all, so that its files are worth another try.
+    pub fn has_recovered(&self) -> bool {
+        self.patience.take_recovered()
+    }
+
     pub fn close_idle(&mut self, time: Time, at_once: bool) {
         let grace = if at_once || self.files.len() > MANY_MODULES {
             0

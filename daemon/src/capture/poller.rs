@@ -77,13 +77,13 @@ impl Poller {
         Ok(Self {
             alarm: watched.map(|probed| probed.alarm()).transpose()?,
             pace: period_ns.map(|asked| Pace::new(asked, first_period)),
+            skips: Skips::start(wiring.context.door.clone())?,
             merge,
             tracker,
             wiring,
             next_period: None,
             highest_fullness: 0.0,
             losses: Losses::default(),
-            skips: Skips::default(),
             next_upkeep: 0,
             next_cpu_check: 0,
             cpu_problem: String::new(),
@@ -114,7 +114,7 @@ impl Poller {
             }
         }
         (self.next_upkeep, self.next_cpu_check, self.pace) = (0, 0, None);
-        self.skips.next_check = 0;
+        self.skips.finish();
         self.poll(linux::now());
         self.tracker.review_crashes(true);
         self.tracker.tell_crashes();
@@ -162,7 +162,7 @@ impl Poller {
         timeline.time = timeline.time.max(horizon);
         self.wiring.context.recording.advance_to(timeline.time);
         let (before, mut now) = (self.losses, self.merge.losses());
-        now.lifecycle += self.skips.count(&*self.wiring.context.door, horizon);
+        now.lifecycle += self.skips.count();
         self.losses = now;
         let stray_samples = mem::take(stray_samples);
         timeline.lose(Loss::Samples, now.samples - before.samples + stray_samples);
@@ -176,8 +176,10 @@ impl Poller {
         tasks.forget_exited(timeline);
         tasks.open_files_of_lasting(horizon);
         tasks.modules.close_idle(horizon, tasks.is_watching);
-        let mappings_were_lost =
-            mem::take(mappings_were_lost) | self.merge.is_out_of_date() | self.check_cpus(horizon);
+        let mappings_were_lost = tasks.modules.has_recovered()
+            | mem::take(mappings_were_lost)
+            | self.merge.is_out_of_date()
+            | self.check_cpus(horizon);
         if mappings_were_lost {
             self.tracker.tasks.reread_mappings(horizon);
         }

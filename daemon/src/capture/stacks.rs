@@ -24,19 +24,8 @@ pub struct Stacks {
 }
 
 impl Stacks {
-    /// `space` is `None` in the middle of an exec, when the registers and the mappings belong to
-    /// different programs.
-    pub fn intern(
-        &mut self,
-        lane: &mut Lane,
-        space: Option<&AddressSpace<ModuleId>>,
-        copy: &StackCopy,
-    ) -> StackId {
-        let end = self.walk_copy(space, copy);
-        lane.intern_stack(&self.frames, end)
-    }
-
-    /// With the kernel's frames above the program's, for a user who may see them.
+    /// With the kernel's frames above the program's, for a user who may see them. `space` is `None`
+    /// in the middle of an exec, when the registers and the mappings belong to different programs.
     #[inline]
     pub fn walk_sample(
         &mut self,

@@ -27,7 +27,12 @@ pub struct GuardedDoor {
     pub keepers: Box<dyn Keeping>,
     /// By a process's id or a file's path.
     pub patience: Patience<Result<u32, PathBuf>>,
+    /// The online CPUs, and how often any was reopened while they were these.
+    pub reopened: std::sync::Mutex<(Vec<(u32, u64)>, usize)>,
 }
+
+/// Each perf event slows every exec on the host a little, so a worker must not hoard them.
+const REOPENINGS_PER_CPU: usize = 4;
 
 /// This door holds probes, so a hung mount must not keep it open. A worker's own patience is longer.
 const OPEN_PATIENCE: Duration = Duration::from_secs(5);
@@ -115,6 +120,17 @@ impl Door for GuardedDoor {
     }
 
     fn reopen_cpu(&self, cpu: u32) -> io::Result<OwnedFd> {
+        let (cpus, reopened) = &mut *self.reopened.lock().unwrap();
+        let now = crate::host::cpu_lives();
+        if *cpus != now {
+            (*cpus, *reopened) = (now, 0);
+        }
+        *reopened += 1;
+        if *reopened > REOPENINGS_PER_CPU * cpus.len() {
+            return Err(io::Error::other(
+                "too many tries since a CPU last came online",
+            ));
+        }
         self.kernel.reopen_cpu(cpu)
     }
 

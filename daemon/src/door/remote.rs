@@ -140,6 +140,13 @@ impl Door for RemoteDoor {
 /// Answers a [`RemoteDoor`] until its socket closes.
 pub fn serve(socket: OwnedFd, door: &dyn Door) -> io::Result<()> {
     let (sender, receiver) = control::channel(socket);
+    // The service holds another descriptor of it, so dropping this one would tell the worker nothing.
+    let served = answer(&sender, receiver, door);
+    sender.close();
+    served
+}
+
+fn answer(sender: &Sender, receiver: Receiver, door: &dyn Door) -> io::Result<()> {
     let mut receiver = receiver.limit(LARGEST_REQUEST, 1, None);
     while let Some((request, mut descriptors)) = receiver.receive()? {
         let opened = match request {

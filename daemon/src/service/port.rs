@@ -27,6 +27,8 @@ const CHECK_INTERVAL_MS: u16 = 100;
 const MAX_WAITING_VIEWERS: usize = 64;
 /// A line is logged no more often.
 const LOG_INTERVAL: Duration = Duration::from_secs(10);
+/// Different lines in that time. More could crowd crashes out of the journal.
+const MOST_LOGGED: usize = 16;
 
 pub struct SharedPort {
     address: SocketAddr,
@@ -86,7 +88,7 @@ pub fn serve(service: &Arc<Service>) -> Result<()> {
         service: service.clone(),
         waiting: Vec::new(),
         sessions: Vec::new(),
-        last_logged: None,
+        logged: Vec::new(),
     };
     let builder = thread::Builder::new().name("viewer port".into());
     let usher = builder.spawn(move || {
@@ -104,7 +106,7 @@ struct Usher {
     waiting: Vec<Visitor>,
     /// Those in which the waiting viewers have found nothing to see.
     sessions: Vec<u64>,
-    last_logged: Option<(Instant, String)>,
+    logged: Vec<(Instant, String)>,
 }
 
 struct Visitor {
@@ -215,10 +217,11 @@ impl Usher {
     }
 
     fn log(&mut self, text: String) {
-        let is_due = |(when, last): &(Instant, _)| *last != text || when.elapsed() > LOG_INTERVAL;
-        if self.last_logged.as_ref().is_none_or(is_due) {
+        self.logged
+            .retain(|(when, _)| when.elapsed() < LOG_INTERVAL);
+        if self.logged.len() < MOST_LOGGED && self.logged.iter().all(|(_, told)| *told != text) {
             journal::warn(&text);
-            self.last_logged = Some((Instant::now(), text));
+            self.logged.push((Instant::now(), text));
         }
     }
 }

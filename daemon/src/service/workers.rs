@@ -248,6 +248,7 @@ impl Worker {
             held: Mutex::new(held),
             keepers: Box::new(keepers),
             patience: Default::default(),
+            reopened: Default::default(),
         };
         thread::Builder::new()
             .name("door".into())

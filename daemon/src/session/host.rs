@@ -140,7 +140,7 @@ impl Host<'_> {
             }
             ensure!(
                 session.capture.is_keeping_up(),
-                "capture has stood still for {} s, probably on a hung mount; the recording has what came before",
+                "capture has stood still for {} s, probably on a hung mount or a stopped service; the recording has what came before",
                 LONGEST_STALL.as_secs()
             );
             self.tell_crashes(&recording, crashes);

@@ -138,7 +138,9 @@ impl Watch {
                         let known = tasks.threads.get(&task).zip(tasks.processes.get(&pid));
                         if let Some((thread, process)) = known {
                             let space = &process.program.code.read().unwrap().space;
-                            let stack = self.stacks.intern(&mut timeline.lane, Some(space), &stack);
+                            let (frames, end) =
+                                self.stacks.walk_sample(Some(space), &stack, None, &[]);
+                            let stack = timeline.lane.intern_stack(frames, end);
                             self.seen.insert(thread.id, (Some(TaskState::Ready), stack));
                         }
                     }

@@ -93,7 +93,8 @@ test: test-packages
 # Tests that need a virtual machine, minutes or gigabytes.
 test-long: test-packages
 	$(call install,bindfs lintian)
-	$(CARGO_TEST) --tests -- --ignored --skip guest_suite:: --skip soak::
+	$(CARGO_TEST) --tests -- --ignored --skip guest_suite:: --skip soak:: --skip ::alone_
+	$(CARGO_TEST) --test e2e -- --ignored --test-threads=1 ::alone_
 
 # The end-to-end tests in four guests. `MACHINE=oldest_8 ONLY='crash:: waits::'` runs just some.
 test-guests: test-packages

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use nix::sys::signal::Signal;
 use tracyd::linux::now;
-use tracyd_test_support::{Program, Sandbox, Tracyd, last_named_sample};
+use tracyd_test_support::{Program, Sandbox, Tracyd, last_sample_in};
 
 use crate::measure::{BINARY, Rounds};
 
@@ -24,7 +24,7 @@ pub fn at_any_moment() {
         let killed = now();
         session.signal(Signal::SIGKILL);
         session.wait();
-        let last = last_named_sample(&session.recording).expect("no sample has its names");
+        let last = last_sample_in(&session.recording, "descend").expect("no sample has its names");
         lost.push(killed.saturating_sub(last) as f64 / 1e6);
     }
     println!("tracyd is killed 1 to 2 s into a session, {ROUNDS} times.\n");

@@ -94,7 +94,6 @@ const PLAN: &[(&str, Share)] = &[
     ("storage::", ABOVE_THE_KERNEL),
     ("surroundings::", OldestKernel),
     ("surroundings::a_signal_past", EachKernel),
-    ("surroundings::a_thread_whose_probe", EachKernel),
     ("symbol_view::", ABOVE_THE_KERNEL),
     ("symbol_view::each_wait_stack_lies", EachKernel),
     ("terminal::", ABOVE_THE_KERNEL),

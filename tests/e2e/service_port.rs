@@ -79,6 +79,8 @@ fn a_given_port_must_be_free_and_stays_open() {
     let taken = TcpListener::bind(GIVEN).unwrap();
     assert!(start().wait().stderr.contains("choose another address"));
     drop(taken);
+    // A child that another test is just starting holds it too.
+    wait_for("the port to close", || TcpStream::connect(GIVEN).err());
 
     let service = start();
     service.wait_for_stderr("tracyd: ready");

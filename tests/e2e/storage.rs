@@ -2,7 +2,7 @@
 
 use std::fs;
 
-use tracyd_test_support::{Process, Sandbox, Service, last_named_sample, wait_for};
+use tracyd_test_support::{Process, Sandbox, Service, last_sample_in, wait_for};
 
 use crate::commands::assert_refused;
 use crate::interruptions::{checked_rounds, ledger};
@@ -21,7 +21,7 @@ fn a_full_or_read_only_disk_is_named_and_keeps_what_was_written() {
     let copy = || service.shell("cp disk/out copy");
     wait_for("names", || {
         copy();
-        last_named_sample(&sandbox.path("copy"))
+        last_sample_in(&sandbox.path("copy"), "add_up")
     });
     service.shell(FILL);
     session.wait_for_stderr("No space left on device (os error 28); the session goes on in memory");

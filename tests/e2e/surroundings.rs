@@ -38,7 +38,8 @@ fn run_gives_the_status_and_passes_on_an_ignored_sigchld() {
 }
 
 #[test]
-fn a_thread_whose_probe_was_skipped_is_counted_as_lost() {
+#[ignore = "alone: it makes the kernel skip the probes of other sessions too"]
+fn alone_a_thread_whose_probe_was_skipped_is_counted_as_lost() {
     let sandbox = Sandbox::enter();
     let session = tracyd(&sandbox).run(&[], optimized("preempted.c").build(), &[]);
     let report = tracyd(&sandbox).report(&session.finish());

@@ -1,9 +1,9 @@
 //! A worker that dies or hangs costs only its own session.
 
-use tracyd_test_support::{Process, Sandbox, Service, Session, last_named_sample, wait_for};
+use tracyd_test_support::{Process, Sandbox, Service, Session, last_sample_in, wait_for};
 
 use crate::interruptions::{checked_rounds, ledger};
-use crate::profile::{BINARY, tracyd};
+use crate::profile::{BINARY, text, tracyd};
 use crate::service::{FIRST_USER, SECOND_USER};
 
 /// Two users profile a program each. `harm` gets the first one's session id and worker.
@@ -18,7 +18,7 @@ fn only_one_session_ends(harm: impl FnOnce(&Service, &Session, &str, &str), word
     };
     let [(harmed_program, harmed), (healthy_program, healthy)] =
         [FIRST_USER, SECOND_USER].map(profile);
-    wait_for("names", || last_named_sample(&harmed.recording));
+    wait_for("names", || last_sample_in(&harmed.recording, "add_up"));
     let status = &service.sessions(FIRST_USER)[0];
     let (id, worker) = (status["id"].to_string(), status["worker_pid"].to_string());
     harm(&service, &harmed, &id, &worker);
@@ -45,7 +45,7 @@ fn only_one_session_ends(harm: impl FnOnce(&Service, &Session, &str, &str), word
     let other = service.sessions(SECOND_USER)[0]["id"].to_string();
     let since = tracyd::linux::now();
     wait_for("more samples", || {
-        last_named_sample(&healthy.recording).filter(|&it| it > since)
+        last_sample_in(&healthy.recording, "add_up").filter(|&it| it > since)
     });
     assert!(
         service
@@ -61,6 +61,22 @@ fn only_one_session_ends(harm: impl FnOnce(&Service, &Session, &str, &str), word
         program.send_line("");
         checked_rounds(&program);
     }
+}
+
+#[test]
+fn a_stopped_service_holds_up_no_session() {
+    let sandbox = Sandbox::enter();
+    let program = ledger(None);
+    let service = Service::start(BINARY, &sandbox, "");
+    let session = service.record(0, "run", "out", &[text(&program)]);
+    let last_sample = || last_sample_in(&session.recording, "add_up");
+    wait_for("names", last_sample);
+    service.signal("STOP");
+    let later = tracyd::linux::now() + 1_500_000_000;
+    wait_for("more samples", || last_sample().filter(|&it| it > later));
+    service.signal("CONT");
+    session.send_line("");
+    session.finish();
 }
 
 #[test]

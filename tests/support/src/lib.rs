@@ -32,7 +32,7 @@ pub use guest::{Guest, Kernel, Machine};
 pub use package::{Package, install_from_git, make};
 pub use process::{Output, Process};
 pub use program::Program;
-pub use recorded::last_named_sample;
+pub use recorded::last_sample_in;
 pub use sandbox::Sandbox;
 pub use service::Service;
 pub use tracyd::{FoldedStack, Session, Tracyd};

@@ -73,7 +73,7 @@ impl Selection {
             all.flatten()
                 .filter(is_named)
                 .map(|process| process.pid as u32),
-        );
+        )?;
         ensure!(
             !processes.is_empty(),
             "no process is named {name}; `ps -e` lists their names"
@@ -88,7 +88,7 @@ impl Selection {
     pub fn of_cgroup(cgroup: Cgroup) -> Result<Self> {
         let path = cgroup.0.display();
         // The session finds any further ones itself.
-        let processes = hold_living(cgroup.members().into_iter().take(MAX_PROCESSES));
+        let processes = hold_living(cgroup.members().into_iter().take(MAX_PROCESSES))?;
         ensure!(
             !processes.is_empty(),
             "no process is in {path}; start one there first"
@@ -112,9 +112,9 @@ fn hold(pid: u32) -> Result<PidFd> {
         pid != std::process::id(),
         "process {pid} is this tracyd; attach a second one to it"
     );
-    let process = Process::new(pid.cast_signed());
-    let handle = PidFd::open(pid).or_else(|error| {
-        match process.as_ref().ok().and_then(|it| it.status().ok()) {
+    let process = || Process::new(pid.cast_signed());
+    let handle =
+        PidFd::open(pid).or_else(|error| match process().and_then(|it| it.status()).ok() {
             Some(status) if status.tgid != status.pid => {
                 bail!(
                     "{pid} is a thread of process {0}; attach to {0}, which covers all its threads",
@@ -125,13 +125,12 @@ fn hold(pid: u32) -> Result<PidFd> {
                 bail!("there is no process {pid}; `ps -e` lists them")
             }
             _ => bail!("cannot open process {pid}: {}", error.desc()),
-        }
-    })?;
+        })?;
     ensure!(
         !handle.has_exited(),
         "process {pid} has exited; use `tracyd run` for a short program"
     );
-    let is_kernel = process
+    let is_kernel = process()
         .and_then(|it| it.stat())
         .is_ok_and(|stat| stat.flags & PF_KTHREAD != 0);
     ensure!(
@@ -141,10 +140,23 @@ fn hold(pid: u32) -> Result<PidFd> {
     Ok(handle)
 }
 
-fn hold_living(pids: impl IntoIterator<Item = u32>) -> Vec<(u32, PidFd)> {
-    pids.into_iter()
-        .filter_map(|pid| Some((pid, hold(pid).ok()?)))
-        .collect()
+fn hold_living(pids: impl IntoIterator<Item = u32>) -> Result<Vec<(u32, PidFd)>> {
+    // All are listed first, since a listing that runs out of descriptors skips processes.
+    let pids = Vec::from_iter(pids);
+    let mut held = Vec::new();
+    for &pid in &pids {
+        match hold(pid) {
+            Ok(handle) => held.push((pid, handle)),
+            Err(_) if PidFd::open(pid).is_err_and(|error| error == Errno::EMFILE) => {
+                bail!(
+                    "cannot hold {} processes open; raise `ulimit -Hn`",
+                    pids.len()
+                )
+            }
+            Err(_) => {}
+        }
+    }
+    Ok(held)
 }
 
 /// A cgroup's directory.

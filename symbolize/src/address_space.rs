@@ -1,5 +1,6 @@
 //! The executable mappings of one process.
 
+use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
@@ -83,8 +84,7 @@ impl<M: Copy> AddressSpace<M> {
         if start >= end {
             return Vec::new();
         }
-        static NEXT_VERSION: AtomicU64 = AtomicU64::new(1);
-        self.version = NEXT_VERSION.fetch_add(1, Ordering::Relaxed);
+        self.version = new_version();
         let address = image
             .as_ref()
             .and_then(|image| image.mapping_address(file_offset, end - start));
@@ -120,6 +120,16 @@ impl<M: Copy> AddressSpace<M> {
         gone
     }
 
+    /// Removes the mappings whose ranges are not to be kept.
+    pub fn retain(&mut self, mut is_kept: impl FnMut(Range<u64>, M) -> bool) {
+        self.version = new_version();
+        (self.regions).retain(|it| is_kept(it.start..it.end, it.module));
+    }
+
+    pub fn mapping_count(&self) -> usize {
+        self.regions.len()
+    }
+
     /// The module at `address`, and the offset in it: the ELF virtual address where there is an
     /// image, and otherwise the mapping's `file_offset` plus the distance from its start.
     pub fn locate(&self, address: u64) -> Option<(M, u64)> {
@@ -133,4 +143,9 @@ impl<M: Copy> AddressSpace<M> {
             .get(index)
             .filter(|region| region.start <= address)
     }
+}
+
+fn new_version() -> u64 {
+    static NEXT: AtomicU64 = AtomicU64::new(1);
+    NEXT.fetch_add(1, Ordering::Relaxed)
 }

@@ -1,7 +1,8 @@
 //! The code that one program has mapped.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fs::File;
+use std::ops::Range;
 use std::sync::Arc;
 
 use tracyd_recording::{ModuleId, Time};
@@ -73,6 +74,14 @@ impl Code {
             .map_or(0, |(_, offset)| offset);
         self.modules
             .insert(module.id, (module, code.start.wrapping_sub(offset)));
+    }
+
+    /// Drops the other mappings, and the modules that only they kept open.
+    pub fn retain(&mut self, is_kept: impl Fn(Range<u64>) -> bool) {
+        let mut mapped = BTreeSet::new();
+        self.space
+            .retain(|range, module| is_kept(range).then(|| mapped.insert(module)).is_some());
+        self.modules.retain(|id, _| mapped.contains(id));
     }
 
     /// In the order that they were loaded.

@@ -26,6 +26,7 @@ mod sideband;
 mod skips;
 mod stacks;
 mod strangers;
+mod sweep;
 mod tasks;
 mod timeline;
 mod tracker;

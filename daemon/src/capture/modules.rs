@@ -16,6 +16,7 @@ use super::jit::Jit;
 use super::names::{Images, Origin};
 use crate::door::{Door, Part};
 use crate::linux::mapping::mapped_inode;
+use crate::linux::process::{MORE_DESCRIPTORS, is_out_of_descriptors};
 use crate::patience::{FILE_PATIENCE, Patience};
 
 /// How long a module that nothing maps stays open, for the next run of a short program.
@@ -195,6 +196,7 @@ impl Modules {
             (Err(error), None) => {
                 let fix = match error.kind() {
                     io::ErrorKind::TimedOut => "check its mount",
+                    _ if is_out_of_descriptors(&error) => MORE_DESCRIPTORS,
                     _ => {
                         "another user's file takes CAP_DAC_READ_SEARCH, and a deleted or replaced \
                          one also CAP_CHECKPOINT_RESTORE or CAP_SYS_ADMIN"

@@ -108,9 +108,9 @@ impl Poller {
                 POLL_INTERVAL
             };
             match commands.recv_timeout(pause) {
-                Ok(Command::Follow(pids)) => self.follow(&pids),
+                Ok(Command::Follow(pids)) if self.follow_queued(&pids, commands) => {}
                 Err(RecvTimeoutError::Timeout) => {}
-                Ok(Command::Stop) | Err(RecvTimeoutError::Disconnected) => break,
+                Ok(_) | Err(RecvTimeoutError::Disconnected) => break,
             }
         }
         (self.next_upkeep, self.next_cpu_check, self.pace) = (0, 0, None);
@@ -175,6 +175,7 @@ impl Poller {
         timeline.lose(Loss::Lifecycle, now.lifecycle - before.lifecycle);
         tasks.forget_exited(timeline);
         tasks.open_files_of_lasting(horizon);
+        tasks.sweep_mappings(horizon);
         tasks.modules.close_idle(horizon, tasks.is_watching);
         let mappings_were_lost = tasks.modules.has_recovered()
             | mem::take(mappings_were_lost)
@@ -249,6 +250,23 @@ impl Poller {
     fn tell(&mut self, text: &str) {
         self.wiring.notices.tell(text);
         self.tracker.timeline.note(text);
+    }
+
+    /// Each call walks all of the host's tasks, so one serves all orders that wait. Returns whether
+    /// to go on.
+    fn follow_queued(&mut self, first: &[u32], commands: &Receiver<Command>) -> bool {
+        let mut pids = first.to_vec();
+        let goes_on = commands.try_iter().all(|command| match command {
+            Command::Follow(more) => {
+                pids.extend(more);
+                true
+            }
+            Command::Stop => false,
+        });
+        pids.sort_unstable();
+        pids.dedup();
+        self.follow(&pids);
+        goes_on
     }
 
     fn follow(&mut self, pids: &[u32]) {

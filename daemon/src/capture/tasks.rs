@@ -12,9 +12,11 @@ use super::code::Code;
 use super::modules::{MappedCode, Modules};
 use super::program::{Context, Program};
 use super::schedule::task_state;
+use super::sweep::Sweep;
 use super::timeline::Timeline;
 use crate::client::PROFILER_THREAD;
 use crate::door::Part;
+use crate::linux::process::{MORE_DESCRIPTORS, is_out_of_descriptors};
 
 /// An exiting process still frees its memory, and its threads still have to leave their CPUs.
 const EXIT_TIME: Time = 2_000_000_000;
@@ -51,6 +53,7 @@ pub struct Process {
     root: Option<Arc<File>>,
     /// Mappings that a watcher has not looked into yet.
     unopened: Option<Vec<MappedCode>>,
+    sweep: Sweep,
     threads: HashSet<TaskKey>,
     exited: bool,
     has_status: bool,
@@ -175,6 +178,7 @@ impl Tasks {
             (process.in_exec, process.exec_began) = (true, Some(time));
             process.unopened = self.is_watching.then(Vec::new);
             process.has_client = false;
+            process.sweep = Sweep::default();
         }
     }
 
@@ -222,6 +226,7 @@ impl Tasks {
         } else {
             let mut code = process.program.code.write().unwrap();
             code.map(&mut self.modules, pid, process.root.as_ref(), mapped, time);
+            process.sweep.note(mapped, &code);
         }
     }
 
@@ -276,6 +281,20 @@ impl Tasks {
             .collect();
         for pid in pids {
             self.read_mappings(time, pid);
+        }
+    }
+
+    pub fn sweep_mappings(&mut self, time: Time) {
+        let mut crowded = Vec::new();
+        for (&pid, process) in self.processes.iter_mut().filter(|(_, it)| !it.exited) {
+            if process.sweep.is_due(time) {
+                (process.sweep).finish(&mut process.program.code.write().unwrap());
+            }
+            crowded.extend(process.sweep.wants_maps().then_some(pid));
+        }
+        for pid in crowded {
+            let maps = self.list_mappings(pid);
+            (self.processes.entry(pid)).and_modify(|it| it.sweep.begin(&maps));
         }
     }
 
@@ -420,6 +439,7 @@ impl Tasks {
             exited: false,
             has_status: false,
             unopened: None,
+            sweep: Sweep::default(),
             is_hung: false,
             has_client: false,
         })
@@ -507,6 +527,12 @@ impl Tasks {
     }
 
     fn read_mappings(&mut self, time: Time, pid: u32) {
+        for mapped in &self.list_mappings(pid) {
+            self.map(time, pid, mapped);
+        }
+    }
+
+    fn list_mappings(&mut self, pid: u32) -> Vec<MappedCode> {
         // The first thread may have exited, and its entry then shows no mappings.
         let tids: Vec<u32> = self.threads_of(pid).map(|thread| thread.tid).collect();
         let entries = tids.iter().map(|tid| format!("task/{tid}/maps"));
@@ -525,7 +551,13 @@ impl Tasks {
                     self.modules.problems.push(format!(
                         "not permitted to read the mappings of process {pid}; {fix}"
                     ));
-                    return;
+                    break;
+                }
+                Err(error) if is_out_of_descriptors(&error) => {
+                    self.modules.problems.push(format!(
+                        "cannot read the mappings of process {pid} ({error}); {MORE_DESCRIPTORS}"
+                    ));
+                    break;
                 }
                 // It is exiting.
                 Err(_) => {}
@@ -534,9 +566,7 @@ impl Tasks {
                 break;
             }
         }
-        for mapped in &mappings {
-            self.map(time, pid, mapped);
-        }
+        mappings
     }
 
     fn open_root(&self, pid: u32) -> Option<Arc<File>> {

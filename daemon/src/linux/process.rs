@@ -158,3 +158,9 @@ pub fn raise_descriptor_limit() {
     let _ = getrlimit(Resource::RLIMIT_NOFILE)
         .and_then(|(_, hard)| setrlimit(Resource::RLIMIT_NOFILE, hard, hard));
 }
+
+pub const MORE_DESCRIPTORS: &str = "raise `ulimit -Hn`, or the service's `LimitNOFILE`";
+
+pub fn is_out_of_descriptors(error: &io::Error) -> bool {
+    error.raw_os_error() == Some(nix::libc::EMFILE)
+}

@@ -20,6 +20,8 @@ pub const MAX_EVENT_BYTES: usize = 16 << 20;
 /// An edge takes up to 16 bytes, so a run overfills a chunk by a sixteenth at most.
 const RUNS_PER_CHUNK: usize = 256;
 const MAX_CACHE_BYTES: u64 = 8 << 20;
+/// Of the names and places that a program can make a lane keep for its whole life.
+const MAX_LASTING_BYTES: u64 = 32 << 20;
 const MAX_CACHE_AGE: Duration = Duration::from_secs(60);
 
 /// Appends one source's events. Dropping it ends the lane.
@@ -29,7 +31,7 @@ const MAX_CACHE_AGE: Duration = Duration::from_secs(60);
 /// | From | Until |
 /// |---|---|
 /// | [`Recording::add_thread`] and its like | [`Recording::release`] |
-/// | [`intern_location`](Self::intern_location), [`intern_name`](Self::intern_name) | the lane is dropped |
+/// | [`intern_location`](Self::intern_location), [`intern_name`](Self::intern_name), and their `try_` forms | the lane is dropped |
 /// | the lane's other `intern` methods | the second [`flush`](Self::flush) from then |
 ///
 /// Beyond that, an id lasts while a chunk, the lane's state or a [`Hold`] refers to it.
@@ -42,6 +44,7 @@ pub struct Lane {
     faults: Vec<FaultTotal>,
     refused: u64,
     lasting: KeySet,
+    lasting_bytes: u64,
     cache: Cache,
     previous_cache: Option<KeySet>,
 }
@@ -160,6 +163,7 @@ impl Lane {
             faults: Vec::new(),
             refused: 0,
             lasting: KeySet::new(&recording),
+            lasting_bytes: 0,
             cache: Cache::new(&recording),
             previous_cache: None,
             recording,
@@ -318,6 +322,30 @@ impl Lane {
 
     pub fn intern_name(&mut self, name: &str) -> NameId {
         self.intern(true, |entries| entries.intern_name(name))
+    }
+
+    /// For a place that the program chose. `None` for a new one when the lane keeps too many.
+    pub fn try_intern_location(&mut self, location: &Location) -> Option<LocationId> {
+        self.intern_if_room(|entries| entries.intern_location(location))
+    }
+
+    /// The same, for a name.
+    pub fn try_intern_name(&mut self, name: &str) -> Option<NameId> {
+        self.intern_if_room(|entries| entries.intern_name(name))
+    }
+
+    fn intern_if_room<Id>(&mut self, intern: impl FnOnce(&mut Entries) -> Id) -> Option<Id>
+    where
+        Id: Copy + Into<Key>,
+    {
+        let id = self.intern(false, intern);
+        if !self.lasting.keys.contains(&id.into()) {
+            (self.lasting_bytes < MAX_LASTING_BYTES).then_some(())?;
+            let mut entries = self.recording.shared.interner.lock();
+            self.lasting_bytes += entries.get(id).map_or(0, Entry::bytes);
+            self.lasting.add(&mut entries, id);
+        }
+        Some(id)
     }
 
     /// A frame of a [`ModuleKind::Script`] module, already named, to put in a stack.

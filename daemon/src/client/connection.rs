@@ -422,7 +422,14 @@ impl Drain {
             return Err("its Tracy client had more events queued, which are lost".into());
         }
         let is_drained = is_settled && now >= self.last_behind + QUIET_NS;
-        Ok(is_drained || now >= self.last_heard + MAX_SILENCE_NS)
+        let is_silent = now >= self.last_heard + MAX_SILENCE_NS;
+        if is_silent && !self.has_answered {
+            return Err(
+                "its Tracy client is stopped or hung; any events that it had queued are lost"
+                    .into(),
+            );
+        }
+        Ok(is_drained || is_silent)
     }
 }
 
@@ -439,4 +446,25 @@ fn danger(signals: &[Signal]) -> String {
          program on such a signal",
         names.join(" and ")
     )
+}
+
+#[cfg(test)]
+mod limits {
+    use super::*;
+
+    #[test]
+    fn a_client_that_is_not_drained_in_time_is_named() {
+        let is_over = |now, heard| Drain::new(0, 0).is_over(now, heard, true, false);
+        assert_eq!(is_over(MAX_DRAIN_NS - 1, true), Ok(false));
+        assert!(
+            is_over(MAX_DRAIN_NS, true)
+                .unwrap_err()
+                .contains("more events")
+        );
+        assert!(
+            is_over(MAX_SILENCE_NS, false)
+                .unwrap_err()
+                .contains("stopped or hung")
+        );
+    }
 }

@@ -39,7 +39,8 @@ impl Output {
     #[cold]
     pub fn fault(&mut self, rule: Rule, location: Option<LocationId>) {
         let mut place = (rule, location);
-        if self.repeats.len() >= MAX_FAULT_KINDS && !self.repeats.contains_key(&place) {
+        // The last kind is the one that says so.
+        if self.repeats.len() >= MAX_FAULT_KINDS - 1 && !self.repeats.contains_key(&place) {
             let what = "kinds of fault";
             place = (Rule::TooMany { what }, None);
         }

@@ -48,6 +48,7 @@ pub enum Rule {
     UnreadableName,
     UnansweredQuery,
     UnaskedAnswer,
+    TooManyNames,
     TooMany {
         what: &'static str,
     },
@@ -89,6 +90,7 @@ impl fmt::Display for Rule {
             Self::UnreadableName => "name or source location in memory that is not mapped; a stand-in is shown",
             Self::UnansweredQuery => "query for a name went unanswered; a stand-in is shown",
             Self::UnaskedAnswer => "answer to a query that tracyd did not send; dropped",
+            Self::TooManyNames => "too many names and source locations; further ones share a stand-in",
             Self::TooMany { what } => return write!(f, "too many {what}; further ones are dropped"),
             Self::Undecodable { reason } => return write!(f, "stream cannot be decoded ({reason}); disconnected"),
         })

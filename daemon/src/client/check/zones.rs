@@ -20,6 +20,8 @@ pub struct Zones {
     /// Only for threads that need more than the lane's own state.
     ledgers: HashMap<ThreadId, Ledger>,
     uses_fibers: bool,
+    /// Some fibers were not entered, and leaving them is no fault.
+    has_refused_fibers: bool,
 }
 
 #[derive(Default)]
@@ -194,9 +196,19 @@ impl Checker {
         });
     }
 
+    /// The zones of a fiber that there is no room for go to its thread.
+    pub fn fiber_refused(&mut self, time: Time, thread: ThreadId) {
+        self.zones.has_refused_fibers = true;
+        self.out.fault(Rule::TooMany { what: "fibers" }, None);
+        self.fiber_leave(time, thread);
+    }
+
     pub fn fiber_leave(&mut self, time: Time, thread: ThreadId) {
         if self.track(thread).0 == thread {
-            return self.out.unpaired(Rule::FiberNotEntered, None);
+            if !self.zones.has_refused_fibers {
+                self.out.unpaired(Rule::FiberNotEntered, None);
+            }
+            return;
         }
         let time = self.after_last_event(time, thread);
         self.out.lane.push(&Event::FiberLeave { time, thread });

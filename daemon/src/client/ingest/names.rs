@@ -22,6 +22,9 @@ const MAX_TEXT_BYTES: usize = u16::MAX as usize;
 const MAX_CACHE_BYTES: usize = 32 << 20;
 const ENTRY_BYTES: usize = 96;
 
+/// What all go by that the lane has no room for.
+const SURPLUS: &str = "[too many names]";
+
 /// What a client's addresses point into. The defaults suit one for which they are mere ids.
 pub trait AddressSpace {
     /// How many bytes were there to read, or `None` if the client has to be asked.
@@ -119,15 +122,12 @@ impl Names {
         let location = match self.raw_locations[&address].clone() {
             Slot::Wanted => return None,
             Slot::Known(raw) => self.complete(raw)?,
-            Slot::StandIn(name) => Location {
-                function: name.clone(),
-                name,
-                file: "".into(),
-                line: 0,
-                color: 0,
-            },
+            Slot::StandIn(name) => place_named(name),
         };
-        let id = lane.intern_location(&location);
+        let id = lane.try_intern_location(&location).unwrap_or_else(|| {
+            self.faults.push(Rule::TooManyNames);
+            lane.intern_location(&place_named(SURPLUS.into()))
+        });
         self.locations.insert(address, id);
         Some(id)
     }
@@ -148,9 +148,17 @@ impl Names {
         if let Some(&id) = self.names.get(&(kind, address)) {
             return Some(id);
         }
-        let id = lane.intern_name(&self.text(kind, address)?);
+        let text = self.text(kind, address)?;
+        let id = self.intern(&text, lane);
         self.names.insert((kind, address), id);
         Some(id)
+    }
+
+    pub fn intern(&mut self, name: &str, lane: &mut Lane) -> NameId {
+        lane.try_intern_name(name).unwrap_or_else(|| {
+            self.faults.push(Rule::TooManyNames);
+            lane.intern_name(SURPLUS)
+        })
     }
 
     pub fn text(&mut self, kind: KeyedString, address: u64) -> Option<Arc<str>> {
@@ -321,5 +329,15 @@ impl Names {
             self.locations = Memo::default();
             self.names = HashMap::default();
         }
+    }
+}
+
+fn place_named(name: Arc<str>) -> Location {
+    Location {
+        function: name.clone(),
+        name,
+        file: "".into(),
+        line: 0,
+        color: 0,
     }
 }

@@ -1,6 +1,7 @@
 //! The frame sets of one lane.
 
 use std::collections::BTreeSet;
+use std::collections::hash_map::Entry;
 
 use foldhash::HashMap;
 use tracyd_protocol::{Encoder, FrameMarkKind, Item};
@@ -40,7 +41,7 @@ impl FrameSets {
         owner: &str,
         t: &mut Timeline,
     ) -> Option<()> {
-        let set = self.set(name, mark == FrameMark::Boundary, owner, t);
+        let set = self.set(name, mark == FrameMark::Boundary, owner, t)?;
         set.latest = set.latest.max(time);
         match mark {
             FrameMark::Boundary => set.send(FrameMarkKind::Continuous, &mut t.out),
@@ -70,7 +71,7 @@ impl FrameSets {
             && height % 4 == 0
             && pixels.len() == usize::from(width) * usize::from(height) / 2
             && (1..=Encoder::MAX_DATA_SIZE).contains(&pixels.len());
-        let set = self.set(None, true, owner, t);
+        let set = self.set(None, true, owner, t)?;
         let frame = set
             .marks
             .checked_add_signed(offset.into())
@@ -95,25 +96,26 @@ impl FrameSets {
         is_continuous: bool,
         owner: &str,
         t: &mut Timeline,
-    ) -> &mut FrameSet {
-        self.sets.entry((name, is_continuous)).or_insert_with(|| {
-            let name = match name.map(|name| t.recording.name(name).unwrap_or(UNKNOWN.into())) {
-                None if is_continuous && !std::mem::replace(&mut t.issued.main_frames, true) => {
-                    MAIN
-                }
-                name => t.names.issue_title(
-                    TitleKind::FrameSet,
-                    name.as_deref().unwrap_or("Frame"),
-                    owner,
-                ),
-            };
-            FrameSet {
-                name,
-                latest: t.out.earliest_frame(),
-                marks: 0,
-                is_open: false,
-            }
-        })
+    ) -> Option<&mut FrameSet> {
+        let entry = match self.sets.entry((name, is_continuous)) {
+            Entry::Occupied(known) => return Some(known.into_mut()),
+            Entry::Vacant(entry) => entry,
+        };
+        let name = match name.map(|name| t.recording.name(name).unwrap_or(UNKNOWN.into())) {
+            None if is_continuous && !std::mem::replace(&mut t.issued.main_frames, true) => MAIN,
+            name => t.names.issue_title(
+                TitleKind::FrameSet,
+                name.as_deref().unwrap_or("Frame"),
+                owner,
+                &mut t.out,
+            )?,
+        };
+        Some(entry.insert(FrameSet {
+            name,
+            latest: t.out.earliest_frame(),
+            marks: 0,
+            is_open: false,
+        }))
     }
 
     /// Whether `frame` surely has no image yet.

@@ -161,7 +161,11 @@ impl Context {
                 query,
             } => {
                 let time = t.out.place(time)?;
-                let zone = t.out.paired(self.open_zones(thread).pop())?;
+                let zone = self.open_zones(thread).pop();
+                if self.open_zones(thread).is_empty() {
+                    self.open.remove(&Some(thread));
+                }
+                let zone = t.out.paired(zone)?;
                 self.free_query(query, t)?;
                 if let Some(start) = self
                     .unstarted

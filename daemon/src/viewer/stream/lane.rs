@@ -189,7 +189,7 @@ impl Lane {
             Event::Plot { time, plot, value } => {
                 // The viewer skips any other value without reading its time, and loses count.
                 let time = t.out.place(time).filter(|_| value.is_finite())?;
-                let name = self.plot(plot, t);
+                let name = self.plot(plot, t)?;
                 t.out.send(Item::Plot {
                     name,
                     time,
@@ -204,7 +204,7 @@ impl Lane {
                 color,
             } => {
                 let (name, format) = (
-                    self.plot(plot, t),
+                    self.plot(plot, t)?,
                     if format < PLOT_FORMATS { format } else { 0 },
                 );
                 t.out.send(Item::PlotConfig {
@@ -231,7 +231,7 @@ impl Lane {
             } => {
                 let (time, thread) = (t.out.place(time)?, t.actor_tid(thread));
                 self.pools
-                    .pool(pool, &self.owner, t)
+                    .pool(pool, &self.owner, t)?
                     .handle(time, thread, event, stack, t)?;
             }
             Event::Gpu { context, event } => self.gpus.handle(context, event, t)?,
@@ -281,11 +281,16 @@ impl Lane {
         t.issued.live_allocations -= self.pools.live_allocations();
     }
 
-    fn plot(&mut self, name: NameId, t: &mut Timeline) -> u64 {
-        *self.plots.entry(name).or_insert_with(|| {
-            t.names
-                .issue_title(TitleKind::Plot, &text_of(name, t), &self.owner)
-        })
+    fn plot(&mut self, name: NameId, t: &mut Timeline) -> Option<u64> {
+        if let Some(&title) = self.plots.get(&name) {
+            return Some(title);
+        }
+        let text = text_of(name, t);
+        let title = t
+            .names
+            .issue_title(TitleKind::Plot, &text, &self.owner, &mut t.out)?;
+        self.plots.insert(name, title);
+        Some(title)
     }
 
     fn parameter(
@@ -300,7 +305,9 @@ impl Lane {
         if kind >= TRIGGER && t.out.writer.version() < Version::V82 {
             return t.out.omit(Omission::OldTriggers);
         }
-        let name = t.names.issue_string(&text_of(name, t));
+        let text = text_of(name, t);
+        t.names.admit_title(text.len(), &mut t.out)?;
+        let name = t.names.issue_string(&text);
         t.out.send(Item::ParamSetup {
             index: t.issued.parameters,
             name,

@@ -1,5 +1,7 @@
 //! The memory pools of one lane.
 
+use std::collections::hash_map::Entry;
+
 use foldhash::{HashMap, HashSet};
 use tracyd_protocol::{Item, Kind};
 use tracyd_recording::{MemoryEvent, NameId, StackId};
@@ -31,23 +33,31 @@ impl Pools {
         self.0.values().map(|pool| pool.live.len()).sum()
     }
 
-    pub fn pool(&mut self, name: Option<NameId>, owner: &str, t: &mut Timeline) -> &mut Pool {
-        self.0.entry(name).or_insert_with(|| {
-            let title = match name.map(|name| t.recording.name(name).unwrap_or(UNKNOWN.into())) {
-                None if t.names.reserve_title(TitleKind::Pool, DEFAULT_POOL) => None,
-                name => Some(t.names.issue_title(
-                    TitleKind::Pool,
-                    name.as_deref().unwrap_or(DEFAULT_POOL),
-                    owner,
-                )),
-            };
-            Pool {
-                title,
-                is_known: false,
-                latest: 0,
-                live: HashSet::default(),
-            }
-        })
+    pub fn pool(
+        &mut self,
+        name: Option<NameId>,
+        owner: &str,
+        t: &mut Timeline,
+    ) -> Option<&mut Pool> {
+        let entry = match self.0.entry(name) {
+            Entry::Occupied(known) => return Some(known.into_mut()),
+            Entry::Vacant(entry) => entry,
+        };
+        let title = match name.map(|name| t.recording.name(name).unwrap_or(UNKNOWN.into())) {
+            None if t.names.reserve_title(TitleKind::Pool, DEFAULT_POOL) => None,
+            name => Some(t.names.issue_title(
+                TitleKind::Pool,
+                name.as_deref().unwrap_or(DEFAULT_POOL),
+                owner,
+                &mut t.out,
+            )?),
+        };
+        Some(entry.insert(Pool {
+            title,
+            is_known: false,
+            latest: 0,
+            live: HashSet::default(),
+        }))
     }
 }
 
@@ -132,5 +142,35 @@ impl Pool {
             t.out.send(Item::MemNamePayload { name });
         }
         (callstack, self.title.is_some())
+    }
+}
+
+#[cfg(test)]
+mod limits {
+    use tracyd_protocol::{FrameWriter, Version};
+    use tracyd_recording::Recording;
+
+    use super::super::output::Output;
+    use super::*;
+
+    #[test]
+    fn allocations_past_the_limit_are_counted() {
+        let recording = Recording::new(Default::default(), 1 << 20);
+        let t = &mut Timeline::new(recording, Output::new(FrameWriter::new(Version::LATEST), 1));
+        t.issued.live_allocations = MAX_LIVE_ALLOCATIONS;
+        let event = MemoryEvent::Alloc {
+            address: 8,
+            size: 1,
+        };
+        Pools::default()
+            .pool(None, "game", t)
+            .unwrap()
+            .handle(1, 1, event, None, t);
+        assert!(
+            t.out
+                .omissions
+                .totals()
+                .any(|it| it.starts_with("1 allocations not sent"))
+        );
     }
 }

@@ -19,6 +19,9 @@ const MAX_LOCATIONS: usize = 32_760;
 const MAX_PAYLOAD_TEXT_SIZE: usize = 20_000;
 /// Keeps the ids of plots, frame sets and pools apart from those of plain strings.
 const FIRST_TITLE: u64 = 1 << 40;
+/// Of the names of plots, frame sets, pools and parameters, which outlast their clients.
+const MAX_TITLE_BYTES: usize = 64 << 20;
+const TITLE_OVERHEAD: usize = 128;
 const SHARED_LOCATION: u64 = 1;
 
 /// How a zone tells the viewer its location.
@@ -51,6 +54,7 @@ pub struct Names {
     strings: Vec<Arc<str>>,
     string_ids: HashMap<Arc<str>, u64>,
     titles: Vec<Arc<str>>,
+    title_bytes: usize,
     taken_titles: HashSet<(TitleKind, Arc<str>)>,
     locations: Vec<Location>,
     /// A location that left the recording comes back under a new id, so these go by content.
@@ -68,6 +72,7 @@ impl Default for Names {
             strings: Vec::new(),
             string_ids: HashMap::default(),
             titles: Vec::new(),
+            title_bytes: 0,
             taken_titles: HashSet::from_iter([(TitleKind::FrameSet, "Frame".into())]),
             locations: vec![stand_in("[past the viewer's limit of locations]")],
             location_ids: HashMap::default(),
@@ -86,12 +91,28 @@ impl Names {
         })
     }
 
+    /// Takes the room for one more title or parameter, or counts the event that needed it.
+    pub fn admit_title(&mut self, size: usize, out: &mut Output) -> Option<()> {
+        if self.title_bytes >= MAX_TITLE_BYTES {
+            return out.omit(Omission::Titles);
+        }
+        self.title_bytes += TITLE_OVERHEAD + size;
+        Some(())
+    }
+
     /// An id for `name`, which gets `owner` added if another lane has it already.
-    pub fn issue_title(&mut self, kind: TitleKind, name: &str, owner: &str) -> u64 {
+    pub fn issue_title(
+        &mut self,
+        kind: TitleKind,
+        name: &str,
+        owner: &str,
+        out: &mut Output,
+    ) -> Option<u64> {
         let (name, owner) = (
             clip(name, MAX_PAYLOAD_TEXT_SIZE),
             clip(owner, MAX_PAYLOAD_TEXT_SIZE),
         );
+        self.admit_title(name.len() + owner.len(), out)?;
         let id = FIRST_TITLE + self.titles.len() as u64;
         let mut title: Arc<str> = name.into();
         let mut attempt = 0;
@@ -103,7 +124,7 @@ impl Names {
             attempt += 1;
         }
         self.titles.push(title);
-        id
+        Some(id)
     }
 
     /// Keeps a title for what the viewer shows without an id. Whether it was free.

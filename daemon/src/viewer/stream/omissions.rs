@@ -22,6 +22,7 @@ pub enum Omission {
     Stacks,
     CrashStacks,
     Texts,
+    Titles,
     FrameImages,
     TooEarly,
     TooLate,
@@ -53,6 +54,9 @@ impl Omission {
             Self::Stacks => "stacks replaced by a marker: the viewer holds no more",
             Self::CrashStacks => "stacks of a very large crash not sent: `tracyd report` has them",
             Self::Texts => "texts left out: the viewer holds no more strings",
+            Self::Titles => {
+                "events not sent: this viewer has too many plots, frame sets, pools and parameters; connect again"
+            }
             Self::FrameImages => {
                 "frame images not sent: the viewer takes one for each frame of its main set"
             }

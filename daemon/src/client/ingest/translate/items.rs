@@ -126,7 +126,7 @@ impl Translator {
                 self.checker.frame(time, set, mark);
             }
             Item::FrameVsync { time, id } => {
-                let set = out.lane.intern_name(&format!("Vsync {id}"));
+                let set = self.names.intern(&format!("Vsync {id}"), &mut out.lane);
                 let time = self.time(time);
                 self.checker.frame(time, Some(set), FrameMark::Boundary);
             }
@@ -242,7 +242,7 @@ impl Translator {
                 let (time, thread) = self.time_and_thread(time, thread);
                 match self.threads.fiber(fiber, name) {
                     Some(fiber) => self.checker.fiber_enter(time, thread, fiber, group),
-                    None => self.checker.out.fault(Rule::TooMany { what: "fibers" }, None),
+                    None => self.checker.fiber_refused(time, thread),
                 }
             }
             Item::FiberLeave { time, thread } => {

@@ -20,7 +20,7 @@ use super::signals::{Stop, StopSignals};
 use super::status_line::StatusLine;
 use super::terminal::{self, say};
 use crate::capture::DebugOptions;
-use crate::control::{Call, Job, Order, Reply, Sender};
+use crate::control::{Call, Job, MAX_PROCESSES, Order, Reply, Sender};
 use crate::linux::process::{Child, raise_descriptor_limit};
 use crate::owner::Owner;
 use crate::select::Selection;
@@ -63,6 +63,12 @@ impl Recorder {
         } else {
             Link::to_service()?
         };
+        ensure!(
+            service.is_none() || selection.processes.len() <= MAX_PROCESSES,
+            "the service takes {MAX_PROCESSES} processes in one call, and these are {}; attach to \
+             their parent, or use --unit or --cgroup",
+            selection.processes.len()
+        );
         let signals = StopSignals::catch()?;
         let has_file = options.output.is_some() || !(options.no_output || options.background);
         let reserved = has_file
@@ -227,7 +233,8 @@ struct Begun {
 impl Begun {
     /// `None` if the service leaves the session to this command.
     fn wait(mut link: Link, signals: &StopSignals) -> Result<Option<Self>> {
-        let (orders, (inbox, replies)) = (link.sender.clone(), mpsc::channel());
+        // Behind a blocked terminal, the session is the one to drop notices and count them.
+        let (orders, (inbox, replies)) = (link.sender.clone(), mpsc::sync_channel(64));
         thread::spawn(move || {
             loop {
                 let reply = link.next().map(|reply| reply.map(|(reply, _)| reply));

@@ -134,8 +134,12 @@ impl Archive {
                 && it.unix_seconds.abs_diff(now) < SAME_CRASH_SECONDS
         };
         let Some(id) = stores.crashes.list().rfind(is_same).map(|it| it.id.clone()) else {
-            if stores.waiting.len() == MOST_WAITING_HISTORIES {
-                stores.waiting.pop_front();
+            if stores.waiting.len() == MOST_WAITING_HISTORIES
+                && let Some(History { pid, .. }) = stores.waiting.pop_front()
+            {
+                journal::info(&format!(
+                    "the history of process {pid} is dropped: its crash is not stored yet, and others wait"
+                ));
             }
             return stores.waiting.push_back(History {
                 pid,

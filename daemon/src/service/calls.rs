@@ -269,7 +269,12 @@ impl Caller<'_> {
             descriptors: vec![self.replies.as_fd()],
             on_news: Box::new(|_, _| {}),
         })?;
-        worker.stop(STACKS_PATIENCE);
+        ensure!(
+            worker.stop(STACKS_PATIENCE),
+            "the stacks took over {} s, as with a hung mount or huge debug information; to wait \
+             longer, run `sudo TRACYD_SOCKET=/none tracyd stacks {pid}`",
+            STACKS_PATIENCE.as_secs()
+        );
         Ok(Answered::Elsewhere)
     }
 

@@ -398,4 +398,15 @@ mod tests {
             assert!(words.iter().all(|word| error.contains(word)), "{error}");
         }
     }
+
+    #[test]
+    fn a_file_or_a_value_past_its_limits_is_refused() {
+        let file = tempfile::NamedTempFile::new().unwrap();
+        file.as_file().set_len(LARGEST_FILE + 1).unwrap();
+        assert!(format!("{:#}", Config::read(file.path()).unwrap_err()).contains("1 MiB"));
+        for (line, words) in [("rate = 25001", "25000"), ("memory = '127MiB'", "128MiB")] {
+            let error = Config::parse(&format!("[limits]\n{line}")).unwrap_err();
+            assert!(error.to_string().contains(words), "{error}");
+        }
+    }
 }

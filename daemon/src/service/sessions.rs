@@ -140,3 +140,18 @@ impl Session {
         }
     }
 }
+
+#[cfg(test)]
+mod limits {
+    use super::*;
+
+    #[test]
+    fn users_leave_half_of_the_seats_to_root_and_rules() {
+        let sessions = Sessions::default();
+        let refusal = |starter| sessions.seat(starter, 4).err().unwrap().to_string();
+        let _users = Vec::from_iter((1..=64).map(|uid| sessions.seat(Some(uid), 4).unwrap()));
+        assert!(refusal(Some(65)).contains("has 64 sessions"));
+        let _rules = Vec::from_iter((0..64).map(|_| sessions.seat(None, 0).unwrap()));
+        assert!(refusal(Some(0)).contains("has 128 sessions"));
+    }
+}

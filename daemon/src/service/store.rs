@@ -31,6 +31,7 @@ const BURST_SECONDS: u64 = 60;
 /// The first of them stays, since it is the likeliest to show how a crash loop began.
 const MOST_PER_PROGRAM: usize = 20;
 const MOST_ENTRIES: usize = 10_000;
+const TOO_OLD: &str = "it is older than `store.max_age`";
 
 #[derive(Serialize, Deserialize)]
 struct EntryFile {
@@ -50,6 +51,8 @@ pub struct Store {
     /// Oldest first.
     entries: BTreeMap<u64, Entry>,
     next: u64,
+    /// Entries that cannot be read, each with when it last changed.
+    unreadable: Vec<(PathBuf, SystemTime)>,
     /// When the directory had last changed, as of the last look for removed entries.
     changed: Option<SystemTime>,
 }
@@ -62,10 +65,11 @@ pub fn unix_seconds() -> u64 {
 }
 
 impl Store {
-    /// Entries that it cannot read are left alone: they may be a later release's.
+    /// Entries that it cannot read stay until they are too old: they may be a later release's.
     pub fn open(directory: PathBuf) -> io::Result<Self> {
         create_searchable(&directory)?;
         let mut found: Vec<(SystemTime, Entry)> = Vec::new();
+        let mut unreadable = Vec::new();
         for path in fs::read_dir(&directory)?
             .flatten()
             .map(|entry| entry.path())
@@ -96,7 +100,10 @@ impl Store {
                     },
                 ))
             };
-            found.extend(read());
+            match read() {
+                Some(entry) => found.push(entry),
+                None => unreadable.extend(unreadable_entry(path)),
+            }
         }
         found.sort_by_key(|(written, entry)| (entry.stored.unix_seconds, *written));
         let entries: BTreeMap<_, _> = (0..)
@@ -106,6 +113,7 @@ impl Store {
             directory,
             next: entries.len() as u64,
             entries,
+            unreadable,
             changed: None,
         })
     }
@@ -253,23 +261,40 @@ impl Store {
             entry.has_unwritten_repeats =
                 replace(&place, ENTRY, |path| write_entry(path, &entry.stored)).is_err();
         }
+        let is_old =
+            |it: &mut (_, SystemTime)| it.1.elapsed().is_ok_and(|age| age > limits.max_age);
+        for (path, _) in self.unreadable.extract_if(.., is_old) {
+            if fs::remove_dir_all(&path).is_ok() {
+                journal::info(&format!(
+                    "removed {}: it is unreadable, and {TOO_OLD}",
+                    path.display()
+                ));
+            }
+        }
         self.trim(limits);
     }
 
     fn trim(&mut self, limits: &StoreLimits) {
-        while let Some(entry) = self
-            .next_to_go(limits)
-            .and_then(|key| self.entries.remove(&key))
+        while let Some((key, reason)) = self.next_to_go(limits)
+            && let Some(entry) = self.entries.remove(&key)
         {
+            let Stored {
+                id, exe, repeats, ..
+            } = &entry.stored;
+            let place = self.directory.join(id);
+            let repeats = counted(*repeats, "repeat");
+            journal::info(&format!(
+                "removed {} ({exe}, {repeats}): {reason}",
+                place.display()
+            ));
             // Renamed first, so that no half of it is ever seen.
             let unfinished = self.directory.join(UNFINISHED);
             let _ = fs::remove_dir_all(&unfinished);
-            let _ = fs::rename(self.directory.join(entry.stored.id), &unfinished)
-                .and_then(|()| fs::remove_dir_all(unfinished));
+            let _ = fs::rename(place, &unfinished).and_then(|()| fs::remove_dir_all(unfinished));
         }
     }
 
-    fn next_to_go(&self, limits: &StoreLimits) -> Option<u64> {
+    fn next_to_go(&self, limits: &StoreLimits) -> Option<(u64, &'static str)> {
         let keys_where = |test: &dyn Fn(&Stored) -> bool| {
             self.entries
                 .iter()
@@ -279,12 +304,12 @@ impl Store {
         };
         let (&oldest, first) = self.entries.first_key_value()?;
         if unix_seconds().saturating_sub(first.stored.unix_seconds) > limits.max_age.as_secs() {
-            return Some(oldest);
+            return Some((oldest, TOO_OLD));
         }
         let newest = self.list().next_back()?;
         let of_program = keys_where(&|it| (it.real_uid, &it.exe) == (newest.real_uid, &newest.exe));
         if of_program.len() > MOST_PER_PROGRAM {
-            return Some(of_program[1]);
+            return Some((of_program[1], "its program has too many"));
         }
         // The user who takes the most makes room, so that none can push out another's.
         let mut users: HashMap<u32, (u64, u64)> = HashMap::new();
@@ -296,9 +321,26 @@ impl Store {
         let (&greediest, _) = users
             .iter()
             .max_by_key(|(_, (bytes, count))| if is_too_large { bytes } else { count })?;
+        let reason = match is_too_large {
+            true => "the store has reached `store.max_size`",
+            false => "the store has too many",
+        };
         (is_too_large || self.entries.len() > MOST_ENTRIES)
-            .then(|| keys_where(&|it| it.real_uid == greediest)[0])
+            .then(|| (keys_where(&|it| it.real_uid == greediest)[0], reason))
     }
+}
+
+/// `None` for what is not named like an entry, and so is not the service's to remove.
+fn unreadable_entry(path: PathBuf) -> Option<(PathBuf, SystemTime)> {
+    let (seconds, rest) = path.file_name()?.to_str()?.split_once('-')?;
+    let is_number = |text: &str| text.parse::<u64>().is_ok();
+    (is_number(seconds) && rest.split('-').all(is_number)).then_some(())?;
+    let changed = path.symlink_metadata().ok()?.modified().ok()?;
+    journal::warn(&format!(
+        "cannot read {}; it stays until it is older than `store.max_age`",
+        path.display()
+    ));
+    Some((path, changed))
 }
 
 /// Owners reach their files by name, and cannot list those of others.
@@ -447,5 +489,69 @@ mod tests {
             [("modest", 4000), ("large", 200), ("large", 100)]
         );
         assert_eq!(fs::read_dir(directory.path()).unwrap().count(), 3);
+    }
+
+    #[test]
+    fn a_user_or_a_file_past_its_limits_is_refused() {
+        let (directory, limits) = (tempfile::tempdir().unwrap(), StoreLimits::default());
+        let mut store = Store::open(directory.path().into()).unwrap();
+        let recording = tempfile::tempfile().unwrap();
+        recording.set_len(limits.max_size / 2 + 1).unwrap();
+        let error = store
+            .add(Stored::default(), None, recording, &limits)
+            .unwrap_err();
+        assert!(error.to_string().contains("store.max_size"), "{error}");
+        assert_eq!(fs::read_dir(directory.path()).unwrap().count(), 0);
+
+        imagine(&mut store, USER_BURST);
+        assert!(!add(&mut store, (0, "new"), 0, 1, &limits));
+        assert!(add(&mut store, (1, "new"), 0, 1, &limits));
+    }
+
+    #[test]
+    fn entries_past_the_limits_of_number_and_age_go_even_if_unreadable() {
+        let directory = tempfile::tempdir().unwrap();
+        let names = [
+            ("1-1", UNIX_EPOCH),
+            ("2-2", SystemTime::now()),
+            ("notes", UNIX_EPOCH),
+        ];
+        let paths = names.map(|(name, changed)| {
+            let path = directory.path().join(name);
+            fs::create_dir(&path).unwrap();
+            File::open(&path).unwrap().set_modified(changed).unwrap();
+            path
+        });
+        let mut store = Store::open(directory.path().into()).unwrap();
+        imagine(&mut store, MOST_ENTRIES + 1);
+        store.upkeep(&StoreLimits::default());
+        assert_eq!(paths.map(|path| path.exists()), [false, true, true]);
+        assert_eq!(
+            (store.list().count(), &*store.list().next().unwrap().id),
+            (MOST_ENTRIES, "1")
+        );
+    }
+
+    /// Adds fresh entries of root's, which are not on the disk.
+    fn imagine(store: &mut Store, count: usize) {
+        store.forget_removed();
+        for key in 0..count as u64 {
+            let (id, exe) = (key.to_string(), key.to_string());
+            let stored = Stored {
+                id,
+                exe,
+                unix_seconds: unix_seconds(),
+                ..Stored::default()
+            };
+            store.entries.insert(
+                key,
+                Entry {
+                    stored,
+                    bytes: 1,
+                    has_unwritten_repeats: false,
+                },
+            );
+        }
+        store.next = count as u64;
     }
 }

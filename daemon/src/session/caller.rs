@@ -1,14 +1,16 @@
 //! The command that a session reports to. A stopped or vanished one holds nothing up.
 
 use std::os::fd::OwnedFd;
-use std::sync::mpsc::{self, SyncSender};
-use std::sync::{Arc, Mutex};
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, Mutex, mpsc};
 use std::thread::{self, JoinHandle};
 
 use crate::client::Notices;
 use crate::control::{self, Order, Receiver, Reply};
 
-/// Past this many unread replies, notices are dropped. They are in the recording too.
+/// Past this many unread replies, notices are only counted. They are in the recording too.
+/// As many again are reserved for the crashes that have more to say than a headline.
 const OUTBOX: usize = 1024;
 const LARGEST_ORDER: usize = 1 << 20;
 
@@ -16,15 +18,24 @@ const LARGEST_ORDER: usize = 1 << 20;
 pub type Received = Option<(Order, Vec<OwnedFd>)>;
 
 pub struct Caller {
-    outbox: SyncSender<Reply>,
+    outbox: mpsc::Sender<Reply>,
+    counts: Arc<Counts>,
     answers: Mutex<mpsc::Receiver<Option<bool>>>,
     writer: Mutex<Option<JoinHandle<()>>>,
+}
+
+#[derive(Default)]
+struct Counts {
+    unread: AtomicUsize,
+    dropped: AtomicUsize,
 }
 
 impl Caller {
     pub fn new(socket: OwnedFd, on_order: impl Fn(Received) + Send + 'static) -> Arc<Self> {
         let (sender, receiver) = control::channel(socket);
-        let (outbox, replies) = mpsc::sync_channel(OUTBOX);
+        let (outbox, replies) = mpsc::channel();
+        let counts = Arc::new(Counts::default());
+        let shared = counts.clone();
         let (answer, answers) = mpsc::sync_channel(1);
         read_orders(receiver, move |order| match order {
             Some((Order::Answer { yes }, _)) => _ = answer.try_send(yes),
@@ -33,6 +44,13 @@ impl Caller {
         let writer = thread::spawn(move || {
             let _ = sender.set_patience(None);
             for reply in replies {
+                shared.unread.fetch_sub(1, Relaxed);
+                if let dropped @ 1.. = shared.dropped.swap(0, Relaxed) {
+                    let text = format!(
+                        "{dropped} notices came faster than they were read, and are not shown"
+                    );
+                    let _ = sender.send(&Reply::Notice { text });
+                }
                 if sender.send(&reply).is_err()
                     || matches!(reply, Reply::Done {} | Reply::Failed { .. })
                 {
@@ -42,17 +60,29 @@ impl Caller {
         });
         Arc::new(Self {
             outbox,
+            counts,
             answers: Mutex::new(answers),
             writer: Mutex::new(Some(writer)),
         })
     }
 
     pub fn send(&self, reply: Reply) {
-        let _ = self.outbox.try_send(reply);
+        let room = match &reply {
+            Reply::Crashed { text, hung_in, .. } if text.is_some() || hung_in.is_some() => {
+                2 * OUTBOX
+            }
+            _ => OUTBOX,
+        };
+        if self.counts.unread.load(Relaxed) < room {
+            self.deliver(reply);
+        } else if !matches!(reply, Reply::Progress(_)) {
+            self.counts.dropped.fetch_add(1, Relaxed);
+        }
     }
 
     /// For a reply that must not be dropped.
     pub fn deliver(&self, reply: Reply) {
+        self.counts.unread.fetch_add(1, Relaxed);
         let _ = self.outbox.send(reply);
     }
 
@@ -83,11 +113,9 @@ impl Notices for Caller {
 
     fn ask(&self, question: &str) -> Option<bool> {
         let answers = self.answers.lock().unwrap();
-        self.outbox
-            .try_send(Reply::Question {
-                text: question.into(),
-            })
-            .ok()?;
+        self.deliver(Reply::Question {
+            text: question.into(),
+        });
         answers.recv().ok()?
     }
 }
@@ -101,4 +129,41 @@ pub fn read_orders(receiver: Receiver, on_order: impl Fn(Received) + Send + 'sta
         }
         on_order(None);
     });
+}
+
+#[cfg(test)]
+mod limits {
+    use std::os::unix::net::UnixStream;
+
+    use super::*;
+
+    #[test]
+    fn unread_notices_are_counted_and_a_hung_crash_gets_through() {
+        let (ours, theirs) = UnixStream::pair().unwrap();
+        let caller = Caller::new(ours.into(), |_| {});
+        (0..50_000).for_each(|_| caller.tell("1"));
+        let (headline, text, hung_in) = (String::new(), None, Some(11));
+        caller.send(Reply::Crashed {
+            pid: 1,
+            headline,
+            text,
+            hung_in,
+        });
+        caller.deliver(Reply::Done {});
+
+        let (_orders, mut replies) = control::channel(theirs);
+        let (mut received, mut accounted, mut crashes) = (0, 0, 0);
+        loop {
+            match replies.receive().unwrap().unwrap().0 {
+                Reply::Notice { text } => {
+                    received += 1;
+                    accounted += text.split(' ').next().unwrap().parse::<u32>().unwrap();
+                }
+                Reply::Crashed { .. } => crashes += 1,
+                _ => break,
+            }
+        }
+        assert!(received < 50_000);
+        assert_eq!((accounted, crashes), (50_000, 1));
+    }
 }

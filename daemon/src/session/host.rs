@@ -22,6 +22,8 @@ const TICK: Duration = Duration::from_millis(25);
 pub const RULE_LINGER: Duration = Duration::from_secs(300);
 /// Later crashes get one line each, so that a crash loop does not bury the first.
 const CRASHES_IN_FULL: usize = 10;
+/// Each keeps its copy of the history in memory until it is written.
+const MAX_SAVES: usize = 4;
 const FILE_ADVICE: &str = "make room, choose another file with -o, or use --no-output";
 
 pub enum Input {
@@ -99,6 +101,7 @@ impl Host<'_> {
         };
         let duration = job.duration_ns.map_or(Duration::MAX, Duration::from_nanos);
         let mut began = self.caller.is_none().then(Instant::now);
+        let saves = Arc::new(());
         let (mut last_alive, mut next_tick) = (Instant::now(), Instant::now());
         loop {
             let remaining = began.map_or(Duration::MAX, |began| {
@@ -122,7 +125,9 @@ impl Host<'_> {
                         caller.send(Reply::Progress(session.progress()));
                     }
                 }
-                Ok(Input::Service(Some((order, descriptors)))) => obey(session, order, descriptors),
+                Ok(Input::Service(Some((order, descriptors)))) => {
+                    obey(session, order, descriptors, &saves)
+                }
                 Ok(Input::Caller(Some(_))) | Err(_) => {}
             }
             if began.is_some_and(|began| began.elapsed() >= duration) {
@@ -195,16 +200,24 @@ fn begin_file(recording: &Recording, file: File, max_bytes: u64) -> Result<()> {
     Ok(begun?)
 }
 
-fn obey(session: &Session, order: Order, descriptors: Vec<OwnedFd>) {
+/// Each save that is under way holds a clone of `saves`.
+fn obey(session: &Session, order: Order, descriptors: Vec<OwnedFd>, saves: &Arc<()>) {
     let mut descriptors = descriptors.into_iter();
     match (order, descriptors.next(), descriptors.next()) {
         (Order::Follow { pids }, ..) => session.follow(pids),
         (Order::Viewer {}, Some(viewer), _) => session.adopt_viewer(viewer.into()),
+        (Order::Save {}, _, Some(asker)) if Arc::strong_count(saves) > MAX_SAVES => {
+            let message = format!(
+                "the session is writing {MAX_SAVES} files, which is the limit; try again when one is done"
+            );
+            let _ = control::channel(asker).0.send(&Reply::Failed { message });
+        }
         (Order::Save {}, Some(file), Some(asker)) => {
-            let recording = session.recording().clone();
+            let (recording, ticket) = (session.recording().clone(), saves.clone());
             // The file may be on a slow disk.
             std::thread::spawn(move || {
                 let saved = recording.save_to(File::from(file)).map_err(Into::into);
+                drop(ticket);
                 let _ = control::channel(asker).0.send(&Reply::from(saved));
             });
         }

@@ -33,7 +33,13 @@ pub fn run(
         let _ = (&button).write(&[0]);
     });
     let mut next_heartbeat = Instant::now();
+    let mut has_told = false;
     while !keeper.is_done() {
+        if keeper.has_overflowed() && !std::mem::replace(&mut has_told, true) {
+            let text = "it has too many locks and settings to keep; sessions that join from now on \
+                        lack the rest, and report their use as faults";
+            let _ = news.send(&News::Notice { text: text.into() });
+        }
         if Instant::now() >= next_heartbeat {
             next_heartbeat = Instant::now() + HEARTBEAT;
             let _ = news.send(&News::Alive(Progress::default()));

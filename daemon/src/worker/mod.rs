@@ -1,6 +1,7 @@
 //! A worker: a process without capabilities, under a memory limit, that does one job for the service.
 //! All that parses a program's files, stacks or sockets runs here.
 
+mod backlog;
 mod keeper;
 mod supervisor;
 mod trigger;

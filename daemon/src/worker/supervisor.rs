@@ -26,6 +26,8 @@ pub struct Reporter {
     progress: Progress,
     last_progress: Option<Instant>,
     last_history: Option<Instant>,
+    /// Crashes that the log has yet to hear of.
+    without_history: u64,
 }
 
 impl Reporter {
@@ -41,6 +43,7 @@ impl Reporter {
             last_progress: None,
             progress: Progress::default(),
             last_history: None,
+            without_history: 0,
         }
     }
 
@@ -59,6 +62,23 @@ impl Reporter {
                     headline: slow.headline,
                 },
             );
+        }
+    }
+
+    fn tell_unsaved(&mut self, now: Time) {
+        let tell = |text| _ = self.news.send(&News::Notice { text });
+        if let Some(count @ 1..) = self.trigger.as_mut().map(|it| it.take_unsaved(now)) {
+            tell(format!(
+                "{count} more slow stretches came within `cool_down`, and had no save of their own"
+            ));
+        }
+        let is_calm = |last: Instant| now == Time::MAX || last.elapsed() >= HISTORY_INTERVAL;
+        if self.last_history.is_some_and(is_calm)
+            && let count @ 1.. = std::mem::take(&mut self.without_history)
+        {
+            tell(format!(
+                "{count} crashes closely followed another, and are kept without history"
+            ));
         }
     }
 
@@ -82,20 +102,25 @@ impl Supervisor for Reporter {
         if is_due(&mut self.last_progress, PROGRESS_INTERVAL) {
             let _ = self.news.send(&News::Alive(progress));
         }
-        self.check_trigger(recording, linux::now());
+        let now = linux::now();
+        self.tell_unsaved(now);
+        self.check_trigger(recording, now);
     }
 
     fn crashed(&mut self, recording: &Recording, crash: &Crash) {
         let is_kept = !self.kept_signals.is_empty() && is_kept(crash, &self.kept_signals);
-        if is_kept
-            && let Some(process) = recording.process(crash.process)
-            && is_due(&mut self.last_history, HISTORY_INTERVAL)
-        {
+        let Some(process) = recording.process(crash.process).filter(|_| is_kept) else {
+            return;
+        };
+        self.tell_unsaved(linux::now());
+        if is_due(&mut self.last_history, HISTORY_INTERVAL) {
             self.save(
                 recording,
                 crash.time.saturating_sub(CRASH_HISTORY),
                 &News::History { pid: process.pid },
             );
+        } else {
+            self.without_history += 1;
         }
     }
 
@@ -110,6 +135,7 @@ impl Supervisor for Reporter {
 
     fn ended(&mut self, recording: &Recording) {
         self.check_trigger(recording, Time::MAX);
+        self.tell_unsaved(Time::MAX);
     }
 }
 

@@ -31,6 +31,7 @@ pub struct Trigger {
     lanes: HashMap<LaneId, Open>,
     pending: Option<Slow>,
     quiet_until: Time,
+    unsaved: u64,
 }
 
 /// When what is open on one lane began.
@@ -57,6 +58,7 @@ impl Trigger {
             lanes: HashMap::default(),
             pending: None,
             quiet_until: 0,
+            unsaved: 0,
         }
     }
 
@@ -100,10 +102,20 @@ impl Trigger {
                         since: start.saturating_sub(LEAD_IN),
                         save_at: end.min(now).saturating_add(AFTERMATH),
                     });
+                } else if end >= recording.info().start {
+                    self.unsaved += 1;
                 }
             }
         }
         self.pending.take_if(|slow| now >= slow.save_at)
+    }
+
+    /// Once a cool-down is over, how many slow stretches it passed over.
+    pub fn take_unsaved(&mut self, now: Time) -> u64 {
+        match self.pending.is_none() && now >= self.quiet_until {
+            true => std::mem::take(&mut self.unsaved),
+            false => 0,
+        }
     }
 }
 
@@ -173,5 +185,41 @@ impl Open {
             }
             _ => None,
         }
+    }
+}
+
+#[cfg(test)]
+mod limits {
+    use tracyd_recording::Process;
+
+    use super::*;
+
+    #[test]
+    fn slow_frames_within_the_cool_down_are_counted() {
+        const SECOND: Time = 1_000_000_000;
+        let recording = Recording::new(Default::default(), 1 << 20);
+        let process = recording.add_process(Process {
+            pid: 1,
+            name: "game".into(),
+        });
+        let mut lane = recording.lane(Source::Client {
+            process,
+            protocol: 83,
+        });
+        for time in (1..=5).map(|it| it * SECOND) {
+            lane.push(&Event::Frame {
+                time,
+                set: None,
+                mark: FrameMark::Boundary,
+            });
+        }
+        lane.flush();
+        let when = toml::from_str("frame_over = '50ms'").unwrap();
+        let mut trigger = Trigger::new(when, Duration::from_secs(60));
+        assert!(trigger.check(&recording, 10 * SECOND).is_some());
+        assert_eq!(
+            [10, 70, 80].map(|it| trigger.take_unsaved(it * SECOND)),
+            [0, 3, 0]
+        );
     }
 }

@@ -2,13 +2,14 @@
 
 use std::collections::VecDeque;
 use std::os::fd::AsFd;
-use std::sync::{Arc, mpsc};
+use std::sync::{Arc, Mutex, mpsc};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail};
 use tracyd_recording::{Crash, Killer, Loss, Recording};
 use tracyd_report::CrashReport;
 
+use super::backlog::{Backlog, Ticket};
 use super::supervisor::{decisive_signal, is_kept};
 use super::{HEARTBEAT, News, ToService};
 use crate::capture::{self, Capture, Identity, Sighting};
@@ -32,6 +33,7 @@ struct Pending {
     identity: Identity,
     since: Instant,
     _hold: tracyd_recording::Hold,
+    _ticket: Ticket,
 }
 
 pub fn run(
@@ -56,18 +58,30 @@ pub fn run(
             let _ = stop.send(None);
         }
     });
+    let backlog = Arc::new(Mutex::new(Backlog::default()));
+    let (entrance, kept_signals) = (backlog.clone(), signals.to_vec());
+    let tell_refused = || {
+        let refused = backlog.lock().unwrap().take_refused();
+        if refused > 0 {
+            let text =
+                format!("{refused} crashes are not kept, since too many waited to be stored");
+            ToService(news.clone()).tell(&text);
+        }
+    };
     let on_sighting = move |sighting| match sighting {
         Sighting::Exec { pid } if execs => _ = exec_news.send(&News::Exec { pid }),
         Sighting::Exec { .. } => {}
         Sighting::Crash { id, identity } => {
-            let pending = holder.crash(id).map(|crash| Pending {
-                crash,
-                identity,
-                since: Instant::now(),
-                _hold: holder.hold(id),
-            });
-            if pending.is_some() {
-                let _ = inbox.send(pending);
+            if let Some(crash) = holder.crash(id).filter(|it| is_kept(it, &kept_signals))
+                && let Some(_ticket) = entrance.lock().unwrap().admit(&identity)
+            {
+                let _ = inbox.send(Some(Pending {
+                    crash,
+                    identity,
+                    since: Instant::now(),
+                    _hold: holder.hold(id),
+                    _ticket,
+                }));
             }
         }
     };
@@ -85,6 +99,12 @@ pub fn run(
         owner: None,
     })?;
     let hand_over = |pending: Pending| {
+        if !is_named(&recording, &pending.crash) {
+            let exe = &pending.identity.exe;
+            ToService(news.clone()).tell(&format!(
+                "a crash of {exe} lacks names that came too late; `tracyd symbolize` adds them"
+            ));
+        }
         if let Err(error) = hand_over(&recording, &pending, signals, &news) {
             ToService(news.clone()).tell(&format!("cannot keep a crash: {error:#}"));
         }
@@ -101,6 +121,7 @@ pub fn run(
             }
             news.send(&News::Alive(Progress::default()))?;
             next_heartbeat = Instant::now() + HEARTBEAT;
+            tell_refused();
             let lost = recording.totals().lost(Loss::Lifecycle);
             if let missed @ 1.. = lost - std::mem::replace(&mut told_lost, lost) {
                 ToService(news.clone()).tell(&format!("it fell behind or the kernel skipped its probes, and it missed {missed} starts and exits; crashes may be among them"));
@@ -111,9 +132,9 @@ pub fn run(
         } else {
             NAMING_POLL
         }) {
-            Ok(Some(pending)) if is_kept(&pending.crash, signals) => waiting.push_back(pending),
+            Ok(Some(pending)) => waiting.push_back(pending),
             Ok(None) => break,
-            Ok(Some(_)) | Err(_) => {}
+            Err(_) => {}
         }
         let is_ready = |it: &mut Pending| {
             is_named(&recording, &it.crash) || it.since.elapsed() > LONGEST_NAMING
@@ -126,8 +147,8 @@ pub fn run(
     waiting
         .into_iter()
         .chain(crashes.try_iter().flatten())
-        .filter(|it| is_kept(&it.crash, signals))
         .for_each(hand_over);
+    tell_refused();
     Ok(())
 }
 

@@ -127,6 +127,11 @@ impl Keeper {
         self.is_stopping = true;
     }
 
+    /// Whether a session that joins now would lack some of the client's locks and settings.
+    pub fn has_overflowed(&self) -> bool {
+        self.stream.setup.has_overflowed
+    }
+
     pub fn is_done(&self) -> bool {
         self.client.is_none() && self.stream.guests.is_empty()
     }

@@ -123,4 +123,11 @@ mod tests {
             assert_eq!(askers, [Some(2), Some(1), None]);
         }
     }
+
+    #[test]
+    fn a_guest_that_asks_past_the_limits_is_refused() {
+        let mut queries = Queries::new(Version::LATEST);
+        assert!((0..MAX_OPEN_QUERIES).all(|_| queries.ask(1, Query::SourceLocation(1))));
+        assert!(!queries.ask(1, Query::SourceLocation(1)));
+    }
 }

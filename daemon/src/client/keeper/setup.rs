@@ -7,7 +7,7 @@ use foldhash::HashSet;
 use tracyd_protocol::Item;
 
 /// Past this, further set-up is not kept, and a later session reports its use as faults.
-const MAX_BYTES: usize = 64 << 20;
+const MAX_BYTES: usize = 128 << 20;
 const ENTRY_BYTES: usize = 160;
 const MAX_INTERRUPTED_THREADS: usize = 1024;
 
@@ -31,6 +31,7 @@ enum Key {
 pub struct Setup {
     /// The marks of the main frame set so far.
     pub frames: u64,
+    pub has_overflowed: bool,
     /// Each with the string that goes before it.
     items: BTreeMap<Key, (Option<Vec<u8>>, Item<'static>)>,
     bytes: usize,
@@ -131,6 +132,8 @@ impl Setup {
         if self.bytes < MAX_BYTES {
             self.bytes += cost(string.as_deref());
             self.items.insert(key, (string, item));
+        } else {
+            self.has_overflowed = true;
         }
     }
 
@@ -143,4 +146,20 @@ impl Setup {
 
 fn cost(string: Option<&[u8]>) -> usize {
     ENTRY_BYTES + string.map_or(0, <[u8]>::len)
+}
+
+#[cfg(test)]
+mod limits {
+    use super::*;
+
+    #[test]
+    fn a_set_up_that_does_not_fit_is_cut_and_marked() {
+        let mut setup = Setup::default();
+        for _ in 0..2100 {
+            setup.note(&Item::SingleString(&[b'x'; 65_000]));
+            setup.note(&Item::AppInfo { time: 1 });
+        }
+        assert_eq!(setup.items.len(), MAX_BYTES.div_ceil(ENTRY_BYTES + 65_000));
+        assert!(setup.has_overflowed);
+    }
 }

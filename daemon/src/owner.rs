@@ -17,7 +17,7 @@ use crate::door::open_regular;
 use crate::linux::credentials::Account;
 
 /// No viewer takes a larger source file.
-const LARGEST_SOURCE: u64 = 256 << 10;
+pub const LARGEST_SOURCE: u64 = 256 << 10;
 
 #[derive(Clone, Debug)]
 pub enum Owner {
@@ -114,7 +114,9 @@ impl Owner {
             // The files of /proc claim to be empty, and some of them never end.
             let metadata = file.metadata()?;
             let size = metadata.len();
-            if size == 0 || size > LARGEST_SOURCE {
+            if size == 0 {
+                return Err(io::ErrorKind::InvalidData.into());
+            } else if size > LARGEST_SOURCE {
                 return Err(io::ErrorKind::FileTooLarge.into());
             }
             let mut text = Vec::new();

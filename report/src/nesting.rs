@@ -8,7 +8,7 @@ use tracyd_recording::{Event, LaneId, Origin, Recording, ThreadId, Time};
 use crate::names::Names;
 
 /// Past this many names, a zone that is renamed as it runs goes by its place in the source.
-const MAX_NAMES: usize = 16_384;
+pub(crate) const MAX_NAMES: usize = 16_384;
 
 #[derive(Clone, Copy)]
 pub(crate) struct ClosedZone {
@@ -59,6 +59,8 @@ impl Open {
 #[derive(Default)]
 pub(crate) struct Nesting {
     pub names: Names,
+    /// Renames that found no room.
+    pub unheeded: u64,
     open: HashMap<(LaneId, ThreadId), Vec<Open>>,
     /// That of the last event, taken out of `open` since events come in runs of one thread.
     current: Vec<Open>,
@@ -111,8 +113,9 @@ impl Nesting {
             Event::ZoneName { thread, name } => {
                 let has_room = self.names.texts.len() < MAX_NAMES;
                 let known = self.names.find(name);
-                let name = known.or_else(|| has_room.then(|| self.names.number(name.into())))?;
-                self.open_on((lane, thread)).last_mut()?.name = name;
+                let name = known.or_else(|| has_room.then(|| self.names.number(name.into())));
+                self.unheeded += u64::from(name.is_none());
+                self.open_on((lane, thread)).last_mut()?.name = name?;
             }
             Event::ZoneEnd { time, thread } => {
                 return Open::close(self.open_on((lane, thread)), thread, time, is_recorded);

@@ -10,7 +10,7 @@ use tracyd_recording::{
 
 use crate::frames::Frames;
 use crate::gpu::GpuZones;
-use crate::nesting::Nesting;
+use crate::nesting::{MAX_NAMES, Nesting};
 use crate::samples::SampleCounts;
 use crate::scheduling::Scheduling;
 use crate::zones::Zones;
@@ -260,6 +260,13 @@ impl Pass<'_> {
         let losses = self.losses.into_iter().filter(|&(_, count)| count > 0);
         self.counts.faults = totals.faults;
         self.notes.sort_by_key(|note| note.time_ns);
+        if let count @ 1.. = self.nesting.unheeded {
+            self.counts.notes += 1;
+            self.notes.push(Note {
+                time_ns: recording.end_time().saturating_sub(info.start),
+                text: format!("{count} renamed zones go by their place in the source, since a report holds {MAX_NAMES} names; put ids in a zone's text"),
+            });
+        }
         let crashes = CrashReport::all(recording);
         Report {
             session: Session {

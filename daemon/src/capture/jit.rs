@@ -17,7 +17,7 @@ use crate::door::{Door, Part, open_in_root};
 use crate::owner::Owner;
 
 /// The most frames that are tried again when the map grows.
-const MAX_UNNAMED: usize = 1 << 16;
+const MAX_UNNAMED: usize = 1 << 18;
 
 /// The process that may write a map.
 pub struct Jit {
@@ -64,6 +64,7 @@ pub struct JitNames {
     /// just before it writes the line.
     awaited: Vec<FrameId>,
     has_failed: bool,
+    has_overflowed: bool,
 }
 
 impl JitNames {
@@ -74,6 +75,7 @@ impl JitNames {
             unnamed: Batch::new(),
             awaited: Vec::new(),
             has_failed: false,
+            has_overflowed: false,
         }
     }
 
@@ -81,7 +83,7 @@ impl JitNames {
         !self.unnamed.is_empty() || !self.awaited.is_empty()
     }
 
-    /// Names new frames, and those that the map now has. Returns the first problem with the map.
+    /// Names new frames, and those that the map now has. Returns each kind of problem once.
     pub fn name(
         &mut self,
         mut frames: Batch,
@@ -90,7 +92,7 @@ impl JitNames {
     ) -> Option<String> {
         let refreshed = self.refresh(owner);
         let awaited = mem::take(&mut self.awaited);
-        let new_frames = frames.len();
+        let (new_frames, had_overflowed) = (frames.len(), self.has_overflowed);
         if !matches!(refreshed, Ok(false)) {
             frames.append(&mut self.unnamed);
         }
@@ -103,6 +105,8 @@ impl JitNames {
             }
             if self.unnamed.len() < MAX_UNNAMED {
                 self.unnamed.push((id, offset));
+            } else {
+                self.has_overflowed = true;
             }
             match self.map {
                 _ if index >= new_frames => {}
@@ -111,8 +115,13 @@ impl JitNames {
             }
         }
         give_up_on(awaited, recording);
-        let error = refreshed.err()?;
         let path = self.jit.path.display();
+        if self.has_overflowed && !had_overflowed {
+            return Some(format!(
+                "{MAX_UNNAMED} frames of JIT code wait for {path}, and further ones keep their addresses; have the runtime write it sooner"
+            ));
+        }
+        let error = refreshed.err()?;
         (!mem::replace(&mut self.has_failed, true)).then(|| format!("cannot use {path}: {error}"))
     }
 
@@ -138,5 +147,27 @@ fn give_up_on(frames: Vec<FrameId>, recording: &Recording) {
         .filter(|&id| recording.symbol(id).is_none())
     {
         recording.set_symbol(id, Symbol::default());
+    }
+}
+
+#[cfg(test)]
+mod limits {
+    use super::*;
+
+    #[test]
+    fn too_many_frames_without_a_map_are_told_of_once() {
+        let recording = Recording::new(Default::default(), 1 << 20);
+        let (root, path, uid, base) = (None, "/tmp/perf-1.map".into(), None, 0);
+        let mut names = JitNames::new(Jit {
+            root,
+            path,
+            uid,
+            base,
+        });
+        let mut name =
+            |count| names.name(vec![(FrameId(1), 0); count], &recording, &Owner::Current);
+        assert_eq!(name(MAX_UNNAMED), None);
+        assert!(name(1).unwrap().contains("keep their addresses"));
+        assert_eq!((name(1), names.unnamed.len()), (None, MAX_UNNAMED));
     }
 }

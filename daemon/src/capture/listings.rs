@@ -6,6 +6,7 @@
 use std::cmp::Reverse;
 use std::collections::BTreeSet;
 use std::fs::Metadata;
+use std::io;
 use std::mem;
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
@@ -24,7 +25,7 @@ use tracyd_recording::{
 use tracyd_symbolize::Symbols;
 
 use super::names::to_symbol;
-use crate::owner::Owner;
+use crate::owner::{LARGEST_SOURCE, Owner};
 
 const PAUSE: Duration = Duration::from_millis(100);
 /// The CPU time of one round, and of all that is done after the session's end.
@@ -103,11 +104,7 @@ pub struct Lister {
 
 impl Lister {
     /// Reads source files with the rights of `owner`.
-    pub fn start(
-        recording: Recording,
-        catalog: Arc<Catalog>,
-        owner: Owner,
-    ) -> std::io::Result<Self> {
+    pub fn start(recording: Recording, catalog: Arc<Catalog>, owner: Owner) -> io::Result<Self> {
         *lock(&catalog.0) = Some(News::default());
         let finishing = Arc::new(AtomicBool::new(false));
         let mut worker = Worker {
@@ -285,7 +282,7 @@ impl Worker {
                 return true;
             };
             let (start, size) = (symbol.function_start, symbol.function_size);
-            if (1..=MAX_LISTING_CODE).contains(&size)
+            if size > 0
                 && !module.given_up.contains(&start)
                 && !self.recording.share_listing(id, frame.module, start)
             {
@@ -314,9 +311,15 @@ impl Worker {
         let Some(mut module) = self.modules.remove(&id) else {
             return true;
         };
-        let outcome = match size * LISTING_FACTOR <= self.recording.listing_room() {
-            true => self.add_listing(&mut module, function, frames[0].0),
-            false => Err(Unlisted::NoRoom),
+        let outcome = if size > MAX_LISTING_CODE {
+            let symbol = self.recording.symbol(frames[0].0).unwrap_or_default();
+            let name = symbol.frames.last().map_or("a function", |it| &it.function);
+            self.note_too_large(name, MAX_LISTING_CODE);
+            Err(Unlisted::Unreadable)
+        } else if size * LISTING_FACTOR > self.recording.listing_room() {
+            Err(Unlisted::NoRoom)
+        } else {
+            self.add_listing(&mut module, function, frames[0].0)
         };
         match outcome {
             Ok(()) => {
@@ -377,16 +380,32 @@ impl Worker {
             return known;
         }
         let binary = module.symbols.lock_last().file_metadata();
-        let source = self.owner.read_source(Path::new(&**path)).ok();
-        let file = binary.zip(source).and_then(|(binary, (text, source))| {
-            may_name(&binary, &source).then_some(())?;
-            let is_current = source.modified().ok()? <= binary.modified().ok()?;
-            let file = (self.recording).add_source_file(path, is_current.then_some(text), hold);
-            self.left_out += u64::from(file.is_none());
-            file
-        });
+        let source = self.owner.read_source(Path::new(&**path));
+        let is_too_large = |error: &io::Error| error.kind() == io::ErrorKind::FileTooLarge;
+        if source.as_ref().is_err_and(is_too_large) {
+            self.note_too_large(path, LARGEST_SOURCE);
+        }
+        let file = binary
+            .zip(source.ok())
+            .and_then(|(binary, (text, source))| {
+                may_name(&binary, &source).then_some(())?;
+                let is_current = source.modified().ok()? <= binary.modified().ok()?;
+                let file = (self.recording).add_source_file(path, is_current.then_some(text), hold);
+                self.left_out += u64::from(file.is_none());
+                file
+            });
         module.files.insert(path.clone(), file);
         file
+    }
+
+    fn note_too_large(&mut self, what: &str, limit: u64) {
+        let text = &format!(
+            "the symbol view lacks {what}, which is over {} KiB",
+            limit >> 10
+        );
+        let time = self.recording.end_time();
+        let lane = (self.lane).get_or_insert_with(|| self.recording.lane(Source::Daemon));
+        lane.push(&Event::Note { time, text });
     }
 }
 

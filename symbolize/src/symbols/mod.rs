@@ -244,8 +244,11 @@ impl Problems {
 
     fn note(&self, problem: impl Display) {
         let (mut problems, text) = (self.0.borrow_mut(), problem.to_string());
-        if problems.len() < MAX_PROBLEMS && !problems.contains(&text) {
-            problems.push(text);
+        match problems.len() {
+            _ if problems.contains(&text) => {}
+            ..MAX_PROBLEMS => problems.push(text),
+            MAX_PROBLEMS => problems.push("it has further problems, which are not listed".into()),
+            _ => {}
         }
     }
 }
@@ -268,5 +271,18 @@ impl SourceFrame {
             file: None,
             line: None,
         }
+    }
+}
+
+#[cfg(test)]
+mod limits {
+    use super::*;
+
+    #[test]
+    fn the_last_problem_says_that_there_are_more() {
+        let problems = Problems::default();
+        (0..100).for_each(|number| problems.note(number));
+        let problems = problems.0.into_inner();
+        assert!(problems.len() == 9 && problems[8].contains("further problems"));
     }
 }

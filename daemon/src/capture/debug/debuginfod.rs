@@ -149,7 +149,10 @@ impl Debuginfod {
             sent.as_deref() == Some(build_id),
             "its file is from another build"
         );
-        Ok(Some(file.persist(path)?))
+        let file = file.persist(path)?;
+        // Its size may not have been stated, and others may have come meanwhile.
+        make_room(cache, 0)?;
+        Ok(Some(file))
     }
 }
 
@@ -170,4 +173,25 @@ fn make_room(cache: &Path, mut total: u64) -> io::Result<()> {
         }
     }
     Ok(())
+}
+
+#[cfg(test)]
+mod limits {
+    use super::*;
+
+    #[test]
+    fn the_oldest_file_makes_room_in_the_cache() {
+        let cache = tempfile::tempdir().unwrap();
+        for (name, second) in [("old", 1), ("new", 2)] {
+            let file = File::create(cache.path().join(name)).unwrap();
+            file.set_len(MAX_CACHE_BYTES / 2 + 1).unwrap();
+            file.set_modified(std::time::UNIX_EPOCH + Duration::from_secs(second))
+                .unwrap();
+        }
+        make_room(cache.path(), 0).unwrap();
+        assert_eq!(
+            ["old", "new"].map(|it| cache.path().join(it).exists()),
+            [false, true]
+        );
+    }
 }

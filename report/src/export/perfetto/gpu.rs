@@ -33,6 +33,8 @@ struct Context {
     /// A GPU's zones need not nest, so each takes the first track that is free from its start on.
     /// Perfetto shows tracks of one name as one.
     rows: Vec<(Track, Time)>,
+    /// Zones that found no row.
+    crowded_out: u64,
 }
 
 #[derive(Default)]
@@ -43,8 +45,19 @@ pub struct Gpus {
 }
 
 impl Gpus {
-    pub fn left_out(&self) -> u64 {
-        self.begun - self.placed
+    /// A line for each cause for which zones were left out.
+    pub fn omissions(&self) -> impl Iterator<Item = String> {
+        let crowded_out: u64 = self.contexts.values().map(|it| it.crowded_out).sum();
+        let untimed = self.begun.saturating_sub(self.placed + crowded_out);
+        let causes = [
+            (untimed, "for lack of usable times".into()),
+            (
+                crowded_out,
+                format!("since over {MAX_ROWS} of one context overlap"),
+            ),
+        ];
+        let causes = causes.into_iter().filter(|(count, _)| *count > 0);
+        causes.map(|(count, cause)| format!("{count} GPU zones are left out, {cause}"))
     }
 
     pub fn add(
@@ -132,6 +145,7 @@ impl Context {
         let free = self.rows.iter().position(|&(_, until)| until <= start);
         let row = free.unwrap_or(self.rows.len());
         if end < start || row == MAX_ROWS {
+            self.crowded_out += u64::from(end >= start);
             return None;
         }
         if free.is_none() {

@@ -40,8 +40,7 @@ pub(super) fn write(scope: &Scope, out: &mut dyn Write) -> io::Result<()> {
             remark(&mut trace, remarks, event);
         }
     }
-    if let untimed @ 1.. = gpus.left_out() {
-        let text = format!("{untimed} GPU zones are left out, for lack of usable times");
+    for text in gpus.omissions() {
         trace.event(
             remarks,
             Kind::Instant,

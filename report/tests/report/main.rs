@@ -159,7 +159,7 @@ fn samples_give_functions_folded_stacks_and_a_summary() {
 
     let report = session.report();
     assert_eq!(report["samples"], json!({
-        "total": 8, "by_frame_pointers": 0, "complete": 6, "lost": 6, "without_user_context": 4,
+        "total": 8, "total_ns": 8 * MS, "by_frame_pointers": 0, "complete": 6, "lost": 6, "without_user_context": 4,
         "cut": [{"reason": "no_unwind_rule", "module": "/opt/libgame.so", "count": 2}],
     }));
     assert_eq!(report["threads"][0]["samples"], 8);

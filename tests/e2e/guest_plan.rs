@@ -57,7 +57,7 @@ const PLAN: &[(&str, Share)] = &[
     ("exports::", ABOVE_THE_KERNEL),
     ("fallback::a_service_on_a_kernel", OldestKernel),
     ("fallback::stacks_are_whole_in_epilogues", RATE),
-    ("fallback::threads_that_start_during", OneCpu),
+    ("fallback::threads_that_start_during", RATE),
     ("fallback::what_a_stopped_tracyd_misses", RATE),
     ("fixtures::", NO_KERNEL),
     ("guest_plan::", NO_KERNEL),

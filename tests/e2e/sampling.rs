@@ -116,8 +116,9 @@ fn the_vdso_is_named_and_keeps_its_callers() {
             .is_some_and(|leaf| leaf == "__vdso_clock_gettime")
     };
     let whole = profile
-        .share(|stack| in_vdso(stack) && passes_through(stack, &["_start", "main", "read_clock"]));
-    assert!(whole > 0.5, "{:#?}", profile.stacks);
+        .count(|stack| in_vdso(stack) && passes_through(stack, &["_start", "main", "read_clock"]));
+    let half = profile.samples("total") / 2;
+    assert!(whole > few_samples(half), "{:#?}", profile.stacks);
 }
 
 #[test]

@@ -19,10 +19,11 @@ define install
 endef
 
 # The tests load probes and make namespaces. Only they run as root, not the build.
-AS_ROOT := --config 'target."cfg(unix)".runner = ["sudo", "-E", "env", "HOME=$(HOME)", "PATH=$(PATH)"]'
+SUDO_RUNNER := "sudo", "-E", "env", "HOME=$(HOME)", "PATH=$(PATH)",
+AS_ROOT := --config 'target."cfg(unix)".runner = [$(SUDO_RUNNER)]'
 CARGO_TEST := $(CARGO) test $(if $(SUDO),$(AS_ROOT)) --workspace --locked --no-fail-fast
 
-.PHONY: demo build package install uninstall bench fuzz test test-long test-guests soak lint build-packages test-packages
+.PHONY: demo build package install uninstall bench fuzz test test-long test-limits test-guests soak lint build-packages test-packages
 
 TRACYD := target/release/tracyd
 # Sums the folded stacks by thread and by the demo's own functions.
@@ -91,10 +92,16 @@ test: test-packages
 	$(CARGO_TEST)
 
 # Tests that need a virtual machine, minutes or gigabytes.
-test-long: test-packages
+test-long: test-limits
 	$(call install,bindfs lintian)
-	$(CARGO_TEST) --tests -- --ignored --skip guest_suite:: --skip soak:: --skip ::alone_
+	$(CARGO_TEST) --tests -- --ignored --skip guest_suite:: --skip soak:: --skip ::alone_ --skip limits
 	$(CARGO_TEST) --test e2e -- --ignored --test-threads=1 ::alone_
+
+# The tests that go past limits, quick and long. Each test program gets 2 GiB and ten minutes.
+CAPPED := $(if $(SUDO),$(SUDO_RUNNER)) "timeout", "600", "prlimit", "--data=2147483648"
+test-limits: test-packages
+	$(CARGO_TEST) --config 'target."cfg(unix)".runner = [$(CAPPED)]' --tests -- \
+		--include-ignored --test-threads=1 limits client_ingest:: crashes:: damaged:: eviction:: listings:: round_trip::
 
 # The end-to-end tests in four guests. `MACHINE=oldest_8 ONLY='crash:: waits::'` runs just some.
 test-guests: test-packages

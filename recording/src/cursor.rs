@@ -441,3 +441,23 @@ fn take_edges(
     *decoder = place;
     begun + ended
 }
+
+#[cfg(test)]
+mod limits {
+    use super::*;
+
+    #[test]
+    fn a_full_cursor_skips_chunks_and_warns() {
+        let recording = Recording::new(crate::SessionInfo::default(), 1 << 20);
+        recording
+            .lane(Source::Daemon)
+            .push(&Event::Note { time: 1, text: "x" });
+        recording.finish().unwrap();
+        let mut cursor = recording.cursor();
+        cursor.state_bytes = MAX_CURSOR_BYTES;
+        while let Next::Batch(batch) = cursor.next(Duration::ZERO) {
+            assert!(batch.is_synthetic());
+        }
+        assert!(recording.warnings()[0].contains("skipped"));
+    }
+}

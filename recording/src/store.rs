@@ -123,3 +123,41 @@ impl Store {
         }
     }
 }
+
+#[cfg(test)]
+mod limits {
+    use super::*;
+
+    #[test]
+    fn what_waits_for_a_slow_disk_is_bounded() {
+        let mut store = Store {
+            outbox: Some(Shelf::default()),
+            ..Store::default()
+        };
+        for first_event in 0..40 {
+            let (lane, source) = (LaneId(1), crate::Source::Daemon);
+            let head = Head {
+                sequence: 0,
+                lane,
+                source,
+                first_event,
+                events: 1,
+                start: 0,
+                ends_lane: false,
+            };
+            let hold = Arc::new(Hold::new(&Arc::default()));
+            let body = Body::Memory {
+                bytes: vec![0; 1 << 20].into(),
+                hold,
+            };
+            store.add(Chunk {
+                head,
+                body,
+                interned_bytes: 0,
+            });
+        }
+        let outbox = store.outbox.unwrap();
+        assert!(outbox.bytes <= MAX_OUTBOX_BYTES);
+        assert_eq!(outbox.from(0).next_back().unwrap().head.first_event, 39);
+    }
+}

@@ -16,7 +16,7 @@ use crate::client_rig::{Client, START, recording, view};
 
 const SECOND: u64 = 1_000_000_000;
 
-fn begin(time: i64, location: u64) -> Item<'static> {
+pub fn begin(time: i64, location: u64) -> Item<'static> {
     let callstack = false;
     Item::ZoneBegin {
         time,
@@ -25,7 +25,7 @@ fn begin(time: i64, location: u64) -> Item<'static> {
     }
 }
 
-fn end(time: i64) -> Item<'static> {
+pub fn end(time: i64) -> Item<'static> {
     Item::ZoneEnd { time }
 }
 

@@ -9,7 +9,7 @@ use crate::viewer_scene::*;
 
 const AT: Time = START + 500;
 
-fn at_stack(thread: ThreadId, stack: Result<StackId, NoStack>) -> ThreadStack {
+pub fn at_stack(thread: ThreadId, stack: Result<StackId, NoStack>) -> ThreadStack {
     ThreadStack {
         thread,
         crashed: false,
@@ -20,7 +20,7 @@ fn at_stack(thread: ThreadId, stack: Result<StackId, NoStack>) -> ThreadStack {
 }
 
 /// A write through a null pointer at these offsets.
-fn fault(scene: &Scene, lane: &mut Lane, thread: ThreadId, offsets: &[u64]) -> Crash {
+pub fn fault(scene: &Scene, lane: &mut Lane, thread: ThreadId, offsets: &[u64]) -> Crash {
     let stack = scene.stack(lane, offsets, StackEnd::Complete);
     Crash {
         time: AT,

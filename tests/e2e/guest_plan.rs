@@ -62,6 +62,7 @@ const PLAN: &[(&str, Share)] = &[
     ("fixtures::", NO_KERNEL),
     ("guest_plan::", NO_KERNEL),
     ("interruptions::", OldestKernel),
+    ("limits", ABOVE_THE_KERNEL),
     ("names::", ABOVE_THE_KERNEL),
     ("names::a_containers_own_program", OldestKernel),
     ("names::a_jit_in_a_container", OldestKernel),

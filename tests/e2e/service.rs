@@ -18,7 +18,7 @@ pub const FIRST_USER: u32 = 60_001;
 pub const SECOND_USER: u32 = 60_002;
 
 #[track_caller]
-fn assert_refused(output: &Output, words: &str) {
+pub fn assert_refused(output: &Output, words: &str) {
     assert!(
         !output.status.success() && output.stderr.contains(words),
         "{output:?}"

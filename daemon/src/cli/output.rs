@@ -213,4 +213,9 @@ mod tests {
         let stems = ["game", "../../etc/x", "-rf", "a b\n\x1b[2J", ".."].map(file_stem);
         assert_eq!(stems, ["game", "_.._etc_x", "rf", "a_b___2J", "recording"]);
     }
+
+    #[test]
+    fn a_stem_past_its_limits_is_cut() {
+        assert_eq!(file_stem(&"é".repeat(300)), "é".repeat(48));
+    }
 }

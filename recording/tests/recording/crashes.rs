@@ -207,3 +207,37 @@ fn zones_are_those_open_at_the_time_of_the_crash() {
         );
     }
 }
+
+#[test]
+fn crashes_past_the_limits_of_size_make_room_and_are_counted() {
+    let mut session = Session::new();
+    let crash = session.crash(1);
+    for _ in 0..70 {
+        let registers = vec![("x".repeat(1 << 20), 0)];
+        session.lane.push_crash(Crash {
+            registers,
+            ..crash.clone()
+        });
+    }
+    assert_eq!(
+        session.recording.crashes().len() as u64,
+        (MAX_CRASH_BYTES >> 20) - 1
+    );
+    assert_eq!(session.recording.totals().crashes, 71);
+}
+
+#[test]
+fn threads_past_the_limits_of_a_crash_are_counted_in_a_note() {
+    let mut session = Session::new();
+    let mut crash = session.crash(1);
+    crash.threads = crash.threads.iter().cycle().take(65_540).cloned().collect();
+    let id = session.lane.push_crash(crash);
+    assert_eq!(session.recording.crash(id).unwrap().threads.len(), 65_536);
+    let (mut cursor, mut is_told) = (session.recording.cursor(), false);
+    while let Next::Batch(batch) = cursor.next(Duration::ZERO) {
+        let tells =
+            |it: &Event| matches!(it, Event::Note { text, .. } if text.ends_with("leaves out 4"));
+        is_told |= batch.events.iter().any(tells);
+    }
+    assert!(is_told);
+}

@@ -2,6 +2,7 @@
 
 mod diff;
 mod explain;
+mod limits;
 
 use serde_json::{Value, json};
 use tracyd_recording::*;

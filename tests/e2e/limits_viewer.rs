@@ -1,0 +1,84 @@
+//! Crashes, texts and titles that are larger than a viewer or a report takes.
+
+use tracyd_recording::*;
+use tracyd_report::{CrashReport, ThreadsReport};
+
+use crate::crash_stream::{at_stack, fault};
+use crate::viewer_scene::*;
+
+#[test]
+fn a_crash_lists_the_innermost_zones() {
+    let scene = Scene::new();
+    let (mut kernel, mut client) = (scene.kernel(), scene.client());
+    for depth in 0..70 {
+        begin(&mut client, START + depth, scene.main, &format!("z{depth}"));
+    }
+    let crash = fault(&scene, &mut kernel, scene.main, &[0x100]);
+    scene.finish([kernel, client]);
+    let report = CrashReport::of(&scene.recording, &crash);
+    let zones = &report.threads[0].zones;
+    assert_eq!((zones.len(), &*zones[0]), (64, "z69"));
+}
+
+#[test]
+#[ignore = "long: millions of frames"]
+fn the_stacks_of_a_huge_crash_are_counted_or_cut() {
+    let scene = Scene::new();
+    let mut kernel = scene.kernel();
+    let mut crash = fault(&scene, &mut kernel, scene.main, &vec![0x100; 60_000]);
+    for function in 2..=36 {
+        let thread = scene.thread(100 + function as u32, "deep", ThreadKind::Profiled);
+        let stack = scene.stack(
+            &mut kernel,
+            &vec![function << 8; 60_000],
+            StackEnd::Complete,
+        );
+        crash.threads.push(at_stack(thread, Ok(stack)));
+    }
+    kernel.push_crash(crash.clone());
+    scene.finish([kernel]);
+    assert_eq!(told(&scene.view(83), "very large crash"), Some(18));
+    let report = ThreadsReport::of(&scene.recording, &crash.threads);
+    let last = &report.threads[35];
+    assert!(last.frames.len() == 64 && last.stack_end != "complete");
+}
+
+#[test]
+#[rustfmt::skip]
+fn long_texts_and_deep_stacks_are_cut() {
+    let scene = Scene::new();
+    let (mut kernel, mut client) = (scene.kernel(), scene.client());
+    let (time, thread, text) = (START + 1, scene.main, &*"x".repeat(70_000));
+    let stack = scene.stack(&mut kernel, &vec![0x100; 9000], StackEnd::Complete);
+    push(&mut kernel, &[Event::Sample { time, thread, stack }]);
+    let plot = client.intern_name(text);
+    push(&mut client, &[
+        Event::Message { time, thread, text, color: None, severity: Severity::Info, stack: None },
+        Event::Plot { time, plot, value: 1.0 },
+    ]);
+    scene.finish([kernel, client]);
+
+    let model = scene.view(83);
+    assert!(model.messages.iter().any(|it| it.text.len() == 65_535));
+    assert!(model.plots.values().any(|it| it.name.len() == 20_000));
+    let functions = model.samples().next().unwrap().stack.functions();
+    assert_eq!((functions.len(), functions[8190]), (8191, "[truncated]"));
+}
+
+#[test]
+fn the_plots_of_ever_new_clients_are_counted_past_the_last_title() {
+    let (scene, name) = (Scene::new(), "x".repeat(19_000));
+    for pid in 201..221 {
+        let (mut lane, _) = scene.child(pid, "child");
+        for number in 0..200 {
+            let plot = lane.intern_name(&format!("{number} {name}"));
+            let (time, value) = (START + 1, 1.0);
+            push(&mut lane, &[Event::Plot { time, plot, value }]);
+        }
+    }
+    scene.finish([]);
+    let model = scene.view(83);
+    let shown = model.plots.values().filter(|it| it.name.contains("xxx"));
+    let left_out = told(&model, "too many plots").unwrap();
+    assert_eq!(shown.count() as u64 + left_out, 4000);
+}

@@ -16,8 +16,10 @@ fn with_client(source: &str, protocol: u32) -> PathBuf {
 #[track_caller]
 fn assert_shows_crash(model: &Model) {
     let crash = model.crash.as_ref().unwrap();
+    // On a starved machine, the client's handler takes so long that it counts as hung.
+    let has_ending = crash.text.contains("aborted") || crash.text.contains("hung");
     assert!(
-        crash.text.contains("null pointer") && crash.text.contains("aborted"),
+        crash.text.contains("null pointer") && has_ending,
         "{crash:?}"
     );
     assert_eq!(

@@ -165,8 +165,8 @@ fn samples_give_functions_folded_stacks_and_a_summary() {
     }));
     assert_eq!(report["threads"][0]["samples"], 8);
     let functions = &report["functions"];
-    assert_eq!(functions[2], json!({"function": "\x1b[2J", "self_samples": 1, "total_samples": 1}));
-    assert_eq!(functions[3], json!({"function": "main", "self_samples": 0, "total_samples": 6}));
+    assert_eq!(functions[2], json!({"function": "\x1b[2J", "self_samples": 1, "total_samples": 1, "self_ns": MS, "total_ns": MS}));
+    assert_eq!(functions[3], json!({"function": "main", "self_samples": 0, "total_samples": 6, "self_ns": 0, "total_ns": 6 * MS}));
 
     let mut out = Vec::new();
     let scope = Scope::whole(&session.recording);
@@ -185,6 +185,22 @@ fn samples_give_functions_folded_stacks_and_a_summary() {
         "2 stacks cut in /opt/libgame.so: no unwind rule",
         "lost: 6 samples",
     ]);
+}
+
+#[test]
+#[rustfmt::skip]
+fn samples_at_a_lower_rate_weigh_more() {
+    let session = Session::new(1 << 20);
+    let thread = session.thread(8, "main", ThreadKind::Profiled);
+    let mut lane = session.recording.lane(Source::Kernel);
+    let early = session.stack(&mut lane, &[(1, &["early"])], StackEnd::Complete);
+    let late = session.stack(&mut lane, &[(2, &["late"])], StackEnd::Complete);
+    push_all(&mut lane, [Event::Sample { time: 1, thread, stack: early }; 4]);
+    push_all(&mut lane, [Event::SamplingPeriod { time: 2, period_ns: 8 * MS }]);
+    push_all(&mut lane, [Event::Sample { time: 3, thread, stack: late }; 2]);
+
+    assert_eq!(session.report()["samples"]["total_ns"], 20 * MS);
+    assert!(Report::summary(&session.recording).ends_with("80.0%  late\n   20.0%  early\n"));
 }
 
 #[test]

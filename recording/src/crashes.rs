@@ -122,6 +122,14 @@ impl Recording {
         store.crashes.keys().map(|key| CrashId(key.id)).collect()
     }
 
+    /// Takes it out of [`crashes`](Self::crashes), so that it lasts no longer than its history.
+    pub fn forget_crash(&self, id: CrashId) {
+        let kept = &mut self.store().crashes;
+        let index = kept.crashes.iter().rposition(|it| it.key == id.into());
+        let forgotten = index.and_then(|index| kept.crashes.remove(index));
+        kept.bytes -= forgotten.map_or(0, |it| it.bytes);
+    }
+
     pub(crate) fn keep_loaded_crashes(&self) {
         let mut keys = self.shared.interner.lock().keys();
         keys.retain(|key| key.kind == Kind::Crash);

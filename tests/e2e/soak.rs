@@ -18,10 +18,11 @@ use crate::service::{FIRST_USER, SECOND_USER};
 const CONFIG: &str = "[[rule]]\ncrashes = true\n
     [[rule]]\nname = 'ledger'\nprofile = true\nclient = 'on'\nbuffer = '1MiB'";
 
-/// A million zones a second, beside twenty short processes a second and a crash every three.
+/// A million zones a second, beside twenty short processes and two crashes a second. The first
+/// third so fills the list of a session's latest crashes.
 const LOAD: &str = r#"
     until [ -e stop ]; do
-        for _ in $(seq 30); do /bin/true; sleep 0.1; done
+        for _ in $(seq 4); do /bin/true; sleep 0.1; done
         ./crash null 20 2>/dev/null; echo >>crashed
     done &
     ./client_cases flood $0; wait"#;
@@ -152,6 +153,8 @@ fn is_flat(pid: u64, all: &[Usage]) -> bool {
     };
     let thirds = Vec::from_iter(all.rchunks_exact(all.len() / 3).take(3).map(medians));
     println!("process {pid}: KiB, descriptors and threads of each third, latest first: {thirds:?}");
+    let course = Vec::from_iter(all.chunks(6).map(|minute| medians(minute)[0]));
+    println!("process {pid}: KiB by the minute: {course:?}");
     let slack = [thirds[1][0] / 20 + 1024, 4, 2];
     (0..3).all(|index| thirds[0][index] <= thirds[1][index] + slack[index])
 }

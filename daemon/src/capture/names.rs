@@ -18,6 +18,7 @@ use super::jit::{Jit, JitNames};
 use super::kernel::Kernel;
 use super::listings::{Catalog, SharedSymbols};
 use crate::client::Notices;
+use crate::linux::allocator::return_free_memory;
 
 /// The end of a session may have to sit this out.
 const IDLE_WAIT: Duration = Duration::from_millis(20);
@@ -32,6 +33,8 @@ const MAX_THREADS: usize = 64;
 const PATIENCE: Duration = Duration::from_secs(1);
 /// How long a watcher keeps what it has parsed of a module.
 const KEEPING_TIME: Duration = Duration::from_secs(60);
+/// By then the listings have let go of a retired module too.
+const TIDY_DELAY: Duration = Duration::from_secs(10);
 const PERF_MAP_INTERVAL: Duration = Duration::from_millis(250);
 
 /// Frames of one module, each with its offset.
@@ -94,6 +97,7 @@ impl Namer {
             images,
             modules: HashMap::default(),
             only_on_call,
+            freed_at: None,
         };
         let thread = thread::Builder::new()
             .name("names".into())
@@ -136,6 +140,8 @@ struct Dispatcher {
     images: Arc<Images>,
     modules: HashMap<ModuleId, ModuleNames>,
     only_on_call: bool,
+    /// Since when the allocator may hold what the names of a module took.
+    freed_at: Option<Instant>,
 }
 
 struct ModuleNames {
@@ -169,6 +175,9 @@ impl Dispatcher {
                 || dispatched.elapsed() > PERF_MAP_INTERVAL / 2
             {
                 (is_busy, dispatched) = (self.dispatch(), Instant::now());
+            }
+            if (self.freed_at.take_if(|at| at.elapsed() > TIDY_DELAY)).is_some() {
+                return_free_memory();
             }
         }
         self.shared.files.hurry();
@@ -259,6 +268,10 @@ impl Dispatcher {
             let has_work = module.dispatch(&self.shared, &mut free_threads, self.only_on_call);
             any_work |= has_work;
             let is_done = module.is_retired && !has_work;
+            // A watcher also drops the names of modules that stay.
+            if is_done || self.only_on_call {
+                self.freed_at.get_or_insert_with(Instant::now);
+            }
             if is_done {
                 self.shared.listings.retire(id);
                 self.shared.recording.release(id);

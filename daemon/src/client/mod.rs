@@ -179,7 +179,7 @@ impl Shared {
         {
             *next = now + TIDY_INTERVAL_NS;
             if self.recording.has_dropped_history() {
-                linux::return_free_memory();
+                linux::allocator::return_free_memory();
             }
         }
     }

@@ -27,12 +27,34 @@ pub struct GuardedDoor {
     pub keepers: Box<dyn Keeping>,
     /// By a process's id or a file's path.
     pub patience: Patience<Result<u32, PathBuf>>,
-    /// The online CPUs, and how often any was reopened while they were these.
-    pub reopened: std::sync::Mutex<(Vec<(u32, u64)>, usize)>,
+    pub reopenings: std::sync::Mutex<Reopenings>,
 }
 
 /// Each perf event slows every exec on the host a little, so a worker must not hoard them.
 const REOPENINGS_PER_CPU: usize = 4;
+
+#[derive(Default)]
+pub struct Reopenings {
+    /// The online CPUs when `left` was last granted.
+    cpus: Vec<(u32, u64)>,
+    left: usize,
+}
+
+impl Reopenings {
+    fn take(&mut self, online_cpus: impl FnOnce() -> Vec<(u32, u64)>) -> io::Result<()> {
+        if self.left == 0 {
+            let cpus = online_cpus();
+            if cpus.is_empty() || cpus == self.cpus {
+                return Err(io::Error::other(
+                    "too many tries since a CPU last came online",
+                ));
+            }
+            (self.left, self.cpus) = (REOPENINGS_PER_CPU * cpus.len(), cpus);
+        }
+        self.left -= 1;
+        Ok(())
+    }
+}
 
 /// This door holds probes, so a hung mount must not keep it open. A worker's own patience is longer.
 const OPEN_PATIENCE: Duration = Duration::from_secs(5);
@@ -120,17 +142,7 @@ impl Door for GuardedDoor {
     }
 
     fn reopen_cpu(&self, cpu: u32) -> io::Result<OwnedFd> {
-        let (cpus, reopened) = &mut *self.reopened.lock().unwrap();
-        let now = crate::host::cpu_lives();
-        if *cpus != now {
-            (*cpus, *reopened) = (now, 0);
-        }
-        *reopened += 1;
-        if *reopened > REOPENINGS_PER_CPU * cpus.len() {
-            return Err(io::Error::other(
-                "too many tries since a CPU last came online",
-            ));
-        }
+        (self.reopenings.lock().unwrap()).take(crate::host::cpu_lives)?;
         self.kernel.reopen_cpu(cpu)
     }
 
@@ -213,5 +225,20 @@ impl Standing {
             plain_user: is_plain.then_some(Ids { uid, gid }),
             layout: (stat.startcode, stat.startstack),
         })
+    }
+}
+
+#[cfg(test)]
+mod limits {
+    use super::*;
+
+    #[test]
+    fn a_worker_gets_more_perf_events_only_when_a_cpu_has_come_online() {
+        let mut reopenings = Reopenings::default();
+        let mut granted = |life| {
+            let take = |_: &_| reopenings.take(|| vec![(0, 1), (1, life)]).is_ok();
+            (0..100).filter(take).count()
+        };
+        assert_eq!([granted(2), granted(2), granted(3)], [8, 0, 8]);
     }
 }

@@ -40,6 +40,7 @@ use self::port::SharedPort;
 pub use self::rules::Facts;
 use self::sessions::Sessions;
 use self::workers::Workers;
+use crate::linux::allocator::keep_little_free_memory;
 use crate::linux::descriptors::activation_socket;
 use crate::linux::process::raise_descriptor_limit;
 
@@ -88,6 +89,7 @@ pub fn serve(options: &Options) -> Result<()> {
     (caught | Signal::SIGXFSZ).thread_block()?;
     let signals = SignalFd::with_flags(&caught, SfdFlags::SFD_CLOEXEC | SfdFlags::SFD_NONBLOCK)?;
     raise_descriptor_limit();
+    keep_little_free_memory();
     let config = read_config(options.config.as_deref())?;
     let owns_socket = activated.is_none();
     let listener = activated.map_or_else(|| bind(&options.socket), Ok)?;

@@ -233,7 +233,7 @@ impl Worker {
             watch,
         };
         let (kernel, feeds) = KernelDoor::open(period_ns, &config)?;
-        crate::linux::return_free_memory();
+        crate::linux::allocator::return_free_memory();
         let (inside, outside) = UnixStream::pair()?;
         *self.door.lock().unwrap() = Some(inside.try_clone()?);
         let all: Vec<_> = [outside.as_fd()]
@@ -248,7 +248,7 @@ impl Worker {
             held: Mutex::new(held),
             keepers: Box::new(keepers),
             patience: Default::default(),
-            reopened: Default::default(),
+            reopenings: Default::default(),
         };
         thread::Builder::new()
             .name("door".into())

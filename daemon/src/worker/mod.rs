@@ -23,6 +23,7 @@ use crate::capture::{DebugFiles, DebugOptions, snapshot};
 use crate::client::Notices;
 use crate::control::{self, Job, Progress, Receiver, Reply, Sender};
 use crate::door::{Door, Feeds, RemoteDoor};
+use crate::linux::allocator::keep_little_free_memory;
 use crate::linux::credentials::{Account, renounce_privilege};
 use crate::owner::Owner;
 use crate::service::{Facts, SaveWhen, sees_everything};
@@ -114,6 +115,7 @@ pub fn main() -> Result<()> {
         Signal::SIGXFSZ,
     ])
     .thread_block()?;
+    keep_little_free_memory();
     let (news, mut orders) = control::channel(io::stdin().as_fd().try_clone_to_owned()?);
     let Some((assignment, descriptors)) = orders
         .receive::<Assignment>()

@@ -83,6 +83,7 @@ pub fn run(
                     _ticket,
                 }));
             }
+            holder.forget_crash(id);
         }
     };
     let mut capture = Capture::start(capture::Setup {

@@ -5,14 +5,36 @@ use std::io::{self, ErrorKind};
 use std::sync::mpsc::{self, RecvTimeoutError};
 use std::sync::{Arc, Mutex, Weak};
 use std::thread;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 pub const FILE_PATIENCE: Duration = Duration::from_secs(10);
 /// Waits are counted in these, so that a time in which this process was stopped does not count.
 const SLICE: Duration = Duration::from_millis(100);
 
+/// A place that runs out of time twice within this is left alone for as long, since each try stalls
+/// whoever waits.
+const REST: Duration = Duration::from_secs(600);
+
 /// The places that have a thread stuck in them. None gets another until that one returns.
-pub struct Patience<Place>(Mutex<Vec<(Place, Weak<()>)>>);
+pub struct Patience<Place>(Mutex<Vec<Timeout<Place>>>);
+
+struct Timeout<Place> {
+    place: Place,
+    thread: Weak<()>,
+    at: Instant,
+    is_repeat: bool,
+    is_recovery_told: bool,
+}
+
+impl<Place> Timeout<Place> {
+    fn is_recent(&self) -> bool {
+        self.at.elapsed() < REST
+    }
+
+    fn bars_its_place(&self) -> bool {
+        self.thread.strong_count() > 0 || (self.is_repeat && self.is_recent())
+    }
+}
 
 impl<Place> Default for Patience<Place> {
     fn default() -> Self {
@@ -28,8 +50,7 @@ impl<Place: PartialEq> Patience<Place> {
         work: impl FnOnce() -> io::Result<T> + Send + 'static,
     ) -> io::Result<T> {
         let silence = || io::Error::new(ErrorKind::TimedOut, "its file system does not answer");
-        let is_stuck =
-            |(other, thread): &(Place, Weak<()>)| *other == place && thread.strong_count() > 0;
+        let is_stuck = |it: &Timeout<Place>| it.place == place && it.bars_its_place();
         if self.0.lock().unwrap().iter().any(is_stuck) {
             return Err(silence());
         }
@@ -48,15 +69,29 @@ impl<Place: PartialEq> Patience<Place> {
                 }
             }
         }
-        self.take_recovered();
-        self.0.lock().unwrap().push((place, thread));
+        let mut timeouts = self.0.lock().unwrap();
+        timeouts.retain(|it| it.is_recent() || it.bars_its_place());
+        let is_repeat = timeouts.iter().any(|it| it.place == place);
+        timeouts.push(Timeout {
+            place,
+            thread,
+            at: Instant::now(),
+            is_repeat,
+            is_recovery_told: false,
+        });
         Err(silence())
     }
 
-    /// Forgets the places whose threads have returned, and tells whether there were any.
+    /// Whether any place has become worth another try since the last call.
     pub fn take_recovered(&self) -> bool {
-        let has_returned = |(_, thread): &mut (Place, Weak<()>)| thread.strong_count() == 0;
-        self.0.lock().unwrap().extract_if(.., has_returned).count() > 0
+        let mut timeouts = self.0.lock().unwrap();
+        let untold = timeouts
+            .iter_mut()
+            .filter(|it| !it.is_recovery_told && !it.bars_its_place());
+        untold.fold(false, |_, it| {
+            it.is_recovery_told = true;
+            true
+        })
     }
 }
 
@@ -75,5 +110,28 @@ mod tests {
         drop(release);
         tracyd_test_support::wait_for("the thread's return", || ask("hung").ok());
         assert!(patience.take_recovered() && !patience.take_recovered());
+    }
+
+    #[test]
+    fn a_place_that_is_slow_again_is_left_alone() {
+        let patience = Patience::default();
+        let is_retried = [1, 2].map(|_| {
+            let (release, held) = mpsc::channel::<()>();
+            assert!(
+                patience
+                    .wait_for("slow", SLICE, move || Ok(held.recv()))
+                    .is_err()
+            );
+            drop(release);
+            let thread = patience.0.lock().unwrap().last().unwrap().thread.clone();
+            tracyd_test_support::wait_for("the thread's return", || {
+                (thread.strong_count() == 0).then_some(())
+            });
+            (
+                patience.take_recovered(),
+                patience.wait_for("slow", FILE_PATIENCE, || Ok(())).is_ok(),
+            )
+        });
+        assert_eq!(is_retried, [(true, true), (false, false)]);
     }
 }

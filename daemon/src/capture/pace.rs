@@ -48,8 +48,15 @@ pub struct Pace {
     calm_reviews: u32,
     has_thinned: bool,
     limit: Option<RateLimit>,
-    /// The user has yet to hear the rate that the limit leaves.
-    owes_rate: bool,
+    told: Told,
+}
+
+/// What the user has heard of the rate that the limit leaves.
+#[derive(PartialEq)]
+enum Told {
+    Nothing,
+    Estimate(u64),
+    All,
 }
 
 impl Pace {
@@ -63,7 +70,7 @@ impl Pace {
             calm_reviews: 0,
             has_thinned: false,
             limit: None,
-            owes_rate: false,
+            told: Told::Nothing,
         }
     }
 
@@ -75,48 +82,60 @@ impl Pace {
         meter: &mut Option<Meter>,
         set_timers: impl FnOnce(u64) -> bool,
     ) -> Change {
-        let (stated_before, mut remark) = (self.stated_ns, None);
+        let stated_before = self.stated_ns;
         let is_new_limit = mem::replace(&mut self.limit, limit) != limit;
-        self.owes_rate |= is_new_limit;
-        let shortest = limit.map_or(0, RateLimit::shortest_period_ns);
+        if is_new_limit {
+            self.told = Told::Nothing;
+        }
         self.weigh(load);
+        let shortest = limit.map_or(0, RateLimit::shortest_period_ns);
         let wanted = self.asked_ns.max(shortest) << self.halvings;
         let is_new_period = wanted != self.timer_ns && set_timers(wanted);
         if is_new_period {
-            (self.timer_ns, self.stated_ns) = (wanted, wanted);
-            if self.halvings > 0 && !mem::replace(&mut self.has_thinned, true) {
-                remark = Some(format!(
-                    "tracyd is falling behind, so it drops wait stacks and lowers the rate, for \
-                     now to {} Hz, until it keeps up; times stay right. A lower -F avoids this",
-                    hertz(wanted)
-                ));
-            }
+            self.timer_ns = wanted;
         }
         if is_new_period || is_new_limit {
             let is_in_doubt = limit.is_some_and(|limit| limit.may_stop(self.timer_ns));
             *meter = is_in_doubt.then(Meter::default);
             self.stated_ns = self.timer_ns;
         }
-        let measured = meter.as_mut().map(|it| it.period_ns(load.lost_samples));
-        if let Some(Some(real)) = measured
+        let measured = (meter.as_mut()).and_then(|it| it.period_ns(load.lost_samples));
+        if let Some(real) = measured
             && real.abs_diff(self.stated_ns) > self.stated_ns / TOLERANCE_DIVISOR
         {
             self.stated_ns = real.max(self.timer_ns);
         }
-        if let Some(limit) = limit.filter(|_| self.owes_rate && remark.is_none())
-            && (measured != Some(None) || is_new_limit && self.stated_ns >= shortest)
-        {
-            self.owes_rate = measured == Some(None);
-            remark = self.remark_on(limit, is_new_limit || self.stated_ns != stated_before);
-        }
+        let is_measuring = meter.is_some() && measured.is_none();
+        let on_thinning = is_new_period.then(|| self.remark_on_thinning()).flatten();
         Change {
             period_ns: (self.stated_ns != stated_before).then_some(self.stated_ns),
-            remark,
+            remark: on_thinning.or_else(|| self.remark_on_limit(is_measuring)),
         }
     }
 
-    fn remark_on(&self, limit: RateLimit, is_news: bool) -> Option<String> {
+    fn remark_on_thinning(&mut self) -> Option<String> {
+        (self.halvings > 0 && !mem::replace(&mut self.has_thinned, true)).then(|| {
+            format!(
+                "tracyd is falling behind, so it drops wait stacks and lowers the rate, for now to \
+                 {} Hz, until it keeps up; times stay right. A lower -F avoids this",
+                hertz(self.timer_ns)
+            )
+        })
+    }
+
+    /// Speaks once for each limit, and once more if measuring then shows another rate.
+    fn remark_on_limit(&mut self, is_measuring: bool) -> Option<String> {
+        let limit = self.limit.filter(|_| self.told != Told::All)?;
+        if is_measuring && self.stated_ns < limit.shortest_period_ns() {
+            return None;
+        }
         let (real, asked) = (hertz(self.stated_ns >> self.halvings), hertz(self.asked_ns));
+        let is_news = self.told != Told::Estimate(real);
+        self.told = if is_measuring {
+            Told::Estimate(real)
+        } else {
+            Told::All
+        };
         (is_news && real < asked).then(|| {
             let (setting, most) = (RateLimit::SETTING, limit.hertz);
             format!(

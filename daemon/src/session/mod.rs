@@ -69,11 +69,19 @@ impl Session {
             check_readable(&*door, &pids)?;
         }
         let start = linux::now();
-        let (mut merge, remark) = match sampler {
-            Sampler::Probes(feeds) => (Merge::open(feeds, start)?, None),
-            Sampler::Fallback(fallback, remark) => {
-                (Merge::without_probes(*fallback, start), Some(remark))
+        let (period_ns, mut merge, remark) = match sampler {
+            Sampler::Probes(feeds) => {
+                // The kernel's limit may have changed since the timers were opened.
+                let period_ns = crate::host::allowed_period(job.period_ns());
+                door.set_period(period_ns)
+                    .context("cannot set the sampling rate")?;
+                (period_ns, Merge::open(feeds, start)?, None)
             }
+            Sampler::Fallback(fallback, remark) => (
+                fallback.period_ns(),
+                Merge::without_probes(*fallback, start),
+                Some(remark),
+            ),
         };
         let tasks = merge.follow(&*door, &pids)?;
         let oldest = tasks.iter().map(|task| task.process_start_time).min();
@@ -81,7 +89,6 @@ impl Session {
         let oldest = oldest
             .with_context(|| format!("{name} has exited; use `tracyd run` for a short program"))?;
         let origin = if launched { start } else { oldest.min(start) };
-        let period_ns = crate::host::allowed_period(job.period_ns());
         let info = crate::host::session_info(name.clone(), pids[0], origin, start, period_ns)?;
         let recording = Recording::new(info, job.buffer_bytes);
         if let Some(text) = &remark {

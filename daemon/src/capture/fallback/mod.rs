@@ -80,8 +80,10 @@ impl Fallback {
             in_kernel: true,
         };
         let try_it = |sampling| Inherited::sampler(std::process::id(), 0, sampling);
-        sampling.in_kernel = try_it(sampling).is_ok();
-        try_it(sampling).map_err(explain)?;
+        if try_it(sampling).is_err() {
+            sampling.in_kernel = false;
+            try_it(sampling).map_err(explain)?;
+        }
         Ok(Self {
             roster: Roster::default(),
             sampling,
@@ -89,6 +91,10 @@ impl Fallback {
             bytes: Vec::new(),
             is_out_of_date: false,
         })
+    }
+
+    pub fn period_ns(&self) -> u64 {
+        self.sampling.period_ns
     }
 
     /// What the probes would have added.

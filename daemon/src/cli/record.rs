@@ -71,9 +71,10 @@ pub fn run(options: &RecordOptions, words: &[OsString]) -> Result<ExitCode> {
     let Ended {
         stop,
         hung_in,
-        saved,
+        mut saved,
     } = recorder.record(Some(&child));
 
+    let mut has_failed = false;
     if !child.handle.has_exited() {
         if let Some(signal) = hung_in {
             say(&format!(
@@ -86,7 +87,8 @@ pub fn run(options: &RecordOptions, words: &[OsString]) -> Result<ExitCode> {
             .duration
             .is_some_and(|duration| began.elapsed() >= duration);
         if stop.is_none() && !is_time_up {
-            say(&match &saved {
+            has_failed = saved.is_err();
+            say(&match std::mem::replace(&mut saved, Ok(())) {
                 Ok(()) => "the session was ended before the program, as by `tracyd detach` or a restart of the service".into(),
                 Err(error) => format!("{error:#}"),
             });
@@ -107,6 +109,9 @@ pub fn run(options: &RecordOptions, words: &[OsString]) -> Result<ExitCode> {
         .wait()
         .context("cannot get the program's exit status")?;
     saved?;
+    if has_failed {
+        return Ok(ExitCode::FAILURE);
+    }
     Ok(ExitCode::from(
         status
             .code()

@@ -1,5 +1,6 @@
 //! One ELF file: its identity and layout at once, and all else at first use.
 
+mod build_id;
 mod sections;
 mod source;
 
@@ -12,7 +13,6 @@ use std::sync::{Arc, OnceLock};
 
 use object::LittleEndian as LE;
 use object::elf::{self, FileHeader64, ProgramHeader64};
-use object::read::elf::NoteIterator;
 
 pub(crate) use self::sections::{Section, Sections};
 use self::source::Source;
@@ -25,15 +25,12 @@ use crate::{Error, Result, arch};
 const FILE_HEADER: Limit = Limit::new("ELF header", 64);
 /// The kernel refuses to run a program with more.
 const PROGRAM_HEADERS: Limit = Limit::new("program headers", 64 << 10);
-const NOTES: Limit = Limit::new("notes", 64 << 10);
 const CODE: Limit = Limit::new("code", 16 << 20);
 const CHECKSUMMED: Limit = Limit::new("a debug file without a build id", 4 << 30);
 /// Symbols are read on the capture path up to this size.
 const FEW_SYMBOLS: Limit = Limit::new("symbols", 16 << 20);
 /// How the names of V8's API begin.
 const V8_PREFIX: &[u8] = b"\0_ZN2v87Isolate";
-const MAX_NOTE_SEGMENTS: usize = 8;
-const MAX_BUILD_ID_BYTES: usize = 64;
 
 /// A part of the file that the loader maps.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -65,7 +62,8 @@ pub struct Image {
     segments: Vec<Segment>,
     /// The addresses of code, which a debug file knows without holding any.
     code: Vec<Range<u64>>,
-    build_id: Option<Vec<u8>>,
+    /// An error if a limit may hide it.
+    build_id: Result<Option<Vec<u8>>>,
     eh_frame_hdr: Option<Segment>,
     sections: OnceLock<Result<Sections>>,
     is_go: OnceLock<bool>,
@@ -120,13 +118,7 @@ impl Image {
                 .map(|it| (it.p_vaddr.get(LE), it.p_memsz.get(LE)))
                 .map(|(start, size)| start..start.saturating_add(size))
                 .collect(),
-            build_id: of_type(elf::PT_NOTE)
-                .take(MAX_NOTE_SEGMENTS)
-                .find_map(|header| {
-                    let notes = Segment::new(header);
-                    let bytes = source.read(notes.file_offset, notes.size, NOTES).ok()?;
-                    find_build_id(&bytes, header.p_align.get(LE))
-                }),
+            build_id: build_id::in_segments(&source, of_type(elf::PT_NOTE)),
             eh_frame_hdr: of_type(elf::PT_GNU_EH_FRAME).next().map(Segment::new),
             source,
             sections: OnceLock::new(),
@@ -144,14 +136,19 @@ impl Image {
     }
 
     pub fn build_id(&self) -> Option<&[u8]> {
-        self.build_id.as_deref()
+        self.build_id.as_ref().ok()?.as_deref()
+    }
+
+    pub(crate) fn build_id_problem(&self) -> Option<&Error> {
+        self.build_id.as_ref().err()
     }
 
     /// The build id of a debug file, whose program headers may be missing or out of date.
     pub fn stated_build_id(&self) -> Option<Vec<u8>> {
         let section = self.section(".note.gnu.build-id");
-        let notes = section.and_then(|it| self.read_section(it, NOTES).ok());
-        (notes.and_then(|bytes| find_build_id(&bytes, 4))).or_else(|| self.build_id.clone())
+        let notes = section.and_then(|it| self.read_section(it, build_id::NOTES).ok());
+        let stated = notes.and_then(|bytes| build_id::in_notes(&bytes, 4).ok()?);
+        stated.or_else(|| self.build_id().map(Vec::from))
     }
 
     /// Of the whole file, as a debug link states it.
@@ -311,18 +308,4 @@ impl fmt::Debug for Image {
             .field("id", &self.id)
             .finish_non_exhaustive()
     }
-}
-
-fn find_build_id(bytes: &[u8], alignment: u64) -> Option<Vec<u8>> {
-    // mold puts notes of both alignments in one segment, so its own alignment is only a first try.
-    [alignment, 4].into_iter().find_map(|alignment| {
-        let notes = NoteIterator::<FileHeader64<LE>>::new(LE, alignment, bytes).ok()?;
-        let note = notes.map_while(|note| note.ok()).find(|note| {
-            note.name() == elf::ELF_NOTE_GNU && note.n_type(LE) == elf::NT_GNU_BUILD_ID
-        })?;
-        let id = note.desc();
-        (1..=MAX_BUILD_ID_BYTES)
-            .contains(&id.len())
-            .then(|| id.to_vec())
-    })
 }

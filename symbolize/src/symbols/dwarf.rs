@@ -7,7 +7,7 @@ use addr2line::{Context, LookupContinuation, LookupResult};
 use gimli::{Reader as _, SectionId, UnitOffset};
 
 use super::demangle::{Demangler, LONGEST_NAME, is_mangled};
-use super::reader::{Reader, TOO_DEEP, with_bounded_stack};
+use super::reader::{Budget, REFUSED, Reader};
 use super::search::Search;
 use super::split::SplitUnits;
 use super::units::{Sections, Units};
@@ -26,6 +26,7 @@ const UNPACKING_SPEED: f64 = 2e8;
 const MEMORY_FACTOR: u64 = 2;
 const MAX_INLINE_DEPTH: usize = 256;
 const BAD_NESTING: Error = Error::Malformed("nesting of inlined functions");
+const REPEATED_PARTS: Error = Error::Malformed("DWARF: too many entries share its parts");
 /// The linker leaves the functions that it discards at address zero. None is taken to be larger.
 const LARGEST_DISCARDED: u64 = 1 << 20;
 const NEEDED_SECTIONS: [SectionId; 11] = [
@@ -96,6 +97,7 @@ impl Sections {
         for ((_, section, _), (_, bytes)) in sections.iter().zip(&mut loaded) {
             file.read_section_into(section, Arc::make_mut(bytes), DEBUG_INFO)?;
         }
+        Budget::grow(total);
         Ok(Self(loaded))
     }
 }
@@ -104,13 +106,17 @@ pub(super) struct DebugInfo {
     units: Units,
     split_units: SplitUnits,
     demangler: Demangler,
+    budget: Budget,
 }
 
 impl DebugInfo {
     pub fn load(file: &Image, supplement: Option<&Image>, search: Option<&Search>) -> Result<Self> {
         let read = |file| Sections::read(file, |id| Some(id.name()), search);
+        let budget = Budget::new();
+        let units = budget.spend_on(|| Units::new(read(file)?, supplement.map(read).transpose()?));
         Ok(Self {
-            units: Units::new(read(file)?, supplement.map(read).transpose()?)?,
+            units: units.ok_or(REPEATED_PARTS)??,
+            budget,
             split_units: SplitUnits::default(),
             demangler: Demangler::default(),
         })
@@ -125,10 +131,11 @@ impl DebugInfo {
         problems: &Problems,
     ) -> Result<Vec<SourceFrame>> {
         let look_in = |context| self.frames_in(context, address, symbol, search, problems);
-        match self.units.alone(address).map(look_in).transpose()? {
+        let look = || match self.units.alone(address).map(look_in).transpose()? {
             Some(frames) if !frames.is_empty() => Ok(frames),
             _ => look_in(self.units.whole()?),
-        }
+        };
+        self.budget.spend_on(look).ok_or(REPEATED_PARTS)?
     }
 
     fn frames_in(
@@ -139,20 +146,18 @@ impl DebugInfo {
         search: Option<&Search>,
         problems: &Problems,
     ) -> Result<Vec<SourceFrame>> {
-        let found = with_bounded_stack(|| {
-            let mut lookup = context.find_frames(address);
-            loop {
-                match lookup {
-                    LookupResult::Output(found) => break found,
-                    LookupResult::Load { load, continuation } => {
-                        let unit = search.and_then(|it| self.split_units.load(&load, it, problems));
-                        lookup = continuation.resume(unit.map(Arc::new));
-                    }
+        let mut lookup = context.find_frames(address);
+        let found = loop {
+            match lookup {
+                LookupResult::Output(found) => break found,
+                LookupResult::Load { load, continuation } => {
+                    let unit = search.and_then(|it| self.split_units.load(&load, it, problems));
+                    lookup = continuation.resume(unit.map(Arc::new));
                 }
             }
-        });
+        };
         let mut found = match found {
-            Err(TOO_DEEP) => return Err(BAD_NESTING),
+            Err(REFUSED) => return Err(BAD_NESTING),
             found => found?,
         };
         let mut outermost_entry = None;

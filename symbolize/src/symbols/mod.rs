@@ -120,6 +120,9 @@ impl Symbols {
         if let Err(error) = self.image.sections() {
             problems.note(error);
         }
+        if let Some(error) = self.image.build_id_problem() {
+            problems.note(format_args!("its build id is not used: {error}"));
+        }
         if let Some((stub, name)) = self.plt_stub(offset) {
             return Some(Resolved::new(stub, vec![SourceFrame::named(name)]));
         }

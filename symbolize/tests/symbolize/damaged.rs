@@ -17,7 +17,7 @@ fn section_range(bytes: &[u8], name: &str) -> Range<usize> {
     start as usize..(start + size) as usize
 }
 
-fn end_at(image: &Arc<Image>, offset: u64) -> End {
+pub fn end_at(image: &Arc<Image>, offset: u64) -> End {
     let mut space = AddressSpace::new();
     load(&mut space, image, 0, 'e');
     Unwinder::new().unwind(

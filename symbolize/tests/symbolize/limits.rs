@@ -4,9 +4,25 @@ use std::io::Write;
 use std::sync::Arc;
 
 use object::{Object, ObjectSection};
-use tracyd_symbolize::{Image, PerfMap, Symbols};
+use tracyd_symbolize::{End, Image, PerfMap, Symbols};
 
-use crate::words::frames_library;
+use crate::build::Binary;
+use crate::damaged::end_at;
+use crate::words::{Fixture, frames_library};
+
+/// In a sparse file that is large enough for it.
+fn with_section_size(binary: &Binary, name: &str, size: u64) -> Arc<Image> {
+    let mut bytes = binary.bytes();
+    let parsed = object::File::parse(&*bytes).unwrap();
+    let index = parsed.section_by_name(name).unwrap().index().0;
+    let headers = u64::from_le_bytes(bytes[40..48].try_into().unwrap()) as usize;
+    let at = headers + index * 64 + 32;
+    bytes[at..at + 8].copy_from_slice(&size.to_le_bytes());
+    let mut file = tempfile::tempfile().unwrap();
+    file.write_all(&bytes).unwrap();
+    file.set_len(2 << 30).unwrap();
+    Arc::new(Image::open(file).unwrap())
+}
 
 #[test]
 fn too_many_program_headers_are_refused() {
@@ -24,20 +40,7 @@ fn too_many_program_headers_are_refused() {
 fn an_oversized_symbol_table_is_not_read() {
     let binary = frames_library();
     for (name, size) in [(".symtab", 3u64 << 27), (".strtab", 3 << 29)] {
-        let mut bytes = binary.bytes();
-        let index = object::File::parse(&*bytes)
-            .unwrap()
-            .section_by_name(name)
-            .unwrap()
-            .index()
-            .0;
-        let headers = u64::from_le_bytes(bytes[40..48].try_into().unwrap()) as usize;
-        let at = headers + index * 64 + 32;
-        bytes[at..at + 8].copy_from_slice(&size.to_le_bytes());
-        let mut file = tempfile::tempfile().unwrap();
-        file.write_all(&bytes).unwrap();
-        file.set_len(2 << 30).unwrap();
-        let mut symbols = Symbols::new(&Arc::new(Image::open(file).unwrap()));
+        let mut symbols = Symbols::new(&with_section_size(&binary, name, size));
         symbols.resolve(binary.symbol("root_return"));
         let problems = symbols.problems().join("; ");
         assert!(problems.contains("over the limit"), "{name}: {problems}");
@@ -56,4 +59,69 @@ fn an_oversized_perf_map_keeps_its_first_names() {
     let error = map.refresh().unwrap_err().to_string();
     assert!(error.contains("JIT names are over the limit"), "{error}");
     assert!(map.resolve(1 << 4).is_some() && map.resolve(62_000 << 4).is_none());
+}
+
+#[test]
+fn an_oversized_unwind_table_is_not_read() {
+    let binary = frames_library().edit("objcopy -R .eh_frame_hdr");
+    let root = binary.symbol("root_return");
+    assert_eq!(end_at(&binary.image(), root), End::Complete);
+    assert_eq!(
+        end_at(&with_section_size(&binary, ".eh_frame", 257 << 20), root),
+        End::BadTable
+    );
+}
+
+#[test]
+fn a_stack_ends_marked_past_each_limit_of_the_unwinder() {
+    let it = Fixture::of(Binary::build(
+        "gcc -shared -nostdlib -Wl,-Bsymbolic,-e,root",
+        "oversized.s",
+    ));
+    let (caller, root) = (it.at("calls_back_return"), it.at("root_return"));
+    let end = |leaf: &str, stack: &[u64]| it.unwind(it.at(leaf), &[], stack).1;
+    for (name, stack, past) in [
+        ("entry", &[root][..], End::BadTable),
+        ("expression", &[root], End::BadTable),
+        ("code", &[0, caller, root], End::NoRule),
+    ] {
+        let ends = ["long", "too_long"].map(|size| end(&format!("{size}_{name}"), stack));
+        assert_eq!(ends, [End::Complete, past], "{name}");
+    }
+    let below = |words| [vec![0; words], vec![root]].concat();
+    assert_eq!(
+        [511, 512].map(|words| end("spins", &below(words))),
+        [End::Complete, End::NoRule]
+    );
+}
+
+#[test]
+fn an_oversized_build_id_is_named() {
+    for (bytes, is_used) in [(64, true), (65, false)] {
+        let id = "ab".repeat(bytes);
+        let binary = Binary::build(
+            &format!("gcc -shared -nostdlib -Wl,--build-id=0x{id}"),
+            "frames.s",
+        );
+        let (image, plain) = (binary.image(), binary.symbol("plain"));
+        let mut symbols = Symbols::new(&image);
+        assert!(symbols.resolve(plain).is_some());
+        let is_named = symbols
+            .problems()
+            .join("")
+            .contains("65 bytes of build id are over the limit");
+        assert_eq!((image.build_id().is_some(), is_named), (is_used, !is_used));
+    }
+}
+
+#[test]
+fn units_that_share_their_ranges_do_not_multiply_them() {
+    let binary = Binary::build("gcc -shared -nostdlib", "shared_ranges.s");
+    let mut symbols = Symbols::new(&binary.image());
+    let resolved = symbols.resolve(binary.symbol("crowded")).unwrap();
+    assert_eq!(resolved.frames[0].function, "crowded");
+    assert_eq!(
+        symbols.problems(),
+        ["malformed DWARF: too many entries share its parts"]
+    );
 }

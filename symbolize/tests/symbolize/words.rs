@@ -40,7 +40,7 @@ pub fn frames_library() -> Binary {
     )
 }
 
-struct Fixture {
+pub struct Fixture {
     binary: Binary,
     space: AddressSpace<char>,
 }
@@ -50,7 +50,7 @@ impl Fixture {
         Self::of(frames_library())
     }
 
-    fn of(binary: Binary) -> Self {
+    pub fn of(binary: Binary) -> Self {
         let mut space = AddressSpace::new();
         load(&mut space, &binary.image(), BASE, 'e');
         space.map(Mapping {
@@ -66,7 +66,7 @@ impl Fixture {
         Self { binary, space }
     }
 
-    fn at(&self, label: &str) -> u64 {
+    pub fn at(&self, label: &str) -> u64 {
         BASE + self.binary.symbol(label)
     }
 
@@ -77,7 +77,7 @@ impl Fixture {
     }
 
     /// The address of each frame.
-    fn unwind(&self, ip: u64, others: &[(usize, u64)], stack: &[u64]) -> (Vec<u64>, End) {
+    pub fn unwind(&self, ip: u64, others: &[(usize, u64)], stack: &[u64]) -> (Vec<u64>, End) {
         let (frames, end) = self.frames(ip, others, stack);
         (
             frames.iter().map(|frame| BASE + frame.offset).collect(),

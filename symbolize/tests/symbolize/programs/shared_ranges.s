@@ -1,0 +1,28 @@
+# 30,000 units that all name one list of 30,000 ranges.
+.text
+.type crowded, @function
+crowded:
+    ret
+.size crowded, 1
+
+.section .debug_abbrev
+    .byte 1, 0x11, 0, 0x55, 0x17, 0, 0 # unit: ranges
+    .byte 0
+
+.section .debug_info
+    .rept 30000
+    .long 12
+    .short 4 # version
+    .long 0  # abbreviations
+    .byte 8  # address size
+    .byte 1
+    .long 0
+    .endr
+
+.section .debug_ranges
+    .rept 30000
+    .quad crowded, crowded + 1
+    .endr
+    .quad 0, 0
+
+.section .note.GNU-stack, "", @progbits

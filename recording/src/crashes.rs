@@ -97,7 +97,11 @@ impl Lane {
             let text = &format!("a crash lists {MAX_LIST_LEN} threads, and leaves out {excess}");
             self.push(&Event::Note { time, text });
         }
-        crash.modules.truncate(MAX_LIST_LEN);
+        if let Some(excess @ 1..) = crash.modules.len().checked_sub(MAX_LIST_LEN) {
+            crash.modules.truncate(MAX_LIST_LEN);
+            let text = &format!("a crash lists {MAX_LIST_LEN} modules, and leaves out {excess}");
+            self.push(&Event::Note { time, text });
+        }
         let recording = self.recording().clone();
         let entry = Entry::Crash(Arc::new(crash));
         let kept = recording.hold_crash(|entries| entries.insert(entry));

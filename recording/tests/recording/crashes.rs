@@ -4,6 +4,8 @@ use std::time::Duration;
 
 use tracyd_recording::*;
 
+use crate::limits::notes;
+
 struct Session {
     recording: Recording,
     lane: Lane,
@@ -227,17 +229,27 @@ fn crashes_past_the_limits_of_size_make_room_and_are_counted() {
 }
 
 #[test]
-fn threads_past_the_limits_of_a_crash_are_counted_in_a_note() {
+fn threads_and_modules_past_the_limits_of_a_crash_are_counted_in_notes() {
     let mut session = Session::new();
     let mut crash = session.crash(1);
     crash.threads = crash.threads.iter().cycle().take(65_540).cloned().collect();
+    crash.modules = crash.modules.repeat(65_541);
     let id = session.lane.push_crash(crash);
     assert_eq!(session.recording.crash(id).unwrap().threads.len(), 65_536);
-    let (mut cursor, mut is_told) = (session.recording.cursor(), false);
-    while let Next::Batch(batch) = cursor.next(Duration::ZERO) {
-        let tells =
-            |it: &Event| matches!(it, Event::Note { text, .. } if text.ends_with("leaves out 4"));
-        is_told |= batch.events.iter().any(tells);
-    }
-    assert!(is_told);
+    let notes = notes(&session.recording).join("; ");
+    assert!(
+        notes.contains("threads, and leaves out 4") && notes.contains("modules, and leaves out 5")
+    );
+}
+
+#[test]
+fn a_forgotten_crash_lasts_only_while_it_is_held() {
+    let mut session = Session::new();
+    let crashes = [1, 2].map(|pid| session.crash(pid));
+    let first = session.recording.crash_ids()[0];
+    session.recording.forget_crash(first);
+    assert_has(&session.recording, &crashes[1..]);
+    assert!(session.recording.crash(first).is_some());
+    session.flood(2000);
+    assert!(session.recording.crash(first).is_none());
 }

@@ -14,7 +14,7 @@ use crate::reading::{Reading, is_subsequence};
 const FIRST_RECORD: usize = 12;
 const RECORD_HEADER: usize = 20;
 
-fn streaming(buffer_bytes: u64, max_size: u64) -> (Recording, NamedTempFile) {
+pub fn streaming(buffer_bytes: u64, max_size: u64) -> (Recording, NamedTempFile) {
     let (recording, file) = (program::recording(buffer_bytes), NamedTempFile::new());
     let file = file.unwrap();
     let write_only = File::create(file.path()).unwrap();
@@ -22,7 +22,7 @@ fn streaming(buffer_bytes: u64, max_size: u64) -> (Recording, NamedTempFile) {
     (recording, file)
 }
 
-fn open(file: &NamedTempFile) -> Recording {
+pub fn open(file: &NamedTempFile) -> Recording {
     Recording::open(file.reopen().unwrap()).unwrap()
 }
 
@@ -32,7 +32,7 @@ fn open_bytes(bytes: &[u8]) -> Result<Recording, Error> {
     Recording::open(file)
 }
 
-fn eventually<T>(mut attempt: impl FnMut() -> Option<T>) -> T {
+pub fn eventually<T>(mut attempt: impl FnMut() -> Option<T>) -> T {
     let deadline = Instant::now() + Duration::from_secs(60);
     loop {
         if let Some(value) = attempt() {

@@ -4,6 +4,7 @@ mod crashes;
 mod dictionary;
 mod eviction;
 mod file;
+mod limits;
 mod listings;
 mod program;
 mod reading;

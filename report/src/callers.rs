@@ -3,7 +3,7 @@
 use serde::Serialize;
 use tracyd_recording::{FrameId, ModuleKind, Recording, StackId};
 
-use crate::names::{FrameLine, frame_lines, module_path};
+use crate::names::{FrameLine, TRUNCATED, frame_lines, module_path};
 use crate::stacks::stack_of;
 
 /// The most frames of one stack in a report, and of the program's own frames in its outline.
@@ -31,17 +31,18 @@ impl Callers {
             .map(|id| stack_of(recording, id).frames)
             .unwrap_or_default();
         let (mut frames, mut kernel_frames, mut own) = (Vec::new(), 0, Vec::new());
-        for &id in ids.iter() {
+        'stack: for &id in ids.iter() {
             let path = module_path(recording, id);
             let file_name = path.rsplit('/').next().unwrap_or_default();
             let (in_kernel, in_runtime) = (
                 is_kernel(recording, id),
                 starts(file_name, &RUNTIME_MODULES),
             );
-            for line in frame_lines(recording, id)
-                .into_iter()
-                .take(MAX_FRAMES - frames.len())
-            {
+            for line in frame_lines(recording, id) {
+                if frames.len() == MAX_FRAMES {
+                    frames.push(FrameLine::bare(TRUNCATED.into()));
+                    break 'stack;
+                }
                 let is_runtime = in_runtime
                     || starts(line.function.trim_start_matches('<'), &RUNTIME_FUNCTIONS)
                     || starts(&line.file, &RUNTIME_FILES);

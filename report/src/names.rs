@@ -9,6 +9,8 @@ use tracyd_recording::{FrameId, LocationId, Recording, SourceFrame, ThreadId};
 
 /// For what a damaged file has lost the name of.
 pub(crate) const UNKNOWN: &str = "[unknown]";
+/// For the functions of a stack or a frame that are past a limit.
+pub(crate) const TRUNCATED: &str = "[truncated]";
 /// The most functions shown for one frame: the real one and those inlined into it.
 const MAX_INLINED: usize = 255;
 
@@ -17,6 +19,16 @@ pub struct FrameLine {
     pub function: Arc<str>,
     pub file: Arc<str>,
     pub line: u32,
+}
+
+impl FrameLine {
+    pub(crate) fn bare(function: Arc<str>) -> Self {
+        Self {
+            function,
+            file: Arc::default(),
+            line: 0,
+        }
+    }
 }
 
 /// Innermost first, and never none.
@@ -33,13 +45,13 @@ pub(crate) fn frame_lines(recording: &Recording, frame: FrameId) -> Vec<FrameLin
     match recording.symbol(frame) {
         Some(symbol) if !symbol.frames.is_empty() => {
             let outermost = &symbol.frames[symbol.frames.len().saturating_sub(MAX_INLINED)..];
-            outermost.iter().map(line).collect()
+            let mut lines: Vec<_> = outermost.iter().map(line).collect();
+            if symbol.frames.len() > MAX_INLINED {
+                lines[0] = FrameLine::bare(TRUNCATED.into());
+            }
+            lines
         }
-        _ => vec![FrameLine {
-            function: address_name(recording, frame),
-            file: Arc::default(),
-            line: 0,
-        }],
+        _ => vec![FrameLine::bare(address_name(recording, frame))],
     }
 }
 

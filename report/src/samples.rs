@@ -108,23 +108,13 @@ impl SampleCounts {
             samples.total += count;
             add(&mut samples.total_ns, ns);
             *by_thread.entry(thread).or_default() += count;
-            if stack.end == StackEnd::CompleteByFramePointers {
-                samples.by_frame_pointers += count;
-            }
-            match cut_reason(stack.end) {
-                None => samples.complete += count,
-                Some(reason) => {
-                    let module = stack.frames.last().map(|&it| module_path(recording, it));
-                    let module = module.unwrap_or_else(|| UNKNOWN.into());
-                    *cut.entry((reason, module)).or_default() += count;
-                }
-            }
-            let (mut callee, mut depth) = (None, 0);
+            let (mut callee, mut depth, mut end) = (None, 0, stack.end);
             for &frame in stack.frames.iter() {
                 let numbers = names.of_frame(recording, frame);
                 functions.resize_with(names.texts.len(), Default::default);
                 depth += numbers.len();
                 if depth > MAX_DEPTH {
+                    end = StackEnd::Truncated;
                     break;
                 }
                 for &number in numbers.iter() {
@@ -143,6 +133,17 @@ impl SampleCounts {
                             *total += count;
                         }
                     }
+                }
+            }
+            if end == StackEnd::CompleteByFramePointers {
+                samples.by_frame_pointers += count;
+            }
+            match cut_reason(end) {
+                None => samples.complete += count,
+                Some(reason) => {
+                    let module = stack.frames.last().map(|&it| module_path(recording, it));
+                    let module = module.unwrap_or_else(|| UNKNOWN.into());
+                    *cut.entry((reason, module)).or_default() += count;
                 }
             }
         }

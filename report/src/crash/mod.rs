@@ -123,12 +123,18 @@ impl CrashReport {
         } = ThreadsReport::sharing(stacks, &crash.threads);
         let zones = recording.zones_at_crash(crash);
         for (report, thread) in threads.iter_mut().zip(&crash.threads) {
-            let open = zones.get(&thread.thread).into_iter().flatten().rev();
-            let names = open.take(MAX_ZONES).map(|zone| match &zone.name {
-                Some(name) => Arc::from(&**name),
-                None => zone_name(recording, zone.location),
-            });
-            report.zones = names.collect();
+            let open = zones.get(&thread.thread).map_or(&[][..], Vec::as_slice);
+            let names = open
+                .iter()
+                .rev()
+                .take(MAX_ZONES)
+                .map(|zone| match &zone.name {
+                    Some(name) => Arc::from(&**name),
+                    None => zone_name(recording, zone.location),
+                });
+            let rest = (open.len() > MAX_ZONES)
+                .then(|| format!("[{} more]", open.len() - MAX_ZONES).into());
+            report.zones = names.chain(rest).collect();
         }
         threads.sort_by_key(|thread| !thread.crashed);
         Self {

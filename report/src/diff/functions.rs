@@ -10,7 +10,7 @@ use super::machine::{Machine, Witness};
 use super::pair::{Pair, SLICES};
 use super::{Change, Measure, Shift, deviations};
 use crate::callers::is_kernel;
-use crate::names::{Names, is_tracy_thread, thread_name};
+use crate::names::{Names, TRUNCATED, is_tracy_thread, thread_name};
 use crate::stacks::stack_of;
 use crate::{Scope, Waker};
 
@@ -81,13 +81,14 @@ impl Paths {
         // Interrupts land anywhere, so the kernel's time goes to the function that it served.
         let user = frames.iter().skip_while(|&&it| is_kernel(recording, it));
         let path = user.flat_map(|&it| self.names.of_frame(recording, it).to_vec());
-        *self
-            .indexes
-            .entry(path.take(MAX_PATH).collect())
-            .or_insert_with(|| {
-                self.pairs.push(Pair::default());
-                self.pairs.len() - 1
-            })
+        let mut path: Vec<_> = path.take(MAX_PATH + 1).collect();
+        if let Some(rest) = path.get_mut(MAX_PATH) {
+            *rest = self.names.number(TRUNCATED.into());
+        }
+        *self.indexes.entry(path).or_insert_with(|| {
+            self.pairs.push(Pair::default());
+            self.pairs.len() - 1
+        })
     }
 
     fn paths(&self) -> impl Iterator<Item = (&Vec<usize>, &Pair)> {

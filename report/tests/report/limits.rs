@@ -44,7 +44,28 @@ fn notes_functions_and_inlining_are_cut() {
     assert_eq!((length("functions"), length("notes")), (100, 1000));
     assert_eq!(report["counts"]["notes"], 1001);
     assert_eq!(report["notes"][0]["text"], text[..4096]);
-    assert_eq!(export(&session, Format::Folded).matches(';').count(), 255);
+    let folded = export(&session, Format::Folded);
+    assert!(folded.matches(';').count() == 255 && folded.contains("f46;[truncated] 1"));
+}
+
+#[test]
+fn a_stack_with_too_many_functions_counts_as_cut() {
+    let (session, thread) = with_thread();
+    let mut lane = session.recording.lane(Source::Kernel);
+    let stack = session.stack(&mut lane, &[(1, &["f"; 200][..]); 700], StackEnd::Complete);
+    push_all(
+        &mut lane,
+        [Event::Sample {
+            time: 1,
+            thread,
+            stack,
+        }],
+    );
+    let samples = &session.report()["samples"];
+    assert_eq!(
+        (&samples["complete"], &samples["cut"][0]["reason"]),
+        (&0.into(), &"too_deep".into())
+    );
 }
 
 #[test]

@@ -179,6 +179,14 @@ fn the_true_fault_shows_through_the_programs_handler() {
 }
 
 #[test]
+fn a_fault_counts_also_if_its_thread_is_slow_to_exit() {
+    assert_all_whole(
+        r#"for n in $(seq 10); do "$0" handler-exit-last 50; done; true"#,
+        10,
+    );
+}
+
+#[test]
 fn a_signal_that_was_handled_long_ago_takes_no_blame() {
     let program = optimized("crash.c").build();
     Outcome::of(&Sandbox::enter(), &program, &["abort-after-pipe"])

@@ -3,6 +3,7 @@
 // Usage: crash MODE [THREADS] [SECONDS_OF_WORK] [LIBRARY]
 #define _GNU_SOURCE
 #include <dlfcn.h>
+#include <linux/futex.h>
 #include <pthread.h>
 #include <setjmp.h>
 #include <signal.h>
@@ -10,6 +11,7 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
+#include <sys/syscall.h>
 #include <unistd.h>
 #include "burn.h"
 
@@ -84,12 +86,28 @@ KEEP void exit_from_deep(void) {
     _exit(locals[0]);
 }
 
+// The kernel walks this list, with a page fault for each entry, after it has counted the thread as
+// dead. Meanwhile the others exit.
+static void slow_down_exit(void) {
+    const long entries = 2000, size = entries * 4096;
+    char *pages = mmap(NULL, 2 * size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    madvise(pages, 2 * size, MADV_NOHUGEPAGE);
+    static struct robust_list_head head;
+    head = (struct robust_list_head){{&head.list}, size};
+    for (long offset = 0; offset < size; offset += 4096) {
+        struct robust_list *entry = (void *)(pages + offset);
+        entry->next = head.list.next;
+        head.list.next = entry;
+    }
+    syscall(SYS_set_robust_list, &head, sizeof head);
+}
+
 KEEP static void handler(int number, siginfo_t *info, void *context) {
     if (info->si_addr == page) {
         mprotect(page, 4096, PROT_READ | PROT_WRITE);
     } else if (is("recover")) {
         siglongjmp(recovery, 1);
-    } else if (is("handler-exit")) {
+    } else if (strstr(mode, "handler-exit")) {
         _exit(3);
     } else if (is("handler-raise")) {
         signal(number, SIG_DFL);
@@ -120,6 +138,7 @@ int main(int argc, char **argv) {
         fflush(stdout);
     }
 
+    if (is("handler-exit-last")) slow_down_exit();
     if (strstr(mode, "routine")) fault_routinely(2000);
     if (is("null") || strstr(mode, "handler")) write_to_null();
     if (is("null-call")) call_null();

@@ -268,6 +268,7 @@ impl Case {
             return;
         };
         self.is_reported = true;
+        let may_get_more = status.is_some();
         let fatal = death
             .captured()
             .filter(|(_, moment, _)| *moment == Moment::FatalSignal)
@@ -292,6 +293,11 @@ impl Case {
         let signal = match (&cause, ending) {
             (Some(cause), _) => cause.snapshot.facts.number,
             (None, Ending::Signal(signal)) => signal,
+            // The thread that had the fault may exit after the one that takes itself for the last.
+            (None, _) if may_get_more => {
+                (self.death, self.is_reported) = (Some(death), false);
+                return;
+            }
             (None, _) => return,
         };
         let missing = if lost > death.lost_before {

@@ -114,7 +114,8 @@ struct foreign_task {
 	char name[16];
 };
 
-#define CGROUP_LEVELS 12
+// One more than are shown: a name there tells that the path goes on.
+#define CGROUP_LEVELS 17
 #define CGROUP_NAME_BYTES 256
 
 // Its flags are 1 if this user and group could ptrace the process.

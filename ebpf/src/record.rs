@@ -258,7 +258,7 @@ impl Task {
         self.header.flags & TASK_DEATH_KEPT != 0
     }
 
-    pub(crate) fn is_newly_followed(&self) -> bool {
+    pub fn is_newly_followed(&self) -> bool {
         self.header.flags & TASK_NEWLY_FOLLOWED != 0
     }
 }

@@ -125,14 +125,16 @@ impl<'a> Owner<'a> {
         })
     }
 
+    /// How [`cgroup`](Self::cgroup) begins when the outer levels are missing.
+    pub const CUT_CGROUP: &'static str = "/…";
+
     /// Its path in the version 2 hierarchy.
     pub fn cgroup(&self) -> String {
         const NAME_BYTES: usize = 256;
-        let names = self
-            .cgroup_names
-            .rchunks(NAME_BYTES)
-            .map(task_name)
-            .filter(|name| !name.is_empty());
-        format!("/{}", names.collect::<Vec<_>>().join("/"))
+        let mut names = self.cgroup_names.rchunks(NAME_BYTES).map(task_name);
+        let is_cut = names.next().is_some_and(|outermost| !outermost.is_empty());
+        let root = if is_cut { Self::CUT_CGROUP } else { "" };
+        let names = names.filter(|name| !name.is_empty());
+        format!("{root}/{}", names.collect::<Vec<_>>().join("/"))
     }
 }

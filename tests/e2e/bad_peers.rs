@@ -257,7 +257,7 @@ fn a_program_on_a_hung_mount_keeps_no_other_crash_from_being_stored() {
 }
 
 /// Mounts a FUSE file system, which hangs while its server is stopped.
-fn serve_mount(service: &Service, directory: &str) -> (Process, String) {
+pub fn serve_mount(service: &Service, directory: &str) -> (Process, String) {
     service.shell(&format!("mkdir -p backing {directory}"));
     let server = service.spawn(0, "bindfs", &["-f", "backing", directory]);
     service.shell(&format!(

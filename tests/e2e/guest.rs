@@ -212,3 +212,22 @@ fn a_step_gives_its_output_and_status() {
     assert_eq!((&*output.stdout, &*output.stderr), ("3\n", "no\r\nnewline"));
     assert_eq!(guest.success("ls /sys/class/net"), "lo\n");
 }
+
+#[test]
+#[ignore = "long: boots a guest"]
+fn a_cgroup_that_is_too_deep_for_rules_is_logged() {
+    let mut guest = with_programs(Machine::quick(), &["crash.c"]).boot();
+    let log = guest.success(&format!(
+        r#"{WAITS}mkdir groups; mount -t cgroup2 none groups
+        printf '[[rule]]\ncrashes = true\ncgroup = "/1"\n' >rules.toml
+        ./tracyd serve --config rules.toml --state-dir state 2>log &
+        until ./tracyd status --json | grep -q '"watching": true'; do sleep 0.5; done
+        for depth in 16 17; do
+            group=groups/$(seq -s / $depth); mkdir -p $group
+            (echo 0 >$group/cgroup.procs; exec ./crash null 1) || :
+        done
+        await 'tracyd crashes ' log; await 'so deep' log; cat log"#
+    ));
+    assert_eq!(log.matches("crashed: null pointer").count(), 1, "{log}");
+    assert!(log.contains("rules see only /…/2/3/"), "{log}");
+}

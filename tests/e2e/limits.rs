@@ -7,16 +7,16 @@ use std::process::Command;
 
 use nix::sys::signal::Signal;
 use serde_json::Value;
-use tracyd_test_support::{Process, Program, Sandbox, Service, Session, wait_for};
+use tracyd_test_support::{Process, Program, Sandbox, Session, wait_for};
 
+use crate::crash::{functions, threads};
 use crate::interruptions::{signal, stop};
 use crate::profile::{BINARY, Profile, optimized, start, text, tracyd};
 use crate::service::assert_refused;
 
-const MEMORY_CAP: &str = "--data=1073741824";
-const CAPPED_SERVICE: &str = "[limits]\nmemory = '1GiB'\n";
+pub const MEMORY_CAP: &str = "--data=1073741824";
 /// A session takes a few for each CPU before it opens any file.
-const FEW_DESCRIPTORS: &str = "--nofile=900";
+pub const FEW_DESCRIPTORS: &str = "--nofile=900";
 
 fn capped(sandbox: &Sandbox, limits: &[&str], args: &[&str]) -> Command {
     let mut command = sandbox.command("prlimit");
@@ -213,40 +213,6 @@ fn an_oversized_debug_file_is_not_fetched() {
 }
 
 #[test]
-fn crashes_that_go_without_history_are_counted_in_the_log() {
-    let program = optimized("crash.c").build();
-    let sandbox = Sandbox::enter();
-    sandbox.copy(&program);
-    let rule = "[[rule]]\nname = 'looper'\nprofile = true\ncrashes = true";
-    let service = Service::start(BINARY, &sandbox, &format!("{CAPPED_SERVICE}{rule}"));
-    service.shell("cp /bin/sh looper");
-    let script = "ulimit -c 0; read line; while :; do ./crash null; ./crash null; sleep 0.3; done";
-    let (looper, _) = service.spawn(0, "./looper", &["-c", script]);
-    wait_for("the rule's session", || service.sessions(0).pop());
-    looper.send_line("");
-    service.process.wait_for_stderr("are kept without history");
-}
-
-#[test]
-#[ignore = "long: a thousand processes"]
-fn too_many_processes_for_a_call_or_for_the_descriptors_are_refused() {
-    let sandbox = Sandbox::enter();
-    let service = Service::start(BINARY, &sandbox, CAPPED_SERVICE);
-    let script = "for n in $(seq 1100); do sleep 1000 & done; echo ready; wait";
-    let (crowd, _) = service.spawn(0, "sh", &["-c", script]);
-    crowd.wait_for_stdout("ready");
-    for (limit, words) in [
-        ("--nofile=2000", "1000 processes in one call"),
-        (FEW_DESCRIPTORS, "ulimit -Hn"),
-    ] {
-        let mut command = service.command(0, "prlimit");
-        command.args([MEMORY_CAP, limit]).arg(&service.binary);
-        command.args(["attach", "--background", "--name", "sleep"]);
-        assert_refused(&Process::spawn(&mut command).wait(), words);
-    }
-}
-
-#[test]
 #[ignore = "long: fills every ring"]
 fn what_full_rings_lose_is_counted_by_cause() {
     let sandbox = Sandbox::enter();
@@ -293,4 +259,21 @@ fn a_crash_that_overfills_its_ring_lists_every_thread() {
         threads.len()
     );
     assert!(threads.iter().all(|it| it["frames"][0].is_object()));
+}
+
+#[test]
+#[ignore = "long: a thousand threads"]
+fn faults_that_the_probes_have_forgotten_still_show_in_their_threads_stacks() {
+    let sandbox = Sandbox::enter();
+    let trial = Trial::start(&sandbox, &[]);
+    trial.program.send_line("fault 1100");
+    trial.program.wait();
+    let report = trial.finish().report;
+    let threads = threads(&report["crashes"][0]).iter();
+    assert_eq!(
+        threads
+            .filter(|it| functions(it).contains(&"fault"))
+            .count(),
+        1100
+    );
 }

@@ -81,7 +81,13 @@ fn a_long_name_and_a_deep_stack_keep_their_beginnings() {
     ]);
     let model = view(&recording, Version::LATEST).unwrap();
     let stack = model.zones().next().unwrap().stack.as_ref().unwrap();
-    assert_eq!(stack.frames().count(), 8127);
+    assert_eq!(
+        (
+            stack.frames().count(),
+            faults(&recording, "call stack too long")
+        ),
+        (8127, 1)
+    );
 
     let (literal, color, metadata, callstack) = (Some(1), None, MessageMetadata::PLAIN, false);
     let message = Item::Message {
@@ -91,8 +97,28 @@ fn a_long_name_and_a_deep_stack_keep_their_beginnings() {
         metadata,
         callstack,
     };
-    let model = view(&ingest_with(Names(70_000), [message]), Version::LATEST).unwrap();
-    assert!(model.messages.iter().any(|it| it.text.len() == 65_535));
+    for (length, cuts) in [(65_535, 0), (65_536, 1)] {
+        let recording = ingest_with(Names(length), [message]);
+        let model = view(&recording, Version::LATEST).unwrap();
+        assert!(model.messages.iter().any(|it| it.text.len() == 65_535));
+        assert_eq!(faults(&recording, "name too long"), cuts);
+    }
+}
+
+#[test]
+#[ignore = "long: 70,000 threads"]
+fn threads_that_cannot_be_asked_for_their_names_are_counted() {
+    let zone = |thread| [Item::ThreadContext { thread }, begin(1, 1), end(2)];
+    let recording = ingest((1..=70_000).flat_map(zone));
+    // Of those that wait, 1,024 have been asked.
+    let unasked = 70_000 - 65_536 - 1024;
+    assert_eq!(
+        (
+            recording.totals().zones,
+            faults(&recording, "wait for their names")
+        ),
+        (70_000, unasked)
+    );
 }
 
 #[test]

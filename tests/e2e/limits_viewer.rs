@@ -17,7 +17,35 @@ fn a_crash_lists_the_innermost_zones() {
     scene.finish([kernel, client]);
     let report = CrashReport::of(&scene.recording, &crash);
     let zones = &report.threads[0].zones;
-    assert_eq!((zones.len(), &*zones[0]), (64, "z69"));
+    assert_eq!(
+        (&*zones[0], &*zones[63], &zones[64..]),
+        ("z69", "z6", &["[6 more]".into()][..])
+    );
+}
+
+#[test]
+fn frames_whose_names_come_too_late_are_counted() {
+    let scene = Scene::new();
+    let (mut kernel, mut watcher) = (scene.kernel(), scene.watch(83));
+    let (time, thread) = (START + 1, scene.main);
+    let stack = scene.stack(&mut kernel, &[0x100, 0x200], StackEnd::Complete);
+    push(
+        &mut kernel,
+        &[Event::Sample {
+            time,
+            thread,
+            stack,
+        }],
+    );
+    kernel.flush();
+    for (seconds, is_told) in [(2, false), (100, false), (125, true)] {
+        watcher.now = START + seconds * SECOND;
+        watcher.settle();
+        watcher.now += SECOND;
+        assert_eq!(told(watcher.settle(), "came too late").is_some(), is_told);
+    }
+    scene.finish([kernel]);
+    assert_eq!(told(&watcher.finish(), "came too late"), Some(2));
 }
 
 #[test]

@@ -28,6 +28,7 @@ mod guest_suite;
 mod interruptions;
 mod limits;
 mod limits_client;
+mod limits_service;
 mod limits_viewer;
 mod names;
 mod overload;

@@ -137,6 +137,20 @@ fn a_silent_server_costs_only_what_it_would_have_sent() {
 }
 
 #[test]
+#[ignore = "long: waits out the limits on a session's end"]
+fn the_end_of_a_session_limits_the_wait_for_a_server() {
+    let sandbox = Sandbox::enter();
+    sandbox.copy(&named("exported"));
+    shell(&sandbox, "strip --strip-debug named");
+    let silent = TcpListener::bind("127.0.0.1:0").unwrap();
+    let url = format!("http://{}", silent.local_addr().unwrap());
+    let environment = [("DEBUGINFOD_URLS", &*url), ("DEBUGINFOD_TIMEOUT", "1000")];
+    let (profile, said) = run(&sandbox, &[], &environment);
+    assert_named(&profile, "exported");
+    assert!(said.contains("debuginfod was not done in time"), "{said}");
+}
+
+#[test]
 fn a_program_that_was_replaced_keeps_its_names() {
     let sandbox = Sandbox::enter();
     let process = start(&sandbox, &sandbox.copy(&named("running")), &[]);

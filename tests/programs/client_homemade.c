@@ -1,7 +1,9 @@
 // A Tracy client that is not Tracy's. It waits for a server of PROTOCOL, sends it FILE, and exits
 // once the server hangs up. With "stock", it also looks like Tracy's own from outside.
 //
-// Usage: client_homemade PROTOCOL FILE [stock]
+// With a number, it is that many processes, each on a loopback address of its own.
+//
+// Usage: client_homemade PROTOCOL FILE [stock | NUMBER]
 
 #include <arpa/inet.h>
 #include <pthread.h>
@@ -12,7 +14,7 @@
 #include <sys/socket.h>
 #include <unistd.h>
 
-static int is_stock;
+static int is_stock, others;
 
 static void *serve(void *arguments) {
     char **argv = arguments;
@@ -21,7 +23,7 @@ static void *serve(void *arguments) {
     }
     int listener = socket(AF_INET, SOCK_STREAM, 0);
     setsockopt(listener, SOL_SOCKET, SO_REUSEADDR, &(int){1}, sizeof(int));
-    struct sockaddr_in address = {AF_INET, htons(8100), {htonl(INADDR_LOOPBACK)}};
+    struct sockaddr_in address = {AF_INET, htons(8100), {htonl(INADDR_LOOPBACK + others)}};
     if (bind(listener, (struct sockaddr *)&address, sizeof address) != 0) {
         exit(1);
     }
@@ -49,6 +51,12 @@ static void *serve(void *arguments) {
 }
 
 int main(int argc, char **argv) {
+    if (argc > 3 && (others = atoi(argv[3]))) {
+        while (--others && fork()) {
+        }
+        serve(argv);
+        return 0;
+    }
     is_stock = argc > 3;
     pthread_t thread;
     pthread_create(&thread, NULL, serve, argv);

@@ -73,6 +73,16 @@ static void *wait_deep(void *unused) {
     for (;;) pause();
 }
 
+static void stay_in_handler(int number) {
+    pthread_barrier_wait(&all_deep);
+    for (;;) pause();
+}
+
+KEEP void *fault(void *null) {
+    *(volatile int *)null = 1;
+    return NULL;
+}
+
 static void *yield(void *count) {
     for (long left = (long)count; left--;) sched_yield();
     return NULL;
@@ -97,12 +107,14 @@ static void obey(const char *verb, long count) {
         yield((void *)count);
         pthread_join(thread, NULL);
     }
-    if (!strcmp(verb, "crash")) {
+    int faults = !strcmp(verb, "fault");
+    if (faults || !strcmp(verb, "crash")) {
+        signal(SIGSEGV, stay_in_handler);
         pthread_attr_t small;
         pthread_attr_init(&small);
         pthread_attr_setstacksize(&small, 1 << 20);
         pthread_barrier_init(&all_deep, NULL, count + 1);
-        while (count--) pthread_create(&thread, &small, wait_deep, NULL);
+        while (count--) pthread_create(&thread, &small, faults ? fault : wait_deep, NULL);
         pthread_barrier_wait(&all_deep);
         raise(SIGPIPE);
     }

@@ -12,6 +12,9 @@ const BYTES_BEFORE_TEXT: [u64; 2] = [4 << 10, 256 << 10];
 const ADDRESS_DIGITS: usize = 16;
 /// A gap this long after a symbol is no longer its function.
 const LARGEST_FUNCTION: u64 = 1 << 20;
+/// The probes take no more. A stack of this many ends in the frame at [`CUT`].
+const MAX_FRAMES: usize = 127;
+const CUT: u64 = u64::MAX;
 
 pub struct Kernel {
     pub module: ModuleId,
@@ -44,13 +47,17 @@ impl Kernel {
     pub fn frames(&self, addresses: impl Iterator<Item = u64>) -> impl Iterator<Item = Frame> {
         addresses.enumerate().map(|(depth, address)| Frame {
             module: self.module,
-            offset: address
-                .wrapping_sub(self.start)
-                .wrapping_sub(u64::from(depth > 0)),
+            offset: match depth + 1 {
+                MAX_FRAMES => CUT,
+                _ => (address.wrapping_sub(self.start)).wrapping_sub(u64::from(depth > 0)),
+            },
         })
     }
 
     pub fn symbol(&self, offset: u64) -> Symbol {
+        if offset == CUT {
+            return named("[more kernel frames]", CUT);
+        }
         let table = (self.table).get_or_init(|| Table::read(&self.symbols, u64::MAX));
         let address = offset.wrapping_add(self.start);
         let after = table.functions.partition_point(|it| it.0 <= address);
@@ -60,16 +67,20 @@ impl Kernel {
         else {
             return Symbol::default();
         };
-        let frame = SourceFrame {
-            function: table.text[name.clone()].into(),
-            file: "".into(),
-            line: 0,
-        };
-        Symbol {
-            function_start: start.wrapping_sub(self.start),
-            function_size: 0,
-            frames: vec![frame],
-        }
+        named(&table.text[name.clone()], start.wrapping_sub(self.start))
+    }
+}
+
+fn named(function: &str, function_start: u64) -> Symbol {
+    let frame = SourceFrame {
+        function: function.into(),
+        file: "".into(),
+        line: 0,
+    };
+    Symbol {
+        function_start,
+        function_size: 0,
+        frames: vec![frame],
     }
 }
 
@@ -111,5 +122,26 @@ impl Table {
     fn address_of(&self, wanted: &str) -> Option<u64> {
         let mut functions = self.functions.iter();
         Some(functions.find(|it| self.text[it.1.clone()] == *wanted)?.0)
+    }
+}
+
+#[cfg(test)]
+mod limits {
+    use super::*;
+
+    #[test]
+    fn the_last_frame_of_a_full_kernel_stack_is_a_marker() {
+        let symbols = crate::door::memory_file(b"ffffffff81000000 T _stext\n").unwrap();
+        let kernel = Kernel::new(symbols, &Recording::new(Default::default(), 1 << 20)).unwrap();
+        let outermost = |depth| {
+            let frames = kernel.frames(std::iter::repeat_n(kernel.start + 8, depth));
+            kernel
+                .symbol(frames.last().unwrap().offset)
+                .frames
+                .remove(0)
+                .function
+        };
+        assert_eq!(&*outermost(MAX_FRAMES - 1), "_stext");
+        assert_eq!(&*outermost(MAX_FRAMES), "[more kernel frames]");
     }
 }

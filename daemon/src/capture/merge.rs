@@ -84,7 +84,11 @@ impl Merge {
     /// Follows processes, and lists the threads of all that are followed.
     pub fn follow(&mut self, door: &dyn Door, pids: &[u32]) -> Result<Vec<Task>> {
         match &mut self.source {
-            Source::Probes(_) => Ok(super::follow(door, pids)?),
+            Source::Probes(probed) => {
+                let tasks = super::follow(door, pids)?;
+                probed.has_more_to_follow = tasks.iter().any(Task::is_newly_followed);
+                Ok(tasks)
+            }
             Source::Fallback(fallback) => fallback.follow(pids),
         }
     }
@@ -100,7 +104,7 @@ impl Merge {
     /// Whether the threads and their mappings must be listed anew, although no record says so.
     pub fn is_out_of_date(&mut self) -> bool {
         match &mut self.source {
-            Source::Probes(_) => false,
+            Source::Probes(probed) => std::mem::take(&mut probed.has_more_to_follow),
             Source::Fallback(fallback) => fallback.is_out_of_date(),
         }
     }

@@ -16,6 +16,8 @@ use crate::linux::perf;
 
 pub struct Probed {
     pub rings: Rings,
+    /// The last search for descendants was still finding some when it stopped.
+    pub has_more_to_follow: bool,
     events: Events,
     sideband: Vec<perf::Ring>,
     sideband_bytes: Vec<u8>,
@@ -34,6 +36,7 @@ impl Probed {
             events: Events::open(feeds.events).context("cannot map the probes' events")?,
             sideband: (feeds.sideband.into_iter().map(map)).collect::<Result<_>>()?,
             sideband_bytes: Vec::new(),
+            has_more_to_follow: false,
             cpus,
         })
     }

@@ -26,6 +26,8 @@ const MAX_CLAIMED: usize = 4096;
 
 /// Each takes a thread and about a megabyte.
 const MAX_CONNECTIONS: usize = 1024;
+/// A worker's limit on memory counts whole stacks, and the usual ones would use it up.
+const CONNECTION_STACK_BYTES: usize = 256 << 10;
 
 pub struct Watcher {
     shared: Arc<Shared>,
@@ -132,6 +134,11 @@ impl Watcher {
         let plausible = listener::plausible(own, search, listener::chosen_port(target));
         for listener in &plausible {
             if !self.claimed.contains(&listener.inode) {
+                if !self.has_room() {
+                    let why = format!("a session serves {MAX_CONNECTIONS} clients at most");
+                    candidate.report(&self.shared, &why);
+                    return Ok(());
+                }
                 self.connect(candidate, listener)?;
                 candidate.found.push(listener.inode);
             }
@@ -141,19 +148,21 @@ impl Watcher {
         Ok(())
     }
 
-    fn connect(&mut self, candidate: &Candidate, listener: &Listener) -> io::Result<()> {
+    fn has_room(&mut self) -> bool {
         self.connections.retain(|thread| !thread.is_finished());
-        if self.connections.len() >= MAX_CONNECTIONS {
-            let limit = format!("a session serves {MAX_CONNECTIONS} clients at most");
-            return Err(io::Error::other(limit));
-        }
+        self.connections.len() < MAX_CONNECTIONS
+    }
+
+    fn connect(&mut self, candidate: &Candidate, listener: &Listener) -> io::Result<()> {
         let connection = Connection {
             shared: self.shared.clone(),
             target: candidate.target.clone(),
             address: listener.address,
             is_stock: candidate.is_stock,
         };
-        let builder = thread::Builder::new().name("client".into());
+        let builder = thread::Builder::new()
+            .name("client".into())
+            .stack_size(CONNECTION_STACK_BYTES);
         self.connections.push(builder.spawn(|| connection.serve())?);
         if self.claimed.len() == MAX_CLAIMED {
             self.claimed.pop_front();
@@ -165,10 +174,9 @@ impl Watcher {
 
 impl Candidate {
     fn report_no_port(&mut self, shared: &Shared) {
-        if !self.is_stock || !self.found.is_empty() || self.is_reported {
+        if !self.is_stock || !self.found.is_empty() {
             return;
         }
-        self.is_reported = true;
         let why = match &self.error {
             Some(error) if self.target.is_alive() => error.to_string(),
             _ => format!(
@@ -178,7 +186,15 @@ impl Candidate {
                 PORTS.end()
             ),
         };
-        let text = format!("no zones from its Tracy client: {why}");
-        shared.tell(&*self.target, &text);
+        self.report(shared, &why);
+    }
+
+    fn report(&mut self, shared: &Shared, why: &str) {
+        if !std::mem::replace(&mut self.is_reported, true) {
+            shared.tell(
+                &*self.target,
+                &format!("no zones from its Tracy client: {why}"),
+            );
+        }
     }
 }

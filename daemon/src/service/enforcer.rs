@@ -442,6 +442,11 @@ fn hear_watcher(service: &Service, news: News, files: Vec<OwnedFd>) {
                     reader,
                     &config.store,
                 );
+            } else if facts.cgroup.starts_with(tracyd_ebpf::Owner::CUT_CGROUP) {
+                journal::warn(&format!(
+                    "no rule keeps the crash of process {pid}, but its cgroup is so deep that rules see only {}",
+                    facts.cgroup
+                ));
             }
         }
         _ => {}

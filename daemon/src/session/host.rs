@@ -200,27 +200,58 @@ fn begin_file(recording: &Recording, file: File, max_bytes: u64) -> Result<()> {
     Ok(begun?)
 }
 
-/// Each save that is under way holds a clone of `saves`.
 fn obey(session: &Session, order: Order, descriptors: Vec<OwnedFd>, saves: &Arc<()>) {
     let mut descriptors = descriptors.into_iter();
     match (order, descriptors.next(), descriptors.next()) {
         (Order::Follow { pids }, ..) => session.follow(pids),
         (Order::Viewer {}, Some(viewer), _) => session.adopt_viewer(viewer.into()),
-        (Order::Save {}, _, Some(asker)) if Arc::strong_count(saves) > MAX_SAVES => {
-            let message = format!(
-                "the session is writing {MAX_SAVES} files, which is the limit; try again when one is done"
-            );
-            let _ = control::channel(asker).0.send(&Reply::Failed { message });
-        }
         (Order::Save {}, Some(file), Some(asker)) => {
-            let (recording, ticket) = (session.recording().clone(), saves.clone());
-            // The file may be on a slow disk.
-            std::thread::spawn(move || {
-                let saved = recording.save_to(File::from(file)).map_err(Into::into);
-                drop(ticket);
-                let _ = control::channel(asker).0.send(&Reply::from(saved));
-            });
+            save(session.recording(), file.into(), asker, saves)
         }
         _ => {}
+    }
+}
+
+/// Each save that is under way holds a clone of `saves`.
+fn save(recording: &Recording, file: File, asker: OwnedFd, saves: &Arc<()>) {
+    let (asker, _) = control::channel(asker);
+    if Arc::strong_count(saves) > MAX_SAVES {
+        let message = format!(
+            "the session is writing {MAX_SAVES} files, which is the limit; try again when one is done"
+        );
+        let _ = asker.send(&Reply::Failed { message });
+        return;
+    }
+    let (recording, ticket) = (recording.clone(), saves.clone());
+    // The file may be on a slow disk.
+    std::thread::spawn(move || {
+        let saved = recording.save_to(file).map_err(Into::into);
+        drop(ticket);
+        let _ = asker.send(&Reply::from(saved));
+    });
+}
+
+#[cfg(test)]
+mod limits {
+    use std::os::unix::net::UnixStream;
+
+    use super::*;
+
+    #[test]
+    fn a_save_is_refused_while_the_most_are_under_way() {
+        let (recording, saves) = (Recording::new(Default::default(), 1 << 20), Arc::new(()));
+        let reply_beside = |under_way| {
+            let _tickets = Vec::from_iter((0..under_way).map(|_| saves.clone()));
+            let (ours, theirs) = UnixStream::pair().unwrap();
+            save(
+                &recording,
+                crate::door::memory_file(&[]).unwrap(),
+                theirs.into(),
+                &saves,
+            );
+            std::io::read_to_string(ours).unwrap()
+        };
+        assert!(reply_beside(MAX_SAVES).contains("which is the limit"));
+        assert!(reply_beside(MAX_SAVES - 1).contains("Done"));
     }
 }

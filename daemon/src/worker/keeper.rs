@@ -1,5 +1,6 @@
 //! The worker that holds one Tracy client's connection. It has no door and no probes.
 
+use std::collections::HashSet;
 use std::io::{Read, Write};
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::UnixStream;
@@ -33,11 +34,9 @@ pub fn run(
         let _ = (&button).write(&[0]);
     });
     let mut next_heartbeat = Instant::now();
-    let mut has_told = false;
+    let mut told = HashSet::new();
     while !keeper.is_done() {
-        if keeper.has_overflowed() && !std::mem::replace(&mut has_told, true) {
-            let text = "it has too many locks and settings to keep; sessions that join from now on \
-                        lack the rest, and report their use as faults";
+        for text in keeper.passed_limits().filter(|&text| told.insert(text)) {
             let _ = news.send(&News::Notice { text: text.into() });
         }
         if Instant::now() >= next_heartbeat {

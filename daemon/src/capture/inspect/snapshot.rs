@@ -66,13 +66,30 @@ pub fn snapshot(
         pid,
     };
     watch.tasks.reconcile(&mut watch.timeline, &listed);
-    let threads = watch.until_all_are_seen()?;
+    let threads = until_all_are_seen(|| watch.round())?;
     ensure!(!threads.is_empty(), "process {pid} has exited");
     for problem in &watch.tasks.modules.problems {
         notices.tell(problem);
     }
     Namer::start(recording.clone(), images, debug_files, notices, false)?.finish();
     Ok(ThreadsReport::of(&recording, &threads))
+}
+
+fn until_all_are_seen(
+    mut round: impl FnMut() -> Result<Vec<ThreadStack>>,
+) -> Result<Vec<ThreadStack>> {
+    let start = Instant::now();
+    let mut rounds = 0;
+    loop {
+        let threads = round()?;
+        rounds += 1;
+        if threads.iter().all(|thread| thread.stack.is_ok())
+            || (rounds >= FEWEST_ROUNDS && start.elapsed() > PATIENCE)
+        {
+            return Ok(threads);
+        }
+        thread::sleep(PAUSE);
+    }
 }
 
 struct Watch {
@@ -87,21 +104,6 @@ struct Watch {
 }
 
 impl Watch {
-    fn until_all_are_seen(&mut self) -> Result<Vec<ThreadStack>> {
-        let start = Instant::now();
-        let mut rounds = 0;
-        loop {
-            let threads = self.round()?;
-            rounds += 1;
-            if threads.iter().all(|thread| thread.stack.is_ok())
-                || (rounds >= FEWEST_ROUNDS && start.elapsed() > PATIENCE)
-            {
-                return Ok(threads);
-            }
-            thread::sleep(PAUSE);
-        }
-    }
-
     fn round(&mut self) -> Result<Vec<ThreadStack>> {
         let (pid, lane) = (self.pid, &mut self.timeline.lane);
         let threads = off_cpu_stacks(&*self.door, pid, &self.tasks, &mut self.stacks, lane);
@@ -164,5 +166,40 @@ impl Watch {
             "process {pid} is just starting another program; try again"
         );
         Ok(())
+    }
+}
+
+#[cfg(test)]
+mod limits {
+    use super::*;
+
+    #[test]
+    fn a_thread_that_never_holds_still_is_listed_with_the_reason() {
+        let recording = Recording::new(Default::default(), 1 << 20);
+        let process = recording.add_process(tracyd_recording::Process {
+            pid: 1,
+            name: "game".into(),
+        });
+        let thread = recording.add_thread(tracyd_recording::Thread {
+            process,
+            tid: 1,
+            name: "restless".into(),
+            kind: tracyd_recording::ThreadKind::Profiled,
+        });
+        let moving = ThreadStack {
+            thread,
+            crashed: false,
+            state: None,
+            stack: Err(NoStack::Moving),
+            waits_for: None,
+        };
+        let mut rounds = 0;
+        let threads = until_all_are_seen(|| {
+            rounds += 1;
+            Ok(vec![moving.clone()])
+        });
+        let report = ThreadsReport::of(&recording, &threads.unwrap());
+        assert!(rounds >= FEWEST_ROUNDS);
+        assert_eq!(report.threads[0].stack_end, "moving");
     }
 }

@@ -49,6 +49,10 @@ pub enum Rule {
     UnansweredQuery,
     UnaskedAnswer,
     TooManyNames,
+    TooManyUnnamedThreads,
+    TooLong {
+        what: &'static str,
+    },
     TooMany {
         what: &'static str,
     },
@@ -91,6 +95,8 @@ impl fmt::Display for Rule {
             Self::UnansweredQuery => "query for a name went unanswered; a stand-in is shown",
             Self::UnaskedAnswer => "answer to a query that tracyd did not send; dropped",
             Self::TooManyNames => "too many names and source locations; further ones share a stand-in",
+            Self::TooManyUnnamedThreads => "too many threads wait for their names; further ones keep the kernel's",
+            Self::TooLong { what } => return write!(f, "{what} too long for a viewer; cut"),
             Self::TooMany { what } => return write!(f, "too many {what}; further ones are dropped"),
             Self::Undecodable { reason } => return write!(f, "stream cannot be decoded ({reason}); disconnected"),
         })

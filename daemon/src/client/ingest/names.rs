@@ -197,14 +197,17 @@ impl Names {
         if address == 0 {
             return Slot::Known("".into());
         }
-        for size in [USUAL_TEXT_BYTES, MAX_TEXT_BYTES] {
+        for size in [USUAL_TEXT_BYTES, MAX_TEXT_BYTES + 1] {
             let mut bytes = vec![0; size];
             let Some(read) = self.space.read(address, &mut bytes) else {
                 return self.want(Want::Text(key));
             };
             match bytes[..read].iter().position(|&byte| byte == 0) {
                 Some(end) => return self.known(&bytes[..end]),
-                None if read == MAX_TEXT_BYTES => return self.known(&bytes),
+                None if read > MAX_TEXT_BYTES => {
+                    self.faults.push(Rule::TooLong { what: "name" });
+                    return self.known(&bytes[..MAX_TEXT_BYTES]);
+                }
                 None if read < size => break,
                 None => {}
             }

@@ -115,21 +115,31 @@ pub struct RawStack {
     pub addresses: Vec<u64>,
 }
 
-pub fn read_addresses(payload: &[[u8; 8]], addresses: &mut Vec<u64>) {
+const TOO_DEEP: Rule = Rule::TooLong { what: "call stack" };
+
+pub fn read_addresses(payload: &[[u8; 8]], slot: &mut Slot<Vec<u64>>, out: &mut Output) {
+    const MOST: usize = MAX_STACK_DEPTH - ScriptFrames::MAX;
+    if payload.len() > MOST {
+        out.fault(TOO_DEEP, None);
+    }
+    let addresses = slot.fill(out);
     // These are return addresses, which may already belong to the next line or function.
     let calls = (payload.iter()).filter_map(|&bytes| u64::from_le_bytes(bytes).checked_sub(1));
     addresses.clear();
-    addresses.extend(calls.take(MAX_STACK_DEPTH - ScriptFrames::MAX));
+    addresses.extend(calls.take(MOST));
 }
 
-pub fn read_script(payload: ScriptFrames) -> Vec<SourceFrame> {
+pub fn read_script(payload: ScriptFrames, slot: &mut Slot<Vec<SourceFrame>>, out: &mut Output) {
+    if payload.iter().nth(ScriptFrames::MAX).is_some() {
+        out.fault(TOO_DEEP, None);
+    }
     let frames = payload.iter().take(ScriptFrames::MAX);
     let frames = frames.map(|frame| SourceFrame {
         function: String::from_utf8_lossy(frame.function).into(),
         file: String::from_utf8_lossy(frame.file).into(),
         line: frame.line,
     });
-    frames.collect()
+    *slot.fill(out) = frames.collect();
 }
 
 #[derive(Default)]

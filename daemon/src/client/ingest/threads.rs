@@ -8,6 +8,7 @@ use tracyd_protocol::Query;
 use tracyd_recording::{Hold, Recording, Thread, ThreadId, ThreadKind, Time};
 
 use crate::client::Target;
+use crate::client::check::{Output, Rule};
 
 /// Thread ids get reused, so one that has been known for this long is looked up again.
 const LOOKUP_INTERVAL_NS: Time = 1_000_000_000;
@@ -29,6 +30,8 @@ pub struct Threads {
     /// With the time at which to ask again.
     named_once: VecDeque<(Time, u32)>,
     in_flight: usize,
+    /// Threads that found no room in `unnamed`, since the last report.
+    unasked: u64,
 }
 
 struct Known {
@@ -47,6 +50,7 @@ impl Threads {
             unnamed: VecDeque::new(),
             named_once: VecDeque::new(),
             in_flight: 0,
+            unasked: 0,
         }
     }
 
@@ -77,10 +81,19 @@ impl Threads {
             _hold: self.recording.hold(thread),
         };
         let before = self.known.insert(tid, known);
-        if before.is_none_or(|before| before.thread != thread) && self.unnamed.len() < MAX_THREADS {
-            self.unnamed.push_back(tid);
+        if before.is_none_or(|before| before.thread != thread) {
+            match self.unnamed.len() < MAX_THREADS {
+                true => self.unnamed.push_back(tid),
+                false => self.unasked += 1,
+            }
         }
         thread
+    }
+
+    pub fn report_faults(&mut self, out: &mut Output) {
+        for _ in 0..std::mem::take(&mut self.unasked) {
+            out.fault(Rule::TooManyUnnamedThreads, None);
+        }
     }
 
     /// A fiber goes by the address of its name. `None` if there are too many.

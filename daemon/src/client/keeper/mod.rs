@@ -72,6 +72,7 @@ pub struct Keeper {
     newcomers: VecDeque<(Instant, UnixStream)>,
     last_guest: u64,
     is_stopping: bool,
+    has_refused: bool,
 }
 
 /// Where the client's items go.
@@ -110,12 +111,14 @@ impl Keeper {
             newcomers: VecDeque::new(),
             last_guest: 0,
             is_stopping: false,
+            has_refused: false,
         })
     }
 
     /// A guest that is refused finds its socket closed.
     pub fn admit(&mut self, socket: UnixStream) {
         let has_room = self.stream.guests.len() + self.newcomers.len() < MAX_GUESTS;
+        self.has_refused |= !has_room;
         if has_room && self.client.is_some() && socket.set_nonblocking(true).is_ok() {
             self.newcomers.push_back((Instant::now(), socket));
             self.seat_newcomers();
@@ -127,9 +130,26 @@ impl Keeper {
         self.is_stopping = true;
     }
 
-    /// Whether a session that joins now would lack some of the client's locks and settings.
-    pub fn has_overflowed(&self) -> bool {
-        self.stream.setup.has_overflowed
+    /// A line for the log on each limit that has been passed.
+    pub fn passed_limits(&self) -> impl Iterator<Item = &'static str> {
+        let limits = [
+            (
+                self.stream.setup.has_overflowed,
+                "it has too many locks and settings to keep; sessions that join from now on lack \
+                 the rest, and report their use as faults",
+            ),
+            (
+                self.has_refused,
+                "too many sessions share it, so one was refused",
+            ),
+            (
+                self.stream.queries.has_refused,
+                "too many queries for its names are open, so a session was cut off",
+            ),
+        ];
+        limits
+            .into_iter()
+            .filter_map(|(is_passed, line)| is_passed.then_some(line))
     }
 
     pub fn is_done(&self) -> bool {

@@ -20,6 +20,7 @@ pub struct Queries {
     askers: HashMap<Key, VecDeque<u64>>,
     open: usize,
     unsent: Vec<u8>,
+    pub has_refused: bool,
 }
 
 impl Queries {
@@ -29,6 +30,7 @@ impl Queries {
             askers: HashMap::default(),
             open: 0,
             unsent: Vec::new(),
+            has_refused: false,
         }
     }
 
@@ -44,6 +46,7 @@ impl Queries {
             _ => return false,
         };
         if self.open.max(self.unsent.len() / Query::SIZE) >= MAX_OPEN_QUERIES {
+            self.has_refused = true;
             return false;
         }
         self.open += 1;
@@ -128,6 +131,7 @@ mod tests {
     fn a_guest_that_asks_past_the_limits_is_refused() {
         let mut queries = Queries::new(Version::LATEST);
         assert!((0..MAX_OPEN_QUERIES).all(|_| queries.ask(1, Query::SourceLocation(1))));
-        assert!(!queries.ask(1, Query::SourceLocation(1)));
+        assert!(!queries.has_refused);
+        assert!(!queries.ask(1, Query::SourceLocation(1)) && queries.has_refused);
     }
 }

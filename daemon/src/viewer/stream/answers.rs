@@ -4,6 +4,7 @@ use tracyd_protocol::{Encoder, Item, KeyedString, Query};
 use tracyd_recording::Time;
 
 use super::names::UNKNOWN;
+use super::omissions::Omission;
 use super::output::{MAX_TEXT_SIZE, clip};
 use super::timeline::Timeline;
 use crate::viewer::Sources;
@@ -43,7 +44,7 @@ impl Answers {
     pub fn handle(&mut self, query: Query, now: Option<Time>, t: &mut Timeline) {
         match now.and_then(|now| deadline(query, now, t).filter(|&deadline| deadline > now)) {
             Some(deadline) if self.held.len() < MAX_HELD => self.held.push((query, deadline)),
-            _ => self.answer(query, t),
+            _ => self.answer_now(query, now, t),
         }
     }
 
@@ -60,9 +61,18 @@ impl Answers {
                 Some(now) if now < limit && deadline(query, now, t).is_some() => {
                     self.held.push((query, limit))
                 }
-                _ => self.answer(query, t),
+                _ => self.answer_now(query, now, t),
             }
         }
+    }
+
+    fn answer_now(&mut self, query: Query, now: Option<Time>, t: &mut Timeline) {
+        if let (Query::CallstackFrame(address), Some(_)) = (query, now)
+            && t.stacks.is_unresolved(address, &t.recording)
+        {
+            t.out.omissions.count(Omission::LateNames);
+        }
+        self.answer(query, t);
     }
 
     fn answer(&mut self, query: Query, t: &mut Timeline) {

@@ -21,6 +21,7 @@ pub enum Omission {
     Allocations,
     Stacks,
     CrashStacks,
+    LateNames,
     Texts,
     Titles,
     FrameImages,
@@ -53,6 +54,7 @@ impl Omission {
             Self::Allocations => "allocations not sent: too many are live at once",
             Self::Stacks => "stacks replaced by a marker: the viewer holds no more",
             Self::CrashStacks => "stacks of a very large crash not sent: `tracyd report` has them",
+            Self::LateNames => "frames shown by address: their names came too late; connect again",
             Self::Texts => "texts left out: the viewer holds no more strings",
             Self::Titles => {
                 "events not sent: this viewer has too many plots, frame sets, pools and parameters; connect again"

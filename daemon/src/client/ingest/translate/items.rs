@@ -58,8 +58,8 @@ impl Translator {
             Item::SourceLocationPayload { color, line, function, file, name } => {
                 self.location.fill(out).set(color, line, [function, file, name]);
             }
-            Item::CallstackPayload(payload) => payloads::read_addresses(payload, self.addresses.fill(out)),
-            Item::CallstackAllocPayload(payload) => *self.script.fill(out) = payloads::read_script(payload),
+            Item::CallstackPayload(payload) => payloads::read_addresses(payload, &mut self.addresses, out),
+            Item::CallstackAllocPayload(payload) => payloads::read_script(payload, &mut self.script, out),
             Item::MemNamePayload { name } => *self.pool.fill(out) = name,
             Item::FrameImageData(pixels) => pixels.clone_into(self.image.fill(out)),
             Item::Callstack => {

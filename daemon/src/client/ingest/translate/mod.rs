@@ -88,6 +88,7 @@ impl Translator {
 
     pub fn flush(&mut self, now: Time) {
         self.names.report_faults(&mut self.checker.out);
+        self.threads.report_faults(&mut self.checker.out);
         self.dynamic_locations.clear();
         self.context.thread = None;
         self.checker.flush(now);

@@ -1,0 +1,131 @@
+//! Real programs go past the limits of the service, whose workers' memory is capped.
+
+use std::fs::{self, File};
+use std::time::Duration;
+
+use tracyd_protocol::{HandshakeStatus, Version, Welcome};
+use tracyd_recording::{Event, Next, Recording};
+use tracyd_test_support::{Process, Program, Sandbox, Service, Session, wait_for};
+
+use crate::bad_peers::serve_mount;
+use crate::limits::{FEW_DESCRIPTORS, MEMORY_CAP};
+use crate::profile::{BINARY, optimized, tracyd};
+use crate::service::{FIRST_USER, assert_refused};
+
+const CAPPED_SERVICE: &str = "[limits]\nmemory = '1GiB'\n";
+
+/// Of the notes that the file has so far. A report lists only the first thousand.
+fn count_notes(session: &Session, words: &str) -> usize {
+    let recording = Recording::open(File::open(&session.recording).unwrap()).unwrap();
+    let (mut cursor, mut count) = (recording.cursor(), 0);
+    while let Next::Batch(batch) = cursor.next(Duration::ZERO) {
+        let tells = |it: &&Event| matches!(it, Event::Note { text, .. } if text.contains(words));
+        count += batch.events.iter().filter(tells).count();
+    }
+    count
+}
+
+#[test]
+fn crashes_that_go_without_history_are_counted_in_the_log() {
+    let program = optimized("crash.c").build();
+    let sandbox = Sandbox::enter();
+    sandbox.copy(&program);
+    let rule = "[[rule]]\nname = 'looper'\nprofile = true\ncrashes = true";
+    let service = Service::start(BINARY, &sandbox, &format!("{CAPPED_SERVICE}{rule}"));
+    service.shell("cp /bin/sh looper");
+    let script = "ulimit -c 0; read line; while :; do ./crash null; ./crash null; sleep 0.3; done";
+    let (looper, _) = service.spawn(0, "./looper", &["-c", script]);
+    wait_for("the rule's session", || service.sessions(0).pop());
+    looper.send_line("");
+    service.process.wait_for_stderr("are kept without history");
+}
+
+#[test]
+#[ignore = "long: a thousand processes"]
+fn too_many_processes_for_a_call_or_for_the_descriptors_are_refused() {
+    let sandbox = Sandbox::enter();
+    let service = Service::start(BINARY, &sandbox, CAPPED_SERVICE);
+    let script = "for n in $(seq 1100); do sleep 1000 & done; echo ready; wait";
+    let (crowd, _) = service.spawn(0, "sh", &["-c", script]);
+    crowd.wait_for_stdout("ready");
+    for (limit, words) in [
+        ("--nofile=2000", "1000 processes in one call"),
+        (FEW_DESCRIPTORS, "ulimit -Hn"),
+    ] {
+        let mut command = service.command(0, "prlimit");
+        command.args([MEMORY_CAP, limit]).arg(&service.binary);
+        command.args(["attach", "--background", "--name", "sleep"]);
+        assert_refused(&Process::spawn(&mut command).wait(), words);
+    }
+}
+
+#[test]
+#[ignore = "long: a thousand clients"]
+fn clients_past_those_that_are_kept_or_served_are_named() {
+    let program = Program::new("client_homemade.c").build();
+    let sandbox = Sandbox::enter();
+    sandbox.copy(&program);
+    let mut greeting = vec![HandshakeStatus::Welcome as u8];
+    Welcome::default().encode(Version::LATEST, &mut greeting);
+    fs::write(sandbox.path("greeting"), greeting).unwrap();
+    let service = Service::start(BINARY, &sandbox, "");
+    let protocol = Version::LATEST.number().to_string();
+    let args = [
+        "--client",
+        "on",
+        "./client_homemade",
+        &protocol,
+        "greeting",
+        "1030",
+    ];
+    let session = service.record(FIRST_USER, "run", "crowd", &args);
+    session.wait_for_stderr("further notices about Tracy clients are only in the recording");
+    wait_for("a note on each client past the limits", || {
+        let counts = ["serves 1024 clients", "64 of one user"].map(|it| count_notes(&session, it));
+        (counts == [1030 - 1024, 1024 - 64]).then_some(())
+    });
+    assert_eq!(session.stderr().matches("client_homemade (").count(), 20);
+    assert_eq!(service.sessions(0).len(), 1);
+}
+
+#[test]
+#[ignore = "long: waits out the patience with names"]
+fn a_crash_whose_names_never_come_is_stored_without_them() {
+    let program = optimized("crash.c").build();
+    let sandbox = Sandbox::enter();
+    sandbox.copy(&program);
+    let rule = "[[rule]]\ncrashes = true";
+    let service = Service::start(BINARY, &sandbox, &format!("{CAPPED_SERVICE}{rule}"));
+    wait_for("the watcher", || {
+        (service.json(0, &["status"])["watching"] == true).then_some(())
+    });
+    let server = serve_mount(&service, "debug");
+    service.shell("mount --bind debug /usr/lib/debug");
+    service.shell(&format!("kill -STOP {}; ./crash null 1 || :", server.1));
+    assert!(
+        service.crashes(0, 1)[0]
+            .to_string()
+            .contains("write_to_null")
+    );
+    service
+        .process
+        .wait_for_stderr("lacks names that came too late");
+}
+
+#[test]
+#[ignore = "long: 150 generations"]
+fn an_attach_reaches_descendants_past_its_last_pass() {
+    let sandbox = Sandbox::enter();
+    let service = Service::start(BINARY, &sandbox, CAPPED_SERVICE);
+    // Each child has a lower id than its parent, so a pass meets it too early.
+    let script = r#"echo $((1000 + $1 * 10)) >/proc/sys/kernel/ns_last_pid
+        if [ $1 = 0 ]; then echo ready; exec sleep 1000; fi
+        sh -c "$0" "$0" $(($1 - 1)); :"#;
+    let (family, pid) = service.spawn(0, "sh", &["-c", script, script, "150"]);
+    family.wait_for_stdout("ready");
+    let recording = service
+        .record(0, "attach", "family", &["-d", "5", &pid])
+        .finish();
+    let report = tracyd(&sandbox).report(&recording);
+    assert_eq!(report["threads"].as_array().unwrap().len(), 151);
+}

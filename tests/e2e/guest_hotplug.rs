@@ -101,3 +101,24 @@ fn the_crash_watcher_and_the_services_sessions_take_up_each_cpu() {
     assert_eq!(whole_crashes(&parsed), CPUS, "{crashes}");
     a_session_covers_each_cpu(&mut guest);
 }
+
+#[test]
+#[ignore = "long: boots a guest"]
+fn a_cpu_that_is_added_is_named_and_a_new_session_covers_it() {
+    let machine = Machine::quick().cpus(1).spare_cpus(1);
+    let mut guest = with_programs(machine, &["crash.c"]).boot();
+    let work = "taskset -c 1 ./crash null 3 0.5 || :";
+    guest.success(&format!(
+        "{WAITS}./tracyd run -F 199 -o old -- sh -c 'until [ -e go ]; do sleep 1; done; {work}' 2>said &
+        await 'viewers can connect' said"
+    ));
+    guest.add_cpu(1);
+    guest.success(&format!(
+        "{WAITS}await 'only a new session' said; touch go; await saved said
+        ./tracyd run -F 199 -o new -- sh -c '{work}'"
+    ));
+    let [old, new] = ["old", "new"].map(|name| profile(&mut guest, name));
+    assert_eq!(old.report["losses"]["mappings"], 1);
+    assert_eq!(whole_crashes(&old.report["crashes"]), ["crash"]);
+    assert!(new.count(|it| it.has("warm_up")) >= 20);
+}

@@ -9,6 +9,8 @@ mod packages;
 mod root;
 mod share;
 
+use std::io::Write;
+use std::os::unix::net::UnixStream;
 use std::os::unix::process::ExitStatusExt;
 use std::path::{Path, PathBuf};
 use std::process::{Command, ExitStatus};
@@ -41,6 +43,7 @@ pub struct Machine {
     root: Root,
     kernel: Kernel,
     cpus: u32,
+    spare_cpus: u32,
     memory_mib: u32,
     files: Vec<PathBuf>,
 }
@@ -52,6 +55,7 @@ impl Machine {
             root: Root::BusyBox,
             kernel: Kernel::Oldest,
             cpus: 2,
+            spare_cpus: 0,
             memory_mib: 1024,
             files: Vec::new(),
         }
@@ -79,6 +83,11 @@ impl Machine {
 
     pub fn cpus(self, cpus: u32) -> Self {
         Self { cpus, ..self }
+    }
+
+    /// Empty places for [`Guest::add_cpu`].
+    pub fn spare_cpus(self, spare_cpus: u32) -> Self {
+        Self { spare_cpus, ..self }
     }
 
     pub fn memory_mib(self, memory_mib: u32) -> Self {
@@ -110,13 +119,15 @@ impl Machine {
                 "-display",
                 "none",
             ])
-            .args(["-nic", "none", "-accel", "tcg,thread=multi,tb-size=256"])
+            // With a thread for each CPU, one may go on running code that another has patched.
+            .args(["-nic", "none", "-accel", "tcg,thread=single,tb-size=256"])
             .args([
                 "-smp",
-                &self.cpus.to_string(),
+                &format!("{},maxcpus={}", self.cpus, self.cpus + self.spare_cpus),
                 "-m",
                 &self.memory_mib.to_string(),
             ])
+            .args(["-monitor", "unix:monitor,server,nowait"])
             .args(["-serial", "stdio", "-serial", "pipe:channel"]);
         for firmware in ["usr/share/qemu", "usr/share/seabios"] {
             command.arg("-L").arg(tools.path(firmware));
@@ -182,7 +193,7 @@ impl Machine {
             channel,
             _file_server: file_server,
             _cgroups: cgroups,
-            _dir: dir,
+            dir,
         };
         guest.await_reply("its boot");
         if self.root == Root::Debian {
@@ -209,7 +220,7 @@ pub struct Guest {
     channel: Channel,
     _file_server: Option<Process>,
     _cgroups: Option<Cgroups>,
-    _dir: TempDir,
+    dir: TempDir,
 }
 
 impl Guest {
@@ -238,6 +249,21 @@ impl Guest {
             "{status}: {script}\n--- stdout\n{stdout}--- stderr\n{stderr}"
         );
         stdout
+    }
+
+    /// Plugs in a CPU that the machine did not have, and brings it online.
+    #[track_caller]
+    pub fn add_cpu(&mut self, cpu: u32) {
+        let mut monitor = UnixStream::connect(self.dir.path().join("monitor")).unwrap();
+        writeln!(
+            monitor,
+            "device_add qemu64-x86_64-cpu,socket-id=0,core-id={cpu},thread-id=0"
+        )
+        .unwrap();
+        let switch = format!("/sys/devices/system/cpu/cpu{cpu}/online");
+        self.success(&format!(
+            "until [ -e {switch} ]; do sleep 0.2; done; echo 1 >{switch}"
+        ));
     }
 
     /// Copies a file out of the guest.

@@ -32,14 +32,15 @@ struct fault_budget {
 	u64 process_start_time;
 	u64 spent_until;
 };
-struct map fault_budgets SEC("maps") = { MAP_LRU_HASH, sizeof(u32), sizeof(struct fault_budget), 1024, 0 };
+// The loader sets the sizes of both maps.
+struct map fault_budgets SEC("maps") = { MAP_LRU_HASH, sizeof(u32), sizeof(struct fault_budget), 0, 0 };
 
 // A thread's latest handled fault. Past the budget it waits here, in case it proves fatal.
 struct last_fault {
 	u64 unsent;
 	struct signal_record record;
 };
-struct map last_faults SEC("maps") = { MAP_LRU_HASH, sizeof(u64), sizeof(struct last_fault), 1024, 0 };
+struct map last_faults SEC("maps") = { MAP_LRU_HASH, sizeof(u64), sizeof(struct last_fault), 0, 0 };
 // A new entry's value, which is too large for a probe's stack.
 const volatile struct last_fault no_fault = {};
 

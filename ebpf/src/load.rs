@@ -36,6 +36,10 @@ const FOR_PROFILES: [&str; 3] = ["sample", "sched_switch", "sched_waking"];
 const WANTED_PER_PASS: usize = 1024;
 /// Each pass reaches at least one more generation of descendants.
 const ADOPTION_PASSES: usize = 64;
+/// Of threads, and of processes.
+const REMEMBERED_FAULTS: usize = 1024;
+/// On Linux 6.1 each CPU sets this many entries aside, and a CPU that finds none evicts live ones.
+const LRU_RESERVE_PER_CPU: usize = 128;
 /// Half of the kernel's buffer. For a record that overflows that, a probe would be run twice.
 const ITERATOR_READ_SIZE: usize = 16 << 10;
 
@@ -279,6 +283,7 @@ fn create_maps(loader: EbpfLoader<'static>, config: &Config, btf: &Btf) -> Resul
         None => host::present_cpus()?,
     };
     let config = ProbeConfig::new(config, cpus)?;
+    let faults = (REMEMBERED_FAULTS + cpus * LRU_RESERVE_PER_CPU) as u32;
     let object = with_value_size("rings", ring_stride(config.ring_bytes as usize) as u32)?;
     // Borrows the locals above for no longer than they live.
     let mut loader: EbpfLoader = loader;
@@ -288,6 +293,8 @@ fn create_maps(loader: EbpfLoader<'static>, config: &Config, btf: &Btf) -> Resul
         .map_max_entries("rings", (cpus * RINGS_PER_CPU) as u32)
         .map_max_entries("events", config.events_bytes)
         .map_max_entries("last_stacks", config.last_stacks_bytes)
+        .map_max_entries("fault_budgets", faults)
+        .map_max_entries("last_faults", faults)
         .load(&object)?)
 }
 

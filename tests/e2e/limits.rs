@@ -262,11 +262,11 @@ fn a_crash_that_overfills_its_ring_lists_every_thread() {
 }
 
 #[test]
-#[ignore = "long: a thousand threads"]
+#[ignore = "long: thousands of threads"]
 fn faults_that_the_probes_have_forgotten_still_show_in_their_threads_stacks() {
     let sandbox = Sandbox::enter();
     let trial = Trial::start(&sandbox, &[]);
-    trial.program.send_line("fault 1100");
+    trial.program.send_line("fault 2500");
     trial.program.wait();
     let report = trial.finish().report;
     let threads = threads(&report["crashes"][0]).iter();
@@ -274,6 +274,6 @@ fn faults_that_the_probes_have_forgotten_still_show_in_their_threads_stacks() {
         threads
             .filter(|it| functions(it).contains(&"fault"))
             .count(),
-        1100
+        2500
     );
 }

@@ -7,7 +7,7 @@ use std::path::Path;
 use std::time::Duration;
 
 use nix::sys::signal::Signal;
-use tracyd_protocol::{FrameWriter, HandshakeStatus, Item, Version, Welcome};
+use tracyd_protocol::{FrameWriter, HandshakeStatus, Item, Version, Welcome, WelcomeFlags};
 use tracyd_test_support::{
     PROTOCOLS, Process, Program, Sandbox, Session, StockClient, StrictViewer, wait_for,
 };
@@ -237,6 +237,7 @@ fn a_home_made_client_that_omits_a_string_is_named_and_goes_on() {
     let mut handshake = vec![HandshakeStatus::Welcome as u8];
     let welcome = Welcome {
         timer_mul: 1.0,
+        flags: WelcomeFlags::IGNORE_MEMORY_FAULTS,
         ..Welcome::default()
     };
     welcome.encode(Version::V76, &mut handshake);
@@ -245,6 +246,14 @@ fn a_home_made_client_that_omits_a_string_is_named_and_goes_on() {
         Item::AppInfo { time: 1 },
         Item::SingleString(b"build 7"),
         Item::AppInfo { time: 2 },
+        // Its welcome asks that this be forgiven.
+        Item::MemFree {
+            time: 3,
+            thread: 1,
+            address: 8,
+            named: false,
+            callstack: false,
+        },
         Item::Terminate,
     ];
     items.iter().for_each(|item| writer.push(item).unwrap());

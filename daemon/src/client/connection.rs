@@ -9,7 +9,7 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use nix::sys::signal::Signal;
-use tracyd_protocol::{Query, Version};
+use tracyd_protocol::{Query, Version, WelcomeFlags};
 use tracyd_recording::Time;
 
 use super::clock::{Anchor, Clock, Timer};
@@ -288,6 +288,9 @@ impl Connection {
         };
         let recording = &self.shared.recording;
         let mut ingest = Ingest::new(recording, self.target.clone(), setup, linux::now());
+        if (greeting.welcome.flags).contains(WelcomeFlags::IGNORE_MEMORY_FAULTS) {
+            ingest.forgive_memory_faults();
+        }
         let ending = self.pump(&mut stream, &mut ingest, version, timer, lag);
         let ending = ending.inspect_err(|problem| self.tell(problem));
         // A client that is let go discards its events from then on, and gives the signals back.

@@ -73,7 +73,8 @@ impl Locks {
     fn find(&mut self, out: &mut Output, id: u32) -> Option<&mut Lock> {
         let lock = self.announced.get_mut(&id);
         if lock.is_none() {
-            out.fault(Rule::UnknownLock, None);
+            // An on-demand client repeats the last events of one that ends while it connects.
+            out.unpaired(Rule::UnknownLock, None);
         }
         lock
     }

@@ -14,6 +14,8 @@ pub struct Memory {
     live: usize,
     /// Some allocations were dropped, and their frees are no fault.
     overflowed: bool,
+    /// The program has said that its allocations and frees need not pair.
+    is_lenient: bool,
 }
 
 #[derive(Default)]
@@ -23,6 +25,10 @@ struct Pool {
 }
 
 impl Checker {
+    pub fn forgive_memory_faults(&mut self) {
+        self.memory.is_lenient = true;
+    }
+
     pub fn memory(
         &mut self,
         time: Time,
@@ -50,12 +56,18 @@ impl Checker {
             }
             MemoryEvent::Alloc { address, .. } if state.live.insert(address) => memory.live += 1,
             MemoryEvent::Alloc { address, .. } => {
-                out.fault(Rule::AllocatedTwice, None);
+                if !memory.is_lenient {
+                    out.fault(Rule::AllocatedTwice, None);
+                }
                 out.lane
                     .push(&complete(MemoryEvent::Free { address }, None));
             }
             MemoryEvent::Free { address } if state.live.remove(&address) => memory.live -= 1,
-            MemoryEvent::Free { address } if address == 0 || memory.overflowed => return,
+            MemoryEvent::Free { address }
+                if address == 0 || memory.overflowed || memory.is_lenient =>
+            {
+                return;
+            }
             MemoryEvent::Free { .. } => return out.unpaired(Rule::UnknownFree, None),
             MemoryEvent::Discard if state.live.is_empty() => return,
             MemoryEvent::Discard => memory.live -= std::mem::take(&mut state.live).len(),

@@ -105,6 +105,11 @@ impl Ingest {
         }
     }
 
+    /// For a client that was built with `TRACY_IGNORE_MEMORY_FAULTS`.
+    pub fn forgive_memory_faults(&mut self) {
+        self.stream.translator.checker.forgive_memory_faults();
+    }
+
     /// To be called before [`receive`](Self::receive), where tracyd can read the client's timer.
     pub fn add_anchor(&mut self, anchor: Anchor) {
         self.stream.translator.clock.add(anchor);

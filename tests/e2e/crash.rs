@@ -108,7 +108,12 @@ fn each_kind_of_fault_has_its_cause_and_all_two_hundred_stacks() {
         ("bus", Signal::SIGBUS, "read_past_file", "SIGBUS"),
     ] {
         let outcome = Outcome::of(&sandbox, &program, &[mode, "200", "0.1"]);
-        assert_whole(outcome.assert_crash(signal.as_str(), &[function]), 200);
+        let crash = outcome.assert_crash(signal.as_str(), &[function]);
+        assert_whole(crash, 200);
+        assert_eq!(
+            threads(crash)[0]["stack_end"] == "truncated",
+            mode == "overflow"
+        );
         outcome.assert_printed(&[words, function, "crash.c:", "bystander"]);
         assert!(
             outcome.output.stderr.lines().count() < 120,

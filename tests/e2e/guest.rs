@@ -231,3 +231,19 @@ fn a_cgroup_that_is_too_deep_for_rules_is_logged() {
     assert_eq!(log.matches("crashed: null pointer").count(), 1, "{log}");
     assert!(log.contains("rules see only /…/2/3/"), "{log}");
 }
+
+#[test]
+#[ignore = "long: boots a guest"]
+fn a_session_waits_for_a_faulted_thread_that_takes_seconds_to_exit() {
+    let mut guest = with_programs(Machine::quick().cpus(1), &["crash.c"]).boot();
+    // Beside its rival, the program gets a seventieth of the CPU.
+    let said = guest.success(&format!(
+        "{WAITS}mkfifo go; (read line <go; exec ./crash handler-exit-last 3) &
+        renice 19 $!
+        ./tracyd attach -F 10 -o out $! 2>said & session=$!
+        await 'viewers can connect' said
+        (while :; do :; done) & echo >go; wait $session; cat said"
+    ));
+    assert!(said.contains("null pointer"), "{said}");
+    assert_whole(&profile(&mut guest, "out").report["crashes"][0], 3);
+}

@@ -21,6 +21,8 @@ use crate::client::Target;
 const PATIENCE: Time = 2_000_000_000;
 /// A thread that keeps running in its handler is looked at again for this long.
 const HANG_WATCH: Time = 10_000_000_000;
+/// The thread that frees a process's memory may say only afterwards that it had a fault.
+const LONGEST_EXIT: Time = 30_000_000_000;
 
 /// What is known of a process that has had a fault or a fatal signal.
 struct Case {
@@ -47,6 +49,8 @@ struct Death {
     index: HashMap<ThreadId, usize>,
     hold: Hold,
     lost_before: u64,
+    /// Looking at its threads walks all of the host's tasks, so that is done once.
+    was_overdue: bool,
 }
 
 struct Cause {
@@ -153,9 +157,11 @@ impl Crashes {
                 .filter(|it| Arc::ptr_eq(&it.program, &case.program));
             let has_client = process.is_some_and(|process| process.has_client);
             let is_there = process.is_some();
-            match &case.death {
+            let is_due = |death: &Death| !death.was_overdue && death.since + PATIENCE < now;
+            match &mut case.death {
                 _ if case.is_reported => {}
-                Some(death) if session_ends || !is_there || death.since + PATIENCE < now => {
+                Some(death) if session_ends || !is_there || is_due(death) => {
+                    death.was_overdue = true;
                     // It is writing a core file, or some thread is stuck in the kernel.
                     let is_whole = death.threads.iter().all(|(_, last)| last.is_some());
                     let stuck = if is_whole {
@@ -176,6 +182,10 @@ impl Crashes {
                         tasks.give_up_on(pid);
                     }
                 }
+            }
+            if let Some(process) = tasks.processes.get_mut(&pid).filter(|_| is_there) {
+                let is_open = |death: &Death| !case.is_reported && now < death.since + LONGEST_EXIT;
+                process.may_prove_a_crash = case.death.as_ref().is_some_and(is_open);
             }
             self.recorded.extend(case.take_recorded());
             is_there
@@ -210,6 +220,7 @@ impl Death {
             index: HashMap::default(),
             hold,
             lost_before,
+            was_overdue: false,
         };
         tasks
             .threads_of(pid)
@@ -267,8 +278,6 @@ impl Case {
         let Some(death) = self.death.take().filter(|_| !self.is_reported) else {
             return;
         };
-        self.is_reported = true;
-        let may_get_more = status.is_some();
         let fatal = death
             .captured()
             .filter(|(_, moment, _)| *moment == Moment::FatalSignal)
@@ -294,12 +303,9 @@ impl Case {
             (Some(cause), _) => cause.snapshot.facts.number,
             (None, Ending::Signal(signal)) => signal,
             // The thread that had the fault may exit after the one that takes itself for the last.
-            (None, _) if may_get_more => {
-                (self.death, self.is_reported) = (Some(death), false);
-                return;
-            }
-            (None, _) => return,
+            (None, _) => return self.death = Some(death),
         };
+        self.is_reported = true;
         let missing = if lost > death.lost_before {
             NoStack::BufferFull
         } else {

@@ -15,12 +15,20 @@ impl Memory for Copied<'_> {
     }
 }
 
+/// What a return address of zero is taken for.
+#[derive(Clone, Copy, PartialEq)]
+enum AtZero {
+    /// The first frame of a fiber.
+    Fiber,
+    /// An overwritten stack, which in a crash is more likely.
+    Damage,
+}
+
 #[derive(Default)]
 pub struct Stacks {
     unwinder: Unwinder,
     unwound: Vec<tracyd_symbolize::Frame<ModuleId>>,
     frames: Vec<Frame>,
-    returns_to_zero: bool,
 }
 
 impl Stacks {
@@ -35,7 +43,7 @@ impl Stacks {
         addresses: &[u64],
     ) -> (&[Frame], StackEnd) {
         copy.prefetch();
-        let end = self.walk_copy(space, copy);
+        let end = self.walk_copy(space, copy, AtZero::Fiber);
         if let Some(kernel) = kernel.filter(|_| !addresses.is_empty()) {
             (self.frames).splice(..0, kernel.frames(addresses.iter().copied()));
         }
@@ -48,14 +56,7 @@ impl Stacks {
         space: Option<&AddressSpace<ModuleId>>,
         copy: &StackCopy,
     ) -> (Vec<Frame>, StackEnd) {
-        let end = self.walk_copy(space, copy);
-        // In a crash, that is more often an overwritten stack than the first frame of a fiber.
-        let is_suspect = end.is_complete() && self.returns_to_zero;
-        let end = if is_suspect {
-            StackEnd::UnmappedCode
-        } else {
-            end
-        };
+        let end = self.walk_copy(space, copy, AtZero::Damage);
         (self.frames.clone(), end)
     }
 
@@ -69,19 +70,28 @@ impl Stacks {
         memory: &impl Memory,
         is_truncated: bool,
     ) -> StackId {
-        let end = self.walk(space, registers, memory, is_truncated);
+        let end = self.walk(space, registers, memory, is_truncated, AtZero::Fiber);
         lane.intern_stack(&self.frames, end)
     }
 
     #[inline]
-    fn walk_copy(&mut self, space: Option<&AddressSpace<ModuleId>>, copy: &StackCopy) -> StackEnd {
+    fn walk_copy(
+        &mut self,
+        space: Option<&AddressSpace<ModuleId>>,
+        copy: &StackCopy,
+        at_zero: AtZero,
+    ) -> StackEnd {
         self.frames.clear();
         match space.zip(copy.registers()) {
             None => StackEnd::NoUserContext,
             Some(_) if copy.is_32_bit() => StackEnd::NoUnwindRule,
-            Some((space, registers)) => {
-                self.walk(space, registers, &Copied(copy), copy.is_truncated())
-            }
+            Some((space, registers)) => self.walk(
+                space,
+                registers,
+                &Copied(copy),
+                copy.is_truncated(),
+                at_zero,
+            ),
         }
     }
 
@@ -92,11 +102,12 @@ impl Stacks {
         registers: [u64; 17],
         memory: &impl Memory,
         is_truncated: bool,
+        at_zero: AtZero,
     ) -> StackEnd {
         let end =
             (self.unwinder).unwind(space, Registers::new(registers), memory, &mut self.unwound);
-        self.returns_to_zero = end == End::ZeroReturn;
         let end = match end {
+            End::ZeroReturn if at_zero == AtZero::Damage => StackEnd::UnmappedCode,
             End::Complete | End::ZeroReturn
                 if self.unwound.iter().any(|it| it.by_frame_pointer) =>
             {

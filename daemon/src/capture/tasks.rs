@@ -46,6 +46,8 @@ pub struct Process {
     pub in_exec: bool,
     /// A thread's name shows that its program has a Tracy client.
     pub has_client: bool,
+    /// Although it has exited, a thread has yet to say how. It is kept, and waited for.
+    pub may_prove_a_crash: bool,
     pub id: ProcessId,
     start_time: Time,
     met_at: Time,
@@ -98,7 +100,7 @@ impl Tasks {
     pub fn any_alive(&self) -> bool {
         self.processes
             .values()
-            .any(|process| !process.exited && !process.is_hung)
+            .any(|process| (!process.exited || process.may_prove_a_crash) && !process.is_hung)
     }
 
     pub fn threads_of(&self, pid: u32) -> impl Iterator<Item = &Thread> {
@@ -368,12 +370,12 @@ impl Tasks {
             .exited
             .pop_front_if(|(exit, ..)| *exit + EXIT_TIME < timeline.time)
         {
-            if self
-                .processes
-                .get(&pid)
-                .is_some_and(|process| process.id == id)
-            {
-                self.remove_process(timeline, pid);
+            match self.processes.get(&pid).filter(|process| process.id == id) {
+                Some(process) if process.may_prove_a_crash => {
+                    self.exited.push_back((timeline.time, pid, id))
+                }
+                Some(_) => self.remove_process(timeline, pid),
+                None => {}
             }
         }
     }
@@ -442,6 +444,7 @@ impl Tasks {
             sweep: Sweep::default(),
             is_hung: false,
             has_client: false,
+            may_prove_a_crash: false,
         })
     }
 

@@ -30,6 +30,11 @@ pub enum Error {
         .0.div_ceil(1 << 20)
     )]
     NoRoom(u64),
+    #[error(
+        "its debug information outgrew the memory limit as it was parsed, so further frames have \
+         no lines; `tracyd symbolize` can add them later"
+    )]
+    NoRoomToParse,
     #[error("it is from another build: {0}")]
     OtherBuild(String),
     #[error(

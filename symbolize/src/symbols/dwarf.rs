@@ -6,8 +6,9 @@ use std::time::Duration;
 use addr2line::{Context, LookupContinuation, LookupResult};
 use gimli::{Reader as _, SectionId, UnitOffset};
 
+use super::budget::{Budget, REFUSED};
 use super::demangle::{Demangler, LONGEST_NAME, is_mangled};
-use super::reader::{Budget, REFUSED, Reader};
+use super::reader::Reader;
 use super::search::Search;
 use super::split::SplitUnits;
 use super::units::{Sections, Units};
@@ -26,7 +27,8 @@ const UNPACKING_SPEED: f64 = 2e8;
 const MEMORY_FACTOR: u64 = 2;
 const MAX_INLINE_DEPTH: usize = 256;
 const BAD_NESTING: Error = Error::Malformed("nesting of inlined functions");
-const REPEATED_PARTS: Error = Error::Malformed("DWARF: too many entries share its parts");
+/// Each entry takes a step for each attribute of its abbreviation, even for one without bytes.
+const LONGEST_ABBREVIATION: usize = 512;
 /// The linker leaves the functions that it discards at address zero. None is taken to be larger.
 const LARGEST_DISCARDED: u64 = 1 << 20;
 const NEEDED_SECTIONS: [SectionId; 11] = [
@@ -97,9 +99,21 @@ impl Sections {
         for ((_, section, _), (_, bytes)) in sections.iter().zip(&mut loaded) {
             file.read_section_into(section, Arc::make_mut(bytes), DEBUG_INFO)?;
         }
+        let sections = Self(loaded);
+        if has_long_abbreviation(sections.get(SectionId::DebugAbbrev).bytes()) {
+            return Err(Error::Malformed(
+                "DWARF: an abbreviation has too many attributes",
+            ));
+        }
         Budget::grow(total);
-        Ok(Self(loaded))
+        Ok(sections)
     }
+}
+
+/// Wherever an abbreviation begins, it ends by the next two zeros that follow a whole number.
+fn has_long_abbreviation(table: &[u8]) -> bool {
+    let has_end = |part: &[u8]| part.windows(3).any(|it| matches!(it, [..0x80, 0, 0]));
+    !table.chunks_exact(LONGEST_ABBREVIATION).all(has_end)
 }
 
 pub(super) struct DebugInfo {
@@ -113,9 +127,11 @@ impl DebugInfo {
     pub fn load(file: &Image, supplement: Option<&Image>, search: Option<&Search>) -> Result<Self> {
         let read = |file| Sections::read(file, |id| Some(id.name()), search);
         let budget = Budget::new();
-        let units = budget.spend_on(|| Units::new(read(file)?, supplement.map(read).transpose()?));
+        let units = budget.spend_on(search, || {
+            Units::new(read(file)?, supplement.map(read).transpose()?)
+        });
         Ok(Self {
-            units: units.ok_or(REPEATED_PARTS)??,
+            units: units?,
             budget,
             split_units: SplitUnits::default(),
             demangler: Demangler::default(),
@@ -135,7 +151,7 @@ impl DebugInfo {
             Some(frames) if !frames.is_empty() => Ok(frames),
             _ => look_in(self.units.whole()?),
         };
-        self.budget.spend_on(look).ok_or(REPEATED_PARTS)?
+        self.budget.spend_on(search, look)
     }
 
     fn frames_in(

@@ -1,5 +1,6 @@
 //! From an offset to functions, files and lines.
 
+mod budget;
 mod demangle;
 mod dwarf;
 mod lines;

@@ -1,8 +1,10 @@
 //! Split DWARF: the functions of a unit are in a `.dwo` file of its own, or in a `.dwp` for all.
 
-use std::cell::OnceCell;
+use std::cell::{OnceCell, RefCell};
+use std::collections::HashMap;
 use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use addr2line::SplitDwarfLoad;
@@ -14,8 +16,13 @@ use super::search::Search;
 use super::units::Sections;
 use crate::{Error, Image, Result};
 
+/// A `.dwo` belongs to one unit, but any number may name it.
+const MOST_READS_OF_A_FILE: u32 = 4;
+
 #[derive(Default)]
 pub(super) struct SplitUnits {
+    /// By device and inode.
+    reads: RefCell<HashMap<(u64, u64), u32>>,
     packages: OnceCell<Vec<DwarfPackage<Reader>>>,
     /// A build has thousands of units, and the first that is missing stands for all.
     missing: OnceCell<()>,
@@ -56,7 +63,8 @@ impl SplitUnits {
         paths.extend(search.elsewhere(&name));
         let found = search.all(paths, problems, |_| Ok(())).find_map(|file| {
             let path = file.path.as_deref().unwrap_or(Path::new(""));
-            read_object(&file.image, wanted, search)
+            self.count_read(&file.image)
+                .and_then(|()| read_object(&file.image, wanted, search))
                 .inspect_err(|error| problems.refuse(path, error))
                 .ok()
         });
@@ -64,6 +72,17 @@ impl SplitUnits {
             (self.missing).get_or_init(|| problems.note(Error::MissingPart(path)));
         }
         found
+    }
+
+    fn count_read(&self, file: &Image) -> Result<()> {
+        let metadata = file.file_metadata().ok_or(Error::NotAFile)?;
+        let mut reads = self.reads.borrow_mut();
+        let count = reads.entry((metadata.dev(), metadata.ino())).or_default();
+        *count = count.saturating_add(1);
+        match *count {
+            ..=MOST_READS_OF_A_FILE => Ok(()),
+            _ => Err(Error::Malformed("DWARF: too many units name one file")),
+        }
     }
 }
 

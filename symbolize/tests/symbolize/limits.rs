@@ -1,10 +1,14 @@
 //! What is too large is not read, and is named.
 
-use std::io::Write;
+use std::fs::File;
+use std::io::{self, Write};
+use std::path::Path;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::Duration;
 
 use object::{Object, ObjectSection};
-use tracyd_symbolize::{End, Image, PerfMap, Symbols};
+use tracyd_symbolize::{End, Host, Image, PerfMap, Search, Symbols};
 
 use crate::build::Binary;
 use crate::damaged::end_at;
@@ -114,14 +118,48 @@ fn an_oversized_build_id_is_named() {
     }
 }
 
+/// Has no files, and half as much memory each time that it is asked.
+struct Dwindling(AtomicU64);
+
+impl Host for Dwindling {
+    fn open(&self, _: &Path) -> Vec<io::Result<File>> {
+        Vec::new()
+    }
+
+    fn download(&self, _: &[u8]) -> io::Result<Option<File>> {
+        Ok(None)
+    }
+
+    fn memory_left(&self) -> u64 {
+        1 << (40 - self.0.fetch_add(1, Ordering::Relaxed))
+    }
+
+    fn expect_delay(&self, _: Duration) {}
+}
+
 #[test]
-fn units_that_share_their_ranges_do_not_multiply_them() {
-    let binary = Binary::build("gcc -shared -nostdlib", "shared_ranges.s");
-    let mut symbols = Symbols::new(&binary.image());
-    let resolved = symbols.resolve(binary.symbol("crowded")).unwrap();
-    assert_eq!(resolved.frames[0].function, "crowded");
-    assert_eq!(
-        symbols.problems(),
-        ["malformed DWARF: too many entries share its parts"]
-    );
+fn dwarf_that_takes_too_much_work_or_memory_leaves_the_symbol_table() {
+    let dwindling = Search {
+        path: "".into(),
+        directories: Vec::new(),
+        host: Arc::new(Dwindling(0.into())),
+    };
+    for (flags, search, problem) in [
+        (0, None, "too many entries share its parts"),
+        (0, Some(dwindling), "outgrew the memory limit"),
+        (1000, None, "too many attributes"),
+    ] {
+        let command = format!("gcc -shared -nostdlib -Wa,--defsym,FLAGS={flags}");
+        let binary = Binary::build(&command, "shared_ranges.s");
+        let mut symbols = match search {
+            Some(search) => Symbols::with_search(&binary.image(), search),
+            None => Symbols::new(&binary.image()),
+        };
+        let resolved = symbols.resolve(binary.symbol("crowded")).unwrap();
+        assert_eq!(resolved.frames[0].function, "crowded");
+        assert!(
+            matches!(symbols.problems(), [only] if only.contains(problem)),
+            "{problem}"
+        );
+    }
 }

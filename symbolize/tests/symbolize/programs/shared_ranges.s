@@ -1,4 +1,4 @@
-# 30,000 units that all name one list of 30,000 ranges.
+# 30,000 units that all name one list of 30,000 ranges. Each has FLAGS more attributes.
 .text
 .type crowded, @function
 crowded:
@@ -6,8 +6,11 @@ crowded:
 .size crowded, 1
 
 .section .debug_abbrev
-    .byte 1, 0x11, 0, 0x55, 0x17, 0, 0 # unit: ranges
-    .byte 0
+    .byte 1, 0x11, 0, 0x55, 0x17 # unit: ranges
+    .rept FLAGS
+    .byte 0x3f, 0x19 # external, in no bytes
+    .endr
+    .byte 0, 0, 0
 
 .section .debug_info
     .rept 30000

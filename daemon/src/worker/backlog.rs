@@ -7,8 +7,9 @@ use foldhash::HashMap;
 
 use crate::capture::Identity;
 
-/// So that one crash loop leaves room for other programs.
+/// So that one crash loop leaves room for other programs, and one user for others.
 const MOST_PER_PROGRAM: usize = 1000;
+const MOST_PER_USER: usize = 1500;
 const MOST: usize = 4000;
 
 /// A crash waits for as long as this is held.
@@ -25,9 +26,11 @@ impl Backlog {
         let waiting = |ticket: &Ticket| Arc::strong_count(ticket) - 1;
         self.programs.retain(|_, ticket| waiting(ticket) > 0);
         let total: usize = self.programs.values().map(waiting).sum();
+        let own = (self.programs.iter()).filter(|((uid, _), _)| *uid == identity.real_uid);
+        let own: usize = own.map(|(_, ticket)| waiting(ticket)).sum();
         let key = (identity.real_uid, identity.exe.clone());
         let ticket = self.programs.entry(key).or_default();
-        let has_room = total < MOST && waiting(ticket) < MOST_PER_PROGRAM;
+        let has_room = total < MOST && own < MOST_PER_USER && waiting(ticket) < MOST_PER_PROGRAM;
         self.refused += u64::from(!has_room);
         has_room.then(|| ticket.clone())
     }
@@ -55,5 +58,20 @@ mod limits {
         assert_eq!(waiting.map(|it| it.len()), [1000, 1000, 1000, 1000, 0]);
         assert_eq!(crash(5).len(), 1000);
         assert_eq!(backlog.take_refused(), 1600);
+    }
+
+    #[test]
+    fn one_users_programs_leave_room_for_other_users() {
+        let mut backlog = Backlog::default();
+        let mut crash = |real_uid, copy: u32| {
+            let exe = copy.to_string();
+            backlog.admit(&Identity {
+                real_uid,
+                exe,
+                ..Identity::default()
+            })
+        };
+        let waiting = Vec::from_iter((0..5000).filter_map(|number| crash(1, number % 5)));
+        assert!(waiting.len() == MOST_PER_USER && crash(0, 0).is_some());
     }
 }

@@ -1,6 +1,5 @@
 //! Watches every process, and hands the service each crash that a rule may want.
 
-use std::collections::VecDeque;
 use std::os::fd::AsFd;
 use std::sync::{Arc, Mutex, mpsc};
 use std::time::{Duration, Instant};
@@ -110,7 +109,7 @@ pub fn run(
             ToService(news.clone()).tell(&format!("cannot keep a crash: {error:#}"));
         }
     };
-    let mut waiting: VecDeque<Pending> = VecDeque::new();
+    let mut waiting: Vec<Pending> = Vec::new();
     let mut told_lost = 0;
     let mut next_heartbeat = Instant::now();
     loop {
@@ -133,16 +132,14 @@ pub fn run(
         } else {
             NAMING_POLL
         }) {
-            Ok(Some(pending)) => waiting.push_back(pending),
+            Ok(Some(pending)) => waiting.push(pending),
             Ok(None) => break,
             Err(_) => {}
         }
         let is_ready = |it: &mut Pending| {
             is_named(&recording, &it.crash) || it.since.elapsed() > LONGEST_NAMING
         };
-        while let Some(pending) = waiting.pop_front_if(is_ready) {
-            hand_over(pending);
-        }
+        waiting.extract_if(.., is_ready).for_each(hand_over);
     }
     capture.finish();
     waiting

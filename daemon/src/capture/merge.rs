@@ -93,6 +93,13 @@ impl Merge {
         }
     }
 
+    pub(super) fn samples_in_kernel(&self) -> bool {
+        match &self.source {
+            Source::Probes(_) => true,
+            Source::Fallback(fallback) => fallback.sampling.in_kernel,
+        }
+    }
+
     /// Too slow to ask at every poll.
     pub fn losses(&mut self) -> Losses {
         match &mut self.source {

@@ -49,6 +49,8 @@ pub struct Pace {
     has_thinned: bool,
     limit: Option<RateLimit>,
     told: Told,
+    /// Running time is no measure of the period where the kernel's part of it gives no samples.
+    can_measure: bool,
 }
 
 /// What the user has heard of the rate that the limit leaves.
@@ -60,7 +62,7 @@ enum Told {
 }
 
 impl Pace {
-    pub fn new(asked_ns: u64, timer_ns: u64) -> Self {
+    pub fn new(asked_ns: u64, timer_ns: u64, can_measure: bool) -> Self {
         Self {
             asked_ns,
             timer_ns,
@@ -71,6 +73,7 @@ impl Pace {
             has_thinned: false,
             limit: None,
             told: Told::Nothing,
+            can_measure,
         }
     }
 
@@ -96,7 +99,7 @@ impl Pace {
         }
         if is_new_period || is_new_limit {
             let is_in_doubt = limit.is_some_and(|limit| limit.may_stop(self.timer_ns));
-            *meter = is_in_doubt.then(Meter::default);
+            *meter = (is_in_doubt && self.can_measure).then(Meter::default);
             self.stated_ns = self.timer_ns;
         }
         let measured = (meter.as_mut()).and_then(|it| it.period_ns(load.lost_samples));
@@ -126,6 +129,13 @@ impl Pace {
     /// Speaks once for each limit, and once more if measuring then shows another rate.
     fn remark_on_limit(&mut self, is_measuring: bool) -> Option<String> {
         let limit = self.limit.filter(|_| self.told != Told::All)?;
+        let (setting, most) = (RateLimit::SETTING, limit.hertz);
+        if !self.can_measure && limit.may_stop(self.timer_ns) {
+            self.told = Told::All;
+            return Some(format!(
+                "{setting} is {most}, so the kernel may hold samples back, and CPU times may be too low; raise it with sysctl"
+            ));
+        }
         if is_measuring && self.stated_ns < limit.shortest_period_ns() {
             return None;
         }
@@ -137,7 +147,6 @@ impl Pace {
             Told::All
         };
         (is_news && real < asked).then(|| {
-            let (setting, most) = (RateLimit::SETTING, limit.hertz);
             format!(
                 "{setting} is {most}, so tracyd samples at {real} Hz, not {asked}; raise it with sysctl"
             )
@@ -205,7 +214,7 @@ mod tests {
 
     #[test]
     fn a_lasting_backlog_halves_the_rate_until_there_is_calm() {
-        let mut pace = Pace::new(MS, MS);
+        let mut pace = Pace::new(MS, MS, true);
         let mut review = |fullness, times| -> Vec<u64> {
             let review = |_| pace.review(load(fullness), None, &mut None, |_| true);
             let changes = (0..times).map(review);
@@ -219,7 +228,7 @@ mod tests {
 
     #[test]
     fn a_timer_that_the_kernel_holds_back_is_measured() {
-        let (mut pace, mut meter) = (Pace::new(MS, MS), None);
+        let (mut pace, mut meter) = (Pace::new(MS, MS, true), None);
         let limit = Some(RateLimit {
             hertz: 250,
             ticks_per_second: 250,
@@ -238,5 +247,18 @@ mod tests {
         let second = pace.review(load(0.0), limit, &mut meter, |_| unreachable!());
         assert_eq!(second.period_ns, Some(12 * MS));
         assert!(second.remark.unwrap().contains("at 83 Hz, not 1000"));
+    }
+
+    #[test]
+    fn a_timer_that_cannot_be_measured_is_named_once() {
+        let (mut pace, mut meter) = (Pace::new(MS, MS, false), None);
+        let limit = Some(RateLimit {
+            hertz: 500,
+            ticks_per_second: 250,
+        });
+        let [first, second] =
+            [(); 2].map(|()| pace.review(load(0.0), limit, &mut meter, |_| false));
+        assert!(first.remark.unwrap().contains("may be too low") && second.remark.is_none());
+        assert!(meter.is_none() && first.period_ns.is_none());
     }
 }

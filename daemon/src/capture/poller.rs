@@ -76,7 +76,7 @@ impl Poller {
         let first_period = wiring.context.recording.info().sampling_period_ns;
         Ok(Self {
             alarm: watched.map(|probed| probed.alarm()).transpose()?,
-            pace: period_ns.map(|asked| Pace::new(asked, first_period)),
+            pace: period_ns.map(|asked| Pace::new(asked, first_period, merge.samples_in_kernel())),
             skips: Skips::start(wiring.context.door.clone())?,
             merge,
             tracker,

@@ -36,7 +36,7 @@ const PASSES: usize = 4;
 
 pub struct Fallback {
     pub(super) roster: Roster,
-    sampling: Sampling,
+    pub(super) sampling: Sampling,
     /// For samples and for the other records.
     channels: [Channel; 2],
     bytes: Vec<u8>,

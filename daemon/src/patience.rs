@@ -11,8 +11,8 @@ pub const FILE_PATIENCE: Duration = Duration::from_secs(10);
 /// Waits are counted in these, so that a time in which this process was stopped does not count.
 const SLICE: Duration = Duration::from_millis(100);
 
-/// A place that runs out of time twice within this is left alone for as long, since each try stalls
-/// whoever waits.
+/// A place that runs out of time twice within this counts as recovered only after as long, since
+/// each try stalls whoever waits.
 const REST: Duration = Duration::from_secs(600);
 
 /// The places that have a thread stuck in them. None gets another until that one returns.
@@ -31,8 +31,12 @@ impl<Place> Timeout<Place> {
         self.at.elapsed() < REST
     }
 
-    fn bars_its_place(&self) -> bool {
-        self.thread.strong_count() > 0 || (self.is_repeat && self.is_recent())
+    fn is_stuck(&self) -> bool {
+        self.thread.strong_count() > 0
+    }
+
+    fn has_recovered(&self) -> bool {
+        !(self.is_stuck() || (self.is_repeat && self.is_recent()))
     }
 }
 
@@ -50,7 +54,7 @@ impl<Place: PartialEq> Patience<Place> {
         work: impl FnOnce() -> io::Result<T> + Send + 'static,
     ) -> io::Result<T> {
         let silence = || io::Error::new(ErrorKind::TimedOut, "its file system does not answer");
-        let is_stuck = |it: &Timeout<Place>| it.place == place && it.bars_its_place();
+        let is_stuck = |it: &Timeout<Place>| it.place == place && it.is_stuck();
         if self.0.lock().unwrap().iter().any(is_stuck) {
             return Err(silence());
         }
@@ -70,7 +74,7 @@ impl<Place: PartialEq> Patience<Place> {
             }
         }
         let mut timeouts = self.0.lock().unwrap();
-        timeouts.retain(|it| it.is_recent() || it.bars_its_place());
+        timeouts.retain(|it| it.is_recent() || it.is_stuck());
         let is_repeat = timeouts.iter().any(|it| it.place == place);
         timeouts.push(Timeout {
             place,
@@ -87,7 +91,7 @@ impl<Place: PartialEq> Patience<Place> {
         let mut timeouts = self.0.lock().unwrap();
         let untold = timeouts
             .iter_mut()
-            .filter(|it| !it.is_recovery_told && !it.bars_its_place());
+            .filter(|it| !it.is_recovery_told && it.has_recovered());
         untold.fold(false, |_, it| {
             it.is_recovery_told = true;
             true
@@ -113,7 +117,7 @@ mod tests {
     }
 
     #[test]
-    fn a_place_that_is_slow_again_is_left_alone() {
+    fn a_place_that_is_slow_again_is_tried_only_when_asked() {
         let patience = Patience::default();
         let is_retried = [1, 2].map(|_| {
             let (release, held) = mpsc::channel::<()>();
@@ -132,6 +136,6 @@ mod tests {
                 patience.wait_for("slow", FILE_PATIENCE, || Ok(())).is_ok(),
             )
         });
-        assert_eq!(is_retried, [(true, true), (false, false)]);
+        assert_eq!(is_retried, [(true, true), (false, true)]);
     }
 }

@@ -94,14 +94,17 @@ test: test-packages
 # Tests that need a virtual machine, minutes or gigabytes.
 test-long: test-limits
 	$(call install,bindfs lintian)
-	$(CARGO_TEST) --tests -- --ignored --skip guest_suite:: --skip soak:: --skip ::alone_ --skip limits
+	$(CARGO_TEST) --tests -- --ignored --skip guest_suite:: --skip soak:: --skip ::alone_ --skip limits --skip _limit_on_memory
 	$(CARGO_TEST) --test e2e -- --ignored --test-threads=1 ::alone_
 
 # The tests that go past limits, quick and long. Each test program gets 2 GiB and ten minutes.
 CAPPED := $(if $(SUDO),$(SUDO_RUNNER)) "timeout", "600", "prlimit", "--data=2147483648"
+PAST_LIMITS := limits _limit_on_memory is_limited breaks_a_limit dictionarys_limit a_full_census large_stacks \
+	a_caller_that_stalls client_ingest:: crashes:: damaged:: eviction:: listings:: pace:: patience:: \
+	round_trip:: service_clients:: viewer_port::
 test-limits: test-packages
 	$(CARGO_TEST) --config 'target."cfg(unix)".runner = [$(CAPPED)]' --tests -- \
-		--include-ignored --test-threads=1 limits client_ingest:: crashes:: damaged:: eviction:: listings:: round_trip::
+		--include-ignored --test-threads=1 $(PAST_LIMITS)
 
 # The end-to-end tests in four guests. `MACHINE=oldest_8 ONLY='crash:: waits::'` runs just some.
 test-guests: test-packages

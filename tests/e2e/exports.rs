@@ -182,7 +182,9 @@ for title in tree.parse('it.SVG').iterfind('.//{*}title'): print(title.text)";
         "{titles}"
     );
     assert!(
-        titles.contains(&format!("all ({} samples", it.samples())),
+        titles
+            .replace(',', "")
+            .contains(&format!("all ({} samples", it.samples())),
         "{titles}"
     );
 

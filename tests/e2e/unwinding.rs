@@ -123,7 +123,8 @@ fn node_has_whole_stacks_and_its_own_functions() {
     let sandbox = Sandbox::enter();
     let script =
         "function hot() { return [...Array(999).keys()].map(String).sort((a, b) => b - a) }
-        while (process.cpuUsage().user < 1e6) JSON.stringify(hot())";
+        const start = process.cpuUsage();
+        while (process.cpuUsage(start).user < 1e6) JSON.stringify(hot())";
     let in_own_tmp = "mount -t tmpfs none /tmp; cd /tmp; node --perf-basic-prof -e \"$0\"; sleep 1";
     let profile = run(
         &sandbox,

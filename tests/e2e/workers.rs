@@ -2,9 +2,10 @@
 
 use tracyd_test_support::{Process, Sandbox, Service, Session, last_sample_in, wait_for};
 
+use crate::client_support::flooding;
 use crate::interruptions::{checked_rounds, ledger};
 use crate::profile::{BINARY, text, tracyd};
-use crate::service::{FIRST_USER, SECOND_USER};
+use crate::service::{FIRST_USER, SECOND_USER, assert_refused};
 
 /// Two users profile a program each. `harm` gets the first one's session id and worker.
 fn only_one_session_ends(harm: impl FnOnce(&Service, &Session, &str, &str), words: &str) {
@@ -120,4 +121,59 @@ fn a_hung_worker_lets_its_command_go_and_is_killed_unasked() {
         service.process.wait_for_stderr("has been silent");
     };
     only_one_session_ends(hang, "stopped waiting");
+}
+
+#[test]
+#[ignore = "long: floods until memory runs out"]
+fn a_worker_that_passes_its_limit_on_memory_is_logged_and_its_recording_opens() {
+    let program = flooding();
+    let sandbox = Sandbox::enter();
+    sandbox.copy(&program);
+    let service = Service::start(BINARY, &sandbox, "");
+    let session = service.record(FIRST_USER, "run", "out", &["./client_cases", "flood", "20"]);
+    session.wait_for_stdout("sent 2 million");
+    let worker = &service.sessions(0)[0]["worker_pid"];
+    let mut lower = service.command(FIRST_USER, "prlimit");
+    Process::spawn(lower.args([&format!("--pid={worker}"), "--data=1048576"])).success();
+    service.process.wait_for_stderr("raise `limits.memory`");
+    session.wait_for_stdout("sent 20 million");
+    assert!(service.sessions(0).is_empty());
+    assert!(tracyd(&sandbox).report(&session.recording)["session"]["zones"].as_u64() > Some(0));
+}
+
+#[test]
+#[ignore = "long: waits out the 30 s that capture may stand still"]
+fn a_session_whose_capture_stands_still_ends_with_what_it_has() {
+    let sandbox = Sandbox::enter();
+    let program = ledger(None);
+    let service = Service::start(BINARY, &sandbox, "");
+    let script = r#""$0"; sleep 0.1; read line"#;
+    let session = service.record(0, "run", "out", &["sh", "-c", script, text(&program)]);
+    wait_for("names", || last_sample_in(&session.recording, "add_up"));
+    service.signal("STOP");
+    session.send_line("");
+    session.wait_for_stderr("waiting for sh to exit");
+    service.signal("CONT");
+    session.send_line("");
+    let ended = session.wait();
+    assert!(!ended.status.success(), "{ended:?}");
+    assert_eq!(ended.stderr.matches("stood still").count(), 1, "{ended:?}");
+    assert!(last_sample_in(&session.recording, "add_up").is_some());
+}
+
+#[test]
+#[ignore = "long: waits out the patience of `stacks`, and of the service's stop"]
+fn a_hung_worker_holds_up_neither_stacks_nor_the_stop_for_ever() {
+    let sandbox = Sandbox::enter();
+    let service = Service::start(BINARY, &sandbox, "");
+    let (_sleeper, pid) = service.spawn(0, "sleep", &["1000"]);
+    // A worker waits for its probes long enough to be caught.
+    let hang = "until worker=$(pgrep -f 'tracyd worke[r]'); do :; done; kill -STOP $worker";
+    let _hanger = service.spawn(0, "sh", &["-c", hang]);
+    assert_refused(&service.tracyd(0, &["stacks", &pid]), "took over 60 s");
+
+    let _session = service.record(0, "attach", "out", &[&pid]);
+    service.shell(hang);
+    service.signal("TERM");
+    assert_eq!(service.process.wait_for_stdout("status "), "0");
 }

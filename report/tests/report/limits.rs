@@ -119,3 +119,19 @@ fn gpu_zones_past_perfettos_last_row_are_counted() {
     let trace = export(&session, Format::Perfetto);
     assert!(trace.contains("4 GPU zones are left out, since over 256") && !trace.contains("usable times"));
 }
+
+#[test]
+#[rustfmt::skip]
+fn the_shortest_groups_of_waits_are_counted() {
+    let session = Session::new(1 << 24);
+    let mut lane = session.recording.lane(Source::Kernel);
+    for tid in 1..=1003 {
+        let thread = Some(session.thread(tid, "sleeper", ThreadKind::Profiled));
+        let (time, cpu, state) = (u64::from(tid) * 10, 0, TaskState::Sleeping);
+        let switch = |time, from, to| Event::Switch { time, cpu, from, to, state };
+        push_all(&mut lane, [switch(time, None, thread), switch(time + 1, thread, None)]);
+    }
+    push_all(&mut lane, [Event::Note { time: 20_000, text: "end" }]);
+    let report = session.report();
+    assert_eq!((report["waits"].as_array().unwrap().len(), &report["waits_omitted"]), (1000, &3.into()));
+}

@@ -2,7 +2,7 @@
 
 use std::fs;
 
-use tracyd_test_support::{FoldedStack, Process, Sandbox, few_samples, wait_for};
+use tracyd_test_support::{FoldedStack, Process, Sandbox, few_samples, past_the_start, wait_for};
 
 use crate::profile::{Profile, optimized, passes_through, start, text, tracyd};
 
@@ -175,7 +175,11 @@ fn debians_perl_has_whole_stacks() {
     drop(running);
     for profile in [
         attached,
-        run(&sandbox, "/usr/bin/perl", &[PERL[0], PERL[1], "1"]),
+        run(
+            &sandbox,
+            "/usr/bin/perl",
+            &[PERL[0], PERL[1], &past_the_start(1).to_string()],
+        ),
     ] {
         profile.assert_complete(500, 0.99);
         assert!(profile.share(|stack| stack.has("perl_run")) > 0.9);

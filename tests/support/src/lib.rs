@@ -49,6 +49,11 @@ pub fn few_samples(on_host: u64) -> u64 {
     on_host.div_ceil(if *IS_IN_GUEST { 25 } else { 1 })
 }
 
+/// How long a program must run for its start to be a small part of its samples.
+pub fn past_the_start(seconds_on_host: u64) -> u64 {
+    seconds_on_host * if *IS_IN_GUEST { 10 } else { 1 }
+}
+
 /// Polls until `probe` gives a value, and panics with `what` at the deadline.
 #[track_caller]
 pub fn wait_for<T>(what: &str, probe: impl FnMut() -> Option<T>) -> T {
@@ -58,15 +63,18 @@ pub fn wait_for<T>(what: &str, probe: impl FnMut() -> Option<T>) -> T {
     }
 }
 
+/// In a guest all takes longer, and polling itself is costly.
+fn patient(on_host: Duration) -> Duration {
+    on_host * if *IS_IN_GUEST { 4 } else { 1 }
+}
+
 fn poll<T>(limit: Duration, mut probe: impl FnMut() -> Option<T>) -> Option<T> {
     let start = Instant::now();
-    // In a guest all takes longer, and polling itself is costly.
-    let patience = if *IS_IN_GUEST { 4 } else { 1 };
     loop {
         let value = probe();
-        if value.is_some() || start.elapsed() > limit * patience {
+        if value.is_some() || start.elapsed() > patient(limit) {
             return value;
         }
-        thread::sleep(Duration::from_millis(10) * patience);
+        thread::sleep(patient(Duration::from_millis(10)));
     }
 }

@@ -1,6 +1,8 @@
 //! Whole stacks from large frames, other linkers, other libcs and other languages.
 
-use tracyd_test_support::{FoldedStack, Process, Program, Sandbox, StrictViewer, few_samples};
+use tracyd_test_support::{
+    FoldedStack, Process, Program, Sandbox, StrictViewer, few_samples, past_the_start,
+};
 
 use crate::profile::{Profile, optimized, passes_through, text, tracyd};
 
@@ -123,13 +125,20 @@ fn node_has_whole_stacks_and_its_own_functions() {
     let sandbox = Sandbox::enter();
     let script =
         "function hot() { return [...Array(999).keys()].map(String).sort((a, b) => b - a) }
-        const start = process.cpuUsage();
-        while (process.cpuUsage(start).user < 1e6) JSON.stringify(hot())";
-    let in_own_tmp = "mount -t tmpfs none /tmp; cd /tmp; node --perf-basic-prof -e \"$0\"; sleep 1";
+        while (process.cpuUsage().user < process.argv[1] * 1e6) JSON.stringify(hot())";
+    let in_own_tmp =
+        "mount -t tmpfs none /tmp; cd /tmp; node --perf-basic-prof -e \"$0\" $1; sleep 1";
     let profile = run(
         &sandbox,
         "unshare",
-        &["--mount", "sh", "-c", in_own_tmp, script],
+        &[
+            "--mount",
+            "sh",
+            "-c",
+            in_own_tmp,
+            script,
+            &past_the_start(1).to_string(),
+        ],
     );
     profile.assert_complete(200, 0.95);
     assert!(profile.samples("by_frame_pointers") > 100);

@@ -112,7 +112,7 @@ static void obey(const char *verb, long count) {
         signal(SIGSEGV, stay_in_handler);
         pthread_attr_t small;
         pthread_attr_init(&small);
-        pthread_attr_setstacksize(&small, 1 << 20);
+        pthread_attr_setstacksize(&small, faults ? 128 << 10 : 1 << 20);
         pthread_barrier_init(&all_deep, NULL, count + 1);
         while (count--) pthread_create(&thread, &small, faults ? fault : wait_deep, NULL);
         pthread_barrier_wait(&all_deep);

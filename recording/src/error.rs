@@ -10,6 +10,8 @@ pub enum Error {
     Read(io::Error),
     #[error("not a tracyd recording; `tracyd run` and `tracyd attach` write those")]
     NotARecording,
+    #[error("the file is empty; its session is only just starting, or failed as it started")]
+    Empty,
     #[error("a Tracy capture, not a tracyd recording; open it in the Tracy viewer")]
     TracyCapture,
     #[error(

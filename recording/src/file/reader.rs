@@ -62,6 +62,7 @@ impl Recording {
 /// Returns also where the first segment starts, and the size of each.
 fn read_header(file: &File) -> Result<(SessionInfo, u64, u64), Error> {
     let read = |offset, len| read_exactly(file, offset, len).map_err(Error::Read);
+    read(0, 1)?.ok_or(Error::Empty)?;
     let magic = read(0, MAGIC.len() as u64)?.ok_or(Error::NotARecording)?;
     if magic.starts_with(b"tr\xfdP") {
         return Err(Error::TracyCapture);

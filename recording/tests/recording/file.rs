@@ -180,7 +180,7 @@ fn a_full_disk_is_an_error_and_the_session_goes_on() {
 #[test]
 fn other_files_are_refused_by_name() {
     let refusal = |bytes: &[u8]| open_bytes(bytes).err().unwrap().to_string();
-    assert!(refusal(b"").starts_with("not a tracyd recording"));
+    assert!(refusal(b"").starts_with("the file is empty"));
     assert!(refusal(b"#!/bin/sh\nexit 0\n").starts_with("not a tracyd recording"));
     assert!(refusal(b"tr\xfdP\x01\x04........").contains("Tracy viewer"));
     assert!(refusal(b"\x89TRACYD\n\x09\0\0\0").contains("format version 9"));

@@ -9,7 +9,7 @@ use std::sync::atomic::{AtomicU32, Ordering};
 
 use serde_json::Value;
 
-use crate::{Output, Process, Sandbox};
+use crate::{Output, Process, Sandbox, wait_for};
 
 pub struct Tracyd<'a> {
     binary: PathBuf,
@@ -101,6 +101,11 @@ impl Session {
     pub fn start(command: &mut Command, recording: PathBuf) -> Self {
         let process = Process::spawn(command);
         let rest = process.wait_for_stderr("tracyd: viewers can connect to ");
+        // The file gets its header a moment later.
+        wait_for("the file's header", || {
+            let is_empty = fs::metadata(&recording).is_ok_and(|it| it.is_file() && it.len() == 0);
+            (!is_empty || !process.is_running()).then_some(())
+        });
         let address = rest.split_whitespace().next().and_then(|a| a.parse().ok());
         Self {
             address: address.unwrap_or_else(|| panic!("no address in {rest:?}")),

@@ -273,6 +273,24 @@ fn a_home_made_client_that_omits_a_string_is_named_and_goes_on() {
     assert!(model.app_info.iter().any(|info| info.contains("build 7")));
 }
 
+#[test]
+fn a_client_that_listens_right_after_an_exec_belongs_to_its_own_program() {
+    let mut stream = vec![HandshakeStatus::Welcome as u8];
+    Welcome::default().encode(Version::V76, &mut stream);
+    let mut writer = FrameWriter::after(stream, Version::V76);
+    writer.push(&Item::Terminate).unwrap();
+    writer.flush();
+    let sandbox = Sandbox::enter();
+    fs::write(sandbox.path("stream"), writer.output()).unwrap();
+    sandbox.copy(&Program::new("client_homemade.c").build());
+    // Each shell lives long enough to be searched for a client itself.
+    let script = "for n in $(seq 15); do (sleep 0.015; exec ./client_homemade 76 stream 1); done";
+    let session = tracyd(&sandbox).run(&["--client", "on"], "sh", &["-c", script]);
+    let said = session.success().stderr;
+    assert_eq!(said.matches("client_homemade (").count(), 15, "{said}");
+    assert!(!said.contains("sh ("), "{said}");
+}
+
 /// Runs a shell line, in which "$0" is the program, and returns the guardian's pid.
 fn run_guarded(sandbox: &Sandbox, program: &Path, line: &str) -> (Session, u32) {
     let line = format!("echo guardian $TRACYD_GUARDIAN; {line}");

@@ -71,6 +71,10 @@ impl Target for Imagined {
         true
     }
 
+    fn known_until(&self) -> Time {
+        Time::MAX
+    }
+
     fn open_file(&self, _: &Path) -> io::Result<File> {
         Err(Unsupported.into())
     }

@@ -238,6 +238,10 @@ impl Target for Program {
         self.alive.load(Ordering::Acquire)
     }
 
+    fn known_until(&self) -> Time {
+        self.context.captured_until()
+    }
+
     fn open_file(&self, path: &Path) -> io::Result<File> {
         open_in_root(&self.open(Part::Root)?, path)
     }

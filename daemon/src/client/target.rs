@@ -40,6 +40,9 @@ pub trait Target: Host + Send + Sync {
     /// False once the process has exited, or has executed another program.
     fn is_alive(&self) -> bool;
 
+    /// An exit or an exec before this time shows in [`is_alive`](Self::is_alive).
+    fn known_until(&self) -> Time;
+
     /// Opens a file as the process sees it.
     fn open_file(&self, path: &Path) -> io::Result<File>;
 

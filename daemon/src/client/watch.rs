@@ -6,10 +6,13 @@ use std::sync::mpsc::{Receiver, RecvTimeoutError};
 use std::time::{Duration, Instant};
 use std::{io, thread};
 
+use tracyd_recording::Time;
+
 use super::connection::Connection;
 use super::listener::{self, Listener, PORTS, Search};
 use super::process::ClientThreads;
 use super::{Mode, Shared, Target};
+use crate::linux;
 
 /// The pause between two looks is this share of a candidate's age, within the bounds below.
 const AGE_PER_PAUSE: u32 = 4;
@@ -43,6 +46,8 @@ struct Candidate {
     /// Once seen, the client's thread is taken to be there.
     is_stock: bool,
     found: Vec<u64>,
+    /// When a new listener was seen, which may yet prove to be that of the process's next program.
+    in_doubt_since: Option<Time>,
     /// Each of its clients has been found.
     is_served: bool,
     /// Why the last look failed.
@@ -89,6 +94,7 @@ impl Watcher {
             next_look: Instant::now(),
             is_stock: self.shared.policy.mode == Mode::Auto,
             found: earlier.map(|it| it.found).unwrap_or_default(),
+            in_doubt_since: None,
             is_served: false,
             error: None,
             is_reported: false,
@@ -97,19 +103,22 @@ impl Watcher {
 
     /// Returns whether to keep the candidate.
     fn visit(&mut self, candidate: &mut Candidate) -> bool {
+        // Asked first, so that `is_alive` then covers the moment of the doubt.
+        let must_wait = candidate.is_in_doubt();
         if !candidate.target.is_alive() {
             candidate.report_no_port(&self.shared);
             return false;
         }
         let age = candidate.since.elapsed();
-        if !candidate.is_served {
+        if !candidate.is_served && !must_wait {
             candidate.error = self.look(candidate, age).err();
         }
-        if age > NO_PORT_DELAY {
+        if age > NO_PORT_DELAY && candidate.in_doubt_since.is_none() {
             candidate.report_no_port(&self.shared);
         }
         let pause = match candidate.is_served {
             true => MAX_PAUSE,
+            false if candidate.in_doubt_since.is_some() => MIN_PAUSE,
             false => (age / AGE_PER_PAUSE).clamp(MIN_PAUSE, MAX_PAUSE),
         };
         candidate.next_look = Instant::now() + pause;
@@ -117,6 +126,9 @@ impl Watcher {
     }
 
     fn look(&mut self, candidate: &mut Candidate, age: Duration) -> io::Result<()> {
+        // Without `Mode::On`, capture has seen the client's own thread in this very program.
+        let is_vouched_for =
+            candidate.in_doubt_since.take().is_some() || self.shared.policy.mode != Mode::On;
         let target = &*candidate.target;
         let own = listener::own(target)?;
         let is_new = |listener: &Listener| !self.claimed.contains(&listener.inode);
@@ -132,6 +144,10 @@ impl Watcher {
             (true, true) => Search::StockOnAnyPort,
         };
         let plausible = listener::plausible(own, search, listener::chosen_port(target));
+        if !is_vouched_for && plausible.iter().any(is_new) {
+            candidate.in_doubt_since = Some(linux::now());
+            return Ok(());
+        }
         for listener in &plausible {
             if !self.claimed.contains(&listener.inode) {
                 if !self.has_room() {
@@ -173,6 +189,10 @@ impl Watcher {
 }
 
 impl Candidate {
+    fn is_in_doubt(&self) -> bool {
+        (self.in_doubt_since).is_some_and(|since| self.target.known_until() < since)
+    }
+
     fn report_no_port(&mut self, shared: &Shared) {
         if !self.is_stock || !self.found.is_empty() {
             return;

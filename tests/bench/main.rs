@@ -20,6 +20,7 @@ mod zones;
 const BENCHMARKS: &[(&str, fn())] = &[
     ("sampling", sampling::cost_to_the_profiler),
     ("slowdown", sampling::slowdown_of_the_program),
+    ("pause", sampling::pause_of_a_sample),
     ("switches", switches::in_a_ping_pong),
     ("sizes", sampling::at_ten_times_the_size),
     ("large-host", large_host::fed_with_recorded_events),

@@ -2,6 +2,7 @@
 
 use std::fs;
 use std::path::PathBuf;
+use std::process::Command;
 
 use serde_json::Value;
 use tracyd_test_support::{Program, Sandbox, Tracyd};
@@ -28,6 +29,29 @@ impl Profiler {
             Self::Samply => "samply",
             Self::Perf => "perf, DWARF 8 KiB",
         }
+    }
+
+    /// Takes a program and its arguments. It writes the named file, and its peak memory to `peak`.
+    pub fn command(self, sandbox: &Sandbox, rate: u32) -> (Command, &'static str) {
+        let perf = format!("perf record -N -m 8M -e cpu-clock -F {rate}");
+        let (file, prefix) = match self {
+            Self::Nothing => ("peak", String::new()),
+            Self::Floor => ("perf.data", perf),
+            Self::Perf => ("perf.data", format!("{perf} --call-graph dwarf")),
+            Self::Tracyd => ("ours", format!("\"$TRACYD\" run -F {rate} -o ours --")),
+            Self::Samply => (
+                "samply.json.gz",
+                format!(
+                    "\"$SAMPLY\" record -r {rate} --save-only --unstable-presymbolicate -o samply.json.gz"
+                ),
+            ),
+        };
+        let script =
+            format!("rm -f perf.data; exec /usr/bin/time -f %M -o peak {prefix} \"$0\" \"$@\"");
+        let mut command = with_low_paranoia(sandbox);
+        command.args(["sh", "-ec", &script]);
+        command.env("TRACYD", BINARY).env("SAMPLY", SAMPLY);
+        (command, file)
     }
 }
 
@@ -82,25 +106,8 @@ pub struct Run {
 
 /// With `names`, perf unwinds and names afterwards, as the others always do.
 pub fn profile(sandbox: &Sandbox, profiler: Profiler, rate: u32, load: Load, names: bool) -> Run {
-    let perf = format!("perf record -N -m 8M -e cpu-clock -F {rate}");
-    let (file, prefix) = match profiler {
-        Profiler::Nothing => ("peak", String::new()),
-        Profiler::Floor => ("perf.data", perf),
-        Profiler::Perf => ("perf.data", format!("{perf} --call-graph dwarf")),
-        Profiler::Tracyd => ("ours", format!("\"$TRACYD\" run -F {rate} -o ours --")),
-        Profiler::Samply => (
-            "samply.json.gz",
-            format!(
-                "\"$SAMPLY\" record -r {rate} --save-only --unstable-presymbolicate -o samply.json.gz"
-            ),
-        ),
-    };
-    let script =
-        format!("rm -f perf.data; exec /usr/bin/time -f %M -o peak {prefix} \"$0\" \"$@\"");
-    let mut command = with_low_paranoia(sandbox);
-    command.args(["sh", "-ec", &script]);
-    command.arg(Load::program()).args(load.arguments());
-    let (cpu, output) = cpu_time(command.env("TRACYD", BINARY).env("SAMPLY", SAMPLY));
+    let (mut command, file) = profiler.command(sandbox, rate);
+    let (cpu, output) = cpu_time(command.arg(Load::program()).args(load.arguments()));
     let times: Vec<_> = output
         .stdout
         .split(' ')

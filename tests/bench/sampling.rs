@@ -1,6 +1,6 @@
 //! What sampling costs the profiler and the program, and how that grows.
 
-use tracyd_test_support::Sandbox;
+use tracyd_test_support::{Process, Program, Sandbox};
 
 use crate::measure::Rounds;
 use crate::profilers::{Load, Profiler, Run, profile};
@@ -97,6 +97,32 @@ pub fn slowdown_of_the_program() {
                 "| {rate} Hz | {name} | {samples:.0} | {to_alone:.3} | {to_floor:.3} | {whole:.3} |"
             );
         }
+    }
+}
+
+/// The program's longest pauses are its samples, so the middle one of those is a sample's median.
+pub fn pause_of_a_sample() {
+    const ROUNDS: usize = 7;
+    const RATE: u32 = 1000;
+    const PROFILERS: [Profiler; 3] = [Profiler::Floor, Profiler::Perf, Profiler::Tracyd];
+    let program = Program::new("pauses.c").flags(&["-O2"]).build();
+    let sandbox = Sandbox::enter();
+    println!("What a thread sees of one sample, in µs. Medians of {ROUNDS} alternating rounds.\n");
+    let names = PROFILERS.map(Profiler::name).join(" | ");
+    println!("| Stack, KiB | {names} | tracyd to perf with DWARF |\n|---|---|---|---|---|");
+    for kibibytes in [8, 64, 1000] {
+        let mut figures: [Rounds; 3] = Default::default();
+        for _ in 0..ROUNDS {
+            for (profiler, figure) in PROFILERS.iter().zip(&mut figures) {
+                let (mut command, _) = profiler.command(&sandbox, RATE);
+                let arguments = [kibibytes, RATE / 2].map(|it| it.to_string());
+                let output = Process::spawn(command.arg(&program).args(arguments)).success();
+                figure.push(output.stdout.trim().parse::<f64>().unwrap() / 1e3);
+            }
+        }
+        let [floor, perf, ours] = figures;
+        let ratio = ours.median() / perf.median();
+        println!("| {kibibytes} | {floor} | {perf} | {ours} | {ratio:.2} |");
     }
 }
 

@@ -97,8 +97,8 @@ test-long: test-limits
 	$(CARGO_TEST) --tests -- --ignored --skip guest_suite:: --skip soak:: --skip ::alone_ --skip limits --skip _limit_on_memory
 	$(CARGO_TEST) --test e2e -- --ignored --test-threads=1 ::alone_
 
-# The tests that go past limits, quick and long. Each test program gets 2 GiB and ten minutes.
-CAPPED := $(if $(SUDO),$(SUDO_RUNNER)) "timeout", "600", "prlimit", "--data=2147483648"
+# The tests that go past limits, quick and long. Each test program gets 2 GiB and a quarter of an hour.
+CAPPED := $(if $(SUDO),$(SUDO_RUNNER)) "timeout", "900", "prlimit", "--data=2147483648"
 PAST_LIMITS := limits _limit_on_memory is_limited breaks_a_limit dictionarys_limit a_full_census large_stacks \
 	a_caller_that_stalls client_ingest:: crashes:: damaged:: eviction:: listings:: pace:: patience:: \
 	round_trip:: service_clients:: viewer_port::

@@ -7,7 +7,7 @@ use std::process::Command;
 
 use nix::sys::signal::Signal;
 use serde_json::Value;
-use tracyd_test_support::{Process, Program, Sandbox, Session, wait_for};
+use tracyd_test_support::{Process, Program, Sandbox, Session, last_sample_in, wait_for};
 
 use crate::crash::{functions, threads};
 use crate::interruptions::{signal, stop};
@@ -236,6 +236,24 @@ fn what_full_rings_lose_is_counted_by_cause() {
     for cause in ["switches", "lifecycle_events", "mappings"] {
         assert!(losses[cause].as_u64() > Some(0), "{cause}: {losses}");
     }
+}
+
+#[test]
+#[ignore = "long: fills a ring"]
+fn a_program_whose_exec_was_lost_gets_stacks_again() {
+    let sandbox = Sandbox::enter();
+    let trial = Trial::start(&sandbox, &[]);
+    stop(trial.session.pid());
+    trial.order("threads 60000");
+    trial.order("exec");
+    signal(trial.session.pid(), Signal::SIGCONT);
+    let mut rounds = 0;
+    wait_for("a named stack", || {
+        rounds += 1;
+        trial.order(&format!("huge {rounds}."));
+        last_sample_in(&trial.session.recording, "huge")
+    });
+    assert!(trial.finish().report["losses"]["lifecycle_events"].as_u64() > Some(0));
 }
 
 #[test]

@@ -25,6 +25,16 @@ fn count_notes(session: &Session, words: &str) -> usize {
     count
 }
 
+/// The command that starts this many clients, which greet and then say nothing.
+fn silent_clients(sandbox: &Sandbox, count: usize) -> String {
+    sandbox.copy(&Program::new("client_homemade.c").build());
+    let mut greeting = vec![HandshakeStatus::Welcome as u8];
+    Welcome::default().encode(Version::LATEST, &mut greeting);
+    fs::write(sandbox.path("greeting"), greeting).unwrap();
+    let protocol = Version::LATEST.number();
+    format!("./client_homemade {protocol} greeting {count}")
+}
+
 #[test]
 fn crashes_that_go_without_history_are_counted_in_the_log() {
     let program = optimized("crash.c").build();
@@ -62,22 +72,10 @@ fn too_many_processes_for_a_call_or_for_the_descriptors_are_refused() {
 #[test]
 #[ignore = "long: a thousand clients"]
 fn clients_past_those_that_are_kept_or_served_are_named() {
-    let program = Program::new("client_homemade.c").build();
     let sandbox = Sandbox::enter();
-    sandbox.copy(&program);
-    let mut greeting = vec![HandshakeStatus::Welcome as u8];
-    Welcome::default().encode(Version::LATEST, &mut greeting);
-    fs::write(sandbox.path("greeting"), greeting).unwrap();
+    let clients = silent_clients(&sandbox, 1030);
     let service = Service::start(BINARY, &sandbox, "");
-    let protocol = Version::LATEST.number().to_string();
-    let args = [
-        "--client",
-        "on",
-        "./client_homemade",
-        &protocol,
-        "greeting",
-        "1030",
-    ];
+    let args = Vec::from_iter(["--client", "on"].into_iter().chain(clients.split(' ')));
     let session = service.record(FIRST_USER, "run", "crowd", &args);
     session.wait_for_stderr("further notices about Tracy clients are only in the recording");
     wait_for("a note on each client past the limits", || {
@@ -86,6 +84,26 @@ fn clients_past_those_that_are_kept_or_served_are_named() {
     });
     assert_eq!(session.stderr().matches("client_homemade (").count(), 20);
     assert_eq!(service.sessions(0).len(), 1);
+}
+
+#[test]
+#[ignore = "long: hundreds of workers"]
+fn clients_of_many_users_past_those_that_are_kept_are_named() {
+    let sandbox = Sandbox::enter();
+    let clients = silent_clients(&sandbox, 60);
+    let service = Service::start(BINARY, &sandbox, "");
+    let script = format!(
+        r#"for id in $(seq {FIRST_USER} {}); do
+            unshare --net sh -c "ip link set lo up
+                exec setpriv --reuid $id --regid $id --clear-groups {clients}" &
+        done; wait"#,
+        FIRST_USER + 4
+    );
+    let session = service.record(0, "run", "crowd", &["--client", "on", "sh", "-c", &script]);
+    wait_for("a note on each client past the limit", || {
+        (count_notes(&session, "keeps 256 clients") == 5 * 60 - 256).then_some(())
+    });
+    assert_eq!(service.shell("pgrep -cf 'tracyd worke[r]'").trim(), "257");
 }
 
 #[test]

@@ -72,6 +72,29 @@ fn the_stacks_of_a_huge_crash_are_counted_or_cut() {
 }
 
 #[test]
+#[ignore = "long: millions of addresses"]
+fn stacks_past_the_last_address_are_counted() {
+    const DEPTH: u64 = 8000;
+    let scene = Scene::with(START, 1 << 30);
+    let mut kernel = scene.kernel();
+    for number in 0..270 {
+        let offsets = Vec::from_iter((number * DEPTH..(number + 1) * DEPTH).map(|it| it * 2));
+        let stack = scene.stack(&mut kernel, &offsets, StackEnd::Complete);
+        let (time, thread) = (START + 1 + number, scene.main);
+        let sample = Event::Sample {
+            time,
+            thread,
+            stack,
+        };
+        push(&mut kernel, &[sample]);
+    }
+    scene.finish([kernel]);
+    let (model, shown) = (scene.view(83), (1u64 << 21).div_ceil(DEPTH));
+    assert_eq!(model.samples().count(), 270);
+    assert_eq!(told(&model, "replaced by a marker"), Some(270 - shown));
+}
+
+#[test]
 #[rustfmt::skip]
 fn long_texts_and_deep_stacks_are_cut() {
     let scene = Scene::new();

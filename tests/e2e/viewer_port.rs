@@ -4,10 +4,11 @@ use std::io::{Read, Write};
 use std::net::{SocketAddr, TcpListener, TcpStream, UdpSocket};
 use std::sync::{Arc, Mutex};
 use std::thread;
+use std::time::Duration;
 
 use nix::unistd::{Uid, setfsuid};
 use tracyd::viewer::{MAX_VIEWERS, Options, Server};
-use tracyd_protocol::{Broadcast, HandshakeStatus, Hello};
+use tracyd_protocol::{Broadcast, HandshakeStatus, Hello, Query, Version};
 use tracyd_recording::*;
 use tracyd_test_support::{CaptureTool, Captured, DEADLINE, Sandbox, StrictViewer, wait_for};
 
@@ -148,6 +149,30 @@ fn a_stalled_viewer_holds_up_no_other_and_is_given_up() {
     assert_eq!(live.join().unwrap().zones_named("live").len(), 1);
     assert_eq!(port.notices.count("gave up on a viewer"), 1);
     assert!(stalled.try_finish().is_err());
+}
+
+#[test]
+#[ignore = "long: waits out the two minutes that a viewer may ask at the end"]
+fn a_viewer_that_asks_past_the_limits_on_time_is_given_up() {
+    const MOST_QUERIES: u32 = 2000;
+    let (_sandbox, scene) = (Sandbox::enter(), Scene::new());
+    let port = open(&scene, "127.0.0.1:8086");
+    let mut socket = connect_as(OWNER, port.address);
+    let protocol = Version::LATEST.number();
+    assert_eq!(greet(&socket, protocol), Some(HandshakeStatus::Welcome));
+    let asker = thread::spawn(move || {
+        let query = Query::ThreadString(100).encode(Version::LATEST);
+        let is_heard = |_: &u32| {
+            thread::sleep(Duration::from_millis(100));
+            socket.write_all(&query).is_ok()
+        };
+        (0..MOST_QUERIES).take_while(is_heard).count()
+    });
+    scene.finish([]);
+    port.server.finish();
+    assert_eq!(port.notices.count("gave up on a viewer"), 1);
+    // It had far longer than a silent viewer, and did not stop by itself.
+    assert!((600..MOST_QUERIES as usize).contains(&asker.join().unwrap()));
 }
 
 #[test]

@@ -4,7 +4,7 @@ use tracyd_test_support::{Process, Sandbox, Service, Session, last_sample_in, wa
 
 use crate::client_support::flooding;
 use crate::interruptions::{checked_rounds, ledger};
-use crate::profile::{BINARY, text, tracyd};
+use crate::profile::{BINARY, optimized, text, tracyd};
 use crate::service::{FIRST_USER, SECOND_USER, assert_refused};
 
 /// Two users profile a program each. `harm` gets the first one's session id and worker.
@@ -121,6 +121,24 @@ fn a_hung_worker_lets_its_command_go_and_is_killed_unasked() {
         service.process.wait_for_stderr("has been silent");
     };
     only_one_session_ends(hang, "stopped waiting");
+}
+
+#[test]
+#[ignore = "long: waits out the two minutes that a worker may be silent"]
+fn a_hung_watcher_is_replaced() {
+    let sandbox = Sandbox::enter();
+    sandbox.copy(&optimized("crash.c").build());
+    let service = Service::start(BINARY, &sandbox, "[[rule]]\ncrashes = true");
+    wait_for("the watcher", || {
+        (service.json(0, &["status"])["watching"] == true).then_some(())
+    });
+    service.shell("kill -STOP $(pgrep -f 'tracyd worke[r]')");
+    std::thread::sleep(std::time::Duration::from_secs(100));
+    service.process.wait_for_stderr("has been silent");
+    wait_for("a crash to be kept", || {
+        service.shell("ulimit -c 0; ./crash null || :");
+        service.json(0, &["crashes"]).get(0).cloned()
+    });
 }
 
 #[test]

@@ -92,6 +92,7 @@ static void obey(const char *verb, long count) {
     pthread_t thread;
     if (!strcmp(verb, "unload") || !strcmp(verb, "load")) map_plugins(count, *verb == 'u');
     if (!strcmp(verb, "huge")) huge();
+    if (!strcmp(verb, "exec")) execl("/proc/self/exe", "limits", "did exec", NULL);
     if (!strcmp(verb, "fiber")) on_fiber();
     if (!strcmp(verb, "signal")) {
         sigaltstack(&(stack_t){.ss_sp = own_stack, .ss_size = sizeof own_stack}, NULL);
@@ -120,13 +121,13 @@ static void obey(const char *verb, long count) {
     }
 }
 
-int main(void) {
+int main(int argc, char **argv) {
     cpu_set_t one = {};
     CPU_SET(sched_getcpu(), &one);
     sched_setaffinity(0, sizeof one, &one);
     setlinebuf(stdout);
     signal(SIGPIPE, SIG_DFL);
-    puts("ready");
+    puts(argc > 1 ? argv[1] : "ready");
     for (char line[64], verb[16]; fgets(line, sizeof line, stdin); printf("did %s", line)) {
         long count = 0;
         sscanf(line, "%15s %ld", verb, &count);

@@ -198,6 +198,28 @@ fn split_dwarf_in_objects_in_a_package_and_lost() {
 }
 
 #[test]
+fn an_object_that_many_units_name_is_read_within_limits() {
+    let build = Build::new("g++").then(
+        r#"for n in 0 1 2 3 4 5; do
+            echo "void unit$n(void) {}" >$n.c; gcc -g -gsplit-dwarf -c $n.c
+            [ $n = 0 ] || ln -f 0.dwo $n.dwo
+        done
+        gcc -shared ?.o -o program"#,
+    );
+    let mut symbols = build.symbols();
+    for number in 0..6 {
+        let name = format!("unit{number}");
+        let resolved = symbols.resolve(build.binary.symbol(&name)).unwrap();
+        assert_eq!(resolved.frames[0].function, name);
+    }
+    let problems = symbols.problems().join("\n");
+    assert!(
+        problems.contains("5.dwo: malformed DWARF: too many units name one file"),
+        "{problems}"
+    );
+}
+
+#[test]
 fn mini_debug_info_beside_the_exports() {
     let build = Build::new("g++ -O2 -g -rdynamic");
     let main = build.binary.symbol("main");

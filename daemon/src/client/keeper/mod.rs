@@ -368,3 +368,33 @@ impl Stream {
         feed
     }
 }
+
+#[cfg(test)]
+mod limits {
+    use std::os::fd::OwnedFd;
+
+    use super::*;
+
+    #[test]
+    fn a_session_past_the_last_seat_is_cut_off_and_logged() {
+        let greeting = Greeting {
+            version: Version::LATEST,
+            welcome: Default::default(),
+            on_demand: None,
+            time: 0,
+        };
+        let (client, _program) = UnixStream::pair().unwrap();
+        let process = PidFd::open(std::process::id()).unwrap();
+        let mut keeper =
+            Keeper::new(OwnedFd::from(client).into(), &greeting.encode(), process).unwrap();
+        let mut join = || {
+            let (ours, theirs) = UnixStream::pair().unwrap();
+            keeper.admit(ours);
+            (theirs, keeper.passed_limits().count())
+        };
+        assert!((0..MAX_GUESTS).all(|_| join().1 == 0));
+        let (mut refused, log_lines) = join();
+        assert_eq!(log_lines, 1);
+        assert_eq!(refused.read(&mut [0]).unwrap(), 0);
+    }
+}

@@ -93,7 +93,7 @@ test: test-packages
 
 # Tests that need a virtual machine, minutes or gigabytes.
 test-long: test-limits
-	$(call install,bindfs lintian)
+	$(call install,lintian)
 	$(CARGO_TEST) --tests -- --ignored --skip guest_suite:: --skip soak:: --skip ::alone_ --skip limits --skip _limit_on_memory
 	$(CARGO_TEST) --test e2e -- --ignored --test-threads=1 ::alone_
 
@@ -103,6 +103,7 @@ PAST_LIMITS := limits _limit_on_memory is_limited breaks_a_limit dictionarys_lim
 	a_caller_that_stalls client_ingest:: crashes:: damaged:: eviction:: listings:: pace:: patience:: \
 	round_trip:: service_clients:: viewer_port::
 test-limits: test-packages
+	$(call install,bindfs)
 	$(CARGO_TEST) --config 'target."cfg(unix)".runner = [$(CAPPED)]' --tests -- \
 		--include-ignored --test-threads=1 $(PAST_LIMITS)
 

@@ -89,9 +89,10 @@ fn stacks_past_the_last_address_are_counted() {
         push(&mut kernel, &[sample]);
     }
     scene.finish([kernel]);
-    let (model, shown) = (scene.view(83), (1u64 << 21).div_ceil(DEPTH));
+    let mut watcher = scene.watch(83).without_queries();
+    let (model, shown) = (watcher.settle(), (1u64 << 21).div_ceil(DEPTH));
     assert_eq!(model.samples().count(), 270);
-    assert_eq!(told(&model, "replaced by a marker"), Some(270 - shown));
+    assert_eq!(told(model, "replaced by a marker"), Some(270 - shown));
 }
 
 #[test]

@@ -184,6 +184,12 @@ pub struct Watcher {
 }
 
 impl Watcher {
+    /// For when the answers would take the viewer gigabytes.
+    pub fn without_queries(self) -> Self {
+        let viewer = self.viewer.credits(0);
+        Self { viewer, ..self }
+    }
+
     /// Runs both sides until neither has anything to say.
     #[track_caller]
     pub fn settle(&mut self) -> &Model {

@@ -142,6 +142,32 @@ fn a_hung_watcher_is_replaced() {
 }
 
 #[test]
+#[ignore = "long: thousands of programs"]
+fn a_rules_stopped_worker_is_replaced_by_one_session() {
+    let sandbox = Sandbox::enter();
+    let rule = "[[rule]]\nname = 'brief'\nprofile = true";
+    let service = Service::start(BINARY, &sandbox, rule);
+    service.shell("cp /bin/sleep brief");
+    let _lasting = service.spawn(FIRST_USER, "./brief", &["1000"]);
+    let first = wait_for("the rule's session", || service.sessions(0).pop());
+    service.shell(&format!("kill -STOP {}", first["worker_pid"]));
+    let script = "while :; do ./brief 0.2 & sleep 0.005; done";
+    let _churn = service.spawn(FIRST_USER, "sh", &["-c", script]);
+    service
+        .process
+        .wait_for_stderr("session 1: its worker ended");
+    service
+        .process
+        .wait_for_stderr("session 2: a rule profiles");
+    std::thread::sleep(std::time::Duration::from_secs(3));
+    let log = service.process.stderr();
+    assert!(
+        !log.contains("session 3") && !log.contains("has been silent"),
+        "{log}"
+    );
+}
+
+#[test]
 #[ignore = "long: floods until memory runs out"]
 fn a_worker_that_passes_its_limit_on_memory_is_logged_and_its_recording_opens() {
     let program = flooding();

@@ -211,31 +211,30 @@ impl Enforcer {
                 return;
             };
             let user = facts.plain_user;
-            let mut recorders: Vec<_> = self
-                .recorders
-                .iter_mut()
-                .filter(|it| it.rule == *rule && !it.worker.has_ended())
-                .collect();
+            let is_its = |it: &Recorder| it.rule == *rule && !it.worker.has_ended();
             // Root's session keeps a descendant that becomes another user.
-            let has_it = |it: &&mut Recorder| {
+            let has_it = |it: &Recorder| {
                 it.user.is_none()
                     && [pid, parent]
                         .iter()
                         .any(|pid| it.processes.contains_key(pid))
             };
-            let index = recorders
+            let index = (self
+                .recorders
                 .iter()
-                .position(has_it)
-                .or_else(|| recorders.iter().position(|it| it.user == user));
-            if let Some(recorder) = index.map(|index| recorders.swap_remove(index))
-                && recorder
-                    .worker
-                    .order(&Order::Follow { pids: vec![pid] }, &[])
-                    .is_ok()
-            {
-                recorder.processes.insert(pid, start);
-                recorder.last_given = Instant::now();
-                continue;
+                .position(|it| is_its(it) && has_it(it)))
+            .or_else(|| (self.recorders.iter()).position(|it| is_its(it) && it.user == user));
+            if let Some(index) = index {
+                let recorder = &mut self.recorders[index];
+                let order = Order::Follow { pids: vec![pid] };
+                if recorder.worker.order(&order, &[]).is_ok() {
+                    recorder.processes.insert(pid, start);
+                    recorder.last_given = Instant::now();
+                    continue;
+                }
+                // It takes no order again. Left in place, it would cost a new session at each exec.
+                self.recorders.swap_remove(index).worker.kill();
+                self.service.rules.needs_scan.store(true, Ordering::Relaxed);
             }
             match self.start_session(config, rule, pid, &facts) {
                 Ok(worker) => self.recorders.push(Recorder {

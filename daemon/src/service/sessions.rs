@@ -14,6 +14,8 @@ use crate::control::SessionStatus;
 const MOST_SESSIONS: usize = 128;
 /// Of those, the ones that only root and the rules may take.
 const RESERVED_SESSIONS: usize = 64;
+/// And the ones that only root may take, since users can make rules start sessions.
+const ROOTS_SESSIONS: usize = 8;
 
 #[derive(Clone)]
 pub struct Session {
@@ -57,9 +59,12 @@ impl Sessions {
             .map(|it| it.starter)
             .chain(state.seats.values().copied())
             .collect();
-        let mut most = MOST_SESSIONS;
+        let most = match starter {
+            Some(0) => MOST_SESSIONS,
+            Some(_) => MOST_SESSIONS - RESERVED_SESSIONS,
+            None => MOST_SESSIONS - ROOTS_SESSIONS,
+        };
         if let Some(1..) = starter {
-            most -= RESERVED_SESSIONS;
             let own = starters.iter().filter(|&&other| other == starter).count();
             ensure!(
                 own < most_per_user,
@@ -151,7 +156,9 @@ mod limits {
         let refusal = |starter| sessions.seat(starter, 4).err().unwrap().to_string();
         let _users = Vec::from_iter((1..=64).map(|uid| sessions.seat(Some(uid), 4).unwrap()));
         assert!(refusal(Some(65)).contains("has 64 sessions"));
-        let _rules = Vec::from_iter((0..64).map(|_| sessions.seat(None, 0).unwrap()));
+        let _rules = Vec::from_iter((0..56).map(|_| sessions.seat(None, 0).unwrap()));
+        assert!(refusal(None).contains("has 120 sessions"));
+        let _roots = Vec::from_iter((0..8).map(|_| sessions.seat(Some(0), 4).unwrap()));
         assert!(refusal(Some(0)).contains("has 128 sessions"));
     }
 }

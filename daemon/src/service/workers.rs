@@ -207,7 +207,7 @@ impl Worker {
         false
     }
 
-    fn kill(&self) {
+    pub fn kill(&self) {
         self.handle.kill();
         self.orders.close();
     }

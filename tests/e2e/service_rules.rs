@@ -87,6 +87,25 @@ fn a_crash_is_kept_for_its_owner_across_a_restart() {
 }
 
 #[test]
+fn a_look_alike_gets_no_names_from_a_file_that_its_user_cannot_read() {
+    let program = optimized("crash.c").build();
+    let sandbox = Sandbox::enter();
+    sandbox.copy(&program);
+    let service = Service::start(BINARY, &sandbox, ALL_CRASHES);
+    // Both files are the first of a new tmpfs. The watcher looks only when the second has gone.
+    service.shell(
+        r#"mkdir bin; mount -t tmpfs none bin; install -m 600 crash bin/crash
+        watcher=$(pgrep -f 'tracyd worke[r]'); kill -STOP $watcher
+        unshare --mount sh -ec "mount -t tmpfs none bin; strip -o stripped crash; cp stripped bin/crash
+            [ \$(stat -c %i bin/crash) = $(stat -c %i bin/crash) ]; ulimit -c 0
+            setpriv --reuid 60001 --regid 60001 --clear-groups bin/crash null || :"
+        kill -CONT $watcher"#,
+    );
+    let crash = &service.crashes(FIRST_USER, 1)[0];
+    assert!(!crash.to_string().contains("write_to_null"), "{crash}");
+}
+
+#[test]
 fn a_program_that_was_replaced_or_is_private_keeps_its_names_and_its_secrets() {
     let program = optimized("crash.c").build();
     let sandbox = Sandbox::enter();

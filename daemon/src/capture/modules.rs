@@ -7,6 +7,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use foldhash::HashMap;
+use nix::sys::stat::makedev;
 use procfs::FromRead;
 use procfs::process::{MMPermissions, MMapPath, MemoryMaps};
 use tracyd_recording::{Module, ModuleId, ModuleKind, Recording, Time};
@@ -14,8 +15,8 @@ use tracyd_symbolize::Image;
 
 use super::jit::Jit;
 use super::names::{Images, Origin};
-use crate::door::{Door, Part};
-use crate::linux::mapping::mapped_inode;
+use crate::door::{Door, Part, open_in_root};
+use crate::linux::mapping::mapped_as;
 use crate::linux::process::{MORE_DESCRIPTORS, is_out_of_descriptors};
 use crate::patience::{FILE_PATIENCE, Patience};
 
@@ -312,17 +313,25 @@ fn open_file(
     root: Option<&File>,
     code: &MappedCode,
 ) -> io::Result<File> {
-    // By now the range or the path may hold another file. Devices are not compared, since btrfs
-    // and overlayfs give `stat` other numbers than they give mappings.
-    let inode = code.file.inode;
-    let is_same = |file: &File| {
-        io::Result::Ok(file.metadata()?.ino() == inode || mapped_inode(file) == Some(inode))
-    };
-    let checked = |file: File| match is_same(&file)? {
+    // By now the range or the path may hold another file.
+    let FileId { device, inode } = code.file;
+    let checked = |file: File| match file.metadata()?.ino() == inode
+        || mapped_as(&file).is_some_and(|it| it.1 == inode)
+    {
         true => Ok(file),
         false => Err(io::Error::other("it was replaced")),
     };
-    let by_path = |root: &File| door.open_program(root, &code.path).and_then(checked);
+    let is_on_its_device = |file: &File| {
+        let number = makedev(device.0.into(), device.1.into());
+        file.metadata().is_ok_and(|it| it.dev() == number)
+            || mapped_as(file).is_some_and(|it| it.0 == device)
+    };
+    // On a mount of its own, a program chooses both the path and the inode number. So a file on
+    // another device, as overlayfs may show it, is opened without the door's privilege.
+    let by_path = |root: &File| match door.open_program(root, &code.path).and_then(checked)? {
+        file if is_on_its_device(&file) => Ok(file),
+        _ => open_in_root(root, &code.path).and_then(checked),
+    };
     let (start, end) = (code.start, code.end);
     (door
         .open(pid, &Part::Mapping { start, end })

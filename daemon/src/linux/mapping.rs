@@ -5,9 +5,9 @@ use std::num::NonZeroUsize;
 
 use nix::sys::mman::{MapFlags, ProtFlags, mmap, munmap};
 
-/// The inode number that mappings of the file have. On overlayfs, older kernels give them that of
-/// the file below, where `stat` may give another.
-pub fn mapped_inode(file: &File) -> Option<u64> {
+/// The device and the inode number that mappings of the file have. On btrfs and overlayfs, `stat`
+/// may give others.
+pub fn mapped_as(file: &File) -> Option<((u32, u32), u64)> {
     let (length, protection) = (NonZeroUsize::MIN, ProtFlags::PROT_NONE);
     // SAFETY: a new mapping at an address of the kernel's choice aliases nothing.
     let address = unsafe { mmap(None, length, protection, MapFlags::MAP_PRIVATE, file, 0) }.ok()?;
@@ -17,5 +17,11 @@ pub fn mapped_inode(file: &File) -> Option<u64> {
     let (maps, start) = (maps.ok()?, format!("{:08x}-", address.addr()));
     let maps = String::from_utf8_lossy(&maps);
     let line = maps.lines().find(|line| line.starts_with(&start))?;
-    line.split_whitespace().nth(4)?.parse().ok()
+    let mut fields = line.split_whitespace().skip(3);
+    let (major, minor) = fields.next()?.split_once(':')?;
+    let number = |text| u32::from_str_radix(text, 16).ok();
+    Some((
+        (number(major)?, number(minor)?),
+        fields.next()?.parse().ok()?,
+    ))
 }

@@ -46,7 +46,7 @@ struct Candidate {
     /// Once seen, the client's thread is taken to be there.
     is_stock: bool,
     found: Vec<u64>,
-    /// When a new listener was seen, which may yet prove to be that of the process's next program.
+    /// When a client was seen, which may yet prove to be that of the process's next program.
     in_doubt_since: Option<Time>,
     /// Each of its clients has been found.
     is_served: bool,
@@ -113,7 +113,7 @@ impl Watcher {
         if !candidate.is_served && !must_wait {
             candidate.error = self.look(candidate, age).err();
         }
-        if age > NO_PORT_DELAY && candidate.in_doubt_since.is_none() {
+        if age > NO_PORT_DELAY {
             candidate.report_no_port(&self.shared);
         }
         let pause = match candidate.is_served {
@@ -137,17 +137,18 @@ impl Watcher {
             true => ClientThreads::of(target)?,
             false => return Ok(()),
         };
-        candidate.is_stock |= threads.profilers > 0;
-        let search = match (candidate.is_stock, age > USUAL_PORT_DELAY) {
+        let is_stock = candidate.is_stock || threads.profilers > 0;
+        let search = match (is_stock, age > USUAL_PORT_DELAY) {
             (false, _) => Search::HomeMade,
             (true, false) => Search::Stock,
             (true, true) => Search::StockOnAnyPort,
         };
         let plausible = listener::plausible(own, search, listener::chosen_port(target));
-        if !is_vouched_for && plausible.iter().any(is_new) {
+        if !is_vouched_for && (is_stock != candidate.is_stock || plausible.iter().any(is_new)) {
             candidate.in_doubt_since = Some(linux::now());
             return Ok(());
         }
+        candidate.is_stock = is_stock;
         for listener in &plausible {
             if !self.claimed.contains(&listener.inode) {
                 if !self.has_room() {
@@ -194,7 +195,7 @@ impl Candidate {
     }
 
     fn report_no_port(&mut self, shared: &Shared) {
-        if !self.is_stock || !self.found.is_empty() {
+        if !self.is_stock || !self.found.is_empty() || self.in_doubt_since.is_some() {
             return;
         }
         let why = match &self.error {

@@ -4,6 +4,7 @@
 pub mod allocator;
 pub mod credentials;
 pub mod descriptors;
+pub mod interrupt;
 pub mod mapping;
 pub mod perf;
 pub mod process;

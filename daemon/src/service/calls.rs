@@ -5,7 +5,7 @@ use std::fs::File;
 use std::net::TcpListener;
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::{UnixListener, UnixStream};
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 use std::thread;
 use std::time::{Duration, Instant};
 
@@ -22,6 +22,7 @@ use crate::control::{
 };
 use crate::door::Standing;
 use crate::linux::credentials::Account;
+use crate::linux::interrupt::keep_interrupting;
 use crate::linux::process::PidFd;
 use crate::worker::{Assignment, Role, SessionRole};
 
@@ -34,34 +35,40 @@ const STACKS_PATIENCE: Duration = Duration::from_secs(60);
 const LONGEST_NAME: usize = 100;
 
 pub fn accept(service: &Arc<Service>, listener: &UnixListener) {
-    let open: Arc<Mutex<HashMap<u32, Arc<()>>>> = Arc::default();
+    let mut open = HashMap::new();
     for socket in listener.incoming() {
         let Ok(socket) = socket else {
             // Out of descriptors, which only time can mend.
             thread::sleep(Duration::from_millis(100));
             continue;
         };
-        let Ok(account) = Account::of_peer(&socket) else {
-            continue;
-        };
-        let mut open = open.lock().unwrap();
-        open.retain(|_, tickets| Arc::strong_count(tickets) > 1);
-        let ticket = open.entry(account.uid).or_default().clone();
-        if Arc::strong_count(&ticket) > CONNECTIONS_PER_USER + 1 {
-            let message = format!(
-                "you have {CONNECTIONS_PER_USER} calls open, which is the limit; try again in a moment"
-            );
-            let _ = socket
-                .set_nonblocking(true)
-                .and_then(|()| control::channel(socket).0.send(&Reply::Failed { message }));
-            continue;
-        }
-        let service = service.clone();
-        let _ = thread::Builder::new().name("call".into()).spawn(move || {
-            serve(&service, socket, account);
-            drop(ticket);
-        });
+        // Closing a connection closes the sockets that were sent in it, and those may linger.
+        let _interruptions = keep_interrupting();
+        admit(service, socket, &mut open);
     }
+}
+
+/// Each open call holds a clone of its user's entry in `open`.
+fn admit(service: &Arc<Service>, socket: UnixStream, open: &mut HashMap<u32, Arc<()>>) {
+    let Ok(account) = Account::of_peer(&socket) else {
+        return;
+    };
+    open.retain(|_, tickets| Arc::strong_count(tickets) > 1);
+    let ticket = open.entry(account.uid).or_default().clone();
+    if Arc::strong_count(&ticket) > CONNECTIONS_PER_USER + 1 {
+        let message = format!(
+            "you have {CONNECTIONS_PER_USER} calls open, which is the limit; try again in a moment"
+        );
+        let _ = socket
+            .set_nonblocking(true)
+            .and_then(|()| control::channel(socket).0.send(&Reply::Failed { message }));
+        return;
+    }
+    let service = service.clone();
+    let _ = thread::Builder::new().name("call".into()).spawn(move || {
+        serve(&service, socket, account);
+        drop(ticket);
+    });
 }
 
 fn serve(service: &Arc<Service>, socket: UnixStream, account: Account) {

@@ -46,6 +46,7 @@ const PLAN: &[(&str, Share)] = &[
     ("client_property::", NO_KERNEL),
     ("commands::", OldestKernel),
     ("commands::ctrl_c_leaves", RATE),
+    ("control::", OldestKernel),
     ("crash::a_crash_right_after_exec", AllMachines),
     ("crash::a_fault_counts_also", SeveralCpus),
     ("crash::five_hundred_crashes", SLOW),

@@ -11,6 +11,7 @@ mod client_property;
 mod client_rig;
 mod client_support;
 mod commands;
+mod control;
 mod crash;
 mod crash_gdb;
 mod crash_stream;

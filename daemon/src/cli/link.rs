@@ -59,17 +59,17 @@ impl Link {
 
     /// `None` after the last reply. A failure comes as an error.
     pub fn next(&mut self) -> Result<Option<(Reply, Vec<OwnedFd>)>> {
-        match self
-            .receiver
-            .receive()
-            .context("cannot read the service's reply")?
-        {
-            Some((Reply::Done {}, _)) => Ok(None),
-            Some((Reply::Failed { message }, _)) => bail!(message),
-            Some(reply) => Ok(Some(reply)),
-            None => bail!(
-                "the session ended abruptly, and what it wrote still opens; for the service, `journalctl -u tracyd` has the cause"
-            ),
+        loop {
+            let received = self.receiver.receive();
+            return match received.context("cannot read the service's reply")? {
+                Some((Reply::Unknown, _)) => continue,
+                Some((Reply::Done {}, _)) => Ok(None),
+                Some((Reply::Failed { message }, _)) => bail!(message),
+                Some(reply) => Ok(Some(reply)),
+                None => bail!(
+                    "the session ended abruptly, and what it wrote still opens; for the service, `journalctl -u tracyd` has the cause"
+                ),
+            };
         }
     }
 }

@@ -10,6 +10,7 @@ use std::time::{Duration, Instant};
 use nix::sys::socket::{ControlMessage, MsgFlags, sendmsg};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
+use serde_json::{Map, Value};
 
 use crate::linux::descriptors::{self, MOST_PER_MESSAGE};
 
@@ -152,7 +153,12 @@ impl Receiver {
         let parsed = serde_json::from_slice(&self.bytes[..end]);
         self.bytes.drain(..=end);
         self.searched = 0;
-        let Envelope { body, descriptors } = parsed?;
+        let Envelope::<Map<_, _>> {
+            mut body,
+            descriptors,
+        } = parsed?;
+        body.entry("parameters").or_insert(Map::new().into());
+        let body = T::deserialize(Value::Object(body))?;
         if descriptors > self.descriptors.len() {
             return Err(invalid(
                 "a message lacks the descriptors that it announces".into(),
@@ -209,7 +215,7 @@ fn invalid(message: String) -> io::Error {
 mod tests {
     use std::fs::File;
 
-    use serde_json::{Value, json};
+    use serde_json::json;
 
     use super::*;
 

@@ -3,7 +3,8 @@
 use std::net::SocketAddr;
 use std::path::PathBuf;
 
-use serde::{Deserialize, Serialize};
+use serde::de::IgnoredAny;
+use serde::{Deserialize, Deserializer, Serialize};
 
 use crate::capture::DebugOptions;
 use crate::client::Mode;
@@ -103,6 +104,9 @@ pub enum Order {
     Follow {
         pids: Vec<u32>,
     },
+    /// Perhaps a later release's.
+    #[serde(other, deserialize_with = "ignore")]
+    Unknown,
 }
 
 /// To a caller. `Done` or `Failed` is the last.
@@ -145,6 +149,13 @@ pub enum Reply {
     Failed {
         message: String,
     },
+    /// Perhaps a later release's.
+    #[serde(other, deserialize_with = "ignore")]
+    Unknown,
+}
+
+fn ignore<'de, D: Deserializer<'de>>(parameters: D) -> Result<(), D::Error> {
+    IgnoredAny::deserialize(parameters).map(drop)
 }
 
 #[derive(Debug, Serialize, Deserialize)]

@@ -1,5 +1,6 @@
 //! The command that a session reports to. A stopped or vanished one holds nothing up.
 
+use std::io;
 use std::os::fd::OwnedFd;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
@@ -37,10 +38,6 @@ impl Caller {
         let counts = Arc::new(Counts::default());
         let shared = counts.clone();
         let (answer, answers) = mpsc::sync_channel(1);
-        read_orders(receiver, move |order| match order {
-            Some((Order::Answer { yes }, _)) => _ = answer.try_send(yes),
-            other => on_order(other),
-        });
         let writer = thread::spawn(move || {
             let _ = sender.set_patience(None);
             for reply in replies {
@@ -58,12 +55,26 @@ impl Caller {
                 }
             }
         });
-        Arc::new(Self {
+        let caller = Arc::new(Self {
             outbox,
             counts,
             answers: Mutex::new(answers),
             writer: Mutex::new(Some(writer)),
-        })
+        });
+        let weak = Arc::downgrade(&caller);
+        let tell = move |text: &str| _ = weak.upgrade().inspect(|caller| caller.tell(text));
+        read_messages(receiver, move |message| match message {
+            Ok(Some((Order::Answer { yes }, _))) => _ = answer.try_send(yes),
+            Ok(Some((Order::Unknown, _))) => {
+                tell("ignored a method that this session does not know")
+            }
+            Ok(order) => on_order(order),
+            Err(error) => {
+                tell(&format!("the session takes no further message: {error}"));
+                on_order(None);
+            }
+        });
+        caller
     }
 
     pub fn send(&self, reply: Reply) {
@@ -122,12 +133,19 @@ impl Notices for Caller {
 
 /// Passes on each order from a thread of its own, and then `None`.
 pub fn read_orders(receiver: Receiver, on_order: impl Fn(Received) + Send + 'static) {
+    read_messages(receiver, move |message| on_order(message.ok().flatten()));
+}
+
+/// The last is the channel's end, or an error.
+fn read_messages(receiver: Receiver, on_message: impl Fn(io::Result<Received>) + Send + 'static) {
     let mut receiver = receiver.limit(LARGEST_ORDER, 64, None);
     thread::spawn(move || {
-        while let Ok(Some(order)) = receiver.receive() {
-            on_order(Some(order));
+        loop {
+            match receiver.receive() {
+                Ok(Some(order)) => on_message(Ok(Some(order))),
+                last => return on_message(last),
+            }
         }
-        on_order(None);
     });
 }
 

@@ -11,6 +11,7 @@ mod keepers;
 mod port;
 mod rules;
 mod sessions;
+mod spawner;
 mod store;
 mod workers;
 
@@ -97,7 +98,7 @@ pub fn serve(options: &Options) -> Result<()> {
     let (rules, inputs) = enforcer::Handle::new();
     let service = Arc::new(Service {
         config: RwLock::new(config.into()),
-        workers: Workers::default(),
+        workers: Workers::new()?,
         sessions: Sessions::default(),
         archive: Archive::open(&options.state_directory)?,
         port: SharedPort::new(options.address)?,

@@ -4,8 +4,8 @@ use std::collections::BTreeMap;
 use std::net::Shutdown;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::net::UnixStream;
-use std::os::unix::process::{CommandExt, ExitStatusExt};
-use std::process::{Child, Command, Stdio};
+use std::os::unix::process::ExitStatusExt;
+use std::process::Child;
 use std::sync::{Arc, Condvar, Mutex};
 use std::thread;
 use std::time::{Duration, Instant};
@@ -17,6 +17,7 @@ use tracyd_ebpf::Watch;
 use super::access::Rights;
 use super::journal;
 use super::keepers::{self, Keepers};
+use super::spawner::Spawner;
 use crate::capture::SNAPSHOT_PERIOD_NS;
 use crate::control::{self, Order, Progress, Receiver, Sender};
 use crate::door::{self, GuardedDoor, KernelDoor};
@@ -61,10 +62,22 @@ pub struct Launch<'a> {
     pub on_news: Box<dyn Fn(News, Vec<OwnedFd>) + Send>,
 }
 
-#[derive(Clone, Default)]
-pub struct Workers(Arc<Mutex<BTreeMap<u32, Arc<Worker>>>>, Keepers);
+#[derive(Clone)]
+pub struct Workers {
+    running: Arc<Mutex<BTreeMap<u32, Arc<Worker>>>>,
+    keepers: Keepers,
+    spawner: Arc<Spawner>,
+}
 
 impl Workers {
+    pub fn new() -> Result<Self> {
+        Ok(Self {
+            running: Arc::default(),
+            keepers: Keepers::default(),
+            spawner: Spawner::start()?.into(),
+        })
+    }
+
     pub fn launch(&self, launch: Launch) -> Result<Arc<Worker>> {
         let Launch {
             label,
@@ -79,19 +92,7 @@ impl Workers {
             "the service cannot start a worker as your user; give it CAP_SETUID and CAP_SETGID"
         );
         let (ours, theirs) = UnixStream::pair()?;
-        let mut command = Command::new("/proc/self/exe");
-        command
-            .arg0("tracyd")
-            .arg("worker")
-            .env_clear()
-            .current_dir("/")
-            .process_group(0);
-        let mut child = command
-            .stdin(OwnedFd::from(theirs))
-            .stdout(Stdio::null())
-            .spawn()
-            .context("cannot start a worker")?;
-        drop(command);
+        let mut child = (self.spawner.spawn(theirs)).context("cannot start a worker")?;
         let (orders, news) = control::channel(ours);
         let state = State {
             progress: Progress::default(),
@@ -108,8 +109,11 @@ impl Workers {
             state: Mutex::new(state),
             changed: Condvar::new(),
         });
-        self.0.lock().unwrap().insert(worker.pid, worker.clone());
-        let (all, own) = (self.0.clone(), worker.clone());
+        self.running
+            .lock()
+            .unwrap()
+            .insert(worker.pid, worker.clone());
+        let (all, own) = (self.running.clone(), worker.clone());
         thread::Builder::new()
             .name("worker news".into())
             .spawn(move || {
@@ -121,7 +125,7 @@ impl Workers {
                 let _ = child.wait();
             })?;
         let keepers = keepers::Access {
-            keepers: self.1.clone(),
+            keepers: self.keepers.clone(),
             workers: self.clone(),
             rights,
             memory_limit: assignment.memory_limit,
@@ -133,7 +137,7 @@ impl Workers {
     }
 
     pub fn includes(&self, pid: u32) -> bool {
-        self.0.lock().unwrap().contains_key(&pid)
+        self.running.lock().unwrap().contains_key(&pid)
     }
 
     pub fn kill_silent(&self) {
@@ -161,7 +165,7 @@ impl Workers {
     }
 
     fn all(&self) -> Vec<Arc<Worker>> {
-        self.0.lock().unwrap().values().cloned().collect()
+        self.running.lock().unwrap().values().cloned().collect()
     }
 }
 

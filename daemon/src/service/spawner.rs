@@ -1,0 +1,66 @@
+//! Starts workers' processes from a thread that has descriptors of its own.
+//!
+//! A child closes all that it inherits, and closing a file on a hung FUSE mount never returns. So
+//! it must not inherit what callers have sent to the service.
+
+use std::io;
+use std::os::fd::{AsFd, OwnedFd};
+use std::os::unix::net::UnixStream;
+use std::os::unix::process::CommandExt;
+use std::process::{Child, Command, Stdio};
+use std::sync::{Mutex, mpsc};
+use std::thread;
+
+use nix::sched::{CloneFlags, unshare};
+use serde::{Deserialize, Serialize};
+
+use super::journal;
+use crate::control::{self, Sender};
+
+pub struct Spawner(Mutex<(Sender, mpsc::Receiver<io::Result<Child>>)>);
+
+/// With the worker's standard input, which cannot be moved to that thread in any other way.
+#[derive(Serialize, Deserialize)]
+struct Request {}
+
+impl Spawner {
+    /// To be called before the first call is accepted.
+    pub fn start() -> io::Result<Self> {
+        let (ours, theirs) = UnixStream::pair()?;
+        let (outbox, children) = mpsc::channel();
+        let (started, start) = mpsc::channel::<()>();
+        thread::Builder::new().name("spawner".into()).spawn(move || {
+            if let Err(error) = unshare(CloneFlags::CLONE_FILES) {
+                journal::warn(&format!(
+                    "`unshare` is refused ({error}), so one user's hung mount can keep all sessions from starting"
+                ));
+            }
+            drop(started);
+            let (_, mut requests) = control::channel(theirs);
+            while let Ok(Some((Request {}, mut descriptors))) = requests.receive()
+                && let Some(input) = descriptors.pop()
+                && outbox.send(spawn_worker(input)).is_ok()
+            {}
+        })?;
+        let _ = start.recv();
+        Ok(Self(Mutex::new((control::channel(ours).0, children))))
+    }
+
+    pub fn spawn(&self, input: UnixStream) -> io::Result<Child> {
+        let (requests, children) = &*self.0.lock().unwrap();
+        requests.send_with(&Request {}, &[input.as_fd()])?;
+        children.recv().map_err(io::Error::other)?
+    }
+}
+
+fn spawn_worker(input: OwnedFd) -> io::Result<Child> {
+    Command::new("/proc/self/exe")
+        .arg0("tracyd")
+        .arg("worker")
+        .env_clear()
+        .current_dir("/")
+        .process_group(0)
+        .stdin(input)
+        .stdout(Stdio::null())
+        .spawn()
+}

@@ -11,6 +11,7 @@ use serde_json::{Value, json};
 use tracyd::linux::process::PidFd;
 use tracyd_test_support::{DEADLINE, Sandbox, Service, wait_for};
 
+use crate::bad_peers::serve_mount;
 use crate::profile::{BINARY, tracyd};
 use crate::service::FIRST_USER;
 
@@ -126,4 +127,44 @@ fn a_lingering_socket_in_a_refused_call_holds_up_nobody() {
     drop(lingering);
     service.signal("CONT");
     assert!(service.sessions(FIRST_USER).is_empty());
+}
+
+#[test]
+fn a_service_that_runs_out_of_descriptors_in_a_call_gets_them_back() {
+    let sandbox = Sandbox::enter();
+    let service = Service::start(BINARY, &sandbox, "");
+    let pid = service.process.wait_for_stdout("service ");
+    let count = || service.shell(&format!("ls /proc/{pid}/fd")).lines().count();
+    let before = count();
+    service.shell(&format!("prlimit --pid {pid} --nofile={}", before + 100));
+    let mut peer = Peer::connect(&sandbox);
+    peer.send(
+        json!({"method": "Status"}),
+        &[std::io::stdin().as_fd(); 250],
+    );
+    peer.wait_for("Too many open files");
+    wait_for("the descriptors", || (count() <= before).then_some(()));
+}
+
+#[test]
+#[ignore = "long: needs FUSE"]
+fn a_file_on_a_hung_mount_in_one_call_holds_up_no_other() {
+    let sandbox = Sandbox::enter();
+    let service = Service::start(BINARY, &sandbox, "");
+    let (_mount, server) = serve_mount(&service, "remote");
+    let script = "import socket, time
+call, file = socket.socket(socket.AF_UNIX), open('remote/held', 'w')
+call.connect('control.sock')
+socket.send_fds(call, [b' '], [file.fileno()])
+time.sleep(1000)";
+    let _caller = service.spawn(0, "python3", &["-c", script]);
+    let pid = service.process.wait_for_stdout("service ");
+    wait_for("the file's arrival", || {
+        let held = service.shell(&format!("readlink /proc/{pid}/fd/* || :"));
+        held.contains("remote/held").then_some(())
+    });
+    service.shell(&format!("kill -STOP {server}"));
+    let other = service.tracyd(FIRST_USER, &["run", "--no-output", "true"]);
+    service.shell(&format!("kill -CONT {server}"));
+    assert!(other.status.success(), "{other:?}");
 }

@@ -4,7 +4,9 @@ use std::io::{self, IoSliceMut};
 use std::os::fd::{AsRawFd, FromRawFd, OwnedFd, RawFd};
 use std::os::unix::net::UnixStream;
 
-use nix::sys::socket::{ControlMessageOwned, MsgFlags, recvmsg};
+use nix::errno::Errno;
+use nix::libc::{SCM_RIGHTS, SOL_SOCKET, cmsghdr};
+use nix::sys::socket::{MsgFlags, recvmsg};
 
 /// The kernel passes no more in one message.
 pub const MOST_PER_MESSAGE: usize = 253;
@@ -23,17 +25,20 @@ pub fn receive(
         Some(&mut space),
         MsgFlags::MSG_CMSG_CLOEXEC,
     )?;
-    for control in message.cmsgs()? {
-        if let ControlMessageOwned::ScmRights(received) = control {
-            // SAFETY: the kernel has just made these descriptors, and nothing else owns them.
-            descriptors.extend(
-                received
-                    .into_iter()
-                    .map(|fd| unsafe { OwnedFd::from_raw_fd(fd) }),
-            );
-        }
+    let (size, is_cut) = (message.bytes, message.flags.contains(MsgFlags::MSG_CTRUNC));
+    // nix shows no part of a list that is cut, and those descriptors would stay open for good.
+    // SAFETY: `space` is longer than a header, which any bytes are. Without a message it is zero.
+    let header = unsafe { space.as_ptr().cast::<cmsghdr>().read_unaligned() };
+    if (header.cmsg_level, header.cmsg_type) == (SOL_SOCKET, SCM_RIGHTS) {
+        let (numbers, _) = space[size_of::<cmsghdr>()..header.cmsg_len].as_chunks();
+        // SAFETY: the kernel has just made these descriptors, and nothing else owns them.
+        let own = |&number| unsafe { OwnedFd::from_raw_fd(RawFd::from_ne_bytes(number)) };
+        descriptors.extend(numbers.iter().map(own));
     }
-    Ok(message.bytes)
+    match is_cut {
+        true => Err(Errno::EMFILE.into()),
+        false => Ok(size),
+    }
 }
 
 /// The socket that systemd passed, if it did. Call it once, before opening anything.

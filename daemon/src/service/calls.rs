@@ -26,10 +26,13 @@ use crate::linux::interrupt::keep_interrupting;
 use crate::linux::process::PidFd;
 use crate::worker::{Assignment, Role, SessionRole};
 
-const LARGEST_CALL: usize = 1 << 20;
+/// Parsing may take 200 times as much memory.
+const LARGEST_CALL: usize = 64 << 10;
 /// For a caller to make its call, and to take each reply.
 const PATIENCE: Duration = Duration::from_secs(10);
 const CONNECTIONS_PER_USER: usize = 16;
+/// Only root may call past this, since one person can have many ids.
+const MOST_CONNECTIONS: usize = 256;
 const DETACH_PATIENCE: Duration = Duration::from_secs(15);
 const STACKS_PATIENCE: Duration = Duration::from_secs(60);
 const LONGEST_NAME: usize = 100;
@@ -48,27 +51,40 @@ pub fn accept(service: &Arc<Service>, listener: &UnixListener) {
     }
 }
 
-/// Each open call holds a clone of its user's entry in `open`.
 fn admit(service: &Arc<Service>, socket: UnixStream, open: &mut HashMap<u32, Arc<()>>) {
     let Ok(account) = Account::of_peer(&socket) else {
         return;
     };
-    open.retain(|_, tickets| Arc::strong_count(tickets) > 1);
-    let ticket = open.entry(account.uid).or_default().clone();
-    if Arc::strong_count(&ticket) > CONNECTIONS_PER_USER + 1 {
-        let message = format!(
-            "you have {CONNECTIONS_PER_USER} calls open, which is the limit; try again in a moment"
-        );
-        let _ = socket
-            .set_nonblocking(true)
-            .and_then(|()| control::channel(socket).0.send(&Reply::Failed { message }));
-        return;
+    match take_ticket(open, account.uid) {
+        Ok(ticket) => {
+            let service = service.clone();
+            let _ = thread::Builder::new().name("call".into()).spawn(move || {
+                serve(&service, socket, account);
+                drop(ticket);
+            });
+        }
+        Err(refusal) => {
+            let _ = socket
+                .set_nonblocking(true)
+                .and_then(|()| control::channel(socket).0.send(&Reply::from(Err(refusal))));
+        }
     }
-    let service = service.clone();
-    let _ = thread::Builder::new().name("call".into()).spawn(move || {
-        serve(&service, socket, account);
-        drop(ticket);
-    });
+}
+
+/// Each open call holds a clone of its user's entry in `open`.
+fn take_ticket(open: &mut HashMap<u32, Arc<()>>, uid: u32) -> Result<Arc<()>> {
+    let calls = |tickets: &Arc<()>| Arc::strong_count(tickets) - 1;
+    open.retain(|_, tickets| calls(tickets) > 0);
+    ensure!(
+        uid == 0 || open.values().map(calls).sum::<usize>() < MOST_CONNECTIONS,
+        "the service has {MOST_CONNECTIONS} calls open, which is the limit; try again in a moment"
+    );
+    let tickets = open.entry(uid).or_default();
+    ensure!(
+        calls(tickets) < CONNECTIONS_PER_USER,
+        "you have {CONNECTIONS_PER_USER} calls open, which is the limit; try again in a moment"
+    );
+    Ok(tickets.clone())
 }
 
 fn serve(service: &Arc<Service>, socket: UnixStream, account: Account) {
@@ -365,5 +381,20 @@ impl Caller<'_> {
             ));
         }
         Ok(held)
+    }
+}
+
+#[cfg(test)]
+mod limits {
+    use super::*;
+
+    #[test]
+    fn many_users_calls_leave_room_for_roots() {
+        let mut open = HashMap::new();
+        let mut call = |uid| take_ticket(&mut open, uid);
+        let calls = Vec::from_iter((20..1000).filter_map(|number| call(number / 20).ok()));
+        assert_eq!(calls.len(), MOST_CONNECTIONS);
+        assert!(call(99).unwrap_err().to_string().contains("has 256 calls"));
+        assert!(call(0).is_ok());
     }
 }

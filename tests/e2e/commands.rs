@@ -168,6 +168,20 @@ fn under_sudo_the_program_and_the_file_are_the_users() {
 }
 
 #[test]
+fn under_sudo_a_link_in_place_of_the_output_reaches_no_file_of_roots() {
+    let sandbox = Sandbox::enter();
+    fs::write(sandbox.path("roots"), "kept").unwrap();
+    std::os::unix::fs::symlink("roots", sandbox.path("link")).unwrap();
+    let run = |output| {
+        let mut command = tracyd(&sandbox).command(&["run", "-o", output, "true"]);
+        Process::spawn(command.env("SUDO_UID", "65534").env("SUDO_GID", "65534")).wait()
+    };
+    assert_refused(&run("link"), &["link", "Permission denied"]);
+    assert_eq!(fs::read(sandbox.path("roots")).unwrap(), b"kept");
+    assert!(run("roots").status.success());
+}
+
+#[test]
 fn ctrl_c_leaves_a_whole_recording() {
     let program = optimized("shares.c").build();
     let sandbox = Sandbox::enter();

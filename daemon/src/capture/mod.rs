@@ -131,7 +131,8 @@ impl Capture {
         let _ = kernel.clone().map(|kernel| images.kernel.set(kernel));
         let context = Arc::new(Context::new(door.clone(), recording.clone()));
         context.advance_to(recording.info().start);
-        let modules = Modules::new(door, recording.clone(), images.clone());
+        let reader = owner.clone().unwrap_or(Owner::Current);
+        let modules = Modules::new(door, reader, recording.clone(), images.clone());
         let on_program = Box::new(move |program: &Arc<_>, has_client| {
             on_program(Arc::<program::Program>::clone(program), has_client)
         });

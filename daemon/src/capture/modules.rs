@@ -18,6 +18,7 @@ use super::names::{Images, Origin};
 use crate::door::{Door, Part, open_in_root};
 use crate::linux::mapping::mapped_as;
 use crate::linux::process::{MORE_DESCRIPTORS, is_out_of_descriptors};
+use crate::owner::Owner;
 use crate::patience::{FILE_PATIENCE, Patience};
 
 /// How long a module that nothing maps stays open, for the next run of a short program.
@@ -122,6 +123,7 @@ impl Version {
 
 pub struct Modules {
     door: Arc<dyn Door>,
+    owner: Owner,
     recording: Recording,
     images: Arc<Images>,
     files: HashMap<Key, Cached>,
@@ -133,9 +135,15 @@ pub struct Modules {
 }
 
 impl Modules {
-    pub fn new(door: Arc<dyn Door>, recording: Recording, images: Arc<Images>) -> Self {
+    pub fn new(
+        door: Arc<dyn Door>,
+        owner: Owner,
+        recording: Recording,
+        images: Arc<Images>,
+    ) -> Self {
         Self {
             door,
+            owner,
             recording,
             images,
             files: HashMap::default(),
@@ -185,8 +193,15 @@ impl Modules {
         };
         let path = &key.path;
         let (door, own_root, mapped) = (self.door.clone(), root.cloned(), code.clone());
+        let owner = self.owner.clone();
         let opened = (self.patience).wait_for(code.file.device, FILE_PATIENCE, move || {
-            let file = Arc::new(open_file(&*door, pid, own_root.as_deref(), &mapped)?);
+            let file = Arc::new(open_file(
+                &*door,
+                &owner,
+                pid,
+                own_root.as_deref(),
+                &mapped,
+            )?);
             Ok((Version::of(&file)?, Image::open(file.clone()), file))
         });
         let (module, file) = match (opened, was_unreadable) {
@@ -309,6 +324,7 @@ impl Modules {
 
 fn open_file(
     door: &dyn Door,
+    owner: &Owner,
     pid: u32,
     root: Option<&File>,
     code: &MappedCode,
@@ -327,10 +343,10 @@ fn open_file(
             || mapped_as(file).is_some_and(|it| it.0 == device)
     };
     // On a mount of its own, a program chooses both the path and the inode number. So a file on
-    // another device, as overlayfs may show it, is opened without the door's privilege.
+    // another device, as overlayfs may show it, is opened without privilege.
     let by_path = |root: &File| match door.open_program(root, &code.path).and_then(checked)? {
         file if is_on_its_device(&file) => Ok(file),
-        _ => open_in_root(root, &code.path).and_then(checked),
+        _ => (owner.with_own_rights(|| open_in_root(root, &code.path))).and_then(checked),
     };
     let (start, end) = (code.start, code.end);
     (door

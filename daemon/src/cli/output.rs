@@ -64,7 +64,7 @@ impl Reserved {
                 }
                 Err(_) if given.is_none() => {}
                 Err(_) => {
-                    let file = open_existing(&path).with_context(|| advice(&path))?;
+                    let file = open_existing(&path, owner).with_context(|| advice(&path))?;
                     return Ok(Self {
                         file,
                         path,
@@ -106,11 +106,17 @@ impl Drop for Reserved {
     }
 }
 
-fn open_existing(path: &Path) -> Result<File> {
-    let mut file = File::options()
-        .write(true)
-        .custom_flags(OFlag::O_NONBLOCK.bits())
-        .open(path)?;
+/// Under sudo, a link there may be the work of a program that ran as the user.
+fn open_existing(path: &Path, owner: &Owner) -> Result<File> {
+    let open = |flags: OFlag| {
+        // Only an open that may create is checked against `fs.protected_regular`.
+        let flags = flags | OFlag::O_CREAT | OFlag::O_NONBLOCK;
+        let mut options = File::options();
+        options.write(true).mode(0o600).custom_flags(flags.bits());
+        options.open(path)
+    };
+    let mut file = (owner.with_own_rights(|| open(OFlag::empty())))
+        .or_else(|error| open(OFlag::O_NOFOLLOW).or(Err(error)))?;
     ensure!(
         io::Seek::rewind(&mut file).is_ok(),
         "a recording cannot go to a pipe or a terminal"

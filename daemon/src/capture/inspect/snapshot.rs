@@ -55,7 +55,12 @@ pub fn snapshot(
     let mut watch = Watch {
         tasks: Tasks::new(
             Arc::new(Context::new(door.clone(), recording.clone())),
-            Modules::new(door.clone(), recording.clone(), images.clone()),
+            Modules::new(
+                door.clone(),
+                debug_files.owner().clone(),
+                recording.clone(),
+                images.clone(),
+            ),
             Box::new(|_, _| {}),
         ),
         timeline: Timeline::new(recording.lane(Source::Kernel), start),

@@ -44,6 +44,16 @@ pub struct NewCrash {
     pub recording: File,
 }
 
+impl Stores {
+    /// If that fails, the crash keeps its own recording.
+    fn put_history(&mut self, id: &str, recording: File, limits: &StoreLimits) {
+        if let Err(error) = self.crashes.replace_recording(id, recording, limits) {
+            let error = self.crashes.explain(&error);
+            journal::warn(&format!("cannot store the history of crash {id}: {error}"));
+        }
+    }
+}
+
 impl Archive {
     pub fn open(directory: &Path) -> Result<Self> {
         let open = |name: &str| {
@@ -71,16 +81,14 @@ impl Archive {
             signal,
             headline,
             report,
-            mut recording,
+            recording,
         } = crash;
         let stores = &mut *self.0.lock().unwrap();
         let history = stores
             .waiting
             .iter()
             .position(|it| (it.pid, it.owner) == (pid, facts.owner()));
-        if let Some(history) = history.and_then(|index| stores.waiting.remove(index)) {
-            recording = history.recording;
-        }
+        let history = history.and_then(|index| stores.waiting.remove(index));
         let unit = facts.unit().map(String::from);
         let stored = Stored {
             unix_seconds: unix_seconds(),
@@ -106,6 +114,9 @@ impl Archive {
                 format!("it is not stored: {}", stores.crashes.explain(&error)),
             ),
         };
+        if let Some(history) = history.filter(|_| !id.is_empty()) {
+            stores.put_history(&id, history.recording, limits);
+        }
         let signal = Signal::try_from(signal)
             .map_or_else(|_| signal.to_string(), |signal| signal.to_string());
         let fields = [
@@ -130,7 +141,7 @@ impl Archive {
         let now = unix_seconds();
         let is_same = |it: &&Stored| {
             it.pid == pid
-                && (it.uid == owner || it.uid == 0)
+                && (it.uid == owner || (it.uid, it.real_uid) == (0, owner))
                 && it.unix_seconds.abs_diff(now) < SAME_CRASH_SECONDS
         };
         let Some(id) = stores.crashes.list().rfind(is_same).map(|it| it.id.clone()) else {
@@ -148,10 +159,7 @@ impl Archive {
                 recording,
             });
         };
-        if let Err(error) = stores.crashes.replace_recording(&id, recording, limits) {
-            let error = stores.crashes.explain(&error);
-            journal::warn(&format!("cannot store the history of crash {id}: {error}"));
-        }
+        stores.put_history(&id, recording, limits);
     }
 
     pub fn add_slow(&self, stored: Stored, recording: File, limits: &StoreLimits) {
@@ -211,5 +219,34 @@ impl Archive {
             .retain(|it| it.unix_seconds.abs_diff(unix_seconds()) < SAME_CRASH_SECONDS);
         stores.crashes.upkeep(limits);
         stores.saved.upkeep(limits);
+    }
+}
+
+#[cfg(test)]
+mod limits {
+    use super::*;
+    use crate::door::memory_file;
+
+    #[test]
+    fn a_history_that_is_too_large_leaves_its_crash() {
+        let (directory, limits) = (tempfile::tempdir().unwrap(), StoreLimits::default());
+        let archive = Archive::open(directory.path()).unwrap();
+        let (history, facts) = (
+            memory_file(&[]).unwrap(),
+            Facts::of(std::process::id()).unwrap(),
+        );
+        history.set_len(limits.max_size).unwrap();
+        archive.add_history(7, facts.owner(), history, &limits);
+        let crash = NewCrash {
+            pid: 7,
+            facts,
+            signal: 11,
+            headline: String::new(),
+            report: memory_file(b"{}").unwrap(),
+            recording: memory_file(b"own").unwrap(),
+        };
+        archive.add_crash(crash, 0, &limits);
+        let stored = archive.crashes(Rights::Everything, None);
+        assert_eq!(std::fs::read(&stored[0].recording).unwrap(), b"own");
     }
 }

@@ -36,6 +36,9 @@ fn a_full_or_read_only_disk_is_named_and_keeps_what_was_written() {
         late.stderr.contains("No space left") && late.stderr.contains("-o"),
         "{late:?}"
     );
+    let background = service.tracyd(0, &["run", "--background", "-o", "disk/left", "true"]);
+    assert!(!background.status.success() && background.stderr.contains("No space left"));
+    service.process.wait_for_stderr("No space left");
 
     session.send_line("");
     checked_rounds(&session);

@@ -143,6 +143,7 @@ pub fn attach(options: &RecordOptions, subject: &Subject) -> Result<()> {
 }
 
 fn print_id(recorder: &Recorder) -> Result<()> {
+    recorder.confirm()?;
     let id = recorder
         .session
         .context("the service gave the session no id")?;

@@ -136,6 +136,22 @@ impl Recorder {
         Ok(())
     }
 
+    /// Returns when the session has begun its file, or with the reason that it could not.
+    pub fn confirm(&self) -> Result<()> {
+        // Orders are taken in turn.
+        let _ = self.orders.send(&Order::Progress {});
+        loop {
+            if self.signals.wait(Duration::ZERO).is_some() {
+                bail!("interrupted; `tracyd status` shows whether the session goes on");
+            }
+            match self.replies.recv_timeout(CHECK_INTERVAL).ok().transpose()? {
+                Some(Some(Reply::Progress(_)) | None) => return Ok(()),
+                Some(Some(reply)) => show(reply, &self.orders),
+                None => {}
+            }
+        }
+    }
+
     /// Returns when the session has ended, which it does at a signal and when `child` exits.
     pub fn record(self, child: Option<&Child>) -> Ended {
         let mut ended = Ended {

@@ -64,6 +64,7 @@ struct Crashes {
 
 impl Host<'_> {
     pub fn run(mut self, setup: Setup) -> Result<()> {
+        let log = setup.job.background.then(|| setup.notices.clone());
         let mut session = Session::start(setup)?;
         self.reply(|| Reply::Started {
             session: self.id,
@@ -82,6 +83,9 @@ impl Host<'_> {
             supervisor.ended(&recording);
         }
         let file_error = saved.err().map(|error| format!("{error:#}"));
+        if let Some((log, error)) = log.zip(file_error.as_ref()) {
+            log.tell(&format!("its file is incomplete: {error}"));
+        }
         self.reply(|| Reply::Recorded {
             summary: Report::summary(&recording),
             file_error,

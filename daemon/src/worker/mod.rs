@@ -247,6 +247,7 @@ fn host(role: SessionRole, parts: Parts, news: Sender, orders: Receiver) -> Resu
         audience,
         notices,
     };
+    let (is_background, notices) = (setup.job.background, setup.notices.clone());
     let mut reporter = Reporter::new(news, duties);
     let host = Host {
         inputs,
@@ -258,7 +259,12 @@ fn host(role: SessionRole, parts: Parts, news: Sender, orders: Receiver) -> Resu
     };
     let outcome = host.run(setup);
     match caller {
-        Some(caller) => caller.conclude(outcome),
+        Some(caller) => {
+            if let (Err(error), true) = (&outcome, is_background) {
+                notices.tell(&format!("{error:#}"));
+            }
+            caller.conclude(outcome);
+        }
         None => outcome?,
     }
     Ok(())

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use tracyd_protocol::{HandshakeStatus, Version, Welcome};
 use tracyd_recording::{Event, Next, Recording};
-use tracyd_test_support::{Process, Program, Sandbox, Service, Session, wait_for};
+use tracyd_test_support::{Process, Program, Sandbox, Service, Session, last_sample_in, wait_for};
 
 use crate::bad_peers::serve_mount;
 use crate::limits::{FEW_DESCRIPTORS, MEMORY_CAP};
@@ -48,6 +48,24 @@ fn crashes_that_go_without_history_are_counted_in_the_log() {
     wait_for("the rule's session", || service.sessions(0).pop());
     looper.send_line("");
     service.process.wait_for_stderr("are kept without history");
+}
+
+#[test]
+fn a_worker_that_ran_out_of_descriptors_names_later_programs() {
+    let program = optimized("exec_to.c").build();
+    let sandbox = Sandbox::enter();
+    sandbox.copy(&program);
+    let service = Service::start(BINARY, &sandbox, CAPPED_SERVICE);
+    let script = "read _; sleep 0.3; read _; ./exec_to";
+    let session = service.record(FIRST_USER, "run", "out", &["sh", "-c", script]);
+    let worker = format!("--pid={}", service.sessions(0)[0]["worker_pid"]);
+    for (most, awaited) in [(8, "Too many open files"), (1000, "saved out")] {
+        let mut limit = service.command(FIRST_USER, "prlimit");
+        Process::spawn(limit.args([&worker, &format!("--nofile={most}:")])).success();
+        session.send_line("");
+        session.wait_for_stderr(awaited);
+    }
+    assert!(last_sample_in(&session.finish(), "after_exec").is_some());
 }
 
 #[test]

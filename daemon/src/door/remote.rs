@@ -11,6 +11,7 @@ use serde::{Deserialize, Serialize};
 use super::{Door, Part, memory_file, open_in_root};
 use crate::client::Handover;
 use crate::control::{self, Receiver, Sender};
+use crate::linux::process::is_out_of_descriptors;
 
 const LARGEST_REQUEST: usize = 1 << 20;
 
@@ -64,9 +65,13 @@ impl RemoteDoor {
     fn ask(&self, request: &Request, descriptors: &[BorrowedFd]) -> io::Result<File> {
         let (sender, receiver) = &mut *self.0.lock().unwrap();
         sender.send_with(request, descriptors)?;
-        let (response, mut opened) = receiver
-            .receive::<Response>()?
-            .ok_or_else(|| io::Error::other("the service has gone"))?;
+        let received = receiver.receive::<Response>();
+        if received.as_ref().is_err_and(is_out_of_descriptors) {
+            // The text that follows the descriptor would be taken for the next answer.
+            let _ = receiver.receive::<Response>();
+        }
+        let (response, mut opened) =
+            received?.ok_or_else(|| io::Error::other("the service has gone"))?;
         let failure = || {
             response.errno.map_or_else(
                 || io::Error::other(response.message),

@@ -172,13 +172,16 @@ fn under_sudo_a_link_in_place_of_the_output_reaches_no_file_of_roots() {
     let sandbox = Sandbox::enter();
     fs::write(sandbox.path("roots"), "kept").unwrap();
     std::os::unix::fs::symlink("roots", sandbox.path("link")).unwrap();
-    let run = |output| {
-        let mut command = tracyd(&sandbox).command(&["run", "-o", output, "true"]);
+    let sudo = |line: &str| {
+        let mut command = tracyd(&sandbox).command(&Vec::from_iter(line.split(' ')));
         Process::spawn(command.env("SUDO_UID", "65534").env("SUDO_GID", "65534")).wait()
     };
-    assert_refused(&run("link"), &["link", "Permission denied"]);
+    assert!(sudo("run -o own true").status.success());
+    for line in ["run -o link true", "export own --format pprof -o link"] {
+        assert_refused(&sudo(line), &["link", "Permission denied"]);
+    }
     assert_eq!(fs::read(sandbox.path("roots")).unwrap(), b"kept");
-    assert!(run("roots").status.success());
+    assert!(sudo("run -o roots true").status.success());
 }
 
 #[test]

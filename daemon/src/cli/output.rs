@@ -14,6 +14,8 @@ use super::terminal::say;
 use crate::owner::Owner;
 
 const LONGEST_STEM: usize = 48;
+/// A recording holds the program's names and messages.
+const PRIVATE: u32 = 0o600;
 
 /// The place of a recording, left as it was until the session has started.
 pub struct Reserved {
@@ -38,11 +40,10 @@ impl Reserved {
                 (None, 1) => format!("{stem}.tracyd").into(),
                 (None, _) => format!("{stem}-{number}.tracyd").into(),
             };
-            // It holds the program's names and messages, so it is private.
             match File::options()
                 .write(true)
                 .create_new(true)
-                .mode(0o600)
+                .mode(PRIVATE)
                 .open(&path)
             {
                 Ok(file) => {
@@ -107,16 +108,20 @@ impl Drop for Reserved {
 }
 
 /// Under sudo, a link there may be the work of a program that ran as the user.
-fn open_existing(path: &Path, owner: &Owner) -> Result<File> {
+fn open_for(owner: &Owner, path: &Path, flags: OFlag, mode: u32) -> io::Result<File> {
     let open = |flags: OFlag| {
         // Only an open that may create is checked against `fs.protected_regular`.
-        let flags = flags | OFlag::O_CREAT | OFlag::O_NONBLOCK;
+        let flags = flags | OFlag::O_CREAT;
         let mut options = File::options();
-        options.write(true).mode(0o600).custom_flags(flags.bits());
+        options.write(true).mode(mode).custom_flags(flags.bits());
         options.open(path)
     };
-    let mut file = (owner.with_own_rights(|| open(OFlag::empty())))
-        .or_else(|error| open(OFlag::O_NOFOLLOW).or(Err(error)))?;
+    (owner.with_own_rights(|| open(flags)))
+        .or_else(|error| open(flags | OFlag::O_NOFOLLOW).or(Err(error)))
+}
+
+fn open_existing(path: &Path, owner: &Owner) -> Result<File> {
+    let mut file = open_for(owner, path, OFlag::O_NONBLOCK, PRIVATE)?;
     ensure!(
         io::Seek::rewind(&mut file).is_ok(),
         "a recording cannot go to a pipe or a terminal"
@@ -161,7 +166,8 @@ pub fn write_result(
         let target: Box<dyn Write> = if is_stdout {
             Box::new(io::stdout().lock())
         } else {
-            Box::new(File::create(path)?)
+            let owner = Owner::of_command().map_err(io::Error::other)?;
+            Box::new(open_for(&owner, path, OFlag::O_TRUNC, 0o666)?)
         };
         let mut target = BufWriter::new(target);
         write(&mut target)?;

@@ -130,7 +130,7 @@ pub fn serve(options: &Options) -> Result<()> {
             None => {}
         }
         ensure!(
-            !calls.is_finished() && !enforcer.is_finished(),
+            !calls.is_finished() && !enforcer.is_finished() && service.workers.can_launch(),
             "a part of the service has failed"
         );
         service.workers.kill_silent();

@@ -9,7 +9,7 @@ use std::os::unix::net::UnixStream;
 use std::os::unix::process::CommandExt;
 use std::process::{Child, Command, Stdio};
 use std::sync::{Mutex, mpsc};
-use std::thread;
+use std::thread::{self, JoinHandle};
 
 use nix::sched::{CloneFlags, unshare};
 use serde::{Deserialize, Serialize};
@@ -17,7 +17,10 @@ use serde::{Deserialize, Serialize};
 use super::journal;
 use crate::control::{self, Sender};
 
-pub struct Spawner(Mutex<(Sender, mpsc::Receiver<io::Result<Child>>)>);
+pub struct Spawner {
+    line: Mutex<(Sender, mpsc::Receiver<io::Result<Child>>)>,
+    thread: JoinHandle<()>,
+}
 
 /// With the worker's standard input, which cannot be moved to that thread in any other way.
 #[derive(Serialize, Deserialize)]
@@ -29,7 +32,7 @@ impl Spawner {
         let (ours, theirs) = UnixStream::pair()?;
         let (outbox, children) = mpsc::channel();
         let (started, start) = mpsc::channel::<()>();
-        thread::Builder::new().name("spawner".into()).spawn(move || {
+        let thread = thread::Builder::new().name("spawner".into()).spawn(move || {
             if let Err(error) = unshare(CloneFlags::CLONE_FILES) {
                 journal::warn(&format!(
                     "`unshare` is refused ({error}), so one user's hung mount can keep all sessions from starting"
@@ -43,11 +46,17 @@ impl Spawner {
             {}
         })?;
         let _ = start.recv();
-        Ok(Self(Mutex::new((control::channel(ours).0, children))))
+        let line = Mutex::new((control::channel(ours).0, children));
+        Ok(Self { line, thread })
+    }
+
+    /// A request that cannot be sent ends it.
+    pub fn has_failed(&self) -> bool {
+        self.thread.is_finished()
     }
 
     pub fn spawn(&self, input: UnixStream) -> io::Result<Child> {
-        let (requests, children) = &*self.0.lock().unwrap();
+        let (requests, children) = &*self.line.lock().unwrap();
         requests.send_with(&Request {}, &[input.as_fd()])?;
         children.recv().map_err(io::Error::other)?
     }

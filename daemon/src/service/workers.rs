@@ -136,6 +136,10 @@ impl Workers {
         Ok(worker)
     }
 
+    pub fn can_launch(&self) -> bool {
+        !self.spawner.has_failed()
+    }
+
     pub fn includes(&self, pid: u32) -> bool {
         self.running.lock().unwrap().contains_key(&pid)
     }

@@ -512,6 +512,8 @@ enums! { LongForm<'a>;
         30 Fault { time, rule, location, count },
         31 Note { time, text },
         32 Crash { time, crash },
+        33 Migration { time, thread, from_cpu, to_cpu },
+        34 FoundRunning { time, cpu, thread, since },
         // The short forms have the tags from 62 on.
     }
 }
@@ -546,13 +548,14 @@ enums! { Field<'a>;
     Loss {
         0 Samples, 1 Switches, 2 WaitStacks, 3 Lifecycle, 4 Mappings,
         5 ClientSystemEvents, 6 ClientEvents, 7 History, 8 Damage, 9 Listings,
+        10 UnreportedSwitches,
     }
     Source { 0 Kernel, 1 Client { process, protocol }, 2 Daemon }
     ThreadKind { 0 Profiled, 1 Foreign, 2 Fiber }
     ModuleKind { 0 Elf, 1 Anonymous, 2 Kernel, 3 Script }
     StackEnd {
         0 Complete, 1 NoUserContext, 2 Client, 3 Truncated, 4 UnreadableStack,
-        5 UnmappedCode, 6 NoUnwindRule, 7 BadUnwindRule, 8 CompleteByFramePointers,
+        5 UnmappedCode, 6 NoUnwindRule, 7 BadUnwindRule, 8 CompleteByFramePointers, 9 Unknown,
     }
     Diagnosis { 0 NullPointer, 1 NullCall, 2 StackOverflow }
     Killer { 0 Process { pid, uid, name }, 1 OutOfMemory, 2 Kernel }

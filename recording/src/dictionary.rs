@@ -86,7 +86,7 @@ pub struct Thread {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum ThreadKind {
     Profiled,
-    /// Outside the session, and seen only where it wakes or trades a CPU with a profiled thread.
+    /// Outside the session, and seen only where it wakes a profiled thread or competes with one.
     Foreign,
     Fiber,
 }
@@ -147,7 +147,7 @@ pub struct Stack {
 pub enum StackEnd {
     /// It reaches the thread's entry point.
     Complete,
-    /// The thread had no user context, as during exec or exit.
+    /// The thread had no user context, as during exec or exit, or if the kernel runs it.
     NoUserContext,
     /// A Tracy client captured it, to the depth that the program asked for.
     Client,
@@ -159,6 +159,9 @@ pub enum StackEnd {
     BadUnwindRule,
     /// Complete, but a part was found by frame pointers, which pass over code that keeps none.
     CompleteByFramePointers,
+    /// There are no frames, because the sample was lost or could not be taken. It stands for the
+    /// time that the thread ran all the same.
+    Unknown,
 }
 
 impl StackEnd {

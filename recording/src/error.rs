@@ -15,7 +15,7 @@ pub enum Error {
     #[error("a Tracy capture, not a tracyd recording; open it in the Tracy viewer")]
     TracyCapture,
     #[error(
-        "the recording has format version {0}, and this tracyd reads version {FORMAT_VERSION}; \
+        "the recording has format version {0}, and this tracyd reads up to {FORMAT_VERSION}; \
          use a newer tracyd"
     )]
     NewerFormat(u32),

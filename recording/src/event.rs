@@ -30,6 +30,21 @@ pub enum Event<'a> {
         thread: ThreadId,
         waker: Option<ThreadId>,
     },
+    /// A thread that waits for a CPU was moved to the queue of another.
+    Migration {
+        time: Time,
+        thread: ThreadId,
+        from_cpu: u16,
+        to_cpu: u16,
+    },
+    /// A foreign thread has been on the CPU from `since` on, although no switch said so. The switch
+    /// that gives it the CPU follows, at the same time.
+    FoundRunning {
+        time: Time,
+        cpu: u16,
+        thread: ThreadId,
+        since: Time,
+    },
     /// Where a thread blocked: follows its switch, at the same time. It stands for `weight` waits.
     WaitStack {
         time: Time,
@@ -343,6 +358,8 @@ pub enum Loss {
     Damage,
     /// Sampled functions and source files whose code or text found no room or time.
     Listings,
+    /// Switches that must have happened, although the kernel reported none and no buffer was full.
+    UnreportedSwitches,
 }
 
 impl Event<'_> {
@@ -353,6 +370,8 @@ impl Event<'_> {
             | Self::SamplingPeriod { time, .. }
             | Self::Switch { time, .. }
             | Self::Wakeup { time, .. }
+            | Self::Migration { time, .. }
+            | Self::FoundRunning { time, .. }
             | Self::WaitStack { time, .. }
             | Self::ThreadStart { time, .. }
             | Self::ProcessExit { time, .. }

@@ -308,6 +308,7 @@ fn key(cause: Loss) -> &'static str {
     match cause {
         Loss::Samples => "samples",
         Loss::Switches => "switches",
+        Loss::UnreportedSwitches => "unreported_switches",
         Loss::WaitStacks => "wait_stacks",
         Loss::Lifecycle => "lifecycle_events",
         Loss::Mappings => "mappings",

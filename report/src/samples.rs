@@ -191,7 +191,10 @@ fn branching(
 
 fn cut_reason(end: StackEnd) -> Option<&'static str> {
     Some(match end {
-        StackEnd::Complete | StackEnd::CompleteByFramePointers | StackEnd::NoUserContext => {
+        StackEnd::Complete
+        | StackEnd::CompleteByFramePointers
+        | StackEnd::NoUserContext
+        | StackEnd::Unknown => {
             return None;
         }
         StackEnd::Client => "client_depth",

@@ -2,7 +2,6 @@
 
 use std::sync::Arc;
 
-use foldhash::HashSet;
 use tracyd_recording::{Event, Recording, Source, Stack, StackEnd, StackId, ThreadId, Time};
 
 use crate::activity::{Activity, Stretch, Waker, read_stretches};
@@ -46,8 +45,8 @@ pub(crate) fn stack_of(recording: &Recording, id: StackId) -> Stack {
 }
 
 impl Scope<'_> {
-    /// Visits the samples, whose counts add up to the report's `samples.total`. With `off_cpu` it
-    /// visits the waits, whose times add up to the `blocked_ns` of the report's threads.
+    /// Visits the samples, whose times add up to the report's `samples.total_ns`. With `off_cpu`
+    /// it visits the waits, whose times add up to the `blocked_ns` of the report's threads.
     ///
     /// The ids of a recording that was opened from a file stay valid afterwards.
     pub fn visit_stacks(&self, mut visit: impl FnMut(WeightedStack)) {
@@ -55,7 +54,6 @@ impl Scope<'_> {
             return self.visit_waits(visit);
         }
         let recording = self.recording;
-        let (mut seen, mut without_user_context) = (HashSet::default(), HashSet::default());
         let mut total_ns = recording.info().sampling_period_ns;
         read_all(
             recording.cursor().only(|it| it == Source::Kernel),
@@ -67,23 +65,14 @@ impl Scope<'_> {
                             time,
                             thread,
                             stack,
-                        } if self.has(thread, time) => {
-                            if seen.insert(stack)
-                                && stack_of(recording, stack).end == StackEnd::NoUserContext
-                            {
-                                without_user_context.insert(stack);
-                            }
-                            if !without_user_context.contains(&stack) {
-                                visit(WeightedStack {
-                                    thread,
-                                    stack: Some(stack),
-                                    time,
-                                    count: 1,
-                                    total_ns,
-                                    waker: Waker::Unseen,
-                                });
-                            }
-                        }
+                        } if self.has(thread, time) => visit(WeightedStack {
+                            thread,
+                            stack: Some(stack),
+                            time,
+                            count: 1,
+                            total_ns,
+                            waker: Waker::Unseen,
+                        }),
                         _ => {}
                     }
                 }

@@ -10,7 +10,7 @@ pub(crate) use stream::Stream;
 
 const MAGIC: &[u8; 8] = b"\x89TRACYD\n";
 /// Rises when an older reader would misread a file, but not for a new kind of record.
-pub const FORMAT_VERSION: u32 = 1;
+pub const FORMAT_VERSION: u32 = 2;
 /// The least `max_size` of a file.
 pub const MIN_FILE_SIZE: u64 = 256 << 10;
 const MAX_SEGMENTS: u64 = 16;

@@ -72,7 +72,8 @@ fn read_header(file: &File) -> Result<(SessionInfo, u64, u64), Error> {
     }
     let version = read(8, 4)?.and_then(|bytes| bytes.try_into().ok());
     match version.map(u32::from_le_bytes) {
-        Some(FORMAT_VERSION) => {}
+        // Each version only adds tags to the one before.
+        Some(1..=FORMAT_VERSION) => {}
         Some(version) if version > FORMAT_VERSION => return Err(Error::NewerFormat(version)),
         _ => return Err(Error::DamagedHeader),
     }

@@ -178,7 +178,7 @@ fn end_key(end: StackEnd) -> &'static str {
         StackEnd::CompleteByFramePointers => "by_frame_pointers",
         StackEnd::NoUserContext => "no_user_context",
         StackEnd::Client | StackEnd::Truncated => "truncated",
-        StackEnd::UnreadableStack => "unreadable_stack",
+        StackEnd::UnreadableStack | StackEnd::Unknown => "unreadable_stack",
         StackEnd::UnmappedCode => "unmapped_code",
         StackEnd::NoUnwindRule => "no_unwind_rule",
         StackEnd::BadUnwindRule => "bad_unwind_rule",

@@ -109,7 +109,8 @@ impl Lane {
                 time, cpu, thread, ..
             } => scheduler.wakeup(t.out.place(time)?, cpu, thread, t)?,
             // The viewer has no such events: a thread's switches show its life.
-            Event::ThreadStart { .. } | Event::ProcessExit { .. } => {}
+            Event::ThreadStart { .. } | Event::ProcessExit { .. } | Event::Migration { .. } => {}
+            Event::FoundRunning { .. } => {}
             Event::Crash { crash, .. } => t.crashes.add(crash, &t.recording),
 
             Event::ZoneText { thread, text } => {
@@ -350,6 +351,7 @@ fn describe_loss(cause: Loss) -> &'static str {
     match cause {
         Loss::Samples => "samples lost: the kernel's buffer was full",
         Loss::Switches => "context switches lost: the kernel's buffer was full",
+        Loss::UnreportedSwitches => "context switches missing: the kernel did not report them",
         Loss::WaitStacks => "wait stacks lost: the kernel's buffer was full",
         Loss::Lifecycle => {
             "starts, exits or renames of threads lost: the kernel's buffer was full, or it skipped a probe"

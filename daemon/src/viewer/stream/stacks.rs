@@ -331,6 +331,7 @@ fn root_marker(end: StackEnd) -> Option<&'static str> {
         StackEnd::Complete | StackEnd::Client => return None,
         StackEnd::CompleteByFramePointers => "[by frame pointers]",
         StackEnd::NoUserContext => "[no user context]",
+        StackEnd::Unknown => UNKNOWN,
         StackEnd::Truncated => "[truncated]",
         StackEnd::UnreadableStack => "[unreadable stack]",
         StackEnd::UnmappedCode => "[unmapped code]",

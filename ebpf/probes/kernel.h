@@ -94,7 +94,11 @@ struct css_set {
 struct thread_struct {
 	unsigned long fsbase;
 };
+struct thread_info {
+	u32 cpu;
+};
 struct task_struct {
+	struct thread_info thread_info;
 	u32 __state;
 	u32 flags;
 	struct mm_struct *mm;

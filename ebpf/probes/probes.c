@@ -1,5 +1,6 @@
 // SPDX-License-Identifier: MIT OR GPL-2.0-only
 // The probes' entry points. Each runs for every task on the host, so each filters first.
+#include "cpus.h"
 #include "inspect.h"
 #include "signals.h"
 #include "waits.h"
@@ -12,33 +13,19 @@ struct map wanted SEC("maps") = { MAP_HASH, sizeof(u32), sizeof(u8), 1024, 0 };
 SEC("perf_event") int sample(void *context)
 {
 	struct task_struct *task = bpf_get_current_task_btf();
-	if (!stays_followed(task))
-		return 0;
 	struct ring *ring = own_ring(STACK_RING);
+	if (!ring)
+		return 0;
+	if (!stays_followed(task)) {
+		note_foreign_tick(ring, task);
+		return 0;
+	}
 	void *kernel_context = !config.is_restricted && interrupted_kernel(context) ? context : 0;
-	if (ring && !send_stack(ring, SAMPLE, bpf_ktime_get_ns(), task, 1, kernel_context))
+	struct header lost = { bpf_ktime_get_ns(), 0, LOST_SAMPLE, 0 };
+	if (!send_stack(ring, SAMPLE, lost.time, task, 1, kernel_context) &&
+	    !send_sched(ring, lost, task_key(task), 0, 0))
 		ring->lost[LOST_SAMPLES]++;
 	return 0;
-}
-
-INLINE void send_sched(struct ring *ring, struct header header, u64 first, u64 second,
-		       struct task_struct *foreign)
-{
-	if (!ring_has_room(ring, sizeof(struct sched_record))) {
-		ring->lost[LOST_SWITCHES]++;
-		return;
-	}
-	struct sched_record *record = ring_next(ring);
-	header.size = __builtin_offsetof(struct sched_record, foreign);
-	if (foreign) {
-		describe_foreign_task(&record->foreign, foreign);
-		header.size = sizeof(*record);
-		header.flags |= SCHED_FOREIGN;
-	}
-	record->header = header;
-	record->first = first;
-	record->second = second;
-	ring_publish(ring, header.size);
 }
 
 // The state bits that tell kinds of sleep apart. A frozen task counts as uninterruptible.
@@ -60,26 +47,55 @@ __attribute__((noinline)) int send_wait_stack(u64 time, u32 weight)
 	return 0;
 }
 
+// A foreign task that takes the CPU is named if it `competes` with a followed thread.
+INLINE void send_switch(struct ring *ring, struct cpu_state *cpu, struct header header, u64 from,
+			struct task_struct *to, bool to_followed, bool competes)
+{
+	bool is_foreign = !to_followed && to->pid;
+	bool is_named = to_followed || (is_foreign && competes && has_room_for_others(ring));
+	enum occupant before = cpu->occupant;
+	cpu->occupant = is_named ? NAMED_TASK : is_foreign ? OTHER_TASKS : NOBODY;
+	if (!from && !is_named && cpu->occupant == before)
+		return;
+	if (is_foreign && !is_named)
+		header.flags |= SCHED_TO_OTHERS;
+	if (!send_sched(ring, header, from, is_named ? task_key(to) : 0, is_foreign && is_named ? to : 0))
+		ring->lost[LOST_SWITCHES]++;
+}
+
 SEC("tp_btf/sched_switch") int sched_switch(u64 *arguments)
 {
 	bool preempted = (u8)arguments[0];
 	struct task_struct *from = (void *)arguments[1], *to = (void *)arguments[2];
 	u32 state = arguments[3];
+	struct cpu_state *cpu = cpu_state(bpf_get_smp_processor_id());
+	if (!cpu)
+		return 0;
+	bool from_followed = is_followed(from), to_followed = is_followed(to), to_idle = !to->pid;
+	if (to_idle)
+		cpu->was_busy = 0;
+	bool ends_a_recorded_run = cpu->occupant == NAMED_TASK || (to_idle && cpu->occupant == OTHER_TASKS);
+	if (!from_followed && !to_followed && !cpu->waiting && !ends_a_recorded_run)
+		return 0;
 	struct ring *ring = own_ring(SCHED_RING);
 	if (!ring)
 		return 0;
-	bool from_followed = is_followed(from), to_followed = is_followed(to);
-	// A foreign task that takes over from a followed one is recorded until it leaves in turn.
-	bool from_known = from_followed || ring->foreign_running;
-	if (!from_known && !to_followed)
-		return 0;
-	bool to_foreign = from_followed && !to_followed && to->pid;
-	ring->foreign_running = to_foreign;
 	// Older kernels pass the state of a sleep that a pending signal has called off.
 	bool is_ready = preempted || !from->__state;
 	struct header header = { bpf_ktime_get_ns(), 0, SWITCH, is_ready ? 0 : compact_state(state) };
-	send_sched(ring, header, from_known ? task_key(from) : 0,
-		   to_followed || to_foreign ? task_key(to) : 0, to_foreign ? to : 0);
+	if (from_followed && is_ready)
+		mark_waiting(cpu, from, header.time);
+	else if (from_followed)
+		unmark_waiting(cpu, from);
+	else
+		name_occupant(ring, cpu, from, header.time);
+	if (to_followed)
+		unmark_waiting(cpu, to);
+	else if (to_idle)
+		cpu->waiting = 0;
+	cpu->unchanged_since = header.time;
+	send_switch(ring, cpu, header, from_followed || cpu->occupant == NAMED_TASK ? task_key(from) : 0, to,
+		    to_followed, from_followed || cpu->waiting);
 	struct ring *stacks = from_followed && header.flags ? own_ring(STACK_RING) : 0;
 	u32 weight = stacks ? wait_weight(stacks, from, header.time) : 0;
 	if (weight)
@@ -98,8 +114,39 @@ SEC("tp_btf/sched_waking") int sched_waking(u64 *arguments)
 	struct task_struct *waker = bpf_get_current_task_btf();
 	bool by_task = waker->pid && !in_interrupt(waker, arguments);
 	struct header header = { bpf_ktime_get_ns(), 0, WAKEUP, 0 };
-	send_sched(ring, header, by_task ? task_key(waker) : 0, task_key(task),
-		   by_task && !is_followed(waker) ? waker : 0);
+	mark_waiting(cpu_state(task->thread_info.cpu), task, header.time);
+	if (!send_sched(ring, header, by_task ? task_key(waker) : 0, task_key(task),
+			by_task && !is_followed(waker) ? waker : 0))
+		ring->lost[LOST_SWITCHES]++;
+	return 0;
+}
+
+SEC("tp_btf/sched_wakeup_new") int sched_wakeup_new(u64 *arguments)
+{
+	struct task_struct *task = (void *)arguments[0];
+	if (is_followed(task))
+		mark_waiting(cpu_state(task->thread_info.cpu), task, bpf_ktime_get_ns());
+	return 0;
+}
+
+#define TASK_WAKING 0x200
+
+// It may interrupt `sched_waking`, so it writes to the other ring.
+SEC("tp_btf/sched_migrate_task") int sched_migrate_task(u64 *arguments)
+{
+	struct task_struct *task = (void *)arguments[0];
+	u32 from = task->thread_info.cpu, to = arguments[1];
+	if (!is_followed(task) || from == to)
+		return 0;
+	// A thread that has just blocked may stay in a queue for a while, and be moved with it.
+	if (!unmark_waiting(cpu_state(from), task) && task->__state && task->__state != TASK_WAKING)
+		return 0;
+	struct header header = { bpf_ktime_get_ns(), 0, MIGRATION, 0 };
+	mark_waiting(cpu_state(to), task, header.time);
+	// A wake-up that chooses a CPU ends no wait for the old one.
+	struct ring *ring = task->__state == TASK_WAKING ? 0 : own_ring(STACK_RING);
+	if (ring && !send_sched(ring, header, task_key(task), (u64)to << 32 | from, 0))
+		ring->lost[LOST_SWITCHES]++;
 	return 0;
 }
 
@@ -206,6 +253,8 @@ SEC("iter/task") int adopt(struct bpf_iter__task *context)
 	describe_task(&record, TASK_FOUND, task);
 	record.header.flags = known ? 0 : TASK_NEWLY_FOLLOWED;
 	record.status = compact_state(task->__state);
+	if (!record.status && !task->on_cpu)
+		mark_waiting(cpu_state(task->thread_info.cpu), task, record.header.time);
 	bpf_seq_write(context->meta->seq, &record, sizeof(record));
 	return 0;
 }

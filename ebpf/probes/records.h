@@ -42,6 +42,9 @@ enum kind {
 	PROCESS_LEFT,
 	IDENTITY,
 	WAIT,
+	LOST_SAMPLE,
+	MIGRATION,
+	FOUND_RUNNING,
 };
 
 struct header {
@@ -112,6 +115,7 @@ struct foreign_task {
 	u32 pid;
 	u32 tid;
 	char name[16];
+	char process_name[16];
 };
 
 // One more than are shown: a name there tells that the path goes on.
@@ -143,9 +147,13 @@ struct sender_record {
 
 // The other flags hold the state of a task that leaves the CPU.
 #define SCHED_FOREIGN 0x8000
+// The CPU goes to tasks outside the session, which are not told apart.
+#define SCHED_TO_OTHERS 0x4000
 
 // A switch from `first` to `second`, or `first` waking `second`. A key of 0 is no task.
 // With SCHED_FOREIGN, `foreign` is present and describes the waker, or the task switched in.
+// In the other kinds `first` is the task. `second` is the time since when it was found running, or
+// the two CPUs of its migration.
 struct sched_record {
 	struct header header;
 	u64 first;

@@ -12,9 +12,8 @@ enum loss { LOST_SAMPLES, LOST_SWITCHES, LOST_LIFECYCLE, LOST_LAST_STACKS, LOST_
 struct ring {
 	u64 head;
 	u64 lost[LOSS_KINDS];
-	// The last switch recorded here was to a task outside the session.
-	u64 foreign_running;
 	u64 waits_kept;
+	u64 writer_padding;
 	u64 tail;
 	u64 reader_padding[7];
 	u8 data[];

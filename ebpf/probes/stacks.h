@@ -117,7 +117,8 @@ INLINE bool send_stack(struct ring *ring, enum kind kind, u64 time, struct task_
 	u64 signal_bytes = plan.signal_stack.size;
 	u64 size = sizeof(*record) + signal_bytes + plan.stack.size;
 	OPAQUE(signal_bytes);
-	if (signal_bytes > SIGNAL_STACK_BYTES || !ring_has_room(ring, size + KERNEL_STACK_BYTES))
+	// The last eighth of a ring is for the small records that say whose samples were lost.
+	if (signal_bytes > SIGNAL_STACK_BYTES || !ring_has_room(ring, size + KERNEL_STACK_BYTES + config.ring_bytes / 8))
 		return 0;
 	long kernel_bytes = 0;
 	OPAQUE(size);

@@ -20,7 +20,7 @@ use crate::{Config, Task, host};
 const OBJECT: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/probes.o"));
 
 /// The scheduler's are attached last, so that they never meet a task that went unannounced.
-const TRACEPOINTS: [&str; 7] = [
+const TRACEPOINTS: [&str; 9] = [
     "task_newtask",
     "sched_process_exec",
     "sched_process_exit",
@@ -28,9 +28,17 @@ const TRACEPOINTS: [&str; 7] = [
     "signal_deliver",
     "sched_switch",
     "sched_waking",
+    "sched_wakeup_new",
+    "sched_migrate_task",
 ];
 /// A watcher has none of these.
-const FOR_PROFILES: [&str; 3] = ["sample", "sched_switch", "sched_waking"];
+const FOR_PROFILES: [&str; 5] = [
+    "sample",
+    "sched_switch",
+    "sched_waking",
+    "sched_wakeup_new",
+    "sched_migrate_task",
+];
 
 /// The size of the `wanted` map.
 const WANTED_PER_PASS: usize = 1024;
@@ -291,6 +299,7 @@ fn create_maps(loader: EbpfLoader<'static>, config: &Config, btf: &Btf) -> Resul
         .btf(Some(btf))
         .override_global("config", config.as_bytes(), true)
         .map_max_entries("rings", (cpus * RINGS_PER_CPU) as u32)
+        .map_max_entries("cpus", cpus as u32)
         .map_max_entries("events", config.events_bytes)
         .map_max_entries("last_stacks", config.last_stacks_bytes)
         .map_max_entries("fault_budgets", faults)

@@ -18,6 +18,10 @@ pub enum Record<'a> {
         stack: StackCopy<'a>,
         kernel: &'a [u64],
     },
+    /// A sample whose stack found no room in the ring.
+    LostSample {
+        task: TaskKey,
+    },
     /// Where a task blocked, at the time of its switch. It stands for `weight` of its waits.
     Wait {
         task: TaskKey,
@@ -30,6 +34,20 @@ pub enum Record<'a> {
         to: Option<TaskKey>,
         state: SchedState,
         foreign: Option<Foreign>,
+        /// `to` is `None`, but the CPU stays busy with tasks outside the session.
+        to_others: bool,
+    },
+    /// This task has had the CPU from `since` on, while a followed one waited for it.
+    FoundRunning {
+        task: TaskKey,
+        foreign: Foreign,
+        since: u64,
+    },
+    /// A task that waits for a CPU has moved to the queue of another.
+    Migration {
+        task: TaskKey,
+        from_cpu: u16,
+        to_cpu: u16,
     },
     /// `waker` is `None` for an interrupt. `foreign` describes the waker.
     Wakeup {
@@ -74,8 +92,12 @@ const THREAD_EXIT: u16 = 13;
 const PROCESS_LEFT: u16 = 14;
 const IDENTITY: u16 = 15;
 const WAIT: u16 = 16;
+const LOST_SAMPLE: u16 = 17;
+const MIGRATION: u16 = 18;
+const FOUND_RUNNING: u16 = 19;
 
 const SCHED_FOREIGN: u16 = 0x8000;
+const SCHED_TO_OTHERS: u16 = 0x4000;
 const TASK_NEWLY_FOLLOWED: u16 = 1;
 const TASK_OUT_OF_MEMORY: u16 = 2;
 const TASK_DEATH_KEPT: u16 = 4;
@@ -119,12 +141,13 @@ impl<'a> Record<'a> {
                     <[Option<TaskKey>; 2]>::read_from_prefix(body).ok()?;
                 let foreign = Foreign::read_from_bytes(rest).ok();
                 if header.kind == SWITCH {
-                    let state = SchedState(header.flags & !SCHED_FOREIGN);
+                    let state = SchedState(header.flags & !(SCHED_FOREIGN | SCHED_TO_OTHERS));
                     Self::Switch {
                         from: first,
                         to: second,
                         state,
                         foreign,
+                        to_others: header.flags & SCHED_TO_OTHERS != 0,
                     }
                 } else {
                     Self::Wakeup {
@@ -132,6 +155,23 @@ impl<'a> Record<'a> {
                         waker: first,
                         foreign,
                     }
+                }
+            }
+            LOST_SAMPLE | MIGRATION | FOUND_RUNNING => {
+                let ([task, second], rest) = <[u64; 2]>::read_from_prefix(body).ok()?;
+                let task = TaskKey::new(task)?;
+                match header.kind {
+                    LOST_SAMPLE => Self::LostSample { task },
+                    MIGRATION => Self::Migration {
+                        task,
+                        from_cpu: second as u16,
+                        to_cpu: (second >> 32) as u16,
+                    },
+                    _ => Self::FoundRunning {
+                        task,
+                        foreign: Foreign::read_from_bytes(rest).ok()?,
+                        since: second,
+                    },
                 }
             }
             TASK_START => Self::Start(task()?),
@@ -270,11 +310,16 @@ pub struct Foreign {
     pub pid: u32,
     pub tid: u32,
     name: [u8; 16],
+    process_name: [u8; 16],
 }
 
 impl Foreign {
     pub fn name(&self) -> Cow<'_, str> {
         task_name(&self.name)
+    }
+
+    pub fn process_name(&self) -> Cow<'_, str> {
+        task_name(&self.process_name)
     }
 }
 

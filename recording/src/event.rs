@@ -37,12 +37,12 @@ pub enum Event<'a> {
         from_cpu: u16,
         to_cpu: u16,
     },
-    /// A foreign thread has been on the CPU from `since` on, although no switch said so. The switch
-    /// that gives it the CPU follows, at the same time.
+    /// Corrects what the CPU ran from `since` on: this foreign thread, or with `None`, a task that
+    /// is unknown. A switch on that CPU follows, at the same time.
     FoundRunning {
         time: Time,
         cpu: u16,
-        thread: ThreadId,
+        thread: Option<ThreadId>,
         since: Time,
     },
     /// Where a thread blocked: follows its switch, at the same time. It stands for `weight` waits.

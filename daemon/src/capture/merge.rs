@@ -9,7 +9,7 @@ use std::collections::binary_heap::PeekMut;
 use std::collections::{BinaryHeap, VecDeque};
 
 use anyhow::Result;
-use tracyd_ebpf::{Backlog, Losses, Record, Rings, Task};
+use tracyd_ebpf::{Backlog, Losses, Record, Rings, Task, TaskKey};
 use tracyd_recording::Time;
 
 use super::fallback::{Fallback, PerfRecord, Roster};
@@ -23,6 +23,10 @@ pub enum Input<'a> {
         record: Record<'a>,
     },
     Sideband(Sideband),
+    /// Without the probes, a thread has run for one more period than its samples account for.
+    Unsampled {
+        task: TaskKey,
+    },
     /// Without the probes, its status is unknown.
     Exited {
         pid: u32,
@@ -44,7 +48,7 @@ pub struct Merge {
 
 enum Source {
     Probes(Probed),
-    Fallback(Fallback),
+    Fallback(Box<Fallback>),
 }
 
 impl Merge {
@@ -55,7 +59,7 @@ impl Merge {
 
     /// Does with perf's own samples and records what it can without the probes.
     pub fn without_probes(fallback: Fallback, start: Time) -> Self {
-        Self::of(Source::Fallback(fallback), start)
+        Self::of(Source::Fallback(fallback.into()), start)
     }
 
     fn of(source: Source, start: Time) -> Self {
@@ -96,7 +100,21 @@ impl Merge {
     pub(super) fn samples_in_kernel(&self) -> bool {
         match &self.source {
             Source::Probes(_) => true,
-            Source::Fallback(fallback) => fallback.sampling.in_kernel,
+            Source::Fallback(fallback) => fallback.in_kernel,
+        }
+    }
+
+    /// The time that each sample stands for from now on.
+    pub(super) fn set_period(&mut self, period_ns: u64) {
+        if let Source::Fallback(fallback) = &mut self.source {
+            fallback.roster.cpu_time.set_period(period_ns);
+        }
+    }
+
+    /// The next batch is the last.
+    pub(super) fn finish(&mut self) {
+        if let Source::Fallback(fallback) = &mut self.source {
+            fallback.roster.is_ending = true;
         }
     }
 
@@ -197,7 +215,7 @@ impl<'a> Batch<'a> {
                     Rare::Sideband(record) => pass_on(time, Input::Sideband(record)),
                     Rare::Fallback(record) => {
                         if let Some(roster) = &mut roster {
-                            roster.translate(time, record, &mut |input| pass_on(time, input));
+                            roster.translate(time, record, &mut pass_on);
                         }
                     }
                     Rare::Probe(bytes) => {
@@ -224,6 +242,9 @@ impl<'a> Batch<'a> {
                 Some((time, _)) => next.0.0 = time,
                 None => drop(PeekMut::pop(next)),
             }
+        }
+        if let Some(roster) = roster {
+            roster.end_batch(horizon, &mut pass_on);
         }
     }
 }

@@ -133,7 +133,7 @@ impl Pace {
         if !self.can_measure && limit.may_stop(self.timer_ns) {
             self.told = Told::All;
             return Some(format!(
-                "{setting} is {most}, so the kernel may hold samples back, and CPU times may be too low; raise it with sysctl"
+                "{setting} is {most}, so the kernel may hold samples back, and their time shows as unknown; raise it with sysctl"
             ));
         }
         if is_measuring && self.stated_ns < limit.shortest_period_ns() {
@@ -258,7 +258,7 @@ mod tests {
         });
         let [first, second] =
             [(); 2].map(|()| pace.review(load(0.0), limit, &mut meter, |_| false));
-        assert!(first.remark.unwrap().contains("may be too low") && second.remark.is_none());
+        assert!(first.remark.unwrap().contains("shows as unknown") && second.remark.is_none());
         assert!(meter.is_none() && first.period_ns.is_none());
     }
 }

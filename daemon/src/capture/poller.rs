@@ -58,6 +58,8 @@ pub struct Poller {
     highest_fullness: f32,
     /// Those that are in the recording.
     losses: Losses,
+    /// Switches that found their ring full, less the gaps that have been put down to them.
+    unmatched_switches: u64,
     skips: Skips,
     next_upkeep: Time,
     next_cpu_check: Time,
@@ -84,6 +86,7 @@ impl Poller {
             next_period: None,
             highest_fullness: 0.0,
             losses: Losses::default(),
+            unmatched_switches: 0,
             next_upkeep: 0,
             next_cpu_check: 0,
             cpu_problem: String::new(),
@@ -115,6 +118,7 @@ impl Poller {
         }
         (self.next_upkeep, self.next_cpu_check, self.pace) = (0, 0, None);
         self.skips.finish();
+        self.merge.finish();
         self.poll(linux::now());
         self.tracker.review_crashes(true);
         self.tracker.tell_crashes();
@@ -131,6 +135,7 @@ impl Poller {
             timeline.time = timeline.time.max(time);
             let time = timeline.time;
             timeline.push(Event::SamplingPeriod { time, period_ns });
+            self.merge.set_period(period_ns);
         }
         let fullness = self.drain(horizon);
         if horizon >= self.next_upkeep {
@@ -152,27 +157,17 @@ impl Poller {
     }
 
     fn upkeep(&mut self, horizon: Time) {
+        let timeline = &mut self.tracker.timeline;
+        timeline.time = timeline.time.max(horizon);
+        self.wiring.context.recording.advance_to(timeline.time);
+        let stray_samples = mem::take(&mut self.tracker.stray_samples);
+        let lost = self.record_losses(stray_samples);
         let Tracker {
             timeline,
             tasks,
-            stray_samples,
             mappings_were_lost,
             ..
         } = &mut self.tracker;
-        timeline.time = timeline.time.max(horizon);
-        self.wiring.context.recording.advance_to(timeline.time);
-        let (before, mut now) = (self.losses, self.merge.losses());
-        now.lifecycle += self.skips.count();
-        self.losses = now;
-        let stray_samples = mem::take(stray_samples);
-        timeline.lose(Loss::Samples, now.samples - before.samples + stray_samples);
-        let missed_switches = mem::take(&mut timeline.missed_switches);
-        timeline.lose(
-            Loss::Switches,
-            missed_switches.max(now.switches - before.switches),
-        );
-        timeline.lose(Loss::WaitStacks, now.wait_stacks - before.wait_stacks);
-        timeline.lose(Loss::Lifecycle, now.lifecycle - before.lifecycle);
         tasks.forget_exited(timeline);
         tasks.open_files_of_lasting(horizon);
         tasks.sweep_mappings(horizon);
@@ -184,17 +179,39 @@ impl Poller {
         if mappings_were_lost {
             self.tracker.tasks.reread_mappings(horizon);
         }
-        let tasks_were_lost =
-            now.lifecycle > before.lifecycle || self.tracker.tasks.any_lost_exec(horizon);
+        let tasks_were_lost = lost.lifecycle > 0 || self.tracker.tasks.any_lost_exec(horizon);
         if mappings_were_lost || stray_samples > 0 || tasks_were_lost {
             self.follow(&[]);
         }
-        self.review_pace(now.samples - before.samples);
+        self.review_pace(lost.samples);
         for problem in mem::take(&mut self.tracker.tasks.modules.problems) {
             self.tell(&problem);
         }
         self.tracker.review_crashes(false);
         (self.wiring.any_alive).store(self.tracker.tasks.any_alive(), Ordering::Relaxed);
+    }
+
+    /// Returns what the rings have lost since the last call.
+    fn record_losses(&mut self, stray_samples: u64) -> Losses {
+        let mut total = self.merge.losses();
+        total.lifecycle += self.skips.count();
+        let lost = total.since(mem::replace(&mut self.losses, total));
+        // Without the probes, the time of lost samples follows from their threads' switches.
+        let in_rings = self.merge.probed().map_or(0, |_| lost.samples);
+        (self.tracker).add_unattributed_samples(in_rings + stray_samples);
+        let samples = lost.samples + stray_samples + mem::take(&mut self.tracker.lost_samples);
+        let timeline = &mut self.tracker.timeline;
+        timeline.lose(Loss::Samples, samples);
+        timeline.lose(Loss::Switches, lost.switches);
+        // A full ring is counted at once, and the gap that it leaves shows only later.
+        self.unmatched_switches += lost.switches;
+        let missed = mem::take(&mut timeline.missed_switches);
+        let matched = missed.min(self.unmatched_switches);
+        self.unmatched_switches -= matched;
+        timeline.lose(Loss::UnreportedSwitches, missed - matched);
+        timeline.lose(Loss::WaitStacks, lost.wait_stacks);
+        timeline.lose(Loss::Lifecycle, lost.lifecycle);
+        lost
     }
 
     /// Returns whether a CPU has run for a while without its perf events.

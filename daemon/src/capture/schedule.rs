@@ -10,6 +10,8 @@ use tracyd_recording::{Event, TaskState, ThreadId, Time};
 pub struct Schedule {
     running: Vec<Option<ThreadId>>,
     cpus: HashMap<ThreadId, u16>,
+    /// Since when each CPU has run the foreign thread that it runs now.
+    foreign_since: HashMap<u16, Time>,
     /// The kernel announces a wake-up as it begins, which can be just before its thread has left
     /// the CPU. Such a one counts only if no other follows.
     early_wakeups: HashMap<ThreadId, (u16, Option<ThreadId>)>,
@@ -83,7 +85,49 @@ impl Schedule {
         if let Some(thread) = thread {
             self.preempt(time, thread, out);
         }
+        self.withdraw_foreign_run(time, cpu, out);
         self.record(time, cpu, thread, TaskState::Ready, out);
+    }
+
+    /// A foreign `thread` has been on `cpu` from `since` on, whether or not a switch said so.
+    pub fn found_running(
+        &mut self,
+        time: Time,
+        cpu: u16,
+        thread: ThreadId,
+        since: Time,
+        out: &mut impl FnMut(Event),
+    ) {
+        if self.running_on(cpu) != Some(thread) {
+            self.preempt(time, thread, out);
+            self.withdraw_foreign_run(time, cpu, out);
+            out(Event::FoundRunning {
+                time,
+                cpu,
+                thread: Some(thread),
+                since: since.min(time),
+            });
+            self.record(time, cpu, Some(thread), TaskState::Ready, out);
+            self.mark_foreign(time, cpu);
+        }
+    }
+
+    /// The thread that has just taken `cpu` is outside the session.
+    pub fn mark_foreign(&mut self, time: Time, cpu: u16) {
+        self.foreign_since.insert(cpu, time);
+    }
+
+    /// The switch that ended the run on `cpu` is missing. No sample shows how long a foreign thread
+    /// stayed, so it is charged with none of that time.
+    fn withdraw_foreign_run(&mut self, time: Time, cpu: u16, out: &mut impl FnMut(Event)) {
+        if let Some(since) = self.foreign_since.remove(&cpu) {
+            out(Event::FoundRunning {
+                time,
+                cpu,
+                thread: None,
+                since,
+            });
+        }
     }
 
     /// `thread` has ended. Any CPU that it still seems to hold goes to `successor`.
@@ -102,6 +146,7 @@ impl Schedule {
 
     fn preempt(&mut self, time: Time, thread: ThreadId, out: &mut impl FnMut(Event)) {
         if let Some(&cpu) = self.cpus.get(&thread) {
+            self.withdraw_foreign_run(time, cpu, out);
             self.record(time, cpu, None, TaskState::Ready, out);
         }
     }
@@ -129,6 +174,7 @@ impl Schedule {
         }
         if let Some(from) = from {
             self.cpus.remove(&from);
+            self.foreign_since.remove(&cpu);
         }
         if let Some(to) = to {
             self.cpus.insert(to, cpu);
@@ -191,6 +237,33 @@ mod tests {
             }
         }
         assert!(switches > 10_000);
+    }
+
+    #[test]
+    fn a_foreign_run_whose_end_is_missing_is_withdrawn() {
+        let [own, foreign] = [1, 2].map(|id| Some(ThreadId(id)));
+        let mut schedule = Schedule::default();
+        let mut corrections = Vec::new();
+        let out = &mut |event: Event| {
+            if let Event::FoundRunning {
+                time,
+                thread,
+                since,
+                ..
+            } = event
+            {
+                corrections.push((since..time, thread));
+            }
+        };
+        for (time, is_reported) in [(10, true), (20, false)] {
+            schedule.switch(time, 0, own, foreign, TaskState::Ready, out);
+            schedule.mark_foreign(time, 0);
+            if is_reported {
+                schedule.switch(time + 1, 0, foreign, own, TaskState::Sleeping, out);
+            }
+            schedule.assume_running(time + 5, 0, own, out);
+        }
+        assert_eq!(corrections, [(20..25, None)]);
     }
 
     #[test]

@@ -1,4 +1,7 @@
-//! Tasks outside the session, which appear where they wake or displace a followed thread.
+//! Tasks outside the session, which appear where they wake a followed thread or compete with one.
+
+use std::borrow::Cow;
+use std::sync::Arc;
 
 use foldhash::HashMap;
 use tracyd_ebpf::{Foreign, TaskKey};
@@ -6,11 +9,15 @@ use tracyd_recording::{Process, ProcessId, Recording, Thread, ThreadId, ThreadKi
 
 /// No record tells when one ends, so all are forgotten at this count.
 const MAX_REMEMBERED: usize = 4096;
+const OTHERS: &str = "[other programs]";
 
 pub struct Strangers {
     recording: Recording,
     threads: HashMap<TaskKey, (Foreign, ThreadId)>,
-    processes: HashMap<u32, ProcessId>,
+    /// By pid and name, since all outside tracyd's pid namespace have pid 0, and ids are reused.
+    processes: HashMap<(u32, Arc<str>), ProcessId>,
+    /// By CPU, the thread that stands for the tasks that are not told apart.
+    stand_ins: HashMap<u16, ThreadId>,
 }
 
 impl Strangers {
@@ -19,6 +26,7 @@ impl Strangers {
             recording,
             threads: HashMap::default(),
             processes: HashMap::default(),
+            stand_ins: HashMap::default(),
         }
     }
 
@@ -40,25 +48,41 @@ impl Strangers {
                 .drain()
                 .for_each(|(_, id)| self.recording.release(id));
         }
-        let Foreign { pid, tid, .. } = foreign;
-        let name = match foreign.name() {
-            name if name.is_empty() => "other".into(),
-            name => name.into(),
+        // A restricted session gets no names of other users' tasks.
+        let shown = |name: Cow<str>| Arc::from(if name.is_empty() { "other" } else { &name });
+        let process = (foreign.pid, shown(foreign.process_name()));
+        let id = self.add(process, foreign.tid, shown(foreign.name()));
+        self.threads.insert(task, (foreign, id));
+        id
+    }
+
+    /// The thread that `cpu` runs while it is busy with tasks whose switches are not recorded.
+    pub fn stand_in(&mut self, cpu: u16) -> ThreadId {
+        self.known_stand_in(cpu).unwrap_or_else(|| {
+            let id = self.add((0, OTHERS.into()), 0, OTHERS.into());
+            self.stand_ins.insert(cpu, id);
+            id
+        })
+    }
+
+    pub fn known_stand_in(&self, cpu: u16) -> Option<ThreadId> {
+        self.stand_ins.get(&cpu).copied()
+    }
+
+    fn add(&mut self, process: (u32, Arc<str>), tid: u32, name: Arc<str>) -> ThreadId {
+        let add_process = |(pid, name): &(u32, Arc<str>)| {
+            let (pid, name) = (*pid, name.clone());
+            self.recording.add_process(Process { pid, name })
         };
-        let add_process = || {
-            self.recording.add_process(Process {
-                pid,
-                name: Clone::clone(&name),
-            })
-        };
-        let process = *self.processes.entry(pid).or_insert_with(add_process);
-        let id = self.recording.add_thread(Thread {
+        let process = *self
+            .processes
+            .entry(process)
+            .or_insert_with_key(add_process);
+        self.recording.add_thread(Thread {
             process,
             tid,
             name,
             kind: ThreadKind::Foreign,
-        });
-        self.threads.insert(task, (foreign, id));
-        id
+        })
     }
 }

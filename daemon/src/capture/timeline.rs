@@ -1,6 +1,6 @@
 //! The kernel's lane of the recording, and the moment that it has reached.
 
-use tracyd_recording::{Event, Lane, Loss, StackId, TaskState, ThreadId, Time};
+use tracyd_recording::{Event, Lane, Loss, StackEnd, StackId, TaskState, ThreadId, Time};
 
 use super::schedule::Schedule;
 
@@ -49,6 +49,26 @@ impl Timeline {
             thread,
             stack,
         });
+    }
+
+    /// Stands for one period of the thread's CPU time, of which no stack is known.
+    pub fn unknown_sample(&mut self, thread: ThreadId) {
+        let (time, stack) = (self.time, self.lane.intern_stack(&[], StackEnd::Unknown));
+        self.push(Event::Sample {
+            time,
+            thread,
+            stack,
+        });
+    }
+
+    /// A foreign thread has been on `cpu` from `since` on.
+    pub fn found_running(&mut self, cpu: u16, thread: ThreadId, since: Time) {
+        (self.schedule).found_running(self.time, cpu, thread, since, &mut to(&mut self.lane));
+    }
+
+    /// The thread that has just taken `cpu` is outside the session.
+    pub fn mark_foreign(&mut self, cpu: u16) {
+        self.schedule.mark_foreign(self.time, cpu);
     }
 
     /// Follows the thread's switch, at the same time.

@@ -3,7 +3,9 @@
 use std::sync::Arc;
 
 use tracyd_ebpf::{Foreign, Moment, Record, SignalFacts, StackCopy, TaskKey};
-use tracyd_recording::{Loss, StackId, TaskState, ThreadId, Time};
+use tracyd_recording::{
+    self as recorded, Event, Loss, StackId, TaskState, ThreadId, ThreadKind, Time,
+};
 
 use super::crashes::Crashes;
 use super::fault::Snapshot;
@@ -25,6 +27,8 @@ pub struct Tracker {
     pub crashes: Crashes,
     /// Samples of threads whose start went unrecorded.
     pub stray_samples: u64,
+    /// Samples whose stacks found no room. Their time is in the recording, as unknown.
+    pub lost_samples: u64,
     pub mappings_were_lost: bool,
     /// While the kernel may be holding the timers back.
     pub meter: Option<Meter>,
@@ -32,6 +36,7 @@ pub struct Tracker {
     pub kernel: Option<Arc<Kernel>>,
     on_sighting: Option<OnSighting>,
     strangers: Strangers,
+    unknown_thread: Option<ThreadId>,
     stacks: Stacks,
     shards: Shards,
 }
@@ -43,12 +48,14 @@ impl Tracker {
             timeline,
             tasks,
             stray_samples: 0,
+            lost_samples: 0,
             kernel: None,
             on_sighting,
             crashes: Crashes::default(),
             mappings_were_lost: false,
             meter: None,
             strangers,
+            unknown_thread: None,
             stacks: Stacks::default(),
             shards: Shards::new(),
         }
@@ -69,6 +76,11 @@ impl Tracker {
         self.timeline.time = self.timeline.time.max(time);
         match input {
             Input::Probe { cpu, record } => self.handle_probe(cpu, record),
+            Input::Unsampled { task } => {
+                if let Some(thread) = self.tasks.threads.get(&task) {
+                    self.timeline.unknown_sample(thread.id);
+                }
+            }
             Input::Exited { pid } => self.tasks.mark_exited(time, pid),
             Input::Sideband(Sideband::Mapped { pid, code }) => self.tasks.map(time, pid, &code),
             Input::Sideband(Sideband::Renamed { pid, tid, name }) => {
@@ -98,6 +110,18 @@ impl Tracker {
                 stack,
                 kernel,
             } => self.sample(cpu, task, &stack, kernel),
+            Record::LostSample { task } => {
+                if let Some(meter) = &mut self.meter {
+                    meter.sample(self.timeline.time, cpu);
+                }
+                match self.tasks.threads.get(&task) {
+                    Some(thread) => {
+                        self.lost_samples += 1;
+                        self.timeline.unknown_sample(thread.id);
+                    }
+                    None => self.stray_samples += 1,
+                }
+            }
             Record::Wait {
                 task,
                 stack,
@@ -112,24 +136,43 @@ impl Tracker {
                 to,
                 state,
                 foreign,
+                to_others,
             } => {
-                let state = task_state(state);
+                let arriving = match to_others {
+                    true => Some(self.strangers.stand_in(cpu)),
+                    false => self.thread(to, foreign),
+                };
                 if let Some(meter) = &mut self.meter {
                     let is_followed = |task: Option<_>| {
                         task.is_some_and(|it| self.tasks.threads.contains_key(&it))
                     };
                     meter.switch(self.timeline.time, cpu, is_followed(from), is_followed(to));
                 }
-                let (leaving, arriving) = (self.thread(from, None), self.thread(to, foreign));
-                if let Some(thread) = from.and_then(|task| self.tasks.threads.get_mut(&task)) {
-                    // At first it may have been running since before the session.
-                    let had_left = std::mem::replace(&mut thread.has_left_a_cpu, true);
-                    self.timeline.missed_switches +=
-                        u64::from(had_left && !self.timeline.is_running(cpu, thread.id));
+                self.switch(cpu, from, arriving, task_state(state));
+                if foreign.is_some() {
+                    self.timeline.mark_foreign(cpu);
                 }
-                self.timeline.switch(cpu, leaving, arriving, state);
-                if let (Some(task), TaskState::Dead) = (from, state) {
-                    self.tasks.left_for_good(&mut self.timeline, task);
+            }
+            Record::FoundRunning {
+                task,
+                foreign,
+                since,
+            } => {
+                let thread = self.strangers.meet(task, foreign);
+                self.timeline.found_running(cpu, thread, since);
+            }
+            Record::Migration {
+                task,
+                from_cpu,
+                to_cpu,
+            } => {
+                if let Some(thread) = self.tasks.threads.get(&task) {
+                    self.timeline.push(Event::Migration {
+                        time: self.timeline.time,
+                        thread: thread.id,
+                        from_cpu,
+                        to_cpu,
+                    });
                 }
             }
             Record::Wakeup {
@@ -168,6 +211,43 @@ impl Tracker {
                 stack,
             } => self.signal(task, moment, facts, &stack),
         }
+    }
+
+    fn switch(&mut self, cpu: u16, from: Option<TaskKey>, to: Option<ThreadId>, state: TaskState) {
+        let is_running = |&thread: &ThreadId| self.timeline.is_running(cpu, thread);
+        let stand_in = self.strangers.known_stand_in(cpu).filter(is_running);
+        let leaving = self.thread(from, None).or(stand_in);
+        if let Some(thread) = from.and_then(|task| self.tasks.threads.get_mut(&task)) {
+            // At first it may have been running since before the session.
+            let had_left = std::mem::replace(&mut thread.has_left_a_cpu, true);
+            self.timeline.missed_switches +=
+                u64::from(had_left && !self.timeline.is_running(cpu, thread.id));
+        }
+        self.timeline.switch(cpu, leaving, to, state);
+        if let (Some(task), TaskState::Dead) = (from, state) {
+            self.tasks.left_for_good(&mut self.timeline, task);
+        }
+    }
+
+    /// Records the time of samples that were lost without a trace of their thread.
+    pub fn add_unattributed_samples(&mut self, count: u64) {
+        if count == 0 {
+            return;
+        }
+        let recording = self.timeline.lane.recording();
+        let thread = *self.unknown_thread.get_or_insert_with(|| {
+            let name = Arc::<str>::from("[unknown]");
+            recording.add_thread(recorded::Thread {
+                process: recording.add_process(recorded::Process {
+                    pid: 0,
+                    name: name.clone(),
+                }),
+                tid: 0,
+                name,
+                kind: ThreadKind::Profiled,
+            })
+        });
+        (0..count).for_each(|_| self.timeline.unknown_sample(thread));
     }
 
     fn sample(&mut self, cpu: u16, task: TaskKey, copy: &StackCopy, kernel: &[u64]) {

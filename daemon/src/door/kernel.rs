@@ -1,9 +1,8 @@
 //! The door of a process that has the privilege itself.
 
-use std::collections::BTreeMap;
 use std::fs::File;
 use std::io;
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::OwnedFd;
 use std::sync::Mutex;
 
 use anyhow::{Context, Result, anyhow};
@@ -11,6 +10,7 @@ use nix::errno::Errno;
 use tracyd_ebpf::{Config, Probes};
 
 use super::process::memory_file;
+use super::timers::Timers;
 use super::{Door, Feeds, Part, PlainDoor};
 use crate::host;
 use crate::linux::perf;
@@ -18,24 +18,15 @@ use crate::linux::perf;
 /// Holds a session's probes and timers, which stop when it is dropped.
 pub struct KernelDoor {
     probes: Mutex<Probes>,
-    timers: Option<Mutex<Timers>>,
-}
-
-struct Timers {
-    by_cpu: BTreeMap<u32, OwnedFd>,
-    shortest_period_ns: u64,
-    period_ns: u64,
+    timers: Option<Timers>,
 }
 
 impl KernelDoor {
     /// A watcher has no period.
     pub fn open(period_ns: Option<u64>, config: &Config) -> Result<(Self, Feeds)> {
         let probes = Probes::load(config)?;
-        let timers = period_ns.map(|period_ns| Timers {
-            by_cpu: BTreeMap::new(),
-            shortest_period_ns: period_ns,
-            period_ns: host::allowed_period(period_ns),
-        });
+        let timers = period_ns.map(Timers::start).transpose();
+        let timers = timers.context("cannot start a thread; raise the limit on tasks")?;
         let mut feeds = Feeds {
             rings: probes.rings().context("cannot open the probes' rings")?,
             events: probes.events().context("cannot open the probes' events")?,
@@ -43,7 +34,7 @@ impl KernelDoor {
         };
         let door = Self {
             probes: Mutex::new(probes),
-            timers: timers.map(Mutex::new),
+            timers,
         };
         for cpu in host::online_cpus()? {
             match door.open_cpu(cpu) {
@@ -57,9 +48,7 @@ impl KernelDoor {
 
     fn open_cpu(&self, cpu: u32) -> nix::Result<OwnedFd> {
         if let Some(timers) = &self.timers {
-            let (mut timers, probes) = (timers.lock().unwrap(), self.probes.lock().unwrap());
-            let timer = perf::open_timer(cpu, timers.period_ns, probes.sampler())?;
-            timers.by_cpu.insert(cpu, timer);
+            timers.open_cpu(cpu, self.probes.lock().unwrap().sampler())?;
         }
         perf::open_sideband(cpu)
     }
@@ -95,10 +84,7 @@ impl Door for KernelDoor {
 
     fn set_period(&self, period_ns: u64) -> io::Result<()> {
         let timers = self.timers.as_ref().ok_or(io::ErrorKind::Unsupported)?;
-        let timers = &mut *timers.lock().unwrap();
-        timers.period_ns = period_ns.max(timers.shortest_period_ns);
-        let set = |timer: &OwnedFd| perf::set_period(timer.as_fd(), timers.period_ns);
-        Ok(timers.by_cpu.values().try_for_each(set)?)
+        Ok(timers.set_period(period_ns)?)
     }
 
     fn reopen_cpu(&self, cpu: u32) -> io::Result<OwnedFd> {
@@ -113,7 +99,7 @@ pub fn explain_perf_error(error: Errno) -> anyhow::Error {
              (CAP_SYS_ADMIN where kernel.perf_event_paranoid is above 2)"
         ),
         Errno::EMFILE => anyhow!(
-            "out of descriptors for perf events, of which each CPU takes two; raise `ulimit -n`"
+            "out of descriptors for perf events, of which each CPU takes three; raise `ulimit -n`"
         ),
         _ => anyhow!(
             "cannot open a perf event ({}); the kernel needs CONFIG_PERF_EVENTS",

@@ -6,6 +6,7 @@ mod kernel;
 mod plain;
 mod process;
 mod remote;
+mod timers;
 
 use std::fs::File;
 use std::io;
@@ -42,7 +43,7 @@ pub trait Door: Send + Sync {
     /// Sets the timers' period. It never becomes shorter than the one that they were opened with.
     fn set_period(&self, period_ns: u64) -> io::Result<()>;
 
-    /// Gives a CPU that has come online a new timer, and returns a new one of [`Feeds::sideband`].
+    /// Gives a CPU that has come online new timers, and returns a new one of [`Feeds::sideband`].
     fn reopen_cpu(&self, cpu: u32) -> io::Result<OwnedFd>;
 
     /// Opens a program or a library by its path under a [`Part::Root`], whose process may be gone.

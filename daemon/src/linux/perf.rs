@@ -20,6 +20,7 @@ use tracyd_ebpf::PERF_REGISTERS;
 use zerocopy::IntoBytes;
 
 const EVERY_THREAD: i32 = -1;
+const EVERY_CPU: u32 = u32::MAX;
 
 /// Runs `probe` on this CPU once in every period that it is not idle.
 pub fn open_timer(cpu: u32, period_ns: u64, probe: BorrowedFd) -> nix::Result<OwnedFd> {
@@ -49,6 +50,7 @@ pub struct Sampling {
     pub period_ns: u64,
     pub stack_bytes: u32,
     pub in_kernel: bool,
+    pub is_enabled: bool,
 }
 
 /// An event on one CPU, for a thread and all that the thread starts from now on. It needs no
@@ -59,12 +61,14 @@ impl Inherited {
     pub fn sampler(tid: u32, cpu: u32, sampling: Sampling) -> nix::Result<Self> {
         let mut attributes = software_event(bindings::PERF_COUNT_SW_CPU_CLOCK);
         attributes.__bindgen_anon_1.sample_period = sampling.period_ns;
-        attributes.sample_type = (bindings::PERF_SAMPLE_CALLCHAIN
+        attributes.sample_type = (bindings::PERF_SAMPLE_PERIOD
+            | bindings::PERF_SAMPLE_CALLCHAIN
             | bindings::PERF_SAMPLE_REGS_USER
             | bindings::PERF_SAMPLE_STACK_USER)
             .into();
         attributes.sample_regs_user = PERF_REGISTERS.iter().map(|number| 1 << number).sum();
         attributes.sample_stack_user = sampling.stack_bytes;
+        attributes.set_disabled((!sampling.is_enabled).into());
         attributes.set_exclude_callchain_user(1);
         attributes.set_exclude_callchain_kernel((!sampling.in_kernel).into());
         attributes.set_exclude_kernel((!sampling.in_kernel).into());
@@ -96,6 +100,16 @@ impl Inherited {
             .map(drop)
     }
 
+    /// Starts or pauses it in every thread that has it. A paused timer keeps its progress.
+    pub fn set_enabled(&self, is_enabled: bool) -> nix::Result<()> {
+        let ioctl = match is_enabled {
+            true => ioctls::ENABLE,
+            false => ioctls::DISABLE,
+        };
+        // SAFETY: the argument is a set of flags, not a pointer.
+        Errno::result(unsafe { ioctl(self.0.as_raw_fd(), 0) }).map(drop)
+    }
+
     /// How many of its records have found the ring full.
     pub fn lost(&self) -> io::Result<u64> {
         let mut value_and_lost = [0u64; 2];
@@ -112,9 +126,21 @@ impl Inherited {
 
 /// An event that reports nothing, to carry a ring for [`Inherited`] events.
 pub fn open_carrier(cpu: u32) -> nix::Result<OwnedFd> {
+    open_silent(std::process::id(), cpu)
+}
+
+/// Keeps a thread's timers to itself. At a switch between two threads that have inherited the very
+/// same events, the kernel swaps those to save time, and a running timer passes to the other thread.
+/// That ends for this thread once it has had an event of its own, and for the threads that it starts
+/// while the event is open.
+pub fn open_uninherited(tid: u32) -> nix::Result<OwnedFd> {
+    open_silent(tid, EVERY_CPU)
+}
+
+fn open_silent(tid: u32, cpu: u32) -> nix::Result<OwnedFd> {
     let mut attributes = software_event(bindings::PERF_COUNT_SW_DUMMY);
     attributes.set_exclude_kernel(1);
-    open(attributes, std::process::id().cast_signed(), cpu)
+    open(attributes, tid.cast_signed(), cpu)
 }
 
 fn sideband_event() -> perf_event_attr {

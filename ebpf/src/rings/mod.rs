@@ -49,11 +49,25 @@ struct Control {
 /// Records that found their ring full, since the probes were loaded.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Losses {
+    /// Without those that left a [`crate::Record::LostSample`].
     pub samples: u64,
     pub switches: u64,
     pub lifecycle: u64,
     pub last_stacks: u64,
     pub wait_stacks: u64,
+}
+
+impl Losses {
+    /// Those that have been added to `earlier`.
+    pub fn since(self, earlier: Self) -> Self {
+        Self {
+            samples: self.samples - earlier.samples,
+            switches: self.switches - earlier.switches,
+            lifecycle: self.lifecycle - earlier.lifecycle,
+            last_stacks: self.last_stacks - earlier.last_stacks,
+            wait_stacks: self.wait_stacks - earlier.wait_stacks,
+        }
+    }
 }
 
 pub struct Rings {
@@ -168,7 +182,7 @@ impl Backlog<'_> {
         (self.index / RINGS_PER_CPU) as u16
     }
 
-    /// Its records are samples and waits, and no other ring of its CPU has any.
+    /// It has the samples and waits of its CPU.
     pub fn holds_stacks(&self) -> bool {
         self.index % RINGS_PER_CPU == STACK_RING
     }

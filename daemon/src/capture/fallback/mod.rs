@@ -1,27 +1,32 @@
 //! Profiling without the probes, as any user may where the host allows perf at all.
 //!
-//! Each thread gets two perf events on each CPU, which whatever it starts inherits: one copies the
-//! top of its stack, and one reports its switches, starts, exits and mappings. Their records are
-//! put in the probes' terms, so the same tracker and unwinder take them.
+//! Each thread gets three perf events on each CPU, which whatever it starts inherits: two timers that
+//! take turns to copy the top of its stack, and one that reports its switches, starts, exits and
+//! mappings. Their records are put in the probes' terms, so the same tracker and unwinder take them.
 
+mod alternation;
+mod cpu_time;
 mod procs;
 mod records;
 mod roster;
 
 use std::collections::VecDeque;
 use std::mem;
+use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow};
 use foldhash::HashSet;
 use nix::errno::Errno;
+use nix::time::{ClockId, clock_gettime};
 use tracyd_ebpf::{Losses, Task, present_cpus};
 use tracyd_recording::Time;
 
+use self::alternation::Alternation;
 use self::procs::Family;
 pub use self::records::PerfRecord;
 pub use self::roster::Roster;
 use super::merge::Rare;
-use crate::host;
+use crate::linux;
 use crate::linux::perf::{self, Inherited, Ring, Sampling};
 
 /// Each sample takes this much of its ring, however shallow its stack.
@@ -36,7 +41,9 @@ const PASSES: usize = 4;
 
 pub struct Fallback {
     pub(super) roster: Roster,
-    pub(super) sampling: Sampling,
+    pub(super) in_kernel: bool,
+    period_ns: u64,
+    alternation: Alternation,
     /// For samples and for the other records.
     channels: [Channel; 2],
     bytes: Vec<u8>,
@@ -46,7 +53,8 @@ pub struct Fallback {
 #[derive(Default)]
 struct Channel {
     rings: Vec<CpuRing>,
-    events: Vec<Inherited>,
+    /// Each with the number of its timer, where there are two.
+    events: Vec<(usize, Inherited)>,
     lost: u64,
     lost_by_ended_events: u64,
     /// The kernel tells of a loss only with the next record, which may never come.
@@ -74,19 +82,21 @@ impl Fallback {
             capacity /= 2;
             anyhow::ensure!(capacity >= SMALLEST_RING, perf::RING_REFUSED);
         };
-        let mut sampling = Sampling {
-            period_ns: host::allowed_period(period_ns),
-            stack_bytes: STACK_BYTES,
-            in_kernel: true,
+        let period_ns = Alternation::allowed_period(period_ns);
+        let try_it = |in_kernel| {
+            let sampling = Sampling {
+                period_ns,
+                stack_bytes: STACK_BYTES,
+                in_kernel,
+                is_enabled: false,
+            };
+            Inherited::sampler(std::process::id(), 0, sampling).map(|_| in_kernel)
         };
-        let try_it = |sampling| Inherited::sampler(std::process::id(), 0, sampling);
-        if try_it(sampling).is_err() {
-            sampling.in_kernel = false;
-            try_it(sampling).map_err(explain)?;
-        }
         Ok(Self {
-            roster: Roster::default(),
-            sampling,
+            roster: Roster::new(period_ns),
+            in_kernel: try_it(true).or_else(|_| try_it(false)).map_err(explain)?,
+            period_ns,
+            alternation: Alternation::new(period_ns),
             channels,
             bytes: Vec::new(),
             is_out_of_date: false,
@@ -94,14 +104,14 @@ impl Fallback {
     }
 
     pub fn period_ns(&self) -> u64 {
-        self.sampling.period_ns
+        self.period_ns
     }
 
     /// What the probes would have added.
     pub fn gaps(&self) -> String {
-        let in_kernel = match self.sampling.in_kernel {
+        let in_kernel = match self.in_kernel {
             true => "",
-            false => "samples in the kernel, ",
+            false => "stacks of time in the kernel, ",
         };
         let kibibytes = STACK_BYTES >> 10;
         format!(
@@ -131,8 +141,18 @@ impl Fallback {
 
     fn cover(&mut self, tid: u32) -> Result<()> {
         let [samples, trace] = &mut self.channels;
-        let covered = (trace.add(|cpu| Inherited::tracer(tid, cpu)))
-            .and_then(|()| samples.add(|cpu| Inherited::sampler(tid, cpu, self.sampling)));
+        let add_timer = |(timer, period_ns)| {
+            let sampling = Sampling {
+                period_ns,
+                stack_bytes: STACK_BYTES,
+                in_kernel: self.in_kernel,
+                is_enabled: timer == self.alternation.running,
+            };
+            samples.add(timer, |cpu| Inherited::sampler(tid, cpu, sampling))
+        };
+        let mut timers = self.alternation.periods_ns.into_iter().enumerate();
+        let covered = (trace.add(0, |cpu| Inherited::tracer(tid, cpu)))
+            .and_then(|()| timers.try_for_each(add_timer));
         match covered {
             Ok(()) | Err(Errno::ESRCH) => Ok(()),
             Err(error) => {
@@ -141,8 +161,26 @@ impl Fallback {
         }
     }
 
+    fn alternate(&mut self) {
+        if linux::now() < self.alternation.turn_ends {
+            return;
+        }
+        let began = thread_cpu_time();
+        // The new timer starts before the old one stops, so that no stall here leaves a gap.
+        let events = &self.channels[0].events;
+        for stops in [false, true] {
+            let is_due = |(timer, _): &&(usize, _)| (*timer == self.alternation.running) == stops;
+            for (_, event) in events.iter().filter(is_due) {
+                // It fails only for an event that has ended.
+                let _ = event.set_enabled(!stops);
+            }
+        }
+        (self.alternation).changed(linux::now(), thread_cpu_time() - began);
+    }
+
     /// Returns how full the fullest ring was.
     pub(super) fn collect(&mut self, rare: &mut VecDeque<(Time, Rare)>) -> f32 {
+        self.alternate();
         let mut fullest: f32 = 0.0;
         for channel in &mut self.channels {
             for it in &mut channel.rings {
@@ -198,27 +236,36 @@ impl Channel {
         Ok(Some(channel))
     }
 
-    fn add(&mut self, open: impl Fn(u32) -> nix::Result<Inherited>) -> nix::Result<()> {
+    fn add(
+        &mut self,
+        timer: usize,
+        open: impl Fn(u32) -> nix::Result<Inherited>,
+    ) -> nix::Result<()> {
         for CpuRing { cpu, ring, .. } in &self.rings {
             let event = open(*cpu)?;
             event.write_to(ring)?;
-            self.events.push(event);
+            self.events.push((timer, event));
         }
         Ok(())
     }
 
     fn count_lost(&mut self) -> u64 {
         if mem::take(&mut self.may_have_lost) {
-            let by_open: u64 = self.events.iter().flat_map(Inherited::lost).sum();
+            let by_open: u64 = self.events.iter().flat_map(|(_, it)| it.lost()).sum();
             self.lost = self.lost.max(self.lost_by_ended_events + by_open);
         }
         self.lost
     }
 
     fn close_ended(&mut self) {
-        let ended = self.events.extract_if(.., |event| event.has_ended());
-        self.lost_by_ended_events += ended.flat_map(|event| event.lost()).sum::<u64>();
+        let ended = self.events.extract_if(.., |(_, it)| it.has_ended());
+        self.lost_by_ended_events += ended.flat_map(|(_, it)| it.lost()).sum::<u64>();
     }
+}
+
+fn thread_cpu_time() -> u64 {
+    let time = clock_gettime(ClockId::CLOCK_THREAD_CPUTIME_ID);
+    time.map_or(0, |it| Duration::from(it).as_nanos() as u64)
 }
 
 fn explain(error: Errno) -> anyhow::Error {
@@ -228,7 +275,7 @@ fn explain(error: Errno) -> anyhow::Error {
              kernel.perf_event_paranoid to 2 with sysctl"
         ),
         Errno::EMFILE => anyhow!(
-            "out of descriptors for perf events, of which each thread takes two for each CPU; \
+            "out of descriptors for perf events, of which each thread takes three for each CPU; \
              raise `ulimit -n`, or use `tracyd run`"
         ),
         _ => anyhow!(

@@ -40,6 +40,8 @@ pub(super) struct Kin {
 
 #[derive(Default)]
 pub(super) struct Sample {
+    /// Of the timer that took it.
+    pub period_ns: u64,
     pub in_kernel: bool,
     /// The addresses of the kernel's frames.
     pub kernel: Vec<u64>,
@@ -107,6 +109,7 @@ fn parse_other(header: &Header, body: &[u8]) -> Option<What> {
 fn parse_sample(header: &Header, mut body: &[u8]) -> Option<Sample> {
     let mode = u32::from(header.misc) & PERF_RECORD_MISC_CPUMODE_MASK;
     let mut sample = Sample {
+        period_ns: take(&mut body)?,
         in_kernel: mode == PERF_RECORD_MISC_KERNEL,
         ..Sample::default()
     };

@@ -1,20 +1,29 @@
 //! Who is followed, which the probes would know in the kernel. It puts perf's records in their terms.
 
+use std::os::fd::OwnedFd;
+
+use fastrand::Rng;
 use foldhash::{HashMap, HashSet};
 use tracyd_ebpf::{Record, SchedState, StackCopy, Task, TaskKey};
 use tracyd_recording::Time;
 
+use super::cpu_time::CpuTime;
 use super::procs;
 use super::records::{Kin, PerfRecord, What};
 use crate::capture::merge::Input;
 use crate::capture::sideband::Sideband;
+use crate::linux::{self, perf};
 
 const READY: SchedState = SchedState(0);
 /// perf tells no kind of sleep from another.
 const ASLEEP: SchedState = SchedState(1);
+/// A thread inherits its events up to this long before the record of its start.
+const LONGEST_FORK: Time = 100_000_000;
 
-#[derive(Default)]
 pub struct Roster {
+    pub cpu_time: CpuTime,
+    /// The session ends with the next batch.
+    pub is_ending: bool,
     threads: HashMap<u32, Member>,
     /// The threads of each process, without those that the last list lacked.
     living: HashMap<u32, HashSet<u32>>,
@@ -25,11 +34,22 @@ struct Member {
     /// Its registers are still those of its previous program.
     in_exec: bool,
     /// A thread that starts during an attach may inherit an event and get one of its own too. This
-    /// has the one that counts, by CPU and by whether it samples.
-    events: HashMap<(u16, bool), u64>,
+    /// has the one that counts, by CPU and by its period if it samples.
+    events: HashMap<(u16, Option<u64>), u64>,
+    /// From [`perf::open_uninherited`] once it has started a thread, and when that was opened.
+    uninherited: Option<(Time, OwnedFd)>,
 }
 
 impl Roster {
+    pub(super) fn new(period_ns: u64) -> Self {
+        Self {
+            cpu_time: CpuTime::new(period_ns, Rng::new()),
+            is_ending: false,
+            threads: HashMap::default(),
+            living: HashMap::default(),
+        }
+    }
+
     pub(super) fn processes(&self) -> impl Iterator<Item = u32> {
         self.living.keys().copied()
     }
@@ -43,7 +63,10 @@ impl Roster {
                 .get(&task.pid)
                 .is_some_and(|it| it.contains(&task.tid))
         };
-        self.threads.retain(|_, member| was_living(&member.task));
+        for (tid, _) in self.threads.extract_if(|_, it| !was_living(&it.task)) {
+            // Its exit was lost, and with it the end of its running time.
+            self.cpu_time.end(0, tid, &mut |_, _| {});
+        }
         let mut enter = |mut task: Task| {
             let sibling = before.get(&task.pid).into_iter().flatten().next();
             if let Some(sibling) = sibling.and_then(|tid| self.threads.get(tid)) {
@@ -65,16 +88,18 @@ impl Roster {
         &mut self,
         time: Time,
         record: PerfRecord,
-        out: &mut dyn FnMut(Input),
+        out: &mut dyn FnMut(Time, Input),
     ) {
-        let (cpu, is_sample) = (record.cpu, matches!(record.what, What::Sample(_)));
+        self.cpu_time.advance(time, &mut unsampled(out));
+        let out = &mut |input: Input| out(time, input);
+        let timer = match &record.what {
+            What::Sample(sample) => Some(sample.period_ns),
+            _ => None,
+        };
+        let cpu = record.cpu;
         let mut member = self.threads.get_mut(&record.tid);
         if let Some(member) = &mut member
-            && *member
-                .events
-                .entry((cpu, is_sample))
-                .or_insert(record.event_id)
-                != record.event_id
+            && *member.events.entry((cpu, timer)).or_insert(record.event_id) != record.event_id
         {
             return;
         }
@@ -88,10 +113,15 @@ impl Roster {
                 to,
                 state,
                 foreign: None,
+                to_others: false,
             },
         };
         match record.what {
             What::Sample(sample) => {
+                let period_ns = sample.period_ns;
+                if member.is_some() && !self.cpu_time.sample(time, cpu, record.tid, period_ns) {
+                    return;
+                }
                 let in_exec = member.is_some_and(|member| {
                     member.in_exec &= sample.in_kernel;
                     member.in_exec
@@ -107,8 +137,12 @@ impl Roster {
                 };
                 out(Input::Probe { cpu, record });
             }
-            What::SwitchIn => out(switch(None, Some(key), READY)),
+            What::SwitchIn => {
+                self.cpu_time.switch(time, cpu, member.map(|_| record.tid));
+                out(switch(None, Some(key), READY));
+            }
             What::SwitchOut { is_preempted } => {
+                self.cpu_time.switch(time, cpu, None);
                 out(switch(
                     Some(key),
                     None,
@@ -116,7 +150,7 @@ impl Roster {
                 ));
             }
             What::Start(kin) => self.start(time, &kin, out),
-            What::Exit(kin) => self.exit(kin.tid, out),
+            What::Exit(kin) => self.exit(time, kin.tid, out),
             What::Sideband(Sideband::ExecBegan { pid, name }) => self.exec(time, pid, name, out),
             What::Sideband(sideband) => {
                 match (&sideband, member) {
@@ -136,13 +170,28 @@ impl Roster {
         }
     }
 
+    /// Every record up to `horizon` has been translated.
+    pub(in crate::capture) fn end_batch(
+        &mut self,
+        horizon: Time,
+        out: &mut dyn FnMut(Time, Input),
+    ) {
+        self.cpu_time.advance(horizon, &mut unsampled(out));
+        if self.is_ending {
+            for &tid in self.threads.keys() {
+                self.cpu_time.end(horizon, tid, &mut unsampled(out));
+            }
+        }
+    }
+
     fn start(&mut self, time: Time, kin: &Kin, out: &mut dyn FnMut(Input)) {
         match self.threads.get(&kin.tid) {
             // A list has overtaken the rings.
             Some(known) if known.task.time() >= time => return,
-            Some(_) => self.exit(kin.tid, out),
+            Some(_) => self.exit(time, kin.tid, out),
             None => {}
         }
+        self.keep_timers_apart(time, kin);
         let mut task = Task::new(time, kin.pid, kin.tid, READY);
         (task.parent_pid, task.own_tid) = (kin.parent_pid, procs::own_id(kin.pid, kin.tid));
         let sibling = self.living.get(&kin.pid).into_iter().flatten().next();
@@ -156,7 +205,22 @@ impl Roster {
         tell(Record::Start(self.add(task, false)), out);
     }
 
-    fn exit(&mut self, tid: u32, out: &mut dyn FnMut(Input)) {
+    /// Either thread may be gone by now, and then needs nothing.
+    fn keep_timers_apart(&mut self, time: Time, kin: &Kin) {
+        let creator = self.threads.get_mut(&kin.parent_tid);
+        let held = creator.and_then(|creator| {
+            let open = || Some((linux::now(), perf::open_uninherited(kin.parent_tid).ok()?));
+            creator.uninherited = creator.uninherited.take().or_else(open);
+            creator.uninherited.as_ref()
+        });
+        if held.is_none_or(|&(since, _)| time <= since + LONGEST_FORK) {
+            let _ = perf::open_uninherited(kin.tid);
+        }
+    }
+
+    fn exit(&mut self, time: Time, tid: u32, out: &mut dyn FnMut(Input)) {
+        let out_now = &mut |_, input: Input| out(input);
+        self.cpu_time.end(time, tid, &mut unsampled(out_now));
         let Some(Member { task, .. }) = self.threads.remove(&tid) else {
             return;
         };
@@ -189,7 +253,7 @@ impl Roster {
         out(Input::Sideband(Sideband::ExecBegan { pid, name }));
         tell(Record::Exec(task), out);
         for tid in callers.into_iter().filter(|&tid| tid != pid) {
-            self.exit(tid, out);
+            self.exit(time, tid, out);
         }
     }
 
@@ -199,9 +263,18 @@ impl Roster {
             task,
             in_exec,
             events: HashMap::default(),
+            uninherited: None,
         };
         self.threads.insert(task.tid, member);
         task
+    }
+}
+
+fn unsampled(out: &mut dyn FnMut(Time, Input)) -> impl FnMut(Time, u32) {
+    |time, tid| {
+        if let Some(task) = TaskKey::new(tid.into()) {
+            out(time, Input::Unsampled { task });
+        }
     }
 }
 

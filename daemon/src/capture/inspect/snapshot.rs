@@ -164,7 +164,7 @@ impl Watch {
                 Input::Sideband(Sideband::ExecBegan { pid: other, .. }) => {
                     has_execed |= other == pid
                 }
-                Input::Sideband(_) | Input::Exited { .. } => {}
+                Input::Sideband(_) | Input::Exited { .. } | Input::Unsampled { .. } => {}
             });
         ensure!(
             !has_execed,

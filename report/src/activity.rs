@@ -17,8 +17,8 @@ pub enum Waker {
 #[derive(Clone, Copy, Debug)]
 pub(crate) enum Activity {
     Running,
-    /// With the thread that had the CPU last, or that took it away.
-    Ready(Option<ThreadId>),
+    /// In the queue of this CPU, where that is known.
+    Ready(Option<u16>),
     Blocked(Block),
 }
 
@@ -59,9 +59,9 @@ pub(crate) fn read_stretches(
     activities.finish(recording, &mut visit);
 }
 
-fn off_cpu(state: TaskState, was_found: bool, rival: Option<ThreadId>) -> Option<Activity> {
+fn off_cpu(state: TaskState, was_found: bool, cpu: Option<u16>) -> Option<Activity> {
     match state {
-        TaskState::Ready => Some(Activity::Ready(rival)),
+        TaskState::Ready => Some(Activity::Ready(cpu)),
         TaskState::Dead => None,
         _ => Some(Activity::Blocked(Block {
             waker: Waker::Unseen,
@@ -96,19 +96,19 @@ impl Activities {
             } => self.change(lane, thread, time, off_cpu(state, true, None), visit),
             Event::Switch {
                 time,
+                cpu,
                 from,
                 to,
                 state,
                 ..
             } => {
                 if let Some(thread) = from {
-                    let next = off_cpu(state, false, to).filter(|_| origin == Origin::Recorded);
+                    let next =
+                        off_cpu(state, false, Some(cpu)).filter(|_| origin == Origin::Recorded);
                     self.change(lane, thread, time, next, visit);
                 }
                 if let Some(thread) = to {
-                    if let Some(Activity::Ready(rival @ None)) = self.activity(thread) {
-                        *rival = from;
-                    }
+                    self.leave_queue(thread, cpu);
                     self.change(lane, thread, time, Some(Activity::Running), visit);
                 }
             }
@@ -126,6 +126,15 @@ impl Activities {
                     None => {}
                 }
                 self.change(lane, thread, time, Some(Activity::Ready(None)), visit);
+            }
+            Event::Migration {
+                time,
+                thread,
+                from_cpu,
+                to_cpu,
+            } if self.leave_queue(thread, from_cpu) => {
+                let next = Activity::Ready(Some(to_cpu));
+                self.change(lane, thread, time, Some(next), visit);
             }
             Event::WaitStack {
                 thread,
@@ -149,6 +158,27 @@ impl Activities {
 
     pub fn finish(&mut self, recording: &Recording, visit: &mut impl FnMut(Stretch)) {
         self.stop(recording.end_time(), |_| true, visit);
+    }
+
+    /// How many threads have a stretch that has not ended.
+    pub fn open_count(&self) -> usize {
+        self.open.len()
+    }
+
+    /// The threads that wait for a CPU, and since when.
+    pub fn ready_since(&self) -> impl Iterator<Item = (ThreadId, Time)> {
+        let ready = (self.open.iter()).filter(|(_, it)| matches!(it.2, Activity::Ready(_)));
+        ready.map(|(&thread, &(_, since, _))| (thread, since))
+    }
+
+    /// Returns whether the thread was waiting for a CPU. A wake-up does not say which, but the end
+    /// of the wait does. If it began on another, the moment of the move is missing.
+    fn leave_queue(&mut self, thread: ThreadId, cpu: u16) -> bool {
+        let Some(Activity::Ready(queue)) = self.activity(thread) else {
+            return false;
+        };
+        *queue = queue.is_none_or(|began| began == cpu).then_some(cpu);
+        true
     }
 
     fn activity(&mut self, thread: ThreadId) -> Option<&mut Activity> {

@@ -7,15 +7,26 @@ use std::sync::Arc;
 
 use foldhash::HashMap;
 use serde::Serialize;
-use tracyd_recording::{GpuEvent, LaneId, Origin, ThreadId};
+use tracyd_recording::{GpuEvent, LaneId, Origin, ProcessId, Recording, ThreadId};
 
 use crate::lengths::Lengths;
 use crate::names::Names;
+use crate::processes::{self, Figures, InProcess, process_of};
 use crate::{Percentiles, Scope};
 
+/// All the GPU zones of one name.
 #[derive(Clone, Debug, Default, PartialEq, Serialize)]
 pub struct GpuZone {
     pub name: Arc<str>,
+    #[serde(flatten)]
+    pub figures: GpuZoneFigures,
+    /// The longest first.
+    pub processes: Vec<InProcess<GpuZoneFigures>>,
+}
+
+/// How often some GPU zones ran, and for how long.
+#[derive(Clone, Debug, Default, PartialEq, Serialize)]
+pub struct GpuZoneFigures {
     pub count: u64,
     pub total_ns: u64,
     /// Those of `count` that lack a begin or an end from the GPU, and so are not in `total_ns`.
@@ -24,8 +35,38 @@ pub struct GpuZone {
     pub lengths: Percentiles,
 }
 
+/// How many began, and the lengths of those that were timed.
+#[derive(Default)]
+struct Tally(u64, Lengths);
+
+impl Tally {
+    fn finish(self) -> GpuZoneFigures {
+        let Self(count, lengths) = self;
+        GpuZoneFigures {
+            count,
+            total_ns: lengths.total_ns,
+            missing_times: count - lengths.count,
+            lengths: lengths.percentiles(),
+        }
+    }
+}
+
+impl Figures for Tally {
+    fn total_ns(&self) -> u64 {
+        self.1.total_ns
+    }
+
+    fn merge(&mut self, other: &Self) {
+        self.0 += other.0;
+        self.1.merge(&other.1);
+    }
+}
+
+/// The number of a name, and a process.
+type Key = (usize, Option<ProcessId>);
+
 struct Pending {
-    name: usize,
+    key: Key,
     /// Of its begin and its end.
     ticks: [Cell<Option<i64>>; 2],
 }
@@ -49,8 +90,7 @@ impl Context {
 #[derive(Default)]
 pub(crate) struct GpuZones {
     names: Names,
-    /// With how many began.
-    totals: Vec<(u64, Lengths)>,
+    tallies: HashMap<Key, Tally>,
     contexts: HashMap<(LaneId, u8), Context>,
 }
 
@@ -74,11 +114,10 @@ impl GpuZones {
                 ..
             } => {
                 let name = self.names.of_zone(scope.recording, location);
-                self.totals
-                    .resize_with(self.names.texts.len(), Default::default);
-                self.totals[name].0 += 1;
+                let key = (name, process_of(scope.recording, thread));
+                self.tallies.entry(key).or_default().0 += 1;
                 let ticks = Default::default();
-                let zone = Rc::new(Pending { name, ticks });
+                let zone = Rc::new(Pending { key, ticks });
                 context.queries.insert(query, (zone.clone(), 0));
                 context.open_on(thread).push(Some(zone));
             }
@@ -97,33 +136,30 @@ impl GpuZones {
                     && begin <= end
                 {
                     let elapsed_ns = end.abs_diff(begin) as f64 * context.tick_ns;
-                    self.totals[zone.name].1.add(elapsed_ns.round() as u64);
+                    let Tally(_, lengths) = self.tallies.entry(zone.key).or_default();
+                    lengths.add(elapsed_ns.round() as u64);
                 }
             }
             _ => {}
         }
     }
 
+    /// In all processes together.
     pub fn lengths(self) -> impl Iterator<Item = (Arc<str>, Lengths)> {
-        self.names
-            .texts
-            .into_iter()
-            .zip(self.totals.into_iter().map(|it| it.1))
+        let mut lengths = vec![Lengths::default(); self.names.texts.len()];
+        (self.tallies.iter()).for_each(|(key, tally)| lengths[key.0].merge(&tally.1));
+        self.names.texts.into_iter().zip(lengths)
     }
 
     /// Longest first.
-    pub fn finish(self) -> Vec<GpuZone> {
-        let named = (self.totals.into_iter()).zip(self.names.texts);
-        let mut zones: Vec<_> = named
-            .map(|((count, lengths), name)| GpuZone {
-                name,
-                count,
-                total_ns: lengths.total_ns,
-                missing_times: count - lengths.count,
-                lengths: lengths.percentiles(),
-            })
-            .collect();
-        zones.sort_by_key(|zone| Reverse(zone.total_ns));
+    pub fn finish(self, recording: &Recording) -> Vec<GpuZone> {
+        let zones = processes::by_name(recording, &self.tallies).map(|(name, all, each)| GpuZone {
+            name: self.names.texts[name].clone(),
+            figures: all.finish(),
+            processes: InProcess::list(each, Tally::finish),
+        });
+        let mut zones = Vec::from_iter(zones);
+        zones.sort_by_key(|zone| Reverse(zone.figures.total_ns));
         zones
     }
 }

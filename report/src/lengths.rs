@@ -57,6 +57,26 @@ impl Lengths {
         }
     }
 
+    pub fn merge(&mut self, other: &Self) {
+        other.exact.iter().for_each(|&ns| self.add(ns));
+        if other.buckets.is_empty() {
+            return;
+        }
+        let exact = std::mem::take(&mut self.exact);
+        self.min_ns = match self.count {
+            0 => other.min_ns,
+            _ => self.min_ns.min(other.min_ns),
+        };
+        self.max_ns = self.max_ns.max(other.max_ns);
+        self.count += other.count;
+        add(&mut self.total_ns, other.total_ns);
+        self.buckets.resize(bucket(self.max_ns) + 1, 0);
+        exact
+            .into_iter()
+            .for_each(|ns| self.buckets[bucket(ns)] += 1);
+        (self.buckets.iter_mut().zip(&other.buckets)).for_each(|(own, more)| *own += more);
+    }
+
     /// The least length that this share of them does not exceed.
     pub fn quantile(&self, share: f64) -> u64 {
         if self.count == 0 {

@@ -12,7 +12,9 @@ mod gpu;
 mod lengths;
 mod names;
 mod nesting;
+mod occupancy;
 mod page;
+mod processes;
 mod repeats;
 mod report;
 mod samples;
@@ -37,9 +39,10 @@ pub use explain::{Breakdown, Excess, Explanation, Instance, MAX_SLOWEST, Part, S
 pub use export::{Export, Format};
 pub use filter::{Filter, NoMatch, Scope};
 pub use frames::FrameSet;
-pub use gpu::GpuZone;
+pub use gpu::{GpuZone, GpuZoneFigures};
 pub use lengths::Percentiles;
 pub use names::FrameLine;
+pub use processes::{InProcess, ProcessGroup};
 pub use repeats::SampleRepeats;
 pub use report::{Counts, Fault, Note, Report, Session};
 pub use samples::{CutStacks, Function, Samples};
@@ -48,7 +51,7 @@ pub use stacks::WeightedStack;
 pub use summary::counted;
 pub use text::{printable, printable_json};
 pub use waits::Wait;
-pub use zones::Zone;
+pub use zones::{Zone, ZoneFigures};
 
 /// Reads all that there is now. It does not wait for more of a live recording.
 fn read_all(mut cursor: Cursor, mut visit: impl FnMut(&Batch)) {

@@ -5,9 +5,9 @@ use std::sync::Arc;
 
 use foldhash::HashMap;
 use serde::Serialize;
-use tracyd_recording::{FrameId, LocationId, Recording, SourceFrame, ThreadId};
+use tracyd_recording::{FrameId, LocationId, Recording, SourceFrame, StackEnd, ThreadId};
 
-/// For what a damaged file has lost the name of.
+/// For time of which nothing more is known, and for what a damaged file has lost the name of.
 pub(crate) const UNKNOWN: &str = "[unknown]";
 /// For the functions of a stack or a frame that are past a limit.
 pub(crate) const TRUNCATED: &str = "[truncated]";
@@ -28,6 +28,15 @@ impl FrameLine {
             file: Arc::default(),
             line: 0,
         }
+    }
+}
+
+/// What stands for the program's frames in a stack that has none.
+pub(crate) fn root_name(end: StackEnd) -> Option<&'static str> {
+    match end {
+        StackEnd::NoUserContext => Some("[no user context]"),
+        StackEnd::Unknown => Some(UNKNOWN),
+        _ => None,
     }
 }
 

@@ -67,7 +67,7 @@ pub struct Session {
     pub start_unix_ns: u64,
     pub duration_ns: u64,
     pub sampling_period_ns: u64,
-    /// These two include the history that is gone, and samples without user context.
+    /// These two include the history that is gone, and the samples that stand for unknown time.
     pub samples: u64,
     pub zones: u64,
 }
@@ -286,11 +286,11 @@ impl Pass<'_> {
             threads,
             waits,
             waits_omitted,
-            zones: self.zones.finish(self.nesting.names.texts),
+            zones: self.zones.finish(recording, &self.nesting.names.texts),
             frames: self.frames.finish(),
             zone: Explanation::of_zone(self.scope),
             slowest_frames: None,
-            gpu_zones: self.gpu_zones.finish(),
+            gpu_zones: self.gpu_zones.finish(recording),
             counts: self.counts,
             faults: recording.faults().into_iter().map(Fault::from).collect(),
             crashes_omitted: totals.crashes.saturating_sub(crashes.len() as u64),
@@ -299,6 +299,15 @@ impl Pass<'_> {
             notes: self.notes,
             warnings: recording.warnings(),
         }
+    }
+}
+
+impl Report {
+    /// Whether rows must say which process they are about.
+    pub(crate) fn has_several_processes(&self) -> bool {
+        let mut pids = self.threads.iter().map(|it| it.pid).filter(|&pid| pid != 0);
+        pids.next()
+            .is_some_and(|first| pids.any(|pid| pid != first))
     }
 }
 

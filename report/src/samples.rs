@@ -9,7 +9,8 @@ use serde::Serialize;
 use tracyd_recording::{Hold, Recording, Stack, StackEnd, StackId, ThreadId};
 
 use crate::add;
-use crate::names::{Names, UNKNOWN, module_path};
+use crate::names::{Names, UNKNOWN, module_path, root_name};
+use crate::processes::{Grouping, ProcessGroup, process_of};
 use crate::stacks::stack_of;
 
 /// The most functions that a report lists.
@@ -21,13 +22,15 @@ const MAX_DEPTH: usize = 1 << 17;
 #[derive(Clone, Debug, Default, PartialEq, Serialize)]
 pub struct Samples {
     pub total: u64,
-    /// The CPU time that they stand for.
+    /// The CPU time that they stand for, and `unknown_ns`.
     pub total_ns: u64,
+    /// CPU time whose samples were lost, or could not be taken.
+    pub unknown_ns: u64,
     pub complete: u64,
     /// Those of `complete` that were found in part by frame pointers, and so may lack a frame.
     pub by_frame_pointers: u64,
     pub lost: u64,
-    /// Taken while a thread had no user stack, as in exec or exit. They are not in `total`.
+    /// Those of `complete` that were taken while a thread had no user stack, as in exec or exit.
     pub without_user_context: u64,
     pub cut: Vec<CutStacks>,
 }
@@ -43,6 +46,8 @@ pub struct CutStacks {
 #[derive(Clone, Debug, Default, PartialEq, Serialize)]
 pub struct Function {
     pub function: Arc<str>,
+    #[serde(flatten)]
+    pub process: ProcessGroup,
     /// Samples in the function itself.
     pub self_samples: u64,
     /// Samples in it or in what it called.
@@ -95,49 +100,22 @@ impl SampleCounts {
     ) -> (Samples, HashMap<ThreadId, u64>, [Vec<Function>; 2]) {
         let (mut samples, mut by_thread) = (Samples::default(), HashMap::default());
         let mut cut = BTreeMap::new();
-        let mut names = Names::default();
-        // With each function, the last stack that counted it, since a recursive one counts once.
-        let mut functions: Vec<(Function, usize)> = Vec::new();
-        // The same for each caller and callee.
-        let mut calls: HashMap<(usize, usize), (u64, usize)> = HashMap::default();
-        for ((thread, stack, (count, ns)), stack_number) in self.stacks(recording).zip(1..) {
-            if stack.end == StackEnd::NoUserContext {
-                samples.without_user_context += count;
+        let times = self.counts.iter().map(|(key, &(_, ns))| (key.0, ns));
+        let grouping = Grouping::of_threads(recording, times);
+        let mut rows = Rows::default();
+        for (thread, stack, (count, ns)) in self.stacks(recording) {
+            let group = grouping.index(process_of(recording, thread));
+            let end = rows.add(recording, group, &stack, count, ns);
+            add(&mut samples.total_ns, ns);
+            if end == StackEnd::Unknown {
+                add(&mut samples.unknown_ns, ns);
                 continue;
             }
             samples.total += count;
-            add(&mut samples.total_ns, ns);
             *by_thread.entry(thread).or_default() += count;
-            let (mut callee, mut depth, mut end) = (None, 0, stack.end);
-            for &frame in stack.frames.iter() {
-                let numbers = names.of_frame(recording, frame);
-                functions.resize_with(names.texts.len(), Default::default);
-                depth += numbers.len();
-                if depth > MAX_DEPTH {
-                    end = StackEnd::Truncated;
-                    break;
-                }
-                for &number in numbers.iter() {
-                    let (function, counted_in) = &mut functions[number];
-                    if callee.is_none() {
-                        function.self_samples += count;
-                        add(&mut function.self_ns, ns);
-                    }
-                    if std::mem::replace(counted_in, stack_number) != stack_number {
-                        function.total_samples += count;
-                        add(&mut function.total_ns, ns);
-                    }
-                    if let Some(callee) = callee.replace(number).filter(|&it| it != number) {
-                        let (total, counted_in) = calls.entry((number, callee)).or_default();
-                        if std::mem::replace(counted_in, stack_number) != stack_number {
-                            *total += count;
-                        }
-                    }
-                }
-            }
-            if end == StackEnd::CompleteByFramePointers {
-                samples.by_frame_pointers += count;
-            }
+            samples.by_frame_pointers +=
+                count * u64::from(end == StackEnd::CompleteByFramePointers);
+            samples.without_user_context += count * u64::from(end == StackEnd::NoUserContext);
             match cut_reason(end) {
                 None => samples.complete += count,
                 Some(reason) => {
@@ -154,16 +132,89 @@ impl SampleCounts {
         });
         samples.cut = cut.collect();
         samples.cut.sort_by_key(|cut| Reverse(cut.count));
-        let named = |((counts, _), function)| Function { function, ..counts };
-        let mut functions: Vec<_> = functions.into_iter().zip(names.texts).map(named).collect();
-        let mut callers = branching(
-            &functions,
-            calls.into_iter().map(|(pair, (total, _))| (pair, total)),
-        );
+        (samples, by_thread, rows.finish(&grouping))
+    }
+}
+
+/// The time of each function in each group of processes.
+#[derive(Default)]
+struct Rows {
+    names: Names,
+    /// Into `functions`, by the group and the number of the name.
+    indexes: HashMap<(usize, usize), usize>,
+    /// With each function, the last stack that counted it, since a recursive one counts once.
+    functions: Vec<(Function, usize)>,
+    /// The same for each caller and callee.
+    calls: HashMap<(usize, usize), (u64, usize)>,
+    stacks: usize,
+}
+
+impl Rows {
+    /// Returns the stack's end, which is a cut if it is too deep to count whole.
+    fn add(
+        &mut self,
+        recording: &Recording,
+        group: usize,
+        stack: &Stack,
+        count: u64,
+        ns: u64,
+    ) -> StackEnd {
+        self.stacks += 1;
+        let (mut callee, mut depth) = (None, 0);
+        for &frame in stack.frames.iter() {
+            let numbers = self.names.of_frame(recording, frame);
+            depth += numbers.len();
+            if depth > MAX_DEPTH {
+                return StackEnd::Truncated;
+            }
+            for &number in numbers.iter() {
+                callee = Some(self.count((group, number), callee, count, ns));
+            }
+        }
+        if let Some(root) = root_name(stack.end) {
+            let number = self.names.number(root.into());
+            self.count((group, number), callee, count, ns);
+        }
+        stack.end
+    }
+
+    /// Returns the function's index.
+    fn count(&mut self, key: (usize, usize), callee: Option<usize>, count: u64, ns: u64) -> usize {
+        let index = *self.indexes.entry(key).or_insert_with(|| {
+            self.functions.push(Default::default());
+            self.functions.len() - 1
+        });
+        let (function, counted_in) = &mut self.functions[index];
+        if callee.is_none() {
+            function.self_samples += count;
+            add(&mut function.self_ns, ns);
+        }
+        if std::mem::replace(counted_in, self.stacks) != self.stacks {
+            function.total_samples += count;
+            add(&mut function.total_ns, ns);
+        }
+        if let Some(callee) = callee.filter(|&it| it != index) {
+            let (total, counted_in) = self.calls.entry((index, callee)).or_default();
+            if std::mem::replace(counted_in, self.stacks) != self.stacks {
+                *total += count;
+            }
+        }
+        index
+    }
+
+    /// The hottest functions and the hottest callers.
+    fn finish(self, grouping: &Grouping) -> [Vec<Function>; 2] {
+        let mut functions = Vec::from_iter(self.functions.into_iter().map(|(it, _)| it));
+        for ((group, name), index) in self.indexes {
+            functions[index].function = self.names.texts[name].clone();
+            functions[index].process = grouping.groups[group].clone();
+        }
+        let calls = self.calls.into_iter().map(|(pair, it)| (pair, it.0));
+        let mut callers = branching(&functions, calls);
         callers.truncate(MAX_FUNCTIONS);
         functions.sort_by_key(|it| Reverse((it.self_ns, it.total_ns)));
         functions.truncate(MAX_FUNCTIONS);
-        (samples, by_thread, [functions, callers])
+        [functions, callers]
     }
 }
 

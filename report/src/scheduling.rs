@@ -9,13 +9,14 @@ use tracyd_recording::{Event, Hold, LaneId, Origin, StackId, ThreadId, ThreadKin
 use crate::activity::{Activities, Activity, Stretch};
 use crate::names::UNKNOWN;
 use crate::waits::{Waits, tid};
-use crate::{Scope, Wait, add};
+use crate::{ProcessGroup, Scope, Wait, add};
 
 /// The most groups of waits that a report lists.
 const MAX_WAITS: usize = 1000;
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize)]
 pub struct ThreadTimes {
+    pub process: Arc<str>,
     pub pid: u32,
     pub tid: u32,
     pub name: Arc<str>,
@@ -139,9 +140,10 @@ impl<'a> Scheduling<'a> {
         threads.sort_unstable_by_key(|&(id, _)| id);
         let threads = threads.into_iter().map(|(id, times)| {
             let thread = recording.thread(id);
-            let process = (thread.as_ref()).and_then(|it| recording.process(it.process));
+            let process = ProcessGroup::of_thread(recording, id);
             ThreadTimes {
-                pid: process.map_or(0, |process| process.pid),
+                process: process.name,
+                pid: process.pid,
                 tid: tid(recording, id),
                 name: thread.map_or_else(|| UNKNOWN.into(), |thread| thread.name),
                 ..times

@@ -2,11 +2,13 @@
 
 use std::sync::Arc;
 
+use foldhash::HashMap;
 use tracyd_recording::{Event, Recording, Source, Stack, StackEnd, StackId, ThreadId, Time};
 
-use crate::activity::{Activity, Stretch, Waker, read_stretches};
-use crate::thinning::{Blocked, Thinning};
-use crate::{Scope, read_all};
+use crate::activity::{Activity, Block, Stretch, Waker, read_stretches};
+use crate::spans::Span;
+use crate::thinning::{Blocked, Stratum, Thinning, stratum};
+use crate::{Scope, add, read_all};
 
 /// One sample, one wait, or several waits that had no stack of their own.
 #[derive(Clone, Copy, Debug)]
@@ -80,17 +82,60 @@ impl Scope<'_> {
         );
     }
 
+    /// Visits every wait with its stack, its span and its time within the filter. One whose stack
+    /// was not taken gets one of those that stand for it, so that each stack has about the time
+    /// that [`visit_stacks`](Self::visit_stacks) gives it.
+    pub(crate) fn visit_each_wait(
+        &self,
+        mut visit: impl FnMut(ThreadId, Option<StackId>, Span, u64),
+    ) {
+        let mut thinning = Thinning::default();
+        self.visit_blocks(|stretch, block, ns| _ = thinning.add(stretch, block, ns));
+        // Each stack with its estimated time, and how much of that it has been given.
+        let mut shares = HashMap::<Stratum, Vec<(Option<StackId>, u64, u64)>>::default();
+        thinning.finish(|it| {
+            let of_stratum = shares.entry((it.thread, it.waker, it.class)).or_default();
+            of_stratum.push((it.stack, it.total_ns.max(1), 0));
+        });
+        self.visit_blocks(|stretch, block, ns| {
+            let is_thinned = block.stack.is_none() && !block.was_found;
+            let shares = is_thinned.then(|| shares.get_mut(&stratum(stretch, block)));
+            let progress = |it: &&mut (_, u64, u64)| (it.2 as f64 + ns as f64 / 2.0) / it.1 as f64;
+            let furthest_behind = (shares.flatten().into_iter().flatten())
+                .min_by(|a, b| progress(a).total_cmp(&progress(b)));
+            let stack = furthest_behind.map_or(block.stack, |(stack, _, given)| {
+                add(given, ns);
+                *stack
+            });
+            let Stretch { start, end, .. } = *stretch;
+            visit(
+                stretch.thread,
+                stack,
+                Span { start, end }.within(self.range),
+                ns,
+            );
+        });
+    }
+
     fn visit_waits(&self, mut visit: impl FnMut(WeightedStack)) {
         let mut thinning = Thinning::default();
+        self.visit_blocks(|stretch, block, ns| {
+            if let Some(wait) = thinning.add(stretch, block, ns) {
+                visit(wait.into());
+            }
+        });
+        thinning.finish(|wait| visit(wait.into()));
+    }
+
+    /// Visits the stretches in which threads were blocked, each with its time within the filter.
+    fn visit_blocks(&self, mut visit: impl FnMut(&Stretch, Block, u64)) {
         let on_stretch = |stretch: Stretch| {
             if let Activity::Blocked(block) = stretch.activity
-                && let total_ns @ 1.. = self.overlap(stretch.thread, stretch.start, stretch.end)
-                && let Some(wait) = thinning.add(&stretch, block, total_ns)
+                && let ns @ 1.. = self.overlap(stretch.thread, stretch.start, stretch.end)
             {
-                visit(wait.into());
+                visit(&stretch, block, ns);
             }
         };
         read_stretches(self.recording, |_| {}, on_stretch);
-        thinning.finish(|wait| visit(wait.into()));
     }
 }

@@ -10,6 +10,9 @@ const FAULTS_SHOWN: usize = 5;
 const CRASHES_SHOWN: usize = 5;
 const CUTS_SHOWN: usize = 2;
 const NAME_CHARACTERS: usize = 100;
+/// A loss of at most this part of the events of its kind is left out.
+const NEGLIGIBLE_DIVISOR: u64 = 100;
+const FEW_SWITCHES: u64 = 10;
 
 /// Zones, GPU zones, frames and messages.
 type ClientCounts = [u64; 4];
@@ -58,14 +61,20 @@ impl Report {
         }
         let hottest = self.functions.iter().take(FUNCTIONS_SHOWN);
         lines.extend(hottest.filter(|it| it.self_samples > 0).map(|it| {
-            let name = shortened(&it.function);
+            let mut name = shortened(&it.function);
+            if self.has_several_processes() {
+                name += &format!(" ({})", it.process);
+            }
             format!("  {:>6}  {name}", share(it.self_ns, self.samples.total_ns))
         }));
         lines.extend(self.samples.cut.iter().take(CUTS_SHOWN).map(|cut| {
             let (stacks, reason) = (counted(cut.count, "stack"), cut.reason.replace('_', " "));
             format!("{stacks} cut in {}: {reason}", cut.module)
         }));
-        let losses = self.losses.iter().filter(|&(&cause, _)| cause != HISTORY);
+        let losses = self
+            .losses
+            .iter()
+            .filter(|&(&cause, &count)| self.is_notable(cause, count));
         lines.extend(losses.map(|(cause, &count)| format!("lost: {}", counted_loss(cause, count))));
         lines.extend(self.faults.iter().take(FAULTS_SHOWN).map(|fault| {
             let (pid, times) = (fault.pid, counted(fault.count, "time"));
@@ -86,10 +95,24 @@ impl Report {
         lines.iter().map(line).collect()
     }
 
+    /// The report lists every loss. Here, a few among many events would only alarm.
+    fn is_notable(&self, cause: &str, count: u64) -> bool {
+        let switches = || -> u64 { self.threads.iter().map(|it| it.switches).sum() };
+        let kept = match cause {
+            HISTORY => return false,
+            "samples" => self.samples.total,
+            "switches" | "wait_stacks" => switches(),
+            // Each leaves just one run without its start, however few there are in all.
+            "unreported_switches" => switches().max(FEW_SWITCHES * NEGLIGIBLE_DIVISOR),
+            _ => 0,
+        };
+        count > kept / NEGLIGIBLE_DIVISOR
+    }
+
     pub(crate) fn contents(&self) -> String {
         self.contents_with([
-            self.zones.iter().map(|it| it.count).sum(),
-            self.gpu_zones.iter().map(|it| it.count).sum(),
+            self.zones.iter().map(|it| it.figures.count).sum(),
+            self.gpu_zones.iter().map(|it| it.figures.count).sum(),
             self.counts.frames,
             self.counts.messages,
         ])

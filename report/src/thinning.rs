@@ -21,6 +21,8 @@ const LAST_SHORT_CLASS: u32 = 5;
 pub(crate) struct Blocked {
     pub thread: ThreadId,
     pub waker: Waker,
+    /// Waits of one class are of similar length.
+    pub class: u32,
     pub stack: Option<StackId>,
     /// When it, or the first of its kind, began.
     pub time: Time,
@@ -30,7 +32,13 @@ pub(crate) struct Blocked {
     pub is_estimate: bool,
 }
 
-type Stratum = (ThreadId, Waker, u32);
+/// The waits that can stand for one another.
+pub(crate) type Stratum = (ThreadId, Waker, u32);
+
+pub(crate) fn stratum(stretch: &Stretch, block: Block) -> Stratum {
+    let class = (stretch.end - stretch.start).max(1).ilog2() / 4;
+    (stretch.thread, block.waker, class)
+}
 
 #[derive(Default)]
 pub(crate) struct Thinning {
@@ -44,11 +52,7 @@ impl Thinning {
     /// `total_ns` is the part of the stretch that counts. What is not returned comes at the finish.
     pub fn add(&mut self, stretch: &Stretch, block: Block, total_ns: u64) -> Option<Blocked> {
         let Stretch { thread, start, .. } = *stretch;
-        let stratum = (
-            thread,
-            block.waker,
-            (stretch.end - start).max(1).ilog2() / 4,
-        );
+        let stratum = stratum(stretch, block);
         match block.stack {
             None if !block.was_found => {
                 let (_, count, total) = self.bare.entry(stratum).or_insert((start, 0, 0));
@@ -66,6 +70,7 @@ impl Thinning {
         Some(Blocked {
             thread,
             waker: block.waker,
+            class: stratum.2,
             stack: block.stack,
             time: start,
             count: 1,
@@ -87,6 +92,7 @@ impl Thinning {
             let mut left = Blocked {
                 thread,
                 waker,
+                class,
                 stack: None,
                 time,
                 count,

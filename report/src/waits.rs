@@ -10,10 +10,12 @@ use tracyd_recording::{Recording, StackId, ThreadId};
 use crate::activity::{Block, Stretch, Waker};
 use crate::names::thread_name;
 use crate::thinning::{Blocked, Thinning};
-use crate::{Callers, add};
+use crate::{Callers, ProcessGroup, add};
 
 #[derive(Clone, Debug, PartialEq, Serialize)]
 pub struct Wait {
+    pub process: Arc<str>,
+    pub pid: u32,
     pub thread: Arc<str>,
     pub tid: u32,
     /// A thread's name, `[interrupt]`, or empty when no wake-up was seen.
@@ -49,7 +51,10 @@ impl Wait {
             Waker::Interrupt => ("[interrupt]".into(), 0),
             Waker::Thread(waker) => (thread_name(recording, waker), tid(recording, waker)),
         };
+        let process = ProcessGroup::of_thread(recording, thread);
         Self {
+            process: process.name,
+            pid: process.pid,
             thread: thread_name(recording, thread),
             tid: tid(recording, thread),
             waker,

@@ -3,15 +3,28 @@
 use std::cmp::Reverse;
 use std::sync::Arc;
 
+use foldhash::HashMap;
 use serde::Serialize;
+use tracyd_recording::{ProcessId, Recording, ThreadId};
 
 use crate::lengths::Lengths;
 use crate::nesting::ClosedZone;
+use crate::processes::{self, Figures, InProcess, process_of};
 use crate::{Percentiles, Scope, add};
 
+/// All the zones of one name.
 #[derive(Clone, Debug, Default, PartialEq, Serialize)]
 pub struct Zone {
     pub name: Arc<str>,
+    #[serde(flatten)]
+    pub figures: ZoneFigures,
+    /// The longest first.
+    pub processes: Vec<InProcess<ZoneFigures>>,
+}
+
+/// How often some zones ran, and for how long.
+#[derive(Clone, Debug, Default, PartialEq, Serialize)]
+pub struct ZoneFigures {
     /// Of zones whose begin is in the recording.
     pub count: u64,
     pub total_ns: u64,
@@ -24,9 +37,38 @@ pub struct Zone {
     pub lengths: Percentiles,
 }
 
-/// Indexed by the numbers of the names.
 #[derive(Default)]
-pub(crate) struct Zones(Vec<(Zone, Lengths)>);
+struct Tally(ZoneFigures, Lengths);
+
+impl Tally {
+    fn finish(self) -> ZoneFigures {
+        let lengths = self.1.percentiles();
+        ZoneFigures { lengths, ..self.0 }
+    }
+}
+
+impl Figures for Tally {
+    fn total_ns(&self) -> u64 {
+        self.0.total_ns
+    }
+
+    fn merge(&mut self, other: &Self) {
+        self.0.count += other.0.count;
+        self.0.partial += other.0.partial;
+        add(&mut self.0.total_ns, other.0.total_ns);
+        add(&mut self.0.self_ns, other.0.self_ns);
+        self.1.merge(&other.1);
+    }
+}
+
+#[derive(Default)]
+pub(crate) struct Zones {
+    /// By the number of the name.
+    tallies: HashMap<(usize, Option<ProcessId>), Tally>,
+    /// Zones come in runs of one thread.
+    last_thread: Option<ThreadId>,
+    last_process: Option<ProcessId>,
+}
 
 impl Zones {
     #[inline]
@@ -34,10 +76,11 @@ impl Zones {
         if !scope.has_zone(zone.thread, zone.start, zone.end) {
             return;
         }
-        if zone.name >= self.0.len() {
-            self.0.resize_with(zone.name + 1, Default::default);
+        if self.last_thread.replace(zone.thread) != Some(zone.thread) {
+            self.last_process = process_of(scope.recording, zone.thread);
         }
-        let (total, lengths) = &mut self.0[zone.name];
+        let key = (zone.name, self.last_process);
+        let Tally(total, lengths) = self.tallies.entry(key).or_default();
         total.count += u64::from(zone.has_begin);
         add(&mut total.total_ns, zone.end - zone.start);
         add(&mut total.self_ns, zone.self_ns);
@@ -48,18 +91,14 @@ impl Zones {
     }
 
     /// Longest first.
-    pub fn finish(self, names: Vec<Arc<str>>) -> Vec<Zone> {
-        let named = self
-            .0
-            .into_iter()
-            .zip(names)
-            .map(|((zone, lengths), name)| Zone {
-                name,
-                lengths: lengths.percentiles(),
-                ..zone
-            });
-        let mut zones: Vec<_> = named.filter(|zone| zone.count + zone.partial > 0).collect();
-        zones.sort_by_key(|zone| Reverse(zone.total_ns));
+    pub fn finish(self, recording: &Recording, names: &[Arc<str>]) -> Vec<Zone> {
+        let zones = processes::by_name(recording, &self.tallies).map(|(name, all, each)| Zone {
+            name: names[name].clone(),
+            figures: all.finish(),
+            processes: InProcess::list(each, Tally::finish),
+        });
+        let mut zones = Vec::from_iter(zones);
+        zones.sort_by_key(|zone| Reverse(zone.figures.total_ns));
         zones
     }
 }

@@ -6,11 +6,13 @@ use std::sync::Arc;
 
 use foldhash::HashMap;
 use serde::Serialize;
-use tracyd_recording::{Event, Recording, StackId, ThreadId};
+use tracyd_recording::{Event, Recording, Stack, StackId, ThreadId};
 
 use crate::activity::{Activities, Activity, Stretch, Waker};
-use crate::names::{UNKNOWN, frame_lines, thread_name};
+use crate::names::{UNKNOWN, frame_lines, root_name, thread_name};
 use crate::nesting::{ClosedZone, Nesting};
+use crate::occupancy::Occupancy;
+use crate::processes::ProcessGroup;
 use crate::spans::Span;
 use crate::stacks::stack_of;
 use crate::waits::{WaitKey, WaitTotal, Waits};
@@ -33,7 +35,7 @@ pub struct Breakdown {
     pub unknown_ns: u64,
     /// The functions that were sampled, each with its most frequent stack.
     pub running: Vec<Share>,
-    /// The threads that had the CPU meanwhile.
+    /// The threads that had the CPU meanwhile, each for as long as it did, and the rest as unknown.
     pub ready: Vec<Share>,
     pub waits: Vec<Wait>,
     pub zones: Vec<Share>,
@@ -44,6 +46,9 @@ pub struct Breakdown {
 #[derive(Clone, Debug, PartialEq, Serialize)]
 pub struct Share {
     pub name: Arc<str>,
+    /// The name of a thread's process.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub process: Option<Arc<str>>,
     pub total_ns: u64,
     #[serde(flatten)]
     pub stack: Option<Callers>,
@@ -63,6 +68,9 @@ pub struct Excess {
     pub part: Part,
     /// The function, the thread that had the CPU, the waker, or the zone.
     pub name: Arc<str>,
+    /// The name of the process of the thread that had the CPU.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub process: Option<Arc<str>>,
     /// Both for one instance.
     pub mean_ns: u64,
     pub typical_ns: u64,
@@ -84,10 +92,12 @@ pub(super) struct Tally {
 }
 
 impl Tally {
-    fn add(&mut self, stretch: &Stretch, part: Span) {
+    fn add(&mut self, stretch: &Stretch, part: Span, occupancy: &Occupancy) {
         match stretch.activity {
             Activity::Running => add(&mut self.running_ns, part.length()),
-            Activity::Ready(rival) => add(self.rivals.entry(rival).or_default(), part.length()),
+            Activity::Ready(cpu) => occupancy.visit(cpu, part, |rival, ns| {
+                add(self.rivals.entry(rival).or_default(), ns);
+            }),
             Activity::Blocked(block) => {
                 self.waits.add(stretch, block, part.length());
                 if let Waker::Thread(waker) = block.waker
@@ -114,12 +124,12 @@ pub(super) fn fill(
 ) -> Vec<Totals> {
     let (mut activities, mut nesting) = (Activities::default(), Nesting::default());
     let subject = subject.map(|name| nesting.names.number(name.into()));
-    let on_stretch = |tallies: &mut [Tally], stretch: Stretch| {
+    let on_stretch = |tallies: &mut [Tally], stretch: Stretch, occupancy: &Occupancy| {
         let Stretch {
             thread, start, end, ..
         } = stretch;
         groups_of(thread, Span { start, end }, &mut |group, part| {
-            tallies[group].add(&stretch, part)
+            tallies[group].add(&stretch, part, occupancy)
         });
     };
     let on_zone = |tallies: &mut [Tally], zone: ClosedZone| {
@@ -139,6 +149,7 @@ pub(super) fn fill(
             });
         }
     };
+    let mut occupancy = Occupancy::default();
     let mut period = recording.info().sampling_period_ns;
     read_all(recording.cursor(), |batch| {
         let (lane, origin) = (batch.lane, batch.origin);
@@ -157,21 +168,26 @@ pub(super) fn fill(
                 _ => match nesting.add(recording, lane, origin, event) {
                     Some(zone) => on_zone(&mut tallies, zone),
                     None => {
-                        activities.add(lane, origin, event, &mut |it| on_stretch(&mut tallies, it))
+                        let visit = &mut |it| on_stretch(&mut tallies, it, &occupancy);
+                        activities.add(lane, origin, event, visit);
+                        occupancy.add(event, recording, &activities);
                     }
                 },
             }
         }
     });
-    activities.finish(recording, &mut |it| on_stretch(&mut tallies, it));
+    activities.finish(recording, &mut |it| {
+        on_stretch(&mut tallies, it, &occupancy)
+    });
     let totals = tallies.into_iter();
     totals
         .map(|it| Totals::new(recording, it, &nesting.names.texts))
         .collect()
 }
 
-/// A time, and the stack that has most of it with that stack's time.
-type ByName = BTreeMap<Arc<str>, (u64, Option<(u64, StackId)>)>;
+/// By a name, and for a thread that of its process: a time, and the stack that has most of it with
+/// that stack's time.
+type ByName = BTreeMap<(Arc<str>, Option<Arc<str>>), (u64, Option<(u64, StackId)>)>;
 
 /// A finished tally, with names in place of ids.
 pub(super) struct Totals {
@@ -189,17 +205,19 @@ impl Totals {
     fn new(recording: &Recording, tally: Tally, zone_names: &[Arc<str>]) -> Self {
         let (mut functions, mut rivals) = (ByName::new(), ByName::new());
         for (stack, ns) in tally.samples {
-            let leaf = stack_of(recording, stack).frames.first().copied();
-            let name = leaf.map_or(UNKNOWN.into(), |it| {
-                frame_lines(recording, it).remove(0).function
-            });
-            let (total, heaviest) = functions.entry(name).or_default();
+            let Stack { frames, end } = stack_of(recording, stack);
+            let name = match frames.first() {
+                Some(&leaf) => frame_lines(recording, leaf).remove(0).function,
+                None => root_name(end).unwrap_or(UNKNOWN).into(),
+            };
+            let (total, heaviest) = functions.entry((name, None)).or_default();
             add(total, ns);
             *heaviest = Some((ns, stack)).max(*heaviest);
         }
         for (rival, ns) in tally.rivals {
-            let name = rival.map_or(Arc::default(), |it| thread_name(recording, it));
-            add(&mut rivals.entry(name).or_default().0, ns);
+            let name = rival.map_or(UNKNOWN.into(), |it| thread_name(recording, it));
+            let process = rival.map(|it| ProcessGroup::of_thread(recording, it).name);
+            add(&mut rivals.entry((name, process)).or_default().0, ns);
         }
         let zones = tally.zones.into_iter();
         Self {
@@ -210,7 +228,7 @@ impl Totals {
             functions,
             rivals,
             zones: zones
-                .map(|(name, ns)| (zone_names[name].clone(), (ns, None)))
+                .map(|(name, ns)| ((zone_names[name].clone(), None), (ns, None)))
                 .collect(),
             waits: tally.waits.finish(),
         }
@@ -221,8 +239,9 @@ impl Totals {
             let mut totals = Vec::from_iter(totals);
             totals.sort_by_key(|(_, (ns, _))| Reverse(*ns));
             let longest = totals.into_iter().take(MAX_ENTRIES);
-            let shares = longest.map(|(name, &(total_ns, stack))| Share {
+            let shares = longest.map(|((name, process), &(total_ns, stack))| Share {
                 name: name.clone(),
+                process: process.clone(),
                 total_ns,
                 stack: stack.map(|(_, stack)| Callers::of(recording, Some(stack))),
             });
@@ -277,14 +296,15 @@ impl Totals {
             (Part::Ready, &self.rivals, &typical.rivals, 0),
             (Part::Zone, &self.zones, &typical.zones, 0),
         ] {
-            for (name, &(ns, stack)) in own.iter().filter(|(_, it)| it.0 >= least_ns) {
+            for (key, &(ns, stack)) in own.iter().filter(|(_, it)| it.0 >= least_ns) {
                 if let Some((mean_ns, typical_ns)) =
-                    notable(ns, usual.get(name).map_or(0, |it| it.0))
+                    notable(ns, usual.get(key).map_or(0, |it| it.0))
                 {
                     let stack = stack.map(|(_, stack)| Callers::of(recording, Some(stack)));
                     found.push(Excess {
                         part,
-                        name: name.clone(),
+                        name: key.0.clone(),
+                        process: key.1.clone(),
                         mean_ns,
                         typical_ns,
                         stack,
@@ -311,6 +331,7 @@ impl Totals {
                 found.push(Excess {
                     part: Part::Blocked,
                     name,
+                    process: None,
                     mean_ns,
                     typical_ns,
                     stack: Some(stack),

@@ -6,7 +6,8 @@ use std::rc::Rc;
 
 use super::{Entry, stack_or_cut};
 use crate::names::{Names, thread_name};
-use crate::{Scope, add, printable};
+use crate::processes::Grouping;
+use crate::{SampleRepeats, Scope, add, printable};
 
 pub(super) struct Folded {
     /// Distinct, and those that begin alike are together.
@@ -18,7 +19,7 @@ pub(super) struct Folded {
 pub(super) struct Line {
     /// The numbers of the names, all innermost first, with the thread's last.
     frames: Vec<Rc<[usize]>>,
-    /// Samples, or nanoseconds of waiting.
+    /// Sampling periods of CPU time, or nanoseconds of waiting.
     pub weight: u64,
 }
 
@@ -35,12 +36,13 @@ impl Folded {
         let recording = scope.recording;
         let mut weights = BTreeMap::new();
         scope.visit_stacks(|it| {
-            let weight = match scope.filter.off_cpu {
-                true => it.total_ns,
-                false => it.count,
-            };
-            add(weights.entry((it.thread, it.stack)).or_default(), weight);
+            add(
+                weights.entry((it.thread, it.stack)).or_default(),
+                it.total_ns,
+            )
         });
+        let times = weights.iter().map(|(key, &ns)| (key.0, ns));
+        let grouping = Grouping::of_threads(recording, times);
 
         let mut names = Names::default();
         let mut lines = Vec::new();
@@ -48,7 +50,11 @@ impl Folded {
             let stack = stack_or_cut(recording, stack);
             let entries = Entry::all_of(&stack);
             let mut frames = Vec::from_iter(entries.map(|it| it.functions(recording, &mut names)));
-            frames.push([names.number(thread_name(recording, thread))].into());
+            let mut root = thread_name(recording, thread);
+            if let Some(process) = grouping.label(recording, thread) {
+                root = format!("{root} ({process})").into();
+            }
+            frames.push([names.number(root)].into());
             lines.push(Line { frames, weight });
         }
         lines.sort_unstable_by(|a, b| a.names().cmp(b.names()));
@@ -59,6 +65,13 @@ impl Folded {
             }
             is_same
         });
+        if !scope.filter.off_cpu {
+            let mut periods = SampleRepeats::new(recording.info().sampling_period_ns);
+            lines.retain_mut(|line| {
+                line.weight = periods.units(line.weight);
+                line.weight > 0
+            });
+        }
         let escape = |name: &str| printable(name).replace(';', ":");
         let texts = names.texts.iter().map(|name| escape(name)).collect();
         Self { lines, texts }

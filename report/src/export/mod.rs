@@ -14,7 +14,7 @@ use tracyd_recording::{Frame, FrameId, Recording, Stack, StackEnd, StackId};
 
 use self::folded::Folded;
 use self::pprof::Pprof;
-use crate::names::Names;
+use crate::names::{Names, TRUNCATED, root_name};
 use crate::stacks::stack_of;
 use crate::{NoMatch, Scope};
 
@@ -22,7 +22,7 @@ use crate::{NoMatch, Scope};
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 enum Entry {
     Frame(FrameId),
-    /// Stands outermost, and says that callers are or may be missing.
+    /// Stands outermost, and says that callers are or may be missing, or why there are none.
     Caveat(&'static str),
 }
 
@@ -32,7 +32,7 @@ impl Entry {
         let caveat = match stack.end {
             StackEnd::Complete => None,
             StackEnd::CompleteByFramePointers => Some("[by frame pointers]"),
-            _ => Some("[truncated]"),
+            end => root_name(end).or(Some(TRUNCATED)),
         };
         let frames = stack.frames.iter().copied().map(Self::Frame);
         frames.chain(caveat.map(Self::Caveat))

@@ -12,7 +12,8 @@ use tracyd_recording::{ModuleId, Recording, StackId, ThreadId};
 use super::protobuf::{Message, message};
 use super::{Entry, stack_or_cut, zone_labels};
 use crate::names::{FrameLine, UNKNOWN, frame_lines, thread_name};
-use crate::{Scope, Waker, add};
+use crate::processes::Grouping;
+use crate::{ProcessGroup, Scope, Waker, add};
 
 const SAMPLE_TYPE: u32 = 1;
 const SAMPLE: u32 = 2;
@@ -69,9 +70,11 @@ impl Pprof {
         if let Some(program) = self.program(scope.recording) {
             writer.mapping(program);
         }
+        let times = self.0.iter().map(|(group, [_, ns])| (group.thread, *ns));
+        let grouping = Grouping::of_threads(scope.recording, times);
         let mut out = BufWriter::new(GzEncoder::new(out, Compression::default()));
         for (group, values) in &self.0 {
-            writer.sample(group, values);
+            writer.sample(group, values, grouping.label(scope.recording, group.thread));
             out.write_all(&std::mem::take(&mut writer.pending).0)?;
         }
         out.write_all(&writer.pending.0)?;
@@ -91,13 +94,20 @@ impl Pprof {
     }
 }
 
+/// What a location stands for. Where there are several processes, each is the root of its stacks.
+#[derive(Clone, PartialEq, Eq, Hash)]
+enum Place {
+    Entry(Entry),
+    Process(ProcessGroup),
+}
+
 /// Adds each string, function, location and mapping when it is first used.
 struct Writer<'a> {
     recording: &'a Recording,
     pending: Message,
     strings: HashMap<Arc<str>, u64>,
     functions: HashMap<(u64, u64), u64>,
-    locations: HashMap<Entry, u64>,
+    locations: HashMap<Place, u64>,
     mappings: HashMap<ModuleId, u64>,
 }
 
@@ -132,10 +142,12 @@ impl Writer<'_> {
             .number(PERIOD, period);
     }
 
-    fn sample(&mut self, group: &Group, values: &[u64; 2]) {
+    fn sample(&mut self, group: &Group, values: &[u64; 2], root: Option<&ProcessGroup>) {
         let recording = self.recording;
         let stack = stack_or_cut(recording, group.stack);
-        let locations = Vec::from_iter(Entry::all_of(&stack).map(|it| self.location(it)));
+        let places = Entry::all_of(&stack).map(Place::Entry);
+        let places = places.chain(root.cloned().map(Place::Process));
+        let locations = Vec::from_iter(places.map(|it| self.location(it)));
         let mut sample = message().packed(1, &locations).packed(2, values);
 
         let thread = recording.thread(group.thread);
@@ -161,24 +173,23 @@ impl Writer<'_> {
         self.put(SAMPLE, sample);
     }
 
-    fn location(&mut self, entry: Entry) -> u64 {
-        if let Some(&id) = self.locations.get(&entry) {
+    fn location(&mut self, place: Place) -> u64 {
+        if let Some(&id) = self.locations.get(&place) {
             return id;
         }
         let id = self.locations.len() as u64 + 1;
-        self.locations.insert(entry, id);
+        self.locations.insert(place.clone(), id);
         let mut location = message().number(1, id);
-        if let Some(place) = entry.place(self.recording) {
-            let mapping = self.mapping(place.module);
-            location = location.number(2, mapping).number(3, place.offset);
+        if let Place::Entry(entry) = place
+            && let Some(frame) = entry.place(self.recording)
+        {
+            let mapping = self.mapping(frame.module);
+            location = location.number(2, mapping).number(3, frame.offset);
         }
-        let lines = match entry {
-            Entry::Frame(frame) => frame_lines(self.recording, frame),
-            Entry::Caveat(text) => vec![FrameLine {
-                function: text.into(),
-                file: Arc::default(),
-                line: 0,
-            }],
+        let lines = match place {
+            Place::Entry(Entry::Frame(frame)) => frame_lines(self.recording, frame),
+            Place::Entry(Entry::Caveat(text)) => vec![FrameLine::bare(text.into())],
+            Place::Process(process) => vec![FrameLine::bare(format!("[{process}]").into())],
         };
         for line in lines {
             let function = self.function(&line);

@@ -126,7 +126,7 @@ impl Page {
             let extra = format!("+{}", time(it.mean_ns - it.typical_ns));
             let what = format!(
                 "{} (typically {})",
-                activity(it.part, &it.name),
+                activity(it.part, &it.name, it.process.as_deref()),
                 time(it.typical_ns)
             );
             self.entry(depth, &extra, &what, it.stack.as_ref());
@@ -141,7 +141,8 @@ impl Page {
         };
         for (part, shares) in [(Part::Running, &group.running), (Part::Ready, &group.ready)] {
             for it in shares.iter().take(if only_waits { 0 } else { most }) {
-                entry(it.total_ns, activity(part, &it.name), it.stack.as_ref());
+                let what = activity(part, &it.name, it.process.as_deref());
+                entry(it.total_ns, what, it.stack.as_ref());
             }
         }
         for it in group.waits.iter().take(most) {
@@ -154,16 +155,19 @@ impl Page {
             entry(it.total_ns, what, Some(&it.stack));
         }
         for it in group.zones.iter().take(most) {
-            entry(it.total_ns, activity(Part::Zone, &it.name), None);
+            entry(it.total_ns, activity(Part::Zone, &it.name, None), None);
         }
     }
 }
 
-fn activity(part: Part, name: &str) -> String {
+fn activity(part: Part, name: &str, process: Option<&str>) -> String {
     match part {
         Part::Running => format!("running {}", shortened(name)),
-        Part::Ready if name.is_empty() => "waiting for a CPU".into(),
-        Part::Ready => format!("waiting for a CPU, behind {}", shortened(name)),
+        Part::Ready => match process.map(shortened) {
+            None => "waiting for a CPU, for an unknown reason".into(),
+            Some(process) if process == name => format!("waiting for a CPU, behind {process}"),
+            Some(process) => format!("waiting for a CPU, behind {} of {process}", shortened(name)),
+        },
         Part::Blocked => format!("blocked, {}", woken_by(name)),
         Part::Zone => format!("in zone {}", shortened(name)),
     }

@@ -52,6 +52,7 @@ impl Page {
     }
 
     /// Figures go to the right of their columns. The name comes last, as it may have any width.
+    /// A column without a title is left out.
     fn table<const N: usize>(
         &mut self,
         titles: [&str; N],
@@ -72,7 +73,9 @@ impl Page {
             let figures = row
                 .iter()
                 .zip(&widths)
-                .map(|(cell, width)| format!("{cell:>width$}  "));
+                .zip(titles)
+                .filter(|(_, title)| !title.is_empty())
+                .map(|((cell, width), _)| format!("{cell:>width$}  "));
             self.line(
                 1,
                 *tone,

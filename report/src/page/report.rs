@@ -3,10 +3,10 @@
 use std::cmp::Reverse;
 
 use super::{Page, Tone, percent, spread, time, woken_by};
-use crate::names::is_tracy_thread;
+use crate::names::{UNKNOWN, is_tracy_thread};
 use crate::report::HISTORY;
 use crate::summary::{counted, counted_loss, shortened};
-use crate::{Function, Report, Wait};
+use crate::{Function, Percentiles, Report, Wait};
 
 const ROWS: usize = 15;
 const CALLERS: usize = 10;
@@ -38,6 +38,13 @@ impl Report {
         page.text
     }
 
+    fn process_title(&self) -> &'static str {
+        match self.has_several_processes() {
+            true => "process",
+            false => "",
+        }
+    }
+
     fn write_crashes(&self, page: &mut Page) {
         let earlier = self.crashes.len().saturating_sub(CRASHES);
         for crash in &self.crashes[earlier..] {
@@ -64,19 +71,18 @@ impl Report {
                 [
                     share(it.self_ns),
                     share(it.total_ns),
+                    it.process.to_string(),
                     it.function.to_string(),
                 ],
             )
         };
+        let titles = ["self", "total", self.process_title(), "function"];
         page.heading("Hottest functions");
         let hottest = self.functions.iter().filter(|it| it.self_samples > 0);
-        page.table(["self", "total", "function"], hottest.take(ROWS).map(row));
+        page.table(titles, hottest.take(ROWS).map(row));
         if !self.callers.is_empty() {
             page.heading("Hottest callers");
-            page.table(
-                ["self", "total", "function"],
-                self.callers.iter().take(CALLERS).map(row),
-            );
+            page.table(titles, self.callers.iter().take(CALLERS).map(row));
         }
     }
 
@@ -95,14 +101,31 @@ impl Report {
         let rows = threads.iter().take(ROWS).map(|it| {
             let [running, ready, blocked] = [it.running_ns, it.ready_ns, it.blocked_ns].map(time);
             let (switches, tid) = (it.switches.to_string(), it.tid.to_string());
+            let process = format!("{} {}", it.process, it.pid);
             (
                 Tone::Plain,
-                [running, ready, blocked, switches, tid, it.name.to_string()],
+                [
+                    running,
+                    ready,
+                    blocked,
+                    switches,
+                    process,
+                    tid,
+                    it.name.to_string(),
+                ],
             )
         });
         page.heading("Threads");
         page.table(
-            ["running", "ready", "blocked", "switches", "tid", "thread"],
+            [
+                "running",
+                "ready",
+                "blocked",
+                "switches",
+                self.process_title(),
+                "tid",
+                "thread",
+            ],
             rows,
         );
         page.more(threads.len(), ROWS);
@@ -123,7 +146,10 @@ impl Report {
         }
         page.heading("Longest waits");
         for wait in waits.iter().take(shown) {
-            let (thread, times) = (shortened(&wait.thread), counted(wait.count, "time"));
+            let (mut thread, times) = (shortened(&wait.thread), counted(wait.count, "time"));
+            if self.has_several_processes() {
+                thread += &format!(" ({} {})", shortened(&wait.process), wait.pid);
+            }
             let what = format!(
                 "{thread}, {times}, {}{}",
                 woken_by(&wait.waker),
@@ -135,64 +161,45 @@ impl Report {
     }
 
     fn write_timings(&self, page: &mut Page) {
-        let titles = |name| ["count", "total", "median", "p90", "p99", "max", name];
-        let row = |count: u64, total_ns, lengths, name: String| {
-            let [p50, p90, p99, max] = spread(lengths);
-            (
-                Tone::Plain,
-                [count.to_string(), time(total_ns), p50, p90, p99, max, name],
-            )
-        };
         let named = |name: &str, count: u64, what: &str| match count {
             0 => name.to_owned(),
             _ => format!("{name} ({count} {what})"),
         };
-        if !self.zones.is_empty() {
-            page.heading("Zones");
-            let zones = self.zones.iter().take(ROWS);
-            let rows = zones.map(|it| {
-                row(
-                    it.count,
-                    it.total_ns,
-                    &it.lengths,
-                    named(&it.name, it.partial, "partial"),
-                )
-            });
-            page.table(titles("zone"), rows);
-            page.more(self.zones.len(), ROWS);
-        }
-        if !self.gpu_zones.is_empty() {
-            page.heading("GPU zones");
-            let zones = self.gpu_zones.iter().take(ROWS);
-            let rows = zones.map(|it| {
-                row(
-                    it.count,
-                    it.total_ns,
-                    &it.lengths,
-                    named(&it.name, it.missing_times, "not timed"),
-                )
-            });
-            page.table(titles("zone"), rows);
-            page.more(self.gpu_zones.len(), ROWS);
-        }
-        if !self.frames.is_empty() {
-            page.heading("Frames");
-            let rows = self.frames.iter().take(ROWS).map(|it| {
-                let name = if it.name.is_empty() {
-                    "main frames"
-                } else {
-                    &it.name
-                };
-                row(
-                    it.count,
-                    it.total_ns,
-                    &it.lengths,
-                    format!("{name} of {}", it.pid),
-                )
-            });
-            page.table(titles("set"), rows);
-            page.more(self.frames.len(), ROWS);
-        }
+        let zones = self.zones.iter().flat_map(|zone| {
+            zone.processes.iter().map(|it| Timing {
+                count: it.figures.count,
+                total_ns: it.figures.total_ns,
+                lengths: it.figures.lengths,
+                process: it.process.to_string(),
+                name: named(&zone.name, it.figures.partial, "partial"),
+            })
+        });
+        page.timings("Zones", [self.process_title(), "zone"], zones.collect());
+        let gpu_zones = self.gpu_zones.iter().flat_map(|zone| {
+            zone.processes.iter().map(|it| Timing {
+                count: it.figures.count,
+                total_ns: it.figures.total_ns,
+                lengths: it.figures.lengths,
+                process: it.process.to_string(),
+                name: named(&zone.name, it.figures.missing_times, "not timed"),
+            })
+        });
+        page.timings(
+            "GPU zones",
+            [self.process_title(), "zone"],
+            gpu_zones.collect(),
+        );
+        let frames = self.frames.iter().map(|it| Timing {
+            count: it.count,
+            total_ns: it.total_ns,
+            lengths: it.lengths,
+            process: String::new(),
+            name: match &*it.name {
+                "" => format!("main frames of {}", it.pid),
+                name => format!("{name} of {}", it.pid),
+            },
+        });
+        page.timings("Frames", ["", "set"], frames.collect());
     }
 
     fn write_troubles(&self, page: &mut Page) {
@@ -216,7 +223,15 @@ impl Report {
             "client_system_events" => {
                 format!("{count} samples and switches of a client, which would double tracyd's")
             }
+            "unreported_switches" => {
+                let switches = counted(*count, "switch");
+                format!("{switches} that the kernel did not report, although no buffer was full")
+            }
             _ => counted_loss(cause, *count),
+        });
+        let unknown = (self.samples.unknown_ns > 0).then(|| {
+            let time = time(self.samples.unknown_ns);
+            format!("the stacks of {time} of CPU time, which is shown as {UNKNOWN}")
         });
         let thinned = self
             .threads
@@ -237,7 +252,7 @@ impl Report {
             )
         });
         let lost = self.warnings.iter().cloned().chain(losses);
-        let lost: Vec<_> = lost.chain(thinned).chain(cut).collect();
+        let lost: Vec<_> = lost.chain(unknown).chain(thinned).chain(cut).collect();
         if lost.is_empty() {
             page.heading("Nothing was lost");
         }
@@ -245,7 +260,35 @@ impl Report {
     }
 }
 
+/// A row for some zones or frames.
+struct Timing {
+    count: u64,
+    total_ns: u64,
+    lengths: Percentiles,
+    process: String,
+    name: String,
+}
+
 impl Page {
+    fn timings(&mut self, heading: &str, [process, name]: [&str; 2], timings: Vec<Timing>) {
+        if timings.is_empty() {
+            return;
+        }
+        let all = timings.len();
+        let rows = timings.into_iter().take(ROWS).map(|it| {
+            let [p50, p90, p99, max] = spread(&it.lengths);
+            let (count, total) = (it.count.to_string(), time(it.total_ns));
+            let cells = [count, total, p50, p90, p99, max, it.process, it.name];
+            (Tone::Plain, cells)
+        });
+        self.heading(heading);
+        let titles = [
+            "count", "total", "median", "p90", "p99", "max", process, name,
+        ];
+        self.table(titles, rows);
+        self.more(all, ROWS);
+    }
+
     fn list(&mut self, heading: &str, tone: Tone, lines: Vec<String>) {
         if !lines.is_empty() {
             self.heading(heading);

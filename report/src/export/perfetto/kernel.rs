@@ -1,42 +1,26 @@
-//! Scheduling, as the kernel's own trace events, and samples, as perf's.
+//! Scheduling, as the kernel's own trace events.
 
-use std::sync::Arc;
+use foldhash::HashMap;
+use tracyd_recording::{Event, TaskState, ThreadId, ThreadKind, Time};
 
-use foldhash::{HashMap, HashSet};
-use tracyd_recording::{Event, ModuleId, StackEnd, StackId, TaskState, ThreadId, Time};
-
-use super::trace::{FTRACE_EVENTS, PERF_SAMPLE, TIMESTAMP, Trace};
-use crate::export::Entry;
+use super::trace::{FTRACE_EVENTS, Trace};
 use crate::export::protobuf::{Message, message};
-use crate::names::{Names, UNKNOWN, thread_name};
-use crate::stacks::stack_of;
+use crate::names::thread_name;
 
 // Of `FtraceEvent`.
 const SCHED_SWITCH: u32 = 4;
 const SCHED_WAKING: u32 = 20;
 
-// Of `InternedData`.
-const FUNCTION_NAMES: u32 = 5;
-const FRAMES: u32 = 6;
-const CALLSTACKS: u32 = 7;
-const BUILD_IDS: u32 = 16;
-const MAPPING_PATHS: u32 = 17;
-const MAPPINGS: u32 = 19;
-
 const IDLE_TID: u32 = 0;
-const USER_MODE: u32 = 2;
 
 #[derive(Default)]
 pub struct Kernel {
-    /// What each CPU runs, and since when.
-    running: HashMap<u16, (ThreadId, Time)>,
-    cpus: HashMap<ThreadId, u16>,
-    stacks: Stacks,
+    /// What each CPU runs, if anything, and since when.
+    running: HashMap<u16, (Option<ThreadId>, Time)>,
 }
 
 impl Kernel {
     pub fn add(&mut self, trace: &mut Trace, event: &Event) {
-        let off_cpu = trace.scope.filter.off_cpu;
         match *event {
             Event::Switch {
                 time,
@@ -44,15 +28,10 @@ impl Kernel {
                 to,
                 state,
                 ..
-            } => {
-                if let Some((thread, since)) = self.running.remove(&cpu) {
-                    write_run(trace, cpu, thread, since, time, state);
-                }
-                if let Some(thread) = to {
-                    self.running.insert(cpu, (thread, time));
-                    self.cpus.insert(thread, cpu);
-                }
-            }
+            } => self.switch(trace, cpu, to, time, state),
+            Event::FoundRunning {
+                cpu, thread, since, ..
+            } => self.switch(trace, cpu, thread, since, TaskState::Ready),
             Event::Wakeup {
                 time,
                 cpu,
@@ -66,39 +45,30 @@ impl Kernel {
                     .number(2, trace.introduce(thread).1);
                 write_ftrace(trace, cpu, time, waker, SCHED_WAKING, waking);
             }
-            Event::Sample {
-                time,
-                thread,
-                stack,
-            } if !off_cpu => self.sample(trace, time, thread, stack),
-            Event::WaitStack {
-                time,
-                thread,
-                stack,
-                ..
-            } if off_cpu => self.sample(trace, time, thread, stack),
             _ => {}
         }
     }
 
-    fn sample(&mut self, trace: &mut Trace, time: Time, thread: ThreadId, stack: StackId) {
-        if trace.scope.has(thread, time)
-            && let Some(callstack) = self.stacks.callstack(trace, stack)
-        {
-            let (pid, tid) = trace.introduce(thread);
-            let cpu = self.cpus.get(&thread).copied().unwrap_or(0);
-            let sample = message().number(1, cpu).number(2, pid).number(3, tid);
-            let sample = sample.number(4, callstack).number(5, USER_MODE);
-            trace.packet(
-                message()
-                    .number(TIMESTAMP, time)
-                    .message(PERF_SAMPLE, sample),
-            );
+    fn switch(
+        &mut self,
+        trace: &mut Trace,
+        cpu: u16,
+        to: Option<ThreadId>,
+        time: Time,
+        state: TaskState,
+    ) {
+        let (from, since) = self.running.get(&cpu).copied().unwrap_or_default();
+        if from != to {
+            let time = time.max(since);
+            self.running.insert(cpu, (to, time));
+            if let Some(thread) = from {
+                write_run(trace, cpu, thread, since, time, state);
+            }
         }
     }
 }
 
-/// What a CPU runs between the chosen threads is not recorded, so it shows as idle.
+/// The CPU shows as idle while it runs a thread that the filter leaves out.
 fn write_run(
     trace: &mut Trace,
     cpu: u16,
@@ -107,7 +77,11 @@ fn write_run(
     end: Time,
     state: TaskState,
 ) {
-    if trace.scope.overlap(thread, start, end) == 0 {
+    let is_foreign =
+        || (trace.recording.thread(thread)).is_some_and(|it| it.kind == ThreadKind::Foreign);
+    let is_shown = trace.scope.overlap(thread, start, end) > 0
+        || (start < end && trace.touches_range(start, end) && is_foreign());
+    if !is_shown {
         return;
     }
     let (name, (_, tid)) = (
@@ -135,76 +109,4 @@ fn write_ftrace(trace: &mut Trace, cpu: u16, time: Time, tid: u32, kind: u32, de
     let bundle = (message().number(1, cpu).number(PREVIOUS_BUNDLE_END, 0u32))
         .message(2, event.message(kind, details));
     trace.packet(message().message(FTRACE_EVENTS, bundle));
-}
-
-/// What has been interned. Perfetto's frames are functions, so an inlined one gets its own.
-#[derive(Default)]
-struct Stacks {
-    callstacks: HashMap<StackId, Option<u64>>,
-    /// Outermost first.
-    frames: HashMap<Entry, Arc<[u64]>>,
-    frame_count: u64,
-    modules: HashSet<Option<ModuleId>>,
-    names: Names,
-}
-
-impl Stacks {
-    /// `None` for a thread that had no user context.
-    fn callstack(&mut self, trace: &mut Trace, id: StackId) -> Option<u64> {
-        if let Some(&known) = self.callstacks.get(&id) {
-            return known;
-        }
-        let stack = stack_of(trace.recording, id);
-        let number = (stack.end != StackEnd::NoUserContext).then(|| u64::from(id.0) + 1);
-        self.callstacks.insert(id, number);
-        let mut callstack = message();
-        for entry in Entry::all_of(&stack).rev() {
-            let ids = self.frame(trace, entry);
-            callstack = ids.iter().fold(callstack, |it, &id| it.number(2, id));
-        }
-        trace.intern(CALLSTACKS, number?, callstack);
-        number
-    }
-
-    fn frame(&mut self, trace: &mut Trace, entry: Entry) -> Arc<[u64]> {
-        if let Some(known) = self.frames.get(&entry) {
-            return known.clone();
-        }
-        let known_names = self.names.texts.len();
-        let functions = entry.functions(trace.recording, &mut self.names);
-        for (number, name) in (1..).zip(&self.names.texts).skip(known_names) {
-            trace.intern(FUNCTION_NAMES, number, message().text(2, name));
-        }
-        let place = entry.place(trace.recording);
-        let mapping = self.mapping(trace, place.map(|it| it.module));
-        let intern = |&function: &usize| {
-            self.frame_count += 1;
-            let frame = message().number(2, function as u64 + 1).number(3, mapping);
-            let frame = frame.number(4, place.map_or(0, |it| it.offset));
-            trace.intern(FRAMES, self.frame_count, frame);
-            self.frame_count
-        };
-        let ids: Arc<[u64]> = functions.iter().rev().map(intern).collect();
-        self.frames.insert(entry, ids.clone());
-        ids
-    }
-
-    fn mapping(&mut self, trace: &mut Trace, id: Option<ModuleId>) -> u64 {
-        let number = id.map_or(1, |id| u64::from(id.0) + 2);
-        if self.modules.insert(id) {
-            let module = id.and_then(|id| trace.recording.module(id));
-            let (path, build_id) =
-                (module.as_ref()).map_or((UNKNOWN, &[][..]), |it| (&it.path, &it.build_id));
-            // Perfetto puts a slash before each part of a path.
-            let path = path.trim_start_matches('/');
-            trace.intern(MAPPING_PATHS, number, message().text(2, path));
-            trace.intern(BUILD_IDS, number, message().bytes(2, build_id));
-            trace.intern(
-                MAPPINGS,
-                number,
-                message().number(2, number).number(7, number),
-            );
-        }
-        number
-    }
 }

@@ -2,6 +2,7 @@
 
 mod gpu;
 mod kernel;
+mod samples;
 mod trace;
 mod zones;
 
@@ -23,6 +24,7 @@ pub(super) fn write(scope: &Scope, out: &mut dyn Write) -> io::Result<()> {
     let remarks = trace.track(None, "tracyd");
     let (mut kernel, mut zones) = (kernel::Kernel::default(), zones::Zones::default());
     let (mut gpus, mut series) = (gpu::Gpus::default(), Series::default());
+    let mut samples = samples::Samples::new(scope);
     let mut cursor = scope.recording.cursor();
     while trace.outcome.is_ok()
         && let Next::Batch(batch) = cursor.next(Duration::ZERO)
@@ -34,13 +36,16 @@ pub(super) fn write(scope: &Scope, out: &mut dyn Write) -> io::Result<()> {
         };
         for event in &batch.events {
             kernel.add(&mut trace, event);
+            samples.add(&mut trace, event);
             zones.add(&mut trace, batch.lane, event);
             gpus.add(&mut trace, &batch, process, event);
             series.add(&mut trace, &batch, process, event);
             remark(&mut trace, remarks, event);
         }
     }
-    for text in gpus.omissions() {
+    let unit_ns = scope.filter.off_cpu.then(|| samples.add_waits(&mut trace));
+    let unit = unit_ns.map(|ns| format!("each sample stands for {ns} ns of blocked time"));
+    for text in gpus.omissions().into_iter().chain(unit) {
         trace.event(
             remarks,
             Kind::Instant,

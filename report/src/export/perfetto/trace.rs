@@ -39,6 +39,9 @@ const THREAD: u32 = 4;
 const PARENT_UUID: u32 = 5;
 const COUNTER: u32 = 8;
 
+/// Above every id that Linux gives a thread.
+const FIRST_MADE_UP_ID: u32 = 1 << 30;
+
 #[derive(Clone, Copy)]
 pub enum Kind {
     Begin = 1,
@@ -141,7 +144,7 @@ impl<'a> Trace<'a> {
         track
     }
 
-    /// The pid and tid, which Perfetto is told the names of. They are 0 where the kernel has none.
+    /// The pid and tid, which Perfetto is told the names of. They are 0 for a fiber.
     pub fn introduce(&mut self, id: ThreadId) -> (u32, u32) {
         let ids = self.ids(id);
         if ids.is_some() {
@@ -153,8 +156,12 @@ impl<'a> Trace<'a> {
     fn ids(&self, id: ThreadId) -> Option<(u32, u32)> {
         let thread = self.recording.thread(id)?;
         let pid = self.recording.process(thread.process)?.pid;
-        (thread.kind != ThreadKind::Fiber && thread.tid != 0 && pid != 0)
-            .then_some((pid, thread.tid))
+        (thread.kind != ThreadKind::Fiber).then(|| {
+            (
+                or_made_up(pid, thread.process.0),
+                or_made_up(thread.tid, id.0),
+            )
+        })
     }
 
     fn process_track(&mut self, id: ProcessId) -> Option<Track> {
@@ -162,7 +169,9 @@ impl<'a> Trace<'a> {
             return Some(track);
         }
         let process = self.recording.process(id)?;
-        let process = message().number(1, process.pid).text(6, &process.name);
+        let process = message()
+            .number(1, or_made_up(process.pid, id.0))
+            .text(6, &process.name);
         let track = self.describe(None, message().message(PROCESS, process));
         self.processes.insert(id, track);
         Some(track)
@@ -176,6 +185,14 @@ impl<'a> Trace<'a> {
         let descriptor = descriptor.number(UUID, self.tracks);
         self.packet(message().message(TRACK_DESCRIPTOR, descriptor));
         Track(self.tracks)
+    }
+}
+
+/// Perfetto takes an id of 0 for the idle task's.
+fn or_made_up(real: u32, own: u32) -> u32 {
+    match real {
+        0 => FIRST_MADE_UP_ID + own % FIRST_MADE_UP_ID,
+        _ => real,
     }
 }
 

@@ -1,0 +1,180 @@
+//! Stacks, as perf's samples. Perfetto counts those, so each is repeated until it has its weight.
+
+use std::sync::Arc;
+
+use foldhash::{HashMap, HashSet};
+use tracyd_recording::{Event, ModuleId, StackId, ThreadId, Time};
+
+use super::trace::{PERF_SAMPLE, TIMESTAMP, Trace};
+use crate::export::protobuf::message;
+use crate::export::{Entry, stack_or_cut};
+use crate::names::{Names, UNKNOWN};
+use crate::spans::Span;
+use crate::{SampleRepeats, Scope, add};
+
+// Of `InternedData`.
+const FUNCTION_NAMES: u32 = 5;
+const FRAMES: u32 = 6;
+const CALLSTACKS: u32 = 7;
+const BUILD_IDS: u32 = 16;
+const MAPPING_PATHS: u32 = 17;
+const MAPPINGS: u32 = 19;
+
+const USER_MODE: u32 = 2;
+/// About the most samples for blocked time. Past that, each stands for more than a sampling period.
+const MAX_WAIT_SAMPLES: u64 = 1 << 20;
+
+pub struct Samples {
+    period_ns: u64,
+    repeats: SampleRepeats,
+    /// Each thread's CPU, and the time of its last sample or of its arrival there.
+    threads: HashMap<ThreadId, (u16, Time)>,
+    stacks: Stacks,
+}
+
+impl Samples {
+    pub fn new(scope: &Scope) -> Self {
+        let period_ns = scope.recording.info().sampling_period_ns;
+        Self {
+            period_ns,
+            repeats: SampleRepeats::new(period_ns),
+            threads: HashMap::default(),
+            stacks: Stacks::default(),
+        }
+    }
+
+    pub fn add(&mut self, trace: &mut Trace, event: &Event) {
+        match *event {
+            Event::SamplingPeriod { period_ns, .. } => self.period_ns = period_ns,
+            Event::Switch {
+                time,
+                cpu,
+                to: Some(thread),
+                ..
+            } => _ = self.threads.insert(thread, (cpu, time)),
+            Event::Sample {
+                time,
+                thread,
+                stack,
+            } if !trace.scope.filter.off_cpu && trace.scope.has(thread, time) => {
+                let (_, seen) = self.threads.entry(thread).or_insert((0, time));
+                let start = std::mem::replace(seen, time).max(time.saturating_sub(self.period_ns));
+                let span = Span { start, end: time };
+                let copies = self.repeats.copies(self.period_ns);
+                self.write(trace, thread, Some(stack), span, copies);
+            }
+            _ => {}
+        }
+    }
+
+    /// Samples the blocked time. Returns the time that each sample stands for.
+    pub fn add_waits(&mut self, trace: &mut Trace) -> u64 {
+        let scope = trace.scope;
+        let mut total_ns = 0;
+        scope.visit_stacks(|it| add(&mut total_ns, it.total_ns));
+        let period_ns = scope.recording.info().sampling_period_ns;
+        let unit_ns = period_ns.max(total_ns / MAX_WAIT_SAMPLES).max(1);
+        // Each stack carries its own remainder, or waits that take turns would pass theirs on.
+        let mut repeats = HashMap::default();
+        scope.visit_each_wait(|thread, stack, span, ns| {
+            let new = || SampleRepeats::new(unit_ns);
+            let copies = repeats.entry(stack).or_insert_with(new).units(ns);
+            self.write(trace, thread, stack, span, copies);
+        });
+        unit_ns
+    }
+
+    /// Spreads the copies over `span`, with the last at its end.
+    fn write(
+        &mut self,
+        trace: &mut Trace,
+        thread: ThreadId,
+        stack: Option<StackId>,
+        span: Span,
+        copies: u64,
+    ) {
+        let (pid, tid) = trace.introduce(thread);
+        let cpu = self.threads.get(&thread).map_or(0, |&(cpu, _)| cpu);
+        let callstack = self.stacks.callstack(trace, stack);
+        for left in (0..copies).rev() {
+            let time = trace.clamp(span.end - span.length() / copies * left);
+            let sample = message().number(1, cpu).number(2, pid).number(3, tid);
+            let sample = sample.number(4, callstack).number(5, USER_MODE);
+            trace.packet(
+                message()
+                    .number(TIMESTAMP, time)
+                    .message(PERF_SAMPLE, sample),
+            );
+        }
+    }
+}
+
+/// What has been interned. Perfetto's frames are functions, so an inlined one gets its own.
+#[derive(Default)]
+struct Stacks {
+    callstacks: HashSet<Option<StackId>>,
+    /// Outermost first.
+    frames: HashMap<Entry, Arc<[u64]>>,
+    frame_count: u64,
+    modules: HashSet<Option<ModuleId>>,
+    names: Names,
+}
+
+impl Stacks {
+    fn callstack(&mut self, trace: &mut Trace, id: Option<StackId>) -> u64 {
+        let number = id.map_or(1, |id| u64::from(id.0) + 2);
+        if !self.callstacks.insert(id) {
+            return number;
+        }
+        let stack = stack_or_cut(trace.recording, id);
+        let mut callstack = message();
+        for entry in Entry::all_of(&stack).rev() {
+            let ids = self.frame(trace, entry);
+            callstack = ids.iter().fold(callstack, |it, &id| it.number(2, id));
+        }
+        trace.intern(CALLSTACKS, number, callstack);
+        number
+    }
+
+    fn frame(&mut self, trace: &mut Trace, entry: Entry) -> Arc<[u64]> {
+        if let Some(known) = self.frames.get(&entry) {
+            return known.clone();
+        }
+        let known_names = self.names.texts.len();
+        let functions = entry.functions(trace.recording, &mut self.names);
+        for (number, name) in (1..).zip(&self.names.texts).skip(known_names) {
+            trace.intern(FUNCTION_NAMES, number, message().text(2, name));
+        }
+        let place = entry.place(trace.recording);
+        let mapping = self.mapping(trace, place.map(|it| it.module));
+        let intern = |&function: &usize| {
+            self.frame_count += 1;
+            let frame = message().number(2, function as u64 + 1).number(3, mapping);
+            let frame = frame.number(4, place.map_or(0, |it| it.offset));
+            trace.intern(FRAMES, self.frame_count, frame);
+            self.frame_count
+        };
+        let ids: Arc<[u64]> = functions.iter().rev().map(intern).collect();
+        self.frames.insert(entry, ids.clone());
+        ids
+    }
+
+    fn mapping(&mut self, trace: &mut Trace, id: Option<ModuleId>) -> u64 {
+        let number = id.map_or(1, |id| u64::from(id.0) + 2);
+        if self.modules.insert(id) {
+            let module = id.and_then(|id| trace.recording.module(id));
+            let (path, build_id) =
+                (module.as_ref()).map_or((UNKNOWN, &[][..]), |it| (&it.path, &it.build_id));
+            // Perfetto puts a slash before each part of a path.
+            let path = path.trim_start_matches('/');
+            trace.intern(MAPPING_PATHS, number, message().text(2, path));
+            trace.intern(BUILD_IDS, number, message().bytes(2, build_id));
+            trace.intern(
+                MAPPINGS,
+                number,
+                message().number(2, number).number(7, number),
+            );
+        }
+        number
+    }
+}

@@ -107,12 +107,13 @@ impl SampleCounts {
             let group = grouping.index(process_of(recording, thread));
             let end = rows.add(recording, group, &stack, count, ns);
             add(&mut samples.total_ns, ns);
+            let of_thread = by_thread.entry(thread).or_default();
             if end == StackEnd::Unknown {
                 add(&mut samples.unknown_ns, ns);
                 continue;
             }
             samples.total += count;
-            *by_thread.entry(thread).or_default() += count;
+            *of_thread += count;
             samples.by_frame_pointers +=
                 count * u64::from(end == StackEnd::CompleteByFramePointers);
             samples.without_user_context += count * u64::from(end == StackEnd::NoUserContext);

@@ -27,7 +27,7 @@ pub fn is_perf_open_to_users() -> bool {
     is_open
 }
 
-fn without_btf(sandbox: &Sandbox, args: &[&str]) -> std::process::Command {
+pub fn without_btf(sandbox: &Sandbox, args: &[&str]) -> std::process::Command {
     let mut command = sandbox.command("unshare");
     command
         .args(["--mount", "sh", "-ec", WITHOUT_BTF, BINARY])
@@ -35,7 +35,7 @@ fn without_btf(sandbox: &Sandbox, args: &[&str]) -> std::process::Command {
     command
 }
 
-fn run_as_user(sandbox: &Sandbox, program: &Path, args: &[&str]) -> Session {
+pub fn run_as_user(sandbox: &Sandbox, program: &Path, args: &[&str]) -> Session {
     let mut command = without_btf(sandbox, &[]);
     if is_perf_open_to_users() {
         // An earlier run's guardian may still be running the copy.

@@ -21,6 +21,10 @@ use crate::linux::{self, perf};
 /// that happens to be in phase with a loop stays so for this long.
 const INTERVAL_PERIODS: u64 = 32;
 const SHORTEST_INTERVAL_NS: u64 = 32_000_000;
+/// A worker may ask for any period, and the sums here must not overflow.
+const LONGEST_PERIOD_NS: u64 = 1 << 40;
+/// How many ticks of the first timer are tried as the moment of a restart.
+const CANDIDATE_TICKS: u64 = 12;
 /// The most ticks that are made up for, so that a long stall causes no burst.
 const MAX_OWED_TICKS: f64 = 4.0;
 
@@ -57,21 +61,19 @@ impl Timers {
 
     pub fn open_cpu(&self, cpu: u32, probe: BorrowedFd) -> nix::Result<()> {
         let mut shared = self.shared.lock().unwrap();
-        let [first, second] =
-            (shared.jitter.timers).map(|timer| perf::open_timer(cpu, timer.period_ns, probe));
+        let open = |period_ns| perf::open_timer(cpu, period_ns, probe);
+        let [first, second] = shared.jitter.periods_ns.map(open);
         shared.by_cpu.insert(cpu, [first?, second?]);
         Ok(())
     }
 
-    /// It never becomes shorter than the one that they were started with.
+    /// It never becomes shorter than the one that they were started with, or absurdly long.
     pub fn set_period(&self, period_ns: u64) -> nix::Result<()> {
         let mut shared = self.shared.lock().unwrap();
-        let period_ns = period_ns.max(self.shortest_period_ns);
+        let period_ns = period_ns.clamp(self.shortest_period_ns, LONGEST_PERIOD_NS);
         shared.jitter = Jitter::new(period_ns, linux::now(), Rng::new());
         let _ = self.changes.send(());
-        let [first, second] = shared.jitter.timers;
-        shared.restart(0, first.period_ns)?;
-        shared.restart(1, second.period_ns)
+        shared.restart()
     }
 }
 
@@ -82,8 +84,12 @@ impl Drop for Timers {
 }
 
 impl Shared {
-    fn restart(&self, timer: usize, period_ns: u64) -> nix::Result<()> {
-        (self.by_cpu.values()).try_for_each(|it| perf::set_period(it[timer].as_fd(), period_ns))
+    fn restart(&mut self) -> nix::Result<()> {
+        let periods_ns = self.jitter.draw_periods();
+        let mut timers = (self.by_cpu.values()).flat_map(|pair| pair.iter().zip(periods_ns));
+        let outcome = timers.try_for_each(|(timer, ns)| perf::set_period(timer.as_fd(), ns));
+        self.jitter.restarted(linux::now(), periods_ns);
+        outcome
     }
 }
 
@@ -93,10 +99,8 @@ fn keep_jittering(shared: &Mutex<Shared>, changed: &Receiver<()>) {
         let pause = {
             let mut shared = shared.lock().unwrap();
             if shared.jitter.deadline <= linux::now() {
-                let (timer, period_ns) = shared.jitter.next_period();
                 // The kernel refuses only a period that no timer could have been opened with.
-                let _ = shared.restart(timer, period_ns);
-                shared.jitter.restarted(linux::now(), period_ns);
+                let _ = shared.restart();
             }
             shared.jitter.deadline.saturating_sub(linux::now())
         };
@@ -107,101 +111,58 @@ fn keep_jittering(shared: &Mutex<Shared>, changed: &Receiver<()>) {
     }
 }
 
-/// Chooses the periods of the two timers, and when each gets its next.
+/// Chooses the periods of the two timers, and when they get their next.
 ///
-/// At each `deadline`, restart the timer that `next_period` names, and then call `restarted`. A
-/// restart forfeits the time since the timer's last tick, so the deadlines lie right at a tick.
+/// At each `deadline`, restart the timers with `draw_periods`, and then call `restarted`. A restart
+/// forfeits the time since a timer's last tick, so the deadlines lie where both have just ticked.
 struct Jitter {
     period_ns: u64,
-    timers: [Timer; 2],
-    /// The timer that is restarted next.
-    due: usize,
-    deadline: Time,
-    /// The first timer's part of the rate.
-    share: f64,
-    /// How far the timers are behind the rate, up to `counted_until`.
-    owed_ticks: f64,
-    counted_until: Time,
-    random: Rng,
-}
-
-#[derive(Clone, Copy)]
-struct Timer {
+    periods_ns: [u64; 2],
     started: Time,
-    period_ns: u64,
+    deadline: Time,
+    /// How far the timers were behind the rate when they started.
+    owed_ticks: f64,
+    random: Rng,
 }
 
 impl Jitter {
     fn new(period_ns: u64, now: Time, random: Rng) -> Self {
-        let timer = Timer {
-            started: now,
-            period_ns,
-        };
         let mut jitter = Self {
             period_ns,
-            timers: [timer; 2],
-            due: 0,
+            periods_ns: [period_ns; 2],
+            started: now,
             deadline: now,
-            share: 0.0,
             owed_ticks: 0.0,
-            counted_until: now,
             random,
         };
-        jitter.draw_share();
-        jitter.timers = [0, 1].map(|index| Timer {
-            period_ns: jitter.period_of(index),
-            ..timer
-        });
-        jitter.plan(now);
+        let periods_ns = jitter.draw_periods();
+        jitter.restarted(now, periods_ns);
         jitter
     }
 
-    /// The timer that is due, and its new period.
-    fn next_period(&mut self) -> (usize, u64) {
-        if self.due == 0 {
-            self.draw_share();
-        }
-        (self.due, self.period_of(self.due))
-    }
-
-    fn restarted(&mut self, now: Time, period_ns: u64) {
-        let ticks = |ns: u64, period_ns: u64| ns as f64 / period_ns as f64;
-        let elapsed = now - std::mem::replace(&mut self.counted_until, now);
-        let given: f64 = (self.timers.iter().map(|it| ticks(elapsed, it.period_ns))).sum();
-        let started = now;
-        let old = std::mem::replace(&mut self.timers[self.due], Timer { started, period_ns });
-        let forfeited = ticks(now - old.started, old.period_ns).fract();
-        let owed = self.owed_ticks + ticks(elapsed, self.period_ns) - given + forfeited;
-        self.owed_ticks = owed.clamp(-MAX_OWED_TICKS, MAX_OWED_TICKS);
-        self.due = 1 - self.due;
-        self.plan(now);
-    }
-
-    fn draw_share(&mut self) {
-        self.share = 0.25 + self.random.f64() / 2.0;
-    }
-
-    fn interval_ns(&self) -> u64 {
-        (self.period_ns.saturating_mul(INTERVAL_PERIODS)).max(SHORTEST_INTERVAL_NS)
-    }
-
-    fn period_of(&self, timer: usize) -> u64 {
+    fn draw_periods(&mut self) -> [u64; 2] {
         // What is owed is spread over a few intervals, in case the next restart comes late.
         let making_up = self.owed_ticks / 4.0 / self.interval_ns() as f64;
         let rate = 1.0 / self.period_ns as f64 + making_up;
-        (1.0 / (rate * [self.share, 1.0 - self.share][timer])) as u64
+        let share = 0.25 + self.random.f64() / 2.0;
+        [share, 1.0 - share].map(|share| (1.0 / (rate * share)) as u64)
     }
 
-    /// The second timer follows the first at its very next tick.
-    fn plan(&mut self, now: Time) {
-        let interval = self.interval_ns();
-        let pause = match self.due {
-            0 => interval / 2 + self.random.u64(..interval),
-            _ => 0,
-        };
-        let Timer { started, period_ns } = self.timers[self.due];
-        let ticks = (now - started).saturating_add(pause) / period_ns + 1;
-        self.deadline = started.saturating_add(ticks.saturating_mul(period_ns));
+    fn restarted(&mut self, now: Time, periods_ns: [u64; 2]) {
+        let elapsed = now - self.started;
+        let ticks: u64 = self.periods_ns.iter().map(|period| elapsed / period).sum();
+        let owed = self.owed_ticks + elapsed as f64 / self.period_ns as f64 - ticks as f64;
+        self.owed_ticks = owed.clamp(-MAX_OWED_TICKS, MAX_OWED_TICKS);
+        (self.started, self.periods_ns) = (now, periods_ns);
+
+        let ([first, second], interval) = (periods_ns, self.interval_ns());
+        let earliest = (interval / 4 + self.random.u64(..interval * 3 / 4)) / first + 1;
+        let candidates = (earliest..earliest + CANDIDATE_TICKS).map(|tick| tick * first);
+        self.deadline = now + candidates.min_by_key(|ns| ns % second).unwrap_or(interval);
+    }
+
+    fn interval_ns(&self) -> u64 {
+        (self.period_ns * INTERVAL_PERIODS).max(SHORTEST_INTERVAL_NS)
     }
 }
 
@@ -217,10 +178,11 @@ mod tests {
         let mut random = Rng::with_seed(!seed);
         while jitter.deadline < 11_000 * MS {
             let now = jitter.deadline + random.u64(..=latency_ns);
-            let (timer, next_period) = jitter.next_period();
-            let Timer { started, period_ns } = jitter.timers[timer];
-            ticks.extend((started + period_ns..=now).step_by(period_ns as usize));
-            jitter.restarted(now, next_period);
+            for period_ns in jitter.periods_ns {
+                ticks.extend((jitter.started + period_ns..=now).step_by(period_ns as usize));
+            }
+            let periods_ns = jitter.draw_periods();
+            jitter.restarted(now, periods_ns);
         }
         ticks.retain(|&time| time < 10_000 * MS);
         ticks
@@ -236,10 +198,7 @@ mod tests {
                 in_each_100_ms[(time / MS / 100) as usize] += 1;
             }
             let worst = in_each_100_ms.map(|it| it.abs_diff(100)).into_iter().max();
-            assert!(
-                latency_ns > 5 * MS || worst <= Some(7),
-                "{in_each_100_ms:?}"
-            );
+            assert!(worst <= Some(7), "{in_each_100_ms:?}");
         }
     }
 

@@ -3,6 +3,8 @@
 mod diff;
 mod explain;
 mod limits;
+mod processes;
+mod rivals;
 
 use serde_json::{Value, json};
 use tracyd_recording::*;
@@ -92,6 +94,15 @@ fn columns(objects: &Value, keys: &[&str]) -> Value {
     objects.as_array().unwrap().iter().map(row).collect()
 }
 
+fn folded(recording: &Recording) -> String {
+    let (scope, mut out) = (Scope::whole(recording), Vec::new());
+    Export::new(&scope, Format::Folded)
+        .unwrap()
+        .write(&mut out)
+        .unwrap();
+    String::from_utf8(out).unwrap()
+}
+
 fn place(lane: &mut Lane, name: &str, line: u32) -> LocationId {
     lane.intern_location(&Location {
         name: name.into(),
@@ -152,6 +163,7 @@ fn samples_give_functions_folded_stacks_and_a_summary() {
         (&[(3, &["\x1b[2J"]), (4, &["\x1b[2J"]), main], StackEnd::Complete, 1),
         (&[(0x2a, &[])], StackEnd::NoUnwindRule, 2),
         (&[], StackEnd::NoUserContext, 4),
+        (&[], StackEnd::Unknown, 8),
     ] {
         let stack = session.stack(&mut lane, frames, end);
         push_all(&mut lane, vec![Event::Sample { time: 1, thread, stack }; count]);
@@ -160,28 +172,29 @@ fn samples_give_functions_folded_stacks_and_a_summary() {
 
     let report = session.report();
     assert_eq!(report["samples"], json!({
-        "total": 8, "total_ns": 8 * MS, "by_frame_pointers": 0, "complete": 6, "lost": 6, "without_user_context": 4,
+        "total": 12, "total_ns": 20 * MS, "unknown_ns": 8 * MS, "by_frame_pointers": 0, "complete": 10, "lost": 6, "without_user_context": 4,
         "cut": [{"reason": "no_unwind_rule", "module": "/opt/libgame.so", "count": 2}],
     }));
-    assert_eq!(report["threads"][0]["samples"], 8);
+    assert_eq!(report["threads"][0]["samples"], 12);
     let functions = &report["functions"];
-    assert_eq!(functions[2], json!({"function": "\x1b[2J", "self_samples": 1, "total_samples": 1, "self_ns": MS, "total_ns": MS}));
-    assert_eq!(functions[3], json!({"function": "main", "self_samples": 0, "total_samples": 6, "self_ns": 0, "total_ns": 6 * MS}));
+    assert_eq!(functions[4], json!({"function": "\x1b[2J", "process": "game", "pid": 7, "process_count": 1, "self_samples": 1, "total_samples": 1, "self_ns": MS, "total_ns": MS}));
+    assert_eq!(functions[5], json!({"function": "main", "process": "game", "pid": 7, "process_count": 1, "self_samples": 0, "total_samples": 6, "self_ns": 0, "total_ns": 6 * MS}));
 
-    let mut out = Vec::new();
-    let scope = Scope::whole(&session.recording);
-    Export::new(&scope, Format::Folded).unwrap().write(&mut out).unwrap();
-    assert_eq!(String::from_utf8(out).unwrap().lines().collect::<Vec<_>>(), [
+    assert_eq!(folded(&session.recording).lines().collect::<Vec<_>>(), [
         r"ma:in\n;main;solve;dot 5",
         r"ma:in\n;main;\u{1b}[2J;\u{1b}[2J 1",
         r"ma:in\n;[truncated];libgame.so+0x2a 2",
+        r"ma:in\n;[no user context] 4",
+        r"ma:in\n;[unknown] 8",
     ]);
     assert_eq!(Report::summary(&session.recording).lines().collect::<Vec<_>>(), [
-        "1.50 s: 8 samples (75.0% complete stacks), 1 thread",
+        "1.50 s: 12 samples (83.3% complete stacks), 1 thread",
         "hottest functions:",
-        "   62.5%  dot",
-        "   25.0%  libgame.so+0x2a",
-        r"   12.5%  \u{1b}[2J",
+        "   40.0%  [unknown]",
+        "   25.0%  dot",
+        "   20.0%  [no user context]",
+        "   10.0%  libgame.so+0x2a",
+        r"    5.0%  \u{1b}[2J",
         "2 stacks cut in /opt/libgame.so: no unwind rule",
         "lost: 6 samples",
     ]);
@@ -201,6 +214,25 @@ fn samples_at_a_lower_rate_weigh_more() {
 
     assert_eq!(session.report()["samples"]["total_ns"], 20 * MS);
     assert!(Report::summary(&session.recording).ends_with("80.0%  late\n   20.0%  early\n"));
+    assert_eq!(folded(&session.recording), "main;early 4\nmain;late 16\n");
+}
+
+#[test]
+#[rustfmt::skip]
+fn the_summary_leaves_out_negligible_losses_and_the_page_gives_their_cause() {
+    let session = Session::new(1 << 20);
+    let thread = session.thread(8, "main", ThreadKind::Profiled);
+    let mut lane = session.recording.lane(Source::Kernel);
+    let (time, stack) = (1, session.stack(&mut lane, &[], StackEnd::Complete));
+    push_all(&mut lane, [Event::Sample { time, thread, stack }; 1000]);
+    let losses = [(Loss::UnreportedSwitches, 1), (Loss::Samples, 3), (Loss::Mappings, 1)];
+    push_all(&mut lane, losses.map(|(cause, count)| Event::Loss { time, cause, count }));
+
+    assert_eq!(session.report()["losses"], json!({"unreported_switches": 1, "samples": 3, "mappings": 1}));
+    let summary = Report::summary(&session.recording);
+    assert_eq!(Vec::from_iter(summary.lines().skip(1)), ["lost: 1 mapping"]);
+    let page = Report::of(&session.recording).text(false);
+    assert!(page.contains("1 switch that the kernel did not report"), "{page}");
 }
 
 #[test]
@@ -227,11 +259,11 @@ fn a_threads_time_is_split_into_running_ready_and_blocked() {
 
     let report = session.report();
     assert_eq!(report["threads"], json!([{
-        "pid": 7, "tid": 8, "name": "worker", "samples": 0, "switches": 4,
+        "process": "game", "pid": 7, "tid": 8, "name": "worker", "samples": 0, "switches": 4,
         "running_ns": 40, "ready_ns": 15, "blocked_ns": 600, "estimated_ns": 0,
     }]));
     let wait = |waker, waker_tid, total_ns, frames| json!({
-        "thread": "worker", "tid": 8, "waker": waker, "waker_tid": waker_tid, "count": 1,
+        "process": "game", "pid": 7, "thread": "worker", "tid": 8, "waker": waker, "waker_tid": waker_tid, "count": 1,
         "total_ns": total_ns, "estimated_ns": 0, "frames": frames, "kernel_frames": 0,
     });
     assert_eq!(report["waits"], json!([

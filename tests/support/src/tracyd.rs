@@ -149,7 +149,7 @@ impl FoldedStack {
         self.frames.iter().any(|frame| frame == function)
     }
 
-    fn parse(line: &str) -> Self {
+    pub fn parse(line: &str) -> Self {
         let (stack, count) = line.rsplit_once(' ').expect("a count ends each line");
         let mut names = stack.split(';').map(String::from);
         Self {

@@ -66,7 +66,7 @@ install: $(if $(SUDO_USER),,$(BUILD))
 	sed -i 's|/usr/|$(PREFIX)/|' '$(ROOT)/lib/systemd/system/tracyd.service'
 	install -D -m 644 systemd/tracyd.sysusers '$(ROOT)/lib/sysusers.d/tracyd.conf'
 	test -e '$(CONFIG)' || install -D -m 644 systemd/tracyd.toml '$(CONFIG)'
-	install -D -m 644 -t '$(ROOT)/share/doc/tracyd' README.md
+	install -D -m 644 -t '$(ROOT)/share/doc/tracyd' README.md CHANGELOG.md
 	install -D -m 644 -t '$(ROOT)/share/doc/tracyd/docs' docs/*.*
 	umask 022 && '$(ROOT)/bin/tracyd' support-files '$(ROOT)/share'
 

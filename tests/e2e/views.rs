@@ -32,7 +32,7 @@ impl Views {
         }
         let counted = |stacks: Vec<FoldedStack>| -> Vec<Row> {
             let row = |it: FoldedStack| Row {
-                names: [vec![it.thread], it.frames].concat(),
+                names: [vec![it.thread, it.process], it.frames].concat(),
                 ns: it.count as f64 * period_ns,
             };
             stacks.into_iter().map(row).collect()

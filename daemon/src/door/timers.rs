@@ -26,7 +26,7 @@ const LONGEST_PERIOD_NS: u64 = 1 << 40;
 /// How many ticks of the first timer are tried as the moment of a restart.
 const CANDIDATE_TICKS: u64 = 12;
 /// The most ticks that are made up for, so that a long stall causes no burst.
-const MAX_OWED_TICKS: f64 = 4.0;
+const MAX_OWED_TICKS: f64 = 8.0;
 
 /// They stop when this is dropped.
 pub(super) struct Timers {

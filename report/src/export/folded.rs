@@ -4,6 +4,8 @@ use std::collections::BTreeMap;
 use std::io::{self, Write};
 use std::rc::Rc;
 
+use foldhash::{HashMap, HashSet};
+
 use super::{Entry, stack_or_cut};
 use crate::names::{Names, thread_name};
 use crate::processes::Grouping;
@@ -44,6 +46,13 @@ impl Folded {
         let times = weights.iter().map(|(key, &ns)| (key.0, ns));
         let grouping = Grouping::of_threads(recording, times);
 
+        // A thread's name tells the process too, unless another process has such a thread.
+        let mut users = HashMap::<_, HashSet<_>>::default();
+        for &(thread, _) in weights.keys() {
+            let of_name = users.entry(thread_name(recording, thread)).or_default();
+            of_name.insert(grouping.label(recording, thread));
+        }
+
         let mut names = Names::default();
         let mut lines = Vec::new();
         for ((thread, stack), weight) in weights {
@@ -51,7 +60,9 @@ impl Folded {
             let entries = Entry::all_of(&stack);
             let mut frames = Vec::from_iter(entries.map(|it| it.functions(recording, &mut names)));
             let mut root = thread_name(recording, thread);
-            if let Some(process) = grouping.label(recording, thread) {
+            if let Some(process) = grouping.label(recording, thread)
+                && users[&root].len() > 1
+            {
                 root = format!("{root} ({process})").into();
             }
             frames.push([names.number(root)].into());

@@ -139,6 +139,8 @@ impl DerefMut for Session {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct FoldedStack {
     pub thread: String,
+    /// Empty unless another process has a thread of that name.
+    pub process: String,
     /// Outermost first.
     pub frames: Vec<String>,
     pub count: u64,
@@ -152,8 +154,12 @@ impl FoldedStack {
     pub fn parse(line: &str) -> Self {
         let (stack, count) = line.rsplit_once(' ').expect("a count ends each line");
         let mut names = stack.split(';').map(String::from);
+        let root = names.next().unwrap();
+        let with_process = root.strip_suffix(')').and_then(|it| it.rsplit_once(" ("));
+        let (thread, process) = with_process.unwrap_or((&root, ""));
         Self {
-            thread: names.next().unwrap(),
+            thread: thread.into(),
+            process: process.into(),
             frames: names.collect(),
             count: count.parse().unwrap(),
         }

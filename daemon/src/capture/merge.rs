@@ -38,6 +38,10 @@ pub(super) enum Rare {
     Probe(Box<[u8]>),
     Sideband(Sideband),
     Fallback(PerfRecord),
+    /// Without the probes, this CPU's ring for switches was full from here on.
+    Gap {
+        cpu: u16,
+    },
 }
 
 pub struct Merge {
@@ -216,6 +220,11 @@ impl<'a> Batch<'a> {
                     Rare::Fallback(record) => {
                         if let Some(roster) = &mut roster {
                             roster.translate(time, record, &mut pass_on);
+                        }
+                    }
+                    Rare::Gap { cpu } => {
+                        if let Some(roster) = &mut roster {
+                            roster.lose_track(time, cpu, &mut pass_on);
                         }
                     }
                     Rare::Probe(bytes) => {

@@ -155,7 +155,10 @@ impl Session {
         let is_harmless = |cause: &Loss| {
             matches!(
                 cause,
-                Loss::History | Loss::Listings | Loss::ClientSystemEvents
+                Loss::History
+                    | Loss::Listings
+                    | Loss::ClientSystemEvents
+                    | Loss::UnreportedSwitches
             )
         };
         let lost = totals

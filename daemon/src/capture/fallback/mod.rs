@@ -36,6 +36,8 @@ const LARGEST_RING: usize = 8 << 20;
 const SMALLEST_RING: usize = 128 << 10;
 /// The ring for the other records is this much smaller.
 const TRACE_DIVISOR: usize = 4;
+/// A ring that is fuller than this may have had no room for a record with a long path.
+const FULL: f32 = 0.85;
 /// Each pass covers the threads that uncovered ones started during the pass before.
 const PASSES: usize = 4;
 
@@ -182,7 +184,7 @@ impl Fallback {
     pub(super) fn collect(&mut self, rare: &mut VecDeque<(Time, Rare)>) -> f32 {
         self.alternate();
         let mut fullest: f32 = 0.0;
-        for channel in &mut self.channels {
+        for (channel, has_switches) in self.channels.iter_mut().zip([false, true]) {
             for it in &mut channel.rings {
                 self.bytes.clear();
                 let fullness = it.ring.drain_into(&mut self.bytes);
@@ -192,6 +194,12 @@ impl Fallback {
                 fullest = fullest.max(fullness);
                 let records = records::parse(&self.bytes, it.cpu as u16);
                 rare.extend(records.map(|(time, record)| (time, Rare::Fallback(record))));
+                if has_switches
+                    && fullness > FULL
+                    && let Some(&(time, _)) = rare.back()
+                {
+                    rare.push_back((time, Rare::Gap { cpu: it.cpu as u16 }));
+                }
             }
         }
         fullest

@@ -170,6 +170,17 @@ impl Roster {
         }
     }
 
+    /// Whether the thread on `cpu` runs on after `time` is unknown, so it is given no more time.
+    pub(in crate::capture) fn lose_track(
+        &mut self,
+        time: Time,
+        cpu: u16,
+        out: &mut dyn FnMut(Time, Input),
+    ) {
+        self.cpu_time.advance(time, &mut unsampled(out));
+        self.cpu_time.switch(time, cpu, None);
+    }
+
     /// Every record up to `horizon` has been translated.
     pub(in crate::capture) fn end_batch(
         &mut self,

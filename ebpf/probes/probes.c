@@ -253,7 +253,7 @@ SEC("iter/task") int adopt(struct bpf_iter__task *context)
 	describe_task(&record, TASK_FOUND, task);
 	record.header.flags = known ? 0 : TASK_NEWLY_FOLLOWED;
 	record.status = compact_state(task->__state);
-	if (!record.status && !task->on_cpu)
+	if (!record.status)
 		mark_waiting(cpu_state(task->thread_info.cpu), task, record.header.time);
 	bpf_seq_write(context->meta->seq, &record, sizeof(record));
 	return 0;

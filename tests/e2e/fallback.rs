@@ -216,7 +216,9 @@ fn on_debians_kernel_a_user_is_refused_until_perf_is_opened() {
     let run = "./setpriv --reuid=1000 --regid=1000 --clear-groups ./tracyd run -F 199 -o out";
     let refused = guest.run(&format!("{run} ./exec_to"));
     assert!(!refused.status.success(), "{refused:?}");
-    assert!(refused.stderr.contains("sudo") && refused.stderr.contains("perf_event_paranoid"));
+    let names_both =
+        refused.stderr.contains("sudo") && refused.stderr.contains("perf_event_paranoid");
+    assert!(names_both, "{refused:?}");
     // The program runs on a CPU that was offline when the session began.
     let report = guest.success(&format!(
         "echo 2 >/proc/sys/kernel/perf_event_paranoid

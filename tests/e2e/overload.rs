@@ -172,6 +172,7 @@ fn a_low_limit_on_the_rate_is_named_and_times_stay_right() {
         let mut guest = machine.file(optimized("shares.c").build()).boot();
         assert_rate_is_limited(&mut guest, false);
         assert_rate_is_limited(&mut guest, true);
+        assert!(!guest.success("cat said").contains("Without probes"));
         // Without probes the timers cannot be slowed midway, so the kernel holds them back.
         guest.success("mount -t tmpfs none /sys/kernel/btf");
         assert_rate_is_limited(&mut guest, true);

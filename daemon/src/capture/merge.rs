@@ -51,14 +51,14 @@ pub struct Merge {
 }
 
 enum Source {
-    Probes(Probed),
+    Probes(Box<Probed>),
     Fallback(Box<Fallback>),
 }
 
 impl Merge {
     /// Nothing gets a time before `start`.
     pub fn open(feeds: Feeds, start: Time) -> Result<Self> {
-        Ok(Self::of(Source::Probes(Probed::open(feeds)?), start))
+        Ok(Self::of(Source::Probes(Probed::open(feeds)?.into()), start))
     }
 
     /// Does with perf's own samples and records what it can without the probes.

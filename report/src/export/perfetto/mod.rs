@@ -45,7 +45,7 @@ pub(super) fn write(scope: &Scope, out: &mut dyn Write) -> io::Result<()> {
     }
     let unit_ns = scope.filter.off_cpu.then(|| samples.add_waits(&mut trace));
     let unit = unit_ns.map(|ns| format!("each sample stands for {ns} ns of blocked time"));
-    for text in gpus.omissions().into_iter().chain(unit) {
+    for text in gpus.omissions().chain(unit) {
         trace.event(
             remarks,
             Kind::Instant,

@@ -3,7 +3,8 @@
 //! On the capture path, each executable mapping of a process goes into its [`AddressSpace`] with
 //! the [`Image`] of its file, and an [`Unwinder`] turns [`Registers`] and copied stack [`Memory`]
 //! into frames of a module and an offset. Later, on another thread, [`Symbols`] names the offsets,
-//! with the debug files that a [`Search`] finds, and a [`PerfMap`] names those of JIT code.
+//! with the debug files that a [`Search`] finds. The lines of a [`PerfMap`] go into
+//! [`JitFunctions`], which names JIT code.
 //!
 //! - The caller supplies files and memory. This crate opens no path and maps no file.
 //! - Files are untrusted. A damaged or enormous one costs its module its names or its tables.
@@ -17,6 +18,7 @@ mod cfi;
 mod error;
 mod go;
 mod image;
+mod jit_functions;
 mod perf_map;
 mod symbols;
 mod unwind;
@@ -28,7 +30,8 @@ pub use address_space::{AddressSpace, Mapping};
 pub use arch::Registers;
 pub use error::{Error, Result};
 pub use image::{Image, Segment};
-pub use perf_map::PerfMap;
+pub use jit_functions::JitFunctions;
+pub use perf_map::{MapLine, MapTail, PerfMap};
 pub use symbols::listing::FunctionCode;
 pub use symbols::{Host, Resolved, Search, SourceFrame, Symbols, demangle, hex};
 pub use unwind::{End, Frame, MAX_FRAMES, Memory, Unwinder};

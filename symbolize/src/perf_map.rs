@@ -1,88 +1,156 @@
 //! The names that a JIT writes for perf: lines of `START SIZE NAME`, with numbers in hex.
 
-use std::collections::BTreeMap;
 use std::fs::File;
+use std::hash::{DefaultHasher, Hasher};
+use std::io::{self, ErrorKind};
 use std::mem;
+use std::ops::Range;
 use std::os::unix::fs::FileExt;
-use std::sync::Arc;
 
-use crate::image::Limit;
-use crate::{Resolved, Result, SourceFrame};
-
-/// What the functions that are in force may take in memory.
-const FUNCTIONS: Limit = Limit::new("JIT names", 64 << 20);
-const FUNCTION_OVERHEAD: usize = 96;
-const READ_BYTES: usize = 64 << 10;
+const READ_BYTES: u64 = 64 << 10;
 const LONGEST_NAME: usize = 1 << 10;
+/// Enough for a few lines, which a rewrite is unlikely to leave in their place.
+const TAIL_BYTES: u64 = 256;
 
-/// Follows a map as it grows. Where lines overlap, the later holds.
+/// Reads a perf map a piece at a time as it grows, and tells when it has been rewritten.
 pub struct PerfMap {
     file: File,
-    position: u64,
-    /// `position` is in the middle of a line, whose start has been used.
+    /// Lines that start before this are not reported.
+    first: u64,
+    /// The position is in the middle of a line, whose start has been used.
     is_in_long_line: bool,
-    /// The end and name of each function, by its start. They are disjoint.
-    functions: BTreeMap<u64, (u64, Arc<str>)>,
-    bytes: usize,
+    /// Covers the bytes from `first` to the position.
+    hash: DefaultHasher,
+    /// Ends at the position.
+    tail: MapTail,
+}
+
+/// One function, as a perf map lists it.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct MapLine<'a> {
+    pub addresses: Range<u64>,
+    pub name: &'a str,
+    /// Whether it ends the file, so that the file's time of modification is the line's own.
+    pub is_last: bool,
+}
+
+/// The bytes that a file had just before some position.
+#[derive(Clone, Debug, Default)]
+pub struct MapTail {
+    end: u64,
+    bytes: Vec<u8>,
+}
+
+impl MapTail {
+    pub fn read(file: &File, end: u64) -> io::Result<Self> {
+        let mut bytes = vec![0; end.min(TAIL_BYTES) as usize];
+        file.read_exact_at(&mut bytes, end.saturating_sub(TAIL_BYTES))?;
+        Ok(Self { end, bytes })
+    }
+
+    /// Ends where the last line of the file's first `size` bytes starts.
+    pub fn before_last_line(file: &File, size: u64) -> io::Result<Self> {
+        let start = size.saturating_sub(READ_BYTES);
+        let mut bytes = vec![0; size.saturating_sub(start + 1) as usize];
+        file.read_exact_at(&mut bytes, start)?;
+        let length = memchr::memrchr(b'\n', &bytes).map_or(0, |newline| newline + 1);
+        Self::read(file, start + length as u64)
+    }
+
+    /// Whether `file` still has these bytes in their place.
+    pub fn is_in(&self, file: &File) -> bool {
+        Self::read(file, self.end).is_ok_and(|now| now.bytes == self.bytes)
+    }
+
+    fn extend(&mut self, bytes: &[u8]) {
+        self.end += bytes.len() as u64;
+        self.bytes.extend(bytes);
+        let excess = self.bytes.len().saturating_sub(TAIL_BYTES as usize);
+        self.bytes = self.bytes.split_off(excess);
+    }
 }
 
 impl PerfMap {
-    pub fn new(file: File) -> Self {
+    /// Reads what follows `skipped`, which is empty for the whole file.
+    pub fn new(file: File, skipped: MapTail) -> Self {
         Self {
             file,
-            position: 0,
+            first: skipped.end,
             is_in_long_line: false,
-            functions: BTreeMap::new(),
-            bytes: 0,
+            hash: DefaultHasher::new(),
+            tail: skipped,
         }
     }
 
-    /// Reads the whole lines that are new, and tells whether there were any.
-    pub fn refresh(&mut self) -> Result<bool> {
-        let size = self.file.metadata()?.len();
-        if size < self.position {
-            (self.position, self.bytes, self.is_in_long_line) = (0, 0, false);
-            self.functions.clear();
+    pub fn file(&self) -> &File {
+        &self.file
+    }
+
+    /// How many bytes have been read, without the skipped ones.
+    pub fn bytes_read(&self) -> u64 {
+        self.tail.end - self.first
+    }
+
+    /// Whether a file of `size` bytes has lines, and all of them were skipped.
+    pub fn has_only_skipped(&self, size: u64) -> bool {
+        size > 0 && size == self.first
+    }
+
+    /// Goes back to the file's first byte.
+    pub fn restart(&mut self) {
+        (self.first, self.is_in_long_line) = (0, false);
+        (self.hash, self.tail) = Default::default();
+    }
+
+    /// A cheap check, which notices every rewrite that moves or changes the last lines.
+    pub fn has_same_tail(&self) -> bool {
+        self.tail.is_in(&self.file)
+    }
+
+    /// Compares all that was read with the file, and so notices every rewrite.
+    pub fn has_same_content(&self) -> io::Result<bool> {
+        let (mut hash, mut buffer) = (DefaultHasher::new(), vec![0; READ_BYTES as usize]);
+        for start in (self.first..self.tail.end).step_by(buffer.len()) {
+            let piece = &mut buffer[..(self.tail.end - start).min(READ_BYTES) as usize];
+            match self.file.read_exact_at(piece, start) {
+                Err(error) if error.kind() == ErrorKind::UnexpectedEof => return Ok(false),
+                result => result?,
+            }
+            hash.write(piece);
         }
-        let before = self.position;
-        while self.position < size {
-            FUNCTIONS.check(self.bytes as u64)?;
-            let mut buffer = vec![0; READ_BYTES];
-            let length = self.file.read_at(&mut buffer, self.position)?;
-            let newline = memchr::memrchr(b'\n', &buffer[..length]);
-            let end = match newline {
-                Some(newline) => newline + 1,
-                None if length == READ_BYTES => length,
-                None => break,
-            };
-            self.position += end as u64;
-            let skipped = mem::replace(&mut self.is_in_long_line, newline.is_none());
-            let text = String::from_utf8_lossy(&buffer[..end]);
-            for (start, end, name) in text.lines().skip(skipped.into()).filter_map(parse_line) {
-                self.insert(start, end, name);
+        Ok(hash.finish() == self.hash.finish())
+    }
+
+    /// Reports the next whole lines among the file's first `size` bytes. Returns whether there may
+    /// be more.
+    pub fn read(&mut self, size: u64, mut on_line: impl FnMut(MapLine)) -> io::Result<bool> {
+        let mut buffer = vec![0; size.saturating_sub(self.tail.end).min(READ_BYTES) as usize];
+        let length = self.file.read_at(&mut buffer, self.tail.end)?;
+        let newline = memchr::memrchr(b'\n', &buffer[..length]);
+        let bytes = match newline {
+            Some(newline) => &buffer[..=newline],
+            None if length as u64 == READ_BYTES => &buffer[..],
+            None => return Ok(false),
+        };
+        self.hash.write(bytes);
+        self.tail.extend(bytes);
+        let skipped = mem::replace(&mut self.is_in_long_line, newline.is_none());
+        let text = String::from_utf8_lossy(bytes);
+        let mut lines = text.lines().skip(skipped.into()).peekable();
+        while let Some(line) = lines.next() {
+            if let Some((addresses, name)) = parse_line(line) {
+                on_line(MapLine {
+                    addresses,
+                    name,
+                    is_last: self.tail.end == size && lines.peek().is_none(),
+                });
             }
         }
-        Ok(self.position > before)
-    }
-
-    pub fn resolve(&self, address: u64) -> Option<Resolved> {
-        let (&start, (end, name)) = self.functions.range(..=address).next_back()?;
-        (address < *end).then(|| Resolved::new(start..*end, vec![SourceFrame::named(&**name)]))
-    }
-
-    fn insert(&mut self, start: u64, end: u64, name: &str) {
-        while let Some((&old, (old_end, old_name))) = self.functions.range(..end).next_back()
-            && *old_end > start
-        {
-            self.bytes -= FUNCTION_OVERHEAD + old_name.len();
-            self.functions.remove(&old);
-        }
-        self.bytes += FUNCTION_OVERHEAD + name.len();
-        self.functions.insert(start, (end, name.into()));
+        Ok(self.tail.end < size)
     }
 }
 
-fn parse_line(line: &str) -> Option<(u64, u64, &str)> {
+fn parse_line(line: &str) -> Option<(Range<u64>, &str)> {
     let number = |text: &str| u64::from_str_radix(text.trim_start_matches("0x"), 16).ok();
     let (start, rest) = line.trim_start_matches('\u{feff}').trim().split_once(' ')?;
     let (size, name) = rest.trim_start().split_once(' ')?;
@@ -90,5 +158,5 @@ fn parse_line(line: &str) -> Option<(u64, u64, &str)> {
     let end = start
         .checked_add(number(size)?)
         .filter(|&end| end > start)?;
-    Some((start, end, &name[..name.floor_char_boundary(LONGEST_NAME)]))
+    Some((start..end, &name[..name.floor_char_boundary(LONGEST_NAME)]))
 }

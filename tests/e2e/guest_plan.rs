@@ -64,6 +64,7 @@ const PLAN: &[(&str, Share)] = &[
     ("fixtures::", NO_KERNEL),
     ("guest_plan::", NO_KERNEL),
     ("interruptions::", OldestKernel),
+    ("jit::", AnyMachine),
     ("known_profiles::", RATE),
     ("limits::", AnyMachine),
     ("limits_client::", NO_KERNEL),

@@ -27,6 +27,7 @@ mod guest_hotplug;
 mod guest_plan;
 mod guest_suite;
 mod interruptions;
+mod jit;
 mod known_profiles;
 mod limits;
 mod limits_client;

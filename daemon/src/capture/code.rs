@@ -5,15 +5,17 @@ use std::fs::File;
 use std::ops::Range;
 use std::sync::Arc;
 
-use tracyd_recording::{ModuleId, Time};
+use tracyd_recording::{Frame, ModuleId, Time};
 use tracyd_symbolize::{AddressSpace, Mapping};
 
+use super::generated::Generated;
 use super::modules::{MappedCode, Modules, OpenModule};
 
 /// The offset of a program's first generated code. Other offsets are relative to it, so that none
 /// is a real address.
 const FIRST_GENERATED_OFFSET: u64 = 1 << 48;
 
+/// The executable mappings of one program, and the modules behind them.
 #[derive(Clone, Default)]
 pub struct Code {
     pub space: AddressSpace<ModuleId>,
@@ -22,17 +24,66 @@ pub struct Code {
     /// Keeps open every module that `space` names, with the address of its offset 0.
     modules: BTreeMap<ModuleId, (Arc<OpenModule>, u64)>,
     generated: Option<Generated>,
+    /// The time of the program's fork or exec.
+    start: Time,
 }
 
-/// The module for the code that a process makes at run time. A forked child gets its own.
-#[derive(Clone)]
-struct Generated {
-    pid: u32,
-    module: Arc<OpenModule>,
-    base: u64,
+/// A program's code at the time of one of its stacks.
+#[derive(Clone, Copy)]
+pub struct CodeAt<'a> {
+    code: &'a Code,
+    time: Time,
+}
+
+impl<'a> CodeAt<'a> {
+    pub fn space(self) -> &'a AddressSpace<ModuleId> {
+        &self.code.space
+    }
+
+    /// The frame for a place that [`space`](Self::space) has located.
+    #[inline]
+    pub fn frame(self, module: ModuleId, offset: u64) -> Frame {
+        let is_generated = || (self.code.modules.get(&module)).is_some_and(|it| it.0.anonymous);
+        match &self.code.generated {
+            Some(generated) if is_generated() => generated.frame(offset, self.time),
+            _ => Frame { module, offset },
+        }
+    }
 }
 
 impl Code {
+    pub fn new(start: Time) -> Self {
+        Self {
+            start,
+            ..Self::default()
+        }
+    }
+
+    /// The code of a child that was forked at `start`.
+    pub fn fork(&self, modules: &Modules, pid: u32, root: Option<&Arc<File>>, start: Time) -> Self {
+        let mut child = Self {
+            start,
+            ..self.clone()
+        };
+        child.generated = child.generated.map(|parent| {
+            let mut own = modules.generated(pid, root, start, parent.map.base());
+            own.inherit(parent, start);
+            own
+        });
+        child
+    }
+
+    /// The program had exited or made way for another by `time`.
+    pub fn end(&self, time: Time) {
+        if let Some(generated) = &self.generated {
+            generated.map.end(time);
+        }
+    }
+
+    pub fn at(&self, time: Time) -> CodeAt<'_> {
+        CodeAt { code: self, time }
+    }
+
     pub fn map(
         &mut self,
         modules: &mut Modules,
@@ -45,13 +96,11 @@ impl Code {
         let (module, file_offset) = match opened.filter(|module| !module.anonymous) {
             Some(module) => (module, code.file_offset),
             None => {
-                self.generated.take_if(|it| it.pid != pid);
-                let Generated { module, base, .. } = self.generated.get_or_insert_with(|| {
+                let Generated { module, map, .. } = self.generated.get_or_insert_with(|| {
                     let base = code.start.wrapping_sub(FIRST_GENERATED_OFFSET);
-                    let module = modules.generated(pid, root, base);
-                    Generated { pid, module, base }
+                    modules.generated(pid, root, self.start, base)
                 });
-                (module.clone(), code.start.wrapping_sub(*base))
+                (module.clone(), code.start.wrapping_sub(map.base()))
             }
         };
         if self.executable.is_none() && code.file.inode != 0 {

@@ -9,6 +9,7 @@ mod debug;
 mod desk;
 mod fallback;
 mod fault;
+mod generated;
 mod inspect;
 mod jit;
 mod kernel;
@@ -132,7 +133,10 @@ impl Capture {
         let context = Arc::new(Context::new(door.clone(), recording.clone()));
         context.advance_to(recording.info().start);
         let reader = owner.clone().unwrap_or(Owner::Current);
-        let modules = Modules::new(door, reader, recording.clone(), images.clone());
+        let mut modules = Modules::new(door, reader, recording.clone(), images.clone());
+        if watch.is_none() {
+            modules.follow_perf_maps(debug_files.owner().clone())?;
+        }
         let on_program = Box::new(move |program: &Arc<_>, has_client| {
             on_program(Arc::<program::Program>::clone(program), has_client)
         });

@@ -13,7 +13,8 @@ use procfs::process::{MMPermissions, MMapPath, MemoryMaps};
 use tracyd_recording::{Module, ModuleId, ModuleKind, Recording, Time};
 use tracyd_symbolize::Image;
 
-use super::jit::Jit;
+use super::generated::Generated;
+use super::jit::{FollowerThread, JitMap, Writer};
 use super::names::{Images, Origin};
 use crate::door::{Door, Part, open_in_root};
 use crate::linux::mapping::mapped_as;
@@ -128,6 +129,7 @@ pub struct Modules {
     images: Arc<Images>,
     files: HashMap<Key, Cached>,
     vdso: Option<Arc<OpenModule>>,
+    follower: Option<FollowerThread>,
     /// By device.
     patience: Patience<(u32, u32)>,
     /// For the user, about files that could not be read.
@@ -148,6 +150,7 @@ impl Modules {
             images,
             files: HashMap::default(),
             vdso: None,
+            follower: None,
             patience: Patience::default(),
             problems: Vec::new(),
         }
@@ -235,15 +238,27 @@ impl Modules {
         Some(module)
     }
 
-    /// A module for the code that one program makes at run time.
+    /// From now on, the perf map of each program is read while it is written.
+    pub fn follow_perf_maps(&mut self, owner: Owner) -> io::Result<()> {
+        self.follower = Some(FollowerThread::start(owner)?);
+        Ok(())
+    }
+
+    /// A module for the code that the program which began at `start` makes at run time.
     /// `base` is the address of its offset 0.
-    pub fn generated(&self, pid: u32, root: Option<&Arc<File>>, base: u64) -> Arc<OpenModule> {
+    pub fn generated(
+        &self,
+        pid: u32,
+        root: Option<&Arc<File>>,
+        start: Time,
+        base: u64,
+    ) -> Generated {
+        let session_start = self.recording.info().start;
+        let writer = Writer::new(&*self.door, &self.owner, pid, root, start, session_start);
+        let map = JitMap::new(writer, base, self.follower.as_ref().map(|it| &it.0));
         let module = self.add("[anonymous]", None, true);
-        self.images.add(
-            module.id,
-            Origin::Jit(Jit::new(&*self.door, pid, root, base)),
-        );
-        module
+        self.images.add(module.id, Origin::Jit(map.clone()));
+        Generated::new(module, map)
     }
 
     /// Whether a file system has answered after all, so that its files are worth another try.

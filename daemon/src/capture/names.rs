@@ -14,7 +14,7 @@ use tracyd_symbolize::{Image, Resolved, Search, Symbols};
 
 use super::debug::{DebugFiles, Delay};
 use super::desk::Desk;
-use super::jit::{Jit, JitNames};
+use super::jit::{JitMap, JitNames};
 use super::kernel::Kernel;
 use super::listings::{Catalog, SharedSymbols};
 use crate::client::Notices;
@@ -48,7 +48,7 @@ pub enum Origin {
         /// Of the process that mapped it.
         root: Option<Arc<File>>,
     },
-    Jit(Jit),
+    Jit(Arc<JitMap>),
 }
 
 /// How the capture side hands over the images of its modules.
@@ -218,8 +218,8 @@ impl Dispatcher {
                     root,
                     &self.shared.files,
                 ))),
-                Origin::Jit(jit) => Kind::Jit {
-                    desk: Desk::new(JitNames::new(jit)),
+                Origin::Jit(map) => Kind::Jit {
+                    desk: Desk::new(JitNames::new(map)),
                     is_settled: false,
                 },
             };
@@ -320,11 +320,9 @@ impl ModuleNames {
         let (shared, is_last) = (shared.clone(), self.is_retired || is_watcher);
         *is_settled = self.is_retired;
         desk.start(free_threads, move |names, batch| {
-            if let Some(problem) = names.name(batch, &shared.recording, shared.files.owner()) {
+            let owner = shared.files.owner();
+            if let Some(problem) = names.name(batch, is_last, &shared.recording, owner) {
                 shared.tell(&problem);
-            }
-            if is_last {
-                names.stop_waiting(&shared.recording);
             }
         });
         true

@@ -108,6 +108,7 @@ impl Program {
 
     pub fn end(&self) {
         self.alive.store(false, Ordering::Release);
+        self.code.read().unwrap().end(linux::now());
     }
 
     pub fn add_thread(&self, own_tid: u32, start: Time, id: ThreadId) {
@@ -290,7 +291,7 @@ impl Target for Program {
                 .iter()
                 .map_while(|&address| code.space.locate(address));
             located
-                .map(|(module, offset)| Frame { module, offset })
+                .map(|(module, offset)| code.at(time).frame(module, offset))
                 .collect::<Vec<_>>()
         };
         let frames = locate_all();

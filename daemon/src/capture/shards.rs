@@ -10,9 +10,9 @@ use std::thread;
 
 use foldhash::HashMap;
 use tracyd_ebpf::{Backlog, Record};
-use tracyd_recording::{Frame, Lane, ModuleId, StackEnd, StackId, Time};
-use tracyd_symbolize::AddressSpace;
+use tracyd_recording::{Frame, Lane, StackEnd, StackId, Time};
 
+use super::code::CodeAt;
 use super::kernel::Kernel;
 use super::merge::Batch;
 use super::stacks::Stacks;
@@ -56,14 +56,10 @@ struct Unwound {
 pub struct Ahead<'a>(Unwound, &'a [Frame]);
 
 impl Ahead<'_> {
-    pub fn intern_if_current(
-        self,
-        space: &AddressSpace<ModuleId>,
-        lane: &mut Lane,
-    ) -> Option<StackId> {
+    pub fn intern_if_current(self, code: CodeAt, lane: &mut Lane) -> Option<StackId> {
         let Self(stack, frames) = self;
         let intern = || lane.intern_stack(&frames[stack.frames], stack.end);
-        (stack.space_version == space.version()).then(|| stack.known.unwrap_or_else(intern))
+        (stack.space_version == code.space().version()).then(|| stack.known.unwrap_or_else(intern))
     }
 }
 
@@ -120,7 +116,7 @@ fn unwind_ring(ring: &Backlog, horizon: Time, scene: Scene, stacks: &mut Stacks)
     let mut results = Results::default();
     // Kept for the whole ring, so that shards do not contend for one process's lock.
     let mut locked = HashMap::default();
-    for (_, bytes) in ring.records().take_while(|&(time, _)| time <= horizon) {
+    for (time, bytes) in ring.records().take_while(|&(time, _)| time <= horizon) {
         let (task, copy, addresses) = match Record::parse(bytes) {
             Some((
                 _,
@@ -140,7 +136,7 @@ fn unwind_ring(ring: &Backlog, horizon: Time, scene: Scene, stacks: &mut Stacks)
         });
         results.stacks.push_back(code.map(|code| {
             let (frames, end) =
-                stacks.walk_sample(Some(&code.space), &copy, scene.kernel, addresses);
+                stacks.walk_sample(Some(code.at(time)), &copy, scene.kernel, addresses);
             let (known, start) = (scene.lane.recent_stack(frames, end), results.frames.len());
             if known.is_none() {
                 results.frames.extend(frames);

@@ -2,8 +2,9 @@
 
 use tracyd_ebpf::StackCopy;
 use tracyd_recording::{Frame, Lane, ModuleId, StackEnd, StackId};
-use tracyd_symbolize::{AddressSpace, End, Memory, Registers, Unwinder};
+use tracyd_symbolize::{End, Memory, Registers, Unwinder};
 
+use super::code::CodeAt;
 use super::kernel::Kernel;
 
 struct Copied<'a>(&'a StackCopy<'a>);
@@ -32,18 +33,18 @@ pub struct Stacks {
 }
 
 impl Stacks {
-    /// With the kernel's frames above the program's, for a user who may see them. `space` is `None`
+    /// With the kernel's frames above the program's, for a user who may see them. `code` is `None`
     /// in the middle of an exec, when the registers and the mappings belong to different programs.
     #[inline]
     pub fn walk_sample(
         &mut self,
-        space: Option<&AddressSpace<ModuleId>>,
+        code: Option<CodeAt>,
         copy: &StackCopy,
         kernel: Option<&Kernel>,
         addresses: &[u64],
     ) -> (&[Frame], StackEnd) {
         copy.prefetch();
-        let end = self.walk_copy(space, copy, AtZero::Fiber);
+        let end = self.walk_copy(code, copy, AtZero::Fiber);
         if let Some(kernel) = kernel.filter(|_| !addresses.is_empty()) {
             (self.frames).splice(..0, kernel.frames(addresses.iter().copied()));
         }
@@ -51,12 +52,8 @@ impl Stacks {
     }
 
     /// For a stack that may never be shown, and so is not worth naming.
-    pub fn list(
-        &mut self,
-        space: Option<&AddressSpace<ModuleId>>,
-        copy: &StackCopy,
-    ) -> (Vec<Frame>, StackEnd) {
-        let end = self.walk_copy(space, copy, AtZero::Damage);
+    pub fn list(&mut self, code: Option<CodeAt>, copy: &StackCopy) -> (Vec<Frame>, StackEnd) {
+        let end = self.walk_copy(code, copy, AtZero::Damage);
         (self.frames.clone(), end)
     }
 
@@ -65,47 +62,42 @@ impl Stacks {
     pub fn unwind(
         &mut self,
         lane: &mut Lane,
-        space: &AddressSpace<ModuleId>,
+        code: CodeAt,
         registers: [u64; 17],
         memory: &impl Memory,
         is_truncated: bool,
     ) -> StackId {
-        let end = self.walk(space, registers, memory, is_truncated, AtZero::Fiber);
+        let end = self.walk(code, registers, memory, is_truncated, AtZero::Fiber);
         lane.intern_stack(&self.frames, end)
     }
 
     #[inline]
-    fn walk_copy(
-        &mut self,
-        space: Option<&AddressSpace<ModuleId>>,
-        copy: &StackCopy,
-        at_zero: AtZero,
-    ) -> StackEnd {
+    fn walk_copy(&mut self, code: Option<CodeAt>, copy: &StackCopy, at_zero: AtZero) -> StackEnd {
         self.frames.clear();
-        match space.zip(copy.registers()) {
+        match code.zip(copy.registers()) {
             None => StackEnd::NoUserContext,
             Some(_) if copy.is_32_bit() => StackEnd::NoUnwindRule,
-            Some((space, registers)) => self.walk(
-                space,
-                registers,
-                &Copied(copy),
-                copy.is_truncated(),
-                at_zero,
-            ),
+            Some((code, registers)) => {
+                self.walk(code, registers, &Copied(copy), copy.is_truncated(), at_zero)
+            }
         }
     }
 
     #[inline]
     fn walk(
         &mut self,
-        space: &AddressSpace<ModuleId>,
+        code: CodeAt,
         registers: [u64; 17],
         memory: &impl Memory,
         is_truncated: bool,
         at_zero: AtZero,
     ) -> StackEnd {
-        let end =
-            (self.unwinder).unwind(space, Registers::new(registers), memory, &mut self.unwound);
+        let end = (self.unwinder).unwind(
+            code.space(),
+            Registers::new(registers),
+            memory,
+            &mut self.unwound,
+        );
         let end = match end {
             End::ZeroReturn if at_zero == AtZero::Damage => StackEnd::UnmappedCode,
             End::Complete | End::ZeroReturn
@@ -122,10 +114,8 @@ impl Stacks {
             End::BadTable | End::NoProgress => StackEnd::BadUnwindRule,
         };
         self.frames.clear();
-        self.frames.extend(self.unwound.iter().map(|frame| Frame {
-            module: frame.module,
-            offset: frame.offset,
-        }));
+        let frames = self.unwound.iter();
+        (self.frames).extend(frames.map(|frame| code.frame(frame.module, frame.offset)));
         end
     }
 }

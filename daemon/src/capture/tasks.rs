@@ -122,7 +122,7 @@ impl Tasks {
     /// Takes in a child that waits to run the program `name`.
     pub fn add_held(&mut self, timeline: &mut Timeline, task: &Task, name: &str) {
         let root = self.open_root(task.pid);
-        self.add_process(timeline, task, name, Code::default(), root)
+        self.add_process(timeline, task, name, Code::new(timeline.time), root)
             .in_exec = true;
         self.add_thread(timeline, task, name, task_state(task.state()));
     }
@@ -175,8 +175,9 @@ impl Tasks {
         // mappings that were read then are already the new program's.
         let process = self.processes.get_mut(&pid);
         if let Some(process) = process.filter(|process| process.met_at <= time) {
+            process.program.code.read().unwrap().end(time);
             process.program.end();
-            process.program = Program::new(&self.context, process.id, pid, Code::default());
+            process.program = Program::new(&self.context, process.id, pid, Code::new(time));
             (process.in_exec, process.exec_began) = (true, Some(time));
             process.unopened = self.is_watching.then(Vec::new);
             process.has_client = false;
@@ -393,14 +394,18 @@ impl Tasks {
                 .processes
                 .get(&task.parent_pid)
                 .filter(|_| task.parent_pid != task.pid);
-            let inherited =
-                parent.map(|it| (it.program.code.read().unwrap().clone(), it.root.clone()));
+            let start = task.process_start_time;
+            let inherited = parent.map(|it| {
+                let code = it.program.code.read().unwrap();
+                let code = code.fork(&self.modules, task.pid, it.root.as_ref(), start);
+                (code, it.root.clone())
+            });
             let unopened = parent
                 .filter(|_| self.is_watching)
                 .map(|it| it.unopened.clone().unwrap_or_default());
             let is_fork = inherited.is_some();
             let (code, root) =
-                inherited.unwrap_or_else(|| (Code::default(), self.open_root(task.pid)));
+                inherited.unwrap_or_else(|| (Code::new(start), self.open_root(task.pid)));
             let process = self.add_process(timeline, task, &name, code, root);
             process.unopened = unopened;
             let program = process.program.clone();

@@ -274,7 +274,7 @@ impl Tracker {
         let thread = self.tasks.threads.get_mut(&task)?;
         let process = self.tasks.processes.get(&thread.pid)?;
         let code = process.program.code.read().unwrap();
-        let space = (!process.in_exec).then_some(&code.space);
+        let space = (!process.in_exec).then_some(code.at(self.timeline.time));
         thread.has_history |= space.is_some();
         let lane = &mut self.timeline.lane;
         let stack = ahead.and_then(|it| it.intern_if_current(space?, lane));
@@ -295,9 +295,10 @@ impl Tracker {
             return;
         };
         let code = process.program.code.read().unwrap();
-        let frames = self
-            .stacks
-            .list((!process.in_exec).then_some(&code.space), copy);
+        let frames = self.stacks.list(
+            (!process.in_exec).then_some(code.at(self.timeline.time)),
+            copy,
+        );
         let snapshot = Snapshot::new(self.timeline.time, facts, copy, frames);
         self.crashes
             .captured(&self.tasks, &self.timeline, pid, id, moment, snapshot);

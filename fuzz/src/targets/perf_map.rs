@@ -1,10 +1,12 @@
-//! A perf map gives the same names whether it is read at once or while it grows.
+//! A perf map gives the same names whether it is read at once or while it grows, and a key
+//! keeps the name that it once had.
 //!
 //! The input is the pieces in which the file is written. A marker in them stands for a long name.
 
+use std::fs::File;
 use std::io::Write;
 
-use tracyd_symbolize::PerfMap;
+use tracyd_symbolize::{JitFunctions, MapLine, MapTail, PerfMap};
 
 use super::{memory_file, split};
 
@@ -17,7 +19,14 @@ pub fn run(input: &[u8]) -> u64 {
         return 0;
     }
     let mut file = memory_file(&[]);
-    let [mut growing, mut whole] = [(); 2].map(|()| PerfMap::new(file.try_clone().unwrap()));
+    let open = |file: &File| PerfMap::new(file.try_clone().unwrap(), MapTail::default());
+    let (mut map, mut growing) = (open(&file), JitFunctions::default());
+    let text = String::from_utf8_lossy(input);
+    let numbers = text.split(|it: char| !it.is_ascii_hexdigit());
+    let addresses = numbers.filter_map(|it| u64::from_str_radix(it, 16).ok());
+    let addresses = Vec::from_iter(addresses.flat_map(|it| [it.wrapping_sub(1), it]).take(256));
+    let name = |functions: &JitFunctions, key| functions.name(key).map(String::from);
+    let (mut time, mut earlier) = (0, Vec::new());
     for piece in split(input, PIECE_MARKER) {
         for (index, text) in split(piece, LONG_MARKER).enumerate() {
             if index > 0 {
@@ -25,26 +34,37 @@ pub fn run(input: &[u8]) -> u64 {
             }
             file.write_all(text).unwrap();
         }
-        growing.refresh().unwrap();
+        time += 1;
+        read(&mut map, &mut growing, time);
+        let keys = addresses.iter().map(|&it| growing.key(it, time));
+        earlier.extend(keys.filter_map(|key| Some((key, name(&growing, key)?))));
     }
-    whole.refresh().unwrap();
+    for (key, then) in earlier {
+        assert_eq!(name(&growing, key), Some(then));
+    }
 
-    let text = String::from_utf8_lossy(input);
-    let numbers = text.split(|it: char| !it.is_ascii_hexdigit());
-    let addresses = numbers.filter_map(|it| u64::from_str_radix(it, 16).ok());
+    let mut whole = JitFunctions::default();
+    read(&mut open(&file), &mut whole, 0);
     let mut named = 0;
-    for address in addresses.flat_map(|it| [it.wrapping_sub(1), it]) {
-        let found = whole.resolve(address);
-        assert_eq!(found, growing.resolve(address));
+    for address in addresses {
+        let found = name(&whole, whole.key(address, time));
+        assert_eq!(found, name(&growing, growing.key(address, time)));
         if let Some(found) = found {
-            assert!(address - found.function_start < found.function_size);
-            assert!(!found.frames[0].function.contains('\n'));
+            assert!(!found.contains('\n'));
             named += 1;
         }
     }
+    assert!(map.has_same_tail() && map.has_same_content().unwrap());
     file.set_len(0).unwrap();
-    assert!(!growing.refresh().unwrap());
+    assert_eq!(map.has_same_tail(), map.bytes_read() == 0);
     named
+}
+
+fn read(map: &mut PerfMap, functions: &mut JitFunctions, time: u64) {
+    let size = map.file().metadata().unwrap().len();
+    let mut insert =
+        |line: MapLine| (functions.insert(line.addresses, line.name, time..time)).unwrap();
+    while map.read(size, &mut insert).unwrap() {}
 }
 
 pub fn seeds() -> Vec<Vec<u8>> {

@@ -1,12 +1,12 @@
 //! Debug information in all the places where builds and packages put it.
 
 use std::fs::{self, File};
-use std::io::{self, Write};
+use std::io;
 use std::path::Path;
 use std::process::Command;
 use std::sync::Arc;
 
-use tracyd_symbolize::{Host, PerfMap, Search, SourceFrame, Symbols, hex};
+use tracyd_symbolize::{Host, Search, SourceFrame, Symbols, hex};
 
 use crate::build::{Binary, open, source_path};
 use crate::names::CPP_STEP;
@@ -248,29 +248,4 @@ fn the_symbol_table_serves_when_time_or_memory_is_short() {
     assert_eq!((&*quick.0[0].function, quick.0[0].line), (CPP_STEP, None));
     assert_eq!(quick.0, cramped.0);
     assert!(cramped.1.contains("memory limit"), "{}", cramped.1);
-}
-
-#[test]
-fn a_perf_map_is_followed_as_it_grows() {
-    let mut file = tempfile::tempfile().unwrap();
-    let mut map = PerfMap::new(file.try_clone().unwrap());
-    let mut append = |text: &str| {
-        file.write_all(text.as_bytes()).unwrap();
-        map.refresh()?;
-        let name = |address| Some(map.resolve(address)?.frames.pop()?.function);
-        tracyd_symbolize::Result::Ok(
-            [0x1000, 0x101f, 0x1020].map(|it| name(it).unwrap_or_default()),
-        )
-    };
-    let first =
-        "\u{feff}0x1000 0x20 JS:*hot a.js:1\r\n\nnonsense\nffffffffffffffff 9 x\n1020 8 lat";
-    assert_eq!(
-        append(first).unwrap(),
-        ["JS:*hot a.js:1", "JS:*hot a.js:1", ""]
-    );
-    assert_eq!(append("e\n1010 10 again\n").unwrap(), ["", "again", "late"]);
-    let long = format!("1000 8 {}", "x".repeat(1 << 20));
-    assert_eq!(append(&long).unwrap()[0], "x".repeat(1 << 10));
-    let rest = append(" 1010 10 no line\n1020 8 last\n").unwrap();
-    assert_eq!(rest[1..], ["again", "last"]);
 }

@@ -8,7 +8,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
 use object::{Object, ObjectSection};
-use tracyd_symbolize::{End, Host, Image, PerfMap, Search, Symbols};
+use tracyd_symbolize::{End, Host, Image, JitFunctions, Search, Symbols};
 
 use crate::build::Binary;
 use crate::damaged::end_at;
@@ -53,16 +53,18 @@ fn an_oversized_symbol_table_is_not_read() {
 
 #[test]
 fn an_oversized_perf_map_keeps_its_first_names() {
-    let mut file = tempfile::tempfile().unwrap();
-    let name = "x".repeat(1 << 10);
-    for index in 1..=62_000u64 {
-        file.write_all(format!("{:x} 10 {name}\n", index << 4).as_bytes())
-            .unwrap();
-    }
-    let mut map = PerfMap::new(file);
-    let error = map.refresh().unwrap_err().to_string();
-    assert!(error.contains("JIT names are over the limit"), "{error}");
-    assert!(map.resolve(1 << 4).is_some() && map.resolve(62_000 << 4).is_none());
+    let (mut functions, name) = (JitFunctions::default(), "x".repeat(1 << 10));
+    let mut insert = |index: u64| functions.insert(index << 4..(index + 1) << 4, &name, 0..0);
+    let errors = Vec::from_iter((1..=62_000).filter_map(|index| insert(index).err()));
+    let error = format!("{}", errors[0]);
+    assert!(
+        errors.len() == 1 && error.contains("JIT names are over the limit"),
+        "{error}"
+    );
+    assert!(functions.name(1 << 4).is_some() && functions.name(62_000 << 4).is_none());
+    // A line that finds no room still ends the function whose place it takes.
+    functions.insert(1 << 4..2 << 4, "other", 1..1).unwrap();
+    assert_eq!(functions.name(functions.key(1 << 4, 1)), None);
 }
 
 #[test]

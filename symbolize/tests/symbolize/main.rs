@@ -4,6 +4,7 @@ mod address_space;
 mod build;
 mod damaged;
 mod debug_files;
+mod jit;
 mod limits;
 mod live;
 mod names;

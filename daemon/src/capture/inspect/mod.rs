@@ -13,16 +13,17 @@ use std::io::{self, Read};
 use foldhash::HashMap;
 use tracyd_ebpf::{Glimpse, TaskKey};
 use tracyd_recording::{
-    Lane, ModuleId, MutexWait, NoStack, StackEnd, StackId, TaskState, ThreadId, ThreadStack,
+    Lane, MutexWait, NoStack, StackEnd, StackId, TaskState, ThreadId, ThreadStack,
 };
-use tracyd_symbolize::AddressSpace;
 
 use self::memory::LiveMemory;
 pub use self::snapshot::{SNAPSHOT_PERIOD_NS, snapshot};
+use super::code::CodeAt;
 use super::schedule::task_state;
 use super::stacks::Stacks;
 use super::tasks::Tasks;
 use crate::door::Door;
+use crate::linux;
 
 /// Each attempt reads only the threads that moved during the one before, and so is shorter.
 const ATTEMPTS: usize = 4;
@@ -51,7 +52,7 @@ pub fn off_cpu_stacks(
     let code = process.program.code.read().unwrap();
     let mut reader = Reader {
         memory: LiveMemory::open(door, pid, before.0.values().map(|it| it.tid))?,
-        space: (!process.in_exec).then_some(&code.space),
+        code: (!process.in_exec).then_some(code.at(linux::now())),
         owners: (threads.iter())
             .filter_map(|thread| Some((before.find(thread)?.own_tid, thread.found.thread)))
             .collect(),
@@ -148,7 +149,7 @@ struct Reading {
 
 struct Reader<'a> {
     memory: LiveMemory,
-    space: Option<&'a AddressSpace<ModuleId>>,
+    code: Option<CodeAt<'a>>,
     /// By the ids that the program itself sees, which are those in its mutexes.
     owners: HashMap<u32, ThreadId>,
     stacks: &'a mut Stacks,
@@ -161,11 +162,11 @@ impl Reader<'_> {
             return None;
         }
         self.memory.forget();
-        let stack = match self.space.zip(thread.registers()) {
+        let stack = match self.code.zip(thread.registers()) {
             None => self.lane.intern_stack(&[], StackEnd::NoUserContext),
             Some(_) if thread.is_32_bit() => self.lane.intern_stack(&[], StackEnd::NoUnwindRule),
-            Some((space, registers)) => {
-                (self.stacks).unwind(self.lane, space, registers, &self.memory, false)
+            Some((code, registers)) => {
+                (self.stacks).unwind(self.lane, code, registers, &self.memory, false)
             }
         };
         let state = task_state(thread.state());

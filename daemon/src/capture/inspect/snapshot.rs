@@ -144,9 +144,10 @@ impl Watch {
                     Record::Sample { task, stack, .. } => {
                         let known = tasks.threads.get(&task).zip(tasks.processes.get(&pid));
                         if let Some((thread, process)) = known {
-                            let space = &process.program.code.read().unwrap().space;
+                            let code = process.program.code.read().unwrap();
                             let (frames, end) =
-                                self.stacks.walk_sample(Some(space), &stack, None, &[]);
+                                self.stacks
+                                    .walk_sample(Some(code.at(time)), &stack, None, &[]);
                             let stack = timeline.lane.intern_stack(frames, end);
                             self.seen.insert(thread.id, (Some(TaskState::Ready), stack));
                         }

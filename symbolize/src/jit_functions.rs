@@ -1,0 +1,348 @@
+//! Which function a JIT had at each address, at each time.
+//!
+//! The code at an address goes through versions. The first version's key is the address itself,
+//! and a later one's is an *alias*: a number above all addresses that no other code ever gets. So
+//! a key means one function for good, and it does not change while that function stays.
+//!
+//! A version may begin before its function is listed. It then gets the name of the next line that
+//! covers it.
+
+use std::collections::BTreeMap;
+use std::mem;
+use std::ops::Range;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+
+use crate::Result;
+use crate::image::Limit;
+
+/// What the functions that are in force may take in memory.
+const FUNCTIONS: Limit = Limit::new("JIT names", 64 << 20);
+/// After this much change, the versions that had ended the last time are forgotten.
+const HISTORY_BYTES: usize = 8 << 20;
+const SEGMENT_BYTES: usize = 96;
+const FUNCTION_BYTES: usize = 96;
+const ALIASES: Range<u64> = 1 << 60..1 << 62;
+/// The key of code that can never be named.
+const UNKNOWN: u64 = ALIASES.start;
+/// Larger functions are ignored, so that aliases do not run out.
+const LARGEST_FUNCTION: u64 = 1 << 32;
+
+/// The history of one program's generated code. Times are on any one clock, and never fall.
+#[derive(Default)]
+pub struct JitFunctions {
+    /// By their first address. They are disjoint.
+    segments: BTreeMap<u64, Segment>,
+    /// The distance from its address to the first of each run of aliases.
+    shifts: BTreeMap<u64, u64>,
+    aliases_used: u64,
+    /// How often the map has been rewritten.
+    listing: u64,
+    changes: u64,
+    compaction: Compaction,
+    is_full: bool,
+}
+
+/// What the functions took after the last compaction, when that was, and what came since.
+#[derive(Default)]
+struct Compaction {
+    bytes: usize,
+    time: u64,
+    added_bytes: usize,
+}
+
+/// Addresses that share a history.
+#[derive(Clone)]
+struct Segment {
+    end: u64,
+    /// Oldest first, and never empty.
+    versions: Vec<Version>,
+}
+
+#[derive(Clone)]
+struct Version {
+    since: u64,
+    /// A key minus its address.
+    shift: u64,
+    code: Code,
+}
+
+#[derive(Clone)]
+enum Code {
+    Listed(Arc<Function>),
+    /// The next line that covers it names it.
+    Unlisted,
+    /// One function replaced another here, and it is not known when.
+    Unknown,
+}
+
+struct Function {
+    addresses: Range<u64>,
+    name: Box<str>,
+    /// The earliest time at which its line may have been written.
+    listed: u64,
+    /// The latest listing that has it.
+    listing: AtomicU64,
+}
+
+impl JitFunctions {
+    /// Whether `key` stands for a later version of an address.
+    pub fn is_alias(key: u64) -> bool {
+        ALIASES.contains(&key)
+    }
+
+    /// The key of the code that was at `address` at `time`.
+    pub fn key(&self, address: u64, time: u64) -> u64 {
+        let Some(Segment { versions, .. }) = self.segment(address) else {
+            return address;
+        };
+        match versions[..versions.partition_point(|it| it.since <= time)].last() {
+            Some(version) if !matches!(version.code, Code::Unknown) => address + version.shift,
+            _ => UNKNOWN,
+        }
+    }
+
+    pub fn name(&self, key: u64) -> Option<&str> {
+        let shift = match Self::is_alias(key) {
+            true => *self.shifts.range(..=key).next_back()?.1,
+            false => 0,
+        };
+        let versions = &self.segment(key - shift)?.versions;
+        let version = versions.iter().rfind(|it| it.shift == shift)?;
+        Some(&version.code.function()?.name)
+    }
+
+    /// Rises whenever a key may have got a name.
+    pub fn changes(&self) -> u64 {
+        self.changes
+    }
+
+    /// Adds a line that was written at some time within `written`, which is empty if that time is
+    /// known. It ends the functions that it overlaps, even when there is no room for its own.
+    pub fn insert(&mut self, addresses: Range<u64>, name: &str, written: Range<u64>) -> Result<()> {
+        if addresses.is_empty()
+            || addresses.end >= ALIASES.start
+            || addresses.end - addresses.start > LARGEST_FUNCTION
+        {
+            return Ok(());
+        }
+        let overlapped = self.functions_in(&addresses);
+        match &overlapped[..] {
+            [same] if same.addresses == addresses && *same.name == *name => {
+                same.listing.store(self.listing, Relaxed);
+                return Ok(());
+            }
+            _ if self.is_full => {}
+            _ => self.add(addresses, name, &written),
+        }
+        for function in overlapped {
+            self.end(&function, written.start);
+        }
+        self.compact_if_due(written.start)
+    }
+
+    /// The map starts over. Its functions stay in force until [`end_listing`](Self::end_listing),
+    /// and those that it lists again keep their keys.
+    pub fn begin_listing(&mut self) {
+        self.listing += 1;
+    }
+
+    /// Ends the functions that the map has not listed since it started over.
+    pub fn end_listing(&mut self, time: u64) {
+        for function in self.functions_in(&(0..u64::MAX)) {
+            if function.listing.load(Relaxed) != self.listing {
+                self.end(&function, time);
+            }
+        }
+    }
+
+    fn segment(&self, address: u64) -> Option<&Segment> {
+        let (_, segment) = self.segments.range(..=address).next_back()?;
+        (address < segment.end).then_some(segment)
+    }
+
+    /// Those that are in force.
+    fn functions_in(&self, addresses: &Range<u64>) -> Vec<Arc<Function>> {
+        let segments = self.segments.range(..addresses.end).rev();
+        let mut functions: Vec<_> = segments
+            .take_while(|(_, segment)| segment.end > addresses.start)
+            .filter_map(|(_, segment)| segment.latest().code.function().cloned())
+            .collect();
+        functions.dedup_by(|a, b| Arc::ptr_eq(a, b));
+        functions
+    }
+
+    fn add(&mut self, addresses: Range<u64>, name: &str, written: &Range<u64>) {
+        let function = Arc::new(Function {
+            addresses: addresses.clone(),
+            name: name.into(),
+            listed: written.start,
+            listing: self.listing.into(),
+        });
+        self.changes += 1;
+        self.compaction.added_bytes += FUNCTION_BYTES + name.len();
+        self.cover(&addresses);
+        let code = Code::Listed(function.clone());
+        let mut shifts = Vec::new();
+        for (_, segment) in self.segments.range_mut(addresses.clone()) {
+            match segment.latest().code.clone() {
+                Code::Unlisted => segment.amend(&code),
+                Code::Listed(old) if old.listed >= written.end => segment.amend(&code),
+                Code::Listed(old) if old.listed >= written.start => segment.amend(&Code::Unknown),
+                Code::Listed(_) if !written.is_empty() => {
+                    segment.push(written.start, u64::MAX, Code::Unknown)
+                }
+                Code::Listed(_) | Code::Unknown => {}
+            }
+            let latest = segment.latest();
+            shifts.push(latest.code.is(&code).then_some(latest.shift));
+            self.compaction.added_bytes += SEGMENT_BYTES;
+        }
+        // With one shift for the whole function, its segments can become one again.
+        if shifts.iter().any(|it| it.is_none() || *it != shifts[0]) {
+            let shift = self.new_shift(&addresses);
+            for (_, segment) in self.segments.range_mut(addresses) {
+                segment.push(written.end, shift, code.clone());
+            }
+        }
+    }
+
+    /// Ends `function` wherever it is still in force.
+    fn end(&mut self, function: &Arc<Function>, time: u64) {
+        let (code, shift) = (
+            Code::Listed(function.clone()),
+            self.new_shift(&function.addresses),
+        );
+        for (_, segment) in self.segments.range_mut(function.addresses.clone()) {
+            match segment.latest().code.is(&code) {
+                true if function.listed >= time => segment.amend(&Code::Unlisted),
+                true => segment.push(time, shift, Code::Unlisted),
+                false => {}
+            }
+            self.compaction.added_bytes += SEGMENT_BYTES;
+        }
+    }
+
+    /// Makes `addresses` a whole number of segments.
+    fn cover(&mut self, addresses: &Range<u64>) {
+        for boundary in [addresses.start, addresses.end] {
+            if let Some((_, head)) = self.segments.range_mut(..boundary).next_back()
+                && head.end > boundary
+            {
+                let tail = head.clone();
+                head.end = boundary;
+                self.compaction.added_bytes += tail.versions.len() * SEGMENT_BYTES;
+                self.segments.insert(boundary, tail);
+            }
+        }
+        let mut start = addresses.start;
+        while start < addresses.end {
+            let next = self.segments.range(start..addresses.end).next();
+            let end = next.map_or(addresses.end, |(&next, _)| next);
+            let gap = || Segment {
+                end,
+                versions: vec![Version {
+                    since: 0,
+                    shift: 0,
+                    code: Code::Unlisted,
+                }],
+            };
+            start = self.segments.entry(start).or_insert_with(gap).end;
+        }
+    }
+
+    fn new_shift(&mut self, addresses: &Range<u64>) -> u64 {
+        let first = UNKNOWN + 1 + self.aliases_used;
+        self.aliases_used += addresses.end - addresses.start;
+        self.shifts.insert(first, first - addresses.start);
+        first - addresses.start
+    }
+
+    /// Forgets old versions and joins the segments that they kept apart. Fails once, when what is
+    /// left is too much.
+    fn compact_if_due(&mut self, time: u64) -> Result<()> {
+        let Compaction {
+            bytes,
+            time: horizon,
+            added_bytes,
+        } = self.compaction;
+        // Near the limit it is checked more often.
+        let room = (FUNCTIONS.bytes as usize).saturating_sub(bytes);
+        if self.is_full || added_bytes < room.clamp(HISTORY_BYTES / 8, HISTORY_BYTES) {
+            return Ok(());
+        }
+        let mut joined: Vec<(u64, Segment)> = Vec::new();
+        let (mut shifts, mut bytes) = (Vec::new(), 0);
+        for (start, mut segment) in mem::take(&mut self.segments) {
+            let begun = segment.versions.partition_point(|it| it.since <= horizon);
+            segment.versions.drain(..begun.saturating_sub(1));
+            segment.versions.shrink_to_fit();
+            shifts.extend(segment.versions.iter().map(|it| it.shift));
+            match joined.last_mut() {
+                Some((_, head)) if head.end == start && head.continues_as(&segment) => {
+                    head.end = segment.end;
+                    head.versions[0].since = head.versions[0].since.max(segment.versions[0].since);
+                }
+                _ => {
+                    let function = segment.latest().code.function();
+                    let function = function.filter(|it| it.addresses.start == start);
+                    bytes +=
+                        SEGMENT_BYTES + function.map_or(0, |it| FUNCTION_BYTES + it.name.len());
+                    joined.push((start, segment));
+                }
+            }
+        }
+        self.segments = joined.into_iter().collect();
+        shifts.sort_unstable();
+        (self.shifts).retain(|_, shift| shifts.binary_search(shift).is_ok());
+        self.compaction = Compaction {
+            bytes,
+            time,
+            added_bytes: 0,
+        };
+        let has_aliases = self.aliases_used < (ALIASES.end - ALIASES.start) / 2;
+        let fits = FUNCTIONS.check(if has_aliases { bytes as u64 } else { u64::MAX });
+        self.is_full = fits.is_err();
+        fits
+    }
+}
+
+impl Segment {
+    fn latest(&self) -> &Version {
+        &self.versions[self.versions.len() - 1]
+    }
+
+    fn push(&mut self, time: u64, shift: u64, code: Code) {
+        let since = time.max(self.latest().since);
+        self.versions.push(Version { since, shift, code });
+    }
+
+    /// Says that what was taken for the latest code has been `code` all along.
+    fn amend(&mut self, code: &Code) {
+        let old = self.latest().code.clone();
+        let versions = self.versions.iter_mut().rev();
+        for version in versions.take_while(|it| it.code.is(&old)) {
+            version.code = code.clone();
+        }
+    }
+
+    fn continues_as(&self, next: &Self) -> bool {
+        matches!((&self.versions[..], &next.versions[..]), ([a], [b]) if a.shift == b.shift && a.code.is(&b.code))
+    }
+}
+
+impl Code {
+    fn function(&self) -> Option<&Arc<Function>> {
+        match self {
+            Self::Listed(function) => Some(function),
+            Self::Unlisted | Self::Unknown => None,
+        }
+    }
+
+    fn is(&self, other: &Self) -> bool {
+        match (self, other) {
+            (Self::Listed(a), Self::Listed(b)) => Arc::ptr_eq(a, b),
+            _ => mem::discriminant(self) == mem::discriminant(other),
+        }
+    }
+}

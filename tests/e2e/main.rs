@@ -59,6 +59,7 @@ mod versions;
 mod viewer_limits;
 mod viewer_port;
 mod viewer_property;
+mod viewer_samples;
 mod viewer_scene;
 mod viewer_stream;
 mod views;

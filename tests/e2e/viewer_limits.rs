@@ -66,7 +66,9 @@ fn threads_past_the_limit_share_tracks() {
     assert_eq!(model.counts.zones, 70_000);
     assert_eq!(model.thread("t59999").zones.len(), 1);
     assert_eq!(told(&model, "threads share tracks"), Some(10_000));
-    assert!(told(&model, "shown as idle").is_some());
+    assert!(told(&model, "without their names").is_some());
+    let runs = model.schedules.values().flat_map(|it| &it.runs);
+    assert_eq!(runs.count(), 2 * 70_000);
 }
 
 #[test]

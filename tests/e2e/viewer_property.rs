@@ -61,6 +61,10 @@ impl<'a> Dice<'a> {
         let stack = self.rng.bool().then_some(some_stack);
         let (set, cpu) = (flag.then_some(name), self.pick(&[0, 1, 2, 300]));
         match self.rng.u32(..40) {
+            0 if small == 0 => Event::SamplingPeriod {
+                time,
+                period_ns: self.pick(&[0, 300_000, 2_500_000, u64::MAX]),
+            },
             0 => Event::Sample {
                 time,
                 thread,
@@ -70,7 +74,7 @@ impl<'a> Dice<'a> {
                 time,
                 thread,
                 stack: some_stack,
-                weight: 1,
+                weight: self.pick(&[0, 1, 8, u32::MAX]),
             },
             2..5 => switch(
                 time,
@@ -294,6 +298,18 @@ fn any_recording_gives_a_stream_that_the_viewer_accepts() {
         for _ in 0..EVENTS {
             let lane = &mut lanes[rng.usize(..3)];
             let event = dice.event(lane);
+            if let Event::Switch { time, cpu, to, .. } = event
+                && rng.bool()
+            {
+                let since = dice.time().saturating_sub(rng.u64(..100_000));
+                let thread = to.filter(|_| rng.u8(..4) > 0);
+                lane.push(&Event::FoundRunning {
+                    time,
+                    cpu,
+                    thread,
+                    since,
+                });
+            }
             lane.push(&event);
             match rng.u32(..2000) {
                 0 => watchers.push(scene.watch(protocol)),

@@ -508,7 +508,7 @@ fn queries_for_what_was_not_issued_get_placeholders() {
 }
 
 #[test]
-fn the_viewer_opens_on_the_whole_timeline_and_no_frame_is_at_its_very_start() {
+fn no_frame_is_at_the_very_start_of_the_timeline() {
     let scene = Scene::new();
     let mut client = scene.client();
     push(
@@ -522,8 +522,19 @@ fn the_viewer_opens_on_the_whole_timeline_and_no_frame_is_at_its_very_start() {
     scene.finish([client]);
 
     let model = scene.view(83);
-    assert_eq!(model.welcome.init_end, model.welcome.init_begin);
     assert_eq!(model.frame_marks()[0].start, 1);
+}
+
+#[test]
+fn an_idle_program_is_valid_at_once_and_its_replay_opens_on_the_whole_timeline() {
+    let scene = Scene::new();
+    let start_up = |model: &Model| model.welcome.init_end - model.welcome.init_begin;
+    for protocol in PROTOCOLS {
+        assert_eq!(start_up(scene.watch(protocol).settle()), 1);
+    }
+    scene.recording.advance_to(START + SECOND);
+    scene.finish([]);
+    assert_eq!(start_up(&scene.view(83)), SECOND as i64);
 }
 
 #[test]

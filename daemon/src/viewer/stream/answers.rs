@@ -9,7 +9,8 @@ use super::output::{MAX_TEXT_SIZE, clip};
 use super::timeline::Timeline;
 use crate::viewer::Sources;
 
-/// The viewer asks for a thread's name once, and a thread names itself just after it starts.
+/// The viewer asks for a thread's name once, and a thread names itself just after it starts. So does
+/// a child that runs another program.
 const NAMING_TIME_NS: u64 = 1_000_000_000;
 /// How long a frame waits for its symbol before it goes by module and offset.
 const SYMBOL_PATIENCE_NS: u64 = 120_000_000_000;
@@ -148,10 +149,12 @@ impl Answers {
 /// Until when `query` is worth holding, if it arrives `now`.
 fn deadline(query: Query, now: Time, t: &Timeline) -> Option<Time> {
     match query {
-        Query::CallstackFrame(address) => t
-            .stacks
-            .is_unresolved(address, &t.recording)
-            .then_some(now + SYMBOL_PATIENCE_NS),
+        Query::CallstackFrame(address) => match t.stacks.process_met_at(address) {
+            Some(met_at) => Some(now.min(met_at) + NAMING_TIME_NS),
+            None => {
+                (t.stacks.is_unresolved(address, &t.recording)).then_some(now + SYMBOL_PATIENCE_NS)
+            }
+        },
         Query::Symbol(symbol) => t
             .stacks
             .code
@@ -179,6 +182,7 @@ fn send_issued(kind: KeyedString, id: u64, t: &mut Timeline) {
 fn send_track_name(kind: KeyedString, id: u64, t: &mut Timeline) {
     let name = t.threads.by_tid(id).map(|track| match kind {
         KeyedString::ExternalName => track.process_name(&t.recording),
+        KeyedString::ThreadName => track.title(&t.recording),
         _ => track.name(&t.recording),
     });
     let text = clip(name.as_deref().unwrap_or(UNKNOWN), MAX_TEXT_SIZE).as_bytes();

@@ -112,7 +112,7 @@ impl FrameSets {
         };
         Some(entry.insert(FrameSet {
             name,
-            latest: t.out.earliest_frame(),
+            latest: t.out.earliest_frame,
             marks: 0,
             is_open: false,
         }))

@@ -16,6 +16,7 @@ use super::locks::Locks;
 use super::memory::Pools;
 use super::names::{TitleKind, UNKNOWN};
 use super::omissions::Omission;
+use super::samples::Samples;
 use super::scheduler::Scheduler;
 use super::sections::Sections;
 use super::timeline::Timeline;
@@ -25,6 +26,12 @@ use super::zones::{self, Zones};
 const PLOT_FORMATS: u8 = 4;
 /// The kind of parameter after integer and boolean.
 const TRIGGER: u8 = 2;
+
+/// What the viewer keeps once for the whole machine, whichever lane tells of it.
+pub struct Kernel {
+    pub scheduler: Scheduler,
+    pub samples: Samples,
+}
 
 pub struct Lane {
     source: Source,
@@ -63,14 +70,9 @@ impl Lane {
         }
     }
 
-    pub fn handle_all(
-        &mut self,
-        mut events: &[Event],
-        scheduler: &mut Scheduler,
-        t: &mut Timeline,
-    ) {
+    pub fn handle_all(&mut self, mut events: &[Event], kernel: &mut Kernel, t: &mut Timeline) {
         while let Some(&event) = events.split_off_first() {
-            if self.handle(event, scheduler, t).is_some()
+            if self.handle(event, kernel, t).is_some()
                 && let Event::ZoneBegin { thread, .. } | Event::ZoneEnd { thread, .. } = event
             {
                 events = zones::send_run(thread, events, t);
@@ -78,7 +80,8 @@ impl Lane {
         }
     }
 
-    fn handle(&mut self, event: Event, scheduler: &mut Scheduler, t: &mut Timeline) -> Option<()> {
+    fn handle(&mut self, event: Event, kernel: &mut Kernel, t: &mut Timeline) -> Option<()> {
+        let Kernel { scheduler, samples } = kernel;
         match event {
             Event::ZoneBegin {
                 time,
@@ -91,26 +94,32 @@ impl Lane {
                 time,
                 thread,
                 stack,
-            } => scheduler.sample(time, thread, stack, false, t)?,
+            } => samples.sample(time, thread, stack, t)?,
+            Event::SamplingPeriod { period_ns, .. } => samples.period_ns = period_ns,
             Event::WaitStack {
                 time,
                 thread,
                 stack,
-                ..
-            } => scheduler.sample(time, thread, stack, true, t)?,
+                weight,
+            } => samples.wait(time, thread, stack, weight, t)?,
             Event::Switch {
                 time,
                 cpu,
                 from,
                 to,
                 state,
-            } => scheduler.switch(t.out.place(time)?, cpu, from, to, state, t)?,
+            } => {
+                samples.count_switch();
+                scheduler.switch(t.out.place(time)?, cpu, from, to, state, t)?;
+            }
+            Event::FoundRunning {
+                cpu, thread, since, ..
+            } => scheduler.found_running(cpu, thread, t.out.clamp(since), t)?,
             Event::Wakeup {
                 time, cpu, thread, ..
             } => scheduler.wakeup(t.out.place(time)?, cpu, thread, t)?,
             // The viewer has no such events: a thread's switches show its life.
             Event::ThreadStart { .. } | Event::ProcessExit { .. } | Event::Migration { .. } => {}
-            Event::FoundRunning { .. } => {}
             Event::Crash { crash, .. } => t.crashes.add(crash, &t.recording),
 
             Event::ZoneText { thread, text } => {
@@ -251,12 +260,6 @@ impl Lane {
                 self.sections.leave(time, section, &mut t.out)?;
             }
 
-            Event::SamplingPeriod { time, period_ns } => {
-                let text = format!(
-                    "from here each sample stands for {period_ns} ns, which the viewer's totals do not follow"
-                );
-                self.say(time, Severity::Warning, &text, t);
-            }
             Event::Loss { time, cause, count } => self.say(
                 time,
                 Severity::Warning,

@@ -156,7 +156,10 @@ mod limits {
     #[test]
     fn allocations_past_the_limit_are_counted() {
         let recording = Recording::new(Default::default(), 1 << 20);
-        let t = &mut Timeline::new(recording, Output::new(FrameWriter::new(Version::LATEST), 1));
+        let t = &mut Timeline::new(
+            recording,
+            Output::new(FrameWriter::new(Version::LATEST), 1, 2),
+        );
         t.issued.live_allocations = MAX_LIVE_ALLOCATIONS;
         let event = MemoryEvent::Alloc {
             address: 8,

@@ -12,6 +12,8 @@ mod memory;
 mod names;
 mod omissions;
 mod output;
+mod processes;
+mod samples;
 mod scheduler;
 mod sections;
 mod stacks;
@@ -31,8 +33,9 @@ use tracyd_recording::{Cursor, LaneId, Next, Origin, Recording, SessionInfo, Sev
 
 use super::Sources;
 use answers::Answers;
-use lane::Lane;
+use lane::{Kernel, Lane};
 use output::{Output, Ticks};
+use samples::Samples;
 use scheduler::Scheduler;
 pub use start::earliest_welcome;
 use threads::TrackId;
@@ -63,7 +66,7 @@ pub struct Stream {
     cursor: Option<Cursor>,
     timeline: Timeline,
     lanes: HashMap<LaneId, Lane>,
-    scheduler: Scheduler,
+    kernel: Kernel,
     answers: Answers,
     input: Vec<u8>,
     next_keep_alive: Time,
@@ -76,8 +79,10 @@ impl Stream {
     pub fn new(recording: Recording, version: Version, sources: Sources) -> Self {
         let first = start::first_time(&recording) as Ticks;
         let mut handshake = vec![HandshakeStatus::Welcome as u8];
-        welcome(recording.info(), first).encode(version, &mut handshake);
-        let mut out = Output::new(FrameWriter::after(handshake, version), first);
+        let first_frame = start::first_frame_time(&recording, first);
+        let welcome = welcome(recording.info(), first, first_frame);
+        welcome.encode(version, &mut handshake);
+        let mut out = Output::new(FrameWriter::after(handshake, version), first, first_frame);
         let cpus = recording
             .info()
             .cpus
@@ -95,7 +100,10 @@ impl Stream {
             cursor: Some(recording.cursor()),
             timeline: Timeline::new(recording, out),
             lanes: HashMap::default(),
-            scheduler: Scheduler::default(),
+            kernel: Kernel {
+                scheduler: Scheduler::default(),
+                samples: Samples::new(welcome.sampling_period as u64),
+            },
             answers: Answers::new(sources),
             input: Vec::new(),
             next_keep_alive: 0,
@@ -189,6 +197,7 @@ impl Stream {
     /// Whether events are left.
     fn read_events(&mut self) -> bool {
         for _ in 0..BATCHES_PER_TURN {
+            while self.has_room() && self.kernel.samples.send_next(&mut self.timeline) {}
             if !self.has_room() {
                 break;
             }
@@ -217,7 +226,7 @@ impl Stream {
                 .lanes
                 .entry(batch.lane)
                 .or_insert_with(|| Lane::new(batch.source, t));
-            lane.handle_all(&batch.events, &mut self.scheduler, t);
+            lane.handle_all(&batch.events, &mut self.kernel, t);
             // It carried a fiber only to open or close that fiber's zones.
             t.threads.leave_fiber(TrackId::DAEMON, 0, &mut t.out);
             if batch.origin == Origin::End
@@ -237,14 +246,12 @@ impl Stream {
     }
 }
 
-fn welcome(info: &SessionInfo, first: Ticks) -> Welcome {
+fn welcome(info: &SessionInfo, first: Ticks, first_frame: Ticks) -> Welcome {
     let epoch = (info.start_unix_ns / 1_000_000_000).max(1);
     Welcome {
         timer_mul: 1.0,
         init_begin: first,
-        // The viewer opens on its last frames. Without any, it opens on the time up to this one,
-        // or on the whole timeline if that is no time at all.
-        init_end: first,
+        init_end: first_frame,
         resolution: 1,
         epoch,
         // The viewer prefers its own copy of a source file that is older than this.

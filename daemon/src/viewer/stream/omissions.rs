@@ -20,6 +20,7 @@ pub enum Omission {
     Cpus,
     Allocations,
     Stacks,
+    WaitCopies,
     CrashStacks,
     LateNames,
     Texts,
@@ -42,7 +43,7 @@ impl Omission {
             Self::Threads => "threads share tracks: the viewer holds no more threads",
             Self::ThreadZones => "zones not sent: another thread was using their shared track",
             Self::ForeignThreads => {
-                "switches to other programs' threads shown as idle: the viewer holds no more threads"
+                "switches to other programs' threads shown without their names: the viewer holds no more threads"
             }
             Self::LockUsers => "lock events not sent: the viewer holds 64 threads for each lock",
             Self::GpuContexts => "GPU events not sent: the viewer holds 256 contexts",
@@ -53,6 +54,9 @@ impl Omission {
             Self::Cpus => "scheduler events not sent: the viewer holds 256 CPUs",
             Self::Allocations => "allocations not sent: too many are live at once",
             Self::Stacks => "stacks replaced by a marker: the viewer holds no more",
+            Self::WaitCopies => {
+                "waits missing from the counts of wait stacks: `tracyd report --off-cpu` has them"
+            }
             Self::CrashStacks => "stacks of a very large crash not sent: `tracyd report` has them",
             Self::LateNames => "frames shown by address: their names came too late; connect again",
             Self::Texts => "texts left out: the viewer holds no more strings",
@@ -87,7 +91,11 @@ struct Count {
 impl Omissions {
     #[cold]
     pub fn count(&mut self, cause: Omission) {
-        self.counts.entry(cause).or_default().total += 1;
+        self.add(cause, 1);
+    }
+
+    pub fn add(&mut self, cause: Omission, count: u64) {
+        self.counts.entry(cause).or_default().total += count;
     }
 
     /// A line for each cause that was never reported or, with `updates`, whose total has grown.

@@ -24,6 +24,8 @@ pub struct Output {
     pub omissions: Omissions,
     texts: Census,
     first: Time,
+    /// The viewer takes no frame from before this.
+    pub earliest_frame: Ticks,
     /// The latest time that was placed.
     pub latest: Ticks,
     context: Option<u32>,
@@ -31,12 +33,13 @@ pub struct Output {
 
 impl Output {
     /// `first` is the left edge of the timeline.
-    pub fn new(writer: FrameWriter, first: Ticks) -> Self {
+    pub fn new(writer: FrameWriter, first: Ticks, earliest_frame: Ticks) -> Self {
         Self {
             writer,
             omissions: Omissions::default(),
             texts: Census::default(),
             first: first as Time,
+            earliest_frame,
             latest: first,
             context: None,
         }
@@ -59,11 +62,6 @@ impl Output {
     #[inline]
     pub fn is_past_end(&self, time: Time) -> bool {
         time > self.first + MAX_SPAN_NS
-    }
-
-    /// The viewer asserts that some time has passed when it gets a frame.
-    pub fn earliest_frame(&self) -> Ticks {
-        self.first as Ticks + 1
     }
 
     /// How far `time` is from the left edge, on either side.

@@ -1,11 +1,11 @@
-//! Samples, switches and wake-ups.
+//! Switches and wake-ups.
 //!
 //! The viewer wants each CPU's switches to form a chain. The recording has only those that concern
 //! the session, less any that were lost, so the chain is mended with switches through "idle".
 
 use foldhash::HashMap;
 use tracyd_protocol::Item;
-use tracyd_recording::{StackId, TaskState, ThreadId, Time};
+use tracyd_recording::{TaskState, ThreadId};
 
 use super::omissions::Omission;
 use super::output::Ticks;
@@ -15,10 +15,15 @@ use super::timeline::Timeline;
 /// The viewer's "no reason", since reasons are particular to Windows.
 const NO_REASON: u8 = 100;
 
+/// What the viewer was told of who runs where.
 pub struct Scheduler {
     /// Who runs on each CPU, and since when.
     running: [Option<(TrackId, Ticks)>; 256],
+    /// The latest switch on each CPU.
+    switched: [Ticks; 256],
     cpu_of: HashMap<TrackId, u8>,
+    /// The thread that the next switch gives a CPU, and since when it has had it.
+    found_running: Option<(u16, ThreadId, Ticks)>,
     latest: Ticks,
 }
 
@@ -26,33 +31,28 @@ impl Default for Scheduler {
     fn default() -> Self {
         Self {
             running: [None; 256],
+            switched: [0; 256],
             cpu_of: HashMap::default(),
+            found_running: None,
             latest: 0,
         }
     }
 }
 
 impl Scheduler {
-    pub fn sample(
+    /// Moves the switch to `thread` that follows back to `since`, as far as what was sent allows.
+    /// Without a thread, the run on `cpu` ends where it was last seen.
+    pub fn found_running(
         &mut self,
-        time: Time,
-        thread: ThreadId,
-        stack: StackId,
-        at_switch: bool,
+        cpu: u16,
+        thread: Option<ThreadId>,
+        since: Ticks,
         t: &mut Timeline,
     ) -> Option<()> {
-        let time = t.out.place(time).filter(|&placed| placed as Time == time)?;
-        let id = t.actor(thread);
-        let track = &mut t.threads[id];
-        // The viewer would merge two stacks of the same time.
-        track.sample_time = time.max(track.sample_time + 1);
-        let sample = Item::CallstackSample {
-            time: track.sample_time,
-            thread: track.tid,
-            at_switch,
-        };
-        t.park_stack(Some(stack), sample);
-        t.threads.introduced(id, &mut t.out);
+        match thread {
+            Some(thread) => self.found_running = Some((cpu, thread, since)),
+            None => self.vacate(cpu.try_into().ok()?, t),
+        }
         Some(())
     }
 
@@ -65,9 +65,11 @@ impl Scheduler {
         state: TaskState,
         t: &mut Timeline,
     ) -> Option<()> {
-        let (time, cpu) = self.place(time, cpu, t)?;
+        let found = self.found_running.take();
+        let found = found.filter(|it| (it.0, Some(it.1)) == (cpu, to));
+        let (mut time, cpu) = self.place(time, cpu, t)?;
         let [from, to] =
-            [from, to].map(|thread| t.threads.scheduled(thread?, &t.recording, &mut t.out));
+            [from, to].map(|thread| t.threads.scheduled(thread?, cpu, &t.recording, &mut t.out));
         let running = self.running[usize::from(cpu)].map(|(track, _)| track);
         if running != from {
             self.vacate(cpu, t);
@@ -76,6 +78,14 @@ impl Scheduler {
             if let Some(&other) = self.cpu_of.get(track).filter(|&&other| other != cpu) {
                 self.vacate(other, t);
             }
+        }
+        if let Some((.., since)) = found {
+            let last_seen = [from, to].into_iter().flatten().map(|track| {
+                let track = &t.threads[track];
+                track.schedule_time.max(track.sample_time)
+            });
+            let earliest = last_seen.fold(self.switched[usize::from(cpu)], Ticks::max);
+            time = time.min(since.max(earliest));
         }
         self.send(time, cpu, to, state, t);
         Some(())
@@ -89,7 +99,8 @@ impl Scheduler {
         t: &mut Timeline,
     ) -> Option<()> {
         let (time, cpu) = self.place(time, cpu, t)?;
-        let track = t.threads.scheduled(thread, &t.recording, &mut t.out)?;
+        let track = t.threads.woken(thread, &t.recording, &mut t.out)?;
+        t.threads[track].schedule_time = time;
         let thread = t.threads[track].tid;
         t.out.send(Item::ThreadWakeup {
             time,
@@ -130,8 +141,16 @@ impl Scheduler {
         if let Some(from) = from {
             self.cpu_of.remove(&from);
         }
-        self.cpu_of.extend(to.map(|to| (to, cpu)));
+        if let Some(to) = to {
+            self.cpu_of.insert(to, cpu);
+            t.threads[to].run_start = time;
+        }
+        for track in [from, to].into_iter().flatten() {
+            let latest = &mut t.threads[track].schedule_time;
+            *latest = time.max(*latest);
+        }
         if from.or(to).is_some() {
+            self.switched[usize::from(cpu)] = time;
             let [old_thread, new_thread] =
                 [from, to].map(|track| track.map_or(0, |track| t.threads[track].tid));
             t.out.send(Item::ContextSwitch {

@@ -1,20 +1,22 @@
 //! Stacks as made-up addresses, and the names behind them.
 //!
-//! An address is the number of a 4 GiB range of one module, then the low half of the offset. The
+//! An address is the number of a 4 GiB range of one module in one [`Space`], then the low half of the offset. The
 //! viewer tells kernel frames by the top bit, so their ranges count down from the top.
 
 use std::sync::Arc;
 
 use foldhash::HashMap;
-use tracyd_protocol::Item;
+use tracyd_protocol::{Item, Version};
 use tracyd_recording::{
-    FrameId, ModuleId, ModuleKind, Recording, SourceFrame, StackEnd, StackId, Symbol,
+    FrameId, ModuleId, ModuleKind, ProcessId, Recording, SourceFrame, StackEnd, StackId, Symbol,
+    Time,
 };
 
 use super::code::Code;
 use super::names::{Names, UNKNOWN};
 use super::omissions::Omission;
 use super::output::{Census, MAX_TEXT_SIZE, Output, clip};
+use super::processes::{Processes, Space, StackContext};
 
 /// What fits in a payload.
 const MAX_DEPTH: usize = u16::MAX as usize / 8;
@@ -25,18 +27,22 @@ const MAX_CACHED_FRAMES: usize = 1 << 21;
 /// The viewer keeps a function's size in 24 bits.
 const MAX_SYMBOL_SIZE: u64 = (1 << 24) - 1;
 /// Up to Tracy 0.13, the statistics leave out a function whose file starts with a square bracket.
+/// From 0.14, the flame graph leaves out a caller whose file is unknown.
 const NO_SOURCE: &str = "<no source>";
 /// Range 0 holds the markers, and the symbols that have no room in their module.
 const FIRST_SPARE_ADDRESS: u64 = 0x1000;
 
+/// The stacks, addresses and symbols that one viewer was given.
 pub struct Stacks {
     pub code: Code,
-    cache: HashMap<StackId, Box<[[u8; 8]]>>,
+    processes: Processes,
+    cache: HashMap<(StackId, StackContext), Box<[[u8; 8]]>>,
     cached_frames: usize,
     census: Census,
-    ranges: HashMap<(ModuleId, u32), u32>,
-    origins: HashMap<u64, Origin>,
-    markers: HashMap<&'static str, u64>,
+    ranges: HashMap<(Space, ModuleId, u32), u32>,
+    range_spaces: HashMap<u32, Space>,
+    origins: HashMap<u64, (Space, Origin)>,
+    markers: HashMap<(Space, Origin), u64>,
     /// The address that stands for a function inlined in a symbol, or without a known start.
     derived: HashMap<(u64, Arc<str>), u64>,
     /// How many of each function's addresses stand for functions inlined in it.
@@ -45,9 +51,10 @@ pub struct Stacks {
     next_spare: u64,
 }
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
 enum Origin {
     Frame(FrameId),
+    Process(ProcessId),
     Marker(&'static str),
 }
 
@@ -55,10 +62,12 @@ impl Default for Stacks {
     fn default() -> Self {
         Self {
             code: Code::default(),
+            processes: Processes::default(),
             cache: HashMap::default(),
             cached_frames: 0,
             census: Census::default(),
             ranges: HashMap::default(),
+            range_spaces: HashMap::default(),
             origins: HashMap::default(),
             markers: HashMap::default(),
             derived: HashMap::default(),
@@ -70,37 +79,83 @@ impl Default for Stacks {
 }
 
 impl Stacks {
+    /// How to send a sample or a wait stack. `process` is `None` for the session's first.
+    pub fn sample_context(
+        &mut self,
+        process: Option<ProcessId>,
+        is_wait: bool,
+        recording: &Recording,
+        out: &Output,
+    ) -> StackContext {
+        // Past that limit a marker stands for the whole stack.
+        let process = process.filter(|_| self.origins.len() <= MAX_ADDRESSES);
+        let space = process.map_or(Space::First, |process| {
+            self.processes.meet(process, out.latest as Time, recording);
+            self.processes.space(process, is_wait)
+        });
+        // The flame graph of Tracy 0.12 and 0.13 takes each wait stack for a sample of CPU time,
+        // but passes over the frames that have no symbol.
+        let draws_waits = (Version::V74..Version::V82).contains(&out.writer.version());
+        StackContext {
+            space: if is_wait && draws_waits {
+                Space::WithoutSymbols
+            } else {
+                space
+            },
+            root: process,
+        }
+    }
+
     /// Sends the payload of `id`, which is never empty.
-    pub fn send(&mut self, id: StackId, recording: &Recording, out: &mut Output) {
-        if let Some(addresses) = self.cache.get(&id) {
+    pub fn send(
+        &mut self,
+        id: StackId,
+        context: StackContext,
+        recording: &Recording,
+        out: &mut Output,
+    ) {
+        if let Some(addresses) = self.cache.get(&(id, context)) {
             return out.send(Item::CallstackPayload(addresses));
         }
-        if self.origins.len() > MAX_ADDRESSES || !self.census.admit(id) {
+        if self.origins.len() > MAX_ADDRESSES || !self.census.admit((id, context)) {
             out.omissions.count(Omission::Stacks);
-            let marker = self.marker("[past the viewer's limit of stacks]");
+            let marker = self.marker(context.space, "[past the viewer's limit of stacks]");
             return out.send(Item::CallstackPayload(&[marker.to_le_bytes()]));
         }
-        let addresses: Box<[_]> = self
-            .translate(id, recording)
-            .into_iter()
-            .map(u64::to_le_bytes)
-            .collect();
+        let depth = MAX_DEPTH - usize::from(context.root.is_some());
+        let mut addresses = self.translate(id, context.space, depth, recording);
+        if let Some(process) = context.root {
+            // A process has one root, although it may wait before it gets a space.
+            let space = match context.space {
+                Space::WithoutSymbols => Space::WithoutSymbols,
+                _ => Space::First,
+            };
+            addresses.push(self.spare_address_for(space, Origin::Process(process)));
+        }
+        let addresses: Box<[_]> = addresses.into_iter().map(u64::to_le_bytes).collect();
         out.send(Item::CallstackPayload(&addresses));
         if self.cached_frames > MAX_CACHED_FRAMES {
             self.cache.clear();
             self.cached_frames = 0;
         }
         self.cached_frames += addresses.len();
-        self.cache.insert(id, addresses);
+        self.cache.insert((id, context), addresses);
     }
 
-    fn translate(&mut self, id: StackId, recording: &Recording) -> Vec<u64> {
+    /// Returns at most `depth` addresses.
+    fn translate(
+        &mut self,
+        id: StackId,
+        space: Space,
+        depth: usize,
+        recording: &Recording,
+    ) -> Vec<u64> {
         let Some(stack) = recording.stack(id) else {
-            return vec![self.marker(UNKNOWN)];
+            return vec![self.marker(space, UNKNOWN)];
         };
-        let frames = stack.frames.iter().take(MAX_DEPTH - 1);
+        let frames = stack.frames.iter().take(depth - 1);
         let mut addresses: Vec<_> = frames
-            .map(|&frame| self.address(frame, recording))
+            .map(|&frame| self.address(frame, space, recording))
             .collect();
         if let Some(&leaf) = addresses.iter().find(|&&address| address >> 63 == 0) {
             self.code.add_leaf(leaf);
@@ -111,37 +166,66 @@ impl Stacks {
             stack.end
         };
         if let Some(root) = root_marker(end).or(addresses.is_empty().then_some(UNKNOWN)) {
-            addresses.push(self.marker(root));
+            addresses.push(self.marker(space, root));
         }
         addresses
     }
 
-    fn address(&mut self, id: FrameId, recording: &Recording) -> u64 {
+    fn address(&mut self, id: FrameId, space: Space, recording: &Recording) -> u64 {
         let Some(frame) = recording.frame(id) else {
-            return self.marker(UNKNOWN);
+            return self.marker(space, UNKNOWN);
         };
-        let next = self.ranges.len() as u32 + 1;
-        let range = *self
-            .ranges
-            .entry((frame.module, (frame.offset >> 32) as u32))
-            .or_insert_with(|| {
-                let kernel = recording
-                    .module(frame.module)
-                    .is_some_and(|module| module.kind == ModuleKind::Kernel);
-                if kernel { !next } else { next }
-            });
-        let address = u64::from(range) << 32 | u64::from(frame.offset as u32);
-        self.origins.insert(address, Origin::Frame(id));
+        let range = self.range(space, frame.module, (frame.offset >> 32) as u32, recording);
+        let address = range | u64::from(frame.offset as u32);
+        self.origins.insert(address, (space, Origin::Frame(id)));
         address
     }
 
-    fn marker(&mut self, text: &'static str) -> u64 {
-        if let Some(&address) = self.markers.get(text) {
+    /// The first address for the offsets of a module that have `high_half`.
+    fn range(
+        &mut self,
+        space: Space,
+        module: ModuleId,
+        high_half: u32,
+        recording: &Recording,
+    ) -> u64 {
+        let next = self.ranges.len() as u32 + 1;
+        let number = self
+            .ranges
+            .entry((space, module, high_half))
+            .or_insert_with(|| {
+                let module = recording.module(module);
+                let is_kernel = module.is_some_and(|it| it.kind == ModuleKind::Kernel);
+                let number = if is_kernel { !next } else { next };
+                self.range_spaces.insert(number, space);
+                number
+            });
+        u64::from(*number) << 32
+    }
+
+    /// The viewer also asks for addresses that it finds in a function's code.
+    fn space_of(&self, address: u64) -> Space {
+        match self.origins.get(&address) {
+            Some(&(space, _)) => space,
+            None => self
+                .range_spaces
+                .get(&((address >> 32) as u32))
+                .copied()
+                .unwrap_or_default(),
+        }
+    }
+
+    fn marker(&mut self, space: Space, text: &'static str) -> u64 {
+        self.spare_address_for(space, Origin::Marker(text))
+    }
+
+    fn spare_address_for(&mut self, space: Space, origin: Origin) -> u64 {
+        if let Some(&address) = self.markers.get(&(space, origin)) {
             return address;
         }
         let address = self.spare_address();
-        self.markers.insert(text, address);
-        self.origins.insert(address, Origin::Marker(text));
+        self.markers.insert((space, origin), address);
+        self.origins.insert(address, (space, origin));
         address
     }
 
@@ -153,8 +237,16 @@ impl Stacks {
 
     /// Whether the recording may yet learn the names for `address`.
     pub fn is_unresolved(&self, address: u64, recording: &Recording) -> bool {
-        matches!(self.origins.get(&address), Some(&Origin::Frame(id))
+        matches!(self.origins.get(&address), Some(&(_, Origin::Frame(id)))
             if recording.symbol(id).is_none() && recording.frame(id).is_some())
+    }
+
+    /// When the process whose root frame is at `address` was first sampled.
+    pub fn process_met_at(&self, address: u64) -> Option<Time> {
+        match self.origins.get(&address)? {
+            &(_, Origin::Process(process)) => self.processes.met_at(process),
+            _ => None,
+        }
     }
 
     /// Answers a query for a frame.
@@ -166,7 +258,11 @@ impl Stacks {
         out: &mut Output,
     ) {
         let (image, functions) = self.resolve(address, recording);
-        out.send_string(&image);
+        out.send_string(
+            &self
+                .processes
+                .image(image, self.space_of(address), recording),
+        );
         out.send(Item::CallstackFrameSize {
             address,
             count: functions.len() as u8,
@@ -216,23 +312,21 @@ impl Stacks {
 
     /// The module's path, and the functions at `address` with the real one last.
     fn resolve(&mut self, address: u64, recording: &Recording) -> (Arc<str>, Vec<Function>) {
-        let nameless = |text: &str, symbol| {
-            let source = SourceFrame {
-                function: text.into(),
-                file: "".into(),
-                line: 0,
-            };
-            vec![Function {
-                source,
-                symbol,
-                size: 0,
-            }]
-        };
-        let frame = match self.origins.get(&address) {
-            Some(&Origin::Frame(id)) => recording
+        let space = self.space_of(address);
+        let has_symbols = space != Space::WithoutSymbols;
+        let own_symbol = if has_symbols { address } else { 0 };
+        let nameless = |text: &str, symbol| vec![Function::without_source(text, symbol)];
+        let frame = match self.origins.get(&address).map(|it| it.1) {
+            Some(Origin::Frame(id)) => recording
                 .frame(id)
                 .map(|frame| (frame, recording.symbol(id).unwrap_or_default())),
-            Some(&Origin::Marker(text)) => return (UNKNOWN.into(), nameless(text, address)),
+            Some(Origin::Marker(text)) => return (UNKNOWN.into(), nameless(text, own_symbol)),
+            Some(Origin::Process(process)) => {
+                let label = self.processes.label(process, recording);
+                let mut root = Function::without_source(&label, own_symbol);
+                root.source.file = NO_SOURCE.into();
+                return (label.into(), vec![root]);
+            }
             None => None,
         };
         let Some((frame, symbol)) = frame.or_else(|| self.code.find(address, recording)) else {
@@ -243,11 +337,19 @@ impl Stacks {
             .map_or(UNKNOWN.into(), |module| module.path.clone());
         let Some((real, inlined)) = symbol.frames.split_last() else {
             let file = image.rsplit('/').next().unwrap_or_default();
-            let functions = nameless(&format!("{file}+{:#x}", frame.offset), address);
+            let functions = nameless(&format!("{file}+{:#x}", frame.offset), own_symbol);
             return (image, functions);
         };
+        if !has_symbols {
+            let sources = inlined.iter().take(MAX_INLINED - 1).chain([real]).cloned();
+            return (image, sources.map(|it| Function::new(it, 0)).collect());
+        }
 
-        let (start, size) = self.extent(address, frame.offset, &symbol, real);
+        // The frames of a function without an extent may lie in any range of its module.
+        let (start, size) = extent(address, frame.offset, &symbol).unwrap_or_else(|| {
+            let module = self.range(space, frame.module, 0, recording);
+            (self.derive(module, &real.function, (0, 0)), 0)
+        });
         self.code.add_function(address, frame, (start, size));
         let mut functions = vec![Function {
             source: real.clone(),
@@ -257,38 +359,10 @@ impl Stacks {
         let mut caller = start;
         for source in inlined.iter().take(MAX_INLINED - 1).rev() {
             caller = self.derive(caller, &source.function, (start, size));
-            functions.push(Function {
-                source: source.clone(),
-                symbol: caller,
-                size: 0,
-            });
+            functions.push(Function::new(source.clone(), caller));
         }
         functions.reverse();
         (image, functions)
-    }
-
-    /// The address and size of the real function. One without a known extent goes by its name.
-    fn extent(
-        &mut self,
-        address: u64,
-        offset: u64,
-        symbol: &Symbol,
-        real: &SourceFrame,
-    ) -> (u64, u64) {
-        // Kernel functions have no size, and only their address tells the viewer what they are.
-        let is_kernel = address >> 63 == 1;
-        match offset.checked_sub(symbol.function_start) {
-            Some(distance)
-                if (distance < symbol.function_size || is_kernel)
-                    && distance <= u64::from(address as u32) =>
-            {
-                (
-                    address - distance,
-                    symbol.function_size.min(MAX_SYMBOL_SIZE),
-                )
-            }
-            _ => (self.derive(address >> 32 << 32, &real.function, (0, 0)), 0),
-        }
     }
 
     /// The viewer finds the function that holds an inlined one by its address, so that lies within
@@ -315,6 +389,39 @@ struct Function {
     source: SourceFrame,
     symbol: u64,
     size: u64,
+}
+
+impl Function {
+    fn new(source: SourceFrame, symbol: u64) -> Self {
+        Self {
+            source,
+            symbol,
+            size: 0,
+        }
+    }
+
+    fn without_source(name: &str, symbol: u64) -> Self {
+        let source = SourceFrame {
+            function: name.into(),
+            file: "".into(),
+            line: 0,
+        };
+        Self::new(source, symbol)
+    }
+}
+
+/// The address and size of the real function at `address`, if they are known.
+fn extent(address: u64, offset: u64, symbol: &Symbol) -> Option<(u64, u64)> {
+    // Kernel functions have no size, and only their address tells the viewer what they are.
+    let is_kernel = address >> 63 == 1;
+    let distance = offset.checked_sub(symbol.function_start)?;
+    let is_inside = distance < symbol.function_size || is_kernel;
+    (is_inside && distance <= u64::from(address as u32)).then(|| {
+        (
+            address - distance,
+            symbol.function_size.min(MAX_SYMBOL_SIZE),
+        )
+    })
 }
 
 fn file_name(source: &SourceFrame) -> &str {

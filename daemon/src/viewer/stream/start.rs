@@ -6,6 +6,8 @@ use std::time::Duration;
 use foldhash::HashSet;
 use tracyd_recording::{Event, Next, Recording, Source, Time};
 
+use super::output::{MAX_SPAN_NS, Ticks};
+
 const SECOND: u64 = 1_000_000_000;
 /// A program younger than this is shown from its start, whether or not it has events there.
 const YOUNG_PROGRAM_NS: u64 = 5 * SECOND;
@@ -38,6 +40,17 @@ pub fn first_time(recording: &Recording) -> Time {
     first
         .max(recording.end_time().saturating_sub(MAX_HISTORY_NS))
         .clamp(TIMES.0, TIMES.1)
+}
+
+/// The end of the program's start-up, which is where the viewer begins its first frame.
+///
+/// The viewer takes this for the time of its latest event until one arrives, and asserts that it is
+/// not `first`. Without frames it opens on the time up to here, which is all of a recording that is
+/// known to have none.
+pub fn first_frame_time(recording: &Recording, first: Ticks) -> Ticks {
+    let has_no_frames = recording.is_finished() && recording.totals().frames == 0;
+    let length = recording.end_time().saturating_sub(first as Time);
+    first + (length * u64::from(has_no_frames)).clamp(1, MAX_SPAN_NS) as Ticks
 }
 
 fn is_young(recording: &Recording) -> bool {

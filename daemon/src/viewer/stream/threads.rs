@@ -7,13 +7,13 @@ use std::sync::Arc;
 
 use foldhash::HashMap;
 use tracyd_protocol::Item;
-use tracyd_recording::{ProcessId, Recording, Thread, ThreadId, ThreadKind};
+use tracyd_recording::{Process, ProcessId, Recording, Thread, ThreadId, ThreadKind};
 
 use super::names::UNKNOWN;
 use super::omissions::Omission;
 use super::output::{Output, Ticks};
 
-// The viewer numbers threads in 16 bits, which these three limits share.
+// The viewer numbers threads in 16 bits, which these three limits share with a stand-in for each CPU.
 const MAX_OWN_TRACKS: usize = 60_000;
 const MAX_FOREIGN_TRACKS: usize = 5_000;
 /// For threads, and as many for fibers.
@@ -22,6 +22,7 @@ const SHARED_TRACKS: u32 = 128;
 const MAX_REMEMBERED: usize = 1 << 16;
 /// Above every id that Linux gives a thread.
 const FIRST_MADE_UP_TID: u32 = 1 << 30;
+const PAST_THE_LIMIT: &str = "[past the viewer's limit of threads]";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct TrackId(u32);
@@ -40,6 +41,8 @@ pub struct Track {
     /// `None` for a track that stands for no single thread.
     thread: Option<(ThreadId, ProcessId)>,
     first_name: Arc<str>,
+    /// Its process as it was first seen, unless that is the session's first.
+    other_process: Option<Process>,
     /// When the stream first named it.
     pub born: Ticks,
     is_fiber: bool,
@@ -57,6 +60,10 @@ pub struct Track {
     /// The latest begin or end of a zone, or of a fiber's turn.
     pub zone_time: Ticks,
     pub sample_time: Ticks,
+    /// When it last got a CPU.
+    pub run_start: Ticks,
+    /// Its latest switch or wake-up.
+    pub schedule_time: Ticks,
 }
 
 pub struct Threads {
@@ -64,6 +71,9 @@ pub struct Threads {
     by_thread: HashMap<ThreadId, TrackId>,
     by_tid: HashMap<u32, TrackId>,
     shared: HashMap<(bool, u32), TrackId>,
+    /// By CPU, for the threads of other programs that find no room.
+    stand_ins: HashMap<u8, TrackId>,
+    first_process: Option<ProcessId>,
     recent: Option<(ThreadId, TrackId)>,
     own: usize,
     foreign: usize,
@@ -92,6 +102,8 @@ impl Default for Threads {
             by_thread: HashMap::default(),
             by_tid: HashMap::default(),
             shared: HashMap::default(),
+            stand_ins: HashMap::default(),
+            first_process: None,
             recent: None,
             own: 0,
             foreign: 0,
@@ -139,17 +151,63 @@ impl Threads {
         fiber.unwrap_or(track)
     }
 
-    /// The track for a thread on a CPU. Other programs' threads never share one.
+    /// The track for a thread on `cpu`.
     pub fn scheduled(
+        &mut self,
+        id: ThreadId,
+        cpu: u8,
+        recording: &Recording,
+        out: &mut Output,
+    ) -> Option<TrackId> {
+        let track = self.find(id, recording, out).unwrap_or_else(|| {
+            out.omissions.count(Omission::ForeignThreads);
+            self.stand_in(cpu)
+        });
+        (!self[track].is_fiber).then_some(track)
+    }
+
+    /// The track for a thread that is woken, unless a stand-in takes its place.
+    pub fn woken(
         &mut self,
         id: ThreadId,
         recording: &Recording,
         out: &mut Output,
     ) -> Option<TrackId> {
-        let track = self
-            .find(id, recording, out)
-            .or_else(|| out.omit(Omission::ForeignThreads))?;
-        (!self[track].is_fiber).then_some(track)
+        self.find(id, recording, out)
+            .filter(|&track| !self[track].is_fiber)
+    }
+
+    fn stand_in(&mut self, cpu: u8) -> TrackId {
+        if let Some(&track) = self.stand_ins.get(&cpu) {
+            return track;
+        }
+        let track = self.add(Track {
+            first_name: PAST_THE_LIMIT.into(),
+            ..Track::default()
+        });
+        self.stand_ins.insert(cpu, track);
+        track
+    }
+
+    /// The process of a thread that has `track`, unless that is the session's first.
+    pub fn other_process(
+        &mut self,
+        id: ThreadId,
+        track: TrackId,
+        recording: &Recording,
+    ) -> Option<ProcessId> {
+        if let Some((_, process)) = self[track].thread {
+            return self[track].other_process.as_ref().map(|_| process);
+        }
+        let process = recording.thread(id)?.process;
+        (!self.is_first_process(process, recording)).then_some(process)
+    }
+
+    /// A later process may get the first one's pid.
+    fn is_first_process(&mut self, id: ProcessId, recording: &Recording) -> bool {
+        (recording.process(id)).is_none_or(|process| {
+            process.pid == recording.info().pid && *self.first_process.get_or_insert(id) == id
+        })
     }
 
     /// `None` for a foreign thread that finds no room.
@@ -183,6 +241,10 @@ impl Threads {
         let process = track
             .thread
             .and_then(|(_, process)| recording.process(process));
+        if let Some((_, id)) = track.thread {
+            let is_other = kind == ThreadKind::Foreign || !self.is_first_process(id, recording);
+            track.other_process = process.clone().filter(|_| is_other);
+        }
         let track = self.add(track);
         self.by_thread.insert(id, track);
         if let Some(process) = process.filter(|_| !is_fiber) {
@@ -204,7 +266,7 @@ impl Threads {
         if let Some(&track) = self.shared.get(&key) {
             return track;
         }
-        let first_name = "[past the viewer's limit of threads]".into();
+        let first_name = PAST_THE_LIMIT.into();
         let track = self.add(Track {
             first_name,
             is_fiber,
@@ -338,10 +400,21 @@ impl Track {
         thread.map_or_else(|| self.first_name.clone(), |thread| thread.name)
     }
 
+    /// Its name on the timeline, where nothing else tells whose thread it is.
+    pub fn title(&self, recording: &Recording) -> Arc<str> {
+        let (name, program) = (self.name(recording), self.process_name(recording));
+        match &self.other_process {
+            None | Some(Process { pid: 0, .. }) => name,
+            Some(Process { pid, .. }) if name == program => format!("{name} ({pid})").into(),
+            Some(Process { pid, .. }) => format!("{name} ({program} {pid})").into(),
+        }
+    }
+
     pub fn process_name(&self, recording: &Recording) -> Arc<str> {
         let process = self
             .thread
             .and_then(|(_, process)| recording.process(process));
+        let process = process.or_else(|| self.other_process.clone());
         process.map_or_else(|| UNKNOWN.into(), |process| process.name)
     }
 

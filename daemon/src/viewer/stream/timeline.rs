@@ -8,6 +8,7 @@ use super::crashes::Crashes;
 use super::names::Names;
 use super::omissions::Omission;
 use super::output::{Output, Ticks};
+use super::processes::StackContext;
 use super::stacks::Stacks;
 use super::threads::{Threads, TrackId};
 
@@ -71,7 +72,12 @@ impl Timeline {
     #[inline]
     pub fn park_stack(&mut self, stack: Option<StackId>, carrier: Item) -> bool {
         if let Some(stack) = stack {
-            self.stacks.send(stack, &self.recording, &mut self.out);
+            self.stacks.send(
+                stack,
+                StackContext::default(),
+                &self.recording,
+                &mut self.out,
+            );
             self.out.send(carrier);
         }
         stack.is_some()

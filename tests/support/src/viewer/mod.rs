@@ -24,6 +24,7 @@ mod scheduler;
 mod series;
 #[cfg(test)]
 mod tests;
+mod views;
 mod zones;
 
 use std::fmt;
@@ -189,6 +190,7 @@ impl StrictViewer {
         require!(scale.is_normal() && scale > 0.0, "a tick lasts {scale} ns");
 
         let model = Model {
+            protocol: self.version.number(),
             welcome,
             on_demand,
             ..Model::default()

@@ -9,6 +9,7 @@ use tracyd_protocol::{MessageMetadata, OnDemand, Welcome};
 
 #[derive(Debug, Default)]
 pub struct Model {
+    pub protocol: u32,
     pub welcome: Welcome,
     pub on_demand: Option<OnDemand>,
     pub counts: Counts,

@@ -49,6 +49,8 @@ impl Namesakes {
 impl Series {
     pub fn new(cx: &mut Context) -> Checked<Self> {
         let mut frames = vec![0, cx.time(cx.model.welcome.init_end)?];
+        // It draws its last frame at once, and asserts that the latest time is not 0.
+        require!(frames[1] != 0, "the welcome's start-up takes no time");
         if let Some(on_demand) = cx.model.on_demand {
             frames.push(cx.time(on_demand.current_time)?);
         }

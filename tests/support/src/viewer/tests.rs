@@ -43,13 +43,19 @@ impl Pair {
         let mut handshake = vec![HandshakeStatus::Welcome as u8];
         let welcome = Welcome {
             timer_mul: 1.0,
+            init_end: 1,
             sampling_period: 1,
             flags,
             ..Welcome::default()
         };
         welcome.encode(viewer.version, &mut handshake);
         if flags.contains(WelcomeFlags::ON_DEMAND) {
-            OnDemand::default().encode(&mut handshake);
+            let (frames, current_time) = (0, welcome.init_end);
+            OnDemand {
+                frames,
+                current_time,
+            }
+            .encode(&mut handshake);
         }
         let client = FrameWriter::after(handshake, viewer.version);
         let mut pair = Self { viewer, client };
@@ -95,6 +101,23 @@ fn rejects(items: &[Item], reason: &str) {
             assert!(rejection.0.contains(reason), "{rejection}");
         }
     }
+}
+
+#[test]
+fn rejects_a_welcome_that_leaves_the_latest_time_at_zero() {
+    let (mut viewer, mut handshake) = (StrictViewer::new(76), vec![HandshakeStatus::Welcome as u8]);
+    let welcome = Welcome {
+        timer_mul: 1.0,
+        ..Welcome::default()
+    };
+    welcome.encode(viewer.version, &mut handshake);
+    assert!(
+        viewer
+            .feed(&handshake)
+            .unwrap_err()
+            .0
+            .contains("takes no time")
+    );
 }
 
 #[test]

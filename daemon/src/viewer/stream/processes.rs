@@ -1,0 +1,102 @@
+//! Keeps the samples of different processes apart.
+//!
+//! The viewer knows one address space. It merges samples by the addresses of their functions, so
+//! each process gets addresses of its own, and a root frame that names it.
+
+use std::sync::Arc;
+
+use foldhash::HashMap;
+use tracyd_recording::{Process, ProcessId, Recording, Time};
+
+use super::names::UNKNOWN;
+
+/// How many processes get addresses of their own, beside the first. The viewer asks for the names
+/// and the code of each anew, which would take hours for the thousands of processes of a build.
+const MAX_OWN_SPACES: usize = 16;
+
+/// A set of made-up addresses. A function has a row in the viewer's statistics for each.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+pub enum Space {
+    /// For the session's first process, and for all stacks that are not samples.
+    #[default]
+    First,
+    Own(ProcessId),
+    /// For the processes that came too late for one of their own.
+    Shared,
+    /// Its frames have names but no symbols, which keeps them out of the flame graph.
+    WithoutSymbols,
+}
+
+/// What a stack is sent for.
+#[derive(Clone, Copy, Default, PartialEq, Eq, Hash)]
+pub struct StackContext {
+    pub space: Space,
+    /// The process that the outermost frame names.
+    pub root: Option<ProcessId>,
+}
+
+/// The sampled processes other than the session's first.
+#[derive(Default)]
+pub struct Processes {
+    sampled: HashMap<ProcessId, Sampled>,
+    own_spaces: usize,
+}
+
+struct Sampled {
+    /// For when the recording has forgotten it.
+    first_seen_as: Option<Process>,
+    met_at: Time,
+    /// `None` while it has only waited.
+    space: Option<Space>,
+}
+
+impl Processes {
+    pub fn meet(&mut self, process: ProcessId, time: Time, recording: &Recording) {
+        self.sampled.entry(process).or_insert_with(|| Sampled {
+            first_seen_as: recording.process(process),
+            met_at: time,
+            space: None,
+        });
+    }
+
+    /// The space of a process that was met. A wait takes none from the limited number.
+    pub fn space(&mut self, process: ProcessId, is_wait: bool) -> Space {
+        match self.sampled.get_mut(&process).map(|it| &mut it.space) {
+            Some(Some(space)) => *space,
+            Some(space) if !is_wait && self.own_spaces < MAX_OWN_SPACES => {
+                self.own_spaces += 1;
+                *space.insert(Space::Own(process))
+            }
+            _ => Space::Shared,
+        }
+    }
+
+    pub fn met_at(&self, process: ProcessId) -> Option<Time> {
+        Some(self.sampled.get(&process)?.met_at)
+    }
+
+    /// `PROGRAM (PID)`, or only the name of what stands for unknown processes.
+    pub fn label(&self, process: ProcessId, recording: &Recording) -> String {
+        match self.latest(process, recording) {
+            Some(Process { pid: 0, name }) => name.to_string(),
+            Some(Process { pid, name }) => format!("{name} ({pid})"),
+            None => UNKNOWN.into(),
+        }
+    }
+
+    /// The module's name in the statistics, which tells whose row it is.
+    pub fn image(&self, path: Arc<str>, space: Space, recording: &Recording) -> Arc<str> {
+        match space {
+            Space::First | Space::WithoutSymbols => path,
+            Space::Own(process) => {
+                let pid = self.latest(process, recording).map_or(0, |it| it.pid);
+                format!("{path} ({pid})").into()
+            }
+            Space::Shared => format!("{path} (other processes)").into(),
+        }
+    }
+
+    fn latest(&self, process: ProcessId, recording: &Recording) -> Option<Process> {
+        (recording.process(process)).or_else(|| self.sampled.get(&process)?.first_seen_as.clone())
+    }
+}

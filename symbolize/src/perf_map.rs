@@ -86,6 +86,11 @@ impl PerfMap {
         &self.file
     }
 
+    /// The end of what has been read or skipped.
+    pub fn tail(&self) -> &MapTail {
+        &self.tail
+    }
+
     /// How many bytes have been read, without the skipped ones.
     pub fn bytes_read(&self) -> u64 {
         self.tail.end - self.first

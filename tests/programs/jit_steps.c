@@ -43,7 +43,7 @@ int main(int count, char **args) {
     for (int at = 1; at < count; at++) {
         const char *step = args[at];
         if (map < 0 && (!strcmp(step, "list") || !strcmp(step, "truncate") || !strcmp(step, "many")))
-            map = open(path(""), O_WRONLY | O_CREAT | O_APPEND | O_CLOEXEC, 0644);
+            map = open(path(""), O_WRONLY | O_CREAT | O_APPEND, 0644);
         if (!strcmp(step, "list")) {
             dprintf(map, "%lx %x %s\n", CODE + atoi(args[at + 1]) * SLOT_SIZE, SLOT_SIZE, args[at + 2]);
             at += 2;

@@ -22,9 +22,12 @@ use crate::linux;
 
 pub const DIRECTORY: &str = "/tmp";
 const MAX_SNAPSHOTS: usize = 8192;
+/// Capture learns of a new program within this time, so of a file's older snapshots only the last
+/// is needed.
+const KEEPING_TIME: Time = 1_000_000_000;
 
-/// How the maps in tracyd's own `/tmp` ended at the session's start, and whenever a writer has
-/// closed one since.
+/// How the maps in tracyd's own `/tmp` ended at the session's start and whenever a writer closed
+/// one, and how each followed map ended when it was read.
 pub struct Leftovers {
     inotify: Option<Inotify>,
     /// Oldest first.
@@ -34,7 +37,7 @@ pub struct Leftovers {
 /// The end of one map at one time.
 #[derive(Clone)]
 pub struct Snapshot {
-    file: FileIdentity,
+    pub file: FileIdentity,
     pub taken: Time,
     pub modified: SystemTime,
     pub tail: MapTail,
@@ -77,14 +80,32 @@ impl Leftovers {
         self.inotify.as_ref().map(AsFd::as_fd)
     }
 
-    /// Notes the maps that have been created or closed, and returns their file names.
+    /// Notes the maps that are complete. Returns their file names, and those of new maps.
     pub fn update(&self) -> Vec<OsString> {
         let events = self.inotify.as_ref().and_then(|it| it.read_events().ok());
-        let names = events.into_iter().flatten().filter_map(|it| it.name);
-        let mut names: Vec<_> = names.filter(|it| is_map(it)).collect();
-        names.dedup();
-        names.iter().for_each(|it| self.note(it));
+        let mut names = Vec::new();
+        for event in events.into_iter().flatten() {
+            if let Some(name) = event.name.filter(|it| is_map(it)) {
+                if !event.mask.contains(AddWatchFlags::IN_CREATE) {
+                    self.note(&name);
+                }
+                names.push(name);
+            }
+        }
         names
+    }
+
+    pub fn add(&self, snapshot: Snapshot) {
+        let mut snapshots = self.snapshots.lock().unwrap();
+        let is_old =
+            |it: &Snapshot| it.file == snapshot.file && it.taken + KEEPING_TIME < snapshot.taken;
+        if let Some(last_old) = snapshots.iter().rfind(|it| is_old(it)).map(|it| it.taken) {
+            snapshots.retain(|it| !is_old(it) || it.taken == last_old);
+        }
+        if snapshots.len() == MAX_SNAPSHOTS {
+            snapshots.pop_front();
+        }
+        snapshots.push_back(snapshot);
     }
 
     /// The latest snapshot of a file that `is_wanted` accepts.
@@ -99,15 +120,9 @@ impl Leftovers {
     }
 
     fn note(&self, name: &OsStr) {
-        let Ok(snapshot) = Snapshot::take(name) else {
-            return;
-        };
-        let mut snapshots = self.snapshots.lock().unwrap();
-        if snapshots.len() == MAX_SNAPSHOTS {
-            // Those of the session's start stay, however often a program closes its map.
-            snapshots.remove(MAX_SNAPSHOTS / 2);
+        if let Ok(snapshot) = Snapshot::take(name) {
+            self.add(snapshot);
         }
-        snapshots.push_back(snapshot);
     }
 }
 

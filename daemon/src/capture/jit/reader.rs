@@ -16,7 +16,7 @@ use procfs::process::{Stat, Status};
 use tracyd_recording::Time;
 use tracyd_symbolize::{JitFunctions, MapTail, PerfMap};
 
-use super::leftovers::{DIRECTORY, FileIdentity, Leftovers};
+use super::leftovers::{DIRECTORY, FileIdentity, Leftovers, Snapshot};
 use crate::door::{Door, Part, open_in_root};
 use crate::linux;
 use crate::owner::Owner;
@@ -311,6 +311,17 @@ impl Reader {
 
     fn finish(&mut self, look: &Look, around: &Surroundings) {
         let previous = mem::replace(&mut self.looked_at, look.began);
+        // A map that stays open across an exec gives no other sign of where its lines ended.
+        if let Some((open, leftovers)) = self.open.as_ref().zip(around.leftovers)
+            && let Some((_, modified)) = open.stamp.filter(|_| self.changed_at == look.began)
+        {
+            leftovers.add(Snapshot {
+                file: open.identity,
+                taken: linux::now(),
+                modified,
+                tail: open.map.tail().clone(),
+            });
+        }
         if self.is_in_rewrite && look.size > 0 && look.began > self.changed_at + REWRITE_PAUSE {
             self.is_in_rewrite = false;
             let time = around.leftovers.map_or(0, |_| previous);

@@ -203,10 +203,11 @@ impl Threads {
         (!self.is_first_process(process, recording)).then_some(process)
     }
 
-    /// A later process may get the first one's pid.
+    /// A later process may get the first one's pid. The recording of a watcher names none.
     fn is_first_process(&mut self, id: ProcessId, recording: &Recording) -> bool {
         (recording.process(id)).is_none_or(|process| {
-            process.pid == recording.info().pid && *self.first_process.get_or_insert(id) == id
+            [0, process.pid].contains(&recording.info().pid)
+                && *self.first_process.get_or_insert(id) == id
         })
     }
 

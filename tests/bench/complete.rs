@@ -106,9 +106,10 @@ pub fn stacks_of_real_programs() {
     for (name, script) in PROGRAMS {
         let report = tracyd.report(&tracyd.run(&["-F", RATE], "sh", &["-c", script]).finish());
         let count = |key: &str| report["samples"][key].as_u64().unwrap();
+        // They have no stack to complete, and the peers' figures leave them out too.
         let ours = Share {
-            complete: count("complete"),
-            total: count("total"),
+            complete: count("complete") - count("without_user_context"),
+            total: count("total") - count("without_user_context"),
         };
         println!(
             "| {name} | {} | {} | {} | {} | {} |",

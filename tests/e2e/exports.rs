@@ -234,9 +234,11 @@ fn perfettos_trace_processor_finds_the_reports_totals() {
     let sandbox = Sandbox::enter();
     for record in [Recorded::of_everything, Recorded::with_odd_names] {
         let it = record(&sandbox);
+        let threads = it.report["threads"].as_array().unwrap().iter();
+        let tids = Vec::from_iter(threads.map(|it| it["tid"].to_string())).join(", ");
         let [samples, running, zones, gpu_zones, woken, unfinished] = it.query([
             "select count(*) from perf_sample join stack_profile_callsite c on c.id = callsite_id",
-            "select sum(dur) from sched join thread using (utid) where tid != 0",
+            &format!("select sum(dur) from sched join thread using (utid) where tid in ({tids})"),
             "select sum(dur) from slice where extract_arg(arg_set_id, 'source.line_number') is not null
                 or extract_arg(arg_set_id, 'source_location.line_number') is not null",
             "select count(*) from slice join track on track.id = track_id where track.name glob 'GPU: *'",

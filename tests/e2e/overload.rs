@@ -58,12 +58,7 @@ fn a_lasting_backlog_lowers_the_rate_and_a_crash_still_has_every_stack() {
         std::thread::sleep(std::time::Duration::from_millis(50));
         session.stderr().contains("falling behind").then_some(())
     });
-    viewer.read_until(|model| {
-        model
-            .messages
-            .iter()
-            .any(|it| it.text.contains("stands for 2000000 ns"))
-    });
+    viewer.read_until(|model| (model.messages.iter()).any(|it| it.text.contains("falling behind")));
     drop(viewer);
     unwatched(&session, &program, &["flood", "flood", "flood", "crash"]);
 

@@ -165,7 +165,8 @@ fn each_wait_stack_lies_where_its_thread_left_the_cpu() {
     let (built, tracyd) = (Built::new(&sandbox), tracyd(&sandbox));
     let (recording, live) = built.record(&tracyd);
     let replays = PROTOCOLS.map(|protocol| replay(&tracyd, &recording, protocol));
-    for model in replays.iter().chain([&live]) {
+    let with_stacks = replays.iter().filter(|it| !it.draws_waits_as_samples());
+    for model in with_stacks.chain([&live]) {
         let thread = model.thread("listed");
         let runs = &model.schedules[&thread.id].runs;
         let is_in_poll = |stack: &Stack| stack.mentions("poll") && stack.mentions("only_calls");

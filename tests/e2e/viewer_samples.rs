@@ -42,7 +42,7 @@ fn flame_graph(model: &Model) -> Vec<(String, i64)> {
 }
 
 #[test]
-fn every_version_has_wait_stacks_and_none_draws_them_as_cpu_time() {
+fn no_version_draws_wait_stacks_as_cpu_time() {
     let scene = Scene::new();
     let (mut kernel, (_, child)) = (scene.kernel(), scene.child(200, "child"));
     let working = scene.stack(&mut kernel, &[0x110, 0x310], StackEnd::Complete);
@@ -62,6 +62,10 @@ fn every_version_has_wait_stacks_and_none_draws_them_as_cpu_time() {
         let model = scene.view(protocol);
         let expected = [("child (200);f3;f1".into(), 1), ("f3;f1".into(), 1)];
         assert_eq!(flame_graph(&model), expected, "{protocol}");
+        if model.draws_waits_as_samples() {
+            assert_eq!(told(&model, "wait stacks"), Some(2));
+            continue;
+        }
         let functions = model.thread("child (200)").wait_stacks[0].stack.functions();
         assert_eq!(
             functions,

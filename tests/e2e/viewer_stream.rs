@@ -65,9 +65,10 @@ fn check_kernel_events(model: &Model, protocol: u32) {
         (span(1, 900), Some(104))
     );
     assert_eq!(schedule.wakeups[0].cpu, u8::from(protocol >= 74));
+    let wait = thread.wait_stacks.first().map(|it| it.time);
     assert_eq!(
-        (thread.samples[0].time, thread.wait_stacks[0].time),
-        (50, 900)
+        (thread.samples[0].time, wait),
+        (50, (!model.draws_waits_as_samples()).then_some(900))
     );
     assert_eq!(thread.samples[0].stack.functions(), ["helper", "f1", "f2"]);
     assert_eq!(model.sources[SOURCE_FILE].as_deref(), Some(SOURCE_TEXT));

@@ -9,6 +9,7 @@ pub enum Omission {
     OldGpuAnnotations,
     OldThreadGroups,
     OldTriggers,
+    OldWaitStacks,
     Locations,
     Threads,
     ThreadZones,
@@ -39,6 +40,9 @@ impl Omission {
             Self::OldGpuAnnotations => "GPU annotations not sent: they need Tracy 0.13",
             Self::OldThreadGroups => "thread groups not sent: they need Tracy 0.11.1",
             Self::OldTriggers => "trigger parameters not sent: they need Tracy 0.14",
+            Self::OldWaitStacks => {
+                "wait stacks not sent: Tracy 0.12 and 0.13 would count them as CPU time; use Tracy 0.14 or `tracyd report --off-cpu`"
+            }
             Self::Locations => "events share one source location: the viewer holds no more",
             Self::Threads => "threads share tracks: the viewer holds no more threads",
             Self::ThreadZones => "zones not sent: another thread was using their shared track",

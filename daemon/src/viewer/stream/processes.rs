@@ -23,8 +23,6 @@ pub enum Space {
     Own(ProcessId),
     /// For the processes that came too late for one of their own.
     Shared,
-    /// Its frames have names but no symbols, which keeps them out of the flame graph.
-    WithoutSymbols,
 }
 
 /// What a stack is sent for.
@@ -87,7 +85,7 @@ impl Processes {
     /// The module's name in the statistics, which tells whose row it is.
     pub fn image(&self, path: Arc<str>, space: Space, recording: &Recording) -> Arc<str> {
         match space {
-            Space::First | Space::WithoutSymbols => path,
+            Space::First => path,
             Space::Own(process) => {
                 let pid = self.latest(process, recording).map_or(0, |it| it.pid);
                 format!("{path} ({pid})").into()

@@ -6,7 +6,7 @@ use std::hash::BuildHasher;
 
 use foldhash::HashMap;
 use foldhash::fast::FixedState;
-use tracyd_protocol::Item;
+use tracyd_protocol::{Item, Version};
 use tracyd_recording::{StackId, ThreadId, Time};
 use tracyd_report::SampleRepeats;
 
@@ -84,6 +84,9 @@ impl Samples {
         weight: u32,
         t: &mut Timeline,
     ) -> Option<()> {
+        if (Version::V74..Version::V82).contains(&t.out.writer.version()) {
+            return t.out.omit(Omission::OldWaitStacks);
+        }
         let (time, track) = (place(time, t)?, t.actor(thread));
         let since = t.threads[track].run_start.max(t.threads[track].sample_time);
         let wanted = u64::from(weight.saturating_sub(1));

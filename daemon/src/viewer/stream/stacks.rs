@@ -6,7 +6,7 @@
 use std::sync::Arc;
 
 use foldhash::HashMap;
-use tracyd_protocol::{Item, Version};
+use tracyd_protocol::Item;
 use tracyd_recording::{
     FrameId, ModuleId, ModuleKind, ProcessId, Recording, SourceFrame, StackEnd, StackId, Symbol,
     Time,
@@ -93,15 +93,8 @@ impl Stacks {
             self.processes.meet(process, out.latest as Time, recording);
             self.processes.space(process, is_wait)
         });
-        // The flame graph of Tracy 0.12 and 0.13 takes each wait stack for a sample of CPU time,
-        // but passes over the frames that have no symbol.
-        let draws_waits = (Version::V74..Version::V82).contains(&out.writer.version());
         StackContext {
-            space: if is_wait && draws_waits {
-                Space::WithoutSymbols
-            } else {
-                space
-            },
+            space,
             root: process,
         }
     }
@@ -126,11 +119,7 @@ impl Stacks {
         let mut addresses = self.translate(id, context.space, depth, recording);
         if let Some(process) = context.root {
             // A process has one root, although it may wait before it gets a space.
-            let space = match context.space {
-                Space::WithoutSymbols => Space::WithoutSymbols,
-                _ => Space::First,
-            };
-            addresses.push(self.spare_address_for(space, Origin::Process(process)));
+            addresses.push(self.spare_address_for(Space::First, Origin::Process(process)));
         }
         let addresses: Box<[_]> = addresses.into_iter().map(u64::to_le_bytes).collect();
         out.send(Item::CallstackPayload(&addresses));
@@ -313,17 +302,15 @@ impl Stacks {
     /// The module's path, and the functions at `address` with the real one last.
     fn resolve(&mut self, address: u64, recording: &Recording) -> (Arc<str>, Vec<Function>) {
         let space = self.space_of(address);
-        let has_symbols = space != Space::WithoutSymbols;
-        let own_symbol = if has_symbols { address } else { 0 };
         let nameless = |text: &str, symbol| vec![Function::without_source(text, symbol)];
         let frame = match self.origins.get(&address).map(|it| it.1) {
             Some(Origin::Frame(id)) => recording
                 .frame(id)
                 .map(|frame| (frame, recording.symbol(id).unwrap_or_default())),
-            Some(Origin::Marker(text)) => return (UNKNOWN.into(), nameless(text, own_symbol)),
+            Some(Origin::Marker(text)) => return (UNKNOWN.into(), nameless(text, address)),
             Some(Origin::Process(process)) => {
                 let label = self.processes.label(process, recording);
-                let mut root = Function::without_source(&label, own_symbol);
+                let mut root = Function::without_source(&label, address);
                 root.source.file = NO_SOURCE.into();
                 return (label.into(), vec![root]);
             }
@@ -337,13 +324,9 @@ impl Stacks {
             .map_or(UNKNOWN.into(), |module| module.path.clone());
         let Some((real, inlined)) = symbol.frames.split_last() else {
             let file = image.rsplit('/').next().unwrap_or_default();
-            let functions = nameless(&format!("{file}+{:#x}", frame.offset), own_symbol);
+            let functions = nameless(&format!("{file}+{:#x}", frame.offset), address);
             return (image, functions);
         };
-        if !has_symbols {
-            let sources = inlined.iter().take(MAX_INLINED - 1).chain([real]).cloned();
-            return (image, sources.map(|it| Function::new(it, 0)).collect());
-        }
 
         // The frames of a function without an extent may lie in any range of its module.
         let (start, size) = extent(address, frame.offset, &symbol).unwrap_or_else(|| {

@@ -30,9 +30,14 @@ impl Function {
 }
 
 impl Model {
+    /// Whether this viewer's flame graph takes each wait stack for a sample of CPU time.
+    pub fn draws_waits_as_samples(&self) -> bool {
+        FIRST_FLAME_GRAPHS.contains(&self.protocol)
+    }
+
     /// The self time of each path of the flame graph, outermost function first.
     pub fn flame_graph(&self) -> BTreeMap<Vec<Function>, i64> {
-        let is_early = FIRST_FLAME_GRAPHS.contains(&self.protocol);
+        let is_early = self.draws_waits_as_samples();
         let waits = self.threads.values().flat_map(|it| &it.wait_stacks);
         let mut paths = BTreeMap::new();
         for sample in self.samples().chain(waits.filter(|_| is_early)) {

@@ -34,7 +34,10 @@ use tracyd_recording::{Batch, Cursor, Next};
 pub use activity::Waker;
 pub use callers::Callers;
 pub use crash::*;
-pub use diff::{Basis, Change, DEFAULT_NOISE_PERCENT, Diff, Measure, Verdict};
+pub use diff::{
+    Basis, Change, DEFAULT_NOISE_PERCENT, Diff, FailedRun, Measure, ProcessRole, Run, Runs, Side,
+    Verdict,
+};
 pub use explain::{Breakdown, Excess, Explanation, Instance, MAX_SLOWEST, Part, Share, WaitedFor};
 pub use export::{Export, Format};
 pub use filter::{Filter, NoMatch, Scope};

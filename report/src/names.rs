@@ -109,12 +109,6 @@ pub(crate) struct Names {
 }
 
 impl Names {
-    /// Keeps the numbers, to go on with another recording.
-    pub fn forget_ids(&mut self) {
-        self.of_frames.clear();
-        self.of_zones.clear();
-    }
-
     pub fn find(&self, name: &str) -> Option<usize> {
         self.numbers.get(name).copied()
     }

@@ -1,9 +1,7 @@
-//! `report` and `diff` on real programs.
-
-use std::path::{Path, PathBuf};
+//! `report` on real programs.
 
 use serde_json::Value;
-use tracyd_test_support::{Output, Sandbox, StockClient, Tracyd};
+use tracyd_test_support::{Sandbox, StockClient, Tracyd};
 
 use crate::profile::{optimized, text, tracyd};
 
@@ -71,65 +69,4 @@ fn one_slow_frame_in_300_names_its_wait_its_stack_and_the_loader() {
         "{}",
         unknown.stderr
     );
-}
-
-fn record_jobs(tracyd: &Tracyd, program: &Path, rounds: &str, percent: &str) -> PathBuf {
-    tracyd
-        .run(&["-F", "5000"], program, &[rounds, percent])
-        .finish()
-}
-
-fn diff(tracyd: &Tracyd, before: &Path, after: &Path, options: &[&str]) -> Output {
-    tracyd.output(&[&["diff", text(before), text(after)], options].concat())
-}
-
-#[test]
-fn a_function_made_a_fifth_slower_fails_the_diff() {
-    let program = optimized("three_jobs.c").build();
-    let sandbox = Sandbox::enter();
-    let tracyd = tracyd(&sandbox);
-    let [before, after] = ["100", "120"].map(|it| record_jobs(&tracyd, &program, "1000", it));
-    // Without this, a machine that slowed down by a third between the runs would count against the
-    // whole program. What is beside this test may do that.
-    let over = |percent| ["--noise", "100", "--fail-over", percent];
-
-    let failed = diff(&tracyd, &before, &after, &over("10"));
-    println!("{}", failed.stdout);
-    assert_eq!(failed.status.code(), Some(1), "{}", failed.stdout);
-    assert!(
-        failed.stderr.starts_with("tracyd: render is "),
-        "{}",
-        failed.stderr
-    );
-    let json = diff(&tracyd, &before, &after, &["--json"]).stdout;
-    let json: Value = serde_json::from_str(&json).unwrap();
-    let changes = json["changes"].as_array().unwrap().iter();
-    let is_large = |it: &&Value| it["change_percent"].as_f64().unwrap().abs() > 10.0;
-    let flagged = changes
-        .filter(is_large)
-        .filter(|it| it["verdict"] != "unclear");
-    let names = flagged
-        .map(|it| &it["name"])
-        .filter(|&it| it != "everything");
-    assert_eq!(Vec::from_iter(names), ["render"], "{json:#}");
-    for (before, after, percent) in [(&before, &after, "40%"), (&after, &before, "10")] {
-        let passed = diff(&tracyd, before, after, &over(percent));
-        assert!(passed.status.success(), "{}", passed.stdout);
-    }
-}
-
-#[test]
-#[ignore = "long: forty recordings"]
-fn nineteen_of_twenty_unchanged_pairs_pass() {
-    let program = optimized("three_jobs.c").build();
-    let sandbox = Sandbox::enter();
-    let tracyd = tracyd(&sandbox);
-    let compare = |_| {
-        let [before, after] = [(); 2].map(|()| record_jobs(&tracyd, &program, "300", "100"));
-        let output = diff(&tracyd, &before, &after, &["--fail-over", "0"]);
-        println!("{}", output.stdout);
-        output.status.success()
-    };
-    let passed = (0..20).map(compare).filter(|&it| it).count();
-    assert!(passed >= 19, "{passed} passed");
 }

@@ -16,6 +16,7 @@ mod crash;
 mod crash_gdb;
 mod crash_stream;
 mod crash_viewer;
+mod diff;
 mod doctor;
 mod exports;
 mod fallback;

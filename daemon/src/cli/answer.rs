@@ -3,12 +3,12 @@
 use std::io;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, bail};
 use clap::Args;
 use clap::builder::RangedU64ValueParser;
 use tracyd_recording::Recording;
 use tracyd_report::{
-    DEFAULT_NOISE_PERCENT, Diff, Explanation, Filter, MAX_SLOWEST, Measure, Report, Scope,
+    DEFAULT_NOISE_PERCENT, Diff, Explanation, Filter, MAX_SLOWEST, Report, Run, Scope,
 };
 
 use super::filter::FilterOptions;
@@ -36,18 +36,29 @@ pub struct ReportOptions {
 }
 
 #[derive(Debug, Args)]
+#[command(override_usage = "tracyd diff [OPTIONS] <BEFORE> <AFTER>
+       tracyd diff [OPTIONS] --before <FILE>... --after <FILE>...")]
 pub struct DiffOptions {
     /// The recording from before the change
-    before: PathBuf,
+    #[arg(value_name = "BEFORE", required_unless_present_any = ["before", "after"],
+        conflicts_with_all = ["before", "after"])]
+    first: Option<PathBuf>,
     /// The recording from after it
-    after: PathBuf,
+    #[arg(value_name = "AFTER", required_unless_present_any = ["before", "after"])]
+    second: Option<PathBuf>,
+    /// Several recordings from before the change, to judge by how the runs vary
+    #[arg(long, value_name = "FILE", num_args = 1.., requires = "after")]
+    before: Vec<PathBuf>,
+    /// Several recordings from after it
+    #[arg(long, value_name = "FILE", num_args = 1.., requires = "before")]
+    after: Vec<PathBuf>,
     /// Print JSON
     #[arg(long)]
     json: bool,
-    /// Exit with status 1 if anything got slower by more than this, and beyond the noise
+    /// Exit with status 1 if a run failed, or anything got slower by more than this and beyond the noise
     #[arg(long, value_name = "PERCENT", value_parser = parse_percent)]
     fail_over: Option<f64>,
-    /// How much the machine's speed may differ between the two runs
+    /// How much longer unchanged code may take in one run than in another
     #[arg(long, value_name = "PERCENT", value_parser = parse_percent, default_value_t = DEFAULT_NOISE_PERCENT)]
     noise: f64,
     #[command(flatten)]
@@ -72,41 +83,28 @@ pub fn report(options: ReportOptions) -> Result<()> {
 
 pub fn diff(options: DiffOptions) -> Result<()> {
     let filter = Filter::from(options.filter);
-    with_recording(&options.before, |before| {
-        with_recording(&options.after, |after| {
-            let diff = while_reading(&[before, after], || {
-                let before = scope(&options.before, before, &filter)?;
-                let after = scope(&options.after, after, &filter)?;
-                anyhow::Ok(Diff::between(&before, &after, options.noise))
-            })?;
-            let printed = print(&diff, options.json, Diff::text);
-            // A reader that left early must not turn a failure into a pass.
-            options
-                .fail_over
-                .map_or(Ok(()), |percent| judge(&diff, percent))?;
-            printed
-        })
-    })
+    let before = read_runs(options.first.iter().chain(&options.before), &filter)?;
+    let after = read_runs(options.second.iter().chain(&options.after), &filter)?;
+    let diff = Diff::of(&before, &after, options.noise);
+    let printed = print(&diff, options.json, Diff::text);
+    // A reader that left early must not turn a failure into a pass.
+    match options.fail_over.and_then(|percent| diff.failure(percent)) {
+        Some(reason) => bail!(reason),
+        None => printed,
+    }
 }
 
-fn judge(diff: &Diff, percent: f64) -> Result<()> {
-    ensure!(
-        !diff.changes.is_empty(),
-        "there is too little to compare; record for longer, or with a higher --rate"
-    );
-    match diff.regressions(percent).next() {
-        Some(worst) if worst.measure == Measure::Everything => bail!(
-            "everything is {:.1}% slower, which is over {percent}%; if this machine's speed \
-             differs that much between runs, raise --noise",
-            worst.change_percent
-        ),
-        Some(worst) => bail!(
-            "{} is {:.1}% slower, which is over {percent}%",
-            worst.name,
-            worst.change_percent
-        ),
-        None => Ok(()),
-    }
+/// Only one recording is open at a time.
+fn read_runs<'a>(paths: impl Iterator<Item = &'a PathBuf>, filter: &Filter) -> Result<Vec<Run>> {
+    let read = |path: &PathBuf| {
+        with_recording(path, |recording| {
+            while_reading(&[recording], || {
+                let scope = scope(path, recording, filter)?;
+                Ok(Run::read(&path.display().to_string(), &scope))
+            })
+        })
+    };
+    paths.map(read).collect()
 }
 
 fn scope<'a>(path: &Path, recording: &'a Recording, filter: &Filter) -> Result<Scope<'a>> {

@@ -46,7 +46,7 @@ pub enum Command {
     },
     /// Summarise a recording, or explain a zone or its slowest frames
     Report(ReportOptions),
-    /// Show what got slower or faster between two recordings
+    /// Show what got slower or faster between recordings
     Diff(DiffOptions),
     /// Convert a recording for another tool
     Export(ExportOptions),

@@ -55,6 +55,7 @@ const EXAMPLES: &[(&str, &[&str])] = &[
         &[
             "tracyd diff old.tracyd new.tracyd",
             "tracyd diff old.tracyd new.tracyd --thread render --fail-over 10",
+            "tracyd diff --before old-*.tracyd --after new-*.tracyd --fail-over 10",
         ],
     ),
     (

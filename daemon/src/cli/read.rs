@@ -48,10 +48,10 @@ pub(super) fn ensure_distinct(recording: &Path, output: &Path) -> Result<()> {
 }
 
 /// Damage may come to light on opening, or only when a chunk is read.
-pub(super) fn with_recording(
+pub(super) fn with_recording<T>(
     path: &Path,
-    work: impl FnOnce(&Recording) -> Result<()>,
-) -> Result<()> {
+    work: impl FnOnce(&Recording) -> Result<T>,
+) -> Result<T> {
     let name = path.display();
     let opened = (|| {
         ensure!(

@@ -1,186 +1,220 @@
-//! Compares the time in functions, against the call paths that did not change.
+//! Adds up one run's stacks, by function and by wait.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use foldhash::HashMap;
-use tracyd_recording::{Recording, StackId};
+use tracyd_recording::{Event, Loss, Recording, StackEnd, StackId, ThreadId};
 
-use super::machine::{Machine, Witness};
-use super::pair::{Pair, SLICES};
-use super::{Change, Measure, Shift, deviations};
+use super::Measure;
+use super::estimate::Amount;
+use super::roles::{ProcessRole, Roles};
+use super::schedule::{Schedule, is_compared};
 use crate::callers::is_kernel;
-use crate::names::{Names, TRUNCATED, is_tracy_thread, thread_name};
+use crate::names::{Names, TRUNCATED, UNKNOWN, root_name, thread_name};
 use crate::stacks::stack_of;
-use crate::{Scope, Waker};
+use crate::{Callers, Scope, Waker, WeightedStack};
 
-/// With fewer samples in both recordings together, a function is not judged.
-const LEAST_SAMPLES: f64 = 50.0;
 /// The most functions of one stack that are compared, from the innermost on.
 const MAX_PATH: usize = 8192;
 
-#[derive(Default)]
-pub(super) struct Paths {
-    names: Names,
-    /// Into `pairs`, by the numbers of a path's functions, innermost first.
-    indexes: BTreeMap<Vec<usize>, usize>,
-    pairs: Vec<Pair>,
-    all: Pair,
+/// The time of some samples or waits, and their number.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Tally {
+    pub amount: Amount,
+    pub count: f64,
+    /// The blocked time that another of the program's threads ended.
+    pub on_own_threads_ns: f64,
 }
 
-impl Paths {
-    pub fn of(scopes: [&Scope; 2], units: [f64; 2]) -> Self {
-        let mut found = Self::default();
-        for (side, scope) in scopes.into_iter().enumerate() {
-            found.read(scope, side, units[side]);
-        }
-        found.pairs.iter().for_each(|pair| found.all.add(pair));
-        found
+impl Tally {
+    pub fn add(&mut self, other: &Self) {
+        self.amount += other.amount;
+        self.count += other.count;
+        self.on_own_threads_ns += other.on_own_threads_ns;
     }
+}
 
-    fn read(&mut self, scope: &Scope, side: usize, units: f64) {
-        let (recording, covered) = (scope.recording, scope.covered());
-        let slice_ns = covered.length() / SLICES as u64 + 1;
-        // What a Tracy client's threads do depends on its server, not on the program.
-        let is_own = |thread| {
-            !(scope.filter.threads.is_empty() && is_tracy_thread(&thread_name(recording, thread)))
-        };
-        let (mut indexes, mut threads) = (HashMap::default(), HashMap::default());
-        self.names.forget_ids();
+/// What a time is of, in terms that hold across recordings.
+pub(super) type Key = (ProcessRole, Arc<str>, Measure);
+
+/// The sampled or the blocked time of one run.
+#[derive(Default)]
+pub(super) struct Profile {
+    pub all: Tally,
+    /// The part of `all` that has no stack, and so may belong to any function.
+    pub without_stack_ns: f64,
+    pub tallies: BTreeMap<Key, Tally>,
+}
+
+/// The samples or the waits of one run, by stack.
+pub(super) struct Stacks<'a> {
+    recording: &'a Recording,
+    tallies: BTreeMap<(ProcessRole, Place), Tally>,
+}
+
+/// Where a time was spent, as far as that is known.
+#[derive(Clone, Copy, PartialEq, Eq, Hash, PartialOrd, Ord)]
+enum Place {
+    Stack(StackId),
+    Thread(ThreadId),
+}
+
+impl<'a> Stacks<'a> {
+    pub fn read(scope: &Scope<'a>, off_cpu: bool, schedule: &Schedule, roles: &mut Roles) -> Self {
+        let mut scope = scope.clone();
+        scope.filter.off_cpu = off_cpu;
+        let (mut threads, mut tallies) = (HashMap::default(), BTreeMap::<_, Tally>::new());
         scope.visit_stacks(|it| {
-            let (true, last) = threads
-                .entry(it.thread)
-                .or_insert_with(|| (is_own(it.thread), None))
-            else {
-                return;
-            };
-            let index = *indexes
-                .entry(it.stack)
-                .or_insert_with(|| self.index(recording, it.stack));
-            let follows = last.replace((index, it.time)).is_some_and(|(path, time)| {
-                path == index && it.time.abs_diff(time) / 3 < it.total_ns / 2
+            let role = threads.entry(it.thread).or_insert_with(|| {
+                is_compared(&scope, it.thread).then(|| roles.of_thread(it.thread))
             });
-            let (amount, ns) = (&mut self.pairs[index].0[side], it.total_ns as f64 / units);
-            let slice = it.time.saturating_sub(covered.start) / slice_ns;
-            let variance = ns * ns / it.count.max(1) as f64;
-            amount.slices[(slice as usize).min(SLICES - 1)] += ns;
-            amount.variance += variance;
-            if scope.filter.off_cpu || !follows {
-                amount.entry_variance += variance;
-            }
-            if scope.filter.off_cpu && it.waker != Waker::Interrupt {
-                amount.on_others += ns;
-            }
+            let Some(role) = role else { return };
+            let place = it.stack.map_or(Place::Thread(it.thread), Place::Stack);
+            let tally = tallies.entry((role.clone(), place)).or_default();
+            tally.add(&match off_cpu {
+                true => tally_of_wait(&it, schedule),
+                false => tally_of_sample(&it),
+            });
         });
+        Self {
+            recording: scope.recording,
+            tallies,
+        }
     }
 
-    fn index(&mut self, recording: &Recording, stack: Option<StackId>) -> usize {
-        let frames = stack
-            .map(|id| stack_of(recording, id).frames)
-            .unwrap_or_default();
+    /// The time in each function itself, and in it and all that it calls.
+    pub fn by_function(&self) -> Profile {
+        let (mut profile, mut names) = (Profile::default(), Names::default());
+        let mut functions = BTreeMap::<_, Tally>::new();
+        for ((role, place), tally) in &self.tallies {
+            profile.all.add(tally);
+            let Some(mut path) = self.path(*place, &mut names) else {
+                profile.without_stack_ns += tally.amount.ns;
+                continue;
+            };
+            let leaf = (path[0], Measure::FunctionSelf);
+            path.sort_unstable();
+            path.dedup();
+            let totals = path.into_iter().map(|it| (it, Measure::FunctionTotal));
+            for function in totals.chain([leaf]) {
+                functions.entry((role, function)).or_default().add(tally);
+            }
+        }
+        for ((role, (function, measure)), tally) in functions {
+            let key = (role.clone(), names.texts[function].clone(), measure);
+            profile.tallies.insert(key, tally);
+        }
+        profile
+    }
+
+    /// The numbers of its functions, innermost first, and at least one. `None` if it has no stack.
+    fn path(&self, place: Place, names: &mut Names) -> Option<Vec<usize>> {
+        let (recording, Place::Stack(id)) = (self.recording, place) else {
+            return None;
+        };
+        let stack = Some(stack_of(recording, id)).filter(|it| it.end != StackEnd::Unknown)?;
         // Interrupts land anywhere, so the kernel's time goes to the function that it served.
-        let user = frames.iter().skip_while(|&&it| is_kernel(recording, it));
-        let path = user.flat_map(|&it| self.names.of_frame(recording, it).to_vec());
+        let user = (stack.frames.iter()).skip_while(|&&it| is_kernel(recording, it));
+        let path = user.flat_map(|&it| names.of_frame(recording, it).to_vec());
         let mut path: Vec<_> = path.take(MAX_PATH + 1).collect();
         if let Some(rest) = path.get_mut(MAX_PATH) {
-            *rest = self.names.number(TRUNCATED.into());
+            *rest = names.number(TRUNCATED.into());
         }
-        *self.indexes.entry(path).or_insert_with(|| {
-            self.pairs.push(Pair::default());
-            self.pairs.len() - 1
-        })
+        if path.is_empty() {
+            path.push(names.number(root_name(stack.end).unwrap_or(UNKNOWN).into()));
+        }
+        Some(path)
     }
 
-    fn paths(&self) -> impl Iterator<Item = (&Vec<usize>, &Pair)> {
-        self.indexes
-            .iter()
-            .map(|(path, &index)| (path, &self.pairs[index]))
+    /// The time of each wait, which goes by the frames that a report shows for it.
+    pub fn by_wait(&self) -> Profile {
+        let mut profile = Profile::default();
+        for ((role, place), tally) in &self.tallies {
+            profile.all.add(tally);
+            let key = (role.clone(), self.wait_name(*place).into(), Measure::Wait);
+            profile.tallies.entry(key).or_default().add(tally);
+        }
+        profile
     }
 
-    pub fn totals(&self) -> [f64; 2] {
-        self.all.totals()
-    }
-
-    /// Returns also the shift that unchanged functions have in common.
-    pub fn compare(&self, noise: f64, contention: f64) -> (Shift, Vec<Change>) {
-        // With each function's self and total time, the last path that counted it.
-        let mut functions = vec![(Pair::default(), Pair::default(), 0); self.names.texts.len()];
-        for ((path, pair), number) in self.paths().zip(1..) {
-            path.iter()
-                .take(1)
-                .for_each(|&leaf| functions[leaf].0.add(pair));
-            for &function in path {
-                let (_, total, counted_in) = &mut functions[function];
-                if std::mem::replace(counted_in, number) != number {
-                    total.add(pair);
-                }
-            }
-        }
-        let mut judged = Vec::new();
-        for ((own, total, _), name) in functions.iter().zip(&self.names.texts) {
-            let is_leaf = own.totals() == total.totals();
-            let measures = [
-                (Measure::FunctionSelf, own),
-                (Measure::FunctionTotal, total),
-            ];
-            let measures = measures.into_iter().take(if is_leaf { 1 } else { 2 });
-            judged.extend(
-                measures
-                    .filter(|it| it.1.samples() >= LEAST_SAMPLES)
-                    .map(|it| (name, it)),
-            );
-        }
-
-        let z = deviations(judged.len());
-        let margin = |pair: &Pair, uneven: f64| {
-            let machine = uneven.hypot(noise * pair.apartness(&self.all));
-            (z * pair.variance().sqrt())
-                .hypot(machine)
-                .hypot(contention * pair.exposure())
+    fn wait_name(&self, place: Place) -> String {
+        let callers = match place {
+            Place::Stack(id) => Callers::of(self.recording, Some(id)),
+            Place::Thread(id) => return format!("thread {}", thread_name(self.recording, id)),
         };
-        let machine = Machine::estimate(&self.witnesses(), noise, z, &margin);
-        let common = machine.shift;
-        let all = self.all.totals();
-        let change = |(name, (measure, pair)): (&Arc<str>, (Measure, &Pair))| {
-            let shift = Shift {
-                value: pair.shift() - common.value,
-                margin: margin(pair, machine.uneven).hypot(common.margin),
-            };
-            let [before, after] = pair.totals();
-            let share = (before / all[0]).max(after / all[1]);
-            Change::new(measure, name.clone(), [before, after], shift, share)
-        };
-        let mut changes: Vec<_> = judged.into_iter().map(change).collect();
-        if self.all.samples() >= LEAST_SAMPLES {
-            let margin = (z * self.all.variance().sqrt())
-                .hypot(2.0 * noise)
-                .hypot(contention * self.all.exposure());
-            let shift = Shift {
-                value: self.all.shift(),
-                margin,
-            };
-            changes.push(Change::new(
-                Measure::Everything,
-                "everything".into(),
-                all,
-                shift,
-                1.0,
-            ));
+        let user = (callers.outline.iter()).filter(|&&it| it >= callers.kernel_frames);
+        let names = Vec::from_iter(user.map(|&it| &*callers.frames[it].function));
+        match names.is_empty() {
+            true => UNKNOWN.into(),
+            false => names.join(" < "),
         }
-        (common, changes)
+    }
+}
+
+fn tally_of_sample(sample: &WeightedStack) -> Tally {
+    let (ns, count) = (sample.total_ns as f64, sample.count.max(1) as f64);
+    Tally {
+        amount: Amount {
+            ns,
+            variance: ns * ns / count,
+            ..Amount::default()
+        },
+        count,
+        on_own_threads_ns: 0.0,
+    }
+}
+
+fn tally_of_wait(wait: &WeightedStack, schedule: &Schedule) -> Tally {
+    let mut tally = tally_of_sample(wait);
+    // A wait is timed exactly, but one run cannot show that it would happen again.
+    tally.amount.assumed_variance = std::mem::take(&mut tally.amount.variance);
+    let thread = |id| schedule.threads.get(&id);
+    let lengthening = match (wait.waker, thread(wait.thread)) {
+        // A thread that got a CPU late sleeps that much less, if it sleeps until a deadline.
+        (Waker::Interrupt, Some(own)) => -own.ready.total_ns / own.blocked.total_ns.max(1.0),
+        _ => schedule.contention,
+    };
+    tally.amount.delay_ns = tally.amount.ns * lengthening;
+    if matches!(wait.waker, Waker::Thread(id) if thread(id).is_some_and(|it| it.is_compared)) {
+        tally.on_own_threads_ns = tally.amount.ns;
+    }
+    tally
+}
+
+/// The CPU time of the lost samples, in a recording that only counts them.
+#[derive(Default)]
+pub(super) struct LostSamples {
+    /// A loss is reported late, so the period that it had is not known.
+    longest_period_ns: u64,
+    ns: f64,
+    /// Whether the recording has samples that stand for the lost ones.
+    are_replaced: bool,
+    seen: foldhash::HashSet<StackId>,
+}
+
+impl LostSamples {
+    pub fn add(&mut self, scope: &Scope, event: &Event) {
+        match *event {
+            Event::SamplingPeriod { period_ns, .. } => {
+                self.longest_period_ns = self.longest_period_ns.max(period_ns);
+            }
+            Event::Loss {
+                time,
+                cause: Loss::Samples,
+                count,
+            } if time >= scope.range.start => {
+                let period_ns = scope.recording.info().sampling_period_ns;
+                self.ns += count as f64 * period_ns.max(self.longest_period_ns) as f64;
+            }
+            Event::Sample { stack, .. } if !self.are_replaced && self.seen.insert(stack) => {
+                self.are_replaced = stack_of(scope.recording, stack).end == StackEnd::Unknown;
+            }
+            _ => {}
+        }
     }
 
-    /// The paths, with those that have few samples joined by their innermost function.
-    fn witnesses(&self) -> Vec<Witness<'_>> {
-        let (mut groups, mut small) = (Vec::new(), BTreeMap::<_, Pair>::new());
-        for (path, pair) in self.paths() {
-            match pair.samples() >= 4.0 * LEAST_SAMPLES {
-                true => groups.push((&path[..], *pair)),
-                false => (small.entry(path.get(..1).unwrap_or_default()).or_default()).add(pair),
-            }
-        }
-        groups.extend(small.into_iter().filter(|it| it.1.samples() > 0.0));
-        groups.sort_by(|a, b| b.1.samples().total_cmp(&a.1.samples()));
-        groups
+    pub fn ns(&self) -> f64 {
+        if self.are_replaced { 0.0 } else { self.ns }
     }
 }

@@ -1,30 +1,41 @@
-//! What got slower or faster between two recordings.
+//! What got slower or faster between two sets of recordings.
 //!
-//! Two runs of one program differ by more than the chance of sampling, since the machine itself is
-//! faster at some times than at others. So functions are judged against those that did not change,
-//! and zones without the time that they waited for a CPU. docs/report.md has the reasoning.
+//! Each recording is reduced to a [`Run`]. Then each time is judged by how much it varies among
+//! the runs of one side, or by an assumed noise if there is only one pair. docs/diff.md has the
+//! reasoning.
 
+mod compare;
+mod ending;
+mod estimate;
 mod functions;
-mod machine;
-mod pair;
+mod roles;
+mod run;
+mod schedule;
+mod selection;
 mod timings;
 
 use std::sync::Arc;
 
 use serde::Serialize;
 
-use self::functions::Paths;
-use self::timings::Timings;
+use self::compare::Comparison;
+use self::ending::Status;
+use self::estimate::{Amount, Estimate};
+pub use self::roles::ProcessRole;
+pub use self::run::Run;
+pub use self::selection::FailedRun;
+use self::selection::select;
 use crate::{Filter, Scope};
 
-/// How much a shared machine's speed differs between runs, unless the user knows better.
-pub const DEFAULT_NOISE_PERCENT: f64 = 15.0;
-/// The chance that sampling alone makes anything in an unchanged program look slower.
-const FALSE_ALARMS: f64 = 0.005;
+/// How much longer unchanged code may take in one run than in another. Code that waits for memory
+/// comes close to this on a shared machine.
+pub const DEFAULT_NOISE_PERCENT: f64 = 60.0;
 /// A change of less than this part of all the time is never flagged.
 const LEAST_IMPACT: f64 = 0.01;
 /// The most changes within the noise that are listed.
 const MAX_UNCLEAR: usize = 100;
+/// A time that is new counts as having grown by this factor, since JSON has no infinity.
+const MAX_GROWTH: f64 = 1000.0;
 
 /// Serialises to the output of `tracyd diff --json`.
 #[derive(Clone, Debug, PartialEq, Serialize)]
@@ -34,10 +45,38 @@ pub struct Diff {
     /// All the time in stacks, for one unit of the basis.
     pub before_ns: u64,
     pub after_ns: u64,
+    pub before: Runs,
+    pub after: Runs,
     /// How much the functions that did not change on their own moved together.
     pub common_percent: f64,
     /// The slower, then the faster, then the unclear.
     pub changes: Vec<Change>,
+    /// If the wall time is slower, the waits that grew with it. The likeliest cause comes first.
+    pub waits: Vec<Change>,
+    pub failed_runs: Vec<FailedRun>,
+}
+
+/// The recordings from before the change, or those from after it.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Side {
+    Before,
+    After,
+}
+
+/// The runs of one side that were compared. The times are a typical run's, for one unit of work.
+#[derive(Clone, Debug, Default, PartialEq, Serialize)]
+pub struct Runs {
+    pub count: usize,
+    /// Those whose program ended, in a recording that does not say how.
+    pub without_status: usize,
+    /// All the wall time, and the part of it that was lost to waiting for a CPU.
+    pub wall_ns: u64,
+    pub delay_ns: u64,
+    /// The time that has no stack.
+    pub unknown_ns: u64,
+    /// Whether that is most of the time of some run.
+    pub is_mostly_unknown: bool,
 }
 
 /// The unit of work that the times of functions are divided by.
@@ -50,16 +89,21 @@ pub enum Basis {
     Second,
 }
 
+/// One time, before and after. The percentages are of `before_ns`.
 #[derive(Clone, Debug, PartialEq, Serialize)]
 pub struct Change {
     pub measure: Measure,
     pub name: Arc<str>,
-    /// For zones and frames, the median.
+    /// For functions and waits, if there are several processes.
+    pub process: Option<ProcessRole>,
+    /// Of a typical run. For zones and frames, that run's median.
     pub before_ns: u64,
     pub after_ns: u64,
-    /// Without the part that `common_percent` explains.
+    /// From `before_ns` to `after_ns`.
+    pub measured_percent: f64,
+    /// The same, without any part that is put down to the machine's speed.
     pub change_percent: f64,
-    /// The largest change that noise could explain.
+    /// The largest change in that direction that noise could explain.
     pub noise_percent: f64,
     pub verdict: Verdict,
     /// The time at stake, by which changes are sorted.
@@ -67,17 +111,21 @@ pub struct Change {
     weight: f64,
 }
 
+/// The kind of time that a [`Change`] is of.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Measure {
     Everything,
+    Wall,
     FunctionSelf,
     FunctionTotal,
+    Wait,
     Zone,
     GpuZone,
     Frame,
 }
 
+/// Whether a [`Change`] is beyond its noise, and in which direction.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Verdict {
@@ -86,94 +134,118 @@ pub enum Verdict {
     Unclear,
 }
 
-/// The logarithm of a ratio, and how far noise could move it.
-#[derive(Clone, Copy)]
-struct Shift {
-    value: f64,
-    margin: f64,
-}
-
 impl Change {
     /// `share` is its part of all the time before or after, whichever is more.
-    fn new(
-        measure: Measure,
-        name: Arc<str>,
-        [before, after]: [f64; 2],
-        shift: Shift,
-        share: f64,
-    ) -> Self {
-        let impact = share * -(-shift.value.abs()).exp_m1();
-        let verdict = match shift.value > 0.0 {
-            _ if shift.value.abs() <= shift.margin || impact < LEAST_IMPACT => Verdict::Unclear,
+    fn new(measure: Measure, name: Arc<str>, estimate: Estimate, share: f64) -> Self {
+        let Estimate { before, after, .. } = estimate;
+        let relative = estimate.change.abs() / before.max(after).max(1.0);
+        let verdict = match estimate.change > 0.0 {
+            _ if !estimate.is_beyond_noise() || share * relative < LEAST_IMPACT => Verdict::Unclear,
             true => Verdict::Slower,
             false => Verdict::Faster,
         };
+        let percent = |ns| percent(ns, before.max(after / MAX_GROWTH));
         Self {
             measure,
             name,
+            process: None,
             before_ns: before.round() as u64,
             after_ns: after.round() as u64,
-            change_percent: percent(shift.value),
-            noise_percent: percent(shift.margin),
+            measured_percent: percent(after - before),
+            change_percent: percent(estimate.change),
+            noise_percent: percent(estimate.margin),
             verdict,
-            weight: if verdict == Verdict::Unclear {
-                share
-            } else {
-                shift.value.abs() * share.sqrt()
+            weight: match verdict {
+                Verdict::Unclear => share,
+                _ => relative * share.sqrt(),
             },
         }
     }
 }
 
 impl Diff {
-    /// `noise_percent` is how much the machine's speed may differ between the two runs.
+    /// Compares one pair of recordings.
     pub fn between(before: &Scope, after: &Scope, noise_percent: f64) -> Self {
-        let noise = (noise_percent / 100.0).ln_1p().max(f64::EPSILON);
-        let [before, after] = &[before, after].map(Scope::where_all_is_held);
-        let timings = [before, after].map(Timings::of);
-        let [first, second] = &timings;
-        let has_both = |amount: fn(&Timings) -> u64| amount(first) > 0 && amount(second) > 0;
-        let (basis, units) = if has_both(|it| it.chosen_zones) {
-            (
-                Basis::Zone,
-                [first, second].map(|it| it.chosen_zones as f64),
-            )
-        } else if has_both(|it| it.main_frames) {
-            (
-                Basis::Frame,
-                [first, second].map(|it| it.main_frames as f64),
-            )
-        } else if first.ran_to_exit && second.ran_to_exit {
-            (Basis::Run, [1.0; 2])
-        } else {
-            (
-                Basis::Second,
-                [before, after].map(|it| it.covered().length().max(1) as f64 / 1e9),
-            )
-        };
-        let contention = first.contention.max(second.contention);
-        let paths = Paths::of([before, after], units);
-        let (common, mut changes) = paths.compare(noise, contention);
-        if !before.filter.off_cpu {
-            changes.extend(timings::compare(&timings, common, noise, contention));
-        }
+        let [before, after] = [("before", before), ("after", after)];
+        let [before, after] = [before, after].map(|(name, scope)| [Run::read(name, scope)]);
+        Self::of(&before, &after, noise_percent)
+    }
 
-        changes.sort_by(|a, b| {
-            a.verdict
-                .cmp(&b.verdict)
-                .then(b.weight.total_cmp(&a.weight))
-        });
-        changes
-            .truncate(changes.partition_point(|it| it.verdict != Verdict::Unclear) + MAX_UNCLEAR);
-        let [before_ns, after_ns] = paths.totals().map(|ns| ns.round() as u64);
-        Self {
-            filter: before.filter.clone(),
-            basis,
-            before_ns,
-            after_ns,
-            common_percent: percent(common.value),
-            changes,
+    /// All runs must have been read with one filter. `noise_percent` is how much longer unchanged
+    /// code may take in one run than in another.
+    pub fn of(before: &[Run], after: &[Run], noise_percent: f64) -> Self {
+        let all = || before.iter().chain(after);
+        let has_all = |basis: &Basis| all().all(|it| it.units(*basis).is_some());
+        let unit = [Basis::Zone, Basis::Frame].into_iter().find(has_all);
+        let (sides, failed_runs) = select([before, after], unit.is_some(), noise_percent);
+        let is_whole = sides
+            .iter()
+            .flatten()
+            .all(|it| it.units(Basis::Run).is_some());
+        let mut diff = Self {
+            filter: all().next().map(|it| it.filter.clone()).unwrap_or_default(),
+            basis: unit.unwrap_or(if is_whole { Basis::Run } else { Basis::Second }),
+            before_ns: 0,
+            after_ns: 0,
+            before: Runs::of(&sides[0]),
+            after: Runs::of(&sides[1]),
+            common_percent: 0.0,
+            changes: Vec::new(),
+            waits: Vec::new(),
+            failed_runs,
+        };
+        if sides.iter().all(|runs| !runs.is_empty()) {
+            diff.compare(&Comparison::new(sides, diff.basis, noise_percent));
         }
+        diff
+    }
+
+    fn compare(&mut self, comparison: &Comparison) {
+        let typical = |ns: &dyn Fn(&Run) -> f64| {
+            let series = comparison.series(|run, _, _| Amount {
+                ns: ns(run),
+                ..Amount::default()
+            });
+            series.typical().map(|ns| ns.round() as u64)
+        };
+        [self.before_ns, self.after_ns] = typical(&|it| it.functions.all.amount.ns);
+        [self.before.unknown_ns, self.after.unknown_ns] = typical(&Run::unknown_ns);
+
+        let mut changes = comparison.functions();
+        let is_unchanged =
+            |it: &&Change| it.measure == Measure::FunctionSelf && it.verdict == Verdict::Unclear;
+        let unchanged = || changes.iter().filter(is_unchanged);
+        let before: f64 = unchanged().map(|it| it.before_ns as f64).sum();
+        let after: f64 = unchanged().map(|it| it.after_ns as f64).sum();
+        self.common_percent = percent(after - before, before);
+
+        if let Some(wall) = comparison.wall() {
+            let delays = typical(&|it| -it.wall(self.basis).delay_ns);
+            let sides = [
+                (&mut self.before, wall.before_ns),
+                (&mut self.after, wall.after_ns),
+            ];
+            for ((runs, own_ns), delay_ns) in sides.into_iter().zip(delays) {
+                (runs.wall_ns, runs.delay_ns) = (own_ns.saturating_add(delay_ns), delay_ns);
+            }
+            self.waits = comparison.waits_behind(&wall);
+            changes.push(wall);
+        }
+        if !self.filter.off_cpu {
+            changes.extend(comparison.timings());
+        }
+        // A run that broke off may have left out its hardest frames.
+        if self.has_failed_after() {
+            changes.retain(|it| it.verdict != Verdict::Faster);
+        }
+        changes.sort_by(|a, b| (a.verdict.cmp(&b.verdict)).then(b.weight.total_cmp(&a.weight)));
+        let flagged = changes.partition_point(|it| it.verdict != Verdict::Unclear);
+        changes.truncate(flagged + MAX_UNCLEAR);
+        self.changes = changes;
+    }
+
+    pub(crate) fn has_failed_after(&self) -> bool {
+        self.failed_runs.iter().any(|it| it.side == Side::After)
     }
 
     /// What got slower beyond the noise, and by more than `percent`.
@@ -183,12 +255,19 @@ impl Diff {
     }
 }
 
-fn percent(shift: f64) -> f64 {
-    (shift.exp_m1() * 1e4).round() / 100.0
+impl Runs {
+    fn of(runs: &[&Run]) -> Self {
+        let statuses = runs.iter().map(|it| it.ending.status());
+        Self {
+            count: runs.len(),
+            without_status: statuses.filter(|&it| it == Some(Status::Unknown)).count(),
+            is_mostly_unknown: runs.iter().any(|it| it.is_mostly_unknown()),
+            ..Self::default()
+        }
+    }
 }
 
-/// How many standard deviations none of so many tests passes by chance. This follows the normal
-/// quantile to within 0.15 for up to a million tests.
-fn deviations(tests: usize) -> f64 {
-    (2.0 * (tests.max(1) as f64 / FALSE_ALARMS).ln()).sqrt() - 0.6
+/// With two decimals.
+fn percent(part: f64, whole: f64) -> f64 {
+    (part / whole.max(1.0) * 1e4).round() / 100.0
 }

@@ -1,90 +1,237 @@
-//! The page of `tracyd diff`.
+//! The page of `tracyd diff`, and the reason why its gate fails.
 
 use super::{Page, Tone, time};
-use crate::{Basis, Change, Diff, Measure, Verdict};
+use crate::summary::shortened;
+use crate::{Basis, Change, Diff, FailedRun, Measure, ProcessRole, Side, Verdict, counted};
 
 const ROWS: usize = 20;
 const UNCHANGED_ROWS: usize = 10;
+
+const TOO_LITTLE: &str = "too little to compare; record for longer, or with a higher --rate";
 
 impl Diff {
     /// Whole lines, safe to print on a terminal.
     pub fn text(&self, has_color: bool) -> String {
         let mut page = Page::new(has_color);
-        let what = if self.filter.off_cpu {
-            "Blocked"
-        } else {
-            "CPU"
+        for run in &self.failed_runs {
+            page.line(0, Tone::Bad, &format!("The {}", failed(run)));
+        }
+        if self.before.count == 0 || self.after.count == 0 {
+            page.heading("A run that failed did not do all its work, so no times are compared");
+            let hint = "To compare what came before the failure, use --to.";
+            page.line(0, Tone::Plain, hint);
+            return page.text;
+        }
+        self.write_totals(&mut page);
+        self.write_changes(&mut page, Verdict::Slower, "Slower", Tone::Bad);
+        if !self.waits.is_empty() {
+            page.heading("Waits behind the longer wall time");
+            let row = |it: &Change| [time(it.before_ns), time(it.after_ns), label(it)];
+            let rows = self.waits.iter().map(|it| (Tone::Plain, row(it)));
+            page.table(["before", "after", ""], rows);
+        }
+        self.write_changes(&mut page, Verdict::Faster, "Faster", Tone::Good);
+        self.write_changes(&mut page, Verdict::Unclear, "Within the noise", Tone::Plain);
+        if self.has_failed_after() {
+            page.heading("Since a run failed, nothing is listed as faster");
+        } else if self.changes.is_empty() {
+            page.heading(&format!("There is {TOO_LITTLE}"));
+        } else if self.changes.iter().all(|it| it.verdict == Verdict::Unclear) {
+            page.heading("Nothing changed beyond the noise");
+        }
+        page.text
+    }
+
+    /// Why `--fail-over` with this percentage fails, if it does. Names in it are not yet escaped.
+    pub fn failure(&self, percent: f64) -> Option<String> {
+        let of_side = |side| self.failed_runs.iter().find(|it| it.side == side);
+        if let Some(run) = of_side(Side::After) {
+            return Some(format!("the {}", failed(run)));
+        }
+        if let Some(run) = of_side(Side::Before).filter(|_| self.before.count == 0) {
+            let run = failed(run);
+            return Some(format!("the {run}; record it again, to have a baseline"));
+        }
+        if let Some(worst) = self.regressions(percent).next() {
+            return Some(self.regression(worst, percent));
+        }
+        if self.before.is_mostly_unknown || self.after.is_mostly_unknown {
+            let text = "most of a run's CPU time has no stack, so its functions cannot be judged; \
+                        `tracyd report` says why, and a lower --rate loses fewer samples";
+            return Some(text.into());
+        }
+        (self.changes.is_empty()).then(|| format!("there is {TOO_LITTLE}"))
+    }
+
+    fn regression(&self, worst: &Change, percent: f64) -> String {
+        let amount = match worst.before_ns {
+            0 => "new".into(),
+            _ => format!("{:.1}% slower", worst.change_percent),
         };
+        let (name, times) = (label(worst), both(worst.before_ns, worst.after_ns));
+        let mut text = format!("{name} is {amount} ({times}), which is over {percent}%");
+        if is_corrected(worst) {
+            text += " even when corrected for the machine's speed";
+        }
+        if let Some(wait) = self.waits.first() {
+            let (name, times) = (label(wait), both(wait.before_ns, wait.after_ns));
+            text += &format!("; the program waits longer in {name} ({times})");
+        }
+        text
+    }
+
+    fn write_totals(&self, page: &mut Page) {
+        let (before, after) = (&self.before, &self.after);
         let per = match self.basis {
             Basis::Zone => "zone",
             Basis::Frame => "frame",
             Basis::Run => "run",
             Basis::Second => "second",
         };
-        page.heading(&format!(
-            "{what} time per {per}: {} before, {} after",
-            time(self.before_ns),
-            time(self.after_ns)
-        ));
+        let what = match self.filter.off_cpu {
+            true => "Blocked",
+            false => "CPU",
+        };
+        let times = both(self.before_ns, self.after_ns);
+        page.heading(&format!("{what} time per {per}: {times}"));
+        if before.wall_ns > 0 {
+            let times = both(before.wall_ns, after.wall_ns);
+            page.line(0, Tone::Heading, &format!("Wall time per {per}: {times}"));
+        }
         page.filter(&self.filter);
-        let common = self.common_percent;
-        page.line(0, Tone::Plain, &format!("What did not change on its own moved by {common:+.1}% together; the changes below leave that out."));
-        for (verdict, heading, tone, most) in [
-            (Verdict::Slower, "Slower", Tone::Bad, ROWS),
-            (Verdict::Faster, "Faster", Tone::Good, ROWS),
-            (
-                Verdict::Unclear,
-                "Within the noise",
-                Tone::Plain,
-                UNCHANGED_ROWS,
+        let mut say = |text: &str| page.line(0, Tone::Plain, text);
+        // Less than a hundredth does not show in the figures.
+        let shows = |ns: u64, whole_ns: u64| ns > whole_ns / 100;
+        if shows(before.delay_ns, before.wall_ns) || shows(after.delay_ns, after.wall_ns) {
+            let times = both(before.delay_ns, after.delay_ns);
+            say(&format!(
+                "Waiting for a CPU took {times}. The wall time below leaves that out."
+            ));
+        }
+        if shows(before.unknown_ns, self.before_ns) || shows(after.unknown_ns, self.after_ns) {
+            let times = both(before.unknown_ns, after.unknown_ns);
+            say(&format!(
+                "Time without a stack is {times}. It adds to each function's noise."
+            ));
+        }
+        if before.without_status + after.without_status > 0 {
+            say("A recording made without the probes does not say whether its program failed.");
+        }
+        say(&match (before.count, after.count) {
+            (1, 1) => "One pair shows only large changes. For smaller ones, give several \
+                       recordings to --before and --after."
+                .into(),
+            _ => format!(
+                "The noise is from the spread of {} before and {} after.",
+                counted(before.count as u64, "run"),
+                after.count
             ),
-        ] {
-            let mut changes: Vec<_> = self
-                .changes
-                .iter()
-                .filter(|it| it.verdict == verdict)
-                .collect();
-            // Of callers that only hand on, as between a thread's entry and `main`, one is enough.
-            let figures = |it: &Change| (it.measure, it.before_ns, it.after_ns, it.change_percent);
-            changes
-                .dedup_by(|a, b| a.measure == Measure::FunctionTotal && figures(a) == figures(b));
-            if !changes.is_empty() {
-                page.heading(heading);
-                let rows = changes.iter().take(most).map(|it| (tone, row(it)));
-                page.table(["before", "after", "change", "noise", "of", ""], rows);
-                page.more(changes.len(), most);
-            }
-        }
-        if self.changes.is_empty() {
-            page.heading("There is too little to compare: record for longer, or at a higher rate");
-        } else if self.changes.iter().all(|it| it.verdict == Verdict::Unclear) {
-            page.heading("Nothing changed beyond the noise");
-        }
-        page.text
+        });
     }
+
+    fn write_changes(&self, page: &mut Page, verdict: Verdict, heading: &str, tone: Tone) {
+        let mut changes = Vec::from_iter(self.changes.iter().filter(|it| it.verdict == verdict));
+        // Of callers that only hand on, as between a thread's entry and `main`, one is enough.
+        // It should be one that has a name, and is not the runtime's.
+        let figures = |it: &Change| (it.measure, it.before_ns, it.after_ns, it.change_percent);
+        let is_obscure = |it: &Change| it.name.starts_with('_') || it.name.contains("+0x");
+        changes.dedup_by(|next, kept| {
+            let is_same = next.measure == Measure::FunctionTotal && figures(next) == figures(kept);
+            if is_same && is_obscure(kept) {
+                *kept = *next;
+            }
+            is_same
+        });
+        if changes.is_empty() {
+            return;
+        }
+        let most = match verdict {
+            Verdict::Unclear => UNCHANGED_ROWS,
+            _ => ROWS,
+        };
+        let shown = || changes.iter().take(most);
+        page.heading(heading);
+        let rows = shown().map(|it| (tone, row(it)));
+        page.table(["before", "after", "change", "noise", "of", ""], rows);
+        page.more(changes.len(), most);
+        for change in shown().filter(|it| is_corrected(it)) {
+            page.line(1, Tone::Plain, &correction(change));
+        }
+    }
+}
+
+fn is_corrected(change: &Change) -> bool {
+    change.change_percent != change.measured_percent
+}
+
+fn correction(change: &Change) -> String {
+    let (time, speed) = match change.change_percent > 0.0 {
+        true => ("more", "slower"),
+        false => ("less", "faster"),
+    };
+    format!(
+        "The rest of the program took {time} time too, as on a {speed} machine. \
+         Without that, {} is {:.1}% {speed}.",
+        label(change),
+        change.change_percent.abs()
+    )
+}
+
+fn failed(run: &FailedRun) -> String {
+    let side = match run.side {
+        Side::Before => "before",
+        Side::After => "after",
+    };
+    format!(
+        "run {side} the change failed ({}): {}",
+        run.recording, run.reason
+    )
+}
+
+fn both(before_ns: u64, after_ns: u64) -> String {
+    format!("{} before, {} after", time(before_ns), time(after_ns))
+}
+
+/// The process comes first, since a long name is cut at its end.
+fn label(change: &Change) -> String {
+    let name = shortened(&change.name);
+    let Some(ProcessRole {
+        name: program,
+        is_first,
+    }) = &change.process
+    else {
+        return name;
+    };
+    let later = if *is_first { "" } else { ", later processes" };
+    format!(
+        "[{}{later}] {name}",
+        program.as_deref().unwrap_or("other programs")
+    )
 }
 
 fn row(change: &Change) -> [String; 6] {
     let measure = match change.measure {
         Measure::Everything => "all",
+        Measure::Wall => "wall",
         Measure::FunctionSelf => "self",
         Measure::FunctionTotal => "total",
+        Measure::Wait => "wait",
         Measure::Zone => "zone",
         Measure::GpuZone => "GPU zone",
         Measure::Frame => "frames",
     };
-    let amount = match (change.before_ns, change.after_ns) {
-        (0, _) => "new".into(),
-        (_, 0) => "gone".into(),
-        _ => format!("{:+.1}%", change.change_percent),
-    };
     let noise = format!("{:.1}%", change.noise_percent);
+    let (amount, noise) = match (change.before_ns, change.after_ns) {
+        (0, _) => ("new".into(), "-".into()),
+        (_, 0) => ("gone".into(), noise),
+        _ => (format!("{:+.1}%", change.measured_percent), noise),
+    };
     [
         time(change.before_ns),
         time(change.after_ns),
         amount,
         noise,
         measure.into(),
-        change.name.to_string(),
+        label(change),
     ]
 }

@@ -3,6 +3,7 @@
 mod answers;
 mod complete;
 mod crash;
+mod diff;
 mod kill;
 mod large_host;
 mod live;
@@ -36,6 +37,7 @@ const BENCHMARKS: &[(&str, fn())] = &[
     ("after-profile", answers::report_after_a_profile),
     ("crash", crash::two_hundred_threads),
     ("kill", kill::at_any_moment),
+    ("diff", diff::on_a_loaded_machine),
 ];
 
 fn main() {

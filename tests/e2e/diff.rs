@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 use serde_json::Value;
 use tracyd_test_support::{Output, Sandbox, Tracyd};
 
+use crate::fallback::run_as_user;
 use crate::profile::{optimized, text, tracyd};
 
 fn gate(tracyd: &Tracyd, before: &Path, after: &Path, options: &[&str]) -> Output {
@@ -54,6 +55,19 @@ fn a_run_that_crashed_or_was_killed_fails_the_gate_and_a_closed_pipe_does_not() 
     }
     let passed = gate(&tracyd, &whole, &record("yes | head -1"), &[]);
     assert!(passed.status.success(), "{}", passed.stderr);
+}
+
+#[test]
+fn a_crash_fails_the_gate_without_probes_too() {
+    let sandbox = Sandbox::enter();
+    let scripts = [("whole", "sleep 0.2"), ("crashed", "kill -SEGV $$")];
+    let [whole, crashed] = scripts.map(|(name, script)| {
+        let session = run_as_user(&sandbox, Path::new("/bin/dash"), &["-c", script]);
+        session.wait();
+        std::fs::rename(session.recording, sandbox.path(name)).unwrap();
+        sandbox.path(name)
+    });
+    assert_fails(&gate(&tracyd(&sandbox), &whole, &crashed, &[]), "signal 11");
 }
 
 #[test]

@@ -27,9 +27,10 @@ pub enum Input<'a> {
     Unsampled {
         task: TaskKey,
     },
-    /// Without the probes, its status is unknown.
+    /// Without the probes, the status is known only until the parent has collected it.
     Exited {
         pid: u32,
+        status: Option<i32>,
     },
 }
 

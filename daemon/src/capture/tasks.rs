@@ -312,19 +312,16 @@ impl Tasks {
         }
     }
 
-    pub fn exit(&mut self, timeline: &mut Timeline, task: &Task) {
-        self.mark_exited(timeline.time, task.pid);
+    pub fn exit(&mut self, timeline: &mut Timeline, pid: u32, status: Option<i32>) {
+        self.mark_exited(timeline.time, pid);
         // Two threads that leave at once may both take themselves for the last.
-        if let Some(process) = self
-            .processes
-            .get_mut(&task.pid)
-            .filter(|process| !process.has_status)
-        {
+        let process = self.processes.get_mut(&pid).filter(|it| !it.has_status);
+        if let Some((process, status)) = process.zip(status) {
             process.has_status = true;
             timeline.push(Event::ProcessExit {
                 time: timeline.time,
                 process: process.id,
-                status: task.exit_status(),
+                status,
             });
         }
     }
@@ -511,7 +508,7 @@ impl Tasks {
         );
     }
 
-    pub fn mark_exited(&mut self, time: Time, pid: u32) {
+    fn mark_exited(&mut self, time: Time, pid: u32) {
         if let Some(process) = self
             .processes
             .get_mut(&pid)

@@ -81,7 +81,7 @@ impl Tracker {
                     self.timeline.unknown_sample(thread.id);
                 }
             }
-            Input::Exited { pid } => self.tasks.mark_exited(time, pid),
+            Input::Exited { pid, status } => self.tasks.exit(&mut self.timeline, pid, status),
             Input::Sideband(Sideband::Mapped { pid, code }) => self.tasks.map(time, pid, &code),
             Input::Sideband(Sideband::Renamed { pid, tid, name }) => {
                 self.tasks.rename(pid, tid, &name)
@@ -195,7 +195,7 @@ impl Tracker {
                     self.tasks.open_files(self.timeline.time, task.pid);
                 }
                 self.crashes.exited(&self.tasks, &mut self.timeline, &task);
-                self.tasks.exit(&mut self.timeline, &task);
+                (self.tasks).exit(&mut self.timeline, task.pid, Some(task.exit_status()));
                 if self.on_sighting.is_some() {
                     self.tasks.end_thread(&mut self.timeline, task.key(), None);
                 }

@@ -39,7 +39,7 @@ pub(super) enum Status {
     Code(i32),
     Signal(i32),
     OutOfMemory,
-    /// Only the probes report a status.
+    /// Without the probes, its parent may collect the status before tracyd has read it.
     Unknown,
 }
 
@@ -61,7 +61,7 @@ impl Ending {
                 let process = process_of(recording, thread).filter(|&it| is_main(recording, it));
                 self.main_threads.extend(process.map(|it| (thread, it)));
             }
-            // Without the probes, only the end of its last thread shows that a process exited.
+            // Without a status, only the end of its last thread shows that a process exited.
             Event::Switch {
                 time,
                 from: Some(thread),

@@ -115,7 +115,9 @@ impl Diff {
             ));
         }
         if before.without_status + after.without_status > 0 {
-            say("A recording made without the probes does not say whether its program failed.");
+            say(
+                "A recording does not say whether its program failed. Record it with `tracyd run`.",
+            );
         }
         say(&match (before.count, after.count) {
             (1, 1) => "One pair shows only large changes. For smaller ones, give several \

@@ -8,7 +8,7 @@ use anyhow::{Context, Result};
 use foldhash::{HashMap, HashSet};
 use nix::time::{ClockId, clock_gettime};
 use procfs::FromRead;
-use procfs::process::{Stat, Status};
+use procfs::process::{Stat, StatFlags, Status};
 use tracyd_ebpf::{SchedState, Task};
 use tracyd_recording::Time;
 
@@ -45,6 +45,14 @@ impl Family {
 
 pub fn is_alive(pid: u32) -> bool {
     PidFd::open(pid).is_ok_and(|process| !process.has_exited())
+}
+
+/// The wait status of a process that has exited, until its parent collects it.
+pub fn exit_status(pid: u32) -> Option<i32> {
+    let stat = read::<Stat>(&format!("/proc/{pid}/stat"))?;
+    // perf also reports an exit where a process runs a setuid program.
+    let is_exiting = stat.flags & StatFlags::PF_EXITING.bits() != 0;
+    stat.exit_code.filter(|_| is_exiting)
 }
 
 pub fn thread_ids(pid: u32) -> Vec<u32> {

@@ -240,7 +240,8 @@ impl Roster {
             && living.is_empty()
         {
             self.living.remove(&task.pid);
-            out(Input::Exited { pid: task.pid });
+            let (pid, status) = (task.pid, procs::exit_status(task.pid));
+            out(Input::Exited { pid, status });
         }
         tell(Record::ThreadExit(task), out);
     }

@@ -7,10 +7,11 @@
 // What the records say that a CPU runs.
 enum occupant { NOBODY, NAMED_TASK, OTHER_TASKS };
 
-// One cache line.
+// It fills one cache line, so that no two CPUs share one.
 struct cpu_state {
 	// A bit for each followed thread in this CPU's queue, by its id. Unlike a count, this cannot
-	// drift. Where a shared bit is cleared early, the rest of a wait has no culprit.
+	// drift. Where a shared bit is cleared early, the rest of a wait is charged to other programs
+	// as a whole.
 	u64 waiting;
 	// While `waiting` is not 0, the CPU has not switched since this time.
 	u64 unchanged_since;
@@ -51,11 +52,11 @@ INLINE bool unmark_waiting(struct cpu_state *cpu, struct task_struct *task)
 	return 1;
 }
 
-// Returns whether the ring had room.
+// Returns whether the ring had room. It leaves enough for `lose_switch`.
 INLINE bool send_sched(struct ring *ring, struct header header, u64 first, u64 second,
 		       struct task_struct *foreign)
 {
-	if (!ring_has_room(ring, sizeof(struct sched_record)))
+	if (!ring_has_room(ring, sizeof(struct sched_record) + sizeof(struct header)))
 		return 0;
 	struct sched_record *record = ring_next(ring);
 	header.size = __builtin_offsetof(struct sched_record, foreign);
@@ -69,6 +70,16 @@ INLINE bool send_sched(struct ring *ring, struct header header, u64 first, u64 s
 	record->second = second;
 	ring_publish(ring, header.size);
 	return 1;
+}
+
+// Marks where the CPU's switches begin to be missing, so that no run is taken to last through that.
+INLINE void lose_switch(struct ring *ring, u64 time)
+{
+	ring->lost[LOST_SWITCHES]++;
+	if (ring_has_room(ring, sizeof(struct header))) {
+		*(struct header *)ring_next(ring) = (struct header){ time, sizeof(struct header), SWITCH_GAP, 0 };
+		ring_publish(ring, sizeof(struct header));
+	}
 }
 
 // Other tasks leave half of a ring to the followed ones.

@@ -30,6 +30,7 @@ SEC("perf_event") int sample(void *context)
 
 // The state bits that tell kinds of sleep apart. A frozen task counts as uninterruptible.
 #define STATE_BITS 0x7ff
+#define TASK_INTERRUPTIBLE 0x1
 #define TASK_UNINTERRUPTIBLE 0x2
 
 INLINE u16 compact_state(u32 state)
@@ -60,7 +61,7 @@ INLINE void send_switch(struct ring *ring, struct cpu_state *cpu, struct header 
 	if (is_foreign && !is_named)
 		header.flags |= SCHED_TO_OTHERS;
 	if (!send_sched(ring, header, from, is_named ? task_key(to) : 0, is_foreign && is_named ? to : 0))
-		ring->lost[LOST_SWITCHES]++;
+		lose_switch(ring, header.time);
 }
 
 SEC("tp_btf/sched_switch") int sched_switch(u64 *arguments)
@@ -82,6 +83,9 @@ SEC("tp_btf/sched_switch") int sched_switch(u64 *arguments)
 		return 0;
 	// Older kernels pass the state of a sleep that a pending signal has called off.
 	bool is_ready = preempted || !from->__state;
+	// How a foreign task sleeps is not for every user to know.
+	if (!from_followed && config.is_restricted)
+		state = TASK_INTERRUPTIBLE;
 	struct header header = { bpf_ktime_get_ns(), 0, SWITCH, is_ready ? 0 : compact_state(state) };
 	if (from_followed && is_ready)
 		mark_waiting(cpu, from, header.time);

@@ -45,6 +45,7 @@ enum kind {
 	LOST_SAMPLE,
 	MIGRATION,
 	FOUND_RUNNING,
+	SWITCH_GAP,
 };
 
 struct header {

@@ -92,7 +92,8 @@ INLINE void describe_foreign_task(struct foreign_task *out, struct task_struct *
 {
 	out->pid = visible_id(task->group_leader);
 	out->tid = visible_id(task);
-	if (config.is_restricted && task->real_cred->euid.val != config.uid) {
+	if (config.is_restricted && (task->real_cred->euid.val != config.uid ||
+				     task->group_leader->real_cred->euid.val != config.uid)) {
 		__builtin_memset(out->name, 0, sizeof(out->name));
 		__builtin_memset(out->process_name, 0, sizeof(out->process_name));
 		return;

@@ -37,6 +37,8 @@ pub enum Record<'a> {
         /// `to` is `None`, but the CPU stays busy with tasks outside the session.
         to_others: bool,
     },
+    /// The CPU's ring had no room for a switch, and may have none for the next ones.
+    SwitchGap,
     /// This task has had the CPU from `since` on, while a followed one waited for it.
     FoundRunning {
         task: TaskKey,
@@ -95,6 +97,7 @@ const WAIT: u16 = 16;
 const LOST_SAMPLE: u16 = 17;
 const MIGRATION: u16 = 18;
 const FOUND_RUNNING: u16 = 19;
+const SWITCH_GAP: u16 = 20;
 
 const SCHED_FOREIGN: u16 = 0x8000;
 const SCHED_TO_OTHERS: u16 = 0x4000;
@@ -157,6 +160,7 @@ impl<'a> Record<'a> {
                     }
                 }
             }
+            SWITCH_GAP => Self::SwitchGap,
             LOST_SAMPLE | MIGRATION | FOUND_RUNNING => {
                 let ([task, second], rest) = <[u64; 2]>::read_from_prefix(body).ok()?;
                 let task = TaskKey::new(task)?;

@@ -514,6 +514,7 @@ enums! { LongForm<'a>;
         32 Crash { time, crash },
         33 Migration { time, thread, from_cpu, to_cpu },
         34 FoundRunning { time, cpu, thread, since },
+        35 SwitchGap { time, cpu },
         // The short forms have the tags from 62 on.
     }
 }

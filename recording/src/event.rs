@@ -45,6 +45,11 @@ pub enum Event<'a> {
         thread: Option<ThreadId>,
         since: Time,
     },
+    /// The CPU's switches are missing from here on, so its queue is unknown.
+    SwitchGap {
+        time: Time,
+        cpu: u16,
+    },
     /// Where a thread blocked: follows its switch, at the same time. It stands for `weight` waits.
     WaitStack {
         time: Time,
@@ -372,6 +377,7 @@ impl Event<'_> {
             | Self::Wakeup { time, .. }
             | Self::Migration { time, .. }
             | Self::FoundRunning { time, .. }
+            | Self::SwitchGap { time, .. }
             | Self::WaitStack { time, .. }
             | Self::ThreadStart { time, .. }
             | Self::ProcessExit { time, .. }

@@ -78,6 +78,8 @@ pub(crate) struct Activities {
     open: HashMap<ThreadId, (LaneId, Time, Activity)>,
     /// The time of each lane's last change.
     last_times: HashMap<LaneId, Time>,
+    /// The moments from which each CPU's switches were missing.
+    gaps: HashMap<u16, Vec<Time>>,
 }
 
 impl Activities {
@@ -136,6 +138,7 @@ impl Activities {
                 let next = Activity::Ready(Some(to_cpu));
                 self.change(lane, thread, time, Some(next), visit);
             }
+            Event::SwitchGap { time, cpu } => self.gaps.entry(cpu).or_default().push(time),
             Event::WaitStack {
                 thread,
                 stack,
@@ -174,10 +177,13 @@ impl Activities {
     /// Returns whether the thread was waiting for a CPU. A wake-up does not say which, but the end
     /// of the wait does. If it began on another, the moment of the move is missing.
     fn leave_queue(&mut self, thread: ThreadId, cpu: u16) -> bool {
-        let Some(Activity::Ready(queue)) = self.activity(thread) else {
+        let Some((_, start, Activity::Ready(queue))) = self.open.get_mut(&thread) else {
             return false;
         };
-        *queue = queue.is_none_or(|began| began == cpu).then_some(cpu);
+        let last_gap = queue.and_then(|it| self.gaps.get(&it)?.last());
+        if last_gap.is_none_or(|gap| gap < start) {
+            *queue = queue.is_none_or(|began| began == cpu).then_some(cpu);
+        }
         true
     }
 
@@ -199,12 +205,7 @@ impl Activities {
             None => self.open.remove(&thread),
         };
         if let Some((_, start, activity)) = previous {
-            visit(Stretch {
-                thread,
-                start,
-                end: time.max(start),
-                activity,
-            });
+            visit(self.stretch(thread, start, time, activity));
         }
     }
 
@@ -215,13 +216,23 @@ impl Activities {
         visit: &mut impl FnMut(Stretch),
     ) {
         let stopped = self.open.extract_if(|_, (lane, ..)| is_on(*lane));
-        for (thread, (_, start, activity)) in stopped {
-            visit(Stretch {
-                thread,
-                start,
-                end: time.max(start),
-                activity,
-            });
+        for (thread, (_, start, activity)) in Vec::from_iter(stopped) {
+            visit(self.stretch(thread, start, time, activity));
+        }
+    }
+
+    /// A wait for a CPU counts only until that CPU's switches went missing.
+    fn stretch(&self, thread: ThreadId, start: Time, end: Time, activity: Activity) -> Stretch {
+        let gaps = match activity {
+            Activity::Ready(Some(cpu)) => self.gaps.get(&cpu),
+            _ => None,
+        };
+        let gap = gaps.and_then(|all| all.get(all.partition_point(|&it| it < start)));
+        Stretch {
+            thread,
+            start,
+            end: gap.map_or(end, |&it| it.min(end)).max(start),
+            activity,
         }
     }
 }

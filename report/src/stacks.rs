@@ -1,5 +1,7 @@
 //! A recording's stacks with their weights, for all that adds them up.
 
+use std::cmp::Reverse;
+use std::collections::BinaryHeap;
 use std::sync::Arc;
 
 use foldhash::HashMap;
@@ -35,6 +37,23 @@ impl From<Blocked> for WeightedStack {
             total_ns: wait.total_ns,
             waker: wait.waker,
         }
+    }
+}
+
+/// A stack's estimated part of the waits without a stack, and how much of that it has been given.
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+struct Share {
+    /// The ratio of the two times, in fixed point. Shares are ordered by it.
+    progress: u128,
+    stack: Option<StackId>,
+    due_ns: u64,
+    given_ns: u64,
+}
+
+impl Share {
+    fn give(&mut self, ns: u64) {
+        add(&mut self.given_ns, ns);
+        self.progress = (u128::from(self.given_ns) << 64) / u128::from(self.due_ns.max(1));
     }
 }
 
@@ -91,21 +110,23 @@ impl Scope<'_> {
     ) {
         let mut thinning = Thinning::default();
         self.visit_blocks(|stretch, block, ns| _ = thinning.add(stretch, block, ns));
-        // Each stack with its estimated time, and how much of that it has been given.
-        let mut shares = HashMap::<Stratum, Vec<(Option<StackId>, u64, u64)>>::default();
+        let mut shares = HashMap::<Stratum, BinaryHeap<Reverse<Share>>>::default();
         thinning.finish(|it| {
             let of_stratum = shares.entry((it.thread, it.waker, it.class)).or_default();
-            of_stratum.push((it.stack, it.total_ns.max(1), 0));
+            of_stratum.push(Reverse(Share {
+                progress: 0,
+                stack: it.stack,
+                due_ns: it.total_ns,
+                given_ns: 0,
+            }));
         });
         self.visit_blocks(|stretch, block, ns| {
             let is_thinned = block.stack.is_none() && !block.was_found;
             let shares = is_thinned.then(|| shares.get_mut(&stratum(stretch, block)));
-            let progress = |it: &&mut (_, u64, u64)| (it.2 as f64 + ns as f64 / 2.0) / it.1 as f64;
-            let furthest_behind = (shares.flatten().into_iter().flatten())
-                .min_by(|a, b| progress(a).total_cmp(&progress(b)));
-            let stack = furthest_behind.map_or(block.stack, |(stack, _, given)| {
-                add(given, ns);
-                *stack
+            let furthest_behind = shares.flatten().and_then(BinaryHeap::peek_mut);
+            let stack = furthest_behind.map_or(block.stack, |mut it| {
+                it.0.give(ns);
+                it.0.stack
             });
             let Stretch { start, end, .. } = *stretch;
             visit(

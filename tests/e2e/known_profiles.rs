@@ -2,6 +2,7 @@
 
 use std::collections::HashMap;
 use std::path::PathBuf;
+use std::time::{Duration, Instant};
 
 use nix::sys::signal::Signal;
 use serde_json::Value;
@@ -81,7 +82,7 @@ fn thinned_and_lost_samples_keep_their_time() {
     wait_for("a lower rate", || {
         round += 1;
         unwatched(&session, &program, &format!("third 300 {round}"));
-        std::thread::sleep(std::time::Duration::from_millis(50));
+        std::thread::sleep(Duration::from_millis(50));
         session.stderr().contains("falling behind").then_some(())
     });
     program.send_line("second 1000");
@@ -133,6 +134,55 @@ fn short_threads_keep_their_own_time_with_and_without_probes() {
     let running_ns: u64 = threads.map(|it| it["running_ns"].as_u64().unwrap()).sum();
     assert!(running_ns > truth["first"] + truth["second"] * 9 / 10);
     views.assert_time(&["second", UNKNOWN], None, running_ns - truth["first"]);
+}
+
+#[test]
+fn the_time_of_switches_and_exits_is_kept_without_probes() {
+    let (program, sandbox) = (known(), Sandbox::enter());
+    for mode in ["pingpong", "exits"] {
+        let session = run_as_user(&sandbox, &program, &[mode]);
+        let truth = truths(&session)["all"] as f64;
+        let samples = &tracyd(&sandbox).report(&session.finish())["samples"];
+        let missing = truth - samples["total_ns"].as_f64().unwrap();
+        // The kernel's totals are rounded down, and leave out what a hypervisor takes.
+        let is_near = (-0.15 * truth..0.02 * truth + 40e6).contains(&missing);
+        assert!(is_near, "{mode} took {truth} ns: {samples}");
+    }
+}
+
+#[test]
+fn nobody_runs_or_waits_for_a_cpu_through_lost_switches() {
+    let (program, sandbox) = (known(), Sandbox::enter());
+    for (has_probes, line) in [(true, "yield 200000"), (false, "yield 60000")] {
+        let mut program = start(&sandbox, &program, &["obey"]);
+        let pid = program.pid();
+        let session = if has_probes {
+            tracyd(&sandbox).attach(&[], &[pid])
+        } else {
+            let args = ["attach", "-o", "out", &pid.to_string()];
+            Session::start(&mut without_btf(&sandbox, &args), sandbox.path("out"))
+        };
+        let began = Instant::now();
+        stop(session.pid());
+        program.send_line(line);
+        program.wait_for_stdout("did yield");
+        let busy_ns = began.elapsed().as_nanos() as u64;
+        std::thread::sleep(Duration::from_secs(2));
+        signal(session.pid(), Signal::SIGCONT);
+        std::thread::sleep(Duration::from_millis(200));
+        program.close_stdin();
+
+        let report = tracyd(&sandbox).report(&session.finish());
+        assert!(report["losses"]["switches"].as_u64() > Some(0));
+        for thread in report["threads"].as_array().unwrap() {
+            let [running, ready] =
+                ["running_ns", "ready_ns"].map(|it| thread[it].as_u64().unwrap());
+            assert!(running + ready < busy_ns + 300_000_000, "{thread}");
+        }
+        let shown = report["samples"]["total_ns"].as_f64().unwrap();
+        let ratio = shown / truths(&program)["all"] as f64;
+        assert!((0.8..1.2).contains(&ratio), "{}", report["samples"]);
+    }
 }
 
 #[test]

@@ -3,8 +3,11 @@
 // periodic PERIOD_US STEP_US SECONDS  three steps in each period, and then a sleep if time is left
 // short                               half a millisecond in a new thread, then in the first
 // fork                                the same function, five times as long in a child
+// pingpong                            two threads take turns on one CPU, with little work between
+// exits                               children whose exits have much memory to free
 // uring                               work on the threads that the kernel runs for io_uring
-// obey                                for each line "FUNCTION MILLISECONDS", with a large stack
+// obey                                for each line "FUNCTION MILLISECONDS", with a large stack;
+//                                     "yield TIMES" has two threads yield, and then sleep
 // hog CPU, ticker CPU                 rivals for a CPU, on a thread with a name of its own
 #define _GNU_SOURCE
 #include <fcntl.h>
@@ -15,6 +18,8 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
+#include <sys/prctl.h>
+#include <sys/resource.h>
 #include <sys/syscall.h>
 #include <sys/wait.h>
 #include <unistd.h>
@@ -46,7 +51,9 @@ static void (*const steps[])(clockid_t, long) = {first, second, third};
 
 static void periodic(long period, long step, long length) {
     int sleeps = 3 * step + 1000 < period;
-    for (long start = now(WALL), due = start; due < start + length; due += period) {
+    // On a busy machine it goes on until the last step has had half of its time.
+    long least = length / period * step / 2;
+    for (long start = now(WALL), due = start; due < start + length || spent[2] < least; due += period) {
         if (sleeps) clock_nanosleep(WALL, TIMER_ABSTIME, &(struct timespec){due / (1000 * MS), due % (1000 * MS)}, NULL);
         long base = sleeps ? now(WALL) : due;
         for (int index = 0; index < 3; index++) steps[index](WALL, base + (index + 1) * step);
@@ -92,12 +99,41 @@ static void uring(void) {
     printf("truth workers %ld\n", now(CLOCK_PROCESS_CPUTIME_ID) - now(CPU));
 }
 
+static void *yield(void *times) {
+    for (long left = (long)times; left > 0; left--) sched_yield();
+    return NULL;
+}
+
+static void *yield_and_sleep(void *times) {
+    for (yield(times);;) pause();
+}
+
+static void take_turns(long times) {
+    if (pthread_create(&(pthread_t){0}, NULL, yield_and_sleep, (void *)times)) abort();
+    yield((void *)times);
+}
+
+static void exits(void) {
+    for (int round = 0; round < 6; round++) {
+        if (!fork()) _exit(mmap(NULL, 200 << 20, PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_POPULATE, -1, 0) == MAP_FAILED);
+        wait(NULL);
+    }
+}
+
+static long with_children(void) {
+    struct rusage its;
+    getrusage(RUSAGE_CHILDREN, &its);
+    long seconds = its.ru_utime.tv_sec + its.ru_stime.tv_sec;
+    return now(CLOCK_PROCESS_CPUTIME_ID) + seconds * 1000 * MS + (its.ru_utime.tv_usec + its.ru_stime.tv_usec) * 1000;
+}
+
 static void obey(void) {
     char line[48 << 10];
     puts("ready");
     while (fgets(line, sizeof line, stdin)) {
         for (int index = 0; index < 3; index++)
             if (strstr(line, names[index])) steps[index](CPU, now(CPU) + atol(strchr(line, ' ')) * MS);
+        if (strstr(line, "yield")) take_turns(atol(strchr(line, ' ')));
         printf("did %s", line);
     }
 }
@@ -110,7 +146,7 @@ static void *compete(void *name) {
 
 int main(int count, char **args) {
     setlinebuf(stdout);
-    if (count == 3 || !strcmp(args[1], "short") || !strcmp(args[1], "obey")) {
+    if (count == 3 || !strcmp(args[1], "short") || !strcmp(args[1], "obey") || !strcmp(args[1], "pingpong")) {
         cpu_set_t one = {0};
         CPU_SET(count == 3 ? atoi(args[2]) : sched_getcpu(), &one);
         if (sched_setaffinity(0, sizeof one, &one)) abort();
@@ -121,5 +157,8 @@ int main(int count, char **args) {
     if (!strcmp(args[1], "fork")) with_a_child();
     if (!strcmp(args[1], "uring")) uring();
     if (!strcmp(args[1], "obey")) obey();
+    if (!strcmp(args[1], "pingpong")) take_turns(50000);
+    if (!strcmp(args[1], "exits")) prctl(PR_SET_THP_DISABLE, 1, 0, 0, 0), exits();
+    printf("truth all %ld\n", with_children());
     for (int index = 0; index < 3; index++) printf("truth %s %ld\n", names[index], spent[index]);
 }

@@ -27,6 +27,10 @@ pub enum Input<'a> {
     Unsampled {
         task: TaskKey,
     },
+    /// So many periods of CPU time, of which not even the thread is known.
+    Unattributed {
+        periods: u64,
+    },
     /// Without the probes, the status is known only until the parent has collected it.
     Exited {
         pid: u32,

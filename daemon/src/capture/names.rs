@@ -313,7 +313,7 @@ impl ModuleNames {
             desk.idle_time() > PERF_MAP_INTERVAL
         };
         if desk.waiting.is_empty()
-            && !(is_due && desk.peek(|it| it.wants_another_look()) == Some(true))
+            && !(is_due && desk.peek(|it| it.wants_another_scan()) == Some(true))
         {
             return false;
         }

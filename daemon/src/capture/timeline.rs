@@ -1,13 +1,17 @@
 //! The kernel's lane of the recording, and the moment that it has reached.
 
+use foldhash::HashMap;
 use tracyd_recording::{Event, Lane, Loss, StackEnd, StackId, TaskState, ThreadId, Time};
 
 use super::schedule::Schedule;
+use crate::linux;
 
 pub struct Timeline {
     pub lane: Lane,
     pub time: Time,
     schedule: Schedule,
+    /// By CPU: until when its switches are missing.
+    gaps: HashMap<u16, Time>,
     /// Switches that must have happened, and that no record told of.
     pub missed_switches: u64,
 }
@@ -18,6 +22,7 @@ impl Timeline {
             lane,
             time,
             schedule: Schedule::default(),
+            gaps: HashMap::default(),
             missed_switches: 0,
         }
     }
@@ -42,8 +47,10 @@ impl Timeline {
     }
 
     pub fn sample(&mut self, cpu: u16, thread: ThreadId, stack: StackId) {
-        self.schedule
-            .assume_running(self.time, cpu, Some(thread), &mut to(&mut self.lane));
+        // Within a gap, nothing would end the run that a sample began.
+        if self.gaps.get(&cpu).is_none_or(|&end| end <= self.time) {
+            (self.schedule).assume_running(self.time, cpu, Some(thread), &mut to(&mut self.lane));
+        }
         self.push(Event::Sample {
             time: self.time,
             thread,
@@ -59,6 +66,14 @@ impl Timeline {
             thread,
             stack,
         });
+    }
+
+    /// The ring for the switches on `cpu` was full from this moment on. It has room again by now.
+    pub fn lose_track(&mut self, cpu: u16) {
+        let time = self.time;
+        (self.schedule).assume_running(time, cpu, None, &mut to(&mut self.lane));
+        self.push(Event::SwitchGap { time, cpu });
+        self.gaps.insert(cpu, linux::now());
     }
 
     /// A foreign thread has been on `cpu` from `since` on.
@@ -92,6 +107,9 @@ impl Timeline {
         next: Option<ThreadId>,
         state: TaskState,
     ) {
+        if !self.gaps.is_empty() {
+            self.gaps.remove(&cpu);
+        }
         self.schedule
             .switch(self.time, cpu, from, next, state, &mut to(&mut self.lane));
     }

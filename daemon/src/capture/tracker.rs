@@ -81,6 +81,7 @@ impl Tracker {
                     self.timeline.unknown_sample(thread.id);
                 }
             }
+            Input::Unattributed { periods } => self.add_unattributed_samples(periods),
             Input::Exited { pid, status } => self.tasks.exit(&mut self.timeline, pid, status),
             Input::Sideband(Sideband::Mapped { pid, code }) => self.tasks.map(time, pid, &code),
             Input::Sideband(Sideband::Renamed { pid, tid, name }) => {
@@ -153,6 +154,7 @@ impl Tracker {
                     self.timeline.mark_foreign(cpu);
                 }
             }
+            Record::SwitchGap => self.timeline.lose_track(cpu),
             Record::FoundRunning {
                 task,
                 foreign,
@@ -229,7 +231,7 @@ impl Tracker {
         }
     }
 
-    /// Records the time of samples that were lost without a trace of their thread.
+    /// Records so many sampling periods of CPU time whose thread is unknown.
     pub fn add_unattributed_samples(&mut self, count: u64) {
         if count == 0 {
             return;

@@ -28,7 +28,7 @@ const CANDIDATE_TICKS: u64 = 12;
 /// The most ticks that are made up for, so that a long stall causes no burst.
 const MAX_OWED_TICKS: f64 = 8.0;
 
-/// They stop when this is dropped.
+/// The two sampling timers of each CPU, which stop when this is dropped.
 pub(super) struct Timers {
     shared: Arc<Mutex<Shared>>,
     shortest_period_ns: u64,
@@ -42,7 +42,7 @@ struct Shared {
 }
 
 impl Timers {
-    /// No CPU has any yet.
+    /// Starts the thread that varies the periods. `open_cpu` adds the timers.
     pub fn start(period_ns: u64) -> io::Result<Self> {
         let shared = Arc::new(Mutex::new(Shared {
             by_cpu: BTreeMap::new(),
@@ -67,7 +67,7 @@ impl Timers {
         Ok(())
     }
 
-    /// It never becomes shorter than the one that they were started with, or absurdly long.
+    /// The period never becomes shorter than the first one, or absurdly long.
     pub fn set_period(&self, period_ns: u64) -> nix::Result<()> {
         let mut shared = self.shared.lock().unwrap();
         let period_ns = period_ns.clamp(self.shortest_period_ns, LONGEST_PERIOD_NS);

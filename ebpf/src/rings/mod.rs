@@ -49,7 +49,7 @@ struct Control {
 /// Records that found their ring full, since the probes were loaded.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Losses {
-    /// Without those that left a [`crate::Record::LostSample`].
+    /// The lost samples that left no [`crate::Record::LostSample`].
     pub samples: u64,
     pub switches: u64,
     pub lifecycle: u64,
@@ -58,7 +58,7 @@ pub struct Losses {
 }
 
 impl Losses {
-    /// Those that have been added to `earlier`.
+    /// Returns what has been lost since the totals were `earlier`.
     pub fn since(self, earlier: Self) -> Self {
         Self {
             samples: self.samples - earlier.samples,

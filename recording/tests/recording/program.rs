@@ -142,6 +142,7 @@ impl Program {
             2 => Event::Switch { time, cpu, from: self.lane.state().running(cpu), to: maybe, state },
             3 if small == 0 => Event::Migration { time, thread, from_cpu: cpu, to_cpu: query },
             3 if small == 1 => Event::FoundRunning { time, cpu, thread: maybe, since: wide },
+            3 if small == 2 => Event::SwitchGap { time, cpu },
             3 => Event::Wakeup { time, cpu, thread, waker: maybe },
             4 => Event::WaitStack { time, thread, stack: known, weight: small },
             5 => Event::ThreadStart { time, thread, state },

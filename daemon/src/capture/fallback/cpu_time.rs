@@ -3,6 +3,8 @@
 //! A thread's own timer starts with the thread, so it never fires in a short one. It may also be
 //! barred from the kernel, or find its ring full. The time that is left over is shown as unknown.
 
+use std::ops::Range;
+
 use fastrand::Rng;
 use foldhash::HashMap;
 use tracyd_recording::Time;
@@ -14,7 +16,7 @@ const PENDING_PERIODS: i64 = 3;
 /// drops more evenly over a loop's phases, and a smaller one keeps the total closer.
 const SURPLUS_DIVISOR: f64 = 16.0;
 
-/// Is told the time and the thread of each period that has no sample.
+/// A callback for the time and the thread of each period that has no sample.
 pub(super) type OnUnsampled<'a> = &'a mut dyn FnMut(Time, u32);
 
 /// The running time of all threads, against their samples. Call `advance` before each record.
@@ -26,6 +28,10 @@ pub struct CpuTime {
     unsampled_ns: HashMap<u32, HashMap<u16, i64>>,
     /// By CPU: the thread there, and up to when its time has been counted.
     running: HashMap<u16, (u32, Time)>,
+    /// By CPU: until when its switches are missing.
+    gaps: HashMap<u16, Time>,
+    /// All the time that has been counted, of all threads.
+    total_ns: u64,
     /// Before this time no thread runs past its pending periods.
     next_check: Time,
     /// How many samples too many the timers have given, since they run faster than the session's rate.
@@ -40,6 +46,8 @@ impl CpuTime {
             period_ns,
             unsampled_ns: HashMap::default(),
             running: HashMap::default(),
+            gaps: HashMap::default(),
+            total_ns: 0,
             next_check: Time::MAX,
             surplus: 0.0,
             random,
@@ -71,6 +79,7 @@ impl CpuTime {
 
     /// `tid` is `None` when no followed thread runs there.
     pub(super) fn switch(&mut self, time: Time, cpu: u16, tid: Option<u32>) {
+        self.gaps.remove(&cpu);
         self.count_until(time, cpu);
         match tid {
             Some(tid) => _ = self.running.insert(cpu, (tid, time)),
@@ -79,17 +88,37 @@ impl CpuTime {
         self.next_check = self.next_check.min(self.deadline(cpu));
     }
 
+    /// Nothing tells who runs on `cpu` during `gap`, so only samples count there.
+    pub(super) fn lose_track(&mut self, gap: Range<Time>, cpu: u16) {
+        self.switch(gap.start, cpu, None);
+        self.gaps.insert(cpu, gap.end);
+    }
+
+    /// The threads had run for at least `charged_ns` by `time`. Returns the periods that were missed.
+    pub(super) fn catch_up(&mut self, time: Time, charged_ns: u64) -> u64 {
+        for cpu in Vec::from_iter(self.running.keys().copied()) {
+            self.count_until(time, cpu);
+        }
+        let periods = charged_ns.saturating_sub(self.total_ns) / self.period_ns;
+        self.total_ns += periods * self.period_ns;
+        periods
+    }
+
     /// A timer of `timer_ns` has fired. Returns whether its sample is kept.
     pub(super) fn sample(&mut self, time: Time, cpu: u16, tid: u32, timer_ns: u64) -> bool {
-        self.switch(time, cpu, Some(tid));
         let share = timer_ns as f64 / self.first_period_ns as f64;
         let ns = (share * self.period_ns as f64) as i64;
-        let unsampled = self.unsampled(tid, cpu);
-        // The timer has counted another thread's time, or both timers were running.
-        if *unsampled < ns / 4 * 3 {
-            return false;
+        if self.gaps.get(&cpu).is_some_and(|&end| time < end) {
+            self.total_ns += ns.cast_unsigned();
+        } else {
+            self.switch(time, cpu, Some(tid));
+            let unsampled = self.unsampled(tid, cpu);
+            // The timer has counted another thread's time, or both timers were running.
+            if *unsampled < ns / 4 * 3 {
+                return false;
+            }
+            *unsampled -= ns;
         }
-        *unsampled -= ns;
         self.surplus += 1.0 - share;
         let is_kept = self.random.f64() >= self.surplus / SURPLUS_DIVISOR;
         self.surplus -= f64::from(u8::from(!is_kept));
@@ -117,6 +146,7 @@ impl CpuTime {
         if let Some((tid, counted)) = self.running.get_mut(&cpu) {
             let (tid, ran) = (*tid, time.saturating_sub(*counted));
             *counted += ran;
+            self.total_ns += ran;
             *self.unsampled(tid, cpu) += ran.cast_signed();
         }
     }

@@ -5,6 +5,7 @@
 //! mappings. Their records are put in the probes' terms, so the same tracker and unwinder take them.
 
 mod alternation;
+mod charged_time;
 mod cpu_time;
 mod procs;
 mod records;
@@ -136,6 +137,9 @@ impl Fallback {
             }
             threads.into_iter().try_for_each(|tid| self.cover(tid))?;
             family = Family::now()?;
+        }
+        for &pid in pids {
+            self.roster.charged_time.add_root(pid, &family);
         }
         let all = family.of(&[&known, pids].concat());
         Ok(self.roster.list(all.into_iter().flat_map(procs::threads)))

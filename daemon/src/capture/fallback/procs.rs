@@ -41,6 +41,40 @@ impl Family {
         }
         found
     }
+
+    /// This process and all its descendants, each after its parent.
+    pub fn tree(&self, root: u32) -> Vec<u32> {
+        let (mut found, mut due) = (Vec::new(), vec![root]);
+        // The list is not of one instant, so reused ids may close a cycle through the root.
+        while let Some(pid) = due.pop() {
+            found.push(pid);
+            let children = self.0.get(&pid).into_iter().flatten();
+            due.extend(children.filter(|&&it| it != root));
+        }
+        found
+    }
+}
+
+/// The CPU time of a process and of the children that it has reaped. `/proc` rounds it down.
+pub struct Usage {
+    /// In ticks since the boot. It tells the process from a later one with its id.
+    pub start: u64,
+    pub least_ns: u64,
+    pub most_ns: u64,
+}
+
+pub fn usage(pid: u32) -> Option<Usage> {
+    let stat = read::<Stat>(&format!("/proc/{pid}/stat"))?;
+    let of_children = [stat.cutime, stat.cstime].map(i64::cast_unsigned);
+    let parts = [stat.utime, stat.stime, of_children[0], of_children[1]];
+    let ticks: u64 = parts.iter().sum();
+    let rounded = parts.iter().filter(|&&it| it > 0).count() as u64;
+    let tick_ns = 1_000_000_000 / procfs::ticks_per_second();
+    Some(Usage {
+        start: stat.starttime,
+        least_ns: ticks * tick_ns,
+        most_ns: (ticks + rounded) * tick_ns,
+    })
 }
 
 pub fn is_alive(pid: u32) -> bool {

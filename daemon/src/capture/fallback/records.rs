@@ -40,7 +40,7 @@ pub(super) struct Kin {
 
 #[derive(Default)]
 pub(super) struct Sample {
-    /// Of the timer that took it.
+    /// The period of the timer that took the sample.
     pub period_ns: u64,
     pub in_kernel: bool,
     /// The addresses of the kernel's frames.

@@ -7,6 +7,7 @@ use foldhash::{HashMap, HashSet};
 use tracyd_ebpf::{Record, SchedState, StackCopy, Task, TaskKey};
 use tracyd_recording::Time;
 
+use super::charged_time::ChargedTime;
 use super::cpu_time::CpuTime;
 use super::procs;
 use super::records::{Kin, PerfRecord, What};
@@ -22,6 +23,7 @@ const LONGEST_FORK: Time = 100_000_000;
 
 pub struct Roster {
     pub cpu_time: CpuTime,
+    pub(super) charged_time: ChargedTime,
     /// The session ends with the next batch.
     pub is_ending: bool,
     threads: HashMap<u32, Member>,
@@ -44,6 +46,7 @@ impl Roster {
     pub(super) fn new(period_ns: u64) -> Self {
         Self {
             cpu_time: CpuTime::new(period_ns, Rng::new()),
+            charged_time: ChargedTime::default(),
             is_ending: false,
             threads: HashMap::default(),
             living: HashMap::default(),
@@ -170,7 +173,7 @@ impl Roster {
         }
     }
 
-    /// Whether the thread on `cpu` runs on after `time` is unknown, so it is given no more time.
+    /// The switches on `cpu` are missing from `time` on, until its ring was drained.
     pub(in crate::capture) fn lose_track(
         &mut self,
         time: Time,
@@ -178,7 +181,9 @@ impl Roster {
         out: &mut dyn FnMut(Time, Input),
     ) {
         self.cpu_time.advance(time, &mut unsampled(out));
-        self.cpu_time.switch(time, cpu, None);
+        self.cpu_time.lose_track(time..linux::now(), cpu);
+        let record = Record::SwitchGap;
+        out(time, Input::Probe { cpu, record });
     }
 
     /// Every record up to `horizon` has been translated.
@@ -192,6 +197,14 @@ impl Roster {
             for &tid in self.threads.keys() {
                 self.cpu_time.end(horizon, tid, &mut unsampled(out));
             }
+        }
+        let living = self.living.iter().filter_map(|(&pid, threads)| {
+            let member = self.threads.get(threads.iter().next()?)?;
+            Some((member.task.process_start_time, pid))
+        });
+        if let Some(charged_ns) = self.charged_time.poll(horizon, self.is_ending, living) {
+            let periods = self.cpu_time.catch_up(horizon, charged_ns);
+            out(horizon, Input::Unattributed { periods });
         }
     }
 

@@ -165,7 +165,10 @@ impl Watch {
                 Input::Sideband(Sideband::ExecBegan { pid: other, .. }) => {
                     has_execed |= other == pid
                 }
-                Input::Sideband(_) | Input::Exited { .. } | Input::Unsampled { .. } => {}
+                Input::Sideband(_)
+                | Input::Exited { .. }
+                | Input::Unsampled { .. }
+                | Input::Unattributed { .. } => {}
             });
         ensure!(
             !has_execed,

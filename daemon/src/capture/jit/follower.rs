@@ -16,7 +16,7 @@ use super::map::JitMap;
 use crate::linux;
 use crate::owner::Owner;
 
-/// Capture waits this long for a look at most. It then goes by what has been read.
+/// Capture waits this long for a scan at most. It then goes by what has been read.
 const LONGEST_WAIT: Duration = Duration::from_millis(20);
 /// After a wait of more than this, capture does not wait for ten times as long.
 const FREE_WAIT: Duration = Duration::from_millis(2);
@@ -79,7 +79,7 @@ impl Follower {
         self.wake();
     }
 
-    /// Wakes the thread and waits for its looks. However slow the files are, this takes no more
+    /// Wakes the thread and waits for its scans. However slow the files are, this takes no more
     /// than a small share of the caller's time.
     pub(super) fn wait_briefly_until(&self, is_known: impl Fn() -> bool) {
         let (next_wait, start) = (self.next_wait.lock().unwrap(), Instant::now());
@@ -92,7 +92,7 @@ impl Follower {
         *waited.unwrap().0 = Instant::now() + excess * 10;
     }
 
-    pub(super) fn announce_look(&self) {
+    pub(super) fn announce_scan(&self) {
         drop(self.next_wait.lock().unwrap());
         self.looked.notify_all();
     }
@@ -107,13 +107,13 @@ impl Follower {
         while !self.is_stopped.load(Ordering::Acquire) {
             let changed_files = self.leftovers.update();
             maps.append(&mut self.added.lock().unwrap());
-            let mut next_look = Time::MAX;
+            let mut next_scan = Time::MAX;
             maps.retain(|map| {
                 let next = map.upgrade().map(|map| map.follow(&changed_files));
-                next_look = next_look.min(next.unwrap_or(Time::MAX));
+                next_scan = next_scan.min(next.unwrap_or(Time::MAX));
                 next.is_some()
             });
-            self.sleep_until(next_look);
+            self.sleep_until(next_scan);
         }
     }
 

@@ -9,12 +9,12 @@ use tracyd_recording::Time;
 use tracyd_symbolize::JitFunctions;
 
 use super::follower::Follower;
-use super::reader::{Reader, Surroundings, Writer};
+use super::reader::{Reader, ScanContext, Writer};
 use crate::linux;
 use crate::owner::Owner;
 
-/// The time between two looks at a map grows with the time since it last changed.
-const LOOK_INTERVALS: (Time, Time) = (2_000_000, 250_000_000);
+/// The time between two scans of a map grows with the time since it last changed.
+const SCAN_INTERVALS: (Time, Time) = (2_000_000, 250_000_000);
 const QUIET_TIME_PER_INTERVAL: u64 = 64;
 
 /// Turns the offsets of one program's generated code into those of its frames, and names these.
@@ -27,8 +27,8 @@ pub struct JitMap {
     reader: Mutex<Reader>,
     /// `functions` is as good as it gets for the times before this.
     known_until: AtomicU64,
-    /// When the follower is to look again.
-    next_look: AtomicU64,
+    /// When the follower is to scan again.
+    next_scan: AtomicU64,
     is_open: AtomicBool,
     end: AtomicU64,
     /// The first reason why the map, or a part of it, could not be used.
@@ -44,7 +44,7 @@ impl JitMap {
             functions: RwLock::default(),
             reader: Mutex::default(),
             known_until: 0.into(),
-            next_look: 0.into(),
+            next_scan: 0.into(),
             is_open: false.into(),
             end: Time::MAX.into(),
             problem: OnceLock::new(),
@@ -69,7 +69,7 @@ impl JitMap {
     pub fn offset_at(&self, offset: u64, time: Time) -> u64 {
         let is_known = || time <= self.known_until.load(Ordering::Acquire);
         if let Some(follower) = self.follower.as_ref().filter(|_| !is_known()) {
-            self.ask_for_look();
+            self.ask_for_scan();
             follower.wait_briefly_until(is_known);
         }
         let address = offset.wrapping_add(self.base);
@@ -99,7 +99,7 @@ impl JitMap {
 
     /// Whether the follower has the file open and keeps up with it.
     pub fn is_current(&self) -> bool {
-        let oldest = linux::now().saturating_sub(2 * LOOK_INTERVALS.1);
+        let oldest = linux::now().saturating_sub(2 * SCAN_INTERVALS.1);
         self.follower.is_some()
             && self.is_open.load(Ordering::Acquire)
             && self.known_until.load(Ordering::Acquire) > oldest
@@ -108,41 +108,41 @@ impl JitMap {
     /// Reads all that the file has now, on this thread.
     pub fn read_all(&self, owner: &Owner) {
         let (mut reader, now) = (self.reader.lock().unwrap(), linux::now());
-        while !self.step(&mut reader, owner) || reader.looked_at < now.min(self.ended_at()) {}
+        while !self.step(&mut reader, owner) || reader.scanned_at < now.min(self.ended_at()) {}
     }
 
     /// Takes a step if one is due, and returns when the next one is.
     pub(super) fn follow(&self, changed_files: &[impl AsRef<OsStr>]) -> Time {
         let is_own = |name: &_| Some(AsRef::as_ref(name)) == self.path().file_name();
         if changed_files.iter().any(is_own) {
-            self.ask_for_look();
+            self.ask_for_scan();
         }
-        if self.next_look.load(Ordering::Acquire) <= linux::now()
+        if self.next_scan.load(Ordering::Acquire) <= linux::now()
             && let Ok(mut reader) = self.reader.try_lock()
         {
             // The follower's thread has only the owner's rights already.
             self.step(&mut reader, &Owner::Current);
         }
-        self.next_look.load(Ordering::Acquire)
+        self.next_scan.load(Ordering::Acquire)
     }
 
-    fn ask_for_look(&self) {
-        self.next_look.store(0, Ordering::Release);
+    fn ask_for_scan(&self) {
+        self.next_scan.store(0, Ordering::Release);
     }
 
     fn ended_at(&self) -> Time {
         self.end.load(Ordering::Relaxed)
     }
 
-    /// Returns whether that completed a look.
+    /// Returns whether that completed a scan.
     fn step(&self, reader: &mut Reader, owner: &Owner) -> bool {
         let end = self.ended_at();
-        self.next_look.store(Time::MAX, Ordering::Release);
-        if reader.looked_at >= end {
+        self.next_scan.store(Time::MAX, Ordering::Release);
+        if reader.scanned_at >= end {
             self.known_until.store(Time::MAX, Ordering::Release);
             return true;
         }
-        let (is_complete, result) = reader.step(&Surroundings {
+        let (is_complete, result) = reader.step(&ScanContext {
             writer: &self.writer,
             owner,
             functions: &self.functions,
@@ -153,25 +153,25 @@ impl JitMap {
             self.problem.get_or_init(|| error.to_string());
         }
         if !is_complete {
-            self.ask_for_look();
+            self.ask_for_scan();
             return false;
         }
-        let quiet = (reader.looked_at).saturating_sub(reader.changed_at.max(self.writer.start));
-        let interval = (quiet / QUIET_TIME_PER_INTERVAL).clamp(LOOK_INTERVALS.0, LOOK_INTERVALS.1);
-        let next = reader.looked_at + interval;
+        let quiet = (reader.scanned_at).saturating_sub(reader.changed_at.max(self.writer.start));
+        let interval = (quiet / QUIET_TIME_PER_INTERVAL).clamp(SCAN_INTERVALS.0, SCAN_INTERVALS.1);
+        let next = reader.scanned_at + interval;
         if reader.has_map() {
-            self.next_look.fetch_min(next, Ordering::Release);
+            self.next_scan.fetch_min(next, Ordering::Release);
         }
-        // A program without a map costs a look only when it is sampled, and then seldom.
+        // A program without a map costs a scan only when it is sampled, and then seldom.
         let known_until = if reader.has_map() {
-            reader.looked_at
+            reader.scanned_at
         } else {
             next
         };
         self.known_until.store(known_until, Ordering::Release);
         self.is_open.store(reader.has_map(), Ordering::Release);
         if let Some(follower) = &self.follower {
-            follower.announce_look();
+            follower.announce_scan();
         }
         true
     }

@@ -40,7 +40,7 @@ impl JitNames {
         }
     }
 
-    pub fn wants_another_look(&self) -> bool {
+    pub fn wants_another_scan(&self) -> bool {
         !self.unnamed.is_empty() || !self.awaited.is_empty()
     }
 

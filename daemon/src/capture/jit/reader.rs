@@ -33,6 +33,7 @@ const REOPEN_INTERVAL: Time = 250_000_000;
 const COMPARISON_NS_PER_BYTE: u64 = 100;
 /// A large map is read in several steps, so that other maps have their turn.
 const PIECES_PER_STEP: usize = 16;
+const MAX_MAP_BYTES: u64 = 2 << 30;
 
 /// The program that may write a map.
 pub struct Writer {
@@ -133,21 +134,21 @@ impl Writer {
     }
 }
 
-/// Brings a program's [`JitFunctions`] up to date, in looks of one or more steps each.
+/// Brings a program's [`JitFunctions`] up to date, in scans of one or more steps each.
 #[derive(Default)]
 pub struct Reader {
     open: Option<OpenMap>,
-    /// The look that is under way.
-    look: Option<Look>,
-    /// When the latest complete look began.
-    pub looked_at: Time,
+    /// The scan that is under way.
+    scan: Option<Scan>,
+    /// When the latest complete scan began.
+    pub scanned_at: Time,
     pub changed_at: Time,
     next_reopen: Time,
     is_in_rewrite: bool,
 }
 
-/// What a step needs from around the reader.
-pub struct Surroundings<'a> {
+/// What a step of a scan needs besides the reader.
+pub struct ScanContext<'a> {
     pub writer: &'a Writer,
     pub owner: &'a Owner,
     pub functions: &'a RwLock<JitFunctions>,
@@ -160,17 +161,17 @@ pub struct Surroundings<'a> {
 struct OpenMap {
     map: PerfMap,
     identity: FileIdentity,
-    /// The size and the time of modification at the last look.
+    /// The size and the time of modification at the last scan.
     stamp: Option<(u64, SystemTime)>,
     /// When to compare all of it, if it has changed since the last comparison.
     comparison_due: Option<Time>,
     compared_at: Time,
 }
 
-struct Look {
+struct Scan {
     began: Time,
     size: u64,
-    /// From the previous look to the file's last change.
+    /// From the previous scan to the file's last change.
     written: Range<Time>,
 }
 
@@ -179,39 +180,39 @@ impl Reader {
         self.open.is_some()
     }
 
-    /// Returns whether the look is complete. It is after an error, too.
-    pub fn step(&mut self, around: &Surroundings) -> (bool, Result<()>) {
-        let (look, mut result) = match self.look.take() {
-            Some(look) => (look, Ok(())),
-            None => self.begin(around),
+    /// Returns whether the scan is complete. It is after an error, too.
+    pub fn step(&mut self, context: &ScanContext) -> (bool, Result<()>) {
+        let (scan, mut result) = match self.scan.take() {
+            Some(scan) => (scan, Ok(())),
+            None => self.begin(context),
         };
         for _ in 0..PIECES_PER_STEP {
-            match self.read_piece(&look, around, &mut result) {
+            match self.read_piece(&scan, context, &mut result) {
                 Ok(true) => continue,
                 Ok(false) => {}
                 Err(error) => result = Err(error.into()),
             }
-            self.finish(&look, around);
+            self.finish(&scan, context);
             return (true, result);
         }
-        self.look = Some(look);
+        self.scan = Some(scan);
         (false, result)
     }
 
-    fn begin(&mut self, around: &Surroundings) -> (Look, Result<()>) {
+    fn begin(&mut self, context: &ScanContext) -> (Scan, Result<()>) {
         let began = linux::now();
-        let mut look = Look {
+        let mut scan = Scan {
             began,
             size: 0,
-            written: self.looked_at..self.looked_at,
+            written: self.scanned_at..self.scanned_at,
         };
-        let result = self.reopen(began, around);
-        let checked = self.check(&mut look, around);
-        (look, result.and(checked).map_err(Into::into))
+        let result = self.reopen(began, context);
+        let checked = self.check(&mut scan, context);
+        (scan, result.and(checked).map_err(Into::into))
     }
 
     /// Opens the file that the path names now. A map that was only removed stays open.
-    fn reopen(&mut self, now: Time, around: &Surroundings) -> io::Result<()> {
+    fn reopen(&mut self, now: Time, context: &ScanContext) -> io::Result<()> {
         if let Some(open) = &self.open
             && now < self.next_reopen
             && open.map.file().metadata()?.nlink() > 0
@@ -219,7 +220,7 @@ impl Reader {
             return Ok(());
         }
         self.next_reopen = now + REOPEN_INTERVAL;
-        let (file, metadata) = match around.writer.open_map(around.owner) {
+        let (file, metadata) = match context.writer.open_map(context.owner) {
             Err(error) if error.kind() == ErrorKind::NotFound => return Ok(()),
             opened => opened?,
         };
@@ -227,7 +228,7 @@ impl Reader {
         if self.open.as_ref().is_some_and(|it| it.identity == identity) {
             return Ok(());
         }
-        let skipped = (around.writer).foreign_lines(&file, &metadata, around.leftovers)?;
+        let skipped = (context.writer).foreign_lines(&file, &metadata, context.leftovers)?;
         let open = OpenMap {
             map: PerfMap::new(file, skipped),
             identity,
@@ -236,84 +237,87 @@ impl Reader {
             compared_at: now,
         };
         if self.open.replace(open).is_some() {
-            self.begin_rewrite(around);
+            self.begin_rewrite(context);
         }
         Ok(())
     }
 
     /// Finds what there is to read, and when it was written.
-    fn check(&mut self, look: &mut Look, around: &Surroundings) -> io::Result<()> {
+    fn check(&mut self, scan: &mut Scan, context: &ScanContext) -> io::Result<()> {
         let Some(open) = &mut self.open else {
             return Ok(());
         };
         let metadata = open.map.file().metadata()?;
         let (size, date) = (metadata.len(), metadata.modified()?);
+        if size > MAX_MAP_BYTES {
+            return Err(io::Error::other("it is larger than 2 GiB"));
+        }
         let age = date.elapsed().unwrap_or_default().as_nanos();
         let modified = linux::now().saturating_sub(age.try_into().unwrap_or(Time::MAX));
-        if modified > around.end {
+        if modified > context.end {
             return Ok(());
         }
-        look.size = size;
-        look.written.end = modified.min(look.began).max(self.looked_at);
+        scan.size = size;
+        scan.written.end = modified.min(scan.began).max(self.scanned_at);
         let mut is_rewritten = false;
         if open.stamp.replace((size, date)) != Some((size, date)) {
-            self.changed_at = look.began;
+            self.changed_at = scan.began;
             is_rewritten = !open.map.has_same_tail();
             let pause = open.map.bytes_read() * COMPARISON_NS_PER_BYTE;
             (open.comparison_due).get_or_insert(open.compared_at + pause);
         }
-        if (open.comparison_due.take_if(|due| *due <= look.began)).is_some() {
-            open.compared_at = look.began;
+        if (open.comparison_due.take_if(|due| *due <= scan.began)).is_some() {
+            open.compared_at = scan.began;
             is_rewritten = is_rewritten || !open.map.has_same_content()?;
         }
         // A program that wrote and added nothing has repeated an earlier one's lines.
         is_rewritten |= open.map.has_only_skipped(size)
-            && date > around.writer.start_date
-            && look.began > self.changed_at + REWRITE_PAUSE;
+            && date > context.writer.start_date
+            && scan.began > self.changed_at + REWRITE_PAUSE;
         if is_rewritten {
             open.map.restart();
-            self.begin_rewrite(around);
+            self.begin_rewrite(context);
         }
         Ok(())
     }
 
-    fn begin_rewrite(&mut self, around: &Surroundings) {
-        around.functions.write().unwrap().begin_listing();
+    fn begin_rewrite(&mut self, context: &ScanContext) {
+        context.functions.write().unwrap().begin_listing();
         self.is_in_rewrite = true;
     }
 
     /// Returns whether there is more. A line that finds no room goes to `result`.
     fn read_piece(
         &mut self,
-        look: &Look,
-        around: &Surroundings,
+        scan: &Scan,
+        context: &ScanContext,
         result: &mut Result<()>,
     ) -> io::Result<bool> {
         let Some(open) = &mut self.open else {
             return Ok(false);
         };
-        let Range { start, end } = look.written;
-        open.map.read(look.size, |line| {
-            let written = match around.leftovers {
+        let Range { start, end } = scan.written;
+        open.map.read(scan.size, |line| {
+            let written = match context.leftovers {
                 None => 0..0,
                 Some(_) if line.is_last => end..end,
-                // The first look finds the past, of which only the outcome matters.
+                // The first scan finds the past, of which only the outcome matters.
                 Some(_) if start > 0 && end - start > LONGEST_DOUBT => start..end,
                 // Old code is dead before its place is reused, so an early date does least harm.
                 Some(_) => start..start,
             };
-            let mut functions = around.functions.write().unwrap();
+            let mut functions = context.functions.write().unwrap();
             if let Err(error) = functions.insert(line.addresses, line.name, written) {
                 *result = Err(error.into());
             }
         })
     }
 
-    fn finish(&mut self, look: &Look, around: &Surroundings) {
-        let previous = mem::replace(&mut self.looked_at, look.began);
+    fn finish(&mut self, scan: &Scan, context: &ScanContext) {
+        let previous = mem::replace(&mut self.scanned_at, scan.began);
         // A map that stays open across an exec gives no other sign of where its lines ended.
-        if let Some((open, leftovers)) = self.open.as_ref().zip(around.leftovers)
-            && let Some((_, modified)) = open.stamp.filter(|_| self.changed_at == look.began)
+        if let Some((open, leftovers)) = self.open.as_ref().zip(context.leftovers)
+            && let Some((_, modified)) = open.stamp.filter(|_| self.changed_at == scan.began)
         {
             leftovers.add(Snapshot {
                 file: open.identity,
@@ -322,10 +326,10 @@ impl Reader {
                 tail: open.map.tail().clone(),
             });
         }
-        if self.is_in_rewrite && look.size > 0 && look.began > self.changed_at + REWRITE_PAUSE {
+        if self.is_in_rewrite && scan.size > 0 && scan.began > self.changed_at + REWRITE_PAUSE {
             self.is_in_rewrite = false;
-            let time = around.leftovers.map_or(0, |_| previous);
-            around.functions.write().unwrap().end_listing(time);
+            let time = context.leftovers.map_or(0, |_| previous);
+            context.functions.write().unwrap().end_listing(time);
         }
     }
 }

@@ -119,7 +119,10 @@ impl Lane {
                 time, cpu, thread, ..
             } => scheduler.wakeup(t.out.place(time)?, cpu, thread, t)?,
             // The viewer has no such events: a thread's switches show its life.
-            Event::ThreadStart { .. } | Event::ProcessExit { .. } | Event::Migration { .. } => {}
+            Event::ThreadStart { .. }
+            | Event::ProcessExit { .. }
+            | Event::Migration { .. }
+            | Event::SwitchGap { .. } => {}
             Event::Crash { crash, .. } => t.crashes.add(crash, &t.recording),
 
             Event::ZoneText { thread, text } => {

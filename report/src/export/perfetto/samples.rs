@@ -10,7 +10,7 @@ use crate::export::protobuf::message;
 use crate::export::{Entry, stack_or_cut};
 use crate::names::{Names, UNKNOWN};
 use crate::spans::Span;
-use crate::{SampleRepeats, Scope, add};
+use crate::{SampleRepeats, Scope};
 
 // Of `InternedData`.
 const FUNCTION_NAMES: u32 = 5;
@@ -22,7 +22,7 @@ const MAPPINGS: u32 = 19;
 
 const USER_MODE: u32 = 2;
 /// About the most samples for blocked time. Past that, each stands for more than a sampling period.
-const MAX_WAIT_SAMPLES: u64 = 1 << 20;
+const MAX_WAIT_SAMPLES: u128 = 1 << 20;
 
 pub struct Samples {
     period_ns: u64,
@@ -71,9 +71,10 @@ impl Samples {
     pub fn add_waits(&mut self, trace: &mut Trace) -> u64 {
         let scope = trace.scope;
         let mut total_ns = 0;
-        scope.visit_stacks(|it| add(&mut total_ns, it.total_ns));
+        scope.visit_each_wait(|_, _, _, ns| total_ns += u128::from(ns));
         let period_ns = scope.recording.info().sampling_period_ns;
-        let unit_ns = period_ns.max(total_ns / MAX_WAIT_SAMPLES).max(1);
+        let least_ns = u64::try_from(total_ns / MAX_WAIT_SAMPLES).unwrap_or(u64::MAX);
+        let unit_ns = period_ns.max(least_ns).max(1);
         // Each stack carries its own remainder, or waits that take turns would pass theirs on.
         let mut repeats = HashMap::default();
         scope.visit_each_wait(|thread, stack, span, ns| {

@@ -98,6 +98,11 @@ impl Grouping {
                 }
             }
         }
+        // Beside a single process, time whose process is unknown needs no rows of its own.
+        if groups.iter().filter(|it| it.is_known()).count() == 1 {
+            groups.retain(ProcessGroup::is_known);
+            indexes.values_mut().for_each(|index| *index = 0);
+        }
         Self { groups, indexes }
     }
 

@@ -109,6 +109,8 @@ fn samples_that_are_lost_without_a_trace_keep_their_time() {
     let ratio = shown / truths(&program)["first"] as f64;
     assert!((0.8..1.2).contains(&ratio), "{}", report["samples"]);
     assert_eq!(report["threads"][1]["name"], UNKNOWN);
+    let functions = report["functions"].as_array().unwrap().iter();
+    assert_eq!(functions.filter(|it| it["function"] == UNKNOWN).count(), 1);
 }
 
 #[test]

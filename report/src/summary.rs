@@ -131,7 +131,10 @@ impl Report {
             );
         }
         let others = [
-            (self.threads.len() as u64, "thread"),
+            (
+                self.threads.iter().filter(|it| it.tid != 0).count() as u64,
+                "thread",
+            ),
             (self.threads.iter().map(|it| it.switches).sum(), "switch"),
             (zones, "zone"),
             (gpu_zones, "GPU zone"),

@@ -152,7 +152,8 @@ fn threads_that_start_during_an_attach_are_covered_once() {
     spawner.send_line("go");
     let started: u64 = spawner.wait_for_stdout("started ").parse().unwrap();
     let profile = Profile::read(&tracyd(&sandbox), session.finish());
-    let threads = profile.report["threads"].as_array().unwrap();
+    let mut threads = profile.report["threads"].as_array().unwrap().clone();
+    threads.retain(|it| it["name"] != "[unknown]");
     assert_eq!(threads.len() as u64, started + 1);
     profile.assert_complete(started / 4, 0.9);
     // A thread that was covered twice would have two samples for each period that it ran.

@@ -55,6 +55,7 @@ const PLAN: &[(&str, Share)] = &[
     ("crash_gdb::", AnyMachine),
     ("crash_stream::", NO_KERNEL),
     ("crash_viewer::", SLOW_HANDLER),
+    ("debuginfod::", NO_TOOL),
     ("doctor::", OldestKernel),
     ("exports::", AnyMachine),
     ("fallback::a_service_on_a_kernel", OldestKernel),

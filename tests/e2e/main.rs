@@ -16,6 +16,7 @@ mod crash;
 mod crash_gdb;
 mod crash_stream;
 mod crash_viewer;
+mod debuginfod;
 mod diff;
 mod doctor;
 mod exports;

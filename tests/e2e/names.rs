@@ -20,7 +20,7 @@ fn shell(sandbox: &Sandbox, script: &str) {
 }
 
 /// Leaves the program as `named`, and its debug information in `debug/`.
-fn strip(sandbox: &Sandbox) {
+pub fn strip(sandbox: &Sandbox) {
     sandbox.copy(&named("hidden"));
     shell(
         sandbox,
@@ -29,7 +29,7 @@ fn strip(sandbox: &Sandbox) {
 }
 
 /// Runs the program to its end. Returns also what tracyd said.
-fn run(sandbox: &Sandbox, options: &[&str], environment: &[(&str, &str)]) -> (Profile, String) {
+pub fn run(sandbox: &Sandbox, options: &[&str], environment: &[(&str, &str)]) -> (Profile, String) {
     let (tracyd, recording) = (tracyd(sandbox), sandbox.path("recording"));
     let mut command = tracyd.command(&["run", "-o", text(&recording)]);
     command

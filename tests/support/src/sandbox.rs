@@ -67,7 +67,13 @@ impl Sandbox {
             // Under root, a stock client would trace these for the whole machine.
             .env("TRACY_NO_CONTEXT_SWITCH", "1")
             .env("TRACY_NO_VSYNC_CAPTURE", "1");
-        for name in ["SUDO_UID", "SUDO_GID", "SUDO_USER", "DEBUGINFOD_URLS"] {
+        for name in [
+            "SUDO_UID",
+            "SUDO_GID",
+            "SUDO_USER",
+            "DEBUGINFOD_URLS",
+            "DEBUGINFOD_CACHE_PATH",
+        ] {
             command.env_remove(name);
         }
         command

@@ -3,7 +3,6 @@
 mod debuginfod;
 mod memory;
 
-use std::env;
 use std::fs::File;
 use std::io::{self, ErrorKind};
 use std::os::unix::fs::MetadataExt;
@@ -11,12 +10,11 @@ use std::path::{self, Path, PathBuf};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use anyhow::{Context, Result, ensure};
-use nix::unistd::User;
+use anyhow::{Result, ensure};
 use serde::{Deserialize, Serialize};
 use tracyd_symbolize::{Host, Search};
 
-use self::debuginfod::Debuginfod;
+use self::debuginfod::{Debuginfod, Servers};
 use crate::door::open_in_root;
 use crate::owner::Owner;
 use crate::patience::{FILE_PATIENCE, Patience};
@@ -28,14 +26,6 @@ pub struct DebugOptions {
     pub debuginfod: Option<Servers>,
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Servers {
-    pub urls: Vec<String>,
-    pub cache: PathBuf,
-    /// To connect, and then to begin the answer.
-    pub timeout_s: u32,
-}
-
 impl DebugOptions {
     pub fn of_command(directories: &[PathBuf], owner: &Owner) -> Result<Self> {
         let absolute = |directory: &PathBuf| {
@@ -43,40 +33,9 @@ impl DebugOptions {
             ensure!(directory.is_dir(), "--debug-dir {name} is not a directory");
             Ok(path::absolute(directory)?)
         };
-        let urls = env::var("DEBUGINFOD_URLS").unwrap_or_default();
-        let urls: Vec<_> = urls.split_whitespace().map(String::from).collect();
-        let servers = (!urls.is_empty()).then(|| Servers::of_command(urls, owner));
         Ok(Self {
             directories: directories.iter().map(absolute).collect::<Result<_>>()?,
-            debuginfod: servers.transpose()?,
-        })
-    }
-}
-
-impl Servers {
-    const DEFAULT_TIMEOUT_S: u32 = 30;
-
-    fn of_command(urls: Vec<String>, owner: &Owner) -> Result<Self> {
-        let home = match owner {
-            Owner::Current => env::home_dir(),
-            _ => User::from_uid(owner.uid().into())?.map(|user| user.dir),
-        };
-        let cache = (env::var_os("XDG_CACHE_HOME").map(PathBuf::from))
-            .filter(|path| path.is_absolute())
-            .or(home.map(|home| home.join(".cache")))
-            .context("debuginfod needs a cache; set XDG_CACHE_HOME, or unset DEBUGINFOD_URLS")?;
-        let timeout = env::var("DEBUGINFOD_TIMEOUT")
-            .ok()
-            .map(|it| it.trim().parse());
-        let timeout = timeout
-            .transpose()
-            .context("DEBUGINFOD_TIMEOUT is no number of seconds")?;
-        Ok(Self {
-            urls,
-            cache: cache.join("tracyd/debuginfod"),
-            timeout_s: timeout
-                .filter(|&it| it > 0)
-                .unwrap_or(Self::DEFAULT_TIMEOUT_S),
+            debuginfod: Servers::of_command(owner)?,
         })
     }
 }

@@ -1,10 +1,11 @@
 //! The section table, read at first use.
 
-use std::io::Read;
+use std::io::{self, BufReader, Read};
 use std::ops::Range;
 
 use object::LittleEndian as LE;
 use object::elf::{self, CompressionHeader64, FileHeader64, SectionHeader64};
+use ruzstd::decoding::{FrameDecoder, StreamingDecoder};
 
 use super::source::{Limit, Source, records, string_at};
 use crate::{Error, Result};
@@ -67,17 +68,33 @@ impl Section {
             return Ok(part.read_exact(contents)?);
         };
         part.read_exact(&mut [0; COMPRESSION_HEADER])?;
-        let mut decoder: Box<dyn Read> = match kind {
-            elf::ELFCOMPRESS_ZLIB => Box::new(flate2::read::ZlibDecoder::new(part)),
-            elf::ELFCOMPRESS_ZSTD => Box::new(zstd::Decoder::new(part)?),
-            _ => return Err(BADLY_COMPRESSED),
+        let unpacked = match kind {
+            elf::ELFCOMPRESS_ZLIB => unpack_zlib(part, contents),
+            elf::ELFCOMPRESS_ZSTD => unpack_zstd(part, contents),
+            _ => None,
         };
-        // One byte more makes the decoder reach its checksum, or shows that the size is false.
-        match (decoder.read_exact(contents)).and_then(|()| decoder.read(&mut [0])) {
-            Ok(0) => Ok(()),
-            _ => Err(BADLY_COMPRESSED),
-        }
+        unpacked.ok_or(BADLY_COMPRESSED)
     }
+}
+
+fn unpack_zlib(packed: impl Read, contents: &mut [u8]) -> Option<()> {
+    let mut decoder = flate2::read::ZlibDecoder::new(packed);
+    decoder.read_exact(contents).ok()?;
+    // One byte more makes the decoder reach its checksum, or shows that the size is false.
+    (decoder.read(&mut [0]).ok()? == 0).then_some(())
+}
+
+/// Linkers that compress on several threads write a frame for each piece.
+fn unpack_zstd(packed: impl Read, mut contents: &mut [u8]) -> Option<()> {
+    let (mut packed, mut state) = (BufReader::new(packed), FrameDecoder::new());
+    while !contents.is_empty() {
+        let mut frame = StreamingDecoder::new_with_decoder(&mut packed, &mut state).ok()?;
+        // The copy fails if the frame holds more than the stated size.
+        io::copy(&mut frame, &mut contents).ok()?;
+        let stated = state.get_checksum_from_data();
+        (stated.is_none() || stated == state.get_calculated_checksum()).then_some(())?;
+    }
+    Some(())
 }
 
 #[derive(Default)]
@@ -142,5 +159,26 @@ impl Sections {
     fn all_named<'a>(&'a self, name: &str) -> impl Iterator<Item = &'a Section> {
         let name_of = |section: &Section| string_at(&self.names, section.name, LONGEST_NAME);
         (self.all.iter()).filter(move |section| name_of(section) == name.as_bytes())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use ruzstd::encoding::{CompressionLevel, compress_to_vec};
+
+    use super::*;
+
+    #[test]
+    fn a_section_of_several_frames_must_have_its_stated_size_and_checksums() {
+        let pack = |text: &str| compress_to_vec(text.as_bytes(), CompressionLevel::Fastest);
+        let mut packed = ["first ", "second"].map(pack).concat();
+        let unpack = |packed: &[u8], size| {
+            let mut contents = vec![0; size];
+            unpack_zstd(packed, &mut contents).map(|()| contents)
+        };
+        assert_eq!(unpack(&packed, 12).unwrap(), b"first second");
+        assert_eq!([11, 13].map(|size| unpack(&packed, size)), [None, None]);
+        *packed.last_mut().unwrap() ^= 1;
+        assert_eq!(unpack(&packed, 12), None);
     }
 }

@@ -303,6 +303,16 @@ impl Pass<'_> {
 }
 
 impl Report {
+    /// The crashes that deserve a report, and the routine deaths of the program's descendants.
+    pub(crate) fn crashes_and_routine_deaths(&self) -> (Vec<&CrashReport>, Vec<&CrashReport>) {
+        let is_asked_for = |crash: &CrashReport| {
+            let mut names = self.filter.processes.iter();
+            crash.pid == self.session.pid
+                || names.any(|it| *it == *crash.process || it.parse() == Ok(crash.pid))
+        };
+        (self.crashes.iter()).partition(|it| !it.is_routine() || is_asked_for(it))
+    }
+
     /// Whether rows must say which process they are about.
     pub(crate) fn has_several_processes(&self) -> bool {
         let mut pids = self.threads.iter().map(|it| it.pid).filter(|&pid| pid != 0);

@@ -3,7 +3,7 @@
 use tracyd_recording::{Recording, Source};
 
 use crate::report::HISTORY;
-use crate::{CrashReport, Report, Scope, printable};
+use crate::{Report, Scope, printable};
 
 const FUNCTIONS_SHOWN: usize = 5;
 const FAULTS_SHOWN: usize = 5;
@@ -83,11 +83,20 @@ impl Report {
         if let Some(more @ 1..) = self.faults.len().checked_sub(FAULTS_SHOWN) {
             lines.push(format!("and {}", counted(more as u64, "more fault")));
         }
-        let latest = &self.crashes[self.crashes.len().saturating_sub(CRASHES_SHOWN)..];
-        lines.extend(latest.iter().map(CrashReport::headline));
+        let (crashes, routine) = self.crashes_and_routine_deaths();
+        lines.extend(routine.last().map(|last| match routine.len() - 1 {
+            0 => last.headline(),
+            more => format!(
+                "{}; and {}",
+                last.headline(),
+                counted(more as u64, "more such death")
+            ),
+        }));
+        let latest = &crashes[crashes.len().saturating_sub(CRASHES_SHOWN)..];
+        lines.extend(latest.iter().map(|it| it.headline()));
         if let more @ 1.. = self
             .crashes_omitted
-            .saturating_add((self.crashes.len() - latest.len()) as u64)
+            .saturating_add((crashes.len() - latest.len()) as u64)
         {
             lines.push(format!("and {}", counted(more, "earlier crash")));
         }

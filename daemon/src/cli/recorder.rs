@@ -287,6 +287,10 @@ impl Begun {
 
 fn show(reply: Reply, orders: &Sender) {
     match reply {
+        // The summary has a line for these.
+        Reply::Crashed {
+            is_routine: true, ..
+        } => {}
         Reply::Notice { text }
         | Reply::Crashed {
             text: None,

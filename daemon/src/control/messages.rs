@@ -131,6 +131,9 @@ pub enum Reply {
         headline: String,
         text: Option<String>,
         hung_in: Option<i32>,
+        /// A descendant has ended as they often do, and has no `text`.
+        #[serde(default)]
+        is_routine: bool,
     },
     Progress(Progress),
     /// The file is closed. Viewers may still be reading.

@@ -166,6 +166,7 @@ mod limits {
             headline,
             text,
             hung_in,
+            is_routine: false,
         });
         caller.deliver(Reply::Done {});
 

@@ -60,17 +60,22 @@ pub struct Host<'a> {
 struct Crashes {
     new: NewCrashes,
     told: usize,
+    /// The processes that the user named, as opposed to their descendants.
+    named: Vec<u32>,
 }
 
 impl Host<'_> {
     pub fn run(mut self, setup: Setup) -> Result<()> {
         let log = setup.job.background.then(|| setup.notices.clone());
+        let mut crashes = Crashes {
+            named: setup.pids.clone(),
+            ..Crashes::default()
+        };
         let mut session = Session::start(setup)?;
         self.reply(|| Reply::Started {
             session: self.id,
             shared_address: self.shared_address,
         });
-        let mut crashes = Crashes::default();
         let recorded = self.record(&mut session, &mut crashes);
         let recording = session.recording().clone();
         if let Some(supervisor) = &mut self.supervisor {
@@ -168,15 +173,17 @@ impl Host<'_> {
         while let Some(crash) = crashes.new.next(recording) {
             if let Some(caller) = &self.caller {
                 let report = CrashReport::of(recording, &crash);
-                let text = (crashes.told < CRASHES_IN_FULL).then(|| report.text());
+                let is_routine = report.is_routine() && !crashes.named.contains(&report.pid);
+                let text = (!is_routine && crashes.told < CRASHES_IN_FULL).then(|| report.text());
                 let hung_in = (crash.ending == Ending::Hung).then_some(crash.signal);
                 caller.send(Reply::Crashed {
                     pid: report.pid,
                     headline: report.headline(),
                     text,
                     hung_in,
+                    is_routine,
                 });
-                crashes.told += 1;
+                crashes.told += usize::from(!is_routine);
             }
             if let Some(supervisor) = &mut self.supervisor {
                 supervisor.crashed(recording, &crash);

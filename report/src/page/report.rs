@@ -46,8 +46,9 @@ impl Report {
     }
 
     fn write_crashes(&self, page: &mut Page) {
-        let earlier = self.crashes.len().saturating_sub(CRASHES);
-        for crash in &self.crashes[earlier..] {
+        let (crashes, _) = self.crashes_and_routine_deaths();
+        let earlier = crashes.len().saturating_sub(CRASHES);
+        for crash in &crashes[earlier..] {
             page.heading("Crash");
             page.text += &crash.text();
         }
@@ -203,6 +204,9 @@ impl Report {
     }
 
     fn write_troubles(&self, page: &mut Page) {
+        let (_, routine) = self.crashes_and_routine_deaths();
+        let routine = routine.iter().map(|it| it.headline()).collect();
+        page.list("Descendants that a signal ended", Tone::Plain, routine);
         let faults = self.faults.iter().map(|it| {
             format!(
                 "process {}: {} ({})",

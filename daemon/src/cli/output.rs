@@ -1,6 +1,6 @@
 //! The files that commands write.
 
-use std::fs::{self, File};
+use std::fs::{self, File, TryLockError};
 use std::io::{self, BufWriter, ErrorKind, Write};
 use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::fs::OpenOptionsExt;
@@ -47,6 +47,7 @@ impl Reserved {
                 .open(&path)
             {
                 Ok(file) => {
+                    claim(&file).with_context(|| advice(&path))?;
                     if let Err(error) = owner.give(&file) {
                         say(&format!(
                             "warning: {} will belong to root ({error}); making it yours takes \
@@ -126,7 +127,18 @@ fn open_existing(path: &Path, owner: &Owner) -> Result<File> {
         io::Seek::rewind(&mut file).is_ok(),
         "a recording cannot go to a pipe or a terminal"
     );
+    claim(&file)?;
     Ok(file)
+}
+
+/// Keeps other commands from writing the file while any process holds this descriptor, as the
+/// worker of a session in the background does.
+fn claim(file: &File) -> Result<()> {
+    // A file system without locks must still take recordings, and many may go to /dev/null.
+    let is_taken =
+        file.metadata()?.is_file() && matches!(file.try_lock(), Err(TryLockError::WouldBlock));
+    ensure!(!is_taken, "another session is writing it");
+    Ok(())
 }
 
 /// A program chooses its own name, so that must not become a path, an option or a hidden file.

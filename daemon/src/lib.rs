@@ -16,6 +16,7 @@ mod patience;
 mod select;
 mod service;
 mod session;
+mod sudo;
 mod units;
 pub mod viewer;
 mod worker;

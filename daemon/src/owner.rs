@@ -4,9 +4,7 @@ use std::ffi::CString;
 use std::fs::{File, Metadata};
 use std::io::{self, Read};
 use std::os::unix::fs::{OpenOptionsExt, fchown};
-use std::os::unix::process::CommandExt;
 use std::path::Path;
-use std::process::Command;
 use std::{env, thread};
 
 use anyhow::{Context, Result};
@@ -15,6 +13,7 @@ use nix::unistd::{Gid, Uid, User, getgrouplist};
 
 use crate::door::open_regular;
 use crate::linux::credentials::Account;
+use crate::sudo::{self, Environment, Invocation};
 
 /// No viewer takes a larger source file.
 pub const LARGEST_SOURCE: u64 = 256 << 10;
@@ -60,23 +59,24 @@ impl Owner {
             .map_or_else(|| Uid::current().as_raw(), |account| account.uid)
     }
 
-    /// Replaces this process with `command`, run as the owner.
-    pub fn exec(&self, command: &mut Command) -> io::Error {
-        if let Some(account) = self.other() {
+    /// Becomes the owner, and returns the environment that the owner's own commands have.
+    pub fn assume(&self) -> io::Result<Environment> {
+        let mut environment = Environment::from_iter(env::vars_os());
+        let Some(account) = self.other() else {
+            return Ok(environment);
+        };
+        if let Some(sudo) = Invocation::find(account.uid) {
+            sudo.restore_limits_and_umask();
+            environment = sudo.environment;
+        } else {
+            environment.retain(|name, _| !sudo::is_its_own_variable(name));
             if let Some(user) = user(account.uid) {
-                command
-                    .env("HOME", &user.dir)
-                    .env("USER", &user.name)
-                    .env("LOGNAME", &user.name);
-            }
-            for name in ["SUDO_UID", "SUDO_GID", "SUDO_USER", "SUDO_COMMAND"] {
-                command.env_remove(name);
-            }
-            if let Err(error) = account.assume() {
-                return error.into();
+                environment.insert("HOME".into(), user.dir.into());
+                environment.extend(["USER", "LOGNAME"].map(|it| (it.into(), (&user.name).into())));
             }
         }
-        command.exec()
+        account.assume()?;
+        Ok(environment)
     }
 
     /// Gives the owner a file that tracyd has just created.

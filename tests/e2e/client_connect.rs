@@ -13,7 +13,8 @@ use tracyd_test_support::{
 };
 
 use crate::client_support::*;
-use crate::profile::{start, tracyd};
+use crate::interruptions::signal;
+use crate::profile::{start, text, tracyd};
 
 /// Returns once a zone has come all the way through.
 fn wait_for_zones(session: &Session) {
@@ -64,6 +65,15 @@ fn attach_connects_where_that_changes_no_signal_that_the_program_set() {
         let stderr = session.success().stderr;
         assert!(stderr.contains("uses it up") && !stderr.contains("SIGPIPE"));
     }
+}
+
+#[test]
+fn attach_leaves_a_client_alone_whose_sampling_thread_would_hang_a_crash() {
+    let sandbox = Sandbox::enter();
+    let program = start(&sandbox, &plain(), &["sampler"]);
+    let session = tracyd(&sandbox).attach(&[], &[program.pid()]);
+    let why = session.wait_for_stderr("without its zones");
+    assert!(why.contains("a crash would hang"), "{why}");
 }
 
 #[test]
@@ -144,6 +154,44 @@ fn a_client_on_a_port_of_its_own_is_found() {
 }
 
 #[test]
+fn a_client_that_is_given_tracyds_port_takes_another() {
+    let sandbox = Sandbox::enter();
+    let (tracyd, [dynamic, fixed]) = (tracyd(&sandbox), [plain(), without_loader()]);
+    let by_script = tracyd.run(
+        &[],
+        "env",
+        &["TRACY_PORT=8086", text(&dynamic), "ticks", "3"],
+    );
+    let mut by_user = tracyd.command(&["run", "-o", "out", text(&fixed), "ticks", "3"]);
+    by_script.wait();
+    let by_user = Session::start(by_user.env("TRACY_PORT", "8086"), sandbox.path("out"));
+    for session in [by_script, by_user] {
+        assert_eq!(count(&tracyd.report(&session.finish()), "zones", "tick"), 3);
+    }
+}
+
+#[test]
+fn a_short_program_with_delayed_initialization_loses_no_zone() {
+    let program = cases(StockClient::latest().define("TRACY_DELAYED_INIT")).build();
+    let sandbox = Sandbox::enter();
+    let tracyd = tracyd(&sandbox);
+    for _ in 0..3 {
+        let recording = tracyd.run(&[], &program, &["ticks", "3"]).finish();
+        assert_eq!(count(&tracyd.report(&recording), "zones", "tick"), 3);
+    }
+}
+
+#[test]
+fn an_on_demand_client_that_exits_as_it_loses_tracyd_does_exit() {
+    let (program, sandbox) = (on_demand(), Sandbox::enter());
+    let args = ["-c", r#""$0" connected; echo status $?"#, text(&program)];
+    let session = tracyd(&sandbox).run(&[], "sh", &args);
+    wait_for_zones(&session);
+    session.signal(Signal::SIGTERM);
+    wait_for_exit_status(&session);
+}
+
+#[test]
 fn a_client_that_got_no_port_is_reported() {
     let sandbox = Sandbox::enter();
     let take = |port| TcpListener::bind(("127.0.0.1", port)).unwrap();
@@ -205,7 +253,7 @@ fn a_crashing_client_is_drained_and_let_go() {
     session.send_line("");
     assert_eq!(
         session.wait().status.code(),
-        Some(128 + Signal::SIGABRT as i32)
+        Some(128 + Signal::SIGSEGV as i32)
     );
 
     let model = replay(&tracyd, &session.recording);
@@ -314,10 +362,11 @@ fn wait_for_exit_status(process: &Process) {
 fn the_guardian_releases_clients_after_tracyd_is_killed() {
     // The first is connected when tracyd dies, and the second starts afterwards.
     let line = r#""$0" outlive go && "$0" ticks 1; echo status $?"#;
-    for program in [plain(), on_demand(), lean()] {
+    for program in [plain(), on_demand(), lean(), without_loader()] {
         let sandbox = Sandbox::enter();
         let (session, guardian) = run_guarded(&sandbox, &program, line);
         session.wait_for_stdout("ready");
+        signal(guardian, Signal::SIGTERM);
         session.signal(Signal::SIGKILL);
         assert_eq!(session.wait().status.signal(), Some(Signal::SIGKILL as i32));
         fs::write(sandbox.path("go"), "").unwrap();
@@ -330,7 +379,7 @@ fn the_guardian_releases_clients_after_tracyd_is_killed() {
 fn the_guardian_releases_a_descendant_that_outlives_the_program() {
     let line = r#"(until [ -e go ]; do sleep 0.1; done; "$0" ticks 1; echo status $?) &"#;
     let sandbox = Sandbox::enter();
-    let (session, guardian) = run_guarded(&sandbox, &plain(), line);
+    let (session, guardian) = run_guarded(&sandbox, &without_loader(), line);
     session.success();
     fs::write(sandbox.path("go"), "").unwrap();
     wait_for_exit_status(&session);

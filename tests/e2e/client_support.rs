@@ -17,6 +17,11 @@ pub fn plain() -> PathBuf {
     cases(StockClient::latest()).build()
 }
 
+/// A static build, into which nothing can be preloaded.
+pub fn without_loader() -> PathBuf {
+    cases(StockClient::latest()).flags(&["-static"]).build()
+}
+
 pub fn on_demand() -> PathBuf {
     cases(StockClient::latest().define("TRACY_ON_DEMAND")).build()
 }

@@ -67,7 +67,9 @@ fn a_crashing_client_is_drained_let_go_and_shown() {
         session.send_line("");
         assert_shows_crash(&viewer.finish());
         let output = session.wait();
-        assert_eq!(output.status.code(), Some(134), "{output:?}");
+        // Tracy 0.10 installs its handler, which aborts, also without a server.
+        let status = if protocol == 64 { 134 } else { 139 };
+        assert_eq!(output.status.code(), Some(status), "{output:?}");
         assert!(
             output.stderr.contains("last known zones: doomed"),
             "{output:?}"

@@ -56,6 +56,7 @@ mod surroundings;
 mod symbol_view;
 mod terminal;
 mod timeline;
+mod unharmed;
 mod unwinding;
 mod versions;
 mod viewer_limits;

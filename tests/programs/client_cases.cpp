@@ -10,7 +10,9 @@
 #include <cstring>
 #include <dlfcn.h>
 #include <poll.h>
+#include <setjmp.h>
 #include <string>
+#include <sys/prctl.h>
 #include <thread>
 #include <tracy/Tracy.hpp>
 #include <tracy/TracyC.h>
@@ -71,6 +73,41 @@ void close_a_pipe() {
     if (pipe(ends) != 0 || close(ends[0]) != 0 || write(ends[1], "x", 1) != -1) {
         exit(1);
     }
+}
+
+// Goes on for a while after a server has connected, or for a second without one.
+void tick_past_connection() {
+    for (int i = 0; i < 100; i++) {
+        tick();
+        usleep(TracyIsConnected ? 0 : 8000);
+    }
+}
+
+void write_to_a_closed_pipe(sighandler_t disposition) {
+    signal(SIGPIPE, disposition);
+    tick_past_connection();
+    int ends[2];
+    if (pipe(ends) != 0 || close(ends[0]) != 0 || write(ends[1], "x", 1) != -1) {
+        exit(1);
+    }
+}
+
+// As a Java machine does at a null pointer.
+void recover_from_a_fault() {
+    static sigjmp_buf recovery;
+    signal(SIGSEGV, [](int) { siglongjmp(recovery, 1); });
+    tick_past_connection();
+    if (!sigsetjmp(recovery, 1)) {
+        *(volatile int *)nullptr = 1;
+    }
+}
+
+// A stock client starts this thread only where it may use tracefs.
+void pose_as_sampling_client() {
+    std::thread sampler([] { pause(); });
+    pthread_setname_np(sampler.native_handle(), "Tracy Sampling");
+    sampler.detach();
+    tick_until_input();
 }
 
 // As Go's runtime does.
@@ -211,6 +248,25 @@ int main(int, char **argv) {
         outlive_server(argv[2]);
     } else if (scene == "pipe") {
         close_a_pipe();
+    } else if (scene == "ignored-pipe" || scene == "fatal-pipe") {
+        write_to_a_closed_pipe(scene == "fatal-pipe" ? SIG_DFL : SIG_IGN);
+    } else if (scene == "recover") {
+        recover_from_a_fault();
+    } else if (scene == "fault") {
+        tick_past_connection();
+        *(volatile int *)nullptr = 1;
+    } else if (scene == "undumpable") {
+        prctl(PR_SET_DUMPABLE, 0);
+        tick();
+    } else if (scene == "sampler") {
+        pose_as_sampling_client();
+    } else if (scene == "connected") {
+        while (!TracyIsConnected) {
+            tick();
+        }
+        while (TracyIsConnected) {
+            tick();
+        }
     } else if (scene == "handlers") {
         handle_every_signal();
     } else if (scene == "leaderless") {

@@ -4,6 +4,7 @@
 // and the reverse. The client's own thread faults on that.
 #include <csignal>
 #include <cstring>
+#include <sys/syscall.h>
 #include <thread>
 #include <tracy/Tracy.hpp>
 #include <tracy/TracyC.h>
@@ -32,11 +33,12 @@ int main(int argc, char **argv) {
     std::thread(pause).detach();
     while (!TracyIsConnected) usleep(1000);
     // The client installs its handlers just after it connects, and this one last.
-    struct sigaction action;
+    // tracyd's preloaded library hides them from the C library's call.
+    sighandler_t action[4];
     do {
         usleep(100000);
-        sigaction(SIGABRT, nullptr, &action);
-    } while (action.sa_handler == SIG_DFL);
+        syscall(SYS_rt_sigaction, SIGABRT, nullptr, action, 8);
+    } while (action[0] == SIG_DFL);
     if (argc > 1 && !strcmp(argv[1], "misuse")) misuse();
     write_to_null();
 }

@@ -1,8 +1,8 @@
 //! `run` and `attach`.
 
 use std::ffi::OsString;
-use std::io::ErrorKind;
-use std::os::unix::process::ExitStatusExt;
+use std::io::{self, ErrorKind};
+use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::path::Path;
 use std::process::{Command, ExitCode};
 
@@ -17,8 +17,10 @@ use super::recorder::{Ended, Recorder};
 use super::terminal::say;
 use crate::client::{self, Guardian, Mode};
 use crate::linux::process::{HeldChild, raise_descriptor_limit};
+use crate::linux::{inherited, preload};
 use crate::owner::Owner;
 use crate::select::{Cgroup, Selection};
+use crate::viewer::DEFAULT_ADDRESS;
 
 pub fn run(options: &RecordOptions, words: &[OsString]) -> Result<ExitCode> {
     let owner = Owner::of_command()?;
@@ -29,11 +31,9 @@ pub fn run(options: &RecordOptions, words: &[OsString]) -> Result<ExitCode> {
         .transpose();
     let guardian = guardian
         .context("cannot start the helper that releases Tracy clients; use --client off")?;
-    let mut command = Command::new(program);
-    command
-        .args(&words[1..])
-        .envs(client::environment(guardian.as_ref()));
-    let held = HeldChild::fork(|| owner.exec(&mut command)).context("cannot start a process")?;
+    let session = (!options.background).then(std::process::id);
+    let held = HeldChild::fork(|| exec(words, &owner, options, guardian.as_ref(), session))
+        .context("cannot start a process")?;
 
     let name = program.file_name().unwrap_or_default().to_string_lossy();
     let selection = Selection::of_launched(held.pid(), &name)?;
@@ -49,7 +49,7 @@ pub fn run(options: &RecordOptions, words: &[OsString]) -> Result<ExitCode> {
         Err(error) => {
             // The statuses are a shell's.
             let (status, fix) = match error.kind() {
-                ErrorKind::NotFound => (127, "give its full path (sudo has a PATH of its own)"),
+                ErrorKind::NotFound => (127, "check its name, or give its full path"),
                 _ if changes_user && error.raw_os_error() == Some(EPERM) => (
                     126,
                     "to run it as the user who typed sudo, tracyd needs CAP_SETUID and CAP_SETGID",
@@ -117,6 +117,38 @@ pub fn run(options: &RecordOptions, words: &[OsString]) -> Result<ExitCode> {
             .code()
             .unwrap_or_else(|| 128 + status.signal().unwrap_or(0)) as u8,
     ))
+}
+
+/// Replaces this process with the program, as its owner would have run it. `session` is the process
+/// whose end is the session's.
+fn exec(
+    words: &[OsString],
+    owner: &Owner,
+    options: &RecordOptions,
+    guardian: Option<&Guardian>,
+    session: Option<u32>,
+) -> io::Error {
+    let mut environment = match owner.assume() {
+        Ok(environment) => environment,
+        Err(error) => return error,
+    };
+    // tracyd has that port. Without the variable, a client takes the next free one.
+    let own_ports = [Some(DEFAULT_ADDRESS), options.listen.address].map(|it| Some(it?.port()));
+    let is_own = |port: &OsString| {
+        own_ports
+            .iter()
+            .flatten()
+            .any(|it| *port == *it.to_string())
+    };
+    environment.retain(|name, value| name != "TRACY_PORT" || !is_own(value));
+    let mut command = Command::new(&words[0]);
+    command.args(&words[1..]).env_clear().envs(environment);
+    command.envs(client::environment(guardian));
+    inherited::pass_on(&mut command);
+    if guardian.is_some() {
+        preload::add_to(&mut command, session);
+    }
+    command.exec()
 }
 
 pub fn attach(options: &RecordOptions, subject: &Subject) -> Result<()> {

@@ -8,16 +8,16 @@ use std::sync::Arc;
 use std::thread;
 use std::time::{Duration, Instant};
 
-use nix::sys::signal::Signal;
 use tracyd_protocol::{Query, Version, WelcomeFlags};
 use tracyd_recording::Time;
 
 use super::clock::{Anchor, Clock, Timer};
+use super::consent::{self, Consent};
 use super::guardian::Ward;
 use super::handshake::{self, Greeting, Refusal};
 use super::ingest::{AddressSpace, Ids, Ingest, Setup};
 use super::memory::StockMemory;
-use super::{Handover, Mode, Shared, Target, process, signals};
+use super::{Handover, Shared, Target, process};
 use crate::linux;
 
 const FLUSH_INTERVAL: Duration = Duration::from_millis(15);
@@ -60,8 +60,9 @@ impl Connection {
             return self.follow(share);
         }
         // The session's end does not wait for the user to answer a question.
-        let Some(replaced) = self.consent() else {
-            return;
+        let warning = match consent::decide(&self.shared, &*self.target, self.is_stock) {
+            Consent::Given { warning } => warning,
+            Consent::Withheld => return,
         };
         let Some(_busy) = self.shared.enter() else {
             return;
@@ -88,7 +89,7 @@ impl Connection {
         }
         match connected {
             Ok((stream, greeting)) => {
-                self.warn_of_signals(&replaced);
+                warning.inspect(|it| self.tell(it));
                 if self.shared.policy.launched && greeting.on_demand.is_some() {
                     self.tell(
                         "its Tracy client is on-demand, so the events before tracyd connected \
@@ -178,60 +179,12 @@ impl Connection {
         self.shared.note(
             &*self.target,
             "its Tracy client's stream ended without a goodbye, as at an exec, an _exit or a \
-             kill, or at any exit of a TRACY_DELAYED_INIT or TRACY_MANUAL_LIFETIME build that is \
-             not shut down, so its last events may be missing",
+             kill, or at the exit of a client without a destructor, so its last events may be missing",
         );
     }
 
     fn tell(&self, text: &str) {
         self.shared.tell(&*self.target, text);
-    }
-
-    /// `None` if tracyd must not connect. Otherwise, the signals to warn about.
-    fn consent(&self) -> Option<Vec<Signal>> {
-        let policy = self.shared.policy;
-        let must_connect = policy.launched || policy.mode == Mode::On;
-        let at_stake = match signals::at_stake(&*self.target) {
-            Ok(signals) => signals,
-            Err(_) if must_connect => Vec::new(),
-            Err(error) => {
-                self.tell(&format!(
-                    "profiling without its zones, because tracyd cannot read which signals \
-                     connecting would replace: {error}. `--client on` brings them"
-                ));
-                return None;
-            }
-        };
-        if !self.is_stock || at_stake.is_empty() {
-            return Some(Vec::new());
-        }
-        if must_connect {
-            return Some(at_stake);
-        }
-        if !signals::may_have_handler(&*self.target) {
-            return Some(Vec::new());
-        }
-        let (name, pid) = (self.target.name(), self.target.pid());
-        let danger = danger(&at_stake);
-        let question = format!("{name} ({pid}): once tracyd connects, {danger}. Connect?");
-        if self.shared.notices.ask(&question) == Some(true) {
-            return Some(Vec::new());
-        }
-        self.tell(&format!(
-            "profiling without its zones, because once tracyd connects, {danger}. \
-             `--client on` brings them. Building with TRACY_NO_CRASH_HANDLER ends the risk"
-        ));
-        None
-    }
-
-    fn warn_of_signals(&self, replaced: &[Signal]) {
-        if !replaced.is_empty() && signals::may_have_handler(&*self.target) {
-            self.tell(&format!(
-                "warning: while tracyd is connected, {}. Build it with TRACY_NO_CRASH_HANDLER, \
-                 or pass `--client off`",
-                danger(replaced)
-            ));
-        }
     }
 
     fn warn_of_last_use(&self, greeting: &Greeting, why: &io::Error) {
@@ -440,15 +393,6 @@ impl Drain {
 fn send(stream: &mut impl Write, version: Version, queries: &[Query]) {
     let packets = queries.iter().flat_map(|query| query.encode(version));
     let _ = stream.write_all(&packets.collect::<Vec<_>>());
-}
-
-fn danger(signals: &[Signal]) -> String {
-    let names: Vec<_> = signals.iter().map(|signal| signal.as_str()).collect();
-    format!(
-        "its Tracy client takes over {}, which the program ignores or handles, and aborts the \
-         program on such a signal",
-        names.join(" and ")
-    )
 }
 
 #[cfg(test)]

@@ -18,6 +18,7 @@ use std::{mem, thread};
 use nix::libc;
 use nix::poll::{PollFd, PollFlags, poll};
 use nix::sched::{CloneFlags, setns};
+use nix::sys::signal::{SigSet, Signal};
 use nix::sys::socket::{AddressFamily, SockFlag, SockProtocol, SockType, socket};
 use nix::unistd::Pid;
 use procfs::ProcResult;
@@ -77,6 +78,8 @@ impl Guardian {
 
 /// `owner` is the user that the program runs as.
 pub fn main(owner: u32) -> io::Result<()> {
+    // It leaves by itself, and `pkill tracyd` must not leave clients waiting for ever.
+    SigSet::from_iter([Signal::SIGHUP, Signal::SIGINT, Signal::SIGTERM]).thread_block()?;
     let mut wards = Wards::new(owner).map_err(io::Error::other)?;
     let pipe = io::stdin();
     let mut hang_up = [PollFd::new(pipe.as_fd(), PollFlags::POLLIN)];
@@ -189,7 +192,10 @@ impl Ward {
         listeners.sort_by_key(|listener| self.released.get(&listener.inode));
         for listener in listeners {
             // A client that is starting may not have named its symbol worker yet.
-            if may_be_running && self.suspected.insert(listener.inode) {
+            // One with the preloaded library may be about to stop waiting by itself.
+            if (may_be_running || process::has_preload(host))
+                && self.suspected.insert(listener.inode)
+            {
                 continue;
             }
             // A crash freezes the image worker, so it does not prove that the program runs.

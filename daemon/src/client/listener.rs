@@ -58,7 +58,8 @@ pub fn plausible(mut own: Vec<Listener>, search: Search, chosen: Option<u16>) ->
         return own;
     }
     own.retain(|listener| match chosen {
-        Some(port) if port != 0 => listener.address.port() == port,
+        // The preloaded library hides the default port from a client, since tracyd has it.
+        Some(port) if port != 0 && port != DEFAULT_PORT => listener.address.port() == port,
         _ => PORTS.contains(&listener.address.port()),
     });
     own

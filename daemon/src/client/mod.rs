@@ -6,6 +6,7 @@
 mod check;
 pub mod clock;
 mod connection;
+mod consent;
 pub mod guardian;
 mod handshake;
 pub mod ingest;
@@ -43,7 +44,7 @@ pub const PROFILER_THREAD: &str = "Tracy Profiler";
 )]
 #[serde(rename_all = "lowercase")]
 pub enum Mode {
-    /// Unless connecting would change a signal that an attached program has set
+    /// Unless connecting would change how the program ends
     Auto,
     /// Always, also to clients that are not Tracy's own
     On,

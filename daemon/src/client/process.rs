@@ -17,6 +17,8 @@ pub struct ClientThreads {
     pub symbol_workers: usize,
     /// A client's ends second. A build without frame images has none.
     pub image_workers: usize,
+    /// A client has one if it samples the program itself.
+    pub samplers: usize,
 }
 
 impl ClientThreads {
@@ -32,11 +34,17 @@ impl ClientThreads {
                 PROFILER_THREAD => threads.profilers += 1,
                 "Tracy Symbol Wo" => threads.symbol_workers += 1,
                 "Tracy DXT1" => threads.image_workers += 1,
+                "Tracy Sampling" => threads.samplers += 1,
                 _ => {}
             }
         }
         Ok(threads)
     }
+}
+
+/// Whether the process has the library that `run` preloads.
+pub fn has_preload(host: &dyn Host) -> bool {
+    read(host, "maps").is_ok_and(|maps| maps.contains(linux::preload::MAPPED_AS))
 }
 
 pub fn read(host: &dyn Host, file: &str) -> io::Result<String> {

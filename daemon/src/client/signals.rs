@@ -27,7 +27,8 @@ const HANDLER_MARK: &[u8] = b"/proc/self/task\0";
 const MAX_SEARCHED_BYTES: u64 = 2 << 30;
 
 /// The signals that the program ignores or handles, among those that the client has yet to take.
-pub fn at_stake(target: &dyn Target) -> io::Result<Vec<Signal>> {
+/// `None` if it has taken them all.
+pub fn at_stake(target: &dyn Target) -> io::Result<Option<Vec<Signal>>> {
     let status = process::read(target, "status")?;
     let mask = |key| {
         let digits = status.lines().find_map(|line| line.strip_prefix(key));
@@ -45,12 +46,12 @@ pub fn at_stake(target: &dyn Target) -> io::Result<Vec<Signal>> {
     let clients_own = if caught & bit(Signal::SIGXCPU) != 0 {
         0
     } else if among(caught).len() == TAKEN.len() {
-        caught
+        return Ok(None);
     } else {
         // A client leaves this handler behind when it disconnects.
         bit(Signal::SIGPWR)
     };
-    Ok(among(ignored | caught & !clients_own))
+    Ok(Some(among(ignored | caught & !clients_own)))
 }
 
 /// False only if the client's code was found, and was built with `TRACY_NO_CRASH_HANDLER`.

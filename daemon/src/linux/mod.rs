@@ -4,9 +4,11 @@
 pub mod allocator;
 pub mod credentials;
 pub mod descriptors;
+pub mod inherited;
 pub mod interrupt;
 pub mod mapping;
 pub mod perf;
+pub mod preload;
 pub mod process;
 pub mod terminal;
 pub mod timer;

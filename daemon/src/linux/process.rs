@@ -153,6 +153,22 @@ pub fn favour_this_thread() {
     unsafe { libc::setpriority(libc::PRIO_PROCESS, 0, NICENESS) };
 }
 
+/// Gives this process the resource limits of another, as far as it may have them.
+pub fn copy_limits(pid: u32) {
+    for resource in 0..=libc::RLIMIT_RTTIME {
+        let mut limit = libc::rlimit {
+            rlim_cur: 0,
+            rlim_max: 0,
+        };
+        // SAFETY: `limit` outlives both calls.
+        unsafe {
+            if libc::prlimit(pid.cast_signed(), resource, std::ptr::null(), &mut limit) == 0 {
+                libc::setrlimit(resource, &limit);
+            }
+        }
+    }
+}
+
 /// Each module and process takes a descriptor.
 pub fn raise_descriptor_limit() {
     let _ = getrlimit(Resource::RLIMIT_NOFILE)

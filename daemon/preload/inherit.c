@@ -1,0 +1,135 @@
+// Takes the library out of the environment, and puts it back for each exec of a program that can
+// load it. So no static, 32-bit, setuid or contained program ever sees it.
+#include "library.h"
+#include <errno.h>
+#include <signal.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/mman.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#define VARIABLE "LD_PRELOAD="
+// An entry is renamed in place, since some runtimes find the auxiliary vector by the entries' number.
+#define RENAMED "TRACYD_LIB="
+// An environment without this was cleared on purpose, and stays so.
+#define MARK "TRACYD_GUARDIAN="
+// These go on the stack, which may be a small one.
+#define MAX_VARIABLES 2048
+#define MAX_PRELOAD_BYTES 4096
+
+static const char *image;
+static size_t image_size;
+static pid_t session;
+static struct stat root, pid_namespace;
+
+DECLARE_NEXT(execve)
+DECLARE_NEXT(execvpe)
+
+static bool is_preload(const char *entry)
+{
+	return !strncmp(entry, VARIABLE, strlen(VARIABLE));
+}
+
+static void keep_image(int file)
+{
+	struct stat status;
+	if (!fstat(file, &status) && !stat("/", &root) && !stat("/proc/self/ns/pid", &pid_namespace)) {
+		const char *mapped = mmap(NULL, status.st_size, PROT_READ, MAP_PRIVATE, file, 0);
+		if (mapped != MAP_FAILED) {
+			image = mapped;
+			image_size = status.st_size;
+			memcpy(&session, image + image_size - sizeof(session), sizeof(session));
+		}
+	}
+	close(file);
+}
+
+__attribute__((constructor)) static void leave_environment(void)
+{
+	int error = errno;
+	for (char **entry = environ; entry && *entry; entry++) {
+		char *own = is_preload(*entry) ? strstr(*entry, PATH_PREFIX) : NULL;
+		if (!own)
+			continue;
+		keep_image(atoi(own + strlen(PATH_PREFIX)));
+		memset(own, 0, strlen(own));
+		if (own[-1] == ':')
+			own[-1] = 0;
+		else
+			memcpy(*entry, RENAMED, strlen(RENAMED));
+	}
+	errno = error;
+}
+
+bool is_session_over(void)
+{
+	return session && kill(session, 0) && errno == ESRCH;
+}
+
+static bool is_still(const char *path, const struct stat *before)
+{
+	struct stat now;
+	return !stat(path, &now) && now.st_dev == before->st_dev && now.st_ino == before->st_ino;
+}
+
+static void append_number(char *end, int number)
+{
+	int digits = 1;
+	for (int rest = number; rest >= 10; rest /= 10)
+		digits++;
+	for (end[digits] = 0; digits--; number /= 10)
+		end[digits] = '0' + number % 10;
+}
+
+static int exec_with_library(__typeof__(&execve) exec, const char *file, const char *search_path,
+			     char *const arguments[], char *const variables[])
+{
+	size_t count = 0;
+	const char *others = NULL;
+	bool is_marked = false;
+	for (; variables && variables[count]; count++) {
+		others = is_preload(variables[count]) ? variables[count] : others;
+		is_marked |= !strncmp(variables[count], MARK, strlen(MARK));
+	}
+	size_t length = others ? strlen(others) : 0;
+	bool fits = count <= MAX_VARIABLES && length <= MAX_PRELOAD_BYTES && !(others && strstr(others, PATH_PREFIX));
+	// Another root may have an older C library, and in another pid namespace the session has no id.
+	bool is_wanted = image && is_marked && fits && is_still("/", &root) &&
+			 is_still("/proc/self/ns/pid", &pid_namespace) && !is_session_over();
+	int library = is_wanted ? tracyd_open_preload(file, search_path, image, image_size) : -1;
+	if (library < 0)
+		return exec(file, arguments, variables);
+
+	char preload[length + 64], *extended[count + 2], **next = extended;
+	append_number(stpcpy(others ? stpcpy(stpcpy(preload, others), ":") : stpcpy(preload, VARIABLE), PATH_PREFIX), library);
+	for (size_t index = 0; index < count; index++)
+		if (!is_preload(variables[index]) && strcmp(variables[index], RENAMED))
+			*next++ = variables[index];
+	next[0] = preload;
+	next[1] = NULL;
+	exec(file, arguments, extended);
+	int error = errno;
+	close(library);
+	errno = error;
+	return -1;
+}
+
+EXPORTED int execve(const char *path, char *const arguments[], char *const variables[])
+{
+	return exec_with_library(next_execve(), path, NULL, arguments, variables);
+}
+
+EXPORTED int execv(const char *path, char *const arguments[])
+{
+	return exec_with_library(next_execve(), path, NULL, arguments, environ);
+}
+
+EXPORTED int execvp(const char *command, char *const arguments[])
+{
+	// Without the variable, each C library searches directories of its own choice.
+	const char *search_path = getenv("PATH");
+	if (!search_path && !strchr(command, '/'))
+		return next_execvpe()(command, arguments, environ);
+	return exec_with_library(next_execvpe(), command, search_path, arguments, environ);
+}

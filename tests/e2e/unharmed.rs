@@ -1,0 +1,197 @@
+//! Under `run`, a program starts as it does alone, and a session spoils nothing around it.
+
+use std::collections::BTreeSet;
+use std::os::unix::process::CommandExt;
+use std::process::Command;
+
+use tracyd_test_support::{Process, Program, Sandbox, Service, StockClient};
+
+use crate::client_support::{cases, count, plain, without_loader};
+use crate::commands::{NOBODY, assert_refused};
+use crate::fallback::is_perf_open_to_users;
+use crate::profile::{BINARY, text, tracyd};
+
+/// Prints all that a process inherits. A shell would change some of it.
+const SHOW: &str = r#"perl -e 'open my $status, "<", "/proc/self/status";
+    print grep /^(Umask|Uid|Gid|SigBlk|SigIgn)/, <$status>;
+    open my $limits, "<", "/proc/self/limits"; print <$limits>;
+    print "$_=$ENV{$_}\n" for grep !/^(TRACY|_$)/, keys %ENV'"#;
+
+/// The lines that the program prints alone, and those under `run`.
+fn alone_and_profiled(
+    sandbox: &Sandbox,
+    script: impl Fn(&str) -> String,
+    run: &str,
+) -> [BTreeSet<String>; 2] {
+    ["", run].map(|prefix| {
+        let printed = sandbox.spawn("sh", &["-ec", &script(prefix)]).success();
+        printed.stdout.lines().map(String::from).collect()
+    })
+}
+
+/// Shell lines for the programs of `awkward_programs`.
+const AWKWARD: [&str; 14] = [
+    "./client ignored-pipe",
+    "./client fatal-pipe",
+    "./client recover",
+    "./client fault",
+    "./client undumpable",
+    "unshare -Urn ./client ticks 1",
+    "./static-client ignored-pipe",
+    "./static; ./musl; ./sanitized; ./32-bit; ./setuid",
+    "./script; env -i env",
+    "mkdir -p root$$; cp static root$$; unshare -Ur chroot root$$ /static",
+    "unshare -Urm sh -c 'mount -t tmpfs none /proc; exec ./musl'",
+    "LD_PRELOAD=libm.so.6 printenv LD_PRELOAD; printenv LD_PRELOAD",
+    "ulimit -f 0; ./musl | cat",
+    "ls /proc/self/fd; yes | head -n 1",
+];
+
+fn awkward_programs(sandbox: &Sandbox) {
+    let shown = || Program::new("inherited.c");
+    let narrow = ["-m32", "-nostdlib", "-static", "-DBARE"];
+    for (name, binary) in [
+        ("client", plain()),
+        ("static-client", without_loader()),
+        ("static", shown().flags(&["-static"]).build()),
+        ("musl", shown().compiler("musl-gcc").build()),
+        ("sanitized", shown().flags(&["-fsanitize=address"]).build()),
+        ("32-bit", shown().flags(&narrow).build()),
+        ("setuid", shown().build()),
+    ] {
+        std::fs::copy(binary, sandbox.path(name)).unwrap();
+    }
+    let finish = "chmod u+s setuid; echo '#!./musl' >script; chmod +x script";
+    sandbox.spawn("sh", &["-ec", finish]).success();
+}
+
+#[test]
+fn awkward_programs_print_and_end_as_they_do_alone() {
+    let sandbox = Sandbox::enter();
+    awkward_programs(&sandbox);
+    let binary = sandbox.copy(BINARY.as_ref());
+    let run = [text(&binary), "run", "--no-output", "--"];
+    // Only the programs' own errors go to the standard output, and tracyd's stay apart.
+    let lines = AWKWARD.map(|it| format!("({it}; echo status $?) 2>&1"));
+    let script = format!("ulimit -c 0; {}", lines.join("\n"));
+    let compare = |how: &str, env: &dyn Fn() -> Command| {
+        let [alone, profiled] = [&[][..], &run].map(|prefix| {
+            let program = Process::spawn(env().args(prefix).args(["sh", "-c", &script]));
+            program.success().stdout
+        });
+        assert!(
+            alone.contains("status 141") && alone.contains("status 139"),
+            "{alone}"
+        );
+        assert_eq!(profiled, alone, "{how}");
+    };
+    compare("as root", &|| sandbox.command("env"));
+    if is_perf_open_to_users() {
+        compare("as a user", &|| {
+            let mut command = sandbox.command("env");
+            command.uid(NOBODY).gid(NOBODY);
+            command
+        });
+    }
+    let service = Service::start(BINARY, &sandbox, "");
+    compare("through the service", &|| service.command(NOBODY, "env"));
+}
+
+#[test]
+fn a_program_that_ignores_sigpipe_survives_with_all_its_zones() {
+    let stock = [66, 69, 76, 83].map(|it| cases(StockClient::new(it)).build());
+    let sandbox = Sandbox::enter();
+    let tracyd = tracyd(&sandbox);
+    for program in stock.into_iter().chain([without_loader()]) {
+        let recording = tracyd.run(&[], program, &["ignored-pipe"]).finish();
+        assert_eq!(count(&tracyd.report(&recording), "zones", "tick"), 100);
+    }
+}
+
+#[test]
+fn signals_limits_and_descriptors_are_inherited() {
+    let sandbox = Sandbox::enter();
+    let run = format!("{BINARY} run --no-output --");
+    let script = |run: &str| {
+        let signals = "env --ignore-signal=PIPE,INT,CHLD --block-signal=USR1,TERM";
+        format!("ulimit -Sn 300; umask 27; {signals} {run} {SHOW}
+            {run} sh -c 'cd /proc/self/fd; [ -e 0 ] || echo closed; [ -e 7 ] && echo open' <&- 7</dev/null")
+    };
+    let [alone, profiled] = alone_and_profiled(&sandbox, script, &run);
+    assert_eq!(alone, profiled);
+    assert!(alone.contains("closed") && alone.contains("open") && alone.contains("Umask:\t0027"));
+}
+
+#[test]
+fn a_program_under_sudo_has_its_users_surroundings() {
+    let sandbox = Sandbox::enter();
+    let binary = sandbox.copy(BINARY.as_ref());
+    let desktop = "WAYLAND_DISPLAY=wayland-1 XDG_RUNTIME_DIR=/run/user/7 LD_LIBRARY_PATH=/opt/game \
+        DBUS_SESSION_BUS_ADDRESS=unix:path=/bus PATH=/opt/bin:/usr/bin:/bin HOME=/srv LEVEL=1";
+    for sudo in ["sudo LEVEL=2", "sudo timeout 100 env LEVEL=2"] {
+        let script = |run: &str| {
+            let run = if run.is_empty() { "env LEVEL=2" } else { run };
+            std::fs::write(
+                sandbox.path("typed"),
+                format!("ulimit -Sn 300; umask 2; {run} {SHOW}; true"),
+            )
+            .unwrap();
+            format!("unshare --mount sh -ec 'mount -t tmpfs -o mode=755 none /etc/sudoers.d
+                echo \"#{NOBODY} ALL=(ALL) NOPASSWD:SETENV: ALL\" >/etc/sudoers.d/test
+                setpriv --reuid={NOBODY} --regid={NOBODY} --clear-groups env -i {desktop} sh -e typed'")
+        };
+        let run = format!("{sudo} {} run --no-output --", text(&binary));
+        let [alone, profiled] = alone_and_profiled(&sandbox, script, &run);
+        assert!(alone.contains("WAYLAND_DISPLAY=wayland-1") && alone.contains("LEVEL=2"));
+        assert_eq!(
+            Vec::from_iter(alone.symmetric_difference(&profiled)),
+            [""; 0]
+        );
+    }
+}
+
+#[test]
+fn a_second_session_for_one_file_is_refused_before_its_program_starts() {
+    let sandbox = Sandbox::enter();
+    let tracyd = tracyd(&sandbox);
+    let mut first = tracyd.run(&[], "cat", &[]);
+    let second = tracyd.output(&["run", "-o", text(&first.recording), "touch", "ran"]);
+    assert_refused(&second, &["another session is writing it", "-o"]);
+    assert!(!sandbox.path("ran").exists());
+    first.close_stdin();
+    assert_eq!(tracyd.report(&first.finish())["session"]["name"], "cat");
+    Process::spawn(&mut tracyd.command(&["run", "-o", text(&first.recording), "true"])).success();
+}
+
+#[test]
+fn routine_deaths_of_descendants_take_one_line_and_stay_in_the_recording() {
+    let sandbox = Sandbox::enter();
+    let tracyd = tracyd(&sandbox);
+    let script = "yes | head -n 1; timeout 0.2 sleep 100; sh -c 'kill -SEGV $$'; true";
+    let session = tracyd.run(&[], "env", &["--default-signal", "sh", "-c", script]);
+    let (recording, said) = (session.finish(), session.stderr());
+    let lines = |text: &str, word: &str| text.lines().filter(|it| it.contains(word)).count();
+    assert_eq!(
+        (lines(&said, "SIGPIPE"), lines(&said, "SIGTERM")),
+        (0, 1),
+        "{said}"
+    );
+    assert!(
+        said.contains("and 1 more such death") && lines(&said, "Modules") == 1,
+        "{said}"
+    );
+    assert_eq!(
+        tracyd.report(&recording)["crashes"]
+            .as_array()
+            .unwrap()
+            .len(),
+        3
+    );
+    let page = |options: &[&str]| {
+        tracyd
+            .output(&[&["report", text(&recording)], options].concat())
+            .stdout
+    };
+    assert_eq!(lines(&page(&[]), "SIGPIPE"), 1);
+    assert!(page(&["--process", "yes"]).contains("ignore SIGPIPE"));
+}

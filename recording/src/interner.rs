@@ -225,6 +225,11 @@ impl Entries {
     /// Adds or replaces an entry of a file, for good.
     pub fn load(&mut self, id: u32, entry: Entry) {
         let (kind, holders) = (entry.kind(), u64::MAX / 2);
+        if let Entry::Frame(.., Some(listing)) = entry {
+            // The file may lack that listing, and a new one must not take its id.
+            let last = &mut self.last_ids[Kind::Listing as usize];
+            *last = listing.0.max(*last);
+        }
         self.bytes += entry.bytes();
         self.listings.add(Key { kind, id }, &entry);
         if let Some(old) = self.slots.insert(Key { kind, id }, Slot { entry, holders }) {

@@ -3,6 +3,7 @@
 //! A frame holds its function's [`Listing`], and that holds the text of its files.
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 
 use foldhash::HashMap;
 
@@ -256,7 +257,10 @@ impl Entries {
 
     /// Makes the frame hold the listing, unless it is gone or holds one already.
     fn attach(&mut self, frame: FrameId, listing: Key) {
-        if let Some(Entry::Frame(_, _, None)) = self.get(frame) {
+        // A file's frame may name a listing that the file had no room for.
+        if let Some(Entry::Frame(_, _, held)) = self.get(frame)
+            && held.is_none_or(|it| self.get(it).is_none())
+        {
             self.retain(listing);
             self.update(frame.into(), |entry| {
                 if let Entry::Frame(_, _, slot) = entry {
@@ -268,6 +272,15 @@ impl Entries {
 }
 
 impl Recording {
+    /// Files that are begun from now on get the listings and source files. No others do.
+    pub fn embed_source(&self) {
+        self.shared.embeds_source.store(true, Ordering::Relaxed);
+    }
+
+    pub fn has_listings(&self) -> bool {
+        !self.shared.interner.lock().listings.functions.is_empty()
+    }
+
     /// Of the function that starts at this offset.
     pub fn listing(&self, module: ModuleId, start: u64) -> Option<Arc<Listing>> {
         let entries = self.shared.interner.lock();

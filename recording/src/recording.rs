@@ -1,12 +1,12 @@
 //! The handle that sources, readers and the file share.
 
 use std::mem;
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::{Arc, Condvar, Mutex, MutexGuard};
 use std::time::Duration;
 
 use crate::file::Stream;
-use crate::interner::{Entry, Interner, Key};
+use crate::interner::{Entry, Interner, Key, Kind};
 use crate::store::Store;
 use crate::*;
 
@@ -33,6 +33,7 @@ pub(crate) struct Shared {
     pub stream: Mutex<Option<Stream>>,
     pub chunk_bytes: AtomicU64,
     pub events_read: AtomicU64,
+    pub embeds_source: AtomicBool,
 }
 
 macro_rules! getters {
@@ -60,6 +61,7 @@ impl Recording {
             sealed: Condvar::new(),
             stream: Mutex::default(),
             events_read: AtomicU64::new(0),
+            embeds_source: AtomicBool::new(false),
             chunk_bytes: (buffer_bytes / 16)
                 .clamp(MIN_CHUNK_BYTES, MAX_CHUNK_BYTES)
                 .into(),
@@ -224,6 +226,13 @@ impl Recording {
             _ => None,
         };
         entries.keys().into_iter().filter_map(frame).collect()
+    }
+
+    /// All that the dictionary holds, in no order.
+    pub fn stacks(&self) -> Vec<StackId> {
+        let keys = self.shared.interner.lock().keys().into_iter();
+        let stacks = keys.filter(|key| key.kind == Kind::Stack);
+        stacks.map(|key| StackId(key.id)).collect()
     }
 
     /// `None` until it has been set.

@@ -4,11 +4,8 @@
 //! So neither capture nor names wait for it, even while a source file lies on a hung mount.
 
 use std::cmp::Reverse;
-use std::collections::BTreeSet;
-use std::fs::Metadata;
 use std::io;
 use std::mem;
-use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::mpsc::{self, Receiver};
@@ -19,12 +16,12 @@ use std::time::Duration;
 use foldhash::{HashMap, HashSet};
 use nix::time::{ClockId, clock_gettime};
 use tracyd_recording::{
-    Cursor, Event, FrameId, Hold, Lane, ListingBuilder, Loss, MAX_LISTING_CODE, ModuleId,
-    ModuleKind, Next, Recording, Source, SourceFileId, StackId,
+    Cursor, Event, FrameId, Hold, Lane, Loss, MAX_LISTING_CODE, ModuleId, Next, Recording, Source,
+    SourceFileId, StackId,
 };
 use tracyd_symbolize::Symbols;
 
-use super::names::to_symbol;
+use super::function::{Function, Unlisted, innermost_of_program, may_name};
 use crate::owner::{LARGEST_SOURCE, Owner};
 
 const PAUSE: Duration = Duration::from_millis(100);
@@ -33,9 +30,6 @@ const ROUND_TIME: Duration = Duration::from_millis(100);
 /// How long the end of a session waits for that, on a busy machine or a hung mount.
 const LONGEST_FINISH: Duration = Duration::from_secs(2);
 const GIVE_WAY: Duration = Duration::from_millis(1);
-/// A listing takes about this many times the size of its code.
-const LISTING_FACTOR: u64 = 8;
-const READABLE_BY_ALL: u32 = 0o004;
 
 /// A module's debug information, which is read once for names and listings. Names go first.
 pub struct SharedSymbols {
@@ -58,7 +52,7 @@ impl SharedSymbols {
         symbols
     }
 
-    fn lock_last(&self) -> MutexGuard<'_, Symbols> {
+    pub fn lock_last(&self) -> MutexGuard<'_, Symbols> {
         while self.is_wanted.load(Ordering::Relaxed) {
             thread::sleep(GIVE_WAY);
         }
@@ -168,13 +162,6 @@ struct Module {
     files: HashMap<Arc<str>, Option<SourceFileId>>,
 }
 
-#[derive(Clone, Copy, PartialEq, Eq, Hash)]
-struct Function {
-    module: ModuleId,
-    start: u64,
-    size: u64,
-}
-
 impl Worker {
     fn run(&mut self) {
         while !self.finishing.load(Ordering::Acquire) {
@@ -248,25 +235,10 @@ impl Worker {
             }
         }
         for (stack, samples) in stacks {
-            if let Some(frame) = self.innermost_of_program(stack) {
+            if let Some(frame) = innermost_of_program(&self.recording, stack) {
                 *self.waiting.entry(frame).or_default() += samples;
             }
         }
-    }
-
-    /// Kernel code is never kept, and code without a file cannot be.
-    fn innermost_of_program(&self, stack: StackId) -> Option<FrameId> {
-        for &id in &*self.recording.stack(stack)?.frames {
-            match self
-                .recording
-                .module(self.recording.frame(id)?.module)?
-                .kind
-            {
-                ModuleKind::Kernel => {}
-                kind => return (kind == ModuleKind::Elf).then_some(id),
-            }
-        }
-        None
     }
 
     /// The functions of the waiting frames that lack a listing, the most sampled first.
@@ -316,8 +288,6 @@ impl Worker {
             let name = symbol.frames.last().map_or("a function", |it| &it.function);
             self.note_too_large(name, MAX_LISTING_CODE);
             Err(Unlisted::Unreadable)
-        } else if size * LISTING_FACTOR > self.recording.listing_room() {
-            Err(Unlisted::NoRoom)
         } else {
             self.add_listing(&mut module, function, frames[0].0)
         };
@@ -341,24 +311,8 @@ impl Worker {
         function: Function,
         frame: FrameId,
     ) -> Result<(), Unlisted> {
-        let Function { start, size, .. } = function;
-        let code = module.symbols.lock_last().function_code(start, size);
-        let code = code.ok_or(Unlisted::Unreadable)?;
-        let mut builder = ListingBuilder::new(function.module, start, code.bytes);
-        let mut paths = BTreeSet::new();
-        for offset in code.offsets {
-            if self.finishing.load(Ordering::Relaxed) && cpu_time() > self.deadline {
-                return Err(Unlisted::NoTime);
-            }
-            let resolved = module.symbols.lock_last().resolve(offset);
-            let symbol = resolved.map(to_symbol).unwrap_or_default();
-            if !builder.add(offset, &symbol) {
-                return Err(Unlisted::NoRoom);
-            }
-            if offset.wrapping_sub(start) < size {
-                paths.extend(symbol.frames.into_iter().map(|frame| frame.file));
-            }
-        }
+        let is_late = || self.finishing.load(Ordering::Relaxed) && cpu_time() > self.deadline;
+        let (builder, paths) = function.read(&module.symbols, &self.recording, is_late)?;
         let hold = self.recording.empty_hold();
         let files = paths
             .iter()
@@ -407,18 +361,6 @@ impl Worker {
         let lane = (self.lane).get_or_insert_with(|| self.recording.lane(Source::Daemon));
         lane.push(&Event::Note { time, text });
     }
-}
-
-#[derive(Clone, Copy, PartialEq)]
-enum Unlisted {
-    NoRoom,
-    NoTime,
-    Unreadable,
-}
-
-/// Recordings get passed on, so a user's program must not draw another's private file into one.
-fn may_name(binary: &Metadata, source: &Metadata) -> bool {
-    [0, source.uid()].contains(&binary.uid()) || source.mode() & READABLE_BY_ALL != 0
 }
 
 fn cpu_time() -> Duration {

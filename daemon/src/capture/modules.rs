@@ -27,7 +27,7 @@ const IDLE_TIME: Time = 10_000_000_000;
 /// Past this many modules, idle ones are closed at once.
 const MANY_MODULES: usize = 512;
 
-const VDSO: &str = "[vdso]";
+pub const VDSO: &str = "[vdso]";
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub struct FileId {
@@ -373,7 +373,7 @@ fn open_file(
 }
 
 /// Every 64-bit process has the same one.
-fn own_vdso() -> anyhow::Result<Image> {
+pub fn own_vdso() -> anyhow::Result<Image> {
     let mut maps = MappedCode::list(File::open("/proc/self/maps")?)?;
     let vdso = maps
         .find(MappedCode::is_vdso)

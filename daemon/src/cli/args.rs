@@ -43,6 +43,8 @@ pub enum Command {
         file: PathBuf,
         #[command(flatten)]
         listen: Listen,
+        #[command(flatten)]
+        debug: DebugDirs,
     },
     /// Summarise a recording, or explain a zone or its slowest frames
     Report(ReportOptions),
@@ -67,6 +69,9 @@ pub enum Command {
         /// Where to write
         #[arg(short, long, value_name = "OUT")]
         output: PathBuf,
+        /// Copy the source text and machine code too, if the recording has any
+        #[arg(long)]
+        embed_source: bool,
     },
     /// Run the service, which lets users profile without root and keeps crashes
     Serve {
@@ -154,6 +159,9 @@ pub struct RecordOptions {
     /// Past this size, the file's oldest history makes room
     #[arg(long, value_name = "SIZE", default_value = "4GiB", value_parser = parse_budget)]
     pub max_size: u64,
+    /// Keep source text and machine code in the file, for a replay without the program's files
+    #[arg(long)]
+    pub embed_source: bool,
     #[command(flatten)]
     pub listen: Listen,
     /// Whether to merge the program's own Tracy events

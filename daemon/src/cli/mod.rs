@@ -15,6 +15,7 @@ mod progress;
 mod read;
 mod record;
 mod recorder;
+mod replay;
 mod signals;
 mod stacks;
 mod status_line;
@@ -47,7 +48,11 @@ fn execute(command: Command) -> Result<ExitCode> {
     match command {
         Command::Run { options, command } => return record::run(&options, &command),
         Command::Attach { options, subject } => record::attach(&options, &subject)?,
-        Command::Replay { file, listen } => read::replay(&file, listen.address)?,
+        Command::Replay {
+            file,
+            listen,
+            debug,
+        } => replay::replay(&file, &debug.directories, listen.address)?,
         Command::Report(options) => answer::report(options)?,
         Command::Diff(options) => answer::diff(options)?,
         Command::Export(options) => export::export(options)?,
@@ -56,7 +61,8 @@ fn execute(command: Command) -> Result<ExitCode> {
             file,
             debug,
             output,
-        } => symbolize::write(&file, &debug.directories, &output)?,
+            embed_source,
+        } => symbolize::write(&file, &debug.directories, &output, embed_source)?,
         Command::Serve {
             config,
             check: true,

@@ -1,41 +1,13 @@
-//! The commands that read a recording. They need no privilege.
+//! Opens a recording for the commands that read one. They need no privilege.
 
 use std::fs::{self, File};
-use std::net::SocketAddr;
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
-use std::sync::Arc;
-use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use tracyd_recording::Recording;
 
-use super::listen::Port;
-use super::signals::StopSignals;
-use super::terminal::{Terminal, say};
-use crate::owner::Owner;
-use crate::session::{root_and, serve_viewers};
-
-pub fn replay(path: &Path, address: Option<SocketAddr>) -> Result<()> {
-    let signals = StopSignals::catch()?;
-    with_recording(path, |recording| {
-        let port = Port::open(address, false)?;
-        let owner = Owner::of_command()?;
-        let audience = root_and(&owner);
-        let _server = serve_viewers(
-            port.listener,
-            recording,
-            owner,
-            audience,
-            Arc::new(Terminal),
-            false,
-        )?;
-        port.address.announce();
-        say("press Ctrl-C to stop");
-        while signals.wait(Duration::MAX).is_none() {}
-        Ok(())
-    })
-}
+use super::terminal::say;
 
 pub(super) fn ensure_distinct(recording: &Path, output: &Path) -> Result<()> {
     let identity = |path| fs::metadata(path).ok().map(|file| (file.dev(), file.ino()));

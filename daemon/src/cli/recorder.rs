@@ -87,6 +87,7 @@ impl Recorder {
                 .map(|it| it.as_nanos().try_into().unwrap_or(u64::MAX)),
             buffer_bytes: options.buffer,
             max_file_bytes: options.max_size,
+            embed_source: options.embed_source,
             client: options.client,
             background: options.background,
             has_guardian: guardian.is_some(),

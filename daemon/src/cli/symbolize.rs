@@ -14,7 +14,12 @@ use super::terminal::say;
 use crate::capture::{DebugFiles, DebugOptions, to_symbol};
 use crate::owner::Owner;
 
-pub fn write(path: &Path, directories: &[PathBuf], output: &Path) -> Result<()> {
+pub fn write(
+    path: &Path,
+    directories: &[PathBuf],
+    output: &Path,
+    embed_source: bool,
+) -> Result<()> {
     let owner = Owner::of_command()?;
     let files = DebugFiles::new(
         DebugOptions::of_command(directories, &owner)?,
@@ -40,6 +45,11 @@ pub fn write(path: &Path, directories: &[PathBuf], output: &Path) -> Result<()> 
             {
                 improved += improve(recording, &module, &frames, &files);
             }
+        }
+        if embed_source {
+            recording.embed_source();
+        } else if recording.has_listings() {
+            say("the copy leaves out source text and machine code; --embed-source keeps them");
         }
         let name = output.display();
         (recording.save_to(reserved.commit()?.0))

@@ -50,6 +50,9 @@ pub struct Job {
     pub duration_ns: Option<u64>,
     pub buffer_bytes: u64,
     pub max_file_bytes: u64,
+    /// Every file of the session gets source text and machine code.
+    #[serde(default)]
+    pub embed_source: bool,
     pub client: Mode,
     /// It goes on when the caller has left.
     pub background: bool,

@@ -104,6 +104,7 @@ pub struct Rule {
     pub client: Mode,
     #[serde(deserialize_with = "budget")]
     pub buffer: u64,
+    pub embed_source: bool,
     pub save_when: Option<SaveWhen>,
     #[serde(deserialize_with = "duration")]
     pub cool_down: Duration,
@@ -123,6 +124,7 @@ impl Default for Rule {
             rate: 199,
             client: Mode::Off,
             buffer: 32 << 20,
+            embed_source: false,
             save_when: None,
             cool_down: Duration::from_secs(60),
         }
@@ -220,6 +222,10 @@ impl Rule {
             (
                 !self.signals.is_empty() && !self.crashes,
                 "`signals` needs `crashes = true`",
+            ),
+            (
+                self.embed_source && !self.profile,
+                "`embed_source` needs `profile = true`",
             ),
             (
                 saves.is_some() && !self.profile,

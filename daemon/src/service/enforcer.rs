@@ -308,6 +308,7 @@ impl Enforcer {
             duration_ns: None,
             buffer_bytes: rule.buffer,
             max_file_bytes: 0,
+            embed_source: rule.embed_source,
             client: rule.client,
             background: true,
             has_guardian: false,

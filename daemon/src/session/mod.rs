@@ -5,6 +5,7 @@ pub mod crashes;
 pub mod host;
 
 use std::collections::HashSet;
+use std::fs::Metadata;
 use std::io::ErrorKind;
 use std::net::{TcpListener, TcpStream};
 use std::path::Path;
@@ -91,6 +92,9 @@ impl Session {
         let origin = if launched { start } else { oldest.min(start) };
         let info = crate::host::session_info(name.clone(), pids[0], origin, start, period_ns)?;
         let recording = Recording::new(info, job.buffer_bytes);
+        if job.embed_source {
+            recording.embed_source();
+        }
         if let Some(text) = &remark {
             notices.tell(text);
             (recording.lane(Source::Daemon)).push(&Event::Note { time: start, text });
@@ -122,7 +126,7 @@ impl Session {
         let viewers = serve_viewers(
             setup.listener,
             &recording,
-            setup.owner,
+            move |path| setup.owner.read_source(Path::new(path)).ok(),
             setup.audience,
             notices.clone(),
             clients.has_candidates(),
@@ -230,10 +234,11 @@ pub fn root_and(owner: &Owner) -> Audience {
     Arc::new(move |uid| uid == 0 || uid == owner)
 }
 
+/// Viewers get what `read_source` gives for a path, unless the file is newer than the session.
 pub fn serve_viewers(
     listener: TcpListener,
     recording: &Recording,
-    owner: Owner,
+    read_source: impl Fn(&str) -> Option<(Vec<u8>, Metadata)> + Send + Sync + 'static,
     audience: Audience,
     notices: Arc<dyn Notices>,
     awaits_client: bool,
@@ -242,7 +247,7 @@ pub fn serve_viewers(
     let options = viewer::Options {
         allows: audience,
         sources: Arc::new(move |path| {
-            let (text, metadata) = owner.read_source(Path::new(path)).ok()?;
+            let (text, metadata) = read_source(path)?;
             (metadata.modified().ok()? <= start).then_some(text)
         }),
         notify: Arc::new(move |text| notices.tell(text)),

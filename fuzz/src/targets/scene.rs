@@ -70,6 +70,7 @@ pub fn finished(rounds: u64, buffer_bytes: u64) -> Recording {
     let recording = &scene.recording;
     let mut frames = recording.frames().into_iter();
     let (frame, _) = frames.find(|(_, it)| it.offset == 0x101).unwrap();
+    recording.embed_source();
     let mut listing = ListingBuilder::new(scene.module, 0x100, vec![0x90; 8]);
     for offset in [0x100, 0x104, 0x400] {
         listing.add(offset, &recording.symbol(frame).unwrap());

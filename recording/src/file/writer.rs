@@ -4,6 +4,7 @@ use std::fs::File;
 use std::io;
 use std::os::unix::fs::FileExt;
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 
 use foldhash::{HashMap, HashSet};
 
@@ -87,6 +88,7 @@ pub(super) struct Writer {
     /// These move on in the same way.
     crashes: KeptCrashes,
     segment_of_crash: HashMap<Key, u32>,
+    embeds_source: bool,
     optional: Optional,
     progress: Progress,
     faults: Vec<FaultTotal>,
@@ -135,6 +137,7 @@ impl Writer {
             segment_of_reserved: HashMap::default(),
             crashes: KeptCrashes::default(),
             segment_of_crash: HashMap::default(),
+            embeds_source: recording.shared.embeds_source.load(Ordering::Relaxed),
             optional: Optional::default(),
             progress: Progress::default(),
             faults: Vec::new(),
@@ -206,12 +209,7 @@ impl Writer {
 
     /// Brings the file up to date with new names. Frames that it has not seen can wait.
     pub fn write_changes(&mut self, changed: &HashSet<Key>) -> io::Result<()> {
-        let is_listed = |key| {
-            matches!(
-                self.interner.lock().get(key),
-                Some(Entry::Frame(.., Some(_)))
-            )
-        };
+        let is_listed = |key| matches!(self.entry(key), Some(Entry::Frame(.., Some(_))));
         let is_due = |key: &Key| {
             !key.is_frame()
                 || self.unnamed.contains(key)
@@ -359,8 +357,7 @@ impl Writer {
         unit.keys.extend(&due);
         let mut found = Vec::new();
         while let Some(key) = due.pop() {
-            // Locking for each entry keeps sources from waiting behind a large batch.
-            let Some(entry) = self.interner.lock().get(key).cloned() else {
+            let Some(entry) = self.entry(key) else {
                 continue;
             };
             entry.parts(|part| {
@@ -388,6 +385,16 @@ impl Writer {
             }
             let payload = compress(&out.columns.fields);
             unit.records.push((kind::DICTIONARY, payload));
+        }
+    }
+
+    /// As the file is to have it. Locking for each keeps sources from waiting behind a large batch.
+    fn entry(&self, key: Key) -> Option<Entry> {
+        match self.interner.lock().get(key)?.clone() {
+            entry if self.embeds_source => Some(entry),
+            Entry::Listing(_) | Entry::SourceFile(_) => None,
+            Entry::Frame(frame, symbol, _) => Some(Entry::Frame(frame, symbol, None)),
+            entry => Some(entry),
         }
     }
 

@@ -59,6 +59,7 @@ fn listings_keep_to_their_share_and_go_with_their_frames() {
 fn a_file_has_the_listings_that_fit_and_all_its_events() {
     for (max_size, is_whole) in [(1 << 30, true), (MIN_FILE_SIZE, false)] {
         let recording = program::recording(64 << 20);
+        recording.embed_source();
         let file = tempfile::tempfile().unwrap();
         recording
             .stream_to(file.try_clone().unwrap(), max_size)
@@ -79,5 +80,39 @@ fn a_file_has_the_listings_that_fit_and_all_its_events() {
         assert_eq!(listing.symbol(0x13f), Some(symbol("inner")));
         assert_eq!(listing.symbol(0x140), None);
         assert_eq!(Vec::from_iter(listing.targets()), [1 << 40]);
+
+        let is_added = |(id, frame): (FrameId, Frame)| {
+            let builder = ListingBuilder::new(module, frame.offset, vec![0x90]);
+            opened.listing(module, frame.offset).is_some()
+                || opened.add_listing(id, builder, vec![])
+        };
+        assert!(opened.frames().into_iter().all(is_added));
+        assert!(opened.listing(module, 0x1000).is_some());
+    }
+}
+
+#[test]
+fn no_file_has_code_or_text_unless_asked() {
+    let recording = program::recording(64 << 20);
+    let streamed = tempfile::tempfile().unwrap();
+    (recording.stream_to(streamed.try_clone().unwrap(), 1 << 30)).unwrap();
+    let (module, mut lane) = (add_module(&recording), recording.lane(Source::Kernel));
+    assert!(sample_and_list(&mut lane, module, 0x100, 100_000));
+    drop(lane);
+    recording.finish().unwrap();
+    let save = |recording: &Recording| {
+        let file = tempfile::tempfile().unwrap();
+        recording.save_to(file.try_clone().unwrap()).unwrap();
+        file
+    };
+    let saved = save(&recording);
+    recording.embed_source();
+    let embedded = Recording::open(save(&recording)).unwrap();
+    assert!(embedded.has_listings());
+    for file in [streamed, saved, save(&embedded)] {
+        assert!(file.metadata().unwrap().len() < 10_000);
+        let opened = Recording::open(file).unwrap();
+        assert!(!opened.has_listings() && opened.source_file("256.c").is_none());
+        assert_eq!(opened.totals(), recording.totals());
     }
 }

@@ -65,6 +65,20 @@ impl Search {
         found.map(|file| file.image)
     }
 
+    /// For a module that is no longer open: a file of this build that has its machine code.
+    pub fn program(&self, build_id: &[u8]) -> Option<Image> {
+        let mut paths = vec![self.path.clone()];
+        paths.extend(self.by_own_name());
+        // A debug file has the build id too, and may keep segments that lead to other bytes.
+        let has_code = |file: &Image| {
+            let text = file.sections().ok().and_then(|it| it.addresses_of(".text"));
+            text.is_none() || file.section(".text").is_some()
+        };
+        let problems = Problems::default();
+        let found = self.all(paths, &problems, |file| check_build_id(file, build_id));
+        found.map(|file| file.image).find(has_code)
+    }
+
     /// The file that holds what was stripped from `image`. One with DWARF is preferred.
     pub(super) fn separate(
         &self,

@@ -35,6 +35,7 @@ mod limits;
 mod limits_client;
 mod limits_service;
 mod limits_viewer;
+mod mounts;
 mod names;
 mod overload;
 mod package;

@@ -1,7 +1,6 @@
 //! The code that one program has mapped.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::fs::File;
 use std::ops::Range;
 use std::sync::Arc;
 
@@ -10,6 +9,7 @@ use tracyd_symbolize::{AddressSpace, Mapping};
 
 use super::generated::Generated;
 use super::modules::{MappedCode, Modules, OpenModule};
+use super::root::Root;
 
 /// The offset of a program's first generated code. Other offsets are relative to it, so that none
 /// is a real address.
@@ -60,7 +60,7 @@ impl Code {
     }
 
     /// The code of a child that was forked at `start`.
-    pub fn fork(&self, modules: &Modules, pid: u32, root: Option<&Arc<File>>, start: Time) -> Self {
+    pub fn fork(&self, modules: &Modules, pid: u32, root: Option<&Arc<Root>>, start: Time) -> Self {
         let mut child = Self {
             start,
             ..self.clone()
@@ -88,7 +88,7 @@ impl Code {
         &mut self,
         modules: &mut Modules,
         pid: u32,
-        root: Option<&Arc<File>>,
+        root: Option<&Arc<Root>>,
         code: &MappedCode,
         time: Time,
     ) {

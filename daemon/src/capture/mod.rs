@@ -4,6 +4,7 @@
 //! its moment, and appends to the recording. Under a large host's load, more threads unwind for it.
 
 mod code;
+mod copies;
 mod crashes;
 mod debug;
 mod desk;
@@ -23,6 +24,7 @@ mod poller;
 mod probed;
 mod program;
 mod restore;
+mod root;
 mod schedule;
 mod shards;
 mod sideband;
@@ -46,6 +48,7 @@ use anyhow::Result;
 use tracyd_ebpf::Task;
 use tracyd_recording::{Recording, Source, Time};
 
+use self::copies::{Copies, SESSION_COPY_BYTES, WATCHER_COPY_BYTES};
 pub use self::debug::{DebugFiles, DebugOptions};
 pub use self::fallback::Fallback;
 pub use self::inspect::{SNAPSHOT_PERIOD_NS, snapshot};
@@ -136,7 +139,12 @@ impl Capture {
         let context = Arc::new(Context::new(door.clone(), recording.clone()));
         context.advance_to(recording.info().start);
         let reader = owner.clone().unwrap_or(Owner::Current);
-        let mut modules = Modules::new(door, reader, recording.clone(), images.clone());
+        let copies = Arc::new(Copies::new(match watch {
+            Some(_) => WATCHER_COPY_BYTES,
+            None => SESSION_COPY_BYTES,
+        }));
+        debug_files.keep_in(copies.clone());
+        let mut modules = Modules::new(door, reader, recording.clone(), images.clone(), copies);
         if watch.is_none() {
             modules.follow_perf_maps(debug_files.owner().clone())?;
         }

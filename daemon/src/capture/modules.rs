@@ -5,6 +5,7 @@ use std::io;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::time::SystemTime;
 
 use foldhash::HashMap;
 use nix::sys::stat::makedev;
@@ -13,9 +14,11 @@ use procfs::process::{MMPermissions, MMapPath, MemoryMaps};
 use tracyd_recording::{Module, ModuleId, ModuleKind, Recording, Time};
 use tracyd_symbolize::Image;
 
+use super::copies::Copies;
 use super::generated::Generated;
 use super::jit::{FollowerThread, JitMap, Writer};
 use super::names::{Images, Origin};
+use super::root::{Root, is_on_lasting_mount};
 use crate::door::{Door, Part, open_in_root};
 use crate::linux::mapping::mapped_as;
 use crate::linux::process::{MORE_DESCRIPTORS, is_out_of_descriptors};
@@ -102,23 +105,37 @@ struct Key {
     file: FileId,
     path: String,
     /// The device and inode of the directory that the path starts from.
-    root: Option<(u64, u64)>,
+    root: Option<((u32, u32), u64)>,
 }
 
 struct Cached {
     module: Arc<OpenModule>,
-    /// Keeps the inode number from being reused, and shows a file that was rewritten in place.
-    file: Option<(Arc<File>, Version)>,
+    backing: Backing,
     last_used: Time,
 }
 
-#[derive(PartialEq)]
-struct Version(u64, i64, i64);
+impl Cached {
+    fn is_mapped(&self) -> bool {
+        Arc::strong_count(&self.module) > 1
+    }
+}
+
+enum Backing {
+    /// Keeps the inode number from being reused, and shows a file that was rewritten in place.
+    Open(Arc<File>, Version),
+    /// The file's mount may be unmounted, so each new mapping has to open the file to compare it.
+    Removable(Version),
+    Unreadable,
+}
+
+/// The time of creation tells apart two files that had the same inode.
+#[derive(Clone, Copy, PartialEq)]
+struct Version(u64, i64, i64, Option<SystemTime>);
 
 impl Version {
     fn of(file: &File) -> io::Result<Self> {
         file.metadata()
-            .map(|it| Self(it.len(), it.mtime(), it.mtime_nsec()))
+            .map(|it| Self(it.len(), it.mtime(), it.mtime_nsec(), it.created().ok()))
     }
 }
 
@@ -127,6 +144,7 @@ pub struct Modules {
     owner: Owner,
     recording: Recording,
     images: Arc<Images>,
+    copies: Arc<Copies>,
     files: HashMap<Key, Cached>,
     vdso: Option<Arc<OpenModule>>,
     follower: Option<FollowerThread>,
@@ -142,12 +160,14 @@ impl Modules {
         owner: Owner,
         recording: Recording,
         images: Arc<Images>,
+        copies: Arc<Copies>,
     ) -> Self {
         Self {
             door,
             owner,
             recording,
             images,
+            copies,
             files: HashMap::default(),
             vdso: None,
             follower: None,
@@ -161,7 +181,7 @@ impl Modules {
     pub fn open(
         &mut self,
         pid: u32,
-        root: Option<&Arc<File>>,
+        root: Option<&Arc<Root>>,
         code: &MappedCode,
         time: Time,
     ) -> Option<Arc<OpenModule>> {
@@ -174,45 +194,52 @@ impl Modules {
         if code.file.inode == 0 {
             return None;
         }
-        let root_metadata = root.and_then(|root| root.metadata().ok());
         let key = Key {
             file: code.file,
             path: code.label(),
-            root: root_metadata.map(|it| (it.dev(), it.ino())),
+            root: root.map(|it| (it.place.device, it.place.inode)),
         };
-        let was_unreadable = match self.files.get_mut(&key) {
-            Some(Cached {
-                module,
-                file: Some((file, version)),
-                last_used,
-            }) if Version::of(file).is_ok_and(|now| now == *version) => {
-                *last_used = time;
-                return Some(module.clone());
-            }
-            Some(Cached {
-                module, file: None, ..
-            }) => Some(module.clone()),
-            _ => None,
+        // The version of a removable file, and whether the module serves if the file does not open.
+        let (known, is_fallback) = match self.files.get_mut(&key) {
+            Some(cached) => match &cached.backing {
+                Backing::Open(file, version)
+                    if Version::of(file).is_ok_and(|it| it == *version) =>
+                {
+                    cached.last_used = time;
+                    return Some(cached.module.clone());
+                }
+                Backing::Open(..) => (None, false),
+                // A program that maps the file keeps its inode number from being reused.
+                Backing::Removable(version) => (Some(*version), cached.is_mapped()),
+                Backing::Unreadable => (None, true),
+            },
+            None => (None, false),
         };
         let path = &key.path;
         let (door, own_root, mapped) = (self.door.clone(), root.cloned(), code.clone());
-        let owner = self.owner.clone();
+        let (owner, copies) = (self.owner.clone(), self.copies.clone());
         let opened = (self.patience).wait_for(code.file.device, FILE_PATIENCE, move || {
-            let file = Arc::new(open_file(
-                &*door,
-                &owner,
-                pid,
-                own_root.as_deref(),
-                &mapped,
-            )?);
-            Ok((Version::of(&file)?, Image::open(file.clone()), file))
-        });
-        let (module, file) = match (opened, was_unreadable) {
-            (Ok((version, image, file)), _) => {
-                (self.add_opened(path, image, root), Some((file, version)))
+            let root = own_root.as_deref();
+            let file = Arc::new(open_file(&*door, &owner, pid, root, &mapped)?);
+            let version = Version::of(&file)?;
+            if known == Some(version) {
+                return Ok(None);
             }
-            (Err(_), Some(module)) => (module, None),
-            (Err(error), None) => {
+            let mut image = Image::open(file.clone());
+            if is_on_lasting_mount(&file, root) {
+                return Ok(Some((image, Backing::Open(file, version))));
+            }
+            image.iter_mut().for_each(|image| copies.make(image));
+            Ok(Some((image, Backing::Removable(version))))
+        });
+        let (module, backing) = match (opened, is_fallback) {
+            (Ok(Some((image, backing))), _) => (self.add_opened(path, image, root), backing),
+            (Ok(None), _) | (Err(_), true) => {
+                let cached = self.files.get_mut(&key)?;
+                cached.last_used = time;
+                return Some(cached.module.clone());
+            }
+            (Err(error), false) => {
                 let fix = match error.kind() {
                     io::ErrorKind::TimedOut => "check its mount",
                     _ if is_out_of_descriptors(&error) => MORE_DESCRIPTORS,
@@ -224,14 +251,14 @@ impl Modules {
                 self.problems.push(format!(
                     "cannot open {path} ({error}), so stacks end in it, without names; {fix}"
                 ));
-                (self.add_file(path, None, None), None)
+                (self.add_file(path, None, None), Backing::Unreadable)
             }
         };
         self.files.insert(
             key,
             Cached {
                 module: module.clone(),
-                file,
+                backing,
                 last_used: time,
             },
         );
@@ -249,7 +276,7 @@ impl Modules {
     pub fn generated(
         &self,
         pid: u32,
-        root: Option<&Arc<File>>,
+        root: Option<&Arc<Root>>,
         start: Time,
         base: u64,
     ) -> Generated {
@@ -272,10 +299,14 @@ impl Modules {
         } else {
             IDLE_TIME
         };
+        // Such a file may be a debug file, which is closed with its module.
+        let is_any_mount_busy = self.copies.any_left_open();
         self.files.retain(|_, cached| {
-            if Arc::strong_count(&cached.module) > 1 {
+            if cached.is_mapped() {
                 cached.last_used = time;
                 return true;
+            } else if is_any_mount_busy && matches!(cached.backing, Backing::Removable(_)) {
+                return false;
             }
             time < cached.last_used + grace
         });
@@ -285,7 +316,7 @@ impl Modules {
         &mut self,
         path: &str,
         image: tracyd_symbolize::Result<Image>,
-        root: Option<&Arc<File>>,
+        root: Option<&Arc<Root>>,
     ) -> Arc<OpenModule> {
         if matches!(image, Err(tracyd_symbolize::Error::NotElf)) {
             // Some runtimes write the code that they make through a file in memory.
@@ -303,7 +334,7 @@ impl Modules {
         &self,
         path: &str,
         image: Option<Image>,
-        root: Option<&Arc<File>>,
+        root: Option<&Arc<Root>>,
     ) -> Arc<OpenModule> {
         let module = self.add(path, image, false);
         if let Some(image) = module.image.clone() {
@@ -341,7 +372,7 @@ fn open_file(
     door: &dyn Door,
     owner: &Owner,
     pid: u32,
-    root: Option<&File>,
+    root: Option<&Root>,
     code: &MappedCode,
 ) -> io::Result<File> {
     // By now the range or the path may hold another file.
@@ -368,7 +399,7 @@ fn open_file(
         .open(pid, &Part::Mapping { start, end })
         .and_then(checked))
     .or_else(|_| by_path(&door.open(pid, &Part::Root)?))
-    .or_else(|error| root.map_or(Err(error), by_path))
+    .or_else(|error| root.map_or(Err(error), |root| by_path(&*root.open()?)))
     .or_else(|error| by_path(&File::open("/")?).or(Err(error)))
 }
 

@@ -1,6 +1,5 @@
 //! Gives frames their names, on threads of their own: capture never waits for debug information.
 
-use std::fs::File;
 use std::mem;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, OnceLock};
@@ -17,6 +16,7 @@ use super::desk::Desk;
 use super::jit::{JitMap, JitNames};
 use super::kernel::Kernel;
 use super::listings::{Catalog, SharedSymbols};
+use super::root::Root;
 use crate::client::Notices;
 use crate::linux::allocator::return_free_memory;
 
@@ -46,7 +46,7 @@ pub enum Origin {
         image: Arc<Image>,
         path: Arc<str>,
         /// Of the process that mapped it.
-        root: Option<Arc<File>>,
+        root: Option<Arc<Root>>,
     },
     Jit(Arc<JitMap>),
 }
@@ -364,7 +364,7 @@ impl ElfNames {
         module: ModuleId,
         image: Arc<Image>,
         path: &str,
-        root: Option<Arc<File>>,
+        root: Option<Arc<Root>>,
         files: &Arc<DebugFiles>,
     ) -> Self {
         let delay = Arc::<Delay>::default();

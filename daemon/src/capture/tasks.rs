@@ -1,7 +1,6 @@
 //! The session's processes and threads, through fork, exec and exit.
 
 use std::collections::VecDeque;
-use std::fs::File;
 use std::sync::Arc;
 
 use foldhash::{HashMap, HashSet};
@@ -11,6 +10,7 @@ use tracyd_recording::{self as recorded, Event, ProcessId, TaskState, ThreadId, 
 use super::code::Code;
 use super::modules::{MappedCode, Modules};
 use super::program::{Context, Program};
+use super::root::Root;
 use super::schedule::task_state;
 use super::sweep::Sweep;
 use super::timeline::Timeline;
@@ -52,7 +52,7 @@ pub struct Process {
     start_time: Time,
     met_at: Time,
     exec_began: Option<Time>,
-    root: Option<Arc<File>>,
+    root: Option<Arc<Root>>,
     /// Mappings that a watcher has not looked into yet.
     unopened: Option<Vec<MappedCode>>,
     sweep: Sweep,
@@ -424,7 +424,7 @@ impl Tasks {
         task: &Task,
         name: &str,
         code: Code,
-        root: Option<Arc<File>>,
+        root: Option<Arc<Root>>,
     ) -> &mut Process {
         self.remove_process(timeline, task.pid);
         let id = self.context.recording.add_process(recorded::Process {
@@ -574,7 +574,8 @@ impl Tasks {
         mappings
     }
 
-    fn open_root(&self, pid: u32) -> Option<Arc<File>> {
-        self.context.door.open(pid, &Part::Root).ok().map(Arc::new)
+    fn open_root(&self, pid: u32) -> Option<Arc<Root>> {
+        let directory = self.context.door.open(pid, &Part::Root);
+        directory.and_then(Root::new).ok().map(Arc::new)
     }
 }

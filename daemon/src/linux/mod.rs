@@ -7,6 +7,7 @@ pub mod descriptors;
 pub mod inherited;
 pub mod interrupt;
 pub mod mapping;
+pub mod mount;
 pub mod perf;
 pub mod preload;
 pub mod process;

@@ -9,7 +9,8 @@ use std::fs::File;
 use std::io::Read;
 use std::ops::Range;
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::sync::{Arc, OnceLock};
+use std::sync::{Arc, OnceLock, Weak};
+use std::time::Instant;
 
 use object::LittleEndian as LE;
 use object::elf::{self, FileHeader64, ProgramHeader64};
@@ -86,7 +87,23 @@ impl Image {
     }
 
     pub fn from_bytes(bytes: Vec<u8>) -> Result<Self> {
-        Self::new(Source::Bytes(bytes))
+        Self::new(Source::Bytes(bytes.into(), None))
+    }
+
+    /// The file that it keeps open, if any, and the size of that.
+    pub fn file(&self) -> Option<(&Arc<File>, u64)> {
+        match &self.source {
+            Source::File { file, size } => Some((file, *size)),
+            Source::Bytes(..) => None,
+        }
+    }
+
+    /// Gives up the file for a copy in memory, if that can be made by `deadline`. Returns the copy,
+    /// which lasts as long as the image.
+    pub fn copy_file(&mut self, deadline: Instant) -> Result<Weak<Vec<u8>>> {
+        let bytes = Arc::new(self.source.read_whole(deadline)?);
+        self.source = Source::Bytes(bytes.clone(), self.file_metadata());
+        Ok(Arc::downgrade(&bytes))
     }
 
     fn new(source: Source) -> Result<Self> {
@@ -223,7 +240,7 @@ impl Image {
     pub(crate) fn file_metadata(&self) -> Option<std::fs::Metadata> {
         match &self.source {
             Source::File { file, .. } => file.metadata().ok(),
-            Source::Bytes(_) => None,
+            Source::Bytes(_, metadata) => metadata.clone(),
         }
     }
 

@@ -1,11 +1,15 @@
 //! Bounded reads. Files are never mapped: their owner could truncate them under us.
 
-use std::fs::File;
+use std::fs::{File, Metadata};
 use std::io::{self, Read};
 use std::os::unix::fs::FileExt;
 use std::sync::Arc;
+use std::time::Instant;
 
 use crate::{Error, Result};
+
+const WHOLE: Limit = Limit::new("a copy of the file", u64::MAX);
+const PIECE_BYTES: usize = 1 << 20;
 
 /// A part of a file, as errors name it, with the most bytes that it may take.
 #[derive(Clone, Copy)]
@@ -40,15 +44,32 @@ impl Limit {
 }
 
 pub(super) enum Source {
-    File { file: Arc<File>, size: u64 },
-    Bytes(Vec<u8>),
+    File {
+        file: Arc<File>,
+        size: u64,
+    },
+    /// With the metadata of the file that they were copied from, if any.
+    Bytes(Arc<Vec<u8>>, Option<Metadata>),
 }
 
 impl Source {
+    /// All of it, unless a piece is still to be read at `deadline`.
+    pub fn read_whole(&self, deadline: Instant) -> Result<Vec<u8>> {
+        let mut bytes = WHOLE.zeroed(self.size())?;
+        let mut rest = Rest(self, 0);
+        for (index, piece) in bytes.chunks_mut(PIECE_BYTES).enumerate() {
+            if index > 0 && Instant::now() > deadline {
+                return Err(io::Error::from(io::ErrorKind::TimedOut).into());
+            }
+            rest.read_exact(piece)?;
+        }
+        Ok(bytes)
+    }
+
     pub fn size(&self) -> u64 {
         match self {
             Self::File { size, .. } => *size,
-            Self::Bytes(bytes) => bytes.len() as u64,
+            Self::Bytes(bytes, _) => bytes.len() as u64,
         }
     }
 
@@ -85,7 +106,7 @@ impl Read for Rest<'_> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         let length = match self.0 {
             Source::File { file, .. } => file.read_at(buffer, self.1)?,
-            Source::Bytes(bytes) => (&bytes[self.1 as usize..]).read(buffer)?,
+            Source::Bytes(bytes, _) => (&bytes[self.1 as usize..]).read(buffer)?,
         };
         self.1 += length as u64;
         Ok(length)

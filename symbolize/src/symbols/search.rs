@@ -31,6 +31,9 @@ pub trait Host: Send + Sync {
 
     /// Called before a read that may take seconds, with an estimate.
     fn expect_delay(&self, estimate: Duration);
+
+    /// Called for each file that is going to be used, which may then stay open for long.
+    fn keep(&self, _image: &mut Image) {}
 }
 
 /// How to find the debug files of one module.
@@ -167,9 +170,10 @@ impl Search {
             files.map(move |file| (path.clone(), file))
         });
         opened.filter_map(move |(path, file)| {
-            let image = admit(file, &check)
+            let mut image = admit(file, &check)
                 .inspect_err(|error| problems.refuse(&path, error))
                 .ok()?;
+            self.host.keep(&mut image);
             let path = Some(path);
             Some(DebugFile { image, path })
         })

@@ -7,14 +7,17 @@ use std::fs::File;
 use std::io::{self, ErrorKind};
 use std::os::unix::fs::MetadataExt;
 use std::path::{self, Path, PathBuf};
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, OnceLock};
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
 use serde::{Deserialize, Serialize};
-use tracyd_symbolize::{Host, Search};
+use tracyd_symbolize::{Host, Image, Search};
 
 use self::debuginfod::{Debuginfod, Servers};
+pub(super) use self::memory::left as memory_left;
+use super::copies::Copies;
+use super::root::{Root, is_on_lasting_mount};
 use crate::door::open_in_root;
 use crate::owner::Owner;
 use crate::patience::{FILE_PATIENCE, Patience};
@@ -50,6 +53,7 @@ pub struct DebugFiles {
     owner: Owner,
     /// By directory.
     patience: Patience<PathBuf>,
+    copies: OnceLock<Arc<Copies>>,
 }
 
 impl DebugFiles {
@@ -60,6 +64,7 @@ impl DebugFiles {
             debuginfod: options.debuginfod.map(client),
             owner,
             patience: Patience::default(),
+            copies: OnceLock::new(),
         })
     }
 
@@ -68,7 +73,7 @@ impl DebugFiles {
     pub fn search(
         self: &Arc<Self>,
         path: &str,
-        root: Option<Arc<File>>,
+        root: Option<Arc<Root>>,
         delay: Arc<Delay>,
     ) -> Search {
         let files = self.clone();
@@ -77,6 +82,11 @@ impl DebugFiles {
             directories: self.directories.clone(),
             host: Arc::new(Surroundings { files, root, delay }),
         }
+    }
+
+    /// From now on, files are copied there so as to keep no mount busy.
+    pub(super) fn keep_in(&self, copies: Arc<Copies>) {
+        let _ = self.copies.set(copies);
     }
 
     pub fn owner(&self) -> &Owner {
@@ -88,10 +98,11 @@ impl DebugFiles {
         self.debuginfod.iter().for_each(|client| client.hurry());
     }
 
-    fn open_all(&self, root: Option<&File>, path: &Path) -> io::Result<Vec<io::Result<File>>> {
+    fn open_all(&self, root: Option<&Root>, path: &Path) -> io::Result<Vec<io::Result<File>>> {
+        let root = root.and_then(|root| root.open().ok());
         let mut opened: Vec<_> = self.owner.with_own_rights(|| {
             let outside = File::open("/")?;
-            let roots = root.into_iter().chain([&outside]);
+            let roots = root.as_deref().into_iter().chain([&outside]);
             Ok(roots.map(|root| open_in_root(root, path)).collect())
         })?;
         opened.dedup_by_key(|file| {
@@ -104,7 +115,7 @@ impl DebugFiles {
 
 struct Surroundings {
     files: Arc<DebugFiles>,
-    root: Option<Arc<File>>,
+    root: Option<Arc<Root>>,
     delay: Arc<Delay>,
 }
 
@@ -134,10 +145,18 @@ impl Host for Surroundings {
     }
 
     fn memory_left(&self) -> u64 {
-        memory::left()
+        memory_left()
     }
 
     fn expect_delay(&self, estimate: Duration) {
         *self.delay.lock().unwrap() = Some(estimate);
+    }
+
+    fn keep(&self, image: &mut Image) {
+        if let Some((copies, (file, _))) = self.files.copies.get().zip(image.file())
+            && !is_on_lasting_mount(file, self.root.as_deref())
+        {
+            copies.make(image);
+        }
     }
 }

@@ -15,6 +15,7 @@ use tracyd_report::ThreadsReport;
 
 use super::off_cpu_stacks;
 use crate::capture::DebugFiles;
+use crate::capture::copies::Copies;
 use crate::capture::follow;
 use crate::capture::merge::{Input, Merge};
 use crate::capture::modules::Modules;
@@ -60,6 +61,8 @@ pub fn snapshot(
                 debug_files.owner().clone(),
                 recording.clone(),
                 images.clone(),
+                // A snapshot is over in a moment.
+                Arc::new(Copies::new(0)),
             ),
             Box::new(|_, _| {}),
         ),

@@ -17,6 +17,7 @@ use tracyd_recording::Time;
 use tracyd_symbolize::{JitFunctions, MapTail, PerfMap};
 
 use super::leftovers::{DIRECTORY, FileIdentity, Leftovers, Snapshot};
+use crate::capture::root::Root;
 use crate::door::{Door, Part, open_in_root};
 use crate::linux;
 use crate::owner::Owner;
@@ -37,7 +38,7 @@ const MAX_MAP_BYTES: u64 = 2 << 30;
 
 /// The program that may write a map.
 pub struct Writer {
-    root: Option<Arc<File>>,
+    root: Option<Arc<Root>>,
     pub path: PathBuf,
     uid: u32,
     pub start: Time,
@@ -53,7 +54,7 @@ impl Writer {
         door: &dyn Door,
         owner: &Owner,
         pid: u32,
-        root: Option<&Arc<File>>,
+        root: Option<&Arc<Root>>,
         start: Time,
         session_start: Time,
     ) -> Self {
@@ -94,8 +95,8 @@ impl Writer {
     }
 
     fn open_map(&self, owner: &Owner) -> io::Result<(File, Metadata)> {
-        let root = self.root.as_ref().ok_or(ErrorKind::NotFound)?;
-        let file = owner.with_own_rights(|| open_in_root(root, &self.path))?;
+        let root = self.root.as_ref().ok_or(ErrorKind::NotFound)?.open()?;
+        let file = owner.with_own_rights(|| open_in_root(&root, &self.path))?;
         let metadata = file.metadata()?;
         // Anyone can write to /tmp.
         if ![0, self.uid].contains(&metadata.uid()) {

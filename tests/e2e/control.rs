@@ -40,6 +40,15 @@ impl Peer {
         sendmsg::<()>(socket, &parts, &rights, MsgFlags::empty(), None).unwrap();
     }
 
+    /// Answers a `Prove`, which must be the next message.
+    fn prove(&mut self) {
+        let mut files = Vec::new();
+        tracyd::linux::descriptors::receive(self.0.get_ref(), &mut [0], &mut files).unwrap();
+        self.wait_for("Prove");
+        let opened = std::fs::File::open(format!("/proc/self/fd/{}", files[0].as_raw_fd()));
+        self.send(json!({"method": "Proof"}), &[opened.unwrap().as_fd()]);
+    }
+
     /// Skips messages until one has `words`.
     #[track_caller]
     fn wait_for(&mut self, words: &str) {
@@ -70,6 +79,7 @@ fn a_session_outlasts_unknown_methods_and_names_a_malformed_one() {
     let mut peer = Peer::connect(&sandbox);
     let call = json!({"method": "Record", "parameters": job});
     peer.send(call, &[listener.as_fd(), handle.as_fd()]);
+    peer.prove();
     peer.wait_for("Started");
     peer.send(json!({"method": "Begin"}), &[]);
     let later = json!({"method": "Pause", "parameters": {"seconds": [1]}});

@@ -47,6 +47,7 @@ mod real_programs;
 mod sampling;
 mod service;
 mod service_clients;
+mod service_confinement;
 mod service_port;
 mod service_rules;
 mod shards;

@@ -63,6 +63,12 @@ impl Link {
             let received = self.receiver.receive();
             return match received.context("cannot read the service's reply")? {
                 Some((Reply::Unknown, _)) => continue,
+                Some((Reply::Prove {}, mut files)) => {
+                    let wanted = files.pop().context("the service sent no file to open")?;
+                    // A service that has given up has left its reason.
+                    let _ = control::proof::give(&wanted.into(), &self.sender);
+                    continue;
+                }
                 Some((Reply::Done {}, _)) => Ok(None),
                 Some((Reply::Failed { message }, _)) => bail!(message),
                 Some(reply) => Ok(Some(reply)),

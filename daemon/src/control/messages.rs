@@ -120,7 +120,9 @@ pub enum Reply {
         session: Option<u64>,
         shared_address: Option<SocketAddr>,
     },
-    /// The kernel cannot run the probes, so the caller may do without them and the service.
+    /// With a file that the caller is to open. See [`super::proof`].
+    Prove {},
+    /// The kernel cannot run the probes, or the caller is confined. It may do without the service.
     NoProbes {},
     Notice {
         text: String,

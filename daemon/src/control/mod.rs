@@ -2,6 +2,7 @@
 
 mod channel;
 mod messages;
+pub mod proof;
 
 pub use channel::{Receiver, Sender, channel};
 pub use messages::*;

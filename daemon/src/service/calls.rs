@@ -13,12 +13,14 @@ use anyhow::{Context, Result, anyhow, bail, ensure};
 
 use super::access::{Rights, is_open_to_all};
 use super::config::Config;
+use super::reference::Reference;
 use super::sessions::Session;
 use super::workers::Launch;
 use super::{Service, journal};
 use crate::capture::DebugOptions;
 use crate::control::{
-    self, Call, Job, MAX_PROCESSES, MAX_RATE, MIN_BUDGET, Order, Reply, Selected, Sender, Status,
+    self, Call, Job, MAX_PROCESSES, MAX_RATE, MIN_BUDGET, Order, Receiver, Reply, Selected, Sender,
+    Status, proof,
 };
 use crate::door::Standing;
 use crate::linux::credentials::Account;
@@ -111,6 +113,7 @@ fn serve(service: &Arc<Service>, socket: UnixStream, account: Account) {
             account,
             rights,
             replies: &replies,
+            proofs: &mut calls,
         }
         .answer(call, descriptors)
     };
@@ -137,17 +140,37 @@ struct Caller<'a> {
     account: Account,
     rights: Rights,
     replies: &'a Sender,
+    proofs: &'a mut Receiver,
 }
 
+#[derive(Debug, thiserror::Error)]
+#[error(
+    "the service does not serve a confined program, and AppArmor, SELinux, Landlock or a user \
+     namespace confines this one; run tracyd outside its sandbox"
+)]
+struct Confined;
+
 impl Caller<'_> {
-    fn answer(&self, call: Call, descriptors: Vec<OwnedFd>) -> Result<Answered> {
+    fn answer(&mut self, call: Call, descriptors: Vec<OwnedFd>) -> Result<Answered> {
         let sessions = &self.service.sessions;
+        // `Record` and `Stacks` first check their processes, for a more exact refusal.
+        if !matches!(
+            call,
+            Call::Status {} | Call::Record(_) | Call::Stacks { .. }
+        ) {
+            self.check_unconfined()?;
+        }
         match call {
             Call::Record(job) => {
                 let may_fall_back = !job.background;
                 return self.record(*job, descriptors).inspect_err(|error| {
                     let cause = error.downcast_ref::<tracyd_ebpf::Error>();
-                    if may_fall_back && cause.is_some_and(tracyd_ebpf::Error::is_of_kernel) {
+                    let is_of_kernel = cause.is_some_and(tracyd_ebpf::Error::is_of_kernel);
+                    if may_fall_back && error.is::<Confined>() {
+                        let text = error.to_string();
+                        let _ = self.replies.send(&Reply::Notice { text });
+                    }
+                    if may_fall_back && (is_of_kernel || error.is::<Confined>()) {
                         let _ = self.replies.send(&Reply::NoProbes {});
                     }
                 });
@@ -201,7 +224,7 @@ impl Caller<'_> {
         Ok(Answered::Here)
     }
 
-    fn record(&self, mut job: Job, descriptors: Vec<OwnedFd>) -> Result<Answered> {
+    fn record(&mut self, mut job: Job, descriptors: Vec<OwnedFd>) -> Result<Answered> {
         self.check_limits(&job)?;
         job.name = job.name.chars().take(LONGEST_NAME).collect();
         let mut descriptors = descriptors.into_iter();
@@ -272,7 +295,7 @@ impl Caller<'_> {
         Ok(Answered::Elsewhere)
     }
 
-    fn stacks(&self, debug: DebugOptions, descriptors: Vec<OwnedFd>) -> Result<Answered> {
+    fn stacks(&mut self, debug: DebugOptions, descriptors: Vec<OwnedFd>) -> Result<Answered> {
         let held = self.admit(descriptors.into_iter().take(1), true)?;
         // One more than sessions may take, so that a user at the limit can still look.
         let _seat = self
@@ -330,9 +353,23 @@ impl Caller<'_> {
         Ok(())
     }
 
+    fn check_unconfined(&mut self) -> Result<()> {
+        let (account, memory_limit) = (self.account.clone(), self.config.limits.memory);
+        let reference = Reference::start(&self.service.workers, account, memory_limit)?;
+        match self.may_read(&reference.open()?)? {
+            true => Ok(()),
+            false => Err(refuse(self.account.uid, Confined.into())),
+        }
+    }
+
+    fn may_read(&mut self, process: &File) -> Result<bool> {
+        proof::demand(process, self.replies, self.proofs)
+            .context("cannot learn whether you may read a process; a caller must answer `Prove`")
+    }
+
     /// The processes that the caller may profile, of which there is at least one.
     fn admit(
-        &self,
+        &mut self,
         handles: impl Iterator<Item = OwnedFd>,
         needs_all: bool,
     ) -> Result<Vec<(u32, PidFd)>> {
@@ -340,31 +377,34 @@ impl Caller<'_> {
             let pid = handle
                 .pid()
                 .context("a process has exited, or is outside the service's pid namespace")?;
-            let standing =
-                File::open(format!("/proc/{pid}")).and_then(|process| Standing::of(&process));
+            let process = File::open(format!("/proc/{pid}"));
+            let found = process.and_then(|process| Ok((Standing::of(&process)?, process)));
             // Only while it lives is the id its own.
-            let standing = standing
+            let (standing, process) = found
                 .ok()
                 .filter(|_| !handle.has_exited())
                 .with_context(|| format!("process {pid} has exited"))?;
-            match self.rights.only() {
-                Some(own) if standing.plain_user != Some(own) => {
-                    let reason = if standing.uid == own.uid {
-                        "is privileged, or not dumpable"
-                    } else {
-                        "is another user's"
-                    };
-                    let error = anyhow!(
-                        "not permitted: process {pid} {reason}; use sudo, or join the tracyd group"
-                    );
-                    Err(if needs_all {
-                        refuse(own.uid, error)
-                    } else {
-                        error
-                    })
+            let Some(own) = self.rights.only() else {
+                return Ok((pid, handle));
+            };
+            let reason = if standing.uid != own.uid {
+                "is another user's; use sudo, or join the tracyd group"
+            } else if standing.plain_user != Some(own) {
+                "is privileged, or not dumpable; use sudo, or join the tracyd group"
+            } else {
+                match self.may_read(&process) {
+                    Ok(true) => return Ok((pid, handle)),
+                    _ if handle.has_exited() => bail!("process {pid} has exited"),
+                    Ok(false) => "is outside this program's sandbox; run tracyd outside it too",
+                    Err(error) => return Err(error),
                 }
-                _ => Ok((pid, handle)),
-            }
+            };
+            let error = anyhow!("not permitted: process {pid} {reason}");
+            Err(if needs_all {
+                refuse(own.uid, error)
+            } else {
+                error
+            })
         };
         let (mut held, mut first_error) = (Vec::new(), None);
         for outcome in handles.map(PidFd::from).map(check) {
@@ -380,6 +420,7 @@ impl Caller<'_> {
                 first_error.unwrap_or_else(|| anyhow!("the call names no process")),
             ));
         }
+        self.check_unconfined()?;
         Ok(held)
     }
 }

@@ -9,6 +9,7 @@ mod enforcer;
 mod journal;
 mod keepers;
 mod port;
+mod reference;
 mod rules;
 mod sessions;
 mod spawner;

@@ -24,7 +24,10 @@ pub struct Spawner {
 
 /// With the worker's standard input, which cannot be moved to that thread in any other way.
 #[derive(Serialize, Deserialize)]
-struct Request {}
+struct Request {
+    /// What `ps` shows.
+    name: String,
+}
 
 impl Spawner {
     /// To be called before the first call is accepted.
@@ -40,9 +43,9 @@ impl Spawner {
             }
             drop(started);
             let (_, mut requests) = control::channel(theirs);
-            while let Ok(Some((Request {}, mut descriptors))) = requests.receive()
+            while let Ok(Some((Request { name }, mut descriptors))) = requests.receive()
                 && let Some(input) = descriptors.pop()
-                && outbox.send(spawn_worker(input)).is_ok()
+                && outbox.send(spawn_worker(&name, input)).is_ok()
             {}
         })?;
         let _ = start.recv();
@@ -55,16 +58,16 @@ impl Spawner {
         self.thread.is_finished()
     }
 
-    pub fn spawn(&self, input: UnixStream) -> io::Result<Child> {
+    pub fn spawn(&self, name: &str, input: UnixStream) -> io::Result<Child> {
         let (requests, children) = &*self.line.lock().unwrap();
-        requests.send_with(&Request {}, &[input.as_fd()])?;
+        requests.send_with(&Request { name: name.into() }, &[input.as_fd()])?;
         children.recv().map_err(io::Error::other)?
     }
 }
 
-fn spawn_worker(input: OwnedFd) -> io::Result<Child> {
+fn spawn_worker(name: &str, input: OwnedFd) -> io::Result<Child> {
     Command::new("/proc/self/exe")
-        .arg0("tracyd")
+        .arg0(name)
         .arg("worker")
         .env_clear()
         .current_dir("/")

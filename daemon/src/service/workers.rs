@@ -87,12 +87,7 @@ impl Workers {
             descriptors,
             on_news,
         } = launch;
-        ensure!(
-            Capability::SetUid.is_held()? && Capability::SetGid.is_held()?,
-            "the service cannot start a worker as your user; give it CAP_SETUID and CAP_SETGID"
-        );
-        let (ours, theirs) = UnixStream::pair()?;
-        let mut child = (self.spawner.spawn(theirs)).context("cannot start a worker")?;
+        let (mut child, ours) = self.spawn("tracyd")?;
         let (orders, news) = control::channel(ours);
         let state = State {
             progress: Progress::default(),
@@ -134,6 +129,17 @@ impl Workers {
             .equip(&assignment, rights, held, descriptors, keepers)
             .inspect_err(|_| worker.orders.close())?;
         Ok(worker)
+    }
+
+    /// A process that waits for its [`Assignment`] on this socket.
+    pub fn spawn(&self, name: &str) -> Result<(Child, UnixStream)> {
+        ensure!(
+            Capability::SetUid.is_held()? && Capability::SetGid.is_held()?,
+            "the service cannot start a worker as your user; give it CAP_SETUID and CAP_SETGID"
+        );
+        let (ours, theirs) = UnixStream::pair()?;
+        let child = (self.spawner.spawn(name, theirs)).context("cannot start a worker")?;
+        Ok((child, ours))
     }
 
     pub fn can_launch(&self) -> bool {
@@ -231,7 +237,7 @@ impl Worker {
     ) -> Result<()> {
         let (period_ns, watch) = match &assignment.role {
             Role::Session(session) => (Some(session.job.period_ns()), None),
-            Role::Keep { .. } => return self.instruct(assignment, &descriptors),
+            Role::Keep { .. } | Role::Reference => return self.instruct(assignment, &descriptors),
             Role::Stacks { .. } => (Some(SNAPSHOT_PERIOD_NS), None),
             Role::Watch { signals, execs } => (None, Some(Watch::new(signals, *execs))),
         };

@@ -3,6 +3,7 @@
 
 mod backlog;
 mod keeper;
+mod reference;
 mod supervisor;
 mod trigger;
 mod watch;
@@ -52,6 +53,8 @@ pub enum Role {
     Watch { signals: Vec<i32>, execs: bool },
     /// Has no door and no feeds. With a Tracy client's connection, its pidfd and a socket to a session.
     Keep { greeting: Vec<u8> },
+    /// Has no descriptors. A caller proves that it is not confined by reading this process.
+    Reference,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -143,6 +146,7 @@ pub fn main() -> Result<()> {
     let door = |socket| -> Arc<dyn Door> { Arc::new(RemoteDoor::new(socket)) };
     match assignment.role {
         Role::Keep { greeting } => keeper::run(&greeting, descriptors.collect(), news, orders),
+        Role::Reference => reference::run(news.as_fd()),
         Role::Session(role) => {
             let door = door(take()?);
             let listener = take()?.into();

@@ -1,0 +1,61 @@
+//! What the service keeps from confined callers, and from its own workers.
+
+use std::fs;
+
+use tracyd_test_support::{Output, Process, Sandbox, Service};
+
+use crate::profile::{BINARY, optimized};
+use crate::service::{FIRST_USER, assert_refused};
+
+const CONFINED: &str = "does not serve a confined program";
+const OUTSIDE: &str = "outside this program's sandbox";
+
+fn landlocked(service: &Service, user: u32, script: &str) -> Output {
+    let mut command = service.command(user, "./landlocked");
+    Process::spawn(command.args(["sh", "-c", script])).wait()
+}
+
+#[test]
+fn a_confined_caller_reaches_no_other_process_of_its_user() {
+    let program = optimized("landlocked.c").build();
+    let sandbox = Sandbox::enter();
+    sandbox.copy(&program);
+    let service = Service::start(BINARY, &sandbox, "");
+    let (_sleeper, pid) = service.spawn(FIRST_USER, "sleep", &["1000"]);
+    let session = service.tracyd(FIRST_USER, &["attach", "--background", &pid]);
+    let id = session.stdout.trim();
+    // A session reads only this file of a cgroup, and takes in whatever appears in it later.
+    fs::create_dir(sandbox.path("group")).unwrap();
+    service.shell("install -m 666 /dev/null group/cgroup.procs");
+    let attach = "./tracyd attach --background";
+    let of_group = |member| format!("echo {member} >group/cgroup.procs; {attach} --cgroup group");
+    for (user, script, words) in [
+        (FIRST_USER, format!("{attach} {pid}"), OUTSIDE),
+        (FIRST_USER, format!("{attach} --name sleep"), OUTSIDE),
+        (FIRST_USER, format!("./tracyd stacks {pid}"), OUTSIDE),
+        (FIRST_USER, of_group(&*pid), OUTSIDE),
+        (FIRST_USER, of_group("$$"), CONFINED),
+        (FIRST_USER, format!("./tracyd save {id} -o copy"), CONFINED),
+        (FIRST_USER, format!("./tracyd detach {id}"), CONFINED),
+        (FIRST_USER, "./tracyd crashes".into(), CONFINED),
+        (0, format!("./tracyd stacks {pid}"), CONFINED),
+    ] {
+        assert_refused(&landlocked(&service, user, &script), words);
+    }
+    assert_eq!(service.sessions(0).len(), 1);
+    assert_eq!(service.shell("pgrep -f 'tracyd-referenc[e]' || :"), "");
+}
+
+#[test]
+fn a_confined_caller_profiles_its_own_child_without_the_service() {
+    let program = optimized("landlocked.c").build();
+    let sandbox = Sandbox::enter();
+    sandbox.copy(&program);
+    let service = Service::start(BINARY, &sandbox, "");
+    let run = landlocked(&service, 0, "./tracyd run -o own -- true");
+    assert!(
+        run.status.success() && run.stderr.contains(CONFINED),
+        "{run:?}"
+    );
+    assert!(sandbox.path("own").exists() && !service.process.stderr().contains("profiles"));
+}

@@ -59,3 +59,20 @@ fn a_confined_caller_profiles_its_own_child_without_the_service() {
     );
     assert!(sandbox.path("own").exists() && !service.process.stderr().contains("profiles"));
 }
+
+#[test]
+fn every_worker_has_one_more_seccomp_filter_than_the_service() {
+    let sandbox = Sandbox::enter();
+    let service = Service::start(BINARY, &sandbox, "[[rule]]\ncrashes = true");
+    let _session = service.record(FIRST_USER, "run", "own", &["cat"]);
+    let filters = |pid: &str| -> u32 {
+        let script = format!("sed -n 's/^Seccomp_filters://p' /proc/{pid}/status");
+        service.shell(&script).trim().parse().unwrap()
+    };
+    let inherited = filters(&service.process.wait_for_stdout("service "));
+    let workers = service.shell("pgrep -f 'tracyd worke[r]'");
+    assert_eq!(
+        Vec::from_iter(workers.lines().map(filters)),
+        [inherited + 1; 2]
+    );
+}

@@ -4,6 +4,7 @@
 mod backlog;
 mod keeper;
 mod reference;
+mod seccomp;
 mod supervisor;
 mod trigger;
 mod watch;
@@ -136,6 +137,10 @@ pub fn main() -> Result<()> {
         .assume()
         .context("cannot become the session's user; the service needs CAP_SETUID and CAP_SETGID")?;
     renounce_privilege().context("cannot give up privilege")?;
+    // That role has a stricter filter.
+    if !matches!(assignment.role, Role::Reference) {
+        seccomp::restrict_to_work()?;
+    }
 
     let mut descriptors = descriptors.into_iter();
     let mut take = || {

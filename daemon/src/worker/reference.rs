@@ -7,9 +7,12 @@ use anyhow::Result;
 use nix::sys::prctl;
 use nix::unistd::{dup2_stderr, read, write};
 
+use super::seccomp;
+
 /// Sends one byte when it is ready, and returns when the service closes the channel.
 pub fn run(service: BorrowedFd) -> Result<()> {
-    // Its user may debug it, and must not get the service's log that way.
+    // Its user may debug it, and must get neither the service's log nor its cgroup that way.
+    seccomp::restrict_to_waiting()?;
     dup2_stderr(io::stdout())?;
     prctl::set_dumpable(true)?;
     write(service, &[0])?;

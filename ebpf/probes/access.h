@@ -70,11 +70,11 @@ INLINE bool may_follow(struct task_struct *task)
 
 static __attribute__((noinline)) void expel(struct task_struct *task)
 {
-	set_followed(task, 0);
 	struct task_record record = {
 		.header = { bpf_ktime_get_ns(), sizeof(record), PROCESS_LEFT, 0 },
 		.pid = visible_id(task->group_leader),
 	};
+	set_followed(task, record.pid, 0);
 	send_event(&record.header, sizeof(record), 0);
 }
 

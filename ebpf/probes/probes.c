@@ -166,7 +166,7 @@ SEC("tp_btf/task_newtask") int task_newtask(u64 *arguments)
 	struct task_struct *task = (void *)arguments[0], *creator = bpf_get_current_task_btf();
 	bool follow = config.is_watching ? is_watched(task) : stays_followed(creator);
 	if (task->tgid != creator->tgid)
-		set_followed(task, follow);
+		set_followed(task, visible_id(task), follow);
 	if (!follow)
 		return 0;
 	struct task_record record;
@@ -249,7 +249,7 @@ SEC("iter/task") int adopt(struct bpf_iter__task *context)
 			return 0;
 		if (!config.is_watching && !bpf_map_lookup_elem(&wanted, &pid) && !is_followed(task->real_parent))
 			return 0;
-		set_followed(task, 1);
+		set_followed(task, pid, 1);
 	}
 	if (task->exit_state || (task->flags & PF_EXITING))
 		return 0;

@@ -5,33 +5,43 @@
 // One bit per process id. Every fork writes its child's bit, so a reused id inherits nothing,
 // unless the kernel skips that probe. The daemon counts such skips.
 struct map followed SEC("maps") = { MAP_ARRAY, sizeof(u32), sizeof(u64), PID_LIMIT / 64, 0 };
+// The same by the ids of tracyd's pid namespace, which perf's records have. The service reads it.
+struct map members SEC("maps") = { MAP_ARRAY, sizeof(u32), sizeof(u64), PID_LIMIT / 64, 0 };
 
-INLINE u64 *followed_word(struct task_struct *task)
+INLINE u64 *word_of(struct map *bits, u32 id)
 {
-	u32 index = (u32)task->tgid / 64;
-	return bpf_map_lookup_elem(&followed, &index);
+	u32 index = id / 64;
+	return bpf_map_lookup_elem(bits, &index);
 }
 
-INLINE u64 followed_bit(struct task_struct *task)
+INLINE u64 bit_of(u32 id)
 {
-	return 1ull << (task->tgid & 63);
+	return 1ull << (id & 63);
 }
 
 INLINE bool is_followed(struct task_struct *task)
 {
-	u64 *word = followed_word(task);
-	return word && (*word & followed_bit(task));
+	u64 *word = word_of(&followed, task->tgid);
+	return word && (*word & bit_of(task->tgid));
 }
 
-INLINE void set_followed(struct task_struct *task, bool follow)
+INLINE void set_bit(struct map *bits, u32 id, bool value)
 {
-	u64 *word = followed_word(task);
+	u64 *word = word_of(bits, id);
 	if (!word)
 		return;
-	if (follow)
-		__sync_fetch_and_or(word, followed_bit(task));
-	else if (*word & followed_bit(task))
-		__sync_fetch_and_and(word, ~followed_bit(task));
+	if (value)
+		__sync_fetch_and_or(word, bit_of(id));
+	else if (*word & bit_of(id))
+		__sync_fetch_and_and(word, ~bit_of(id));
+}
+
+// `pid` is the process's visible id.
+INLINE void set_followed(struct task_struct *task, u32 pid, bool follow)
+{
+	set_bit(&followed, task->tgid, follow);
+	if (!config.is_watching)
+		set_bit(&members, pid, follow);
 }
 
 // Names a task for its whole life, which its id does not: exec can hand that to another thread.

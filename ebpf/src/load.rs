@@ -15,7 +15,7 @@ use zerocopy::IntoBytes;
 use crate::config::ProbeConfig;
 use crate::rings::{RINGS_PER_CPU, ring_stride};
 use crate::types::Types;
-use crate::{Config, Task, host};
+use crate::{Config, Members, Task, host};
 
 const OBJECT: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/probes.o"));
 
@@ -162,6 +162,11 @@ impl Probes {
         ])
     }
 
+    /// A watcher has none.
+    pub fn members(&self) -> io::Result<Members> {
+        Members::open(self.map_descriptor("members")?)
+    }
+
     /// How often the kernel has skipped a probe for a start, an exec, an exit or a signal, of any
     /// task on the host. It does while another task is preempted inside that probe on the same CPU,
     /// which only recent kernels allow.
@@ -290,11 +295,15 @@ fn create_maps(loader: EbpfLoader<'static>, config: &Config, btf: &Btf) -> Resul
         Some(_) => aya::util::nr_cpus().map_err(|(_, error)| error)?,
         None => host::present_cpus()?,
     };
+    let is_watching = config.watch.is_some();
     let config = ProbeConfig::new(config, cpus)?;
     let faults = (REMEMBERED_FAULTS + cpus * LRU_RESERVE_PER_CPU) as u32;
     let object = with_value_size("rings", ring_stride(config.ring_bytes as usize) as u32)?;
     // Borrows the locals above for no longer than they live.
     let mut loader: EbpfLoader = loader;
+    if is_watching {
+        loader.map_max_entries("members", 1);
+    }
     Ok(loader
         .btf(Some(btf))
         .override_global("config", config.as_bytes(), true)

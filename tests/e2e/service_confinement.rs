@@ -4,7 +4,7 @@ use std::fs;
 
 use tracyd_test_support::{Output, Process, Sandbox, Service};
 
-use crate::profile::{BINARY, optimized};
+use crate::profile::{BINARY, Profile, optimized, tracyd};
 use crate::service::{FIRST_USER, assert_refused};
 
 const CONFINED: &str = "does not serve a confined program";
@@ -75,4 +75,26 @@ fn every_worker_has_one_more_seccomp_filter_than_the_service() {
         Vec::from_iter(workers.lines().map(filters)),
         [inherited + 1; 2]
     );
+}
+
+#[test]
+fn a_sessions_worker_holds_no_perf_event_and_still_names_short_programs() {
+    let program = optimized("exec_to.c").build();
+    let sandbox = Sandbox::enter();
+    sandbox.copy(&program);
+    let service = Service::start(BINARY, &sandbox, "");
+    let script = "read line; ./exec_to; for n in $(seq 100); do /bin/true; done";
+    let session = service.record(FIRST_USER, "run", "own", &["sh", "-c", script]);
+    let worker = &service.sessions(FIRST_USER)[0]["worker_pid"];
+    let held = service.shell(&format!(
+        "ls -l /proc/{worker}/fd/ || :; cat /proc/{worker}/maps"
+    ));
+    assert!(
+        held.contains("bpf-map") && !held.contains("perf_event"),
+        "{held}"
+    );
+    session.send_line("");
+    let profile = Profile::read(&tracyd(&sandbox), session.finish());
+    profile.assert_complete(10, 0.9);
+    assert!(profile.count(|stack| stack.thread == "exec_to" && stack.has("main")) > 0);
 }

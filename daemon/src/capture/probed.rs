@@ -9,8 +9,8 @@ use tracyd_ebpf::{Events, Rings};
 use tracyd_recording::Time;
 
 use super::merge::Rare;
-use super::sideband;
-use crate::door::{Door, Feeds};
+use super::sideband::{self, Sideband};
+use crate::door::{Door, Feeds, Relayed};
 use crate::host;
 use crate::linux::perf;
 
@@ -19,22 +19,27 @@ pub struct Probed {
     /// The last search for descendants was still finding some when it stopped.
     pub has_more_to_follow: bool,
     events: Events,
+    /// Empty where the service relays their records.
     sideband: Vec<perf::Ring>,
+    relayed: Option<Relayed>,
     sideband_bytes: Vec<u8>,
     /// When the sideband was opened.
     cpus: Vec<(u32, u64)>,
 }
 
 impl Probed {
-    pub fn open(feeds: Feeds) -> Result<Self> {
+    pub fn open(mut feeds: Feeds) -> Result<Self> {
+        let socket = feeds.sideband.pop_if(|_| feeds.is_relayed);
+        let relayed = socket.map(Relayed::open).transpose()?;
         let mut cpus = host::cpu_lives();
-        if cpus.len() > feeds.sideband.len() {
+        if cpus.len() > relayed.as_ref().map_or(feeds.sideband.len(), |it| it.cpus) {
             cpus.clear();
         }
         Ok(Self {
             rings: Rings::open(feeds.rings).context("cannot map the probes' rings")?,
             events: Events::open(feeds.events).context("cannot map the probes' events")?,
             sideband: (feeds.sideband.into_iter().map(map)).collect::<Result<_>>()?,
+            relayed,
             sideband_bytes: Vec::new(),
             has_more_to_follow: false,
             cpus,
@@ -59,8 +64,13 @@ impl Probed {
         let new = cpus.iter().filter(|life| !self.cpus.contains(life));
         let new: Vec<u32> = new.map(|&(cpu, _)| cpu).collect();
         if !new.is_empty() {
-            let reopen = |&(cpu, _): &(u32, u64)| map(door.reopen_cpu(cpu)?);
-            let sideband = cpus.iter().map(reopen).collect::<Result<_>>()?;
+            let mut sideband = Vec::new();
+            for &(cpu, _) in &cpus {
+                let event = door.reopen_cpu(cpu)?;
+                if self.relayed.is_none() {
+                    sideband.push(map(event)?);
+                }
+            }
             self.drain_sideband();
             (self.sideband, self.cpus) = (sideband, cpus);
         }
@@ -74,10 +84,16 @@ impl Probed {
         let records = sideband::parse(&self.sideband_bytes);
         rare.extend(records.map(|(time, record)| (time, Rare::Sideband(record))));
         self.sideband_bytes.clear();
+        if let Some(count @ 1..) = self.relayed.as_mut().map(Relayed::take_lost) {
+            rare.push_back((0, Rare::Sideband(Sideband::Lost { count })));
+        }
         fullness
     }
 
     fn drain_sideband(&mut self) -> f32 {
+        if let Some(relayed) = &mut self.relayed {
+            return relayed.drain_into(&mut self.sideband_bytes);
+        }
         let drain = |ring: &mut perf::Ring| ring.drain_into(&mut self.sideband_bytes);
         self.sideband.iter_mut().map(drain).fold(0.0, f32::max)
     }

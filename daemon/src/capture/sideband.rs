@@ -10,6 +10,7 @@ use tracyd_recording::Time;
 use zerocopy::FromBytes;
 
 use super::modules::{FileId, MappedCode};
+use crate::linux::perf::{Header, split};
 
 pub enum Sideband {
     Mapped {
@@ -33,14 +34,6 @@ pub enum Sideband {
 
 #[derive(FromBytes)]
 #[repr(C)]
-pub struct Header {
-    pub kind: u32,
-    pub misc: u16,
-    size: u16,
-}
-
-#[derive(FromBytes)]
-#[repr(C)]
 struct Mmap2 {
     pid: u32,
     tid: u32,
@@ -53,16 +46,6 @@ struct Mmap2 {
     inode_generation: u64,
     protection: u32,
     flags: u32,
-}
-
-/// Splits a run of whole records into headers and bodies.
-pub fn split(mut bytes: &[u8]) -> impl Iterator<Item = (Header, &[u8])> {
-    std::iter::from_fn(move || {
-        let (header, _) = Header::read_from_prefix(bytes).ok()?;
-        let (record, rest) = bytes.split_at_checked(header.size.into())?;
-        bytes = rest;
-        Some((header, record.get(size_of::<Header>()..)?))
-    })
 }
 
 /// Reads the records of [`crate::linux::perf::open_sideband`].

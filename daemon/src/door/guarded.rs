@@ -13,13 +13,15 @@ use procfs::process::{Stat, Status};
 use tracyd_ebpf::Ids;
 
 use super::process::open_part;
-use super::{Door, KernelDoor, Part, open_in_root};
+use super::{Door, KernelDoor, Part, Relay, memory_file, open_in_root};
 use crate::client::Handover;
 use crate::linux::process::PidFd;
 use crate::patience::Patience;
 
 pub struct GuardedDoor {
     pub kernel: KernelDoor,
+    /// `None` for the watcher, which needs the records of every process.
+    pub relay: Option<Relay>,
     /// `None` for a user who may see every process.
     pub only: Option<Ids>,
     /// The processes that the caller meant, until they are followed.
@@ -143,7 +145,12 @@ impl Door for GuardedDoor {
 
     fn reopen_cpu(&self, cpu: u32) -> io::Result<OwnedFd> {
         (self.reopenings.lock().unwrap()).take(crate::host::cpu_lives)?;
-        self.kernel.reopen_cpu(cpu)
+        let event = self.kernel.reopen_cpu(cpu)?;
+        let Some(relay) = &self.relay else {
+            return Ok(event);
+        };
+        relay.set_event(cpu, event)?;
+        Ok(memory_file(&[])?.into())
     }
 
     fn share_client(&self, pid: u32, port: u16, handover: Option<Handover>) -> io::Result<OwnedFd> {
@@ -215,17 +222,31 @@ impl Standing {
         if stat.vsize == 0 && stat.num_threads <= 1 {
             return Err(Errno::ESRCH.into());
         }
-        let (uid, gid) = (status.ruid, status.rgid);
-        // The kernel gives the entries of a process that is not dumpable to root.
-        let is_plain = [status.euid, status.suid, file_owner] == [uid; 3]
-            && [status.egid, status.sgid] == [gid; 2]
-            && status.capprm == 0;
         Ok(Self {
             uid: status.euid,
-            plain_user: is_plain.then_some(Ids { uid, gid }),
+            // The kernel gives the entries of a process that is not dumpable to root.
+            plain_user: sole_ids(&status).filter(|ids| ids.uid == file_owner),
             layout: (stat.startcode, stat.startstack),
         })
     }
+}
+
+/// The user and group of a process that has one of each, and no capabilities.
+fn sole_ids(status: &Status) -> Option<Ids> {
+    let (uid, gid) = (status.ruid, status.rgid);
+    let is_plain = [status.euid, status.suid] == [uid; 2]
+        && [status.egid, status.sgid] == [gid; 2]
+        && status.capprm == 0;
+    is_plain.then_some(Ids { uid, gid })
+}
+
+/// False for a process that has gone. Unlike [`Standing::of`], it never waits for an exec.
+pub(super) fn has_other_credentials(pid: u32, user: Ids) -> bool {
+    let Ok(bytes) = std::fs::read(format!("/proc/{pid}/status")) else {
+        return false;
+    };
+    let status = Status::from_read(String::from_utf8_lossy(&bytes).as_bytes());
+    status.is_ok_and(|status| sole_ids(&status) != Some(user))
 }
 
 #[cfg(test)]

@@ -7,11 +7,11 @@ use std::sync::Mutex;
 
 use anyhow::{Context, Result, anyhow};
 use nix::errno::Errno;
-use tracyd_ebpf::{Config, Probes};
+use tracyd_ebpf::{Config, Ids, Probes};
 
 use super::process::memory_file;
 use super::timers::Timers;
-use super::{Door, Feeds, Part, PlainDoor};
+use super::{Door, Feeds, Part, PlainDoor, Relay};
 use crate::host;
 use crate::linux::perf;
 
@@ -19,6 +19,8 @@ use crate::linux::perf;
 pub struct KernelDoor {
     probes: Mutex<Probes>,
     timers: Option<Timers>,
+    /// Those of the first [`Feeds::sideband`].
+    first_cpus: Vec<u32>,
 }
 
 impl KernelDoor {
@@ -31,19 +33,37 @@ impl KernelDoor {
             rings: probes.rings().context("cannot open the probes' rings")?,
             events: probes.events().context("cannot open the probes' events")?,
             sideband: Vec::new(),
+            is_relayed: false,
         };
-        let door = Self {
+        let mut door = Self {
             probes: Mutex::new(probes),
             timers,
+            first_cpus: Vec::new(),
         };
         for cpu in host::online_cpus()? {
             match door.open_cpu(cpu) {
                 // It has just gone offline.
                 Err(Errno::ENODEV) => {}
-                opened => feeds.sideband.push(opened.map_err(explain_perf_error)?),
+                opened => {
+                    feeds.sideband.push(opened.map_err(explain_perf_error)?);
+                    door.first_cpus.push(cpu);
+                }
             }
         }
         Ok((door, feeds))
+    }
+
+    /// Puts a relay's socket in place of the perf events, which report on every process.
+    pub fn relay(&self, feeds: &mut Feeds, only: Option<Ids>) -> io::Result<Relay> {
+        let events = self
+            .first_cpus
+            .iter()
+            .copied()
+            .zip(feeds.sideband.drain(..));
+        let members = self.probes.lock().unwrap().members()?;
+        let (relay, socket) = Relay::start(events, members, only)?;
+        (feeds.sideband, feeds.is_relayed) = (vec![socket], true);
+        Ok(relay)
     }
 
     fn open_cpu(&self, cpu: u32) -> nix::Result<OwnedFd> {

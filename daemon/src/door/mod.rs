@@ -5,6 +5,7 @@ mod guarded;
 mod kernel;
 mod plain;
 mod process;
+mod relay;
 mod remote;
 mod timers;
 
@@ -21,6 +22,7 @@ pub use guarded::{Cleared, GuardedDoor, Keeping, Standing};
 pub use kernel::{KernelDoor, explain_perf_error};
 pub use plain::PlainDoor;
 pub use process::{memory_file, open_in_root, open_regular, stand_in};
+pub use relay::{Relay, Relayed};
 pub use remote::{RemoteDoor, serve};
 
 pub trait Door: Send + Sync {
@@ -44,6 +46,7 @@ pub trait Door: Send + Sync {
     fn set_period(&self, period_ns: u64) -> io::Result<()>;
 
     /// Gives a CPU that has come online new timers, and returns a new one of [`Feeds::sideband`].
+    /// Where that is relayed, the relay gets the event, and the result is an empty file.
     fn reopen_cpu(&self, cpu: u32) -> io::Result<OwnedFd>;
 
     /// Opens a program or a library by its path under a [`Part::Root`], whose process may be gone.
@@ -92,8 +95,9 @@ pub enum SocketKind {
 pub struct Feeds {
     pub rings: OwnedFd,
     pub events: [OwnedFd; 2],
-    /// One perf event for each CPU.
+    /// One perf event for each CPU, or the socket of a [`Relay`].
     pub sideband: Vec<OwnedFd>,
+    pub is_relayed: bool,
 }
 
 impl Feeds {
@@ -105,12 +109,16 @@ impl Feeds {
             .map(AsFd::as_fd)
     }
 
-    pub fn from_descriptors(mut all: impl Iterator<Item = OwnedFd>) -> anyhow::Result<Self> {
+    pub fn from_descriptors(
+        mut all: impl Iterator<Item = OwnedFd>,
+        is_relayed: bool,
+    ) -> anyhow::Result<Self> {
         let mut take = || all.next().context("the service passed too few descriptors");
         Ok(Self {
             rings: take()?,
             events: [take()?, take()?],
             sideband: all.collect(),
+            is_relayed,
         })
     }
 }

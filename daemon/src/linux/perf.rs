@@ -17,7 +17,7 @@ use nix::unistd::{SysconfVar, sysconf};
 use perf_event_open_sys::bindings::{self, perf_event_attr, perf_event_mmap_page};
 use perf_event_open_sys::{ioctls, perf_event_open};
 use tracyd_ebpf::PERF_REGISTERS;
-use zerocopy::IntoBytes;
+use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 const EVERY_THREAD: i32 = -1;
 const EVERY_CPU: u32 = u32::MAX;
@@ -265,4 +265,23 @@ impl Drop for Ring {
         // SAFETY: no reference into the mapping outlives a call.
         let _ = unsafe { munmap(self.memory, self.page + self.capacity) };
     }
+}
+
+/// The start of every record.
+#[derive(FromBytes, Immutable, IntoBytes)]
+#[repr(C)]
+pub struct Header {
+    pub kind: u32,
+    pub misc: u16,
+    size: u16,
+}
+
+/// Splits a run of whole records into headers and bodies.
+pub fn split(mut bytes: &[u8]) -> impl Iterator<Item = (Header, &[u8])> {
+    std::iter::from_fn(move || {
+        let (header, _) = Header::read_from_prefix(bytes).ok()?;
+        let (record, rest) = bytes.split_at_checked(header.size.into())?;
+        bytes = rest;
+        Some((header, record.get(size_of::<Header>()..)?))
+    })
 }

@@ -246,7 +246,11 @@ impl Worker {
             only: rights.only(),
             watch,
         };
-        let (kernel, feeds) = KernelDoor::open(period_ns, &config)?;
+        let (kernel, mut feeds) = KernelDoor::open(period_ns, &config)?;
+        let relay = watch
+            .is_none()
+            .then(|| kernel.relay(&mut feeds, rights.only()))
+            .transpose()?;
         crate::linux::allocator::return_free_memory();
         let (inside, outside) = UnixStream::pair()?;
         *self.door.lock().unwrap() = Some(inside.try_clone()?);
@@ -258,6 +262,7 @@ impl Worker {
         self.instruct(assignment, &all)?;
         let door = GuardedDoor {
             kernel,
+            relay,
             only: rights.only(),
             held: Mutex::new(held),
             keepers: Box::new(keepers),

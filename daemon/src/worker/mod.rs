@@ -157,7 +157,7 @@ pub fn main() -> Result<()> {
             let listener = take()?.into();
             let caller = role.duties.is_none().then(&mut take).transpose()?;
             let guardian = role.job.has_guardian.then(&mut take).transpose()?;
-            let feeds = Feeds::from_descriptors(descriptors)?;
+            let feeds = Feeds::from_descriptors(descriptors, true)?;
             host(
                 *role,
                 Parts {
@@ -176,7 +176,7 @@ pub fn main() -> Result<()> {
             let caller = Caller::new(take()?, |_| {});
             let report = snapshot(
                 door,
-                Feeds::from_descriptors(descriptors)?,
+                Feeds::from_descriptors(descriptors, true)?,
                 pid,
                 DebugFiles::new(debug, Owner::Current),
                 caller.clone(),
@@ -192,7 +192,7 @@ pub fn main() -> Result<()> {
         }
         Role::Watch { signals, execs } => watch::run(
             door(take()?),
-            Feeds::from_descriptors(descriptors)?,
+            Feeds::from_descriptors(descriptors, false)?,
             &signals,
             execs,
             news,

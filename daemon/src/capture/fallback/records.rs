@@ -10,7 +10,8 @@ use tracyd_ebpf::{PERF_REGISTERS, StackCopy};
 use tracyd_recording::Time;
 use zerocopy::FromBytes;
 
-use crate::capture::sideband::{self, Header, Sideband};
+use crate::capture::sideband::{self, Sideband};
+use crate::linux::perf::{self, Header};
 
 pub struct PerfRecord {
     pub(super) cpu: u16,
@@ -72,7 +73,7 @@ struct Identity {
 }
 
 pub(super) fn parse(bytes: &[u8], cpu: u16) -> impl Iterator<Item = (Time, PerfRecord)> {
-    sideband::split(bytes).filter_map(move |(header, body)| {
+    perf::split(bytes).filter_map(move |(header, body)| {
         let (identity, what) = if header.kind == PERF_RECORD_SAMPLE {
             let (identity, body) = Identity::read_from_prefix(body).ok()?;
             (identity, What::Sample(parse_sample(&header, body)?.into()))

@@ -179,6 +179,7 @@ struct task_record {
 	u32 parent_pid;
 	// The scheduler's state for a found task, the wait status for an exit.
 	u32 status;
-	u32 padding;
+	// The effective one.
+	u32 uid;
 	char name[16];
 };

@@ -94,6 +94,7 @@ INLINE void describe_task(struct task_record *record, enum kind kind, struct tas
 		.pid = task->pid == task->tgid ? tid : visible_id(task->group_leader),
 		.tid = tid,
 		.own_tid = own_id(task),
+		.uid = task->real_cred->euid.val,
 	};
 	bpf_probe_read_kernel(record->name, sizeof(record->name), task->comm);
 }

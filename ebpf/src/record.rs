@@ -233,7 +233,8 @@ pub struct Task {
     /// The process that created it, in a [`Record::Start`].
     pub parent_pid: u32,
     status: u32,
-    padding: u32,
+    /// Its effective user. Only the probes set it.
+    pub uid: u32,
     name: [u8; 16],
 }
 

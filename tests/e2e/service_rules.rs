@@ -106,6 +106,45 @@ fn a_look_alike_gets_no_names_from_a_file_that_its_user_cannot_read() {
 }
 
 #[test]
+fn a_look_alike_in_another_btrfs_subvolume_gets_no_names() {
+    let program = optimized("crash.c").build();
+    let sandbox = Sandbox::enter();
+    sandbox.copy(&program);
+    let service = Service::start(BINARY, &sandbox, ALL_CRASHES);
+    // Each file is the first of its subvolume.
+    service.shell(
+        r#"truncate -s 128M image; mkfs.btrfs -q image; mkdir disk; mount -o loop image disk; cd disk
+        for name in secret fake own; do btrfs subvolume create $name; done
+        strip -o ../stripped ../crash; install ../stripped fake/crash
+        install -m 700 ../crash secret/crash; install -m 700 -o 60001 ../crash own/crash
+        [ $(stat -c %i secret/crash) = $(stat -c %i fake/crash) ]"#,
+    );
+    // The watcher looks only when the process has gone.
+    let names_after = |count: usize, setup: &str, program: &str| {
+        service.shell(&format!(
+            "watcher=$(pgrep -f 'tracyd worke[r]'); kill -STOP $watcher; ulimit -c 0
+            unshare --mount sh -ec '{setup}
+                exec setpriv --reuid 60001 --regid 60001 --clear-groups env {program} null' || :
+            kill -CONT $watcher"
+        ));
+        let crashes = service.crashes(FIRST_USER, count);
+        let is_named = |crash: &&Value| crash.to_string().contains("write_to_null");
+        crashes.iter().filter(is_named).count()
+    };
+    let disguise = "mount --bind disk/fake disk/secret";
+    assert_eq!(names_after(1, disguise, "disk/secret/crash"), 0);
+
+    let _roots = service.spawn(0, "disk/secret/crash", &["wait"]);
+    std::thread::sleep(Duration::from_secs(1));
+    wait_for("the watcher to open root's program", || {
+        let held = service.shell("ls -l /proc/$(pgrep -f 'tracyd worke[r]')/fd/ || :");
+        held.contains("secret/crash").then_some(())
+    });
+    assert_eq!(names_after(2, disguise, "disk/secret/crash"), 0);
+    assert_eq!(names_after(3, ":", "disk/own/crash"), 1);
+}
+
+#[test]
 fn a_program_that_was_replaced_or_is_private_keeps_its_names_and_its_secrets() {
     let program = optimized("crash.c").build();
     let sandbox = Sandbox::enter();

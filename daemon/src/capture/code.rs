@@ -8,7 +8,7 @@ use tracyd_recording::{Frame, ModuleId, Time};
 use tracyd_symbolize::{AddressSpace, Mapping};
 
 use super::generated::Generated;
-use super::modules::{MappedCode, Modules, OpenModule};
+use super::modules::{MappedCode, Modules, OpenModule, Reader};
 use super::root::Root;
 
 /// The offset of a program's first generated code. Other offsets are relative to it, so that none
@@ -89,10 +89,11 @@ impl Code {
         modules: &mut Modules,
         pid: u32,
         root: Option<&Arc<Root>>,
+        reader: Reader,
         code: &MappedCode,
         time: Time,
     ) {
-        let opened = modules.open(pid, root, code, time);
+        let opened = modules.open(pid, root, reader, code, time);
         let (module, file_offset) = match opened.filter(|module| !module.anonymous) {
             Some(module) => (module, code.file_offset),
             None => {

@@ -99,6 +99,24 @@ impl Drop for OpenModule {
     }
 }
 
+/// Who gets to see the names in a mapped file.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub enum Reader {
+    /// Its door opens only what its user may see.
+    Session,
+    /// The process's user, if known, who may read less than the watcher's door opens.
+    User(Option<u32>),
+}
+
+impl Reader {
+    fn may_see(self, file_owner: u32) -> bool {
+        match self {
+            Self::Session => true,
+            Self::User(uid) => uid.is_some_and(|uid| uid == 0 || uid == file_owner),
+        }
+    }
+}
+
 /// The subvolumes of btrfs share a device and reuse inode numbers, so those alone tell no file.
 #[derive(PartialEq, Eq, Hash)]
 struct Key {
@@ -106,6 +124,8 @@ struct Key {
     path: String,
     /// The device and inode of the directory that the path starts from.
     root: Option<((u32, u32), u64)>,
+    /// A look-alike in another mount namespace can match all of the above.
+    reader: Reader,
 }
 
 struct Cached {
@@ -182,6 +202,7 @@ impl Modules {
         &mut self,
         pid: u32,
         root: Option<&Arc<Root>>,
+        reader: Reader,
         code: &MappedCode,
         time: Time,
     ) -> Option<Arc<OpenModule>> {
@@ -198,6 +219,7 @@ impl Modules {
             file: code.file,
             path: code.label(),
             root: root.map(|it| (it.place.device, it.place.inode)),
+            reader,
         };
         // The version of a removable file, and whether the module serves if the file does not open.
         let (known, is_fallback) = match self.files.get_mut(&key) {
@@ -220,7 +242,7 @@ impl Modules {
         let (owner, copies) = (self.owner.clone(), self.copies.clone());
         let opened = (self.patience).wait_for(code.file.device, FILE_PATIENCE, move || {
             let root = own_root.as_deref();
-            let file = Arc::new(open_file(&*door, &owner, pid, root, &mapped)?);
+            let file = Arc::new(open_file(&*door, &owner, pid, root, reader, &mapped)?);
             let version = Version::of(&file)?;
             if known == Some(version) {
                 return Ok(None);
@@ -373,6 +395,7 @@ fn open_file(
     owner: &Owner,
     pid: u32,
     root: Option<&Root>,
+    reader: Reader,
     code: &MappedCode,
 ) -> io::Result<File> {
     // By now the range or the path may hold another file.
@@ -383,15 +406,19 @@ fn open_file(
         true => Ok(file),
         false => Err(io::Error::other("it was replaced")),
     };
-    let is_on_its_device = |file: &File| {
+    // Only the numbers of `stat` tell one file. Those of a mapping repeat in the subvolumes of btrfs
+    // and in the layers of overlayfs.
+    let is_safe = |file: &File| {
         let number = makedev(device.0.into(), device.1.into());
-        file.metadata().is_ok_and(|it| it.dev() == number)
-            || mapped_as(file).is_some_and(|it| it.0 == device)
+        file.metadata().is_ok_and(|it| {
+            (it.dev(), it.ino()) == (number, inode)
+                || (reader.may_see(it.uid()) && mapped_as(file).is_some_and(|it| it.0 == device))
+        })
     };
-    // On a mount of its own, a program chooses both the path and the inode number. So a file on
-    // another device, as overlayfs may show it, is opened without privilege.
+    // On a mount of its own, a program chooses both the path and the inode number. So a file that
+    // may be another is opened without privilege.
     let by_path = |root: &File| match door.open_program(root, &code.path).and_then(checked)? {
-        file if is_on_its_device(&file) => Ok(file),
+        file if is_safe(&file) => Ok(file),
         _ => (owner.with_own_rights(|| open_in_root(root, &code.path))).and_then(checked),
     };
     let (start, end) = (code.start, code.end);

@@ -8,7 +8,7 @@ use tracyd_ebpf::{Task, TaskKey};
 use tracyd_recording::{self as recorded, Event, ProcessId, TaskState, ThreadId, ThreadKind, Time};
 
 use super::code::Code;
-use super::modules::{MappedCode, Modules};
+use super::modules::{MappedCode, Modules, Reader};
 use super::program::{Context, Program};
 use super::root::Root;
 use super::schedule::task_state;
@@ -53,6 +53,8 @@ pub struct Process {
     met_at: Time,
     exec_began: Option<Time>,
     root: Option<Arc<Root>>,
+    /// When it started its program. Unknown during an exec.
+    uid: Option<u32>,
     /// Mappings that a watcher has not looked into yet.
     unopened: Option<Vec<MappedCode>>,
     sweep: Sweep,
@@ -180,6 +182,7 @@ impl Tasks {
             process.program = Program::new(&self.context, process.id, pid, Code::new(time));
             (process.in_exec, process.exec_began) = (true, Some(time));
             process.unopened = self.is_watching.then(Vec::new);
+            process.uid = None;
             process.has_client = false;
             process.sweep = Sweep::default();
         }
@@ -199,6 +202,7 @@ impl Tasks {
             return;
         };
         (process.in_exec, process.exec_began) = (false, None);
+        process.uid = Some(task.uid);
         process.root = root.or(process.root.take());
         let program = process.program.clone();
         self.context.recording.rename_process(process.id, &name);
@@ -228,7 +232,12 @@ impl Tasks {
             }
         } else {
             let mut code = process.program.code.write().unwrap();
-            code.map(&mut self.modules, pid, process.root.as_ref(), mapped, time);
+            let reader = match self.is_watching {
+                true => Reader::User(process.uid),
+                false => Reader::Session,
+            };
+            let root = process.root.as_ref();
+            code.map(&mut self.modules, pid, root, reader, mapped, time);
             process.sweep.note(mapped, &code);
         }
     }
@@ -439,6 +448,7 @@ impl Tasks {
             met_at: task.time(),
             exec_began: None,
             root,
+            uid: Some(task.uid),
             threads: HashSet::default(),
             exited: false,
             has_status: false,

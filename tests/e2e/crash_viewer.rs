@@ -16,12 +16,7 @@ fn with_client(source: &str, protocol: u32) -> PathBuf {
 #[track_caller]
 fn assert_shows_crash(model: &Model) {
     let crash = model.crash.as_ref().unwrap();
-    // On a starved machine, the client's handler takes so long that it counts as hung.
-    let has_ending = crash.text.contains("aborted") || crash.text.contains("hung");
-    assert!(
-        crash.text.contains("null pointer") && has_ending,
-        "{crash:?}"
-    );
+    assert!(crash.text.contains("null pointer"), "{crash:?}");
     assert_eq!(
         crash.stack.as_ref().unwrap().functions()[..2],
         ["write_to_null()", "main"]

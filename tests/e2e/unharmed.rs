@@ -59,7 +59,7 @@ fn awkward_programs(sandbox: &Sandbox) {
         ("32-bit", shown().flags(&narrow).build()),
         ("setuid", shown().build()),
     ] {
-        std::fs::copy(binary, sandbox.path(name)).unwrap();
+        sandbox.spawn("cp", &[text(&binary), name]).success();
     }
     let finish = "chmod u+s setuid; echo '#!./musl' >script; chmod +x script";
     sandbox.spawn("sh", &["-ec", finish]).success();
@@ -69,7 +69,9 @@ fn awkward_programs(sandbox: &Sandbox) {
 fn awkward_programs_print_and_end_as_they_do_alone() {
     let sandbox = Sandbox::enter();
     awkward_programs(&sandbox);
-    let binary = sandbox.copy(BINARY.as_ref());
+    // The service makes its own copy under the usual name.
+    let binary = sandbox.path("command");
+    std::fs::rename(sandbox.copy(BINARY.as_ref()), &binary).unwrap();
     let run = [text(&binary), "run", "--no-output", "--"];
     // Only the programs' own errors go to the standard output, and tracyd's stay apart.
     let lines = AWKWARD.map(|it| format!("({it}; echo status $?) 2>&1"));
@@ -133,7 +135,8 @@ fn a_program_under_sudo_has_its_users_surroundings() {
             let run = if run.is_empty() { "env LEVEL=2" } else { run };
             std::fs::write(
                 sandbox.path("typed"),
-                format!("ulimit -Sn 300; umask 2; {run} {SHOW}; true"),
+                // sudo lowers the hard limit on cores, and root in a container cannot raise it again.
+                format!("ulimit -c 0; ulimit -Sn 300; umask 2; {run} {SHOW}; true"),
             )
             .unwrap();
             format!("unshare --mount sh -ec 'mount -t tmpfs -o mode=755 none /etc/sudoers.d
@@ -177,7 +180,7 @@ fn routine_deaths_of_descendants_take_one_line_and_stay_in_the_recording() {
         "{said}"
     );
     assert!(
-        said.contains("and 1 more such death") && lines(&said, "Modules") == 1,
+        said.contains("and 1 more such death") && lines(&said, "modules, with") == 1,
         "{said}"
     );
     assert_eq!(

@@ -19,8 +19,9 @@ use super::generated::Generated;
 use super::jit::{FollowerThread, JitMap, Writer};
 use super::names::{Images, Origin};
 use super::root::{Root, is_on_lasting_mount};
-use crate::door::{Door, Part, open_in_root};
+use crate::door::{Door, Part, memory_file, open_in_root};
 use crate::linux::mapping::mapped_as;
+use crate::linux::preload;
 use crate::linux::process::{MORE_DESCRIPTORS, is_out_of_descriptors};
 use crate::owner::Owner;
 use crate::patience::{FILE_PATIENCE, Patience};
@@ -167,6 +168,7 @@ pub struct Modules {
     copies: Arc<Copies>,
     files: HashMap<Key, Cached>,
     vdso: Option<Arc<OpenModule>>,
+    preload: Option<Arc<OpenModule>>,
     follower: Option<FollowerThread>,
     /// By device.
     patience: Patience<(u32, u32)>,
@@ -190,6 +192,7 @@ impl Modules {
             copies,
             files: HashMap::default(),
             vdso: None,
+            preload: None,
             follower: None,
             patience: Patience::default(),
             problems: Vec::new(),
@@ -211,6 +214,15 @@ impl Modules {
                 self.vdso = Some(self.add_file(VDSO, own_vdso().ok(), None));
             }
             return self.vdso.clone();
+        }
+        // Each process has a copy of its own, which only privilege could open.
+        if code.label() == preload::MAPPED_AS {
+            if self.preload.is_none() {
+                let file = memory_file(preload::LIBRARY).ok();
+                let image = file.and_then(|it| Image::open(Arc::new(it)).ok());
+                self.preload = Some(self.add_file(preload::MAPPED_AS, image, None));
+            }
+            return self.preload.clone();
         }
         if code.file.inode == 0 {
             return None;

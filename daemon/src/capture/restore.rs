@@ -58,6 +58,7 @@ impl Restorer {
             match self.open(&module) {
                 Some(symbols) => self.restore(&SharedSymbols::new(symbols), wanted),
                 None if has_own || wanted.functions.is_empty() => {}
+                None if *module.path == *crate::linux::preload::MAPPED_AS => {}
                 None => missing.push(module.path),
             }
         }

@@ -6,7 +6,7 @@ use std::process::Command;
 
 use nix::libc;
 
-const LIBRARY: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/preload.so"));
+pub const LIBRARY: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/preload.so"));
 /// Its name among a process's mappings.
 pub const MAPPED_AS: &str = "/memfd:tracyd-preload";
 const PATH_PREFIX: &str = "/proc/self/fd/./";

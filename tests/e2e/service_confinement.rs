@@ -27,6 +27,8 @@ fn a_confined_caller_reaches_no_other_process_of_its_user() {
     // A session reads only this file of a cgroup, and takes in whatever appears in it later.
     fs::create_dir(sandbox.path("group")).unwrap();
     service.shell("install -m 666 /dev/null group/cgroup.procs");
+    // Recent kernels let CAP_PERFMON read any process.
+    let powerless = "setpriv --bounding-set=-all";
     let attach = "./tracyd attach --background";
     let of_group = |member| format!("echo {member} >group/cgroup.procs; {attach} --cgroup group");
     for (user, script, words) in [
@@ -38,7 +40,7 @@ fn a_confined_caller_reaches_no_other_process_of_its_user() {
         (FIRST_USER, format!("./tracyd save {id} -o copy"), CONFINED),
         (FIRST_USER, format!("./tracyd detach {id}"), CONFINED),
         (FIRST_USER, "./tracyd crashes".into(), CONFINED),
-        (0, format!("./tracyd stacks {pid}"), CONFINED),
+        (0, format!("{powerless} ./tracyd stacks {pid}"), CONFINED),
     ] {
         assert_refused(&landlocked(&service, user, &script), words);
     }
@@ -52,7 +54,7 @@ fn a_confined_caller_profiles_its_own_child_without_the_service() {
     let sandbox = Sandbox::enter();
     sandbox.copy(&program);
     let service = Service::start(BINARY, &sandbox, "");
-    let run = landlocked(&service, 0, "./tracyd run -o own -- true");
+    let run = landlocked(&service, FIRST_USER, "./tracyd run -o own -- true");
     assert!(
         run.status.success() && run.stderr.contains(CONFINED),
         "{run:?}"

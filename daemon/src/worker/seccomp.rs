@@ -48,6 +48,8 @@ const FOR_WORK: &[c_long] = &[
 
 /// aya asks for a map's size in this way.
 const BPF_OBJ_GET_INFO_BY_FD: u64 = 15;
+/// rustix learns the page size in this way.
+const PR_GET_AUXV: c_int = 0x4155_5856;
 
 /// A call is allowed if it has no rule, or if one of its rules holds.
 type Allowed = BTreeMap<c_long, Vec<SeccompRule>>;
@@ -56,7 +58,7 @@ type Allowed = BTreeMap<c_long, Vec<SeccompRule>>;
 pub fn restrict_to_work() -> Result<()> {
     let own_pid = [u64::from(std::process::id())];
     let families = [AF_UNIX, AF_INET, AF_INET6, AF_NETLINK].map(|it| it as u64);
-    let options = [PR_SET_NAME, PR_GET_NAME].map(|it| it as u64);
+    let options = [PR_SET_NAME, PR_GET_NAME, PR_GET_AUXV].map(|it| it as u64);
     let requests = [FIONBIO, FIONREAD, FIOCLEX, TIOCOUTQ];
     let thread = CLONE_THREAD as u64;
     let mut allowed = with_any_arguments(FOR_WORK);

@@ -302,7 +302,7 @@ fn the_true_fault_shows_through_tracys_handler() {
     );
     assert_eq!(
         outcome.output.status.code(),
-        Some(128 + Signal::SIGABRT as i32)
+        Some(128 + Signal::SIGSEGV as i32)
     );
 }
 

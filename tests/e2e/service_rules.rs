@@ -135,11 +135,10 @@ fn a_look_alike_in_another_btrfs_subvolume_gets_no_names() {
     assert_eq!(names_after(1, disguise, "disk/secret/crash"), 0);
 
     let _roots = service.spawn(0, "disk/secret/crash", &["wait"]);
-    std::thread::sleep(Duration::from_secs(1));
-    wait_for("the watcher to open root's program", || {
-        let held = service.shell("ls -l /proc/$(pgrep -f 'tracyd worke[r]')/fd/ || :");
-        held.contains("secret/crash").then_some(())
-    });
+    // This crash puts the real file into the watcher's cache.
+    service.shell("ulimit -c 0; disk/secret/crash null || :");
+    let of_all = Value::from(service.crashes(0, 2)).to_string();
+    assert!(of_all.contains("write_to_null"), "{of_all}");
     assert_eq!(names_after(2, disguise, "disk/secret/crash"), 0);
     assert_eq!(names_after(3, ":", "disk/own/crash"), 1);
 }

@@ -1,6 +1,7 @@
 // Notices a stock client, and paces its exit. `run` has a client wait there for a server, which
 // here ends once none can be expected. A client without a destructor is given time to send its rest.
 #include "library.h"
+#include <errno.h>
 #include <poll.h>
 #include <pthread.h>
 #include <stdlib.h>
@@ -26,6 +27,9 @@ _Atomic pid_t client_process;
 // The client's thread that its destructor waits for, and since when.
 static _Atomic pthread_t awaited_thread;
 static _Atomic long awaited_since;
+// A thread that has given up stays for good, since unwinding it can abort a program that has its
+// own copy of the C++ runtime.
+static _Atomic pthread_t parked_thread;
 static atomic_bool has_destructor, has_listened, has_connected, is_sending;
 static _Atomic long last_sent;
 THREAD_LOCAL bool has_served;
@@ -93,13 +97,16 @@ EXPORTED char *getenv(const char *name)
 EXPORTED int pthread_join(pthread_t thread, void **result)
 {
 	char name[16];
-	if (client_process && pthread_getname_np && !pthread_getname_np(thread, name, sizeof(name)) &&
-	    !strcmp(name, PROFILER_THREAD)) {
-		awaited_since = now_ms();
-		awaited_thread = thread;
-		has_destructor = true;
-	}
-	PASS_ON next_pthread_join()(thread, result);
+	if (!client_process || !thread || !pthread_getname_np || pthread_getname_np(thread, name, sizeof(name)) ||
+	    strcmp(name, PROFILER_THREAD))
+		PASS_ON next_pthread_join()(thread, result);
+	awaited_since = now_ms();
+	awaited_thread = thread;
+	has_destructor = true;
+	int error;
+	while ((error = pthread_tryjoin_np(thread, result)) == EBUSY && parked_thread != thread)
+		usleep(500);
+	return error == EBUSY ? 0 : error;
 }
 
 static bool is_listener(int socket)
@@ -113,8 +120,11 @@ EXPORTED int poll(struct pollfd *descriptors, nfds_t count, int timeout)
 	if (client_process && count == 1 && is_profiler_thread()) {
 		has_listened = true;
 		if (awaited_thread == pthread_self() && is_listener(descriptors->fd) &&
-		    (has_served || is_session_over() || now_ms() - awaited_since > CONNECT_MS))
-			pthread_exit(NULL);
+		    (has_served || is_session_over() || now_ms() - awaited_since > CONNECT_MS)) {
+			close(descriptors->fd);
+			for (parked_thread = pthread_self();;)
+				pause();
+		}
 	}
 	PASS_ON next_poll()(descriptors, count, timeout);
 }

@@ -6,7 +6,9 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
+#include <sys/prctl.h>
 #include <sys/stat.h>
+#include <sys/syscall.h>
 #include <unistd.h>
 
 #define VARIABLE "LD_PRELOAD="
@@ -21,6 +23,7 @@
 static const char *image;
 static size_t image_size;
 static pid_t session;
+static int seccomp_mode;
 static struct stat root, pid_namespace;
 
 DECLARE_NEXT(execve)
@@ -31,33 +34,41 @@ static bool is_preload(const char *entry)
 	return !strncmp(entry, VARIABLE, strlen(VARIABLE));
 }
 
-static void keep_image(int file)
+// This runs before `main`, and a program may have functions of its own with names like `close`.
+static void keep_image(long file)
 {
 	struct stat status;
-	if (!fstat(file, &status) && !stat("/", &root) && !stat("/proc/self/ns/pid", &pid_namespace)) {
-		const char *mapped = mmap(NULL, status.st_size, PROT_READ, MAP_PRIVATE, file, 0);
+	if (!syscall(SYS_fstat, file, &status) && !syscall(SYS_stat, "/", &root) &&
+	    !syscall(SYS_stat, "/proc/self/ns/pid", &pid_namespace)) {
+		const char *mapped = (char *)syscall(SYS_mmap, NULL, status.st_size, PROT_READ, MAP_PRIVATE, file, 0L);
 		if (mapped != MAP_FAILED) {
 			image = mapped;
 			image_size = status.st_size;
 			memcpy(&session, image + image_size - sizeof(session), sizeof(session));
+			seccomp_mode = syscall(SYS_prctl, PR_GET_SECCOMP);
 		}
 	}
-	close(file);
+	syscall(SYS_close, file);
 }
 
 __attribute__((constructor)) static void leave_environment(void)
 {
 	int error = errno;
 	for (char **entry = environ; entry && *entry; entry++) {
-		char *own = is_preload(*entry) ? strstr(*entry, PATH_PREFIX) : NULL;
+		char *rest, *own = is_preload(*entry) ? strstr(*entry, PATH_PREFIX) : NULL;
 		if (!own)
 			continue;
-		keep_image(atoi(own + strlen(PATH_PREFIX)));
-		memset(own, 0, strlen(own));
-		if (own[-1] == ':')
+		keep_image(strtol(own + strlen(PATH_PREFIX), &rest, 10));
+		if (*rest) {
+			// Another library's constructor has added to the variable.
+			memmove(own, rest + 1, strlen(rest));
+		} else if (own[-1] == ':') {
+			// `/proc` still shows what is cut off, so that must have the form of a variable.
 			own[-1] = 0;
-		else
+			memcpy(own, RENAMED, strlen(RENAMED));
+		} else {
 			memcpy(*entry, RENAMED, strlen(RENAMED));
+		}
 	}
 	errno = error;
 }
@@ -95,7 +106,8 @@ static int exec_with_library(__typeof__(&execve) exec, const char *file, const c
 	size_t length = others ? strlen(others) : 0;
 	bool fits = count <= MAX_VARIABLES && length <= MAX_PRELOAD_BYTES && !(others && strstr(others, PATH_PREFIX));
 	// Another root may have an older C library, and in another pid namespace the session has no id.
-	bool is_wanted = image && is_marked && fits && is_still("/", &root) &&
+	// A launcher's new seccomp filter may kill it for the calls that follow.
+	bool is_wanted = image && is_marked && fits && prctl(PR_GET_SECCOMP) == seccomp_mode && is_still("/", &root) &&
 			 is_still("/proc/self/ns/pid", &pid_namespace) && !is_session_over();
 	int library = is_wanted ? tracyd_open_preload(file, search_path, image, image_size) : -1;
 	if (library < 0)
@@ -104,7 +116,7 @@ static int exec_with_library(__typeof__(&execve) exec, const char *file, const c
 	char preload[length + 64], *extended[count + 2], **next = extended;
 	append_number(stpcpy(others ? stpcpy(stpcpy(preload, others), ":") : stpcpy(preload, VARIABLE), PATH_PREFIX), library);
 	for (size_t index = 0; index < count; index++)
-		if (!is_preload(variables[index]) && strcmp(variables[index], RENAMED))
+		if (!is_preload(variables[index]) && strncmp(variables[index], RENAMED, strlen(RENAMED)))
 			*next++ = variables[index];
 	next[0] = preload;
 	next[1] = NULL;

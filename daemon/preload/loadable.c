@@ -25,24 +25,36 @@ static bool is_system_loader(int file, const Elf64_Phdr *segment)
 	       (!strcmp(path, "/lib64/ld-linux-x86-64.so.2") || !strcmp(path, "/lib/ld-musl-x86_64.so.1"));
 }
 
-// The address sanitizer ends a program in which another library comes before its own.
-static bool starts_with_sanitizer(int file, const Elf64_Phdr *segments, int count, off_t dynamic)
+// Reads the dynamic section's next entry that has this tag.
+static bool next_entry(int file, off_t *position, Elf64_Sxword tag, Elf64_Dyn *entry)
 {
-	Elf64_Addr strings = 0;
-	Elf64_Sxword first = -1;
-	for (Elf64_Dyn entry; pread(file, &entry, sizeof(entry), dynamic) == sizeof(entry) && entry.d_tag;
-	     dynamic += sizeof(entry)) {
-		if (entry.d_tag == DT_STRTAB)
-			strings = entry.d_un.d_ptr;
-		if (entry.d_tag == DT_NEEDED && first < 0)
-			first = entry.d_un.d_val;
-	}
-	char name[64] = { 0 };
-	for (const Elf64_Phdr *it = segments; it < segments + count; it++)
-		if (it->p_type == PT_LOAD && strings - it->p_vaddr < it->p_filesz &&
-		    pread(file, name, sizeof(name) - 1, it->p_offset + strings - it->p_vaddr + first) < 0)
+	while (pread(file, entry, sizeof(*entry), *position) == sizeof(*entry) && entry->d_tag) {
+		*position += sizeof(*entry);
+		if (entry->d_tag == tag)
 			return true;
-	return strstr(name, "san.so") || strstr(name, "libclang_rt.");
+	}
+	return false;
+}
+
+// The library needs the program's C library. A sanitizer ends a program in which it is not first.
+static bool has_fitting_libraries(int file, const Elf64_Phdr *segments, int count, off_t dynamic)
+{
+	Elf64_Dyn entry;
+	off_t strings = -1;
+	if (!next_entry(file, &(off_t){ dynamic }, DT_STRTAB, &entry))
+		return false;
+	for (const Elf64_Phdr *it = segments; it < segments + count; it++)
+		if (it->p_type == PT_LOAD && entry.d_un.d_ptr - it->p_vaddr < it->p_filesz)
+			strings = it->p_offset + entry.d_un.d_ptr - it->p_vaddr;
+	bool has_libc = false;
+	while (strings >= 0 && next_entry(file, &dynamic, DT_NEEDED, &entry)) {
+		char name[64] = { 0 };
+		if (pread(file, name, sizeof(name) - 1, strings + entry.d_un.d_val) < 0 || strstr(name, "san.so") ||
+		    strstr(name, "libclang_rt."))
+			return false;
+		has_libc |= !strncmp(name, "libc.", strlen("libc."));
+	}
+	return has_libc;
 }
 
 static bool is_loading_elf(int file, const Elf64_Ehdr *header)
@@ -53,13 +65,12 @@ static bool is_loading_elf(int file, const Elf64_Ehdr *header)
 	if (memcmp(header->e_ident, ELFMAG, SELFMAG) || header->e_ident[EI_CLASS] != ELFCLASS64 ||
 	    header->e_machine != EM_X86_64 || count > MAX_SEGMENTS || pread(file, segments, size, header->e_phoff) != size)
 		return false;
-	bool has_loader = false;
+	bool has_loader = false, fits = false;
 	for (const Elf64_Phdr *it = segments; it < segments + count; it++) {
 		has_loader |= it->p_type == PT_INTERP && is_system_loader(file, it);
-		if (it->p_type == PT_DYNAMIC && starts_with_sanitizer(file, segments, count, it->p_offset))
-			return false;
+		fits |= it->p_type == PT_DYNAMIC && has_fitting_libraries(file, segments, count, it->p_offset);
 	}
-	return has_loader;
+	return has_loader && fits;
 }
 
 static bool is_program(const char *path, struct stat *status)

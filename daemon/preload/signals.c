@@ -14,9 +14,14 @@ static const struct sigaction default_action = { .sa_handler = SIG_DFL };
 static void (*_Atomic clients_handler)(int, siginfo_t *, void *);
 static struct sigaction clients_freezer;
 static _Atomic pid_t crashed_thread;
+// The client cannot freeze a thread that blocks SIGPWR, which could then outlive the crash.
+static atomic_bool may_not_freeze;
 static void *after_clients_handler[5];
 
 DECLARE_NEXT(sigaction)
+DECLARE_NEXT(signal)
+DECLARE_NEXT(sigprocmask)
+DECLARE_NEXT(pthread_sigmask)
 
 // The client is given this as each signal's previous handler, so its attempt to restore one shows.
 static void previous_handler(int signal)
@@ -47,8 +52,8 @@ static void on_crash(int signal, siginfo_t *details, void *context)
 	pid_t none = 0, thread = syscall(SYS_gettid);
 	next_sigaction()(signal, &default_action, NULL);
 	// A forked child has the handlers, but not the client's threads.
-	if (client_process == getpid() && atomic_compare_exchange_strong(&crashed_thread, &none, thread) &&
-	    !__builtin_setjmp(after_clients_handler)) {
+	if (client_process == getpid() && !may_not_freeze &&
+	    atomic_compare_exchange_strong(&crashed_thread, &none, thread) && !__builtin_setjmp(after_clients_handler)) {
 		die_soon(signal);
 		next_sigaction()(SIGPWR, &clients_freezer, NULL);
 		clients_handler(signal, details, context);
@@ -96,4 +101,35 @@ EXPORTED int sigaction(int signal, const struct sigaction *restrict action, stru
 	if (!result && previous && previous->sa_sigaction == on_crash)
 		*previous = default_action;
 	return result;
+}
+
+EXPORTED sighandler_t signal(int number, sighandler_t handler)
+{
+	sighandler_t previous = next_signal()(number, handler);
+	return (void *)previous == (void *)on_crash ? SIG_DFL : previous;
+}
+
+// glibc's name for `signal` in strictly standard C.
+EXPORTED sighandler_t __sysv_signal(int number, sighandler_t handler)
+{
+	struct sigaction previous, action = { .sa_handler = handler, .sa_flags = SA_RESETHAND | SA_NODEFER };
+	return sigaction(number, &action, &previous) ? SIG_ERR : previous.sa_handler;
+}
+
+static void note_mask(int how, const sigset_t *set)
+{
+	if (!may_not_freeze && how != SIG_UNBLOCK && set && sigismember(set, SIGPWR))
+		may_not_freeze = true;
+}
+
+EXPORTED int sigprocmask(int how, const sigset_t *restrict set, sigset_t *restrict previous)
+{
+	note_mask(how, set);
+	PASS_ON next_sigprocmask()(how, set, previous);
+}
+
+EXPORTED int pthread_sigmask(int how, const sigset_t *restrict set, sigset_t *restrict previous)
+{
+	note_mask(how, set);
+	PASS_ON next_pthread_sigmask()(how, set, previous);
 }

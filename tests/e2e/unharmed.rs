@@ -30,15 +30,19 @@ fn alone_and_profiled(
 }
 
 /// Shell lines for the programs of `awkward_programs`.
-const AWKWARD: [&str; 14] = [
+const AWKWARD: [&str; 18] = [
     "./client ignored-pipe",
     "./client fatal-pipe",
     "./client recover",
     "./client fault",
-    "./client undumpable",
+    "./client masked",
+    "./client queries",
+    "./bundled-client undumpable",
     "unshare -Urn ./client ticks 1",
     "./static-client ignored-pipe",
     "./static; ./musl; ./sanitized; ./32-bit; ./setuid",
+    "./no-libc",
+    "grep -zc '^$' /proc/self/environ",
     "./script; env -i env",
     "mkdir -p root$$; cp static root$$; unshare -Ur chroot root$$ /static",
     "unshare -Urm sh -c 'mount -t tmpfs none /proc; exec ./musl'",
@@ -49,10 +53,19 @@ const AWKWARD: [&str; 14] = [
 
 fn awkward_programs(sandbox: &Sandbox) {
     let shown = || Program::new("inherited.c");
+    let bundled = ["-static-libgcc", "-static-libstdc++"];
     let narrow = ["-m32", "-nostdlib", "-static", "-DBARE"];
     for (name, binary) in [
         ("client", plain()),
         ("static-client", without_loader()),
+        (
+            "bundled-client",
+            cases(StockClient::latest()).flags(&bundled).build(),
+        ),
+        (
+            "no-libc",
+            shown().flags(&["-nostdlib", "-pie", "-DBARE"]).build(),
+        ),
         ("static", shown().flags(&["-static"]).build()),
         ("musl", shown().compiler("musl-gcc").build()),
         ("sanitized", shown().flags(&["-fsanitize=address"]).build()),

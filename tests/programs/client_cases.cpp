@@ -102,6 +102,17 @@ void recover_from_a_fault() {
     }
 }
 
+// As a server that takes its signals on one thread.
+void crash_beside_a_masked_thread() {
+    tick_past_connection();
+    std::thread([] { usleep(50000), abort(); }).detach();
+    sigset_t all;
+    sigfillset(&all);
+    pthread_sigmask(SIG_BLOCK, &all, nullptr);
+    usleep(400000);
+    _exit(0);
+}
+
 // A stock client starts this thread only where it may use tracefs.
 void pose_as_sampling_client() {
     std::thread sampler([] { pause(); });
@@ -255,6 +266,11 @@ int main(int, char **argv) {
     } else if (scene == "fault") {
         tick_past_connection();
         *(volatile int *)nullptr = 1;
+    } else if (scene == "masked") {
+        crash_beside_a_masked_thread();
+    } else if (scene == "queries") {
+        tick_past_connection();
+        printf("%d %d\n", signal(SIGFPE, SIG_IGN) == SIG_DFL, pthread_join(0, nullptr));
     } else if (scene == "undumpable") {
         prctl(PR_SET_DUMPABLE, 0);
         tick();

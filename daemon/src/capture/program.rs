@@ -4,14 +4,13 @@ use std::collections::VecDeque;
 use std::fs::File;
 use std::io::{self, Read};
 use std::net::{SocketAddr, TcpStream};
-use std::os::fd::{AsRawFd, OwnedFd};
+use std::os::fd::OwnedFd;
 use std::path::Path;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Condvar, Mutex, RwLock};
 use std::time::Duration;
 
 use foldhash::{HashMap, HashSet};
-use nix::sys::socket::{SockaddrStorage, connect};
 use tracyd_recording::{Frame, Hold, ProcessId, Recording, Thread, ThreadId, ThreadKind, Time};
 
 use super::code::Code;
@@ -24,7 +23,6 @@ const ENDED_THREAD_MEMORY: Time = 60_000_000_000;
 /// How far a client's times may be from the kernel's.
 const CLOCK_SLACK: Time = 100_000;
 const LONGEST_CATCH_UP: Duration = Duration::from_secs(2);
-const CONNECT_TIMEOUT: Duration = Duration::from_secs(1);
 
 /// What all programs of a session share.
 pub struct Context {
@@ -204,17 +202,7 @@ impl Host for Program {
     }
 
     fn connect(&self, address: SocketAddr) -> io::Result<TcpStream> {
-        let kind = if address.is_ipv4() {
-            SocketKind::TcpV4
-        } else {
-            SocketKind::TcpV6
-        };
-        let stream = TcpStream::from(OwnedFd::from(self.open(Part::Socket(kind))?));
-        // On Linux this bounds `connect` too.
-        stream.set_write_timeout(Some(CONNECT_TIMEOUT))?;
-        connect(stream.as_raw_fd(), &SockaddrStorage::from(address))?;
-        stream.set_write_timeout(None)?;
-        Ok(stream)
+        linux::network::connect(|kind| Ok(self.open(Part::Socket(kind))?.into()), address)
     }
 }
 

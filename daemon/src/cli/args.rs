@@ -122,7 +122,10 @@ pub enum Command {
     Worker,
     /// Release the Tracy clients that a finished `run` left waiting
     #[command(hide = true)]
-    Guardian,
+    Guardian {
+        /// The inodes of the TCP listeners that are older than the program
+        older_listeners: Vec<u64>,
+    },
 }
 
 #[derive(Debug, Args)]

@@ -93,7 +93,9 @@ fn execute(command: Command) -> Result<ExitCode> {
         Command::Doctor => return doctor::examine(),
         Command::SupportFiles { share } => help::write_support_files(&share)?,
         Command::Worker => worker::main()?,
-        Command::Guardian => guardian::main(crate::owner::Owner::of_command()?.uid())?,
+        Command::Guardian { older_listeners } => {
+            guardian::main(crate::owner::Owner::of_command()?.uid(), older_listeners)?;
+        }
     }
     Ok(ExitCode::SUCCESS)
 }

@@ -6,28 +6,27 @@
 
 use std::collections::{HashMap, HashSet};
 use std::fs::File;
-use std::io::{self, Write};
+use std::io;
 use std::net::{SocketAddr, TcpStream};
 use std::os::fd::{AsFd, OwnedFd};
-use std::os::unix::fs::MetadataExt;
 use std::os::unix::process::CommandExt;
 use std::process::{ChildStdin, Command, Stdio};
 use std::time::{Duration, Instant};
 use std::{mem, thread};
 
-use nix::libc;
 use nix::poll::{PollFd, PollFlags, poll};
-use nix::sched::{CloneFlags, setns};
 use nix::sys::signal::{SigSet, Signal};
-use nix::sys::socket::{AddressFamily, SockFlag, SockProtocol, SockType, socket};
 use nix::unistd::Pid;
-use procfs::ProcResult;
+use procfs::net::{TcpNetEntry, TcpState};
 use procfs::process::{FDTarget, Process, Stat, all_processes};
+use procfs::{ProcError, ProcResult};
 
 use super::Host;
 use super::handshake::{self, Refusal};
 use super::listener::{self, Listener, Search};
 use super::process::{self, ClientThreads};
+use crate::linux::netlink;
+use crate::linux::network::{self, SocketKind};
 
 /// Holds the guardian's pid.
 const MARK: &str = "TRACYD_GUARDIAN";
@@ -37,6 +36,9 @@ const SESSION_SWEEP_MS: u16 = 1000;
 const FIRST_SWEEP_MS: u16 = 50;
 
 const SWEEP_INTERVAL: Duration = Duration::from_millis(250);
+
+/// How long a client waits at its exit for the session, as with the preloaded library.
+const STRANDED_AFTER: Duration = Duration::from_secs(5);
 
 /// How long one client may keep the others waiting.
 const PATIENCE: Duration = Duration::from_secs(2);
@@ -50,10 +52,14 @@ pub struct Guardian {
 impl Guardian {
     /// Runs `tracyd guardian`, which has to call [`main`].
     pub fn spawn() -> io::Result<Self> {
+        // They are listed here, since the program may start before the guardian does.
+        let older_listeners = Process::myself().and_then(|own| listeners_of(&own));
+        let older_listeners = older_listeners.iter().flatten();
         // It must survive Ctrl-C, and must not keep the readers of tracyd's output waiting.
         let mut child = Command::new("/proc/self/exe")
             .arg0("tracyd")
             .arg("guardian")
+            .args(older_listeners.map(|it| it.inode.to_string()))
             .process_group(0)
             .current_dir("/")
             .stdin(Stdio::piped())
@@ -76,17 +82,21 @@ impl Guardian {
     }
 }
 
-/// `owner` is the user that the program runs as.
-pub fn main(owner: u32) -> io::Result<()> {
+/// `owner` is the user that the program runs as. `older_listeners` has the inodes of the listeners
+/// that were there before the program.
+pub fn main(owner: u32, older_listeners: Vec<u64>) -> io::Result<()> {
     // It leaves by itself, and `pkill tracyd` must not leave clients waiting for ever.
     SigSet::from_iter([Signal::SIGHUP, Signal::SIGINT, Signal::SIGTERM]).thread_block()?;
-    let mut wards = Wards::new(owner).map_err(io::Error::other)?;
+    let mut wards = Wards::new(owner, older_listeners).map_err(io::Error::other)?;
     let pipe = io::stdin();
     let mut hang_up = [PollFd::new(pipe.as_fd(), PollFlags::POLLIN)];
     // The first sweep finds the program while it waits to start, and is still the engine's child.
     let mut pause = FIRST_SWEEP_MS;
     while poll(&mut hang_up, mem::replace(&mut pause, SESSION_SWEEP_MS))? == 0 {
-        wards.sweep(|local, _| local.make_reachable())?;
+        wards.sweep(|local, ward| {
+            local.make_reachable();
+            ward.release_if_stranded(local);
+        })?;
     }
     // One sweep can miss a process that is just executing, or handing over to a child.
     let mut empty_sweeps = 0;
@@ -115,10 +125,11 @@ struct Wards {
     /// With the time at which each started.
     marked: HashMap<i32, (u64, Ward)>,
     older: HashSet<i32>,
+    older_listeners: Vec<u64>,
 }
 
 impl Wards {
-    fn new(owner: u32) -> ProcResult<Self> {
+    fn new(owner: u32, older_listeners: Vec<u64>) -> ProcResult<Self> {
         Ok(Self {
             mark: std::process::id().to_string(),
             started: Process::myself()?.stat()?.starttime,
@@ -126,6 +137,7 @@ impl Wards {
             owner,
             marked: HashMap::new(),
             older: HashSet::new(),
+            older_listeners,
         })
     }
 
@@ -150,7 +162,7 @@ impl Wards {
                     || self.marked.contains_key(&stat.ppid)
                     || marked.contains_key(&stat.ppid);
             let is_owners = process.uid().is_ok_and(|uid| uid == self.owner);
-            let local = Local::new(process, &stat);
+            let local = Local::new(process, &stat, &self.older_listeners);
             let has_mark = || process::variable(&local, MARK).is_some_and(|mark| mark == self.mark);
             if known.is_some() || descends || (is_owners && has_mark()) {
                 let (start, mut ward) = known.unwrap_or((stat.starttime, Ward::default()));
@@ -178,9 +190,24 @@ pub(super) struct Ward {
     /// When each was last released.
     released: HashMap<u64, Instant>,
     used_up: HashSet<u64>,
+    unserved_since: Option<Instant>,
 }
 
 impl Ward {
+    /// A session cannot reach every client, such as one of a process that has left it.
+    fn release_if_stranded(&mut self, local: &Local) {
+        let threads = ClientThreads::of(local).unwrap_or_default();
+        let is_unserved = threads.image_workers < threads.profilers
+            && (waiting_at_exit(local, threads).iter()).any(|it| !local.is_connected(it));
+        self.unserved_since = is_unserved.then(|| self.unserved_since.unwrap_or_else(Instant::now));
+        if self
+            .unserved_since
+            .is_some_and(|it| it.elapsed() > STRANDED_AFTER)
+        {
+            self.release_if_waiting(local);
+        }
+    }
+
     /// An on-demand client waits anew after each connection, so it may need several.
     ///
     /// Nothing shows which of a process's clients waits, so they take turns, one at each call. A
@@ -218,16 +245,23 @@ impl Ward {
 }
 
 /// A process as the guardian or a keeper reaches it, with its own privileges.
-pub(super) struct Local(pub Process);
+pub(super) struct Local<'a> {
+    pub process: Process,
+    pub older_listeners: &'a [u64],
+}
 
-impl Local {
+impl<'a> Local<'a> {
     /// A first thread that has exited shows no sockets, so another stands for it.
-    fn new(process: Process, stat: &Stat) -> Self {
+    fn new(process: Process, stat: &Stat, older_listeners: &'a [u64]) -> Self {
         let other = || {
             let mut threads = process.tasks().ok()?.flatten();
             Process::new(threads.find(|thread| thread.tid != stat.pid)?.tid).ok()
         };
-        Self((stat.state == 'Z').then(other).flatten().unwrap_or(process))
+        let process = (stat.state == 'Z').then(other).flatten().unwrap_or(process);
+        Self {
+            process,
+            older_listeners,
+        }
     }
 
     /// Where loopback is down, as in a bare sandbox, nothing else can ever end a client's wait.
@@ -239,66 +273,87 @@ impl Local {
         let threads = ClientThreads::of(self).unwrap_or_default();
         if waiting_at_exit(self, threads).iter().any(is_unreachable) {
             // Without the right to do so, the engine's notice is all that is left.
-            let _ = self.raise_loopback();
+            let _ = self
+                .socket(SocketKind::Route)
+                .and_then(netlink::raise_loopback);
         }
     }
 
-    /// Sends a netlink header and a `struct ifinfomsg`: see rtnetlink(7).
-    fn raise_loopback(&self) -> io::Result<()> {
-        const LOOPBACK_INDEX: u32 = 1;
-        let kind = u32::from(libc::RTM_NEWLINK) | (libc::NLM_F_REQUEST as u32) << 16;
-        let up = libc::IFF_UP as u32;
-        let request = [32, kind, 0, 0, 0, LOOPBACK_INDEX, up, up].map(u32::to_le_bytes);
-        File::from(self.netlink(SockProtocol::NetlinkRoute)?).write_all(request.as_flattened())
+    fn is_connected(&self, listener: &Listener) -> bool {
+        let sockets = self.process.tcp().unwrap_or_default();
+        (sockets.iter())
+            .any(|it| it.state == TcpState::Established && it.local_address == listener.address)
     }
 
-    fn netlink(&self, protocol: SockProtocol) -> io::Result<OwnedFd> {
-        let (family, flags) = (AddressFamily::Netlink, SockFlag::SOCK_CLOEXEC);
-        self.in_its_network(|| Ok(socket(family, SockType::Datagram, flags, protocol)?))
-    }
-
-    fn in_its_network<T: Send>(
-        &self,
-        work: impl FnOnce() -> io::Result<T> + Send,
-    ) -> io::Result<T> {
-        let namespace = self.open_proc("ns/net")?;
-        if namespace.metadata()?.ino() == std::fs::metadata("/proc/self/ns/net")?.ino() {
-            return work();
+    fn socket(&self, kind: SocketKind) -> io::Result<OwnedFd> {
+        match self.is_hidden() {
+            true => Ok(kind.open()?),
+            false => kind.open_in(&self.open_proc("ns/net")?),
         }
-        thread::scope(|scope| {
-            let visitor = scope.spawn(|| {
-                setns(namespace, CloneFlags::CLONE_NEWNET)?;
-                work()
-            });
-            visitor.join().expect("opening a socket does not panic")
-        })
+    }
+
+    /// Whether its descriptors may not be listed, as those of an undumpable or setuid process.
+    fn is_hidden(&self) -> bool {
+        matches!(
+            self.process.open_relative("ns/net"),
+            Err(ProcError::PermissionDenied(_))
+        )
+    }
+
+    /// The listeners that a hidden process's client may have: those of its user on loopback, which
+    /// are newer than the guardian and which no visible process holds.
+    fn unattributed_listeners(&self) -> ProcResult<Vec<u64>> {
+        let uid = self.process.status()?.fuid;
+        let mut listeners = listeners_of(&self.process)?;
+        let visible = all_processes()?.flatten().flat_map(|it| sockets(&it));
+        let others: HashSet<_> = visible
+            .chain(self.older_listeners.iter().copied())
+            .collect();
+        listeners.retain(|it| {
+            it.uid == uid && it.local_address.ip().is_loopback() && !others.contains(&it.inode)
+        });
+        Ok(listeners.iter().map(|it| it.inode).collect())
     }
 }
 
-impl Host for Local {
+/// The IPv4 listeners in a process's network namespace, which anyone may read.
+fn listeners_of(process: &Process) -> ProcResult<Vec<TcpNetEntry>> {
+    let mut sockets = process.tcp()?;
+    sockets.retain(|socket| socket.state == TcpState::Listen);
+    Ok(sockets)
+}
+
+fn sockets(process: &Process) -> HashSet<u64> {
+    let descriptors = process.fd().into_iter().flatten().flatten();
+    let inode = |target| match target {
+        FDTarget::Socket(inode) => Some(inode),
+        _ => None,
+    };
+    descriptors.filter_map(|fd| inode(fd.target)).collect()
+}
+
+impl Host for Local<'_> {
     fn open_proc(&self, file: &str) -> io::Result<File> {
-        self.0.open_relative(file).map_err(io::Error::other)
+        self.process.open_relative(file).map_err(io::Error::other)
     }
 
     fn socket_inodes(&self) -> io::Result<Vec<u64>> {
-        let sockets = |process: &Process| -> HashSet<u64> {
-            let descriptors = process.fd().into_iter().flatten().flatten();
-            let inode = |target| match target {
-                FDTarget::Socket(inode) => Some(inode),
-                _ => None,
-            };
-            descriptors.filter_map(|fd| inode(fd.target)).collect()
-        };
-        let parent = self.0.stat().and_then(|stat| Process::new(stat.ppid));
+        if self.is_hidden() {
+            return self.unattributed_listeners().map_err(io::Error::other);
+        }
+        let parent = self.process.stat().and_then(|stat| Process::new(stat.ppid));
         let inherited = parent.as_ref().map(sockets).unwrap_or_default();
-        Ok(sockets(&self.0).difference(&inherited).copied().collect())
+        Ok(sockets(&self.process)
+            .difference(&inherited)
+            .copied()
+            .collect())
     }
 
     fn socket_diag(&self) -> io::Result<OwnedFd> {
-        self.netlink(SockProtocol::NetlinkSockDiag)
+        self.socket(SocketKind::Diagnostics)
     }
 
     fn connect(&self, address: SocketAddr) -> io::Result<TcpStream> {
-        self.in_its_network(|| TcpStream::connect_timeout(&address, PATIENCE))
+        network::connect(|kind| self.socket(kind), address)
     }
 }

@@ -18,6 +18,7 @@ use anyhow::Context;
 use serde::{Deserialize, Serialize};
 
 use crate::client::Handover;
+pub use crate::linux::network::SocketKind;
 pub use guarded::{Cleared, GuardedDoor, Keeping, Standing};
 pub use kernel::{KernelDoor, explain_perf_error};
 pub use plain::PlainDoor;
@@ -82,13 +83,6 @@ pub enum Part {
     SocketList,
     /// An unconnected socket in its network namespace.
     Socket(SocketKind),
-}
-
-#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
-pub enum SocketKind {
-    TcpV4,
-    TcpV6,
-    Diagnostics,
 }
 
 /// Where a session reads what the kernel saw.

@@ -3,21 +3,18 @@
 use std::collections::BTreeSet;
 use std::fs::{self, File};
 use std::io::{self, Seek, Write};
-use std::os::fd::{AsRawFd, OwnedFd};
-use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
+use std::os::fd::AsRawFd;
+use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
-use std::thread;
 
 use nix::errno::Errno;
 use nix::fcntl::{OFlag, OpenHow, ResolveFlag, openat, openat2, readlinkat};
-use nix::sched::{CloneFlags, setns};
 use nix::sys::memfd::{MFdFlags, memfd_create};
-use nix::sys::socket::{AddressFamily, SockFlag, SockProtocol, SockType, socket};
 use nix::sys::stat::Mode;
 use procfs::FromRead;
 use procfs::process::Stat;
 
-use super::{Part, SocketKind};
+use super::Part;
 
 /// What may be read of a process or, under `task/N/`, of one of its threads.
 const READABLE: [&str; 8] = [
@@ -68,7 +65,9 @@ pub(super) fn open_part(process: &File, part: &Part) -> io::Result<File> {
         Part::Executable => open_regular(&open_at(process, "exe", OFlag::O_PATH)?),
         Part::Root => open_at(process, "root", OFlag::O_PATH),
         Part::SocketList => memory_file(&own_sockets(process)?),
-        Part::Socket(kind) => socket_beside(process, *kind).map(File::from),
+        Part::Socket(kind) => Ok(kind
+            .open_in(&open_at(process, "ns/net", OFlag::O_RDONLY)?)?
+            .into()),
     }
 }
 
@@ -150,34 +149,10 @@ fn sockets(process: PathBuf) -> io::Result<BTreeSet<u64>> {
         .collect())
 }
 
-fn socket_beside(process: &File, kind: SocketKind) -> io::Result<OwnedFd> {
-    let (family, style, protocol) = match kind {
-        SocketKind::TcpV4 => (AddressFamily::Inet, SockType::Stream, None),
-        SocketKind::TcpV6 => (AddressFamily::Inet6, SockType::Stream, None),
-        SocketKind::Diagnostics => (
-            AddressFamily::Netlink,
-            SockType::Datagram,
-            Some(SockProtocol::NetlinkSockDiag),
-        ),
-    };
-    let create = || socket(family, style, SockFlag::SOCK_CLOEXEC, protocol);
-    let namespace = open_at(process, "ns/net", OFlag::O_RDONLY)?;
-    if namespace.metadata()?.ino() == fs::metadata("/proc/thread-self/ns/net")?.ino() {
-        return Ok(create()?);
-    }
-    // A socket stays in the namespace where it was made, so only a passing thread needs to enter.
-    let enter_and_create = || setns(&namespace, CloneFlags::CLONE_NEWNET).and_then(|()| create());
-    let created = thread::scope(|scope| scope.spawn(enter_and_create).join());
-    created.expect("the thread does not panic").map_err(|error| match error {
-        Errno::EPERM => io::Error::other(
-            "not permitted to enter its network namespace; run tracyd with sudo, or give it CAP_SYS_ADMIN",
-        ),
-        _ => error.into(),
-    })
-}
-
 #[cfg(test)]
 mod tests {
+    use std::thread;
+
     use tracyd_test_support::Sandbox;
 
     use super::*;

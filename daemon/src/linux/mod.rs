@@ -8,6 +8,8 @@ pub mod inherited;
 pub mod interrupt;
 pub mod mapping;
 pub mod mount;
+pub mod netlink;
+pub mod network;
 pub mod perf;
 pub mod preload;
 pub mod process;

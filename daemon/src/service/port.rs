@@ -136,7 +136,7 @@ impl Usher {
         drop(slot);
         // One that is closing still takes in a viewer who has just connected.
         match listener.as_ref().map(|listener| listener.accept()) {
-            Some(Ok((socket, _))) => match viewer::local_user(&socket) {
+            Some(Ok((socket, _))) => match crate::linux::netlink::local_user(&socket) {
                 Ok(uid) => self.greet(Visitor { socket, uid }),
                 Err(error) => self.refuse(&socket, &format!("cannot tell whose it is: {error}")),
             },

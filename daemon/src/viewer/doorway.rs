@@ -7,7 +7,8 @@ use std::time::{Duration, Instant};
 
 use tracyd_protocol::{HandshakeStatus, Hello, Version};
 
-use super::{Options, peer};
+use super::Options;
+use crate::linux::netlink::local_user;
 
 /// The oldest makes room for a new one.
 const MAX_WAITING: usize = 64;
@@ -103,16 +104,6 @@ fn check_user(socket: &TcpStream, options: &Options) -> Result<SocketAddr, Strin
         )),
         _ => socket.peer_addr().map_err(unknown),
     }
-}
-
-/// The user at the other end, or `None` for a peer that did not come through loopback.
-pub fn local_user(socket: &TcpStream) -> std::io::Result<Option<u32>> {
-    let (peer, local) = (socket.peer_addr()?, socket.local_addr()?);
-    // A local program may take any of the machine's addresses for its own end.
-    let is_local = [peer, local]
-        .iter()
-        .any(|address| address.ip().to_canonical().is_loopback());
-    is_local.then(|| peer::owner(peer, local)).transpose()
 }
 
 /// Tells the viewer `status`, and returns what to tell the user.

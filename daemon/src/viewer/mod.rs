@@ -6,7 +6,6 @@
 mod connection;
 mod discovery;
 mod doorway;
-mod peer;
 mod server;
 mod stream;
 
@@ -14,7 +13,7 @@ use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::ops::Range;
 use std::sync::Arc;
 
-pub use doorway::{local_user, refuse};
+pub use doorway::refuse;
 pub use server::{MAX_VIEWERS, Server};
 pub use stream::{Stream, UnknownQuery};
 

@@ -293,7 +293,11 @@ impl Keeper {
 fn can_reconnect(greeting: &Greeting, process: &PidFd) -> bool {
     let threads = || {
         let process = Process::new(process.pid()?.cast_signed()).ok()?;
-        ClientThreads::of(&Local(process)).ok()
+        ClientThreads::of(&Local {
+            process,
+            older_listeners: &[],
+        })
+        .ok()
     };
     let lacks_worker = || threads().is_some_and(|it| it.symbol_workers < it.profilers);
     greeting.on_demand.is_some() && !(greeting.version == Version::V76 && lacks_worker())

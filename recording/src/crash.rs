@@ -25,6 +25,20 @@ pub struct Crash {
     pub modules: Vec<(ModuleId, u64)>,
 }
 
+impl Crash {
+    /// Whether programs end each other so in the normal course of things, as pipelines and
+    /// `timeout` do.
+    pub fn is_routine(&self) -> bool {
+        // These are SIGHUP, SIGINT, SIGUSR1, SIGUSR2, SIGPIPE, SIGALRM and SIGTERM.
+        const ROUTINE: [i32; 7] = [1, 2, 10, 12, 13, 14, 15];
+        const SIGKILL: i32 = 9;
+        let is_sent_kill =
+            self.signal == SIGKILL && matches!(self.killer, Some(Killer::Process { .. }));
+        (ROUTINE.contains(&self.signal) || is_sent_kill)
+            && self.ending == Ending::Signal(self.signal)
+    }
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Diagnosis {
     NullPointer,

@@ -21,6 +21,7 @@ const MAX_CHUNKS_AFTER_CRASH: usize = 32;
 struct Kept {
     key: Key,
     bytes: u64,
+    is_routine: bool,
     _hold: Arc<Hold>,
 }
 
@@ -46,7 +47,10 @@ impl KeptCrashes {
         while self.crashes.len() > MAX_CRASHES
             || (self.bytes > MAX_CRASH_BYTES && self.crashes.len() > 1)
         {
-            self.bytes -= self.crashes.pop_front().map_or(0, |oldest| oldest.bytes);
+            // A script's pipelines must not push out a real crash.
+            let mut earlier = self.crashes.range(..self.crashes.len() - 1);
+            let index = earlier.position(|it| it.is_routine).unwrap_or(0);
+            self.bytes -= self.crashes.remove(index).map_or(0, |it| it.bytes);
         }
     }
 }
@@ -114,7 +118,8 @@ impl Lane {
 }
 
 impl Recording {
-    /// The latest [`MAX_CRASHES`], oldest first, also when the history around them has gone.
+    /// Up to [`MAX_CRASHES`], oldest first, also when the history around them has gone. Routine
+    /// deaths make room first, and then the oldest crashes.
     pub fn crashes(&self) -> Vec<Arc<Crash>> {
         let crash = |id| self.crash(id);
         self.crash_ids().into_iter().filter_map(crash).collect()
@@ -138,7 +143,7 @@ impl Recording {
         let mut keys = self.shared.interner.lock().keys();
         keys.retain(|key| key.kind == Kind::Crash);
         keys.sort_unstable();
-        for &key in &keys[keys.len().saturating_sub(MAX_CRASHES)..] {
+        for key in keys {
             let kept = self.hold_crash(|_| key);
             self.store().crashes.push(kept);
         }
@@ -152,6 +157,7 @@ impl Recording {
         Kept {
             key,
             bytes: weigh(&entries, key),
+            is_routine: matches!(entries.get(key), Some(Entry::Crash(it)) if it.is_routine()),
             _hold: Arc::new(hold),
         }
     }

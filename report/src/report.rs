@@ -310,7 +310,7 @@ impl Report {
             crash.pid == self.session.pid
                 || names.any(|it| *it == *crash.process || it.parse() == Ok(crash.pid))
         };
-        (self.crashes.iter()).partition(|it| !it.is_routine() || is_asked_for(it))
+        (self.crashes.iter()).partition(|it| !it.is_routine || is_asked_for(it))
     }
 
     /// Whether rows must say which process they are about.

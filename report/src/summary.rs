@@ -98,7 +98,7 @@ impl Report {
             .crashes_omitted
             .saturating_add((crashes.len() - latest.len()) as u64)
         {
-            lines.push(format!("and {}", counted(more, "earlier crash")));
+            lines.push(format!("and {}", counted(more, "earlier death")));
         }
         let line = |text: &String| printable(text).into_owned() + "\n";
         lines.iter().map(line).collect()

@@ -173,7 +173,7 @@ impl Host<'_> {
         while let Some(crash) = crashes.new.next(recording) {
             if let Some(caller) = &self.caller {
                 let report = CrashReport::of(recording, &crash);
-                let is_routine = report.is_routine() && !crashes.named.contains(&report.pid);
+                let is_routine = report.is_routine && !crashes.named.contains(&report.pid);
                 let text = (!is_routine && crashes.told < CRASHES_IN_FULL).then(|| report.text());
                 let hung_in = (crash.ending == Ending::Hung).then_some(crash.signal);
                 caller.send(Reply::Crashed {

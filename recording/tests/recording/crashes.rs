@@ -253,3 +253,18 @@ fn a_forgotten_crash_lasts_only_while_it_is_held() {
     session.flood(2000);
     assert!(session.recording.crash(first).is_none());
 }
+
+#[test]
+fn routine_deaths_do_not_push_out_a_crash() {
+    const SIGPIPE: i32 = 13;
+    let mut session = Session::new();
+    for pid in 1..MAX_CRASHES as u32 + 10 {
+        let mut crash = session.crash(pid);
+        if pid > 1 {
+            (crash.signal, crash.ending) = (SIGPIPE, Ending::Signal(SIGPIPE));
+        }
+        session.lane.push_crash(crash);
+    }
+    let crashes = session.recording.crashes();
+    assert_eq!((crashes.len(), crashes[0].signal), (MAX_CRASHES, 11));
+}

@@ -54,17 +54,6 @@ impl CrashReport {
         }
     }
 
-    /// Whether programs end each other so in the normal course of things, as pipelines and
-    /// `timeout` do.
-    pub fn is_routine(&self) -> bool {
-        const ROUTINE: [&str; 8] = [
-            "SIGPIPE", "SIGTERM", "SIGINT", "SIGHUP", "SIGKILL", "SIGALRM", "SIGUSR1", "SIGUSR2",
-        ];
-        let is_kernels_kill =
-            self.signal == "SIGKILL" && !matches!(self.killer, Some(KillerReport::Process { .. }));
-        ROUTINE.contains(&&*self.signal) && !is_kernels_kill && self.aftermath().is_none()
-    }
-
     fn was_sent_by_another(&self) -> bool {
         matches!(self.killer, Some(KillerReport::Process { pid, .. }) if pid != self.pid)
     }

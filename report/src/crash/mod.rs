@@ -33,6 +33,9 @@ pub struct CrashReport {
     pub diagnosis: Option<DiagnosisReport>,
     pub killer: Option<KillerReport>,
     pub ending: EndingReport,
+    /// See [`Crash::is_routine`].
+    #[serde(skip)]
+    pub is_routine: bool,
     pub registers: Vec<Register>,
     /// The crashed one first.
     pub threads: Vec<ThreadReport>,
@@ -186,6 +189,7 @@ impl CrashReport {
                 Ending::Exit(code) => EndingReport::Exit { code },
                 Ending::Hung => EndingReport::Hung,
             },
+            is_routine: crash.is_routine(),
             registers: crash.registers.iter().map(register).collect(),
             threads: Vec::new(),
             deadlocks: Vec::new(),

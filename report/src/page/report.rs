@@ -56,7 +56,7 @@ impl Report {
             page.line(
                 0,
                 Tone::Bad,
-                &format!("and {}", counted(more, "earlier crash")),
+                &format!("and {}", counted(more, "earlier death")),
             );
         }
     }

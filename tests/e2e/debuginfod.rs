@@ -28,6 +28,7 @@ fn symbolize(sandbox: &Sandbox, variables: &[(&str, &str)]) -> (bool, String) {
         ("DEBUGINFOD_CACHE_PATH", "shared"),
         ("NO_PROXY", "127.0.0.1"),
     ]);
+    command.env("XDG_CACHE_HOME", sandbox.path("cache"));
     let said = Process::spawn(command.envs(variables.iter().copied()))
         .success()
         .stderr;
@@ -110,6 +111,16 @@ fn a_miss_is_remembered_for_as_long_as_the_cache_says() {
     assert_eq!(requests.lock().unwrap().len(), 1);
     fs::write(sandbox.path("shared/cache_miss_s"), "0\n").unwrap();
     assert!(is_named());
+}
+
+#[test]
+fn a_miss_is_remembered_while_another_server_fails() {
+    let sandbox = unnamed();
+    let (public, asked) = server(&sandbox, &[]);
+    let urls = format!("{public} {}", server(&sandbox, &[403, 200]).0);
+    let is_named = || symbolize(&sandbox, &[("DEBUGINFOD_URLS", &urls)]).0;
+    assert!(!is_named() && is_named());
+    assert_eq!(asked.lock().unwrap().len(), 1);
 }
 
 #[test]

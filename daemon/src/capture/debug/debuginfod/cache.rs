@@ -4,6 +4,7 @@
 //! it. What tracyd downloads has a second name, so that it removes only its own files to make room.
 
 use std::fs::{self, DirBuilder, File};
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::io::{self, ErrorKind};
 use std::os::unix::fs::{DirBuilderExt, MetadataExt};
 use std::path::{Path, PathBuf};
@@ -38,21 +39,22 @@ impl<'a> Entry<'a> {
         files.find(|file| file.metadata().is_ok_and(|it| it.len() > 0))
     }
 
-    pub fn was_missed_lately(&self) -> bool {
+    /// Whether this server lacked the file, or with `None`, all servers.
+    pub fn was_missed_lately(&self, server: Option<&str>) -> bool {
         let setting = fs::read_to_string(self.cache.join(MISS_SETTING)).unwrap_or_default();
         let remembered = Duration::from_secs(setting.trim().parse().unwrap_or(DEFAULT_MISS_S));
         let age = || {
-            let marker = fs::metadata(self.directory.join(SHARED_NAME)).ok()?;
+            let marker = fs::metadata(self.miss_marker(server)).ok()?;
             (marker.modified().ok()?.elapsed().ok()).filter(|_| marker.len() == 0)
         };
         age().is_some_and(|age| age < remembered)
     }
 
-    pub fn remember_miss(&self) -> io::Result<()> {
+    pub fn remember_miss(&self, server: Option<&str>) -> io::Result<()> {
         let marker = self.new_file(0)?;
-        self.forget_miss()?;
+        self.forget_miss(server)?;
         // Another client may have found the file meanwhile.
-        match marker.persist_noclobber(self.directory.join(SHARED_NAME)) {
+        match marker.persist_noclobber(self.miss_marker(server)) {
             Err(error) if error.error.kind() != ErrorKind::AlreadyExists => Err(error.error),
             _ => Ok(()),
         }
@@ -71,7 +73,7 @@ impl<'a> Entry<'a> {
     pub fn keep(&self, file: NamedTempFile, is_shared: bool) -> io::Result<File> {
         let own = self.directory.join(OWN_NAME);
         let file = file.persist(&own)?;
-        self.forget_miss()?;
+        self.forget_miss(None)?;
         if is_shared {
             // Without the link, another client only downloads the file again.
             let _ = fs::hard_link(own, self.directory.join(SHARED_NAME));
@@ -81,8 +83,14 @@ impl<'a> Entry<'a> {
         Ok(file)
     }
 
-    fn forget_miss(&self) -> io::Result<()> {
-        remove_if(&self.directory.join(SHARED_NAME), |it| it.len() == 0)
+    fn forget_miss(&self, server: Option<&str>) -> io::Result<()> {
+        remove_if(&self.miss_marker(server), |it| it.len() == 0)
+    }
+
+    fn miss_marker(&self, server: Option<&str>) -> PathBuf {
+        let hash = |url| BuildHasherDefault::<DefaultHasher>::new().hash_one(url);
+        let name = server.map(|url| format!("miss-tracyd-{:x}", hash(url)));
+        self.directory.join(name.as_deref().unwrap_or(SHARED_NAME))
     }
 }
 

@@ -104,22 +104,27 @@ impl Debuginfod {
     fn fetch(&self, build_id: &[u8]) -> Result<Option<File>> {
         let entry = Entry::new(&self.servers.cache, build_id);
         let cached = entry.open();
-        if cached.is_some() || entry.was_missed_lately() {
+        if cached.is_some() || entry.was_missed_lately(None) {
             return Ok(cached);
         }
-        let mut failure = None;
-        for (url, needs_signature) in self.servers.each() {
+        let (mut failure, mut missed) = (None, Vec::new());
+        let servers = self.servers.each();
+        for (url, needs_signature) in servers.filter(|it| !entry.was_missed_lately(Some(it.0))) {
             // No signature is checked here, so clients that do check must not find this file.
             match self.download(url, build_id, &entry, !needs_signature) {
                 Ok(Some(file)) => return Ok(Some(file)),
-                Ok(None) => {}
+                Ok(None) => missed.push(url),
                 Err(error) => failure = Some(error.context(format!("debuginfod at {url} failed"))),
             }
         }
-        match failure {
-            Some(error) => Err(error),
-            None => self.in_cache(entry.remember_miss()).map(|()| None),
+        let Some(error) = failure else {
+            return self.in_cache(entry.remember_miss(None)).map(|()| None);
+        };
+        // The server that failed is asked again next time, but the others need not hear the id again.
+        for url in missed {
+            self.in_cache(entry.remember_miss(Some(url)))?;
         }
+        Err(error)
     }
 
     fn download(

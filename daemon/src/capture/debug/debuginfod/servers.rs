@@ -91,6 +91,13 @@ fn headers(owner: &Owner) -> Result<Vec<(String, String)>> {
         return Ok(Vec::new());
     };
     let text = owner.with_own_rights(|| std::fs::read_to_string(&path));
+    // elfutils goes on without the file, so a shell's profile may name one that is not there.
+    if text
+        .as_ref()
+        .is_err_and(|it| it.kind() == std::io::ErrorKind::NotFound)
+    {
+        return Ok(Vec::new());
+    }
     (text.map_err(anyhow::Error::from))
         .and_then(|text| parse_headers(&text))
         .with_context(|| format!("cannot use DEBUGINFOD_HEADERS_FILE, {}", path.display()))

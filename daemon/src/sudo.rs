@@ -12,8 +12,6 @@ use procfs::process::Process;
 
 use crate::linux::process::copy_limits;
 
-/// sudo makes these up, whether or not the user had them. So it does those that start with `SUDO_`.
-const MADE_UP: [&str; 7] = ["HOME", "LOGNAME", "MAIL", "PATH", "SHELL", "TERM", "USER"];
 /// Processes that come and go could otherwise make a loop of parents.
 const MAX_ANCESTORS: usize = 256;
 
@@ -97,8 +95,6 @@ fn restore(
     for (name, value) in current.filter(|(name, _)| !is_its_own_variable(name)) {
         if typed.get(&name) == Some(&value) || given.get(&name) != Some(&value) {
             original.insert(name, value);
-        } else if !MADE_UP.iter().any(|it| name == *it) {
-            original.entry(name).or_insert(value);
         }
     }
     original

@@ -30,7 +30,7 @@ fn alone_and_profiled(
 }
 
 /// Shell lines for the programs of `awkward_programs`.
-const AWKWARD: [&str; 18] = [
+const AWKWARD: [&str; 19] = [
     "./client ignored-pipe",
     "./client fatal-pipe",
     "./client recover",
@@ -40,6 +40,7 @@ const AWKWARD: [&str; 18] = [
     "./bundled-client undumpable",
     "unshare -Urn ./client ticks 1",
     "./static-client ignored-pipe",
+    "./static-client undumpable; unshare -Urn ./static-client ticks 1",
     "./static; ./musl; ./sanitized; ./32-bit; ./setuid",
     "./no-libc",
     "grep -zc '^$' /proc/self/environ",
@@ -124,6 +125,30 @@ fn a_program_that_ignores_sigpipe_survives_with_all_its_zones() {
 }
 
 #[test]
+fn a_users_client_in_namespaces_of_its_own_gives_its_zones() {
+    if !is_perf_open_to_users() {
+        return;
+    }
+    let sandbox = Sandbox::enter();
+    let [binary, program] = [BINARY.into(), without_loader()].map(|it| sandbox.copy(&it));
+    sandbox.spawn("chmod", &["777", "."]).success();
+    let mut run = sandbox.command(&binary);
+    run.args([
+        "run",
+        "-o",
+        "out.tracyd",
+        "unshare",
+        "-Urn",
+        text(&program),
+        "ticks",
+        "3",
+    ]);
+    Process::spawn(run.uid(NOBODY).gid(NOBODY)).success();
+    let report = tracyd(&sandbox).report(&sandbox.path("out.tracyd"));
+    assert_eq!(count(&report, "zones", "tick"), 3);
+}
+
+#[test]
 fn signals_limits_and_descriptors_are_inherited() {
     let sandbox = Sandbox::enter();
     let run = format!("{BINARY} run --no-output --");
@@ -154,6 +179,7 @@ fn a_program_under_sudo_has_its_users_surroundings() {
             .unwrap();
             format!("unshare --mount sh -ec 'mount -t tmpfs -o mode=755 none /etc/sudoers.d
                 echo \"#{NOBODY} ALL=(ALL) NOPASSWD:SETENV: ALL\" >/etc/sudoers.d/test
+                echo ADDED=1 >/etc/sudoers.d/a.env; echo Defaults env_file=/etc/sudoers.d/a.env >>/etc/sudoers.d/test
                 setpriv --reuid={NOBODY} --regid={NOBODY} --clear-groups env -i {desktop} sh -e typed'")
         };
         let run = format!("{sudo} {} run --no-output --", text(&binary));
@@ -174,6 +200,15 @@ fn a_second_session_for_one_file_is_refused_before_its_program_starts() {
     let second = tracyd.output(&["run", "-o", text(&first.recording), "touch", "ran"]);
     assert_refused(&second, &["another session is writing it", "-o"]);
     assert!(!sandbox.path("ran").exists());
+    let other = tracyd.run(&[], "true", &[]).finish();
+    let export = [
+        "export",
+        "--format=folded",
+        text(&other),
+        "-o",
+        text(&first.recording),
+    ];
+    assert_refused(&tracyd.output(&export), &["another session is writing it"]);
     first.close_stdin();
     assert_eq!(tracyd.report(&first.finish())["session"]["name"], "cat");
     Process::spawn(&mut tracyd.command(&["run", "-o", text(&first.recording), "true"])).success();

@@ -179,7 +179,12 @@ pub fn write_result(
             Box::new(io::stdout().lock())
         } else {
             let owner = Owner::of_command().map_err(io::Error::other)?;
-            Box::new(open_for(&owner, path, OFlag::O_TRUNC, 0o666)?)
+            let file = open_for(&owner, path, OFlag::empty(), 0o666)?;
+            claim(&file).map_err(io::Error::other)?;
+            if file.metadata()?.is_file() {
+                file.set_len(0)?;
+            }
+            Box::new(file)
         };
         let mut target = BufWriter::new(target);
         write(&mut target)?;

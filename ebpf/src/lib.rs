@@ -27,7 +27,3 @@ pub use rings::{Backlog, Feeder, Losses, Rings};
 pub use signal::{Moment, Owner, Sender, SentSignal, SignalFacts};
 pub use stack::StackCopy;
 pub use x86_64::*;
-
-pub fn online_cpus() -> std::io::Result<Vec<u32>> {
-    aya::util::online_cpus().map_err(|(_, error)| error)
-}

@@ -192,3 +192,10 @@ impl OnDemand {
         put!(out; self.frames, self.current_time);
     }
 }
+
+/// Tells the viewer `status`, and returns what to tell the user.
+pub fn refuse(mut socket: impl std::io::Write, status: HandshakeStatus, reason: &str) -> String {
+    // It is refused whether or not it is still there to hear so.
+    let _ = socket.write(&[status as u8]);
+    format!("refused a viewer: {reason}")
+}

@@ -26,7 +26,7 @@ pub use broadcast::Broadcast;
 pub use decode::{DecodeError, Decoder, Items};
 pub use encode::{EncodeError, Encoder};
 pub use frame::{FrameError, FrameReader, FrameWriter, MAX_FRAME_SIZE};
-pub use handshake::{CpuArch, HandshakeStatus, Hello, OnDemand, Welcome, WelcomeFlags};
+pub use handshake::{CpuArch, HandshakeStatus, Hello, OnDemand, Welcome, WelcomeFlags, refuse};
 pub use item::{
     FrameMarkKind, HwSampleKind, Item, KeyedString, MessageMetadata, PlotValue, ScriptFrame,
     ScriptFrames,

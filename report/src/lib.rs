@@ -22,7 +22,6 @@ mod scheduling;
 mod spans;
 mod stacks;
 mod summary;
-mod text;
 mod thinning;
 mod waits;
 mod zones;
@@ -51,8 +50,6 @@ pub use report::{Counts, Fault, Note, Report, Session};
 pub use samples::{CutStacks, Function, Samples};
 pub use scheduling::ThreadTimes;
 pub use stacks::WeightedStack;
-pub use summary::counted;
-pub use text::{printable, printable_json};
 pub use waits::Wait;
 pub use zones::{Zone, ZoneFigures};
 

@@ -1,9 +1,10 @@
 //! The few lines that end a run.
 
+use tracyd_common::text::{counted, printable};
 use tracyd_recording::{Recording, Source};
 
 use crate::report::HISTORY;
-use crate::{Report, Scope, printable};
+use crate::{Report, Scope};
 
 const FUNCTIONS_SHOWN: usize = 5;
 const FAULTS_SHOWN: usize = 5;
@@ -161,14 +162,6 @@ impl Report {
 fn share(part: u64, whole: u64) -> String {
     let per_mille = u128::from(part) * 1000 / u128::from(whole.max(1));
     format!("{}.{}%", per_mille / 10, per_mille % 10)
-}
-
-pub fn counted(count: u64, noun: &str) -> String {
-    match count {
-        1 => format!("1 {noun}"),
-        _ if noun.ends_with("ch") || noun.ends_with("sh") => format!("{count} {noun}es"),
-        _ => format!("{count} {noun}s"),
-    }
 }
 
 /// `cause` is a key of the report's `losses`, which is a plural.

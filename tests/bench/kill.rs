@@ -4,7 +4,7 @@ use std::thread::sleep;
 use std::time::Duration;
 
 use nix::sys::signal::Signal;
-use tracyd::linux::now;
+use tracyd_sys::now;
 use tracyd_test_support::{Program, Sandbox, Tracyd, last_sample_in};
 
 use crate::measure::{BINARY, Rounds};

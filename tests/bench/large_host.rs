@@ -8,13 +8,14 @@ use std::time::Duration;
 
 use nix::sys::signal::Signal;
 use nix::time::{ClockId, clock_gettime};
-use tracyd::capture::{self, Capture, DebugFiles, DebugOptions, MAX_SHARDS, Merge};
-use tracyd::client::Notices;
-use tracyd::door::KernelDoor;
-use tracyd::linux::now;
-use tracyd::owner::Owner;
+use tracyd_broker::KernelDoor;
+use tracyd_capture::{Capture, DebugFiles, MAX_SHARDS, Merge};
+use tracyd_common::notifier::Notices;
+use tracyd_common::options::DebugOptions;
 use tracyd_ebpf::{Config, Feeder, Record, Rings, Task};
 use tracyd_recording::Recording;
+use tracyd_sys::now;
+use tracyd_sys::user::Owner;
 use tracyd_test_support::{Process, Sandbox};
 
 use crate::measure::Rounds;
@@ -114,7 +115,7 @@ impl Recorded {
         sleep(Duration::from_millis(100));
         let config = Config::new(std::process::id());
         let (door, feeds) = KernelDoor::open(Some(RECORDING_PERIOD_NS), &config).unwrap();
-        let threads = capture::follow(&door, &[program.pid()]).unwrap();
+        let threads = tracyd_capture::follow(&door, &[program.pid()]).unwrap();
         let records = record(Rings::open(feeds.rings.try_clone().unwrap()).unwrap(), work);
         program.signal(Signal::SIGSTOP);
         Self {
@@ -137,12 +138,12 @@ fn feed(sandbox: &Sandbox, work: &Work, recorded: &Recorded) -> [f64; 3] {
 
     let (mut feeder, rings) = Feeder::new(CPUS).unwrap();
     let start = now();
-    let info = tracyd::host::session_info("load".into(), program.pid(), start, start, 1_000_000);
+    let info = tracyd_capture::session_info("load".into(), program.pid(), start, start, 1_000_000);
     let recording = Recording::new(info.unwrap(), 256 << 20);
     let file = File::create(sandbox.path("large.tracyd")).unwrap();
     recording.stream_to(file, 4 << 30).unwrap();
     let twins = (0..CPUS).flat_map(|cpu| threads.iter().map(move |it| it.twin(cpu)));
-    let capture = Capture::start(capture::Setup {
+    let capture = Capture::start(tracyd_capture::Setup {
         door: Arc::new(door),
         merge: Merge::open(feeds, start).unwrap().with_rings(rings),
         recording: recording.clone(),

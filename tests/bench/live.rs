@@ -3,7 +3,7 @@
 use std::net::SocketAddr;
 use std::path::Path;
 
-use tracyd::linux::now;
+use tracyd_sys::now;
 use tracyd_test_support::model::Model;
 use tracyd_test_support::{Process, Sandbox, Service, StrictViewer, Tracyd};
 

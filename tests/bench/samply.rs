@@ -6,7 +6,7 @@ use std::process::Command;
 use serde_json::Value;
 use tracyd_test_support::Sandbox;
 
-pub const SAMPLY: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../target/peers/bin/samply");
+pub const SAMPLY: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../../target/peers/bin/samply");
 /// The line on stderr just before samply itself starts.
 pub const STARTING: &str = "starting";
 

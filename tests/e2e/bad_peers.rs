@@ -54,7 +54,7 @@ fn send(address: SocketAddr, bytes: &[u8]) -> TcpStream {
 
 #[test]
 fn junk_floods_and_a_thousand_idle_connections_disturb_nobody() {
-    tracyd::linux::process::raise_descriptor_limit();
+    tracyd_sys::process::raise_descriptor_limit();
     beside_a_healthy_session("", |sandbox, service, healthy| {
         let mut random = fastrand::Rng::with_seed(1);
         let junk = Vec::from_iter((0..2 << 20).map(|_| random.u8(1..)));
@@ -100,7 +100,7 @@ fn junk_floods_and_a_thousand_idle_connections_disturb_nobody() {
         ];
         for pid in pids {
             let descriptors = service.shell(&format!("ls /proc/{pid}/fd | wc -l"));
-            let most = 250 + 4 * tracyd::host::online_cpus().unwrap().len();
+            let most = 250 + 4 * tracyd_sys::host::online_cpus().unwrap().len();
             assert!(
                 descriptors.trim().parse::<usize>().unwrap() < most,
                 "{descriptors}"

@@ -4,13 +4,13 @@ use std::io::{Read, Write};
 use std::net::TcpStream;
 use std::ops::Range;
 
-use tracyd::client::clock::{Anchor, Clock};
-use tracyd::client::environment;
-use tracyd::client::ingest::{AddressSpace, Ids, Setup};
 use tracyd_protocol::{FrameMarkKind, Hello, Item, OnDemand, PlotValue, Query, Version, Welcome};
 use tracyd_recording::Recording;
 use tracyd_test_support::model::{LockAction, Model};
 use tracyd_test_support::{DEADLINE, Everything, Process, Sandbox, wait_for};
+use tracyd_tracy_ingest::clock::{Anchor, Clock};
+use tracyd_tracy_ingest::decode::{AddressSpace, Ids, Setup};
+use tracyd_tracy_ingest::environment;
 
 use crate::client_rig::{Client, START, recording, view};
 

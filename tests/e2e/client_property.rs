@@ -3,9 +3,9 @@
 use std::time::Duration;
 
 use fastrand::Rng;
-use tracyd::client::ingest::Ids;
 use tracyd_protocol::{Encoder, Item, OnDemand, Version};
 use tracyd_recording::{Event, Loss, Next, Recording};
+use tracyd_tracy_ingest::decode::Ids;
 
 use crate::client_chaos::Chaos;
 use crate::client_rig::{Client, START, recording, view};

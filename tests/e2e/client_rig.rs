@@ -2,20 +2,21 @@
 
 use std::collections::HashMap;
 use std::fs::File;
-use std::io::{self, ErrorKind::Unsupported};
+use std::io;
+use std::io::ErrorKind::Unsupported;
 use std::net::{SocketAddr, TcpStream};
 use std::os::fd::OwnedFd;
 use std::path::Path;
 use std::sync::{Arc, Mutex};
 
-use tracyd::client::clock::{Anchor, Clock};
-use tracyd::client::ingest::{AddressSpace, Ids, Ingest, Setup};
-use tracyd::client::{Host, Target};
-use tracyd::viewer::Stream;
+use tracyd_program::{Host, Target};
 use tracyd_protocol::{FrameWriter, Hello, Item, KeyedString, OnDemand, Query, Version};
 use tracyd_recording::*;
 use tracyd_test_support::StrictViewer;
 use tracyd_test_support::model::Model;
+use tracyd_tracy_ingest::clock::{Anchor, Clock};
+use tracyd_tracy_ingest::decode::{AddressSpace, Ids, Ingest, Setup};
+use tracyd_tracy_server::Stream;
 
 /// The time of a client's tick 0. A tick is a nanosecond.
 pub const START: Time = 1_000_000_000_000;

@@ -8,7 +8,7 @@ use std::thread;
 
 use nix::sys::socket::{ControlMessage, MsgFlags, sendmsg, setsockopt, sockopt};
 use serde_json::{Value, json};
-use tracyd::linux::process::PidFd;
+use tracyd_sys::process::PidFd;
 use tracyd_test_support::{DEADLINE, Sandbox, Service, wait_for};
 
 use crate::bad_peers::serve_mount;
@@ -43,7 +43,7 @@ impl Peer {
     /// Answers a `Prove`, which must be the next message.
     fn prove(&mut self) {
         let mut files = Vec::new();
-        tracyd::linux::descriptors::receive(self.0.get_ref(), &mut [0], &mut files).unwrap();
+        tracyd_sys::descriptors::receive(self.0.get_ref(), &mut [0], &mut files).unwrap();
         self.wait_for("Prove");
         let opened = std::fs::File::open(format!("/proc/self/fd/{}", files[0].as_raw_fd()));
         self.send(json!({"method": "Proof"}), &[opened.unwrap().as_fd()]);

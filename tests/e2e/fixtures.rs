@@ -13,8 +13,8 @@ use crate::client_support::replay;
 use crate::profile::{BINARY, text, tracyd};
 
 fn fixture(name: &str) -> PathBuf {
-    Path::new(env!("CARGO_MANIFEST_DIR"))
-        .join("../tests/fixtures")
+    tracyd_test_support::checkout()
+        .join("tests/fixtures")
         .join(name)
 }
 

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
-use tracyd::linux::now;
+use tracyd_sys::now;
 use tracyd_test_support::{Output, Process, Sandbox, StockClient, last_sample_in, wait_for};
 
 use crate::client_support::{count, status};

@@ -1,8 +1,8 @@
 //! Past each limit on a Tracy client, the rest is counted and the stream goes on.
 
-use tracyd::client::ingest::AddressSpace;
 use tracyd_protocol::{Item, MessageMetadata, PlotValue, Version};
 use tracyd_recording::{Loss, Recording};
+use tracyd_tracy_ingest::decode::AddressSpace;
 
 use crate::client_ingest::{begin, end};
 use crate::client_rig::{Client, recording, view};

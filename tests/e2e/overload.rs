@@ -102,7 +102,7 @@ fn huge_debug_information_under_a_small_limit_on_a_busy_host_costs_only_lines() 
     );
     assert!(fs::metadata(sandbox.path("named")).unwrap().len() > 2_000_000_000);
 
-    let copies = 2 * tracyd::host::online_cpus().unwrap().len();
+    let copies = 2 * tracyd_sys::host::online_cpus().unwrap().len();
     let script = format!(
         "time -o peak -f %M prlimit --data={LIMIT} {BINARY} run -o out \
             sh -c 'for _ in $(seq {copies}); do for _ in 1 2 3 4 5; do echo | ./named; done & done; wait'"

@@ -334,7 +334,7 @@ fn a_reused_pid_is_not_the_process_that_was_meant() {
     let service = Service::start(BINARY, &sandbox, "");
     let (first, pid) = service.spawn(0, "sleep", &["1000"]);
     let outer = fs::read_to_string(format!("/proc/{0}/task/{0}/children", first.pid())).unwrap();
-    let handle = tracyd::linux::process::PidFd::open(outer.trim().parse().unwrap()).unwrap();
+    let handle = tracyd_sys::process::PidFd::open(outer.trim().parse().unwrap()).unwrap();
     handle.kill();
     first.wait();
     let script = format!(

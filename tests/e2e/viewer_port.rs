@@ -7,10 +7,10 @@ use std::thread;
 use std::time::Duration;
 
 use nix::unistd::{Uid, setfsuid};
-use tracyd::viewer::{MAX_VIEWERS, Options, Server};
 use tracyd_protocol::{Broadcast, HandshakeStatus, Hello, Query, Version};
 use tracyd_recording::*;
 use tracyd_test_support::{CaptureTool, Captured, DEADLINE, Sandbox, StrictViewer, wait_for};
+use tracyd_tracy_server::{MAX_VIEWERS, Options, Server};
 
 use crate::viewer_scene::*;
 

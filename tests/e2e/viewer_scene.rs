@@ -2,11 +2,11 @@
 
 use std::sync::Arc;
 
-use tracyd::viewer::{Sources, Stream};
 use tracyd_protocol::{Hello, Version};
 use tracyd_recording::*;
 use tracyd_test_support::StrictViewer;
 use tracyd_test_support::model::Model;
+use tracyd_tracy_server::{Sources, Stream};
 
 pub const SECOND: u64 = 1_000_000_000;
 /// When the session starts. Viewers show times from here.

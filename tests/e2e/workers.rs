@@ -44,7 +44,7 @@ fn only_one_session_ends(harm: impl FnOnce(&Service, &Session, &str, &str), word
     );
 
     let other = service.sessions(SECOND_USER)[0]["id"].to_string();
-    let since = tracyd::linux::now();
+    let since = tracyd_sys::now();
     wait_for("more samples", || {
         last_sample_in(&healthy.recording, "add_up").filter(|&it| it > since)
     });
@@ -73,7 +73,7 @@ fn a_stopped_service_holds_up_no_session() {
     let last_sample = || last_sample_in(&session.recording, "add_up");
     wait_for("names", last_sample);
     service.signal("STOP");
-    let later = tracyd::linux::now() + 1_500_000_000;
+    let later = tracyd_sys::now() + 1_500_000_000;
     wait_for("more samples", || last_sample().filter(|&it| it > later));
     service.signal("CONT");
     session.send_line("");

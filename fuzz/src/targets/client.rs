@@ -3,10 +3,10 @@
 //! The input is the client's version, the viewer's, options, three words of the welcome, and frames.
 //! A frame's first byte says what happens after it.
 
-use tracyd::client::clock::{Anchor, Clock};
-use tracyd::client::ingest::{AddressSpace, Ids, Setup};
 use tracyd_protocol::{Decoder, Encoder, FrameWriter, OnDemand, Version, Welcome};
 use tracyd_recording::Loss;
+use tracyd_tracy_ingest::clock::{Anchor, Clock};
+use tracyd_tracy_ingest::decode::{AddressSpace, Ids, Setup};
 
 use super::split;
 use crate::client_chaos::Chaos;

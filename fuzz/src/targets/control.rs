@@ -10,9 +10,10 @@ use std::os::unix::net::UnixStream;
 use nix::sys::socket::{ControlMessage, MsgFlags, sendmsg};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
-use tracyd::News;
-use tracyd::control::{Call, Order, Reply, channel};
-use tracyd::door::{RemoteDoor, serve};
+use tracyd_broker::{RemoteDoor, serve};
+use tracyd_control::worker::News;
+use tracyd_control::{Call, Order, Reply};
+use tracyd_sys::ipc::channel;
 
 use super::memory_file;
 

@@ -4,7 +4,6 @@
 
 use std::cell::RefCell;
 use std::fs;
-use std::path::Path;
 use std::process::Command;
 use std::sync::Arc;
 
@@ -137,8 +136,7 @@ pub fn naming_seeds() -> Vec<Vec<u8>> {
 fn seeds(builds: &[(&str, &str)]) -> Vec<Vec<u8>> {
     const SMALL: &str =
         "-shared -fPIC -nostdlib -Wl,-z,max-page-size=16,-z,common-page-size=16,-z,norelro";
-    let programs =
-        Path::new(env!("CARGO_MANIFEST_DIR")).join("../symbolize/tests/symbolize/programs");
+    let programs = tracyd_test_support::checkout().join("symbolize/tests/symbolize/programs");
     let (output, mut seeds) = (tempfile::tempdir().unwrap(), Vec::new());
     let (output, mut random) = (output.path().join("seed"), fastrand::Rng::with_seed(0));
     for (command, source) in builds {

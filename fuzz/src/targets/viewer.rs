@@ -4,10 +4,10 @@
 
 use std::sync::{Arc, LazyLock};
 
-use tracyd::viewer::Stream;
 use tracyd_protocol::{Decoder, FrameReader, Hello, Item, KeyedString, Query, Version, Welcome};
 use tracyd_recording::Recording;
 use tracyd_test_support::StrictViewer;
+use tracyd_tracy_server::Stream;
 
 use super::scene;
 use crate::viewer_scene::{SECOND, SOURCE_FILE, START};

@@ -1,8 +1,9 @@
 //! Why a process died, in plain words.
 
+use tracyd_common::text::printable;
+
 use super::signals::fault_meaning;
 use super::{CrashReport, DiagnosisReport, EndingReport, KillerReport};
-use crate::printable;
 
 impl CrashReport {
     /// One line without its end, safe to print on a terminal: who died, of what, and where.

@@ -4,11 +4,10 @@ use std::sync::Arc;
 use std::time::{Duration, UNIX_EPOCH};
 
 use foldhash::HashMap;
+use tracyd_common::text::{counted, printable};
 
 use super::recursion::runs;
 use super::{CrashFrame, CrashReport, ThreadReport, ThreadsReport};
-use crate::printable;
-use crate::summary::counted;
 
 const REGISTERS_PER_LINE: usize = 3;
 const THREADS_PER_LINE: usize = 4;

@@ -4,9 +4,10 @@ use std::io::{self, Write};
 
 use inferno::flamegraph::color::BasicPalette;
 use inferno::flamegraph::{self, Options, Palette, TextTruncateDirection};
+use tracyd_common::text::printable;
 
 use super::folded::Folded;
-use crate::{Scope, printable};
+use crate::Scope;
 
 /// A box narrower than one such part of the whole is left out.
 const PARTS: u64 = 10_000;

@@ -5,11 +5,12 @@ use std::io::{self, Write};
 use std::rc::Rc;
 
 use foldhash::{HashMap, HashSet};
+use tracyd_common::text::printable;
 
 use super::{Entry, stack_or_cut};
 use crate::names::{Names, thread_name};
 use crate::processes::Grouping;
-use crate::{SampleRepeats, Scope, add, printable};
+use crate::{SampleRepeats, Scope, add};
 
 pub(super) struct Folded {
     /// Distinct, and those that begin alike are together.

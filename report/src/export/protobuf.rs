@@ -1,8 +1,7 @@
 //! Protocol buffers, written field by field so that no export is ever whole in memory.
 
 use prost::encoding::{WireType, bytes, double, encode_key, encode_varint, uint64};
-
-use crate::printable;
+use tracyd_common::text::printable;
 
 #[derive(Default)]
 pub(super) struct Message(pub Vec<u8>);

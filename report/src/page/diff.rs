@@ -1,8 +1,10 @@
 //! The page of `tracyd diff`, and the reason why its gate fails.
 
+use tracyd_common::text::counted;
+
 use super::{Page, Tone, time};
 use crate::summary::shortened;
-use crate::{Basis, Change, Diff, FailedRun, Measure, ProcessRole, Side, Verdict, counted};
+use crate::{Basis, Change, Diff, FailedRun, Measure, ProcessRole, Side, Verdict};
 
 const ROWS: usize = 20;
 const UNCHANGED_ROWS: usize = 10;

@@ -1,8 +1,10 @@
 //! The pages of `report --zone` and `report --slowest-frames`.
 
+use tracyd_common::text::counted;
+
 use super::report::remark;
 use super::{Page, Tone, percent, spread, time, woken_by};
-use crate::summary::{counted, shortened};
+use crate::summary::shortened;
 use crate::{Breakdown, Explanation, Instance, Part};
 
 const ENTRIES: usize = 5;

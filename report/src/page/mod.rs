@@ -6,8 +6,10 @@ mod report;
 
 use std::fmt::Write;
 
+use tracyd_common::text::printable;
+
 use crate::summary::shortened;
-use crate::{Callers, Filter, Percentiles, printable};
+use crate::{Callers, Filter, Percentiles};
 
 const INDENT: &str = "  ";
 

@@ -2,10 +2,12 @@
 
 use std::cmp::Reverse;
 
+use tracyd_common::text::counted;
+
 use super::{Page, Tone, percent, spread, time, woken_by};
 use crate::names::{UNKNOWN, is_tracy_thread};
 use crate::report::HISTORY;
-use crate::summary::{counted, counted_loss, shortened};
+use crate::summary::{counted_loss, shortened};
 use crate::{Function, Percentiles, Report, Wait};
 
 const ROWS: usize = 15;

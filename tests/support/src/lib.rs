@@ -29,7 +29,7 @@ pub use capture::{Capture, CaptureTool, Captured};
 pub use client::{PROTOCOLS, StockClient};
 pub use everything::Everything;
 pub use guest::{Guest, Kernel, Machine};
-pub use package::{Package, install_from_git, make};
+pub use package::{Package, checkout, install_from_git, make};
 pub use process::{Output, Process};
 pub use program::Program;
 pub use recorded::last_sample_in;

@@ -9,7 +9,8 @@ use tempfile::TempDir;
 use crate::cache::{cached, create_dir, run, tool};
 use crate::sandbox::on_host_network;
 
-fn checkout() -> &'static Path {
+/// The root of the repository.
+pub fn checkout() -> &'static Path {
     let support = Path::new(env!("CARGO_MANIFEST_DIR"));
     support.ancestors().nth(2).unwrap()
 }

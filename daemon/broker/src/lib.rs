@@ -1,0 +1,96 @@
+//! The one way to privilege. Requests go in and descriptors come out, so that everything which
+//! parses what a user controls can run without any.
+
+pub mod credentials;
+mod local;
+mod rpc;
+mod sideband;
+mod timers;
+mod unprivileged;
+
+use std::fs::File;
+use std::io;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::path::Path;
+
+use anyhow::Context;
+use tracyd_sys::fs::open_in_root;
+use tracyd_sys::ipc::Handover;
+use tracyd_sys::procfs::Part;
+
+pub use self::local::{KernelDoor, explain_perf_error};
+pub use self::rpc::{RemoteDoor, serve};
+pub use self::sideband::{Relay, Relayed};
+pub use self::unprivileged::PlainDoor;
+
+pub trait Door: Send + Sync {
+    /// Follows these processes and their descendants, and opens the list of all followed threads.
+    fn follow(&self, pids: &[u32]) -> io::Result<File>;
+
+    /// Opens the list of a followed process's threads, with their states and saved registers.
+    fn inspect(&self, pid: u32) -> io::Result<File>;
+
+    /// Opens [`tracyd_ebpf::Probes::skipped_runs`], as 8 bytes.
+    fn skipped_probes(&self) -> io::Result<File> {
+        Err(io::ErrorKind::Unsupported.into())
+    }
+
+    fn open(&self, pid: u32, part: &Part) -> io::Result<File>;
+
+    /// Opens `/proc/kallsyms`, for a user who may see every process.
+    fn kernel_symbols(&self) -> io::Result<File>;
+
+    /// Sets the timers' period. It never becomes shorter than the one that they were opened with.
+    fn set_period(&self, period_ns: u64) -> io::Result<()>;
+
+    /// Gives a CPU that has come online new timers, and returns a new one of [`Feeds::sideband`].
+    /// Where that is relayed, the relay gets the event, and the result is an empty file.
+    fn reopen_cpu(&self, cpu: u32) -> io::Result<OwnedFd>;
+
+    /// Opens a program or a library by its path under a [`Part::Root`], whose process may be gone.
+    fn open_program(&self, root: &File, path: &Path) -> io::Result<File> {
+        open_in_root(root, path)
+    }
+
+    /// A socket to the keeper of a process's Tracy client. A handover starts that keeper.
+    fn share_client(
+        &self,
+        _pid: u32,
+        _port: u16,
+        _handover: Option<Handover>,
+    ) -> io::Result<OwnedFd> {
+        Err(io::ErrorKind::Unsupported.into())
+    }
+}
+
+/// Where a session reads what the kernel saw.
+pub struct Feeds {
+    pub rings: OwnedFd,
+    pub events: [OwnedFd; 2],
+    /// One perf event for each CPU, or the socket of a [`Relay`].
+    pub sideband: Vec<OwnedFd>,
+    pub is_relayed: bool,
+}
+
+impl Feeds {
+    pub fn descriptors(&self) -> impl Iterator<Item = BorrowedFd<'_>> {
+        [&self.rings]
+            .into_iter()
+            .chain(&self.events)
+            .chain(&self.sideband)
+            .map(AsFd::as_fd)
+    }
+
+    pub fn from_descriptors(
+        mut all: impl Iterator<Item = OwnedFd>,
+        is_relayed: bool,
+    ) -> anyhow::Result<Self> {
+        let mut take = || all.next().context("the service passed too few descriptors");
+        Ok(Self {
+            rings: take()?,
+            events: [take()?, take()?],
+            sideband: all.collect(),
+            is_relayed,
+        })
+    }
+}

@@ -1,0 +1,200 @@
+//! The door of a worker, which asks the service for everything.
+
+use std::fs::File;
+use std::io::{self, ErrorKind};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::path::{Path, PathBuf};
+use std::sync::Mutex;
+
+use serde::{Deserialize, Serialize};
+use tracyd_sys::fs::{memory_file, open_in_root};
+use tracyd_sys::ipc::{self, Handover, Receiver, Sender};
+use tracyd_sys::process::is_out_of_descriptors;
+use tracyd_sys::procfs::Part;
+
+use crate::Door;
+
+const LARGEST_REQUEST: usize = 1 << 20;
+
+#[derive(Serialize, Deserialize)]
+#[serde(tag = "method", content = "parameters")]
+enum Request {
+    Follow {
+        pids: Vec<u32>,
+    },
+    Inspect {
+        pid: u32,
+    },
+    SkippedProbes {},
+    Open {
+        pid: u32,
+        part: Part,
+    },
+    KernelSymbols {},
+    SetPeriod {
+        period_ns: u64,
+    },
+    ReopenCpu {
+        cpu: u32,
+    },
+    /// With the root directory.
+    OpenProgram {
+        path: PathBuf,
+    },
+    /// With the connection, if there is a greeting.
+    ShareClient {
+        pid: u32,
+        port: u16,
+        greeting: Option<Vec<u8>>,
+    },
+}
+
+/// A success comes with its descriptor.
+#[derive(Serialize, Deserialize)]
+struct Response {
+    errno: Option<i32>,
+    message: String,
+}
+
+pub struct RemoteDoor(Mutex<(Sender, Receiver)>);
+
+impl RemoteDoor {
+    pub fn new(socket: OwnedFd) -> Self {
+        Self(Mutex::new(ipc::channel(socket)))
+    }
+
+    fn ask(&self, request: &Request, descriptors: &[BorrowedFd]) -> io::Result<File> {
+        let (sender, receiver) = &mut *self.0.lock().unwrap();
+        sender.send_with(request, descriptors)?;
+        let received = receiver.receive::<Response>();
+        if received.as_ref().is_err_and(is_out_of_descriptors) {
+            // The text that follows the descriptor would be taken for the next answer.
+            let _ = receiver.receive::<Response>();
+        }
+        let (response, mut opened) =
+            received?.ok_or_else(|| io::Error::other("the service has gone"))?;
+        let failure = || {
+            response.errno.map_or_else(
+                || io::Error::other(response.message),
+                io::Error::from_raw_os_error,
+            )
+        };
+        opened.pop().map(File::from).ok_or_else(failure)
+    }
+}
+
+impl Door for RemoteDoor {
+    fn follow(&self, pids: &[u32]) -> io::Result<File> {
+        self.ask(
+            &Request::Follow {
+                pids: pids.to_vec(),
+            },
+            &[],
+        )
+    }
+
+    fn inspect(&self, pid: u32) -> io::Result<File> {
+        self.ask(&Request::Inspect { pid }, &[])
+    }
+
+    fn skipped_probes(&self) -> io::Result<File> {
+        self.ask(&Request::SkippedProbes {}, &[])
+    }
+
+    fn kernel_symbols(&self) -> io::Result<File> {
+        self.ask(&Request::KernelSymbols {}, &[])
+    }
+
+    fn set_period(&self, period_ns: u64) -> io::Result<()> {
+        self.ask(&Request::SetPeriod { period_ns }, &[]).map(drop)
+    }
+
+    fn reopen_cpu(&self, cpu: u32) -> io::Result<OwnedFd> {
+        Ok(self.ask(&Request::ReopenCpu { cpu }, &[])?.into())
+    }
+
+    fn open(&self, pid: u32, part: &Part) -> io::Result<File> {
+        self.ask(
+            &Request::Open {
+                pid,
+                part: part.clone(),
+            },
+            &[],
+        )
+    }
+
+    fn share_client(&self, pid: u32, port: u16, handover: Option<Handover>) -> io::Result<OwnedFd> {
+        let (connection, greeting) = handover.map(|it| (it.connection, it.greeting)).unzip();
+        let request = Request::ShareClient {
+            pid,
+            port,
+            greeting,
+        };
+        Ok(self.ask(&request, connection.as_slice())?.into())
+    }
+
+    fn open_program(&self, root: &File, path: &Path) -> io::Result<File> {
+        open_in_root(root, path).or_else(|error| match error.kind() {
+            ErrorKind::PermissionDenied if path.to_str().is_some() => {
+                self.ask(&Request::OpenProgram { path: path.into() }, &[root.as_fd()])
+            }
+            _ => Err(error),
+        })
+    }
+}
+
+/// Answers a [`RemoteDoor`] until its socket closes.
+pub fn serve(socket: OwnedFd, door: &dyn Door) -> io::Result<()> {
+    let (sender, receiver) = ipc::channel(socket);
+    // The service holds another descriptor of it, so dropping this one would tell the worker nothing.
+    let served = answer(&sender, receiver, door);
+    sender.close();
+    served
+}
+
+fn answer(sender: &Sender, receiver: Receiver, door: &dyn Door) -> io::Result<()> {
+    let mut receiver = receiver.limit(LARGEST_REQUEST, 1, None);
+    while let Some((request, mut descriptors)) = receiver.receive()? {
+        let opened = match request {
+            Request::Follow { pids } => door.follow(&pids),
+            Request::KernelSymbols {} => door.kernel_symbols(),
+            Request::SetPeriod { period_ns } => {
+                door.set_period(period_ns).and_then(|()| memory_file(&[]))
+            }
+            Request::ReopenCpu { cpu } => door.reopen_cpu(cpu).map(File::from),
+            Request::Inspect { pid } => door.inspect(pid),
+            Request::SkippedProbes {} => door.skipped_probes(),
+            Request::Open { pid, part } => door.open(pid, &part),
+            Request::ShareClient {
+                pid,
+                port,
+                greeting,
+            } => {
+                let connection = descriptors.first().map(AsFd::as_fd);
+                let handover = (connection.zip(greeting)).map(|(connection, greeting)| Handover {
+                    connection,
+                    greeting,
+                });
+                door.share_client(pid, port, handover).map(File::from)
+            }
+            Request::OpenProgram { path } => match descriptors.pop() {
+                Some(root) => door.open_program(&root.into(), &path),
+                None => Err(ErrorKind::InvalidInput.into()),
+            },
+        };
+        match opened {
+            Ok(file) => sender.send_with(
+                &Response {
+                    errno: None,
+                    message: String::new(),
+                },
+                &[file.as_fd()],
+            )?,
+            Err(error) => sender.send(&Response {
+                errno: error.raw_os_error(),
+                message: error.to_string(),
+            })?,
+        }
+    }
+    Ok(())
+}

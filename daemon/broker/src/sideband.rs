@@ -1,0 +1,267 @@
+//! Passes a worker the records of mappings and names that are its session's.
+//!
+//! perf's rings hold those of every process, so the service keeps them. The worker sends one byte to
+//! ask, and gets a [`Head`] and all of its records up to that moment. So they arrive no later than
+//! the samples that need them.
+
+use std::collections::{BTreeMap, HashMap};
+use std::io::{self, ErrorKind, Read, Write};
+use std::net::Shutdown;
+use std::os::fd::{AsFd, OwnedFd};
+use std::os::unix::net::UnixStream;
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+use std::{mem, thread};
+
+use nix::poll::{PollFd, PollFlags, poll};
+use perf_event_open_sys::bindings::{PERF_RECORD_COMM, PERF_RECORD_LOST, PERF_RECORD_MMAP2};
+use tracyd_ebpf::{Ids, Members};
+use tracyd_sys::perf::{self, Ring};
+use zerocopy::{FromBytes, Immutable, IntoBytes};
+
+use crate::credentials::has_other_credentials;
+
+/// The rings are read this often even if the worker does not ask, since ids get reused.
+const LONGEST_PAUSE_MS: u16 = 100;
+/// What may wait for a worker.
+const MAX_BACKLOG: usize = 4 << 20;
+/// After this, a worker goes on without the answer, so that a stopped service stops no session.
+const ANSWER_TIMEOUT: Duration = Duration::from_millis(500);
+
+#[derive(Default, FromBytes, Immutable, IntoBytes)]
+#[repr(C)]
+struct Head {
+    /// Of the records that follow.
+    bytes: u32,
+    /// Records that found the backlog full.
+    lost: u32,
+    /// Of the fullest ring, from 0 to 1.
+    fullness: f32,
+}
+
+/// The service's end. Dropping it ends its thread.
+pub struct Relay {
+    filter: Arc<Mutex<Filter>>,
+    socket: UnixStream,
+}
+
+struct Filter {
+    rings: BTreeMap<u32, Ring>,
+    members: Members,
+    only: Option<Ids>,
+    head: Head,
+    backlog: Vec<u8>,
+}
+
+impl Relay {
+    /// Takes each CPU's perf event. Also returns the socket for a [`Relayed`].
+    pub fn start(
+        events: impl Iterator<Item = (u32, OwnedFd)>,
+        members: Members,
+        only: Option<Ids>,
+    ) -> io::Result<(Self, OwnedFd)> {
+        let (socket, theirs) = UnixStream::pair()?;
+        let filter = Arc::new(Mutex::new(Filter {
+            rings: BTreeMap::new(),
+            members,
+            only,
+            head: Head::default(),
+            backlog: Vec::new(),
+        }));
+        let (ours, of_thread) = (socket.try_clone()?, filter.clone());
+        let relay = Self { filter, socket };
+        let mut cpus = 0u32;
+        for (cpu, event) in events {
+            relay.set_event(cpu, event)?;
+            cpus += 1;
+        }
+        (&ours).write_all(cpus.as_bytes())?;
+        ours.set_nonblocking(true)?;
+        thread::Builder::new()
+            .name("relay".into())
+            .spawn(move || answer(ours, &of_thread))?;
+        Ok((relay, theirs.into()))
+    }
+
+    /// Replaces the CPU's earlier event, if it had one.
+    pub fn set_event(&self, cpu: u32, event: OwnedFd) -> io::Result<()> {
+        let refused = |error| io::Error::other(format!("{} ({error})", perf::RING_REFUSED));
+        let ring = Ring::map(event).map_err(refused)?;
+        let mut filter = self.filter.lock().unwrap();
+        filter.collect();
+        filter.rings.insert(cpu, ring);
+        Ok(())
+    }
+}
+
+impl Drop for Relay {
+    fn drop(&mut self) {
+        let _ = self.socket.shutdown(Shutdown::Both);
+    }
+}
+
+/// Returns when the socket closes. It never waits long for the worker.
+fn answer(mut socket: UnixStream, filter: &Mutex<Filter>) {
+    tracyd_sys::process::favour_this_thread();
+    let mut unsent = Vec::new();
+    loop {
+        let wanted = match unsent.is_empty() {
+            true => PollFlags::POLLIN,
+            false => PollFlags::POLLOUT,
+        };
+        let is_ready = poll(&mut [PollFd::new(socket.as_fd(), wanted)], LONGEST_PAUSE_MS) == Ok(1);
+        let mut filter = filter.lock().unwrap();
+        filter.collect();
+        if is_ready && unsent.is_empty() {
+            if socket.read_exact(&mut [0]).is_err() {
+                return;
+            }
+            unsent = filter.take();
+        }
+        if !unsent.is_empty() {
+            match socket.write(&unsent) {
+                Ok(sent) => drop(unsent.drain(..sent)),
+                Err(error) if error.kind() == ErrorKind::WouldBlock => {}
+                Err(_) => return,
+            }
+        }
+    }
+}
+
+impl Filter {
+    fn collect(&mut self) {
+        let mut bytes = Vec::new();
+        for ring in self.rings.values_mut() {
+            self.head.fullness = self.head.fullness.max(ring.drain_into(&mut bytes));
+        }
+        // An exec maps a privileged program before the probes notice that it is one.
+        let is_member = |pid| {
+            self.members.contains(pid)
+                && !(self.only).is_some_and(|user| has_other_credentials(pid, user))
+                // It may have been expelled, and have exited, since the first look.
+                && self.members.contains(pid)
+        };
+        let mut verdicts = HashMap::new();
+        for (header, body) in perf::split(&bytes) {
+            let is_passed = match (header.kind, u32::read_from_prefix(body)) {
+                (PERF_RECORD_LOST, _) => true,
+                (PERF_RECORD_MMAP2 | PERF_RECORD_COMM, Ok((pid, _))) => {
+                    *verdicts.entry(pid).or_insert_with(|| is_member(pid))
+                }
+                _ => false,
+            };
+            if is_passed && self.backlog.len() < MAX_BACKLOG {
+                self.backlog.extend(header.as_bytes());
+                self.backlog.extend(body);
+            } else if is_passed {
+                self.head.lost = self.head.lost.saturating_add(1);
+            }
+        }
+    }
+
+    fn take(&mut self) -> Vec<u8> {
+        self.head.bytes = self.backlog.len() as u32;
+        [
+            mem::take(&mut self.head).as_bytes(),
+            &mem::take(&mut self.backlog),
+        ]
+        .concat()
+    }
+}
+
+/// The worker's end.
+pub struct Relayed {
+    /// How many had a perf event at the start.
+    pub cpus: usize,
+    socket: UnixStream,
+    /// The start of an answer that is still owed.
+    partial: Option<Vec<u8>>,
+    lost: u64,
+}
+
+impl Relayed {
+    pub fn open(socket: OwnedFd) -> io::Result<Self> {
+        let (mut socket, mut cpus) = (UnixStream::from(socket), 0u32);
+        socket.read_exact(cpus.as_mut_bytes())?;
+        socket.set_read_timeout(Some(ANSWER_TIMEOUT))?;
+        Ok(Self {
+            cpus: cpus as usize,
+            socket,
+            partial: None,
+            lost: 0,
+        })
+    }
+
+    /// Appends all waiting records to `bytes`, and returns how full the fullest ring was.
+    pub fn drain_into(&mut self, bytes: &mut Vec<u8>) -> f32 {
+        if self.partial.is_some() {
+            let mut overdue = [PollFd::new(self.socket.as_fd(), PollFlags::POLLIN)];
+            if poll(&mut overdue, 0u8) != Ok(1) {
+                return 0.0;
+            }
+            let before = bytes.len();
+            let _ = self.receive(bytes);
+            // Samples have been unwound without these.
+            self.lost += perf::split(&bytes[before..]).count() as u64;
+        }
+        self.receive(bytes).unwrap_or(0.0)
+    }
+
+    /// How many records were dropped or came too late, since the last call.
+    pub fn take_lost(&mut self) -> u64 {
+        mem::take(&mut self.lost)
+    }
+
+    /// Asks unless an answer is owed, and waits for it.
+    fn receive(&mut self, bytes: &mut Vec<u8>) -> io::Result<f32> {
+        if self.partial.is_none() {
+            self.socket.write_all(&[0])?;
+        }
+        let answer = self.partial.get_or_insert_default();
+        loop {
+            let missing = match Head::read_from_prefix(answer) {
+                Ok((head, records)) if records.len() == head.bytes as usize => {
+                    bytes.extend(records);
+                    self.lost += u64::from(head.lost);
+                    self.partial = None;
+                    return Ok(head.fullness);
+                }
+                Ok((head, records)) => head.bytes as usize - records.len(),
+                Err(_) => size_of::<Head>() - answer.len(),
+            };
+            if (&self.socket).take(missing as u64).read_to_end(answer)? == 0 {
+                return Err(ErrorKind::UnexpectedEof.into());
+            }
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use tracyd_ebpf::Config;
+    use tracyd_test_support::Sandbox;
+
+    use super::*;
+    use crate::{Door, KernelDoor};
+
+    #[test]
+    fn a_worker_gets_the_records_of_an_exited_child_and_none_of_a_stranger() {
+        let sandbox = Sandbox::enter();
+        sandbox
+            .spawn("sh", &["-c", "cp /bin/true member; cp /bin/true stranger"])
+            .success();
+        let parent = sandbox.spawn("sh", &["-c", "read line; ./member; :"]);
+        let (door, mut feeds) = KernelDoor::open(None, &Config::new(std::process::id())).unwrap();
+        let _relay = door.relay(&mut feeds, None).unwrap();
+        let mut relayed = Relayed::open(feeds.sideband.pop().unwrap()).unwrap();
+        door.follow(&[parent.pid()]).unwrap();
+        sandbox.spawn("sh", &["-c", "./stranger"]).success();
+        parent.send_line("");
+        parent.success();
+        let mut bytes = Vec::new();
+        relayed.drain_into(&mut bytes);
+        let text = String::from_utf8_lossy(&bytes);
+        assert!(text.contains("/member") && !text.contains("stranger"));
+        assert!(feeds.sideband.is_empty());
+    }
+}

@@ -1,0 +1,38 @@
+//! The door of a process that has no probes. It opens only what its user could.
+
+use std::fs::File;
+use std::io::{self, ErrorKind};
+use std::os::fd::OwnedFd;
+
+use tracyd_sys::procfs::{Part, open_part};
+
+use crate::Door;
+
+pub struct PlainDoor;
+
+impl Door for PlainDoor {
+    fn follow(&self, _pids: &[u32]) -> io::Result<File> {
+        Err(ErrorKind::Unsupported.into())
+    }
+
+    fn inspect(&self, _pid: u32) -> io::Result<File> {
+        Err(ErrorKind::Unsupported.into())
+    }
+
+    fn open(&self, pid: u32, part: &Part) -> io::Result<File> {
+        open_part(&File::open(format!("/proc/{pid}"))?, part)
+    }
+
+    fn kernel_symbols(&self) -> io::Result<File> {
+        // The service's sandbox hides the usual path.
+        File::open(std::env::var_os("TRACYD_KALLSYMS").unwrap_or("/proc/kallsyms".into()))
+    }
+
+    fn set_period(&self, _period_ns: u64) -> io::Result<()> {
+        Err(ErrorKind::Unsupported.into())
+    }
+
+    fn reopen_cpu(&self, _cpu: u32) -> io::Result<OwnedFd> {
+        Err(ErrorKind::Unsupported.into())
+    }
+}

@@ -1,0 +1,513 @@
+//! Gathers the threads of a dying process into one crash.
+
+use std::sync::Arc;
+
+use foldhash::HashMap;
+use tracyd_ebpf::{Moment, Owner, REGISTER_NAMES, Sender, SentSignal, Task};
+use tracyd_program::Target;
+use tracyd_recording::{
+    Crash, CrashId, Ending, Hold, Killer, NoStack, ProcessId, ThreadId, ThreadStack, Time,
+};
+
+use super::fault::{Snapshot, frames_of};
+use super::host_events::Identity;
+use crate::inspect;
+use crate::process::program::Program;
+use crate::process::tasks::Tasks;
+use crate::sched::timeline::Timeline;
+use crate::unwind::walker::Stacks;
+
+/// How long a process may take to die, or to get through Tracy's handler, before it is reported.
+const PATIENCE: Time = 2_000_000_000;
+/// A thread that keeps running in its handler is looked at again for this long.
+const HANG_WATCH: Time = 10_000_000_000;
+/// The thread that frees a process's memory may say only afterwards that it had a fault.
+const LONGEST_EXIT: Time = 30_000_000_000;
+
+/// What is known of a process that has had a fault or a fatal signal.
+struct Case {
+    program: Arc<Program>,
+    /// The latest of each signal, oldest first.
+    faults: HashMap<ThreadId, Vec<Fault>>,
+    senders: Vec<SentSignal>,
+    death: Option<Death>,
+    identity: Identity,
+    /// The crash in the recording, until it has been passed on.
+    recorded: Option<CrashId>,
+    is_reported: bool,
+}
+
+struct Fault {
+    snapshot: Snapshot,
+    may_be_hung: bool,
+}
+
+struct Death {
+    since: Time,
+    /// Every thread that it had then, and each one's last state.
+    threads: Vec<(ThreadId, Option<(Moment, Snapshot)>)>,
+    index: HashMap<ThreadId, usize>,
+    hold: Hold,
+    lost_before: u64,
+    /// Looking at its threads walks all of the host's tasks, so that is done once.
+    was_overdue: bool,
+}
+
+struct Cause {
+    thread: ThreadId,
+    snapshot: Snapshot,
+}
+
+#[derive(Default)]
+pub struct Crashes {
+    cases: HashMap<ProcessId, Case>,
+    /// How many stacks the kernel has had no room for, as of the last poll and of the one before.
+    lost: [u64; 2],
+    pub recorded: Vec<(CrashId, Identity)>,
+}
+
+impl Crashes {
+    pub fn set_lost(&mut self, lost: u64) {
+        self.lost = [lost, self.lost[0]];
+    }
+
+    pub fn identified(&mut self, tasks: &Tasks, owner: &Owner) {
+        if let Some(case) = self.case(tasks, owner.pid) {
+            case.identity = Identity {
+                exe: String::new(),
+                cgroup: owner.cgroup(),
+                uid: owner.ids.uid,
+                real_uid: owner.real_uid,
+                plain_user: owner.is_plain.then_some(owner.ids),
+            };
+        }
+    }
+
+    pub fn sent(&mut self, tasks: &Tasks, signal: SentSignal) {
+        if let Some(case) = self.case(tasks, signal.pid) {
+            case.senders
+                .retain(|earlier| earlier.number != signal.number);
+            case.senders.push(signal);
+        }
+    }
+
+    pub fn captured(
+        &mut self,
+        tasks: &Tasks,
+        timeline: &Timeline,
+        pid: u32,
+        thread: ThreadId,
+        moment: Moment,
+        snapshot: Snapshot,
+    ) {
+        let lost_before = self.lost[1];
+        let Some(case) = self.case(tasks, pid) else {
+            return;
+        };
+        if moment == Moment::HandledFault {
+            let faults = case.faults.entry(thread).or_default();
+            faults.retain(|earlier| earlier.snapshot.facts.number != snapshot.facts.number);
+            return faults.push(Fault {
+                snapshot,
+                may_be_hung: true,
+            });
+        }
+        let death = case
+            .death
+            .get_or_insert_with(|| Death::new(tasks, timeline, pid, lost_before));
+        *death.slot(thread) = Some((moment, snapshot));
+    }
+
+    pub fn exited(&mut self, tasks: &Tasks, timeline: &mut Timeline, exit: &Task) {
+        let (status, [lost, lost_before]) = (exit.exit_status(), self.lost);
+        let is_by_signal = status & 0x7f != 0;
+        let has_case = tasks
+            .processes
+            .get(&exit.pid)
+            .is_some_and(|process| self.cases.contains_key(&process.id));
+        // A watcher captures only the deaths that it wants.
+        let is_by_signal = is_by_signal && (has_case || exit.is_kept_death());
+        if (has_case || is_by_signal)
+            && let Some(case) = self.case(tasks, exit.pid)
+        {
+            if is_by_signal {
+                case.death
+                    .get_or_insert_with(|| Death::new(tasks, timeline, exit.pid, lost_before));
+            }
+            case.conclude(timeline, Some(status), exit.was_out_of_memory(), lost, &[]);
+            let recorded = case.take_recorded();
+            self.recorded.extend(recorded);
+        }
+    }
+
+    /// Reports the processes that take too long, and forgets what can no longer matter.
+    pub fn review(
+        &mut self,
+        tasks: &mut Tasks,
+        timeline: &mut Timeline,
+        stacks: &mut Stacks,
+        session_ends: bool,
+    ) {
+        let now = timeline.time;
+        self.cases.retain(|_, case| {
+            let pid = case.program.pid();
+            let process = tasks
+                .processes
+                .get(&pid)
+                .filter(|it| Arc::ptr_eq(&it.program, &case.program));
+            let has_client = process.is_some_and(|process| process.has_client);
+            let is_there = process.is_some();
+            let is_due = |death: &Death| !death.was_overdue && death.since + PATIENCE < now;
+            match &mut case.death {
+                _ if case.is_reported => {}
+                Some(death) if session_ends || !is_there || is_due(death) => {
+                    death.was_overdue = true;
+                    // It is writing a core file, or some thread is stuck in the kernel.
+                    let is_whole = death.threads.iter().all(|(_, last)| last.is_some());
+                    let stuck = if is_whole {
+                        Vec::new()
+                    } else {
+                        case.look(tasks, timeline, stacks)
+                    };
+                    case.conclude(timeline, None, false, self.lost[0], &stuck);
+                }
+                Some(_) => {}
+                None => {
+                    if !case.faults.is_empty() {
+                        let living: foldhash::HashSet<ThreadId> =
+                            tasks.threads_of(pid).map(|thread| thread.id).collect();
+                        case.faults.retain(|thread, _| living.contains(thread));
+                    }
+                    if has_client && case.report_if_hung(tasks, timeline, stacks) {
+                        tasks.give_up_on(pid);
+                    }
+                }
+            }
+            if let Some(process) = tasks.processes.get_mut(&pid).filter(|_| is_there) {
+                let is_open = |death: &Death| !case.is_reported && now < death.since + LONGEST_EXIT;
+                process.may_prove_a_crash = case.death.as_ref().is_some_and(is_open);
+            }
+            self.recorded.extend(case.take_recorded());
+            is_there
+        });
+    }
+
+    fn case(&mut self, tasks: &Tasks, pid: u32) -> Option<&mut Case> {
+        let program = &tasks.processes.get(&pid)?.program;
+        let new = || Case {
+            program: program.clone(),
+            faults: HashMap::default(),
+            senders: Vec::new(),
+            death: None,
+            is_reported: false,
+            identity: Identity::default(),
+            recorded: None,
+        };
+        let case = self.cases.entry(program.process()).or_insert_with(new);
+        if !Arc::ptr_eq(&case.program, program) {
+            *case = new();
+        }
+        Some(case)
+    }
+}
+
+impl Death {
+    fn new(tasks: &Tasks, timeline: &Timeline, pid: u32, lost_before: u64) -> Self {
+        let hold = timeline.lane.recording().empty_hold();
+        let mut death = Self {
+            since: timeline.time,
+            threads: Vec::new(),
+            index: HashMap::default(),
+            hold,
+            lost_before,
+            was_overdue: false,
+        };
+        tasks
+            .threads_of(pid)
+            .for_each(|thread| _ = death.slot(thread.id));
+        death
+    }
+
+    fn slot(&mut self, thread: ThreadId) -> &mut Option<(Moment, Snapshot)> {
+        let index = *self.index.entry(thread).or_insert_with(|| {
+            self.hold.add(thread);
+            self.threads.push((thread, None));
+            self.threads.len() - 1
+        });
+        &mut self.threads[index].1
+    }
+
+    fn captured(&self) -> impl Iterator<Item = (ThreadId, Moment, &Snapshot)> {
+        self.threads.iter().filter_map(|(thread, last)| {
+            last.as_ref()
+                .map(|(moment, snapshot)| (*thread, *moment, snapshot))
+        })
+    }
+}
+
+impl Case {
+    fn take_recorded(&mut self) -> Option<(CrashId, Identity)> {
+        let id = self.recorded.take()?;
+        let exe = self
+            .program
+            .code
+            .read()
+            .unwrap()
+            .executable
+            .as_deref()
+            .unwrap_or_default()
+            .into();
+        Some((
+            id,
+            Identity {
+                exe,
+                ..self.identity.clone()
+            },
+        ))
+    }
+
+    /// Records the crash, if the death is one. `stuck` has the threads that never took the signal.
+    fn conclude(
+        &mut self,
+        timeline: &mut Timeline,
+        status: Option<i32>,
+        out_of_memory: bool,
+        lost: u64,
+        stuck: &[ThreadStack],
+    ) {
+        let Some(death) = self.death.take().filter(|_| !self.is_reported) else {
+            return;
+        };
+        let fatal = death
+            .captured()
+            .filter(|(_, moment, _)| *moment == Moment::FatalSignal)
+            .min_by_key(|(.., it)| it.time);
+        let settled = death
+            .captured()
+            .map(|(.., it)| it.facts.exit_status)
+            .find(|&status| status != 0);
+        let status = status
+            .or(settled)
+            .or(fatal.map(|(.., it)| it.facts.number))
+            .unwrap_or(0);
+        let ending = match status & 0x7f {
+            0 => Ending::Exit(status >> 8),
+            signal => Ending::Signal(signal),
+        };
+        let fatal = fatal.map(|(thread, _, snapshot)| Cause {
+            thread,
+            snapshot: snapshot.clone(),
+        });
+        let cause = self.handled_cause(&death, ending, fatal.as_ref()).or(fatal);
+        let signal = match (&cause, ending) {
+            (Some(cause), _) => cause.snapshot.facts.number,
+            (None, Ending::Signal(signal)) => signal,
+            // The thread that had the fault may exit after the one that takes itself for the last.
+            (None, _) => return self.death = Some(death),
+        };
+        self.is_reported = true;
+        let missing = if lost > death.lost_before {
+            NoStack::BufferFull
+        } else {
+            NoStack::Exited
+        };
+        let stuck: HashMap<ThreadId, &ThreadStack> =
+            stuck.iter().map(|it| (it.thread, it)).collect();
+        let threads = death.threads.iter().map(|(thread, last)| {
+            let stack = match (last, stuck.get(thread)) {
+                (Some((_, snapshot)), _) => {
+                    Ok(timeline.lane.intern_stack(&snapshot.frames, snapshot.end))
+                }
+                (None, Some(stuck)) => stuck.stack.or(Err(NoStack::Stuck)),
+                (None, None) => Err(missing),
+            };
+            let state = stuck
+                .get(thread)
+                .filter(|_| last.is_none())
+                .and_then(|stuck| stuck.state);
+            ThreadStack {
+                thread: *thread,
+                crashed: false,
+                state,
+                stack,
+                waits_for: None,
+            }
+        });
+        let threads = threads.collect();
+        let mut crash = self.describe(
+            timeline,
+            death.since,
+            signal,
+            cause.as_ref(),
+            ending,
+            threads,
+        );
+        // A large victim can take so long to free its memory that it is reported before its exit.
+        if out_of_memory || death.captured().any(|(.., it)| it.facts.is_out_of_memory()) {
+            crash.killer = Some(Killer::OutOfMemory);
+        }
+        self.recorded = Some(timeline.lane.push_crash(crash));
+    }
+
+    /// The earliest fault whose handler had not finished when the process ended.
+    fn handled_cause(&self, death: &Death, ending: Ending, fatal: Option<&Cause>) -> Option<Cause> {
+        let unfinished = death.captured().flat_map(|(thread, moment, last)| {
+            // A bystander in a handler is no cause when some other thread has a fault of its own,
+            // or when all is well.
+            let is_bystander = moment == Moment::Killed;
+            let is_irrelevant = is_bystander
+                && (ending == Ending::Exit(0)
+                    || fatal.is_some_and(|it| it.snapshot.fault_address().is_some()));
+            let faults = self
+                .faults
+                .get(&thread)
+                .filter(|_| !is_irrelevant)
+                .into_iter()
+                .flatten();
+            let faults = faults
+                .map(|fault| &fault.snapshot)
+                .filter(move |fault| fault.is_cause_of(last));
+            faults.map(move |fault| (thread, fault, last))
+        });
+        let explains =
+            |fault: &Snapshot| matches!(ending, Ending::Signal(_)) || fault.may_explain_an_exit();
+        let (thread, fault, last) = unfinished
+            .filter(|(_, fault, _)| explains(fault))
+            .min_by_key(|(_, fault, _)| fault.time)?;
+        Some(Cause {
+            thread,
+            snapshot: fault.completed_from(last),
+        })
+    }
+
+    fn report_if_hung(
+        &mut self,
+        tasks: &Tasks,
+        timeline: &mut Timeline,
+        stacks: &mut Stacks,
+    ) -> bool {
+        let now = timeline.time;
+        let is_due = |fault: &Fault| fault.may_be_hung && fault.snapshot.time + PATIENCE < now;
+        if !self.faults.values().flatten().any(is_due) {
+            return false;
+        }
+        let threads = self.look(tasks, timeline, stacks);
+        let recording = timeline.lane.recording();
+        let mut hung: Vec<Cause> = Vec::new();
+        for thread in &threads {
+            let frames = thread.stack.ok().map(|id| frames_of(recording, id).0);
+            for fault in self
+                .faults
+                .get_mut(&thread.thread)
+                .into_iter()
+                .flatten()
+                .filter(|fault| is_due(fault))
+            {
+                fault.may_be_hung = frames.is_none() && now < fault.snapshot.time + HANG_WATCH;
+                if frames
+                    .as_ref()
+                    .is_some_and(|frames| fault.snapshot.is_interrupted_in(frames))
+                {
+                    hung.push(Cause {
+                        thread: thread.thread,
+                        snapshot: fault.snapshot.clone(),
+                    });
+                }
+            }
+        }
+        let Some(cause) = hung.iter().min_by_key(|cause| cause.snapshot.time) else {
+            // Those of threads that were not listed.
+            self.faults
+                .values_mut()
+                .flatten()
+                .for_each(|it| it.may_be_hung &= now < it.snapshot.time + HANG_WATCH);
+            return false;
+        };
+        self.is_reported = true;
+        let crash = self.describe(
+            timeline,
+            now,
+            cause.snapshot.facts.number,
+            Some(cause),
+            Ending::Hung,
+            threads,
+        );
+        self.recorded = Some(timeline.lane.push_crash(crash));
+        true
+    }
+
+    /// The threads as they are now. None is listed if the process has just gone.
+    fn look(
+        &self,
+        tasks: &Tasks,
+        timeline: &mut Timeline,
+        stacks: &mut Stacks,
+    ) -> Vec<ThreadStack> {
+        let (door, pid) = (self.program.door(), self.program.pid());
+        inspect::off_cpu_stacks(door, pid, tasks, stacks, &mut timeline.lane).unwrap_or_default()
+    }
+
+    fn describe(
+        &self,
+        timeline: &mut Timeline,
+        time: Time,
+        signal: i32,
+        cause: Option<&Cause>,
+        ending: Ending,
+        mut threads: Vec<ThreadStack>,
+    ) -> Crash {
+        if let Some(Cause { thread, snapshot }) = cause
+            && let Some(crashed) = threads.iter_mut().find(|it| it.thread == *thread)
+        {
+            crashed.crashed = true;
+            crashed.stack = Ok(timeline.lane.intern_stack(&snapshot.frames, snapshot.end));
+        }
+        threads.sort_by_key(|it| (!it.crashed, it.thread));
+        let snapshot = cause.map(|cause| &cause.snapshot);
+        let registers = snapshot.into_iter().flat_map(|it| {
+            REGISTER_NAMES
+                .map(String::from)
+                .into_iter()
+                .zip(it.registers)
+        });
+        Crash {
+            time: snapshot.map_or(time, |it| it.time),
+            process: self.program.process(),
+            signal,
+            code: snapshot.map_or(0, |it| it.facts.code),
+            address: snapshot.and_then(Snapshot::fault_address),
+            diagnosis: snapshot.and_then(|it| it.diagnosis),
+            killer: self.killer(signal, snapshot),
+            ending,
+            registers: registers.collect(),
+            threads,
+            modules: self.program.code.read().unwrap().module_addresses(),
+        }
+    }
+
+    fn killer(&self, signal: i32, snapshot: Option<&Snapshot>) -> Option<Killer> {
+        let sender = self
+            .senders
+            .iter()
+            .find(|sent| sent.number == signal)
+            .map(|sent| sent.sender);
+        match (sender, snapshot.map(|it| it.facts.sender())) {
+            (Some(Sender::Kernel), _) if snapshot.is_none_or(|it| it.fault_address().is_none()) => {
+                Some(Killer::Kernel)
+            }
+            // The signal that was delivered is not the one that another process once sent.
+            (_, Some(None)) => None,
+            (Some(Sender::Process { process, uid }), _) => Some(Killer::Process {
+                pid: process.pid,
+                uid,
+                name: process.name().into(),
+            }),
+            (_, Some(Some((pid, uid)))) => Some(Killer::Process {
+                pid,
+                uid,
+                name: String::new(),
+            }),
+            (_, None) => None,
+        }
+    }
+}

@@ -1,0 +1,5 @@
+//! Puts together what the probes report of a dying process.
+
+pub mod assembler;
+pub mod fault;
+pub mod host_events;

@@ -1,0 +1,334 @@
+//! Turns the kernel's records into the recording's events.
+
+use std::sync::Arc;
+
+use tracyd_ebpf::{Foreign, Moment, Record, SignalFacts, StackCopy, TaskKey};
+use tracyd_recording::{
+    self as recorded, Event, Loss, StackId, TaskState, ThreadId, ThreadKind, Time,
+};
+
+use crate::crash::assembler::Crashes;
+use crate::crash::fault::Snapshot;
+use crate::crash::host_events::{OnSighting, Sighting};
+use crate::input::merge::Batch;
+use crate::input::record::Input;
+use crate::input::sideband::Sideband;
+use crate::process::tasks::{Tasks, Thread};
+use crate::rate_control::Meter;
+use crate::sched::foreign::Strangers;
+use crate::sched::schedule::task_state;
+use crate::sched::timeline::Timeline;
+use crate::symbols::kallsyms::Kernel;
+use crate::unwind::parallel::{Scene, Shards};
+use crate::unwind::walker::Stacks;
+
+pub struct Tracker {
+    pub timeline: Timeline,
+    pub tasks: Tasks,
+    pub crashes: Crashes,
+    /// Samples of threads whose start went unrecorded.
+    pub stray_samples: u64,
+    /// Samples whose stacks found no room. Their time is in the recording, as unknown.
+    pub lost_samples: u64,
+    pub mappings_were_lost: bool,
+    /// While the kernel may be holding the timers back.
+    pub meter: Option<Meter>,
+    /// For users who may see the kernel's frames.
+    pub kernel: Option<Arc<Kernel>>,
+    on_sighting: Option<OnSighting>,
+    strangers: Strangers,
+    unknown_thread: Option<ThreadId>,
+    stacks: Stacks,
+    shards: Shards,
+}
+
+impl Tracker {
+    pub fn new(timeline: Timeline, tasks: Tasks, on_sighting: Option<OnSighting>) -> Self {
+        let strangers = Strangers::new(timeline.lane.recording().clone());
+        Self {
+            timeline,
+            tasks,
+            stray_samples: 0,
+            lost_samples: 0,
+            kernel: None,
+            on_sighting,
+            crashes: Crashes::default(),
+            mappings_were_lost: false,
+            meter: None,
+            strangers,
+            unknown_thread: None,
+            stacks: Stacks::default(),
+            shards: Shards::new(),
+        }
+    }
+
+    pub fn handle_all(&mut self, batch: Batch) {
+        let scene = Scene {
+            tasks: &self.tasks,
+            lane: &self.timeline.lane,
+            kernel: self.kernel.as_deref(),
+        };
+        self.shards.unwind_ahead(&batch, scene);
+        batch.drain(|time, input| self.handle(time, input));
+    }
+
+    #[inline]
+    pub fn handle(&mut self, time: Time, input: Input) {
+        self.timeline.time = self.timeline.time.max(time);
+        match input {
+            Input::Probe { cpu, record } => self.handle_probe(cpu, record),
+            Input::Unsampled { task } => {
+                if let Some(thread) = self.tasks.threads.get(&task) {
+                    self.timeline.unknown_sample(thread.id);
+                }
+            }
+            Input::Unattributed { periods } => self.add_unattributed_samples(periods),
+            Input::Exited { pid, status } => self.tasks.exit(&mut self.timeline, pid, status),
+            Input::Sideband(Sideband::Mapped { pid, code }) => self.tasks.map(time, pid, &code),
+            Input::Sideband(Sideband::Renamed { pid, tid, name }) => {
+                self.tasks.rename(pid, tid, &name)
+            }
+            Input::Sideband(Sideband::ExecBegan { pid, .. }) => self.tasks.begin_exec(time, pid),
+            Input::Sideband(Sideband::Lost { count }) => {
+                self.timeline.lose(Loss::Mappings, count);
+                self.mappings_were_lost = true;
+            }
+        }
+    }
+
+    pub fn review_crashes(&mut self, session_ends: bool) {
+        self.crashes.review(
+            &mut self.tasks,
+            &mut self.timeline,
+            &mut self.stacks,
+            session_ends,
+        );
+    }
+
+    fn handle_probe(&mut self, cpu: u16, record: Record) {
+        match record {
+            Record::Sample {
+                task,
+                stack,
+                kernel,
+            } => self.sample(cpu, task, &stack, kernel),
+            Record::LostSample { task } => {
+                if let Some(meter) = &mut self.meter {
+                    meter.sample(self.timeline.time, cpu);
+                }
+                match self.tasks.threads.get(&task) {
+                    Some(thread) => {
+                        self.lost_samples += 1;
+                        self.timeline.unknown_sample(thread.id);
+                    }
+                    None => self.stray_samples += 1,
+                }
+            }
+            Record::Wait {
+                task,
+                stack,
+                weight,
+            } => {
+                if let Some((thread, stack)) = self.unwind(cpu, task, &stack, &[]) {
+                    self.timeline.wait(thread, stack, weight);
+                }
+            }
+            Record::Switch {
+                from,
+                to,
+                state,
+                foreign,
+                to_others,
+            } => {
+                let arriving = match to_others {
+                    true => Some(self.strangers.stand_in(cpu)),
+                    false => self.thread(to, foreign),
+                };
+                if let Some(meter) = &mut self.meter {
+                    let is_followed = |task: Option<_>| {
+                        task.is_some_and(|it| self.tasks.threads.contains_key(&it))
+                    };
+                    meter.switch(self.timeline.time, cpu, is_followed(from), is_followed(to));
+                }
+                self.switch(cpu, from, arriving, task_state(state));
+                if foreign.is_some() {
+                    self.timeline.mark_foreign(cpu);
+                }
+            }
+            Record::SwitchGap => self.timeline.lose_track(cpu),
+            Record::FoundRunning {
+                task,
+                foreign,
+                since,
+            } => {
+                let thread = self.strangers.meet(task, foreign);
+                self.timeline.found_running(cpu, thread, since);
+            }
+            Record::Migration {
+                task,
+                from_cpu,
+                to_cpu,
+            } => {
+                if let Some(thread) = self.tasks.threads.get(&task) {
+                    self.timeline.push(Event::Migration {
+                        time: self.timeline.time,
+                        thread: thread.id,
+                        from_cpu,
+                        to_cpu,
+                    });
+                }
+            }
+            Record::Wakeup {
+                task,
+                waker,
+                foreign,
+            } => {
+                let waker = self.thread(waker, foreign);
+                if let Some(thread) = self.tasks.threads.get(&task) {
+                    self.timeline.wake(cpu, thread.id, waker);
+                }
+            }
+            Record::Start(task) => self.tasks.start(&mut self.timeline, &task),
+            Record::Exec(task) => {
+                self.tasks.finish_exec(&mut self.timeline, &task);
+                self.tell(Sighting::Exec { pid: task.pid });
+            }
+            Record::ProcessExit(task) => {
+                if task.is_kept_death() {
+                    self.tasks.open_files(self.timeline.time, task.pid);
+                }
+                self.crashes.exited(&self.tasks, &mut self.timeline, &task);
+                (self.tasks).exit(&mut self.timeline, task.pid, Some(task.exit_status()));
+                if self.on_sighting.is_some() {
+                    self.tasks.end_thread(&mut self.timeline, task.key(), None);
+                }
+            }
+            Record::ThreadExit(task) => self.tasks.end_thread(&mut self.timeline, task.key(), None),
+            Record::ProcessLeft { pid } => self.tasks.expel(&mut self.timeline, pid),
+            Record::Owner(owner) => self.crashes.identified(&self.tasks, &owner),
+            Record::SignalSent(signal) => self.crashes.sent(&self.tasks, signal),
+            Record::Signal {
+                moment,
+                task,
+                facts,
+                stack,
+            } => self.signal(task, moment, facts, &stack),
+        }
+    }
+
+    fn switch(&mut self, cpu: u16, from: Option<TaskKey>, to: Option<ThreadId>, state: TaskState) {
+        let is_running = |&thread: &ThreadId| self.timeline.is_running(cpu, thread);
+        let stand_in = self.strangers.known_stand_in(cpu).filter(is_running);
+        let leaving = self.thread(from, None).or(stand_in);
+        if let Some(thread) = from.and_then(|task| self.tasks.threads.get_mut(&task)) {
+            // At first it may have been running since before the session.
+            let had_left = std::mem::replace(&mut thread.has_left_a_cpu, true);
+            self.timeline.missed_switches +=
+                u64::from(had_left && !self.timeline.is_running(cpu, thread.id));
+        }
+        self.timeline.switch(cpu, leaving, to, state);
+        if let (Some(task), TaskState::Dead) = (from, state) {
+            self.tasks.left_for_good(&mut self.timeline, task);
+        }
+    }
+
+    /// Records so many sampling periods of CPU time whose thread is unknown.
+    pub fn add_unattributed_samples(&mut self, count: u64) {
+        if count == 0 {
+            return;
+        }
+        let recording = self.timeline.lane.recording();
+        let thread = *self.unknown_thread.get_or_insert_with(|| {
+            let name = Arc::<str>::from("[unknown]");
+            recording.add_thread(recorded::Thread {
+                process: recording.add_process(recorded::Process {
+                    pid: 0,
+                    name: name.clone(),
+                }),
+                tid: 0,
+                name,
+                kind: ThreadKind::Profiled,
+            })
+        });
+        (0..count).for_each(|_| self.timeline.unknown_sample(thread));
+    }
+
+    fn sample(&mut self, cpu: u16, task: TaskKey, copy: &StackCopy, kernel: &[u64]) {
+        if let Some(meter) = &mut self.meter {
+            meter.sample(self.timeline.time, cpu);
+        }
+        match self.unwind(cpu, task, copy, kernel) {
+            Some((thread, stack)) => self.timeline.sample(cpu, thread, stack),
+            // A thread that was already exiting when it was listed has no stack to lose.
+            None => self.stray_samples += u64::from(copy.registers().is_some()),
+        }
+    }
+
+    /// `None` for a task that is not known.
+    #[inline]
+    fn unwind(
+        &mut self,
+        cpu: u16,
+        task: TaskKey,
+        copy: &StackCopy,
+        addresses: &[u64],
+    ) -> Option<(ThreadId, StackId)> {
+        let ahead = self.shards.take(cpu);
+        let thread = self.tasks.threads.get_mut(&task)?;
+        let process = self.tasks.processes.get(&thread.pid)?;
+        let code = process.program.code.read().unwrap();
+        let space = (!process.in_exec).then_some(code.at(self.timeline.time));
+        thread.has_history |= space.is_some();
+        let lane = &mut self.timeline.lane;
+        let stack = ahead.and_then(|it| it.intern_if_current(space?, lane));
+        let stack = stack.unwrap_or_else(|| {
+            let kernel = self.kernel.as_deref();
+            let (frames, end) = self.stacks.walk_sample(space, copy, kernel, addresses);
+            lane.intern_stack(frames, end)
+        });
+        Some((thread.id, stack))
+    }
+
+    fn signal(&mut self, task: TaskKey, moment: Moment, facts: SignalFacts, copy: &StackCopy) {
+        let Some(&Thread { id, pid, .. }) = self.tasks.threads.get(&task) else {
+            return;
+        };
+        self.tasks.open_files(self.timeline.time, pid);
+        let Some(process) = self.tasks.processes.get(&pid) else {
+            return;
+        };
+        let code = process.program.code.read().unwrap();
+        let frames = self.stacks.list(
+            (!process.in_exec).then_some(code.at(self.timeline.time)),
+            copy,
+        );
+        let snapshot = Snapshot::new(self.timeline.time, facts, copy, frames);
+        self.crashes
+            .captured(&self.tasks, &self.timeline, pid, id, moment, snapshot);
+    }
+
+    /// Passes on the crashes that have been recorded since the last call.
+    pub fn tell_crashes(&mut self) {
+        for (id, identity) in std::mem::take(&mut self.crashes.recorded) {
+            self.tell(Sighting::Crash { id, identity });
+        }
+    }
+
+    fn tell(&self, sighting: Sighting) {
+        if let Some(on_sighting) = &self.on_sighting {
+            on_sighting(sighting);
+        }
+    }
+
+    fn thread(&mut self, task: Option<TaskKey>, foreign: Option<Foreign>) -> Option<ThreadId> {
+        let task = task?;
+        if let Some(foreign) = foreign {
+            return Some(self.strangers.meet(task, foreign));
+        }
+        self.tasks
+            .threads
+            .get(&task)
+            .map(|thread| thread.id)
+            .or_else(|| self.strangers.known(task))
+    }
+}

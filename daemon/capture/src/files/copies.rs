@@ -1,0 +1,63 @@
+//! Copies in memory of the files on mounts that may be unmounted.
+//!
+//! An open file keeps its mount busy, and tracyd learns of a program's exit later than its parent
+//! does. A detached clone of the mount would need privilege, and would keep the device in use after
+//! `umount` has returned.
+
+use std::fs::File;
+use std::sync::{Arc, Mutex, Weak};
+use std::time::{Duration, Instant};
+
+use tracyd_symbolize::Image;
+
+const LARGEST_COPY: u64 = 64 << 20;
+/// Capture waits for the copy of a module.
+const LONGEST_COPY: Duration = Duration::from_millis(250);
+pub const SESSION_COPY_BYTES: u64 = 256 << 20;
+/// A watcher has the files of the whole host, for as long as that runs.
+pub const WATCHER_COPY_BYTES: u64 = 64 << 20;
+
+pub struct Copies {
+    most_bytes: u64,
+    copies: Mutex<Vec<(Weak<Vec<u8>>, u64)>>,
+    /// The files that had to stay open.
+    open: Mutex<Vec<Weak<File>>>,
+}
+
+impl Copies {
+    pub fn new(most_bytes: u64) -> Self {
+        Self {
+            most_bytes,
+            copies: Mutex::default(),
+            open: Mutex::default(),
+        }
+    }
+
+    /// Makes the image let go of its file, if there is room and time for that.
+    pub fn make(&self, image: &mut Image) {
+        let Some((file, size)) = image.file() else {
+            return;
+        };
+        let file = Arc::downgrade(file);
+        let copy = (size <= self.room()).then(|| image.copy_file(Instant::now() + LONGEST_COPY));
+        match copy {
+            Some(Ok(copy)) => self.copies.lock().unwrap().push((copy, size)),
+            _ => self.open.lock().unwrap().push(file),
+        }
+    }
+
+    /// Whether a file that could not be copied still keeps its mount busy.
+    pub fn any_left_open(&self) -> bool {
+        let mut open = self.open.lock().unwrap();
+        open.retain(|file| file.strong_count() > 0);
+        !open.is_empty()
+    }
+
+    fn room(&self) -> u64 {
+        let mut copies = self.copies.lock().unwrap();
+        copies.retain(|(copy, _)| copy.strong_count() > 0);
+        let left = (self.most_bytes).saturating_sub(copies.iter().map(|it| it.1).sum());
+        // Under a memory limit, names and history come first.
+        left.min(LARGEST_COPY).min(super::memory::left() / 8)
+    }
+}

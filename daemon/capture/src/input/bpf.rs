@@ -1,0 +1,103 @@
+//! What is read beside the probes' rings: their rare records, and perf's of mappings and names.
+
+use std::collections::VecDeque;
+use std::os::fd::OwnedFd;
+
+use anyhow::{Context, Result};
+use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags};
+use tracyd_broker::{Door, Feeds, Relayed};
+use tracyd_ebpf::{Events, Rings};
+use tracyd_recording::Time;
+use tracyd_sys::{host, perf};
+
+use super::record::Rare;
+use super::sideband::{self, Sideband};
+
+pub struct Probed {
+    pub rings: Rings,
+    /// The last search for descendants was still finding some when it stopped.
+    pub has_more_to_follow: bool,
+    events: Events,
+    /// Empty where the service relays their records.
+    sideband: Vec<perf::Ring>,
+    relayed: Option<Relayed>,
+    sideband_bytes: Vec<u8>,
+    /// When the sideband was opened.
+    cpus: Vec<(u32, u64)>,
+}
+
+impl Probed {
+    pub fn open(mut feeds: Feeds) -> Result<Self> {
+        let socket = feeds.sideband.pop_if(|_| feeds.is_relayed);
+        let relayed = socket.map(Relayed::open).transpose()?;
+        let mut cpus = host::cpu_lives();
+        if cpus.len() > relayed.as_ref().map_or(feeds.sideband.len(), |it| it.cpus) {
+            cpus.clear();
+        }
+        Ok(Self {
+            rings: Rings::open(feeds.rings).context("cannot map the probes' rings")?,
+            events: Events::open(feeds.events).context("cannot map the probes' events")?,
+            sideband: (feeds.sideband.into_iter().map(map)).collect::<Result<_>>()?,
+            relayed,
+            sideband_bytes: Vec::new(),
+            has_more_to_follow: false,
+            cpus,
+        })
+    }
+
+    /// Something that a watcher can sleep on.
+    pub fn alarm(&self) -> nix::Result<Epoll> {
+        let alarm = Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC)?;
+        let wakers = self.sideband.iter().map(perf::Ring::waker);
+        for waker in wakers.chain(self.events.wakers()) {
+            let edge = EpollEvent::new(EpollFlags::EPOLLIN | EpollFlags::EPOLLET, 0);
+            alarm.add(waker, edge)?;
+        }
+        Ok(alarm)
+    }
+
+    /// A CPU that goes offline, as all but one do in a suspend, loses its perf events for good.
+    /// Opens them anew if any has come online, and returns those.
+    pub fn reopen_cpus(&mut self, door: &dyn Door) -> Result<Vec<u32>> {
+        let cpus = host::cpu_lives();
+        let new = cpus.iter().filter(|life| !self.cpus.contains(life));
+        let new: Vec<u32> = new.map(|&(cpu, _)| cpu).collect();
+        if !new.is_empty() {
+            let mut sideband = Vec::new();
+            for &(cpu, _) in &cpus {
+                let event = door.reopen_cpu(cpu)?;
+                if self.relayed.is_none() {
+                    sideband.push(map(event)?);
+                }
+            }
+            self.drain_sideband();
+            (self.sideband, self.cpus) = (sideband, cpus);
+        }
+        Ok(new)
+    }
+
+    /// Returns how full the fullest of perf's rings was.
+    pub fn collect(&mut self, rare: &mut VecDeque<(Time, Rare)>) -> f32 {
+        (self.events).drain(|time, bytes| rare.push_back((time, Rare::Probe(bytes.into()))));
+        let fullness = self.drain_sideband();
+        let records = sideband::parse(&self.sideband_bytes);
+        rare.extend(records.map(|(time, record)| (time, Rare::Sideband(record))));
+        self.sideband_bytes.clear();
+        if let Some(count @ 1..) = self.relayed.as_mut().map(Relayed::take_lost) {
+            rare.push_back((0, Rare::Sideband(Sideband::Lost { count })));
+        }
+        fullness
+    }
+
+    fn drain_sideband(&mut self) -> f32 {
+        if let Some(relayed) = &mut self.relayed {
+            return relayed.drain_into(&mut self.sideband_bytes);
+        }
+        let drain = |ring: &mut perf::Ring| ring.drain_into(&mut self.sideband_bytes);
+        self.sideband.iter_mut().map(drain).fold(0.0, f32::max)
+    }
+}
+
+fn map(event: OwnedFd) -> Result<perf::Ring> {
+    perf::Ring::map(event).context(perf::RING_REFUSED)
+}

@@ -1,0 +1,143 @@
+//! The records of [`tracyd_sys::perf::Inherited`] events, as perf_event_open(2) lays them out.
+
+use perf_event_open_sys::bindings::{
+    PERF_CONTEXT_MAX, PERF_RECORD_EXIT, PERF_RECORD_FORK, PERF_RECORD_LOST,
+    PERF_RECORD_MISC_CPUMODE_MASK, PERF_RECORD_MISC_KERNEL, PERF_RECORD_MISC_SWITCH_OUT,
+    PERF_RECORD_MISC_SWITCH_OUT_PREEMPT, PERF_RECORD_SAMPLE, PERF_RECORD_SWITCH,
+    PERF_SAMPLE_REGS_ABI_32, PERF_SAMPLE_REGS_ABI_NONE,
+};
+use tracyd_ebpf::{PERF_REGISTERS, StackCopy};
+use tracyd_recording::Time;
+use tracyd_sys::perf::{self, Header};
+use zerocopy::FromBytes;
+
+use crate::input::sideband::{self, Sideband};
+
+pub struct PerfRecord {
+    pub(super) cpu: u16,
+    /// Of the thread that was running.
+    pub(super) tid: u32,
+    pub(super) event_id: u64,
+    pub(super) what: What,
+}
+
+pub(super) enum What {
+    Sample(Box<Sample>),
+    SwitchIn,
+    SwitchOut { is_preempted: bool },
+    Start(Kin),
+    Exit(Kin),
+    Sideband(Sideband),
+}
+
+#[derive(FromBytes)]
+#[repr(C)]
+pub(super) struct Kin {
+    pub pid: u32,
+    pub parent_pid: u32,
+    pub tid: u32,
+    pub parent_tid: u32,
+}
+
+#[derive(Default)]
+pub(super) struct Sample {
+    /// The period of the timer that took the sample.
+    pub period_ns: u64,
+    pub in_kernel: bool,
+    /// The addresses of the kernel's frames.
+    pub kernel: Vec<u64>,
+    registers: Option<[u64; 17]>,
+    is_32_bit: bool,
+    stack: Vec<u8>,
+    is_cut: bool,
+}
+
+impl Sample {
+    pub fn copy(&self) -> StackCopy<'_> {
+        self.registers
+            .as_ref()
+            .map_or(StackCopy::NONE, |registers| {
+                StackCopy::new(registers, &self.stack, self.is_cut, self.is_32_bit)
+            })
+    }
+}
+
+/// A sample begins with this, and every other record ends with it.
+#[derive(FromBytes)]
+#[repr(C)]
+struct Identity {
+    pid: u32,
+    tid: u32,
+    time: Time,
+    event_id: u64,
+}
+
+pub(super) fn parse(bytes: &[u8], cpu: u16) -> impl Iterator<Item = (Time, PerfRecord)> {
+    perf::split(bytes).filter_map(move |(header, body)| {
+        let (identity, what) = if header.kind == PERF_RECORD_SAMPLE {
+            let (identity, body) = Identity::read_from_prefix(body).ok()?;
+            (identity, What::Sample(parse_sample(&header, body)?.into()))
+        } else {
+            let (body, identity) = Identity::read_from_suffix(body).ok()?;
+            (identity, parse_other(&header, body)?)
+        };
+        let record = PerfRecord {
+            cpu,
+            tid: identity.tid,
+            event_id: identity.event_id,
+            what,
+        };
+        Some((identity.time, record))
+    })
+}
+
+fn parse_other(header: &Header, body: &[u8]) -> Option<What> {
+    let has = |flag: u32| u32::from(header.misc) & flag != 0;
+    let kin = || Some(Kin::read_from_prefix(body).ok()?.0);
+    match header.kind {
+        PERF_RECORD_SWITCH if has(PERF_RECORD_MISC_SWITCH_OUT) => Some(What::SwitchOut {
+            is_preempted: has(PERF_RECORD_MISC_SWITCH_OUT_PREEMPT),
+        }),
+        PERF_RECORD_SWITCH => Some(What::SwitchIn),
+        PERF_RECORD_FORK => kin().map(What::Start),
+        PERF_RECORD_EXIT => kin().map(What::Exit),
+        // The events' own counts are read instead.
+        PERF_RECORD_LOST => None,
+        _ => sideband::parse_one(header, body).map(What::Sideband),
+    }
+}
+
+fn parse_sample(header: &Header, mut body: &[u8]) -> Option<Sample> {
+    let mode = u32::from(header.misc) & PERF_RECORD_MISC_CPUMODE_MASK;
+    let mut sample = Sample {
+        period_ns: take(&mut body)?,
+        in_kernel: mode == PERF_RECORD_MISC_KERNEL,
+        ..Sample::default()
+    };
+    for _ in 0..take(&mut body)? {
+        let address: u64 = take(&mut body)?;
+        (sample.kernel).extend((address < PERF_CONTEXT_MAX).then_some(address));
+    }
+    let abi: u64 = take(&mut body)?;
+    if abi == u64::from(PERF_SAMPLE_REGS_ABI_NONE) {
+        return Some(sample);
+    }
+    // They come in the order of their numbers.
+    let (values, rest) = <[u64; 17]>::read_from_prefix(body).ok()?;
+    let place = |number| PERF_REGISTERS.iter().filter(|&&it| it < number).count();
+    sample.registers = Some(PERF_REGISTERS.map(|number| values[place(number)]));
+    sample.is_32_bit = abi == u64::from(PERF_SAMPLE_REGS_ABI_32);
+    body = rest;
+    if let room @ 1.. = take(&mut body)? {
+        let (stack, mut rest) = body.split_at_checked(room as usize)?;
+        let copied = take(&mut rest)?;
+        (sample.stack, sample.is_cut) = (stack.get(..copied as usize)?.to_vec(), copied == room);
+    }
+    Some(sample)
+}
+
+fn take(bytes: &mut &[u8]) -> Option<u64> {
+    let word;
+    (word, *bytes) = u64::read_from_prefix(bytes).ok()?;
+    Some(word)
+}

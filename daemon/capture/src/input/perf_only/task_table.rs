@@ -1,0 +1,304 @@
+//! Who is followed, which the probes would know in the kernel. It puts perf's records in their terms.
+
+use std::os::fd::OwnedFd;
+
+use fastrand::Rng;
+use foldhash::{HashMap, HashSet};
+use tracyd_ebpf::{Record, SchedState, StackCopy, Task, TaskKey};
+use tracyd_recording::Time;
+use tracyd_sys::perf;
+
+use super::charged_time::ChargedTime;
+use super::cpu_time::CpuTime;
+use super::procs;
+use super::records::{Kin, PerfRecord, What};
+use crate::input::record::Input;
+use crate::input::sideband::Sideband;
+
+const READY: SchedState = SchedState(0);
+/// perf tells no kind of sleep from another.
+const ASLEEP: SchedState = SchedState(1);
+/// A thread inherits its events up to this long before the record of its start.
+const LONGEST_FORK: Time = 100_000_000;
+
+pub struct Roster {
+    pub cpu_time: CpuTime,
+    pub(super) charged_time: ChargedTime,
+    /// The session ends with the next batch.
+    pub is_ending: bool,
+    threads: HashMap<u32, Member>,
+    /// The threads of each process, without those that the last list lacked.
+    living: HashMap<u32, HashSet<u32>>,
+}
+
+struct Member {
+    task: Task,
+    /// Its registers are still those of its previous program.
+    in_exec: bool,
+    /// A thread that starts during an attach may inherit an event and get one of its own too. This
+    /// has the one that counts, by CPU and by its period if it samples.
+    events: HashMap<(u16, Option<u64>), u64>,
+    /// From [`perf::open_uninherited`] once it has started a thread, and when that was opened.
+    uninherited: Option<(Time, OwnedFd)>,
+}
+
+impl Roster {
+    pub(super) fn new(period_ns: u64) -> Self {
+        Self {
+            cpu_time: CpuTime::new(period_ns, Rng::new()),
+            charged_time: ChargedTime::default(),
+            is_ending: false,
+            threads: HashMap::default(),
+            living: HashMap::default(),
+        }
+    }
+
+    pub(super) fn processes(&self) -> impl Iterator<Item = u32> {
+        self.living.keys().copied()
+    }
+
+    /// Takes in the threads that `/proc` has now. Those that were known keep their description.
+    pub(super) fn list(&mut self, found: impl Iterator<Item = Task>) -> Vec<Task> {
+        // The last records of a thread that has just gone are still to come.
+        let before = std::mem::take(&mut self.living);
+        let was_living = |task: &Task| {
+            before
+                .get(&task.pid)
+                .is_some_and(|it| it.contains(&task.tid))
+        };
+        for (tid, _) in self.threads.extract_if(|_, it| !was_living(&it.task)) {
+            // Its exit was lost, and with it the end of its running time.
+            self.cpu_time.end(0, tid, &mut |_, _| {});
+        }
+        let mut enter = |mut task: Task| {
+            let sibling = before.get(&task.pid).into_iter().flatten().next();
+            if let Some(sibling) = sibling.and_then(|tid| self.threads.get(tid)) {
+                task.process_start_time = sibling.task.process_start_time;
+            }
+            match self.threads.get_mut(&task.tid) {
+                Some(known) if known.task.pid == task.pid => {
+                    known.task.set_name(&task.name());
+                    self.living.entry(task.pid).or_default().insert(task.tid);
+                    known.task
+                }
+                _ => self.add(task, false),
+            }
+        };
+        found.map(&mut enter).collect()
+    }
+
+    pub(crate) fn translate(
+        &mut self,
+        time: Time,
+        record: PerfRecord,
+        out: &mut dyn FnMut(Time, Input),
+    ) {
+        self.cpu_time.advance(time, &mut unsampled(out));
+        let out = &mut |input: Input| out(time, input);
+        let timer = match &record.what {
+            What::Sample(sample) => Some(sample.period_ns),
+            _ => None,
+        };
+        let cpu = record.cpu;
+        let mut member = self.threads.get_mut(&record.tid);
+        if let Some(member) = &mut member
+            && *member.events.entry((cpu, timer)).or_insert(record.event_id) != record.event_id
+        {
+            return;
+        }
+        let Some(key) = TaskKey::new(record.tid.into()) else {
+            return;
+        };
+        let switch = |from, to, state| Input::Probe {
+            cpu,
+            record: Record::Switch {
+                from,
+                to,
+                state,
+                foreign: None,
+                to_others: false,
+            },
+        };
+        match record.what {
+            What::Sample(sample) => {
+                let period_ns = sample.period_ns;
+                if member.is_some() && !self.cpu_time.sample(time, cpu, record.tid, period_ns) {
+                    return;
+                }
+                let in_exec = member.is_some_and(|member| {
+                    member.in_exec &= sample.in_kernel;
+                    member.in_exec
+                });
+                let record = Record::Sample {
+                    task: key,
+                    stack: if in_exec {
+                        StackCopy::NONE
+                    } else {
+                        sample.copy()
+                    },
+                    kernel: &sample.kernel,
+                };
+                out(Input::Probe { cpu, record });
+            }
+            What::SwitchIn => {
+                self.cpu_time.switch(time, cpu, member.map(|_| record.tid));
+                out(switch(None, Some(key), READY));
+            }
+            What::SwitchOut { is_preempted } => {
+                self.cpu_time.switch(time, cpu, None);
+                out(switch(
+                    Some(key),
+                    None,
+                    if is_preempted { READY } else { ASLEEP },
+                ));
+            }
+            What::Start(kin) => self.start(time, &kin, out),
+            What::Exit(kin) => self.exit(time, kin.tid, out),
+            What::Sideband(Sideband::ExecBegan { pid, name }) => self.exec(time, pid, name, out),
+            What::Sideband(sideband) => {
+                match (&sideband, member) {
+                    // The last that an exec maps.
+                    (Sideband::Mapped { code, .. }, Some(member)) => {
+                        member.in_exec &= !code.is_vdso()
+                    }
+                    (Sideband::Renamed { tid, name, .. }, _) => {
+                        self.threads
+                            .entry(*tid)
+                            .and_modify(|it| it.task.set_name(name));
+                    }
+                    _ => {}
+                }
+                out(Input::Sideband(sideband));
+            }
+        }
+    }
+
+    /// The switches on `cpu` are missing from `time` on, until its ring was drained.
+    pub(crate) fn lose_track(&mut self, time: Time, cpu: u16, out: &mut dyn FnMut(Time, Input)) {
+        self.cpu_time.advance(time, &mut unsampled(out));
+        self.cpu_time.lose_track(time..tracyd_sys::now(), cpu);
+        let record = Record::SwitchGap;
+        out(time, Input::Probe { cpu, record });
+    }
+
+    /// Every record up to `horizon` has been translated.
+    pub(crate) fn end_batch(&mut self, horizon: Time, out: &mut dyn FnMut(Time, Input)) {
+        self.cpu_time.advance(horizon, &mut unsampled(out));
+        if self.is_ending {
+            for &tid in self.threads.keys() {
+                self.cpu_time.end(horizon, tid, &mut unsampled(out));
+            }
+        }
+        let living = self.living.iter().filter_map(|(&pid, threads)| {
+            let member = self.threads.get(threads.iter().next()?)?;
+            Some((member.task.process_start_time, pid))
+        });
+        if let Some(charged_ns) = self.charged_time.poll(horizon, self.is_ending, living) {
+            let periods = self.cpu_time.catch_up(horizon, charged_ns);
+            out(horizon, Input::Unattributed { periods });
+        }
+    }
+
+    fn start(&mut self, time: Time, kin: &Kin, out: &mut dyn FnMut(Input)) {
+        match self.threads.get(&kin.tid) {
+            // A list has overtaken the rings.
+            Some(known) if known.task.time() >= time => return,
+            Some(_) => self.exit(time, kin.tid, out),
+            None => {}
+        }
+        self.keep_timers_apart(time, kin);
+        let mut task = Task::new(time, kin.pid, kin.tid, READY);
+        (task.parent_pid, task.own_tid) = (kin.parent_pid, procs::own_id(kin.pid, kin.tid));
+        let sibling = self.living.get(&kin.pid).into_iter().flatten().next();
+        let creator = self.threads.get(&kin.parent_tid);
+        if let Some(kindred) = creator.or_else(|| self.threads.get(sibling?)) {
+            task.set_name(&kindred.task.name());
+            if kindred.task.pid == kin.pid {
+                task.process_start_time = kindred.task.process_start_time;
+            }
+        }
+        tell(Record::Start(self.add(task, false)), out);
+    }
+
+    /// Either thread may be gone by now, and then needs nothing.
+    fn keep_timers_apart(&mut self, time: Time, kin: &Kin) {
+        let creator = self.threads.get_mut(&kin.parent_tid);
+        let held = creator.and_then(|creator| {
+            let open = || {
+                Some((
+                    tracyd_sys::now(),
+                    perf::open_uninherited(kin.parent_tid).ok()?,
+                ))
+            };
+            creator.uninherited = creator.uninherited.take().or_else(open);
+            creator.uninherited.as_ref()
+        });
+        if held.is_none_or(|&(since, _)| time <= since + LONGEST_FORK) {
+            let _ = perf::open_uninherited(kin.tid);
+        }
+    }
+
+    fn exit(&mut self, time: Time, tid: u32, out: &mut dyn FnMut(Input)) {
+        let out_now = &mut |_, input: Input| out(input);
+        self.cpu_time.end(time, tid, &mut unsampled(out_now));
+        let Some(Member { task, .. }) = self.threads.remove(&tid) else {
+            return;
+        };
+        if let Some(living) = self.living.get_mut(&task.pid)
+            && living.remove(&tid)
+            && living.is_empty()
+        {
+            self.living.remove(&task.pid);
+            let (pid, status) = (task.pid, procs::exit_status(task.pid));
+            out(Input::Exited { pid, status });
+        }
+        tell(Record::ThreadExit(task), out);
+    }
+
+    /// The thread that calls exec takes over the id of the first, once all others have exited.
+    fn exec(&mut self, time: Time, pid: u32, name: String, out: &mut dyn FnMut(Input)) {
+        let callers = self.living.get(&pid).into_iter().flatten();
+        let callers: Vec<u32> = callers.copied().collect();
+        let Some(caller) = self.threads.get(callers.first().unwrap_or(&pid)) else {
+            return;
+        };
+        let mut task = Task::new(time, pid, pid, READY);
+        task.own_tid = procs::own_id(pid, pid);
+        task.process_start_time = caller.task.process_start_time;
+        task.start_time = self.threads.get(&pid).map_or(time, |it| it.task.start_time);
+        task.set_name(&name);
+        match self.threads.get_mut(&pid) {
+            Some(first) => (first.task, first.in_exec) = (task, true),
+            None => _ = self.add(task, true),
+        }
+        out(Input::Sideband(Sideband::ExecBegan { pid, name }));
+        tell(Record::Exec(task), out);
+        for tid in callers.into_iter().filter(|&tid| tid != pid) {
+            self.exit(time, tid, out);
+        }
+    }
+
+    fn add(&mut self, task: Task, in_exec: bool) -> Task {
+        self.living.entry(task.pid).or_default().insert(task.tid);
+        let member = Member {
+            task,
+            in_exec,
+            events: HashMap::default(),
+            uninherited: None,
+        };
+        self.threads.insert(task.tid, member);
+        task
+    }
+}
+
+fn unsampled(out: &mut dyn FnMut(Time, Input)) -> impl FnMut(Time, u32) {
+    |time, tid| {
+        if let Some(task) = TaskKey::new(tid.into()) {
+            out(time, Input::Unsampled { task });
+        }
+    }
+}
+
+fn tell(record: Record, out: &mut dyn FnMut(Input)) {
+    out(Input::Probe { cpu: 0, record });
+}

@@ -1,0 +1,72 @@
+//! The memory of a running process.
+
+use std::cell::RefCell;
+use std::fs::File;
+use std::io::{self, ErrorKind};
+use std::os::unix::fs::FileExt;
+
+use tracyd_broker::Door;
+use tracyd_symbolize::Memory;
+use tracyd_sys::procfs::Part;
+use zerocopy::{FromBytes, IntoBytes};
+
+const WINDOW_BYTES: usize = 4096;
+/// A frame's saved registers are read after its return address, which lies above them.
+const LOOK_BACK: u64 = 256;
+
+pub struct LiveMemory {
+    /// `None` when no thread is left.
+    file: Option<File>,
+    /// The last range that was read, and its address.
+    window: RefCell<(u64, Vec<u8>)>,
+}
+
+impl LiveMemory {
+    /// Goes through any of these threads, since the process's first may have exited.
+    pub fn open(door: &dyn Door, pid: u32, tids: impl Iterator<Item = u32>) -> io::Result<Self> {
+        let opened = tids
+            .map(|tid| door.open(pid, &Part::Proc(format!("task/{tid}/mem"))))
+            .find(|opened| match opened {
+                Ok(_) => true,
+                Err(error) => error.kind() == ErrorKind::PermissionDenied,
+            });
+        Ok(Self {
+            file: opened.transpose()?,
+            window: RefCell::default(),
+        })
+    }
+
+    /// Makes later reads see what the process has written since.
+    pub fn forget(&mut self) {
+        self.window.get_mut().1.clear();
+    }
+
+    pub fn read<T: FromBytes + IntoBytes>(&self, address: u64) -> Option<T> {
+        let mut value = T::new_zeroed();
+        let file = self.file.as_ref()?;
+        file.read_exact_at(value.as_mut_bytes(), address).ok()?;
+        Some(value)
+    }
+}
+
+impl Memory for LiveMemory {
+    fn read_u64(&self, address: u64) -> Option<u64> {
+        let (start, bytes) = &mut *self.window.borrow_mut();
+        let word = |start: u64, bytes: &[u8]| {
+            let offset = usize::try_from(address.checked_sub(start)?).ok()?;
+            Some(u64::from_ne_bytes(*bytes.get(offset..)?.first_chunk()?))
+        };
+        word(*start, bytes)
+            .or_else(|| {
+                *start = address.saturating_sub(LOOK_BACK);
+                bytes.resize(WINDOW_BYTES, 0);
+                let length = self
+                    .file
+                    .as_ref()
+                    .and_then(|it| it.read_at(bytes, *start).ok());
+                bytes.truncate(length.unwrap_or(0));
+                word(*start, bytes)
+            })
+            .or_else(|| self.read(address))
+    }
+}

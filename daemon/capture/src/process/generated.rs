@@ -1,0 +1,64 @@
+//! The code that one program makes at run time, and that which it has from before its fork.
+
+use std::sync::Arc;
+
+use tracyd_recording::{Frame, Time};
+
+use super::modules::OpenModule;
+use crate::symbols::perf_map::JitMap;
+
+/// How many forks back a function keeps its name.
+const MAX_ANCESTORS: usize = 8;
+/// A line may be dated this much too early. Code that was replaced so shortly before a fork may
+/// have been replaced after it, so the child does not inherit its name.
+const DATING_ERROR: Time = 20_000_000;
+
+/// The module of one program's generated code, with the map that names it.
+#[derive(Clone)]
+pub struct Generated {
+    pub module: Arc<OpenModule>,
+    pub map: Arc<JitMap>,
+    /// The parent first, each with the time when its child was forked. Offsets are alike in all.
+    ancestors: Vec<(Arc<OpenModule>, Arc<JitMap>, Time)>,
+}
+
+impl Generated {
+    pub fn new(module: Arc<OpenModule>, map: Arc<JitMap>) -> Self {
+        Self {
+            module,
+            map,
+            ancestors: Vec::new(),
+        }
+    }
+
+    pub fn inherit(&mut self, parent: Self, fork_time: Time) {
+        self.ancestors = parent.ancestors;
+        (self.ancestors).insert(0, (parent.module, parent.map, fork_time));
+        self.ancestors.truncate(MAX_ANCESTORS);
+    }
+
+    /// The frame for the code that was at `offset` at `time`. What the program's own map has never
+    /// covered is as its parent had it at the fork.
+    pub fn frame(&self, offset: u64, time: Time) -> Frame {
+        let own = Frame {
+            module: self.module.id,
+            offset: self.map.offset_at(offset, time),
+        };
+        if self.ancestors.is_empty() || own.offset != offset || self.map.name(offset).is_some() {
+            return own;
+        }
+        for (module, map, fork_time) in &self.ancestors {
+            let then = map.offset_at(offset, *fork_time);
+            if then != map.offset_at(offset, fork_time.saturating_sub(DATING_ERROR)) {
+                break;
+            }
+            if then != offset || map.name(offset).is_some() {
+                return Frame {
+                    module: module.id,
+                    offset: then,
+                };
+            }
+        }
+        own
+    }
+}

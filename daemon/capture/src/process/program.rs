@@ -1,0 +1,296 @@
+//! One program image of a process, as the capture thread and the Tracy client side share it.
+
+use std::collections::VecDeque;
+use std::fs::File;
+use std::io::{self, Read};
+use std::net::{SocketAddr, TcpStream};
+use std::os::fd::OwnedFd;
+use std::path::Path;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Condvar, Mutex, RwLock};
+use std::time::Duration;
+
+use foldhash::{HashMap, HashSet};
+use tracyd_broker::Door;
+use tracyd_program::{Host, Target};
+use tracyd_recording::{Frame, Hold, ProcessId, Recording, Thread, ThreadId, ThreadKind, Time};
+use tracyd_sys::fs::open_in_root;
+use tracyd_sys::ipc::Handover;
+use tracyd_sys::network::{self, SocketKind};
+use tracyd_sys::procfs::Part;
+
+use super::mappings::Code;
+
+/// A client's events may arrive this long after their thread has ended.
+const ENDED_THREAD_MEMORY: Time = 60_000_000_000;
+/// How far a client's times may be from the kernel's.
+const CLOCK_SLACK: Time = 100_000;
+const LONGEST_CATCH_UP: Duration = Duration::from_secs(2);
+
+/// What all programs of a session share.
+pub struct Context {
+    pub door: Arc<dyn Door>,
+    pub recording: Recording,
+    /// The capture thread has handled all that happened until then.
+    captured_until: Mutex<Time>,
+    advanced: Condvar,
+}
+
+impl Context {
+    pub fn new(door: Arc<dyn Door>, recording: Recording) -> Self {
+        Self {
+            door,
+            recording,
+            captured_until: Mutex::new(0),
+            advanced: Condvar::new(),
+        }
+    }
+
+    pub fn captured_until(&self) -> Time {
+        *self.captured_until.lock().unwrap()
+    }
+
+    pub fn advance_to(&self, time: Time) {
+        *self.captured_until.lock().unwrap() = time;
+        self.advanced.notify_all();
+    }
+
+    fn wait_until_captured(&self, time: Time) {
+        let time = time.saturating_add(CLOCK_SLACK).min(tracyd_sys::now());
+        let captured = self.captured_until.lock().unwrap();
+        drop(
+            self.advanced
+                .wait_timeout_while(captured, LONGEST_CATCH_UP, |captured| *captured < time),
+        );
+    }
+}
+
+pub struct Program {
+    context: Arc<Context>,
+    process: ProcessId,
+    pid: u32,
+    alive: AtomicBool,
+    pub code: RwLock<Code>,
+    threads: Mutex<Threads>,
+    _process: Hold,
+}
+
+/// By the ids that the program itself sees.
+#[derive(Default)]
+struct Threads {
+    lifetimes: HashMap<u32, VecDeque<Lifetime>>,
+    ended: VecDeque<(Time, u32)>,
+    named_by_client: HashSet<ThreadId>,
+}
+
+struct Lifetime {
+    start: Time,
+    ended: bool,
+    id: ThreadId,
+    _thread: Hold,
+}
+
+impl Program {
+    pub fn new(context: &Arc<Context>, process: ProcessId, pid: u32, code: Code) -> Arc<Self> {
+        Arc::new(Self {
+            context: context.clone(),
+            process,
+            pid,
+            alive: AtomicBool::new(true),
+            code: RwLock::new(code),
+            threads: Mutex::default(),
+            _process: context.recording.hold(process),
+        })
+    }
+
+    pub fn door(&self) -> &dyn Door {
+        &*self.context.door
+    }
+
+    pub fn end(&self) {
+        self.alive.store(false, Ordering::Release);
+        self.code.read().unwrap().end(tracyd_sys::now());
+    }
+
+    pub fn add_thread(&self, own_tid: u32, start: Time, id: ThreadId) {
+        let lifetime = Lifetime {
+            start,
+            ended: false,
+            id,
+            _thread: self.context.recording.hold(id),
+        };
+        self.threads
+            .lock()
+            .unwrap()
+            .lifetimes
+            .entry(own_tid)
+            .or_default()
+            .push_back(lifetime);
+    }
+
+    pub fn end_thread(&self, own_tid: u32, id: ThreadId, time: Time) {
+        let threads = &mut *self.threads.lock().unwrap();
+        let mut lifetimes = threads.lifetimes.get_mut(&own_tid).into_iter().flatten();
+        if let Some(lifetime) = lifetimes.rfind(|lifetime| lifetime.id == id) {
+            lifetime.ended = true;
+            threads.ended.push_back((time, own_tid));
+        }
+        while let Some((_, tid)) = threads
+            .ended
+            .pop_front_if(|(end, _)| *end + ENDED_THREAD_MEMORY < time)
+        {
+            let lifetimes = threads.lifetimes.entry(tid).or_default();
+            if let Some(forgotten) = lifetimes.pop_front() {
+                threads.named_by_client.remove(&forgotten.id);
+            }
+            if lifetimes.is_empty() {
+                threads.lifetimes.remove(&tid);
+            }
+        }
+    }
+
+    /// The kernel's names are cut at 15 bytes, so they yield to a client's.
+    pub fn rename_from_kernel(&self, thread: ThreadId, name: &str) {
+        let threads = self.threads.lock().unwrap();
+        if !threads.named_by_client.contains(&thread) {
+            self.context.recording.rename_thread(thread, name);
+        }
+    }
+
+    /// The thread, and whether it has ended.
+    fn find_thread(&self, own_tid: u32, time: Time) -> Option<(ThreadId, bool)> {
+        let threads = self.threads.lock().unwrap();
+        let lifetimes = threads.lifetimes.get(&own_tid)?;
+        let latest = lifetimes
+            .iter()
+            .rfind(|lifetime| lifetime.start <= time.saturating_add(CLOCK_SLACK));
+        latest
+            .or(lifetimes.front())
+            .map(|lifetime| (lifetime.id, lifetime.ended))
+    }
+
+    fn open(&self, part: Part) -> io::Result<File> {
+        self.context.door.open(self.living_pid()?, &part)
+    }
+
+    /// Once it has ended, its id may be another process's.
+    fn living_pid(&self) -> io::Result<u32> {
+        match self.is_alive() {
+            true => Ok(self.pid),
+            false => Err(nix::Error::ESRCH.into()),
+        }
+    }
+}
+
+impl Host for Program {
+    fn open_proc(&self, file: &str) -> io::Result<File> {
+        self.open(Part::Proc(file.to_owned()))
+    }
+
+    fn socket_inodes(&self) -> io::Result<Vec<u64>> {
+        let mut bytes = Vec::new();
+        self.open(Part::SocketList)?.read_to_end(&mut bytes)?;
+        Ok(bytes
+            .as_chunks()
+            .0
+            .iter()
+            .copied()
+            .map(u64::from_ne_bytes)
+            .collect())
+    }
+
+    fn socket_diag(&self) -> io::Result<OwnedFd> {
+        self.open(Part::Socket(SocketKind::Diagnostics))
+            .map(OwnedFd::from)
+    }
+
+    fn connect(&self, address: SocketAddr) -> io::Result<TcpStream> {
+        network::connect(|kind| Ok(self.open(Part::Socket(kind))?.into()), address)
+    }
+}
+
+impl Target for Program {
+    fn process(&self) -> ProcessId {
+        self.process
+    }
+
+    fn pid(&self) -> u32 {
+        self.pid
+    }
+
+    fn name(&self) -> String {
+        self.context
+            .recording
+            .process(self.process)
+            .map(|process| process.name.to_string())
+            .unwrap_or_default()
+    }
+
+    fn is_alive(&self) -> bool {
+        self.alive.load(Ordering::Acquire)
+    }
+
+    fn known_until(&self) -> Time {
+        self.context.captured_until()
+    }
+
+    fn open_file(&self, path: &Path) -> io::Result<File> {
+        open_in_root(&self.open(Part::Root)?, path)
+    }
+
+    fn open_executable(&self) -> io::Result<File> {
+        self.open(Part::Executable)
+    }
+
+    fn thread(&self, tid: u32, time: Time) -> ThreadId {
+        if let Some((id, false)) = self.find_thread(tid, time) {
+            return id;
+        }
+        self.context.wait_until_captured(time);
+        if let Some((id, _)) = self.find_thread(tid, time) {
+            return id;
+        }
+        // It ended before the session began.
+        let recording = &self.context.recording;
+        let name = tid.to_string().into();
+        let id = recording.add_thread(Thread {
+            process: self.process,
+            tid,
+            name,
+            kind: ThreadKind::Profiled,
+        });
+        self.add_thread(tid, 0, id);
+        self.end_thread(tid, id, tracyd_sys::now());
+        recording.release(id);
+        id
+    }
+
+    fn share_client(&self, port: u16, handover: Option<Handover>) -> io::Result<OwnedFd> {
+        self.door().share_client(self.living_pid()?, port, handover)
+    }
+
+    fn name_thread(&self, thread: ThreadId, name: &str) {
+        let mut threads = self.threads.lock().unwrap();
+        threads.named_by_client.insert(thread);
+        self.context.recording.rename_thread(thread, name);
+    }
+
+    fn frames(&self, addresses: &[u64], time: Time) -> Vec<Frame> {
+        let locate_all = || {
+            let code = self.code.read().unwrap();
+            let located = addresses
+                .iter()
+                .map_while(|&address| code.space.locate(address));
+            located
+                .map(|(module, offset)| code.at(time).frame(module, offset))
+                .collect::<Vec<_>>()
+        };
+        let frames = locate_all();
+        if frames.len() == addresses.len() {
+            return frames;
+        }
+        // A library may have been loaded a moment ago.
+        self.context.wait_until_captured(time);
+        locate_all()
+    }
+}

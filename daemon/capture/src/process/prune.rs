@@ -1,0 +1,66 @@
+//! Drops the mappings that a program has unmapped, of which the kernel has no record.
+
+use std::ops::Range;
+
+use tracyd_recording::Time;
+
+use super::mappings::Code;
+use crate::input::mapped_code::MappedCode;
+
+/// The maps are read anew at this many mappings more than twice those that the last sweep left.
+const SLACK: usize = 256;
+/// For stacks that were taken before the maps were read, and are still on their way.
+const DELAY: Time = 500_000_000;
+
+#[derive(Default)]
+pub struct Sweep {
+    mappings: usize,
+    left_by_last: usize,
+    /// When it is due, and all that has been mapped since the maps were read.
+    pending: Option<(Time, Vec<Range<u64>>)>,
+}
+
+impl Sweep {
+    /// `code` has taken in `mapped`.
+    pub fn note(&mut self, mapped: &MappedCode, code: &Code) {
+        self.mappings = code.space.mapping_count();
+        if let Some((_, live)) = &mut self.pending {
+            live.push(mapped.start..mapped.end);
+        }
+    }
+
+    pub fn wants_maps(&self) -> bool {
+        self.pending.is_none() && self.mappings > 2 * self.left_by_last + SLACK
+    }
+
+    /// `maps` is empty if they could not be read.
+    pub fn begin(&mut self, maps: &[MappedCode]) {
+        self.left_by_last = self.mappings;
+        let live = maps.iter().map(|it| it.start..it.end).collect();
+        self.pending = (!maps.is_empty()).then(|| (tracyd_sys::now() + DELAY, live));
+    }
+
+    pub fn is_due(&self, time: Time) -> bool {
+        self.pending.as_ref().is_some_and(|(due, _)| *due <= time)
+    }
+
+    pub fn finish(&mut self, code: &mut Code) {
+        let Some((_, mut live)) = self.pending.take() else {
+            return;
+        };
+        live.sort_unstable_by_key(|range| range.start);
+        live.dedup_by(|next, joined| {
+            let touches = next.start <= joined.end;
+            if touches {
+                joined.end = joined.end.max(next.end);
+            }
+            touches
+        });
+        code.retain(|range| {
+            let next = live.get(live.partition_point(|it| it.end <= range.start));
+            next.is_some_and(|it| it.start < range.end)
+        });
+        self.mappings = code.space.mapping_count();
+        self.left_by_last = self.mappings;
+    }
+}

@@ -1,0 +1,263 @@
+//! Chooses the sampling period: the one that was asked for, unless the kernel's limit or tracyd's
+//! own backlog calls for a longer one. The recording is told what each sample stands for.
+//!
+//! Wait stacks give way first, in the probes, once a ring is a quarter full.
+
+use std::mem;
+
+use tracyd_recording::Time;
+use tracyd_sys::host::RateLimit;
+
+/// Capture is behind when a ring gets this full, and calm while none gets half as full as that at
+/// which wait stacks are dropped.
+const BEHIND_FULLNESS: f32 = 0.5;
+const CALM_FULLNESS: f32 = 0.125;
+/// The rate halves when capture is behind in this many of the last 10 reviews, so a hiccup is free.
+const REVIEWS_BEHIND: u32 = 3;
+const RECENT_REVIEWS: u16 = (1 << 10) - 1;
+/// It doubles again after this many calm reviews in a row.
+const CALM_REVIEWS: u32 = 50;
+const MOST_HALVINGS: u32 = 6;
+/// A measured period needs this many samples, and is stated if it is off by this part.
+const FEWEST_MEASURED: u64 = 32;
+const TOLERANCE_DIVISOR: u64 = 20;
+
+/// How capture fared since the last review, about 100 ms ago.
+#[derive(Clone, Copy)]
+pub struct Load {
+    pub fullness: f32,
+    pub lost_samples: u64,
+}
+
+#[derive(Default)]
+pub struct Change {
+    /// What samples stand for from now on.
+    pub period_ns: Option<u64>,
+    pub remark: Option<String>,
+}
+
+pub struct Pace {
+    asked_ns: u64,
+    timer_ns: u64,
+    /// In the recording.
+    stated_ns: u64,
+    halvings: u32,
+    /// A bit for each review, the latest lowest.
+    was_behind: u16,
+    calm_reviews: u32,
+    has_thinned: bool,
+    limit: Option<RateLimit>,
+    told: Told,
+    /// Running time is no measure of the period where the kernel's part of it gives no samples.
+    can_measure: bool,
+}
+
+/// What the user has heard of the rate that the limit leaves.
+#[derive(PartialEq)]
+enum Told {
+    Nothing,
+    Estimate(u64),
+    All,
+}
+
+impl Pace {
+    pub fn new(asked_ns: u64, timer_ns: u64, can_measure: bool) -> Self {
+        Self {
+            asked_ns,
+            timer_ns,
+            stated_ns: timer_ns,
+            halvings: 0,
+            was_behind: 0,
+            calm_reviews: 0,
+            has_thinned: false,
+            limit: None,
+            told: Told::Nothing,
+            can_measure,
+        }
+    }
+
+    /// `set_timers` returns whether it worked. `meter` is set while the real period is in doubt.
+    pub fn review(
+        &mut self,
+        load: Load,
+        limit: Option<RateLimit>,
+        meter: &mut Option<Meter>,
+        set_timers: impl FnOnce(u64) -> bool,
+    ) -> Change {
+        let stated_before = self.stated_ns;
+        let is_new_limit = mem::replace(&mut self.limit, limit) != limit;
+        if is_new_limit {
+            self.told = Told::Nothing;
+        }
+        self.weigh(load);
+        let shortest = limit.map_or(0, RateLimit::shortest_period_ns);
+        let wanted = self.asked_ns.max(shortest) << self.halvings;
+        let is_new_period = wanted != self.timer_ns && set_timers(wanted);
+        if is_new_period {
+            self.timer_ns = wanted;
+        }
+        if is_new_period || is_new_limit {
+            let is_in_doubt = limit.is_some_and(|limit| limit.may_stop(self.timer_ns));
+            *meter = (is_in_doubt && self.can_measure).then(Meter::default);
+            self.stated_ns = self.timer_ns;
+        }
+        let measured = (meter.as_mut()).and_then(|it| it.period_ns(load.lost_samples));
+        if let Some(real) = measured
+            && real.abs_diff(self.stated_ns) > self.stated_ns / TOLERANCE_DIVISOR
+        {
+            self.stated_ns = real.max(self.timer_ns);
+        }
+        let is_measuring = meter.is_some() && measured.is_none();
+        let on_thinning = is_new_period.then(|| self.remark_on_thinning()).flatten();
+        Change {
+            period_ns: (self.stated_ns != stated_before).then_some(self.stated_ns),
+            remark: on_thinning.or_else(|| self.remark_on_limit(is_measuring)),
+        }
+    }
+
+    fn remark_on_thinning(&mut self) -> Option<String> {
+        (self.halvings > 0 && !mem::replace(&mut self.has_thinned, true)).then(|| {
+            format!(
+                "tracyd is falling behind, so it drops wait stacks and lowers the rate, for now to \
+                 {} Hz, until it keeps up; times stay right. A lower -F avoids this",
+                hertz(self.timer_ns)
+            )
+        })
+    }
+
+    /// Speaks once for each limit, and once more if measuring then shows another rate.
+    fn remark_on_limit(&mut self, is_measuring: bool) -> Option<String> {
+        let limit = self.limit.filter(|_| self.told != Told::All)?;
+        let (setting, most) = (RateLimit::SETTING, limit.hertz);
+        if !self.can_measure && limit.may_stop(self.timer_ns) {
+            self.told = Told::All;
+            return Some(format!(
+                "{setting} is {most}, so the kernel may hold samples back, and their time shows as unknown; raise it with sysctl"
+            ));
+        }
+        if is_measuring && self.stated_ns < limit.shortest_period_ns() {
+            return None;
+        }
+        let (real, asked) = (hertz(self.stated_ns >> self.halvings), hertz(self.asked_ns));
+        let is_news = self.told != Told::Estimate(real);
+        self.told = if is_measuring {
+            Told::Estimate(real)
+        } else {
+            Told::All
+        };
+        (is_news && real < asked).then(|| {
+            format!(
+                "{setting} is {most}, so tracyd samples at {real} Hz, not {asked}; raise it with sysctl"
+            )
+        })
+    }
+
+    fn weigh(&mut self, load: Load) {
+        let is_behind = load.fullness > BEHIND_FULLNESS;
+        self.was_behind = (self.was_behind << 1 | u16::from(is_behind)) & RECENT_REVIEWS;
+        self.calm_reviews = (self.calm_reviews + 1) * u32::from(load.fullness < CALM_FULLNESS);
+        if self.was_behind.count_ones() >= REVIEWS_BEHIND {
+            (self.halvings, self.was_behind) = (MOST_HALVINGS.min(self.halvings + 1), 0);
+        } else if self.calm_reviews == CALM_REVIEWS {
+            (self.halvings, self.calm_reviews) = (self.halvings.saturating_sub(1), 0);
+        }
+    }
+}
+
+fn hertz(period_ns: u64) -> u64 {
+    (1e9 / period_ns as f64).round() as u64
+}
+
+/// Measures the real period: the time that followed threads have run, over their samples.
+#[derive(Default)]
+pub struct Meter {
+    /// By CPU, when a followed thread was last seen running there, if it still is.
+    running_since: Vec<Option<Time>>,
+    running_ns: u64,
+    samples: u64,
+}
+
+impl Meter {
+    pub fn switch(&mut self, time: Time, cpu: u16, from_followed: bool, to_followed: bool) {
+        let cpu = usize::from(cpu);
+        if cpu >= self.running_since.len() {
+            self.running_since.resize(cpu + 1, None);
+        }
+        let since = mem::replace(&mut self.running_since[cpu], to_followed.then_some(time));
+        self.running_ns += since.filter(|_| from_followed).map_or(0, |it| time - it);
+    }
+
+    pub fn sample(&mut self, time: Time, cpu: u16) {
+        self.switch(time, cpu, true, true);
+        self.samples += 1;
+    }
+
+    fn period_ns(&mut self, lost_samples: u64) -> Option<u64> {
+        self.samples += lost_samples;
+        (self.samples >= FEWEST_MEASURED).then(|| self.running_ns / self.samples)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const MS: u64 = 1_000_000;
+
+    fn load(fullness: f32) -> Load {
+        Load {
+            fullness,
+            lost_samples: 0,
+        }
+    }
+
+    #[test]
+    fn a_lasting_backlog_halves_the_rate_until_there_is_calm() {
+        let mut pace = Pace::new(MS, MS, true);
+        let mut review = |fullness, times| -> Vec<u64> {
+            let review = |_| pace.review(load(fullness), None, &mut None, |_| true);
+            let changes = (0..times).map(review);
+            changes.filter_map(|it| Some(it.period_ns? / MS)).collect()
+        };
+        assert!(review(1.0, 2).is_empty() && review(0.0, 10).is_empty());
+        assert_eq!(review(1.0, 100), [2, 4, 8, 16, 32, 64]);
+        assert!(review(0.2, 500).is_empty());
+        assert_eq!(review(0.0, 500), [32, 16, 8, 4, 2, 1]);
+    }
+
+    #[test]
+    fn a_timer_that_the_kernel_holds_back_is_measured() {
+        let (mut pace, mut meter) = (Pace::new(MS, MS, true), None);
+        let limit = Some(RateLimit {
+            hertz: 250,
+            ticks_per_second: 250,
+        });
+        let first = pace.review(load(0.0), limit, &mut meter, |_| true);
+        assert_eq!(first.period_ns, Some(8 * MS));
+        assert!(
+            first
+                .remark
+                .unwrap()
+                .contains("is 250, so tracyd samples at 125 Hz")
+        );
+        let running = meter.as_mut().unwrap();
+        running.switch(0, 1, false, true);
+        (1..=50).for_each(|count| running.sample(count * 12 * MS, 1));
+        let second = pace.review(load(0.0), limit, &mut meter, |_| unreachable!());
+        assert_eq!(second.period_ns, Some(12 * MS));
+        assert!(second.remark.unwrap().contains("at 83 Hz, not 1000"));
+    }
+
+    #[test]
+    fn a_timer_that_cannot_be_measured_is_named_once() {
+        let (mut pace, mut meter) = (Pace::new(MS, MS, false), None);
+        let limit = Some(RateLimit {
+            hertz: 500,
+            ticks_per_second: 250,
+        });
+        let [first, second] =
+            [(); 2].map(|()| pace.review(load(0.0), limit, &mut meter, |_| false));
+        assert!(first.remark.unwrap().contains("shows as unknown") && second.remark.is_none());
+        assert!(meter.is_none() && first.period_ns.is_none());
+    }
+}

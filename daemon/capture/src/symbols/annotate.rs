@@ -1,0 +1,373 @@
+//! Keeps the code, lines and source text of sampled functions, for the viewer's symbol view.
+//!
+//! A thread of its own reads the samples back from the recording, once their frames have names.
+//! So neither capture nor names wait for it, even while a source file lies on a hung mount.
+
+use std::cmp::Reverse;
+use std::path::Path;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::mpsc::{self, Receiver};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::thread::{self, Thread};
+use std::time::Duration;
+use std::{io, mem};
+
+use foldhash::{HashMap, HashSet};
+use nix::time::{ClockId, clock_gettime};
+use tracyd_recording::{
+    Cursor, Event, FrameId, Hold, Lane, Loss, MAX_LISTING_CODE, ModuleId, Next, Recording, Source,
+    SourceFileId, StackId,
+};
+use tracyd_symbolize::Symbols;
+use tracyd_sys::user::{LARGEST_SOURCE, Owner};
+
+use super::function::{Function, Unlisted, innermost_of_program, may_name};
+
+const PAUSE: Duration = Duration::from_millis(100);
+/// The CPU time of one round, and of all that is done after the session's end.
+const ROUND_TIME: Duration = Duration::from_millis(100);
+/// How long the end of a session waits for that, on a busy machine or a hung mount.
+const LONGEST_FINISH: Duration = Duration::from_secs(2);
+const GIVE_WAY: Duration = Duration::from_millis(1);
+
+/// A module's debug information, which is read once for names and listings. Names go first.
+pub struct SharedSymbols {
+    symbols: Mutex<Symbols>,
+    is_wanted: AtomicBool,
+}
+
+impl SharedSymbols {
+    pub fn new(symbols: Symbols) -> Arc<Self> {
+        Arc::new(Self {
+            symbols: Mutex::new(symbols),
+            is_wanted: AtomicBool::new(false),
+        })
+    }
+
+    pub fn lock(&self) -> MutexGuard<'_, Symbols> {
+        self.is_wanted.store(true, Ordering::Relaxed);
+        let symbols = lock(&self.symbols);
+        self.is_wanted.store(false, Ordering::Relaxed);
+        symbols
+    }
+
+    pub fn lock_last(&self) -> MutexGuard<'_, Symbols> {
+        while self.is_wanted.load(Ordering::Relaxed) {
+            thread::sleep(GIVE_WAY);
+        }
+        lock(&self.symbols)
+    }
+}
+
+/// How the naming side lends its modules. It keeps none while no [`Lister`] runs.
+#[derive(Default)]
+pub struct Catalog(Mutex<Option<News>>);
+
+#[derive(Default)]
+struct News {
+    added: Vec<(ModuleId, Arc<SharedSymbols>)>,
+    retired: Vec<ModuleId>,
+}
+
+impl Catalog {
+    pub fn add(&self, module: ModuleId, symbols: &Arc<SharedSymbols>) {
+        if let Some(news) = &mut *lock(&self.0) {
+            news.added.push((module, symbols.clone()));
+        }
+    }
+
+    /// All of the module's frames have their names.
+    pub fn retire(&self, module: ModuleId) {
+        if let Some(news) = &mut *lock(&self.0) {
+            news.retired.push(module);
+        }
+    }
+
+    fn take(&self) -> News {
+        lock(&self.0).as_mut().map(mem::take).unwrap_or_default()
+    }
+}
+
+pub struct Lister {
+    finishing: Arc<AtomicBool>,
+    thread: Thread,
+    /// Closes when the thread ends.
+    ended: Receiver<()>,
+}
+
+impl Lister {
+    /// Reads source files with the rights of `owner`.
+    pub fn start(recording: Recording, catalog: Arc<Catalog>, owner: Owner) -> io::Result<Self> {
+        *lock(&catalog.0) = Some(News::default());
+        let finishing = Arc::new(AtomicBool::new(false));
+        let mut worker = Worker {
+            cursor: recording.cursor().only(|source| source == Source::Kernel),
+            recording,
+            catalog,
+            owner,
+            finishing: finishing.clone(),
+            deadline: Duration::ZERO,
+            modules: HashMap::default(),
+            waiting: HashMap::default(),
+            left_out: 0,
+            lane: None,
+        };
+        let (running, ended) = mpsc::channel();
+        let thread = thread::Builder::new()
+            .name("listings".into())
+            .spawn(move || {
+                worker.run();
+                // Freeing their debug information takes long, and nobody needs to wait for that.
+                let modules = mem::take(&mut worker.modules);
+                drop((worker, running, modules));
+            })?;
+        Ok(Self {
+            finishing,
+            thread: thread.thread().clone(),
+            ended,
+        })
+    }
+
+    /// Call when every frame has its names.
+    pub fn finish(self) {
+        self.finishing.store(true, Ordering::Release);
+        self.thread.unpark();
+        let _ = self.ended.recv_timeout(LONGEST_FINISH);
+    }
+}
+
+struct Worker {
+    recording: Recording,
+    cursor: Cursor,
+    catalog: Arc<Catalog>,
+    owner: Owner,
+    finishing: Arc<AtomicBool>,
+    /// Of this round, in CPU time.
+    deadline: Duration,
+    modules: HashMap<ModuleId, Module>,
+    /// Innermost frames that have yet to be looked at, with their samples.
+    waiting: HashMap<FrameId, u64>,
+    /// Functions and files that found no room or time, and are not yet counted in the recording.
+    left_out: u64,
+    lane: Option<Lane>,
+}
+
+struct Module {
+    symbols: Arc<SharedSymbols>,
+    is_retired: bool,
+    /// The starts of functions that are not worth another try.
+    given_up: HashSet<u64>,
+    /// `None` for a file that is not worth another try.
+    files: HashMap<Arc<str>, Option<SourceFileId>>,
+}
+
+impl Worker {
+    fn run(&mut self) {
+        while !self.finishing.load(Ordering::Acquire) {
+            self.round(false);
+            thread::park_timeout(PAUSE);
+        }
+        self.round(true);
+    }
+
+    fn round(&mut self, is_last: bool) {
+        self.deadline = cpu_time() + ROUND_TIME;
+        // In this order: a module is retired after its samples.
+        let news = self.catalog.take();
+        self.read_samples();
+        for (id, symbols) in news.added {
+            let module = Module {
+                symbols,
+                is_retired: false,
+                given_up: HashSet::default(),
+                files: HashMap::default(),
+            };
+            self.modules.insert(id, module);
+        }
+        for id in news.retired {
+            self.modules.entry(id).and_modify(|it| it.is_retired = true);
+        }
+        let mut busy = HashSet::default();
+        for (function, frames) in self.take_unlisted() {
+            let may_go_on = is_last || !self.finishing.load(Ordering::Relaxed);
+            let is_settled =
+                may_go_on && cpu_time() < self.deadline && self.list(function, &frames);
+            if !is_settled {
+                self.left_out += u64::from(is_last);
+                self.waiting.extend(frames);
+                busy.insert(function.module);
+            }
+        }
+        self.modules
+            .retain(|id, it| !it.is_retired || busy.contains(id));
+        if self.left_out > 0 {
+            let lane = (self.lane).get_or_insert_with(|| self.recording.lane(Source::Daemon));
+            lane.push(&Event::Loss {
+                time: self.recording.end_time(),
+                cause: Loss::Listings,
+                count: mem::take(&mut self.left_out),
+            });
+        }
+        if let Some(lane) = &mut self.lane {
+            lane.flush();
+        }
+    }
+
+    fn read_samples(&mut self) {
+        let mut stacks = HashMap::<StackId, u64>::default();
+        // A flood of switches must leave time for the rest.
+        while cpu_time() + ROUND_TIME / 2 < self.deadline
+            && let Next::Batch(batch) = self.cursor.next(Duration::ZERO)
+        {
+            for event in &batch.events {
+                match *event {
+                    Event::Sample { stack, .. } => *stacks.entry(stack).or_default() += 1,
+                    Event::Crash { crash, .. } => {
+                        let crash = self.recording.crash(crash);
+                        for thread in crash.iter().flat_map(|crash| &crash.threads) {
+                            let weight = if thread.crashed { u32::MAX.into() } else { 1 };
+                            stacks.extend(thread.stack.map(|stack| (stack, weight)));
+                        }
+                    }
+                    _ => {}
+                }
+            }
+        }
+        for (stack, samples) in stacks {
+            if let Some(frame) = innermost_of_program(&self.recording, stack) {
+                *self.waiting.entry(frame).or_default() += samples;
+            }
+        }
+    }
+
+    /// The functions of the waiting frames that lack a listing, the most sampled first.
+    fn take_unlisted(&mut self) -> Vec<(Function, Vec<(FrameId, u64)>)> {
+        let mut functions = HashMap::<Function, Vec<_>>::default();
+        self.waiting.retain(|&id, &mut samples| {
+            let Some(frame) = self.recording.frame(id) else {
+                return false;
+            };
+            let (Some(symbol), Some(module)) =
+                (self.recording.symbol(id), self.modules.get(&frame.module))
+            else {
+                return true;
+            };
+            let (start, size) = (symbol.function_start, symbol.function_size);
+            if size > 0
+                && !module.given_up.contains(&start)
+                && !self.recording.share_listing(id, frame.module, start)
+            {
+                let function = Function {
+                    module: frame.module,
+                    start,
+                    size,
+                };
+                functions.entry(function).or_default().push((id, samples));
+            }
+            false
+        });
+        let mut functions = Vec::from_iter(functions);
+        functions
+            .sort_by_cached_key(|(_, frames)| Reverse(frames.iter().map(|it| it.1).sum::<u64>()));
+        functions
+    }
+
+    /// Returns false if the session's end cut it short.
+    fn list(&mut self, function: Function, frames: &[(FrameId, u64)]) -> bool {
+        let Function {
+            module: id,
+            start,
+            size,
+        } = function;
+        let Some(mut module) = self.modules.remove(&id) else {
+            return true;
+        };
+        let outcome = if size > MAX_LISTING_CODE {
+            let symbol = self.recording.symbol(frames[0].0).unwrap_or_default();
+            let name = symbol.frames.last().map_or("a function", |it| &it.function);
+            self.note_too_large(name, MAX_LISTING_CODE);
+            Err(Unlisted::Unreadable)
+        } else {
+            self.add_listing(&mut module, function, frames[0].0)
+        };
+        match outcome {
+            Ok(()) => {
+                (frames.iter()).for_each(|it| _ = self.recording.share_listing(it.0, id, start))
+            }
+            Err(Unlisted::NoTime) => {}
+            Err(reason) => {
+                self.left_out += u64::from(reason == Unlisted::NoRoom);
+                module.given_up.insert(start);
+            }
+        }
+        self.modules.insert(id, module);
+        outcome != Err(Unlisted::NoTime)
+    }
+
+    fn add_listing(
+        &mut self,
+        module: &mut Module,
+        function: Function,
+        frame: FrameId,
+    ) -> Result<(), Unlisted> {
+        let is_late = || self.finishing.load(Ordering::Relaxed) && cpu_time() > self.deadline;
+        let (builder, paths) = function.read(&module.symbols, &self.recording, is_late)?;
+        let hold = self.recording.empty_hold();
+        let files = paths
+            .iter()
+            .filter_map(|path| self.keep_file(module, path, &hold));
+        let files = files.collect();
+        let is_kept = self.recording.add_listing(frame, builder, files);
+        is_kept.then_some(()).ok_or(Unlisted::NoRoom)
+    }
+
+    fn keep_file(
+        &mut self,
+        module: &mut Module,
+        path: &Arc<str>,
+        hold: &Hold,
+    ) -> Option<SourceFileId> {
+        if let Some(&known) = module.files.get(path)
+            && known.is_none_or(|file| self.recording.hold_source_file(file, hold))
+        {
+            return known;
+        }
+        let binary = module.symbols.lock_last().file_metadata();
+        let source = self.owner.read_source(Path::new(&**path));
+        let is_too_large = |error: &io::Error| error.kind() == io::ErrorKind::FileTooLarge;
+        if source.as_ref().is_err_and(is_too_large) {
+            self.note_too_large(path, LARGEST_SOURCE);
+        }
+        let file = binary
+            .zip(source.ok())
+            .and_then(|(binary, (text, source))| {
+                may_name(&binary, &source).then_some(())?;
+                let is_current = source.modified().ok()? <= binary.modified().ok()?;
+                let file = (self.recording).add_source_file(path, is_current.then_some(text), hold);
+                self.left_out += u64::from(file.is_none());
+                file
+            });
+        module.files.insert(path.clone(), file);
+        file
+    }
+
+    fn note_too_large(&mut self, what: &str, limit: u64) {
+        let text = &format!(
+            "the symbol view lacks {what}, which is over {} KiB",
+            limit >> 10
+        );
+        let time = self.recording.end_time();
+        let lane = (self.lane).get_or_insert_with(|| self.recording.lane(Source::Daemon));
+        lane.push(&Event::Note { time, text });
+    }
+}
+
+fn cpu_time() -> Duration {
+    let time = clock_gettime(ClockId::CLOCK_THREAD_CPUTIME_ID);
+    time.expect("Linux has a clock for each thread").into()
+}
+
+/// A panic over one file's debug information must not spread to the other thread.
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}

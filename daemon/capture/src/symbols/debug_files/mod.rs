@@ -1,0 +1,139 @@
+//! Opens debug files for a session: in a program's own root, outside it, and from servers.
+
+mod debuginfod;
+
+use std::fs::File;
+use std::io::{self, ErrorKind};
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, Mutex, OnceLock};
+use std::time::Duration;
+
+use tracyd_common::options::DebugOptions;
+use tracyd_symbolize::{Host, Image, Search};
+use tracyd_sys::fs::open_in_root;
+use tracyd_sys::fs_timeout::{FILE_PATIENCE, Patience};
+use tracyd_sys::user::Owner;
+
+use self::debuginfod::Debuginfod;
+use crate::files::copies::Copies;
+use crate::files::memory::left as memory_left;
+use crate::files::root::{Root, is_on_lasting_mount};
+
+/// How long a slow read is expected to take, if one has begun. It is zero for a download.
+pub type Delay = Mutex<Option<Duration>>;
+
+/// A program chooses the paths, so all are opened with the owner's rights.
+pub struct DebugFiles {
+    directories: Vec<PathBuf>,
+    debuginfod: Option<Arc<Debuginfod>>,
+    owner: Owner,
+    /// By directory.
+    patience: Patience<PathBuf>,
+    copies: OnceLock<Arc<Copies>>,
+}
+
+impl DebugFiles {
+    pub fn new(options: DebugOptions, owner: Owner) -> Arc<Self> {
+        let client = |servers| Arc::new(Debuginfod::new(servers, owner.clone()));
+        Arc::new(Self {
+            directories: options.directories,
+            debuginfod: options.debuginfod.map(client),
+            owner,
+            patience: Patience::default(),
+            copies: OnceLock::new(),
+        })
+    }
+
+    /// For the module that a process with this root sees at `path`. `delay` is set before
+    /// a download or a long read.
+    pub fn search(
+        self: &Arc<Self>,
+        path: &str,
+        root: Option<Arc<Root>>,
+        delay: Arc<Delay>,
+    ) -> Search {
+        let files = self.clone();
+        Search {
+            path: path.into(),
+            directories: self.directories.clone(),
+            host: Arc::new(Surroundings { files, root, delay }),
+        }
+    }
+
+    /// From now on, files are copied there so as to keep no mount busy.
+    pub(crate) fn keep_in(&self, copies: Arc<Copies>) {
+        let _ = self.copies.set(copies);
+    }
+
+    pub fn owner(&self) -> &Owner {
+        &self.owner
+    }
+
+    /// The session is over, so downloads get only a little longer.
+    pub fn hurry(&self) {
+        self.debuginfod.iter().for_each(|client| client.hurry());
+    }
+
+    fn open_all(&self, root: Option<&Root>, path: &Path) -> io::Result<Vec<io::Result<File>>> {
+        let root = root.and_then(|root| root.open().ok());
+        let mut opened: Vec<_> = self.owner.with_own_rights(|| {
+            let outside = File::open("/")?;
+            let roots = root.as_deref().into_iter().chain([&outside]);
+            Ok(roots.map(|root| open_in_root(root, path)).collect())
+        })?;
+        opened.dedup_by_key(|file| {
+            let metadata = file.as_ref().ok()?.metadata().ok()?;
+            Some((metadata.dev(), metadata.ino()))
+        });
+        Ok(opened)
+    }
+}
+
+struct Surroundings {
+    files: Arc<DebugFiles>,
+    root: Option<Arc<Root>>,
+    delay: Arc<Delay>,
+}
+
+impl Host for Surroundings {
+    fn open(&self, path: &Path) -> Vec<io::Result<File>> {
+        let asked_for = (self.files.directories.iter()).find(|it| path.starts_with(it));
+        let place = asked_for.map_or(path.parent().unwrap_or(path), PathBuf::as_path);
+        let (files, root, path) = (self.files.clone(), self.root.clone(), path.to_owned());
+        let open_all = move || files.open_all(root.as_deref(), &path);
+        let opened = (self.files.patience).wait_for(place.into(), FILE_PATIENCE, open_all);
+        let mut opened = opened.unwrap_or_else(|error| vec![Err(error)]);
+        // Most places are guesses, and a directory that is closed to the owner may hold nothing.
+        opened.retain(|file| match file.as_ref().map_err(io::Error::kind) {
+            Err(ErrorKind::NotFound | ErrorKind::NotADirectory) => false,
+            Err(ErrorKind::PermissionDenied) => asked_for.is_some(),
+            _ => true,
+        });
+        opened
+    }
+
+    fn download(&self, build_id: &[u8]) -> io::Result<Option<File>> {
+        let Some(client) = &self.files.debuginfod else {
+            return Ok(None);
+        };
+        self.expect_delay(Duration::ZERO);
+        client.debug_file(build_id)
+    }
+
+    fn memory_left(&self) -> u64 {
+        memory_left()
+    }
+
+    fn expect_delay(&self, estimate: Duration) {
+        *self.delay.lock().unwrap() = Some(estimate);
+    }
+
+    fn keep(&self, image: &mut Image) {
+        if let Some((copies, (file, _))) = self.files.copies.get().zip(image.file())
+            && !is_on_lasting_mount(file, self.root.as_deref())
+        {
+            copies.make(image);
+        }
+    }
+}

@@ -1,0 +1,82 @@
+//! What the symbol view shows of one function, in a session and in a replay alike.
+
+use std::collections::BTreeSet;
+use std::fs::Metadata;
+use std::os::unix::fs::MetadataExt;
+use std::sync::Arc;
+
+use tracyd_recording::{
+    FrameId, ListingBuilder, MAX_LISTING_CODE, ModuleId, ModuleKind, Recording, StackId,
+};
+
+use super::annotate::SharedSymbols;
+use super::symbolizer::to_symbol;
+
+/// A listing takes about this many times the size of its code.
+const LISTING_FACTOR: u64 = 8;
+const READABLE_BY_ALL: u32 = 0o004;
+
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub struct Function {
+    pub module: ModuleId,
+    pub start: u64,
+    pub size: u64,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Unlisted {
+    NoRoom,
+    NoTime,
+    Unreadable,
+}
+
+impl Function {
+    /// Its listing, if that is likely to fit in `recording`, and the paths of its source files.
+    pub fn read(
+        self,
+        symbols: &SharedSymbols,
+        recording: &Recording,
+        is_late: impl Fn() -> bool,
+    ) -> Result<(ListingBuilder, BTreeSet<Arc<str>>), Unlisted> {
+        let Self { start, size, .. } = self;
+        if !(1..=MAX_LISTING_CODE).contains(&size) {
+            return Err(Unlisted::Unreadable);
+        } else if size * LISTING_FACTOR > recording.listing_room() {
+            return Err(Unlisted::NoRoom);
+        }
+        let code = symbols.lock_last().function_code(start, size);
+        let code = code.ok_or(Unlisted::Unreadable)?;
+        let mut builder = ListingBuilder::new(self.module, start, code.bytes);
+        let mut paths = BTreeSet::new();
+        for offset in code.offsets {
+            if is_late() {
+                return Err(Unlisted::NoTime);
+            }
+            let resolved = symbols.lock_last().resolve(offset);
+            let symbol = resolved.map(to_symbol).unwrap_or_default();
+            if !builder.add(offset, &symbol) {
+                return Err(Unlisted::NoRoom);
+            }
+            if offset.wrapping_sub(start) < size {
+                paths.extend(symbol.frames.into_iter().map(|frame| frame.file));
+            }
+        }
+        Ok((builder, paths))
+    }
+}
+
+/// Kernel code is never listed, and code without a file cannot be.
+pub fn innermost_of_program(recording: &Recording, stack: StackId) -> Option<FrameId> {
+    for &id in &*recording.stack(stack)?.frames {
+        match recording.module(recording.frame(id)?.module)?.kind {
+            ModuleKind::Kernel => {}
+            kind => return (kind == ModuleKind::Elf).then_some(id),
+        }
+    }
+    None
+}
+
+/// Profiles get passed on, so a user's program must not draw another's private file into one.
+pub fn may_name(binary: &Metadata, source: &Metadata) -> bool {
+    [0, source.uid()].contains(&binary.uid()) || source.mode() & READABLE_BY_ALL != 0
+}

@@ -1,0 +1,121 @@
+//! Names the frames of one program's generated code, also those that its map lists only later.
+
+use std::collections::VecDeque;
+use std::mem;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use tracyd_recording::{FrameId, Recording, SourceFrame, Symbol};
+use tracyd_sys::user::Owner;
+
+use super::map::JitMap;
+use crate::symbols::symbolizer::Batch;
+
+/// The most frames that are tried again when the map grows.
+const MAX_UNNAMED: usize = 1 << 18;
+/// A JIT may run a function just before it writes the line, and a viewer keeps the first answer.
+const LONGEST_WAIT_FOR_LINE: Duration = Duration::from_millis(200);
+
+/// The frames of one module that a [`JitMap`] has yet to name.
+pub struct JitNames {
+    map: Arc<JitMap>,
+    /// The map's count of changes when `unnamed` were last tried.
+    changes: u64,
+    unnamed: Batch,
+    /// Unnamed frames that have no symbol yet, each with the time when it first missed.
+    awaited: VecDeque<(FrameId, Instant)>,
+    has_failed: bool,
+    has_overflowed: bool,
+}
+
+impl JitNames {
+    pub fn new(map: Arc<JitMap>) -> Self {
+        Self {
+            map,
+            changes: 0,
+            unnamed: Batch::new(),
+            awaited: VecDeque::new(),
+            has_failed: false,
+            has_overflowed: false,
+        }
+    }
+
+    pub fn wants_another_scan(&self) -> bool {
+        !self.unnamed.is_empty() || !self.awaited.is_empty()
+    }
+
+    /// Names new frames, and those that the map now has. Returns each kind of problem once.
+    /// With `is_last`, no frame is left without a symbol.
+    pub fn name(
+        &mut self,
+        mut frames: Batch,
+        is_last: bool,
+        recording: &Recording,
+        owner: &Owner,
+    ) -> Option<String> {
+        if is_last || !self.map.is_current() {
+            self.map.read_all(owner);
+        }
+        let (new_frames, had_overflowed) = (frames.len(), self.has_overflowed);
+        let changes = self.map.changes();
+        if mem::replace(&mut self.changes, changes) != changes {
+            frames.append(&mut self.unnamed);
+        }
+        for (index, (id, offset)) in frames.into_iter().enumerate() {
+            if let Some(function) = self.map.name(offset) {
+                recording.set_symbol(id, symbol(function));
+            } else if self.unnamed.len() == MAX_UNNAMED {
+                self.has_overflowed = true;
+                recording.set_symbol(id, Symbol::default());
+            } else {
+                self.unnamed.push((id, offset));
+                (self.awaited).extend((index < new_frames).then(|| (id, Instant::now())));
+            }
+        }
+        let is_over = |it: &mut (_, Instant)| is_last || it.1.elapsed() > LONGEST_WAIT_FOR_LINE;
+        while let Some((id, _)) = self.awaited.pop_front_if(is_over) {
+            if recording.symbol(id).is_none() {
+                recording.set_symbol(id, Symbol::default());
+            }
+        }
+        let path = self.map.path().display();
+        if self.has_overflowed && !had_overflowed {
+            return Some(format!(
+                "{MAX_UNNAMED} frames of JIT code wait for {path}, and further ones keep their addresses; have the runtime write it sooner"
+            ));
+        }
+        let problem = self.map.problem()?;
+        (!mem::replace(&mut self.has_failed, true)).then(|| format!("cannot use {path}: {problem}"))
+    }
+}
+
+/// It has no extent, since the frames of one function need not have neighbouring offsets.
+fn symbol(function: Arc<str>) -> Symbol {
+    Symbol {
+        frames: vec![SourceFrame {
+            function,
+            file: Arc::default(),
+            line: 0,
+        }],
+        ..Symbol::default()
+    }
+}
+
+#[cfg(test)]
+mod limits {
+    use super::*;
+    use crate::symbols::perf_map::Writer;
+
+    #[test]
+    fn too_many_frames_without_a_map_are_told_of_once() {
+        let recording = Recording::new(Default::default(), 1 << 20);
+        let mut names = JitNames::new(JitMap::new(Writer::without_root(), 0, None));
+        let mut name = |count| {
+            let frames = vec![(FrameId(1), 0); count];
+            names.name(frames, false, &recording, &Owner::Current)
+        };
+        assert_eq!(name(MAX_UNNAMED), None);
+        assert!(name(1).unwrap().contains("keep their addresses"));
+        assert_eq!((name(1), names.unnamed.len()), (None, MAX_UNNAMED));
+    }
+}

@@ -1,0 +1,142 @@
+//! Gives a replay its symbol view, from the binaries and sources that are on this machine.
+//!
+//! A recording may name any file. So code comes only from a binary with the recorded build id, and
+//! a source is read only if the debug information of such a binary names it.
+
+use std::cmp::Reverse;
+use std::fs::Metadata;
+use std::path::Path;
+use std::sync::{Arc, Mutex};
+
+use foldhash::{HashMap, HashSet};
+use tracyd_recording::{FrameId, Module, ModuleId, ModuleKind, Recording};
+use tracyd_symbolize::Symbols;
+
+use super::annotate::SharedSymbols;
+use super::debug_files::DebugFiles;
+use super::function::{Function, innermost_of_program, may_name};
+use super::symbolizer::to_symbol;
+use crate::files::vdso::own_vdso;
+use crate::input::mapped_code::VDSO;
+
+pub struct Restorer {
+    recording: Recording,
+    files: Arc<DebugFiles>,
+    /// The paths that may be read, each with the binary that names it.
+    sources: Mutex<HashMap<Arc<str>, Metadata>>,
+}
+
+/// What the recording has in one module.
+#[derive(Default)]
+struct Wanted {
+    /// Those that lack a listing, each with a frame and the number of stacks that end in it.
+    functions: HashMap<Function, (FrameId, usize)>,
+    /// For each source file, an offset that is said to lie in it.
+    files: HashMap<Arc<str>, u64>,
+}
+
+impl Restorer {
+    pub fn new(recording: Recording, files: Arc<DebugFiles>) -> Arc<Self> {
+        Arc::new(Self {
+            recording,
+            files,
+            sources: Mutex::default(),
+        })
+    }
+
+    /// Adds the listings that the recording lacks. Returns the paths of the binaries that this needs
+    /// and cannot find, the most used first.
+    pub fn run(&self) -> Vec<Arc<str>> {
+        let mut modules = Vec::from_iter(self.wanted());
+        let stacks = |wanted: &Wanted| wanted.functions.values().map(|it| it.1).sum::<usize>();
+        modules.sort_by_cached_key(|(id, wanted)| (Reverse(stacks(wanted)), *id));
+        let (mut missing, has_own) = (Vec::new(), self.recording.has_listings());
+        for (id, wanted) in modules {
+            let module = self.recording.module(id);
+            let Some(module) = module.filter(|it| it.kind == ModuleKind::Elf) else {
+                continue;
+            };
+            match self.open(&module) {
+                Some(symbols) => self.restore(&SharedSymbols::new(symbols), wanted),
+                None if has_own || wanted.functions.is_empty() => {}
+                None if *module.path == *tracyd_sys::preload::MAPPED_AS => {}
+                None => missing.push(module.path),
+            }
+        }
+        let mut seen = HashSet::default();
+        missing.retain(|path| seen.insert(path.clone()));
+        missing
+    }
+
+    /// The text of a source file, and what the file is, unless it is newer than its binary.
+    pub fn read_source(&self, path: &str) -> Option<(Vec<u8>, Metadata)> {
+        let binary = self.sources.lock().unwrap().get(path)?.clone();
+        let (text, source) = self.files.owner().read_source(Path::new(path)).ok()?;
+        let is_current = source.modified().ok()? <= binary.modified().ok()?;
+        (is_current && may_name(&binary, &source)).then_some((text, source))
+    }
+
+    /// The dictionary is enough for this, where counting samples would read the whole file.
+    fn wanted(&self) -> HashMap<ModuleId, Wanted> {
+        let (recording, mut modules) = (&self.recording, HashMap::<_, Wanted>::default());
+        let mut leaves = HashMap::<_, usize>::default();
+        let stacks = recording.stacks().into_iter();
+        for leaf in stacks.filter_map(|stack| innermost_of_program(recording, stack)) {
+            *leaves.entry(leaf).or_default() += 1;
+        }
+        for (id, frame) in recording.frames() {
+            let Some(symbol) = recording.symbol(id) else {
+                continue;
+            };
+            for source in symbol.frames.iter().filter(|it| !it.file.is_empty()) {
+                let wanted = modules.entry(frame.module).or_default();
+                wanted.files.insert(source.file.clone(), frame.offset);
+            }
+            let (module, start, size) = (frame.module, symbol.function_start, symbol.function_size);
+            if let Some(stacks) = leaves.get(&id)
+                && size > 0
+                && recording.listing(module, start).is_none()
+            {
+                let functions = &mut modules.entry(module).or_default().functions;
+                let function = Function {
+                    module,
+                    start,
+                    size,
+                };
+                functions.entry(function).or_insert((id, 0)).1 += stacks;
+            }
+        }
+        modules
+    }
+
+    fn open(&self, module: &Module) -> Option<Symbols> {
+        let search = self.files.search(&module.path, None, Arc::default());
+        let image = match (&*module.path, &module.build_id[..]) {
+            (_, []) => None,
+            (VDSO, id) => own_vdso().ok().filter(|it| it.build_id() == Some(id)),
+            (_, id) => search.program(id),
+        };
+        Some(Symbols::with_search(&Arc::new(image?), search))
+    }
+
+    fn restore(&self, symbols: &SharedSymbols, wanted: Wanted) {
+        let mut paths = HashSet::default();
+        let mut functions = Vec::from_iter(wanted.functions);
+        functions.sort_by_key(|&(_, (_, stacks))| Reverse(stacks));
+        for (function, (frame, _)) in functions {
+            if let Ok((listing, files)) = function.read(symbols, &self.recording, || false) {
+                self.recording.add_listing(frame, listing, Vec::new());
+                paths.extend(files);
+            }
+        }
+        let mut symbols = symbols.lock();
+        for offset in wanted.files.into_values() {
+            let symbol = symbols.resolve(offset).map(to_symbol).unwrap_or_default();
+            paths.extend(symbol.frames.into_iter().map(|it| it.file));
+        }
+        if let Some(binary) = symbols.file_metadata() {
+            let named = paths.into_iter().map(|path| (path, binary.clone()));
+            self.sources.lock().unwrap().extend(named);
+        }
+    }
+}

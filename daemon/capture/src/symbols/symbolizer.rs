@@ -1,0 +1,483 @@
+//! Gives frames their names, on threads of their own: capture never waits for debug information.
+
+use std::mem;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex, OnceLock};
+use std::thread::{self, JoinHandle};
+use std::time::{Duration, Instant};
+
+use foldhash::HashMap;
+use nix::time::{ClockId, clock_gettime};
+use tracyd_common::notifier::Notices;
+use tracyd_recording::{Event, FrameId, ModuleId, Recording, Source, SourceFrame, Symbol};
+use tracyd_symbolize::{Image, Resolved, Search, Symbols};
+use tracyd_sys::allocator::return_free_memory;
+
+use super::annotate::{Catalog, SharedSymbols};
+use super::debug_files::{DebugFiles, Delay};
+use super::kallsyms::Kernel;
+use super::module_worker::Desk;
+use super::perf_map::{JitMap, JitNames};
+use crate::files::root::Root;
+
+/// The end of a session may have to sit this out.
+const IDLE_WAIT: Duration = Duration::from_millis(20);
+const BUSY_WAIT: Duration = Duration::from_millis(5);
+const FINAL_WAIT: Duration = Duration::from_millis(1);
+/// The end of a session waits while names take CPU time, and this long when they take next to none.
+const LONGEST_STANDSTILL: Duration = Duration::from_secs(15);
+/// The most modules that are worked on at once.
+const MAX_THREADS: usize = 64;
+/// How long frames wait for a large file or a download, before the symbol table names them. For a
+/// file that is expected to take longer, they do not wait.
+const PATIENCE: Duration = Duration::from_secs(1);
+/// How long a watcher keeps what it has parsed of a module.
+const KEEPING_TIME: Duration = Duration::from_secs(60);
+/// By then the listings have let go of a retired module too.
+const TIDY_DELAY: Duration = Duration::from_secs(10);
+const PERF_MAP_INTERVAL: Duration = Duration::from_millis(250);
+
+/// Frames of one module, each with its offset.
+pub type Batch = Vec<(FrameId, u64)>;
+
+/// Where a module's names come from.
+pub enum Origin {
+    Elf {
+        image: Arc<Image>,
+        path: Arc<str>,
+        /// Of the process that mapped it.
+        root: Option<Arc<Root>>,
+    },
+    Jit(Arc<JitMap>),
+}
+
+/// How the capture side hands over the images of its modules.
+#[derive(Default)]
+pub struct Images {
+    pub listings: Arc<Catalog>,
+    pub kernel: OnceLock<Arc<Kernel>>,
+    added: Mutex<Vec<(ModuleId, Origin)>>,
+    retired: Mutex<Vec<ModuleId>>,
+}
+
+impl Images {
+    pub fn add(&self, module: ModuleId, origin: Origin) {
+        self.added.lock().unwrap().push((module, origin));
+    }
+
+    /// No new frame will lie in this module.
+    pub fn retire(&self, module: ModuleId) {
+        self.retired.lock().unwrap().push(module);
+    }
+}
+
+pub struct Namer {
+    finishing: Arc<AtomicBool>,
+    thread: JoinHandle<()>,
+}
+
+impl Namer {
+    /// A watcher is idle nearly always, so its thread works `only_on_call`.
+    pub fn start(
+        recording: Recording,
+        images: Arc<Images>,
+        files: Arc<DebugFiles>,
+        notices: Arc<dyn Notices>,
+        only_on_call: bool,
+    ) -> std::io::Result<Self> {
+        let finishing = Arc::new(AtomicBool::new(false));
+        let is_finishing = finishing.clone();
+        let dispatcher = Dispatcher {
+            shared: Arc::new(Shared {
+                recording,
+                files,
+                notices,
+                listings: images.listings.clone(),
+            }),
+            images,
+            modules: HashMap::default(),
+            only_on_call,
+            freed_at: None,
+        };
+        let thread = thread::Builder::new()
+            .name("names".into())
+            .spawn(move || dispatcher.run(&is_finishing))?;
+        Ok(Self { finishing, thread })
+    }
+
+    /// Unparking it is the call.
+    pub fn thread(&self) -> thread::Thread {
+        self.thread.thread().clone()
+    }
+
+    /// Returns when every frame so far has its names, or a hung mount keeps the rest.
+    pub fn finish(self) {
+        self.finishing.store(true, Ordering::Release);
+        self.thread.thread().unpark();
+        // A panic has been printed, and the frames so far are still worth saving.
+        let _ = self.thread.join();
+    }
+}
+
+struct Shared {
+    recording: Recording,
+    files: Arc<DebugFiles>,
+    notices: Arc<dyn Notices>,
+    listings: Arc<Catalog>,
+}
+
+impl Shared {
+    /// Tells the user now, and whoever reads the recording later.
+    fn tell(&self, text: &str) {
+        self.notices.tell(text);
+        let time = self.recording.end_time();
+        (self.recording.lane(Source::Daemon)).push(&Event::Note { time, text });
+    }
+}
+
+struct Dispatcher {
+    shared: Arc<Shared>,
+    images: Arc<Images>,
+    modules: HashMap<ModuleId, ModuleNames>,
+    only_on_call: bool,
+    /// Since when the allocator may hold what the names of a module took.
+    freed_at: Option<Instant>,
+}
+
+struct ModuleNames {
+    kind: Kind,
+    is_retired: bool,
+}
+
+enum Kind {
+    Elf(Box<ElfNames>),
+    Jit {
+        desk: Desk<JitNames>,
+        /// Whether the map was read after the module's last frame.
+        is_settled: bool,
+    },
+    Kernel(Desk<Arc<Kernel>>),
+}
+
+impl Dispatcher {
+    fn run(mut self, finishing: &AtomicBool) {
+        let (mut is_busy, mut dispatched) = (false, Instant::now());
+        while !finishing.load(Ordering::Acquire) {
+            let mut wait = if is_busy { BUSY_WAIT } else { IDLE_WAIT };
+            if self.only_on_call && !is_busy {
+                thread::park_timeout(KEEPING_TIME);
+                wait = Duration::ZERO;
+            }
+            let has_frames = self.take_news(wait);
+            if has_frames
+                || is_busy
+                || self.only_on_call
+                || dispatched.elapsed() > PERF_MAP_INTERVAL / 2
+            {
+                (is_busy, dispatched) = (self.dispatch(), Instant::now());
+            }
+            if (self.freed_at.take_if(|at| at.elapsed() > TIDY_DELAY)).is_some() {
+                return_free_memory();
+            }
+        }
+        self.shared.files.hurry();
+        self.take_news(Duration::ZERO);
+        self.modules
+            .values_mut()
+            .for_each(|module| module.is_retired = true);
+        let (mut rounds, mut worked) = (0, cpu_time_of_others());
+        while self.dispatch() {
+            thread::sleep(FINAL_WAIT);
+            rounds += 1;
+            if FINAL_WAIT * rounds < LONGEST_STANDSTILL {
+                continue;
+            }
+            let before = mem::replace(&mut worked, cpu_time_of_others());
+            if worked.saturating_sub(before) < LONGEST_STANDSTILL / 100 {
+                return self.shared.tell(
+                    "some frames lack their names, since a file system does not answer; \
+                     `tracyd symbolize` adds them later",
+                );
+            }
+            rounds = 0;
+        }
+    }
+
+    /// Returns whether there were new frames.
+    fn take_news(&mut self, wait: Duration) -> bool {
+        let recording = &self.shared.recording;
+        // In this order: a module is added before its frames, and retired after them.
+        let retired = mem::take(&mut *self.images.retired.lock().unwrap());
+        let frames = recording.take_unresolved_frames(wait);
+        for (id, origin) in mem::take(&mut *self.images.added.lock().unwrap()) {
+            let kind = match origin {
+                Origin::Elf { image, path, root } => Kind::Elf(Box::new(ElfNames::new(
+                    id,
+                    image,
+                    &path,
+                    root,
+                    &self.shared.files,
+                ))),
+                Origin::Jit(map) => Kind::Jit {
+                    desk: Desk::new(JitNames::new(map)),
+                    is_settled: false,
+                },
+            };
+            self.modules.insert(id, ModuleNames::new(kind));
+        }
+        if let Some(kernel) = self.images.kernel.get() {
+            let names = || ModuleNames::new(Kind::Kernel(Desk::new(kernel.clone())));
+            self.modules.entry(kernel.module).or_insert_with(names);
+        }
+        for &(id, frame) in &frames {
+            match self
+                .modules
+                .get_mut(&frame.module)
+                .map(|module| &mut module.kind)
+            {
+                Some(Kind::Elf(names)) => names.add(id, frame.offset),
+                Some(Kind::Jit { desk, .. }) => desk.waiting.push((id, frame.offset)),
+                Some(Kind::Kernel(desk)) => desk.waiting.push((id, frame.offset)),
+                None => recording.set_symbol(id, Symbol::default()),
+            }
+        }
+        for id in retired {
+            match self.modules.get_mut(&id) {
+                Some(module) => module.is_retired = true,
+                None => recording.release(id),
+            }
+        }
+        !frames.is_empty()
+    }
+
+    /// Returns whether any work is left.
+    fn dispatch(&mut self) -> bool {
+        let busy = self
+            .modules
+            .values_mut()
+            .map(|module| match &mut module.kind {
+                Kind::Elf(names) => {
+                    usize::from(names.full.is_busy()) + usize::from(names.quick.is_busy())
+                }
+                Kind::Jit { desk, .. } => usize::from(desk.is_busy()),
+                Kind::Kernel(desk) => usize::from(desk.is_busy()),
+            });
+        let mut free_threads = MAX_THREADS.saturating_sub(busy.sum());
+        let mut any_work = false;
+        self.modules.retain(|&id, module| {
+            let has_work = module.dispatch(&self.shared, &mut free_threads, self.only_on_call);
+            any_work |= has_work;
+            let is_done = module.is_retired && !has_work;
+            // A watcher also drops the names of modules that stay.
+            if is_done || self.only_on_call {
+                self.freed_at.get_or_insert_with(Instant::now);
+            }
+            if is_done {
+                self.shared.listings.retire(id);
+                self.shared.recording.release(id);
+            }
+            !is_done
+        });
+        any_work
+    }
+}
+
+fn cpu_time_of_others() -> Duration {
+    let read = |clock| clock_gettime(clock).map_or(Duration::ZERO, Duration::from);
+    read(ClockId::CLOCK_PROCESS_CPUTIME_ID).saturating_sub(read(ClockId::CLOCK_THREAD_CPUTIME_ID))
+}
+
+impl ModuleNames {
+    fn new(kind: Kind) -> Self {
+        let is_retired = false;
+        Self { kind, is_retired }
+    }
+
+    fn dispatch(
+        &mut self,
+        shared: &Arc<Shared>,
+        free_threads: &mut usize,
+        is_watcher: bool,
+    ) -> bool {
+        let (desk, is_settled) = match &mut self.kind {
+            Kind::Elf(names) => return names.dispatch(shared, free_threads, is_watcher),
+            Kind::Jit { desk, is_settled } => (desk, is_settled),
+            Kind::Kernel(desk) => return name_in_kernel(desk, shared, free_threads),
+        };
+        if desk.is_busy() || *free_threads == 0 {
+            return true;
+        }
+        let is_due = if self.is_retired {
+            !*is_settled
+        } else {
+            desk.idle_time() > PERF_MAP_INTERVAL
+        };
+        if desk.waiting.is_empty()
+            && !(is_due && desk.peek(|it| it.wants_another_scan()) == Some(true))
+        {
+            return false;
+        }
+        let (shared, is_last) = (shared.clone(), self.is_retired || is_watcher);
+        *is_settled = self.is_retired;
+        desk.start(free_threads, move |names, batch| {
+            let owner = shared.files.owner();
+            if let Some(problem) = names.name(batch, is_last, &shared.recording, owner) {
+                shared.tell(&problem);
+            }
+        });
+        true
+    }
+}
+
+/// Returns whether any work is left.
+fn name_in_kernel(desk: &mut Desk<Arc<Kernel>>, shared: &Shared, free_threads: &mut usize) -> bool {
+    if !desk.waiting.is_empty() {
+        let recording = shared.recording.clone();
+        desk.start(free_threads, move |kernel, batch| {
+            for (id, offset) in batch {
+                recording.set_symbol(id, kernel.symbol(offset));
+            }
+        });
+    }
+    desk.has_work()
+}
+
+struct ElfNames {
+    image: Arc<Image>,
+    search: Search,
+    delay: Arc<Delay>,
+    full: Desk<Parsed>,
+    /// Stands in with the symbol table while `full` is slow.
+    quick: Desk<Parsed>,
+    /// The frames that `full` may still owe, and since when.
+    owed: Option<(Batch, Instant)>,
+}
+
+struct Parsed {
+    module: ModuleId,
+    symbols: Option<Arc<SharedSymbols>>,
+    problems_told: Vec<String>,
+}
+
+impl ElfNames {
+    fn new(
+        module: ModuleId,
+        image: Arc<Image>,
+        path: &str,
+        root: Option<Arc<Root>>,
+        files: &Arc<DebugFiles>,
+    ) -> Self {
+        let delay = Arc::<Delay>::default();
+        Self {
+            image,
+            search: files.search(path, root, delay.clone()),
+            delay,
+            full: Desk::new(Parsed::new(module)),
+            quick: Desk::new(Parsed::new(module)),
+            owed: None,
+        }
+    }
+
+    fn add(&mut self, id: FrameId, offset: u64) {
+        self.full.waiting.push((id, offset));
+        let (owed, _) = self
+            .owed
+            .get_or_insert_with(|| (Batch::new(), Instant::now()));
+        owed.push((id, offset));
+    }
+
+    fn dispatch(
+        &mut self,
+        shared: &Arc<Shared>,
+        free_threads: &mut usize,
+        is_watcher: bool,
+    ) -> bool {
+        if !self.full.has_work() {
+            self.owed = None;
+            *self.delay.lock().unwrap() = None;
+            self.quick.waiting.clear();
+            self.quick.peek(|parsed| parsed.symbols = None);
+            if is_watcher && self.full.idle_time() >= KEEPING_TIME {
+                self.full.peek(|parsed| parsed.symbols = None);
+            }
+            return self.quick.is_busy();
+        }
+        if let Some((owed, since)) = &mut self.owed
+            && let Some(estimate) = *self.delay.lock().unwrap()
+            && since.elapsed().max(estimate) > PATIENCE
+        {
+            self.quick.waiting.append(owed);
+        }
+        for (desk, name) in [
+            (&mut self.full, Parsed::name as fn(&mut _, _, &_, &_, &_)),
+            (&mut self.quick, Parsed::name_for_now),
+        ] {
+            if !desk.waiting.is_empty() {
+                let (image, search, shared) =
+                    (self.image.clone(), self.search.clone(), shared.clone());
+                desk.start(free_threads, move |parsed, batch| {
+                    name(parsed, batch, &image, &search, &shared)
+                });
+            }
+        }
+        true
+    }
+}
+
+impl Parsed {
+    fn new(module: ModuleId) -> Self {
+        Self {
+            module,
+            symbols: None,
+            problems_told: Vec::new(),
+        }
+    }
+
+    fn name(&mut self, batch: Batch, image: &Arc<Image>, search: &Search, shared: &Shared) {
+        let symbols = self.symbols.get_or_insert_with(|| {
+            let mut symbols = Symbols::with_search(image, search.clone());
+            // The first lookup reads the files, which listings of other modules must not wait for.
+            if let Some(&(_, offset)) = batch.first() {
+                symbols.resolve(offset);
+            }
+            let symbols = SharedSymbols::new(symbols);
+            shared.listings.add(self.module, &symbols);
+            symbols
+        });
+        let mut symbols = symbols.lock();
+        for (id, offset) in batch {
+            let symbol = symbols.resolve(offset).map(to_symbol);
+            shared.recording.set_symbol(id, symbol.unwrap_or_default());
+        }
+        for problem in symbols.problems() {
+            if !self.problems_told.contains(problem) {
+                shared.tell(&format!("{}: {problem}", search.path.display()));
+                self.problems_told.push(problem.clone());
+            }
+        }
+    }
+
+    fn name_for_now(&mut self, batch: Batch, image: &Arc<Image>, search: &Search, shared: &Shared) {
+        let load =
+            || SharedSymbols::new(Symbols::with_search(image, search.clone()).without_lines());
+        let mut symbols = self.symbols.get_or_insert_with(load).lock();
+        for (id, offset) in batch {
+            if let Some(found) = symbols.resolve(offset) {
+                shared.recording.set_interim_symbol(id, to_symbol(found));
+            }
+        }
+    }
+}
+
+pub fn to_symbol(resolved: Resolved) -> Symbol {
+    let frames = resolved.frames.into_iter().map(|frame| SourceFrame {
+        function: frame.function.into(),
+        file: frame.file.unwrap_or_default().into(),
+        line: frame.line.unwrap_or(0),
+    });
+    Symbol {
+        function_start: resolved.function_start,
+        function_size: resolved.function_size,
+        frames: frames.collect(),
+    }
+}

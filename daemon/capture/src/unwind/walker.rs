@@ -1,0 +1,121 @@
+//! From a probe's copy of a stack to a stack in the recording.
+
+use tracyd_ebpf::StackCopy;
+use tracyd_recording::{Frame, Lane, ModuleId, StackEnd, StackId};
+use tracyd_symbolize::{End, Memory, Registers, Unwinder};
+
+use crate::process::mappings::CodeAt;
+use crate::symbols::kallsyms::Kernel;
+
+struct Copied<'a>(&'a StackCopy<'a>);
+
+impl Memory for Copied<'_> {
+    #[inline]
+    fn read_u64(&self, address: u64) -> Option<u64> {
+        self.0.read_u64(address)
+    }
+}
+
+/// What a return address of zero is taken for.
+#[derive(Clone, Copy, PartialEq)]
+enum AtZero {
+    /// The first frame of a fiber.
+    Fiber,
+    /// An overwritten stack, which in a crash is more likely.
+    Damage,
+}
+
+#[derive(Default)]
+pub struct Stacks {
+    unwinder: Unwinder,
+    unwound: Vec<tracyd_symbolize::Frame<ModuleId>>,
+    frames: Vec<Frame>,
+}
+
+impl Stacks {
+    /// With the kernel's frames above the program's, for a user who may see them. `code` is `None`
+    /// in the middle of an exec, when the registers and the mappings belong to different programs.
+    #[inline]
+    pub fn walk_sample(
+        &mut self,
+        code: Option<CodeAt>,
+        copy: &StackCopy,
+        kernel: Option<&Kernel>,
+        addresses: &[u64],
+    ) -> (&[Frame], StackEnd) {
+        copy.prefetch();
+        let end = self.walk_copy(code, copy, AtZero::Fiber);
+        if let Some(kernel) = kernel.filter(|_| !addresses.is_empty()) {
+            (self.frames).splice(..0, kernel.frames(addresses.iter().copied()));
+        }
+        (&self.frames, end)
+    }
+
+    /// For a stack that may never be shown, and so is not worth naming.
+    pub fn list(&mut self, code: Option<CodeAt>, copy: &StackCopy) -> (Vec<Frame>, StackEnd) {
+        let end = self.walk_copy(code, copy, AtZero::Damage);
+        (self.frames.clone(), end)
+    }
+
+    /// `is_truncated` says that `memory` may end short of the stack's top.
+    #[inline]
+    pub fn unwind(
+        &mut self,
+        lane: &mut Lane,
+        code: CodeAt,
+        registers: [u64; 17],
+        memory: &impl Memory,
+        is_truncated: bool,
+    ) -> StackId {
+        let end = self.walk(code, registers, memory, is_truncated, AtZero::Fiber);
+        lane.intern_stack(&self.frames, end)
+    }
+
+    #[inline]
+    fn walk_copy(&mut self, code: Option<CodeAt>, copy: &StackCopy, at_zero: AtZero) -> StackEnd {
+        self.frames.clear();
+        match code.zip(copy.registers()) {
+            None => StackEnd::NoUserContext,
+            Some(_) if copy.is_32_bit() => StackEnd::NoUnwindRule,
+            Some((code, registers)) => {
+                self.walk(code, registers, &Copied(copy), copy.is_truncated(), at_zero)
+            }
+        }
+    }
+
+    #[inline]
+    fn walk(
+        &mut self,
+        code: CodeAt,
+        registers: [u64; 17],
+        memory: &impl Memory,
+        is_truncated: bool,
+        at_zero: AtZero,
+    ) -> StackEnd {
+        let end = (self.unwinder).unwind(
+            code.space(),
+            Registers::new(registers),
+            memory,
+            &mut self.unwound,
+        );
+        let end = match end {
+            End::ZeroReturn if at_zero == AtZero::Damage => StackEnd::UnmappedCode,
+            End::Complete | End::ZeroReturn
+                if self.unwound.iter().any(|it| it.by_frame_pointer) =>
+            {
+                StackEnd::CompleteByFramePointers
+            }
+            End::Complete | End::ZeroReturn => StackEnd::Complete,
+            End::StackMissing if is_truncated => StackEnd::Truncated,
+            End::StackMissing => StackEnd::UnreadableStack,
+            End::DepthLimit => StackEnd::Truncated,
+            End::NoMapping => StackEnd::UnmappedCode,
+            End::NoRule => StackEnd::NoUnwindRule,
+            End::BadTable | End::NoProgress => StackEnd::BadUnwindRule,
+        };
+        self.frames.clear();
+        let frames = self.unwound.iter();
+        (self.frames).extend(frames.map(|frame| code.frame(frame.module, frame.offset)));
+        end
+    }
+}

@@ -1,0 +1,7 @@
+//! Small types and helpers that every part of tracyd may use.
+
+pub mod cached_map;
+pub mod notifier;
+pub mod options;
+pub mod text;
+pub mod units;

@@ -1,0 +1,57 @@
+//! Options that pass from a command, through the service, to a session.
+
+use std::path::PathBuf;
+
+use serde::{Deserialize, Serialize};
+
+/// The sampling period of `stacks`. It is out of step with programs' round timers.
+pub const SNAPSHOT_PERIOD_NS: u64 = 487_000;
+
+/// Whether to merge a program's own Tracy events.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Mode {
+    /// Unless connecting would change how the program ends
+    Auto,
+    /// Always, also to clients that are not Tracy's own
+    On,
+    /// Never
+    Off,
+}
+
+/// Where to look. A worker has neither its caller's environment nor its directory.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct DebugOptions {
+    pub directories: Vec<PathBuf>,
+    pub debuginfod: Option<Servers>,
+}
+
+/// Which servers to ask, how, and where to keep their files.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Servers {
+    /// As in `DEBUGINFOD_URLS`, with its `ima:` words.
+    pub urls: Vec<String>,
+    pub cache: PathBuf,
+    /// To connect, and then to begin the answer. This and the next two are 0 for no limit.
+    pub timeout_s: u64,
+    #[serde(default)]
+    pub max_time_s: u64,
+    #[serde(default)]
+    pub max_bytes: u64,
+    #[serde(default)]
+    pub headers: Vec<(String, String)>,
+}
+
+impl Servers {
+    /// Each server's address, and whether the user accepts only signed files from it.
+    pub fn each(&self) -> impl Iterator<Item = (&str, bool)> {
+        let mut needs_signature = false;
+        self.urls.iter().filter_map(move |word| {
+            let Some(policy) = word.strip_prefix("ima:") else {
+                return Some((&**word, needs_signature));
+            };
+            needs_signature = policy == "enforcing";
+            None
+        })
+    }
+}

@@ -1,0 +1,17 @@
+//! How commands, the service and its workers talk.
+
+mod messages;
+pub mod proof;
+pub mod select;
+pub mod setting;
+pub mod worker;
+
+use std::net::{IpAddr, Ipv4Addr, SocketAddr};
+use std::ops::Range;
+
+pub use self::messages::*;
+
+pub const DEFAULT_SOCKET: &str = "/run/tracyd/control.sock";
+pub const DEFAULT_ADDRESS: SocketAddr = SocketAddr::new(IpAddr::V4(Ipv4Addr::LOCALHOST), 8086);
+/// For the service's sessions: past those that Tracy's clients take.
+pub const SESSION_PORTS: Range<u16> = 8106..8606;

@@ -1,0 +1,229 @@
+//! What a command and the service say to each other. `docs/control.md` describes it.
+
+use std::net::SocketAddr;
+use std::path::PathBuf;
+
+use serde::de::IgnoredAny;
+use serde::{Deserialize, Deserializer, Serialize};
+use tracyd_common::options::{DebugOptions, Mode};
+use tracyd_sys::credentials::Account;
+
+pub const DEFAULT_RATE: u32 = 1000;
+/// Beyond this, the timer's interrupts alone take half of a virtual machine's time.
+pub const MAX_RATE: u32 = 25_000;
+pub const MIN_BUDGET: u64 = 1 << 20;
+/// The most processes that one call may name.
+pub const MAX_PROCESSES: usize = 1000;
+
+/// The first message of a connection.
+#[derive(Debug, Serialize, Deserialize)]
+#[serde(tag = "method", content = "parameters")]
+pub enum Call {
+    /// With the viewers' listening socket, the guardian's pipe if there is one, and a pidfd for
+    /// each process.
+    Record(Box<Job>),
+    /// With a pidfd.
+    Stacks {
+        #[serde(default)]
+        debug: DebugOptions,
+    },
+    Status {},
+    /// With the file to write.
+    Save {
+        session: u64,
+    },
+    Detach {
+        session: u64,
+    },
+    Crashes {
+        id: Option<String>,
+    },
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Job {
+    pub name: String,
+    pub selection: Selected,
+    pub rate: u32,
+    pub duration_ns: Option<u64>,
+    pub buffer_bytes: u64,
+    pub max_file_bytes: u64,
+    /// Every file of the session gets source text and machine code.
+    #[serde(default)]
+    pub embed_source: bool,
+    pub client: Mode,
+    /// It goes on when the caller has left.
+    pub background: bool,
+    pub has_guardian: bool,
+    #[serde(default)]
+    pub debug: DebugOptions,
+    /// The user who typed sudo. Only root may name one.
+    pub owner: Option<Account>,
+}
+
+/// How the processes were chosen.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Selected {
+    /// One child of the caller, which waits to run the program.
+    Launched,
+    /// Each was named, so one that the caller may not profile is an error.
+    Listed,
+    /// Those that the caller may not profile are left out.
+    Matched,
+    /// As `Matched`, and processes that enter this directory later join.
+    Cgroup(PathBuf),
+    /// A rule brings them, so the session waits a while for more when they have gone.
+    Rule,
+}
+
+impl Job {
+    pub fn period_ns(&self) -> u64 {
+        1_000_000_000 / u64::from(self.rate)
+    }
+}
+
+/// To a session.
+#[derive(Debug, Serialize, Deserialize)]
+#[serde(tag = "method", content = "parameters")]
+pub enum Order {
+    /// The start has succeeded. With the file to record to, if any.
+    Begin {},
+    /// To a [`Reply::Question`]. `None` when nobody can be asked.
+    Answer {
+        yes: Option<bool>,
+    },
+    Stop {},
+    /// Asks for one [`Reply::Progress`].
+    Progress {},
+    /// With the file to write, and the connection to reply on.
+    Save {},
+    /// With a viewer's connection.
+    Viewer {},
+    /// To a keeper, with a socket to a session.
+    Guest {},
+    Follow {
+        pids: Vec<u32>,
+    },
+    /// Perhaps a later release's.
+    #[serde(other, deserialize_with = "ignore")]
+    Unknown,
+}
+
+/// To a caller. `Done` or `Failed` is the last.
+#[derive(Debug, Serialize, Deserialize)]
+#[serde(tag = "reply", content = "parameters")]
+pub enum Reply {
+    Started {
+        session: Option<u64>,
+        shared_address: Option<SocketAddr>,
+    },
+    /// With a file that the caller is to open. See [`crate::proof`].
+    Prove {},
+    /// The kernel cannot run the probes, or the caller is confined. It may do without the service.
+    NoProbes {},
+    Notice {
+        text: String,
+    },
+    Question {
+        text: String,
+    },
+    /// `text` is left out after the first few. `hung_in` is a signal whose handler it is stuck in.
+    Crashed {
+        pid: u32,
+        headline: String,
+        text: Option<String>,
+        hung_in: Option<i32>,
+        /// A descendant has ended as they often do, and has no `text`.
+        #[serde(default)]
+        is_routine: bool,
+    },
+    Progress(Progress),
+    /// The file is closed. Viewers may still be reading.
+    Recorded {
+        summary: String,
+        file_error: Option<String>,
+    },
+    Stacks {
+        text: String,
+        json: String,
+    },
+    Status(Status),
+    /// With the crash's report, as JSON in a file.
+    Stored(Stored),
+    Done {},
+    Failed {
+        message: String,
+    },
+    /// Perhaps a later release's.
+    #[serde(other, deserialize_with = "ignore")]
+    Unknown,
+}
+
+impl From<anyhow::Result<()>> for Reply {
+    fn from(outcome: anyhow::Result<()>) -> Self {
+        outcome.map_or_else(
+            |error| Self::Failed {
+                message: format!("{error:#}"),
+            },
+            |()| Self::Done {},
+        )
+    }
+}
+
+fn ignore<'de, D: Deserializer<'de>>(parameters: D) -> Result<(), D::Error> {
+    IgnoredAny::deserialize(parameters).map(drop)
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Status {
+    pub version: String,
+    /// Where a viewer gets the newest session that its user may see.
+    pub address: Option<SocketAddr>,
+    pub watching: bool,
+    pub sessions: Vec<SessionStatus>,
+    /// What `save_when` has kept.
+    pub saved: Vec<Stored>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct SessionStatus {
+    pub id: u64,
+    pub name: String,
+    pub pids: Vec<u32>,
+    pub uid: u32,
+    pub address: SocketAddr,
+    pub port: u16,
+    pub rate: u32,
+    pub from_rule: bool,
+    pub worker_pid: u32,
+    pub seconds: u64,
+    #[serde(flatten)]
+    pub progress: Progress,
+}
+
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+pub struct Progress {
+    pub samples: u64,
+    pub zones: u64,
+    pub lost: u64,
+    pub viewers: usize,
+}
+
+/// A crash or a recording in the service's state directory.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Stored {
+    pub id: String,
+    pub unix_seconds: u64,
+    pub pid: u32,
+    /// Who may read it, besides root and the tracyd group.
+    pub uid: u32,
+    /// Who started the process, and whose share of the store it takes.
+    pub real_uid: u32,
+    pub exe: String,
+    pub unit: Option<String>,
+    pub headline: String,
+    /// How many more of the same program followed so closely that they were not stored.
+    pub repeats: u64,
+    pub recording: PathBuf,
+}

@@ -1,0 +1,152 @@
+//! What the service and its workers say to each other.
+
+use std::net::SocketAddr;
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+use tracyd_common::options::DebugOptions;
+use tracyd_sys::credentials::Account;
+use tracyd_sys::user;
+
+use crate::messages::{Job, Progress};
+use crate::select::unit_name;
+use crate::setting::duration;
+
+/// A rule's session outlasts its processes, so that a restarted one is covered from its exec on.
+pub const RULE_LINGER: Duration = Duration::from_secs(300);
+/// A worker that is well tells the service so at least this often.
+pub const HEARTBEAT: Duration = Duration::from_secs(5);
+
+/// The first message to a worker. With its door, the descriptors of its role, and its feeds.
+#[derive(Serialize, Deserialize)]
+pub struct Assignment {
+    pub account: Account,
+    pub memory_limit: u64,
+    pub role: Role,
+}
+
+#[derive(Serialize, Deserialize)]
+pub enum Role {
+    /// With the viewers' listener, then the caller and the guardian if there are any.
+    Session(Box<SessionRole>),
+    /// With the caller.
+    Stacks { pid: u32, debug: DebugOptions },
+    /// Watches every process for deaths by these signals, and perhaps for execs.
+    Watch { signals: Vec<i32>, execs: bool },
+    /// Has no door and no feeds. With a Tracy client's connection, its pidfd and a socket to a session.
+    Keep { greeting: Vec<u8> },
+    /// Has no descriptors. A caller proves that it is not confined by reading this process.
+    Reference,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct SessionRole {
+    pub id: u64,
+    pub job: Job,
+    pub pids: Vec<u32>,
+    pub shared_address: Option<SocketAddr>,
+    /// Besides root and the tracyd group.
+    pub viewer: Option<u32>,
+    /// For a session that a rule started, which has no caller.
+    pub duties: Option<Duties>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Duties {
+    /// A death by one of these is kept, with the history that led to it.
+    pub signals: Vec<i32>,
+    pub save_when: Option<SaveWhen>,
+    pub cool_down: Duration,
+}
+
+/// From a worker to the service.
+#[derive(Debug, Serialize, Deserialize)]
+#[serde(tag = "news", content = "parameters")]
+pub enum News {
+    Alive(Progress),
+    Notice {
+        text: String,
+    },
+    Exec {
+        pid: u32,
+    },
+    /// With its report and a recording.
+    Crash {
+        pid: u32,
+        facts: Facts,
+        signal: i32,
+        out_of_memory: bool,
+        headline: String,
+    },
+    /// With a recording of the seconds before this process's crash.
+    History {
+        pid: u32,
+    },
+    /// With a recording of the seconds around something slow.
+    Slow {
+        pid: u32,
+        name: String,
+        headline: String,
+    },
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct SaveWhen {
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub frame_over: Option<Threshold>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub zone_over: Option<ZoneOver>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct ZoneOver {
+    pub name: String,
+    pub time: Threshold,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(into = "String")]
+pub struct Threshold(#[serde(deserialize_with = "duration")] pub Duration);
+
+impl From<Threshold> for String {
+    fn from(threshold: Threshold) -> Self {
+        format!("{}ns", threshold.0.as_nanos())
+    }
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Facts {
+    pub exe: String,
+    pub name: String,
+    pub cgroup: String,
+    pub uid: u32,
+    pub real_uid: u32,
+    /// Its user and group, if they could ptrace it.
+    pub plain_user: Option<(u32, u32)>,
+}
+
+impl Facts {
+    /// Files and viewers know a user by uid alone, so a process that has been given some further
+    /// group does not count as that user's.
+    pub fn with_group_checked(mut self) -> Self {
+        self.plain_user = self.plain_user.filter(|&(uid, gid)| match user::user(uid) {
+            Some(user) => user::account(uid, user.gid.as_raw()).groups.contains(&gid),
+            None => gid == uid,
+        });
+        self
+    }
+
+    /// What only root could debug is root's.
+    pub fn owner(&self) -> u32 {
+        self.plain_user.map_or(0, |(uid, _)| uid)
+    }
+
+    pub fn unit(&self) -> Option<&str> {
+        self.cgroup
+            .rsplit('/')
+            .map(unit_name)
+            .find(|part| part.ends_with(".service") || part.ends_with(".scope"))
+    }
+}

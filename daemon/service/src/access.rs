@@ -1,0 +1,59 @@
+//! Who may see what.
+
+use std::fs;
+
+use anyhow::{Result, bail};
+use tracyd_ebpf::Ids;
+use tracyd_sys::credentials::Account;
+use tracyd_sys::user::{GROUP, group_id, sees_everything};
+
+use crate::config::Access;
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Rights {
+    Everything,
+    /// What this user and group could ptrace.
+    Own(Ids),
+}
+
+impl Rights {
+    pub fn of(account: &Account, access: Access) -> Result<Self> {
+        let in_group = |group| account.gid == group || account.groups.contains(&group);
+        if sees_everything(account.uid) || group_id().is_some_and(in_group) {
+            return Ok(Self::Everything);
+        }
+        if !is_open_to_all(access) {
+            let reason = if access == Access::Group {
+                "its configuration says `access = \"group\"`"
+            } else {
+                "kernel.yama.ptrace_scope is 2 or higher"
+            };
+            bail!(
+                "the service serves only root and the {GROUP} group, since {reason}; an administrator can run `usermod -aG {GROUP} USER`"
+            );
+        }
+        Ok(Self::Own(Ids {
+            uid: account.uid,
+            gid: account.gid,
+        }))
+    }
+
+    pub fn cover(self, owner: u32) -> bool {
+        self.only().is_none_or(|own| own.uid == owner)
+    }
+
+    pub fn only(self) -> Option<Ids> {
+        match self {
+            Self::Everything => None,
+            Self::Own(ids) => Some(ids),
+        }
+    }
+}
+
+/// Yama's higher levels keep users from debugging even their own processes.
+pub fn is_open_to_all(access: Access) -> bool {
+    let yama = fs::read_to_string("/proc/sys/kernel/yama/ptrace_scope")
+        .ok()
+        .and_then(|text| text.trim().parse().ok());
+    access == Access::User && yama.unwrap_or(0u8) < 2
+}

@@ -1,0 +1,252 @@
+//! What the service keeps of the crashes and the slow stretches that its workers bring.
+
+use std::collections::VecDeque;
+use std::fs::File;
+use std::io;
+use std::path::Path;
+use std::sync::Mutex;
+
+use anyhow::{Context, Result};
+use nix::sys::signal::Signal;
+use tracyd_control::Stored;
+use tracyd_control::worker::Facts;
+
+use crate::access::Rights;
+use crate::config::StoreLimits;
+use crate::journal::{self, CRASH_MESSAGE_ID, Priority};
+use crate::store::{Store, unix_seconds};
+
+/// The watcher and a rule's session tell of one crash within this time, in either order.
+const SAME_CRASH_SECONDS: u64 = 30;
+const MOST_WAITING_HISTORIES: usize = 8;
+
+pub struct Archive(Mutex<Stores>);
+
+struct Stores {
+    crashes: Store,
+    saved: Store,
+    waiting: VecDeque<History>,
+}
+
+struct History {
+    pid: u32,
+    owner: u32,
+    unix_seconds: u64,
+    recording: File,
+}
+
+pub struct NewCrash {
+    pub pid: u32,
+    pub facts: Facts,
+    pub signal: i32,
+    pub headline: String,
+    pub report: File,
+    pub recording: File,
+}
+
+impl Stores {
+    /// If that fails, the crash keeps its own recording.
+    fn put_history(&mut self, id: &str, recording: File, limits: &StoreLimits) {
+        if let Err(error) = self.crashes.replace_recording(id, recording, limits) {
+            let error = self.crashes.explain(&error);
+            journal::warn(&format!("cannot store the history of crash {id}: {error}"));
+        }
+    }
+}
+
+impl Archive {
+    pub fn open(directory: &Path) -> Result<Self> {
+        let open = |name: &str| {
+            let store = std::fs::create_dir_all(directory)
+                .and_then(|()| Store::open(std::path::absolute(directory)?.join(name)));
+            store.with_context(|| {
+                format!(
+                    "cannot use {}; choose another directory with --state-dir",
+                    directory.display()
+                )
+            })
+        };
+        Ok(Self(Mutex::new(Stores {
+            crashes: open("crashes")?,
+            saved: open("saved")?,
+            waiting: VecDeque::new(),
+        })))
+    }
+
+    /// `reader` may read it, besides root and the tracyd group.
+    pub fn add_crash(&self, crash: NewCrash, reader: u32, limits: &StoreLimits) {
+        let NewCrash {
+            pid,
+            facts,
+            signal,
+            headline,
+            report,
+            recording,
+        } = crash;
+        let stores = &mut *self.0.lock().unwrap();
+        let history = stores
+            .waiting
+            .iter()
+            .position(|it| (it.pid, it.owner) == (pid, facts.owner()));
+        let history = history.and_then(|index| stores.waiting.remove(index));
+        let unit = facts.unit().map(String::from);
+        let stored = Stored {
+            unix_seconds: unix_seconds(),
+            pid,
+            uid: reader,
+            real_uid: facts.real_uid,
+            exe: facts.exe.clone(),
+            unit,
+            headline: headline.clone(),
+            ..Stored::default()
+        };
+        let (id, outcome) = match stores.crashes.add(stored, Some(report), recording, limits) {
+            Ok(Some(Stored { id, .. })) => (
+                id.clone(),
+                format!("to see its stacks, run: tracyd crashes {id}"),
+            ),
+            Ok(None) => (
+                String::new(),
+                "it is not stored, since too many came within a minute".into(),
+            ),
+            Err(error) => (
+                String::new(),
+                format!("it is not stored: {}", stores.crashes.explain(&error)),
+            ),
+        };
+        if let Some(history) = history.filter(|_| !id.is_empty()) {
+            stores.put_history(&id, history.recording, limits);
+        }
+        let signal = Signal::try_from(signal)
+            .map_or_else(|_| signal.to_string(), |signal| signal.to_string());
+        let fields = [
+            ("MESSAGE_ID", CRASH_MESSAGE_ID),
+            ("TRACYD_CRASH_ID", &id),
+            ("TRACYD_PID", &pid.to_string()),
+            ("TRACYD_UID", &facts.uid.to_string()),
+            ("TRACYD_EXE", &facts.exe),
+            ("TRACYD_UNIT", facts.unit().unwrap_or_default()),
+            ("TRACYD_SIGNAL", &signal),
+        ];
+        journal::entry(
+            Priority::Error,
+            &format!("{}; {outcome}", headline.trim_end_matches('.')),
+            &fields,
+        );
+    }
+
+    /// Puts a session's last seconds in place of a crash's own recording, if both have one owner.
+    pub fn add_history(&self, pid: u32, owner: u32, recording: File, limits: &StoreLimits) {
+        let stores = &mut *self.0.lock().unwrap();
+        let now = unix_seconds();
+        let is_same = |it: &&Stored| {
+            it.pid == pid
+                && (it.uid == owner || (it.uid, it.real_uid) == (0, owner))
+                && it.unix_seconds.abs_diff(now) < SAME_CRASH_SECONDS
+        };
+        let Some(id) = stores.crashes.list().rfind(is_same).map(|it| it.id.clone()) else {
+            if stores.waiting.len() == MOST_WAITING_HISTORIES
+                && let Some(History { pid, .. }) = stores.waiting.pop_front()
+            {
+                journal::info(&format!(
+                    "the history of process {pid} is dropped: its crash is not stored yet, and others wait"
+                ));
+            }
+            return stores.waiting.push_back(History {
+                pid,
+                owner,
+                unix_seconds: now,
+                recording,
+            });
+        };
+        stores.put_history(&id, recording, limits);
+    }
+
+    pub fn add_slow(&self, stored: Stored, recording: File, limits: &StoreLimits) {
+        let headline = stored.headline.clone();
+        let saved = &mut self.0.lock().unwrap().saved;
+        match saved.add(
+            Stored {
+                unix_seconds: unix_seconds(),
+                ..stored
+            },
+            None,
+            recording,
+            limits,
+        ) {
+            Ok(Some(stored)) => {
+                journal::info(&format!("{headline}; saved {}", stored.recording.display()))
+            }
+            Ok(None) => journal::info(&format!(
+                "{headline}; not saved, since too many came within a minute"
+            )),
+            Err(error) => {
+                journal::warn(&format!("{headline}; not saved: {}", saved.explain(&error)))
+            }
+        }
+    }
+
+    pub fn crashes(&self, rights: Rights, id: Option<&str>) -> Vec<Stored> {
+        let mut stores = self.0.lock().unwrap();
+        stores.crashes.forget_removed();
+        stores
+            .crashes
+            .list()
+            .filter(|it| rights.cover(it.uid) && id.is_none_or(|id| id == it.id))
+            .cloned()
+            .collect()
+    }
+
+    pub fn saved(&self, rights: Rights) -> Vec<Stored> {
+        self.0
+            .lock()
+            .unwrap()
+            .saved
+            .list()
+            .filter(|it| rights.cover(it.uid))
+            .cloned()
+            .collect()
+    }
+
+    pub fn open_report(&self, crash: &Stored) -> io::Result<File> {
+        self.0.lock().unwrap().crashes.open_report(crash)
+    }
+
+    pub fn upkeep(&self, limits: &StoreLimits) {
+        let stores = &mut *self.0.lock().unwrap();
+        stores
+            .waiting
+            .retain(|it| it.unix_seconds.abs_diff(unix_seconds()) < SAME_CRASH_SECONDS);
+        stores.crashes.upkeep(limits);
+        stores.saved.upkeep(limits);
+    }
+}
+
+#[cfg(test)]
+mod limits {
+    use super::*;
+    use tracyd_sys::fs::memory_file;
+
+    #[test]
+    fn a_history_that_is_too_large_leaves_its_crash() {
+        let (directory, limits) = (tempfile::tempdir().unwrap(), StoreLimits::default());
+        let archive = Archive::open(directory.path()).unwrap();
+        let (history, facts) = (
+            memory_file(&[]).unwrap(),
+            crate::rules::process_info(std::process::id()).unwrap(),
+        );
+        history.set_len(limits.max_size).unwrap();
+        archive.add_history(7, facts.owner(), history, &limits);
+        let crash = NewCrash {
+            pid: 7,
+            facts,
+            signal: 11,
+            headline: String::new(),
+            report: memory_file(b"{}").unwrap(),
+            recording: memory_file(b"own").unwrap(),
+        };
+        archive.add_crash(crash, 0, &limits);
+        let stored = archive.crashes(Rights::Everything, None);
+        assert_eq!(std::fs::read(&stored[0].recording).unwrap(), b"own");
+    }
+}

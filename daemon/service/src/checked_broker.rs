@@ -1,0 +1,248 @@
+//! The service's side of a worker's door, which opens only what the session's user may debug.
+
+use std::fs::File;
+use std::io::{self, Read};
+use std::os::fd::OwnedFd;
+use std::os::unix::fs::{FileExt, MetadataExt};
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use nix::errno::Errno;
+use procfs::FromRead;
+use procfs::process::{Stat, Status};
+use tracyd_broker::credentials::sole_ids;
+use tracyd_broker::{Door, KernelDoor, Relay};
+use tracyd_ebpf::Ids;
+use tracyd_sys::fs::{memory_file, open_in_root};
+use tracyd_sys::fs_timeout::Patience;
+use tracyd_sys::ipc::Handover;
+use tracyd_sys::process::PidFd;
+use tracyd_sys::procfs::{Part, open_part};
+
+pub struct GuardedDoor {
+    pub kernel: KernelDoor,
+    /// `None` for the watcher, which needs the records of every process.
+    pub relay: Option<Relay>,
+    /// `None` for a user who may see every process.
+    pub only: Option<Ids>,
+    /// The processes that the caller meant, until they are followed.
+    pub held: std::sync::Mutex<Vec<(u32, PidFd)>>,
+    pub keepers: Box<dyn Keeping>,
+    /// By a process's id or a file's path.
+    pub patience: Patience<Result<u32, PathBuf>>,
+    pub reopenings: std::sync::Mutex<Reopenings>,
+}
+
+/// Each perf event slows every exec on the host a little, so a worker must not hoard them.
+const REOPENINGS_PER_CPU: usize = 4;
+
+#[derive(Default)]
+pub struct Reopenings {
+    /// The online CPUs when `left` was last granted.
+    cpus: Vec<(u32, u64)>,
+    left: usize,
+}
+
+impl Reopenings {
+    fn take(&mut self, online_cpus: impl FnOnce() -> Vec<(u32, u64)>) -> io::Result<()> {
+        if self.left == 0 {
+            let cpus = online_cpus();
+            if cpus.is_empty() || cpus == self.cpus {
+                return Err(io::Error::other(
+                    "too many tries since a CPU last came online",
+                ));
+            }
+            (self.left, self.cpus) = (REOPENINGS_PER_CPU * cpus.len(), cpus);
+        }
+        self.left -= 1;
+        Ok(())
+    }
+}
+
+/// This door holds probes, so a hung mount must not keep it open. A worker's own patience is longer.
+const OPEN_PATIENCE: Duration = Duration::from_secs(5);
+
+impl GuardedDoor {
+    fn open_part(&self, pid: u32, process: &File, part: &Part) -> io::Result<File> {
+        if !matches!(part, Part::Mapping { .. } | Part::Executable | Part::Root) {
+            return open_part(process, part);
+        }
+        let (process, part) = (process.try_clone()?, part.clone());
+        (self.patience).wait_for(Ok(pid), OPEN_PATIENCE, move || open_part(&process, &part))
+    }
+}
+
+/// The service's keepers of Tracy clients.
+pub trait Keeping: Send + Sync {
+    fn share(&self, process: Cleared, port: u16, handover: Option<Handover>)
+    -> io::Result<OwnedFd>;
+}
+
+/// A process that the session's user may debug.
+pub struct Cleared {
+    pub pid: u32,
+    pub handle: PidFd,
+    pub standing: Standing,
+}
+
+impl Door for GuardedDoor {
+    /// The probes check each process's user themselves, now and for as long as they follow it.
+    fn follow(&self, pids: &[u32]) -> io::Result<File> {
+        let held = std::mem::take(&mut *self.held.lock().unwrap());
+        let (gone, living): (Vec<_>, Vec<_>) =
+            held.iter().partition(|(_, handle)| handle.has_exited());
+        let pids: Vec<u32> = pids
+            .iter()
+            .filter(|pid| gone.iter().all(|(gone, _)| gone != *pid))
+            .copied()
+            .collect();
+        let list = self.kernel.follow(&pids)?;
+        let is_reused =
+            |(pid, handle): &&&(u32, PidFd)| handle.pid().is_none() && PidFd::open(*pid).is_ok();
+        match living.iter().find(is_reused) {
+            Some((pid, _)) => Err(io::Error::other(format!(
+                "process {pid} has exited, and another has its id"
+            ))),
+            None => Ok(list),
+        }
+    }
+
+    fn inspect(&self, pid: u32) -> io::Result<File> {
+        self.kernel.inspect(pid)
+    }
+
+    fn skipped_probes(&self) -> io::Result<File> {
+        self.kernel.skipped_probes()
+    }
+
+    fn kernel_symbols(&self) -> io::Result<File> {
+        self.only.map_or_else(
+            || self.kernel.kernel_symbols(),
+            |_| Err(Errno::EACCES.into()),
+        )
+    }
+
+    fn open(&self, pid: u32, part: &Part) -> io::Result<File> {
+        let process = File::open(format!("/proc/{pid}"))?;
+        let Some(user) = self.only else {
+            return self.open_part(pid, &process, part);
+        };
+        // The process could run a setuid program at any moment.
+        let before = Standing::of(&process)?;
+        if before.plain_user != Some(user) {
+            return Err(Errno::EACCES.into());
+        }
+        let opened = self.open_part(pid, &process, part)?;
+        if Standing::of(&process)? == before {
+            Ok(opened)
+        } else {
+            Err(Errno::EAGAIN.into())
+        }
+    }
+
+    fn set_period(&self, period_ns: u64) -> io::Result<()> {
+        self.kernel.set_period(period_ns)
+    }
+
+    fn reopen_cpu(&self, cpu: u32) -> io::Result<OwnedFd> {
+        (self.reopenings.lock().unwrap()).take(tracyd_sys::host::cpu_lives)?;
+        let event = self.kernel.reopen_cpu(cpu)?;
+        let Some(relay) = &self.relay else {
+            return Ok(event);
+        };
+        relay.set_event(cpu, event)?;
+        Ok(memory_file(&[])?.into())
+    }
+
+    fn share_client(&self, pid: u32, port: u16, handover: Option<Handover>) -> io::Result<OwnedFd> {
+        let handle = PidFd::open(pid)?;
+        let standing = Standing::of(&File::open(format!("/proc/{pid}"))?)?;
+        if handle.has_exited() {
+            return Err(Errno::ESRCH.into());
+        }
+        if self.only.is_some() && standing.plain_user != self.only {
+            return Err(Errno::EACCES.into());
+        }
+        let process = Cleared {
+            pid,
+            handle,
+            standing,
+        };
+        self.keepers.share(process, port, handover)
+    }
+
+    fn open_program(&self, root: &File, path: &Path) -> io::Result<File> {
+        if self.only.is_some() {
+            return Err(Errno::EACCES.into());
+        }
+        let (root, path) = (root.try_clone()?, path.to_owned());
+        (self.patience).wait_for(Err(path.clone()), OPEN_PATIENCE, move || {
+            let file = open_in_root(&root, &path)?;
+            let mut magic = [0; 4];
+            file.read_exact_at(&mut magic, 0)?;
+            if magic == *b"\x7fELF" {
+                Ok(file)
+            } else {
+                Err(Errno::EACCES.into())
+            }
+        })
+    }
+}
+
+/// Whose a process is, and which program it runs.
+#[derive(PartialEq)]
+pub struct Standing {
+    pub uid: u32,
+    /// The user who could ptrace it by user and group: it has one of each, has no capabilities and
+    /// is dumpable.
+    pub plain_user: Option<Ids>,
+    layout: (u64, u64),
+}
+
+impl Standing {
+    pub fn runs_same_program(&self, other: &Self) -> bool {
+        self.layout == other.layout
+    }
+
+    /// `process` is its directory in `/proc`.
+    pub fn of(process: &File) -> io::Result<Self> {
+        // procfs takes only UTF-8, and a process may give itself any name.
+        let read = |entry: &str| -> io::Result<(u32, String)> {
+            let (mut file, mut bytes) =
+                (open_part(process, &Part::Proc(entry.into()))?, Vec::new());
+            file.read_to_end(&mut bytes)?;
+            Ok((
+                file.metadata()?.uid(),
+                String::from_utf8_lossy(&bytes).into_owned(),
+            ))
+        };
+        let (file_owner, status) = read("status")?;
+        let status = Status::from_read(status.as_bytes()).map_err(io::Error::other)?;
+        let stat = Stat::from_read(read("stat")?.1.as_bytes()).map_err(io::Error::other)?;
+        // It has given up its memory on its way out.
+        if stat.vsize == 0 && stat.num_threads <= 1 {
+            return Err(Errno::ESRCH.into());
+        }
+        Ok(Self {
+            uid: status.euid,
+            // The kernel gives the entries of a process that is not dumpable to root.
+            plain_user: sole_ids(&status).filter(|ids| ids.uid == file_owner),
+            layout: (stat.startcode, stat.startstack),
+        })
+    }
+}
+
+#[cfg(test)]
+mod limits {
+    use super::*;
+
+    #[test]
+    fn a_worker_gets_more_perf_events_only_when_a_cpu_has_come_online() {
+        let mut reopenings = Reopenings::default();
+        let mut granted = |life| {
+            let take = |_: &_| reopenings.take(|| vec![(0, 1), (1, life)]).is_ok();
+            (0..100).filter(take).count()
+        };
+        assert_eq!([granted(2), granted(2), granted(3)], [8, 0, 8]);
+    }
+}

@@ -1,0 +1,371 @@
+//! The service's configuration file.
+
+use std::fs::File;
+use std::io::Read;
+use std::path::Path;
+use std::time::Duration;
+
+use anyhow::{Context, Result, anyhow, ensure};
+use clap::ValueEnum;
+use glob::Pattern;
+use nix::sys::signal::Signal;
+use nix::unistd::User;
+use serde::de::Error as _;
+use serde::{Deserialize, Deserializer};
+use toml::{Spanned, Value};
+use tracyd_common::options::Mode;
+use tracyd_common::units::parse_size;
+use tracyd_control::setting::{duration, scalar};
+use tracyd_control::worker::SaveWhen;
+use tracyd_control::{MAX_RATE, MIN_BUDGET};
+
+const LARGEST_FILE: u64 = 1 << 20;
+
+#[derive(Debug, Default, Deserialize)]
+#[serde(deny_unknown_fields, default)]
+pub struct Config {
+    #[serde(deserialize_with = "choice")]
+    pub access: Access,
+    pub limits: Limits,
+    pub store: StoreLimits,
+    rule: Vec<Spanned<Rule>>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, ValueEnum)]
+pub enum Access {
+    /// Every user, to their own processes.
+    #[default]
+    User,
+    /// Only root and the tracyd group.
+    Group,
+}
+
+/// For each user but root, whose sessions are limited in memory only.
+#[derive(Clone, Copy, Debug, Deserialize)]
+#[serde(deny_unknown_fields, default)]
+pub struct Limits {
+    pub sessions: usize,
+    #[serde(deserialize_with = "rate")]
+    pub rate: u32,
+    /// Of one session's worker.
+    #[serde(deserialize_with = "memory")]
+    pub memory: u64,
+}
+
+impl Default for Limits {
+    fn default() -> Self {
+        Self {
+            sessions: 4,
+            rate: 10_000,
+            memory: 2 << 30,
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, Deserialize)]
+#[serde(deny_unknown_fields, default)]
+pub struct StoreLimits {
+    #[serde(deserialize_with = "budget")]
+    pub max_size: u64,
+    #[serde(deserialize_with = "duration")]
+    pub max_age: Duration,
+}
+
+impl Default for StoreLimits {
+    fn default() -> Self {
+        Self {
+            max_size: 1 << 30,
+            max_age: Duration::from_secs(30 * 86400),
+        }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Deserialize)]
+#[serde(deny_unknown_fields, default)]
+pub struct Rule {
+    #[serde(deserialize_with = "pattern")]
+    pub exe: Option<Pattern>,
+    #[serde(deserialize_with = "pattern")]
+    pub name: Option<Pattern>,
+    #[serde(deserialize_with = "pattern")]
+    pub unit: Option<Pattern>,
+    #[serde(deserialize_with = "pattern")]
+    pub cgroup: Option<Pattern>,
+    #[serde(deserialize_with = "user")]
+    pub user: Option<u32>,
+    pub crashes: bool,
+    /// Kept besides those that dump core.
+    #[serde(deserialize_with = "signals")]
+    pub signals: Vec<i32>,
+    pub profile: bool,
+    #[serde(deserialize_with = "rate")]
+    pub rate: u32,
+    #[serde(deserialize_with = "choice")]
+    pub client: Mode,
+    #[serde(deserialize_with = "budget")]
+    pub buffer: u64,
+    pub embed_source: bool,
+    pub save_when: Option<SaveWhen>,
+    #[serde(deserialize_with = "duration")]
+    pub cool_down: Duration,
+}
+
+impl Default for Rule {
+    fn default() -> Self {
+        Self {
+            exe: None,
+            name: None,
+            unit: None,
+            cgroup: None,
+            user: None,
+            crashes: false,
+            signals: Vec::new(),
+            profile: false,
+            rate: 199,
+            client: Mode::Off,
+            buffer: 32 << 20,
+            embed_source: false,
+            save_when: None,
+            cool_down: Duration::from_secs(60),
+        }
+    }
+}
+
+impl Config {
+    pub fn read(path: &Path) -> Result<Self> {
+        let mut text = String::new();
+        let read =
+            File::open(path).and_then(|file| file.take(LARGEST_FILE + 1).read_to_string(&mut text));
+        read.with_context(|| format!("cannot read {} as UTF-8 text", path.display()))?;
+        ensure!(
+            text.len() as u64 <= LARGEST_FILE,
+            "{} is larger than 1 MiB",
+            path.display()
+        );
+        Self::parse(&text).with_context(|| path.display().to_string())
+    }
+
+    fn parse(text: &str) -> Result<Self> {
+        let at = |offset: usize, message: &str| {
+            let number = text
+                .bytes()
+                .take(offset)
+                .filter(|&byte| byte == b'\n')
+                .count();
+            let line: String = text
+                .lines()
+                .nth(number)
+                .unwrap_or_default()
+                .trim()
+                .chars()
+                .take(100)
+                .collect();
+            anyhow!("line {}, `{line}`: {message}", number + 1)
+        };
+        let config: Self = toml::from_str(text)
+            .map_err(|error| at(error.span().map_or(0, |span| span.start), error.message()))?;
+        for rule in &config.rule {
+            if let Some(problem) = rule.get_ref().problem(&config.limits) {
+                return Err(at(rule.span().start, problem));
+            }
+        }
+        Ok(config)
+    }
+
+    pub fn rules(&self) -> impl Iterator<Item = &Rule> {
+        self.rule.iter().map(Spanned::get_ref)
+    }
+}
+
+impl Rule {
+    fn problem(&self, limits: &Limits) -> Option<&'static str> {
+        let selects = [&self.exe, &self.name, &self.unit, &self.cgroup]
+            .iter()
+            .any(|it| it.is_some())
+            || self.user.is_some();
+        let saves = self.save_when.as_ref();
+        let problems = [
+            (
+                !self.crashes && !self.profile,
+                "the rule does nothing; set `crashes = true` or `profile = true`",
+            ),
+            (
+                self.profile && !selects,
+                "`profile` needs `exe`, `name`, `unit`, `cgroup` or `user` to choose processes",
+            ),
+            (
+                !self.signals.is_empty() && !self.crashes,
+                "`signals` needs `crashes = true`",
+            ),
+            (
+                self.embed_source && !self.profile,
+                "`embed_source` needs `profile = true`",
+            ),
+            (
+                saves.is_some() && !self.profile,
+                "`save_when` needs `profile = true`",
+            ),
+            (
+                saves.is_some() && self.client == Mode::Off,
+                "`save_when` needs the program's zones; set `client = \"on\"`",
+            ),
+            (
+                saves.is_some_and(|it| it.frame_over.is_none() && it.zone_over.is_none()),
+                "`save_when` needs `frame_over` or `zone_over`",
+            ),
+            (
+                self.profile && self.buffer > limits.memory / 2,
+                "`buffer` may be at most half of `limits.memory`",
+            ),
+        ];
+        problems
+            .into_iter()
+            .find_map(|(applies, problem)| applies.then_some(problem))
+    }
+}
+
+fn size_from<'de, D: Deserializer<'de>>(input: D, least: u64) -> Result<u64, D::Error> {
+    scalar(input, |text| {
+        Some(parse_size(text)?)
+            .filter(|&size| size >= least)
+            .ok_or(format!("expected at least {}MiB", least >> 20))
+    })
+}
+
+fn budget<'de, D: Deserializer<'de>>(input: D) -> Result<u64, D::Error> {
+    size_from(input, MIN_BUDGET)
+}
+
+fn memory<'de, D: Deserializer<'de>>(input: D) -> Result<u64, D::Error> {
+    size_from(input, 128 << 20)
+}
+
+fn rate<'de, D: Deserializer<'de>>(input: D) -> Result<u32, D::Error> {
+    let valid = |text: &str| {
+        text.parse()
+            .ok()
+            .filter(|rate| (1..=MAX_RATE).contains(rate))
+    };
+    scalar(input, |text| {
+        valid(text).ok_or(format!("expected samples per second, from 1 to {MAX_RATE}"))
+    })
+}
+
+fn choice<'de, D: Deserializer<'de>, T: ValueEnum>(input: D) -> Result<T, D::Error> {
+    let names = || {
+        T::value_variants()
+            .iter()
+            .filter_map(|it| Some(format!("{:?}", it.to_possible_value()?.get_name())))
+    };
+    scalar(input, |text| {
+        T::from_str(text, true)
+            .map_err(|_| format!("expected {}", names().collect::<Vec<_>>().join(" or ")))
+    })
+}
+
+fn pattern<'de, D: Deserializer<'de>>(input: D) -> Result<Option<Pattern>, D::Error> {
+    scalar(input, Pattern::new).map(Some)
+}
+
+fn user<'de, D: Deserializer<'de>>(input: D) -> Result<Option<u32>, D::Error> {
+    let named = |name: &str| {
+        User::from_name(name)
+            .ok()
+            .flatten()
+            .map(|user| user.uid.as_raw())
+    };
+    scalar(input, |text| {
+        text.parse()
+            .ok()
+            .or_else(|| named(text))
+            .ok_or(format!("there is no user {text}"))
+    })
+    .map(Some)
+}
+
+fn signals<'de, D: Deserializer<'de>>(input: D) -> Result<Vec<i32>, D::Error> {
+    let parse = |text: &str| {
+        let name = text.to_uppercase();
+        let named = format!("SIG{}", name.strip_prefix("SIG").unwrap_or(&name))
+            .parse::<Signal>()
+            .map(|signal| signal as i32);
+        let number = named
+            .ok()
+            .or(text.parse().ok())
+            .filter(|number| (1..=64).contains(number));
+        number.ok_or(format!("{text} is no signal; `kill -l` lists them"))
+    };
+    Vec::<Value>::deserialize(input)?
+        .into_iter()
+        .map(|value| scalar(value, parse).map_err(D::Error::custom))
+        .collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use tracyd_control::worker::Threshold;
+
+    use super::*;
+
+    const GAME: &str = "access = \"group\"\n\n[[rule]]\nexe = \"/opt/game/bin/*\"\ncrashes = true\nsignals = [\"SIGTERM\"]\n\
+                        profile = true\nclient = \"on\"\nsave_when = { frame_over = \"50ms\" }\n";
+
+    #[test]
+    fn a_file_as_people_save_it_means_the_same() {
+        let clean = Config::parse(GAME).unwrap();
+        let rule = clean.rules().next().unwrap();
+        assert_eq!(
+            rule.save_when.as_ref().unwrap().frame_over,
+            Some(Threshold(Duration::from_millis(50)))
+        );
+        let recased = GAME
+            .replace("\"on\"", "\"On\"")
+            .replace("SIGTERM", "term")
+            .replace("50ms", "50 MS")
+            .replace("group", "GROUP");
+        for text in [
+            GAME.replace('\n', "\r\n"),
+            format!("\u{feff}{GAME}"),
+            recased,
+        ] {
+            let config = Config::parse(&text).unwrap();
+            assert_eq!(
+                (config.access, config.rules().next()),
+                (Access::Group, Some(rule))
+            );
+        }
+    }
+
+    #[test]
+    fn a_mistake_names_its_line_and_its_key() {
+        for (from, to, words) in [
+            ("crashes", "crash", ["line 5", "crash"]),
+            ("\"on\"", "true", ["line 8", "client"]),
+            ("50ms", "soon", ["line 9", "frame_over"]),
+            ("SIGTERM", "SIGNAL", ["line 6", "signals"]),
+            ("profile = true", "rate = 0", ["line 7", "rate"]),
+            ("client = \"on\"", "", ["line 3", "client"]),
+            (
+                "exe = \"/opt/game/bin/*\"",
+                "user = \"no-such-user\"",
+                ["line 4", "user"],
+            ),
+        ] {
+            let error = Config::parse(&GAME.replace(from, to))
+                .unwrap_err()
+                .to_string();
+            assert!(words.iter().all(|word| error.contains(word)), "{error}");
+        }
+    }
+
+    #[test]
+    fn a_file_or_a_value_past_its_limits_is_refused() {
+        let file = tempfile::NamedTempFile::new().unwrap();
+        file.as_file().set_len(LARGEST_FILE + 1).unwrap();
+        assert!(format!("{:#}", Config::read(file.path()).unwrap_err()).contains("1 MiB"));
+        for (line, words) in [("rate = 25001", "25000"), ("memory = '127MiB'", "128MiB")] {
+            let error = Config::parse(&format!("[limits]\n{line}")).unwrap_err();
+            assert!(error.to_string().contains(words), "{error}");
+        }
+    }
+}

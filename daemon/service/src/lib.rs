@@ -1,0 +1,190 @@
+//! `tracyd serve`: the privileged part. It checks access, loads probes, opens descriptors and keeps
+//! files, and leaves all that a user controls to workers.
+
+mod access;
+mod archive;
+mod checked_broker;
+mod config;
+mod journal;
+mod reference;
+mod relays;
+mod requests;
+mod rule_engine;
+mod rules;
+mod sessions;
+mod spawner;
+mod store;
+mod viewer_router;
+mod workers;
+
+use std::net::SocketAddr;
+use std::os::fd::AsFd;
+use std::os::unix::fs::FileTypeExt;
+use std::os::unix::net::{UnixListener, UnixStream};
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, RwLock};
+use std::time::Duration;
+use std::{fs, thread};
+
+use anyhow::{Context, Result, ensure};
+use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
+use nix::sys::signal::{SigSet, Signal};
+use nix::sys::signalfd::{SfdFlags, SignalFd};
+use nix::sys::stat::{Mode, umask};
+use sd_notify::NotifyState;
+use tracyd_sys::allocator::keep_little_free_memory;
+use tracyd_sys::descriptors::activation_socket;
+use tracyd_sys::process::raise_descriptor_limit;
+
+use self::archive::Archive;
+use self::config::Config;
+use self::rule_engine::Enforcer;
+use self::sessions::Sessions;
+use self::viewer_router::SharedPort;
+use self::workers::Workers;
+
+const DEFAULT_CONFIG: &str = "/etc/tracyd/tracyd.toml";
+const UPKEEP_INTERVAL: Duration = Duration::from_secs(5);
+const STOP_PATIENCE: Duration = Duration::from_secs(30);
+
+pub struct Options {
+    pub config: Option<PathBuf>,
+    pub socket: PathBuf,
+    pub state_directory: PathBuf,
+    pub address: Option<SocketAddr>,
+}
+
+struct Service {
+    config: RwLock<Arc<Config>>,
+    workers: Workers,
+    sessions: Sessions,
+    archive: Archive,
+    port: SharedPort,
+    rules: rule_engine::Handle,
+}
+
+impl Service {
+    fn config(&self) -> Arc<Config> {
+        self.config.read().unwrap().clone()
+    }
+}
+
+/// Without the default file, there are no rules.
+fn read_config(given: Option<&Path>) -> Result<Config> {
+    let default = Some(Path::new(DEFAULT_CONFIG)).filter(|path| path.exists());
+    given
+        .or(default)
+        .map_or_else(|| Ok(Config::default()), Config::read)
+}
+
+/// The number of rules.
+pub fn check(config: Option<&Path>) -> Result<usize> {
+    Ok(read_config(config)?.rules().count())
+}
+
+pub fn serve(options: &Options) -> Result<()> {
+    let activated = activation_socket()?.map(UnixListener::from);
+    let caught = SigSet::from_iter([Signal::SIGTERM, Signal::SIGINT, Signal::SIGHUP]);
+    (caught | Signal::SIGXFSZ).thread_block()?;
+    let signals = SignalFd::with_flags(&caught, SfdFlags::SFD_CLOEXEC | SfdFlags::SFD_NONBLOCK)?;
+    raise_descriptor_limit();
+    keep_little_free_memory();
+    let config = read_config(options.config.as_deref())?;
+    let owns_socket = activated.is_none();
+    let listener = activated.map_or_else(|| bind(&options.socket), Ok)?;
+    listener.set_nonblocking(false)?;
+    let (rules, inputs) = rule_engine::Handle::new();
+    let service = Arc::new(Service {
+        config: RwLock::new(config.into()),
+        workers: Workers::new()?,
+        sessions: Sessions::default(),
+        archive: Archive::open(&options.state_directory)?,
+        port: SharedPort::new(options.address)?,
+        rules,
+    });
+    viewer_router::serve(&service)?;
+    let (for_rules, for_calls) = (service.clone(), service.clone());
+    let enforcer = thread::Builder::new()
+        .name("rules".into())
+        .spawn(move || Enforcer::run(for_rules, &inputs))?;
+    service.rules.reload();
+    let calls = thread::Builder::new()
+        .name("calls".into())
+        .spawn(move || requests::accept(&for_calls, &listener))?;
+    journal::info(&format!(
+        "ready, with {} rules",
+        service.config().rules().count()
+    ));
+    notify(&[NotifyState::Ready]);
+
+    loop {
+        let _ = poll(
+            &mut [PollFd::new(signals.as_fd(), PollFlags::POLLIN)],
+            PollTimeout::try_from(UPKEEP_INTERVAL)?,
+        );
+        match signals.read_signal()? {
+            Some(signal) if signal.ssi_signo == Signal::SIGHUP as u32 => reload(&service, options),
+            Some(_) => break,
+            None => {}
+        }
+        ensure!(
+            !calls.is_finished() && !enforcer.is_finished() && service.workers.can_launch(),
+            "a part of the service has failed"
+        );
+        service.workers.kill_silent();
+        service.archive.upkeep(&service.config().store);
+        notify(&[NotifyState::Watchdog]);
+    }
+    notify(&[NotifyState::Stopping]);
+    if owns_socket {
+        let _ = fs::remove_file(&options.socket);
+    }
+    service.rules.stop();
+    let _ = enforcer.join();
+    service.workers.stop_all(STOP_PATIENCE);
+    service.archive.upkeep(&service.config().store);
+    Ok(())
+}
+
+fn reload(service: &Service, options: &Options) {
+    match read_config(options.config.as_deref()) {
+        Ok(config) => {
+            let rules = config.rules().count();
+            *service.config.write().unwrap() = config.into();
+            service.rules.reload();
+            journal::info(&format!("reloaded, with {rules} rules"));
+        }
+        Err(error) => journal::entry(
+            journal::Priority::Error,
+            &format!("{error:#}; the old configuration stays in force"),
+            &[],
+        ),
+    }
+}
+
+/// Nothing listens outside systemd.
+fn notify(states: &[NotifyState]) {
+    let _ = sd_notify::notify(states);
+}
+
+/// Everyone may connect: each call is checked.
+fn bind(path: &Path) -> Result<UnixListener> {
+    ensure!(
+        UnixStream::connect(path).is_err(),
+        "another service listens at {}; stop it, or choose another --socket",
+        path.display()
+    );
+    if fs::symlink_metadata(path).is_ok_and(|it| it.file_type().is_socket()) {
+        let _ = fs::remove_file(path);
+    }
+    let directory = path.parent().map_or(Ok(()), fs::create_dir_all);
+    let mask = umask(Mode::from_bits_truncate(0o111));
+    let listener = directory.and_then(|()| UnixListener::bind(path));
+    umask(mask);
+    listener.with_context(|| {
+        format!(
+            "cannot listen at {}; run the service as root, or choose another --socket",
+            path.display()
+        )
+    })
+}

@@ -1,0 +1,471 @@
+//! Applies the rules: keeps a watcher running, and a session for each rule and user that it matches.
+
+use std::collections::{BTreeSet, HashMap};
+use std::fs::File;
+use std::net::{Ipv4Addr, SocketAddr, TcpListener};
+use std::os::fd::{AsFd, OwnedFd};
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, mpsc};
+use std::time::{Duration, Instant};
+
+use anyhow::Result;
+use nix::unistd::User;
+use procfs::process::{Process, all_processes};
+use tracyd_control::worker::{Assignment, Duties, Facts, News, RULE_LINGER, Role, SessionRole};
+use tracyd_control::{Job, Order, Selected, Stored};
+use tracyd_ebpf::Ids;
+use tracyd_sys::credentials::Account;
+use tracyd_sys::user;
+
+use crate::access::{Rights, is_open_to_all};
+use crate::archive::NewCrash;
+use crate::config::{Config, Rule};
+use crate::sessions::Session;
+use crate::workers::{Launch, Worker};
+use crate::{Service, journal};
+
+/// How soon a worker that has died is replaced.
+const REVIEW_INTERVAL: Duration = Duration::from_secs(2);
+const STOP_PATIENCE: Duration = Duration::from_secs(15);
+const WATCHER_START_PATIENCE: Duration = Duration::from_secs(60);
+const RELOAD_PATIENCE: Duration = Duration::from_secs(20);
+/// Not in the tracyd group, which reads every stored crash.
+const WATCHER_USER: &str = "tracyd-watcher";
+const NOBODY: u32 = 65534;
+
+pub enum Input {
+    /// The configuration has changed. The sender is dropped once it is in force.
+    Reload(mpsc::Sender<()>),
+    Exec {
+        pid: u32,
+    },
+    Stop,
+}
+
+pub struct Handle {
+    inbox: mpsc::SyncSender<Input>,
+    is_watching: AtomicBool,
+    needs_scan: AtomicBool,
+}
+
+impl Handle {
+    pub fn new() -> (Self, mpsc::Receiver<Input>) {
+        let (inbox, inputs) = mpsc::sync_channel(4096);
+        (
+            Self {
+                inbox,
+                is_watching: false.into(),
+                needs_scan: false.into(),
+            },
+            inputs,
+        )
+    }
+
+    pub fn is_watching(&self) -> bool {
+        self.is_watching.load(Ordering::Relaxed)
+    }
+
+    /// Returns when the service's configuration is in force, or before systemd's patience ends.
+    pub fn reload(&self) {
+        let (done, wait) = mpsc::channel();
+        let _ = self.inbox.send(Input::Reload(done));
+        let _ = wait.recv_timeout(RELOAD_PATIENCE);
+    }
+
+    pub fn stop(&self) {
+        let _ = self.inbox.send(Input::Stop);
+    }
+}
+
+#[derive(PartialEq)]
+struct Watched {
+    signals: BTreeSet<i32>,
+    execs: bool,
+}
+
+struct Recorder {
+    rule: Rule,
+    user: Option<(u32, u32)>,
+    worker: Arc<Worker>,
+    /// By pid, the start times of the processes that it was given.
+    processes: HashMap<u32, u64>,
+    last_given: Instant,
+    serves_user: bool,
+}
+
+pub struct Enforcer {
+    service: Arc<Service>,
+    watcher: Option<(Watched, Arc<Worker>)>,
+    recorders: Vec<Recorder>,
+    last_problem: String,
+}
+
+impl Enforcer {
+    pub fn run(service: Arc<Service>, inputs: &mpsc::Receiver<Input>) {
+        let mut enforcer = Self {
+            service,
+            watcher: None,
+            recorders: Vec::new(),
+            last_problem: String::new(),
+        };
+        let mut last_review = Instant::now();
+        loop {
+            match inputs.recv_timeout(REVIEW_INTERVAL) {
+                Ok(Input::Reload(_done)) => enforcer.review(true),
+                Ok(Input::Exec { pid }) => enforcer.consider(&enforcer.service.config(), pid),
+                Ok(Input::Stop) => return,
+                Err(_) => {}
+            }
+            if last_review.elapsed() >= REVIEW_INTERVAL {
+                enforcer.review(
+                    enforcer
+                        .service
+                        .rules
+                        .needs_scan
+                        .swap(false, Ordering::Relaxed),
+                );
+                last_review = Instant::now();
+            }
+        }
+    }
+
+    fn review(&mut self, mut should_scan: bool) {
+        let config = self.service.config();
+        let wanted = config.rules().next().map(|_| Watched {
+            signals: config.rules().flat_map(Rule::kept_signals).collect(),
+            execs: config.rules().any(|rule| rule.profile),
+        });
+        let current = self
+            .watcher
+            .as_ref()
+            .filter(|(_, worker)| !worker.has_ended());
+        if wanted.as_ref() != current.map(|(watched, _)| watched) {
+            // The new one starts first, so that no crash falls between them.
+            match wanted
+                .map(|watched| Ok((self.start_watcher(&config, &watched)?, watched)))
+                .transpose()
+            {
+                Ok(started) => {
+                    let old = std::mem::replace(
+                        &mut self.watcher,
+                        started.map(|(worker, watched)| (watched, worker)),
+                    );
+                    old.inspect(|(_, worker)| _ = worker.stop(STOP_PATIENCE));
+                    should_scan = true;
+                }
+                Err(error) => self.complain("cannot apply the rules", &error),
+            }
+        }
+        let is_watching = self
+            .watcher
+            .as_ref()
+            .is_some_and(|(_, worker)| !worker.has_ended());
+        self.service
+            .rules
+            .is_watching
+            .store(is_watching, Ordering::Relaxed);
+        let is_open = is_open_to_all(config.access);
+        if !is_open {
+            let sessions = self.service.sessions.visible(Rights::Everything);
+            for session in sessions.iter().filter(|session| session.is_restricted) {
+                session.worker.stop(STOP_PATIENCE);
+            }
+        }
+        self.recorders.retain_mut(|recorder| {
+            if config.rules().all(|rule| *rule != recorder.rule) || recorder.serves_user != is_open
+            {
+                recorder.worker.stop(STOP_PATIENCE);
+                should_scan = true;
+            }
+            recorder
+                .processes
+                .retain(|&pid, start| start_of(pid).is_some_and(|(now, _)| now == *start));
+            // One that was detached stays away until its processes run a program anew.
+            should_scan |= recorder.worker.has_failed();
+            // An old one may have been on its way out when it was given a process.
+            let is_old = recorder.last_given.duration_since(recorder.worker.started) > RULE_LINGER;
+            should_scan |= recorder.worker.has_ended()
+                && is_old
+                && recorder.last_given.elapsed() < 4 * REVIEW_INTERVAL;
+            !recorder.worker.has_ended()
+        });
+        if should_scan && config.rules().any(|rule| rule.profile) {
+            for process in all_processes().into_iter().flatten().flatten() {
+                self.consider(&config, process.pid as u32);
+            }
+        }
+    }
+
+    fn consider(&mut self, config: &Config, pid: u32) {
+        if pid == std::process::id() || self.service.workers.includes(pid) {
+            return;
+        }
+        let Ok(facts) = crate::rules::process_info(pid) else {
+            return;
+        };
+        for rule in config
+            .rules()
+            .filter(|rule| rule.profile && rule.matches(&facts))
+        {
+            let Some((start, parent)) = start_of(pid) else {
+                return;
+            };
+            let user = facts.plain_user;
+            let is_its = |it: &Recorder| it.rule == *rule && !it.worker.has_ended();
+            // Root's session keeps a descendant that becomes another user.
+            let has_it = |it: &Recorder| {
+                it.user.is_none()
+                    && [pid, parent]
+                        .iter()
+                        .any(|pid| it.processes.contains_key(pid))
+            };
+            let index = (self
+                .recorders
+                .iter()
+                .position(|it| is_its(it) && has_it(it)))
+            .or_else(|| (self.recorders.iter()).position(|it| is_its(it) && it.user == user));
+            if let Some(index) = index {
+                let recorder = &mut self.recorders[index];
+                let order = Order::Follow { pids: vec![pid] };
+                if recorder.worker.order(&order, &[]).is_ok() {
+                    recorder.processes.insert(pid, start);
+                    recorder.last_given = Instant::now();
+                    continue;
+                }
+                // It takes no order again. Left in place, it would cost a new session at each exec.
+                self.recorders.swap_remove(index).worker.kill();
+                self.service.rules.needs_scan.store(true, Ordering::Relaxed);
+            }
+            match self.start_session(config, rule, pid, &facts) {
+                Ok(worker) => self.recorders.push(Recorder {
+                    rule: rule.clone(),
+                    user,
+                    worker,
+                    processes: [(pid, start)].into(),
+                    last_given: Instant::now(),
+                    serves_user: is_open_to_all(config.access),
+                }),
+                Err(error) => {
+                    self.complain(&format!("cannot profile {} for a rule", facts.name), &error);
+                    self.service.rules.needs_scan.store(true, Ordering::Relaxed);
+                }
+            }
+        }
+    }
+
+    fn start_watcher(&self, config: &Config, watched: &Watched) -> Result<Arc<Worker>> {
+        let user = User::from_name(WATCHER_USER).ok().flatten();
+        let (uid, gid) = user.map_or((NOBODY, NOBODY), |user| {
+            (user.uid.as_raw(), user.gid.as_raw())
+        });
+        let role = Role::Watch {
+            signals: watched.signals.iter().copied().collect(),
+            execs: watched.execs,
+        };
+        let service = self.service.clone();
+        let worker = self.service.workers.launch(Launch {
+            label: "the watcher".into(),
+            assignment: Assignment {
+                account: Account {
+                    uid,
+                    gid,
+                    groups: Vec::new(),
+                },
+                memory_limit: config.limits.memory,
+                role,
+            },
+            rights: Rights::Everything,
+            held: Vec::new(),
+            descriptors: Vec::new(),
+            on_news: Box::new(move |news, files| hear_watcher(&service, news, files)),
+        })?;
+        anyhow::ensure!(
+            worker.starts_within(WATCHER_START_PATIENCE),
+            "its worker did not start"
+        );
+        Ok(worker)
+    }
+
+    fn start_session(
+        &self,
+        config: &Config,
+        rule: &Rule,
+        pid: u32,
+        facts: &Facts,
+    ) -> Result<Arc<Worker>> {
+        let seat = self.service.sessions.seat(None, 0)?;
+        self.service.port.open();
+        let (uid, gid) = facts.plain_user.unwrap_or((0, 0));
+        let ports: Vec<_> = tracyd_control::SESSION_PORTS
+            .chain([0])
+            .map(|port| SocketAddr::from((Ipv4Addr::LOCALHOST, port)))
+            .collect();
+        let listener = TcpListener::bind(&ports[..])?;
+        let job = Job {
+            name: facts.name.clone(),
+            selection: Selected::Rule,
+            rate: rule.rate,
+            duration_ns: None,
+            buffer_bytes: rule.buffer,
+            max_file_bytes: 0,
+            embed_source: rule.embed_source,
+            client: rule.client,
+            background: true,
+            has_guardian: false,
+            debug: Default::default(),
+            owner: None,
+        };
+        let signals = config
+            .rules()
+            .filter(|it| it.matches(facts))
+            .flat_map(Rule::kept_signals)
+            .collect();
+        let duties = Duties {
+            signals,
+            save_when: rule.save_when.clone(),
+            cool_down: rule.cool_down,
+        };
+        let (id, viewer) = (seat.id, is_open_to_all(config.access).then_some(uid));
+        let role = SessionRole {
+            id,
+            job,
+            pids: vec![pid],
+            shared_address: None,
+            viewer,
+            duties: Some(duties),
+        };
+        let (service, unit) = (self.service.clone(), facts.unit().map(String::from));
+        let worker = self.service.workers.launch(Launch {
+            label: format!("session {id}"),
+            assignment: Assignment {
+                account: user::account(uid, gid),
+                memory_limit: config.limits.memory,
+                role: Role::Session(role.into()),
+            },
+            rights: if uid == 0 {
+                Rights::Everything
+            } else {
+                Rights::Own(Ids { uid, gid })
+            },
+            held: Vec::new(),
+            descriptors: vec![listener.as_fd()],
+            on_news: Box::new(move |news, mut files| {
+                let (config, Some(file)) = (service.config(), files.pop()) else {
+                    return;
+                };
+                match news {
+                    News::History { pid } => {
+                        service
+                            .archive
+                            .add_history(pid, uid, file.into(), &config.store)
+                    }
+                    News::Slow {
+                        pid,
+                        name,
+                        headline,
+                    } => {
+                        let stored = Stored {
+                            pid,
+                            uid: reader(&config, uid),
+                            real_uid: uid,
+                            exe: name,
+                            unit: unit.clone(),
+                            headline,
+                            ..Stored::default()
+                        };
+                        service.archive.add_slow(stored, file.into(), &config.store);
+                    }
+                    _ => {}
+                }
+            }),
+        })?;
+        journal::info(&format!(
+            "session {id}: a rule profiles {} ({pid})",
+            facts.name
+        ));
+        let (name, address) = (facts.name.clone(), listener.local_addr()?);
+        seat.fill(Session {
+            id,
+            name,
+            pids: vec![pid],
+            owner: uid,
+            starter: None,
+            is_restricted: false,
+            address,
+            rate: rule.rate,
+            worker: worker.clone(),
+        });
+        Ok(worker)
+    }
+
+    /// The same failure may come back every few seconds.
+    fn complain(&mut self, what: &str, error: &anyhow::Error) {
+        let problem = format!("{what}: {error:#}");
+        if problem != self.last_problem {
+            journal::warn(&problem);
+            self.last_problem = problem;
+        }
+    }
+}
+
+fn hear_watcher(service: &Service, news: News, files: Vec<OwnedFd>) {
+    match (
+        news,
+        <[OwnedFd; 2]>::try_from(files).map(|files| files.map(File::from)),
+    ) {
+        (News::Exec { pid }, _) if service.rules.inbox.try_send(Input::Exec { pid }).is_err() => {
+            service.rules.needs_scan.store(true, Ordering::Relaxed);
+        }
+        (
+            News::Crash {
+                pid,
+                facts,
+                signal,
+                out_of_memory,
+                headline,
+            },
+            Ok([report, recording]),
+        ) => {
+            let config = service.config();
+            if config.keeps_crash(&facts, signal, out_of_memory) {
+                let facts = facts.with_group_checked();
+                let reader = reader(&config, facts.owner());
+                service.archive.add_crash(
+                    NewCrash {
+                        pid,
+                        facts,
+                        signal,
+                        headline,
+                        report,
+                        recording,
+                    },
+                    reader,
+                    &config.store,
+                );
+            } else if facts.cgroup.starts_with(tracyd_ebpf::Owner::CUT_CGROUP) {
+                journal::warn(&format!(
+                    "no rule keeps the crash of process {pid}, but its cgroup is so deep that rules see only {}",
+                    facts.cgroup
+                ));
+            }
+        }
+        _ => {}
+    }
+}
+
+/// Where users may not debug even their own processes, their files are root's.
+fn reader(config: &Config, owner: u32) -> u32 {
+    if is_open_to_all(config.access) {
+        owner
+    } else {
+        0
+    }
+}
+
+/// When a process started, and its parent.
+fn start_of(pid: u32) -> Option<(u64, u32)> {
+    let stat = Process::new(pid.cast_signed())
+        .and_then(|process| process.stat())
+        .ok()?;
+    Some((stat.starttime, stat.ppid as u32))
+}

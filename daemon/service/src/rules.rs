@@ -1,0 +1,159 @@
+//! Which processes, and which deaths, a rule means.
+
+use std::fs::{self, File};
+use std::io;
+use std::path::Path;
+
+use glob::Pattern;
+use nix::fcntl::readlinkat;
+use nix::libc::{
+    SIGABRT, SIGBUS, SIGFPE, SIGILL, SIGQUIT, SIGSEGV, SIGSYS, SIGTRAP, SIGXCPU, SIGXFSZ,
+};
+use tracyd_control::select::unit_name;
+use tracyd_control::worker::Facts;
+use tracyd_sys::procfs::stand_in;
+
+use crate::checked_broker::Standing;
+use crate::config::{Config, Rule};
+
+/// systemd's watchdog kills by SIGABRT, which is among them.
+const CORE_SIGNALS: [i32; 10] = [
+    SIGQUIT, SIGILL, SIGTRAP, SIGABRT, SIGBUS, SIGFPE, SIGSEGV, SIGXCPU, SIGXFSZ, SIGSYS,
+];
+
+pub fn process_info(pid: u32) -> io::Result<Facts> {
+    let directory = Path::new("/proc").join(pid.to_string());
+    let read = |entry: &str| {
+        fs::read(directory.join(entry)).map(|bytes| String::from_utf8_lossy(&bytes).into_owned())
+    };
+    let process = File::open(&directory)?;
+    let process = stand_in(&process).unwrap_or(process);
+    let exe = readlinkat(&process, "exe")?;
+    let exe = exe.to_string_lossy();
+    let cgroups = read("cgroup")?;
+    let hierarchy = |name: &str| {
+        cgroups
+            .lines()
+            .find_map(|line| line.split_once(':')?.1.strip_prefix(name))
+    };
+    let standing = Standing::of(&process)?;
+    let facts = Facts {
+        exe: exe.strip_suffix(" (deleted)").unwrap_or(&exe).into(),
+        name: read("comm")?.trim_end_matches('\n').into(),
+        cgroup: hierarchy(":")
+            .or(hierarchy("name=systemd:"))
+            .unwrap_or_default()
+            .into(),
+        uid: standing.uid,
+        real_uid: standing.uid,
+        plain_user: standing.plain_user.map(|user| (user.uid, user.gid)),
+    };
+    Ok(facts.with_group_checked())
+}
+
+impl Rule {
+    pub fn matches(&self, facts: &Facts) -> bool {
+        let holds = |pattern: &Option<Pattern>, test: &dyn Fn(&Pattern) -> bool| {
+            pattern.as_ref().is_none_or(test)
+        };
+        let is_unit = |it: &Pattern, part: &str| {
+            it.matches(part)
+                || part
+                    .strip_suffix(".service")
+                    .is_some_and(|stem| it.matches(stem))
+        };
+        holds(&self.exe, &|it| it.matches(&facts.exe))
+            && holds(&self.name, &|it| {
+                it.matches(&facts.name)
+                    || facts
+                        .exe
+                        .rsplit('/')
+                        .next()
+                        .is_some_and(|file| it.matches(file))
+            })
+            && holds(&self.unit, &|it| {
+                facts
+                    .cgroup
+                    .split('/')
+                    .any(|part| part.contains('.') && is_unit(it, unit_name(part)))
+            })
+            && holds(&self.cgroup, &|it| {
+                Path::new(&facts.cgroup)
+                    .ancestors()
+                    .any(|path| it.matches_path(path))
+            })
+            && self.user.is_none_or(|uid| uid == facts.uid)
+    }
+
+    /// The signals whose deaths it keeps, besides kills for lack of memory.
+    pub fn kept_signals(&self) -> impl Iterator<Item = i32> {
+        CORE_SIGNALS
+            .iter()
+            .chain(&self.signals)
+            .copied()
+            .filter(|_| self.crashes)
+    }
+}
+
+impl Config {
+    pub fn keeps_crash(&self, facts: &Facts, signal: i32, out_of_memory: bool) -> bool {
+        let is_kept = |rule: &Rule| {
+            rule.crashes && (out_of_memory || rule.kept_signals().any(|kept| kept == signal))
+        };
+        self.rules()
+            .any(|rule| is_kept(rule) && rule.matches(facts))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn all_that_a_rule_gives_must_match() {
+        let facts = Facts {
+            exe: "/opt/game/bin/a-rather-long-name".into(),
+            name: "a-rather-long-n".into(),
+            cgroup: "/system.slice/game@2.service/render".into(),
+            uid: 1000,
+            real_uid: 1000,
+            plain_user: None,
+        };
+        let matches = |text: &str| toml::from_str::<Rule>(text).unwrap().matches(&facts);
+        for text in [
+            "",
+            "exe = '/opt/game/*'",
+            "name = 'a-rather-long-name'",
+            "unit = 'game@*'",
+            "unit = 'game@2.service'",
+            "cgroup = '/system.slice'\nuser = 1000",
+        ] {
+            assert!(matches(text), "{text}");
+        }
+        for text in [
+            "exe = '/opt/game'",
+            "name = 'a-rather'",
+            "unit = 'game'",
+            "unit = 'render'",
+            "cgroup = '/system'",
+            "unit = 'game@2'\nuser = 'root'",
+        ] {
+            assert!(!matches(text), "{text}");
+        }
+        assert_eq!((facts.unit(), facts.owner()), (Some("game@2.service"), 0));
+    }
+
+    #[test]
+    fn a_unit_whose_cgroup_is_escaped_goes_by_its_own_name() {
+        let facts = Facts {
+            cgroup: "/system.slice/_memory.service".into(),
+            ..Facts::default()
+        };
+        assert!(
+            toml::from_str::<Rule>("unit = 'memory'")
+                .unwrap()
+                .matches(&facts)
+        );
+        assert_eq!(facts.unit(), Some("memory.service"));
+    }
+}

@@ -1,0 +1,164 @@
+//! The sessions that the service runs, and each user's share of them.
+
+use std::collections::{BTreeMap, HashMap};
+use std::net::SocketAddr;
+use std::sync::{Arc, Mutex};
+
+use anyhow::{Context, Result, ensure};
+use tracyd_control::SessionStatus;
+
+use crate::access::Rights;
+use crate::workers::Worker;
+
+/// Each slows every context switch of the host a little.
+const MOST_SESSIONS: usize = 128;
+/// Of those, the ones that only root and the rules may take.
+const RESERVED_SESSIONS: usize = 64;
+/// And the ones that only root may take, since users can make rules start sessions.
+const ROOTS_SESSIONS: usize = 8;
+
+#[derive(Clone)]
+pub struct Session {
+    pub id: u64,
+    pub name: String,
+    pub pids: Vec<u32>,
+    /// Who may see it, besides root and the tracyd group.
+    pub owner: u32,
+    /// Whose share it counts against. `None` for a rule's.
+    pub starter: Option<u32>,
+    /// An ordinary user started it.
+    pub is_restricted: bool,
+    pub address: SocketAddr,
+    pub rate: u32,
+    pub worker: Arc<Worker>,
+}
+
+#[derive(Default)]
+pub struct Sessions(Mutex<State>);
+
+#[derive(Default)]
+struct State {
+    running: BTreeMap<u64, Session>,
+    /// Sessions that are starting, and `stacks` calls.
+    seats: HashMap<u64, Option<u32>>,
+    last_id: u64,
+}
+
+/// Room for one worker, given back when dropped.
+pub struct Seat<'a> {
+    sessions: &'a Sessions,
+    pub id: u64,
+}
+
+impl Sessions {
+    pub fn seat(&self, starter: Option<u32>, most_per_user: usize) -> Result<Seat<'_>> {
+        let mut state = self.current();
+        let starters: Vec<Option<u32>> = state
+            .running
+            .values()
+            .map(|it| it.starter)
+            .chain(state.seats.values().copied())
+            .collect();
+        let most = match starter {
+            Some(0) => MOST_SESSIONS,
+            Some(_) => MOST_SESSIONS - RESERVED_SESSIONS,
+            None => MOST_SESSIONS - ROOTS_SESSIONS,
+        };
+        if let Some(1..) = starter {
+            let own = starters.iter().filter(|&&other| other == starter).count();
+            ensure!(
+                own < most_per_user,
+                "you have {own} sessions, which is the limit (`limits.sessions`); end one with `tracyd detach`"
+            );
+        }
+        ensure!(
+            starters.len() < most,
+            "the service has {most} sessions, which is the limit; end one with `tracyd detach`"
+        );
+        state.last_id += 1;
+        let id = state.last_id;
+        state.seats.insert(id, starter);
+        Ok(Seat { sessions: self, id })
+    }
+
+    /// Whether none runs, and none is starting.
+    pub fn is_empty(&self) -> bool {
+        let state = self.current();
+        state.running.is_empty() && state.seats.is_empty()
+    }
+
+    /// Oldest first.
+    pub fn visible(&self, rights: Rights) -> Vec<Session> {
+        self.current()
+            .running
+            .values()
+            .filter(|session| rights.cover(session.owner))
+            .cloned()
+            .collect()
+    }
+
+    pub fn find(&self, id: u64, rights: Rights) -> Result<Session> {
+        let session = self
+            .visible(rights)
+            .into_iter()
+            .find(|session| session.id == id);
+        session.with_context(|| {
+            format!("there is no session {id} that you may see; `tracyd status` lists them")
+        })
+    }
+
+    fn current(&self) -> std::sync::MutexGuard<'_, State> {
+        let mut state = self.0.lock().unwrap();
+        state
+            .running
+            .retain(|_, session| !session.worker.has_ended());
+        state
+    }
+}
+
+impl Seat<'_> {
+    pub fn fill(self, session: Session) {
+        self.sessions.current().running.insert(self.id, session);
+    }
+}
+
+impl Drop for Seat<'_> {
+    fn drop(&mut self) {
+        self.sessions.current().seats.remove(&self.id);
+    }
+}
+
+impl Session {
+    pub fn status(&self) -> SessionStatus {
+        SessionStatus {
+            id: self.id,
+            name: self.name.clone(),
+            pids: self.pids.clone(),
+            uid: self.owner,
+            address: self.address,
+            port: self.address.port(),
+            rate: self.rate,
+            from_rule: self.starter.is_none(),
+            worker_pid: self.worker.pid,
+            seconds: self.worker.started.elapsed().as_secs(),
+            progress: self.worker.progress(),
+        }
+    }
+}
+
+#[cfg(test)]
+mod limits {
+    use super::*;
+
+    #[test]
+    fn users_leave_half_of_the_seats_to_root_and_rules() {
+        let sessions = Sessions::default();
+        let refusal = |starter| sessions.seat(starter, 4).err().unwrap().to_string();
+        let _users = Vec::from_iter((1..=64).map(|uid| sessions.seat(Some(uid), 4).unwrap()));
+        assert!(refusal(Some(65)).contains("has 64 sessions"));
+        let _rules = Vec::from_iter((0..56).map(|_| sessions.seat(None, 0).unwrap()));
+        assert!(refusal(None).contains("has 120 sessions"));
+        let _roots = Vec::from_iter((0..8).map(|_| sessions.seat(Some(0), 4).unwrap()));
+        assert!(refusal(Some(0)).contains("has 128 sessions"));
+    }
+}

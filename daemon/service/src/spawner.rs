@@ -1,0 +1,78 @@
+//! Starts workers' processes from a thread that has descriptors of its own.
+//!
+//! A child closes all that it inherits, and closing a file on a hung FUSE mount never returns. So
+//! it must not inherit what callers have sent to the service.
+
+use std::io;
+use std::os::fd::{AsFd, OwnedFd};
+use std::os::unix::net::UnixStream;
+use std::os::unix::process::CommandExt;
+use std::process::{Child, Command, Stdio};
+use std::sync::{Mutex, mpsc};
+use std::thread::{self, JoinHandle};
+
+use nix::sched::{CloneFlags, unshare};
+use serde::{Deserialize, Serialize};
+use tracyd_sys::ipc::{self, Sender};
+
+use crate::journal;
+
+pub struct Spawner {
+    line: Mutex<(Sender, mpsc::Receiver<io::Result<Child>>)>,
+    thread: JoinHandle<()>,
+}
+
+/// With the worker's standard input, which cannot be moved to that thread in any other way.
+#[derive(Serialize, Deserialize)]
+struct Request {
+    /// What `ps` shows.
+    name: String,
+}
+
+impl Spawner {
+    /// To be called before the first call is accepted.
+    pub fn start() -> io::Result<Self> {
+        let (ours, theirs) = UnixStream::pair()?;
+        let (outbox, children) = mpsc::channel();
+        let (started, start) = mpsc::channel::<()>();
+        let thread = thread::Builder::new().name("spawner".into()).spawn(move || {
+            if let Err(error) = unshare(CloneFlags::CLONE_FILES) {
+                journal::warn(&format!(
+                    "`unshare` is refused ({error}), so one user's hung mount can keep all sessions from starting"
+                ));
+            }
+            drop(started);
+            let (_, mut requests) = ipc::channel(theirs);
+            while let Ok(Some((Request { name }, mut descriptors))) = requests.receive()
+                && let Some(input) = descriptors.pop()
+                && outbox.send(spawn_worker(&name, input)).is_ok()
+            {}
+        })?;
+        let _ = start.recv();
+        let line = Mutex::new((ipc::channel(ours).0, children));
+        Ok(Self { line, thread })
+    }
+
+    /// A request that cannot be sent ends it.
+    pub fn has_failed(&self) -> bool {
+        self.thread.is_finished()
+    }
+
+    pub fn spawn(&self, name: &str, input: UnixStream) -> io::Result<Child> {
+        let (requests, children) = &*self.line.lock().unwrap();
+        requests.send_with(&Request { name: name.into() }, &[input.as_fd()])?;
+        children.recv().map_err(io::Error::other)?
+    }
+}
+
+fn spawn_worker(name: &str, input: OwnedFd) -> io::Result<Child> {
+    Command::new("/proc/self/exe")
+        .arg0(name)
+        .arg("worker")
+        .env_clear()
+        .current_dir("/")
+        .process_group(0)
+        .stdin(input)
+        .stdout(Stdio::null())
+        .spawn()
+}

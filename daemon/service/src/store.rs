@@ -1,0 +1,558 @@
+//! Crashes and saved recordings on disk, bounded in size, age and rate.
+//!
+//! Each is a directory that appears whole, by a rename. The service copies the files that workers
+//! made, and never parses them.
+
+use std::collections::{BTreeMap, HashMap};
+use std::fs::{self, DirBuilder, File, Permissions};
+use std::io::{self, ErrorKind, Read, Seek};
+use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt, PermissionsExt, fchown};
+use std::path::{Path, PathBuf};
+use std::time::{SystemTime, UNIX_EPOCH};
+
+use serde::{Deserialize, Serialize};
+use tracyd_common::text::counted;
+use tracyd_control::Stored;
+use tracyd_sys::user;
+
+use crate::config::StoreLimits;
+use crate::journal;
+
+const FORMAT: u32 = 1;
+const ENTRY: &str = "entry.json";
+const REPORT: &str = "report.json";
+const RECORDING: &str = "recording.tracyd";
+const UNFINISHED: &str = ".unfinished";
+
+/// Of one user's program within `BURST_SECONDS`. Further ones are only counted.
+const BURST: usize = 5;
+/// The same, of all of one user's programs.
+const USER_BURST: usize = 60;
+const BURST_SECONDS: u64 = 60;
+/// The first of them stays, since it is the likeliest to show how a crash loop began.
+const MOST_PER_PROGRAM: usize = 20;
+const MOST_ENTRIES: usize = 10_000;
+const TOO_OLD: &str = "it is older than `store.max_age`";
+
+#[derive(Serialize, Deserialize)]
+struct EntryFile {
+    format: u32,
+    #[serde(flatten)]
+    stored: Stored,
+}
+
+struct Entry {
+    stored: Stored,
+    bytes: u64,
+    has_unwritten_repeats: bool,
+}
+
+pub struct Store {
+    directory: PathBuf,
+    /// Oldest first.
+    entries: BTreeMap<u64, Entry>,
+    next: u64,
+    /// Entries that cannot be read, each with when it last changed.
+    unreadable: Vec<(PathBuf, SystemTime)>,
+    /// When the directory had last changed, as of the last look for removed entries.
+    changed: Option<SystemTime>,
+}
+
+pub fn unix_seconds() -> u64 {
+    SystemTime::now()
+        .duration_since(UNIX_EPOCH)
+        .unwrap_or_default()
+        .as_secs()
+}
+
+impl Store {
+    /// Entries that it cannot read stay until they are too old: they may be a later release's.
+    pub fn open(directory: PathBuf) -> io::Result<Self> {
+        create_searchable(&directory)?;
+        let mut found: Vec<(SystemTime, Entry)> = Vec::new();
+        let mut unreadable = Vec::new();
+        for path in fs::read_dir(&directory)?
+            .flatten()
+            .map(|entry| entry.path())
+        {
+            let read = || -> Option<_> {
+                let EntryFile {
+                    format: FORMAT,
+                    mut stored,
+                } = serde_json::from_slice(&fs::read(path.join(ENTRY)).ok()?).ok()?
+                else {
+                    return None;
+                };
+                stored.id = path
+                    .file_name()?
+                    .to_str()
+                    .filter(|name| *name != UNFINISHED)?
+                    .into();
+                stored.recording = path.join(RECORDING);
+                let written = fs::metadata(&stored.recording)
+                    .and_then(|it| it.modified())
+                    .unwrap_or(UNIX_EPOCH);
+                Some((
+                    written,
+                    Entry {
+                        stored,
+                        bytes: size_on_disk(&path),
+                        has_unwritten_repeats: false,
+                    },
+                ))
+            };
+            match read() {
+                Some(entry) => found.push(entry),
+                None => unreadable.extend(unreadable_entry(path)),
+            }
+        }
+        found.sort_by_key(|(written, entry)| (entry.stored.unix_seconds, *written));
+        let entries: BTreeMap<_, _> = (0..)
+            .zip(found.into_iter().map(|(_, entry)| entry))
+            .collect();
+        Ok(Self {
+            directory,
+            next: entries.len() as u64,
+            entries,
+            unreadable,
+            changed: None,
+        })
+    }
+
+    /// Forgets the entries that someone else has removed, and says so.
+    pub fn forget_removed(&mut self) {
+        let changed = fs::metadata(&self.directory)
+            .and_then(|it| it.modified())
+            .ok();
+        if std::mem::replace(&mut self.changed, changed) == changed && changed.is_some() {
+            return;
+        }
+        let is_gone = |_: &u64, entry: &mut Entry| {
+            matches!(
+                self.directory.join(&entry.stored.id).try_exists(),
+                Ok(false)
+            )
+        };
+        if let count @ 1.. = self.entries.extract_if(.., is_gone).count() {
+            let (count, directory) = (counted(count as u64, "recording"), self.directory.display());
+            journal::warn(&format!(
+                "something else has removed {count} from {directory}"
+            ));
+        }
+    }
+
+    /// The cause of a failed write, with its place and its fix.
+    pub fn explain(&self, error: &io::Error) -> String {
+        let fix = match error.kind() {
+            ErrorKind::Other => return error.to_string(),
+            ErrorKind::StorageFull | ErrorKind::QuotaExceeded => {
+                "make room there, or lower `store.max_size`"
+            }
+            _ => "make it writable, and restart the service",
+        };
+        format!(
+            "cannot write in {}: {error}; {fix}",
+            self.directory.display()
+        )
+    }
+
+    pub fn list(&self) -> impl DoubleEndedIterator<Item = &Stored> {
+        self.entries.values().map(|entry| &entry.stored)
+    }
+
+    pub fn open_report(&self, stored: &Stored) -> io::Result<File> {
+        File::open(self.directory.join(&stored.id).join(REPORT))
+    }
+
+    /// Fills in its id and its path. `None` if it came too soon after others, and was counted.
+    pub fn add(
+        &mut self,
+        mut stored: Stored,
+        report: Option<File>,
+        recording: File,
+        limits: &StoreLimits,
+    ) -> io::Result<Option<Stored>> {
+        self.forget_removed();
+        let is_recent = |it: &&mut Entry| {
+            it.stored.real_uid == stored.real_uid
+                && it.stored.unix_seconds.abs_diff(stored.unix_seconds) < BURST_SECONDS
+        };
+        let mut recent: Vec<&mut Entry> = self.entries.values_mut().filter(is_recent).collect();
+        let user_count = recent.len();
+        recent.retain(|it| it.stored.exe == stored.exe);
+        if recent.len() >= BURST || user_count >= USER_BURST {
+            if let Some(latest) = recent.pop() {
+                latest.stored.repeats += 1;
+                latest.has_unwritten_repeats = true;
+            }
+            return Ok(None);
+        }
+        let stem = format!("{}-{}", stored.unix_seconds, stored.pid);
+        let mut ids = [stem.clone()]
+            .into_iter()
+            .chain((2..).map(|number| format!("{stem}-{number}")));
+        stored.id = ids
+            .find(|id| !self.directory.join(id).exists())
+            .unwrap_or(stem);
+        let (unfinished, place) = (
+            self.directory.join(UNFINISHED),
+            self.directory.join(&stored.id),
+        );
+        stored.recording = place.join(RECORDING);
+        let _ = fs::remove_dir_all(&unfinished);
+        let write = || {
+            create_searchable(&self.directory)?;
+            create_searchable(&unfinished)?;
+            report.map_or(Ok(()), |report| {
+                copy(report, &unfinished.join(REPORT), None, limits)
+            })?;
+            copy(
+                recording,
+                &unfinished.join(RECORDING),
+                Some(stored.uid),
+                limits,
+            )?;
+            write_entry(&unfinished.join(ENTRY), &stored)?;
+            fs::rename(&unfinished, &place)?;
+            File::open(&self.directory)?.sync_all()
+        };
+        write().inspect_err(|_| _ = fs::remove_dir_all(&unfinished))?;
+        self.entries.insert(
+            self.next,
+            Entry {
+                stored: stored.clone(),
+                bytes: size_on_disk(&place),
+                has_unwritten_repeats: false,
+            },
+        );
+        self.next += 1;
+        self.trim(limits);
+        Ok(Some(stored))
+    }
+
+    pub fn replace_recording(
+        &mut self,
+        id: &str,
+        recording: File,
+        limits: &StoreLimits,
+    ) -> io::Result<()> {
+        let entry = self
+            .entries
+            .values_mut()
+            .find(|entry| entry.stored.id == id)
+            .ok_or(ErrorKind::NotFound)?;
+        let place = self.directory.join(id);
+        replace(&place, RECORDING, |path| {
+            copy(recording, path, Some(entry.stored.uid), limits)
+        })?;
+        entry.bytes = size_on_disk(&place);
+        self.trim(limits);
+        Ok(())
+    }
+
+    /// Writes the counts that have changed, and removes what is too old.
+    pub fn upkeep(&mut self, limits: &StoreLimits) {
+        self.forget_removed();
+        for entry in self
+            .entries
+            .values_mut()
+            .filter(|entry| entry.has_unwritten_repeats)
+        {
+            let place = self.directory.join(&entry.stored.id);
+            entry.has_unwritten_repeats =
+                replace(&place, ENTRY, |path| write_entry(path, &entry.stored)).is_err();
+        }
+        let is_old =
+            |it: &mut (_, SystemTime)| it.1.elapsed().is_ok_and(|age| age > limits.max_age);
+        for (path, _) in self.unreadable.extract_if(.., is_old) {
+            if fs::remove_dir_all(&path).is_ok() {
+                journal::info(&format!(
+                    "removed {}: it is unreadable, and {TOO_OLD}",
+                    path.display()
+                ));
+            }
+        }
+        self.trim(limits);
+    }
+
+    fn trim(&mut self, limits: &StoreLimits) {
+        while let Some((key, reason)) = self.next_to_go(limits)
+            && let Some(entry) = self.entries.remove(&key)
+        {
+            let Stored {
+                id, exe, repeats, ..
+            } = &entry.stored;
+            let place = self.directory.join(id);
+            let repeats = counted(*repeats, "repeat");
+            journal::info(&format!(
+                "removed {} ({exe}, {repeats}): {reason}",
+                place.display()
+            ));
+            // Renamed first, so that no half of it is ever seen.
+            let unfinished = self.directory.join(UNFINISHED);
+            let _ = fs::remove_dir_all(&unfinished);
+            let _ = fs::rename(place, &unfinished).and_then(|()| fs::remove_dir_all(unfinished));
+        }
+    }
+
+    fn next_to_go(&self, limits: &StoreLimits) -> Option<(u64, &'static str)> {
+        let keys_where = |test: &dyn Fn(&Stored) -> bool| {
+            self.entries
+                .iter()
+                .filter(|(_, it)| test(&it.stored))
+                .map(|(key, _)| *key)
+                .collect::<Vec<_>>()
+        };
+        let (&oldest, first) = self.entries.first_key_value()?;
+        if unix_seconds().saturating_sub(first.stored.unix_seconds) > limits.max_age.as_secs() {
+            return Some((oldest, TOO_OLD));
+        }
+        let newest = self.list().next_back()?;
+        let of_program = keys_where(&|it| (it.real_uid, &it.exe) == (newest.real_uid, &newest.exe));
+        if of_program.len() > MOST_PER_PROGRAM {
+            return Some((of_program[1], "its program has too many"));
+        }
+        // The user who takes the most makes room, so that none can push out another's.
+        let mut users: HashMap<u32, (u64, u64)> = HashMap::new();
+        for entry in self.entries.values() {
+            let (bytes, count) = users.entry(entry.stored.real_uid).or_default();
+            (*bytes, *count) = (*bytes + entry.bytes, *count + 1);
+        }
+        let is_too_large = users.values().map(|(bytes, _)| bytes).sum::<u64>() > limits.max_size;
+        let (&greediest, _) = users
+            .iter()
+            .max_by_key(|(_, (bytes, count))| if is_too_large { bytes } else { count })?;
+        let reason = match is_too_large {
+            true => "the store has reached `store.max_size`",
+            false => "the store has too many",
+        };
+        (is_too_large || self.entries.len() > MOST_ENTRIES)
+            .then(|| (keys_where(&|it| it.real_uid == greediest)[0], reason))
+    }
+}
+
+/// `None` for what is not named like an entry, and so is not the service's to remove.
+fn unreadable_entry(path: PathBuf) -> Option<(PathBuf, SystemTime)> {
+    let (seconds, rest) = path.file_name()?.to_str()?.split_once('-')?;
+    let is_number = |text: &str| text.parse::<u64>().is_ok();
+    (is_number(seconds) && rest.split('-').all(is_number)).then_some(())?;
+    let changed = path.symlink_metadata().ok()?.modified().ok()?;
+    journal::warn(&format!(
+        "cannot read {}; it stays until it is older than `store.max_age`",
+        path.display()
+    ));
+    Some((path, changed))
+}
+
+/// Owners reach their files by name, and cannot list those of others.
+fn create_searchable(directory: &Path) -> io::Result<()> {
+    DirBuilder::new()
+        .recursive(true)
+        .mode(0o711)
+        .create(directory)?;
+    fs::set_permissions(directory, Permissions::from_mode(0o711))
+}
+
+fn create_private(path: &Path) -> io::Result<File> {
+    File::options()
+        .write(true)
+        .create_new(true)
+        .mode(0o600)
+        .open(path)
+}
+
+fn replace(
+    directory: &Path,
+    name: &str,
+    write: impl FnOnce(&Path) -> io::Result<()>,
+) -> io::Result<()> {
+    let unfinished = directory.join(UNFINISHED);
+    let _ = fs::remove_file(&unfinished);
+    write(&unfinished)
+        .and_then(|()| fs::rename(&unfinished, directory.join(name)))
+        .inspect_err(|_| _ = fs::remove_file(&unfinished))
+}
+
+fn write_entry(path: &Path, stored: &Stored) -> io::Result<()> {
+    let mut file = create_private(path)?;
+    io::Write::write_all(
+        &mut file,
+        &serde_json::to_vec_pretty(&EntryFile {
+            format: FORMAT,
+            stored: stored.clone(),
+        })?,
+    )?;
+    file.sync_all()
+}
+
+fn copy(mut from: File, to: &Path, reader: Option<u32>, limits: &StoreLimits) -> io::Result<()> {
+    let metadata = from.metadata()?;
+    if !metadata.is_file() || metadata.len() > limits.max_size / 2 {
+        return Err(io::Error::other(
+            "it would take over half of the store; raise `store.max_size`",
+        ));
+    }
+    let mut file = create_private(to)?;
+    from.rewind()?;
+    io::copy(&mut from.take(metadata.len()), &mut file)?;
+    if let Some(reader) = reader {
+        let group = user::group_id();
+        file.set_permissions(Permissions::from_mode(if group.is_some() {
+            0o440
+        } else {
+            0o400
+        }))?;
+        fchown(&file, Some(reader), group)?;
+    }
+    file.sync_all()
+}
+
+fn size_on_disk(directory: &Path) -> u64 {
+    const BLOCK: u64 = 4096;
+    let sizes = [ENTRY, REPORT, RECORDING].map(|name| {
+        fs::metadata(directory.join(name)).map_or(0, |it| it.len().next_multiple_of(BLOCK))
+    });
+    BLOCK + sizes.iter().sum::<u64>()
+}
+
+#[cfg(test)]
+mod tests {
+    use std::time::Duration;
+
+    use super::*;
+
+    fn add(
+        store: &mut Store,
+        (uid, exe): (u32, &str),
+        age: u64,
+        bytes: u64,
+        limits: &StoreLimits,
+    ) -> bool {
+        let recording = tempfile::tempfile().unwrap();
+        recording.set_len(bytes).unwrap();
+        let stored = Stored {
+            unix_seconds: unix_seconds() - age,
+            pid: age as u32,
+            real_uid: uid,
+            exe: exe.into(),
+            ..Stored::default()
+        };
+        store
+            .add(stored, None, recording, limits)
+            .unwrap()
+            .is_some()
+    }
+
+    #[test]
+    fn a_crash_loop_keeps_its_first_and_its_latest_and_counts_the_rest() {
+        let (directory, limits) = (tempfile::tempdir().unwrap(), StoreLimits::default());
+        let mut store = Store::open(directory.path().into()).unwrap();
+        for age in (1..=30).rev() {
+            assert!(add(&mut store, (0, "loop"), age * 100, 1, &limits));
+        }
+        assert_eq!(
+            (0..50)
+                .filter(|_| add(&mut store, (0, "loop"), 0, 1, &limits))
+                .count(),
+            BURST
+        );
+        assert!(add(&mut store, (0, "other"), 0, 1, &limits));
+        store.upkeep(&limits);
+        let store = Store::open(directory.path().into()).unwrap();
+        assert_eq!(store.list().count(), MOST_PER_PROGRAM + 1);
+        assert_eq!(
+            (
+                store.list().next().unwrap().pid,
+                store.list().map(|it| it.repeats).sum()
+            ),
+            (3000, 45u64)
+        );
+    }
+
+    #[test]
+    fn the_old_and_the_greedy_make_room() {
+        let directory = tempfile::tempdir().unwrap();
+        let limits = StoreLimits {
+            max_size: 1 << 20,
+            max_age: Duration::from_secs(5000),
+        };
+        let mut store = Store::open(directory.path().into()).unwrap();
+        add(&mut store, (1, "expired"), 6000, 1, &limits);
+        add(&mut store, (1, "modest"), 4000, 1, &limits);
+        for age in (1..10).rev() {
+            add(&mut store, (2, "large"), age * 100, 400 << 10, &limits);
+        }
+        assert_eq!(
+            store
+                .list()
+                .map(|it| (&*it.exe, it.pid))
+                .collect::<Vec<_>>(),
+            [("modest", 4000), ("large", 200), ("large", 100)]
+        );
+        assert_eq!(fs::read_dir(directory.path()).unwrap().count(), 3);
+    }
+
+    #[test]
+    fn a_user_or_a_file_past_its_limits_is_refused() {
+        let (directory, limits) = (tempfile::tempdir().unwrap(), StoreLimits::default());
+        let mut store = Store::open(directory.path().into()).unwrap();
+        let recording = tempfile::tempfile().unwrap();
+        recording.set_len(limits.max_size / 2 + 1).unwrap();
+        let error = store
+            .add(Stored::default(), None, recording, &limits)
+            .unwrap_err();
+        assert!(error.to_string().contains("store.max_size"), "{error}");
+        assert_eq!(fs::read_dir(directory.path()).unwrap().count(), 0);
+
+        imagine(&mut store, USER_BURST);
+        assert!(!add(&mut store, (0, "new"), 0, 1, &limits));
+        assert!(add(&mut store, (1, "new"), 0, 1, &limits));
+    }
+
+    #[test]
+    fn entries_past_the_limits_of_number_and_age_go_even_if_unreadable() {
+        let directory = tempfile::tempdir().unwrap();
+        let names = [
+            ("1-1", UNIX_EPOCH),
+            ("2-2", SystemTime::now()),
+            ("notes", UNIX_EPOCH),
+        ];
+        let paths = names.map(|(name, changed)| {
+            let path = directory.path().join(name);
+            fs::create_dir(&path).unwrap();
+            File::open(&path).unwrap().set_modified(changed).unwrap();
+            path
+        });
+        let mut store = Store::open(directory.path().into()).unwrap();
+        imagine(&mut store, MOST_ENTRIES + 1);
+        store.upkeep(&StoreLimits::default());
+        assert_eq!(paths.map(|path| path.exists()), [false, true, true]);
+        assert_eq!(
+            (store.list().count(), &*store.list().next().unwrap().id),
+            (MOST_ENTRIES, "1")
+        );
+    }
+
+    /// Adds fresh entries of root's, which are not on the disk.
+    fn imagine(store: &mut Store, count: usize) {
+        store.forget_removed();
+        for key in 0..count as u64 {
+            let (id, exe) = (key.to_string(), key.to_string());
+            let stored = Stored {
+                id,
+                exe,
+                unix_seconds: unix_seconds(),
+                ..Stored::default()
+            };
+            store.entries.insert(
+                key,
+                Entry {
+                    stored,
+                    bytes: 1,
+                    has_unwritten_repeats: false,
+                },
+            );
+        }
+        store.next = count as u64;
+    }
+}

@@ -1,0 +1,243 @@
+//! The service's own viewer port, which leads to the newest session that a viewer's user may see.
+//!
+//! The default port is every Tracy client's too, so the service has it only while it has a session.
+//! A viewer tries a closed port again and again, but gives up for good once it is refused. So one
+//! that has no session to see yet gets no answer until it has.
+
+use std::io;
+use std::net::{SocketAddr, TcpListener, TcpStream};
+use std::os::fd::AsFd;
+use std::sync::{Arc, Mutex, OnceLock};
+use std::thread::{self, Thread};
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result};
+use nix::libc;
+use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
+use tracyd_control::Order;
+use tracyd_protocol::HandshakeStatus;
+use tracyd_sys::user;
+
+use crate::access::Rights;
+use crate::{Service, journal};
+
+/// How soon the start or the end of a session is noticed, where that matters.
+const CHECK_INTERVAL_MS: u16 = 100;
+/// Past this, the user who has the most viewers waiting loses the oldest.
+const MAX_WAITING_VIEWERS: usize = 64;
+/// A line is logged no more often.
+const LOG_INTERVAL: Duration = Duration::from_secs(10);
+/// Different lines in that time. More could crowd crashes out of the journal.
+const MOST_LOGGED: usize = 16;
+
+pub struct SharedPort {
+    address: SocketAddr,
+    /// The address was given, so the port is open all the time.
+    is_fixed: bool,
+    listener: Mutex<Option<Arc<TcpListener>>>,
+    usher: OnceLock<Thread>,
+}
+
+impl SharedPort {
+    pub fn new(given: Option<SocketAddr>) -> Result<Self> {
+        let port = Self {
+            address: given.unwrap_or(tracyd_control::DEFAULT_ADDRESS),
+            is_fixed: given.is_some(),
+            listener: Mutex::default(),
+            usher: OnceLock::new(),
+        };
+        if let Some(address) = given {
+            port.listen().with_context(|| {
+                format!("cannot listen on {address}; choose another address with --listen")
+            })?;
+            if !address.ip().to_canonical().is_loopback() {
+                journal::warn(&format!(
+                    "anyone who can reach {address} can read the newest session of any user, unencrypted and without a password"
+                ));
+            }
+        }
+        Ok(port)
+    }
+
+    /// `None` while the port is closed.
+    pub fn address(&self) -> Option<SocketAddr> {
+        self.listener.lock().unwrap().as_ref()?.local_addr().ok()
+    }
+
+    /// Opens the port for a session that has its seat, before a program that it starts can take
+    /// it. If another has the port, the service takes it as soon as it is free.
+    pub fn open(&self) -> Option<SocketAddr> {
+        let _ = self.listen();
+        self.usher.get().inspect(|usher| usher.unpark());
+        self.address()
+    }
+
+    fn listen(&self) -> io::Result<()> {
+        let mut slot = self.listener.lock().unwrap();
+        if slot.is_none() {
+            let listener = TcpListener::bind(self.address)?;
+            listener.set_nonblocking(true)?;
+            *slot = Some(listener.into());
+        }
+        Ok(())
+    }
+}
+
+pub fn serve(service: &Arc<Service>) -> Result<()> {
+    let mut usher = Usher {
+        service: service.clone(),
+        waiting: Vec::new(),
+        sessions: Vec::new(),
+        logged: Vec::new(),
+    };
+    let builder = thread::Builder::new().name("viewer port".into());
+    let usher = builder.spawn(move || {
+        loop {
+            usher.step();
+        }
+    })?;
+    let _ = service.port.usher.set(usher.thread().clone());
+    Ok(())
+}
+
+struct Usher {
+    service: Arc<Service>,
+    /// Oldest first.
+    waiting: Vec<Visitor>,
+    /// Those in which the waiting viewers have found nothing to see.
+    sessions: Vec<u64>,
+    logged: Vec<(Instant, String)>,
+}
+
+struct Visitor {
+    socket: TcpStream,
+    /// `None` for one from another machine.
+    uid: Option<u32>,
+}
+
+impl Usher {
+    fn step(&mut self) {
+        let service = self.service.clone();
+        let sessions = service.sessions.visible(Rights::Everything);
+        let sessions: Vec<u64> = sessions.iter().map(|session| session.id).collect();
+        if !sessions.is_empty() {
+            let _ = service.port.listen();
+        }
+        if sessions != self.sessions {
+            self.sessions = sessions;
+            for visitor in std::mem::take(&mut self.waiting) {
+                let unseated = self.seat(visitor);
+                self.waiting.extend(unseated);
+            }
+        }
+        let mut slot = service.port.listener.lock().unwrap();
+        let is_wanted = service.port.is_fixed || !service.sessions.is_empty();
+        let listener = if is_wanted { slot.clone() } else { slot.take() };
+        drop(slot);
+        // One that is closing still takes in a viewer who has just connected.
+        match listener.as_ref().map(|listener| listener.accept()) {
+            Some(Ok((socket, _))) => match tracyd_sys::netlink::local_user(&socket) {
+                Ok(uid) => self.greet(Visitor { socket, uid }),
+                Err(error) => self.refuse(&socket, &format!("cannot tell whose it is: {error}")),
+            },
+            Some(Err(error)) if error.kind() != io::ErrorKind::WouldBlock => {
+                thread::sleep(Duration::from_millis(CHECK_INTERVAL_MS.into()));
+            }
+            _ if is_wanted || !self.waiting.is_empty() => self.wait(listener.filter(|_| is_wanted)),
+            _ => {
+                drop(listener);
+                thread::park();
+            }
+        }
+    }
+
+    /// Forgets the viewers that hang up meanwhile.
+    fn wait(&mut self, listener: Option<Arc<TcpListener>>) {
+        let hang_up = PollFlags::from_bits_retain(libc::POLLRDHUP);
+        let viewers = (self.waiting.iter()).map(|it| PollFd::new(it.socket.as_fd(), hang_up));
+        let newcomers = (listener.iter()).map(|it| PollFd::new(it.as_fd(), PollFlags::POLLIN));
+        let mut sources: Vec<_> = viewers.chain(newcomers).collect();
+        let timeout = match self.service.port.is_fixed && self.waiting.is_empty() {
+            true => PollTimeout::NONE,
+            false => CHECK_INTERVAL_MS.into(),
+        };
+        let _ = poll(&mut sources, timeout);
+        let is_there: Vec<_> = sources.iter().map(|it| it.any() == Some(false)).collect();
+        let mut is_there = is_there.into_iter();
+        self.waiting.retain(|_| is_there.next() == Some(true));
+    }
+
+    fn greet(&mut self, visitor: Visitor) {
+        let Some(visitor) = self.seat(visitor) else {
+            return;
+        };
+        let uid = visitor.uid.unwrap_or(0);
+        self.waiting.push(visitor);
+        if self.waiting.len() > MAX_WAITING_VIEWERS {
+            return self.make_room();
+        }
+        self.log(format!(
+            "a viewer waits: there is no session that user {uid} may see"
+        ));
+    }
+
+    /// Gives back a visitor who has to wait.
+    fn seat(&mut self, visitor: Visitor) -> Option<Visitor> {
+        match hand_over(&self.service, &visitor) {
+            Ok(true) => {}
+            Ok(false) => return Some(visitor),
+            Err(error) => self.refuse(&visitor.socket, &format!("{error:#}")),
+        }
+        None
+    }
+
+    fn make_room(&mut self) {
+        let waiting = &self.waiting;
+        let share = |&at: &usize| {
+            waiting
+                .iter()
+                .filter(|it| it.uid == waiting[at].uid)
+                .count()
+        };
+        if let Some(oldest) = (0..waiting.len()).rev().max_by_key(share) {
+            let socket = self.waiting.remove(oldest).socket;
+            self.refuse(
+                &socket,
+                &format!("{MAX_WAITING_VIEWERS} others wait for a session"),
+            );
+        }
+    }
+
+    fn refuse(&mut self, socket: &TcpStream, reason: &str) {
+        self.log(tracyd_protocol::refuse(
+            socket,
+            HandshakeStatus::NotAvailable,
+            reason,
+        ));
+    }
+
+    fn log(&mut self, text: String) {
+        self.logged
+            .retain(|(when, _)| when.elapsed() < LOG_INTERVAL);
+        if self.logged.len() < MOST_LOGGED && self.logged.iter().all(|(_, told)| *told != text) {
+            journal::warn(&text);
+            self.logged.push((Instant::now(), text));
+        }
+    }
+}
+
+/// Returns whether there was a session for it.
+fn hand_over(service: &Service, visitor: &Visitor) -> Result<bool> {
+    let rights = match visitor.uid {
+        Some(uid) => {
+            let gid = user::user(uid).map_or(u32::MAX, |user| user.gid.as_raw());
+            Rights::of(&user::account(uid, gid), service.config().access)?
+        }
+        None => Rights::Everything,
+    };
+    let Some(newest) = service.sessions.visible(rights).pop() else {
+        return Ok(false);
+    };
+    (newest.worker).order(&Order::Viewer {}, &[visitor.socket.as_fd()])?;
+    Ok(true)
+}

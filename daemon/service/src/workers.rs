@@ -1,0 +1,335 @@
+//! Starts workers, gives each its door, and sees each one end.
+
+use std::collections::BTreeMap;
+use std::net::Shutdown;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::unix::net::UnixStream;
+use std::os::unix::process::ExitStatusExt;
+use std::process::Child;
+use std::sync::{Arc, Condvar, Mutex};
+use std::thread;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, ensure};
+use nix::poll::{PollFd, PollFlags, poll};
+use tracyd_broker::KernelDoor;
+use tracyd_common::options::SNAPSHOT_PERIOD_NS;
+use tracyd_control::worker::{Assignment, News, Role};
+use tracyd_control::{Order, Progress};
+use tracyd_ebpf::Watch;
+use tracyd_sys::credentials::Capability;
+use tracyd_sys::ipc::{self, Receiver, Sender};
+use tracyd_sys::process::PidFd;
+
+use crate::access::Rights;
+use crate::checked_broker::GuardedDoor;
+use crate::journal;
+use crate::relays::{self, Keepers};
+use crate::spawner::Spawner;
+
+/// A worker that does not take an order in this time is stuck.
+const ORDER_PATIENCE: Duration = Duration::from_secs(2);
+/// Far above the heartbeat, since a busy host may starve a worker for a while.
+const LONGEST_SILENCE: Duration = Duration::from_secs(120);
+const EXIT_PATIENCE_MS: u16 = 10_000;
+const LARGEST_NEWS: usize = 1 << 20;
+
+pub struct Worker {
+    pub pid: u32,
+    pub started: Instant,
+    handle: PidFd,
+    orders: Sender,
+    /// The service's end.
+    door: Mutex<Option<UnixStream>>,
+    state: Mutex<State>,
+    changed: Condvar,
+}
+
+struct State {
+    progress: Progress,
+    last_heard: Instant,
+    has_started: bool,
+    /// Whether it ended well, once it has.
+    outcome: Option<bool>,
+}
+
+pub struct Launch<'a> {
+    /// What the log calls it.
+    pub label: String,
+    pub assignment: Assignment,
+    pub rights: Rights,
+    pub held: Vec<(u32, PidFd)>,
+    /// Those of its role.
+    pub descriptors: Vec<BorrowedFd<'a>>,
+    pub on_news: Box<dyn Fn(News, Vec<OwnedFd>) + Send>,
+}
+
+#[derive(Clone)]
+pub struct Workers {
+    running: Arc<Mutex<BTreeMap<u32, Arc<Worker>>>>,
+    keepers: Keepers,
+    spawner: Arc<Spawner>,
+}
+
+impl Workers {
+    pub fn new() -> Result<Self> {
+        Ok(Self {
+            running: Arc::default(),
+            keepers: Keepers::default(),
+            spawner: Spawner::start()?.into(),
+        })
+    }
+
+    pub fn launch(&self, launch: Launch) -> Result<Arc<Worker>> {
+        let Launch {
+            label,
+            assignment,
+            rights,
+            held,
+            descriptors,
+            on_news,
+        } = launch;
+        let (mut child, ours) = self.spawn("tracyd")?;
+        let (orders, news) = ipc::channel(ours);
+        let state = State {
+            progress: Progress::default(),
+            last_heard: Instant::now(),
+            has_started: false,
+            outcome: None,
+        };
+        let worker = Arc::new(Worker {
+            pid: child.id(),
+            started: Instant::now(),
+            handle: PidFd::open(child.id())?,
+            orders,
+            door: Mutex::default(),
+            state: Mutex::new(state),
+            changed: Condvar::new(),
+        });
+        self.running
+            .lock()
+            .unwrap()
+            .insert(worker.pid, worker.clone());
+        let (all, own) = (self.running.clone(), worker.clone());
+        thread::Builder::new()
+            .name("worker news".into())
+            .spawn(move || {
+                own.hear(news, &label, on_news);
+                let has_succeeded = own.see_end(&mut child, &label);
+                all.lock().unwrap().remove(&own.pid);
+                own.state.lock().unwrap().outcome = Some(has_succeeded);
+                own.changed.notify_all();
+                let _ = child.wait();
+            })?;
+        let keepers = relays::Access {
+            keepers: self.keepers.clone(),
+            workers: self.clone(),
+            rights,
+            memory_limit: assignment.memory_limit,
+        };
+        worker
+            .equip(&assignment, rights, held, descriptors, keepers)
+            .inspect_err(|_| worker.orders.close())?;
+        Ok(worker)
+    }
+
+    /// A process that waits for its [`Assignment`] on this socket.
+    pub fn spawn(&self, name: &str) -> Result<(Child, UnixStream)> {
+        ensure!(
+            Capability::SetUid.is_held()? && Capability::SetGid.is_held()?,
+            "the service cannot start a worker as your user; give it CAP_SETUID and CAP_SETGID"
+        );
+        let (ours, theirs) = UnixStream::pair()?;
+        let child = (self.spawner.spawn(name, theirs)).context("cannot start a worker")?;
+        Ok((child, ours))
+    }
+
+    pub fn can_launch(&self) -> bool {
+        !self.spawner.has_failed()
+    }
+
+    pub fn includes(&self, pid: u32) -> bool {
+        self.running.lock().unwrap().contains_key(&pid)
+    }
+
+    pub fn kill_silent(&self) {
+        for worker in self
+            .all()
+            .iter()
+            .filter(|it| it.state.lock().unwrap().last_heard.elapsed() > LONGEST_SILENCE)
+        {
+            journal::warn(&format!(
+                "worker {} has been silent for {} s, and is killed",
+                worker.pid,
+                LONGEST_SILENCE.as_secs()
+            ));
+            worker.kill();
+        }
+    }
+
+    /// Lets each close its recording.
+    pub fn stop_all(&self, patience: Duration) {
+        thread::scope(|scope| {
+            self.all()
+                .into_iter()
+                .for_each(|worker| _ = scope.spawn(move || worker.stop(patience)))
+        });
+    }
+
+    fn all(&self) -> Vec<Arc<Worker>> {
+        self.running.lock().unwrap().values().cloned().collect()
+    }
+}
+
+impl Worker {
+    /// Returns when its channel has closed.
+    fn hear(&self, news: Receiver, label: &str, on_news: impl Fn(News, Vec<OwnedFd>)) {
+        let mut news = news.limit(LARGEST_NEWS, 8, None);
+        while let Ok(Some((item, descriptors))) = news.receive() {
+            self.state.lock().unwrap().last_heard = Instant::now();
+            match item {
+                News::Alive(progress) => {
+                    let mut state = self.state.lock().unwrap();
+                    (state.progress, state.has_started) = (progress, true);
+                    self.changed.notify_all();
+                }
+                News::Notice { text } => journal::warn(&format!("{label}: {text}")),
+                other => on_news(other, descriptors),
+            }
+        }
+        self.orders.close();
+    }
+
+    /// Returns whether it ended well. On a hung mount it may never end, but it loses its probes.
+    fn see_end(&self, child: &mut Child, label: &str) -> bool {
+        let mut exit = [PollFd::new(self.handle.as_fd(), PollFlags::POLLIN)];
+        let _ = poll(&mut exit, EXIT_PATIENCE_MS);
+        let status = child.try_wait().ok().flatten();
+        if let Some(door) = self.door.lock().unwrap().take() {
+            let _ = door.shutdown(Shutdown::Both);
+        }
+        let ending = match status {
+            Some(status) if status.success() => return true,
+            Some(status) if status.signal() == Some(nix::libc::SIGABRT) => {
+                "aborted; if it ran out of memory, raise `limits.memory`".into()
+            }
+            Some(status) => format!("ended with {status}"),
+            None => {
+                self.handle.kill();
+                "does not end, probably because of a hung mount, and is left behind".into()
+            }
+        };
+        journal::warn(&format!("{label}: its worker {ending}"));
+        false
+    }
+
+    pub fn kill(&self) {
+        self.handle.kill();
+        self.orders.close();
+    }
+
+    /// Loads its probes, which stay attached until it closes its door.
+    fn equip(
+        &self,
+        assignment: &Assignment,
+        rights: Rights,
+        held: Vec<(u32, PidFd)>,
+        descriptors: Vec<BorrowedFd>,
+        keepers: relays::Access,
+    ) -> Result<()> {
+        let (period_ns, watch) = match &assignment.role {
+            Role::Session(session) => (Some(session.job.period_ns()), None),
+            Role::Keep { .. } | Role::Reference => return self.instruct(assignment, &descriptors),
+            Role::Stacks { .. } => (Some(SNAPSHOT_PERIOD_NS), None),
+            Role::Watch { signals, execs } => (None, Some(Watch::new(signals, *execs))),
+        };
+        let config = tracyd_ebpf::Config {
+            reader_pid: self.pid,
+            only: rights.only(),
+            watch,
+        };
+        let (kernel, mut feeds) = KernelDoor::open(period_ns, &config)?;
+        let relay = watch
+            .is_none()
+            .then(|| kernel.relay(&mut feeds, rights.only()))
+            .transpose()?;
+        tracyd_sys::allocator::return_free_memory();
+        let (inside, outside) = UnixStream::pair()?;
+        *self.door.lock().unwrap() = Some(inside.try_clone()?);
+        let all: Vec<_> = [outside.as_fd()]
+            .into_iter()
+            .chain(descriptors)
+            .chain(feeds.descriptors())
+            .collect();
+        self.instruct(assignment, &all)?;
+        let door = GuardedDoor {
+            kernel,
+            relay,
+            only: rights.only(),
+            held: Mutex::new(held),
+            keepers: Box::new(keepers),
+            patience: Default::default(),
+            reopenings: Default::default(),
+        };
+        thread::Builder::new()
+            .name("door".into())
+            .spawn(move || tracyd_broker::serve(inside.into(), &door))?;
+        Ok(())
+    }
+
+    fn instruct(&self, assignment: &Assignment, descriptors: &[BorrowedFd]) -> Result<()> {
+        self.orders.set_patience(Some(ORDER_PATIENCE))?;
+        self.orders
+            .send_with(assignment, descriptors)
+            .context("cannot instruct a worker")
+    }
+
+    pub fn order(&self, order: &Order, descriptors: &[BorrowedFd]) -> Result<()> {
+        self.orders
+            .send_with(order, descriptors)
+            .context("the session's worker does not respond")
+    }
+
+    pub fn progress(&self) -> Progress {
+        self.state.lock().unwrap().progress
+    }
+
+    pub fn has_ended(&self) -> bool {
+        self.state.lock().unwrap().outcome.is_some()
+    }
+
+    pub fn has_failed(&self) -> bool {
+        self.state.lock().unwrap().outcome == Some(false)
+    }
+
+    pub fn starts_within(&self, time: Duration) -> bool {
+        let is_starting = |state: &mut State| !state.has_started && state.outcome.is_none();
+        self.changed
+            .wait_timeout_while(self.state.lock().unwrap(), time, is_starting)
+            .unwrap()
+            .0
+            .has_started
+    }
+
+    /// Returns whether it ended in time, by itself. Otherwise it is killed.
+    pub fn stop(&self, patience: Duration) -> bool {
+        let _ = self.order(&Order::Stop {}, &[]);
+        let in_time = self.ends_within(patience);
+        if !in_time {
+            self.kill();
+            self.ends_within(ORDER_PATIENCE);
+        }
+        in_time
+    }
+
+    fn ends_within(&self, time: Duration) -> bool {
+        self.changed
+            .wait_timeout_while(self.state.lock().unwrap(), time, |state| {
+                state.outcome.is_none()
+            })
+            .unwrap()
+            .0
+            .outcome
+            .is_some()
+    }
+}

@@ -1,0 +1,147 @@
+//! Opens the parts of one process, through its `/proc` directory.
+
+use std::collections::BTreeSet;
+use std::fs::{self, File};
+use std::io;
+use std::path::{Path, PathBuf};
+
+use nix::fcntl::{OFlag, openat, readlinkat};
+use nix::sys::stat::Mode;
+use procfs::FromRead;
+use procfs::process::Stat;
+use serde::{Deserialize, Serialize};
+
+use crate::fs::{memory_file, open_regular, path_of};
+use crate::network::SocketKind;
+
+/// Something of a process.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub enum Part {
+    /// An entry of its `/proc` directory, from a short list.
+    Proc(String),
+    /// The file behind exactly this mapping, even if it was deleted or replaced.
+    Mapping {
+        start: u64,
+        end: u64,
+    },
+    Executable,
+    /// Its root directory, to resolve paths in.
+    Root,
+    /// The inode numbers of the sockets that it holds and its parent does not, 8 bytes each.
+    SocketList,
+    /// An unconnected socket in its network namespace.
+    Socket(SocketKind),
+}
+
+/// What may be read of a process or, under `task/N/`, of one of its threads.
+const READABLE: [&str; 8] = [
+    "comm",
+    "environ",
+    "maps",
+    "mem",
+    "stat",
+    "status",
+    "task",
+    "timens_offsets",
+];
+
+/// The `/proc` directory of another thread, if the first has exited. That one has no memory, files
+/// or namespaces to show, and older kernels give its entries to root.
+pub fn stand_in(process: &File) -> Option<File> {
+    if readlinkat(process, "exe").is_ok() {
+        return None;
+    }
+    let living = |entry: fs::DirEntry| {
+        let thread = File::open(Path::new("/proc").join(entry.file_name())).ok()?;
+        // Asked of the process, and last, since a stranger may have got the id before the open.
+        readlinkat(
+            process,
+            &*format!("task/{}/exe", entry.file_name().display()),
+        )
+        .ok()?;
+        Some(thread)
+    };
+    let threads = fs::read_dir(path_of(process).join("task")).ok()?;
+    threads.flatten().find_map(living)
+}
+
+pub fn open_part(process: &File, part: &Part) -> io::Result<File> {
+    let stand_in = stand_in(process);
+    let process = stand_in.as_ref().unwrap_or(process);
+    match part {
+        Part::Proc(entry) if is_readable(entry) => open_at(process, entry, OFlag::O_RDONLY),
+        Part::Proc(entry) => Err(io::Error::other(format!("{entry:?} is not offered"))),
+        Part::Mapping { start, end } => open_regular(&open_at(
+            process,
+            &format!("map_files/{start:x}-{end:x}"),
+            OFlag::O_PATH,
+        )?),
+        Part::Executable => open_regular(&open_at(process, "exe", OFlag::O_PATH)?),
+        Part::Root => open_at(process, "root", OFlag::O_PATH),
+        Part::SocketList => memory_file(&own_sockets(process)?),
+        Part::Socket(kind) => Ok(kind
+            .open_in(&open_at(process, "ns/net", OFlag::O_RDONLY)?)?
+            .into()),
+    }
+}
+
+fn is_readable(entry: &str) -> bool {
+    let of_thread = entry
+        .strip_prefix("task/")
+        .and_then(|rest| rest.split_once('/'));
+    match of_thread {
+        Some((tid, entry)) => tid.parse::<u32>().is_ok() && READABLE.contains(&entry),
+        None => READABLE.contains(&entry),
+    }
+}
+
+fn open_at(process: &File, entry: &str, flags: OFlag) -> io::Result<File> {
+    Ok(openat(process, entry, flags | OFlag::O_CLOEXEC, Mode::empty())?.into())
+}
+
+fn own_sockets(process: &File) -> io::Result<Vec<u8>> {
+    let stat =
+        Stat::from_read(open_at(process, "stat", OFlag::O_RDONLY)?).map_err(io::Error::other)?;
+    let inherited = sockets(format!("/proc/{}", stat.ppid).into()).unwrap_or_default();
+    let held = sockets(path_of(process))?;
+    Ok(held
+        .difference(&inherited)
+        .flat_map(|inode| inode.to_ne_bytes())
+        .collect())
+}
+
+fn sockets(process: PathBuf) -> io::Result<BTreeSet<u64>> {
+    let inode = |link: PathBuf| {
+        link.to_str()?
+            .strip_prefix("socket:[")?
+            .strip_suffix(']')?
+            .parse()
+            .ok()
+    };
+    let entries = fs::read_dir(process.join("fd"))?.flatten();
+    Ok(entries
+        .filter_map(|entry| inode(fs::read_link(entry.path()).ok()?))
+        .collect())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn no_entry_leads_out_of_the_process_directory() {
+        for entry in ["maps", "task", "task/12/comm"] {
+            assert!(is_readable(entry), "{entry}");
+        }
+        for entry in [
+            "root/etc/shadow",
+            "../1/mem",
+            "task/../comm",
+            "task/1/root",
+            "/etc/passwd",
+            "fd/0",
+        ] {
+            assert!(!is_readable(entry), "{entry}");
+        }
+    }
+}

@@ -1,0 +1,418 @@
+//! The life of one client's connection, on a thread of its own.
+
+use std::io::{self, ErrorKind, Read, Write};
+use std::net::{SocketAddr, TcpStream};
+use std::os::fd::{AsFd, OwnedFd};
+use std::os::unix::net::UnixStream;
+use std::sync::Arc;
+use std::thread;
+use std::time::{Duration, Instant};
+
+use tracyd_program::Target;
+use tracyd_protocol::{Query, Version, WelcomeFlags};
+use tracyd_recording::Time;
+use tracyd_sys::ipc::Handover;
+
+use crate::clock::{Anchor, Clock, Timer};
+use crate::consent::{self, Consent};
+use crate::decode::{AddressSpace, Ids, Ingest, Setup};
+use crate::exit_helper::Ward;
+use crate::handshake::{self, Greeting, Refusal};
+use crate::memory::StockMemory;
+use crate::{Shared, process};
+
+const FLUSH_INTERVAL: Duration = Duration::from_millis(15);
+const READ_SIZE: usize = 128 << 10;
+
+/// After this long without an answer to the handshake, the user is told.
+const HANDSHAKE_NOTICE: Duration = Duration::from_secs(5);
+
+/// How long a keeper may take to greet a session.
+const KEEPER_PATIENCE: Duration = Duration::from_secs(10);
+/// How long it may be silent while it passes on the last events of a program that has gone.
+const KEEPER_LAG: Duration = Duration::from_millis(500);
+
+/// How long the news of a program's end may take.
+const DEATH_NOTICE: Duration = Duration::from_secs(2);
+
+/// How often a client of an unsupported version is checked for waiting at its exit.
+const RELEASE_INTERVAL: Duration = Duration::from_millis(200);
+
+/// At the session's end, a client is drained once it has sent nothing older for this long. It
+/// sleeps for 10 ms between looks at its queues.
+const QUIET_NS: Time = 50_000_000;
+/// One that is stopped or hung is let go after the first, and one with a backlog after the second.
+const MAX_SILENCE_NS: Time = 1_000_000_000;
+const MAX_DRAIN_NS: Time = 10_000_000_000;
+
+pub struct Connection {
+    pub shared: Arc<Shared>,
+    pub target: Arc<dyn Target>,
+    pub address: SocketAddr,
+    /// Tracy's own client, and not another implementation.
+    pub is_stock: bool,
+}
+
+impl Connection {
+    pub fn serve(self) {
+        if let Some(_busy) = self.shared.enter()
+            && let Some(share) = self.join()
+        {
+            return self.follow(share);
+        }
+        // The session's end does not wait for the user to answer a question.
+        let warning = match consent::decide(&self.shared, &*self.target, self.is_stock) {
+            Consent::Given { warning } => warning,
+            Consent::Withheld => return,
+        };
+        let Some(_busy) = self.shared.enter() else {
+            return;
+        };
+        let (start, mut has_told) = (Instant::now(), false);
+        let mut share = None;
+        let mut patient = || {
+            // Another session may have won the race for the client.
+            share = self.join();
+            if share.is_some() {
+                return false;
+            }
+            if start.elapsed() > HANDSHAKE_NOTICE && !std::mem::replace(&mut has_told, true) {
+                self.tell(
+                    "its Tracy client does not answer. Is a viewer connected to it, or is the \
+                     loopback interface of its network namespace down?",
+                );
+            }
+            self.target.is_alive() && self.shared.end().is_none()
+        };
+        let connected = handshake::connect(&*self.target, self.address, &mut patient);
+        if let Some(share) = share {
+            return self.follow(share);
+        }
+        match connected {
+            Ok((stream, greeting)) => {
+                warning.inspect(|it| self.tell(it));
+                if self.shared.policy.launched && greeting.on_demand.is_some() {
+                    self.tell(
+                        "its Tracy client is on-demand, so the events before tracyd connected \
+                         are missing. Build it without TRACY_ON_DEMAND to record its start",
+                    );
+                }
+                self.hand_over(stream, &greeting);
+            }
+            Err(refusal) => {
+                let port = self.address.port();
+                self.tell(&format!(
+                    "no zones from its Tracy client on port {port}: {refusal}"
+                ));
+                if matches!(refusal, Refusal::Version) && self.shared.policy.launched {
+                    self.release_at_exit();
+                }
+            }
+        }
+    }
+
+    /// A share of the connection, if the service keeps it already.
+    fn join(&self) -> Option<(UnixStream, Greeting)> {
+        greeted(self.target.share_client(self.address.port(), None).ok()?).ok()
+    }
+
+    /// Gives the connection to a keeper, if one can be had.
+    fn hand_over(&self, stream: TcpStream, greeting: &Greeting) {
+        let handover = Handover {
+            connection: stream.as_fd(),
+            greeting: greeting.encode(),
+        };
+        match (self.target).share_client(self.address.port(), Some(handover)) {
+            Ok(socket) => {
+                drop(stream);
+                match greeted(socket) {
+                    Ok(share) => self.follow(share),
+                    Err(_) => self.tell(
+                        "no zones: the service's keeper of its Tracy client does not answer; see \
+                         the service's log",
+                    ),
+                }
+            }
+            Err(error) => {
+                self.warn_of_last_use(greeting, &error);
+                let timeout = Some(FLUSH_INTERVAL);
+                match (stream.set_read_timeout(timeout)).and(stream.set_write_timeout(timeout)) {
+                    Ok(()) => {
+                        if self.ingest(stream, greeting, Duration::ZERO) == Ending::Cut {
+                            self.note_cut();
+                        }
+                    }
+                    Err(error) => self.tell(&lost(error)),
+                }
+            }
+        }
+    }
+
+    /// Joins anew whenever the keeper has cut the session off.
+    fn follow(&self, first: (UnixStream, Greeting)) {
+        let mut share = Some(first);
+        while let Some((stream, greeting)) = share
+            && self.ingest(stream, &greeting, KEEPER_LAG) == Ending::Cut
+        {
+            share = self.shared.end().map_or_else(|| self.join(), |_| None);
+            if share.is_some() {
+                self.tell("this session fell behind its Tracy client, and has lost some events");
+            } else if self.ends_soon() {
+                self.note_cut();
+            } else {
+                self.tell(
+                    "no further zones: its Tracy client has hung up, or the service's keeper of \
+                     that client has died; see the service's log",
+                );
+            }
+        }
+    }
+
+    fn ends_soon(&self) -> bool {
+        let start = Instant::now();
+        while self.target.is_alive() && start.elapsed() < DEATH_NOTICE {
+            thread::sleep(FLUSH_INTERVAL);
+        }
+        !self.target.is_alive()
+    }
+
+    fn note_cut(&self) {
+        self.shared.note(
+            &*self.target,
+            "its Tracy client's stream ended without a goodbye, as at an exec, an _exit or a \
+             kill, or at the exit of a client without a destructor, so its last events may be missing",
+        );
+    }
+
+    fn tell(&self, text: &str) {
+        self.shared.tell(&*self.target, text);
+    }
+
+    fn warn_of_last_use(&self, greeting: &Greeting, why: &io::Error) {
+        if why.kind() != ErrorKind::Unsupported && self.target.is_alive() {
+            self.tell(&format!(
+                "the service cannot share its Tracy client with other sessions: {why}"
+            ));
+        }
+        if !self.shared.policy.launched && greeting.on_demand.is_none() {
+            self.tell(
+                "warning: its Tracy client accepts one connection in its life, and this uses it \
+                 up. Build it with TRACY_ON_DEMAND to attach again",
+            );
+        }
+    }
+
+    fn release_at_exit(&self) {
+        let mut ward = Ward::default();
+        while self.target.is_alive() && self.shared.end().is_none() {
+            ward.release_if_waiting(&*self.target);
+            thread::sleep(RELEASE_INTERVAL);
+        }
+    }
+
+    /// The client's timer, if tracyd can read it too, and the mapping of its ticks.
+    fn clock(&self, greeting: &Greeting) -> (Option<Timer>, Clock) {
+        let welcome = &greeting.welcome;
+        let tick_ns = Some(welcome.timer_mul).filter(|&mul| mul.is_finite() && mul > 0.0);
+        let tick_ns = tick_ns.unwrap_or(1.0);
+        let ticks = greeting.first_ticks();
+        let origin = self.shared.recording.info().origin;
+        let offset = process::clock_offset(&*self.target).unwrap_or(0);
+        if let Some(timer) = Timer::identify(ticks, tick_ns, origin, offset) {
+            return (Some(timer), timer.calibrate(ticks, tick_ns));
+        }
+        self.tell("its Tracy client has a clock of its own, so its events line up only roughly");
+        let time = greeting.time.min(tracyd_sys::now());
+        (None, Clock::new(Anchor { ticks, time }, tick_ns))
+    }
+
+    /// `stream` must time out after [`FLUSH_INTERVAL`], and may trail the program by `lag`.
+    fn ingest(&self, mut stream: impl Read + Write, greeting: &Greeting, lag: Duration) -> Ending {
+        let (timer, clock) = self.clock(greeting);
+        let space: Box<dyn AddressSpace> = match self.is_stock {
+            true => Box::new(StockMemory::new(self.target.clone())),
+            false => Box::new(Ids),
+        };
+        let version = greeting.version;
+        let setup = Setup {
+            version,
+            on_demand: greeting.on_demand,
+            clock,
+            space,
+        };
+        let recording = &self.shared.recording;
+        let mut ingest = Ingest::new(recording, self.target.clone(), setup, tracyd_sys::now());
+        if (greeting.welcome.flags).contains(WelcomeFlags::IGNORE_MEMORY_FAULTS) {
+            ingest.forgive_memory_faults();
+        }
+        let ending = self.pump(&mut stream, &mut ingest, version, timer, lag);
+        let ending = ending.inspect_err(|problem| self.tell(problem));
+        // A client that is let go discards its events from then on, and gives the signals back.
+        send(&mut stream, version, &[Query::Terminate]);
+        drop(stream);
+        ingest.finish(tracyd_sys::now());
+        ending.unwrap_or(Ending::Over)
+    }
+
+    /// Returns when the client is to be let go.
+    fn pump(
+        &self,
+        stream: &mut (impl Read + Write),
+        ingest: &mut Ingest,
+        version: Version,
+        timer: Option<Timer>,
+        lag: Duration,
+    ) -> Result<Ending, String> {
+        let mut buffer = vec![0; READ_SIZE];
+        let (mut last_flush, mut last_life) = (Instant::now(), Instant::now());
+        let mut drain: Option<Drain> = None;
+        while !ingest.is_done() {
+            // Children inherit the socket, so the process can end without closing it.
+            let size = match stream.read(&mut buffer) {
+                Ok(0) => return Ok(Ending::at_hang_up(ingest)),
+                Ok(size) => size,
+                Err(error) => match error.kind() {
+                    ErrorKind::WouldBlock
+                        if self.target.is_alive() || last_life.elapsed() < lag =>
+                    {
+                        0
+                    }
+                    ErrorKind::Interrupted => continue,
+                    ErrorKind::WouldBlock | ErrorKind::ConnectionReset => {
+                        return Ok(Ending::at_hang_up(ingest));
+                    }
+                    _ => return Err(lost(error)),
+                },
+            };
+            if size > 0 || self.target.is_alive() {
+                last_life = Instant::now();
+            }
+            let (before, now) = (ingest.progress(), tracyd_sys::now());
+            if size > 0 {
+                timer.inspect(|timer| ingest.add_anchor(timer.anchor(4)));
+                ingest.receive(&buffer[..size], now).map_err(|error| {
+                    format!("no further zones: its Tracy client's stream is broken: {error}")
+                })?;
+            }
+            send(stream, version, &ingest.take_queries());
+            if last_flush.elapsed() >= FLUSH_INTERVAL {
+                last_flush = Instant::now();
+                ingest.flush(now);
+                self.shared.tidy(now);
+            }
+            if let Some(end) = self.shared.end() {
+                let drain = drain.get_or_insert_with(|| {
+                    send(stream, version, &ingest.take_last_queries());
+                    Drain::new(end, now)
+                });
+                let is_behind = ingest.progress() != before && ingest.progress() < end;
+                if drain.is_over(now, size > 0, is_behind, ingest.is_settled())? {
+                    break;
+                }
+            }
+        }
+        Ok(Ending::Over)
+    }
+}
+
+#[derive(PartialEq)]
+enum Ending {
+    Over,
+    /// The stream ended without a goodbye.
+    Cut,
+}
+
+impl Ending {
+    fn at_hang_up(ingest: &Ingest) -> Self {
+        match ingest.has_said_goodbye() {
+            true => Self::Over,
+            false => Self::Cut,
+        }
+    }
+}
+
+fn greeted(keeper: OwnedFd) -> Result<(UnixStream, Greeting), Refusal> {
+    let (mut stream, start) = (UnixStream::from(keeper), Instant::now());
+    stream.set_read_timeout(Some(FLUSH_INTERVAL))?;
+    stream.set_write_timeout(Some(FLUSH_INTERVAL))?;
+    let greeting = Greeting::read(&mut stream, &mut || start.elapsed() < KEEPER_PATIENCE)?;
+    Ok((stream, greeting))
+}
+
+fn lost(error: io::Error) -> String {
+    format!("the connection to its Tracy client failed: {error}")
+}
+
+/// Decides when a client that goes on has sent all that happened before the session's end.
+struct Drain {
+    deadline: Time,
+    last_heard: Time,
+    last_behind: Time,
+    has_answered: bool,
+}
+
+impl Drain {
+    fn new(end: Time, now: Time) -> Self {
+        Self {
+            deadline: end + MAX_DRAIN_NS,
+            last_heard: now,
+            last_behind: now,
+            has_answered: false,
+        }
+    }
+
+    fn is_over(
+        &mut self,
+        now: Time,
+        heard: bool,
+        is_behind: bool,
+        is_settled: bool,
+    ) -> Result<bool, String> {
+        if heard {
+            self.last_heard = now;
+        }
+        if is_behind || !self.has_answered {
+            self.last_behind = now;
+        }
+        self.has_answered |= is_settled;
+        if now >= self.deadline {
+            return Err("its Tracy client had more events queued, which are lost".into());
+        }
+        let is_drained = is_settled && now >= self.last_behind + QUIET_NS;
+        let is_silent = now >= self.last_heard + MAX_SILENCE_NS;
+        if is_silent && !self.has_answered {
+            return Err(
+                "its Tracy client is stopped or hung; any events that it had queued are lost"
+                    .into(),
+            );
+        }
+        Ok(is_drained || is_silent)
+    }
+}
+
+/// A client that cannot be written to has gone, or is not answering. Reading finds out which.
+fn send(stream: &mut impl Write, version: Version, queries: &[Query]) {
+    let packets = queries.iter().flat_map(|query| query.encode(version));
+    let _ = stream.write_all(&packets.collect::<Vec<_>>());
+}
+
+#[cfg(test)]
+mod limits {
+    use super::*;
+
+    #[test]
+    fn a_client_that_is_not_drained_in_time_is_named() {
+        let is_over = |now, heard| Drain::new(0, 0).is_over(now, heard, true, false);
+        assert_eq!(is_over(MAX_DRAIN_NS - 1, true), Ok(false));
+        assert!(
+            is_over(MAX_DRAIN_NS, true)
+                .unwrap_err()
+                .contains("more events")
+        );
+        assert!(
+            is_over(MAX_SILENCE_NS, false)
+                .unwrap_err()
+                .contains("stopped or hung")
+        );
+    }
+}

@@ -1,0 +1,222 @@
+//! Watches candidates until their clients listen, on one thread for all.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+use std::sync::mpsc::{Receiver, RecvTimeoutError};
+use std::time::{Duration, Instant};
+use std::{io, thread};
+
+use tracyd_common::options::Mode;
+use tracyd_program::Target;
+use tracyd_recording::Time;
+
+use crate::Shared;
+use crate::connection::Connection;
+use crate::find_port::{self, Listener, PORTS, Search};
+use crate::process::ClientThreads;
+
+/// The pause between two looks is this share of a candidate's age, within the bounds below.
+const AGE_PER_PAUSE: u32 = 4;
+const MIN_PAUSE: Duration = Duration::from_millis(2);
+const MAX_PAUSE: Duration = Duration::from_millis(500);
+
+/// A stock client listens within about 10 ms of naming its thread. After the first of these, an
+/// unusual port will do. After the second, it is said to have none.
+const USUAL_PORT_DELAY: Duration = Duration::from_millis(200);
+const NO_PORT_DELAY: Duration = Duration::from_secs(3);
+
+/// How many listeners are remembered as tried. A program's next image inherits them.
+const MAX_CLAIMED: usize = 4096;
+
+/// Each takes a thread and about a megabyte.
+const MAX_CONNECTIONS: usize = 1024;
+/// A worker's limit on memory counts whole stacks, and the usual ones would use it up.
+const CONNECTION_STACK_BYTES: usize = 256 << 10;
+
+pub struct Watcher {
+    shared: Arc<Shared>,
+    candidates: Vec<Candidate>,
+    claimed: VecDeque<u64>,
+    connections: Vec<thread::JoinHandle<()>>,
+}
+
+struct Candidate {
+    target: Arc<dyn Target>,
+    since: Instant,
+    next_look: Instant,
+    /// Once seen, the client's thread is taken to be there.
+    is_stock: bool,
+    found: Vec<u64>,
+    /// When a client was seen, which may yet prove to be that of the process's next program.
+    in_doubt_since: Option<Time>,
+    /// Each of its clients has been found.
+    is_served: bool,
+    /// Why the last look failed.
+    error: Option<io::Error>,
+    is_reported: bool,
+}
+
+impl Watcher {
+    /// Returns when the sender is dropped.
+    pub fn run(shared: Arc<Shared>, targets: Receiver<Arc<dyn Target>>) {
+        let mut watcher = Self {
+            shared,
+            candidates: Vec::new(),
+            claimed: VecDeque::new(),
+            connections: Vec::new(),
+        };
+        loop {
+            let now = Instant::now();
+            let pauses = (watcher.candidates.iter()).map(|it| it.next_look - now);
+            match targets.recv_timeout(pauses.min().unwrap_or(Duration::MAX)) {
+                Ok(target) => watcher.add(target),
+                Err(RecvTimeoutError::Timeout) => {}
+                Err(RecvTimeoutError::Disconnected) => break,
+            }
+            let mut candidates = std::mem::take(&mut watcher.candidates);
+            candidates.retain_mut(|it| it.next_look > now || watcher.visit(it));
+            watcher.candidates = candidates;
+        }
+        for candidate in &mut watcher.candidates {
+            if candidate.since.elapsed() > USUAL_PORT_DELAY {
+                candidate.report_no_port(&watcher.shared);
+            }
+        }
+    }
+
+    fn add(&mut self, target: Arc<dyn Target>) {
+        let is_same =
+            |it: &Candidate| it.target.process() == target.process() && it.target.is_alive();
+        let earlier = self.candidates.iter().position(is_same);
+        let earlier = earlier.map(|index| self.candidates.swap_remove(index));
+        self.candidates.push(Candidate {
+            target,
+            since: Instant::now(),
+            next_look: Instant::now(),
+            is_stock: self.shared.policy.mode == Mode::Auto,
+            found: earlier.map(|it| it.found).unwrap_or_default(),
+            in_doubt_since: None,
+            is_served: false,
+            error: None,
+            is_reported: false,
+        });
+    }
+
+    /// Returns whether to keep the candidate.
+    fn visit(&mut self, candidate: &mut Candidate) -> bool {
+        // Asked first, so that `is_alive` then covers the moment of the doubt.
+        let must_wait = candidate.is_in_doubt();
+        if !candidate.target.is_alive() {
+            candidate.report_no_port(&self.shared);
+            return false;
+        }
+        let age = candidate.since.elapsed();
+        if !candidate.is_served && !must_wait {
+            candidate.error = self.look(candidate, age).err();
+        }
+        if age > NO_PORT_DELAY {
+            candidate.report_no_port(&self.shared);
+        }
+        let pause = match candidate.is_served {
+            true => MAX_PAUSE,
+            false if candidate.in_doubt_since.is_some() => MIN_PAUSE,
+            false => (age / AGE_PER_PAUSE).clamp(MIN_PAUSE, MAX_PAUSE),
+        };
+        candidate.next_look = Instant::now() + pause;
+        true
+    }
+
+    fn look(&mut self, candidate: &mut Candidate, age: Duration) -> io::Result<()> {
+        // Without `Mode::On`, capture has seen the client's own thread in this very program.
+        let is_vouched_for =
+            candidate.in_doubt_since.take().is_some() || self.shared.policy.mode != Mode::On;
+        let target = &*candidate.target;
+        let own = find_port::own(target)?;
+        let is_new = |listener: &Listener| !self.claimed.contains(&listener.inode);
+        // A stock client names its thread before it listens, so this order cannot mistake one.
+        let threads = match own.iter().any(is_new) || age <= USUAL_PORT_DELAY {
+            true => ClientThreads::of(target)?,
+            false => return Ok(()),
+        };
+        let is_stock = candidate.is_stock || threads.profilers > 0;
+        let search = match (is_stock, age > USUAL_PORT_DELAY) {
+            (false, _) => Search::HomeMade,
+            (true, false) => Search::Stock,
+            (true, true) => Search::StockOnAnyPort,
+        };
+        let plausible = find_port::plausible(own, search, find_port::chosen_port(target));
+        if !is_vouched_for && (is_stock != candidate.is_stock || plausible.iter().any(is_new)) {
+            candidate.in_doubt_since = Some(tracyd_sys::now());
+            return Ok(());
+        }
+        candidate.is_stock = is_stock;
+        for listener in &plausible {
+            if !self.claimed.contains(&listener.inode) {
+                if !self.has_room() {
+                    let why = format!("a session serves {MAX_CONNECTIONS} clients at most");
+                    candidate.report(&self.shared, &why);
+                    return Ok(());
+                }
+                self.connect(candidate, listener)?;
+                candidate.found.push(listener.inode);
+            }
+        }
+        let served = (plausible.iter()).filter(|it| candidate.found.contains(&it.inode));
+        candidate.is_served = served.count() >= threads.profilers.max(1);
+        Ok(())
+    }
+
+    fn has_room(&mut self) -> bool {
+        self.connections.retain(|thread| !thread.is_finished());
+        self.connections.len() < MAX_CONNECTIONS
+    }
+
+    fn connect(&mut self, candidate: &Candidate, listener: &Listener) -> io::Result<()> {
+        let connection = Connection {
+            shared: self.shared.clone(),
+            target: candidate.target.clone(),
+            address: listener.address,
+            is_stock: candidate.is_stock,
+        };
+        let builder = thread::Builder::new()
+            .name("client".into())
+            .stack_size(CONNECTION_STACK_BYTES);
+        self.connections.push(builder.spawn(|| connection.serve())?);
+        if self.claimed.len() == MAX_CLAIMED {
+            self.claimed.pop_front();
+        }
+        self.claimed.push_back(listener.inode);
+        Ok(())
+    }
+}
+
+impl Candidate {
+    fn is_in_doubt(&self) -> bool {
+        (self.in_doubt_since).is_some_and(|since| self.target.known_until() < since)
+    }
+
+    fn report_no_port(&mut self, shared: &Shared) {
+        if !self.is_stock || !self.found.is_empty() || self.in_doubt_since.is_some() {
+            return;
+        }
+        let why = match &self.error {
+            Some(error) if self.target.is_alive() => error.to_string(),
+            _ => format!(
+                "it got no port, or ended first. It needs one of {} to {} to be free, or else the \
+                 one in TRACY_PORT",
+                PORTS.start(),
+                PORTS.end()
+            ),
+        };
+        self.report(shared, &why);
+    }
+
+    fn report(&mut self, shared: &Shared, why: &str) {
+        if !std::mem::replace(&mut self.is_reported, true) {
+            shared.tell(
+                &*self.target,
+                &format!("no zones from its Tracy client: {why}"),
+            );
+        }
+    }
+}

@@ -1,0 +1,73 @@
+//! What a process's files under `/proc` say about its client.
+
+use std::io::{self, Read};
+
+use nix::dir::Dir;
+use procfs::FromRead;
+use procfs::process::{MemoryMap, MemoryMaps};
+use tracyd_program::{Host, PROFILER_THREAD};
+use tracyd_sys::preload;
+
+/// The threads that stock clients start, as far as they still run. A process may have several.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct ClientThreads {
+    pub profilers: usize,
+    /// A client's ends first when the program exits. A build without call stacks has none.
+    pub symbol_workers: usize,
+    /// A client's ends second. A build without frame images has none.
+    pub image_workers: usize,
+    /// A client has one if it samples the program itself.
+    pub samplers: usize,
+}
+
+impl ClientThreads {
+    pub fn of(host: &dyn Host) -> io::Result<Self> {
+        let mut threads = Self::default();
+        for entry in Dir::from_fd(host.open_proc("task")?.into())? {
+            let comm = format!("task/{}/comm", entry?.file_name().to_string_lossy());
+            if comm.contains('.') {
+                continue;
+            }
+            // The kernel keeps 15 bytes of a name.
+            match read(host, &comm).unwrap_or_default().trim_end() {
+                PROFILER_THREAD => threads.profilers += 1,
+                "Tracy Symbol Wo" => threads.symbol_workers += 1,
+                "Tracy DXT1" => threads.image_workers += 1,
+                "Tracy Sampling" => threads.samplers += 1,
+                _ => {}
+            }
+        }
+        Ok(threads)
+    }
+}
+
+/// Whether the process has the library that `run` preloads.
+pub fn has_preload(host: &dyn Host) -> bool {
+    read(host, "maps").is_ok_and(|maps| maps.contains(preload::MAPPED_AS))
+}
+
+pub fn read(host: &dyn Host, file: &str) -> io::Result<String> {
+    let mut bytes = Vec::new();
+    host.open_proc(file)?.read_to_end(&mut bytes)?;
+    Ok(String::from_utf8_lossy(&bytes).into_owned())
+}
+
+/// A variable of the environment that the process started with.
+pub fn variable(host: &dyn Host, name: &str) -> Option<String> {
+    let environment = read(host, "environ").ok()?;
+    let mut entries = environment.split('\0');
+    let value = entries.find_map(|entry| entry.strip_prefix(name)?.strip_prefix('='))?;
+    Some(value.to_owned())
+}
+
+/// In the order of their addresses.
+pub fn mappings(host: &dyn Host) -> io::Result<Vec<MemoryMap>> {
+    let maps = MemoryMaps::from_read(read(host, "maps")?.as_bytes());
+    Ok(maps.map_err(io::Error::other)?.0)
+}
+
+/// How far the monotonic clocks of its time namespace are ahead of tracyd's, in nanoseconds.
+pub fn clock_offset(host: &dyn Host) -> Option<i64> {
+    tracyd_sys::clock_offset(&read(host, "timens_offsets").ok()?)?
+        .checked_sub(*tracyd_sys::CLOCK_OFFSET)
+}

@@ -1,0 +1,404 @@
+//! Holds one client's connection for the service, and shares it among sessions, its guests.
+//!
+//! Toward a guest the keeper is the client: a greeting, then the client's items in its own version,
+//! encoded anew since times are deltas.
+
+mod queries;
+mod setup;
+mod subscriber;
+
+use std::collections::VecDeque;
+use std::io::{self, ErrorKind, Read};
+use std::net::TcpStream;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::os::unix::net::UnixStream;
+use std::time::{Duration, Instant};
+
+use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
+use procfs::process::Process;
+use tracyd_protocol::{Decoder, FrameReader, Item, OnDemand, Query, Version};
+use tracyd_sys::process::PidFd;
+
+use self::queries::Queries;
+use self::setup::Setup;
+use self::subscriber::{Feed, Guest};
+use crate::exit_helper::Local;
+use crate::handshake::Greeting;
+use crate::process::ClientThreads;
+
+const READ_SIZE: usize = 64 << 10;
+const MAX_GUESTS: usize = 128;
+
+/// Sessions that start with the program race for its client. Within these bounds, all of them get
+/// the stream from its start.
+const PROLOGUE_TIME: Duration = Duration::from_secs(1);
+const MAX_PROLOGUE_BYTES: usize = 4 << 20;
+
+/// A program that exits at once is held this long, so that the losers of that race can join.
+const MIN_HOLD: Duration = Duration::from_millis(200);
+
+/// How long a newcomer waits for a payload's event to pass.
+const MAX_ENTRY_WAIT: Duration = Duration::from_millis(500);
+
+/// The client is read no further ahead of the fastest guest.
+const MAX_LEAD_BYTES: usize = 1 << 20;
+/// Of all guests together. Past the first, frames are worth compressing. Past the second, the guest
+/// that is furthest behind is cut off.
+const MAX_PLAIN_BYTES: usize = 4 << 20;
+const MAX_BACKLOG_BYTES: usize = 64 << 20;
+
+/// Neither the stream nor the program's exit waits for a guest that has done nothing for this long.
+const STALL: Duration = Duration::from_secs(2);
+/// Once the client has gone, what is left for such a guest is kept this long.
+const LINGER: Duration = Duration::from_secs(60);
+
+/// How often the times above are checked. A dead process's socket is empty after one such wait.
+const TICK: Duration = Duration::from_millis(50);
+
+/// Call [`step`](Self::step) until [`is_done`](Self::is_done), and [`admit`](Self::admit) the first
+/// guest before.
+pub struct Keeper {
+    /// `None` once the client has gone, or has been let go.
+    client: Option<TcpStream>,
+    process: PidFd,
+    has_exited: bool,
+    last_heard: Instant,
+    frames: FrameReader,
+    buffer: Box<[u8]>,
+    stream: Stream,
+    greeting: Greeting,
+    can_reconnect: bool,
+    started: Instant,
+    newcomers: VecDeque<(Instant, UnixStream)>,
+    last_guest: u64,
+    is_stopping: bool,
+    has_refused: bool,
+}
+
+/// Where the client's items go.
+struct Stream {
+    decoder: Decoder,
+    setup: Setup,
+    queries: Queries,
+    prologue: Option<Feed>,
+    guests: Vec<Guest>,
+    goodbye: Option<Instant>,
+}
+
+impl Keeper {
+    /// `greeting` is that of a [`Handover`](tracyd_sys::ipc::Handover).
+    pub fn new(client: TcpStream, mut greeting: &[u8], process: PidFd) -> io::Result<Self> {
+        let greeting = Greeting::read(&mut greeting, &mut || false).map_err(io::Error::other)?;
+        client.set_nonblocking(true)?;
+        Ok(Self {
+            client: Some(client),
+            can_reconnect: can_reconnect(&greeting, &process),
+            process,
+            has_exited: false,
+            last_heard: Instant::now(),
+            frames: FrameReader::new(),
+            buffer: vec![0; READ_SIZE].into(),
+            stream: Stream {
+                decoder: Decoder::new(greeting.version),
+                setup: Setup::default(),
+                queries: Queries::new(greeting.version),
+                prologue: Some(Feed::new(&greeting)),
+                guests: Vec::new(),
+                goodbye: None,
+            },
+            greeting,
+            started: Instant::now(),
+            newcomers: VecDeque::new(),
+            last_guest: 0,
+            is_stopping: false,
+            has_refused: false,
+        })
+    }
+
+    /// A guest that is refused finds its socket closed.
+    pub fn admit(&mut self, socket: UnixStream) {
+        let has_room = self.stream.guests.len() + self.newcomers.len() < MAX_GUESTS;
+        self.has_refused |= !has_room;
+        if has_room && self.client.is_some() && socket.set_nonblocking(true).is_ok() {
+            self.newcomers.push_back((Instant::now(), socket));
+            self.seat_newcomers();
+        }
+    }
+
+    /// Lets the client go as soon as the guests have left.
+    pub fn stop(&mut self) {
+        self.is_stopping = true;
+    }
+
+    /// A line for the log on each limit that has been passed.
+    pub fn passed_limits(&self) -> impl Iterator<Item = &'static str> {
+        let limits = [
+            (
+                self.stream.setup.has_overflowed,
+                "it has too many locks and settings to keep; sessions that join from now on lack \
+                 the rest, and report their use as faults",
+            ),
+            (
+                self.has_refused,
+                "too many sessions share it, so one was refused",
+            ),
+            (
+                self.stream.queries.has_refused,
+                "too many queries for its names are open, so a session was cut off",
+            ),
+        ];
+        limits
+            .into_iter()
+            .filter_map(|(is_passed, line)| is_passed.then_some(line))
+    }
+
+    pub fn is_done(&self) -> bool {
+        self.client.is_none() && self.stream.guests.is_empty()
+    }
+
+    /// Does what can be done now. Then waits for more, for `bell` or for `patience` to pass.
+    pub fn step(&mut self, bell: BorrowedFd, patience: Duration) {
+        if self.has_appetite() {
+            self.read_client();
+        }
+        self.seat_newcomers();
+        self.serve_guests();
+        if self.may_let_go() {
+            self.let_go();
+        }
+        if let Some(client) = &self.client {
+            self.stream.queries.send(client);
+        }
+        if !self.is_done() {
+            self.wait(bell, patience);
+        }
+    }
+
+    fn has_appetite(&self) -> bool {
+        let guests = &self.stream.guests;
+        guests.iter().any(|it| it.feed.backlog() < MAX_LEAD_BYTES)
+            || guests.iter().all(|it| it.last_sign.elapsed() > STALL)
+    }
+
+    fn read_client(&mut self) {
+        let Some(client) = &mut self.client else {
+            return;
+        };
+        match client.read(&mut self.buffer) {
+            Ok(size @ 1..) => {
+                self.last_heard = Instant::now();
+                self.frames.feed(&self.buffer[..size]);
+                if !self.stream.accept(&mut self.frames) {
+                    self.let_go();
+                }
+            }
+            // Children inherit the socket, so the process can end without closing it.
+            Err(error) if error.kind() == ErrorKind::WouldBlock => {
+                if self.has_exited && self.last_heard.elapsed() >= TICK {
+                    self.let_go();
+                } else if !self.has_exited && self.process.has_exited() {
+                    (self.has_exited, self.last_heard) = (true, Instant::now());
+                }
+            }
+            _ => self.let_go(),
+        }
+    }
+
+    fn seat_newcomers(&mut self) {
+        let stream = &mut self.stream;
+        stream.prologue.take_if(|prologue| {
+            prologue.flush();
+            self.started.elapsed() > PROLOGUE_TIME || prologue.backlog() > MAX_PROLOGUE_BYTES
+        });
+        let may_enter = stream.prologue.is_some() || stream.setup.is_between_events();
+        let is_due = |(since, _): &mut (Instant, _)| may_enter || since.elapsed() > MAX_ENTRY_WAIT;
+        while let Some((_, socket)) = self.newcomers.pop_front_if(is_due) {
+            let feed = (stream.prologue.clone()).unwrap_or_else(|| stream.midway(&self.greeting));
+            self.last_guest += 1;
+            stream
+                .guests
+                .push(Guest::new(self.last_guest, socket, feed));
+        }
+    }
+
+    fn serve_guests(&mut self) {
+        let (stream, is_over) = (&mut self.stream, self.client.is_none());
+        stream.guests.retain_mut(|guest| {
+            let is_there = guest.listen(&mut stream.queries) && guest.send();
+            let is_owed = guest.feed.backlog() > 0 && guest.last_sign.elapsed() < LINGER;
+            is_there && (is_owed || !is_over)
+        });
+        let backlogs = stream.guests.iter().map(|guest| guest.feed.backlog());
+        if backlogs.clone().sum::<usize>() > MAX_BACKLOG_BYTES
+            && let Some((slowest, _)) = backlogs.enumerate().max_by_key(|&(_, backlog)| backlog)
+        {
+            stream.guests.remove(slowest);
+        }
+    }
+
+    fn may_let_go(&self) -> bool {
+        let Stream {
+            guests, goodbye, ..
+        } = &self.stream;
+        match goodbye {
+            Some(_) if self.started.elapsed() < MIN_HOLD => false,
+            // A guest reads names from the program's memory, and leaves when it has them all.
+            Some(goodbye) => (guests.iter()).all(|it| it.last_sign.max(*goodbye).elapsed() > STALL),
+            None => {
+                let is_wanted = !guests.is_empty() || !self.newcomers.is_empty();
+                !is_wanted && (self.is_stopping || self.can_reconnect)
+            }
+        }
+    }
+
+    fn let_go(&mut self) {
+        let Some(client) = self.client.take() else {
+            return;
+        };
+        self.stream.queries.push(Query::Terminate);
+        self.stream.queries.send(&client);
+        self.newcomers.clear();
+        self.stream.feeds().for_each(Feed::flush);
+    }
+
+    fn wait(&self, bell: BorrowedFd, patience: Duration) {
+        let when = |wanted: bool, flags| if wanted { flags } else { PollFlags::empty() };
+        let (input, output, stream) = (PollFlags::POLLIN, PollFlags::POLLOUT, &self.stream);
+        let mut sources = vec![(bell, input)];
+        if let Some(client) = &self.client {
+            let (reads, writes) = (self.has_appetite(), stream.queries.has_unsent());
+            sources.push((client.as_fd(), when(reads, input) | when(writes, output)));
+            sources.push((self.process.as_fd(), when(reads && !self.has_exited, input)));
+        }
+        for guest in &stream.guests {
+            sources.push((
+                guest.as_fd(),
+                input | when(guest.feed.backlog() > 0, output),
+            ));
+        }
+        sources.retain(|(_, flags)| !flags.is_empty());
+        let sources = sources.into_iter().map(|(fd, it)| PollFd::new(fd, it));
+        let is_ending = self.has_exited || stream.goodbye.is_some();
+        let is_idle = stream.guests.is_empty() && self.newcomers.is_empty() && !is_ending;
+        let timeout = PollTimeout::try_from(if is_idle { patience } else { TICK });
+        let _ = poll(
+            &mut sources.collect::<Vec<_>>(),
+            timeout.unwrap_or(PollTimeout::MAX),
+        );
+    }
+}
+
+/// An on-demand client can, but one of Tracy 0.13 would wait for ever for a symbol worker that a
+/// build without call stacks lacks.
+fn can_reconnect(greeting: &Greeting, process: &PidFd) -> bool {
+    let threads = || {
+        let process = Process::new(process.pid()?.cast_signed()).ok()?;
+        ClientThreads::of(&Local {
+            process,
+            older_listeners: &[],
+        })
+        .ok()
+    };
+    let lacks_worker = || threads().is_some_and(|it| it.symbol_workers < it.profilers);
+    greeting.on_demand.is_some() && !(greeting.version == Version::V76 && lacks_worker())
+}
+
+impl Stream {
+    /// False if the stream is broken. The guests get the bytes that break it, and name the fault.
+    fn accept(&mut self, frames: &mut FrameReader) -> bool {
+        loop {
+            let mut frame = match frames.next_frame() {
+                Ok(Some(frame)) => frame,
+                Ok(None) => return true,
+                Err(_) => break,
+            };
+            let backlog: usize = self.guests.iter().map(|it| it.feed.backlog()).sum();
+            for guest in &mut self.guests {
+                guest.feed.set_compression(backlog > MAX_PLAIN_BYTES);
+            }
+            loop {
+                let rest = frame;
+                match self.decoder.decode(&mut frame) {
+                    // From here on, every feed has the client's own time to count from.
+                    Some(Ok(item @ (Item::ZoneBegin { .. } | Item::ZoneEnd { .. }))) => {
+                        self.route(&item);
+                        let zones = self.decoder.raw_zones(&mut frame);
+                        self.feeds().for_each(|feed| feed.push_zones(zones));
+                    }
+                    Some(Ok(item)) => self.route(&item),
+                    Some(Err(_)) => {
+                        self.feeds().for_each(|feed| feed.push_broken_items(rest));
+                        return false;
+                    }
+                    None => break,
+                }
+            }
+        }
+        (self.feeds()).for_each(|feed| feed.push_broken_frame(frames.unread()));
+        false
+    }
+
+    #[inline(always)]
+    fn route(&mut self, item: &Item) {
+        if let Some(asker) = self.queries.asker(item) {
+            let guest = self.guests.iter_mut().find(|guest| guest.id == asker);
+            return guest.into_iter().for_each(|guest| guest.feed.push(item));
+        }
+        if matches!(item, Item::Terminate) {
+            self.goodbye.get_or_insert_with(Instant::now);
+        }
+        self.setup.note(item);
+        self.feeds().for_each(|feed| feed.push(item));
+    }
+
+    #[inline(always)]
+    fn feeds(&mut self) -> impl Iterator<Item = &mut Feed> {
+        let guests = self.guests.iter_mut().map(|guest| &mut guest.feed);
+        guests.chain(&mut self.prologue)
+    }
+
+    /// Begins as an on-demand client does, so that ends without beginnings are no faults.
+    fn midway(&self, greeting: &Greeting) -> Feed {
+        let unseen = greeting.on_demand.map_or(0, |start| start.frames);
+        let mut feed = Feed::new(&greeting.clone().on_demand(OnDemand {
+            frames: unseen.saturating_add(self.setup.frames),
+            // The set-up is as old as this, and the session calibrates its clock to suit.
+            current_time: greeting.first_ticks(),
+        }));
+        self.setup.replay(|item| feed.push(item));
+        if self.goodbye.is_some() {
+            feed.push(&Item::Terminate);
+        }
+        feed
+    }
+}
+
+#[cfg(test)]
+mod limits {
+    use std::os::fd::OwnedFd;
+
+    use super::*;
+
+    #[test]
+    fn a_session_past_the_last_seat_is_cut_off_and_logged() {
+        let greeting = Greeting {
+            version: Version::LATEST,
+            welcome: Default::default(),
+            on_demand: None,
+            time: 0,
+        };
+        let (client, _program) = UnixStream::pair().unwrap();
+        let process = PidFd::open(std::process::id()).unwrap();
+        let mut keeper =
+            Keeper::new(OwnedFd::from(client).into(), &greeting.encode(), process).unwrap();
+        let mut join = || {
+            let (ours, theirs) = UnixStream::pair().unwrap();
+            keeper.admit(ours);
+            (theirs, keeper.passed_limits().count())
+        };
+        assert!((0..MAX_GUESTS).all(|_| join().1 == 0));
+        let (mut refused, log_lines) = join();
+        assert_eq!(log_lines, 1);
+        assert_eq!(refused.read(&mut [0]).unwrap(), 0);
+    }
+}

@@ -1,0 +1,270 @@
+//! The strings and source locations that one viewer has ids for.
+//!
+//! Each is copied when its id is issued, since the recording may drop it before the viewer asks.
+
+use std::sync::Arc;
+
+use foldhash::{HashMap, HashSet};
+use tracyd_common::cached_map::Memo;
+use tracyd_protocol::Item;
+use tracyd_recording::{Location, LocationId, Recording};
+
+use super::omissions::Omission;
+use super::output::{MAX_TEXT_SIZE, Output, clip};
+
+/// The viewer has two tables of locations, each just under 2^15 long: one for those that it asks
+/// for by id, and one for those that come with each zone.
+const MAX_LOCATIONS: usize = 32_760;
+/// Three of these fit in one payload.
+const MAX_PAYLOAD_TEXT_SIZE: usize = 20_000;
+/// Keeps the ids of plots, frame sets and pools apart from those of plain strings.
+const FIRST_TITLE: u64 = 1 << 40;
+/// Of the names of plots, frame sets, pools and parameters, which outlast their clients.
+const MAX_TITLE_BYTES: usize = 64 << 20;
+const TITLE_OVERHEAD: usize = 128;
+const SHARED_LOCATION: u64 = 1;
+
+/// How a zone tells the viewer its location.
+pub enum Place {
+    Id(u64),
+    /// The payload was sent.
+    Payload,
+    /// It has the location of all that found no room, and goes by this name.
+    Shared(u64, Arc<str>),
+}
+
+impl Place {
+    pub fn id(&self) -> Option<u64> {
+        match *self {
+            Self::Id(id) | Self::Shared(id, _) => Some(id),
+            Self::Payload => None,
+        }
+    }
+}
+
+/// The viewer merges two plots, or two frame sets, that have the same title.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub enum TitleKind {
+    Plot,
+    FrameSet,
+    Pool,
+}
+
+pub struct Names {
+    strings: Vec<Arc<str>>,
+    string_ids: HashMap<Arc<str>, u64>,
+    titles: Vec<Arc<str>>,
+    title_bytes: usize,
+    taken_titles: HashSet<(TitleKind, Arc<str>)>,
+    locations: Vec<Location>,
+    /// A location that left the recording comes back under a new id, so these go by content.
+    location_ids: HashMap<Location, u64>,
+    payloads: HashSet<Location>,
+    /// A cache in front of `location_ids`.
+    recent: Memo<u64>,
+    /// The only paths whose text the viewer may ask for.
+    files: HashSet<Arc<str>>,
+}
+
+impl Default for Names {
+    fn default() -> Self {
+        Self {
+            strings: Vec::new(),
+            string_ids: HashMap::default(),
+            titles: Vec::new(),
+            title_bytes: 0,
+            taken_titles: HashSet::from_iter([(TitleKind::FrameSet, "Frame".into())]),
+            locations: vec![stand_in("[past the viewer's limit of locations]")],
+            location_ids: HashMap::default(),
+            payloads: HashSet::default(),
+            recent: Memo::default(),
+            files: HashSet::default(),
+        }
+    }
+}
+
+impl Names {
+    pub fn issue_string(&mut self, text: &Arc<str>) -> u64 {
+        *self.string_ids.entry(text.clone()).or_insert_with(|| {
+            self.strings.push(text.clone());
+            self.strings.len() as u64
+        })
+    }
+
+    /// Takes the room for one more title or parameter, or counts the event that needed it.
+    pub fn admit_title(&mut self, size: usize, out: &mut Output) -> Option<()> {
+        if self.title_bytes >= MAX_TITLE_BYTES {
+            return out.omit(Omission::Titles);
+        }
+        self.title_bytes += TITLE_OVERHEAD + size;
+        Some(())
+    }
+
+    /// An id for `name`, which gets `owner` added if another lane has it already.
+    pub fn issue_title(
+        &mut self,
+        kind: TitleKind,
+        name: &str,
+        owner: &str,
+        out: &mut Output,
+    ) -> Option<u64> {
+        let (name, owner) = (
+            clip(name, MAX_PAYLOAD_TEXT_SIZE),
+            clip(owner, MAX_PAYLOAD_TEXT_SIZE),
+        );
+        self.admit_title(name.len() + owner.len(), out)?;
+        let id = FIRST_TITLE + self.titles.len() as u64;
+        let mut title: Arc<str> = name.into();
+        let mut attempt = 0;
+        while !self.taken_titles.insert((kind, title.clone())) {
+            title = match attempt {
+                0 => format!("{name} ({owner})").into(),
+                _ => format!("{name} ({owner}) #{}", self.titles.len() + attempt).into(),
+            };
+            attempt += 1;
+        }
+        self.titles.push(title);
+        Some(id)
+    }
+
+    /// Keeps a title for what the viewer shows without an id. Whether it was free.
+    pub fn reserve_title(&mut self, kind: TitleKind, name: &str) -> bool {
+        self.taken_titles.insert((kind, name.into()))
+    }
+
+    /// The text of a string or a title.
+    pub fn text(&self, id: u64) -> Option<&str> {
+        let text = match id.checked_sub(FIRST_TITLE) {
+            Some(index) => self.titles.get(index as usize),
+            None => self.strings.get((id as usize).checked_sub(1)?),
+        };
+        text.map(|text| clip(text, MAX_TEXT_SIZE))
+    }
+
+    /// The viewer's id for a location that it has been given lately.
+    #[inline(always)]
+    pub fn recent(&mut self, id: LocationId) -> Option<u64> {
+        self.recent.get(id.0.into())
+    }
+
+    #[inline]
+    pub fn place(&mut self, id: LocationId, recording: &Recording, out: &mut Output) -> Place {
+        if let Some(issued) = self.recent(id) {
+            return Place::Id(issued);
+        }
+        let location = look_up(id, recording);
+        match self.issue_location(id, &location) {
+            Some(issued) => Place::Id(issued),
+            None => self.place_past_ids(location, out),
+        }
+    }
+
+    /// For locks, whose locations cannot come as payloads.
+    pub fn place_by_id(&mut self, id: LocationId, recording: &Recording, out: &mut Output) -> u64 {
+        let issued = self.recent(id);
+        let issued = issued.or_else(|| self.issue_location(id, &look_up(id, recording)));
+        issued
+            .or_else(|| out.omit(Omission::Locations))
+            .unwrap_or(SHARED_LOCATION)
+    }
+
+    fn issue_location(&mut self, id: LocationId, location: &Location) -> Option<u64> {
+        if self.locations.len() < MAX_LOCATIONS && !self.location_ids.contains_key(location) {
+            self.locations.push(location.clone());
+            self.location_ids
+                .insert(location.clone(), self.locations.len() as u64);
+        }
+        let issued = *self.location_ids.get(location)?;
+        if self.recent.len() > 2 * MAX_LOCATIONS {
+            self.recent = Memo::default();
+        }
+        self.recent.insert(id.0.into(), issued);
+        Some(issued)
+    }
+
+    fn place_past_ids(&mut self, location: Location, out: &mut Output) -> Place {
+        if !self.payloads.contains(&location) {
+            if self.payloads.len() == MAX_LOCATIONS {
+                out.omissions.count(Omission::Locations);
+                let name = if location.name.is_empty() {
+                    location.function
+                } else {
+                    location.name
+                };
+                return Place::Shared(SHARED_LOCATION, name);
+            }
+            self.issue_file(&location.file);
+            self.payloads.insert(location.clone());
+        }
+        let Location {
+            name,
+            function,
+            file,
+            line,
+            color,
+        } = location;
+        let [name, function, file] =
+            [&name, &function, &file].map(|text| clip(text, MAX_PAYLOAD_TEXT_SIZE).as_bytes());
+        out.send(Item::SourceLocationPayload {
+            color,
+            line,
+            function,
+            file,
+            name,
+        });
+        Place::Payload
+    }
+
+    /// The answer to a query for a location.
+    pub fn describe_location(&mut self, id: u64) -> Item<'static> {
+        let known = (id as usize)
+            .checked_sub(1)
+            .and_then(|index| self.locations.get(index));
+        let Location {
+            name,
+            function,
+            file,
+            line,
+            color,
+        } = known.cloned().unwrap_or_else(|| stand_in(UNKNOWN));
+        self.issue_file(&file);
+        Item::SourceLocation {
+            name: if name.is_empty() {
+                0
+            } else {
+                self.issue_string(&name)
+            },
+            function: self.issue_string(&function),
+            file: self.issue_string(&file),
+            line,
+            color,
+        }
+    }
+
+    pub fn issue_file(&mut self, path: &Arc<str>) {
+        if !matches!(&**path, "" | UNKNOWN) {
+            self.files.insert(path.clone());
+        }
+    }
+
+    pub fn is_issued_file(&self, path: &str) -> bool {
+        self.files.contains(path)
+    }
+}
+
+/// What stock clients call a function or a file that they do not know.
+pub const UNKNOWN: &str = "[unknown]";
+
+fn look_up(id: LocationId, recording: &Recording) -> Location {
+    recording.location(id).unwrap_or_else(|| stand_in(UNKNOWN))
+}
+
+fn stand_in(function: &str) -> Location {
+    Location {
+        name: "".into(),
+        function: function.into(),
+        file: UNKNOWN.into(),
+        line: 0,
+        color: 0,
+    }
+}

@@ -1,0 +1,212 @@
+//! `doctor`: tries what a session needs, and gives the fix for each failure.
+
+mod privileges;
+
+use std::fs;
+use std::io::{self, ErrorKind, Write};
+use std::net::TcpListener;
+use std::os::fd::AsFd;
+use std::path::Path;
+use std::process::ExitCode;
+
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use nix::sys::utsname::uname;
+use nix::unistd::Uid;
+use procfs::KernelVersion;
+use tracyd_common::text::printable;
+use tracyd_control::{Call, DEFAULT_ADDRESS, DEFAULT_RATE, Reply, Status};
+use tracyd_sys::host::RateLimit;
+use tracyd_sys::process::{HeldChild, PidFd, raise_descriptor_limit};
+
+use super::link::{Link, socket_path};
+use super::output::write_result;
+use super::terminal::has_color;
+
+const OLDEST_KERNEL: (u8, u8) = (6, 1);
+
+/// What a failure means.
+#[derive(Clone, Copy, PartialEq)]
+enum Need {
+    /// Nothing can be profiled without it.
+    Essential,
+    Optional,
+}
+
+struct Check {
+    feature: &'static str,
+    need: Need,
+    /// A remark, or the cause and its fix.
+    outcome: Result<String>,
+}
+
+impl Check {
+    fn new(feature: &'static str, need: Need, outcome: Result<String>) -> Self {
+        Self {
+            feature,
+            need,
+            outcome,
+        }
+    }
+
+    fn write(&self, out: &mut dyn Write, color: bool) -> io::Result<()> {
+        let (verdict, shade, text) = match (&self.outcome, self.need) {
+            (Ok(remark), _) => ("ok", 32, remark.clone()),
+            (Err(error), Need::Optional) => ("warn", 33, format!("{error:#}")),
+            (Err(error), Need::Essential) => ("FAIL", 31, format!("{error:#}")),
+        };
+        match color {
+            true => write!(out, "\x1b[{shade}m{verdict:4}\x1b[m")?,
+            false => write!(out, "{verdict:4}")?,
+        }
+        let separator = if text.is_empty() { "" } else { ": " };
+        writeln!(out, "  {}{separator}{}", self.feature, printable(&text))
+    }
+}
+
+pub fn examine() -> Result<ExitCode> {
+    raise_descriptor_limit();
+    let mut checks = vec![
+        Check::new("kernel", Need::Essential, kernel()),
+        Check::new("sampling rate", Need::Optional, sampling_rate()),
+        Check::new("NUMA balancing", Need::Optional, numa_balancing()),
+    ];
+    let service = service_status();
+    let is_running = !matches!(service, Ok(None));
+    checks.push(Check::new("viewer port", Need::Optional, port(&service)));
+    checks.push(match service {
+        Ok(Some(status)) => Check::new("service", Need::Optional, same_version(&status)),
+        Ok(None) => Check::new("service", Need::Optional, Err(no_service())),
+        Err(error) => Check::new("service", Need::Essential, Err(error)),
+    });
+    if is_running {
+        let feature = "profiling through the service";
+        checks.push(Check::new(feature, Need::Essential, look_through_service()));
+    }
+    // With a service, a user's own privileges do not matter.
+    if !is_running || Uid::effective().is_root() {
+        checks.extend(privileges::checks().into_iter().map(|check| Check {
+            need: if is_running {
+                Need::Optional
+            } else {
+                check.need
+            },
+            ..check
+        }));
+    }
+
+    let is_fatal = |check: &Check| check.need == Need::Essential && check.outcome.is_err();
+    let can_profile = !checks.iter().any(is_fatal);
+    write_result(Path::new("-"), |out| {
+        let color = has_color(&io::stdout());
+        checks.iter().try_for_each(|it| it.write(out, color))?;
+        match can_profile {
+            true => writeln!(out, "\ntracyd can profile here."),
+            false => writeln!(
+                out,
+                "\ntracyd cannot profile here until each FAIL is mended."
+            ),
+        }
+    })?;
+    Ok(ExitCode::from(u8::from(!can_profile)))
+}
+
+fn kernel() -> Result<String> {
+    let release = uname()?.release().to_string_lossy().into_owned();
+    let version = KernelVersion::current()?;
+    let (major, minor) = OLDEST_KERNEL;
+    ensure!(
+        (version.major, version.minor) >= OLDEST_KERNEL,
+        "Linux {release} is too old; use {major}.{minor} or later"
+    );
+    Ok(format!("Linux {release}"))
+}
+
+fn sampling_rate() -> Result<String> {
+    let highest = RateLimit::current()?.safe_rate();
+    ensure!(
+        highest >= DEFAULT_RATE.into(),
+        "the kernel allows only {highest} Hz; raise {} with sysctl",
+        RateLimit::SETTING
+    );
+    Ok(format!("up to {highest} Hz"))
+}
+
+/// The kernel makes pages fault to see who uses them, and a probe cannot take a fault.
+fn numa_balancing() -> Result<String> {
+    const BETWEEN_NODES: u32 = 1;
+    let modes = fs::read_to_string("/proc/sys/kernel/numa_balancing").unwrap_or_default();
+    ensure!(
+        modes.trim().parse().unwrap_or(0) & BETWEEN_NODES == 0,
+        "it hides idle pages, so stacks of long-running threads may lack their outer frames; \
+         `sysctl kernel.numa_balancing=0` turns it off"
+    );
+    Ok("off".into())
+}
+
+fn port(service: &Result<Option<Status>>) -> Result<String> {
+    if let Ok(Some(status)) = service
+        && let Some(address) = status.address
+    {
+        return Ok(format!("the service has {address}"));
+    }
+    match TcpListener::bind(DEFAULT_ADDRESS) {
+        Ok(_) => Ok(format!("{DEFAULT_ADDRESS} is free")),
+        Err(error) if error.kind() == ErrorKind::AddrInUse => bail!(
+            "{DEFAULT_ADDRESS} is taken, so sessions will use another port and say which; \
+             `ss -ltnp` shows who has it"
+        ),
+        Err(error) => bail!(
+            "cannot listen on {DEFAULT_ADDRESS} ({error}); run `ip link set lo up`, or use --listen"
+        ),
+    }
+}
+
+fn service_status() -> Result<Option<Status>> {
+    let Some(mut link) = Link::to_service()? else {
+        return Ok(None);
+    };
+    link.call(&Call::Status {}, &[])?;
+    match link.next()? {
+        Some((Reply::Status(status), _)) => Ok(Some(status)),
+        _ => bail!("it gave no status; run `sudo systemctl restart tracyd`"),
+    }
+}
+
+fn no_service() -> anyhow::Error {
+    anyhow!(
+        "none listens at {}, so full profiles need sudo and crashes are kept only during a session; \
+         start it with `sudo systemctl enable --now tracyd`",
+        socket_path().display()
+    )
+}
+
+fn same_version(status: &Status) -> Result<String> {
+    let (theirs, ours) = (&status.version, env!("CARGO_PKG_VERSION"));
+    ensure!(
+        theirs == ours,
+        "it is version {theirs} and this command is {ours}; run `sudo systemctl restart tracyd`"
+    );
+    Ok(format!(
+        "version {theirs}, with {} sessions",
+        status.sessions.len()
+    ))
+}
+
+/// Taking a process's stacks needs all that a session does: access, probes, timers and a worker.
+fn look_through_service() -> Result<String> {
+    let child = idle_child()?;
+    let mut link = Link::to_required_service()?;
+    link.call(
+        &Call::Stacks {
+            debug: Default::default(),
+        },
+        &[PidFd::open(child.pid())?.as_fd()],
+    )?;
+    while link.next()?.is_some() {}
+    Ok(String::new())
+}
+
+/// A process to try things on. It exits when dropped.
+fn idle_child() -> Result<HeldChild> {
+    HeldChild::fork(|| ErrorKind::Unsupported.into()).context("cannot start a process")
+}

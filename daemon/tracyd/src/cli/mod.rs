@@ -1,0 +1,105 @@
+//! The commands.
+
+mod args;
+mod debug_options;
+mod doctor;
+mod export;
+mod filter;
+mod help;
+mod link;
+mod listen;
+mod local;
+mod manage;
+mod output;
+mod progress;
+mod read;
+mod record;
+mod recorder;
+mod replay;
+mod report;
+mod signals;
+mod stacks;
+mod status_line;
+mod symbolize;
+mod terminal;
+
+use std::process::ExitCode;
+
+use anyhow::Result;
+use clap::FromArgMatches;
+use tracyd_tracy_ingest::exit_helper;
+
+use self::args::{Cli, Command};
+use self::terminal::say;
+use crate::worker;
+
+pub fn main() -> ExitCode {
+    let cli = Cli::from_arg_matches(&help::command().get_matches());
+    match execute(cli.unwrap_or_else(|error| error.exit()).command) {
+        Ok(code) => code,
+        Err(error) if error.is::<output::ReaderLeft>() => ExitCode::SUCCESS,
+        Err(error) => {
+            say(&format!("{error:#}"));
+            ExitCode::FAILURE
+        }
+    }
+}
+
+fn execute(command: Command) -> Result<ExitCode> {
+    match command {
+        Command::Run { options, command } => return record::run(&options, &command),
+        Command::Attach { options, subject } => record::attach(&options, &subject)?,
+        Command::Replay {
+            file,
+            listen,
+            debug,
+        } => replay::replay(&file, &debug.directories, listen.address)?,
+        Command::Report(options) => report::report(options)?,
+        Command::Diff(options) => report::diff(options)?,
+        Command::Export(options) => export::export(options)?,
+        Command::Stacks { pid, json, debug } => stacks::print(pid, json, &debug.directories)?,
+        Command::Symbolize {
+            file,
+            debug,
+            output,
+            embed_source,
+        } => symbolize::write(&file, &debug.directories, &output, embed_source)?,
+        Command::Serve {
+            config,
+            check: true,
+            ..
+        } => say(&format!(
+            "the configuration is valid, with {}",
+            tracyd_common::text::counted(tracyd_service::check(config.as_deref())? as u64, "rule")
+        )),
+        Command::Serve {
+            config,
+            socket,
+            state_dir,
+            listen,
+            ..
+        } => {
+            let socket = socket.unwrap_or_else(link::socket_path);
+            tracyd_service::serve(&tracyd_service::Options {
+                config,
+                socket,
+                state_directory: state_dir,
+                address: listen,
+            })?;
+        }
+        Command::Status { json } => manage::status(json)?,
+        Command::Save { session, output } => manage::save(session, &output)?,
+        Command::Detach { session } => manage::detach(session)?,
+        Command::Crashes { id, json } => manage::crashes(id, json)?,
+        Command::Doctor => return doctor::examine(),
+        Command::SupportFiles { share } => help::write_support_files(&share)?,
+        Command::Worker => worker::main()?,
+        Command::Guardian { older_listeners } => {
+            exit_helper::main(
+                tracyd_sys::user::Owner::of_command()?.uid(),
+                older_listeners,
+            )?;
+        }
+    }
+    Ok(ExitCode::SUCCESS)
+}

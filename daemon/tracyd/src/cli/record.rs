@@ -1,0 +1,183 @@
+//! `run` and `attach`.
+
+use std::ffi::OsString;
+use std::io::{self, ErrorKind};
+use std::os::unix::process::{CommandExt, ExitStatusExt};
+use std::path::Path;
+use std::process::{Command, ExitCode};
+use std::time::Instant;
+
+use anyhow::{Context, Result};
+use nix::libc::EPERM;
+use tracyd_common::options::Mode;
+use tracyd_control::DEFAULT_ADDRESS;
+use tracyd_control::select::{Cgroup, Selection};
+use tracyd_sys::process::{HeldChild, raise_descriptor_limit};
+use tracyd_sys::user::Owner;
+use tracyd_sys::{inherited, preload};
+use tracyd_tracy_ingest::Guardian;
+
+use super::args::{RecordOptions, Subject};
+use super::output::write_result;
+use super::recorder::{Ended, Recorder};
+use super::terminal::say;
+
+pub fn run(options: &RecordOptions, words: &[OsString]) -> Result<ExitCode> {
+    let owner = Owner::of_command()?;
+    let changes_user = owner.other().is_some();
+    let program = Path::new(&words[0]);
+    let guardian = (options.client != Mode::Off)
+        .then(Guardian::spawn)
+        .transpose();
+    let guardian = guardian
+        .context("cannot start the helper that releases Tracy clients; use --client off")?;
+    let session = (!options.background).then(std::process::id);
+    let held = HeldChild::fork(|| exec(words, &owner, options, guardian.as_ref(), session))
+        .context("cannot start a process")?;
+
+    let name = program.file_name().unwrap_or_default().to_string_lossy();
+    let selection = Selection::of_launched(held.pid(), &name)?;
+    let mut recorder = Recorder::start(
+        options,
+        selection,
+        owner,
+        guardian.and_then(Guardian::into_pipe),
+    )?;
+    let program = program.display();
+    let child = match held.release() {
+        Ok(child) => child,
+        Err(error) => {
+            // The statuses are a shell's.
+            let (status, fix) = match error.kind() {
+                ErrorKind::NotFound => (127, "check its name, or give its full path"),
+                _ if changes_user && error.raw_os_error() == Some(EPERM) => (
+                    126,
+                    "to run it as the user who typed sudo, tracyd needs CAP_SETUID and CAP_SETGID",
+                ),
+                _ => (
+                    126,
+                    "check that it is a program, and that you may execute it",
+                ),
+            };
+            say(&format!("cannot run {program}: {error}; {fix}"));
+            return Ok(ExitCode::from(status));
+        }
+    };
+    let began = Instant::now();
+    recorder.begin()?;
+    if options.background {
+        return print_id(&recorder).map(|()| ExitCode::SUCCESS);
+    }
+    let Ended {
+        stop,
+        hung_in,
+        mut saved,
+    } = recorder.record(Some(&child));
+
+    let mut has_failed = false;
+    if !child.handle.has_exited() {
+        if let Some(signal) = hung_in {
+            say(&format!(
+                "{program} is still hung; to end it, run: kill -KILL {}",
+                child.pid
+            ));
+            return saved.map(|()| ExitCode::from(128 + signal as u8));
+        }
+        let is_time_up = options
+            .duration
+            .is_some_and(|duration| began.elapsed() >= duration);
+        if stop.is_none() && !is_time_up {
+            has_failed = saved.is_err();
+            say(&match std::mem::replace(&mut saved, Ok(())) {
+                Ok(()) => "the session was ended before the program, as by `tracyd detach` or a restart of the service".into(),
+                Err(error) => format!("{error:#}"),
+            });
+        } else if !stop.is_some_and(|stop| stop.from_terminal) {
+            say(&format!(
+                "{program} (process {}) is still running",
+                child.pid
+            ));
+            return saved.map(|()| {
+                stop.map_or(ExitCode::SUCCESS, |stop| ExitCode::from(128 + stop.signal))
+            });
+        }
+        say(&format!(
+            "waiting for {program} to exit; Ctrl-C stops waiting"
+        ));
+    }
+    let status = child
+        .wait()
+        .context("cannot get the program's exit status")?;
+    saved?;
+    if has_failed {
+        return Ok(ExitCode::FAILURE);
+    }
+    Ok(ExitCode::from(
+        status
+            .code()
+            .unwrap_or_else(|| 128 + status.signal().unwrap_or(0)) as u8,
+    ))
+}
+
+/// Replaces this process with the program, as its owner would have run it. `session` is the process
+/// whose end is the session's.
+fn exec(
+    words: &[OsString],
+    owner: &Owner,
+    options: &RecordOptions,
+    guardian: Option<&Guardian>,
+    session: Option<u32>,
+) -> io::Error {
+    let mut environment = match owner.assume() {
+        Ok(environment) => environment,
+        Err(error) => return error,
+    };
+    // tracyd has that port. Without the variable, a client takes the next free one.
+    let own_ports = [Some(DEFAULT_ADDRESS), options.listen.address].map(|it| Some(it?.port()));
+    let is_own = |port: &OsString| {
+        own_ports
+            .iter()
+            .flatten()
+            .any(|it| *port == *it.to_string())
+    };
+    environment.retain(|name, value| name != "TRACY_PORT" || !is_own(value));
+    let mut command = Command::new(&words[0]);
+    command.args(&words[1..]).env_clear().envs(environment);
+    command.envs(tracyd_tracy_ingest::environment(guardian));
+    inherited::pass_on(&mut command);
+    if guardian.is_some() {
+        preload::add_to(&mut command, session);
+    }
+    command.exec()
+}
+
+pub fn attach(options: &RecordOptions, subject: &Subject) -> Result<()> {
+    raise_descriptor_limit();
+    let selection = match subject {
+        Subject {
+            name: Some(name), ..
+        } => Selection::of_name(name),
+        Subject {
+            unit: Some(unit), ..
+        } => Selection::of_cgroup(Cgroup::of_unit(unit)?),
+        Subject {
+            cgroup: Some(path), ..
+        } => Selection::of_cgroup(Cgroup::at(path)?),
+        Subject { pids, .. } => Selection::of_pids(pids),
+    }?;
+    let mut recorder = Recorder::start(options, selection, Owner::of_command()?, None)?;
+    recorder.begin()?;
+    if options.background {
+        print_id(&recorder)
+    } else {
+        recorder.record(None).saved
+    }
+}
+
+fn print_id(recorder: &Recorder) -> Result<()> {
+    recorder.confirm()?;
+    let id = recorder
+        .session
+        .context("the service gave the session no id")?;
+    write_result(Path::new("-"), |out| writeln!(out, "{id}"))
+}

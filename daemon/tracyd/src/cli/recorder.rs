@@ -1,0 +1,314 @@
+//! The command's side of a session: it opens the file and the port, gives orders and prints replies.
+
+use std::fs::File;
+use std::net::SocketAddr;
+use std::os::fd::{AsFd, OwnedFd};
+use std::os::unix::fs::MetadataExt;
+use std::path::PathBuf;
+use std::sync::mpsc;
+use std::thread;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use tracyd_control::select::Selection;
+use tracyd_control::{Call, Job, MAX_PROCESSES, Order, Reply};
+use tracyd_sys::ipc::Sender;
+use tracyd_sys::process::{Child, raise_descriptor_limit};
+use tracyd_sys::user::Owner;
+
+use super::args::RecordOptions;
+use super::link::Link;
+use super::listen::{Address, Port};
+use super::local::host_here;
+use super::output::Reserved;
+use super::signals::{Stop, StopSignals};
+use super::status_line::StatusLine;
+use super::terminal::{self, say};
+
+const CHECK_INTERVAL: Duration = Duration::from_millis(10);
+/// A signal to the whole job reaches the program too, and its last moments belong in the recording.
+const EXIT_GRACE: Duration = Duration::from_secs(1);
+/// A signal that comes this long after the order to stop is no echo of the first.
+const IMPATIENCE: Duration = Duration::from_secs(3);
+
+pub struct Recorder {
+    orders: Sender,
+    replies: mpsc::Receiver<Result<Option<Reply>>>,
+    signals: StopSignals,
+    address: Address,
+    reserved: Option<Reserved>,
+    output: Option<(File, PathBuf)>,
+    /// In the service.
+    pub session: Option<u64>,
+}
+
+/// How a recording ended.
+pub struct Ended {
+    pub stop: Option<Stop>,
+    /// The child is stuck in its handler for this signal.
+    pub hung_in: Option<i32>,
+    pub saved: Result<()>,
+}
+
+impl Recorder {
+    pub fn start(
+        options: &RecordOptions,
+        selection: Selection,
+        owner: Owner,
+        guardian: Option<OwnedFd>,
+    ) -> Result<Self> {
+        raise_descriptor_limit();
+        let service = if options.background {
+            Some(Link::to_required_service()?)
+        } else {
+            Link::to_service()?
+        };
+        ensure!(
+            service.is_none() || selection.processes.len() <= MAX_PROCESSES,
+            "the service takes {MAX_PROCESSES} processes in one call, and these are {}; attach to \
+             their parent, or use --unit or --cgroup",
+            selection.processes.len()
+        );
+        let signals = StopSignals::catch()?;
+        let has_file = options.output.is_some() || !(options.no_output || options.background);
+        let reserved = has_file
+            .then(|| Reserved::open(options.output.as_deref(), &selection.name, &owner))
+            .transpose()?;
+        let Port {
+            listener,
+            mut address,
+        } = Port::open(options.listen.address, service.is_some())?;
+        let job = Job {
+            name: selection.name.clone(),
+            selection: selection.how.clone(),
+            rate: options.rate,
+            duration_ns: options
+                .duration
+                .map(|it| it.as_nanos().try_into().unwrap_or(u64::MAX)),
+            buffer_bytes: options.buffer,
+            max_file_bytes: options.max_size,
+            embed_source: options.embed_source,
+            client: options.client,
+            background: options.background,
+            has_guardian: guardian.is_some(),
+            debug: super::debug_options::of_command(&options.debug.directories, &owner)?,
+            owner: owner.other().cloned(),
+        };
+        let mut begun = None;
+        if let Some(mut link) = service {
+            let handles = selection.processes.iter().map(|(_, handle)| handle.as_fd());
+            let descriptors: Vec<_> = [listener.as_fd()]
+                .into_iter()
+                .chain(guardian.as_ref().map(AsFd::as_fd))
+                .chain(handles)
+                .collect();
+            link.call(&Call::Record(job.clone().into()), &descriptors)?;
+            begun = Begun::wait(link, &signals)?;
+        }
+        if begun.is_none() {
+            let link = host_here(job, selection.pids(), listener, owner, guardian)?;
+            begun = Begun::wait(link, &signals)?;
+        }
+        let Begun {
+            orders,
+            replies,
+            session,
+            shared_address,
+        } = begun.context("the session ended before it had started")?;
+        address.shared = shared_address;
+        Ok(Self {
+            orders,
+            replies,
+            signals,
+            address,
+            reserved,
+            output: None,
+            session,
+        })
+    }
+
+    /// The start has succeeded, so an earlier file may now be replaced.
+    pub fn begin(&mut self) -> Result<()> {
+        self.output = self.reserved.take().map(Reserved::commit).transpose()?;
+        let file = self.output.as_ref().map(|(file, _)| file.as_fd());
+        // If the session has gone, its last reply says why.
+        let _ = self.orders.send_with(&Order::Begin {}, file.as_slice());
+        self.address.announce();
+        Ok(())
+    }
+
+    /// Returns when the session has begun its file, or with the reason that it could not.
+    pub fn confirm(&self) -> Result<()> {
+        // Orders are taken in turn.
+        let _ = self.orders.send(&Order::Progress {});
+        loop {
+            if self.signals.wait(Duration::ZERO).is_some() {
+                bail!("interrupted; `tracyd status` shows whether the session goes on");
+            }
+            match self.replies.recv_timeout(CHECK_INTERVAL).ok().transpose()? {
+                Some(Some(Reply::Progress(_)) | None) => return Ok(()),
+                Some(Some(reply)) => show(reply, &self.orders),
+                None => {}
+            }
+        }
+    }
+
+    /// Returns when the session has ended, which it does at a signal and when `child` exits.
+    pub fn record(self, child: Option<&Child>) -> Ended {
+        let mut ended = Ended {
+            stop: None,
+            hung_in: None,
+            saved: Ok(()),
+        };
+        ended.saved = self.follow(child, &mut ended);
+        ended
+    }
+
+    fn follow(self, child: Option<&Child>, ended: &mut Ended) -> Result<()> {
+        let mut stop_at = None;
+        let mut stopping_since: Option<Instant> = None;
+        let mut status_line = StatusLine::new();
+        let (summary, file_error) = loop {
+            if stopping_since.is_none() && status_line.wants_figures() {
+                let _ = self.orders.send(&Order::Progress {});
+            }
+            if let Some(stop) = self.signals.wait(Duration::ZERO) {
+                ended.stop = Some(stop);
+                ensure!(
+                    stopping_since.is_none_or(|since| since.elapsed() < IMPATIENCE),
+                    "stopped waiting for the session to close; what it wrote still opens"
+                );
+                let grace = if child.is_some() && stop_at.is_none() {
+                    EXIT_GRACE
+                } else {
+                    Duration::ZERO
+                };
+                stop_at = Some(Instant::now() + grace);
+            }
+            let is_over =
+                child.is_some_and(|child| child.handle.has_exited()) || ended.hung_in.is_some();
+            if stopping_since.is_none()
+                && (is_over || stop_at.is_some_and(|at| Instant::now() >= at))
+            {
+                stopping_since = Some(Instant::now());
+                let _ = self.orders.send(&Order::Stop {});
+            }
+            match self.replies.recv_timeout(CHECK_INTERVAL).ok().transpose()? {
+                Some(Some(Reply::Recorded {
+                    summary,
+                    file_error,
+                })) => break (summary, file_error),
+                Some(Some(Reply::Progress(progress))) => status_line.show(progress),
+                Some(Some(reply)) => {
+                    if let Reply::Crashed { pid, hung_in, .. } = reply
+                        && child.is_some_and(|child| child.pid == pid)
+                    {
+                        ended.hung_in = hung_in;
+                    }
+                    show(reply, &self.orders);
+                }
+                Some(None) => bail!("the session ended without closing its recording"),
+                None => {}
+            }
+        };
+        drop(status_line);
+        self.signals.release();
+        terminal::print(&summary);
+        let (file, path) = self.output.unzip();
+        let is_removed = file.is_some_and(|file| file.metadata().is_ok_and(|it| it.nlink() == 0));
+        if let (Some(path), None, false) = (&path, &file_error, is_removed) {
+            say(&format!(
+                "saved {0}; to view it, run: tracyd replay {0}",
+                path.display()
+            ));
+        }
+        // Viewers are taking the rest.
+        while let Ok(Ok(Some(reply))) = self.replies.recv() {
+            show(reply, &self.orders);
+        }
+        let path = path.unwrap_or_default();
+        ensure!(
+            !is_removed,
+            "{} was removed while it was being written",
+            path.display()
+        );
+        let incomplete = || format!("{} is incomplete", path.display());
+        file_error
+            .map_or(Ok(()), |error| Err(anyhow!(error)))
+            .with_context(incomplete)
+    }
+}
+
+/// A session that has started.
+struct Begun {
+    orders: Sender,
+    replies: mpsc::Receiver<Result<Option<Reply>>>,
+    session: Option<u64>,
+    shared_address: Option<SocketAddr>,
+}
+
+impl Begun {
+    /// `None` if the service leaves the session to this command.
+    fn wait(mut link: Link, signals: &StopSignals) -> Result<Option<Self>> {
+        // Behind a blocked terminal, the session is the one to drop notices and count them.
+        let (orders, (inbox, replies)) = (link.sender.clone(), mpsc::sync_channel(64));
+        thread::spawn(move || {
+            loop {
+                let reply = link.next().map(|reply| reply.map(|(reply, _)| reply));
+                let is_last = !matches!(reply, Ok(Some(_)));
+                if inbox.send(reply).is_err() || is_last {
+                    return;
+                }
+            }
+        });
+        loop {
+            if signals.wait(Duration::ZERO).is_some() {
+                bail!("interrupted before the session had started");
+            }
+            match replies.recv_timeout(CHECK_INTERVAL).ok().transpose()? {
+                Some(Some(Reply::Started {
+                    session,
+                    shared_address,
+                })) => {
+                    return Ok(Some(Self {
+                        orders,
+                        replies,
+                        session,
+                        shared_address,
+                    }));
+                }
+                Some(Some(Reply::NoProbes {})) => return Ok(None),
+                Some(Some(reply)) => show(reply, &orders),
+                Some(None) => bail!("the session ended before it had started"),
+                None => {}
+            }
+        }
+    }
+}
+
+fn show(reply: Reply, orders: &Sender) {
+    match reply {
+        // The summary has a line for these.
+        Reply::Crashed {
+            is_routine: true, ..
+        } => {}
+        Reply::Notice { text }
+        | Reply::Crashed {
+            text: None,
+            headline: text,
+            ..
+        } => say(&text),
+        Reply::Crashed {
+            text: Some(text), ..
+        } => terminal::print(&format!("\n{text}\n")),
+        Reply::Question { text } => {
+            let orders = orders.clone();
+            thread::spawn(move || {
+                orders.send(&Order::Answer {
+                    yes: terminal::ask(&text),
+                })
+            });
+        }
+        _ => {}
+    }
+}

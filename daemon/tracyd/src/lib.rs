@@ -1,0 +1,5 @@
+//! The `tracyd` command: its command line, its sessions and the service's workers.
+
+pub mod cli;
+mod session;
+mod worker;

@@ -1,0 +1,260 @@
+//! One timeline over a set of processes: its sources, its recording and its viewers.
+
+pub mod caller;
+pub mod crashes;
+pub mod runner;
+
+use std::collections::HashSet;
+use std::fs::Metadata;
+use std::io::ErrorKind;
+use std::net::{TcpListener, TcpStream};
+use std::path::Path;
+use std::sync::Arc;
+use std::time::{Duration, UNIX_EPOCH};
+
+use anyhow::{Context, Result, ensure};
+use tracyd_broker::{Door, Feeds};
+use tracyd_capture::{Capture, DebugFiles, Fallback, Merge};
+use tracyd_common::notifier::Notices;
+use tracyd_common::options::Mode;
+use tracyd_control::select::Cgroup;
+use tracyd_control::{Job, Progress, Selected};
+use tracyd_recording::{Event, Loss, Recording, Source};
+use tracyd_sys::procfs::Part;
+use tracyd_sys::user::Owner;
+use tracyd_tracy_ingest::{Clients, Policy};
+
+/// Whether a user may view a session.
+pub type Audience = Arc<dyn Fn(u32) -> bool + Send + Sync>;
+
+pub enum Sampler {
+    Probes(Feeds),
+    /// With what to tell the user.
+    Fallback(Box<Fallback>, String),
+}
+
+pub struct Setup {
+    pub door: Arc<dyn Door>,
+    pub sampler: Sampler,
+    pub job: Job,
+    /// Never empty.
+    pub pids: Vec<u32>,
+    pub listener: TcpListener,
+    pub owner: Owner,
+    pub audience: Audience,
+    pub notices: Arc<dyn Notices>,
+}
+
+pub struct Session {
+    job: Job,
+    recording: Recording,
+    capture: Capture,
+    clients: Arc<Clients>,
+    viewers: tracyd_tracy_server::Server,
+    notices: Arc<dyn Notices>,
+    /// Of the job's cgroup, when last seen.
+    members: HashSet<u32>,
+}
+
+impl Session {
+    fn start(setup: Setup) -> Result<Self> {
+        let Setup {
+            door,
+            sampler,
+            job,
+            pids,
+            notices,
+            ..
+        } = setup;
+        let (name, mode, launched) = (&job.name, job.client, job.selection == Selected::Launched);
+        if !launched {
+            check_readable(&*door, &pids)?;
+        }
+        let start = tracyd_sys::now();
+        let (period_ns, mut merge, remark) = match sampler {
+            Sampler::Probes(feeds) => {
+                // The kernel's limit may have changed since the timers were opened.
+                let period_ns = tracyd_sys::host::allowed_period(job.period_ns());
+                door.set_period(period_ns)
+                    .context("cannot set the sampling rate")?;
+                (period_ns, Merge::open(feeds, start)?, None)
+            }
+            Sampler::Fallback(fallback, remark) => (
+                fallback.period_ns(),
+                Merge::without_probes(*fallback, start),
+                Some(remark),
+            ),
+        };
+        let tasks = merge.follow(&*door, &pids)?;
+        let oldest = tasks.iter().map(|task| task.process_start_time).min();
+        let oldest = oldest.or((job.selection == Selected::Rule).then_some(start));
+        let oldest = oldest
+            .with_context(|| format!("{name} has exited; use `tracyd run` for a short program"))?;
+        let origin = if launched { start } else { oldest.min(start) };
+        let info = tracyd_capture::session_info(name.clone(), pids[0], origin, start, period_ns)?;
+        let recording = Recording::new(info, job.buffer_bytes);
+        if job.embed_source {
+            recording.embed_source();
+        }
+        if let Some(text) = &remark {
+            notices.tell(text);
+            (recording.lane(Source::Daemon)).push(&Event::Note { time: start, text });
+        }
+
+        let clients = Arc::new(Clients::new(
+            recording.clone(),
+            Policy { mode, launched },
+            notices.clone(),
+        ));
+        let finder = clients.clone();
+        let capture = Capture::start(tracyd_capture::Setup {
+            door,
+            merge,
+            recording: recording.clone(),
+            debug_files: DebugFiles::new(job.debug.clone(), setup.owner.clone()),
+            notices: notices.clone(),
+            period_ns: Some(job.period_ns()),
+            tasks,
+            held: launched.then(|| name.clone()),
+            on_program: Box::new(move |program, has_client_thread| {
+                if has_client_thread || mode == Mode::On {
+                    finder.candidate(program);
+                }
+            }),
+            watch: None,
+            owner: Some(setup.owner.clone()),
+        })?;
+        let viewers = serve_viewers(
+            setup.listener,
+            &recording,
+            move |path| setup.owner.read_source(Path::new(path)).ok(),
+            setup.audience,
+            notices.clone(),
+            clients.has_candidates(),
+        )?;
+        Ok(Self {
+            job,
+            recording,
+            capture,
+            clients,
+            viewers,
+            notices,
+            members: pids.into_iter().collect(),
+        })
+    }
+
+    fn job(&self) -> &Job {
+        &self.job
+    }
+
+    fn recording(&self) -> &Recording {
+        &self.recording
+    }
+
+    fn notices(&self) -> &dyn Notices {
+        &*self.notices
+    }
+
+    fn progress(&self) -> Progress {
+        let totals = self.recording.totals();
+        let is_harmless = |cause: &Loss| {
+            matches!(
+                cause,
+                Loss::History
+                    | Loss::Listings
+                    | Loss::ClientSystemEvents
+                    | Loss::UnreportedSwitches
+            )
+        };
+        let lost = totals
+            .losses
+            .iter()
+            .filter(|(cause, _)| !is_harmless(cause))
+            .map(|(_, count)| count)
+            .sum();
+        Progress {
+            samples: totals.samples,
+            zones: totals.zones,
+            lost,
+            viewers: self.viewers.viewers(),
+        }
+    }
+
+    fn follow(&self, pids: Vec<u32>) {
+        self.capture.follow(pids);
+    }
+
+    fn adopt_viewer(&self, viewer: TcpStream) {
+        if let Err(error) = self.viewers.adopt(viewer) {
+            self.notices.tell(&format!("cannot take a viewer: {error}"));
+        }
+    }
+
+    /// Takes in the newcomers of the session's cgroup. Returns whether any process is left.
+    fn refresh(&mut self) -> bool {
+        let Selected::Cgroup(path) = &self.job.selection else {
+            return self.capture.any_alive();
+        };
+        let mut members: HashSet<u32> = Cgroup(path.clone()).members().into_iter().collect();
+        members.remove(&std::process::id());
+        let newcomers: Vec<u32> = members.difference(&self.members).copied().collect();
+        if !newcomers.is_empty() {
+            self.follow(newcomers);
+        }
+        self.members = members;
+        !self.members.is_empty() || self.capture.any_alive()
+    }
+
+    /// Ends the recording and closes its file. Viewers go on until their server is finished too.
+    fn finish(self, clients_released: impl FnOnce()) -> (tracyd_tracy_server::Server, Result<()>) {
+        // Clients come first, since their events wait for the kernel's word on new threads.
+        self.clients.finish();
+        clients_released();
+        self.capture.finish();
+        (self.viewers, self.recording.finish().map_err(Into::into))
+    }
+}
+
+/// Without a process's files, none of its stacks would mean anything. Its list of mappings is no
+/// test, since recent kernels show that to CAP_PERFMON too.
+fn check_readable(door: &dyn Door, pids: &[u32]) -> Result<()> {
+    for &pid in pids {
+        let is_denied = door
+            .open(pid, &Part::Root)
+            .is_err_and(|error| error.kind() == ErrorKind::PermissionDenied);
+        ensure!(
+            !is_denied,
+            "not permitted to read process {pid}; run tracyd with sudo, or give it CAP_SYS_PTRACE"
+        );
+    }
+    Ok(())
+}
+
+pub fn root_and(owner: &Owner) -> Audience {
+    let owner = owner.uid();
+    Arc::new(move |uid| uid == 0 || uid == owner)
+}
+
+/// Viewers get what `read_source` gives for a path, unless the file is newer than the session.
+pub fn serve_viewers(
+    listener: TcpListener,
+    recording: &Recording,
+    read_source: impl Fn(&str) -> Option<(Vec<u8>, Metadata)> + Send + Sync + 'static,
+    audience: Audience,
+    notices: Arc<dyn Notices>,
+    awaits_client: bool,
+) -> Result<tracyd_tracy_server::Server> {
+    let start = UNIX_EPOCH + Duration::from_nanos(recording.info().start_unix_ns);
+    let options = tracyd_tracy_server::Options {
+        allows: audience,
+        sources: Arc::new(move |path| {
+            let (text, metadata) = read_source(path)?;
+            (metadata.modified().ok()? <= start).then_some(text)
+        }),
+        notify: Arc::new(move |text| notices.tell(text)),
+        announce: true,
+        awaits_client,
+    };
+    tracyd_tracy_server::Server::start(listener, recording.clone(), options)
+        .context("cannot serve viewers")
+}

@@ -1,0 +1,268 @@
+//! Runs a session from start to end, on orders. A command runs this on a thread of its own, and the
+//! service in a worker, so both behave alike.
+
+use std::fs::File;
+use std::net::SocketAddr;
+use std::os::fd::OwnedFd;
+use std::sync::{Arc, mpsc};
+use std::time::{Duration, Instant};
+
+use anyhow::{Result, anyhow, ensure};
+use tracyd_capture::LONGEST_STALL;
+use tracyd_control::worker::RULE_LINGER;
+use tracyd_control::{Order, Progress, Reply, Selected};
+use tracyd_recording::{Crash, Ending, Recording};
+use tracyd_report::{CrashReport, Report};
+use tracyd_sys::ipc;
+
+use super::caller::{Caller, Received};
+use super::crashes::NewCrashes;
+use super::{Session, Setup};
+
+const TICK: Duration = Duration::from_millis(25);
+/// Later crashes get one line each, so that a crash loop does not bury the first.
+const CRASHES_IN_FULL: usize = 10;
+/// Each keeps its copy of the history in memory until it is written.
+const MAX_SAVES: usize = 4;
+const FILE_ADVICE: &str = "make room, choose another file with -o, or use --no-output";
+
+pub enum Input {
+    Caller(Received),
+    Service(Received),
+}
+
+/// What the service adds to a session.
+pub trait Supervisor {
+    /// Called many times a second.
+    fn tick(&mut self, recording: &Recording, progress: Progress);
+
+    fn crashed(&mut self, recording: &Recording, crash: &Crash);
+
+    /// The session has stopped, and may take long to name its frames and serve its viewers.
+    fn ending(&mut self);
+
+    /// The recording is finished.
+    fn ended(&mut self, recording: &Recording);
+}
+
+pub struct Host<'a> {
+    pub inputs: mpsc::Receiver<Input>,
+    /// A rule's session has none.
+    pub caller: Option<Arc<Caller>>,
+    pub supervisor: Option<&'a mut dyn Supervisor>,
+    /// Closing it sets the guardian to work.
+    pub guardian: Option<OwnedFd>,
+    pub id: Option<u64>,
+    pub shared_address: Option<SocketAddr>,
+}
+
+#[derive(Default)]
+struct Crashes {
+    new: NewCrashes,
+    told: usize,
+    /// The processes that the user named, as opposed to their descendants.
+    named: Vec<u32>,
+}
+
+impl Host<'_> {
+    pub fn run(mut self, setup: Setup) -> Result<()> {
+        let log = setup.job.background.then(|| setup.notices.clone());
+        let mut crashes = Crashes {
+            named: setup.pids.clone(),
+            ..Crashes::default()
+        };
+        let mut session = Session::start(setup)?;
+        self.reply(|| Reply::Started {
+            session: self.id,
+            shared_address: self.shared_address,
+        });
+        let recorded = self.record(&mut session, &mut crashes);
+        let recording = session.recording().clone();
+        if let Some(supervisor) = &mut self.supervisor {
+            supervisor.ending();
+        }
+        let (viewers, saved) = session.finish(|| drop(self.guardian.take()));
+        recorded?;
+        self.tell_crashes(&recording, &mut crashes);
+        if let Some(supervisor) = &mut self.supervisor {
+            supervisor.ended(&recording);
+        }
+        let file_error = saved.err().map(|error| format!("{error:#}"));
+        if let Some((log, error)) = log.zip(file_error.as_ref()) {
+            log.tell(&format!("its file is incomplete: {error}"));
+        }
+        self.reply(|| Reply::Recorded {
+            summary: Report::summary(&recording),
+            file_error,
+        });
+        viewers.finish();
+        Ok(())
+    }
+
+    /// Returns when the processes have exited, when the time is up, or on an order.
+    fn record(&mut self, session: &mut Session, crashes: &mut Crashes) -> Result<()> {
+        let job = session.job().clone();
+        let linger = match job.selection {
+            Selected::Rule => RULE_LINGER,
+            // The caller waits for its child, and says when to stop.
+            Selected::Launched if !job.background => Duration::MAX,
+            _ => Duration::ZERO,
+        };
+        let duration = job.duration_ns.map_or(Duration::MAX, Duration::from_nanos);
+        let mut began = self.caller.is_none().then(Instant::now);
+        let saves = Arc::new(());
+        let (mut last_alive, mut next_tick) = (Instant::now(), Instant::now());
+        loop {
+            let remaining = began.map_or(Duration::MAX, |began| {
+                duration.saturating_sub(began.elapsed())
+            });
+            match self.inputs.recv_timeout(remaining.min(TICK)) {
+                Ok(Input::Caller(None)) if job.background && began.is_some() => self.caller = None,
+                Ok(
+                    Input::Caller(None | Some((Order::Stop {}, _)))
+                    | Input::Service(None | Some((Order::Stop {}, _))),
+                ) => return Ok(()),
+                Ok(Input::Caller(Some((Order::Begin {}, mut descriptors)))) if began.is_none() => {
+                    began = Some(Instant::now());
+                    if let Some(file) = descriptors.pop() {
+                        begin_file(session.recording(), file.into(), job.max_file_bytes)
+                            .map_err(|error| anyhow!("{error}; {FILE_ADVICE}"))?;
+                    }
+                }
+                Ok(Input::Caller(Some((Order::Progress {}, _)))) => {
+                    if let Some(caller) = &self.caller {
+                        caller.send(Reply::Progress(session.progress()));
+                    }
+                }
+                Ok(Input::Service(Some((order, descriptors)))) => {
+                    obey(session, order, descriptors, &saves)
+                }
+                Ok(Input::Caller(Some(_))) | Err(_) => {}
+            }
+            if began.is_some_and(|began| began.elapsed() >= duration) {
+                return Ok(());
+            }
+            if Instant::now() < next_tick {
+                continue;
+            }
+            next_tick = Instant::now() + TICK / 2;
+            let recording = session.recording().clone();
+            if let Some(error) = recording.take_write_error() {
+                session
+                    .notices()
+                    .tell(&format!("{error}; the session goes on in memory"));
+            }
+            ensure!(
+                session.capture.is_keeping_up(),
+                "capture has stood still for {} s, probably on a hung mount or a stopped service; the recording has what came before",
+                LONGEST_STALL.as_secs()
+            );
+            self.tell_crashes(&recording, crashes);
+            if let Some(supervisor) = &mut self.supervisor {
+                supervisor.tick(&recording, session.progress());
+            }
+            if session.refresh() || began.is_none() {
+                last_alive = Instant::now();
+            } else if last_alive.elapsed() >= linger {
+                return Ok(());
+            }
+        }
+    }
+
+    fn tell_crashes(&mut self, recording: &Recording, crashes: &mut Crashes) {
+        while let Some(crash) = crashes.new.next(recording) {
+            if let Some(caller) = &self.caller {
+                let report = CrashReport::of(recording, &crash);
+                let is_routine = report.is_routine && !crashes.named.contains(&report.pid);
+                let text = (!is_routine && crashes.told < CRASHES_IN_FULL).then(|| report.text());
+                let hung_in = (crash.ending == Ending::Hung).then_some(crash.signal);
+                caller.send(Reply::Crashed {
+                    pid: report.pid,
+                    headline: report.headline(),
+                    text,
+                    hung_in,
+                    is_routine,
+                });
+                crashes.told += usize::from(!is_routine);
+            }
+            if let Some(supervisor) = &mut self.supervisor {
+                supervisor.crashed(recording, &crash);
+            }
+        }
+    }
+
+    fn reply(&self, reply: impl FnOnce() -> Reply) {
+        if let Some(caller) = &self.caller {
+            caller.deliver(reply());
+        }
+    }
+}
+
+/// Capture waits for the writer whenever that holds the dictionary, so the writer is started from a
+/// thread with capture's priority, which it inherits.
+fn begin_file(recording: &Recording, file: File, max_bytes: u64) -> Result<()> {
+    let recording = recording.clone();
+    let begin = move || {
+        tracyd_sys::process::favour_this_thread();
+        recording.stream_to(file, max_bytes)
+    };
+    let begun = std::thread::Builder::new().spawn(begin)?.join();
+    let begun = begun.unwrap_or_else(|panic| std::panic::resume_unwind(panic));
+    Ok(begun?)
+}
+
+fn obey(session: &Session, order: Order, descriptors: Vec<OwnedFd>, saves: &Arc<()>) {
+    let mut descriptors = descriptors.into_iter();
+    match (order, descriptors.next(), descriptors.next()) {
+        (Order::Follow { pids }, ..) => session.follow(pids),
+        (Order::Viewer {}, Some(viewer), _) => session.adopt_viewer(viewer.into()),
+        (Order::Save {}, Some(file), Some(asker)) => {
+            save(session.recording(), file.into(), asker, saves)
+        }
+        _ => {}
+    }
+}
+
+/// Each save that is under way holds a clone of `saves`.
+fn save(recording: &Recording, file: File, asker: OwnedFd, saves: &Arc<()>) {
+    let (asker, _) = ipc::channel(asker);
+    if Arc::strong_count(saves) > MAX_SAVES {
+        let message = format!(
+            "the session is writing {MAX_SAVES} files, which is the limit; try again when one is done"
+        );
+        let _ = asker.send(&Reply::Failed { message });
+        return;
+    }
+    let (recording, ticket) = (recording.clone(), saves.clone());
+    // The file may be on a slow disk.
+    std::thread::spawn(move || {
+        let saved = recording.save_to(file).map_err(Into::into);
+        drop(ticket);
+        let _ = asker.send(&Reply::from(saved));
+    });
+}
+
+#[cfg(test)]
+mod limits {
+    use std::os::unix::net::UnixStream;
+
+    use super::*;
+
+    #[test]
+    fn a_save_is_refused_while_the_most_are_under_way() {
+        let (recording, saves) = (Recording::new(Default::default(), 1 << 20), Arc::new(()));
+        let reply_beside = |under_way| {
+            let _tickets = Vec::from_iter((0..under_way).map(|_| saves.clone()));
+            let (ours, theirs) = UnixStream::pair().unwrap();
+            save(
+                &recording,
+                tracyd_sys::fs::memory_file(&[]).unwrap(),
+                theirs.into(),
+                &saves,
+            );
+            std::io::read_to_string(ours).unwrap()
+        };
+        assert!(reply_beside(MAX_SAVES).contains("which is the limit"));
+        assert!(reply_beside(MAX_SAVES - 1).contains("Done"));
+    }
+}

@@ -1,0 +1,207 @@
+//! Watches every process, and hands the service each crash that a rule may want.
+
+use std::os::fd::AsFd;
+use std::sync::{Arc, Mutex, mpsc};
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, bail};
+use tracyd_broker::{Door, Feeds};
+use tracyd_capture::{Capture, Identity, Sighting, session_info};
+use tracyd_common::notifier::Notices;
+use tracyd_control::worker::{Facts, HEARTBEAT, News};
+use tracyd_control::{Order, Progress};
+use tracyd_recording::{Crash, Killer, Loss, Recording};
+use tracyd_report::CrashReport;
+use tracyd_sys::fs::memory_file;
+use tracyd_sys::ipc::{Receiver, Sender};
+use tracyd_sys::user::Owner;
+
+use super::ToService;
+use super::backlog::{Backlog, Ticket};
+use super::supervisor::{decisive_signal, is_kept};
+use crate::session::caller::read_orders;
+use crate::session::crashes::{is_named, isolate};
+
+/// Nobody reads its history. The recording only lends its dictionary.
+const BUFFER_BYTES: u64 = 1 << 20;
+const NAMING_POLL: Duration = Duration::from_millis(10);
+/// A crash is worth more without names than not at all.
+const LONGEST_NAMING: Duration = Duration::from_secs(20);
+
+struct Pending {
+    crash: Arc<Crash>,
+    identity: Identity,
+    since: Instant,
+    _hold: tracyd_recording::Hold,
+    _ticket: Ticket,
+}
+
+pub fn run(
+    door: Arc<dyn Door>,
+    feeds: Feeds,
+    signals: &[i32],
+    execs: bool,
+    news: Sender,
+    orders: Receiver,
+) -> Result<()> {
+    let start = tracyd_sys::now();
+    let merge = tracyd_capture::Merge::open(feeds, start)?;
+    let tasks = tracyd_capture::follow(&*door, &[])?;
+    let recording = Recording::new(
+        session_info(String::new(), 0, start, start, 0)?,
+        BUFFER_BYTES,
+    );
+    let (inbox, crashes) = mpsc::channel();
+    let (stop, exec_news, holder) = (inbox.clone(), news.clone(), recording.clone());
+    read_orders(orders, move |order| {
+        if matches!(order, None | Some((Order::Stop {}, _))) {
+            let _ = stop.send(None);
+        }
+    });
+    let backlog = Arc::new(Mutex::new(Backlog::default()));
+    let (entrance, kept_signals) = (backlog.clone(), signals.to_vec());
+    let tell_refused = || {
+        let refused = backlog.lock().unwrap().take_refused();
+        if refused > 0 {
+            let text =
+                format!("{refused} crashes are not kept, since too many waited to be stored");
+            ToService(news.clone()).tell(&text);
+        }
+    };
+    let on_sighting = move |sighting| match sighting {
+        Sighting::Exec { pid } if execs => _ = exec_news.send(&News::Exec { pid }),
+        Sighting::Exec { .. } => {}
+        Sighting::Crash { id, identity } => {
+            if let Some(crash) = holder.crash(id).filter(|it| is_kept(it, &kept_signals))
+                && let Some(_ticket) = entrance.lock().unwrap().admit(&identity)
+            {
+                let _ = inbox.send(Some(Pending {
+                    crash,
+                    identity,
+                    since: Instant::now(),
+                    _hold: holder.hold(id),
+                    _ticket,
+                }));
+            }
+            holder.forget_crash(id);
+        }
+    };
+    let mut capture = Capture::start(tracyd_capture::Setup {
+        door,
+        merge,
+        recording: recording.clone(),
+        debug_files: tracyd_capture::DebugFiles::new(Default::default(), Owner::Current),
+        notices: Arc::new(Silent),
+        period_ns: None,
+        tasks,
+        held: None,
+        on_program: Box::new(|_, _| {}),
+        watch: Some(Box::new(on_sighting)),
+        owner: None,
+    })?;
+    let hand_over = |pending: Pending| {
+        if !is_named(&recording, &pending.crash) {
+            let exe = &pending.identity.exe;
+            ToService(news.clone()).tell(&format!(
+                "a crash of {exe} lacks names that came too late; `tracyd symbolize` adds them"
+            ));
+        }
+        if let Err(error) = hand_over(&recording, &pending, signals, &news) {
+            ToService(news.clone()).tell(&format!("cannot keep a crash: {error:#}"));
+        }
+    };
+    let mut waiting: Vec<Pending> = Vec::new();
+    let mut told_lost = 0;
+    let mut next_heartbeat = Instant::now();
+    loop {
+        if Instant::now() >= next_heartbeat {
+            if !capture.is_keeping_up() {
+                // A thread on a hung mount can keep this process from ending.
+                news.close();
+                bail!("the watcher has stood still, probably on a hung mount, and is replaced");
+            }
+            news.send(&News::Alive(Progress::default()))?;
+            next_heartbeat = Instant::now() + HEARTBEAT;
+            tell_refused();
+            let lost = recording.totals().lost(Loss::Lifecycle);
+            if let missed @ 1.. = lost - std::mem::replace(&mut told_lost, lost) {
+                ToService(news.clone()).tell(&format!("it fell behind or the kernel skipped its probes, and it missed {missed} starts and exits; crashes may be among them"));
+            }
+        }
+        match crashes.recv_timeout(if waiting.is_empty() {
+            HEARTBEAT
+        } else {
+            NAMING_POLL
+        }) {
+            Ok(Some(pending)) => waiting.push(pending),
+            Ok(None) => break,
+            Err(_) => {}
+        }
+        let is_ready = |it: &mut Pending| {
+            is_named(&recording, &it.crash) || it.since.elapsed() > LONGEST_NAMING
+        };
+        waiting.extract_if(.., is_ready).for_each(hand_over);
+    }
+    capture.finish();
+    waiting
+        .into_iter()
+        .chain(crashes.try_iter().flatten())
+        .for_each(hand_over);
+    tell_refused();
+    Ok(())
+}
+
+fn hand_over(
+    recording: &Recording,
+    Pending {
+        crash, identity, ..
+    }: &Pending,
+    signals: &[i32],
+    news: &Sender,
+) -> Result<()> {
+    const LEAD_IN: u64 = 1_000_000;
+    let start = crash.time - LEAD_IN;
+    let alone = isolate(
+        recording,
+        crash,
+        session_info(String::new(), 0, start, start, 0)?,
+    )
+    .context("its stacks are gone")?;
+    let report = CrashReport::of(
+        &alone,
+        alone.crashes().first().context("it was not copied")?,
+    );
+    let files = [
+        memory_file(&serde_json::to_vec(&report)?)?,
+        memory_file(&[])?,
+    ];
+    alone.save_to(files[1].try_clone()?)?;
+    let facts = Facts {
+        exe: identity.exe.clone(),
+        name: report.process.to_string(),
+        cgroup: identity.cgroup.clone(),
+        uid: identity.uid,
+        real_uid: identity.real_uid,
+        plain_user: identity.plain_user.map(|user| (user.uid, user.gid)),
+    };
+    let out_of_memory = crash.killer == Some(Killer::OutOfMemory);
+    let crash = News::Crash {
+        pid: report.pid,
+        facts,
+        signal: decisive_signal(crash, signals),
+        out_of_memory,
+        headline: report.headline(),
+    };
+    Ok(news.send_with(&crash, &files.each_ref().map(AsFd::as_fd))?)
+}
+
+/// Any user could fill the log with remarks on files that no crash ever needs.
+struct Silent;
+
+impl Notices for Silent {
+    fn tell(&self, _text: &str) {}
+
+    fn ask(&self, _question: &str) -> Option<bool> {
+        None
+    }
+}

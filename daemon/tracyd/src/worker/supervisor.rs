@@ -1,0 +1,160 @@
+//! What a session does for the service: it shows its progress, and saves history as its rule asks.
+
+use std::os::fd::AsFd;
+use std::time::{Duration, Instant};
+
+use anyhow::Result;
+use tracyd_control::Progress;
+use tracyd_control::worker::{Duties, HEARTBEAT, News};
+use tracyd_recording::{Crash, Killer, Recording, Time};
+use tracyd_sys::fs::memory_file;
+use tracyd_sys::ipc::Sender;
+
+use super::trigger::Trigger;
+use crate::session::runner::Supervisor;
+
+const PROGRESS_INTERVAL: Duration = Duration::from_millis(500);
+const LONGEST_ENDING: Duration = Duration::from_secs(3600);
+const CRASH_HISTORY: Time = 30_000_000_000;
+/// In a crash loop, most crashes go without their history.
+const HISTORY_INTERVAL: Duration = Duration::from_secs(2);
+
+pub struct Reporter {
+    news: Sender,
+    kept_signals: Vec<i32>,
+    trigger: Option<Trigger>,
+    progress: Progress,
+    last_progress: Option<Instant>,
+    last_history: Option<Instant>,
+    /// Crashes that the log has yet to hear of.
+    without_history: u64,
+}
+
+impl Reporter {
+    pub fn new(news: Sender, duties: Option<Duties>) -> Self {
+        let trigger = duties
+            .as_ref()
+            .and_then(|it| Some(Trigger::new(it.save_when.clone()?, it.cool_down)));
+        let kept_signals = duties.map(|it| it.signals).unwrap_or_default();
+        Self {
+            news,
+            kept_signals,
+            trigger,
+            last_progress: None,
+            progress: Progress::default(),
+            last_history: None,
+            without_history: 0,
+        }
+    }
+
+    fn check_trigger(&mut self, recording: &Recording, now: Time) {
+        if let Some(slow) = self
+            .trigger
+            .as_mut()
+            .and_then(|trigger| trigger.check(recording, now))
+        {
+            self.save(
+                recording,
+                slow.since,
+                &News::Slow {
+                    pid: slow.pid,
+                    name: slow.name,
+                    headline: slow.headline,
+                },
+            );
+        }
+    }
+
+    fn tell_unsaved(&mut self, now: Time) {
+        let tell = |text| _ = self.news.send(&News::Notice { text });
+        if let Some(count @ 1..) = self.trigger.as_mut().map(|it| it.take_unsaved(now)) {
+            tell(format!(
+                "{count} more slow stretches came within `cool_down`, and had no save of their own"
+            ));
+        }
+        let is_calm = |last: Instant| now == Time::MAX || last.elapsed() >= HISTORY_INTERVAL;
+        if self.last_history.is_some_and(is_calm)
+            && let count @ 1.. = std::mem::take(&mut self.without_history)
+        {
+            tell(format!(
+                "{count} crashes closely followed another, and are kept without history"
+            ));
+        }
+    }
+
+    fn save(&self, recording: &Recording, since: Time, news: &News) {
+        let save = || -> Result<()> {
+            let file = memory_file(&[])?;
+            recording.save_since(file.try_clone()?, since)?;
+            Ok(self.news.send_with(news, &[file.as_fd()])?)
+        };
+        if let Err(error) = save() {
+            let _ = self.news.send(&News::Notice {
+                text: format!("cannot save a recording: {error:#}"),
+            });
+        }
+    }
+}
+
+impl Supervisor for Reporter {
+    fn tick(&mut self, recording: &Recording, progress: Progress) {
+        self.progress = progress;
+        if is_due(&mut self.last_progress, PROGRESS_INTERVAL) {
+            let _ = self.news.send(&News::Alive(progress));
+        }
+        let now = tracyd_sys::now();
+        self.tell_unsaved(now);
+        self.check_trigger(recording, now);
+    }
+
+    fn crashed(&mut self, recording: &Recording, crash: &Crash) {
+        let is_kept = !self.kept_signals.is_empty() && is_kept(crash, &self.kept_signals);
+        let Some(process) = recording.process(crash.process).filter(|_| is_kept) else {
+            return;
+        };
+        self.tell_unsaved(tracyd_sys::now());
+        if is_due(&mut self.last_history, HISTORY_INTERVAL) {
+            self.save(
+                recording,
+                crash.time.saturating_sub(CRASH_HISTORY),
+                &News::History { pid: process.pid },
+            );
+        } else {
+            self.without_history += 1;
+        }
+    }
+
+    fn ending(&mut self) {
+        let (news, progress, start) = (self.news.clone(), self.progress, Instant::now());
+        std::thread::spawn(move || {
+            while start.elapsed() < LONGEST_ENDING && news.send(&News::Alive(progress)).is_ok() {
+                std::thread::sleep(HEARTBEAT);
+            }
+        });
+    }
+
+    fn ended(&mut self, recording: &Recording) {
+        self.check_trigger(recording, Time::MAX);
+        self.tell_unsaved(Time::MAX);
+    }
+}
+
+pub fn is_kept(crash: &Crash, signals: &[i32]) -> bool {
+    crash.killer == Some(Killer::OutOfMemory) || signals.contains(&decisive_signal(crash, signals))
+}
+
+/// A handler may turn a signal that is not kept into one that is, as Tracy's does with SIGPIPE.
+pub fn decisive_signal(crash: &Crash, signals: &[i32]) -> i32 {
+    match crash.ending {
+        tracyd_recording::Ending::Signal(last) if !signals.contains(&crash.signal) => last,
+        _ => crash.signal,
+    }
+}
+
+fn is_due(last: &mut Option<Instant>, interval: Duration) -> bool {
+    let is_due = last.is_none_or(|last| last.elapsed() >= interval);
+    if is_due {
+        *last = Some(Instant::now());
+    }
+    is_due
+}

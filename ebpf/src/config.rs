@@ -11,12 +11,12 @@ use crate::rings::RINGS_PER_CPU;
 
 /// All rings together take this much, while each stays within the two sizes below.
 const RING_BUDGET: usize = 256 << 20;
-const SMALLEST_RING: usize = 2 << 20;
-const LARGEST_RING: usize = 8 << 20;
+const MIN_RING_BYTES: usize = 2 << 20;
+const MAX_RING_BYTES: usize = 8 << 20;
 
 pub(crate) fn ring_capacity(cpus: usize) -> usize {
     let share = RING_BUDGET / RINGS_PER_CPU / cpus;
-    1 << share.clamp(SMALLEST_RING, LARGEST_RING).ilog2()
+    1 << share.clamp(MIN_RING_BYTES, MAX_RING_BYTES).ilog2()
 }
 
 pub struct Config {

@@ -52,9 +52,9 @@ fn map(descriptor: OwnedFd) -> io::Result<RingBuf<MapData>> {
 
 fn drain(ring: &mut RingBuf<MapData>, take: &mut impl FnMut(u64, &[u8])) {
     // Writers may keep pace for ever.
-    const MOST_BYTES: usize = 64 << 20;
+    const MAX_BYTES: usize = 64 << 20;
     let mut bytes = 0;
-    while bytes < MOST_BYTES
+    while bytes < MAX_BYTES
         && let Some(record) = ring.next()
     {
         bytes += record.len();

@@ -9,7 +9,7 @@ const ON_CPU: u16 = 0x100;
 
 #[derive(Clone, Copy, Debug, FromBytes, Immutable, KnownLayout)]
 #[repr(C)]
-pub struct Glimpse {
+pub struct ThreadSnapshot {
     key: u64,
     switches: u64,
     registers: [u64; 17],
@@ -23,7 +23,7 @@ pub struct Glimpse {
     padding: u32,
 }
 
-impl Glimpse {
+impl ThreadSnapshot {
     /// Reads a list from [`crate::Probes::inspect`].
     pub fn list(bytes: &[u8]) -> impl Iterator<Item = Self> {
         bytes

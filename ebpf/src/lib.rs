@@ -3,6 +3,7 @@
 //! [`Probes`] needs privilege, and hands out descriptors. [`Rings`] and [`Events`] read from those
 //! descriptors, and need none. The probes detach when the process that loaded them ends.
 
+mod btf;
 mod config;
 mod events;
 mod host;
@@ -13,17 +14,16 @@ mod record;
 mod rings;
 mod signal;
 mod stack;
-mod types;
 mod x86_64;
 
 pub use config::{Config, Ids, Watch};
 pub use events::Events;
 pub use host::present_cpus;
-pub use inspect::Glimpse;
+pub use inspect::ThreadSnapshot;
 pub use load::{Error, Probes};
 pub use members::Members;
 pub use record::{Foreign, Record, SchedState, Task, TaskKey};
 pub use rings::{Backlog, Feeder, Losses, Rings};
-pub use signal::{Moment, Owner, Sender, SentSignal, SignalFacts};
+pub use signal::{Owner, Sender, SentSignal, SignalFacts, SignalPhase};
 pub use stack::StackCopy;
 pub use x86_64::*;

@@ -12,9 +12,9 @@ use aya::{Btf, Ebpf, EbpfLoader, Endianness};
 use object::{Object, ObjectSection, ObjectSymbol};
 use zerocopy::IntoBytes;
 
+use crate::btf::KernelTypes;
 use crate::config::ProbeConfig;
 use crate::rings::{RINGS_PER_CPU, ring_stride};
-use crate::types::Types;
 use crate::{Config, Members, Task, host};
 
 const OBJECT: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/probes.o"));
@@ -204,7 +204,7 @@ impl Probes {
         })
     }
 
-    /// Looks at each thread of one followed process, for [`crate::Glimpse::list`].
+    /// Looks at each thread of one followed process, for [`crate::ThreadSnapshot::list`].
     pub fn inspect(&mut self, pid: u32) -> Result<Vec<u8>, Error> {
         attempt("look at the threads", || {
             self.set_wanted(&[pid], true)?;
@@ -267,13 +267,14 @@ fn joined<T>(thread: ScopedJoinHandle<T>) -> T {
 fn kernel_types() -> Result<Btf, Cause> {
     const PATH: &str = "/sys/kernel/btf/vmlinux";
     let kernel = fs::read(PATH).map_err(|error| format!("{PATH}: {error}"))?;
-    let kernel = Types::parse(&kernel).ok_or_else(|| format!("{PATH} has an unknown format"))?;
+    let kernel =
+        KernelTypes::parse(&kernel).ok_or_else(|| format!("{PATH} has an unknown format"))?;
     let object = OBJECT.to_vec();
     let own = object::File::parse(&*object)?
         .section_by_name(".BTF")
         .map(|it| it.data().map(<[u8]>::to_vec));
     let own = own.ok_or("the object has no types")??;
-    let own = Types::parse(&own).ok_or("the object has no types")?;
+    let own = KernelTypes::parse(&own).ok_or("the object has no types")?;
     let hooks = TRACEPOINTS.map(|name| format!("btf_trace_{name}"));
     let hooks = hooks.iter().map(String::as_str).chain(["bpf_iter_task"]);
     let names: Vec<_> = own.names().chain(hooks).collect();

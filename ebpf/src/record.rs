@@ -5,7 +5,7 @@ use std::num::NonZeroU64;
 
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes, KnownLayout};
 
-use crate::{Moment, Owner, SentSignal, SignalFacts, StackCopy};
+use crate::{Owner, SentSignal, SignalFacts, SignalPhase, StackCopy};
 
 /// Names one task for its whole life. A later task may get the same key.
 pub type TaskKey = NonZeroU64;
@@ -72,7 +72,7 @@ pub enum Record<'a> {
     Owner(Owner<'a>),
     SignalSent(SentSignal),
     Signal {
-        moment: Moment,
+        moment: SignalPhase,
         task: TaskKey,
         facts: SignalFacts,
         stack: StackCopy<'a>,
@@ -185,10 +185,10 @@ impl<'a> Record<'a> {
             PROCESS_LEFT => Self::ProcessLeft { pid: task()?.pid },
             IDENTITY => Self::Owner(Owner::parse(header.flags, body)?),
             SIGNAL_SENT => Self::SignalSent(SentSignal::parse(header.flags, body)?),
-            HANDLED_FAULT => signal(Moment::HandledFault)?,
-            FATAL_SIGNAL => signal(Moment::FatalSignal)?,
-            THREAD_KILLED => signal(Moment::Killed)?,
-            EXIT_AFTER_FAULT => signal(Moment::ExitAfterFault)?,
+            HANDLED_FAULT => signal(SignalPhase::HandledFault)?,
+            FATAL_SIGNAL => signal(SignalPhase::FatalSignal)?,
+            THREAD_KILLED => signal(SignalPhase::Killed)?,
+            EXIT_AFTER_FAULT => signal(SignalPhase::ExitAfterFault)?,
             _ => return None,
         };
         Some((header.time, record))

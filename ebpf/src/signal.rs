@@ -15,7 +15,7 @@ const SENT_BY_ITSELF: u16 = 2;
 
 /// When a thread was captured.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Moment {
+pub enum SignalPhase {
     /// A handler is about to get a fault. Past a process's budget, only the registers come, and
     /// only if the thread then dies.
     HandledFault,

@@ -7,7 +7,7 @@ const REGION_PAGES: usize = 256;
 const SIGNAL_STACK_PAGES: usize = 32;
 
 /// The most that a record can hold, as the verifier counts: a last page may start at the limit.
-pub(crate) const LARGEST_RECORD: usize =
+pub(crate) const MAX_RECORD_BYTES: usize =
     (REGION_PAGES + SIGNAL_STACK_PAGES + 2) * PAGE_SIZE as usize;
 
 pub(crate) const NO_USER_CONTEXT: u16 = 1;
@@ -91,8 +91,8 @@ impl<'a> StackCopy<'a> {
     /// starts without this waits for memory at every frame.
     #[inline]
     pub fn prefetch(&self) {
-        const MOST_BYTES: usize = 16 << 10;
-        crate::x86_64::prefetch(&self.stack.bytes[..self.stack.bytes.len().min(MOST_BYTES)]);
+        const MAX_BYTES: usize = 16 << 10;
+        crate::x86_64::prefetch(&self.stack.bytes[..self.stack.bytes.len().min(MAX_BYTES)]);
     }
 
     pub fn is_32_bit(&self) -> bool {

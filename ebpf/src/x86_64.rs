@@ -12,7 +12,7 @@ pub const PERF_REGISTERS: [u32; 17] = [0, 3, 2, 1, 4, 5, 6, 7, 16, 17, 18, 19, 2
 pub const STACK_POINTER: usize = 7;
 pub const INSTRUCTION_POINTER: usize = 16;
 /// A handler's frames begin at least this far below the code that it interrupted.
-pub const SMALLEST_SIGNAL_FRAME: u64 = 1024;
+pub const MIN_SIGNAL_FRAME_BYTES: u64 = 1024;
 
 /// Asks the CPU to bring these bytes into its cache, without waiting for them.
 #[inline]

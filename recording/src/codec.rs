@@ -471,7 +471,7 @@ macro_rules! enums {
     )*};
 }
 
-/// An event with all its fields. As a [`Field`], it may take a short form: see [`crate::edge`].
+/// An event with all its fields. As a [`Field`], it may take a short form: see [`crate::compact_zone`].
 pub(crate) trait LongForm<'a>: Sized {
     fn put(&self, out: &mut Encoder);
     fn take(input: &mut Decoder<'a>) -> Option<Self>;

@@ -204,7 +204,11 @@ impl Recording {
         let store = self.store();
         let tail = store.tails.values().rev().find(|tail| is_its(&tail.head));
         let tail = tail.map(|tail| tail.content.clone());
-        let sealed = store.shelf.from(0).rev().filter(|it| is_its(&it.head));
+        let sealed = store
+            .chunk_buffer
+            .from(0)
+            .rev()
+            .filter(|it| is_its(&it.head));
         let mut chunks: Vec<_> = sealed.take(MAX_CHUNKS_AFTER_CRASH).cloned().collect();
         drop(store);
         let starts_before = |head: &Head| head.events > 0 && head.start <= crash.time;

@@ -333,11 +333,12 @@ impl Cursor {
     fn fetch(&mut self, timeout: Duration) -> Option<Next<'static>> {
         let recording = self.recording.clone();
         let store = recording.store();
-        let chunk = (store.shelf.from(self.next_sequence)).find(|it| self.is_wanted(&it.head));
+        let chunk =
+            (store.chunk_buffer.from(self.next_sequence)).find(|it| self.is_wanted(&it.head));
         if self.vanished_lanes != store.vanished_lanes || (store.finished && chunk.is_none()) {
             self.vanished_lanes = store.vanished_lanes;
             let has_more = |lane: &LaneId| {
-                store.tails.contains_key(lane) || (chunk.is_some() && store.shelf.has(*lane))
+                store.tails.contains_key(lane) || (chunk.is_some() && store.chunk_buffer.has(*lane))
             };
             let gone = self.lanes.keys().filter(|lane| !has_more(lane));
             self.steps.extend(gone.map(|&lane| Step::End(lane)));

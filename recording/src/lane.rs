@@ -240,7 +240,7 @@ impl Lane {
     pub fn push_edges(
         &mut self,
         thread: ThreadId,
-        mut next: impl FnMut(usize, Time) -> Option<Edge>,
+        mut next: impl FnMut(usize, Time) -> Option<CompactZoneEvent>,
     ) {
         let draft = &mut self.draft;
         if draft.events.zone_thread != Some(thread) {

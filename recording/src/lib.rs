@@ -5,12 +5,13 @@
 //! buffer is told how much it missed.
 
 mod chunk;
+mod chunk_buffer;
 mod codec;
+mod compact_zone;
 mod crash;
 mod crashes;
 mod cursor;
 mod dictionary;
-mod edge;
 mod error;
 mod event;
 mod file;
@@ -18,7 +19,6 @@ mod interner;
 mod lane;
 mod listing;
 mod recording;
-mod shelf;
 mod state;
 mod store;
 mod totals;
@@ -26,11 +26,11 @@ mod totals;
 use std::sync::{Condvar, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
+pub use compact_zone::CompactZoneEvent;
 pub use crash::*;
 pub use crashes::{MAX_CRASH_BYTES, MAX_CRASHES};
 pub use cursor::{Batch, Cursor, Next, Origin, VANISHED_LANES};
 pub use dictionary::*;
-pub use edge::Edge;
 pub use error::Error;
 pub use event::*;
 pub use file::{FORMAT_VERSION, MIN_FILE_SIZE};

@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::{Arc, Condvar, Mutex, MutexGuard};
 use std::time::Duration;
 
-use crate::file::Stream;
+use crate::file::FileStream;
 use crate::interner::{Entry, Interner, Key, Kind};
 use crate::store::Store;
 use crate::*;
@@ -30,7 +30,7 @@ pub(crate) struct Shared {
     pub changed: Condvar,
     /// Signalled when there is work for the file's writer.
     pub sealed: Condvar,
-    pub stream: Mutex<Option<Stream>>,
+    pub stream: Mutex<Option<FileStream>>,
     pub chunk_bytes: AtomicU64,
     pub events_read: AtomicU64,
     pub embeds_source: AtomicBool,
@@ -145,7 +145,7 @@ impl Recording {
 
     /// What counts against the buffer now.
     pub fn buffered_bytes(&self) -> u64 {
-        self.store().shelf.bytes + self.shared.interner.lock().bytes
+        self.store().chunk_buffer.bytes + self.shared.interner.lock().bytes
     }
 
     pub fn add_process(&self, process: Process) -> ProcessId {

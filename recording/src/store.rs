@@ -5,10 +5,10 @@ use std::io;
 use std::sync::Arc;
 
 use crate::chunk::{Body, Chunk, Content, Head};
+use crate::chunk_buffer::ChunkBuffer;
 use crate::codec::structs;
 use crate::crashes::KeptCrashes;
 use crate::interner::Interner;
-use crate::shelf::Shelf;
 use crate::{FaultTotal, Hold, LaneId, Loss, Time, Totals};
 
 /// The most that waits for a slow disk. Past it, the file loses history.
@@ -55,9 +55,9 @@ structs! {
 
 #[derive(Default)]
 pub(crate) struct Store {
-    pub shelf: Shelf,
+    pub chunk_buffer: ChunkBuffer,
     /// While a file is written: the chunks that its writer has yet to take.
-    pub outbox: Option<Shelf>,
+    pub outbox: Option<ChunkBuffer>,
     pub write_error: Option<io::Error>,
     /// One for each lane that is open.
     pub tails: BTreeMap<LaneId, Tail>,
@@ -108,14 +108,14 @@ impl Store {
             outbox.push(chunk.clone());
             while outbox.bytes > MAX_OUTBOX_BYTES && outbox.evict().is_some() {}
         }
-        self.shelf.push(chunk);
+        self.chunk_buffer.push(chunk);
     }
 
     pub fn evict_to(&mut self, budget: u64, interner: &Interner) {
         // The dictionary shrinks as chunks go, but ids that sources hold must not take all.
-        while self.shelf.bytes + interner.lock().bytes > budget
-            && self.shelf.weight > budget / 8
-            && let Some(chunk) = self.shelf.evict()
+        while self.chunk_buffer.bytes + interner.lock().bytes > budget
+            && self.chunk_buffer.weight > budget / 8
+            && let Some(chunk) = self.chunk_buffer.evict()
         {
             self.progress.trimmed = true;
             self.evicted_events += chunk.head.events;
@@ -131,7 +131,7 @@ mod limits {
     #[test]
     fn what_waits_for_a_slow_disk_is_bounded() {
         let mut store = Store {
-            outbox: Some(Shelf::default()),
+            outbox: Some(ChunkBuffer::default()),
             ..Store::default()
         };
         for first_event in 0..40 {

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use serde::Serialize;
 use tracyd_recording::{Batch, Event, FrameMark, LaneId, NameId, Origin, ProcessId, Source, Time};
 
-use crate::lengths::Lengths;
+use crate::histogram::Histogram;
 use crate::names::UNKNOWN;
 use crate::spans::Span;
 use crate::{Percentiles, Scope};
@@ -26,7 +26,7 @@ pub(crate) struct MarkedSet {
     pub process: ProcessId,
     pub pid: u32,
     pub name: Arc<str>,
-    pub lengths: Lengths,
+    pub lengths: Histogram,
     /// How many frames have begun, within the filter or not. As in the viewer, the first of the
     /// main frames is the one before any mark.
     begun: u64,
@@ -69,7 +69,7 @@ impl Frames {
             name: set.map_or(Arc::default(), |id| {
                 recording.name(id).unwrap_or(UNKNOWN.into())
             }),
-            lengths: Lengths::default(),
+            lengths: Histogram::default(),
             begun: u64::from(key.1.is_none()),
             open_since: None,
         });

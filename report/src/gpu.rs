@@ -9,8 +9,8 @@ use foldhash::HashMap;
 use serde::Serialize;
 use tracyd_recording::{GpuEvent, LaneId, Origin, ProcessId, Recording, ThreadId};
 
-use crate::lengths::Lengths;
-use crate::names::Names;
+use crate::histogram::Histogram;
+use crate::names::FrameNames;
 use crate::processes::{self, Figures, InProcess, process_of};
 use crate::{Percentiles, Scope};
 
@@ -37,7 +37,7 @@ pub struct GpuZoneFigures {
 
 /// How many began, and the lengths of those that were timed.
 #[derive(Default)]
-struct Tally(u64, Lengths);
+struct Tally(u64, Histogram);
 
 impl Tally {
     fn finish(self) -> GpuZoneFigures {
@@ -72,7 +72,7 @@ struct Pending {
 }
 
 #[derive(Default)]
-struct Context {
+struct GpuContextState {
     tick_ns: f64,
     is_bound: bool,
     /// `None` stands for a zone whose begin is not in the recording.
@@ -80,7 +80,7 @@ struct Context {
     queries: HashMap<u16, (Rc<Pending>, usize)>,
 }
 
-impl Context {
+impl GpuContextState {
     fn open_on(&mut self, thread: ThreadId) -> &mut Vec<Option<Rc<Pending>>> {
         let thread = (!self.is_bound).then_some(thread);
         self.open.entry(thread).or_default()
@@ -89,9 +89,9 @@ impl Context {
 
 #[derive(Default)]
 pub(crate) struct GpuZones {
-    names: Names,
+    names: FrameNames,
     tallies: HashMap<Key, Tally>,
-    contexts: HashMap<(LaneId, u8), Context>,
+    contexts: HashMap<(LaneId, u8), GpuContextState>,
 }
 
 impl GpuZones {
@@ -145,8 +145,8 @@ impl GpuZones {
     }
 
     /// In all processes together.
-    pub fn lengths(self) -> impl Iterator<Item = (Arc<str>, Lengths)> {
-        let mut lengths = vec![Lengths::default(); self.names.texts.len()];
+    pub fn lengths(self) -> impl Iterator<Item = (Arc<str>, Histogram)> {
+        let mut lengths = vec![Histogram::default(); self.names.texts.len()];
         (self.tallies.iter()).for_each(|(key, tally)| lengths[key.0].merge(&tally.1));
         self.names.texts.into_iter().zip(lengths)
     }

@@ -5,7 +5,7 @@ use std::mem;
 use foldhash::HashMap;
 use tracyd_recording::{Event, LaneId, Origin, Recording, ThreadId, Time};
 
-use crate::names::Names;
+use crate::names::FrameNames;
 
 /// Past this many names, a zone that is renamed as it runs goes by its place in the source.
 pub(crate) const MAX_NAMES: usize = 16_384;
@@ -58,7 +58,7 @@ impl Open {
 
 #[derive(Default)]
 pub(crate) struct Nesting {
-    pub names: Names,
+    pub names: FrameNames,
     /// Renames that found no room.
     pub unheeded: u64,
     open: HashMap<(LaneId, ThreadId), Vec<Open>>,

@@ -7,7 +7,7 @@ use foldhash::HashMap;
 use serde::Serialize;
 use tracyd_recording::{ProcessId, Recording, ThreadId};
 
-use crate::lengths::Lengths;
+use crate::histogram::Histogram;
 use crate::nesting::ClosedZone;
 use crate::processes::{self, Figures, InProcess, process_of};
 use crate::{Percentiles, Scope, add};
@@ -38,7 +38,7 @@ pub struct ZoneFigures {
 }
 
 #[derive(Default)]
-struct Tally(ZoneFigures, Lengths);
+struct Tally(ZoneFigures, Histogram);
 
 impl Tally {
     fn finish(self) -> ZoneFigures {

@@ -12,7 +12,7 @@ const TABLE: Limit = Limit::new("Go's function table", 256 << 20);
 const SECTIONS: [&str; 2] = [".gopclntab", ".data.rel.ro.gopclntab"];
 const MAGIC_1_18: u32 = 0xffff_fff0;
 const MAGIC_1_20: u32 = 0xffff_fff1;
-const LONGEST_NAME: usize = 4096;
+const MAX_NAME: usize = 4096;
 /// A function's list of frame sizes is read from its start, on the capture path.
 const MAX_SIZE_CHANGES: usize = 1 << 16;
 
@@ -84,7 +84,7 @@ impl GoTable {
         let absolute = |offset: u32| self.text.saturating_add(offset.into());
         (start <= wanted && wanted < end).then_some(GoFunction {
             range: absolute(start)..absolute(end),
-            name: string_at(&self.bytes[self.names..], field(4)?, LONGEST_NAME),
+            name: string_at(&self.bytes[self.names..], field(4)?, MAX_NAME),
             flags: *record.get(self.flags)?,
             frame_sizes: match field(16)? {
                 0 => &[],

@@ -26,7 +26,7 @@ const ALIASES: Range<u64> = 1 << 60..1 << 62;
 /// The key of code that can never be named.
 const UNKNOWN: u64 = ALIASES.start;
 /// Larger functions are ignored, so that aliases do not run out.
-const LARGEST_FUNCTION: u64 = 1 << 32;
+const MAX_FUNCTION_BYTES: u64 = 1 << 32;
 
 /// The history of one program's generated code. Times are on any one clock, and never fall.
 #[derive(Default)]
@@ -122,7 +122,7 @@ impl JitFunctions {
     pub fn insert(&mut self, addresses: Range<u64>, name: &str, written: Range<u64>) -> Result<()> {
         if addresses.is_empty()
             || addresses.end >= ALIASES.start
-            || addresses.end - addresses.start > LARGEST_FUNCTION
+            || addresses.end - addresses.start > MAX_FUNCTION_BYTES
         {
             return Ok(());
         }

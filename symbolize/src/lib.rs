@@ -33,7 +33,7 @@ pub use image::{Image, Segment};
 pub use jit_functions::JitFunctions;
 pub use perf_map::{MapLine, MapTail, PerfMap};
 pub use symbols::listing::FunctionCode;
-pub use symbols::{Host, Resolved, Search, SourceFrame, Symbols, demangle, hex};
+pub use symbols::{DebugFileSource, Resolved, Search, SourceFrame, Symbols, demangle, hex};
 pub use unwind::{End, Frame, MAX_FRAMES, Memory, Unwinder};
 
 // Images are shared between the capture and naming threads, and the rest moves to them.

@@ -8,7 +8,7 @@ use std::ops::Range;
 use std::os::unix::fs::FileExt;
 
 const READ_BYTES: u64 = 64 << 10;
-const LONGEST_NAME: usize = 1 << 10;
+const MAX_NAME: usize = 1 << 10;
 /// Enough for a few lines, which a rewrite is unlikely to leave in their place.
 const TAIL_BYTES: u64 = 256;
 
@@ -163,5 +163,5 @@ fn parse_line(line: &str) -> Option<(Range<u64>, &str)> {
     let end = start
         .checked_add(number(size)?)
         .filter(|&end| end > start)?;
-    Some((start..end, &name[..name.floor_char_boundary(LONGEST_NAME)]))
+    Some((start..end, &name[..name.floor_char_boundary(MAX_NAME)]))
 }

@@ -73,13 +73,13 @@ fn first_in_viewer(sandbox: &Sandbox, pid: &str, function: &str) -> (f64, Stack)
 }
 
 /// The time of the shortest recording that gives a stack.
-fn glimpse(mut attempt: impl FnMut(Duration) -> Option<f64>) -> f64 {
+fn snapshot(mut attempt: impl FnMut(Duration) -> Option<f64>) -> f64 {
     let mut lengths = GLIMPSES_MS.map(Duration::from_millis).into_iter();
     lengths.find_map(&mut attempt).expect("a stack")
 }
 
 fn first_of_perf(sandbox: &Sandbox, pid: &str, function: &str) -> f64 {
-    glimpse(|length| {
+    snapshot(|length| {
         let began = Instant::now();
         output(perf_record(sandbox, pid).args(["sleep", &length.as_secs_f64().to_string()]));
         let stacks = perf(sandbox, "script --no-inline -F ip,sym");
@@ -88,7 +88,7 @@ fn first_of_perf(sandbox: &Sandbox, pid: &str, function: &str) -> f64 {
 }
 
 fn first_of_samply(sandbox: &Sandbox, pid: &str, function: &str) -> f64 {
-    glimpse(|length| {
+    snapshot(|length| {
         let (samply, began) = samply_attach(sandbox, pid);
         sleep(length);
         samply.stop();

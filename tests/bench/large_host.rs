@@ -8,9 +8,9 @@ use std::time::Duration;
 
 use nix::sys::signal::Signal;
 use nix::time::{ClockId, clock_gettime};
-use tracyd_broker::KernelDoor;
-use tracyd_capture::{Capture, DebugFiles, MAX_SHARDS, Merge};
-use tracyd_common::notifier::Notices;
+use tracyd_broker::LocalBroker;
+use tracyd_capture::{Capture, DebugFiles, MAX_UNWIND_THREADS, Merge};
+use tracyd_common::notifier::Notifier;
 use tracyd_common::options::DebugOptions;
 use tracyd_ebpf::{Config, Feeder, Record, Rings, Task};
 use tracyd_recording::Recording;
@@ -70,7 +70,7 @@ pub fn fed_with_recorded_events() {
     println!("{CPUS} CPUs' rings, fed for {SECONDS} s. Medians of {ROUNDS} rounds.\n");
     println!(
         "| Records | Fed, a second | Refused by a full ring, % | In the merge, µs each | \
-         On other threads, µs each | Ceiling with {MAX_SHARDS} shards, a second |\n|---|---|---|---|---|---|"
+         On other threads, µs each | Ceiling with {MAX_UNWIND_THREADS} shards, a second |\n|---|---|---|---|---|---|"
     );
     for work in &works {
         let [mut refused, mut serial, mut parallel]: [Rounds; 3] = Default::default();
@@ -81,7 +81,7 @@ pub fn fed_with_recorded_events() {
             serial.push(figures[1]);
             parallel.push(figures[2]);
         }
-        let ceiling = 1e6 / (serial.median() + parallel.median() / MAX_SHARDS as f64);
+        let ceiling = 1e6 / (serial.median() + parallel.median() / MAX_UNWIND_THREADS as f64);
         let (name, fed) = (work.name, work.rate * u64::from(CPUS));
         println!("| {name} | {fed} | {refused:.2} | {serial:.2} | {parallel:.2} | {ceiling:.0} |");
     }
@@ -89,7 +89,7 @@ pub fn fed_with_recorded_events() {
 
 struct Printed;
 
-impl Notices for Printed {
+impl Notifier for Printed {
     fn tell(&self, text: &str) {
         eprintln!("{text}");
     }
@@ -114,9 +114,12 @@ impl Recorded {
         program.send_line("100000");
         sleep(Duration::from_millis(100));
         let config = Config::new(std::process::id());
-        let (door, feeds) = KernelDoor::open(Some(RECORDING_PERIOD_NS), &config).unwrap();
-        let threads = tracyd_capture::follow(&door, &[program.pid()]).unwrap();
-        let records = record(Rings::open(feeds.rings.try_clone().unwrap()).unwrap(), work);
+        let (broker, ring_fds) = LocalBroker::open(Some(RECORDING_PERIOD_NS), &config).unwrap();
+        let threads = tracyd_capture::follow(&broker, &[program.pid()]).unwrap();
+        let records = record(
+            Rings::open(ring_fds.rings.try_clone().unwrap()).unwrap(),
+            work,
+        );
         program.signal(Signal::SIGSTOP);
         Self {
             program,
@@ -134,7 +137,7 @@ fn feed(sandbox: &Sandbox, work: &Work, recorded: &Recorded) -> [f64; 3] {
         records,
     } = recorded;
     let config = Config::new(std::process::id());
-    let (door, feeds) = KernelDoor::open(Some(1_000_000_000), &config).unwrap();
+    let (broker, ring_fds) = LocalBroker::open(Some(1_000_000_000), &config).unwrap();
 
     let (mut feeder, rings) = Feeder::new(CPUS).unwrap();
     let start = now();
@@ -143,9 +146,9 @@ fn feed(sandbox: &Sandbox, work: &Work, recorded: &Recorded) -> [f64; 3] {
     let file = File::create(sandbox.path("large.tracyd")).unwrap();
     recording.stream_to(file, 4 << 30).unwrap();
     let twins = (0..CPUS).flat_map(|cpu| threads.iter().map(move |it| it.twin(cpu)));
-    let capture = Capture::start(tracyd_capture::Setup {
-        door: Arc::new(door),
-        merge: Merge::open(feeds, start).unwrap().with_rings(rings),
+    let capture = Capture::start(tracyd_capture::CaptureConfig {
+        broker: Arc::new(broker),
+        merge: Merge::open(ring_fds, start).unwrap().with_rings(rings),
         recording: recording.clone(),
         debug_files: DebugFiles::new(DebugOptions::default(), Owner::of_command().unwrap()),
         notices: Arc::new(Printed),

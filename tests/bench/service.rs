@@ -20,7 +20,7 @@ pub fn with_the_packaged_rule() {
         .file(program)
         .boot_container();
     guest.success("dpkg --install 0.1.deb; pgrep --uid tracyd-watcher");
-    println!("The service and its watcher under systemd-nspawn, keeping every crash.\n");
+    println!("The service and its crash monitor under systemd-nspawn, keeping every crash.\n");
     at_idle(&mut guest);
     beside_short_processes(&mut guest);
 }

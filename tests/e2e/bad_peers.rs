@@ -244,7 +244,7 @@ fn a_program_on_a_hung_mount_keeps_no_other_crash_from_being_stored() {
         let attach = service.tracyd(0, &["attach", "--no-output", "-d", "1", &pid]);
         assert!(attach.status.success(), "{attach:?}");
         assert!(attach.stderr.contains("check its mount"), "{attach:?}");
-        wait_for("the watcher", || {
+        wait_for("the crash monitor", || {
             (service.json(0, &["status"])["watching"] == true).then_some(())
         });
         Process::spawn(service.command(0, "./crash").arg("null")).wait();

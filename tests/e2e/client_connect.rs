@@ -339,18 +339,23 @@ fn a_client_that_listens_right_after_an_exec_belongs_to_its_own_program() {
     assert!(!said.contains("sh ("), "{said}");
 }
 
-/// Runs a shell line, in which "$0" is the program, and returns the guardian's pid.
+/// Runs a shell line, in which "$0" is the program, and returns the exit helper's pid.
 fn run_guarded(sandbox: &Sandbox, program: &Path, line: &str) -> (Session, u32) {
-    let line = format!("echo guardian $TRACYD_GUARDIAN; {line}");
+    let line = format!("echo helper $TRACYD_GUARDIAN; {line}");
     let args = ["-c", &line, program.to_str().unwrap()];
     let session = tracyd(sandbox).run(&[], "sh", &args);
-    let guardian = session.wait_for_stdout("guardian ").parse().unwrap();
-    (session, guardian)
+    let exit_helper = session.wait_for_stdout("helper ").parse().unwrap();
+    (session, exit_helper)
 }
 
-fn wait_until_gone(guardian: u32) {
-    let is_gone = || matches!(status(guardian, "State").chars().next(), None | Some('Z'));
-    wait_for("the guardian to leave", || is_gone().then_some(()));
+fn wait_until_gone(exit_helper: u32) {
+    let is_gone = || {
+        matches!(
+            status(exit_helper, "State").chars().next(),
+            None | Some('Z')
+        )
+    };
+    wait_for("the exit helper to leave", || is_gone().then_some(()));
 }
 
 fn wait_for_exit_status(process: &Process) {
@@ -359,35 +364,35 @@ fn wait_for_exit_status(process: &Process) {
 }
 
 #[test]
-fn the_guardian_releases_clients_after_tracyd_is_killed() {
+fn the_exit_helper_releases_clients_after_tracyd_is_killed() {
     // The first is connected when tracyd dies, and the second starts afterwards.
     let line = r#""$0" outlive go && "$0" ticks 1; echo status $?"#;
     for program in [plain(), on_demand(), lean(), without_loader()] {
         let sandbox = Sandbox::enter();
-        let (session, guardian) = run_guarded(&sandbox, &program, line);
+        let (session, exit_helper) = run_guarded(&sandbox, &program, line);
         session.wait_for_stdout("ready");
-        signal(guardian, Signal::SIGTERM);
+        signal(exit_helper, Signal::SIGTERM);
         session.signal(Signal::SIGKILL);
         assert_eq!(session.wait().status.signal(), Some(Signal::SIGKILL as i32));
         fs::write(sandbox.path("go"), "").unwrap();
         wait_for_exit_status(&session);
-        wait_until_gone(guardian);
+        wait_until_gone(exit_helper);
     }
 }
 
 #[test]
-fn the_guardian_releases_a_descendant_that_outlives_the_program() {
+fn the_exit_helper_releases_a_descendant_that_outlives_the_program() {
     let line = r#"(until [ -e go ]; do sleep 0.1; done; "$0" ticks 1; echo status $?) &"#;
     let sandbox = Sandbox::enter();
-    let (session, guardian) = run_guarded(&sandbox, &without_loader(), line);
+    let (session, exit_helper) = run_guarded(&sandbox, &without_loader(), line);
     session.success();
     fs::write(sandbox.path("go"), "").unwrap();
     wait_for_exit_status(&session);
-    wait_until_gone(guardian);
+    wait_until_gone(exit_helper);
 }
 
 #[test]
-fn the_guardian_releases_two_clients_of_one_process_and_one_without_a_first_thread() {
+fn the_exit_helper_releases_two_clients_of_one_process_and_one_without_a_first_thread() {
     let private = ["-shared", "-fPIC", "-Wl,-Bsymbolic"];
     let library = cases(StockClient::latest()).flags(&private).build();
     let line = format!(
@@ -396,20 +401,20 @@ fn the_guardian_releases_two_clients_of_one_process_and_one_without_a_first_thre
         library.display()
     );
     let sandbox = Sandbox::enter();
-    let (session, guardian) = run_guarded(&sandbox, &plain(), &line);
+    let (session, exit_helper) = run_guarded(&sandbox, &plain(), &line);
     session.success();
     fs::write(sandbox.path("go"), "").unwrap();
     wait_for_exit_status(&session);
-    wait_until_gone(guardian);
+    wait_until_gone(exit_helper);
 }
 
 #[test]
 fn a_client_in_a_namespace_without_loopback_still_exits() {
     let sandbox = Sandbox::enter();
-    let (session, guardian) = run_guarded(&sandbox, &plain(), r#"unshare -n "$0" ticks 3"#);
+    let (session, exit_helper) = run_guarded(&sandbox, &plain(), r#"unshare -n "$0" ticks 3"#);
     let report = tracyd(&sandbox).report(&session.finish());
     assert_eq!(count(&report, "zones", "tick"), 3);
-    wait_until_gone(guardian);
+    wait_until_gone(exit_helper);
 }
 
 #[test]

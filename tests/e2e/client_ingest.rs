@@ -9,7 +9,7 @@ use tracyd_recording::Recording;
 use tracyd_test_support::model::{LockAction, Model};
 use tracyd_test_support::{DEADLINE, Everything, Process, Sandbox, wait_for};
 use tracyd_tracy_ingest::clock::{Anchor, Clock};
-use tracyd_tracy_ingest::decode::{AddressSpace, Ids, Setup};
+use tracyd_tracy_ingest::decode::{AddressSpace, Ids, IngestConfig};
 use tracyd_tracy_ingest::environment;
 
 use crate::client_rig::{Client, START, recording, view};
@@ -151,7 +151,7 @@ fn stock_clients_answer_for_every_kind_of_name() {
         let welcome = Welcome::decode(version, &bytes[1..]).unwrap();
 
         let (ticks, time) = (welcome.init_begin, START);
-        let setup = Setup {
+        let setup = IngestConfig {
             version,
             on_demand: None,
             clock: Clock::new(Anchor { ticks, time }, welcome.timer_mul),

@@ -9,13 +9,13 @@ use std::os::fd::OwnedFd;
 use std::path::Path;
 use std::sync::{Arc, Mutex};
 
-use tracyd_program::{Host, Target};
+use tracyd_program::{ProcessAccess, Target};
 use tracyd_protocol::{FrameWriter, Hello, Item, KeyedString, OnDemand, Query, Version};
 use tracyd_recording::*;
 use tracyd_test_support::StrictViewer;
 use tracyd_test_support::model::Model;
 use tracyd_tracy_ingest::clock::{Anchor, Clock};
-use tracyd_tracy_ingest::decode::{AddressSpace, Ids, Ingest, Setup};
+use tracyd_tracy_ingest::decode::{AddressSpace, Ids, Ingest, IngestConfig};
 use tracyd_tracy_server::Stream;
 
 /// The time of a client's tick 0. A tick is a nanosecond.
@@ -37,7 +37,7 @@ struct Imagined {
     threads: Mutex<HashMap<u32, ThreadId>>,
 }
 
-impl Host for Imagined {
+impl ProcessAccess for Imagined {
     fn open_proc(&self, _: &str) -> io::Result<File> {
         Err(Unsupported.into())
     }
@@ -128,7 +128,7 @@ impl Client {
         space: Box<dyn AddressSpace>,
     ) -> Self {
         let (ticks, time) = (0, START);
-        let setup = Setup {
+        let setup = IngestConfig {
             version,
             on_demand,
             clock: Clock::new(Anchor { ticks, time }, 1.0),
@@ -137,7 +137,7 @@ impl Client {
         Self::set_up(recording, setup)
     }
 
-    pub fn set_up(recording: &Recording, setup: Setup) -> Self {
+    pub fn set_up(recording: &Recording, setup: IngestConfig) -> Self {
         let version = setup.version;
         let target = Imagined {
             recording: recording.clone(),

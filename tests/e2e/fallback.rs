@@ -38,7 +38,7 @@ pub fn without_btf(sandbox: &Sandbox, args: &[&str]) -> std::process::Command {
 pub fn run_as_user(sandbox: &Sandbox, program: &Path, args: &[&str]) -> Session {
     let mut command = without_btf(sandbox, &[]);
     if is_perf_open_to_users() {
-        // An earlier run's guardian may still be running the copy.
+        // An earlier run's exit helper may still be running the copy.
         let copy = Some(sandbox.path("tracyd")).filter(|copy| copy.exists());
         command = sandbox.command(copy.unwrap_or_else(|| sandbox.copy(BINARY.as_ref())));
         command.uid(NOBODY).gid(NOBODY);

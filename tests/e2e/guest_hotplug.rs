@@ -86,7 +86,7 @@ fn a_session_takes_up_each_cpu_and_names_its_gaps() {
 
 #[test]
 #[ignore = "long: boots a guest"]
-fn the_crash_watcher_and_the_services_sessions_take_up_each_cpu() {
+fn the_crash_monitor_and_the_services_sessions_take_up_each_cpu() {
     let mut guest = boot(Kernel::Newest);
     let crashes = guest.success(&format!(
         r#". ./steps; plug 2 0

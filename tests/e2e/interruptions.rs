@@ -16,7 +16,7 @@ use crate::profile::{optimized, text, tracyd};
 /// Its status shows even when tracyd is no longer there to take it.
 const WRAPPER: &str = r#""$0"; echo "status $?""#;
 /// A second is promised, and the benchmark measures that.
-const MOST_LOST: Duration = Duration::from_secs(4);
+const MAX_LOST: Duration = Duration::from_secs(4);
 
 pub fn ledger(client: Option<StockClient>) -> PathBuf {
     let program = optimized("ledger.cpp");
@@ -265,5 +265,5 @@ fn two_hundred_kills_and_stops_at_random_moments() {
     let lost = Vec::from_iter(outcomes.into_iter().flatten().flatten());
     let most = lost.iter().max().unwrap();
     println!("{} killed recordings lost {most:?} at most", lost.len());
-    assert!(lost.len() > 40 && *most < MOST_LOST);
+    assert!(lost.len() > 40 && *most < MAX_LOST);
 }

@@ -132,7 +132,7 @@ fn a_crash_whose_names_never_come_is_stored_without_them() {
     sandbox.copy(&program);
     let rule = "[[rule]]\ncrashes = true";
     let service = Service::start(BINARY, &sandbox, &format!("{CAPPED_SERVICE}{rule}"));
-    wait_for("the watcher", || {
+    wait_for("the crash monitor", || {
         (service.json(0, &["status"])["watching"] == true).then_some(())
     });
     let server = serve_mount(&service, "debug");

@@ -84,7 +84,7 @@ impl<'a> Scene<'a> {
     }
 
     /// The user's workers that run no session.
-    fn keepers(&self) -> Vec<String> {
+    fn relays(&self) -> Vec<String> {
         let script = format!(
             r#"for p in /proc/[0-9]*; do
                 if grep -qs '^Uid:.{FIRST_USER}' $p/status && grep -qsx -z worker $p/cmdline
@@ -92,23 +92,17 @@ impl<'a> Scene<'a> {
             done"#
         );
         let sessions = self.service.sessions(0);
-        let is_keeper = |pid: &&str| {
+        let is_relay = |pid: &&str| {
             sessions
                 .iter()
                 .all(|it| it["worker_pid"].as_u64() != pid.parse().ok())
         };
         let workers = self.service.shell(&script);
-        workers
-            .lines()
-            .filter(is_keeper)
-            .map(String::from)
-            .collect()
+        workers.lines().filter(is_relay).map(String::from).collect()
     }
 
-    fn await_no_keeper(&self) {
-        wait_for("the keeper's end", || {
-            self.keepers().is_empty().then_some(())
-        });
+    fn await_no_relay(&self) {
+        wait_for("the relay's end", || self.relays().is_empty().then_some(()));
     }
 
     fn end_program(&self) {
@@ -129,10 +123,10 @@ fn attach_twice(protocol: u32) {
 
     scene.run(50);
     thread::sleep(PAST_THE_PROLOGUE);
-    let [keeper] = &scene.keepers()[..] else {
-        panic!("{:?}", scene.keepers());
+    let [relay] = &scene.relays()[..] else {
+        panic!("{:?}", scene.relays());
     };
-    let status = scene.service.shell(&format!("cat /proc/{keeper}/status"));
+    let status = scene.service.shell(&format!("cat /proc/{relay}/status"));
     assert!(status.contains("CapPrm:\t0000000000000000"), "{status}");
 
     let second = scene.attach(FIRST_USER, "second", "auto");
@@ -141,7 +135,7 @@ fn attach_twice(protocol: u32) {
     let report = scene.report(&second);
     assert_eq!(count(&report, "zones", "round"), 70);
     assert_eq!(count(&report, "gpu_zones", "draw"), 70);
-    scene.await_no_keeper();
+    scene.await_no_relay();
 
     let model = replay(&tracyd(&sandbox), &second.recording);
     assert_eq!(model.zones_named("round").len(), 70);
@@ -176,7 +170,7 @@ fn overlapping_sessions_share_an_on_demand_client_and_then_let_it_go() {
     scene.detach_newest();
     assert_eq!(count(&scene.report(&first), "zones", "round"), 60);
     assert_eq!(count(&scene.report(&second), "zones", "round"), 20);
-    scene.await_no_keeper();
+    scene.await_no_relay();
 
     let third = scene.attach(FIRST_USER, "third", "on");
     scene.run(5);
@@ -227,10 +221,10 @@ fn a_session_that_falls_far_behind_says_so_and_joins_again() {
     let scene = Scene::start(&sandbox, &program, "");
     let session = scene.attach(FIRST_USER, "own", "on");
     let worker = scene.service.sessions(0)[0]["worker_pid"].to_string();
-    let keeper = scene.keepers().remove(0);
+    let relay = scene.relays().remove(0);
     let sockets = || {
         (scene.service)
-            .shell(&format!("ls /proc/{keeper}/fd"))
+            .shell(&format!("ls /proc/{relay}/fd"))
             .lines()
             .count()
     };
@@ -248,13 +242,13 @@ fn a_session_that_falls_far_behind_says_so_and_joins_again() {
 #[test]
 fn a_kept_program_ends_as_it_would_alone() {
     let program = build(StockClient::latest());
-    for event in ["exit", "crash", "keeper dies", "service stops"] {
+    for event in ["exit", "crash", "relay dies", "service stops"] {
         let sandbox = Sandbox::enter();
         let scene = Scene::start(&sandbox, &program, "");
         let session = scene.attach(FIRST_USER, "own", "on");
         match event {
-            "keeper dies" => {
-                (scene.service).shell(&format!("kill -KILL {}", scene.keepers()[0]));
+            "relay dies" => {
+                (scene.service).shell(&format!("kill -KILL {}", scene.relays()[0]));
                 session.wait_for_stderr("no further zones");
             }
             "service stops" => {
@@ -269,7 +263,7 @@ fn a_kept_program_ends_as_it_would_alone() {
             .send_line(if event == "crash" { event } else { "" });
         assert_eq!(scene.program.wait().status.success(), event != "crash");
         if event != "service stops" {
-            scene.await_no_keeper();
+            scene.await_no_relay();
         }
     }
 }
@@ -318,7 +312,7 @@ fn the_gaps_at_an_on_demand_start_and_at_a_kill_are_noted() {
 }
 
 #[test]
-fn a_stream_that_breaks_behind_a_keeper_is_a_fault_of_the_session() {
+fn a_stream_that_breaks_behind_a_relay_is_a_fault_of_the_session() {
     let program = Program::new("client_homemade.c").build();
     let welcome = Welcome {
         timer_mul: 1.0,

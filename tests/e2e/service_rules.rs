@@ -135,7 +135,7 @@ fn a_look_alike_in_another_btrfs_subvolume_gets_no_names() {
     assert_eq!(names_after(1, disguise, "disk/secret/crash"), 0);
 
     let _roots = service.spawn(0, "disk/secret/crash", &["wait"]);
-    // This crash puts the real file into the watcher's cache.
+    // This crash puts the real file into the crash monitor's cache.
     service.shell("ulimit -c 0; disk/secret/crash null || :");
     let of_all = Value::from(service.crashes(0, 2)).to_string();
     assert!(of_all.contains("write_to_null"), "{of_all}");
@@ -167,9 +167,9 @@ fn a_program_that_was_replaced_or_is_private_keeps_its_names_and_its_secrets() {
             .shell("ls -l /proc/*/fd/ 2>/dev/null || true")
             .contains("upgraded")
     };
-    // Of a process this young, the watcher may open a file and close it again.
+    // Of a process this young, the crash monitor may open a file and close it again.
     std::thread::sleep(Duration::from_secs(1));
-    wait_for("the watcher to open the program", || {
+    wait_for("the crash monitor to open the program", || {
         (is_held() && is_held()).then_some(())
     });
     service.shell(&format!("rm upgraded; cp /bin/true upgraded; kill {pid}"));
@@ -191,7 +191,9 @@ fn a_program_that_was_replaced_or_is_private_keeps_its_names_and_its_secrets() {
             .collect::<Vec<_>>(),
         [FIRST_USER, 0, FIRST_USER, 0]
     );
-    wait_for("the watcher to let go of it", || (!is_held()).then_some(()));
+    wait_for("the crash monitor to let go of it", || {
+        (!is_held()).then_some(())
+    });
 }
 
 #[test]

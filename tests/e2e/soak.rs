@@ -100,7 +100,7 @@ fn the_service_stays_flat_and_accounts_for_every_event() {
         report["counts"], report["losses"]
     );
 
-    // The service, the watcher, both sessions, and the keeper of the flood.
+    // The service, the crash monitor, both sessions, and the relay of the flood.
     assert_eq!(are_flat, [true; 5]);
     assert_eq!(totals.zones, 60_000_000 * minutes);
     assert_eq!((totals.crashes, faults(&report)), (crashes, vec![]));

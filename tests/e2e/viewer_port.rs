@@ -20,13 +20,13 @@ const STRANGER: u32 = 1001;
 struct Port {
     server: Server,
     address: SocketAddr,
-    notices: Notices,
+    notices: Notifier,
 }
 
 #[derive(Clone, Default)]
-struct Notices(Arc<Mutex<Vec<String>>>);
+struct Notifier(Arc<Mutex<Vec<String>>>);
 
-impl Notices {
+impl Notifier {
     fn count(&self, text: &str) -> usize {
         self.0
             .lock()
@@ -43,7 +43,7 @@ impl Notices {
 }
 
 fn open(scene: &Scene, address: &str) -> Port {
-    let (listener, notices) = (TcpListener::bind(address).unwrap(), Notices::default());
+    let (listener, notices) = (TcpListener::bind(address).unwrap(), Notifier::default());
     let (address, log) = (listener.local_addr().unwrap(), notices.clone());
     let options = Options {
         allows: Arc::new(|uid| uid == 0 || uid == OWNER),
@@ -154,7 +154,7 @@ fn a_stalled_viewer_holds_up_no_other_and_is_given_up() {
 #[test]
 #[ignore = "long: waits out the two minutes that a viewer may ask at the end"]
 fn a_viewer_that_asks_past_the_limits_on_time_is_given_up() {
-    const MOST_QUERIES: u32 = 2000;
+    const MAX_QUERIES: u32 = 2000;
     let (_sandbox, scene) = (Sandbox::enter(), Scene::new());
     let port = open(&scene, "127.0.0.1:8086");
     let mut socket = connect_as(OWNER, port.address);
@@ -166,13 +166,13 @@ fn a_viewer_that_asks_past_the_limits_on_time_is_given_up() {
             thread::sleep(Duration::from_millis(100));
             socket.write_all(&query).is_ok()
         };
-        (0..MOST_QUERIES).take_while(is_heard).count()
+        (0..MAX_QUERIES).take_while(is_heard).count()
     });
     scene.finish([]);
     port.server.finish();
     assert_eq!(port.notices.count("gave up on a viewer"), 1);
     // It had far longer than a silent viewer, and did not stop by itself.
-    assert!((600..MOST_QUERIES as usize).contains(&asker.join().unwrap()));
+    assert!((600..MAX_QUERIES as usize).contains(&asker.join().unwrap()));
 }
 
 #[test]

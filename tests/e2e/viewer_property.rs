@@ -323,8 +323,8 @@ fn any_recording_gives_a_stream_that_the_viewer_accepts() {
             }
         }
         scene.finish(lanes);
-        for watcher in watchers {
-            let model = watcher.finish();
+        for monitor in watchers {
+            let model = monitor.finish();
             zones += model.counts.zones;
             gaps += u64::from(told(&model, "left the history").is_some());
         }

@@ -125,11 +125,11 @@ fn a_hung_worker_lets_its_command_go_and_is_killed_unasked() {
 
 #[test]
 #[ignore = "long: waits out the two minutes that a worker may be silent"]
-fn a_hung_watcher_is_replaced() {
+fn a_hung_monitor_is_replaced() {
     let sandbox = Sandbox::enter();
     sandbox.copy(&optimized("crash.c").build());
     let service = Service::start(BINARY, &sandbox, "[[rule]]\ncrashes = true");
-    wait_for("the watcher", || {
+    wait_for("the crash monitor", || {
         (service.json(0, &["status"])["watching"] == true).then_some(())
     });
     service.shell("kill -STOP $(pgrep -f 'tracyd worke[r]')");

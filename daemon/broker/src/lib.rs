@@ -16,14 +16,14 @@ use std::path::Path;
 use anyhow::Context;
 use tracyd_sys::fs::open_in_root;
 use tracyd_sys::ipc::Handover;
-use tracyd_sys::procfs::Part;
+use tracyd_sys::procfs::ProcResource;
 
-pub use self::local::{KernelDoor, explain_perf_error};
-pub use self::rpc::{RemoteDoor, serve};
-pub use self::sideband::{Relay, Relayed};
-pub use self::unprivileged::PlainDoor;
+pub use self::local::{LocalBroker, explain_perf_error};
+pub use self::rpc::{BrokerClient, serve};
+pub use self::sideband::{RoutedSideband, SidebandRouter};
+pub use self::unprivileged::UnprivilegedBroker;
 
-pub trait Door: Send + Sync {
+pub trait Broker: Send + Sync {
     /// Follows these processes and their descendants, and opens the list of all followed threads.
     fn follow(&self, pids: &[u32]) -> io::Result<File>;
 
@@ -35,7 +35,7 @@ pub trait Door: Send + Sync {
         Err(io::ErrorKind::Unsupported.into())
     }
 
-    fn open(&self, pid: u32, part: &Part) -> io::Result<File>;
+    fn open(&self, pid: u32, part: &ProcResource) -> io::Result<File>;
 
     /// Opens `/proc/kallsyms`, for a user who may see every process.
     fn kernel_symbols(&self) -> io::Result<File>;
@@ -43,16 +43,16 @@ pub trait Door: Send + Sync {
     /// Sets the timers' period. It never becomes shorter than the one that they were opened with.
     fn set_period(&self, period_ns: u64) -> io::Result<()>;
 
-    /// Gives a CPU that has come online new timers, and returns a new one of [`Feeds::sideband`].
-    /// Where that is relayed, the relay gets the event, and the result is an empty file.
+    /// Gives a CPU that has come online new timers, and returns a new one of [`RingFds::sideband`].
+    /// Where that is routed, the router gets the event, and the result is an empty file.
     fn reopen_cpu(&self, cpu: u32) -> io::Result<OwnedFd>;
 
-    /// Opens a program or a library by its path under a [`Part::Root`], whose process may be gone.
+    /// Opens a program or a library by its path under a [`ProcResource::Root`], whose process may be gone.
     fn open_program(&self, root: &File, path: &Path) -> io::Result<File> {
         open_in_root(root, path)
     }
 
-    /// A socket to the keeper of a process's Tracy client. A handover starts that keeper.
+    /// A socket to the relay of a process's Tracy client. A handover starts that relay.
     fn share_client(
         &self,
         _pid: u32,
@@ -64,15 +64,15 @@ pub trait Door: Send + Sync {
 }
 
 /// Where a session reads what the kernel saw.
-pub struct Feeds {
+pub struct RingFds {
     pub rings: OwnedFd,
     pub events: [OwnedFd; 2],
-    /// One perf event for each CPU, or the socket of a [`Relay`].
+    /// One perf event for each CPU, or the socket of a [`SidebandRouter`].
     pub sideband: Vec<OwnedFd>,
-    pub is_relayed: bool,
+    pub is_routed: bool,
 }
 
-impl Feeds {
+impl RingFds {
     pub fn descriptors(&self) -> impl Iterator<Item = BorrowedFd<'_>> {
         [&self.rings]
             .into_iter()
@@ -83,14 +83,14 @@ impl Feeds {
 
     pub fn from_descriptors(
         mut all: impl Iterator<Item = OwnedFd>,
-        is_relayed: bool,
+        is_routed: bool,
     ) -> anyhow::Result<Self> {
         let mut take = || all.next().context("the service passed too few descriptors");
         Ok(Self {
             rings: take()?,
             events: [take()?, take()?],
             sideband: all.collect(),
-            is_relayed,
+            is_routed,
         })
     }
 }

@@ -1,4 +1,4 @@
-//! The door of a process that has the privilege itself.
+//! The broker of a process that has the privilege itself.
 
 use std::fs::File;
 use std::io;
@@ -9,61 +9,61 @@ use anyhow::{Context, Result, anyhow};
 use nix::errno::Errno;
 use tracyd_ebpf::{Config, Ids, Probes};
 use tracyd_sys::fs::memory_file;
-use tracyd_sys::procfs::Part;
+use tracyd_sys::procfs::ProcResource;
 use tracyd_sys::{host, perf};
 
 use crate::timers::Timers;
-use crate::{Door, Feeds, PlainDoor, Relay};
+use crate::{Broker, RingFds, SidebandRouter, UnprivilegedBroker};
 
 /// Holds a session's probes and timers, which stop when it is dropped.
-pub struct KernelDoor {
+pub struct LocalBroker {
     probes: Mutex<Probes>,
     timers: Option<Timers>,
-    /// Those of the first [`Feeds::sideband`].
+    /// Those of the first [`RingFds::sideband`].
     first_cpus: Vec<u32>,
 }
 
-impl KernelDoor {
+impl LocalBroker {
     /// A watcher has no period.
-    pub fn open(period_ns: Option<u64>, config: &Config) -> Result<(Self, Feeds)> {
+    pub fn open(period_ns: Option<u64>, config: &Config) -> Result<(Self, RingFds)> {
         let probes = Probes::load(config)?;
         let timers = period_ns.map(Timers::start).transpose();
         let timers = timers.context("cannot start a thread; raise the limit on tasks")?;
-        let mut feeds = Feeds {
+        let mut ring_fds = RingFds {
             rings: probes.rings().context("cannot open the probes' rings")?,
             events: probes.events().context("cannot open the probes' events")?,
             sideband: Vec::new(),
-            is_relayed: false,
+            is_routed: false,
         };
-        let mut door = Self {
+        let mut broker = Self {
             probes: Mutex::new(probes),
             timers,
             first_cpus: Vec::new(),
         };
         for cpu in host::online_cpus()? {
-            match door.open_cpu(cpu) {
+            match broker.open_cpu(cpu) {
                 // It has just gone offline.
                 Err(Errno::ENODEV) => {}
                 opened => {
-                    feeds.sideband.push(opened.map_err(explain_perf_error)?);
-                    door.first_cpus.push(cpu);
+                    ring_fds.sideband.push(opened.map_err(explain_perf_error)?);
+                    broker.first_cpus.push(cpu);
                 }
             }
         }
-        Ok((door, feeds))
+        Ok((broker, ring_fds))
     }
 
-    /// Puts a relay's socket in place of the perf events, which report on every process.
-    pub fn relay(&self, feeds: &mut Feeds, only: Option<Ids>) -> io::Result<Relay> {
+    /// Puts a router's socket in place of the perf events, which report on every process.
+    pub fn router(&self, ring_fds: &mut RingFds, only: Option<Ids>) -> io::Result<SidebandRouter> {
         let events = self
             .first_cpus
             .iter()
             .copied()
-            .zip(feeds.sideband.drain(..));
+            .zip(ring_fds.sideband.drain(..));
         let members = self.probes.lock().unwrap().members()?;
-        let (relay, socket) = Relay::start(events, members, only)?;
-        (feeds.sideband, feeds.is_relayed) = (vec![socket], true);
-        Ok(relay)
+        let (router, socket) = SidebandRouter::start(events, members, only)?;
+        (ring_fds.sideband, ring_fds.is_routed) = (vec![socket], true);
+        Ok(router)
     }
 
     fn open_cpu(&self, cpu: u32) -> nix::Result<OwnedFd> {
@@ -74,7 +74,7 @@ impl KernelDoor {
     }
 }
 
-impl Door for KernelDoor {
+impl Broker for LocalBroker {
     fn follow(&self, pids: &[u32]) -> io::Result<File> {
         let tasks = self
             .probes
@@ -95,11 +95,11 @@ impl Door for KernelDoor {
     }
 
     fn kernel_symbols(&self) -> io::Result<File> {
-        PlainDoor.kernel_symbols()
+        UnprivilegedBroker.kernel_symbols()
     }
 
-    fn open(&self, pid: u32, part: &Part) -> io::Result<File> {
-        PlainDoor.open(pid, part)
+    fn open(&self, pid: u32, part: &ProcResource) -> io::Result<File> {
+        UnprivilegedBroker.open(pid, part)
     }
 
     fn set_period(&self, period_ns: u64) -> io::Result<()> {

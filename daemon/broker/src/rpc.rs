@@ -1,4 +1,4 @@
-//! The door of a worker, which asks the service for everything.
+//! The broker of a worker, which asks the service for everything.
 
 use std::fs::File;
 use std::io::{self, ErrorKind};
@@ -10,15 +10,15 @@ use serde::{Deserialize, Serialize};
 use tracyd_sys::fs::{memory_file, open_in_root};
 use tracyd_sys::ipc::{self, Handover, Receiver, Sender};
 use tracyd_sys::process::is_out_of_descriptors;
-use tracyd_sys::procfs::Part;
+use tracyd_sys::procfs::ProcResource;
 
-use crate::Door;
+use crate::Broker;
 
-const LARGEST_REQUEST: usize = 1 << 20;
+const MAX_REQUEST_BYTES: usize = 1 << 20;
 
 #[derive(Serialize, Deserialize)]
 #[serde(tag = "method", content = "parameters")]
-enum Request {
+enum BrokerRequest {
     Follow {
         pids: Vec<u32>,
     },
@@ -28,7 +28,7 @@ enum Request {
     SkippedProbes {},
     Open {
         pid: u32,
-        part: Part,
+        part: ProcResource,
     },
     KernelSymbols {},
     SetPeriod {
@@ -51,25 +51,25 @@ enum Request {
 
 /// A success comes with its descriptor.
 #[derive(Serialize, Deserialize)]
-struct Response {
+struct BrokerResponse {
     errno: Option<i32>,
     message: String,
 }
 
-pub struct RemoteDoor(Mutex<(Sender, Receiver)>);
+pub struct BrokerClient(Mutex<(Sender, Receiver)>);
 
-impl RemoteDoor {
+impl BrokerClient {
     pub fn new(socket: OwnedFd) -> Self {
         Self(Mutex::new(ipc::channel(socket)))
     }
 
-    fn ask(&self, request: &Request, descriptors: &[BorrowedFd]) -> io::Result<File> {
+    fn ask(&self, request: &BrokerRequest, descriptors: &[BorrowedFd]) -> io::Result<File> {
         let (sender, receiver) = &mut *self.0.lock().unwrap();
         sender.send_with(request, descriptors)?;
-        let received = receiver.receive::<Response>();
+        let received = receiver.receive::<BrokerResponse>();
         if received.as_ref().is_err_and(is_out_of_descriptors) {
             // The text that follows the descriptor would be taken for the next answer.
-            let _ = receiver.receive::<Response>();
+            let _ = receiver.receive::<BrokerResponse>();
         }
         let (response, mut opened) =
             received?.ok_or_else(|| io::Error::other("the service has gone"))?;
@@ -83,10 +83,10 @@ impl RemoteDoor {
     }
 }
 
-impl Door for RemoteDoor {
+impl Broker for BrokerClient {
     fn follow(&self, pids: &[u32]) -> io::Result<File> {
         self.ask(
-            &Request::Follow {
+            &BrokerRequest::Follow {
                 pids: pids.to_vec(),
             },
             &[],
@@ -94,28 +94,29 @@ impl Door for RemoteDoor {
     }
 
     fn inspect(&self, pid: u32) -> io::Result<File> {
-        self.ask(&Request::Inspect { pid }, &[])
+        self.ask(&BrokerRequest::Inspect { pid }, &[])
     }
 
     fn skipped_probes(&self) -> io::Result<File> {
-        self.ask(&Request::SkippedProbes {}, &[])
+        self.ask(&BrokerRequest::SkippedProbes {}, &[])
     }
 
     fn kernel_symbols(&self) -> io::Result<File> {
-        self.ask(&Request::KernelSymbols {}, &[])
+        self.ask(&BrokerRequest::KernelSymbols {}, &[])
     }
 
     fn set_period(&self, period_ns: u64) -> io::Result<()> {
-        self.ask(&Request::SetPeriod { period_ns }, &[]).map(drop)
+        self.ask(&BrokerRequest::SetPeriod { period_ns }, &[])
+            .map(drop)
     }
 
     fn reopen_cpu(&self, cpu: u32) -> io::Result<OwnedFd> {
-        Ok(self.ask(&Request::ReopenCpu { cpu }, &[])?.into())
+        Ok(self.ask(&BrokerRequest::ReopenCpu { cpu }, &[])?.into())
     }
 
-    fn open(&self, pid: u32, part: &Part) -> io::Result<File> {
+    fn open(&self, pid: u32, part: &ProcResource) -> io::Result<File> {
         self.ask(
-            &Request::Open {
+            &BrokerRequest::Open {
                 pid,
                 part: part.clone(),
             },
@@ -125,7 +126,7 @@ impl Door for RemoteDoor {
 
     fn share_client(&self, pid: u32, port: u16, handover: Option<Handover>) -> io::Result<OwnedFd> {
         let (connection, greeting) = handover.map(|it| (it.connection, it.greeting)).unzip();
-        let request = Request::ShareClient {
+        let request = BrokerRequest::ShareClient {
             pid,
             port,
             greeting,
@@ -135,37 +136,38 @@ impl Door for RemoteDoor {
 
     fn open_program(&self, root: &File, path: &Path) -> io::Result<File> {
         open_in_root(root, path).or_else(|error| match error.kind() {
-            ErrorKind::PermissionDenied if path.to_str().is_some() => {
-                self.ask(&Request::OpenProgram { path: path.into() }, &[root.as_fd()])
-            }
+            ErrorKind::PermissionDenied if path.to_str().is_some() => self.ask(
+                &BrokerRequest::OpenProgram { path: path.into() },
+                &[root.as_fd()],
+            ),
             _ => Err(error),
         })
     }
 }
 
-/// Answers a [`RemoteDoor`] until its socket closes.
-pub fn serve(socket: OwnedFd, door: &dyn Door) -> io::Result<()> {
+/// Answers a [`BrokerClient`] until its socket closes.
+pub fn serve(socket: OwnedFd, broker: &dyn Broker) -> io::Result<()> {
     let (sender, receiver) = ipc::channel(socket);
     // The service holds another descriptor of it, so dropping this one would tell the worker nothing.
-    let served = answer(&sender, receiver, door);
+    let served = answer(&sender, receiver, broker);
     sender.close();
     served
 }
 
-fn answer(sender: &Sender, receiver: Receiver, door: &dyn Door) -> io::Result<()> {
-    let mut receiver = receiver.limit(LARGEST_REQUEST, 1, None);
+fn answer(sender: &Sender, receiver: Receiver, broker: &dyn Broker) -> io::Result<()> {
+    let mut receiver = receiver.limit(MAX_REQUEST_BYTES, 1, None);
     while let Some((request, mut descriptors)) = receiver.receive()? {
         let opened = match request {
-            Request::Follow { pids } => door.follow(&pids),
-            Request::KernelSymbols {} => door.kernel_symbols(),
-            Request::SetPeriod { period_ns } => {
-                door.set_period(period_ns).and_then(|()| memory_file(&[]))
+            BrokerRequest::Follow { pids } => broker.follow(&pids),
+            BrokerRequest::KernelSymbols {} => broker.kernel_symbols(),
+            BrokerRequest::SetPeriod { period_ns } => {
+                broker.set_period(period_ns).and_then(|()| memory_file(&[]))
             }
-            Request::ReopenCpu { cpu } => door.reopen_cpu(cpu).map(File::from),
-            Request::Inspect { pid } => door.inspect(pid),
-            Request::SkippedProbes {} => door.skipped_probes(),
-            Request::Open { pid, part } => door.open(pid, &part),
-            Request::ShareClient {
+            BrokerRequest::ReopenCpu { cpu } => broker.reopen_cpu(cpu).map(File::from),
+            BrokerRequest::Inspect { pid } => broker.inspect(pid),
+            BrokerRequest::SkippedProbes {} => broker.skipped_probes(),
+            BrokerRequest::Open { pid, part } => broker.open(pid, &part),
+            BrokerRequest::ShareClient {
                 pid,
                 port,
                 greeting,
@@ -175,22 +177,22 @@ fn answer(sender: &Sender, receiver: Receiver, door: &dyn Door) -> io::Result<()
                     connection,
                     greeting,
                 });
-                door.share_client(pid, port, handover).map(File::from)
+                broker.share_client(pid, port, handover).map(File::from)
             }
-            Request::OpenProgram { path } => match descriptors.pop() {
-                Some(root) => door.open_program(&root.into(), &path),
+            BrokerRequest::OpenProgram { path } => match descriptors.pop() {
+                Some(root) => broker.open_program(&root.into(), &path),
                 None => Err(ErrorKind::InvalidInput.into()),
             },
         };
         match opened {
             Ok(file) => sender.send_with(
-                &Response {
+                &BrokerResponse {
                     errno: None,
                     message: String::new(),
                 },
                 &[file.as_fd()],
             )?,
-            Err(error) => sender.send(&Response {
+            Err(error) => sender.send(&BrokerResponse {
                 errno: error.raw_os_error(),
                 message: error.to_string(),
             })?,

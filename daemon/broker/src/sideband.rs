@@ -22,7 +22,7 @@ use zerocopy::{FromBytes, Immutable, IntoBytes};
 use crate::credentials::has_other_credentials;
 
 /// The rings are read this often even if the worker does not ask, since ids get reused.
-const LONGEST_PAUSE_MS: u16 = 100;
+const MAX_PAUSE_MS: u16 = 100;
 /// What may wait for a worker.
 const MAX_BACKLOG: usize = 4 << 20;
 /// After this, a worker goes on without the answer, so that a stopped service stops no session.
@@ -40,7 +40,7 @@ struct Head {
 }
 
 /// The service's end. Dropping it ends its thread.
-pub struct Relay {
+pub struct SidebandRouter {
     filter: Arc<Mutex<Filter>>,
     socket: UnixStream,
 }
@@ -53,8 +53,8 @@ struct Filter {
     backlog: Vec<u8>,
 }
 
-impl Relay {
-    /// Takes each CPU's perf event. Also returns the socket for a [`Relayed`].
+impl SidebandRouter {
+    /// Takes each CPU's perf event. Also returns the socket for a [`RoutedSideband`].
     pub fn start(
         events: impl Iterator<Item = (u32, OwnedFd)>,
         members: Members,
@@ -69,10 +69,10 @@ impl Relay {
             backlog: Vec::new(),
         }));
         let (ours, of_thread) = (socket.try_clone()?, filter.clone());
-        let relay = Self { filter, socket };
+        let router = Self { filter, socket };
         let mut cpus = 0u32;
         for (cpu, event) in events {
-            relay.set_event(cpu, event)?;
+            router.set_event(cpu, event)?;
             cpus += 1;
         }
         (&ours).write_all(cpus.as_bytes())?;
@@ -80,7 +80,7 @@ impl Relay {
         thread::Builder::new()
             .name("relay".into())
             .spawn(move || answer(ours, &of_thread))?;
-        Ok((relay, theirs.into()))
+        Ok((router, theirs.into()))
     }
 
     /// Replaces the CPU's earlier event, if it had one.
@@ -94,7 +94,7 @@ impl Relay {
     }
 }
 
-impl Drop for Relay {
+impl Drop for SidebandRouter {
     fn drop(&mut self) {
         let _ = self.socket.shutdown(Shutdown::Both);
     }
@@ -109,7 +109,7 @@ fn answer(mut socket: UnixStream, filter: &Mutex<Filter>) {
             true => PollFlags::POLLIN,
             false => PollFlags::POLLOUT,
         };
-        let is_ready = poll(&mut [PollFd::new(socket.as_fd(), wanted)], LONGEST_PAUSE_MS) == Ok(1);
+        let is_ready = poll(&mut [PollFd::new(socket.as_fd(), wanted)], MAX_PAUSE_MS) == Ok(1);
         let mut filter = filter.lock().unwrap();
         filter.collect();
         if is_ready && unsent.is_empty() {
@@ -170,7 +170,7 @@ impl Filter {
 }
 
 /// The worker's end.
-pub struct Relayed {
+pub struct RoutedSideband {
     /// How many had a perf event at the start.
     pub cpus: usize,
     socket: UnixStream,
@@ -179,7 +179,7 @@ pub struct Relayed {
     lost: u64,
 }
 
-impl Relayed {
+impl RoutedSideband {
     pub fn open(socket: OwnedFd) -> io::Result<Self> {
         let (mut socket, mut cpus) = (UnixStream::from(socket), 0u32);
         socket.read_exact(cpus.as_mut_bytes())?;
@@ -242,7 +242,7 @@ mod tests {
     use tracyd_test_support::Sandbox;
 
     use super::*;
-    use crate::{Door, KernelDoor};
+    use crate::{Broker, LocalBroker};
 
     #[test]
     fn a_worker_gets_the_records_of_an_exited_child_and_none_of_a_stranger() {
@@ -251,17 +251,18 @@ mod tests {
             .spawn("sh", &["-c", "cp /bin/true member; cp /bin/true stranger"])
             .success();
         let parent = sandbox.spawn("sh", &["-c", "read line; ./member; :"]);
-        let (door, mut feeds) = KernelDoor::open(None, &Config::new(std::process::id())).unwrap();
-        let _relay = door.relay(&mut feeds, None).unwrap();
-        let mut relayed = Relayed::open(feeds.sideband.pop().unwrap()).unwrap();
-        door.follow(&[parent.pid()]).unwrap();
+        let (broker, mut ring_fds) =
+            LocalBroker::open(None, &Config::new(std::process::id())).unwrap();
+        let _relay = broker.router(&mut ring_fds, None).unwrap();
+        let mut routed = RoutedSideband::open(ring_fds.sideband.pop().unwrap()).unwrap();
+        broker.follow(&[parent.pid()]).unwrap();
         sandbox.spawn("sh", &["-c", "./stranger"]).success();
         parent.send_line("");
         parent.success();
         let mut bytes = Vec::new();
-        relayed.drain_into(&mut bytes);
+        routed.drain_into(&mut bytes);
         let text = String::from_utf8_lossy(&bytes);
         assert!(text.contains("/member") && !text.contains("stranger"));
-        assert!(feeds.sideband.is_empty());
+        assert!(ring_fds.sideband.is_empty());
     }
 }

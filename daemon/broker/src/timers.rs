@@ -16,9 +16,9 @@ use tracyd_sys::{host, perf, process};
 /// The mean time between two divisions of the rate, in periods and at least in nanoseconds. A timer
 /// that happens to be in phase with a loop stays so for this long.
 const INTERVAL_PERIODS: u64 = 32;
-const SHORTEST_INTERVAL_NS: u64 = 32_000_000;
+const MIN_INTERVAL_NS: u64 = 32_000_000;
 /// A worker may ask for any period, and the sums here must not overflow.
-const LONGEST_PERIOD_NS: u64 = 1 << 40;
+const MAX_PERIOD_NS: u64 = 1 << 40;
 /// How many ticks of the first timer are tried as the moment of a restart.
 const CANDIDATE_TICKS: u64 = 12;
 /// The most ticks that are made up for, so that a long stall causes no burst.
@@ -70,7 +70,7 @@ impl Timers {
     /// The period never becomes shorter than the first one, or absurdly long.
     pub fn set_period(&self, period_ns: u64) -> nix::Result<()> {
         let mut shared = self.shared.lock().unwrap();
-        let period_ns = period_ns.clamp(self.shortest_period_ns, LONGEST_PERIOD_NS);
+        let period_ns = period_ns.clamp(self.shortest_period_ns, MAX_PERIOD_NS);
         shared.jitter = Jitter::new(period_ns, tracyd_sys::now(), Rng::new());
         let _ = self.changes.send(());
         shared.restart()
@@ -162,7 +162,7 @@ impl Jitter {
     }
 
     fn interval_ns(&self) -> u64 {
-        (self.period_ns * INTERVAL_PERIODS).max(SHORTEST_INTERVAL_NS)
+        (self.period_ns * INTERVAL_PERIODS).max(MIN_INTERVAL_NS)
     }
 }
 

@@ -1,16 +1,16 @@
-//! The door of a process that has no probes. It opens only what its user could.
+//! The broker of a process that has no probes. It opens only what its user could.
 
 use std::fs::File;
 use std::io::{self, ErrorKind};
 use std::os::fd::OwnedFd;
 
-use tracyd_sys::procfs::{Part, open_part};
+use tracyd_sys::procfs::{ProcResource, open_resource};
 
-use crate::Door;
+use crate::Broker;
 
-pub struct PlainDoor;
+pub struct UnprivilegedBroker;
 
-impl Door for PlainDoor {
+impl Broker for UnprivilegedBroker {
     fn follow(&self, _pids: &[u32]) -> io::Result<File> {
         Err(ErrorKind::Unsupported.into())
     }
@@ -19,8 +19,8 @@ impl Door for PlainDoor {
         Err(ErrorKind::Unsupported.into())
     }
 
-    fn open(&self, pid: u32, part: &Part) -> io::Result<File> {
-        open_part(&File::open(format!("/proc/{pid}"))?, part)
+    fn open(&self, pid: u32, part: &ProcResource) -> io::Result<File> {
+        open_resource(&File::open(format!("/proc/{pid}"))?, part)
     }
 
     fn kernel_symbols(&self) -> io::Result<File> {

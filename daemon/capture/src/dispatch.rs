@@ -2,73 +2,73 @@
 
 use std::sync::Arc;
 
-use tracyd_ebpf::{Foreign, Moment, Record, SignalFacts, StackCopy, TaskKey};
+use tracyd_ebpf::{Foreign, Record, SignalFacts, SignalPhase, StackCopy, TaskKey};
 use tracyd_recording::{
     self as recorded, Event, Loss, StackId, TaskState, ThreadId, ThreadKind, Time,
 };
 
-use crate::crash::assembler::Crashes;
+use crate::crash::assembler::CrashAssembler;
 use crate::crash::fault::Snapshot;
-use crate::crash::host_events::{OnSighting, Sighting};
+use crate::crash::host_events::{HostEvent, OnHostEvent};
 use crate::input::merge::Batch;
 use crate::input::record::Input;
 use crate::input::sideband::Sideband;
 use crate::process::tasks::{Tasks, Thread};
-use crate::rate_control::Meter;
-use crate::sched::foreign::Strangers;
+use crate::rate_control::PeriodEstimator;
+use crate::sched::foreign::ForeignThreads;
 use crate::sched::schedule::task_state;
 use crate::sched::timeline::Timeline;
-use crate::symbols::kallsyms::Kernel;
-use crate::unwind::parallel::{Scene, Shards};
-use crate::unwind::walker::Stacks;
+use crate::symbols::kallsyms::Kallsyms;
+use crate::unwind::parallel::{ParallelUnwinder, ProcessView};
+use crate::unwind::walker::StackWalker;
 
-pub struct Tracker {
+pub struct Dispatcher {
     pub timeline: Timeline,
     pub tasks: Tasks,
-    pub crashes: Crashes,
+    pub crashes: CrashAssembler,
     /// Samples of threads whose start went unrecorded.
     pub stray_samples: u64,
     /// Samples whose stacks found no room. Their time is in the recording, as unknown.
     pub lost_samples: u64,
     pub mappings_were_lost: bool,
     /// While the kernel may be holding the timers back.
-    pub meter: Option<Meter>,
+    pub estimator: Option<PeriodEstimator>,
     /// For users who may see the kernel's frames.
-    pub kernel: Option<Arc<Kernel>>,
-    on_sighting: Option<OnSighting>,
-    strangers: Strangers,
+    pub kernel: Option<Arc<Kallsyms>>,
+    on_host_event: Option<OnHostEvent>,
+    foreign_threads: ForeignThreads,
     unknown_thread: Option<ThreadId>,
-    stacks: Stacks,
-    shards: Shards,
+    stacks: StackWalker,
+    parallel: ParallelUnwinder,
 }
 
-impl Tracker {
-    pub fn new(timeline: Timeline, tasks: Tasks, on_sighting: Option<OnSighting>) -> Self {
-        let strangers = Strangers::new(timeline.lane.recording().clone());
+impl Dispatcher {
+    pub fn new(timeline: Timeline, tasks: Tasks, on_host_event: Option<OnHostEvent>) -> Self {
+        let foreign_threads = ForeignThreads::new(timeline.lane.recording().clone());
         Self {
             timeline,
             tasks,
             stray_samples: 0,
             lost_samples: 0,
             kernel: None,
-            on_sighting,
-            crashes: Crashes::default(),
+            on_host_event,
+            crashes: CrashAssembler::default(),
             mappings_were_lost: false,
-            meter: None,
-            strangers,
+            estimator: None,
+            foreign_threads,
             unknown_thread: None,
-            stacks: Stacks::default(),
-            shards: Shards::new(),
+            stacks: StackWalker::default(),
+            parallel: ParallelUnwinder::new(),
         }
     }
 
     pub fn handle_all(&mut self, batch: Batch) {
-        let scene = Scene {
+        let scene = ProcessView {
             tasks: &self.tasks,
             lane: &self.timeline.lane,
             kernel: self.kernel.as_deref(),
         };
-        self.shards.unwind_ahead(&batch, scene);
+        self.parallel.unwind_ahead(&batch, scene);
         batch.drain(|time, input| self.handle(time, input));
     }
 
@@ -113,8 +113,8 @@ impl Tracker {
                 kernel,
             } => self.sample(cpu, task, &stack, kernel),
             Record::LostSample { task } => {
-                if let Some(meter) = &mut self.meter {
-                    meter.sample(self.timeline.time, cpu);
+                if let Some(estimator) = &mut self.estimator {
+                    estimator.sample(self.timeline.time, cpu);
                 }
                 match self.tasks.threads.get(&task) {
                     Some(thread) => {
@@ -141,14 +141,14 @@ impl Tracker {
                 to_others,
             } => {
                 let arriving = match to_others {
-                    true => Some(self.strangers.stand_in(cpu)),
+                    true => Some(self.foreign_threads.stand_in(cpu)),
                     false => self.thread(to, foreign),
                 };
-                if let Some(meter) = &mut self.meter {
+                if let Some(estimator) = &mut self.estimator {
                     let is_followed = |task: Option<_>| {
                         task.is_some_and(|it| self.tasks.threads.contains_key(&it))
                     };
-                    meter.switch(self.timeline.time, cpu, is_followed(from), is_followed(to));
+                    estimator.switch(self.timeline.time, cpu, is_followed(from), is_followed(to));
                 }
                 self.switch(cpu, from, arriving, task_state(state));
                 if foreign.is_some() {
@@ -161,7 +161,7 @@ impl Tracker {
                 foreign,
                 since,
             } => {
-                let thread = self.strangers.meet(task, foreign);
+                let thread = self.foreign_threads.meet(task, foreign);
                 self.timeline.found_running(cpu, thread, since);
             }
             Record::Migration {
@@ -191,7 +191,7 @@ impl Tracker {
             Record::Start(task) => self.tasks.start(&mut self.timeline, &task),
             Record::Exec(task) => {
                 self.tasks.finish_exec(&mut self.timeline, &task);
-                self.tell(Sighting::Exec { pid: task.pid });
+                self.tell(HostEvent::Exec { pid: task.pid });
             }
             Record::ProcessExit(task) => {
                 if task.is_kept_death() {
@@ -199,7 +199,7 @@ impl Tracker {
                 }
                 self.crashes.exited(&self.tasks, &mut self.timeline, &task);
                 (self.tasks).exit(&mut self.timeline, task.pid, Some(task.exit_status()));
-                if self.on_sighting.is_some() {
+                if self.on_host_event.is_some() {
                     self.tasks.end_thread(&mut self.timeline, task.key(), None);
                 }
             }
@@ -218,7 +218,7 @@ impl Tracker {
 
     fn switch(&mut self, cpu: u16, from: Option<TaskKey>, to: Option<ThreadId>, state: TaskState) {
         let is_running = |&thread: &ThreadId| self.timeline.is_running(cpu, thread);
-        let stand_in = self.strangers.known_stand_in(cpu).filter(is_running);
+        let stand_in = self.foreign_threads.known_stand_in(cpu).filter(is_running);
         let leaving = self.thread(from, None).or(stand_in);
         if let Some(thread) = from.and_then(|task| self.tasks.threads.get_mut(&task)) {
             // At first it may have been running since before the session.
@@ -254,8 +254,8 @@ impl Tracker {
     }
 
     fn sample(&mut self, cpu: u16, task: TaskKey, copy: &StackCopy, kernel: &[u64]) {
-        if let Some(meter) = &mut self.meter {
-            meter.sample(self.timeline.time, cpu);
+        if let Some(estimator) = &mut self.estimator {
+            estimator.sample(self.timeline.time, cpu);
         }
         match self.unwind(cpu, task, copy, kernel) {
             Some((thread, stack)) => self.timeline.sample(cpu, thread, stack),
@@ -273,7 +273,7 @@ impl Tracker {
         copy: &StackCopy,
         addresses: &[u64],
     ) -> Option<(ThreadId, StackId)> {
-        let ahead = self.shards.take(cpu);
+        let ahead = self.parallel.take(cpu);
         let thread = self.tasks.threads.get_mut(&task)?;
         let process = self.tasks.processes.get(&thread.pid)?;
         let code = process.program.code.read().unwrap();
@@ -289,7 +289,7 @@ impl Tracker {
         Some((thread.id, stack))
     }
 
-    fn signal(&mut self, task: TaskKey, moment: Moment, facts: SignalFacts, copy: &StackCopy) {
+    fn signal(&mut self, task: TaskKey, moment: SignalPhase, facts: SignalFacts, copy: &StackCopy) {
         let Some(&Thread { id, pid, .. }) = self.tasks.threads.get(&task) else {
             return;
         };
@@ -310,25 +310,25 @@ impl Tracker {
     /// Passes on the crashes that have been recorded since the last call.
     pub fn tell_crashes(&mut self) {
         for (id, identity) in std::mem::take(&mut self.crashes.recorded) {
-            self.tell(Sighting::Crash { id, identity });
+            self.tell(HostEvent::Crash { id, identity });
         }
     }
 
-    fn tell(&self, sighting: Sighting) {
-        if let Some(on_sighting) = &self.on_sighting {
-            on_sighting(sighting);
+    fn tell(&self, host_event: HostEvent) {
+        if let Some(on_host_event) = &self.on_host_event {
+            on_host_event(host_event);
         }
     }
 
     fn thread(&mut self, task: Option<TaskKey>, foreign: Option<Foreign>) -> Option<ThreadId> {
         let task = task?;
         if let Some(foreign) = foreign {
-            return Some(self.strangers.meet(task, foreign));
+            return Some(self.foreign_threads.meet(task, foreign));
         }
         self.tasks
             .threads
             .get(&task)
             .map(|thread| thread.id)
-            .or_else(|| self.strangers.known(task))
+            .or_else(|| self.foreign_threads.known(task))
     }
 }

@@ -24,46 +24,46 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
-use tracyd_broker::Door;
-use tracyd_common::notifier::Notices;
+use tracyd_broker::Broker;
+use tracyd_common::notifier::Notifier;
 use tracyd_ebpf::Task;
 use tracyd_program::Target;
 use tracyd_recording::{Recording, Source, Time};
 use tracyd_sys::user::Owner;
 
-pub use self::crash::host_events::{Identity, OnSighting, Sighting};
-use self::dispatch::Tracker;
-use self::files::copies::{Copies, SESSION_COPY_BYTES, WATCHER_COPY_BYTES};
+pub use self::crash::host_events::{HostEvent, Identity, OnHostEvent};
+use self::dispatch::Dispatcher;
+use self::files::copies::{FileCopies, MONITOR_COPY_BYTES, SESSION_COPY_BYTES};
 pub use self::input::merge::{Merge, follow};
-pub use self::input::perf_only::Fallback;
-use self::poller::{Command, Poller, Wiring};
+pub use self::input::perf_only::PerfOnly;
+use self::poller::{Command, Poller, PollerContext};
 use self::process::modules::Modules;
-use self::process::program::{self, Context};
+use self::process::program::{self, SessionContext};
 use self::process::tasks::Tasks;
 use self::sched::timeline::Timeline;
 pub use self::session_info::session_info;
 pub use self::snapshot::snapshot;
-use self::symbols::annotate::Lister;
+use self::symbols::annotate::Annotator;
 pub use self::symbols::debug_files::DebugFiles;
-use self::symbols::kallsyms::Kernel;
+use self::symbols::kallsyms::Kallsyms;
 pub use self::symbols::restore::Restorer;
 pub use self::symbols::symbolizer::to_symbol;
-use self::symbols::symbolizer::{Images, Namer};
-pub use self::unwind::parallel::MAX_SHARDS;
+use self::symbols::symbolizer::{Images, Symbolizer};
+pub use self::unwind::parallel::MAX_UNWIND_THREADS;
 
 /// Capture that stands still for this long waits for a hung mount, and is given up.
-pub const LONGEST_STALL: Duration = Duration::from_secs(30);
+pub const MAX_STALL: Duration = Duration::from_secs(30);
 /// A longer pause between two looks at capture means that the whole process stood still.
-const LONGEST_LOOK_AWAY: Duration = Duration::from_secs(6);
+const MAX_CHECK_INTERVAL: Duration = Duration::from_secs(6);
 
-pub struct Setup {
-    pub door: Arc<dyn Door>,
+pub struct CaptureConfig {
+    pub broker: Arc<dyn Broker>,
     /// Opened before the tasks are listed: until then, perf drops the names that they take.
     pub merge: Merge,
     pub recording: Recording,
     pub debug_files: Arc<DebugFiles>,
-    pub notices: Arc<dyn Notices>,
-    /// The one that was asked for, which a watcher lacks.
+    pub notices: Arc<dyn Notifier>,
+    /// The one that was asked for, which a crash monitor lacks.
     pub period_ns: Option<u64>,
     /// From [`Merge::follow`].
     pub tasks: Vec<Task>,
@@ -72,7 +72,7 @@ pub struct Setup {
     /// Gets each program that starts, and again with `true` when it shows a Tracy client's thread.
     pub on_program: Box<dyn Fn(Arc<dyn Target>, bool) + Send + Sync>,
     /// For probes that watch every process.
-    pub watch: Option<OnSighting>,
+    pub watch: Option<OnHostEvent>,
     /// With whose rights source files are read. Without one, no code or source text is kept.
     pub owner: Option<Owner>,
 }
@@ -84,15 +84,15 @@ pub struct Capture {
     ended: Receiver<()>,
     /// How far capture was at the last look, when that was, and how long it had stood still by then.
     pulse: (Time, Instant, Duration),
-    namer: Namer,
-    lister: Option<Lister>,
-    context: Arc<Context>,
+    symbolizer: Symbolizer,
+    annotator: Option<Annotator>,
+    context: Arc<SessionContext>,
 }
 
 impl Capture {
-    pub fn start(setup: Setup) -> Result<Self> {
-        let Setup {
-            door,
+    pub fn start(setup: CaptureConfig) -> Result<Self> {
+        let CaptureConfig {
+            broker,
             merge,
             recording,
             debug_files,
@@ -105,20 +105,20 @@ impl Capture {
             owner,
         } = setup;
         let images = Arc::new(Images::default());
-        let symbols = door.kernel_symbols().ok().filter(|_| watch.is_none());
+        let symbols = broker.kernel_symbols().ok().filter(|_| watch.is_none());
         let kernel = symbols
-            .and_then(|symbols| Kernel::new(symbols, &recording))
+            .and_then(|symbols| Kallsyms::new(symbols, &recording))
             .map(Arc::new);
         let _ = kernel.clone().map(|kernel| images.kernel.set(kernel));
-        let context = Arc::new(Context::new(door.clone(), recording.clone()));
+        let context = Arc::new(SessionContext::new(broker.clone(), recording.clone()));
         context.advance_to(recording.info().start);
         let reader = owner.clone().unwrap_or(Owner::Current);
-        let copies = Arc::new(Copies::new(match watch {
-            Some(_) => WATCHER_COPY_BYTES,
+        let copies = Arc::new(FileCopies::new(match watch {
+            Some(_) => MONITOR_COPY_BYTES,
             None => SESSION_COPY_BYTES,
         }));
         debug_files.keep_in(copies.clone());
-        let mut modules = Modules::new(door, reader, recording.clone(), images.clone(), copies);
+        let mut modules = Modules::new(broker, reader, recording.clone(), images.clone(), copies);
         if watch.is_none() {
             modules.follow_perf_maps(debug_files.owner().clone())?;
         }
@@ -134,24 +134,24 @@ impl Capture {
             _ => tasks.reconcile(&mut timeline, &listed),
         }
         let any_alive = Arc::new(AtomicBool::new(true));
-        let list = |owner| Lister::start(recording.clone(), images.listings.clone(), owner);
-        let lister = owner.map(list).transpose()?;
-        let namer = Namer::start(
+        let list = |owner| Annotator::start(recording.clone(), images.listings.clone(), owner);
+        let annotator = owner.map(list).transpose()?;
+        let symbolizer = Symbolizer::start(
             recording,
             images,
             debug_files,
             notices.clone(),
             tasks.is_watching,
         )?;
-        let mut tracker = Tracker::new(timeline, tasks, watch);
-        tracker.kernel = kernel;
-        let wiring = Wiring {
-            namer: namer.thread(),
+        let mut dispatcher = Dispatcher::new(timeline, tasks, watch);
+        dispatcher.kernel = kernel;
+        let shared = PollerContext {
+            symbolizer: symbolizer.thread(),
             context: context.clone(),
             notices,
             any_alive: any_alive.clone(),
         };
-        let poller = Poller::new(merge, tracker, period_ns, wiring)?;
+        let poller = Poller::new(merge, dispatcher, period_ns, shared)?;
         let ((commands, inbox), (running, ended)) = (mpsc::channel(), mpsc::channel());
         thread::Builder::new()
             .name("capture".into())
@@ -162,8 +162,8 @@ impl Capture {
         Ok(Self {
             commands,
             any_alive,
-            namer,
-            lister,
+            symbolizer,
+            annotator,
             context,
             ended,
             pulse: (0, Instant::now(), Duration::ZERO),
@@ -183,9 +183,9 @@ impl Capture {
     /// Ask every few seconds at least.
     pub fn is_keeping_up(&mut self) -> bool {
         let ((before, asked, mut stalled), now) = (self.pulse, self.context.captured_until());
-        stalled += asked.elapsed().min(LONGEST_LOOK_AWAY);
+        stalled += asked.elapsed().min(MAX_CHECK_INTERVAL);
         self.pulse = (now, Instant::now(), stalled * u32::from(now == before));
-        self.pulse.2 < LONGEST_STALL
+        self.pulse.2 < MAX_STALL
     }
 
     /// Records all that has happened so far, and no more.
@@ -200,9 +200,9 @@ impl Capture {
             && self.ended.recv_timeout(Duration::from_secs(1)) == Err(RecvTimeoutError::Timeout)
         {
         }
-        self.namer.finish();
-        if let Some(lister) = self.lister {
-            lister.finish();
+        self.symbolizer.finish();
+        if let Some(annotator) = self.annotator {
+            annotator.finish();
         }
     }
 }

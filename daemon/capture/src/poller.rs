@@ -9,17 +9,17 @@ use std::time::Duration;
 
 use anyhow::Result;
 use nix::sys::epoll::{Epoll, EpollEvent};
-use tracyd_common::notifier::Notices;
+use tracyd_common::notifier::Notifier;
 use tracyd_ebpf::Losses;
 use tracyd_recording::{Event, Loss, Time};
 use tracyd_sys::host::RateLimit;
 use tracyd_sys::process;
 
-use crate::dispatch::Tracker;
+use crate::dispatch::Dispatcher;
 use crate::input::merge::Merge;
-use crate::input::missed_probes::Skips;
-use crate::process::program::Context;
-use crate::rate_control::{Load, Pace};
+use crate::input::missed_probes::MissedProbes;
+use crate::process::program::SessionContext;
+use crate::rate_control::{Load, RateController};
 
 const POLL_INTERVAL: Duration = Duration::from_millis(10);
 /// Used while some ring fills further than `BUSY_FULLNESS` between two polls.
@@ -29,7 +29,7 @@ const BUSY_FULLNESS: f32 = 0.1;
 const SETTLING_TIME: Time = 500_000;
 const UPKEEP_INTERVAL: Time = 100_000_000;
 const CPU_CHECK_INTERVAL: Time = 500_000_000;
-/// How long a watcher sleeps when nothing wakes it, and just after something has.
+/// How long a crash monitor sleeps when nothing wakes it, and just after something has.
 const WATCH_INTERVALS_MS: [u16; 2] = [1000, 100];
 
 pub enum Command {
@@ -38,20 +38,20 @@ pub enum Command {
 }
 
 /// The poller's ties to other threads.
-pub struct Wiring {
-    pub namer: Thread,
-    pub context: Arc<Context>,
-    pub notices: Arc<dyn Notices>,
+pub struct PollerContext {
+    pub symbolizer: Thread,
+    pub context: Arc<SessionContext>,
+    pub notices: Arc<dyn Notifier>,
     pub any_alive: Arc<AtomicBool>,
 }
 
 pub struct Poller {
     merge: Merge,
-    tracker: Tracker,
-    wiring: Wiring,
-    /// A watcher sleeps on this, and calls the naming thread itself.
+    dispatcher: Dispatcher,
+    shared: PollerContext,
+    /// A crash monitor sleeps on this, and calls the naming thread itself.
     alarm: Option<Epoll>,
-    pace: Option<Pace>,
+    rate: Option<RateController>,
     /// A period, and when the timers got it. The rings may hold samples from before.
     next_period: Option<(Time, u64)>,
     /// Of the rings for stacks, since the last upkeep.
@@ -60,7 +60,7 @@ pub struct Poller {
     losses: Losses,
     /// Switches that found their ring full, less the gaps that have been put down to them.
     unmatched_switches: u64,
-    skips: Skips,
+    missed_probes: MissedProbes,
     next_upkeep: Time,
     next_cpu_check: Time,
     cpu_problem: String,
@@ -70,19 +70,20 @@ impl Poller {
     /// `period_ns` is the one that was asked for.
     pub fn new(
         mut merge: Merge,
-        tracker: Tracker,
+        dispatcher: Dispatcher,
         period_ns: Option<u64>,
-        wiring: Wiring,
+        shared: PollerContext,
     ) -> Result<Self> {
-        let watched = merge.probed().filter(|_| tracker.tasks.is_watching);
-        let first_period = wiring.context.recording.info().sampling_period_ns;
+        let watched = merge.bpf().filter(|_| dispatcher.tasks.is_watching);
+        let first_period = shared.context.recording.info().sampling_period_ns;
         Ok(Self {
-            alarm: watched.map(|probed| probed.alarm()).transpose()?,
-            pace: period_ns.map(|asked| Pace::new(asked, first_period, merge.samples_in_kernel())),
-            skips: Skips::start(wiring.context.door.clone())?,
+            alarm: watched.map(|bpf| bpf.alarm()).transpose()?,
+            rate: period_ns
+                .map(|asked| RateController::new(asked, first_period, merge.samples_in_kernel())),
+            missed_probes: MissedProbes::start(shared.context.broker.clone())?,
             merge,
-            tracker,
-            wiring,
+            dispatcher,
+            shared,
             next_period: None,
             highest_fullness: 0.0,
             losses: Losses::default(),
@@ -99,7 +100,7 @@ impl Poller {
         loop {
             let fullness = self.poll(tracyd_sys::now() - SETTLING_TIME);
             let pause = if let Some(alarm) = &self.alarm {
-                self.wiring.namer.unpark();
+                self.shared.symbolizer.unpark();
                 was_woken = alarm.wait(
                     &mut [EpollEvent::empty(); 16],
                     WATCH_INTERVALS_MS[usize::from(was_woken)],
@@ -116,22 +117,22 @@ impl Poller {
                 Ok(_) | Err(RecvTimeoutError::Disconnected) => break,
             }
         }
-        (self.next_upkeep, self.next_cpu_check, self.pace) = (0, 0, None);
-        self.skips.finish();
+        (self.next_upkeep, self.next_cpu_check, self.rate) = (0, 0, None);
+        self.missed_probes.finish();
         self.merge.finish();
         self.poll(tracyd_sys::now());
-        self.tracker.review_crashes(true);
-        self.tracker.tell_crashes();
-        self.wiring.context.advance_to(Time::MAX);
+        self.dispatcher.review_crashes(true);
+        self.dispatcher.tell_crashes();
+        self.shared.context.advance_to(Time::MAX);
     }
 
     fn poll(&mut self, horizon: Time) -> f32 {
-        if let Some(probed) = self.merge.probed() {
-            (self.tracker.crashes).set_lost(probed.rings.losses().last_stacks);
+        if let Some(bpf) = self.merge.bpf() {
+            (self.dispatcher.crashes).set_lost(bpf.rings.losses().last_stacks);
         }
         if let Some((time, period_ns)) = self.next_period.take_if(|(time, _)| *time <= horizon) {
             self.drain(time);
-            let timeline = &mut self.tracker.timeline;
+            let timeline = &mut self.dispatcher.timeline;
             timeline.time = timeline.time.max(time);
             let time = timeline.time;
             timeline.push(Event::SamplingPeriod { time, period_ns });
@@ -142,9 +143,9 @@ impl Poller {
             self.next_upkeep = horizon + UPKEEP_INTERVAL;
             self.upkeep(horizon);
         }
-        self.tracker.tell_crashes();
-        self.tracker.timeline.lane.flush();
-        self.wiring.context.advance_to(horizon);
+        self.dispatcher.tell_crashes();
+        self.dispatcher.timeline.lane.flush();
+        self.shared.context.advance_to(horizon);
         fullness
     }
 
@@ -152,22 +153,22 @@ impl Poller {
         let batch = self.merge.batch(horizon);
         self.highest_fullness = self.highest_fullness.max(batch.stack_fullness());
         let fullness = batch.fullness();
-        self.tracker.handle_all(batch);
+        self.dispatcher.handle_all(batch);
         fullness
     }
 
     fn upkeep(&mut self, horizon: Time) {
-        let timeline = &mut self.tracker.timeline;
+        let timeline = &mut self.dispatcher.timeline;
         timeline.time = timeline.time.max(horizon);
-        self.wiring.context.recording.advance_to(timeline.time);
-        let stray_samples = mem::take(&mut self.tracker.stray_samples);
+        self.shared.context.recording.advance_to(timeline.time);
+        let stray_samples = mem::take(&mut self.dispatcher.stray_samples);
         let lost = self.record_losses(stray_samples);
-        let Tracker {
+        let Dispatcher {
             timeline,
             tasks,
             mappings_were_lost,
             ..
-        } = &mut self.tracker;
+        } = &mut self.dispatcher;
         tasks.forget_exited(timeline);
         tasks.open_files_of_lasting(horizon);
         tasks.sweep_mappings(horizon);
@@ -177,30 +178,30 @@ impl Poller {
             | self.merge.is_out_of_date()
             | self.check_cpus(horizon);
         if mappings_were_lost {
-            self.tracker.tasks.reread_mappings(horizon);
+            self.dispatcher.tasks.reread_mappings(horizon);
         }
-        let tasks_were_lost = lost.lifecycle > 0 || self.tracker.tasks.any_lost_exec(horizon);
+        let tasks_were_lost = lost.lifecycle > 0 || self.dispatcher.tasks.any_lost_exec(horizon);
         if mappings_were_lost || stray_samples > 0 || tasks_were_lost {
             self.follow(&[]);
         }
         self.review_pace(lost.samples);
-        for problem in mem::take(&mut self.tracker.tasks.modules.problems) {
+        for problem in mem::take(&mut self.dispatcher.tasks.modules.problems) {
             self.tell(&problem);
         }
-        self.tracker.review_crashes(false);
-        (self.wiring.any_alive).store(self.tracker.tasks.any_alive(), Ordering::Relaxed);
+        self.dispatcher.review_crashes(false);
+        (self.shared.any_alive).store(self.dispatcher.tasks.any_alive(), Ordering::Relaxed);
     }
 
     /// Returns what the rings have lost since the last call.
     fn record_losses(&mut self, stray_samples: u64) -> Losses {
         let mut total = self.merge.losses();
-        total.lifecycle += self.skips.count();
+        total.lifecycle += self.missed_probes.count();
         let lost = total.since(mem::replace(&mut self.losses, total));
         // Without the probes, the time of lost samples follows from their threads' switches.
-        let in_rings = self.merge.probed().map_or(0, |_| lost.samples);
-        (self.tracker).add_unattributed_samples(in_rings + stray_samples);
-        let samples = lost.samples + stray_samples + mem::take(&mut self.tracker.lost_samples);
-        let timeline = &mut self.tracker.timeline;
+        let in_rings = self.merge.bpf().map_or(0, |_| lost.samples);
+        (self.dispatcher).add_unattributed_samples(in_rings + stray_samples);
+        let samples = lost.samples + stray_samples + mem::take(&mut self.dispatcher.lost_samples);
+        let timeline = &mut self.dispatcher.timeline;
         timeline.lose(Loss::Samples, samples);
         timeline.lose(Loss::Switches, lost.switches);
         // A full ring is counted at once, and the gap that it leaves shows only later.
@@ -216,12 +217,12 @@ impl Poller {
 
     /// Returns whether a CPU has run for a while without its perf events.
     fn check_cpus(&mut self, now: Time) -> bool {
-        let Some(probed) = self.merge.probed().filter(|_| now >= self.next_cpu_check) else {
+        let Some(bpf) = self.merge.bpf().filter(|_| now >= self.next_cpu_check) else {
             return false;
         };
         self.next_cpu_check = now + CPU_CHECK_INTERVAL;
-        let with_rings = probed.rings.cpus();
-        let cpus = match probed.reopen_cpus(&*self.wiring.context.door) {
+        let with_rings = bpf.rings.cpus();
+        let cpus = match bpf.reopen_cpus(&*self.shared.context.broker) {
             Ok(cpus) if cpus.is_empty() => return false,
             Ok(cpus) => cpus,
             Err(error) => {
@@ -233,7 +234,7 @@ impl Poller {
             }
         };
         if self.alarm.is_some() {
-            self.alarm = probed.alarm().ok().or(self.alarm.take());
+            self.alarm = bpf.alarm().ok().or(self.alarm.take());
         }
         let effect = match cpus.iter().all(|&cpu| cpu < with_rings) {
             true => "and its samples until now are missing",
@@ -242,22 +243,22 @@ impl Poller {
         let numbers = Vec::from_iter(cpus.iter().map(u32::to_string)).join(", ");
         self.tell(&format!("CPU {numbers} came online, {effect}"));
         // How many records there would have been is unknown.
-        (self.tracker.timeline).lose(Loss::Mappings, cpus.len() as u64);
+        (self.dispatcher.timeline).lose(Loss::Mappings, cpus.len() as u64);
         true
     }
 
     fn review_pace(&mut self, lost_samples: u64) {
-        let Some(pace) = self.pace.as_mut().filter(|_| self.next_period.is_none()) else {
+        let Some(rate) = self.rate.as_mut().filter(|_| self.next_period.is_none()) else {
             return;
         };
         let load = Load {
             fullness: mem::take(&mut self.highest_fullness),
             lost_samples,
         };
-        let door = &self.wiring.context.door;
-        let set_timers = |period_ns| door.set_period(period_ns).is_ok();
+        let broker = &self.shared.context.broker;
+        let set_timers = |period_ns| broker.set_period(period_ns).is_ok();
         let limit = RateLimit::current().ok();
-        let change = pace.review(load, limit, &mut self.tracker.meter, set_timers);
+        let change = rate.review(load, limit, &mut self.dispatcher.estimator, set_timers);
         self.next_period = change
             .period_ns
             .map(|period_ns| (tracyd_sys::now(), period_ns));
@@ -267,8 +268,8 @@ impl Poller {
     }
 
     fn tell(&mut self, text: &str) {
-        self.wiring.notices.tell(text);
-        self.tracker.timeline.note(text);
+        self.shared.notices.tell(text);
+        self.dispatcher.timeline.note(text);
     }
 
     /// Each call walks all of the host's tasks, so one serves all orders that wait. Returns whether
@@ -289,10 +290,10 @@ impl Poller {
     }
 
     fn follow(&mut self, pids: &[u32]) {
-        match self.merge.follow(&*self.wiring.context.door, pids) {
-            Ok(list) => (self.tracker.tasks).reconcile(&mut self.tracker.timeline, &list),
+        match self.merge.follow(&*self.shared.context.broker, pids) {
+            Ok(list) => (self.dispatcher.tasks).reconcile(&mut self.dispatcher.timeline, &list),
             Err(error) => {
-                (self.wiring.notices).tell(&format!("cannot follow new processes: {error:#}"));
+                (self.shared.notices).tell(&format!("cannot follow new processes: {error:#}"));
             }
         }
     }

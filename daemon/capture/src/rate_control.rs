@@ -17,9 +17,9 @@ const REVIEWS_BEHIND: u32 = 3;
 const RECENT_REVIEWS: u16 = (1 << 10) - 1;
 /// It doubles again after this many calm reviews in a row.
 const CALM_REVIEWS: u32 = 50;
-const MOST_HALVINGS: u32 = 6;
+const MAX_HALVINGS: u32 = 6;
 /// A measured period needs this many samples, and is stated if it is off by this part.
-const FEWEST_MEASURED: u64 = 32;
+const MIN_MEASURED: u64 = 32;
 const TOLERANCE_DIVISOR: u64 = 20;
 
 /// How capture fared since the last review, about 100 ms ago.
@@ -36,7 +36,7 @@ pub struct Change {
     pub remark: Option<String>,
 }
 
-pub struct Pace {
+pub struct RateController {
     asked_ns: u64,
     timer_ns: u64,
     /// In the recording.
@@ -60,7 +60,7 @@ enum Told {
     All,
 }
 
-impl Pace {
+impl RateController {
     pub fn new(asked_ns: u64, timer_ns: u64, can_measure: bool) -> Self {
         Self {
             asked_ns,
@@ -81,7 +81,7 @@ impl Pace {
         &mut self,
         load: Load,
         limit: Option<RateLimit>,
-        meter: &mut Option<Meter>,
+        estimator: &mut Option<PeriodEstimator>,
         set_timers: impl FnOnce(u64) -> bool,
     ) -> Change {
         let stated_before = self.stated_ns;
@@ -98,16 +98,16 @@ impl Pace {
         }
         if is_new_period || is_new_limit {
             let is_in_doubt = limit.is_some_and(|limit| limit.may_stop(self.timer_ns));
-            *meter = (is_in_doubt && self.can_measure).then(Meter::default);
+            *estimator = (is_in_doubt && self.can_measure).then(PeriodEstimator::default);
             self.stated_ns = self.timer_ns;
         }
-        let measured = (meter.as_mut()).and_then(|it| it.period_ns(load.lost_samples));
+        let measured = (estimator.as_mut()).and_then(|it| it.period_ns(load.lost_samples));
         if let Some(real) = measured
             && real.abs_diff(self.stated_ns) > self.stated_ns / TOLERANCE_DIVISOR
         {
             self.stated_ns = real.max(self.timer_ns);
         }
-        let is_measuring = meter.is_some() && measured.is_none();
+        let is_measuring = estimator.is_some() && measured.is_none();
         let on_thinning = is_new_period.then(|| self.remark_on_thinning()).flatten();
         Change {
             period_ns: (self.stated_ns != stated_before).then_some(self.stated_ns),
@@ -157,7 +157,7 @@ impl Pace {
         self.was_behind = (self.was_behind << 1 | u16::from(is_behind)) & RECENT_REVIEWS;
         self.calm_reviews = (self.calm_reviews + 1) * u32::from(load.fullness < CALM_FULLNESS);
         if self.was_behind.count_ones() >= REVIEWS_BEHIND {
-            (self.halvings, self.was_behind) = (MOST_HALVINGS.min(self.halvings + 1), 0);
+            (self.halvings, self.was_behind) = (MAX_HALVINGS.min(self.halvings + 1), 0);
         } else if self.calm_reviews == CALM_REVIEWS {
             (self.halvings, self.calm_reviews) = (self.halvings.saturating_sub(1), 0);
         }
@@ -170,14 +170,14 @@ fn hertz(period_ns: u64) -> u64 {
 
 /// Measures the real period: the time that followed threads have run, over their samples.
 #[derive(Default)]
-pub struct Meter {
+pub struct PeriodEstimator {
     /// By CPU, when a followed thread was last seen running there, if it still is.
     running_since: Vec<Option<Time>>,
     running_ns: u64,
     samples: u64,
 }
 
-impl Meter {
+impl PeriodEstimator {
     pub fn switch(&mut self, time: Time, cpu: u16, from_followed: bool, to_followed: bool) {
         let cpu = usize::from(cpu);
         if cpu >= self.running_since.len() {
@@ -194,7 +194,7 @@ impl Meter {
 
     fn period_ns(&mut self, lost_samples: u64) -> Option<u64> {
         self.samples += lost_samples;
-        (self.samples >= FEWEST_MEASURED).then(|| self.running_ns / self.samples)
+        (self.samples >= MIN_MEASURED).then(|| self.running_ns / self.samples)
     }
 }
 
@@ -213,9 +213,9 @@ mod tests {
 
     #[test]
     fn a_lasting_backlog_halves_the_rate_until_there_is_calm() {
-        let mut pace = Pace::new(MS, MS, true);
+        let mut rate = RateController::new(MS, MS, true);
         let mut review = |fullness, times| -> Vec<u64> {
-            let review = |_| pace.review(load(fullness), None, &mut None, |_| true);
+            let review = |_| rate.review(load(fullness), None, &mut None, |_| true);
             let changes = (0..times).map(review);
             changes.filter_map(|it| Some(it.period_ns? / MS)).collect()
         };
@@ -227,12 +227,12 @@ mod tests {
 
     #[test]
     fn a_timer_that_the_kernel_holds_back_is_measured() {
-        let (mut pace, mut meter) = (Pace::new(MS, MS, true), None);
+        let (mut rate, mut estimator) = (RateController::new(MS, MS, true), None);
         let limit = Some(RateLimit {
             hertz: 250,
             ticks_per_second: 250,
         });
-        let first = pace.review(load(0.0), limit, &mut meter, |_| true);
+        let first = rate.review(load(0.0), limit, &mut estimator, |_| true);
         assert_eq!(first.period_ns, Some(8 * MS));
         assert!(
             first
@@ -240,24 +240,24 @@ mod tests {
                 .unwrap()
                 .contains("is 250, so tracyd samples at 125 Hz")
         );
-        let running = meter.as_mut().unwrap();
+        let running = estimator.as_mut().unwrap();
         running.switch(0, 1, false, true);
         (1..=50).for_each(|count| running.sample(count * 12 * MS, 1));
-        let second = pace.review(load(0.0), limit, &mut meter, |_| unreachable!());
+        let second = rate.review(load(0.0), limit, &mut estimator, |_| unreachable!());
         assert_eq!(second.period_ns, Some(12 * MS));
         assert!(second.remark.unwrap().contains("at 83 Hz, not 1000"));
     }
 
     #[test]
     fn a_timer_that_cannot_be_measured_is_named_once() {
-        let (mut pace, mut meter) = (Pace::new(MS, MS, false), None);
+        let (mut rate, mut estimator) = (RateController::new(MS, MS, false), None);
         let limit = Some(RateLimit {
             hertz: 500,
             ticks_per_second: 250,
         });
         let [first, second] =
-            [(); 2].map(|()| pace.review(load(0.0), limit, &mut meter, |_| false));
+            [(); 2].map(|()| rate.review(load(0.0), limit, &mut estimator, |_| false));
         assert!(first.remark.unwrap().contains("shows as unknown") && second.remark.is_none());
-        assert!(meter.is_none() && first.period_ns.is_none());
+        assert!(estimator.is_none() && first.period_ns.is_none());
     }
 }

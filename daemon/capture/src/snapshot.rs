@@ -7,65 +7,65 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context as _, Result, anyhow, ensure};
 use foldhash::HashMap;
-use tracyd_broker::{Door, Feeds};
-use tracyd_common::notifier::Notices;
+use tracyd_broker::{Broker, RingFds};
+use tracyd_common::notifier::Notifier;
 use tracyd_common::options::SNAPSHOT_PERIOD_NS;
 use tracyd_ebpf::Record;
 use tracyd_recording::{NoStack, Recording, Source, StackId, TaskState, ThreadId, ThreadStack};
 
-use crate::files::copies::Copies;
+use crate::files::copies::FileCopies;
 use crate::input::merge::{Merge, follow};
 use crate::input::record::Input;
 use crate::input::sideband::Sideband;
 use crate::inspect::off_cpu_stacks;
 use crate::process::modules::Modules;
-use crate::process::program::Context;
+use crate::process::program::SessionContext;
 use crate::process::tasks::Tasks;
 use crate::sched::timeline::Timeline;
-use crate::symbols::symbolizer::{Images, Namer};
-use crate::unwind::walker::Stacks;
+use crate::symbols::symbolizer::{Images, Symbolizer};
+use crate::unwind::walker::StackWalker;
 use crate::{DebugFiles, session_info};
 
 const PAUSE: Duration = Duration::from_millis(2);
 /// A thread is given up on after both this long and this many rounds.
-const PATIENCE: Duration = Duration::from_millis(300);
-const FEWEST_ROUNDS: usize = 8;
+const TIMEOUT: Duration = Duration::from_millis(300);
+const MIN_ROUNDS: usize = 8;
 /// The recording only lends its dictionary.
 const BUFFER_BYTES: u64 = 256 << 20;
 
 /// A thread that is off its CPU is read where it stands. One that runs is caught by the sampler.
 pub fn snapshot(
-    door: Arc<dyn Door>,
-    feeds: Feeds,
+    broker: Arc<dyn Broker>,
+    ring_fds: RingFds,
     pid: u32,
     debug_files: Arc<DebugFiles>,
-    notices: Arc<dyn Notices>,
+    notices: Arc<dyn Notifier>,
 ) -> Result<(Recording, Vec<ThreadStack>)> {
     let start = tracyd_sys::now();
-    let merge = Merge::open(feeds, start)?;
-    let mut listed = follow(&*door, &[pid])?;
+    let merge = Merge::open(ring_fds, start)?;
+    let mut listed = follow(&*broker, &[pid])?;
     listed.retain(|task| task.pid == pid);
     let info = session_info(pid.to_string(), pid, start, start, SNAPSHOT_PERIOD_NS)?;
     let recording = Recording::new(info, BUFFER_BYTES);
     let images = Arc::new(Images::default());
     let mut watch = Watch {
         tasks: Tasks::new(
-            Arc::new(Context::new(door.clone(), recording.clone())),
+            Arc::new(SessionContext::new(broker.clone(), recording.clone())),
             Modules::new(
-                door.clone(),
+                broker.clone(),
                 debug_files.owner().clone(),
                 recording.clone(),
                 images.clone(),
                 // A snapshot is over in a moment.
-                Arc::new(Copies::new(0)),
+                Arc::new(FileCopies::new(0)),
             ),
             Box::new(|_, _| {}),
         ),
         timeline: Timeline::new(recording.lane(Source::Kernel), start),
-        stacks: Stacks::default(),
+        stacks: StackWalker::default(),
         seen: HashMap::default(),
         merge,
-        door,
+        broker,
         pid,
     };
     watch.tasks.reconcile(&mut watch.timeline, &listed);
@@ -74,7 +74,7 @@ pub fn snapshot(
     for problem in &watch.tasks.modules.problems {
         notices.tell(problem);
     }
-    Namer::start(recording.clone(), images, debug_files, notices, false)?.finish();
+    Symbolizer::start(recording.clone(), images, debug_files, notices, false)?.finish();
     Ok((recording, threads))
 }
 
@@ -87,7 +87,7 @@ fn until_all_are_seen(
         let threads = round()?;
         rounds += 1;
         if threads.iter().all(|thread| thread.stack.is_ok())
-            || (rounds >= FEWEST_ROUNDS && start.elapsed() > PATIENCE)
+            || (rounds >= MIN_ROUNDS && start.elapsed() > TIMEOUT)
         {
             return Ok(threads);
         }
@@ -96,12 +96,12 @@ fn until_all_are_seen(
 }
 
 struct Watch {
-    door: Arc<dyn Door>,
+    broker: Arc<dyn Broker>,
     pid: u32,
     merge: Merge,
     tasks: Tasks,
     timeline: Timeline,
-    stacks: Stacks,
+    stacks: StackWalker,
     /// Where each thread last was, for when it is moving in the final round.
     seen: HashMap<ThreadId, (Option<TaskState>, StackId)>,
 }
@@ -109,7 +109,7 @@ struct Watch {
 impl Watch {
     fn round(&mut self) -> Result<Vec<ThreadStack>> {
         let (pid, lane) = (self.pid, &mut self.timeline.lane);
-        let threads = off_cpu_stacks(&*self.door, pid, &self.tasks, &mut self.stacks, lane);
+        let threads = off_cpu_stacks(&*self.broker, pid, &self.tasks, &mut self.stacks, lane);
         let mut threads = threads
             .map_err(|error| match error.kind() {
                 ErrorKind::PermissionDenied => {
@@ -208,7 +208,7 @@ mod limits {
             Ok(vec![moving.clone()])
         });
         let report = ThreadsReport::of(&recording, &threads.unwrap());
-        assert!(rounds >= FEWEST_ROUNDS);
+        assert!(rounds >= MIN_ROUNDS);
         assert_eq!(report.threads[0].stack_end, "moving");
     }
 }

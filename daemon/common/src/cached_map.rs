@@ -5,12 +5,12 @@ use foldhash::HashMap;
 const SLOT_BITS: u32 = 10;
 
 /// Keeps its latest finds in a small table, where each key has one slot to look at.
-pub struct Memo<V> {
+pub struct CachedMap<V> {
     all: HashMap<u64, V>,
     latest: Box<[Option<(u64, V)>; 1 << SLOT_BITS]>,
 }
 
-impl<V: Copy> Default for Memo<V> {
+impl<V: Copy> Default for CachedMap<V> {
     fn default() -> Self {
         Self {
             all: HashMap::default(),
@@ -19,7 +19,7 @@ impl<V: Copy> Default for Memo<V> {
     }
 }
 
-impl<V: Copy> Memo<V> {
+impl<V: Copy> CachedMap<V> {
     #[inline(always)]
     pub fn get(&mut self, key: u64) -> Option<V> {
         match self.latest[slot(key)] {

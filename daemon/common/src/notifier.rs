@@ -1,7 +1,7 @@
 //! The way from a session to its user.
 
 /// The way to the user.
-pub trait Notices: Send + Sync {
+pub trait Notifier: Send + Sync {
     /// Shows one line. It may hold a program's own text, unescaped.
     fn tell(&self, text: &str);
 

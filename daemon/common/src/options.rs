@@ -10,7 +10,7 @@ pub const SNAPSHOT_PERIOD_NS: u64 = 487_000;
 /// Whether to merge a program's own Tracy events.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
-pub enum Mode {
+pub enum ClientMode {
     /// Unless connecting would change how the program ends
     Auto,
     /// Always, also to clients that are not Tracy's own

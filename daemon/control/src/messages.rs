@@ -5,7 +5,7 @@ use std::path::PathBuf;
 
 use serde::de::IgnoredAny;
 use serde::{Deserialize, Deserializer, Serialize};
-use tracyd_common::options::{DebugOptions, Mode};
+use tracyd_common::options::{ClientMode, DebugOptions};
 use tracyd_sys::credentials::Account;
 
 pub const DEFAULT_RATE: u32 = 1000;
@@ -19,7 +19,7 @@ pub const MAX_PROCESSES: usize = 1000;
 #[derive(Debug, Serialize, Deserialize)]
 #[serde(tag = "method", content = "parameters")]
 pub enum Call {
-    /// With the viewers' listening socket, the guardian's pipe if there is one, and a pidfd for
+    /// With the viewers' listening socket, the exit helper's pipe if there is one, and a pidfd for
     /// each process.
     Record(Box<Job>),
     /// With a pidfd.
@@ -51,10 +51,11 @@ pub struct Job {
     /// Every file of the session gets source text and machine code.
     #[serde(default)]
     pub embed_source: bool,
-    pub client: Mode,
+    pub client: ClientMode,
     /// It goes on when the caller has left.
     pub background: bool,
-    pub has_guardian: bool,
+    #[serde(rename = "has_guardian")]
+    pub has_exit_helper: bool,
     #[serde(default)]
     pub debug: DebugOptions,
     /// The user who typed sudo. Only root may name one.
@@ -86,7 +87,7 @@ impl Job {
 /// To a session.
 #[derive(Debug, Serialize, Deserialize)]
 #[serde(tag = "method", content = "parameters")]
-pub enum Order {
+pub enum SessionCommand {
     /// The start has succeeded. With the file to record to, if any.
     Begin {},
     /// To a [`Reply::Question`]. `None` when nobody can be asked.
@@ -100,8 +101,8 @@ pub enum Order {
     Save {},
     /// With a viewer's connection.
     Viewer {},
-    /// To a keeper, with a socket to a session.
-    Guest {},
+    /// To a relay, with a socket to a session.
+    Subscriber {},
     Follow {
         pids: Vec<u32>,
     },

@@ -17,9 +17,9 @@ pub const RULE_LINGER: Duration = Duration::from_secs(300);
 /// A worker that is well tells the service so at least this often.
 pub const HEARTBEAT: Duration = Duration::from_secs(5);
 
-/// The first message to a worker. With its door, the descriptors of its role, and its feeds.
+/// The first message to a worker. With its broker, the descriptors of its role, and its feeds.
 #[derive(Serialize, Deserialize)]
-pub struct Assignment {
+pub struct WorkerConfig {
     pub account: Account,
     pub memory_limit: u64,
     pub role: Role,
@@ -27,14 +27,14 @@ pub struct Assignment {
 
 #[derive(Serialize, Deserialize)]
 pub enum Role {
-    /// With the viewers' listener, then the caller and the guardian if there are any.
+    /// With the viewers' listener, then the caller and the exit helper if there are any.
     Session(Box<SessionRole>),
     /// With the caller.
     Stacks { pid: u32, debug: DebugOptions },
     /// Watches every process for deaths by these signals, and perhaps for execs.
     Watch { signals: Vec<i32>, execs: bool },
-    /// Has no door and no feeds. With a Tracy client's connection, its pidfd and a socket to a session.
-    Keep { greeting: Vec<u8> },
+    /// Has no broker and no feeds. With a Tracy client's connection, its pidfd and a socket to a session.
+    Relay { greeting: Vec<u8> },
     /// Has no descriptors. A caller proves that it is not confined by reading this process.
     Reference,
 }
@@ -48,11 +48,11 @@ pub struct SessionRole {
     /// Besides root and the tracyd group.
     pub viewer: Option<u32>,
     /// For a session that a rule started, which has no caller.
-    pub duties: Option<Duties>,
+    pub policy: Option<RulePolicy>,
 }
 
 #[derive(Serialize, Deserialize)]
-pub struct Duties {
+pub struct RulePolicy {
     /// A death by one of these is kept, with the history that led to it.
     pub signals: Vec<i32>,
     pub save_when: Option<SaveWhen>,
@@ -62,7 +62,7 @@ pub struct Duties {
 /// From a worker to the service.
 #[derive(Debug, Serialize, Deserialize)]
 #[serde(tag = "news", content = "parameters")]
-pub enum News {
+pub enum WorkerEvent {
     Alive(Progress),
     Notice {
         text: String,
@@ -73,7 +73,7 @@ pub enum News {
     /// With its report and a recording.
     Crash {
         pid: u32,
-        facts: Facts,
+        info: ProcessInfo,
         signal: i32,
         out_of_memory: bool,
         headline: String,
@@ -117,7 +117,7 @@ impl From<Threshold> for String {
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
-pub struct Facts {
+pub struct ProcessInfo {
     pub exe: String,
     pub name: String,
     pub cgroup: String,
@@ -127,7 +127,7 @@ pub struct Facts {
     pub plain_user: Option<(u32, u32)>,
 }
 
-impl Facts {
+impl ProcessInfo {
     /// Files and viewers know a user by uid alone, so a process that has been given some further
     /// group does not count as that user's.
     pub fn with_group_checked(mut self) -> Self {

@@ -13,7 +13,7 @@ use tracyd_sys::ipc::Handover;
 pub const PROFILER_THREAD: &str = "Tracy Profiler";
 
 /// What it takes to find a process's Tracy client and to reach it.
-pub trait Host {
+pub trait ProcessAccess {
     /// Opens a file under the process's `/proc/PID`, or the directory `task`.
     fn open_proc(&self, file: &str) -> io::Result<File>;
 
@@ -28,7 +28,7 @@ pub trait Host {
 }
 
 /// One program image of a session's process.
-pub trait Target: Host + Send + Sync {
+pub trait Target: ProcessAccess + Send + Sync {
     fn process(&self) -> ProcessId;
 
     fn pid(&self) -> u32;
@@ -56,8 +56,8 @@ pub trait Target: Host + Send + Sync {
     /// Places addresses, each inside an instruction, in the mappings that held at `time`.
     fn frames(&self, addresses: &[u64], time: Time) -> Vec<Frame>;
 
-    /// A socket to the keeper of its client on `port`. A handover starts that keeper. Only the
-    /// service has keepers.
+    /// A socket to the relay of its client on `port`. A handover starts that relay. Only the
+    /// service has relays.
     fn share_client(&self, _port: u16, _handover: Option<Handover>) -> io::Result<OwnedFd> {
         Err(io::ErrorKind::Unsupported.into())
     }

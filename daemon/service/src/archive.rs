@@ -9,16 +9,16 @@ use std::sync::Mutex;
 use anyhow::{Context, Result};
 use nix::sys::signal::Signal;
 use tracyd_control::Stored;
-use tracyd_control::worker::Facts;
+use tracyd_control::worker::ProcessInfo;
 
 use crate::access::Rights;
 use crate::config::StoreLimits;
 use crate::journal::{self, CRASH_MESSAGE_ID, Priority};
 use crate::store::{Store, unix_seconds};
 
-/// The watcher and a rule's session tell of one crash within this time, in either order.
+/// The crash monitor and a rule's session tell of one crash within this time, in either order.
 const SAME_CRASH_SECONDS: u64 = 30;
-const MOST_WAITING_HISTORIES: usize = 8;
+const MAX_WAITING_HISTORIES: usize = 8;
 
 pub struct Archive(Mutex<Stores>);
 
@@ -37,7 +37,7 @@ struct History {
 
 pub struct NewCrash {
     pub pid: u32,
-    pub facts: Facts,
+    pub info: ProcessInfo,
     pub signal: i32,
     pub headline: String,
     pub report: File,
@@ -77,7 +77,7 @@ impl Archive {
     pub fn add_crash(&self, crash: NewCrash, reader: u32, limits: &StoreLimits) {
         let NewCrash {
             pid,
-            facts,
+            info,
             signal,
             headline,
             report,
@@ -87,15 +87,15 @@ impl Archive {
         let history = stores
             .waiting
             .iter()
-            .position(|it| (it.pid, it.owner) == (pid, facts.owner()));
+            .position(|it| (it.pid, it.owner) == (pid, info.owner()));
         let history = history.and_then(|index| stores.waiting.remove(index));
-        let unit = facts.unit().map(String::from);
+        let unit = info.unit().map(String::from);
         let stored = Stored {
             unix_seconds: unix_seconds(),
             pid,
             uid: reader,
-            real_uid: facts.real_uid,
-            exe: facts.exe.clone(),
+            real_uid: info.real_uid,
+            exe: info.exe.clone(),
             unit,
             headline: headline.clone(),
             ..Stored::default()
@@ -123,9 +123,9 @@ impl Archive {
             ("MESSAGE_ID", CRASH_MESSAGE_ID),
             ("TRACYD_CRASH_ID", &id),
             ("TRACYD_PID", &pid.to_string()),
-            ("TRACYD_UID", &facts.uid.to_string()),
-            ("TRACYD_EXE", &facts.exe),
-            ("TRACYD_UNIT", facts.unit().unwrap_or_default()),
+            ("TRACYD_UID", &info.uid.to_string()),
+            ("TRACYD_EXE", &info.exe),
+            ("TRACYD_UNIT", info.unit().unwrap_or_default()),
             ("TRACYD_SIGNAL", &signal),
         ];
         journal::entry(
@@ -145,7 +145,7 @@ impl Archive {
                 && it.unix_seconds.abs_diff(now) < SAME_CRASH_SECONDS
         };
         let Some(id) = stores.crashes.list().rfind(is_same).map(|it| it.id.clone()) else {
-            if stores.waiting.len() == MOST_WAITING_HISTORIES
+            if stores.waiting.len() == MAX_WAITING_HISTORIES
                 && let Some(History { pid, .. }) = stores.waiting.pop_front()
             {
                 journal::info(&format!(
@@ -231,15 +231,15 @@ mod limits {
     fn a_history_that_is_too_large_leaves_its_crash() {
         let (directory, limits) = (tempfile::tempdir().unwrap(), StoreLimits::default());
         let archive = Archive::open(directory.path()).unwrap();
-        let (history, facts) = (
+        let (history, info) = (
             memory_file(&[]).unwrap(),
             crate::rules::process_info(std::process::id()).unwrap(),
         );
         history.set_len(limits.max_size).unwrap();
-        archive.add_history(7, facts.owner(), history, &limits);
+        archive.add_history(7, info.owner(), history, &limits);
         let crash = NewCrash {
             pid: 7,
-            facts,
+            info,
             signal: 11,
             headline: String::new(),
             report: memory_file(b"{}").unwrap(),

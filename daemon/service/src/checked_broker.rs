@@ -1,4 +1,4 @@
-//! The service's side of a worker's door, which opens only what the session's user may debug.
+//! The service's side of a worker's broker, which opens only what the session's user may debug.
 
 use std::fs::File;
 use std::io::{self, Read};
@@ -11,25 +11,25 @@ use nix::errno::Errno;
 use procfs::FromRead;
 use procfs::process::{Stat, Status};
 use tracyd_broker::credentials::sole_ids;
-use tracyd_broker::{Door, KernelDoor, Relay};
+use tracyd_broker::{Broker, LocalBroker, SidebandRouter};
 use tracyd_ebpf::Ids;
 use tracyd_sys::fs::{memory_file, open_in_root};
-use tracyd_sys::fs_timeout::Patience;
+use tracyd_sys::fs_timeout::FsTimeout;
 use tracyd_sys::ipc::Handover;
 use tracyd_sys::process::PidFd;
-use tracyd_sys::procfs::{Part, open_part};
+use tracyd_sys::procfs::{ProcResource, open_resource};
 
-pub struct GuardedDoor {
-    pub kernel: KernelDoor,
-    /// `None` for the watcher, which needs the records of every process.
-    pub relay: Option<Relay>,
+pub struct CheckedBroker {
+    pub kernel: LocalBroker,
+    /// `None` for the crash monitor, which needs the records of every process.
+    pub router: Option<SidebandRouter>,
     /// `None` for a user who may see every process.
     pub only: Option<Ids>,
     /// The processes that the caller meant, until they are followed.
     pub held: std::sync::Mutex<Vec<(u32, PidFd)>>,
-    pub keepers: Box<dyn Keeping>,
+    pub relays: Box<dyn RelayStarter>,
     /// By a process's id or a file's path.
-    pub patience: Patience<Result<u32, PathBuf>>,
+    pub timeout: FsTimeout<Result<u32, PathBuf>>,
     pub reopenings: std::sync::Mutex<Reopenings>,
 }
 
@@ -59,33 +59,42 @@ impl Reopenings {
     }
 }
 
-/// This door holds probes, so a hung mount must not keep it open. A worker's own patience is longer.
-const OPEN_PATIENCE: Duration = Duration::from_secs(5);
+/// This broker holds probes, so a hung mount must not keep it open. A worker's own patience is longer.
+const OPEN_TIMEOUT: Duration = Duration::from_secs(5);
 
-impl GuardedDoor {
-    fn open_part(&self, pid: u32, process: &File, part: &Part) -> io::Result<File> {
-        if !matches!(part, Part::Mapping { .. } | Part::Executable | Part::Root) {
-            return open_part(process, part);
+impl CheckedBroker {
+    fn open_resource(&self, pid: u32, process: &File, part: &ProcResource) -> io::Result<File> {
+        if !matches!(
+            part,
+            ProcResource::Mapping { .. } | ProcResource::Executable | ProcResource::Root
+        ) {
+            return open_resource(process, part);
         }
         let (process, part) = (process.try_clone()?, part.clone());
-        (self.patience).wait_for(Ok(pid), OPEN_PATIENCE, move || open_part(&process, &part))
+        (self.timeout).wait_for(Ok(pid), OPEN_TIMEOUT, move || {
+            open_resource(&process, &part)
+        })
     }
 }
 
-/// The service's keepers of Tracy clients.
-pub trait Keeping: Send + Sync {
-    fn share(&self, process: Cleared, port: u16, handover: Option<Handover>)
-    -> io::Result<OwnedFd>;
+/// The service's relays of Tracy clients.
+pub trait RelayStarter: Send + Sync {
+    fn share(
+        &self,
+        process: AuthorizedProcess,
+        port: u16,
+        handover: Option<Handover>,
+    ) -> io::Result<OwnedFd>;
 }
 
 /// A process that the session's user may debug.
-pub struct Cleared {
+pub struct AuthorizedProcess {
     pub pid: u32,
     pub handle: PidFd,
-    pub standing: Standing,
+    pub creds: ProcessCreds,
 }
 
-impl Door for GuardedDoor {
+impl Broker for CheckedBroker {
     /// The probes check each process's user themselves, now and for as long as they follow it.
     fn follow(&self, pids: &[u32]) -> io::Result<File> {
         let held = std::mem::take(&mut *self.held.lock().unwrap());
@@ -122,18 +131,18 @@ impl Door for GuardedDoor {
         )
     }
 
-    fn open(&self, pid: u32, part: &Part) -> io::Result<File> {
+    fn open(&self, pid: u32, part: &ProcResource) -> io::Result<File> {
         let process = File::open(format!("/proc/{pid}"))?;
         let Some(user) = self.only else {
-            return self.open_part(pid, &process, part);
+            return self.open_resource(pid, &process, part);
         };
         // The process could run a setuid program at any moment.
-        let before = Standing::of(&process)?;
+        let before = ProcessCreds::of(&process)?;
         if before.plain_user != Some(user) {
             return Err(Errno::EACCES.into());
         }
-        let opened = self.open_part(pid, &process, part)?;
-        if Standing::of(&process)? == before {
+        let opened = self.open_resource(pid, &process, part)?;
+        if ProcessCreds::of(&process)? == before {
             Ok(opened)
         } else {
             Err(Errno::EAGAIN.into())
@@ -147,28 +156,24 @@ impl Door for GuardedDoor {
     fn reopen_cpu(&self, cpu: u32) -> io::Result<OwnedFd> {
         (self.reopenings.lock().unwrap()).take(tracyd_sys::host::cpu_lives)?;
         let event = self.kernel.reopen_cpu(cpu)?;
-        let Some(relay) = &self.relay else {
+        let Some(router) = &self.router else {
             return Ok(event);
         };
-        relay.set_event(cpu, event)?;
+        router.set_event(cpu, event)?;
         Ok(memory_file(&[])?.into())
     }
 
     fn share_client(&self, pid: u32, port: u16, handover: Option<Handover>) -> io::Result<OwnedFd> {
         let handle = PidFd::open(pid)?;
-        let standing = Standing::of(&File::open(format!("/proc/{pid}"))?)?;
+        let creds = ProcessCreds::of(&File::open(format!("/proc/{pid}"))?)?;
         if handle.has_exited() {
             return Err(Errno::ESRCH.into());
         }
-        if self.only.is_some() && standing.plain_user != self.only {
+        if self.only.is_some() && creds.plain_user != self.only {
             return Err(Errno::EACCES.into());
         }
-        let process = Cleared {
-            pid,
-            handle,
-            standing,
-        };
-        self.keepers.share(process, port, handover)
+        let process = AuthorizedProcess { pid, handle, creds };
+        self.relays.share(process, port, handover)
     }
 
     fn open_program(&self, root: &File, path: &Path) -> io::Result<File> {
@@ -176,7 +181,7 @@ impl Door for GuardedDoor {
             return Err(Errno::EACCES.into());
         }
         let (root, path) = (root.try_clone()?, path.to_owned());
-        (self.patience).wait_for(Err(path.clone()), OPEN_PATIENCE, move || {
+        (self.timeout).wait_for(Err(path.clone()), OPEN_TIMEOUT, move || {
             let file = open_in_root(&root, &path)?;
             let mut magic = [0; 4];
             file.read_exact_at(&mut magic, 0)?;
@@ -191,7 +196,7 @@ impl Door for GuardedDoor {
 
 /// Whose a process is, and which program it runs.
 #[derive(PartialEq)]
-pub struct Standing {
+pub struct ProcessCreds {
     pub uid: u32,
     /// The user who could ptrace it by user and group: it has one of each, has no capabilities and
     /// is dumpable.
@@ -199,7 +204,7 @@ pub struct Standing {
     layout: (u64, u64),
 }
 
-impl Standing {
+impl ProcessCreds {
     pub fn runs_same_program(&self, other: &Self) -> bool {
         self.layout == other.layout
     }
@@ -208,8 +213,10 @@ impl Standing {
     pub fn of(process: &File) -> io::Result<Self> {
         // procfs takes only UTF-8, and a process may give itself any name.
         let read = |entry: &str| -> io::Result<(u32, String)> {
-            let (mut file, mut bytes) =
-                (open_part(process, &Part::Proc(entry.into()))?, Vec::new());
+            let (mut file, mut bytes) = (
+                open_resource(process, &ProcResource::Proc(entry.into()))?,
+                Vec::new(),
+            );
             file.read_to_end(&mut bytes)?;
             Ok((
                 file.metadata()?.uid(),

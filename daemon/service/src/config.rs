@@ -13,13 +13,13 @@ use nix::unistd::User;
 use serde::de::Error as _;
 use serde::{Deserialize, Deserializer};
 use toml::{Spanned, Value};
-use tracyd_common::options::Mode;
+use tracyd_common::options::ClientMode;
 use tracyd_common::units::parse_size;
 use tracyd_control::setting::{duration, scalar};
 use tracyd_control::worker::SaveWhen;
 use tracyd_control::{MAX_RATE, MIN_BUDGET};
 
-const LARGEST_FILE: u64 = 1 << 20;
+const MAX_FILE_BYTES: u64 = 1 << 20;
 
 #[derive(Debug, Default, Deserialize)]
 #[serde(deny_unknown_fields, default)]
@@ -101,7 +101,7 @@ pub struct Rule {
     #[serde(deserialize_with = "rate")]
     pub rate: u32,
     #[serde(deserialize_with = "choice")]
-    pub client: Mode,
+    pub client: ClientMode,
     #[serde(deserialize_with = "budget")]
     pub buffer: u64,
     pub embed_source: bool,
@@ -122,7 +122,7 @@ impl Default for Rule {
             signals: Vec::new(),
             profile: false,
             rate: 199,
-            client: Mode::Off,
+            client: ClientMode::Off,
             buffer: 32 << 20,
             embed_source: false,
             save_when: None,
@@ -134,11 +134,11 @@ impl Default for Rule {
 impl Config {
     pub fn read(path: &Path) -> Result<Self> {
         let mut text = String::new();
-        let read =
-            File::open(path).and_then(|file| file.take(LARGEST_FILE + 1).read_to_string(&mut text));
+        let read = File::open(path)
+            .and_then(|file| file.take(MAX_FILE_BYTES + 1).read_to_string(&mut text));
         read.with_context(|| format!("cannot read {} as UTF-8 text", path.display()))?;
         ensure!(
-            text.len() as u64 <= LARGEST_FILE,
+            text.len() as u64 <= MAX_FILE_BYTES,
             "{} is larger than 1 MiB",
             path.display()
         );
@@ -206,7 +206,7 @@ impl Rule {
                 "`save_when` needs `profile = true`",
             ),
             (
-                saves.is_some() && self.client == Mode::Off,
+                saves.is_some() && self.client == ClientMode::Off,
                 "`save_when` needs the program's zones; set `client = \"on\"`",
             ),
             (
@@ -361,7 +361,7 @@ mod tests {
     #[test]
     fn a_file_or_a_value_past_its_limits_is_refused() {
         let file = tempfile::NamedTempFile::new().unwrap();
-        file.as_file().set_len(LARGEST_FILE + 1).unwrap();
+        file.as_file().set_len(MAX_FILE_BYTES + 1).unwrap();
         assert!(format!("{:#}", Config::read(file.path()).unwrap_err()).contains("1 MiB"));
         for (line, words) in [("rate = 25001", "25000"), ("memory = '127MiB'", "128MiB")] {
             let error = Config::parse(&format!("[limits]\n{line}")).unwrap_err();

@@ -8,7 +8,7 @@ use nix::sys::stat::fstat;
 use tracyd_common::text::printable;
 
 const SOCKET: &str = "/run/systemd/journal/socket";
-const LONGEST_VALUE: usize = 4096;
+const MAX_VALUE: usize = 4096;
 
 /// Marks the entries of crashes, for `journalctl MESSAGE_ID=...`.
 pub const CRASH_MESSAGE_ID: &str = "7c1f0e6b5d9a4b3f8e2a41c6d07b95e3";
@@ -30,12 +30,7 @@ pub fn warn(message: &str) {
 
 pub fn entry(priority: Priority, message: &str, fields: &[(&str, &str)]) {
     // No value holds a newline afterwards, so none can add a field or a line.
-    let safe = |text: &str| {
-        printable(text)
-            .chars()
-            .take(LONGEST_VALUE)
-            .collect::<String>()
-    };
+    let safe = |text: &str| printable(text).chars().take(MAX_VALUE).collect::<String>();
     let mut entry = format!(
         "SYSLOG_IDENTIFIER=tracyd\nPRIORITY={}\nMESSAGE={}\n",
         priority as u8,

@@ -38,14 +38,14 @@ use tracyd_sys::process::raise_descriptor_limit;
 
 use self::archive::Archive;
 use self::config::Config;
-use self::rule_engine::Enforcer;
+use self::rule_engine::RuleEngine;
 use self::sessions::Sessions;
 use self::viewer_router::SharedPort;
 use self::workers::Workers;
 
 const DEFAULT_CONFIG: &str = "/etc/tracyd/tracyd.toml";
 const UPKEEP_INTERVAL: Duration = Duration::from_secs(5);
-const STOP_PATIENCE: Duration = Duration::from_secs(30);
+const STOP_TIMEOUT: Duration = Duration::from_secs(30);
 
 pub struct Options {
     pub config: Option<PathBuf>,
@@ -104,9 +104,9 @@ pub fn serve(options: &Options) -> Result<()> {
     });
     viewer_router::serve(&service)?;
     let (for_rules, for_calls) = (service.clone(), service.clone());
-    let enforcer = thread::Builder::new()
+    let rule_engine = thread::Builder::new()
         .name("rules".into())
-        .spawn(move || Enforcer::run(for_rules, &inputs))?;
+        .spawn(move || RuleEngine::run(for_rules, &inputs))?;
     service.rules.reload();
     let calls = thread::Builder::new()
         .name("calls".into())
@@ -128,7 +128,7 @@ pub fn serve(options: &Options) -> Result<()> {
             None => {}
         }
         ensure!(
-            !calls.is_finished() && !enforcer.is_finished() && service.workers.can_launch(),
+            !calls.is_finished() && !rule_engine.is_finished() && service.workers.can_launch(),
             "a part of the service has failed"
         );
         service.workers.kill_silent();
@@ -140,8 +140,8 @@ pub fn serve(options: &Options) -> Result<()> {
         let _ = fs::remove_file(&options.socket);
     }
     service.rules.stop();
-    let _ = enforcer.join();
-    service.workers.stop_all(STOP_PATIENCE);
+    let _ = rule_engine.join();
+    service.workers.stop_all(STOP_TIMEOUT);
     service.archive.upkeep(&service.config().store);
     Ok(())
 }

@@ -10,7 +10,7 @@ use std::process::Child;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use tracyd_control::worker::{Assignment, Role};
+use tracyd_control::worker::{Role, WorkerConfig};
 use tracyd_sys::credentials::Account;
 use tracyd_sys::ipc::{self, Sender};
 
@@ -30,9 +30,9 @@ impl Reference {
         let (child, mut socket) = workers.spawn("tracyd-reference")?;
         let channel = ipc::channel(socket.try_clone()?).0;
         let reference = Self { child, channel };
-        reference.channel.set_patience(Some(START_TIMEOUT))?;
+        reference.channel.set_timeout(Some(START_TIMEOUT))?;
         socket.set_read_timeout(Some(START_TIMEOUT))?;
-        reference.channel.send(&Assignment {
+        reference.channel.send(&WorkerConfig {
             account,
             memory_limit,
             role: Role::Reference,

@@ -6,51 +6,51 @@ use std::os::unix::net::UnixStream;
 use std::sync::{Arc, Mutex};
 
 use anyhow::{Result, ensure};
-use tracyd_control::Order;
-use tracyd_control::worker::{Assignment, Role};
+use tracyd_control::SessionCommand;
+use tracyd_control::worker::{Role, WorkerConfig};
 use tracyd_ebpf::Ids;
 use tracyd_sys::credentials::Account;
 use tracyd_sys::ipc::Handover;
 
 use crate::access::Rights;
-use crate::checked_broker::{Cleared, Keeping, Standing};
+use crate::checked_broker::{AuthorizedProcess, ProcessCreds, RelayStarter};
 use crate::workers::{Launch, Worker, Workers};
 
 /// Past either, a session holds its connection itself.
-const MOST_KEEPERS: usize = 256;
-const MOST_KEEPERS_PER_USER: usize = 64;
+const MAX_RELAYS: usize = 256;
+const MAX_RELAYS_PER_USER: usize = 64;
 
 const NO_GROUP: u32 = 65534;
 
 #[derive(Clone, Default)]
-pub struct Keepers(Arc<Mutex<Vec<Kept>>>);
+pub struct Relays(Arc<Mutex<Vec<RunningRelay>>>);
 
-struct Kept {
+struct RunningRelay {
     /// As it was when the connection was made.
-    process: Cleared,
+    process: AuthorizedProcess,
     port: u16,
     worker: Arc<Worker>,
 }
 
-/// The keepers, as one session's door reaches them.
+/// The relays, as one session's broker reaches them.
 pub struct Access {
-    pub keepers: Keepers,
+    pub relays: Relays,
     pub workers: Workers,
     pub rights: Rights,
     pub memory_limit: u64,
 }
 
-impl Kept {
+impl RunningRelay {
     /// An id is not given to another process before this one has exited.
-    fn is_of(&self, process: &Cleared) -> bool {
+    fn is_of(&self, process: &AuthorizedProcess) -> bool {
         self.process.pid == process.pid && !self.process.handle.has_exited()
     }
 }
 
-impl Keeping for Access {
+impl RelayStarter for Access {
     fn share(
         &self,
-        process: Cleared,
+        process: AuthorizedProcess,
         port: u16,
         handover: Option<Handover>,
     ) -> io::Result<OwnedFd> {
@@ -58,7 +58,7 @@ impl Keeping for Access {
         let shared = match handover {
             Some(handover) => self.keep(process, port, handover, &ours),
             None => (self.find(&process, port).ok_or(ErrorKind::NotFound)?)
-                .order(&Order::Guest {}, &[ours.as_fd()]),
+                .command(&SessionCommand::Subscriber {}, &[ours.as_fd()]),
         };
         shared.map_err(|error| io::Error::other(format!("{error:#}")))?;
         Ok(theirs.into())
@@ -66,52 +66,52 @@ impl Keeping for Access {
 }
 
 impl Access {
-    fn find(&self, process: &Cleared, port: u16) -> Option<Arc<Worker>> {
-        // A keeper remembers what the client said, perhaps while the process was another user's.
-        let may_join = |then: &Standing| match self.rights {
-            Rights::Everything => then.runs_same_program(&process.standing),
-            Rights::Own(_) => *then == process.standing,
+    fn find(&self, process: &AuthorizedProcess, port: u16) -> Option<Arc<Worker>> {
+        // A relay remembers what the client said, perhaps while the process was another user's.
+        let may_join = |then: &ProcessCreds| match self.rights {
+            Rights::Everything => then.runs_same_program(&process.creds),
+            Rights::Own(_) => *then == process.creds,
         };
-        let mut all = self.keepers.0.lock().unwrap();
+        let mut all = self.relays.0.lock().unwrap();
         all.retain(|kept| !kept.worker.has_ended());
-        let is_it = |kept: &&Kept| {
-            kept.port == port && kept.is_of(process) && may_join(&kept.process.standing)
+        let is_it = |kept: &&RunningRelay| {
+            kept.port == port && kept.is_of(process) && may_join(&kept.process.creds)
         };
         Some(all.iter().rfind(is_it)?.worker.clone())
     }
 
     fn keep(
         &self,
-        process: Cleared,
+        process: AuthorizedProcess,
         port: u16,
         handover: Handover,
         guest: &UnixStream,
     ) -> Result<()> {
-        let mut all = self.keepers.0.lock().unwrap();
+        let mut all = self.relays.0.lock().unwrap();
         all.retain(|kept| !kept.worker.has_ended());
         // An exec leaves the connection open, with nobody at its other end.
         for kept in all.iter().filter(|kept| kept.is_of(&process)) {
-            if !kept.process.standing.runs_same_program(&process.standing) {
-                let _ = kept.worker.order(&Order::Stop {}, &[]);
+            if !kept.process.creds.runs_same_program(&process.creds) {
+                let _ = kept.worker.command(&SessionCommand::Stop {}, &[]);
             }
         }
-        let uid = process.standing.uid;
-        let own = all.iter().filter(|kept| kept.process.standing.uid == uid);
+        let uid = process.creds.uid;
+        let own = all.iter().filter(|kept| kept.process.creds.uid == uid);
         ensure!(
-            all.len() < MOST_KEEPERS && own.count() < MOST_KEEPERS_PER_USER,
-            "it keeps {MOST_KEEPERS} clients at most, and {MOST_KEEPERS_PER_USER} of one user"
+            all.len() < MAX_RELAYS && own.count() < MAX_RELAYS_PER_USER,
+            "it keeps {MAX_RELAYS} clients at most, and {MAX_RELAYS_PER_USER} of one user"
         );
-        let gid = process.standing.plain_user.map_or(NO_GROUP, |ids| ids.gid);
+        let gid = process.creds.plain_user.map_or(NO_GROUP, |ids| ids.gid);
         let worker = self.workers.launch(Launch {
             label: format!("the Tracy client of {}", process.pid),
-            assignment: Assignment {
+            worker_config: WorkerConfig {
                 account: Account {
                     uid,
                     gid,
                     groups: Vec::new(),
                 },
                 memory_limit: self.memory_limit,
-                role: Role::Keep {
+                role: Role::Relay {
                     greeting: handover.greeting,
                 },
             },
@@ -120,7 +120,7 @@ impl Access {
             descriptors: vec![handover.connection, process.handle.as_fd(), guest.as_fd()],
             on_news: Box::new(|_, _| {}),
         })?;
-        all.push(Kept {
+        all.push(RunningRelay {
             process,
             port,
             worker,

@@ -11,9 +11,9 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use tracyd_common::options::DebugOptions;
-use tracyd_control::worker::{Assignment, Role, SessionRole};
+use tracyd_control::worker::{Role, SessionRole, WorkerConfig};
 use tracyd_control::{
-    Call, Job, MAX_PROCESSES, MAX_RATE, MIN_BUDGET, Order, Reply, Selected, Status, proof,
+    Call, Job, MAX_PROCESSES, MAX_RATE, MIN_BUDGET, Reply, Selected, SessionCommand, Status, proof,
 };
 use tracyd_sys::credentials::Account;
 use tracyd_sys::interrupt::keep_interrupting;
@@ -21,7 +21,7 @@ use tracyd_sys::ipc::{self, Receiver, Sender};
 use tracyd_sys::process::PidFd;
 
 use crate::access::{Rights, is_open_to_all};
-use crate::checked_broker::Standing;
+use crate::checked_broker::ProcessCreds;
 use crate::config::Config;
 use crate::reference::Reference;
 use crate::sessions::Session;
@@ -29,15 +29,15 @@ use crate::workers::Launch;
 use crate::{Service, journal};
 
 /// Parsing may take 200 times as much memory.
-const LARGEST_CALL: usize = 64 << 10;
+const MAX_CALL_BYTES: usize = 64 << 10;
 /// For a caller to make its call, and to take each reply.
-const PATIENCE: Duration = Duration::from_secs(10);
+const TIMEOUT: Duration = Duration::from_secs(10);
 const CONNECTIONS_PER_USER: usize = 16;
 /// Only root may call past this, since one person can have many ids.
-const MOST_CONNECTIONS: usize = 256;
-const DETACH_PATIENCE: Duration = Duration::from_secs(15);
-const STACKS_PATIENCE: Duration = Duration::from_secs(60);
-const LONGEST_NAME: usize = 100;
+const MAX_CONNECTIONS: usize = 256;
+const DETACH_TIMEOUT: Duration = Duration::from_secs(15);
+const STACKS_TIMEOUT: Duration = Duration::from_secs(60);
+const MAX_NAME: usize = 100;
 
 pub fn accept(service: &Arc<Service>, listener: &UnixListener) {
     let mut open = HashMap::new();
@@ -78,8 +78,8 @@ fn take_ticket(open: &mut HashMap<u32, Arc<()>>, uid: u32) -> Result<Arc<()>> {
     let calls = |tickets: &Arc<()>| Arc::strong_count(tickets) - 1;
     open.retain(|_, tickets| calls(tickets) > 0);
     ensure!(
-        uid == 0 || open.values().map(calls).sum::<usize>() < MOST_CONNECTIONS,
-        "the service has {MOST_CONNECTIONS} calls open, which is the limit; try again in a moment"
+        uid == 0 || open.values().map(calls).sum::<usize>() < MAX_CONNECTIONS,
+        "the service has {MAX_CONNECTIONS} calls open, which is the limit; try again in a moment"
     );
     let tickets = open.entry(uid).or_default();
     ensure!(
@@ -92,13 +92,13 @@ fn take_ticket(open: &mut HashMap<u32, Arc<()>>, uid: u32) -> Result<Arc<()>> {
 fn serve(service: &Arc<Service>, socket: UnixStream, account: Account) {
     let (replies, calls) = ipc::channel(socket);
     let mut calls = calls.limit(
-        LARGEST_CALL,
+        MAX_CALL_BYTES,
         MAX_PROCESSES + 2,
-        Some(Instant::now() + PATIENCE),
+        Some(Instant::now() + TIMEOUT),
     );
     let uid = account.uid;
     let answer = || {
-        replies.set_patience(Some(PATIENCE))?;
+        replies.set_timeout(Some(TIMEOUT))?;
         let Some((call, descriptors)) = calls
             .receive()
             .context("the call is not one that this service knows")?
@@ -180,17 +180,17 @@ impl Caller<'_> {
                 let file = descriptors
                     .first()
                     .context("the call lacks a file to write")?;
-                sessions
-                    .find(session, self.rights)?
-                    .worker
-                    .order(&Order::Save {}, &[file.as_fd(), self.replies.as_fd()])?;
+                sessions.find(session, self.rights)?.worker.command(
+                    &SessionCommand::Save {},
+                    &[file.as_fd(), self.replies.as_fd()],
+                )?;
                 return Ok(Answered::Elsewhere);
             }
             Call::Detach { session } => {
                 let in_time = sessions
                     .find(session, self.rights)?
                     .worker
-                    .stop(DETACH_PATIENCE);
+                    .stop(DETACH_TIMEOUT);
                 ensure!(
                     in_time,
                     "session {session} did not end by itself, and was killed; its file may lack its last second"
@@ -226,7 +226,7 @@ impl Caller<'_> {
 
     fn record(&mut self, mut job: Job, descriptors: Vec<OwnedFd>) -> Result<Answered> {
         self.check_limits(&job)?;
-        job.name = job.name.chars().take(LONGEST_NAME).collect();
+        job.name = job.name.chars().take(MAX_NAME).collect();
         let mut descriptors = descriptors.into_iter();
         let listener = TcpListener::from(
             descriptors
@@ -236,18 +236,18 @@ impl Caller<'_> {
         let address = listener
             .local_addr()
             .context("the call's first descriptor is no TCP socket")?;
-        let guardian = job.has_guardian.then(|| descriptors.next()).flatten();
+        let exit_helper = job.has_exit_helper.then(|| descriptors.next()).flatten();
         let held = self.admit(
             descriptors,
             matches!(job.selection, Selected::Launched | Selected::Listed),
         )?;
-        let seat = self
+        let permit = self
             .service
             .sessions
-            .seat(Some(self.account.uid), self.config.limits.sessions)?;
+            .permit(Some(self.account.uid), self.config.limits.sessions)?;
 
         let account = job.owner.clone().unwrap_or_else(|| self.account.clone());
-        let (id, owner, name, rate) = (seat.id, account.uid, job.name.clone(), job.rate);
+        let (id, owner, name, rate) = (permit.id, account.uid, job.name.clone(), job.rate);
         let pids: Vec<u32> = held.iter().map(|(pid, _)| *pid).collect();
         let shared_address = self
             .service
@@ -260,11 +260,11 @@ impl Caller<'_> {
             pids: pids.clone(),
             shared_address,
             viewer: Some(owner),
-            duties: None,
+            policy: None,
         };
         let worker = self.service.workers.launch(Launch {
             label: format!("session {id}"),
-            assignment: Assignment {
+            worker_config: WorkerConfig {
                 account,
                 memory_limit: self.config.limits.memory,
                 role: Role::Session(role.into()),
@@ -273,7 +273,7 @@ impl Caller<'_> {
             held,
             descriptors: [listener.as_fd(), self.replies.as_fd()]
                 .into_iter()
-                .chain(guardian.as_ref().map(AsFd::as_fd))
+                .chain(exit_helper.as_ref().map(AsFd::as_fd))
                 .collect(),
             on_news: Box::new(|_, _| {}),
         })?;
@@ -281,7 +281,7 @@ impl Caller<'_> {
             "session {id}: user {} profiles {name} ({})",
             self.account.uid, pids[0]
         ));
-        seat.fill(Session {
+        permit.fill(Session {
             id,
             name,
             pids,
@@ -301,11 +301,11 @@ impl Caller<'_> {
         let _seat = self
             .service
             .sessions
-            .seat(Some(self.account.uid), self.config.limits.sessions + 1)?;
+            .permit(Some(self.account.uid), self.config.limits.sessions + 1)?;
         let pid = held[0].0;
         let worker = self.service.workers.launch(Launch {
             label: format!("stacks of {pid}"),
-            assignment: Assignment {
+            worker_config: WorkerConfig {
                 account: self.account.clone(),
                 memory_limit: self.config.limits.memory,
                 role: Role::Stacks { pid, debug },
@@ -316,10 +316,10 @@ impl Caller<'_> {
             on_news: Box::new(|_, _| {}),
         })?;
         ensure!(
-            worker.stop(STACKS_PATIENCE),
+            worker.stop(STACKS_TIMEOUT),
             "the stacks took over {} s, as with a hung mount or huge debug information; to wait \
              longer, run `sudo TRACYD_SOCKET=/none tracyd stacks {pid}`",
-            STACKS_PATIENCE.as_secs()
+            STACKS_TIMEOUT.as_secs()
         );
         Ok(Answered::Elsewhere)
     }
@@ -378,18 +378,18 @@ impl Caller<'_> {
                 .pid()
                 .context("a process has exited, or is outside the service's pid namespace")?;
             let process = File::open(format!("/proc/{pid}"));
-            let found = process.and_then(|process| Ok((Standing::of(&process)?, process)));
+            let found = process.and_then(|process| Ok((ProcessCreds::of(&process)?, process)));
             // Only while it lives is the id its own.
-            let (standing, process) = found
+            let (creds, process) = found
                 .ok()
                 .filter(|_| !handle.has_exited())
                 .with_context(|| format!("process {pid} has exited"))?;
             let Some(own) = self.rights.only() else {
                 return Ok((pid, handle));
             };
-            let reason = if standing.uid != own.uid {
+            let reason = if creds.uid != own.uid {
                 "is another user's; use sudo, or join the tracyd group"
-            } else if standing.plain_user != Some(own) {
+            } else if creds.plain_user != Some(own) {
                 "is privileged, or not dumpable; use sudo, or join the tracyd group"
             } else {
                 match self.may_read(&process) {
@@ -434,7 +434,7 @@ mod limits {
         let mut open = HashMap::new();
         let mut call = |uid| take_ticket(&mut open, uid);
         let calls = Vec::from_iter((20..1000).filter_map(|number| call(number / 20).ok()));
-        assert_eq!(calls.len(), MOST_CONNECTIONS);
+        assert_eq!(calls.len(), MAX_CONNECTIONS);
         assert!(call(99).unwrap_err().to_string().contains("has 256 calls"));
         assert!(call(0).is_ok());
     }

@@ -1,4 +1,4 @@
-//! Applies the rules: keeps a watcher running, and a session for each rule and user that it matches.
+//! Applies the rules: keeps a crash monitor running, and a session for each rule and user that it matches.
 
 use std::collections::{BTreeSet, HashMap};
 use std::fs::File;
@@ -11,8 +11,10 @@ use std::time::{Duration, Instant};
 use anyhow::Result;
 use nix::unistd::User;
 use procfs::process::{Process, all_processes};
-use tracyd_control::worker::{Assignment, Duties, Facts, News, RULE_LINGER, Role, SessionRole};
-use tracyd_control::{Job, Order, Selected, Stored};
+use tracyd_control::worker::{
+    ProcessInfo, RULE_LINGER, Role, RulePolicy, SessionRole, WorkerConfig, WorkerEvent,
+};
+use tracyd_control::{Job, Selected, SessionCommand, Stored};
 use tracyd_ebpf::Ids;
 use tracyd_sys::credentials::Account;
 use tracyd_sys::user;
@@ -26,11 +28,11 @@ use crate::{Service, journal};
 
 /// How soon a worker that has died is replaced.
 const REVIEW_INTERVAL: Duration = Duration::from_secs(2);
-const STOP_PATIENCE: Duration = Duration::from_secs(15);
-const WATCHER_START_PATIENCE: Duration = Duration::from_secs(60);
-const RELOAD_PATIENCE: Duration = Duration::from_secs(20);
+const STOP_TIMEOUT: Duration = Duration::from_secs(15);
+const MONITOR_START_TIMEOUT: Duration = Duration::from_secs(60);
+const RELOAD_TIMEOUT: Duration = Duration::from_secs(20);
 /// Not in the tracyd group, which reads every stored crash.
-const WATCHER_USER: &str = "tracyd-watcher";
+const MONITOR_USER: &str = "tracyd-watcher";
 const NOBODY: u32 = 65534;
 
 pub enum Input {
@@ -69,7 +71,7 @@ impl Handle {
     pub fn reload(&self) {
         let (done, wait) = mpsc::channel();
         let _ = self.inbox.send(Input::Reload(done));
-        let _ = wait.recv_timeout(RELOAD_PATIENCE);
+        let _ = wait.recv_timeout(RELOAD_TIMEOUT);
     }
 
     pub fn stop(&self) {
@@ -93,32 +95,32 @@ struct Recorder {
     serves_user: bool,
 }
 
-pub struct Enforcer {
+pub struct RuleEngine {
     service: Arc<Service>,
-    watcher: Option<(Watched, Arc<Worker>)>,
+    monitor: Option<(Watched, Arc<Worker>)>,
     recorders: Vec<Recorder>,
     last_problem: String,
 }
 
-impl Enforcer {
+impl RuleEngine {
     pub fn run(service: Arc<Service>, inputs: &mpsc::Receiver<Input>) {
-        let mut enforcer = Self {
+        let mut rule_engine = Self {
             service,
-            watcher: None,
+            monitor: None,
             recorders: Vec::new(),
             last_problem: String::new(),
         };
         let mut last_review = Instant::now();
         loop {
             match inputs.recv_timeout(REVIEW_INTERVAL) {
-                Ok(Input::Reload(_done)) => enforcer.review(true),
-                Ok(Input::Exec { pid }) => enforcer.consider(&enforcer.service.config(), pid),
+                Ok(Input::Reload(_done)) => rule_engine.review(true),
+                Ok(Input::Exec { pid }) => rule_engine.consider(&rule_engine.service.config(), pid),
                 Ok(Input::Stop) => return,
                 Err(_) => {}
             }
             if last_review.elapsed() >= REVIEW_INTERVAL {
-                enforcer.review(
-                    enforcer
+                rule_engine.review(
+                    rule_engine
                         .service
                         .rules
                         .needs_scan
@@ -136,28 +138,28 @@ impl Enforcer {
             execs: config.rules().any(|rule| rule.profile),
         });
         let current = self
-            .watcher
+            .monitor
             .as_ref()
             .filter(|(_, worker)| !worker.has_ended());
         if wanted.as_ref() != current.map(|(watched, _)| watched) {
             // The new one starts first, so that no crash falls between them.
             match wanted
-                .map(|watched| Ok((self.start_watcher(&config, &watched)?, watched)))
+                .map(|watched| Ok((self.start_monitor(&config, &watched)?, watched)))
                 .transpose()
             {
                 Ok(started) => {
                     let old = std::mem::replace(
-                        &mut self.watcher,
+                        &mut self.monitor,
                         started.map(|(worker, watched)| (watched, worker)),
                     );
-                    old.inspect(|(_, worker)| _ = worker.stop(STOP_PATIENCE));
+                    old.inspect(|(_, worker)| _ = worker.stop(STOP_TIMEOUT));
                     should_scan = true;
                 }
                 Err(error) => self.complain("cannot apply the rules", &error),
             }
         }
         let is_watching = self
-            .watcher
+            .monitor
             .as_ref()
             .is_some_and(|(_, worker)| !worker.has_ended());
         self.service
@@ -168,13 +170,13 @@ impl Enforcer {
         if !is_open {
             let sessions = self.service.sessions.visible(Rights::Everything);
             for session in sessions.iter().filter(|session| session.is_restricted) {
-                session.worker.stop(STOP_PATIENCE);
+                session.worker.stop(STOP_TIMEOUT);
             }
         }
         self.recorders.retain_mut(|recorder| {
             if config.rules().all(|rule| *rule != recorder.rule) || recorder.serves_user != is_open
             {
-                recorder.worker.stop(STOP_PATIENCE);
+                recorder.worker.stop(STOP_TIMEOUT);
                 should_scan = true;
             }
             recorder
@@ -200,17 +202,17 @@ impl Enforcer {
         if pid == std::process::id() || self.service.workers.includes(pid) {
             return;
         }
-        let Ok(facts) = crate::rules::process_info(pid) else {
+        let Ok(info) = crate::rules::process_info(pid) else {
             return;
         };
         for rule in config
             .rules()
-            .filter(|rule| rule.profile && rule.matches(&facts))
+            .filter(|rule| rule.profile && rule.matches(&info))
         {
             let Some((start, parent)) = start_of(pid) else {
                 return;
             };
-            let user = facts.plain_user;
+            let user = info.plain_user;
             let is_its = |it: &Recorder| it.rule == *rule && !it.worker.has_ended();
             // Root's session keeps a descendant that becomes another user.
             let has_it = |it: &Recorder| {
@@ -226,8 +228,8 @@ impl Enforcer {
             .or_else(|| (self.recorders.iter()).position(|it| is_its(it) && it.user == user));
             if let Some(index) = index {
                 let recorder = &mut self.recorders[index];
-                let order = Order::Follow { pids: vec![pid] };
-                if recorder.worker.order(&order, &[]).is_ok() {
+                let command = SessionCommand::Follow { pids: vec![pid] };
+                if recorder.worker.command(&command, &[]).is_ok() {
                     recorder.processes.insert(pid, start);
                     recorder.last_given = Instant::now();
                     continue;
@@ -236,7 +238,7 @@ impl Enforcer {
                 self.recorders.swap_remove(index).worker.kill();
                 self.service.rules.needs_scan.store(true, Ordering::Relaxed);
             }
-            match self.start_session(config, rule, pid, &facts) {
+            match self.start_session(config, rule, pid, &info) {
                 Ok(worker) => self.recorders.push(Recorder {
                     rule: rule.clone(),
                     user,
@@ -246,15 +248,15 @@ impl Enforcer {
                     serves_user: is_open_to_all(config.access),
                 }),
                 Err(error) => {
-                    self.complain(&format!("cannot profile {} for a rule", facts.name), &error);
+                    self.complain(&format!("cannot profile {} for a rule", info.name), &error);
                     self.service.rules.needs_scan.store(true, Ordering::Relaxed);
                 }
             }
         }
     }
 
-    fn start_watcher(&self, config: &Config, watched: &Watched) -> Result<Arc<Worker>> {
-        let user = User::from_name(WATCHER_USER).ok().flatten();
+    fn start_monitor(&self, config: &Config, watched: &Watched) -> Result<Arc<Worker>> {
+        let user = User::from_name(MONITOR_USER).ok().flatten();
         let (uid, gid) = user.map_or((NOBODY, NOBODY), |user| {
             (user.uid.as_raw(), user.gid.as_raw())
         });
@@ -264,8 +266,8 @@ impl Enforcer {
         };
         let service = self.service.clone();
         let worker = self.service.workers.launch(Launch {
-            label: "the watcher".into(),
-            assignment: Assignment {
+            label: "the crash monitor".into(),
+            worker_config: WorkerConfig {
                 account: Account {
                     uid,
                     gid,
@@ -277,10 +279,10 @@ impl Enforcer {
             rights: Rights::Everything,
             held: Vec::new(),
             descriptors: Vec::new(),
-            on_news: Box::new(move |news, files| hear_watcher(&service, news, files)),
+            on_news: Box::new(move |events, files| hear_monitor(&service, events, files)),
         })?;
         anyhow::ensure!(
-            worker.starts_within(WATCHER_START_PATIENCE),
+            worker.starts_within(MONITOR_START_TIMEOUT),
             "its worker did not start"
         );
         Ok(worker)
@@ -291,18 +293,18 @@ impl Enforcer {
         config: &Config,
         rule: &Rule,
         pid: u32,
-        facts: &Facts,
+        info: &ProcessInfo,
     ) -> Result<Arc<Worker>> {
-        let seat = self.service.sessions.seat(None, 0)?;
+        let permit = self.service.sessions.permit(None, 0)?;
         self.service.port.open();
-        let (uid, gid) = facts.plain_user.unwrap_or((0, 0));
+        let (uid, gid) = info.plain_user.unwrap_or((0, 0));
         let ports: Vec<_> = tracyd_control::SESSION_PORTS
             .chain([0])
             .map(|port| SocketAddr::from((Ipv4Addr::LOCALHOST, port)))
             .collect();
         let listener = TcpListener::bind(&ports[..])?;
         let job = Job {
-            name: facts.name.clone(),
+            name: info.name.clone(),
             selection: Selected::Rule,
             rate: rule.rate,
             duration_ns: None,
@@ -311,33 +313,33 @@ impl Enforcer {
             embed_source: rule.embed_source,
             client: rule.client,
             background: true,
-            has_guardian: false,
+            has_exit_helper: false,
             debug: Default::default(),
             owner: None,
         };
         let signals = config
             .rules()
-            .filter(|it| it.matches(facts))
+            .filter(|it| it.matches(info))
             .flat_map(Rule::kept_signals)
             .collect();
-        let duties = Duties {
+        let policy = RulePolicy {
             signals,
             save_when: rule.save_when.clone(),
             cool_down: rule.cool_down,
         };
-        let (id, viewer) = (seat.id, is_open_to_all(config.access).then_some(uid));
+        let (id, viewer) = (permit.id, is_open_to_all(config.access).then_some(uid));
         let role = SessionRole {
             id,
             job,
             pids: vec![pid],
             shared_address: None,
             viewer,
-            duties: Some(duties),
+            policy: Some(policy),
         };
-        let (service, unit) = (self.service.clone(), facts.unit().map(String::from));
+        let (service, unit) = (self.service.clone(), info.unit().map(String::from));
         let worker = self.service.workers.launch(Launch {
             label: format!("session {id}"),
-            assignment: Assignment {
+            worker_config: WorkerConfig {
                 account: user::account(uid, gid),
                 memory_limit: config.limits.memory,
                 role: Role::Session(role.into()),
@@ -349,17 +351,17 @@ impl Enforcer {
             },
             held: Vec::new(),
             descriptors: vec![listener.as_fd()],
-            on_news: Box::new(move |news, mut files| {
+            on_news: Box::new(move |events, mut files| {
                 let (config, Some(file)) = (service.config(), files.pop()) else {
                     return;
                 };
-                match news {
-                    News::History { pid } => {
+                match events {
+                    WorkerEvent::History { pid } => {
                         service
                             .archive
                             .add_history(pid, uid, file.into(), &config.store)
                     }
-                    News::Slow {
+                    WorkerEvent::Slow {
                         pid,
                         name,
                         headline,
@@ -381,10 +383,10 @@ impl Enforcer {
         })?;
         journal::info(&format!(
             "session {id}: a rule profiles {} ({pid})",
-            facts.name
+            info.name
         ));
-        let (name, address) = (facts.name.clone(), listener.local_addr()?);
-        seat.fill(Session {
+        let (name, address) = (info.name.clone(), listener.local_addr()?);
+        permit.fill(Session {
             id,
             name,
             pids: vec![pid],
@@ -408,18 +410,20 @@ impl Enforcer {
     }
 }
 
-fn hear_watcher(service: &Service, news: News, files: Vec<OwnedFd>) {
+fn hear_monitor(service: &Service, events: WorkerEvent, files: Vec<OwnedFd>) {
     match (
-        news,
+        events,
         <[OwnedFd; 2]>::try_from(files).map(|files| files.map(File::from)),
     ) {
-        (News::Exec { pid }, _) if service.rules.inbox.try_send(Input::Exec { pid }).is_err() => {
+        (WorkerEvent::Exec { pid }, _)
+            if service.rules.inbox.try_send(Input::Exec { pid }).is_err() =>
+        {
             service.rules.needs_scan.store(true, Ordering::Relaxed);
         }
         (
-            News::Crash {
+            WorkerEvent::Crash {
                 pid,
-                facts,
+                info,
                 signal,
                 out_of_memory,
                 headline,
@@ -427,13 +431,13 @@ fn hear_watcher(service: &Service, news: News, files: Vec<OwnedFd>) {
             Ok([report, recording]),
         ) => {
             let config = service.config();
-            if config.keeps_crash(&facts, signal, out_of_memory) {
-                let facts = facts.with_group_checked();
-                let reader = reader(&config, facts.owner());
+            if config.keeps_crash(&info, signal, out_of_memory) {
+                let info = info.with_group_checked();
+                let reader = reader(&config, info.owner());
                 service.archive.add_crash(
                     NewCrash {
                         pid,
-                        facts,
+                        info,
                         signal,
                         headline,
                         report,
@@ -442,10 +446,10 @@ fn hear_watcher(service: &Service, news: News, files: Vec<OwnedFd>) {
                     reader,
                     &config.store,
                 );
-            } else if facts.cgroup.starts_with(tracyd_ebpf::Owner::CUT_CGROUP) {
+            } else if info.cgroup.starts_with(tracyd_ebpf::Owner::CUT_CGROUP) {
                 journal::warn(&format!(
                     "no rule keeps the crash of process {pid}, but its cgroup is so deep that rules see only {}",
-                    facts.cgroup
+                    info.cgroup
                 ));
             }
         }

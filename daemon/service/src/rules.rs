@@ -10,10 +10,10 @@ use nix::libc::{
     SIGABRT, SIGBUS, SIGFPE, SIGILL, SIGQUIT, SIGSEGV, SIGSYS, SIGTRAP, SIGXCPU, SIGXFSZ,
 };
 use tracyd_control::select::unit_name;
-use tracyd_control::worker::Facts;
+use tracyd_control::worker::ProcessInfo;
 use tracyd_sys::procfs::stand_in;
 
-use crate::checked_broker::Standing;
+use crate::checked_broker::ProcessCreds;
 use crate::config::{Config, Rule};
 
 /// systemd's watchdog kills by SIGABRT, which is among them.
@@ -21,7 +21,7 @@ const CORE_SIGNALS: [i32; 10] = [
     SIGQUIT, SIGILL, SIGTRAP, SIGABRT, SIGBUS, SIGFPE, SIGSEGV, SIGXCPU, SIGXFSZ, SIGSYS,
 ];
 
-pub fn process_info(pid: u32) -> io::Result<Facts> {
+pub fn process_info(pid: u32) -> io::Result<ProcessInfo> {
     let directory = Path::new("/proc").join(pid.to_string());
     let read = |entry: &str| {
         fs::read(directory.join(entry)).map(|bytes| String::from_utf8_lossy(&bytes).into_owned())
@@ -36,23 +36,23 @@ pub fn process_info(pid: u32) -> io::Result<Facts> {
             .lines()
             .find_map(|line| line.split_once(':')?.1.strip_prefix(name))
     };
-    let standing = Standing::of(&process)?;
-    let facts = Facts {
+    let creds = ProcessCreds::of(&process)?;
+    let info = ProcessInfo {
         exe: exe.strip_suffix(" (deleted)").unwrap_or(&exe).into(),
         name: read("comm")?.trim_end_matches('\n').into(),
         cgroup: hierarchy(":")
             .or(hierarchy("name=systemd:"))
             .unwrap_or_default()
             .into(),
-        uid: standing.uid,
-        real_uid: standing.uid,
-        plain_user: standing.plain_user.map(|user| (user.uid, user.gid)),
+        uid: creds.uid,
+        real_uid: creds.uid,
+        plain_user: creds.plain_user.map(|user| (user.uid, user.gid)),
     };
-    Ok(facts.with_group_checked())
+    Ok(info.with_group_checked())
 }
 
 impl Rule {
-    pub fn matches(&self, facts: &Facts) -> bool {
+    pub fn matches(&self, info: &ProcessInfo) -> bool {
         let holds = |pattern: &Option<Pattern>, test: &dyn Fn(&Pattern) -> bool| {
             pattern.as_ref().is_none_or(test)
         };
@@ -62,27 +62,26 @@ impl Rule {
                     .strip_suffix(".service")
                     .is_some_and(|stem| it.matches(stem))
         };
-        holds(&self.exe, &|it| it.matches(&facts.exe))
+        holds(&self.exe, &|it| it.matches(&info.exe))
             && holds(&self.name, &|it| {
-                it.matches(&facts.name)
-                    || facts
+                it.matches(&info.name)
+                    || info
                         .exe
                         .rsplit('/')
                         .next()
                         .is_some_and(|file| it.matches(file))
             })
             && holds(&self.unit, &|it| {
-                facts
-                    .cgroup
+                info.cgroup
                     .split('/')
                     .any(|part| part.contains('.') && is_unit(it, unit_name(part)))
             })
             && holds(&self.cgroup, &|it| {
-                Path::new(&facts.cgroup)
+                Path::new(&info.cgroup)
                     .ancestors()
                     .any(|path| it.matches_path(path))
             })
-            && self.user.is_none_or(|uid| uid == facts.uid)
+            && self.user.is_none_or(|uid| uid == info.uid)
     }
 
     /// The signals whose deaths it keeps, besides kills for lack of memory.
@@ -96,12 +95,11 @@ impl Rule {
 }
 
 impl Config {
-    pub fn keeps_crash(&self, facts: &Facts, signal: i32, out_of_memory: bool) -> bool {
+    pub fn keeps_crash(&self, info: &ProcessInfo, signal: i32, out_of_memory: bool) -> bool {
         let is_kept = |rule: &Rule| {
             rule.crashes && (out_of_memory || rule.kept_signals().any(|kept| kept == signal))
         };
-        self.rules()
-            .any(|rule| is_kept(rule) && rule.matches(facts))
+        self.rules().any(|rule| is_kept(rule) && rule.matches(info))
     }
 }
 
@@ -111,7 +109,7 @@ mod tests {
 
     #[test]
     fn all_that_a_rule_gives_must_match() {
-        let facts = Facts {
+        let info = ProcessInfo {
             exe: "/opt/game/bin/a-rather-long-name".into(),
             name: "a-rather-long-n".into(),
             cgroup: "/system.slice/game@2.service/render".into(),
@@ -119,7 +117,7 @@ mod tests {
             real_uid: 1000,
             plain_user: None,
         };
-        let matches = |text: &str| toml::from_str::<Rule>(text).unwrap().matches(&facts);
+        let matches = |text: &str| toml::from_str::<Rule>(text).unwrap().matches(&info);
         for text in [
             "",
             "exe = '/opt/game/*'",
@@ -140,20 +138,20 @@ mod tests {
         ] {
             assert!(!matches(text), "{text}");
         }
-        assert_eq!((facts.unit(), facts.owner()), (Some("game@2.service"), 0));
+        assert_eq!((info.unit(), info.owner()), (Some("game@2.service"), 0));
     }
 
     #[test]
     fn a_unit_whose_cgroup_is_escaped_goes_by_its_own_name() {
-        let facts = Facts {
+        let info = ProcessInfo {
             cgroup: "/system.slice/_memory.service".into(),
-            ..Facts::default()
+            ..ProcessInfo::default()
         };
         assert!(
             toml::from_str::<Rule>("unit = 'memory'")
                 .unwrap()
-                .matches(&facts)
+                .matches(&info)
         );
-        assert_eq!(facts.unit(), Some("memory.service"));
+        assert_eq!(info.unit(), Some("memory.service"));
     }
 }

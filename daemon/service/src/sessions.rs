@@ -11,7 +11,7 @@ use crate::access::Rights;
 use crate::workers::Worker;
 
 /// Each slows every context switch of the host a little.
-const MOST_SESSIONS: usize = 128;
+const MAX_SESSIONS: usize = 128;
 /// Of those, the ones that only root and the rules may take.
 const RESERVED_SESSIONS: usize = 64;
 /// And the ones that only root may take, since users can make rules start sessions.
@@ -40,29 +40,29 @@ pub struct Sessions(Mutex<State>);
 struct State {
     running: BTreeMap<u64, Session>,
     /// Sessions that are starting, and `stacks` calls.
-    seats: HashMap<u64, Option<u32>>,
+    permits: HashMap<u64, Option<u32>>,
     last_id: u64,
 }
 
 /// Room for one worker, given back when dropped.
-pub struct Seat<'a> {
+pub struct SessionPermit<'a> {
     sessions: &'a Sessions,
     pub id: u64,
 }
 
 impl Sessions {
-    pub fn seat(&self, starter: Option<u32>, most_per_user: usize) -> Result<Seat<'_>> {
+    pub fn permit(&self, starter: Option<u32>, most_per_user: usize) -> Result<SessionPermit<'_>> {
         let mut state = self.current();
         let starters: Vec<Option<u32>> = state
             .running
             .values()
             .map(|it| it.starter)
-            .chain(state.seats.values().copied())
+            .chain(state.permits.values().copied())
             .collect();
         let most = match starter {
-            Some(0) => MOST_SESSIONS,
-            Some(_) => MOST_SESSIONS - RESERVED_SESSIONS,
-            None => MOST_SESSIONS - ROOTS_SESSIONS,
+            Some(0) => MAX_SESSIONS,
+            Some(_) => MAX_SESSIONS - RESERVED_SESSIONS,
+            None => MAX_SESSIONS - ROOTS_SESSIONS,
         };
         if let Some(1..) = starter {
             let own = starters.iter().filter(|&&other| other == starter).count();
@@ -77,14 +77,14 @@ impl Sessions {
         );
         state.last_id += 1;
         let id = state.last_id;
-        state.seats.insert(id, starter);
-        Ok(Seat { sessions: self, id })
+        state.permits.insert(id, starter);
+        Ok(SessionPermit { sessions: self, id })
     }
 
     /// Whether none runs, and none is starting.
     pub fn is_empty(&self) -> bool {
         let state = self.current();
-        state.running.is_empty() && state.seats.is_empty()
+        state.running.is_empty() && state.permits.is_empty()
     }
 
     /// Oldest first.
@@ -116,15 +116,15 @@ impl Sessions {
     }
 }
 
-impl Seat<'_> {
+impl SessionPermit<'_> {
     pub fn fill(self, session: Session) {
         self.sessions.current().running.insert(self.id, session);
     }
 }
 
-impl Drop for Seat<'_> {
+impl Drop for SessionPermit<'_> {
     fn drop(&mut self) {
-        self.sessions.current().seats.remove(&self.id);
+        self.sessions.current().permits.remove(&self.id);
     }
 }
 
@@ -153,12 +153,12 @@ mod limits {
     #[test]
     fn users_leave_half_of_the_seats_to_root_and_rules() {
         let sessions = Sessions::default();
-        let refusal = |starter| sessions.seat(starter, 4).err().unwrap().to_string();
-        let _users = Vec::from_iter((1..=64).map(|uid| sessions.seat(Some(uid), 4).unwrap()));
+        let refusal = |starter| sessions.permit(starter, 4).err().unwrap().to_string();
+        let _users = Vec::from_iter((1..=64).map(|uid| sessions.permit(Some(uid), 4).unwrap()));
         assert!(refusal(Some(65)).contains("has 64 sessions"));
-        let _rules = Vec::from_iter((0..56).map(|_| sessions.seat(None, 0).unwrap()));
+        let _rules = Vec::from_iter((0..56).map(|_| sessions.permit(None, 0).unwrap()));
         assert!(refusal(None).contains("has 120 sessions"));
-        let _roots = Vec::from_iter((0..8).map(|_| sessions.seat(Some(0), 4).unwrap()));
+        let _roots = Vec::from_iter((0..8).map(|_| sessions.permit(Some(0), 4).unwrap()));
         assert!(refusal(Some(0)).contains("has 128 sessions"));
     }
 }

@@ -30,8 +30,8 @@ const BURST: usize = 5;
 const USER_BURST: usize = 60;
 const BURST_SECONDS: u64 = 60;
 /// The first of them stays, since it is the likeliest to show how a crash loop began.
-const MOST_PER_PROGRAM: usize = 20;
-const MOST_ENTRIES: usize = 10_000;
+const MAX_PER_PROGRAM: usize = 20;
+const MAX_ENTRIES: usize = 10_000;
 const TOO_OLD: &str = "it is older than `store.max_age`";
 
 #[derive(Serialize, Deserialize)]
@@ -309,7 +309,7 @@ impl Store {
         }
         let newest = self.list().next_back()?;
         let of_program = keys_where(&|it| (it.real_uid, &it.exe) == (newest.real_uid, &newest.exe));
-        if of_program.len() > MOST_PER_PROGRAM {
+        if of_program.len() > MAX_PER_PROGRAM {
             return Some((of_program[1], "its program has too many"));
         }
         // The user who takes the most makes room, so that none can push out another's.
@@ -326,7 +326,7 @@ impl Store {
             true => "the store has reached `store.max_size`",
             false => "the store has too many",
         };
-        (is_too_large || self.entries.len() > MOST_ENTRIES)
+        (is_too_large || self.entries.len() > MAX_ENTRIES)
             .then(|| (keys_where(&|it| it.real_uid == greediest)[0], reason))
     }
 }
@@ -459,7 +459,7 @@ mod tests {
         assert!(add(&mut store, (0, "other"), 0, 1, &limits));
         store.upkeep(&limits);
         let store = Store::open(directory.path().into()).unwrap();
-        assert_eq!(store.list().count(), MOST_PER_PROGRAM + 1);
+        assert_eq!(store.list().count(), MAX_PER_PROGRAM + 1);
         assert_eq!(
             (
                 store.list().next().unwrap().pid,
@@ -524,12 +524,12 @@ mod tests {
             path
         });
         let mut store = Store::open(directory.path().into()).unwrap();
-        imagine(&mut store, MOST_ENTRIES + 1);
+        imagine(&mut store, MAX_ENTRIES + 1);
         store.upkeep(&StoreLimits::default());
         assert_eq!(paths.map(|path| path.exists()), [false, true, true]);
         assert_eq!(
             (store.list().count(), &*store.list().next().unwrap().id),
-            (MOST_ENTRIES, "1")
+            (MAX_ENTRIES, "1")
         );
     }
 

@@ -14,7 +14,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result};
 use nix::libc;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
-use tracyd_control::Order;
+use tracyd_control::SessionCommand;
 use tracyd_protocol::HandshakeStatus;
 use tracyd_sys::user;
 
@@ -28,14 +28,14 @@ const MAX_WAITING_VIEWERS: usize = 64;
 /// A line is logged no more often.
 const LOG_INTERVAL: Duration = Duration::from_secs(10);
 /// Different lines in that time. More could crowd crashes out of the journal.
-const MOST_LOGGED: usize = 16;
+const MAX_LOGGED: usize = 16;
 
 pub struct SharedPort {
     address: SocketAddr,
     /// The address was given, so the port is open all the time.
     is_fixed: bool,
     listener: Mutex<Option<Arc<TcpListener>>>,
-    usher: OnceLock<Thread>,
+    router: OnceLock<Thread>,
 }
 
 impl SharedPort {
@@ -44,7 +44,7 @@ impl SharedPort {
             address: given.unwrap_or(tracyd_control::DEFAULT_ADDRESS),
             is_fixed: given.is_some(),
             listener: Mutex::default(),
-            usher: OnceLock::new(),
+            router: OnceLock::new(),
         };
         if let Some(address) = given {
             port.listen().with_context(|| {
@@ -68,7 +68,7 @@ impl SharedPort {
     /// it. If another has the port, the service takes it as soon as it is free.
     pub fn open(&self) -> Option<SocketAddr> {
         let _ = self.listen();
-        self.usher.get().inspect(|usher| usher.unpark());
+        self.router.get().inspect(|router| router.unpark());
         self.address()
     }
 
@@ -84,38 +84,38 @@ impl SharedPort {
 }
 
 pub fn serve(service: &Arc<Service>) -> Result<()> {
-    let mut usher = Usher {
+    let mut router = ViewerRouter {
         service: service.clone(),
         waiting: Vec::new(),
         sessions: Vec::new(),
         logged: Vec::new(),
     };
     let builder = thread::Builder::new().name("viewer port".into());
-    let usher = builder.spawn(move || {
+    let router = builder.spawn(move || {
         loop {
-            usher.step();
+            router.step();
         }
     })?;
-    let _ = service.port.usher.set(usher.thread().clone());
+    let _ = service.port.router.set(router.thread().clone());
     Ok(())
 }
 
-struct Usher {
+struct ViewerRouter {
     service: Arc<Service>,
     /// Oldest first.
-    waiting: Vec<Visitor>,
+    waiting: Vec<PendingViewer>,
     /// Those in which the waiting viewers have found nothing to see.
     sessions: Vec<u64>,
     logged: Vec<(Instant, String)>,
 }
 
-struct Visitor {
+struct PendingViewer {
     socket: TcpStream,
     /// `None` for one from another machine.
     uid: Option<u32>,
 }
 
-impl Usher {
+impl ViewerRouter {
     fn step(&mut self) {
         let service = self.service.clone();
         let sessions = service.sessions.visible(Rights::Everything);
@@ -125,8 +125,8 @@ impl Usher {
         }
         if sessions != self.sessions {
             self.sessions = sessions;
-            for visitor in std::mem::take(&mut self.waiting) {
-                let unseated = self.seat(visitor);
+            for pending in std::mem::take(&mut self.waiting) {
+                let unseated = self.permit(pending);
                 self.waiting.extend(unseated);
             }
         }
@@ -137,7 +137,7 @@ impl Usher {
         // One that is closing still takes in a viewer who has just connected.
         match listener.as_ref().map(|listener| listener.accept()) {
             Some(Ok((socket, _))) => match tracyd_sys::netlink::local_user(&socket) {
-                Ok(uid) => self.greet(Visitor { socket, uid }),
+                Ok(uid) => self.greet(PendingViewer { socket, uid }),
                 Err(error) => self.refuse(&socket, &format!("cannot tell whose it is: {error}")),
             },
             Some(Err(error)) if error.kind() != io::ErrorKind::WouldBlock => {
@@ -167,12 +167,12 @@ impl Usher {
         self.waiting.retain(|_| is_there.next() == Some(true));
     }
 
-    fn greet(&mut self, visitor: Visitor) {
-        let Some(visitor) = self.seat(visitor) else {
+    fn greet(&mut self, pending: PendingViewer) {
+        let Some(pending) = self.permit(pending) else {
             return;
         };
-        let uid = visitor.uid.unwrap_or(0);
-        self.waiting.push(visitor);
+        let uid = pending.uid.unwrap_or(0);
+        self.waiting.push(pending);
         if self.waiting.len() > MAX_WAITING_VIEWERS {
             return self.make_room();
         }
@@ -182,11 +182,11 @@ impl Usher {
     }
 
     /// Gives back a visitor who has to wait.
-    fn seat(&mut self, visitor: Visitor) -> Option<Visitor> {
-        match hand_over(&self.service, &visitor) {
+    fn permit(&mut self, pending: PendingViewer) -> Option<PendingViewer> {
+        match hand_over(&self.service, &pending) {
             Ok(true) => {}
-            Ok(false) => return Some(visitor),
-            Err(error) => self.refuse(&visitor.socket, &format!("{error:#}")),
+            Ok(false) => return Some(pending),
+            Err(error) => self.refuse(&pending.socket, &format!("{error:#}")),
         }
         None
     }
@@ -219,7 +219,7 @@ impl Usher {
     fn log(&mut self, text: String) {
         self.logged
             .retain(|(when, _)| when.elapsed() < LOG_INTERVAL);
-        if self.logged.len() < MOST_LOGGED && self.logged.iter().all(|(_, told)| *told != text) {
+        if self.logged.len() < MAX_LOGGED && self.logged.iter().all(|(_, told)| *told != text) {
             journal::warn(&text);
             self.logged.push((Instant::now(), text));
         }
@@ -227,8 +227,8 @@ impl Usher {
 }
 
 /// Returns whether there was a session for it.
-fn hand_over(service: &Service, visitor: &Visitor) -> Result<bool> {
-    let rights = match visitor.uid {
+fn hand_over(service: &Service, pending: &PendingViewer) -> Result<bool> {
+    let rights = match pending.uid {
         Some(uid) => {
             let gid = user::user(uid).map_or(u32::MAX, |user| user.gid.as_raw());
             Rights::of(&user::account(uid, gid), service.config().access)?
@@ -238,6 +238,6 @@ fn hand_over(service: &Service, visitor: &Visitor) -> Result<bool> {
     let Some(newest) = service.sessions.visible(rights).pop() else {
         return Ok(false);
     };
-    (newest.worker).order(&Order::Viewer {}, &[visitor.socket.as_fd()])?;
+    (newest.worker).command(&SessionCommand::Viewer {}, &[pending.socket.as_fd()])?;
     Ok(true)
 }

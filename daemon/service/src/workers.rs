@@ -1,4 +1,4 @@
-//! Starts workers, gives each its door, and sees each one end.
+//! Starts workers, gives each its broker, and sees each one end.
 
 use std::collections::BTreeMap;
 use std::net::Shutdown;
@@ -12,35 +12,35 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 use nix::poll::{PollFd, PollFlags, poll};
-use tracyd_broker::KernelDoor;
+use tracyd_broker::LocalBroker;
 use tracyd_common::options::SNAPSHOT_PERIOD_NS;
-use tracyd_control::worker::{Assignment, News, Role};
-use tracyd_control::{Order, Progress};
+use tracyd_control::worker::{Role, WorkerConfig, WorkerEvent};
+use tracyd_control::{Progress, SessionCommand};
 use tracyd_ebpf::Watch;
 use tracyd_sys::credentials::Capability;
 use tracyd_sys::ipc::{self, Receiver, Sender};
 use tracyd_sys::process::PidFd;
 
 use crate::access::Rights;
-use crate::checked_broker::GuardedDoor;
+use crate::checked_broker::CheckedBroker;
 use crate::journal;
-use crate::relays::{self, Keepers};
+use crate::relays::{self, Relays};
 use crate::spawner::Spawner;
 
 /// A worker that does not take an order in this time is stuck.
-const ORDER_PATIENCE: Duration = Duration::from_secs(2);
+const COMMAND_TIMEOUT: Duration = Duration::from_secs(2);
 /// Far above the heartbeat, since a busy host may starve a worker for a while.
-const LONGEST_SILENCE: Duration = Duration::from_secs(120);
-const EXIT_PATIENCE_MS: u16 = 10_000;
-const LARGEST_NEWS: usize = 1 << 20;
+const MAX_SILENCE: Duration = Duration::from_secs(120);
+const EXIT_TIMEOUT_MS: u16 = 10_000;
+const MAX_EVENT_BYTES: usize = 1 << 20;
 
 pub struct Worker {
     pub pid: u32,
     pub started: Instant,
     handle: PidFd,
-    orders: Sender,
+    commands: Sender,
     /// The service's end.
-    door: Mutex<Option<UnixStream>>,
+    broker: Mutex<Option<UnixStream>>,
     state: Mutex<State>,
     changed: Condvar,
 }
@@ -56,18 +56,18 @@ struct State {
 pub struct Launch<'a> {
     /// What the log calls it.
     pub label: String,
-    pub assignment: Assignment,
+    pub worker_config: WorkerConfig,
     pub rights: Rights,
     pub held: Vec<(u32, PidFd)>,
     /// Those of its role.
     pub descriptors: Vec<BorrowedFd<'a>>,
-    pub on_news: Box<dyn Fn(News, Vec<OwnedFd>) + Send>,
+    pub on_news: Box<dyn Fn(WorkerEvent, Vec<OwnedFd>) + Send>,
 }
 
 #[derive(Clone)]
 pub struct Workers {
     running: Arc<Mutex<BTreeMap<u32, Arc<Worker>>>>,
-    keepers: Keepers,
+    relays: Relays,
     spawner: Arc<Spawner>,
 }
 
@@ -75,7 +75,7 @@ impl Workers {
     pub fn new() -> Result<Self> {
         Ok(Self {
             running: Arc::default(),
-            keepers: Keepers::default(),
+            relays: Relays::default(),
             spawner: Spawner::start()?.into(),
         })
     }
@@ -83,14 +83,14 @@ impl Workers {
     pub fn launch(&self, launch: Launch) -> Result<Arc<Worker>> {
         let Launch {
             label,
-            assignment,
+            worker_config,
             rights,
             held,
             descriptors,
             on_news,
         } = launch;
         let (mut child, ours) = self.spawn("tracyd")?;
-        let (orders, news) = ipc::channel(ours);
+        let (commands, events) = ipc::channel(ours);
         let state = State {
             progress: Progress::default(),
             last_heard: Instant::now(),
@@ -101,8 +101,8 @@ impl Workers {
             pid: child.id(),
             started: Instant::now(),
             handle: PidFd::open(child.id())?,
-            orders,
-            door: Mutex::default(),
+            commands,
+            broker: Mutex::default(),
             state: Mutex::new(state),
             changed: Condvar::new(),
         });
@@ -114,26 +114,26 @@ impl Workers {
         thread::Builder::new()
             .name("worker news".into())
             .spawn(move || {
-                own.hear(news, &label, on_news);
+                own.hear(events, &label, on_news);
                 let has_succeeded = own.see_end(&mut child, &label);
                 all.lock().unwrap().remove(&own.pid);
                 own.state.lock().unwrap().outcome = Some(has_succeeded);
                 own.changed.notify_all();
                 let _ = child.wait();
             })?;
-        let keepers = relays::Access {
-            keepers: self.keepers.clone(),
+        let relays = relays::Access {
+            relays: self.relays.clone(),
             workers: self.clone(),
             rights,
-            memory_limit: assignment.memory_limit,
+            memory_limit: worker_config.memory_limit,
         };
         worker
-            .equip(&assignment, rights, held, descriptors, keepers)
-            .inspect_err(|_| worker.orders.close())?;
+            .equip(&worker_config, rights, held, descriptors, relays)
+            .inspect_err(|_| worker.commands.close())?;
         Ok(worker)
     }
 
-    /// A process that waits for its [`Assignment`] on this socket.
+    /// A process that waits for its [`WorkerConfig`] on this socket.
     pub fn spawn(&self, name: &str) -> Result<(Child, UnixStream)> {
         ensure!(
             Capability::SetUid.is_held()? && Capability::SetGid.is_held()?,
@@ -156,23 +156,23 @@ impl Workers {
         for worker in self
             .all()
             .iter()
-            .filter(|it| it.state.lock().unwrap().last_heard.elapsed() > LONGEST_SILENCE)
+            .filter(|it| it.state.lock().unwrap().last_heard.elapsed() > MAX_SILENCE)
         {
             journal::warn(&format!(
                 "worker {} has been silent for {} s, and is killed",
                 worker.pid,
-                LONGEST_SILENCE.as_secs()
+                MAX_SILENCE.as_secs()
             ));
             worker.kill();
         }
     }
 
     /// Lets each close its recording.
-    pub fn stop_all(&self, patience: Duration) {
+    pub fn stop_all(&self, timeout: Duration) {
         thread::scope(|scope| {
             self.all()
                 .into_iter()
-                .for_each(|worker| _ = scope.spawn(move || worker.stop(patience)))
+                .for_each(|worker| _ = scope.spawn(move || worker.stop(timeout)))
         });
     }
 
@@ -183,30 +183,30 @@ impl Workers {
 
 impl Worker {
     /// Returns when its channel has closed.
-    fn hear(&self, news: Receiver, label: &str, on_news: impl Fn(News, Vec<OwnedFd>)) {
-        let mut news = news.limit(LARGEST_NEWS, 8, None);
-        while let Ok(Some((item, descriptors))) = news.receive() {
+    fn hear(&self, events: Receiver, label: &str, on_news: impl Fn(WorkerEvent, Vec<OwnedFd>)) {
+        let mut events = events.limit(MAX_EVENT_BYTES, 8, None);
+        while let Ok(Some((item, descriptors))) = events.receive() {
             self.state.lock().unwrap().last_heard = Instant::now();
             match item {
-                News::Alive(progress) => {
+                WorkerEvent::Alive(progress) => {
                     let mut state = self.state.lock().unwrap();
                     (state.progress, state.has_started) = (progress, true);
                     self.changed.notify_all();
                 }
-                News::Notice { text } => journal::warn(&format!("{label}: {text}")),
+                WorkerEvent::Notice { text } => journal::warn(&format!("{label}: {text}")),
                 other => on_news(other, descriptors),
             }
         }
-        self.orders.close();
+        self.commands.close();
     }
 
     /// Returns whether it ended well. On a hung mount it may never end, but it loses its probes.
     fn see_end(&self, child: &mut Child, label: &str) -> bool {
         let mut exit = [PollFd::new(self.handle.as_fd(), PollFlags::POLLIN)];
-        let _ = poll(&mut exit, EXIT_PATIENCE_MS);
+        let _ = poll(&mut exit, EXIT_TIMEOUT_MS);
         let status = child.try_wait().ok().flatten();
-        if let Some(door) = self.door.lock().unwrap().take() {
-            let _ = door.shutdown(Shutdown::Both);
+        if let Some(broker) = self.broker.lock().unwrap().take() {
+            let _ = broker.shutdown(Shutdown::Both);
         }
         let ending = match status {
             Some(status) if status.success() => return true,
@@ -225,21 +225,23 @@ impl Worker {
 
     pub fn kill(&self) {
         self.handle.kill();
-        self.orders.close();
+        self.commands.close();
     }
 
-    /// Loads its probes, which stay attached until it closes its door.
+    /// Loads its probes, which stay attached until it closes its broker.
     fn equip(
         &self,
-        assignment: &Assignment,
+        worker_config: &WorkerConfig,
         rights: Rights,
         held: Vec<(u32, PidFd)>,
         descriptors: Vec<BorrowedFd>,
-        keepers: relays::Access,
+        relays: relays::Access,
     ) -> Result<()> {
-        let (period_ns, watch) = match &assignment.role {
+        let (period_ns, watch) = match &worker_config.role {
             Role::Session(session) => (Some(session.job.period_ns()), None),
-            Role::Keep { .. } | Role::Reference => return self.instruct(assignment, &descriptors),
+            Role::Relay { .. } | Role::Reference => {
+                return self.instruct(worker_config, &descriptors);
+            }
             Role::Stacks { .. } => (Some(SNAPSHOT_PERIOD_NS), None),
             Role::Watch { signals, execs } => (None, Some(Watch::new(signals, *execs))),
         };
@@ -248,45 +250,45 @@ impl Worker {
             only: rights.only(),
             watch,
         };
-        let (kernel, mut feeds) = KernelDoor::open(period_ns, &config)?;
-        let relay = watch
+        let (kernel, mut ring_fds) = LocalBroker::open(period_ns, &config)?;
+        let router = watch
             .is_none()
-            .then(|| kernel.relay(&mut feeds, rights.only()))
+            .then(|| kernel.router(&mut ring_fds, rights.only()))
             .transpose()?;
         tracyd_sys::allocator::return_free_memory();
         let (inside, outside) = UnixStream::pair()?;
-        *self.door.lock().unwrap() = Some(inside.try_clone()?);
+        *self.broker.lock().unwrap() = Some(inside.try_clone()?);
         let all: Vec<_> = [outside.as_fd()]
             .into_iter()
             .chain(descriptors)
-            .chain(feeds.descriptors())
+            .chain(ring_fds.descriptors())
             .collect();
-        self.instruct(assignment, &all)?;
-        let door = GuardedDoor {
+        self.instruct(worker_config, &all)?;
+        let broker = CheckedBroker {
             kernel,
-            relay,
+            router,
             only: rights.only(),
             held: Mutex::new(held),
-            keepers: Box::new(keepers),
-            patience: Default::default(),
+            relays: Box::new(relays),
+            timeout: Default::default(),
             reopenings: Default::default(),
         };
         thread::Builder::new()
-            .name("door".into())
-            .spawn(move || tracyd_broker::serve(inside.into(), &door))?;
+            .name("broker".into())
+            .spawn(move || tracyd_broker::serve(inside.into(), &broker))?;
         Ok(())
     }
 
-    fn instruct(&self, assignment: &Assignment, descriptors: &[BorrowedFd]) -> Result<()> {
-        self.orders.set_patience(Some(ORDER_PATIENCE))?;
-        self.orders
-            .send_with(assignment, descriptors)
+    fn instruct(&self, worker_config: &WorkerConfig, descriptors: &[BorrowedFd]) -> Result<()> {
+        self.commands.set_timeout(Some(COMMAND_TIMEOUT))?;
+        self.commands
+            .send_with(worker_config, descriptors)
             .context("cannot instruct a worker")
     }
 
-    pub fn order(&self, order: &Order, descriptors: &[BorrowedFd]) -> Result<()> {
-        self.orders
-            .send_with(order, descriptors)
+    pub fn command(&self, command: &SessionCommand, descriptors: &[BorrowedFd]) -> Result<()> {
+        self.commands
+            .send_with(command, descriptors)
             .context("the session's worker does not respond")
     }
 
@@ -312,12 +314,12 @@ impl Worker {
     }
 
     /// Returns whether it ended in time, by itself. Otherwise it is killed.
-    pub fn stop(&self, patience: Duration) -> bool {
-        let _ = self.order(&Order::Stop {}, &[]);
-        let in_time = self.ends_within(patience);
+    pub fn stop(&self, timeout: Duration) -> bool {
+        let _ = self.command(&SessionCommand::Stop {}, &[]);
+        let in_time = self.ends_within(timeout);
         if !in_time {
             self.kill();
-            self.ends_within(ORDER_PATIENCE);
+            self.ends_within(COMMAND_TIMEOUT);
         }
         in_time
     }

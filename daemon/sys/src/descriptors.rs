@@ -9,7 +9,7 @@ use nix::libc::{SCM_RIGHTS, SOL_SOCKET, cmsghdr};
 use nix::sys::socket::{MsgFlags, recvmsg};
 
 /// The kernel passes no more in one message.
-pub const MOST_PER_MESSAGE: usize = 253;
+pub const MAX_PER_MESSAGE: usize = 253;
 
 /// Reads some bytes, and appends the descriptors that came with them.
 pub fn receive(
@@ -17,7 +17,7 @@ pub fn receive(
     bytes: &mut [u8],
     descriptors: &mut Vec<OwnedFd>,
 ) -> io::Result<usize> {
-    let mut space = nix::cmsg_space!([RawFd; MOST_PER_MESSAGE]);
+    let mut space = nix::cmsg_space!([RawFd; MAX_PER_MESSAGE]);
     let mut buffers = [IoSliceMut::new(bytes)];
     let message = recvmsg::<()>(
         socket.as_raw_fd(),

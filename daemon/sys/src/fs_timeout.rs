@@ -7,7 +7,7 @@ use std::sync::{Arc, Mutex, Weak};
 use std::thread;
 use std::time::{Duration, Instant};
 
-pub const FILE_PATIENCE: Duration = Duration::from_secs(10);
+pub const FILE_TIMEOUT: Duration = Duration::from_secs(10);
 /// Waits are counted in these, so that a time in which this process was stopped does not count.
 const SLICE: Duration = Duration::from_millis(100);
 
@@ -16,9 +16,9 @@ const SLICE: Duration = Duration::from_millis(100);
 const REST: Duration = Duration::from_secs(600);
 
 /// The places that have a thread stuck in them. None gets another until that one returns.
-pub struct Patience<Place>(Mutex<Vec<Timeout<Place>>>);
+pub struct FsTimeout<Place>(Mutex<Vec<TimedOutCall<Place>>>);
 
-struct Timeout<Place> {
+struct TimedOutCall<Place> {
     place: Place,
     thread: Weak<()>,
     at: Instant,
@@ -26,7 +26,7 @@ struct Timeout<Place> {
     is_recovery_told: bool,
 }
 
-impl<Place> Timeout<Place> {
+impl<Place> TimedOutCall<Place> {
     fn is_recent(&self) -> bool {
         self.at.elapsed() < REST
     }
@@ -40,13 +40,13 @@ impl<Place> Timeout<Place> {
     }
 }
 
-impl<Place> Default for Patience<Place> {
+impl<Place> Default for FsTimeout<Place> {
     fn default() -> Self {
         Self(Mutex::default())
     }
 }
 
-impl<Place: PartialEq> Patience<Place> {
+impl<Place: PartialEq> FsTimeout<Place> {
     pub fn wait_for<T: Send + 'static>(
         &self,
         place: Place,
@@ -54,7 +54,7 @@ impl<Place: PartialEq> Patience<Place> {
         work: impl FnOnce() -> io::Result<T> + Send + 'static,
     ) -> io::Result<T> {
         let silence = || io::Error::new(ErrorKind::TimedOut, "its file system does not answer");
-        let is_stuck = |it: &Timeout<Place>| it.place == place && it.is_stuck();
+        let is_stuck = |it: &TimedOutCall<Place>| it.place == place && it.is_stuck();
         if self.0.lock().unwrap().iter().any(is_stuck) {
             return Err(silence());
         }
@@ -76,7 +76,7 @@ impl<Place: PartialEq> Patience<Place> {
         let mut timeouts = self.0.lock().unwrap();
         timeouts.retain(|it| it.is_recent() || it.is_stuck());
         let is_repeat = timeouts.iter().any(|it| it.place == place);
-        timeouts.push(Timeout {
+        timeouts.push(TimedOutCall {
             place,
             thread,
             at: Instant::now(),
@@ -105,35 +105,35 @@ mod tests {
 
     #[test]
     fn a_stuck_place_gets_no_second_thread_until_it_answers() {
-        let patience = Patience::default();
+        let timeout = FsTimeout::default();
         let (release, held) = mpsc::channel::<()>();
-        let stuck = patience.wait_for("hung", SLICE, move || Ok(held.recv()));
+        let stuck = timeout.wait_for("hung", SLICE, move || Ok(held.recv()));
         assert_eq!(stuck.unwrap_err().kind(), ErrorKind::TimedOut);
-        let ask = |place| patience.wait_for(place, FILE_PATIENCE, || Ok(()));
+        let ask = |place| timeout.wait_for(place, FILE_TIMEOUT, || Ok(()));
         assert!(ask("hung").is_err() && ask("healthy").is_ok());
         drop(release);
         tracyd_test_support::wait_for("the thread's return", || ask("hung").ok());
-        assert!(patience.take_recovered() && !patience.take_recovered());
+        assert!(timeout.take_recovered() && !timeout.take_recovered());
     }
 
     #[test]
     fn a_place_that_is_slow_again_is_tried_only_when_asked() {
-        let patience = Patience::default();
+        let timeout = FsTimeout::default();
         let is_retried = [1, 2].map(|_| {
             let (release, held) = mpsc::channel::<()>();
             assert!(
-                patience
+                timeout
                     .wait_for("slow", SLICE, move || Ok(held.recv()))
                     .is_err()
             );
             drop(release);
-            let thread = patience.0.lock().unwrap().last().unwrap().thread.clone();
+            let thread = timeout.0.lock().unwrap().last().unwrap().thread.clone();
             tracyd_test_support::wait_for("the thread's return", || {
                 (thread.strong_count() == 0).then_some(())
             });
             (
-                patience.take_recovered(),
-                patience.wait_for("slow", FILE_PATIENCE, || Ok(())).is_ok(),
+                timeout.take_recovered(),
+                timeout.wait_for("slow", FILE_TIMEOUT, || Ok(())).is_ok(),
             )
         });
         assert_eq!(is_retried, [(true, true), (false, true)]);

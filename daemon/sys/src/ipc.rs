@@ -12,14 +12,14 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
-use crate::descriptors::{self, MOST_PER_MESSAGE};
+use crate::descriptors::{self, MAX_PER_MESSAGE};
 
 /// The stacks of many thousands of threads fit.
-const LARGEST_MESSAGE: usize = 256 << 20;
+const MAX_MESSAGE_BYTES: usize = 256 << 20;
 /// One for each CPU of any host.
-const MOST_DESCRIPTORS: usize = 16384;
+const MAX_DESCRIPTORS: usize = 16384;
 
-/// A connection whose handshake is done, on its way to a keeper.
+/// A connection whose handshake is done, on its way to a relay.
 pub struct Handover<'a> {
     pub connection: BorrowedFd<'a>,
     pub greeting: Vec<u8>,
@@ -45,8 +45,8 @@ pub fn channel(socket: impl Into<OwnedFd>) -> (Sender, Receiver) {
         bytes: Vec::new(),
         searched: 0,
         descriptors: Vec::new(),
-        most_bytes: LARGEST_MESSAGE,
-        most_descriptors: MOST_DESCRIPTORS,
+        max_bytes: MAX_MESSAGE_BYTES,
+        max_descriptors: MAX_DESCRIPTORS,
         deadline: None,
     };
     (
@@ -79,7 +79,7 @@ impl Sender {
         let _turn = self.turn.lock();
         let write = || {
             // Each batch needs a byte to ride on, and JSON may begin with spaces.
-            for batch in descriptors.chunks(MOST_PER_MESSAGE) {
+            for batch in descriptors.chunks(MAX_PER_MESSAGE) {
                 let batch: Vec<_> = batch.iter().map(AsRawFd::as_raw_fd).collect();
                 let rights = [ControlMessage::ScmRights(&batch)];
                 sendmsg::<()>(
@@ -96,8 +96,8 @@ impl Sender {
     }
 
     /// How long a send may wait for a peer that does not read.
-    pub fn set_patience(&self, patience: Option<Duration>) -> io::Result<()> {
-        self.socket.set_write_timeout(patience)
+    pub fn set_timeout(&self, timeout: Option<Duration>) -> io::Result<()> {
+        self.socket.set_write_timeout(timeout)
     }
 
     /// Ends the channel in both directions, for all that hold it.
@@ -118,8 +118,8 @@ pub struct Receiver {
     /// So many of `bytes` are known to hold no NUL.
     searched: usize,
     descriptors: Vec<OwnedFd>,
-    most_bytes: usize,
-    most_descriptors: usize,
+    max_bytes: usize,
+    max_descriptors: usize,
     deadline: Option<Instant>,
 }
 
@@ -127,12 +127,12 @@ impl Receiver {
     /// For a peer that is not trusted. A read may bring the descriptors of the next message too.
     pub fn limit(
         mut self,
-        most_bytes: usize,
-        most_descriptors: usize,
+        max_bytes: usize,
+        max_descriptors: usize,
         deadline: Option<Instant>,
     ) -> Self {
-        (self.most_bytes, self.most_descriptors, self.deadline) =
-            (most_bytes, most_descriptors, deadline);
+        (self.max_bytes, self.max_descriptors, self.deadline) =
+            (max_bytes, max_descriptors, deadline);
         self
     }
 
@@ -146,10 +146,10 @@ impl Receiver {
                 break self.searched + offset;
             }
             self.searched = self.bytes.len();
-            if self.bytes.len() > self.most_bytes {
+            if self.bytes.len() > self.max_bytes {
                 return Err(invalid(format!(
                     "a message is longer than {} bytes",
-                    self.most_bytes
+                    self.max_bytes
                 )));
             }
             if !self.fill()? {
@@ -195,10 +195,10 @@ impl Receiver {
                 other => break other?,
             }
         };
-        if self.descriptors.len() > self.most_descriptors {
+        if self.descriptors.len() > self.max_descriptors {
             return Err(invalid(format!(
                 "a message has more than {} descriptors",
-                self.most_descriptors
+                self.max_descriptors
             )));
         }
         self.bytes.extend(&chunk[..received]);

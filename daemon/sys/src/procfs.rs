@@ -16,7 +16,7 @@ use crate::network::SocketKind;
 
 /// Something of a process.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub enum Part {
+pub enum ProcResource {
     /// An entry of its `/proc` directory, from a short list.
     Proc(String),
     /// The file behind exactly this mapping, even if it was deleted or replaced.
@@ -65,21 +65,21 @@ pub fn stand_in(process: &File) -> Option<File> {
     threads.flatten().find_map(living)
 }
 
-pub fn open_part(process: &File, part: &Part) -> io::Result<File> {
+pub fn open_resource(process: &File, part: &ProcResource) -> io::Result<File> {
     let stand_in = stand_in(process);
     let process = stand_in.as_ref().unwrap_or(process);
     match part {
-        Part::Proc(entry) if is_readable(entry) => open_at(process, entry, OFlag::O_RDONLY),
-        Part::Proc(entry) => Err(io::Error::other(format!("{entry:?} is not offered"))),
-        Part::Mapping { start, end } => open_regular(&open_at(
+        ProcResource::Proc(entry) if is_readable(entry) => open_at(process, entry, OFlag::O_RDONLY),
+        ProcResource::Proc(entry) => Err(io::Error::other(format!("{entry:?} is not offered"))),
+        ProcResource::Mapping { start, end } => open_regular(&open_at(
             process,
             &format!("map_files/{start:x}-{end:x}"),
             OFlag::O_PATH,
         )?),
-        Part::Executable => open_regular(&open_at(process, "exe", OFlag::O_PATH)?),
-        Part::Root => open_at(process, "root", OFlag::O_PATH),
-        Part::SocketList => memory_file(&own_sockets(process)?),
-        Part::Socket(kind) => Ok(kind
+        ProcResource::Executable => open_regular(&open_at(process, "exe", OFlag::O_PATH)?),
+        ProcResource::Root => open_at(process, "root", OFlag::O_PATH),
+        ProcResource::SocketList => memory_file(&own_sockets(process)?),
+        ProcResource::Socket(kind) => Ok(kind
             .open_in(&open_at(process, "ns/net", OFlag::O_RDONLY)?)?
             .into()),
     }

@@ -19,7 +19,7 @@ use crate::sudo::{self, Environment, Invocation};
 pub const GROUP: &str = "tracyd";
 
 /// No viewer takes a larger source file.
-pub const LARGEST_SOURCE: u64 = 256 << 10;
+pub const MAX_SOURCE_BYTES: u64 = 256 << 10;
 
 #[derive(Clone, Debug)]
 pub enum Owner {
@@ -119,7 +119,7 @@ impl Owner {
             let size = metadata.len();
             if size == 0 {
                 return Err(io::ErrorKind::InvalidData.into());
-            } else if size > LARGEST_SOURCE {
+            } else if size > MAX_SOURCE_BYTES {
                 return Err(io::ErrorKind::FileTooLarge.into());
             }
             let mut text = Vec::new();

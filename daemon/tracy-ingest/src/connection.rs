@@ -15,8 +15,8 @@ use tracyd_sys::ipc::Handover;
 
 use crate::clock::{Anchor, Clock, Timer};
 use crate::consent::{self, Consent};
-use crate::decode::{AddressSpace, Ids, Ingest, Setup};
-use crate::exit_helper::Ward;
+use crate::decode::{AddressSpace, Ids, Ingest, IngestConfig};
+use crate::exit_helper::ClientReleaser;
 use crate::handshake::{self, Greeting, Refusal};
 use crate::memory::StockMemory;
 use crate::{Shared, process};
@@ -27,10 +27,10 @@ const READ_SIZE: usize = 128 << 10;
 /// After this long without an answer to the handshake, the user is told.
 const HANDSHAKE_NOTICE: Duration = Duration::from_secs(5);
 
-/// How long a keeper may take to greet a session.
-const KEEPER_PATIENCE: Duration = Duration::from_secs(10);
+/// How long a relay may take to greet a session.
+const RELAY_TIMEOUT: Duration = Duration::from_secs(10);
 /// How long it may be silent while it passes on the last events of a program that has gone.
-const KEEPER_LAG: Duration = Duration::from_millis(500);
+const RELAY_LAG: Duration = Duration::from_millis(500);
 
 /// How long the news of a program's end may take.
 const DEATH_NOTICE: Duration = Duration::from_secs(2);
@@ -70,7 +70,7 @@ impl Connection {
         };
         let (start, mut has_told) = (Instant::now(), false);
         let mut share = None;
-        let mut patient = || {
+        let mut keep_waiting = || {
             // Another session may have won the race for the client.
             share = self.join();
             if share.is_some() {
@@ -84,7 +84,7 @@ impl Connection {
             }
             self.target.is_alive() && self.shared.end().is_none()
         };
-        let connected = handshake::connect(&*self.target, self.address, &mut patient);
+        let connected = handshake::connect(&*self.target, self.address, &mut keep_waiting);
         if let Some(share) = share {
             return self.follow(share);
         }
@@ -116,7 +116,7 @@ impl Connection {
         greeted(self.target.share_client(self.address.port(), None).ok()?).ok()
     }
 
-    /// Gives the connection to a keeper, if one can be had.
+    /// Gives the connection to a relay, if one can be had.
     fn hand_over(&self, stream: TcpStream, greeting: &Greeting) {
         let handover = Handover {
             connection: stream.as_fd(),
@@ -148,11 +148,11 @@ impl Connection {
         }
     }
 
-    /// Joins anew whenever the keeper has cut the session off.
+    /// Joins anew whenever the relay has cut the session off.
     fn follow(&self, first: (UnixStream, Greeting)) {
         let mut share = Some(first);
         while let Some((stream, greeting)) = share
-            && self.ingest(stream, &greeting, KEEPER_LAG) == Ending::Cut
+            && self.ingest(stream, &greeting, RELAY_LAG) == Ending::Cut
         {
             share = self.shared.end().map_or_else(|| self.join(), |_| None);
             if share.is_some() {
@@ -203,9 +203,9 @@ impl Connection {
     }
 
     fn release_at_exit(&self) {
-        let mut ward = Ward::default();
+        let mut releaser = ClientReleaser::default();
         while self.target.is_alive() && self.shared.end().is_none() {
-            ward.release_if_waiting(&*self.target);
+            releaser.release_if_waiting(&*self.target);
             thread::sleep(RELEASE_INTERVAL);
         }
     }
@@ -234,7 +234,7 @@ impl Connection {
             false => Box::new(Ids),
         };
         let version = greeting.version;
-        let setup = Setup {
+        let setup = IngestConfig {
             version,
             on_demand: greeting.on_demand,
             clock,
@@ -331,11 +331,11 @@ impl Ending {
     }
 }
 
-fn greeted(keeper: OwnedFd) -> Result<(UnixStream, Greeting), Refusal> {
-    let (mut stream, start) = (UnixStream::from(keeper), Instant::now());
+fn greeted(relay: OwnedFd) -> Result<(UnixStream, Greeting), Refusal> {
+    let (mut stream, start) = (UnixStream::from(relay), Instant::now());
     stream.set_read_timeout(Some(FLUSH_INTERVAL))?;
     stream.set_write_timeout(Some(FLUSH_INTERVAL))?;
-    let greeting = Greeting::read(&mut stream, &mut || start.elapsed() < KEEPER_PATIENCE)?;
+    let greeting = Greeting::read(&mut stream, &mut || start.elapsed() < RELAY_TIMEOUT)?;
     Ok((stream, greeting))
 }
 

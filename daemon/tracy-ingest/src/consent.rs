@@ -4,7 +4,7 @@ use std::time::Duration;
 use std::{io, thread};
 
 use nix::sys::signal::Signal;
-use tracyd_common::options::Mode;
+use tracyd_common::options::ClientMode;
 use tracyd_program::Target;
 
 use crate::process::{self, ClientThreads};
@@ -40,7 +40,7 @@ pub fn decide(shared: &Shared, target: &dyn Target, is_stock: bool) -> Consent {
     let danger = match danger(target) {
         Ok(Some(danger)) => danger,
         Ok(None) => return HARMLESS,
-        Err(_) if policy.launched || policy.mode == Mode::On => return HARMLESS,
+        Err(_) if policy.launched || policy.mode == ClientMode::On => return HARMLESS,
         Err(error) => {
             return withhold(&format!(
                 "profiling without its zones, because tracyd cannot read which signals \
@@ -48,7 +48,7 @@ pub fn decide(shared: &Shared, target: &dyn Target, is_stock: bool) -> Consent {
             ));
         }
     };
-    if policy.mode == Mode::On {
+    if policy.mode == ClientMode::On {
         let warning = Some(format!(
             "warning: while tracyd is connected, {danger}. Build it with TRACY_NO_CRASH_HANDLER, \
              or pass `--client off`"

@@ -6,7 +6,7 @@ use std::sync::mpsc::{Receiver, RecvTimeoutError};
 use std::time::{Duration, Instant};
 use std::{io, thread};
 
-use tracyd_common::options::Mode;
+use tracyd_common::options::ClientMode;
 use tracyd_program::Target;
 use tracyd_recording::Time;
 
@@ -33,7 +33,7 @@ const MAX_CONNECTIONS: usize = 1024;
 /// A worker's limit on memory counts whole stacks, and the usual ones would use it up.
 const CONNECTION_STACK_BYTES: usize = 256 << 10;
 
-pub struct Watcher {
+pub struct Discovery {
     shared: Arc<Shared>,
     candidates: Vec<Candidate>,
     claimed: VecDeque<u64>,
@@ -56,10 +56,10 @@ struct Candidate {
     is_reported: bool,
 }
 
-impl Watcher {
+impl Discovery {
     /// Returns when the sender is dropped.
     pub fn run(shared: Arc<Shared>, targets: Receiver<Arc<dyn Target>>) {
-        let mut watcher = Self {
+        let mut discovery = Self {
             shared,
             candidates: Vec::new(),
             claimed: VecDeque::new(),
@@ -67,19 +67,19 @@ impl Watcher {
         };
         loop {
             let now = Instant::now();
-            let pauses = (watcher.candidates.iter()).map(|it| it.next_look - now);
+            let pauses = (discovery.candidates.iter()).map(|it| it.next_look - now);
             match targets.recv_timeout(pauses.min().unwrap_or(Duration::MAX)) {
-                Ok(target) => watcher.add(target),
+                Ok(target) => discovery.add(target),
                 Err(RecvTimeoutError::Timeout) => {}
                 Err(RecvTimeoutError::Disconnected) => break,
             }
-            let mut candidates = std::mem::take(&mut watcher.candidates);
-            candidates.retain_mut(|it| it.next_look > now || watcher.visit(it));
-            watcher.candidates = candidates;
+            let mut candidates = std::mem::take(&mut discovery.candidates);
+            candidates.retain_mut(|it| it.next_look > now || discovery.visit(it));
+            discovery.candidates = candidates;
         }
-        for candidate in &mut watcher.candidates {
+        for candidate in &mut discovery.candidates {
             if candidate.since.elapsed() > USUAL_PORT_DELAY {
-                candidate.report_no_port(&watcher.shared);
+                candidate.report_no_port(&discovery.shared);
             }
         }
     }
@@ -93,7 +93,7 @@ impl Watcher {
             target,
             since: Instant::now(),
             next_look: Instant::now(),
-            is_stock: self.shared.policy.mode == Mode::Auto,
+            is_stock: self.shared.policy.mode == ClientMode::Auto,
             found: earlier.map(|it| it.found).unwrap_or_default(),
             in_doubt_since: None,
             is_served: false,
@@ -129,7 +129,7 @@ impl Watcher {
     fn look(&mut self, candidate: &mut Candidate, age: Duration) -> io::Result<()> {
         // Without `Mode::On`, capture has seen the client's own thread in this very program.
         let is_vouched_for =
-            candidate.in_doubt_since.take().is_some() || self.shared.policy.mode != Mode::On;
+            candidate.in_doubt_since.take().is_some() || self.shared.policy.mode != ClientMode::On;
         let target = &*candidate.target;
         let own = find_port::own(target)?;
         let is_new = |listener: &Listener| !self.claimed.contains(&listener.inode);

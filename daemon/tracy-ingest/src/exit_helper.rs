@@ -1,6 +1,6 @@
-//! A process that outlives the engine, so that `TRACY_NO_EXIT` never keeps a program waiting.
+//! A process that outlives the session, so that `TRACY_NO_EXIT` never keeps a program waiting.
 //!
-//! It watches the processes that inherited its mark in their environment. Once the engine has
+//! It watches the processes that inherited its mark in their environment. Once the session has
 //! closed a pipe, by ending or by dying, it releases each client that waits at its exit, and leaves
 //! with the last of those processes.
 
@@ -19,7 +19,7 @@ use nix::unistd::Pid;
 use procfs::net::{TcpNetEntry, TcpState};
 use procfs::process::{FDTarget, Process, Stat, all_processes};
 use procfs::{ProcError, ProcResult};
-use tracyd_program::Host;
+use tracyd_program::ProcessAccess;
 use tracyd_sys::netlink;
 use tracyd_sys::network::{self, SocketKind};
 
@@ -27,10 +27,10 @@ use crate::find_port::{self, Listener, Search};
 use crate::handshake::{self, Refusal};
 use crate::process::{self, ClientThreads};
 
-/// Holds the guardian's pid.
+/// Holds the exit helper's pid.
 const MARK: &str = "TRACYD_GUARDIAN";
 
-/// While the engine lives, and after.
+/// While the session lives, and after.
 const SESSION_SWEEP_MS: u16 = 1000;
 const FIRST_SWEEP_MS: u16 = 50;
 
@@ -40,24 +40,24 @@ const SWEEP_INTERVAL: Duration = Duration::from_millis(250);
 const STRANDED_AFTER: Duration = Duration::from_secs(5);
 
 /// How long one client may keep the others waiting.
-const PATIENCE: Duration = Duration::from_secs(2);
+const TIMEOUT: Duration = Duration::from_secs(2);
 
-/// The engine's end. Dropping it sets the guardian to work.
-pub struct Guardian {
+/// The session's end. Dropping it sets the exit helper to work.
+pub struct ExitHelper {
     pid: u32,
     pipe: Option<ChildStdin>,
 }
 
-impl Guardian {
-    /// Runs `tracyd guardian`, which has to call [`main`].
+impl ExitHelper {
+    /// Runs `tracyd exit-helper`, which has to call [`main`].
     pub fn spawn() -> io::Result<Self> {
-        // They are listed here, since the program may start before the guardian does.
+        // They are listed here, since the program may start before the exit helper does.
         let older_listeners = Process::myself().and_then(|own| listeners_of(&own));
         let older_listeners = older_listeners.iter().flatten();
         // It must survive Ctrl-C, and must not keep the readers of tracyd's output waiting.
         let mut child = Command::new("/proc/self/exe")
             .arg0("tracyd")
-            .arg("guardian")
+            .arg("exit-helper")
             .args(older_listeners.map(|it| it.inode.to_string()))
             .process_group(0)
             .current_dir("/")
@@ -71,7 +71,7 @@ impl Guardian {
         })
     }
 
-    /// Whoever holds this is the engine.
+    /// Whoever holds this is the session.
     pub fn into_pipe(self) -> Option<OwnedFd> {
         self.pipe.map(OwnedFd::from)
     }
@@ -86,25 +86,25 @@ impl Guardian {
 pub fn main(owner: u32, older_listeners: Vec<u64>) -> io::Result<()> {
     // It leaves by itself, and `pkill tracyd` must not leave clients waiting for ever.
     SigSet::from_iter([Signal::SIGHUP, Signal::SIGINT, Signal::SIGTERM]).thread_block()?;
-    let mut wards = Wards::new(owner, older_listeners).map_err(io::Error::other)?;
+    let mut processes = MarkedProcesses::new(owner, older_listeners).map_err(io::Error::other)?;
     let pipe = io::stdin();
     let mut hang_up = [PollFd::new(pipe.as_fd(), PollFlags::POLLIN)];
-    // The first sweep finds the program while it waits to start, and is still the engine's child.
+    // The first sweep finds the program while it waits to start, and is still the session's child.
     let mut pause = FIRST_SWEEP_MS;
     while poll(&mut hang_up, mem::replace(&mut pause, SESSION_SWEEP_MS))? == 0 {
-        wards.sweep(|local, ward| {
+        processes.sweep(|local, releaser| {
             local.make_reachable();
-            ward.release_if_stranded(local);
+            releaser.release_if_stranded(local);
         })?;
     }
     // One sweep can miss a process that is just executing, or handing over to a child.
     let mut empty_sweeps = 0;
     while empty_sweeps < 2 {
-        wards.sweep(|local, ward| {
+        processes.sweep(|local, releaser| {
             local.make_reachable();
-            ward.release_if_waiting(local);
+            releaser.release_if_waiting(local);
         })?;
-        empty_sweeps = if wards.marked.is_empty() {
+        empty_sweeps = if processes.marked.is_empty() {
             empty_sweeps + 1
         } else {
             0
@@ -114,20 +114,20 @@ pub fn main(owner: u32, older_listeners: Vec<u64>) -> io::Result<()> {
     Ok(())
 }
 
-struct Wards {
+struct MarkedProcesses {
     mark: String,
-    /// The guardian's own start. No process that is older is looked into.
+    /// The exit helper's own start. No process that is older is looked into.
     started: u64,
-    /// The process that started the guardian, and the program.
+    /// The process that started the exit helper, and the program.
     engine: i32,
     owner: u32,
     /// With the time at which each started.
-    marked: HashMap<i32, (u64, Ward)>,
+    marked: HashMap<i32, (u64, ClientReleaser)>,
     older: HashSet<i32>,
     older_listeners: Vec<u64>,
 }
 
-impl Wards {
+impl MarkedProcesses {
     fn new(owner: u32, older_listeners: Vec<u64>) -> ProcResult<Self> {
         Ok(Self {
             mark: std::process::id().to_string(),
@@ -140,7 +140,7 @@ impl Wards {
         })
     }
 
-    fn sweep(&mut self, visit: impl Fn(&Local, &mut Ward)) -> io::Result<()> {
+    fn sweep(&mut self, visit: impl Fn(&LocalProcess, &mut ClientReleaser)) -> io::Result<()> {
         let (mut marked, older) = (mem::take(&mut self.marked), mem::take(&mut self.older));
         let is_engine_there = Pid::parent().as_raw() == self.engine && self.engine > 1;
         for process in all_processes().map_err(io::Error::other)?.flatten() {
@@ -161,12 +161,13 @@ impl Wards {
                     || self.marked.contains_key(&stat.ppid)
                     || marked.contains_key(&stat.ppid);
             let is_owners = process.uid().is_ok_and(|uid| uid == self.owner);
-            let local = Local::new(process, &stat, &self.older_listeners);
+            let local = LocalProcess::new(process, &stat, &self.older_listeners);
             let has_mark = || process::variable(&local, MARK).is_some_and(|mark| mark == self.mark);
             if known.is_some() || descends || (is_owners && has_mark()) {
-                let (start, mut ward) = known.unwrap_or((stat.starttime, Ward::default()));
-                visit(&local, &mut ward);
-                self.marked.insert(pid, (start, ward));
+                let (start, mut releaser) =
+                    known.unwrap_or((stat.starttime, ClientReleaser::default()));
+                visit(&local, &mut releaser);
+                self.marked.insert(pid, (start, releaser));
             }
         }
         Ok(())
@@ -174,7 +175,7 @@ impl Wards {
 }
 
 /// The listeners of a process whose threads do not show that it is still running.
-fn waiting_at_exit(host: &dyn Host, threads: ClientThreads) -> Vec<Listener> {
+fn waiting_at_exit(host: &dyn ProcessAccess, threads: ClientThreads) -> Vec<Listener> {
     if threads.symbol_workers >= threads.profilers {
         return Vec::new();
     }
@@ -184,7 +185,7 @@ fn waiting_at_exit(host: &dyn Host, threads: ClientThreads) -> Vec<Listener> {
 
 /// What was done for one process.
 #[derive(Default)]
-pub(super) struct Ward {
+pub(super) struct ClientReleaser {
     suspected: HashSet<u64>,
     /// When each was last released.
     released: HashMap<u64, Instant>,
@@ -192,9 +193,9 @@ pub(super) struct Ward {
     unserved_since: Option<Instant>,
 }
 
-impl Ward {
+impl ClientReleaser {
     /// A session cannot reach every client, such as one of a process that has left it.
-    fn release_if_stranded(&mut self, local: &Local) {
+    fn release_if_stranded(&mut self, local: &LocalProcess) {
         let threads = ClientThreads::of(local).unwrap_or_default();
         let is_unserved = threads.image_workers < threads.profilers
             && (waiting_at_exit(local, threads).iter()).any(|it| !local.is_connected(it));
@@ -211,7 +212,7 @@ impl Ward {
     ///
     /// Nothing shows which of a process's clients waits, so they take turns, one at each call. A
     /// client must not begin its exit just after a connection: see docs/zones.md.
-    pub(super) fn release_if_waiting(&mut self, host: &dyn Host) {
+    pub(super) fn release_if_waiting(&mut self, host: &dyn ProcessAccess) {
         let threads = ClientThreads::of(host).unwrap_or_default();
         let may_be_running = threads.image_workers >= threads.profilers;
         let mut listeners = waiting_at_exit(host, threads);
@@ -230,7 +231,7 @@ impl Ward {
                 continue;
             }
             let start = Instant::now();
-            match handshake::release(host, listener.address, &mut || start.elapsed() < PATIENCE) {
+            match handshake::release(host, listener.address, &mut || start.elapsed() < TIMEOUT) {
                 Ok(()) => {
                     self.released.insert(listener.inode, start);
                     return;
@@ -243,13 +244,13 @@ impl Ward {
     }
 }
 
-/// A process as the guardian or a keeper reaches it, with its own privileges.
-pub(super) struct Local<'a> {
+/// A process as the exit helper or a relay reaches it, with its own privileges.
+pub(super) struct LocalProcess<'a> {
     pub process: Process,
     pub older_listeners: &'a [u64],
 }
 
-impl<'a> Local<'a> {
+impl<'a> LocalProcess<'a> {
     /// A first thread that has exited shows no sockets, so another stands for it.
     fn new(process: Process, stat: &Stat, older_listeners: &'a [u64]) -> Self {
         let other = || {
@@ -271,7 +272,7 @@ impl<'a> Local<'a> {
         };
         let threads = ClientThreads::of(self).unwrap_or_default();
         if waiting_at_exit(self, threads).iter().any(is_unreachable) {
-            // Without the right to do so, the engine's notice is all that is left.
+            // Without the right to do so, the session's notice is all that is left.
             let _ = self
                 .socket(SocketKind::Route)
                 .and_then(netlink::raise_loopback);
@@ -300,7 +301,7 @@ impl<'a> Local<'a> {
     }
 
     /// The listeners that a hidden process's client may have: those of its user on loopback, which
-    /// are newer than the guardian and which no visible process holds.
+    /// are newer than the exit helper and which no visible process holds.
     fn unattributed_listeners(&self) -> ProcResult<Vec<u64>> {
         let uid = self.process.status()?.fuid;
         let mut listeners = listeners_of(&self.process)?;
@@ -331,7 +332,7 @@ fn sockets(process: &Process) -> HashSet<u64> {
     descriptors.filter_map(|fd| inode(fd.target)).collect()
 }
 
-impl Host for Local<'_> {
+impl ProcessAccess for LocalProcess<'_> {
     fn open_proc(&self, file: &str) -> io::Result<File> {
         self.process.open_relative(file).map_err(io::Error::other)
     }

@@ -3,7 +3,7 @@
 use std::io;
 use std::ops::RangeInclusive;
 
-use tracyd_program::Host;
+use tracyd_program::ProcessAccess;
 use tracyd_protocol::DEFAULT_PORT;
 use tracyd_sys::netlink;
 pub use tracyd_sys::netlink::Listener;
@@ -28,7 +28,7 @@ pub enum Search {
 }
 
 /// The TCP listeners that are the process's own.
-pub fn own(host: &dyn Host) -> io::Result<Vec<Listener>> {
+pub fn own(host: &dyn ProcessAccess) -> io::Result<Vec<Listener>> {
     let inodes = host.socket_inodes()?;
     if inodes.is_empty() {
         return Ok(Vec::new());
@@ -39,7 +39,7 @@ pub fn own(host: &dyn Host) -> io::Result<Vec<Listener>> {
 }
 
 /// The port that the process's environment gives to its client.
-pub fn chosen_port(host: &dyn Host) -> Option<u16> {
+pub fn chosen_port(host: &dyn ProcessAccess) -> Option<u16> {
     process::variable(host, "TRACY_PORT")?.parse().ok()
 }
 

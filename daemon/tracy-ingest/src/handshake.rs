@@ -5,7 +5,7 @@ use std::net::{SocketAddr, TcpStream};
 use std::thread;
 use std::time::Duration;
 
-use tracyd_program::Host;
+use tracyd_program::ProcessAccess;
 use tracyd_protocol::{HandshakeStatus, Hello, OnDemand, Version, Welcome, WelcomeFlags};
 use tracyd_recording::Time;
 
@@ -36,7 +36,7 @@ impl Greeting {
         self
     }
 
-    /// For the way to a keeper and back: the protocol and the time, then what the client sent.
+    /// For the way to a relay and back: the protocol and the time, then what the client sent.
     pub fn encode(&self) -> Vec<u8> {
         let header = [self.version.number().into(), self.time];
         let mut bytes = header.map(u64::to_le_bytes).concat();
@@ -48,24 +48,24 @@ impl Greeting {
     /// The reverse of [`encode`](Self::encode).
     pub fn read(
         stream: &mut impl Read,
-        patient: &mut dyn FnMut() -> bool,
+        keep_waiting: &mut dyn FnMut() -> bool,
     ) -> Result<Self, Refusal> {
-        let header = receive(stream, 2 * size_of::<u64>(), patient)?;
+        let header = receive(stream, 2 * size_of::<u64>(), keep_waiting)?;
         let [protocol, time] = [0, 1].map(|index| u64::from_le_bytes(header.as_chunks().0[index]));
-        Self::from_client(stream, protocol as u32, time, patient)
+        Self::from_client(stream, protocol as u32, time, keep_waiting)
     }
 
     fn from_client(
         stream: &mut impl Read,
         protocol: u32,
         time: Time,
-        patient: &mut dyn FnMut() -> bool,
+        keep_waiting: &mut dyn FnMut() -> bool,
     ) -> Result<Self, Refusal> {
         let version = Version::from_number(protocol).ok_or(Refusal::Version)?;
-        let bytes = receive(stream, Welcome::size(version), patient)?;
+        let bytes = receive(stream, Welcome::size(version), keep_waiting)?;
         let welcome = Welcome::decode(version, &bytes).ok_or(Refusal::NotTracy)?;
         let on_demand = match welcome.flags.contains(WelcomeFlags::ON_DEMAND) {
-            true => OnDemand::decode(&receive(stream, OnDemand::SIZE, patient)?),
+            true => OnDemand::decode(&receive(stream, OnDemand::SIZE, keep_waiting)?),
             false => None,
         };
         Ok(Self {
@@ -96,24 +96,30 @@ pub enum Refusal {
 
 /// Tries the versions in turn, since a refusal names none. Waits for as long as `patient` agrees.
 pub fn connect(
-    host: &dyn Host,
+    host: &dyn ProcessAccess,
     address: SocketAddr,
-    patient: &mut dyn FnMut() -> bool,
+    keep_waiting: &mut dyn FnMut() -> bool,
 ) -> Result<(TcpStream, Greeting), Refusal> {
-    let (mut stream, protocol) = offer(host, address, known_protocols(), patient)?;
-    let greeting = Greeting::from_client(&mut stream, protocol, tracyd_sys::now(), patient)?;
+    let (mut stream, protocol) = offer(host, address, known_protocols(), keep_waiting)?;
+    let greeting = Greeting::from_client(&mut stream, protocol, tracyd_sys::now(), keep_waiting)?;
     Ok((stream, greeting))
 }
 
 /// Connects and hangs up, which ends a client's wait for a server. This part of the protocol has
 /// never changed, so it works with versions that tracyd cannot decode.
 pub fn release(
-    host: &dyn Host,
+    host: &dyn ProcessAccess,
     address: SocketAddr,
-    patient: &mut dyn FnMut() -> bool,
+    keep_waiting: &mut dyn FnMut() -> bool,
 ) -> Result<(), Refusal> {
     let unknown = (1..=MAX_PROTOCOL).filter(|&number| Version::from_number(number).is_none());
-    offer(host, address, known_protocols().chain(unknown), patient).map(drop)
+    offer(
+        host,
+        address,
+        known_protocols().chain(unknown),
+        keep_waiting,
+    )
+    .map(drop)
 }
 
 fn known_protocols() -> impl Iterator<Item = u32> {
@@ -126,17 +132,17 @@ fn supported() -> String {
 }
 
 fn offer(
-    host: &dyn Host,
+    host: &dyn ProcessAccess,
     address: SocketAddr,
     protocols: impl Iterator<Item = u32>,
-    patient: &mut dyn FnMut() -> bool,
+    keep_waiting: &mut dyn FnMut() -> bool,
 ) -> Result<(TcpStream, u32), Refusal> {
     for protocol in protocols {
-        let mut stream = reach(host, address, patient)?;
+        let mut stream = reach(host, address, keep_waiting)?;
         stream.set_nodelay(true)?;
         stream.set_read_timeout(Some(POLL_INTERVAL))?;
         stream.write_all(&Hello { protocol }.encode())?;
-        match HandshakeStatus::decode(receive(&mut stream, 1, patient)?[0]) {
+        match HandshakeStatus::decode(receive(&mut stream, 1, keep_waiting)?[0]) {
             Some(HandshakeStatus::Welcome) => return Ok((stream, protocol)),
             Some(HandshakeStatus::ProtocolMismatch) => {}
             Some(HandshakeStatus::NotAvailable) => return Err(Refusal::UsedUp),
@@ -148,13 +154,13 @@ fn offer(
 
 /// A new network namespace has its loopback interface down, often only for a moment.
 fn reach(
-    host: &dyn Host,
+    host: &dyn ProcessAccess,
     address: SocketAddr,
-    patient: &mut dyn FnMut() -> bool,
+    keep_waiting: &mut dyn FnMut() -> bool,
 ) -> io::Result<TcpStream> {
     loop {
         match host.connect(address) {
-            Err(error) if error.kind() == ErrorKind::NetworkUnreachable && patient() => {
+            Err(error) if error.kind() == ErrorKind::NetworkUnreachable && keep_waiting() => {
                 thread::sleep(POLL_INTERVAL);
             }
             outcome => return outcome,
@@ -165,7 +171,7 @@ fn reach(
 fn receive(
     stream: &mut impl Read,
     size: usize,
-    patient: &mut dyn FnMut() -> bool,
+    keep_waiting: &mut dyn FnMut() -> bool,
 ) -> Result<Vec<u8>, Refusal> {
     let mut bytes = Vec::new();
     loop {
@@ -174,7 +180,7 @@ fn receive(
             Ok(_) if bytes.len() == size => return Ok(bytes),
             Ok(_) => return Err(Refusal::NotTracy),
             Err(error) if error.kind() != ErrorKind::WouldBlock => return Err(error.into()),
-            Err(_) if !patient() => return Err(io::Error::from(ErrorKind::TimedOut).into()),
+            Err(_) if !keep_waiting() => return Err(io::Error::from(ErrorKind::TimedOut).into()),
             Err(_) => {}
         }
     }

@@ -1,7 +1,7 @@
 //! Toward a program's own Tracy client, tracyd is a Tracy server.
 //!
 //! [`Clients`] finds each client's port and connects. From there, bytes pass through [`ingest`],
-//! which resolves names and times, and through the checker into a lane of the recording.
+//! which resolves names and times, and through the validator into a lane of the recording.
 
 pub mod clock;
 mod connection;
@@ -22,14 +22,14 @@ use std::sync::mpsc::{self, Sender};
 use std::sync::{Arc, Mutex, OnceLock, PoisonError, RwLock, RwLockReadGuard};
 use std::thread::{self, JoinHandle};
 
-use tracyd_common::notifier::Notices;
-use tracyd_common::options::Mode;
+use tracyd_common::notifier::Notifier;
+use tracyd_common::options::ClientMode;
 use tracyd_program::Target;
 use tracyd_recording::{Event, Recording, Source, Time};
 use tracyd_sys::allocator;
 
-pub use self::exit_helper::Guardian;
-pub use self::relay::Keeper;
+pub use self::exit_helper::ExitHelper;
+pub use self::relay::Relay;
 
 /// Further notices go only into the recording.
 const MAX_SHOWN_NOTICES: usize = 20;
@@ -38,14 +38,14 @@ const TIDY_INTERVAL_NS: Time = 2_000_000_000;
 
 #[derive(Clone, Copy, Debug)]
 pub struct Policy {
-    pub mode: Mode,
+    pub mode: ClientMode,
     /// tracyd started the program, as `run` does, and did not attach to it.
     pub launched: bool,
 }
 
 /// What `run` adds to the program's environment. Clients wait for a server at their exit only if
-/// there is a guardian to release them.
-pub fn environment(guardian: Option<&Guardian>) -> Vec<(&'static str, String)> {
+/// there is an exit helper to release them.
+pub fn environment(exit_helper: Option<&ExitHelper>) -> Vec<(&'static str, String)> {
     let mut switches = vec![
         "TRACY_ONLY_LOCALHOST",
         "TRACY_ONLY_IPV4",
@@ -58,25 +58,25 @@ pub fn environment(guardian: Option<&Guardian>) -> Vec<(&'static str, String)> {
         "TRACY_NO_CONTEXT_SWITCH",
         "TRACY_NO_VSYNC_CAPTURE",
     ];
-    switches.extend(guardian.map(|_| "TRACY_NO_EXIT"));
+    switches.extend(exit_helper.map(|_| "TRACY_NO_EXIT"));
     let switches = switches.into_iter().map(|name| (name, "1".to_owned()));
-    switches.chain(guardian.map(Guardian::mark)).collect()
+    switches.chain(exit_helper.map(ExitHelper::mark)).collect()
 }
 
 /// The Tracy clients of one session.
 pub struct Clients {
     shared: Arc<Shared>,
-    watcher: Mutex<Option<Watching>>,
+    discovery: Mutex<Option<DiscoveryThread>>,
     has_candidates: AtomicBool,
 }
 
-struct Watching {
+struct DiscoveryThread {
     targets: Sender<Arc<dyn Target>>,
     thread: JoinHandle<()>,
 }
 
 impl Clients {
-    pub fn new(recording: Recording, policy: Policy, notices: Arc<dyn Notices>) -> Self {
+    pub fn new(recording: Recording, policy: Policy, notices: Arc<dyn Notifier>) -> Self {
         let shared = Arc::new(Shared {
             recording,
             policy,
@@ -86,25 +86,29 @@ impl Clients {
             end: OnceLock::new(),
             busy: RwLock::new(()),
         });
-        let watching = (policy.mode != Mode::Off).then(|| {
+        let running = (policy.mode != ClientMode::Off).then(|| {
             let (shared, (targets, receiver)) = (shared.clone(), mpsc::channel());
-            let thread = thread::spawn(|| discovery::Watcher::run(shared, receiver));
-            Watching { targets, thread }
+            let thread = thread::spawn(|| discovery::Discovery::run(shared, receiver));
+            DiscoveryThread { targets, thread }
         });
-        let watcher = Mutex::new(watching);
+        let discovery = Mutex::new(running);
         Self {
             shared,
-            watcher,
+            discovery,
             has_candidates: AtomicBool::new(false),
         }
     }
 
-    /// Takes a process that has a thread named [`tracyd_program::PROFILER_THREAD`], or under [`Mode::On`] any
+    /// Takes a process that has a thread named [`tracyd_program::PROFILER_THREAD`], or under [`ClientMode::On`] any
     /// process. It never blocks, and a repeat does no harm.
     pub fn candidate(&self, target: Arc<dyn Target>) {
-        if let Some(watching) = &*self.watcher.lock().unwrap_or_else(PoisonError::into_inner) {
+        if let Some(running) = &*self
+            .discovery
+            .lock()
+            .unwrap_or_else(PoisonError::into_inner)
+        {
             self.has_candidates.store(true, Ordering::Relaxed);
-            let _ = watching.targets.send(target);
+            let _ = running.targets.send(target);
         }
     }
 
@@ -114,8 +118,12 @@ impl Clients {
 
     /// Drains every client up to now, and lets it go.
     pub fn finish(&self) {
-        let watching = (self.watcher.lock().unwrap_or_else(PoisonError::into_inner)).take();
-        if let Some(Watching { targets, thread }) = watching {
+        let running = (self
+            .discovery
+            .lock()
+            .unwrap_or_else(PoisonError::into_inner))
+        .take();
+        if let Some(DiscoveryThread { targets, thread }) = running {
             drop(targets);
             let _ = thread.join();
         }
@@ -133,7 +141,7 @@ impl Drop for Clients {
 struct Shared {
     recording: Recording,
     policy: Policy,
-    notices: Arc<dyn Notices>,
+    notices: Arc<dyn Notifier>,
     told: Mutex<usize>,
     next_tidy: Mutex<Time>,
     end: OnceLock<Time>,

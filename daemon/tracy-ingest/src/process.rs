@@ -5,7 +5,7 @@ use std::io::{self, Read};
 use nix::dir::Dir;
 use procfs::FromRead;
 use procfs::process::{MemoryMap, MemoryMaps};
-use tracyd_program::{Host, PROFILER_THREAD};
+use tracyd_program::{PROFILER_THREAD, ProcessAccess};
 use tracyd_sys::preload;
 
 /// The threads that stock clients start, as far as they still run. A process may have several.
@@ -21,7 +21,7 @@ pub struct ClientThreads {
 }
 
 impl ClientThreads {
-    pub fn of(host: &dyn Host) -> io::Result<Self> {
+    pub fn of(host: &dyn ProcessAccess) -> io::Result<Self> {
         let mut threads = Self::default();
         for entry in Dir::from_fd(host.open_proc("task")?.into())? {
             let comm = format!("task/{}/comm", entry?.file_name().to_string_lossy());
@@ -42,18 +42,18 @@ impl ClientThreads {
 }
 
 /// Whether the process has the library that `run` preloads.
-pub fn has_preload(host: &dyn Host) -> bool {
+pub fn has_preload(host: &dyn ProcessAccess) -> bool {
     read(host, "maps").is_ok_and(|maps| maps.contains(preload::MAPPED_AS))
 }
 
-pub fn read(host: &dyn Host, file: &str) -> io::Result<String> {
+pub fn read(host: &dyn ProcessAccess, file: &str) -> io::Result<String> {
     let mut bytes = Vec::new();
     host.open_proc(file)?.read_to_end(&mut bytes)?;
     Ok(String::from_utf8_lossy(&bytes).into_owned())
 }
 
 /// A variable of the environment that the process started with.
-pub fn variable(host: &dyn Host, name: &str) -> Option<String> {
+pub fn variable(host: &dyn ProcessAccess, name: &str) -> Option<String> {
     let environment = read(host, "environ").ok()?;
     let mut entries = environment.split('\0');
     let value = entries.find_map(|entry| entry.strip_prefix(name)?.strip_prefix('='))?;
@@ -61,13 +61,13 @@ pub fn variable(host: &dyn Host, name: &str) -> Option<String> {
 }
 
 /// In the order of their addresses.
-pub fn mappings(host: &dyn Host) -> io::Result<Vec<MemoryMap>> {
+pub fn mappings(host: &dyn ProcessAccess) -> io::Result<Vec<MemoryMap>> {
     let maps = MemoryMaps::from_read(read(host, "maps")?.as_bytes());
     Ok(maps.map_err(io::Error::other)?.0)
 }
 
 /// How far the monotonic clocks of its time namespace are ahead of tracyd's, in nanoseconds.
-pub fn clock_offset(host: &dyn Host) -> Option<i64> {
+pub fn clock_offset(host: &dyn ProcessAccess) -> Option<i64> {
     tracyd_sys::clock_offset(&read(host, "timens_offsets").ok()?)?
         .checked_sub(*tracyd_sys::CLOCK_OFFSET)
 }

@@ -12,7 +12,7 @@ use crate::Options;
 
 /// The oldest makes room for a new one.
 const MAX_WAITING: usize = 64;
-const HELLO_PATIENCE: Duration = Duration::from_secs(10);
+const HELLO_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// A peer that may view the session, and speaks a version that tracyd does.
 pub struct Viewer {
@@ -22,15 +22,15 @@ pub struct Viewer {
 }
 
 #[derive(Default)]
-pub struct Doorway(VecDeque<Visitor>);
+pub struct PendingHandshakes(VecDeque<PendingViewer>);
 
-struct Visitor {
+struct PendingViewer {
     socket: TcpStream,
     arrived: Instant,
     hello: Vec<u8>,
 }
 
-impl Doorway {
+impl PendingHandshakes {
     pub fn enter(&mut self, socket: TcpStream) {
         if self.0.len() == MAX_WAITING {
             self.0.pop_front();
@@ -40,7 +40,7 @@ impl Doorway {
             .and_then(|()| socket.set_nodelay(true))
             .is_ok()
         {
-            self.0.push_back(Visitor {
+            self.0.push_back(PendingViewer {
                 socket,
                 arrived: Instant::now(),
                 hello: Vec::new(),
@@ -49,23 +49,23 @@ impl Doorway {
     }
 
     pub fn sockets(&self) -> impl Iterator<Item = &TcpStream> {
-        self.0.iter().map(|visitor| &visitor.socket)
+        self.0.iter().map(|pending| &pending.socket)
     }
 
     /// The verdicts on those who have now said hello. A refusal is a sentence for the user.
     pub fn admit(&mut self, options: &Options) -> Vec<Result<Viewer, String>> {
         let mut verdicts = Vec::new();
-        for mut visitor in std::mem::take(&mut self.0) {
-            let missing = Hello::SIZE - visitor.hello.len();
-            let read = (&visitor.socket)
+        for mut pending in std::mem::take(&mut self.0) {
+            let missing = Hello::SIZE - pending.hello.len();
+            let read = (&pending.socket)
                 .take(missing as u64)
-                .read_to_end(&mut visitor.hello);
-            if let Some(hello) = visitor.hello.first_chunk() {
-                verdicts.push(judge(visitor.socket, Hello::decode(hello), options));
+                .read_to_end(&mut pending.hello);
+            if let Some(hello) = pending.hello.first_chunk() {
+                verdicts.push(judge(pending.socket, Hello::decode(hello), options));
             } else if read.is_err_and(|error| error.kind() == ErrorKind::WouldBlock)
-                && visitor.arrived.elapsed() < HELLO_PATIENCE
+                && pending.arrived.elapsed() < HELLO_TIMEOUT
             {
-                self.0.push_back(visitor);
+                self.0.push_back(pending);
             }
         }
         verdicts

@@ -16,7 +16,7 @@ use tracyd_recording::Recording;
 
 use crate::connection::{self, Signals};
 use crate::discovery::{self, Announcer};
-use crate::handshake::{Doorway, Viewer};
+use crate::handshake::{PendingHandshakes, Viewer};
 use crate::{Options, Stream};
 
 pub const MAX_VIEWERS: usize = 16;
@@ -72,7 +72,7 @@ impl Server {
             listener,
             bell,
             handed_over,
-            doorway: Doorway::default(),
+            handshakes: PendingHandshakes::default(),
             announcer,
             refusals: HashMap::default(),
         };
@@ -144,7 +144,7 @@ struct Acceptor {
     listener: TcpListener,
     bell: UnixStream,
     handed_over: mpsc::Receiver<TcpStream>,
-    doorway: Doorway,
+    handshakes: PendingHandshakes,
     announcer: Option<Announcer>,
     /// When each was last told.
     refusals: HashMap<String, Instant>,
@@ -156,7 +156,7 @@ impl Acceptor {
             // Read first, so that a viewer that connected before the end is still served.
             let is_closed = matches!(self.bell.read(&mut [0; 64]), Ok(0));
             self.accept();
-            for verdict in self.doorway.admit(&self.shared.options) {
+            for verdict in self.handshakes.admit(&self.shared.options) {
                 if let Err(refusal) = verdict.and_then(|viewer| self.seat(viewer)) {
                     self.tell_refusal(refusal);
                 }
@@ -174,10 +174,10 @@ impl Acceptor {
     fn accept(&mut self) {
         self.handed_over
             .try_iter()
-            .for_each(|socket| self.doorway.enter(socket));
+            .for_each(|socket| self.handshakes.enter(socket));
         for _ in 0..ACCEPTS_PER_TURN {
             match self.listener.accept() {
-                Ok((socket, _)) => self.doorway.enter(socket),
+                Ok((socket, _)) => self.handshakes.enter(socket),
                 Err(error) if error.kind() == ErrorKind::WouldBlock => return,
                 Err(error) if error.kind() == ErrorKind::ConnectionAborted => {}
                 Err(error) => {
@@ -190,7 +190,7 @@ impl Acceptor {
 
     fn wait(&self) {
         let fds = [self.listener.as_fd(), self.bell.as_fd()].into_iter();
-        let fds = fds.chain(self.doorway.sockets().map(AsFd::as_fd));
+        let fds = fds.chain(self.handshakes.sockets().map(AsFd::as_fd));
         let mut fds: Vec<_> = fds.map(|fd| PollFd::new(fd, PollFlags::POLLIN)).collect();
         // Whatever ends the wait, the loop looks at everything.
         let _ = poll(&mut fds, discovery::INTERVAL.as_millis() as u16);

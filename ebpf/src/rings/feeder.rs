@@ -12,7 +12,7 @@ use super::{Control, RING_OVERHEAD, RINGS_PER_CPU, Rings, SCHED_RING, STACK_RING
 use crate::Record;
 use crate::config::ring_capacity;
 use crate::record::retarget;
-use crate::stack::LARGEST_RECORD;
+use crate::stack::MAX_RECORD_BYTES;
 
 /// Stands in for the probes of every CPU.
 pub struct Feeder(Rings);
@@ -40,7 +40,7 @@ impl Feeder {
         let head = control.head.load(Ordering::Relaxed);
         let end = head + record.len() as u64;
         let is_full = end - control.tail.load(Ordering::Acquire) > capacity as u64;
-        if is_full || record.len() > LARGEST_RECORD {
+        if is_full || record.len() > MAX_RECORD_BYTES {
             return false;
         }
         let offset = size_of::<Control>() + head as usize % capacity;

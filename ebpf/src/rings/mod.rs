@@ -17,13 +17,13 @@ use zerocopy::FromBytes;
 
 pub use self::feeder::Feeder;
 use crate::record::Header;
-use crate::stack::LARGEST_RECORD;
+use crate::stack::MAX_RECORD_BYTES;
 
 pub(crate) const RINGS_PER_CPU: usize = 2;
 const STACK_RING: usize = 0;
 const SCHED_RING: usize = 1;
 /// What a ring takes beyond its capacity.
-const RING_OVERHEAD: usize = size_of::<Control>() + LARGEST_RECORD;
+const RING_OVERHEAD: usize = size_of::<Control>() + MAX_RECORD_BYTES;
 
 /// Room goes back to the probe in pieces of this size, a power of two.
 const RELEASE_BYTES: u64 = 64 << 10;
@@ -215,7 +215,7 @@ impl Backlog<'_> {
     #[inline]
     fn record_at(&self, position: u64) -> Option<(u64, &[u8])> {
         let offset = (position & (self.capacity - 1)) as usize;
-        let written = ((self.head - position) as usize).min(LARGEST_RECORD);
+        let written = ((self.head - position) as usize).min(MAX_RECORD_BYTES);
         // SAFETY: the offset is below the capacity, and LARGEST_RECORD bytes follow that.
         let start = unsafe { self.data.add(offset) }.as_ptr();
         if written < size_of::<Header>() {

@@ -6,7 +6,7 @@
 use tracyd_protocol::{Decoder, Encoder, FrameWriter, OnDemand, Version, Welcome};
 use tracyd_recording::Loss;
 use tracyd_tracy_ingest::clock::{Anchor, Clock};
-use tracyd_tracy_ingest::decode::{AddressSpace, Ids, Setup};
+use tracyd_tracy_ingest::decode::{AddressSpace, Ids, IngestConfig};
 
 use super::split;
 use crate::client_chaos::Chaos;
@@ -46,7 +46,7 @@ pub fn run(input: &[u8]) -> u64 {
 
     let (ticks, time) = (word(0) as i64, START);
     let tick_ns = Some(f64::from_bits(word(1))).filter(|it| it.is_finite() && *it > 0.0);
-    let setup = Setup {
+    let setup = IngestConfig {
         version,
         on_demand: has(ON_DEMAND).then_some(OnDemand {
             frames: word(2),

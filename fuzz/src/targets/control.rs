@@ -10,15 +10,15 @@ use std::os::unix::net::UnixStream;
 use nix::sys::socket::{ControlMessage, MsgFlags, sendmsg};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
-use tracyd_broker::{RemoteDoor, serve};
-use tracyd_control::worker::News;
-use tracyd_control::{Call, Order, Reply};
+use tracyd_broker::{BrokerClient, serve};
+use tracyd_control::worker::WorkerEvent;
+use tracyd_control::{Call, Reply, SessionCommand};
 use tracyd_sys::ipc::channel;
 
 use super::memory_file;
 
 /// Low, so that inputs pass it.
-const LARGEST_MESSAGE: usize = 2000;
+const MAX_MESSAGE_BYTES: usize = 2000;
 
 pub fn run(input: &[u8]) -> u64 {
     let Some((&listener, bytes)) = input.split_first() else {
@@ -27,7 +27,7 @@ pub fn run(input: &[u8]) -> u64 {
     let (mut peer, socket) = UnixStream::pair().unwrap();
     let file = memory_file(&[]);
     let rights = [file.as_raw_fd(); 2];
-    // A door takes only one.
+    // A broker takes only one.
     let rights = [ControlMessage::ScmRights(
         &rights[usize::from(listener % 5 == 4)..],
     )];
@@ -37,20 +37,20 @@ pub fn run(input: &[u8]) -> u64 {
     peer.shutdown(Shutdown::Write).unwrap();
     match listener % 5 {
         0 => receive_all::<Call>(socket),
-        1 => receive_all::<Order>(socket),
+        1 => receive_all::<SessionCommand>(socket),
         2 => receive_all::<Reply>(socket),
-        3 => receive_all::<News>(socket),
+        3 => receive_all::<WorkerEvent>(socket),
         _ => {
-            // Nobody reads the responses, and nothing is behind the door.
+            // Nobody reads the responses, and nothing is behind the broker.
             socket.set_nonblocking(true).unwrap();
-            let door = RemoteDoor::new(UnixStream::pair().unwrap().0.into());
-            serve(socket.into(), &door).is_ok().into()
+            let broker = BrokerClient::new(UnixStream::pair().unwrap().0.into());
+            serve(socket.into(), &broker).is_ok().into()
         }
     }
 }
 
 fn receive_all<T: Serialize + DeserializeOwned>(socket: UnixStream) -> u64 {
-    let (mut receiver, mut count) = (channel(socket).1.limit(LARGEST_MESSAGE, 2, None), 0);
+    let (mut receiver, mut count) = (channel(socket).1.limit(MAX_MESSAGE_BYTES, 2, None), 0);
     loop {
         let message = match receiver.receive::<T>() {
             Ok(Some((message, _))) => message,

@@ -12,10 +12,10 @@ use super::{memory_file, split};
 
 const PIECE_MARKER: &[u8] = b"<W>";
 const LONG_MARKER: &[u8] = b"<L>";
-const MOST_LONG_NAMES: usize = 4;
+const MAX_LONG_NAMES: usize = 4;
 
 pub fn run(input: &[u8]) -> u64 {
-    if split(input, LONG_MARKER).count() > MOST_LONG_NAMES + 1 {
+    if split(input, LONG_MARKER).count() > MAX_LONG_NAMES + 1 {
         return 0;
     }
     let mut file = memory_file(&[]);

@@ -6,7 +6,7 @@ mod stream;
 mod writer;
 
 pub(crate) use reader::read_chunk;
-pub(crate) use stream::Stream;
+pub(crate) use stream::FileStream;
 
 const MAGIC: &[u8; 8] = b"\x89TRACYD\n";
 /// Rises when an older reader would misread a file, but not for a new kind of record.

@@ -228,7 +228,7 @@ impl Loader {
         for (head, offset) in self.chunks.into_values() {
             events_by_lane.insert(head.lane, head.end_event());
             let file = self.file.clone();
-            store.shelf.push(Arc::new(Chunk {
+            store.chunk_buffer.push(Arc::new(Chunk {
                 head,
                 body: Body::File { file, offset },
                 interned_bytes: 0,

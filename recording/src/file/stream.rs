@@ -8,8 +8,8 @@ use std::time::Duration;
 use std::{io, mem};
 
 use super::writer::Writer;
+use crate::chunk_buffer::ChunkBuffer;
 use crate::recording::Shared;
-use crate::shelf::Shelf;
 use crate::{Error, Recording, lock, wait_while};
 
 /// How long a new symbol or name may wait for its write.
@@ -17,12 +17,12 @@ const CHANGE_DELAY: Duration = Duration::from_millis(150);
 /// Large enough for a saved buffer to fit in one segment.
 const UNLIMITED_SIZE: u64 = 1 << 60;
 
-pub(crate) struct Stream {
+pub(crate) struct FileStream {
     /// Returns whether it wrote all.
     thread: JoinHandle<bool>,
 }
 
-impl Stream {
+impl FileStream {
     pub fn join(self, recording: &Recording) -> Result<(), Error> {
         match self.thread.join() {
             Ok(true) => Ok(()),
@@ -47,11 +47,11 @@ impl Recording {
             .name("file-writer".into())
             .spawn(move || follow(&shared, writer))
             .map_err(Error::Write)?;
-        let mut outbox = Shelf::default();
-        (store.shelf.from(0)).for_each(|chunk| outbox.push(chunk.clone()));
+        let mut outbox = ChunkBuffer::default();
+        (store.chunk_buffer.from(0)).for_each(|chunk| outbox.push(chunk.clone()));
         store.outbox = Some(outbox);
         self.shared.interner.lock().changed = Some(Default::default());
-        *stream = Some(Stream { thread });
+        *stream = Some(FileStream { thread });
         Ok(())
     }
 
@@ -69,7 +69,7 @@ impl Recording {
     pub fn save_since(&self, file: File, since: crate::Time) -> Result<(), Error> {
         let mut writer = Writer::new(file, self, UNLIMITED_SIZE)?;
         let store = self.store();
-        let mut chunks: Vec<_> = store.shelf.from(0).cloned().collect();
+        let mut chunks: Vec<_> = store.chunk_buffer.from(0).cloned().collect();
         let tails: Vec<_> = store.tails.values().cloned().collect();
         let (progress, faults) = (store.progress.clone(), store.faults.clone());
         let crashes = store.crashes.clone();

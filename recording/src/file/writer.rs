@@ -11,10 +11,10 @@ use foldhash::{HashMap, HashSet};
 use super::record::{self, HEADER_BYTES, kind};
 use super::{FORMAT_VERSION, MAGIC, MAX_SEGMENTS, MIN_FILE_SIZE};
 use crate::chunk::{Chunk, put_block};
+use crate::chunk_buffer::ChunkBuffer;
 use crate::codec::{Encoder, Field};
 use crate::crashes::KeptCrashes;
 use crate::interner::{Entry, Interner, Key};
-use crate::shelf::Shelf;
 use crate::store::Progress;
 use crate::{Error, FaultTotal, Loss, Recording};
 
@@ -82,7 +82,7 @@ pub(super) struct Writer {
     /// Frames that were written without a symbol, each held once until it comes.
     unnamed: HashSet<Key>,
     /// Each lane's last chunks, which move on to a new segment when theirs is overwritten.
-    reserve: Shelf,
+    reserve: ChunkBuffer,
     reserve_bytes: u64,
     segment_of_reserved: HashMap<u64, u32>,
     /// These move on in the same way.
@@ -132,7 +132,7 @@ impl Writer {
             file_bytes: header.len() as u64,
             written: HashSet::default(),
             unnamed: HashSet::default(),
-            reserve: Shelf::default(),
+            reserve: ChunkBuffer::default(),
             reserve_bytes: memory_share.min(segment_bytes / 4),
             segment_of_reserved: HashMap::default(),
             crashes: KeptCrashes::default(),

@@ -11,7 +11,9 @@ pub use gpu::{GpuState, MAX_OPEN_GPU_ZONES, OpenGpuZone};
 pub use locks::{LockState, LockUser, MAX_LOCK_USERS};
 pub use threads::{EnteredFiber, OpenZone, ThreadState};
 
-use crate::{Edge, Event, FrameMark, GpuEvent, LockEvent, NameId, TaskState, ThreadId, Time};
+use crate::{
+    CompactZoneEvent, Event, FrameMark, GpuEvent, LockEvent, NameId, TaskState, ThreadId, Time,
+};
 use settings::Settings;
 use threads::Threads;
 
@@ -161,7 +163,7 @@ impl LaneState {
         &mut self,
         thread: ThreadId,
         most: usize,
-        mut next: impl FnMut(usize, Time) -> Option<Edge>,
+        mut next: impl FnMut(usize, Time) -> Option<CompactZoneEvent>,
     ) -> (u64, u64) {
         let Some(state) = self.threads.get_mut(thread) else {
             return (0, 0);
@@ -169,7 +171,7 @@ impl LaneState {
         let most = most.min((MAX_STATE_BYTES - self.room.used) / ITEM_BYTES);
         let (depth, mut last_time, mut edges) = (state.zones.len(), state.last_time, 0);
         while edges < most
-            && let Some(Edge { time, location }) = next(state.zones.len(), last_time)
+            && let Some(CompactZoneEvent { time, location }) = next(state.zones.len(), last_time)
         {
             if let Some(location) = location {
                 state.zones.push(OpenZone::new(time, location, None));

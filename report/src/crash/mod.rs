@@ -14,7 +14,7 @@ use tracyd_recording::{Crash, Diagnosis, Ending, Killer, ModuleId, ModuleKind, R
 pub use threads::{CrashFrame, MutexReport, ThreadReport, ThreadsReport};
 
 use crate::names::{UNKNOWN, zone_name};
-use threads::Stacks;
+use threads::CrashStacks;
 
 /// The most zones that are listed for a thread: the innermost.
 const MAX_ZONES: usize = 64;
@@ -106,19 +106,19 @@ pub struct ModuleReport {
 impl CrashReport {
     /// Has the names and the client's zones that the recording has by now.
     pub fn of(recording: &Recording, crash: &Crash) -> Self {
-        Self::sharing(&mut Stacks::new(recording), crash)
+        Self::sharing(&mut CrashStacks::new(recording), crash)
     }
 
     /// The oldest first. They share one limit on frames, which the latest use first.
     pub(crate) fn all(recording: &Recording) -> Vec<Self> {
-        let mut stacks = Stacks::new(recording);
+        let mut stacks = CrashStacks::new(recording);
         let crashes = recording.crashes().into_iter().rev();
         let mut reports: Vec<_> = crashes.map(|it| Self::sharing(&mut stacks, &it)).collect();
         reports.reverse();
         reports
     }
 
-    fn sharing(stacks: &mut Stacks, crash: &Crash) -> Self {
+    fn sharing(stacks: &mut CrashStacks, crash: &Crash) -> Self {
         let recording = stacks.recording;
         let ThreadsReport {
             mut threads,

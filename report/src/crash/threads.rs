@@ -59,10 +59,10 @@ pub struct CrashFrame {
 impl ThreadsReport {
     /// Keeps the order of `threads`.
     pub fn of(recording: &Recording, threads: &[ThreadStack]) -> Self {
-        Self::sharing(&mut Stacks::new(recording), threads)
+        Self::sharing(&mut CrashStacks::new(recording), threads)
     }
 
-    pub(super) fn sharing(stacks: &mut Stacks, threads: &[ThreadStack]) -> Self {
+    pub(super) fn sharing(stacks: &mut CrashStacks, threads: &[ThreadStack]) -> Self {
         let recording = stacks.recording;
         // The crashed thread comes first, so that the limit cuts its stack last.
         for thread in threads.iter().filter(|thread| thread.crashed) {
@@ -94,13 +94,13 @@ impl ThreadsReport {
 type Frames = (Arc<[CrashFrame]>, &'static str);
 
 /// Expands each stack once.
-pub(super) struct Stacks<'a> {
+pub(super) struct CrashStacks<'a> {
     pub recording: &'a Recording,
     known: HashMap<StackId, Frames>,
     frames: usize,
 }
 
-impl<'a> Stacks<'a> {
+impl<'a> CrashStacks<'a> {
     pub fn new(recording: &'a Recording) -> Self {
         Self {
             recording,

@@ -11,7 +11,7 @@ use super::estimate::Amount;
 use super::roles::{ProcessRole, Roles};
 use super::schedule::{Schedule, is_compared};
 use crate::callers::is_kernel;
-use crate::names::{Names, TRUNCATED, UNKNOWN, root_name, thread_name};
+use crate::names::{FrameNames, TRUNCATED, UNKNOWN, root_name, thread_name};
 use crate::stacks::stack_of;
 use crate::{Callers, Scope, Waker, WeightedStack};
 
@@ -48,7 +48,7 @@ pub(super) struct Profile {
 }
 
 /// The samples or the waits of one run, by stack.
-pub(super) struct Stacks<'a> {
+pub(super) struct StackTallies<'a> {
     recording: &'a Recording,
     tallies: BTreeMap<(ProcessRole, Place), Tally>,
 }
@@ -60,7 +60,7 @@ enum Place {
     Thread(ThreadId),
 }
 
-impl<'a> Stacks<'a> {
+impl<'a> StackTallies<'a> {
     pub fn read(scope: &Scope<'a>, off_cpu: bool, schedule: &Schedule, roles: &mut Roles) -> Self {
         let mut scope = scope.clone();
         scope.filter.off_cpu = off_cpu;
@@ -85,7 +85,7 @@ impl<'a> Stacks<'a> {
 
     /// The time in each function itself, and in it and all that it calls.
     pub fn by_function(&self) -> Profile {
-        let (mut profile, mut names) = (Profile::default(), Names::default());
+        let (mut profile, mut names) = (Profile::default(), FrameNames::default());
         let mut functions = BTreeMap::<_, Tally>::new();
         for ((role, place), tally) in &self.tallies {
             profile.all.add(tally);
@@ -109,7 +109,7 @@ impl<'a> Stacks<'a> {
     }
 
     /// The numbers of its functions, innermost first, and at least one. `None` if it has no stack.
-    fn path(&self, place: Place, names: &mut Names) -> Option<Vec<usize>> {
+    fn path(&self, place: Place, names: &mut FrameNames) -> Option<Vec<usize>> {
         let (recording, Place::Stack(id)) = (self.recording, place) else {
             return None;
         };

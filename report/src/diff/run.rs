@@ -5,7 +5,7 @@ use tracyd_recording::{Event, Time};
 use super::Basis;
 use super::ending::{Ending, Status};
 use super::estimate::Amount;
-use super::functions::{LostSamples, Profile, Stacks};
+use super::functions::{LostSamples, Profile, StackTallies};
 use super::roles::Roles;
 use super::schedule::Schedule;
 use super::timings::Timings;
@@ -50,7 +50,7 @@ impl Run {
         });
         ending.add_crashes(recording);
 
-        let mut read = |off_cpu| Stacks::read(scope, off_cpu, &schedule, &mut roles);
+        let mut read = |off_cpu| StackTallies::read(scope, off_cpu, &schedule, &mut roles);
         let (filter, waits) = (scope.filter.clone(), read(true));
         let (functions, lost_ns) = match filter.off_cpu {
             true => (waits.by_function(), 0.0),

@@ -10,7 +10,7 @@ use super::estimate::Amount;
 use super::schedule::Schedule;
 use crate::frames::Frames;
 use crate::gpu::GpuZones;
-use crate::lengths::Lengths;
+use crate::histogram::Histogram;
 use crate::nesting::Nesting;
 use crate::{Scope, add, read_all};
 
@@ -44,7 +44,7 @@ pub(super) struct Timing {
 
 #[derive(Default)]
 struct Instances {
-    lengths: Lengths,
+    lengths: Histogram,
     ready_ns: u64,
     /// The part of the lengths that may depend on when some thread got a CPU.
     exposed_ns: u64,
@@ -123,7 +123,7 @@ impl Timings {
 
 impl Instances {
     fn timing(&self, contention: f64) -> Timing {
-        let Lengths {
+        let Histogram {
             count, total_ns, ..
         } = self.lengths;
         let quantile = |share| self.lengths.quantile(share) as f64;

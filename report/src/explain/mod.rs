@@ -14,7 +14,7 @@ use tracyd_recording::{Recording, ThreadId};
 use self::frames::MarkedFrames;
 pub use self::tally::{Breakdown, Excess, Part, Share};
 use self::tally::{Tally, Totals, fill};
-use crate::lengths::Lengths;
+use crate::histogram::Histogram;
 use crate::names::thread_name;
 use crate::spans::{Span, Spans};
 use crate::waits::tid;
@@ -124,7 +124,7 @@ impl Subject<'_> {
 
     fn explain(&self, scope: &Scope, wanted: usize) -> Explanation {
         let recording = scope.recording;
-        let (mut lengths, mut longest) = (Lengths::default(), BinaryHeap::new());
+        let (mut lengths, mut longest) = (Histogram::default(), BinaryHeap::new());
         for (owner, index, span) in self.instances(scope) {
             lengths.add(span.length());
             longest.push((Reverse(span.length()), owner, index));
@@ -203,7 +203,7 @@ struct Classes {
 }
 
 impl Classes {
-    fn of(lengths: &Lengths) -> Self {
+    fn of(lengths: &Histogram) -> Self {
         let [low, median, high, top] = [0.25, 0.5, 0.75, 0.95].map(|it| lengths.quantile(it));
         // Of two or three, the slowest must not count as typical.
         let high = if lengths.count < 4 { median } else { high };

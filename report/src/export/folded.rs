@@ -8,7 +8,7 @@ use foldhash::{HashMap, HashSet};
 use tracyd_common::text::printable;
 
 use super::{Entry, stack_or_cut};
-use crate::names::{Names, thread_name};
+use crate::names::{FrameNames, thread_name};
 use crate::processes::Grouping;
 use crate::{SampleRepeats, Scope, add};
 
@@ -54,7 +54,7 @@ impl Folded {
             of_name.insert(grouping.label(recording, thread));
         }
 
-        let mut names = Names::default();
+        let mut names = FrameNames::default();
         let mut lines = Vec::new();
         for ((thread, stack), weight) in weights {
             let stack = stack_or_cut(recording, stack);

@@ -14,7 +14,7 @@ use tracyd_recording::{Frame, FrameId, Recording, Stack, StackEnd, StackId};
 
 use self::folded::Folded;
 use self::pprof::Pprof;
-use crate::names::{Names, TRUNCATED, root_name};
+use crate::names::{FrameNames, TRUNCATED, root_name};
 use crate::stacks::stack_of;
 use crate::{NoMatch, Scope};
 
@@ -46,7 +46,7 @@ impl Entry {
     }
 
     /// Innermost first.
-    fn functions(self, recording: &Recording, names: &mut Names) -> Rc<[usize]> {
+    fn functions(self, recording: &Recording, names: &mut FrameNames) -> Rc<[usize]> {
         match self {
             Self::Frame(id) => names.of_frame(recording, id),
             Self::Caveat(text) => [names.number(text.into())].into(),

@@ -12,7 +12,7 @@ use crate::{Error, Result};
 
 const HEADERS: Limit = Limit::new("section headers", 16 << 20);
 const NAMES: Limit = Limit::new("section names", 16 << 20);
-const LONGEST_NAME: usize = 32;
+const MAX_NAME: usize = 32;
 const COMPRESSION_HEADER: usize = size_of::<CompressionHeader64<LE>>();
 const BADLY_COMPRESSED: Error = Error::Malformed("compressed section");
 /// How many times the size of its file a section may expand to. zlib cannot pack tighter.
@@ -157,7 +157,7 @@ impl Sections {
     }
 
     fn all_named<'a>(&'a self, name: &str) -> impl Iterator<Item = &'a Section> {
-        let name_of = |section: &Section| string_at(&self.names, section.name, LONGEST_NAME);
+        let name_of = |section: &Section| string_at(&self.names, section.name, MAX_NAME);
         (self.all.iter()).filter(move |section| name_of(section) == name.as_bytes())
     }
 }

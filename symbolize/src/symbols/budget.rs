@@ -7,7 +7,7 @@
 use std::cell::{Cell, RefCell};
 use std::sync::Arc;
 
-use super::search::{Host, Search};
+use super::search::{DebugFileSource, Search};
 use crate::{Error, Result};
 
 /// For one lookup. A level of inlining takes under 2 KiB, and a thread has 2 MiB.
@@ -32,7 +32,7 @@ thread_local! {
 
 /// A lookup may take half of what is free, so that a list which then doubles still fits.
 struct MemoryWatch {
-    host: Arc<dyn Host>,
+    host: Arc<dyn DebugFileSource>,
     free_at_first: Option<u64>,
     has_run_out: bool,
 }

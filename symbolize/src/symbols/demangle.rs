@@ -4,7 +4,7 @@ use std::fmt::{self, Write};
 use foldhash::HashMap;
 
 /// A mangled name can expand exponentially. Longer names are cut, and end in an ellipsis.
-pub(super) const LONGEST_NAME: usize = 4096;
+pub(super) const MAX_NAME: usize = 4096;
 const MAX_REMEMBERED_BYTES: usize = 256 << 10;
 
 /// Remembers its latest answers: neighbouring addresses have mostly the same names.
@@ -78,7 +78,7 @@ impl Bounded {
         if self.cut {
             return;
         }
-        let room = piece.floor_char_boundary(LONGEST_NAME - self.text.len());
+        let room = piece.floor_char_boundary(MAX_NAME - self.text.len());
         self.text.push_str(&piece[..room]);
         self.cut = room < piece.len();
         if self.cut {
@@ -132,6 +132,6 @@ mod tests {
         }
         let plain = demangle(name.as_bytes());
         assert!(plain.starts_with("f(A<int, int>, A<A<int, int>"), "{plain}");
-        assert!(plain.ends_with('…') && plain.len() <= LONGEST_NAME + '…'.len_utf8());
+        assert!(plain.ends_with('…') && plain.len() <= MAX_NAME + '…'.len_utf8());
     }
 }

@@ -7,7 +7,7 @@ use addr2line::{Context, LookupContinuation, LookupResult};
 use gimli::{Reader as _, SectionId, UnitOffset};
 
 use super::budget::{Budget, REFUSED};
-use super::demangle::{Demangler, LONGEST_NAME, is_mangled};
+use super::demangle::{Demangler, MAX_NAME, is_mangled};
 use super::reader::Reader;
 use super::search::Search;
 use super::split::SplitUnits;
@@ -28,9 +28,9 @@ const MEMORY_FACTOR: u64 = 2;
 const MAX_INLINE_DEPTH: usize = 256;
 const BAD_NESTING: Error = Error::Malformed("nesting of inlined functions");
 /// Each entry takes a step for each attribute of its abbreviation, even for one without bytes.
-const LONGEST_ABBREVIATION: usize = 512;
+const MAX_ABBREVIATION: usize = 512;
 /// The linker leaves the functions that it discards at address zero. None is taken to be larger.
-const LARGEST_DISCARDED: u64 = 1 << 20;
+const MAX_DISCARDED_BYTES: u64 = 1 << 20;
 const NEEDED_SECTIONS: [SectionId; 11] = [
     SectionId::DebugAbbrev,
     SectionId::DebugAddr,
@@ -113,7 +113,7 @@ impl Sections {
 /// Wherever an abbreviation begins, it ends by the next two zeros that follow a whole number.
 fn has_long_abbreviation(table: &[u8]) -> bool {
     let has_end = |part: &[u8]| part.windows(3).any(|it| matches!(it, [..0x80, 0, 0]));
-    !table.chunks_exact(LONGEST_ABBREVIATION).all(has_end)
+    !table.chunks_exact(MAX_ABBREVIATION).all(has_end)
 }
 
 pub(super) struct DebugInfo {
@@ -194,7 +194,7 @@ impl DebugInfo {
             let file = frame.location.as_ref().and_then(|it| it.file);
             frames.push(SourceFrame {
                 function: self.demangler.demangle(&name),
-                file: file.map(|it| it[..it.floor_char_boundary(LONGEST_NAME)].to_owned()),
+                file: file.map(|it| it[..it.floor_char_boundary(MAX_NAME)].to_owned()),
                 line: frame.location.and_then(|it| it.line),
             });
         }
@@ -222,7 +222,7 @@ fn is_discarded(context: &Context<Reader>, function: UnitOffset, address: u64) -
         let mut ranges = unit.die_ranges(&unit.entry(function).ok()?).ok()?;
         std::iter::from_fn(|| ranges.next().ok()?).find(|it| it.begin == 0 && address < it.end)
     };
-    address < LARGEST_DISCARDED && starts_at_zero().is_some()
+    address < MAX_DISCARDED_BYTES && starts_at_zero().is_some()
 }
 
 /// Whether `name` is a library's own, and `symbol` is no clone such as `f.cold`.

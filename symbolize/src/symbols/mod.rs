@@ -26,7 +26,7 @@ pub use self::demangle::demangle;
 use self::dwarf::DebugInfo;
 use self::plt::{Plt, Target};
 use self::search::DebugFile;
-pub use self::search::{Host, Search, hex};
+pub use self::search::{DebugFileSource, Search, hex};
 pub(crate) use self::table::SymbolTable;
 use crate::image::Limit;
 use crate::{Error, Image, Result};

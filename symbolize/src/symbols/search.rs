@@ -19,7 +19,7 @@ const SYSTEM_DIRECTORY: &str = "/usr/lib/debug";
 const LINK: Limit = Limit::new("debug link", 8 << 10);
 
 /// The surroundings in which debug files are looked for. Any call may take long.
-pub trait Host: Send + Sync {
+pub trait DebugFileSource: Send + Sync {
     /// Whatever is at `path`. A program in a container has two places to look, inside and outside.
     fn open(&self, path: &Path) -> Vec<io::Result<File>>;
 
@@ -43,7 +43,7 @@ pub struct Search {
     pub path: PathBuf,
     /// Searched before `/usr/lib/debug`.
     pub directories: Vec<PathBuf>,
-    pub host: Arc<dyn Host>,
+    pub host: Arc<dyn DebugFileSource>,
 }
 
 /// A file that passed the check, and where it was found.

@@ -17,7 +17,7 @@ use super::units::Sections;
 use crate::{Error, Image, Result};
 
 /// A `.dwo` belongs to one unit, but any number may name it.
-const MOST_READS_OF_A_FILE: u32 = 4;
+const MAX_READS_OF_A_FILE: u32 = 4;
 
 #[derive(Default)]
 pub(super) struct SplitUnits {
@@ -80,7 +80,7 @@ impl SplitUnits {
         let count = reads.entry((metadata.dev(), metadata.ino())).or_default();
         *count = count.saturating_add(1);
         match *count {
-            ..=MOST_READS_OF_A_FILE => Ok(()),
+            ..=MAX_READS_OF_A_FILE => Ok(()),
             _ => Err(Error::Malformed("DWARF: too many units name one file")),
         }
     }

@@ -12,7 +12,7 @@ const SYMBOLS: Limit = Limit::new("symbols", 256 << 20);
 const NAMES: Limit = Limit::new("symbol names", 1 << 30);
 /// Up to this size a table is read without asking for room.
 const SMALL_BYTES: u64 = 4 << 20;
-const LONGEST_MANGLED_NAME: usize = 16 << 10;
+const MAX_MANGLED_NAME: usize = 16 << 10;
 /// Aliases are told apart by this much of their names.
 const RANKED_BYTES: usize = 64;
 const VDSO_PREFIX: &[u8] = b"__vdso_";
@@ -66,7 +66,7 @@ impl RawSymbols {
         Some(string_at(
             &self.names,
             symbol.st_name.get(LE),
-            LONGEST_MANGLED_NAME,
+            MAX_MANGLED_NAME,
         ))
     }
 }
@@ -157,12 +157,7 @@ impl SymbolTable {
             }
             _ => start.saturating_add(size),
         };
-        (address < end).then(|| {
-            (
-                start..end,
-                string_at(&self.names, name, LONGEST_MANGLED_NAME),
-            )
-        })
+        (address < end).then(|| (start..end, string_at(&self.names, name, MAX_MANGLED_NAME)))
     }
 }
 

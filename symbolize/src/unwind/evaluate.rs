@@ -13,7 +13,7 @@ use crate::{End, Image, Memory, Registers};
 
 /// Expressions can loop.
 const MAX_OPERATIONS: u32 = 256;
-const LONGEST_EXPRESSION: usize = 256;
+const MAX_EXPRESSION: usize = 256;
 const MAX_CACHED_ROWS: usize = 2048;
 
 /// The rows that were last used. Finding one runs its entry from the start.
@@ -60,7 +60,7 @@ impl Row {
             _ => None,
         });
         let expressions = (of_registers.chain(of_cfa))
-            .filter(|it| it.length <= LONGEST_EXPRESSION)
+            .filter(|it| it.length <= MAX_EXPRESSION)
             .filter_map(|it| Some((it, entry.bytecode(it)?.to_vec())));
         Some(Self {
             cfa: row.cfa().clone(),

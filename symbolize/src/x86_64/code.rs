@@ -6,8 +6,8 @@ use iced_x86::{Code, Decoder, DecoderOptions, FlowControl, Instruction, Mnemonic
 
 use crate::Image;
 
-pub(super) const LONGEST_INSTRUCTION: u64 = 15;
-const LONGEST_STRAIGHT_LINE: u64 = 256;
+pub(super) const MAX_INSTRUCTION: u64 = 15;
+const MAX_STRAIGHT_LINE: u64 = 256;
 const PLT_ENTRY: u64 = 16;
 const SHORT_PLT_ENTRY: u64 = 8;
 
@@ -40,7 +40,7 @@ pub(super) fn jump_slot(instruction: &Instruction) -> Option<u64> {
 
 /// The end of the code that runs from `address` when no branch is taken.
 pub(crate) fn straight_line_end(image: &Image, address: u64) -> u64 {
-    let code = image.code(address, LONGEST_STRAIGHT_LINE);
+    let code = image.code(address, MAX_STRAIGHT_LINE);
     let mut end = address;
     for instruction in decode(&code, address) {
         end = instruction.next_ip();
@@ -54,7 +54,7 @@ pub(crate) fn straight_line_end(image: &Image, address: u64) -> u64 {
 /// Where a function leads, if it only passes its arguments on with a jump.
 pub(crate) fn jump_target(image: &Image, function: &Range<u64>) -> Option<u64> {
     let size = function.end.saturating_sub(function.start);
-    let code = image.code(function.start, size.min(LONGEST_STRAIGHT_LINE));
+    let code = image.code(function.start, size.min(MAX_STRAIGHT_LINE));
     let jump = decode(&code, function.start).find(|it| it.flow_control() != FlowControl::Next)?;
     let target = jump.near_branch_target();
     (jump.is_jmp_short_or_near() && !function.contains(&target)).then_some(target)

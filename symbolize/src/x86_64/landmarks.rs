@@ -9,7 +9,7 @@ use crate::Image;
 const SYSCALL: [u8; 2] = [0x0f, 0x05];
 /// `mov $15, %rax` and `mov $15, %eax`: the number of `rt_sigreturn`.
 const SIGRETURN_NUMBER: [&[u8]; 2] = [&[0x48, 0xc7, 0xc0, 15, 0, 0, 0], &[0xb8, 15, 0, 0, 0]];
-const LONGEST_CALL: u64 = 8;
+const MAX_CALL: u64 = 8;
 /// How far from the `syscall` of a `clone` its child's code can reach.
 const CLONE_WINDOW: u64 = 48;
 const GO_FUNCTION_ALIGNMENT: u64 = 16;
@@ -114,7 +114,7 @@ pub(crate) fn returns_from_signal(image: &Image, address: u64) -> bool {
 
 /// Whether the bytes before `address` are a call.
 pub(crate) fn follows_call(image: &Image, address: u64) -> bool {
-    let code = image.code_before(address, LONGEST_CALL);
+    let code = image.code_before(address, MAX_CALL);
     (0..code.len()).any(|skipped| {
         let code = &code[skipped..];
         decode(code, address.wrapping_sub(code.len() as u64))

@@ -11,7 +11,7 @@ use std::collections::VecDeque;
 
 use iced_x86::{Code, Instruction, InstructionInfoFactory, Mnemonic};
 
-use super::code::{LONGEST_INSTRUCTION, decode, ends_path, jump_slot};
+use super::code::{MAX_INSTRUCTION, decode, ends_path, jump_slot};
 use super::path::{CodeRule, Path, WORD, register_operand};
 use super::{FP, SP};
 use crate::Image;
@@ -171,7 +171,7 @@ struct Text<'a> {
 impl Text<'_> {
     fn at(&mut self, address: u64) -> Option<Instruction> {
         let skipped = address.wrapping_sub(self.start);
-        if skipped.saturating_add(LONGEST_INSTRUCTION) > self.bytes.len() as u64 {
+        if skipped.saturating_add(MAX_INSTRUCTION) > self.bytes.len() as u64 {
             (self.start, self.bytes) = (address, self.image.code(address, READ_AHEAD));
         }
         decode(

@@ -6,7 +6,7 @@ use std::path::Path;
 use std::process::Command;
 use std::sync::Arc;
 
-use tracyd_symbolize::{Host, Search, SourceFrame, Symbols, hex};
+use tracyd_symbolize::{DebugFileSource, Search, SourceFrame, Symbols, hex};
 
 use crate::build::{Binary, open, source_path};
 use crate::names::CPP_STEP;
@@ -15,7 +15,7 @@ struct Disk {
     memory_left: u64,
 }
 
-impl Host for Disk {
+impl DebugFileSource for Disk {
     fn open(&self, path: &Path) -> Vec<io::Result<File>> {
         Vec::from_iter(path.exists().then(|| File::open(path)))
     }

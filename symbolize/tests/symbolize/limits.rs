@@ -8,7 +8,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
 use object::{Object, ObjectSection};
-use tracyd_symbolize::{End, Host, Image, JitFunctions, Search, Symbols};
+use tracyd_symbolize::{DebugFileSource, End, Image, JitFunctions, Search, Symbols};
 
 use crate::build::Binary;
 use crate::damaged::end_at;
@@ -123,7 +123,7 @@ fn an_oversized_build_id_is_named() {
 /// Has no files, and half as much memory each time that it is asked.
 struct Dwindling(AtomicU64);
 
-impl Host for Dwindling {
+impl DebugFileSource for Dwindling {
     fn open(&self, _: &Path) -> Vec<io::Result<File>> {
         Vec::new()
     }

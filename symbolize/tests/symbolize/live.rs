@@ -14,7 +14,7 @@ use tracyd_symbolize::{End, Registers};
 use crate::build::Binary;
 use crate::tracee::{Tracee, registers};
 
-const LONGEST_INSTRUCTION: u64 = 15;
+const MAX_INSTRUCTION: u64 = 15;
 
 /// The frames that a thread has yet to go back to.
 #[derive(Default)]
@@ -35,7 +35,7 @@ impl ShadowStack {
             self.callers
                 .extend([(before.sp(), before.ip()), (now.sp() + 8, top())]);
         } else if now.sp() == before.sp() - 8
-            && (1..=LONGEST_INSTRUCTION).contains(&top().wrapping_sub(before.ip()))
+            && (1..=MAX_INSTRUCTION).contains(&top().wrapping_sub(before.ip()))
         {
             self.callers.push((before.sp(), top() - 1));
         } else {

@@ -8,7 +8,7 @@ use std::thread::{self, JoinHandle};
 use tempfile::TempDir;
 
 use crate::cache::{cached, run, tool};
-use crate::{DEADLINE, Process, Sandbox, patient, wait_for};
+use crate::{DEADLINE, Process, Sandbox, keep_waiting, wait_for};
 
 const HANDSHAKE_SIZE: usize = 12;
 const QUERY_SIZE: usize = 13;
@@ -69,7 +69,9 @@ impl CaptureTool {
         let mut handshake = [0; HANDSHAKE_SIZE];
         viewer.read_exact(&mut handshake).unwrap();
         client.write_all(&handshake).unwrap();
-        client.set_read_timeout(Some(patient(DEADLINE))).unwrap();
+        client
+            .set_read_timeout(Some(keep_waiting(DEADLINE)))
+            .unwrap();
         // The tool itself reports a connection that is dropped here.
         let _ = client.peek(&mut [0]);
         Capture {

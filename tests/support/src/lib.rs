@@ -64,7 +64,7 @@ pub fn wait_for<T>(what: &str, probe: impl FnMut() -> Option<T>) -> T {
 }
 
 /// In a guest all takes longer, and polling itself is costly.
-fn patient(on_host: Duration) -> Duration {
+fn keep_waiting(on_host: Duration) -> Duration {
     on_host * if *IS_IN_GUEST { 4 } else { 1 }
 }
 
@@ -72,9 +72,9 @@ fn poll<T>(limit: Duration, mut probe: impl FnMut() -> Option<T>) -> Option<T> {
     let start = Instant::now();
     loop {
         let value = probe();
-        if value.is_some() || start.elapsed() > patient(limit) {
+        if value.is_some() || start.elapsed() > keep_waiting(limit) {
             return value;
         }
-        thread::sleep(patient(Duration::from_millis(10)));
+        thread::sleep(keep_waiting(Duration::from_millis(10)));
     }
 }

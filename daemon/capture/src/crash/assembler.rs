@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use foldhash::HashMap;
-use tracyd_ebpf::{Moment, Owner, REGISTER_NAMES, Sender, SentSignal, Task};
+use tracyd_ebpf::{Owner, REGISTER_NAMES, Sender, SentSignal, SignalPhase, Task};
 use tracyd_program::Target;
 use tracyd_recording::{
     Crash, CrashId, Ending, Hold, Killer, NoStack, ProcessId, ThreadId, ThreadStack, Time,
@@ -15,17 +15,17 @@ use crate::inspect;
 use crate::process::program::Program;
 use crate::process::tasks::Tasks;
 use crate::sched::timeline::Timeline;
-use crate::unwind::walker::Stacks;
+use crate::unwind::walker::StackWalker;
 
 /// How long a process may take to die, or to get through Tracy's handler, before it is reported.
-const PATIENCE: Time = 2_000_000_000;
+const TIMEOUT: Time = 2_000_000_000;
 /// A thread that keeps running in its handler is looked at again for this long.
 const HANG_WATCH: Time = 10_000_000_000;
 /// The thread that frees a process's memory may say only afterwards that it had a fault.
-const LONGEST_EXIT: Time = 30_000_000_000;
+const MAX_EXIT: Time = 30_000_000_000;
 
 /// What is known of a process that has had a fault or a fatal signal.
-struct Case {
+struct PendingCrash {
     program: Arc<Program>,
     /// The latest of each signal, oldest first.
     faults: HashMap<ThreadId, Vec<Fault>>,
@@ -45,7 +45,7 @@ struct Fault {
 struct Death {
     since: Time,
     /// Every thread that it had then, and each one's last state.
-    threads: Vec<(ThreadId, Option<(Moment, Snapshot)>)>,
+    threads: Vec<(ThreadId, Option<(SignalPhase, Snapshot)>)>,
     index: HashMap<ThreadId, usize>,
     hold: Hold,
     lost_before: u64,
@@ -59,14 +59,14 @@ struct Cause {
 }
 
 #[derive(Default)]
-pub struct Crashes {
-    cases: HashMap<ProcessId, Case>,
+pub struct CrashAssembler {
+    cases: HashMap<ProcessId, PendingCrash>,
     /// How many stacks the kernel has had no room for, as of the last poll and of the one before.
     lost: [u64; 2],
     pub recorded: Vec<(CrashId, Identity)>,
 }
 
-impl Crashes {
+impl CrashAssembler {
     pub fn set_lost(&mut self, lost: u64) {
         self.lost = [lost, self.lost[0]];
     }
@@ -97,14 +97,14 @@ impl Crashes {
         timeline: &Timeline,
         pid: u32,
         thread: ThreadId,
-        moment: Moment,
+        moment: SignalPhase,
         snapshot: Snapshot,
     ) {
         let lost_before = self.lost[1];
         let Some(case) = self.case(tasks, pid) else {
             return;
         };
-        if moment == Moment::HandledFault {
+        if moment == SignalPhase::HandledFault {
             let faults = case.faults.entry(thread).or_default();
             faults.retain(|earlier| earlier.snapshot.facts.number != snapshot.facts.number);
             return faults.push(Fault {
@@ -125,7 +125,7 @@ impl Crashes {
             .processes
             .get(&exit.pid)
             .is_some_and(|process| self.cases.contains_key(&process.id));
-        // A watcher captures only the deaths that it wants.
+        // A crash monitor captures only the deaths that it wants.
         let is_by_signal = is_by_signal && (has_case || exit.is_kept_death());
         if (has_case || is_by_signal)
             && let Some(case) = self.case(tasks, exit.pid)
@@ -145,7 +145,7 @@ impl Crashes {
         &mut self,
         tasks: &mut Tasks,
         timeline: &mut Timeline,
-        stacks: &mut Stacks,
+        stacks: &mut StackWalker,
         session_ends: bool,
     ) {
         let now = timeline.time;
@@ -157,7 +157,7 @@ impl Crashes {
                 .filter(|it| Arc::ptr_eq(&it.program, &case.program));
             let has_client = process.is_some_and(|process| process.has_client);
             let is_there = process.is_some();
-            let is_due = |death: &Death| !death.was_overdue && death.since + PATIENCE < now;
+            let is_due = |death: &Death| !death.was_overdue && death.since + TIMEOUT < now;
             match &mut case.death {
                 _ if case.is_reported => {}
                 Some(death) if session_ends || !is_there || is_due(death) => {
@@ -184,7 +184,7 @@ impl Crashes {
                 }
             }
             if let Some(process) = tasks.processes.get_mut(&pid).filter(|_| is_there) {
-                let is_open = |death: &Death| !case.is_reported && now < death.since + LONGEST_EXIT;
+                let is_open = |death: &Death| !case.is_reported && now < death.since + MAX_EXIT;
                 process.may_prove_a_crash = case.death.as_ref().is_some_and(is_open);
             }
             self.recorded.extend(case.take_recorded());
@@ -192,9 +192,9 @@ impl Crashes {
         });
     }
 
-    fn case(&mut self, tasks: &Tasks, pid: u32) -> Option<&mut Case> {
+    fn case(&mut self, tasks: &Tasks, pid: u32) -> Option<&mut PendingCrash> {
         let program = &tasks.processes.get(&pid)?.program;
-        let new = || Case {
+        let new = || PendingCrash {
             program: program.clone(),
             faults: HashMap::default(),
             senders: Vec::new(),
@@ -228,7 +228,7 @@ impl Death {
         death
     }
 
-    fn slot(&mut self, thread: ThreadId) -> &mut Option<(Moment, Snapshot)> {
+    fn slot(&mut self, thread: ThreadId) -> &mut Option<(SignalPhase, Snapshot)> {
         let index = *self.index.entry(thread).or_insert_with(|| {
             self.hold.add(thread);
             self.threads.push((thread, None));
@@ -237,7 +237,7 @@ impl Death {
         &mut self.threads[index].1
     }
 
-    fn captured(&self) -> impl Iterator<Item = (ThreadId, Moment, &Snapshot)> {
+    fn captured(&self) -> impl Iterator<Item = (ThreadId, SignalPhase, &Snapshot)> {
         self.threads.iter().filter_map(|(thread, last)| {
             last.as_ref()
                 .map(|(moment, snapshot)| (*thread, *moment, snapshot))
@@ -245,7 +245,7 @@ impl Death {
     }
 }
 
-impl Case {
+impl PendingCrash {
     fn take_recorded(&mut self) -> Option<(CrashId, Identity)> {
         let id = self.recorded.take()?;
         let exe = self
@@ -280,7 +280,7 @@ impl Case {
         };
         let fatal = death
             .captured()
-            .filter(|(_, moment, _)| *moment == Moment::FatalSignal)
+            .filter(|(_, moment, _)| *moment == SignalPhase::FatalSignal)
             .min_by_key(|(.., it)| it.time);
         let settled = death
             .captured()
@@ -354,7 +354,7 @@ impl Case {
         let unfinished = death.captured().flat_map(|(thread, moment, last)| {
             // A bystander in a handler is no cause when some other thread has a fault of its own,
             // or when all is well.
-            let is_bystander = moment == Moment::Killed;
+            let is_bystander = moment == SignalPhase::Killed;
             let is_irrelevant = is_bystander
                 && (ending == Ending::Exit(0)
                     || fatal.is_some_and(|it| it.snapshot.fault_address().is_some()));
@@ -384,10 +384,10 @@ impl Case {
         &mut self,
         tasks: &Tasks,
         timeline: &mut Timeline,
-        stacks: &mut Stacks,
+        stacks: &mut StackWalker,
     ) -> bool {
         let now = timeline.time;
-        let is_due = |fault: &Fault| fault.may_be_hung && fault.snapshot.time + PATIENCE < now;
+        let is_due = |fault: &Fault| fault.may_be_hung && fault.snapshot.time + TIMEOUT < now;
         if !self.faults.values().flatten().any(is_due) {
             return false;
         }
@@ -441,10 +441,10 @@ impl Case {
         &self,
         tasks: &Tasks,
         timeline: &mut Timeline,
-        stacks: &mut Stacks,
+        stacks: &mut StackWalker,
     ) -> Vec<ThreadStack> {
-        let (door, pid) = (self.program.door(), self.program.pid());
-        inspect::off_cpu_stacks(door, pid, tasks, stacks, &mut timeline.lane).unwrap_or_default()
+        let (broker, pid) = (self.program.broker(), self.program.pid());
+        inspect::off_cpu_stacks(broker, pid, tasks, stacks, &mut timeline.lane).unwrap_or_default()
     }
 
     fn describe(

@@ -2,7 +2,7 @@
 
 use nix::libc::{SI_KERNEL, SIGABRT, SIGBUS, SIGFPE, SIGILL, SIGSEGV};
 use tracyd_ebpf::{
-    INSTRUCTION_POINTER, SMALLEST_SIGNAL_FRAME, STACK_POINTER, SignalFacts, StackCopy,
+    INSTRUCTION_POINTER, MIN_SIGNAL_FRAME_BYTES, STACK_POINTER, SignalFacts, StackCopy,
 };
 use tracyd_recording::{Diagnosis, Frame, Recording, StackEnd, StackId, Time};
 
@@ -103,7 +103,7 @@ impl Snapshot {
 
     /// Judges by registers alone, for when the stack cannot be followed.
     fn seems_unfinished_at(&self, later: &Snapshot) -> bool {
-        let is_deeper = later.registers[STACK_POINTER].saturating_add(SMALLEST_SIGNAL_FRAME)
+        let is_deeper = later.registers[STACK_POINTER].saturating_add(MIN_SIGNAL_FRAME_BYTES)
             < self.registers[STACK_POINTER];
         let failed = later.facts.exit_status != 0;
         let is_held_back =

@@ -3,12 +3,12 @@
 use tracyd_ebpf::Ids;
 use tracyd_recording::CrashId;
 
-pub enum Sighting {
+pub enum HostEvent {
     Exec { pid: u32 },
     Crash { id: CrashId, identity: Identity },
 }
 
-pub type OnSighting = Box<dyn Fn(Sighting) + Send>;
+pub type OnHostEvent = Box<dyn Fn(HostEvent) + Send>;
 
 /// Of a process when it died. Where the kernel's word was lost, it counts as root's.
 #[derive(Clone, Debug, Default)]

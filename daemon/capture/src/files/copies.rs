@@ -10,24 +10,24 @@ use std::time::{Duration, Instant};
 
 use tracyd_symbolize::Image;
 
-const LARGEST_COPY: u64 = 64 << 20;
+const MAX_COPY_BYTES: u64 = 64 << 20;
 /// Capture waits for the copy of a module.
-const LONGEST_COPY: Duration = Duration::from_millis(250);
+const MAX_COPY_TIME: Duration = Duration::from_millis(250);
 pub const SESSION_COPY_BYTES: u64 = 256 << 20;
-/// A watcher has the files of the whole host, for as long as that runs.
-pub const WATCHER_COPY_BYTES: u64 = 64 << 20;
+/// A crash monitor has the files of the whole host, for as long as that runs.
+pub const MONITOR_COPY_BYTES: u64 = 64 << 20;
 
-pub struct Copies {
-    most_bytes: u64,
+pub struct FileCopies {
+    max_bytes: u64,
     copies: Mutex<Vec<(Weak<Vec<u8>>, u64)>>,
     /// The files that had to stay open.
     open: Mutex<Vec<Weak<File>>>,
 }
 
-impl Copies {
-    pub fn new(most_bytes: u64) -> Self {
+impl FileCopies {
+    pub fn new(max_bytes: u64) -> Self {
         Self {
-            most_bytes,
+            max_bytes,
             copies: Mutex::default(),
             open: Mutex::default(),
         }
@@ -39,7 +39,7 @@ impl Copies {
             return;
         };
         let file = Arc::downgrade(file);
-        let copy = (size <= self.room()).then(|| image.copy_file(Instant::now() + LONGEST_COPY));
+        let copy = (size <= self.room()).then(|| image.copy_file(Instant::now() + MAX_COPY_TIME));
         match copy {
             Some(Ok(copy)) => self.copies.lock().unwrap().push((copy, size)),
             _ => self.open.lock().unwrap().push(file),
@@ -56,8 +56,8 @@ impl Copies {
     fn room(&self) -> u64 {
         let mut copies = self.copies.lock().unwrap();
         copies.retain(|(copy, _)| copy.strong_count() > 0);
-        let left = (self.most_bytes).saturating_sub(copies.iter().map(|it| it.1).sum());
+        let left = (self.max_bytes).saturating_sub(copies.iter().map(|it| it.1).sum());
         // Under a memory limit, names and history come first.
-        left.min(LARGEST_COPY).min(super::memory::left() / 8)
+        left.min(MAX_COPY_BYTES).min(super::memory::left() / 8)
     }
 }

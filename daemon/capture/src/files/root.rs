@@ -11,7 +11,7 @@ use nix::sys::stat::Mode;
 use tracyd_sys::mount::Place;
 
 const DIRECTORY: OFlag = (OFlag::O_PATH.union(OFlag::O_DIRECTORY)).union(OFlag::O_CLOEXEC);
-const DEEPEST_CHROOT: usize = 64;
+const MAX_CHROOT_DEPTH: usize = 64;
 
 pub struct Root {
     /// The root of the process's mount namespace, which nobody unmounts.
@@ -34,7 +34,7 @@ impl Root {
 
     fn of_chroot(directory: &File, place: Place) -> Option<Self> {
         let (mut top, mut reached) = (None, place);
-        for _ in 0..DEEPEST_CHROOT {
+        for _ in 0..MAX_CHROOT_DEPTH {
             let above = openat(
                 top.as_ref().unwrap_or(directory),
                 "..",

@@ -10,136 +10,139 @@ use std::collections::{BinaryHeap, VecDeque};
 use std::io::Read;
 
 use anyhow::Result;
-use tracyd_broker::{Door, Feeds};
+use tracyd_broker::{Broker, RingFds};
 use tracyd_ebpf::{Backlog, Losses, Record, Rings, Task};
 use tracyd_recording::Time;
 
-use super::bpf::Probed;
-use super::perf_only::{Fallback, Roster};
-use super::record::{Input, Rare};
+use super::bpf::BpfInput;
+use super::perf_only::{PerfOnly, TaskTable};
+use super::record::{Input, OwnedRecord};
 
 /// Follows processes, and lists the threads of all that are followed.
-pub fn follow(door: &dyn Door, pids: &[u32]) -> std::io::Result<Vec<Task>> {
+pub fn follow(broker: &dyn Broker, pids: &[u32]) -> std::io::Result<Vec<Task>> {
     let mut bytes = Vec::new();
-    door.follow(pids)?.read_to_end(&mut bytes)?;
+    broker.follow(pids)?.read_to_end(&mut bytes)?;
     Ok(Task::list(&bytes).collect())
 }
 
 pub struct Merge {
     source: Source,
-    rare: VecDeque<(Time, Rare)>,
+    owned: VecDeque<(Time, OwnedRecord)>,
     latest: Time,
 }
 
 enum Source {
-    Probes(Box<Probed>),
-    Fallback(Box<Fallback>),
+    Probes(Box<BpfInput>),
+    PerfOnly(Box<PerfOnly>),
 }
 
 impl Merge {
     /// Nothing gets a time before `start`.
-    pub fn open(feeds: Feeds, start: Time) -> Result<Self> {
-        Ok(Self::of(Source::Probes(Probed::open(feeds)?.into()), start))
+    pub fn open(ring_fds: RingFds, start: Time) -> Result<Self> {
+        Ok(Self::of(
+            Source::Probes(BpfInput::open(ring_fds)?.into()),
+            start,
+        ))
     }
 
     /// Does with perf's own samples and records what it can without the probes.
-    pub fn without_probes(fallback: Fallback, start: Time) -> Self {
-        Self::of(Source::Fallback(fallback.into()), start)
+    pub fn without_probes(perf_only: PerfOnly, start: Time) -> Self {
+        Self::of(Source::PerfOnly(perf_only.into()), start)
     }
 
     fn of(source: Source, start: Time) -> Self {
         Self {
             source,
-            rare: VecDeque::new(),
+            owned: VecDeque::new(),
             latest: start,
         }
     }
 
     /// Reads these in place of the probes' own rings.
     pub fn with_rings(mut self, rings: Rings) -> Self {
-        if let Some(probed) = self.probed() {
-            probed.rings = rings;
+        if let Some(bpf) = self.bpf() {
+            bpf.rings = rings;
         }
         self
     }
 
-    pub(crate) fn probed(&mut self) -> Option<&mut Probed> {
+    pub(crate) fn bpf(&mut self) -> Option<&mut BpfInput> {
         match &mut self.source {
-            Source::Probes(probed) => Some(probed),
-            Source::Fallback(_) => None,
+            Source::Probes(bpf) => Some(bpf),
+            Source::PerfOnly(_) => None,
         }
     }
 
     /// Follows processes, and lists the threads of all that are followed.
-    pub fn follow(&mut self, door: &dyn Door, pids: &[u32]) -> Result<Vec<Task>> {
+    pub fn follow(&mut self, broker: &dyn Broker, pids: &[u32]) -> Result<Vec<Task>> {
         match &mut self.source {
-            Source::Probes(probed) => {
-                let tasks = self::follow(door, pids)?;
-                probed.has_more_to_follow = tasks.iter().any(Task::is_newly_followed);
+            Source::Probes(bpf) => {
+                let tasks = self::follow(broker, pids)?;
+                bpf.has_more_to_follow = tasks.iter().any(Task::is_newly_followed);
                 Ok(tasks)
             }
-            Source::Fallback(fallback) => fallback.follow(pids),
+            Source::PerfOnly(perf_only) => perf_only.follow(pids),
         }
     }
 
     pub(crate) fn samples_in_kernel(&self) -> bool {
         match &self.source {
             Source::Probes(_) => true,
-            Source::Fallback(fallback) => fallback.in_kernel,
+            Source::PerfOnly(perf_only) => perf_only.in_kernel,
         }
     }
 
     /// The time that each sample stands for from now on.
     pub(crate) fn set_period(&mut self, period_ns: u64) {
-        if let Source::Fallback(fallback) = &mut self.source {
-            fallback.roster.cpu_time.set_period(period_ns);
+        if let Source::PerfOnly(perf_only) = &mut self.source {
+            perf_only.task_table.cpu_time.set_period(period_ns);
         }
     }
 
     /// The next batch is the last.
     pub(crate) fn finish(&mut self) {
-        if let Source::Fallback(fallback) = &mut self.source {
-            fallback.roster.is_ending = true;
+        if let Source::PerfOnly(perf_only) = &mut self.source {
+            perf_only.task_table.is_ending = true;
         }
     }
 
     /// Too slow to ask at every poll.
     pub fn losses(&mut self) -> Losses {
         match &mut self.source {
-            Source::Probes(probed) => probed.rings.losses(),
-            Source::Fallback(fallback) => fallback.losses(),
+            Source::Probes(bpf) => bpf.rings.losses(),
+            Source::PerfOnly(perf_only) => perf_only.losses(),
         }
     }
 
     /// Whether the threads and their mappings must be listed anew, although no record says so.
     pub fn is_out_of_date(&mut self) -> bool {
         match &mut self.source {
-            Source::Probes(probed) => std::mem::take(&mut probed.has_more_to_follow),
-            Source::Fallback(fallback) => fallback.is_out_of_date(),
+            Source::Probes(bpf) => std::mem::take(&mut bpf.has_more_to_follow),
+            Source::PerfOnly(perf_only) => perf_only.is_out_of_date(),
         }
     }
 
     /// All records up to `horizon`, a moment that is past.
     pub fn batch(&mut self, horizon: Time) -> Batch<'_> {
-        let rare = &mut self.rare;
-        let (perf_fullness, backlogs, roster) = match &mut self.source {
-            Source::Probes(probed) => {
-                let fullness = probed.collect(rare);
-                (fullness, probed.rings.backlogs().collect(), None)
+        let owned = &mut self.owned;
+        let (perf_fullness, backlogs, task_table) = match &mut self.source {
+            Source::Probes(bpf) => {
+                let fullness = bpf.collect(owned);
+                (fullness, bpf.rings.backlogs().collect(), None)
             }
-            Source::Fallback(fallback) => (
-                fallback.collect(rare),
+            Source::PerfOnly(perf_only) => (
+                perf_only.collect(owned),
                 Vec::new(),
-                Some(&mut fallback.roster),
+                Some(&mut perf_only.task_table),
             ),
         };
-        rare.make_contiguous().sort_by_key(|(time, _)| *time);
+        owned.make_contiguous().sort_by_key(|(time, _)| *time);
         Batch {
             horizon,
             perf_fullness,
             backlogs,
-            rare,
-            roster,
+            owned,
+            task_table,
             latest: &mut self.latest,
         }
     }
@@ -149,8 +152,8 @@ pub struct Batch<'a> {
     horizon: Time,
     perf_fullness: f32,
     backlogs: Vec<Backlog<'a>>,
-    rare: &'a mut VecDeque<(Time, Rare)>,
-    roster: Option<&'a mut Roster>,
+    owned: &'a mut VecDeque<(Time, OwnedRecord)>,
+    task_table: Option<&'a mut TaskTable>,
     latest: &'a mut Time,
 }
 
@@ -180,8 +183,8 @@ impl<'a> Batch<'a> {
         let Self {
             horizon,
             mut backlogs,
-            rare,
-            mut roster,
+            owned,
+            mut task_table,
             latest,
             ..
         } = self;
@@ -195,20 +198,20 @@ impl<'a> Batch<'a> {
         loop {
             let next = oldest.peek_mut().filter(|next| next.0.0 <= horizon);
             let limit = next.as_ref().map_or(horizon, |next| next.0.0);
-            while let Some((time, rare)) = rare.pop_front_if(|(time, _)| *time <= limit) {
-                match rare {
-                    Rare::Sideband(record) => pass_on(time, Input::Sideband(record)),
-                    Rare::Fallback(record) => {
-                        if let Some(roster) = &mut roster {
-                            roster.translate(time, record, &mut pass_on);
+            while let Some((time, owned)) = owned.pop_front_if(|(time, _)| *time <= limit) {
+                match owned {
+                    OwnedRecord::Sideband(record) => pass_on(time, Input::Sideband(record)),
+                    OwnedRecord::PerfOnly(record) => {
+                        if let Some(task_table) = &mut task_table {
+                            task_table.translate(time, record, &mut pass_on);
                         }
                     }
-                    Rare::Gap { cpu } => {
-                        if let Some(roster) = &mut roster {
-                            roster.lose_track(time, cpu, &mut pass_on);
+                    OwnedRecord::Gap { cpu } => {
+                        if let Some(task_table) = &mut task_table {
+                            task_table.lose_track(time, cpu, &mut pass_on);
                         }
                     }
-                    Rare::Probe(bytes) => {
+                    OwnedRecord::Probe(bytes) => {
                         if let Some((time, record)) = Record::parse(&bytes) {
                             pass_on(time, Input::Probe { cpu: 0, record });
                         }
@@ -233,8 +236,8 @@ impl<'a> Batch<'a> {
                 None => drop(PeekMut::pop(next)),
             }
         }
-        if let Some(roster) = roster {
-            roster.end_batch(horizon, &mut pass_on);
+        if let Some(task_table) = task_table {
+            task_table.end_batch(horizon, &mut pass_on);
         }
     }
 }

@@ -27,10 +27,10 @@ pub enum Input<'a> {
 }
 
 /// A record that was copied out of its ring, unlike the many that are read in place.
-pub(crate) enum Rare {
+pub(crate) enum OwnedRecord {
     Probe(Box<[u8]>),
     Sideband(Sideband),
-    Fallback(PerfRecord),
+    PerfOnly(PerfRecord),
     /// Without the probes, this CPU's ring for switches was full from here on.
     Gap {
         cpu: u16,

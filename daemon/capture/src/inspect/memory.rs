@@ -5,9 +5,9 @@ use std::fs::File;
 use std::io::{self, ErrorKind};
 use std::os::unix::fs::FileExt;
 
-use tracyd_broker::Door;
+use tracyd_broker::Broker;
 use tracyd_symbolize::Memory;
-use tracyd_sys::procfs::Part;
+use tracyd_sys::procfs::ProcResource;
 use zerocopy::{FromBytes, IntoBytes};
 
 const WINDOW_BYTES: usize = 4096;
@@ -23,9 +23,13 @@ pub struct LiveMemory {
 
 impl LiveMemory {
     /// Goes through any of these threads, since the process's first may have exited.
-    pub fn open(door: &dyn Door, pid: u32, tids: impl Iterator<Item = u32>) -> io::Result<Self> {
+    pub fn open(
+        broker: &dyn Broker,
+        pid: u32,
+        tids: impl Iterator<Item = u32>,
+    ) -> io::Result<Self> {
         let opened = tids
-            .map(|tid| door.open(pid, &Part::Proc(format!("task/{tid}/mem"))))
+            .map(|tid| broker.open(pid, &ProcResource::Proc(format!("task/{tid}/mem"))))
             .find(|opened| match opened {
                 Ok(_) => true,
                 Err(error) => error.kind() == ErrorKind::PermissionDenied,

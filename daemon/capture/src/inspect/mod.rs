@@ -10,8 +10,8 @@ mod x86_64;
 use std::io::{self, Read};
 
 use foldhash::HashMap;
-use tracyd_broker::Door;
-use tracyd_ebpf::{Glimpse, TaskKey};
+use tracyd_broker::Broker;
+use tracyd_ebpf::{TaskKey, ThreadSnapshot};
 use tracyd_recording::{
     Lane, MutexWait, NoStack, StackEnd, StackId, TaskState, ThreadId, ThreadStack,
 };
@@ -20,7 +20,7 @@ use self::memory::LiveMemory;
 use crate::process::mappings::CodeAt;
 use crate::process::tasks::Tasks;
 use crate::sched::schedule::task_state;
-use crate::unwind::walker::Stacks;
+use crate::unwind::walker::StackWalker;
 
 /// Each attempt reads only the threads that moved during the one before, and so is shorter.
 const ATTEMPTS: usize = 4;
@@ -30,10 +30,10 @@ const ATTEMPTS: usize = 4;
 ///
 /// All the mutex waits in the result held at one instant, so a cycle of them is a deadlock.
 pub fn off_cpu_stacks(
-    door: &dyn Door,
+    broker: &dyn Broker,
     pid: u32,
     tasks: &Tasks,
-    stacks: &mut Stacks,
+    stacks: &mut StackWalker,
     lane: &mut Lane,
 ) -> io::Result<Vec<ThreadStack>> {
     let Some(process) = tasks.processes.get(&pid) else {
@@ -45,10 +45,10 @@ pub fn off_cpu_stacks(
         .collect();
     threads.sort_by_key(|thread| thread.tid);
 
-    let mut before = Look::at(door, pid)?;
+    let mut before = ThreadScan::at(broker, pid)?;
     let code = process.program.code.read().unwrap();
     let mut reader = Reader {
-        memory: LiveMemory::open(door, pid, before.0.values().map(|it| it.tid))?,
+        memory: LiveMemory::open(broker, pid, before.0.values().map(|it| it.tid))?,
         code: (!process.in_exec).then_some(code.at(tracyd_sys::now())),
         owners: (threads.iter())
             .filter_map(|thread| Some((before.find(thread)?.own_tid, thread.found.thread)))
@@ -60,7 +60,7 @@ pub fn off_cpu_stacks(
         let readings: Vec<Option<Reading>> = (threads.iter())
             .map(|thread| reader.read(before.find(thread).filter(|_| thread.is_moving())?))
             .collect();
-        let after = Look::at(door, pid)?;
+        let after = ThreadScan::at(broker, pid)?;
         for (thread, reading) in threads.iter_mut().zip(readings) {
             let (before, after) = (before.find(thread), after.find(thread));
             thread.update(before, reading, after);
@@ -74,18 +74,20 @@ pub fn off_cpu_stacks(
 }
 
 /// One pass of the kernel over a process's threads.
-struct Look(HashMap<TaskKey, Glimpse>);
+struct ThreadScan(HashMap<TaskKey, ThreadSnapshot>);
 
-impl Look {
-    fn at(door: &dyn Door, pid: u32) -> io::Result<Self> {
+impl ThreadScan {
+    fn at(broker: &dyn Broker, pid: u32) -> io::Result<Self> {
         let mut bytes = Vec::new();
-        door.inspect(pid)?.read_to_end(&mut bytes)?;
+        broker.inspect(pid)?.read_to_end(&mut bytes)?;
         Ok(Self(
-            Glimpse::list(&bytes).map(|it| (it.key(), it)).collect(),
+            ThreadSnapshot::list(&bytes)
+                .map(|it| (it.key(), it))
+                .collect(),
         ))
     }
 
-    fn find(&self, thread: &Inspected) -> Option<&Glimpse> {
+    fn find(&self, thread: &Inspected) -> Option<&ThreadSnapshot> {
         self.0.get(&thread.key).filter(|it| it.tid == thread.tid)
     }
 }
@@ -114,9 +116,9 @@ impl Inspected {
 
     fn update(
         &mut self,
-        before: Option<&Glimpse>,
+        before: Option<&ThreadSnapshot>,
         reading: Option<Reading>,
-        after: Option<&Glimpse>,
+        after: Option<&ThreadSnapshot>,
     ) {
         let stood_still = before
             .zip(after)
@@ -149,12 +151,12 @@ struct Reader<'a> {
     code: Option<CodeAt<'a>>,
     /// By the ids that the program itself sees, which are those in its mutexes.
     owners: HashMap<u32, ThreadId>,
-    stacks: &'a mut Stacks,
+    stacks: &'a mut StackWalker,
     lane: &'a mut Lane,
 }
 
 impl Reader<'_> {
-    fn read(&mut self, thread: &Glimpse) -> Option<Reading> {
+    fn read(&mut self, thread: &ThreadSnapshot) -> Option<Reading> {
         if thread.is_on_cpu() {
             return None;
         }

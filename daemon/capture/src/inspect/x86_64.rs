@@ -1,7 +1,7 @@
 //! All that inspection knows of x86-64.
 
 use nix::libc::{FUTEX_CMD_MASK, FUTEX_WAIT_BITSET, SYS_futex, SYS_restart_syscall};
-use tracyd_ebpf::Glimpse;
+use tracyd_ebpf::ThreadSnapshot;
 
 use super::memory::LiveMemory;
 use super::mutex::FutexCall;
@@ -14,7 +14,7 @@ const GENERIC_SYSCALL: [u8; 7] = [0x4c, 0x8b, 0x4c, 0x24, 0x08, 0x0f, 0x05];
 
 /// The futex call that a thread is in, unless it came through `syscall`. The locks of Rust, Abseil
 /// and libstdc++ come that way, with any data behind their futex, and glibc's mutexes never do.
-pub fn futex_call(thread: &Glimpse, memory: &LiveMemory) -> Option<FutexCall> {
+pub fn futex_call(thread: &ThreadSnapshot, memory: &LiveMemory) -> Option<FutexCall> {
     let registers = thread.registers()?;
     let [address, operation, expected] = ARGUMENTS.map(|number| registers[number]);
     let call = FutexCall {

@@ -8,19 +8,19 @@ use std::time::SystemTime;
 
 use foldhash::HashMap;
 use nix::sys::stat::makedev;
-use tracyd_broker::Door;
+use tracyd_broker::Broker;
 use tracyd_recording::{Module, ModuleId, ModuleKind, Recording, Time};
 use tracyd_symbolize::Image;
 use tracyd_sys::fs::{memory_file, open_in_root};
-use tracyd_sys::fs_timeout::{FILE_PATIENCE, Patience};
+use tracyd_sys::fs_timeout::{FILE_TIMEOUT, FsTimeout};
 use tracyd_sys::mapping::mapped_as;
 use tracyd_sys::preload;
 use tracyd_sys::process::{MORE_DESCRIPTORS, is_out_of_descriptors};
-use tracyd_sys::procfs::Part;
+use tracyd_sys::procfs::ProcResource;
 use tracyd_sys::user::Owner;
 
 use super::generated::Generated;
-use crate::files::copies::Copies;
+use crate::files::copies::FileCopies;
 use crate::files::root::{Root, is_on_lasting_mount};
 use crate::files::vdso::own_vdso;
 use crate::input::mapped_code::{FileId, MappedCode, VDSO};
@@ -49,9 +49,9 @@ impl Drop for OpenModule {
 /// Who gets to see the names in a mapped file.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub enum Reader {
-    /// Its door opens only what its user may see.
+    /// Its broker opens only what its user may see.
     Session,
-    /// The process's user, if known, who may read less than the watcher's door opens.
+    /// The process's user, if known, who may read less than the crash monitor's broker opens.
     User(Option<u32>),
 }
 
@@ -107,31 +107,31 @@ impl Version {
 }
 
 pub struct Modules {
-    door: Arc<dyn Door>,
+    broker: Arc<dyn Broker>,
     owner: Owner,
     recording: Recording,
     images: Arc<Images>,
-    copies: Arc<Copies>,
+    copies: Arc<FileCopies>,
     files: HashMap<Key, Cached>,
     vdso: Option<Arc<OpenModule>>,
     preload: Option<Arc<OpenModule>>,
     follower: Option<FollowerThread>,
     /// By device.
-    patience: Patience<(u32, u32)>,
+    timeout: FsTimeout<(u32, u32)>,
     /// For the user, about files that could not be read.
     pub problems: Vec<String>,
 }
 
 impl Modules {
     pub fn new(
-        door: Arc<dyn Door>,
+        broker: Arc<dyn Broker>,
         owner: Owner,
         recording: Recording,
         images: Arc<Images>,
-        copies: Arc<Copies>,
+        copies: Arc<FileCopies>,
     ) -> Self {
         Self {
-            door,
+            broker,
             owner,
             recording,
             images,
@@ -140,7 +140,7 @@ impl Modules {
             vdso: None,
             preload: None,
             follower: None,
-            patience: Patience::default(),
+            timeout: FsTimeout::default(),
             problems: Vec::new(),
         }
     }
@@ -196,11 +196,11 @@ impl Modules {
             None => (None, false),
         };
         let path = &key.path;
-        let (door, own_root, mapped) = (self.door.clone(), root.cloned(), code.clone());
+        let (broker, own_root, mapped) = (self.broker.clone(), root.cloned(), code.clone());
         let (owner, copies) = (self.owner.clone(), self.copies.clone());
-        let opened = (self.patience).wait_for(code.file.device, FILE_PATIENCE, move || {
+        let opened = (self.timeout).wait_for(code.file.device, FILE_TIMEOUT, move || {
             let root = own_root.as_deref();
-            let file = Arc::new(open_file(&*door, &owner, pid, root, reader, &mapped)?);
+            let file = Arc::new(open_file(&*broker, &owner, pid, root, reader, &mapped)?);
             let version = Version::of(&file)?;
             if known == Some(version) {
                 return Ok(None);
@@ -261,7 +261,7 @@ impl Modules {
         base: u64,
     ) -> Generated {
         let session_start = self.recording.info().start;
-        let writer = Writer::new(&*self.door, &self.owner, pid, root, start, session_start);
+        let writer = Writer::new(&*self.broker, &self.owner, pid, root, start, session_start);
         let map = JitMap::new(writer, base, self.follower.as_ref().map(|it| &it.0));
         let module = self.add("[anonymous]", None, true);
         self.images.add(module.id, Origin::Jit(map.clone()));
@@ -270,7 +270,7 @@ impl Modules {
 
     /// Whether a file system has answered after all, so that its files are worth another try.
     pub fn has_recovered(&self) -> bool {
-        self.patience.take_recovered()
+        self.timeout.take_recovered()
     }
 
     pub fn close_idle(&mut self, time: Time, at_once: bool) {
@@ -349,7 +349,7 @@ impl Modules {
 }
 
 fn open_file(
-    door: &dyn Door,
+    broker: &dyn Broker,
     owner: &Owner,
     pid: u32,
     root: Option<&Root>,
@@ -375,15 +375,15 @@ fn open_file(
     };
     // On a mount of its own, a program chooses both the path and the inode number. So a file that
     // may be another is opened without privilege.
-    let by_path = |root: &File| match door.open_program(root, &code.path).and_then(checked)? {
+    let by_path = |root: &File| match broker.open_program(root, &code.path).and_then(checked)? {
         file if is_safe(&file) => Ok(file),
         _ => (owner.with_own_rights(|| open_in_root(root, &code.path))).and_then(checked),
     };
     let (start, end) = (code.start, code.end);
-    (door
-        .open(pid, &Part::Mapping { start, end })
+    (broker
+        .open(pid, &ProcResource::Mapping { start, end })
         .and_then(checked))
-    .or_else(|_| by_path(&door.open(pid, &Part::Root)?))
+    .or_else(|_| by_path(&broker.open(pid, &ProcResource::Root)?))
     .or_else(|error| root.map_or(Err(error), |root| by_path(&*root.open()?)))
     .or_else(|error| by_path(&File::open("/")?).or(Err(error)))
 }

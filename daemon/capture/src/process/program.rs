@@ -11,13 +11,13 @@ use std::sync::{Arc, Condvar, Mutex, RwLock};
 use std::time::Duration;
 
 use foldhash::{HashMap, HashSet};
-use tracyd_broker::Door;
-use tracyd_program::{Host, Target};
+use tracyd_broker::Broker;
+use tracyd_program::{ProcessAccess, Target};
 use tracyd_recording::{Frame, Hold, ProcessId, Recording, Thread, ThreadId, ThreadKind, Time};
 use tracyd_sys::fs::open_in_root;
 use tracyd_sys::ipc::Handover;
 use tracyd_sys::network::{self, SocketKind};
-use tracyd_sys::procfs::Part;
+use tracyd_sys::procfs::ProcResource;
 
 use super::mappings::Code;
 
@@ -25,21 +25,21 @@ use super::mappings::Code;
 const ENDED_THREAD_MEMORY: Time = 60_000_000_000;
 /// How far a client's times may be from the kernel's.
 const CLOCK_SLACK: Time = 100_000;
-const LONGEST_CATCH_UP: Duration = Duration::from_secs(2);
+const MAX_CATCH_UP: Duration = Duration::from_secs(2);
 
 /// What all programs of a session share.
-pub struct Context {
-    pub door: Arc<dyn Door>,
+pub struct SessionContext {
+    pub broker: Arc<dyn Broker>,
     pub recording: Recording,
     /// The capture thread has handled all that happened until then.
     captured_until: Mutex<Time>,
     advanced: Condvar,
 }
 
-impl Context {
-    pub fn new(door: Arc<dyn Door>, recording: Recording) -> Self {
+impl SessionContext {
+    pub fn new(broker: Arc<dyn Broker>, recording: Recording) -> Self {
         Self {
-            door,
+            broker,
             recording,
             captured_until: Mutex::new(0),
             advanced: Condvar::new(),
@@ -60,13 +60,13 @@ impl Context {
         let captured = self.captured_until.lock().unwrap();
         drop(
             self.advanced
-                .wait_timeout_while(captured, LONGEST_CATCH_UP, |captured| *captured < time),
+                .wait_timeout_while(captured, MAX_CATCH_UP, |captured| *captured < time),
         );
     }
 }
 
 pub struct Program {
-    context: Arc<Context>,
+    context: Arc<SessionContext>,
     process: ProcessId,
     pid: u32,
     alive: AtomicBool,
@@ -91,7 +91,12 @@ struct Lifetime {
 }
 
 impl Program {
-    pub fn new(context: &Arc<Context>, process: ProcessId, pid: u32, code: Code) -> Arc<Self> {
+    pub fn new(
+        context: &Arc<SessionContext>,
+        process: ProcessId,
+        pid: u32,
+        code: Code,
+    ) -> Arc<Self> {
         Arc::new(Self {
             context: context.clone(),
             process,
@@ -103,8 +108,8 @@ impl Program {
         })
     }
 
-    pub fn door(&self) -> &dyn Door {
-        &*self.context.door
+    pub fn broker(&self) -> &dyn Broker {
+        &*self.context.broker
     }
 
     pub fn end(&self) {
@@ -169,8 +174,8 @@ impl Program {
             .map(|lifetime| (lifetime.id, lifetime.ended))
     }
 
-    fn open(&self, part: Part) -> io::Result<File> {
-        self.context.door.open(self.living_pid()?, &part)
+    fn open(&self, part: ProcResource) -> io::Result<File> {
+        self.context.broker.open(self.living_pid()?, &part)
     }
 
     /// Once it has ended, its id may be another process's.
@@ -182,14 +187,15 @@ impl Program {
     }
 }
 
-impl Host for Program {
+impl ProcessAccess for Program {
     fn open_proc(&self, file: &str) -> io::Result<File> {
-        self.open(Part::Proc(file.to_owned()))
+        self.open(ProcResource::Proc(file.to_owned()))
     }
 
     fn socket_inodes(&self) -> io::Result<Vec<u64>> {
         let mut bytes = Vec::new();
-        self.open(Part::SocketList)?.read_to_end(&mut bytes)?;
+        self.open(ProcResource::SocketList)?
+            .read_to_end(&mut bytes)?;
         Ok(bytes
             .as_chunks()
             .0
@@ -200,12 +206,15 @@ impl Host for Program {
     }
 
     fn socket_diag(&self) -> io::Result<OwnedFd> {
-        self.open(Part::Socket(SocketKind::Diagnostics))
+        self.open(ProcResource::Socket(SocketKind::Diagnostics))
             .map(OwnedFd::from)
     }
 
     fn connect(&self, address: SocketAddr) -> io::Result<TcpStream> {
-        network::connect(|kind| Ok(self.open(Part::Socket(kind))?.into()), address)
+        network::connect(
+            |kind| Ok(self.open(ProcResource::Socket(kind))?.into()),
+            address,
+        )
     }
 }
 
@@ -235,11 +244,11 @@ impl Target for Program {
     }
 
     fn open_file(&self, path: &Path) -> io::Result<File> {
-        open_in_root(&self.open(Part::Root)?, path)
+        open_in_root(&self.open(ProcResource::Root)?, path)
     }
 
     fn open_executable(&self) -> io::Result<File> {
-        self.open(Part::Executable)
+        self.open(ProcResource::Executable)
     }
 
     fn thread(&self, tid: u32, time: Time) -> ThreadId {
@@ -266,7 +275,8 @@ impl Target for Program {
     }
 
     fn share_client(&self, port: u16, handover: Option<Handover>) -> io::Result<OwnedFd> {
-        self.door().share_client(self.living_pid()?, port, handover)
+        self.broker()
+            .share_client(self.living_pid()?, port, handover)
     }
 
     fn name_thread(&self, thread: ThreadId, name: &str) {

@@ -13,14 +13,14 @@ const SLACK: usize = 256;
 const DELAY: Time = 500_000_000;
 
 #[derive(Default)]
-pub struct Sweep {
+pub struct Pruner {
     mappings: usize,
     left_by_last: usize,
     /// When it is due, and all that has been mapped since the maps were read.
     pending: Option<(Time, Vec<Range<u64>>)>,
 }
 
-impl Sweep {
+impl Pruner {
     /// `code` has taken in `mapped`.
     pub fn note(&mut self, mapped: &MappedCode, code: &Code) {
         self.mappings = code.space.mapping_count();

@@ -8,12 +8,12 @@ use tracyd_ebpf::{Task, TaskKey};
 use tracyd_program::PROFILER_THREAD;
 use tracyd_recording::{self as recorded, Event, ProcessId, TaskState, ThreadId, ThreadKind, Time};
 use tracyd_sys::process::{MORE_DESCRIPTORS, is_out_of_descriptors};
-use tracyd_sys::procfs::Part;
+use tracyd_sys::procfs::ProcResource;
 
 use super::mappings::Code;
 use super::modules::{Modules, Reader};
-use super::program::{Context, Program};
-use super::prune::Sweep;
+use super::program::{Program, SessionContext};
+use super::prune::Pruner;
 use crate::files::root::Root;
 use crate::input::mapped_code::MappedCode;
 use crate::sched::schedule::task_state;
@@ -22,13 +22,13 @@ use crate::sched::timeline::Timeline;
 /// An exiting process still frees its memory, and its threads still have to leave their CPUs.
 const EXIT_TIME: Time = 2_000_000_000;
 
-/// A watcher opens no file of a process this young, unless it crashes: most are gone by then.
+/// A crash monitor opens no file of a process this young, unless it crashes: most are gone by then.
 /// The probes have the same figure.
 const SHORT_LIFE: Time = 500_000_000;
-const MOST_UNOPENED: usize = 256;
+const MAX_UNOPENED: usize = 256;
 
 /// The record of an exec's end is taken for lost after this long.
-const LONGEST_EXEC: Time = 2_000_000_000;
+const MAX_EXEC: Time = 2_000_000_000;
 
 pub struct Thread {
     pub id: ThreadId,
@@ -56,9 +56,9 @@ pub struct Process {
     root: Option<Arc<Root>>,
     /// When it started its program. Unknown during an exec.
     uid: Option<u32>,
-    /// Mappings that a watcher has not looked into yet.
+    /// Mappings that a crash monitor has not looked into yet.
     unopened: Option<Vec<MappedCode>>,
-    sweep: Sweep,
+    prune: Pruner,
     threads: HashSet<TaskKey>,
     exited: bool,
     has_status: bool,
@@ -67,7 +67,7 @@ pub struct Process {
 
 impl Process {
     fn has_lost_exec(&self, time: Time) -> bool {
-        !self.exited && (self.exec_began).is_some_and(|began| began + LONGEST_EXEC < time)
+        !self.exited && (self.exec_began).is_some_and(|began| began + MAX_EXEC < time)
     }
 }
 
@@ -82,12 +82,12 @@ pub struct Tasks {
     by_tid: HashMap<u32, TaskKey>,
     /// When each exited, its pid, and which process had that.
     exited: VecDeque<(Time, u32, ProcessId)>,
-    context: Arc<Context>,
+    context: Arc<SessionContext>,
     on_program: OnProgram,
 }
 
 impl Tasks {
-    pub fn new(context: Arc<Context>, modules: Modules, on_program: OnProgram) -> Self {
+    pub fn new(context: Arc<SessionContext>, modules: Modules, on_program: OnProgram) -> Self {
         Self {
             threads: HashMap::default(),
             processes: HashMap::default(),
@@ -185,7 +185,7 @@ impl Tasks {
             process.unopened = self.is_watching.then(Vec::new);
             process.uid = None;
             process.has_client = false;
-            process.sweep = Sweep::default();
+            process.prune = Pruner::default();
         }
     }
 
@@ -228,7 +228,7 @@ impl Tasks {
         };
         if let Some(unopened) = &mut process.unopened {
             unopened.push(mapped.clone());
-            if unopened.len() > MOST_UNOPENED {
+            if unopened.len() > MAX_UNOPENED {
                 self.open_files(time, pid);
             }
         } else {
@@ -239,11 +239,11 @@ impl Tasks {
             };
             let root = process.root.as_ref();
             code.map(&mut self.modules, pid, root, reader, mapped, time);
-            process.sweep.note(mapped, &code);
+            process.prune.note(mapped, &code);
         }
     }
 
-    /// Does for one process what a watcher has put off.
+    /// Does for one process what a crash monitor has put off.
     pub fn open_files(&mut self, time: Time, pid: u32) {
         let Some(unopened) = self
             .processes
@@ -300,14 +300,14 @@ impl Tasks {
     pub fn sweep_mappings(&mut self, time: Time) {
         let mut crowded = Vec::new();
         for (&pid, process) in self.processes.iter_mut().filter(|(_, it)| !it.exited) {
-            if process.sweep.is_due(time) {
-                (process.sweep).finish(&mut process.program.code.write().unwrap());
+            if process.prune.is_due(time) {
+                (process.prune).finish(&mut process.program.code.write().unwrap());
             }
-            crowded.extend(process.sweep.wants_maps().then_some(pid));
+            crowded.extend(process.prune.wants_maps().then_some(pid));
         }
         for pid in crowded {
             let maps = self.list_mappings(pid);
-            (self.processes.entry(pid)).and_modify(|it| it.sweep.begin(&maps));
+            (self.processes.entry(pid)).and_modify(|it| it.prune.begin(&maps));
         }
     }
 
@@ -454,7 +454,7 @@ impl Tasks {
             exited: false,
             has_status: false,
             unopened: None,
-            sweep: Sweep::default(),
+            prune: Pruner::default(),
             is_hung: false,
             has_client: false,
             may_prove_a_crash: false,
@@ -554,8 +554,8 @@ impl Tasks {
         let entries = tids.iter().map(|tid| format!("task/{tid}/maps"));
         let read = |entry: String| {
             self.context
-                .door
-                .open(pid, &Part::Proc(entry))
+                .broker
+                .open(pid, &ProcResource::Proc(entry))
                 .and_then(MappedCode::list)
         };
         let mut mappings = Vec::new();
@@ -586,7 +586,7 @@ impl Tasks {
     }
 
     fn open_root(&self, pid: u32) -> Option<Arc<Root>> {
-        let directory = self.context.door.open(pid, &Part::Root);
+        let directory = self.context.broker.open(pid, &ProcResource::Root);
         directory.and_then(Root::new).ok().map(Arc::new)
     }
 }

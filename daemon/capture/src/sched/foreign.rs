@@ -11,7 +11,7 @@ use tracyd_recording::{Process, ProcessId, Recording, Thread, ThreadId, ThreadKi
 const MAX_REMEMBERED: usize = 4096;
 const OTHERS: &str = "[other programs]";
 
-pub struct Strangers {
+pub struct ForeignThreads {
     recording: Recording,
     threads: HashMap<TaskKey, (Foreign, ThreadId)>,
     /// By pid and name, since all outside tracyd's pid namespace have pid 0, and ids are reused.
@@ -20,7 +20,7 @@ pub struct Strangers {
     stand_ins: HashMap<u16, ThreadId>,
 }
 
-impl Strangers {
+impl ForeignThreads {
     pub fn new(recording: Recording) -> Self {
         Self {
             recording,

@@ -19,7 +19,7 @@ use tracyd_recording::{
     SourceFileId, StackId,
 };
 use tracyd_symbolize::Symbols;
-use tracyd_sys::user::{LARGEST_SOURCE, Owner};
+use tracyd_sys::user::{MAX_SOURCE_BYTES, Owner};
 
 use super::function::{Function, Unlisted, innermost_of_program, may_name};
 
@@ -27,7 +27,7 @@ const PAUSE: Duration = Duration::from_millis(100);
 /// The CPU time of one round, and of all that is done after the session's end.
 const ROUND_TIME: Duration = Duration::from_millis(100);
 /// How long the end of a session waits for that, on a busy machine or a hung mount.
-const LONGEST_FINISH: Duration = Duration::from_secs(2);
+const MAX_FINISH: Duration = Duration::from_secs(2);
 const GIVE_WAY: Duration = Duration::from_millis(1);
 
 /// A module's debug information, which is read once for names and listings. Names go first.
@@ -59,46 +59,46 @@ impl SharedSymbols {
     }
 }
 
-/// How the naming side lends its modules. It keeps none while no [`Lister`] runs.
+/// How the naming side lends its modules. It keeps none while no [`Annotator`] runs.
 #[derive(Default)]
-pub struct Catalog(Mutex<Option<News>>);
+pub struct Catalog(Mutex<Option<CatalogUpdate>>);
 
 #[derive(Default)]
-struct News {
+struct CatalogUpdate {
     added: Vec<(ModuleId, Arc<SharedSymbols>)>,
     retired: Vec<ModuleId>,
 }
 
 impl Catalog {
     pub fn add(&self, module: ModuleId, symbols: &Arc<SharedSymbols>) {
-        if let Some(news) = &mut *lock(&self.0) {
-            news.added.push((module, symbols.clone()));
+        if let Some(update) = &mut *lock(&self.0) {
+            update.added.push((module, symbols.clone()));
         }
     }
 
     /// All of the module's frames have their names.
     pub fn retire(&self, module: ModuleId) {
-        if let Some(news) = &mut *lock(&self.0) {
-            news.retired.push(module);
+        if let Some(update) = &mut *lock(&self.0) {
+            update.retired.push(module);
         }
     }
 
-    fn take(&self) -> News {
+    fn take(&self) -> CatalogUpdate {
         lock(&self.0).as_mut().map(mem::take).unwrap_or_default()
     }
 }
 
-pub struct Lister {
+pub struct Annotator {
     finishing: Arc<AtomicBool>,
     thread: Thread,
     /// Closes when the thread ends.
     ended: Receiver<()>,
 }
 
-impl Lister {
+impl Annotator {
     /// Reads source files with the rights of `owner`.
     pub fn start(recording: Recording, catalog: Arc<Catalog>, owner: Owner) -> io::Result<Self> {
-        *lock(&catalog.0) = Some(News::default());
+        *lock(&catalog.0) = Some(CatalogUpdate::default());
         let finishing = Arc::new(AtomicBool::new(false));
         let mut worker = Worker {
             cursor: recording.cursor().only(|source| source == Source::Kernel),
@@ -132,7 +132,7 @@ impl Lister {
     pub fn finish(self) {
         self.finishing.store(true, Ordering::Release);
         self.thread.unpark();
-        let _ = self.ended.recv_timeout(LONGEST_FINISH);
+        let _ = self.ended.recv_timeout(MAX_FINISH);
     }
 }
 
@@ -173,9 +173,9 @@ impl Worker {
     fn round(&mut self, is_last: bool) {
         self.deadline = cpu_time() + ROUND_TIME;
         // In this order: a module is retired after its samples.
-        let news = self.catalog.take();
+        let update = self.catalog.take();
         self.read_samples();
-        for (id, symbols) in news.added {
+        for (id, symbols) in update.added {
             let module = Module {
                 symbols,
                 is_retired: false,
@@ -184,7 +184,7 @@ impl Worker {
             };
             self.modules.insert(id, module);
         }
-        for id in news.retired {
+        for id in update.retired {
             self.modules.entry(id).and_modify(|it| it.is_retired = true);
         }
         let mut busy = HashSet::default();
@@ -336,7 +336,7 @@ impl Worker {
         let source = self.owner.read_source(Path::new(&**path));
         let is_too_large = |error: &io::Error| error.kind() == io::ErrorKind::FileTooLarge;
         if source.as_ref().is_err_and(is_too_large) {
-            self.note_too_large(path, LARGEST_SOURCE);
+            self.note_too_large(path, MAX_SOURCE_BYTES);
         }
         let file = binary
             .zip(source.ok())

@@ -11,12 +11,12 @@ use tracyd_recording::{Frame, Module, ModuleId, ModuleKind, Recording, SourceFra
 const BYTES_BEFORE_TEXT: [u64; 2] = [4 << 10, 256 << 10];
 const ADDRESS_DIGITS: usize = 16;
 /// A gap this long after a symbol is no longer its function.
-const LARGEST_FUNCTION: u64 = 1 << 20;
+const MAX_FUNCTION_BYTES: u64 = 1 << 20;
 /// The probes take no more. A stack of this many ends in the frame at [`CUT`].
 const MAX_FRAMES: usize = 127;
 const CUT: u64 = u64::MAX;
 
-pub struct Kernel {
+pub struct Kallsyms {
     pub module: ModuleId,
     start: u64,
     symbols: File,
@@ -24,7 +24,7 @@ pub struct Kernel {
     table: OnceLock<Table>,
 }
 
-impl Kernel {
+impl Kallsyms {
     /// `None` where `/proc/kallsyms` hides the addresses from tracyd.
     pub fn new(symbols: File, recording: &Recording) -> Option<Self> {
         let find_start = |bytes| Table::read(&symbols, bytes).address_of("_stext");
@@ -63,7 +63,7 @@ impl Kernel {
         let after = table.functions.partition_point(|it| it.0 <= address);
         let Some((start, name)) = table.functions[..after]
             .last()
-            .filter(|(start, _)| address - start < LARGEST_FUNCTION)
+            .filter(|(start, _)| address - start < MAX_FUNCTION_BYTES)
         else {
             return Symbol::default();
         };
@@ -91,11 +91,10 @@ struct Table {
 }
 
 impl Table {
-    fn read(mut symbols: &File, most_bytes: u64) -> Self {
+    fn read(mut symbols: &File, max_bytes: u64) -> Self {
         let mut text = String::new();
         // What was read before an error is still right.
-        let _ =
-            (symbols.rewind()).and_then(|()| symbols.take(most_bytes).read_to_string(&mut text));
+        let _ = (symbols.rewind()).and_then(|()| symbols.take(max_bytes).read_to_string(&mut text));
         let mut end = 0;
         let function = |line: &str| {
             let start = end;
@@ -132,7 +131,7 @@ mod limits {
     #[test]
     fn the_last_frame_of_a_full_kernel_stack_is_a_marker() {
         let symbols = tracyd_sys::fs::memory_file(b"ffffffff81000000 T _stext\n").unwrap();
-        let kernel = Kernel::new(symbols, &Recording::new(Default::default(), 1 << 20)).unwrap();
+        let kernel = Kallsyms::new(symbols, &Recording::new(Default::default(), 1 << 20)).unwrap();
         let outermost = |depth| {
             let frames = kernel.frames(std::iter::repeat_n(kernel.start + 8, depth));
             kernel

@@ -9,14 +9,14 @@ use std::time::{Duration, Instant};
 use super::symbolizer::Batch;
 
 /// `T` is what the work keeps from one batch to the next.
-pub struct Desk<T> {
+pub struct ModuleWorker<T> {
     pub waiting: Batch,
     kept: Arc<Mutex<T>>,
     job: Option<JoinHandle<()>>,
     last_busy: Instant,
 }
 
-impl<T: Send + 'static> Desk<T> {
+impl<T: Send + 'static> ModuleWorker<T> {
     pub fn new(kept: T) -> Self {
         Self {
             waiting: Batch::new(),

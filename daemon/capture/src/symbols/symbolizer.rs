@@ -8,15 +8,15 @@ use std::time::{Duration, Instant};
 
 use foldhash::HashMap;
 use nix::time::{ClockId, clock_gettime};
-use tracyd_common::notifier::Notices;
+use tracyd_common::notifier::Notifier;
 use tracyd_recording::{Event, FrameId, ModuleId, Recording, Source, SourceFrame, Symbol};
 use tracyd_symbolize::{Image, Resolved, Search, Symbols};
 use tracyd_sys::allocator::return_free_memory;
 
 use super::annotate::{Catalog, SharedSymbols};
 use super::debug_files::{DebugFiles, Delay};
-use super::kallsyms::Kernel;
-use super::module_worker::Desk;
+use super::kallsyms::Kallsyms;
+use super::module_worker::ModuleWorker;
 use super::perf_map::{JitMap, JitNames};
 use crate::files::root::Root;
 
@@ -25,13 +25,13 @@ const IDLE_WAIT: Duration = Duration::from_millis(20);
 const BUSY_WAIT: Duration = Duration::from_millis(5);
 const FINAL_WAIT: Duration = Duration::from_millis(1);
 /// The end of a session waits while names take CPU time, and this long when they take next to none.
-const LONGEST_STANDSTILL: Duration = Duration::from_secs(15);
+const MAX_STANDSTILL: Duration = Duration::from_secs(15);
 /// The most modules that are worked on at once.
 const MAX_THREADS: usize = 64;
 /// How long frames wait for a large file or a download, before the symbol table names them. For a
 /// file that is expected to take longer, they do not wait.
-const PATIENCE: Duration = Duration::from_secs(1);
-/// How long a watcher keeps what it has parsed of a module.
+const TIMEOUT: Duration = Duration::from_secs(1);
+/// How long a crash monitor keeps what it has parsed of a module.
 const KEEPING_TIME: Duration = Duration::from_secs(60);
 /// By then the listings have let go of a retired module too.
 const TIDY_DELAY: Duration = Duration::from_secs(10);
@@ -55,7 +55,7 @@ pub enum Origin {
 #[derive(Default)]
 pub struct Images {
     pub listings: Arc<Catalog>,
-    pub kernel: OnceLock<Arc<Kernel>>,
+    pub kernel: OnceLock<Arc<Kallsyms>>,
     added: Mutex<Vec<(ModuleId, Origin)>>,
     retired: Mutex<Vec<ModuleId>>,
 }
@@ -71,23 +71,23 @@ impl Images {
     }
 }
 
-pub struct Namer {
+pub struct Symbolizer {
     finishing: Arc<AtomicBool>,
     thread: JoinHandle<()>,
 }
 
-impl Namer {
-    /// A watcher is idle nearly always, so its thread works `only_on_call`.
+impl Symbolizer {
+    /// A crash monitor is idle nearly always, so its thread works `only_on_call`.
     pub fn start(
         recording: Recording,
         images: Arc<Images>,
         files: Arc<DebugFiles>,
-        notices: Arc<dyn Notices>,
+        notices: Arc<dyn Notifier>,
         only_on_call: bool,
     ) -> std::io::Result<Self> {
         let finishing = Arc::new(AtomicBool::new(false));
         let is_finishing = finishing.clone();
-        let dispatcher = Dispatcher {
+        let dispatcher = BatchScheduler {
             shared: Arc::new(Shared {
                 recording,
                 files,
@@ -122,7 +122,7 @@ impl Namer {
 struct Shared {
     recording: Recording,
     files: Arc<DebugFiles>,
-    notices: Arc<dyn Notices>,
+    notices: Arc<dyn Notifier>,
     listings: Arc<Catalog>,
 }
 
@@ -135,7 +135,7 @@ impl Shared {
     }
 }
 
-struct Dispatcher {
+struct BatchScheduler {
     shared: Arc<Shared>,
     images: Arc<Images>,
     modules: HashMap<ModuleId, ModuleNames>,
@@ -152,14 +152,14 @@ struct ModuleNames {
 enum Kind {
     Elf(Box<ElfNames>),
     Jit {
-        desk: Desk<JitNames>,
+        worker: ModuleWorker<JitNames>,
         /// Whether the map was read after the module's last frame.
         is_settled: bool,
     },
-    Kernel(Desk<Arc<Kernel>>),
+    Kallsyms(ModuleWorker<Arc<Kallsyms>>),
 }
 
-impl Dispatcher {
+impl BatchScheduler {
     fn run(mut self, finishing: &AtomicBool) {
         let (mut is_busy, mut dispatched) = (false, Instant::now());
         while !finishing.load(Ordering::Acquire) {
@@ -189,11 +189,11 @@ impl Dispatcher {
         while self.dispatch() {
             thread::sleep(FINAL_WAIT);
             rounds += 1;
-            if FINAL_WAIT * rounds < LONGEST_STANDSTILL {
+            if FINAL_WAIT * rounds < MAX_STANDSTILL {
                 continue;
             }
             let before = mem::replace(&mut worked, cpu_time_of_others());
-            if worked.saturating_sub(before) < LONGEST_STANDSTILL / 100 {
+            if worked.saturating_sub(before) < MAX_STANDSTILL / 100 {
                 return self.shared.tell(
                     "some frames lack their names, since a file system does not answer; \
                      `tracyd symbolize` adds them later",
@@ -219,14 +219,14 @@ impl Dispatcher {
                     &self.shared.files,
                 ))),
                 Origin::Jit(map) => Kind::Jit {
-                    desk: Desk::new(JitNames::new(map)),
+                    worker: ModuleWorker::new(JitNames::new(map)),
                     is_settled: false,
                 },
             };
             self.modules.insert(id, ModuleNames::new(kind));
         }
         if let Some(kernel) = self.images.kernel.get() {
-            let names = || ModuleNames::new(Kind::Kernel(Desk::new(kernel.clone())));
+            let names = || ModuleNames::new(Kind::Kallsyms(ModuleWorker::new(kernel.clone())));
             self.modules.entry(kernel.module).or_insert_with(names);
         }
         for &(id, frame) in &frames {
@@ -236,8 +236,8 @@ impl Dispatcher {
                 .map(|module| &mut module.kind)
             {
                 Some(Kind::Elf(names)) => names.add(id, frame.offset),
-                Some(Kind::Jit { desk, .. }) => desk.waiting.push((id, frame.offset)),
-                Some(Kind::Kernel(desk)) => desk.waiting.push((id, frame.offset)),
+                Some(Kind::Jit { worker, .. }) => worker.waiting.push((id, frame.offset)),
+                Some(Kind::Kallsyms(worker)) => worker.waiting.push((id, frame.offset)),
                 None => recording.set_symbol(id, Symbol::default()),
             }
         }
@@ -259,8 +259,8 @@ impl Dispatcher {
                 Kind::Elf(names) => {
                     usize::from(names.full.is_busy()) + usize::from(names.quick.is_busy())
                 }
-                Kind::Jit { desk, .. } => usize::from(desk.is_busy()),
-                Kind::Kernel(desk) => usize::from(desk.is_busy()),
+                Kind::Jit { worker, .. } => usize::from(worker.is_busy()),
+                Kind::Kallsyms(worker) => usize::from(worker.is_busy()),
             });
         let mut free_threads = MAX_THREADS.saturating_sub(busy.sum());
         let mut any_work = false;
@@ -268,7 +268,7 @@ impl Dispatcher {
             let has_work = module.dispatch(&self.shared, &mut free_threads, self.only_on_call);
             any_work |= has_work;
             let is_done = module.is_retired && !has_work;
-            // A watcher also drops the names of modules that stay.
+            // A crash monitor also drops the names of modules that stay.
             if is_done || self.only_on_call {
                 self.freed_at.get_or_insert_with(Instant::now);
             }
@@ -299,27 +299,27 @@ impl ModuleNames {
         free_threads: &mut usize,
         is_watcher: bool,
     ) -> bool {
-        let (desk, is_settled) = match &mut self.kind {
+        let (worker, is_settled) = match &mut self.kind {
             Kind::Elf(names) => return names.dispatch(shared, free_threads, is_watcher),
-            Kind::Jit { desk, is_settled } => (desk, is_settled),
-            Kind::Kernel(desk) => return name_in_kernel(desk, shared, free_threads),
+            Kind::Jit { worker, is_settled } => (worker, is_settled),
+            Kind::Kallsyms(worker) => return name_in_kernel(worker, shared, free_threads),
         };
-        if desk.is_busy() || *free_threads == 0 {
+        if worker.is_busy() || *free_threads == 0 {
             return true;
         }
         let is_due = if self.is_retired {
             !*is_settled
         } else {
-            desk.idle_time() > PERF_MAP_INTERVAL
+            worker.idle_time() > PERF_MAP_INTERVAL
         };
-        if desk.waiting.is_empty()
-            && !(is_due && desk.peek(|it| it.wants_another_scan()) == Some(true))
+        if worker.waiting.is_empty()
+            && !(is_due && worker.peek(|it| it.wants_another_scan()) == Some(true))
         {
             return false;
         }
         let (shared, is_last) = (shared.clone(), self.is_retired || is_watcher);
         *is_settled = self.is_retired;
-        desk.start(free_threads, move |names, batch| {
+        worker.start(free_threads, move |names, batch| {
             let owner = shared.files.owner();
             if let Some(problem) = names.name(batch, is_last, &shared.recording, owner) {
                 shared.tell(&problem);
@@ -330,25 +330,29 @@ impl ModuleNames {
 }
 
 /// Returns whether any work is left.
-fn name_in_kernel(desk: &mut Desk<Arc<Kernel>>, shared: &Shared, free_threads: &mut usize) -> bool {
-    if !desk.waiting.is_empty() {
+fn name_in_kernel(
+    worker: &mut ModuleWorker<Arc<Kallsyms>>,
+    shared: &Shared,
+    free_threads: &mut usize,
+) -> bool {
+    if !worker.waiting.is_empty() {
         let recording = shared.recording.clone();
-        desk.start(free_threads, move |kernel, batch| {
+        worker.start(free_threads, move |kernel, batch| {
             for (id, offset) in batch {
                 recording.set_symbol(id, kernel.symbol(offset));
             }
         });
     }
-    desk.has_work()
+    worker.has_work()
 }
 
 struct ElfNames {
     image: Arc<Image>,
     search: Search,
     delay: Arc<Delay>,
-    full: Desk<Parsed>,
+    full: ModuleWorker<Parsed>,
     /// Stands in with the symbol table while `full` is slow.
-    quick: Desk<Parsed>,
+    quick: ModuleWorker<Parsed>,
     /// The frames that `full` may still owe, and since when.
     owed: Option<(Batch, Instant)>,
 }
@@ -372,8 +376,8 @@ impl ElfNames {
             image,
             search: files.search(path, root, delay.clone()),
             delay,
-            full: Desk::new(Parsed::new(module)),
-            quick: Desk::new(Parsed::new(module)),
+            full: ModuleWorker::new(Parsed::new(module)),
+            quick: ModuleWorker::new(Parsed::new(module)),
             owed: None,
         }
     }
@@ -404,18 +408,18 @@ impl ElfNames {
         }
         if let Some((owed, since)) = &mut self.owed
             && let Some(estimate) = *self.delay.lock().unwrap()
-            && since.elapsed().max(estimate) > PATIENCE
+            && since.elapsed().max(estimate) > TIMEOUT
         {
             self.quick.waiting.append(owed);
         }
-        for (desk, name) in [
+        for (worker, name) in [
             (&mut self.full, Parsed::name as fn(&mut _, _, &_, &_, &_)),
             (&mut self.quick, Parsed::name_for_now),
         ] {
-            if !desk.waiting.is_empty() {
+            if !worker.waiting.is_empty() {
                 let (image, search, shared) =
                     (self.image.clone(), self.search.clone(), shared.clone());
-                desk.start(free_threads, move |parsed, batch| {
+                worker.start(free_threads, move |parsed, batch| {
                     name(parsed, batch, &image, &search, &shared)
                 });
             }

@@ -12,28 +12,28 @@ use foldhash::HashMap;
 use tracyd_ebpf::{Backlog, Record};
 use tracyd_recording::{Frame, Lane, StackEnd, StackId, Time};
 
-use super::walker::Stacks;
+use super::walker::StackWalker;
 use crate::input::merge::Batch;
 use crate::process::mappings::CodeAt;
 use crate::process::tasks::Tasks;
-use crate::symbols::kallsyms::Kernel;
+use crate::symbols::kallsyms::Kallsyms;
 
 /// Past this, the merge is the slower part. Each holds an unwinder's caches.
-pub const MAX_SHARDS: usize = 16;
+pub const MAX_UNWIND_THREADS: usize = 16;
 /// Less than this is not worth the start of a thread.
 const BYTES_PER_SHARD: u64 = 1 << 20;
 
 /// What the shards read.
 #[derive(Clone, Copy)]
-pub struct Scene<'a> {
+pub struct ProcessView<'a> {
     pub tasks: &'a Tasks,
     pub lane: &'a Lane,
-    pub kernel: Option<&'a Kernel>,
+    pub kernel: Option<&'a Kallsyms>,
 }
 
-pub struct Shards {
+pub struct ParallelUnwinder {
     most: usize,
-    unwinders: Vec<Stacks>,
+    unwinders: Vec<StackWalker>,
     by_cpu: Vec<Results>,
 }
 
@@ -63,16 +63,16 @@ impl Ahead<'_> {
     }
 }
 
-impl Shards {
+impl ParallelUnwinder {
     pub fn new() -> Self {
         Self {
-            most: thread::available_parallelism().map_or(1, |it| it.get().min(MAX_SHARDS)),
+            most: thread::available_parallelism().map_or(1, |it| it.get().min(MAX_UNWIND_THREADS)),
             unwinders: Vec::new(),
             by_cpu: Vec::new(),
         }
     }
 
-    pub fn unwind_ahead(&mut self, batch: &Batch, scene: Scene) {
+    pub fn unwind_ahead(&mut self, batch: &Batch, scene: ProcessView) {
         self.by_cpu.clear();
         let rings = || batch.backlogs().iter().filter(|it| it.holds_stacks());
         let worth = rings().map(Backlog::bytes).sum::<u64>() / BYTES_PER_SHARD;
@@ -81,7 +81,7 @@ impl Shards {
             return;
         }
         if self.unwinders.len() < count {
-            self.unwinders.resize_with(count, Stacks::default);
+            self.unwinders.resize_with(count, StackWalker::default);
         }
         let cpus = rings().map(|it| usize::from(it.cpu()) + 1).max();
         self.by_cpu.resize_with(cpus.unwrap_or(0), Results::default);
@@ -112,7 +112,12 @@ impl Shards {
     }
 }
 
-fn unwind_ring(ring: &Backlog, horizon: Time, scene: Scene, stacks: &mut Stacks) -> Results {
+fn unwind_ring(
+    ring: &Backlog,
+    horizon: Time,
+    scene: ProcessView,
+    stacks: &mut StackWalker,
+) -> Results {
     let mut results = Results::default();
     // Kept for the whole ring, so that shards do not contend for one process's lock.
     let mut locked = HashMap::default();

@@ -5,7 +5,7 @@ use tracyd_recording::{Frame, Lane, ModuleId, StackEnd, StackId};
 use tracyd_symbolize::{End, Memory, Registers, Unwinder};
 
 use crate::process::mappings::CodeAt;
-use crate::symbols::kallsyms::Kernel;
+use crate::symbols::kallsyms::Kallsyms;
 
 struct Copied<'a>(&'a StackCopy<'a>);
 
@@ -26,13 +26,13 @@ enum AtZero {
 }
 
 #[derive(Default)]
-pub struct Stacks {
+pub struct StackWalker {
     unwinder: Unwinder,
     unwound: Vec<tracyd_symbolize::Frame<ModuleId>>,
     frames: Vec<Frame>,
 }
 
-impl Stacks {
+impl StackWalker {
     /// With the kernel's frames above the program's, for a user who may see them. `code` is `None`
     /// in the middle of an exec, when the registers and the mappings belong to different programs.
     #[inline]
@@ -40,7 +40,7 @@ impl Stacks {
         &mut self,
         code: Option<CodeAt>,
         copy: &StackCopy,
-        kernel: Option<&Kernel>,
+        kernel: Option<&Kallsyms>,
         addresses: &[u64],
     ) -> (&[Frame], StackEnd) {
         copy.prefetch();

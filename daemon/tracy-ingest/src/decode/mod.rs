@@ -19,10 +19,10 @@ use tracyd_protocol::{
 use tracyd_recording::{Recording, Source, Time};
 
 pub use self::names::{AddressSpace, Ids};
-use self::names::{Names, RawLocation};
+use self::names::{ClientNames, RawLocation};
 use self::translate::Translator;
 use crate::clock::{Anchor, Clock};
-use crate::validate::{Checker, Rule};
+use crate::validate::{Rule, Validator};
 
 /// Past either, parked events go on with stand-ins for their names.
 const MAX_PARKED_BYTES: usize = 64 << 20;
@@ -40,7 +40,7 @@ const MAX_LEAD_NS: Time = 3_600_000_000_000;
 const LOSS_INTERVAL_NS: Time = 10_000_000_000;
 
 /// What the handshake has settled.
-pub struct Setup {
+pub struct IngestConfig {
     pub version: Version,
     pub on_demand: Option<OnDemand>,
     pub clock: Clock,
@@ -60,11 +60,11 @@ pub enum StreamError {
 /// it, and [`flush`](Self::flush) every 10 to 20 ms. [`finish`](Self::finish) ends the lane.
 pub struct Ingest {
     frames: FrameReader,
-    stream: Stream,
+    stream: DecodedStream,
     next_loss_report: Time,
 }
 
-struct Stream {
+struct DecodedStream {
     translator: Translator,
     /// Stands before the next item to translate.
     decoder: Decoder,
@@ -81,14 +81,24 @@ struct Stream {
 }
 
 impl Ingest {
-    pub fn new(recording: &Recording, target: Arc<dyn Target>, setup: Setup, now: Time) -> Self {
+    pub fn new(
+        recording: &Recording,
+        target: Arc<dyn Target>,
+        setup: IngestConfig,
+        now: Time,
+    ) -> Self {
         let lane = recording.lane(Source::Client {
             process: target.process(),
             protocol: setup.version.number(),
         });
-        let checker = Checker::new(lane, setup.on_demand, now);
-        let stream = Stream {
-            translator: Translator::new(checker, Names::new(setup.space), setup.clock, target),
+        let validator = Validator::new(lane, setup.on_demand, now);
+        let stream = DecodedStream {
+            translator: Translator::new(
+                validator,
+                ClientNames::new(setup.space),
+                setup.clock,
+                target,
+            ),
             decoder: Decoder::new(setup.version),
             scout: Decoder::new(setup.version),
             parked: VecDeque::new(),
@@ -107,7 +117,7 @@ impl Ingest {
 
     /// For a client that was built with `TRACY_IGNORE_MEMORY_FAULTS`.
     pub fn forgive_memory_faults(&mut self) {
-        self.stream.translator.checker.forgive_memory_faults();
+        self.stream.translator.validator.forgive_memory_faults();
     }
 
     /// To be called before [`receive`](Self::receive), where tracyd can read the client's timer.
@@ -129,7 +139,7 @@ impl Ingest {
             Ok(())
         };
         read().inspect_err(|error: &StreamError| {
-            let (reason, out) = (error.to_string(), &mut stream.translator.checker.out);
+            let (reason, out) = (error.to_string(), &mut stream.translator.validator.out);
             out.fault(Rule::Undecodable { reason }, None);
         })
     }
@@ -196,11 +206,11 @@ impl Ingest {
         stream.give_up();
         stream.translator.report_system_events(now);
         stream.translator.flush(now);
-        stream.translator.checker.finish(now);
+        stream.translator.validator.finish(now);
     }
 }
 
-impl Stream {
+impl DecodedStream {
     fn accept(&mut self, mut frame: &[u8]) -> Result<(), DecodeError> {
         if self.parked.is_empty() {
             self.translate(&mut frame, true)?;

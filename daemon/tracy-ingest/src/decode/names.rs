@@ -6,7 +6,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use foldhash::HashMap;
-use tracyd_common::cached_map::Memo;
+use tracyd_common::cached_map::CachedMap;
 use tracyd_protocol::{KeyedString, Query};
 use tracyd_recording::{Lane, Location, LocationId, NameId};
 
@@ -69,11 +69,11 @@ enum Want {
 }
 
 /// Each lookup gives `None` until the answer has come, and asks for it the first time.
-pub struct Names {
+pub struct ClientNames {
     space: Box<dyn AddressSpace>,
     texts: HashMap<TextKey, Slot<Arc<str>>>,
     raw_locations: HashMap<u64, Slot<RawLocation>>,
-    locations: Memo<LocationId>,
+    locations: CachedMap<LocationId>,
     /// These tell pools, plots and frame sets apart, so a late answer does not change them.
     names: HashMap<TextKey, NameId>,
     bytes: usize,
@@ -85,13 +85,13 @@ pub struct Names {
     faults: Vec<Rule>,
 }
 
-impl Names {
+impl ClientNames {
     pub fn new(space: Box<dyn AddressSpace>) -> Self {
         Self {
             space,
             texts: HashMap::default(),
             raw_locations: HashMap::default(),
-            locations: Memo::default(),
+            locations: CachedMap::default(),
             names: HashMap::default(),
             bytes: 0,
             unsent: VecDeque::new(),
@@ -289,7 +289,7 @@ impl Names {
         }
         let slot = self.known(text);
         if let Some(Slot::StandIn(_)) = self.texts.insert((kind, address), slot) {
-            self.locations = Memo::default();
+            self.locations = CachedMap::default();
         }
     }
 
@@ -329,7 +329,7 @@ impl Names {
             self.bytes = 0;
             self.texts = HashMap::default();
             self.raw_locations = HashMap::default();
-            self.locations = Memo::default();
+            self.locations = CachedMap::default();
             self.names = HashMap::default();
         }
     }

@@ -118,15 +118,15 @@ pub struct RawStack {
 const TOO_DEEP: Rule = Rule::TooLong { what: "call stack" };
 
 pub fn read_addresses(payload: &[[u8; 8]], slot: &mut Slot<Vec<u64>>, out: &mut Output) {
-    const MOST: usize = MAX_STACK_DEPTH - ScriptFrames::MAX;
-    if payload.len() > MOST {
+    const MAX: usize = MAX_STACK_DEPTH - ScriptFrames::MAX;
+    if payload.len() > MAX {
         out.fault(TOO_DEEP, None);
     }
     let addresses = slot.fill(out);
     // These are return addresses, which may already belong to the next line or function.
     let calls = (payload.iter()).filter_map(|&bytes| u64::from_le_bytes(bytes).checked_sub(1));
     addresses.clear();
-    addresses.extend(calls.take(MOST));
+    addresses.extend(calls.take(MAX));
 }
 
 pub fn read_script(payload: ScriptFrames, slot: &mut Slot<Vec<SourceFrame>>, out: &mut Output) {
@@ -143,11 +143,11 @@ pub fn read_script(payload: ScriptFrames, slot: &mut Slot<Vec<SourceFrame>>, out
 }
 
 #[derive(Default)]
-pub struct Stacks {
+pub struct RawStacks {
     script_module: Option<(ModuleId, Hold)>,
 }
 
-impl Stacks {
+impl RawStacks {
     pub fn intern(
         &mut self,
         raw: &RawStack,

@@ -1,6 +1,6 @@
-//! Holds one client's connection for the service, and shares it among sessions, its guests.
+//! Holds one client's connection for the service, and shares it among sessions, its subscribers.
 //!
-//! Toward a guest the keeper is the client: a greeting, then the client's items in its own version,
+//! Toward a subscriber the relay is the client: a greeting, then the client's items in its own version,
 //! encoded anew since times are deltas.
 
 mod queries;
@@ -20,14 +20,14 @@ use tracyd_protocol::{Decoder, FrameReader, Item, OnDemand, Query, Version};
 use tracyd_sys::process::PidFd;
 
 use self::queries::Queries;
-use self::setup::Setup;
-use self::subscriber::{Feed, Guest};
-use crate::exit_helper::Local;
+use self::setup::ClientSetup;
+use self::subscriber::{Feed, Subscriber};
+use crate::exit_helper::LocalProcess;
 use crate::handshake::Greeting;
 use crate::process::ClientThreads;
 
 const READ_SIZE: usize = 64 << 10;
-const MAX_GUESTS: usize = 128;
+const MAX_SUBSCRIBERS: usize = 128;
 
 /// Sessions that start with the program race for its client. Within these bounds, all of them get
 /// the stream from its start.
@@ -40,24 +40,24 @@ const MIN_HOLD: Duration = Duration::from_millis(200);
 /// How long a newcomer waits for a payload's event to pass.
 const MAX_ENTRY_WAIT: Duration = Duration::from_millis(500);
 
-/// The client is read no further ahead of the fastest guest.
+/// The client is read no further ahead of the fastest subscriber.
 const MAX_LEAD_BYTES: usize = 1 << 20;
-/// Of all guests together. Past the first, frames are worth compressing. Past the second, the guest
+/// Of all subscribers together. Past the first, frames are worth compressing. Past the second, the subscriber
 /// that is furthest behind is cut off.
 const MAX_PLAIN_BYTES: usize = 4 << 20;
 const MAX_BACKLOG_BYTES: usize = 64 << 20;
 
-/// Neither the stream nor the program's exit waits for a guest that has done nothing for this long.
+/// Neither the stream nor the program's exit waits for a subscriber that has done nothing for this long.
 const STALL: Duration = Duration::from_secs(2);
-/// Once the client has gone, what is left for such a guest is kept this long.
+/// Once the client has gone, what is left for such a subscriber is kept this long.
 const LINGER: Duration = Duration::from_secs(60);
 
 /// How often the times above are checked. A dead process's socket is empty after one such wait.
 const TICK: Duration = Duration::from_millis(50);
 
 /// Call [`step`](Self::step) until [`is_done`](Self::is_done), and [`admit`](Self::admit) the first
-/// guest before.
-pub struct Keeper {
+/// subscriber before.
+pub struct Relay {
     /// `None` once the client has gone, or has been let go.
     client: Option<TcpStream>,
     process: PidFd,
@@ -65,27 +65,27 @@ pub struct Keeper {
     last_heard: Instant,
     frames: FrameReader,
     buffer: Box<[u8]>,
-    stream: Stream,
+    stream: SharedStream,
     greeting: Greeting,
     can_reconnect: bool,
     started: Instant,
     newcomers: VecDeque<(Instant, UnixStream)>,
-    last_guest: u64,
+    last_subscriber: u64,
     is_stopping: bool,
     has_refused: bool,
 }
 
 /// Where the client's items go.
-struct Stream {
+struct SharedStream {
     decoder: Decoder,
-    setup: Setup,
+    setup: ClientSetup,
     queries: Queries,
     prologue: Option<Feed>,
-    guests: Vec<Guest>,
+    subscribers: Vec<Subscriber>,
     goodbye: Option<Instant>,
 }
 
-impl Keeper {
+impl Relay {
     /// `greeting` is that of a [`Handover`](tracyd_sys::ipc::Handover).
     pub fn new(client: TcpStream, mut greeting: &[u8], process: PidFd) -> io::Result<Self> {
         let greeting = Greeting::read(&mut greeting, &mut || false).map_err(io::Error::other)?;
@@ -98,26 +98,26 @@ impl Keeper {
             last_heard: Instant::now(),
             frames: FrameReader::new(),
             buffer: vec![0; READ_SIZE].into(),
-            stream: Stream {
+            stream: SharedStream {
                 decoder: Decoder::new(greeting.version),
-                setup: Setup::default(),
+                setup: ClientSetup::default(),
                 queries: Queries::new(greeting.version),
                 prologue: Some(Feed::new(&greeting)),
-                guests: Vec::new(),
+                subscribers: Vec::new(),
                 goodbye: None,
             },
             greeting,
             started: Instant::now(),
             newcomers: VecDeque::new(),
-            last_guest: 0,
+            last_subscriber: 0,
             is_stopping: false,
             has_refused: false,
         })
     }
 
-    /// A guest that is refused finds its socket closed.
+    /// A subscriber that is refused finds its socket closed.
     pub fn admit(&mut self, socket: UnixStream) {
-        let has_room = self.stream.guests.len() + self.newcomers.len() < MAX_GUESTS;
+        let has_room = self.stream.subscribers.len() + self.newcomers.len() < MAX_SUBSCRIBERS;
         self.has_refused |= !has_room;
         if has_room && self.client.is_some() && socket.set_nonblocking(true).is_ok() {
             self.newcomers.push_back((Instant::now(), socket));
@@ -125,7 +125,7 @@ impl Keeper {
         }
     }
 
-    /// Lets the client go as soon as the guests have left.
+    /// Lets the client go as soon as the subscribers have left.
     pub fn stop(&mut self) {
         self.is_stopping = true;
     }
@@ -153,16 +153,16 @@ impl Keeper {
     }
 
     pub fn is_done(&self) -> bool {
-        self.client.is_none() && self.stream.guests.is_empty()
+        self.client.is_none() && self.stream.subscribers.is_empty()
     }
 
     /// Does what can be done now. Then waits for more, for `bell` or for `patience` to pass.
-    pub fn step(&mut self, bell: BorrowedFd, patience: Duration) {
+    pub fn step(&mut self, bell: BorrowedFd, timeout: Duration) {
         if self.has_appetite() {
             self.read_client();
         }
         self.seat_newcomers();
-        self.serve_guests();
+        self.serve_subscribers();
         if self.may_let_go() {
             self.let_go();
         }
@@ -170,14 +170,16 @@ impl Keeper {
             self.stream.queries.send(client);
         }
         if !self.is_done() {
-            self.wait(bell, patience);
+            self.wait(bell, timeout);
         }
     }
 
     fn has_appetite(&self) -> bool {
-        let guests = &self.stream.guests;
-        guests.iter().any(|it| it.feed.backlog() < MAX_LEAD_BYTES)
-            || guests.iter().all(|it| it.last_sign.elapsed() > STALL)
+        let subscribers = &self.stream.subscribers;
+        subscribers
+            .iter()
+            .any(|it| it.feed.backlog() < MAX_LEAD_BYTES)
+            || subscribers.iter().all(|it| it.last_sign.elapsed() > STALL)
     }
 
     fn read_client(&mut self) {
@@ -214,38 +216,45 @@ impl Keeper {
         let is_due = |(since, _): &mut (Instant, _)| may_enter || since.elapsed() > MAX_ENTRY_WAIT;
         while let Some((_, socket)) = self.newcomers.pop_front_if(is_due) {
             let feed = (stream.prologue.clone()).unwrap_or_else(|| stream.midway(&self.greeting));
-            self.last_guest += 1;
+            self.last_subscriber += 1;
             stream
-                .guests
-                .push(Guest::new(self.last_guest, socket, feed));
+                .subscribers
+                .push(Subscriber::new(self.last_subscriber, socket, feed));
         }
     }
 
-    fn serve_guests(&mut self) {
+    fn serve_subscribers(&mut self) {
         let (stream, is_over) = (&mut self.stream, self.client.is_none());
-        stream.guests.retain_mut(|guest| {
-            let is_there = guest.listen(&mut stream.queries) && guest.send();
-            let is_owed = guest.feed.backlog() > 0 && guest.last_sign.elapsed() < LINGER;
+        stream.subscribers.retain_mut(|subscriber| {
+            let is_there = subscriber.listen(&mut stream.queries) && subscriber.send();
+            let is_owed = subscriber.feed.backlog() > 0 && subscriber.last_sign.elapsed() < LINGER;
             is_there && (is_owed || !is_over)
         });
-        let backlogs = stream.guests.iter().map(|guest| guest.feed.backlog());
+        let backlogs = stream
+            .subscribers
+            .iter()
+            .map(|subscriber| subscriber.feed.backlog());
         if backlogs.clone().sum::<usize>() > MAX_BACKLOG_BYTES
             && let Some((slowest, _)) = backlogs.enumerate().max_by_key(|&(_, backlog)| backlog)
         {
-            stream.guests.remove(slowest);
+            stream.subscribers.remove(slowest);
         }
     }
 
     fn may_let_go(&self) -> bool {
-        let Stream {
-            guests, goodbye, ..
+        let SharedStream {
+            subscribers,
+            goodbye,
+            ..
         } = &self.stream;
         match goodbye {
             Some(_) if self.started.elapsed() < MIN_HOLD => false,
-            // A guest reads names from the program's memory, and leaves when it has them all.
-            Some(goodbye) => (guests.iter()).all(|it| it.last_sign.max(*goodbye).elapsed() > STALL),
+            // A subscriber reads names from the program's memory, and leaves when it has them all.
+            Some(goodbye) => {
+                (subscribers.iter()).all(|it| it.last_sign.max(*goodbye).elapsed() > STALL)
+            }
             None => {
-                let is_wanted = !guests.is_empty() || !self.newcomers.is_empty();
+                let is_wanted = !subscribers.is_empty() || !self.newcomers.is_empty();
                 !is_wanted && (self.is_stopping || self.can_reconnect)
             }
         }
@@ -258,10 +267,10 @@ impl Keeper {
         self.stream.queries.push(Query::Terminate);
         self.stream.queries.send(&client);
         self.newcomers.clear();
-        self.stream.feeds().for_each(Feed::flush);
+        self.stream.ring_fds().for_each(Feed::flush);
     }
 
-    fn wait(&self, bell: BorrowedFd, patience: Duration) {
+    fn wait(&self, bell: BorrowedFd, timeout: Duration) {
         let when = |wanted: bool, flags| if wanted { flags } else { PollFlags::empty() };
         let (input, output, stream) = (PollFlags::POLLIN, PollFlags::POLLOUT, &self.stream);
         let mut sources = vec![(bell, input)];
@@ -270,17 +279,17 @@ impl Keeper {
             sources.push((client.as_fd(), when(reads, input) | when(writes, output)));
             sources.push((self.process.as_fd(), when(reads && !self.has_exited, input)));
         }
-        for guest in &stream.guests {
+        for subscriber in &stream.subscribers {
             sources.push((
-                guest.as_fd(),
-                input | when(guest.feed.backlog() > 0, output),
+                subscriber.as_fd(),
+                input | when(subscriber.feed.backlog() > 0, output),
             ));
         }
         sources.retain(|(_, flags)| !flags.is_empty());
         let sources = sources.into_iter().map(|(fd, it)| PollFd::new(fd, it));
         let is_ending = self.has_exited || stream.goodbye.is_some();
-        let is_idle = stream.guests.is_empty() && self.newcomers.is_empty() && !is_ending;
-        let timeout = PollTimeout::try_from(if is_idle { patience } else { TICK });
+        let is_idle = stream.subscribers.is_empty() && self.newcomers.is_empty() && !is_ending;
+        let timeout = PollTimeout::try_from(if is_idle { timeout } else { TICK });
         let _ = poll(
             &mut sources.collect::<Vec<_>>(),
             timeout.unwrap_or(PollTimeout::MAX),
@@ -293,7 +302,7 @@ impl Keeper {
 fn can_reconnect(greeting: &Greeting, process: &PidFd) -> bool {
     let threads = || {
         let process = Process::new(process.pid()?.cast_signed()).ok()?;
-        ClientThreads::of(&Local {
+        ClientThreads::of(&LocalProcess {
             process,
             older_listeners: &[],
         })
@@ -303,8 +312,8 @@ fn can_reconnect(greeting: &Greeting, process: &PidFd) -> bool {
     greeting.on_demand.is_some() && !(greeting.version == Version::V76 && lacks_worker())
 }
 
-impl Stream {
-    /// False if the stream is broken. The guests get the bytes that break it, and name the fault.
+impl SharedStream {
+    /// False if the stream is broken. The subscribers get the bytes that break it, and name the fault.
     fn accept(&mut self, frames: &mut FrameReader) -> bool {
         loop {
             let mut frame = match frames.next_frame() {
@@ -312,9 +321,9 @@ impl Stream {
                 Ok(None) => return true,
                 Err(_) => break,
             };
-            let backlog: usize = self.guests.iter().map(|it| it.feed.backlog()).sum();
-            for guest in &mut self.guests {
-                guest.feed.set_compression(backlog > MAX_PLAIN_BYTES);
+            let backlog: usize = self.subscribers.iter().map(|it| it.feed.backlog()).sum();
+            for subscriber in &mut self.subscribers {
+                subscriber.feed.set_compression(backlog > MAX_PLAIN_BYTES);
             }
             loop {
                 let rest = frame;
@@ -323,38 +332,47 @@ impl Stream {
                     Some(Ok(item @ (Item::ZoneBegin { .. } | Item::ZoneEnd { .. }))) => {
                         self.route(&item);
                         let zones = self.decoder.raw_zones(&mut frame);
-                        self.feeds().for_each(|feed| feed.push_zones(zones));
+                        self.ring_fds().for_each(|feed| feed.push_zones(zones));
                     }
                     Some(Ok(item)) => self.route(&item),
                     Some(Err(_)) => {
-                        self.feeds().for_each(|feed| feed.push_broken_items(rest));
+                        self.ring_fds()
+                            .for_each(|feed| feed.push_broken_items(rest));
                         return false;
                     }
                     None => break,
                 }
             }
         }
-        (self.feeds()).for_each(|feed| feed.push_broken_frame(frames.unread()));
+        (self.ring_fds()).for_each(|feed| feed.push_broken_frame(frames.unread()));
         false
     }
 
     #[inline(always)]
     fn route(&mut self, item: &Item) {
         if let Some(asker) = self.queries.asker(item) {
-            let guest = self.guests.iter_mut().find(|guest| guest.id == asker);
-            return guest.into_iter().for_each(|guest| guest.feed.push(item));
+            let subscriber = self
+                .subscribers
+                .iter_mut()
+                .find(|subscriber| subscriber.id == asker);
+            return subscriber
+                .into_iter()
+                .for_each(|subscriber| subscriber.feed.push(item));
         }
         if matches!(item, Item::Terminate) {
             self.goodbye.get_or_insert_with(Instant::now);
         }
         self.setup.note(item);
-        self.feeds().for_each(|feed| feed.push(item));
+        self.ring_fds().for_each(|feed| feed.push(item));
     }
 
     #[inline(always)]
-    fn feeds(&mut self) -> impl Iterator<Item = &mut Feed> {
-        let guests = self.guests.iter_mut().map(|guest| &mut guest.feed);
-        guests.chain(&mut self.prologue)
+    fn ring_fds(&mut self) -> impl Iterator<Item = &mut Feed> {
+        let subscribers = self
+            .subscribers
+            .iter_mut()
+            .map(|subscriber| &mut subscriber.feed);
+        subscribers.chain(&mut self.prologue)
     }
 
     /// Begins as an on-demand client does, so that ends without beginnings are no faults.
@@ -389,14 +407,14 @@ mod limits {
         };
         let (client, _program) = UnixStream::pair().unwrap();
         let process = PidFd::open(std::process::id()).unwrap();
-        let mut keeper =
-            Keeper::new(OwnedFd::from(client).into(), &greeting.encode(), process).unwrap();
+        let mut relay =
+            Relay::new(OwnedFd::from(client).into(), &greeting.encode(), process).unwrap();
         let mut join = || {
             let (ours, theirs) = UnixStream::pair().unwrap();
-            keeper.admit(ours);
-            (theirs, keeper.passed_limits().count())
+            relay.admit(ours);
+            (theirs, relay.passed_limits().count())
         };
-        assert!((0..MAX_GUESTS).all(|_| join().1 == 0));
+        assert!((0..MAX_SUBSCRIBERS).all(|_| join().1 == 0));
         let (mut refused, log_lines) = join();
         assert_eq!(log_lines, 1);
         assert_eq!(refused.read(&mut [0]).unwrap(), 0);

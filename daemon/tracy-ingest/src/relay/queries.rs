@@ -1,4 +1,4 @@
-//! Passes the guests' queries to the client, and knows whose each answer is.
+//! Passes the subscribers' queries to the client, and knows whose each answer is.
 
 use std::collections::VecDeque;
 use std::collections::hash_map::Entry;
@@ -16,7 +16,7 @@ type Key = Option<(KeyedString, u64)>;
 
 pub struct Queries {
     version: Version,
-    /// Oldest first, and with guests that have left, since their answers still come.
+    /// Oldest first, and with subscribers that have left, since their answers still come.
     askers: HashMap<Key, VecDeque<u64>>,
     open: usize,
     unsent: Vec<u8>,
@@ -34,8 +34,8 @@ impl Queries {
         }
     }
 
-    /// False for any query but one for a name. So no guest ends the connection for the others.
-    pub fn ask(&mut self, guest: u64, query: Query) -> bool {
+    /// False for any query but one for a name. So no subscriber ends the connection for the others.
+    pub fn ask(&mut self, subscriber: u64, query: Query) -> bool {
         let key = match query {
             Query::SourceLocation(_) => None,
             Query::String(id) => Some((KeyedString::String, id)),
@@ -50,7 +50,7 @@ impl Queries {
             return false;
         }
         self.open += 1;
-        self.askers.entry(key).or_default().push_back(guest);
+        self.askers.entry(key).or_default().push_back(subscriber);
         self.push(query);
         true
     }
@@ -59,7 +59,7 @@ impl Queries {
         self.unsent.extend(query.encode(self.version));
     }
 
-    /// The guest whose query the item answers, if any.
+    /// The subscriber whose query the item answers, if any.
     #[inline(always)]
     pub fn asker(&mut self, item: &Item) -> Option<u64> {
         match *item {
@@ -101,11 +101,11 @@ mod tests {
     use super::*;
 
     #[test]
-    fn each_answer_goes_to_the_guest_that_asked() {
+    fn each_answer_goes_to_the_subscriber_that_asked() {
         let mut queries = Queries::new(Version::LATEST);
-        for guest in [2, 1] {
-            assert!(queries.ask(guest, Query::SourceLocation(guest)));
-            assert!(queries.ask(guest, Query::PlotName(7)));
+        for subscriber in [2, 1] {
+            assert!(queries.ask(subscriber, Query::SourceLocation(subscriber)));
+            assert!(queries.ask(subscriber, Query::PlotName(7)));
         }
         assert!(!queries.ask(1, Query::Disconnect));
         let text = |kind| Item::String {
@@ -128,7 +128,7 @@ mod tests {
     }
 
     #[test]
-    fn a_guest_that_asks_past_the_limits_is_refused() {
+    fn a_subscriber_that_asks_past_the_limits_is_refused() {
         let mut queries = Queries::new(Version::LATEST);
         assert!((0..MAX_OPEN_QUERIES).all(|_| queries.ask(1, Query::SourceLocation(1))));
         assert!(!queries.has_refused);

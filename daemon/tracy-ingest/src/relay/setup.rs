@@ -28,7 +28,7 @@ enum Key {
 }
 
 #[derive(Default)]
-pub struct Setup {
+pub struct ClientSetup {
     /// The marks of the main frame set so far.
     pub frames: u64,
     pub has_overflowed: bool,
@@ -44,7 +44,7 @@ pub struct Setup {
     interrupted: HashSet<u32>,
 }
 
-impl Setup {
+impl ClientSetup {
     /// Whether a stream can begin here.
     pub fn is_between_events(&self) -> bool {
         !self.is_pending && self.interrupted.is_empty()
@@ -154,7 +154,7 @@ mod limits {
 
     #[test]
     fn a_set_up_that_does_not_fit_is_cut_and_marked() {
-        let mut setup = Setup::default();
+        let mut setup = ClientSetup::default();
         for _ in 0..2100 {
             setup.note(&Item::SingleString(&[b'x'; 65_000]));
             setup.note(&Item::AppInfo { time: 1 });

@@ -11,7 +11,7 @@ use tracyd_protocol::{FrameWriter, Item, Query, RawZones};
 use super::queries::Queries;
 use crate::handshake::Greeting;
 
-/// The bytes that a guest has yet to get.
+/// The bytes that a subscriber has yet to get.
 #[derive(Clone)]
 pub struct Feed {
     writer: FrameWriter,
@@ -62,7 +62,7 @@ impl Feed {
     }
 }
 
-pub struct Guest {
+pub struct Subscriber {
     pub id: u64,
     pub feed: Feed,
     /// When it last asked or read, as far as its socket shows.
@@ -73,7 +73,7 @@ pub struct Guest {
     inbox: Vec<u8>,
 }
 
-impl Guest {
+impl Subscriber {
     /// `socket` must not block.
     pub fn new(id: u64, socket: UnixStream, feed: Feed) -> Self {
         Self {
@@ -128,7 +128,7 @@ impl Guest {
     }
 }
 
-impl AsFd for Guest {
+impl AsFd for Subscriber {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.socket.as_fd()
     }

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use tracyd_recording::{Event, FrameMark, NameId, Time};
 
-use super::{Checker, Rule};
+use super::{Rule, Validator};
 
 /// How many frames back or ahead an image may belong. A stock client names up to 255 back, and
 /// compresses the image on another thread.
@@ -27,7 +27,7 @@ impl Frames {
     }
 }
 
-impl Checker {
+impl Validator {
     pub fn frame(&mut self, time: Time, set: Option<NameId>, mark: FrameMark) {
         let last = self.out.lane.state().frame_set(set).copied();
         let previous = last.map(|last| last.last_mark);

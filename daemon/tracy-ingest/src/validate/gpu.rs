@@ -9,10 +9,10 @@ use std::collections::{BTreeMap, VecDeque};
 use foldhash::HashMap;
 use tracyd_recording::{Event, GpuEvent, Hold, LocationId, ThreadId, Time};
 
-use super::{Checker, Output, Rule};
+use super::{Output, Rule, Validator};
 
 /// A time is given up between one and two of these after a later one has overtaken it.
-const PATIENCE_NS: Time = 5_000_000_000;
+const TIMEOUT_NS: Time = 5_000_000_000;
 
 /// Of all contexts together. Past the first, times are given up at once.
 const MAX_QUEUED: usize = 1 << 18;
@@ -20,7 +20,7 @@ const MAX_OPEN_ZONES: usize = 1 << 16;
 
 #[derive(Default)]
 pub struct Gpu {
-    contexts: BTreeMap<u8, Context>,
+    contexts: BTreeMap<u8, GpuContextState>,
     next_expiry: Time,
 }
 
@@ -28,7 +28,7 @@ pub struct Gpu {
 type Position = u64;
 
 #[derive(Default)]
-struct Context {
+struct GpuContextState {
     number: u8,
     queue: VecDeque<Entry>,
     front: Position,
@@ -59,7 +59,7 @@ enum Timing {
     Absent,
 }
 
-impl Checker {
+impl Validator {
     pub fn gpu_context(&mut self, context: u8, event: GpuEvent) {
         let is_valid = matches!(event, GpuEvent::Context { tick_ns, api, .. }
             if tick_ns.is_finite() && tick_ns > 0.0 && api != 0);
@@ -117,7 +117,7 @@ impl Gpu {
         if now < self.next_expiry {
             return;
         }
-        self.next_expiry = now + PATIENCE_NS;
+        self.next_expiry = now + TIMEOUT_NS;
         for context in self.contexts.values_mut() {
             context.overdue = context.overdue.max(context.overtaken);
             context.overtaken = context.newest_timed;
@@ -137,7 +137,7 @@ impl Gpu {
     }
 }
 
-impl Context {
+impl GpuContextState {
     fn back(&self) -> Position {
         self.front + self.queue.len() as Position
     }

@@ -3,7 +3,7 @@
 use foldhash::HashMap;
 use tracyd_recording::{Event, LocationId, LockEvent, LockState, LockUser, ThreadId, Time};
 
-use super::{Checker, Output, Rule};
+use super::{Output, Rule, Validator};
 
 /// A viewer counts the holds of a lock in one byte.
 const MAX_RECURSION: usize = 255;
@@ -98,7 +98,7 @@ impl Locks {
     }
 }
 
-impl Checker {
+impl Validator {
     pub fn lock_announce(&mut self, id: u32, time: Time, location: LocationId, shared: bool) {
         let locks = &mut self.locks;
         if locks.announced.contains_key(&id) {

@@ -3,7 +3,7 @@
 use foldhash::{HashMap, HashSet};
 use tracyd_recording::{Event, MemoryEvent, NameId, StackId, ThreadId, Time};
 
-use super::{Checker, Rule};
+use super::{Rule, Validator};
 
 /// Each takes about 10 bytes. A table of 2^24 slots holds this many without growing.
 const MAX_LIVE_ALLOCATIONS: usize = 14_000_000;
@@ -24,7 +24,7 @@ struct Pool {
     last_time: Time,
 }
 
-impl Checker {
+impl Validator {
     pub fn forgive_memory_faults(&mut self) {
         self.memory.is_lenient = true;
     }

@@ -1,4 +1,4 @@
-//! The one checker between a client and the recording.
+//! The one validator between a client and the recording.
 //!
 //! What leaves it meets every invariant of Tracy's viewer, which would otherwise end the capture.
 //! An event that does not is mended or dropped, and counted against its rule and its place.
@@ -22,7 +22,7 @@ pub use self::zones::Actor;
 
 /// Each module adds the methods for its kind of event. Events that no rule concerns go straight
 /// to `out.lane`.
-pub struct Checker {
+pub struct Validator {
     pub out: Output,
     zones: zones::Zones,
     frames: frames::Frames,
@@ -32,7 +32,7 @@ pub struct Checker {
     gpu: gpu::Gpu,
 }
 
-impl Checker {
+impl Validator {
     pub fn new(lane: Lane, on_demand: Option<OnDemand>, now: Time) -> Self {
         Self {
             out: Output::new(lane, on_demand.is_some(), now),

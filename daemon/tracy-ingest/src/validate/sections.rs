@@ -3,7 +3,7 @@
 use foldhash::HashMap;
 use tracyd_recording::{Event, Time};
 
-use super::{Checker, Output, Rule};
+use super::{Output, Rule, Validator};
 
 const MAX_EARLY_LEAVES: usize = 1 << 16;
 
@@ -23,7 +23,7 @@ impl Sections {
     }
 }
 
-impl Checker {
+impl Validator {
     pub fn section_enter(&mut self, time: Time, id: u32, category: u16, text: &str) {
         let sections = &mut self.sections;
         if sections.open.contains_key(&id) {

@@ -1,9 +1,9 @@
 //! Zones nest on their thread, or on the fiber that it runs.
 
 use foldhash::HashMap;
-use tracyd_recording::{Edge, Event, LocationId, OpenZone, StackId, ThreadId, Time};
+use tracyd_recording::{CompactZoneEvent, Event, LocationId, OpenZone, StackId, ThreadId, Time};
 
-use super::{Checker, Rule};
+use super::{Rule, Validator};
 
 /// How many of a thread's zones are remembered to have been ended for it.
 const MAX_ENDED_EARLY: usize = 256;
@@ -42,7 +42,7 @@ impl Zones {
     }
 }
 
-impl Checker {
+impl Validator {
     /// Takes a thread's edges for as long as no rule concerns them, and returns where it stopped.
     /// `read` gives the edge at a place, the number of its zone, and the next place.
     #[inline(always)]
@@ -50,7 +50,7 @@ impl Checker {
         &mut self,
         thread: ThreadId,
         mut place: Place,
-        mut read: impl FnMut(Place) -> Option<(Edge, u32, Place)>,
+        mut read: impl FnMut(Place) -> Option<(CompactZoneEvent, u32, Place)>,
     ) -> Place {
         let (thread, depth, _) = self.track(thread);
         let mut numbers = match self.zones.ledgers.get_mut(&thread) {

@@ -13,9 +13,9 @@ use crate::Sources;
 /// a child that runs another program.
 const NAMING_TIME_NS: u64 = 1_000_000_000;
 /// How long a frame waits for its symbol before it goes by module and offset.
-const SYMBOL_PATIENCE_NS: u64 = 120_000_000_000;
+const SYMBOL_TIMEOUT_NS: u64 = 120_000_000_000;
 /// How long a sampled function waits for its listing. The viewer asks for its code only once.
-const LISTING_PATIENCE_NS: u64 = 3_000_000_000;
+const LISTING_TIMEOUT_NS: u64 = 3_000_000_000;
 /// A real viewer has fewer queries open, and asks nothing more while all of those are held. That
 /// only delays its names, where an early answer would leave a frame without one for good.
 const MAX_HELD: usize = 8192;
@@ -152,14 +152,14 @@ fn deadline(query: Query, now: Time, t: &Timeline) -> Option<Time> {
         Query::CallstackFrame(address) => match t.stacks.process_met_at(address) {
             Some(met_at) => Some(now.min(met_at) + NAMING_TIME_NS),
             None => {
-                (t.stacks.is_unresolved(address, &t.recording)).then_some(now + SYMBOL_PATIENCE_NS)
+                (t.stacks.is_unresolved(address, &t.recording)).then_some(now + SYMBOL_TIMEOUT_NS)
             }
         },
         Query::Symbol(symbol) => t
             .stacks
             .code
             .is_expected(symbol, &t.recording)
-            .then_some(now + LISTING_PATIENCE_NS),
+            .then_some(now + LISTING_TIMEOUT_NS),
         Query::ThreadString(tid) | Query::ExternalName(tid) => {
             let track = t
                 .threads

@@ -27,11 +27,11 @@ pub struct Crashes {
     /// The latest that were ever due.
     seen: BTreeSet<CrashId>,
     /// Of the one that the viewer has.
-    gravest: Gravity,
+    gravest: CrashSeverity,
 }
 
 #[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
-enum Gravity {
+enum CrashSeverity {
     /// Ctrl-C, which is not worth the viewer's dialog.
     #[default]
     Interrupted,
@@ -40,7 +40,7 @@ enum Gravity {
     Failed,
 }
 
-impl Gravity {
+impl CrashSeverity {
     fn of(crash: &Crash) -> Self {
         match (crash.signal, &crash.killer) {
             (libc::SIGINT, Some(Killer::Kernel)) => Self::Interrupted,
@@ -97,8 +97,8 @@ fn show(crash: &Crash, time: Ticks, t: &mut Timeline) {
     let mut threads = Vec::from_iter(&crash.threads);
     threads.sort_by_cached_key(|thread| (!thread.crashed, !is_main(thread)));
 
-    if Gravity::of(crash) > t.crashes.gravest {
-        t.crashes.gravest = Gravity::of(crash);
+    if CrashSeverity::of(crash) > t.crashes.gravest {
+        t.crashes.gravest = CrashSeverity::of(crash);
         report_crash(time, threads.first().copied(), &reason, t);
     }
     if threads.is_empty() {

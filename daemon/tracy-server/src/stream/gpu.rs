@@ -17,10 +17,10 @@ const LATER_APIS: [&str; 5] = ["Metal", "Custom", "CUDA", "Rocprof", "WebGPU"];
 const FIRST_LATER_API: u8 = 6;
 
 #[derive(Default)]
-pub struct Gpus(HashMap<u8, Context>);
+pub struct Gpus(HashMap<u8, GpuContextState>);
 
 #[derive(Default)]
-struct Context {
+struct GpuContextState {
     id: u8,
     is_bound: bool,
     clock: GpuClock,
@@ -56,11 +56,11 @@ impl Gpus {
             let created = if is_late {
                 Err(Omission::TooLate)
             } else {
-                Context::create(event, t)
+                GpuContextState::create(event, t)
             };
-            created.unwrap_or_else(|cause| Context {
+            created.unwrap_or_else(|cause| GpuContextState {
                 failure: Some(cause),
-                ..Context::default()
+                ..GpuContextState::default()
             })
         });
         context.failure = context.failure.or(is_late.then_some(Omission::TooLate));
@@ -71,7 +71,7 @@ impl Gpus {
     }
 }
 
-impl Context {
+impl GpuContextState {
     fn create(event: GpuEvent, t: &mut Timeline) -> Result<Self, Omission> {
         let GpuEvent::Context {
             time,

@@ -5,7 +5,7 @@
 use std::sync::Arc;
 
 use foldhash::{HashMap, HashSet};
-use tracyd_common::cached_map::Memo;
+use tracyd_common::cached_map::CachedMap;
 use tracyd_protocol::Item;
 use tracyd_recording::{Location, LocationId, Recording};
 
@@ -50,7 +50,7 @@ pub enum TitleKind {
     Pool,
 }
 
-pub struct Names {
+pub struct ViewerNames {
     strings: Vec<Arc<str>>,
     string_ids: HashMap<Arc<str>, u64>,
     titles: Vec<Arc<str>>,
@@ -61,12 +61,12 @@ pub struct Names {
     location_ids: HashMap<Location, u64>,
     payloads: HashSet<Location>,
     /// A cache in front of `location_ids`.
-    recent: Memo<u64>,
+    recent: CachedMap<u64>,
     /// The only paths whose text the viewer may ask for.
     files: HashSet<Arc<str>>,
 }
 
-impl Default for Names {
+impl Default for ViewerNames {
     fn default() -> Self {
         Self {
             strings: Vec::new(),
@@ -77,13 +77,13 @@ impl Default for Names {
             locations: vec![stand_in("[past the viewer's limit of locations]")],
             location_ids: HashMap::default(),
             payloads: HashSet::default(),
-            recent: Memo::default(),
+            recent: CachedMap::default(),
             files: HashSet::default(),
         }
     }
 }
 
-impl Names {
+impl ViewerNames {
     pub fn issue_string(&mut self, text: &Arc<str>) -> u64 {
         *self.string_ids.entry(text.clone()).or_insert_with(|| {
             self.strings.push(text.clone());
@@ -176,7 +176,7 @@ impl Names {
         }
         let issued = *self.location_ids.get(location)?;
         if self.recent.len() > 2 * MAX_LOCATIONS {
-            self.recent = Memo::default();
+            self.recent = CachedMap::default();
         }
         self.recent.insert(id.0.into(), issued);
         Some(issued)

@@ -20,7 +20,7 @@ pub enum Omission {
     GpuClock,
     Cpus,
     Allocations,
-    Stacks,
+    ViewerStacks,
     WaitCopies,
     CrashStacks,
     LateNames,
@@ -57,7 +57,7 @@ impl Omission {
             Self::GpuClock => "GPU events not sent: their context's clock gives no possible time",
             Self::Cpus => "scheduler events not sent: the viewer holds 256 CPUs",
             Self::Allocations => "allocations not sent: too many are live at once",
-            Self::Stacks => "stacks replaced by a marker: the viewer holds no more",
+            Self::ViewerStacks => "stacks replaced by a marker: the viewer holds no more",
             Self::WaitCopies => {
                 "waits missing from the counts of wait stacks: `tracyd report --off-cpu` has them"
             }

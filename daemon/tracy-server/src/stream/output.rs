@@ -22,7 +22,7 @@ pub type Ticks = i64;
 pub struct Output {
     pub writer: FrameWriter,
     pub omissions: Omissions,
-    texts: Census,
+    texts: DistinctCounter,
     first: Time,
     /// The viewer takes no frame from before this.
     pub earliest_frame: Ticks,
@@ -37,7 +37,7 @@ impl Output {
         Self {
             writer,
             omissions: Omissions::default(),
-            texts: Census::default(),
+            texts: DistinctCounter::default(),
             first: first as Time,
             earliest_frame,
             latest: first,
@@ -136,12 +136,12 @@ impl Output {
 
 /// An upper bound on the distinct values in a stream, in constant memory: a value counts again
 /// once it has left a cache of recent ones.
-pub struct Census {
+pub struct DistinctCounter {
     recent: Box<[u32]>,
     distinct: u32,
 }
 
-impl Default for Census {
+impl Default for DistinctCounter {
     fn default() -> Self {
         Self {
             recent: vec![0; 1 << 18].into(),
@@ -150,7 +150,7 @@ impl Default for Census {
     }
 }
 
-impl Census {
+impl DistinctCounter {
     /// Whether `value` fits in one of the viewer's tables.
     pub fn admit(&mut self, value: impl Hash) -> bool {
         let hash = FixedState::default().hash_one(value);
@@ -178,12 +178,12 @@ mod tests {
 
     #[test]
     fn a_full_census_admits_only_what_it_has_seen() {
-        let mut census = Census {
+        let mut distinct = DistinctCounter {
             distinct: MAX_DISTINCT - 1,
-            ..Census::default()
+            ..DistinctCounter::default()
         };
-        assert!((0..3).all(|_| census.admit("old")));
-        assert!(!census.admit("new"));
-        assert!(census.admit("old"));
+        assert!((0..3).all(|_| distinct.admit("old")));
+        assert!(!distinct.admit("new"));
+        assert!(distinct.admit("old"));
     }
 }

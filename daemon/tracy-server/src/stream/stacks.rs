@@ -13,9 +13,9 @@ use tracyd_recording::{
 };
 
 use super::code::Code;
-use super::names::{Names, UNKNOWN};
+use super::names::{UNKNOWN, ViewerNames};
 use super::omissions::Omission;
-use super::output::{Census, MAX_TEXT_SIZE, Output, clip};
+use super::output::{DistinctCounter, MAX_TEXT_SIZE, Output, clip};
 use super::processes::{Processes, Space, StackContext};
 
 /// What fits in a payload.
@@ -33,12 +33,12 @@ const NO_SOURCE: &str = "<no source>";
 const FIRST_SPARE_ADDRESS: u64 = 0x1000;
 
 /// The stacks, addresses and symbols that one viewer was given.
-pub struct Stacks {
+pub struct ViewerStacks {
     pub code: Code,
     processes: Processes,
     cache: HashMap<(StackId, StackContext), Box<[[u8; 8]]>>,
     cached_frames: usize,
-    census: Census,
+    distinct: DistinctCounter,
     ranges: HashMap<(Space, ModuleId, u32), u32>,
     range_spaces: HashMap<u32, Space>,
     origins: HashMap<u64, (Space, Origin)>,
@@ -58,14 +58,14 @@ enum Origin {
     Marker(&'static str),
 }
 
-impl Default for Stacks {
+impl Default for ViewerStacks {
     fn default() -> Self {
         Self {
             code: Code::default(),
             processes: Processes::default(),
             cache: HashMap::default(),
             cached_frames: 0,
-            census: Census::default(),
+            distinct: DistinctCounter::default(),
             ranges: HashMap::default(),
             range_spaces: HashMap::default(),
             origins: HashMap::default(),
@@ -78,7 +78,7 @@ impl Default for Stacks {
     }
 }
 
-impl Stacks {
+impl ViewerStacks {
     /// How to send a sample or a wait stack. `process` is `None` for the session's first.
     pub fn sample_context(
         &mut self,
@@ -110,8 +110,8 @@ impl Stacks {
         if let Some(addresses) = self.cache.get(&(id, context)) {
             return out.send(Item::CallstackPayload(addresses));
         }
-        if self.origins.len() > MAX_ADDRESSES || !self.census.admit((id, context)) {
-            out.omissions.count(Omission::Stacks);
+        if self.origins.len() > MAX_ADDRESSES || !self.distinct.admit((id, context)) {
+            out.omissions.count(Omission::ViewerStacks);
             let marker = self.marker(context.space, "[past the viewer's limit of stacks]");
             return out.send(Item::CallstackPayload(&[marker.to_le_bytes()]));
         }
@@ -243,7 +243,7 @@ impl Stacks {
         &mut self,
         address: u64,
         recording: &Recording,
-        names: &mut Names,
+        names: &mut ViewerNames,
         out: &mut Output,
     ) {
         let (image, functions) = self.resolve(address, recording);
@@ -281,7 +281,7 @@ impl Stacks {
         &self,
         symbol: u64,
         recording: &Recording,
-        names: &mut Names,
+        names: &mut ViewerNames,
         out: &mut Output,
     ) {
         let first = self.code.first_line(symbol, recording);

@@ -5,11 +5,11 @@ use tracyd_protocol::{Item, Kind, MessageMetadata};
 use tracyd_recording::{Recording, Severity, StackId, ThreadId};
 
 use super::crashes::Crashes;
-use super::names::Names;
+use super::names::ViewerNames;
 use super::omissions::Omission;
 use super::output::{Output, Ticks};
 use super::processes::StackContext;
-use super::stacks::Stacks;
+use super::stacks::ViewerStacks;
 use super::threads::{Threads, TrackId};
 
 const DAEMON_MESSAGE_COLOR: u32 = 0xff_b0_40;
@@ -18,8 +18,8 @@ pub struct Timeline {
     pub recording: Recording,
     pub out: Output,
     pub threads: Threads,
-    pub names: Names,
-    pub stacks: Stacks,
+    pub names: ViewerNames,
+    pub stacks: ViewerStacks,
     pub crashes: Crashes,
     pub issued: Issued,
     /// Frame sets whose names the viewer has yet to ask for. It would end without them, and then
@@ -46,8 +46,8 @@ impl Timeline {
             recording,
             out,
             threads: Threads::default(),
-            names: Names::default(),
-            stacks: Stacks::default(),
+            names: ViewerNames::default(),
+            stacks: ViewerStacks::default(),
             crashes: Crashes::default(),
             issued: Issued::default(),
             nameless_frame_sets: HashSet::default(),

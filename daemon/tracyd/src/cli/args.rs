@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use clap::{Args, Parser, Subcommand, value_parser};
-use tracyd_common::options::Mode;
+use tracyd_common::options::ClientMode;
 use tracyd_common::units::{parse_duration, parse_size};
 use tracyd_control::{DEFAULT_RATE, MAX_RATE, MIN_BUDGET};
 
@@ -122,7 +122,7 @@ pub enum Command {
     Worker,
     /// Release the Tracy clients that a finished `run` left waiting
     #[command(hide = true)]
-    Guardian {
+    ExitHelper {
         /// The inodes of the TCP listeners that are older than the program
         older_listeners: Vec<u64>,
     },
@@ -168,8 +168,8 @@ pub struct RecordOptions {
     #[command(flatten)]
     pub listen: Listen,
     /// Whether to merge the program's own Tracy events
-    #[arg(long, value_enum, ignore_case = true, default_value_t = Mode::Auto)]
-    pub client: Mode,
+    #[arg(long, value_enum, ignore_case = true, default_value_t = ClientMode::Auto)]
+    pub client: ClientMode,
     /// History kept in memory, for viewers that connect late
     #[arg(long, value_name = "SIZE", default_value = "256MiB", value_parser = parse_budget)]
     pub buffer: u64,

@@ -9,12 +9,12 @@ use anyhow::{Context, Result, bail};
 use tracyd_control::{Call, DEFAULT_SOCKET, Reply, proof};
 use tracyd_sys::ipc::{self, Receiver, Sender};
 
-pub struct Link {
+pub struct ServiceConnection {
     pub sender: Sender,
     receiver: Receiver,
 }
 
-impl Link {
+impl ServiceConnection {
     pub fn new(socket: UnixStream) -> Self {
         let (sender, receiver) = ipc::channel(socket);
         Self { sender, receiver }

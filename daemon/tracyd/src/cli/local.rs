@@ -7,31 +7,31 @@ use std::sync::{Arc, mpsc};
 use std::thread;
 
 use anyhow::{Result, anyhow};
-use tracyd_broker::{Door, KernelDoor, PlainDoor};
-use tracyd_capture::Fallback;
+use tracyd_broker::{Broker, LocalBroker, UnprivilegedBroker};
+use tracyd_capture::PerfOnly;
 use tracyd_control::Job;
 use tracyd_sys::user::Owner;
 
-use super::link::Link;
+use super::link::ServiceConnection;
 use crate::session::caller::Caller;
-use crate::session::runner::{Host, Input};
-use crate::session::{self, Sampler, Setup};
+use crate::session::runner::{Input, SessionRunner};
+use crate::session::{self, Sampler, SessionConfig};
 
 pub fn host_here(
     job: Job,
     pids: Vec<u32>,
     listener: TcpListener,
     owner: Owner,
-    guardian: Option<OwnedFd>,
-) -> Result<Link> {
-    let (door, sampler) = open_sampler(job.period_ns())?;
+    exit_helper: Option<OwnedFd>,
+) -> Result<ServiceConnection> {
+    let (broker, sampler) = open_sampler(job.period_ns())?;
     let (ours, theirs) = UnixStream::pair()?;
     let (inbox, inputs) = mpsc::channel();
-    let caller = Caller::new(theirs.into(), move |order| {
-        _ = inbox.send(Input::Caller(order))
+    let caller = Caller::new(theirs.into(), move |command| {
+        _ = inbox.send(Input::Caller(command))
     });
-    let setup = Setup {
-        door,
+    let setup = SessionConfig {
+        broker,
         sampler,
         job,
         pids,
@@ -43,11 +43,11 @@ pub fn host_here(
     thread::Builder::new()
         .name("session".into())
         .spawn(move || {
-            let host = Host {
+            let host = SessionRunner {
                 inputs,
                 caller: Some(caller.clone()),
                 supervisor: None,
-                guardian,
+                exit_helper,
                 id: None,
                 shared_address: None,
             };
@@ -58,23 +58,23 @@ pub fn host_here(
                     .unwrap_or_else(|_| Err(anyhow!("the session failed, by a fault in tracyd"))),
             );
         })?;
-    Ok(Link::new(ours))
+    Ok(ServiceConnection::new(ours))
 }
 
-fn open_sampler(period_ns: u64) -> Result<(Arc<dyn Door>, Sampler)> {
+fn open_sampler(period_ns: u64) -> Result<(Arc<dyn Broker>, Sampler)> {
     let config = tracyd_ebpf::Config::new(std::process::id());
-    let cause = match KernelDoor::open(Some(period_ns), &config) {
-        Ok((door, feeds)) => return Ok((Arc::new(door), Sampler::Probes(feeds))),
+    let cause = match LocalBroker::open(Some(period_ns), &config) {
+        Ok((broker, ring_fds)) => return Ok((Arc::new(broker), Sampler::Probes(ring_fds))),
         Err(cause) => cause,
     };
-    let fallback = Fallback::open(period_ns)
+    let perf_only = PerfOnly::open(period_ns)
         .map_err(|error| anyhow!("{cause:#}. Profiling without probes fails too: {error:#}"))?;
     let remark = format!(
         "{cause:#}. Without probes, this profile lacks {}",
-        fallback.gaps()
+        perf_only.gaps()
     );
     Ok((
-        Arc::new(PlainDoor),
-        Sampler::Fallback(fallback.into(), remark),
+        Arc::new(UnprivilegedBroker),
+        Sampler::PerfOnly(perf_only.into(), remark),
     ))
 }

@@ -12,12 +12,12 @@ use tracyd_control::{Call, Reply, Status, Stored};
 use tracyd_report::CrashReport;
 use tracyd_sys::user::{self, Owner};
 
-use super::link::Link;
+use super::link::ServiceConnection;
 use super::output::{Reserved, write_json, write_result};
 use super::terminal::say;
 
 pub fn status(json: bool) -> Result<()> {
-    let mut link = Link::to_required_service()?;
+    let mut link = ServiceConnection::to_required_service()?;
     link.call(&Call::Status {}, &[])?;
     while let Some((reply, _)) = link.next()? {
         if let Reply::Status(status) = reply {
@@ -94,7 +94,7 @@ fn user_name(uid: u32) -> String {
 }
 
 pub fn save(session: u64, path: &Path) -> Result<()> {
-    let mut link = Link::to_required_service()?;
+    let mut link = ServiceConnection::to_required_service()?;
     let reserved = Reserved::open(Some(path), "", &Owner::of_command()?)?;
     link.call(&Call::Save { session }, &[reserved.as_fd()])?;
     while link.next()?.is_some() {}
@@ -104,7 +104,7 @@ pub fn save(session: u64, path: &Path) -> Result<()> {
 }
 
 pub fn detach(session: u64) -> Result<()> {
-    let mut link = Link::to_required_service()?;
+    let mut link = ServiceConnection::to_required_service()?;
     link.call(&Call::Detach { session }, &[])?;
     while link.next()?.is_some() {}
     Ok(())
@@ -124,7 +124,7 @@ struct StoredCrash<'a> {
 
 pub fn crashes(id: Option<String>, json: bool) -> Result<()> {
     let is_list = id.is_none();
-    let mut link = Link::to_required_service()?;
+    let mut link = ServiceConnection::to_required_service()?;
     link.call(&Call::Crashes { id }, &[])?;
     let mut crashes: Vec<(Stored, CrashReport)> = Vec::new();
     while let Some((reply, mut descriptors)) = link.next()? {

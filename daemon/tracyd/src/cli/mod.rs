@@ -94,7 +94,7 @@ fn execute(command: Command) -> Result<ExitCode> {
         Command::Doctor => return doctor::examine(),
         Command::SupportFiles { share } => help::write_support_files(&share)?,
         Command::Worker => worker::main()?,
-        Command::Guardian { older_listeners } => {
+        Command::ExitHelper { older_listeners } => {
             exit_helper::main(
                 tracyd_sys::user::Owner::of_command()?.uid(),
                 older_listeners,

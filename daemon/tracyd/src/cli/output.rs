@@ -13,7 +13,7 @@ use tracyd_sys::user::Owner;
 
 use super::terminal::say;
 
-const LONGEST_STEM: usize = 48;
+const MAX_STEM: usize = 48;
 /// A recording holds the program's names and messages.
 const PRIVATE: u32 = 0o600;
 
@@ -154,7 +154,7 @@ fn file_stem(name: &str) -> String {
         .trim_start_matches(['.', '-'])
         .chars()
         .map(keep)
-        .take(LONGEST_STEM)
+        .take(MAX_STEM)
         .collect();
     if stem.is_empty() {
         "recording".to_owned()

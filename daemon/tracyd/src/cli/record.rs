@@ -9,13 +9,13 @@ use std::time::Instant;
 
 use anyhow::{Context, Result};
 use nix::libc::EPERM;
-use tracyd_common::options::Mode;
+use tracyd_common::options::ClientMode;
 use tracyd_control::DEFAULT_ADDRESS;
 use tracyd_control::select::{Cgroup, Selection};
 use tracyd_sys::process::{HeldChild, raise_descriptor_limit};
 use tracyd_sys::user::Owner;
 use tracyd_sys::{inherited, preload};
-use tracyd_tracy_ingest::Guardian;
+use tracyd_tracy_ingest::ExitHelper;
 
 use super::args::{RecordOptions, Subject};
 use super::output::write_result;
@@ -26,13 +26,13 @@ pub fn run(options: &RecordOptions, words: &[OsString]) -> Result<ExitCode> {
     let owner = Owner::of_command()?;
     let changes_user = owner.other().is_some();
     let program = Path::new(&words[0]);
-    let guardian = (options.client != Mode::Off)
-        .then(Guardian::spawn)
+    let exit_helper = (options.client != ClientMode::Off)
+        .then(ExitHelper::spawn)
         .transpose();
-    let guardian = guardian
+    let exit_helper = exit_helper
         .context("cannot start the helper that releases Tracy clients; use --client off")?;
     let session = (!options.background).then(std::process::id);
-    let held = HeldChild::fork(|| exec(words, &owner, options, guardian.as_ref(), session))
+    let held = HeldChild::fork(|| exec(words, &owner, options, exit_helper.as_ref(), session))
         .context("cannot start a process")?;
 
     let name = program.file_name().unwrap_or_default().to_string_lossy();
@@ -41,7 +41,7 @@ pub fn run(options: &RecordOptions, words: &[OsString]) -> Result<ExitCode> {
         options,
         selection,
         owner,
-        guardian.and_then(Guardian::into_pipe),
+        exit_helper.and_then(ExitHelper::into_pipe),
     )?;
     let program = program.display();
     let child = match held.release() {
@@ -125,7 +125,7 @@ fn exec(
     words: &[OsString],
     owner: &Owner,
     options: &RecordOptions,
-    guardian: Option<&Guardian>,
+    exit_helper: Option<&ExitHelper>,
     session: Option<u32>,
 ) -> io::Error {
     let mut environment = match owner.assume() {
@@ -143,9 +143,9 @@ fn exec(
     environment.retain(|name, value| name != "TRACY_PORT" || !is_own(value));
     let mut command = Command::new(&words[0]);
     command.args(&words[1..]).env_clear().envs(environment);
-    command.envs(tracyd_tracy_ingest::environment(guardian));
+    command.envs(tracyd_tracy_ingest::environment(exit_helper));
     inherited::pass_on(&mut command);
-    if guardian.is_some() {
+    if exit_helper.is_some() {
         preload::add_to(&mut command, session);
     }
     command.exec()

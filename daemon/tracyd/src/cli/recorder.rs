@@ -11,13 +11,13 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use tracyd_control::select::Selection;
-use tracyd_control::{Call, Job, MAX_PROCESSES, Order, Reply};
+use tracyd_control::{Call, Job, MAX_PROCESSES, Reply, SessionCommand};
 use tracyd_sys::ipc::Sender;
 use tracyd_sys::process::{Child, raise_descriptor_limit};
 use tracyd_sys::user::Owner;
 
 use super::args::RecordOptions;
-use super::link::Link;
+use super::link::ServiceConnection;
 use super::listen::{Address, Port};
 use super::local::host_here;
 use super::output::Reserved;
@@ -32,7 +32,7 @@ const EXIT_GRACE: Duration = Duration::from_secs(1);
 const IMPATIENCE: Duration = Duration::from_secs(3);
 
 pub struct Recorder {
-    orders: Sender,
+    commands: Sender,
     replies: mpsc::Receiver<Result<Option<Reply>>>,
     signals: StopSignals,
     address: Address,
@@ -55,13 +55,13 @@ impl Recorder {
         options: &RecordOptions,
         selection: Selection,
         owner: Owner,
-        guardian: Option<OwnedFd>,
+        exit_helper: Option<OwnedFd>,
     ) -> Result<Self> {
         raise_descriptor_limit();
         let service = if options.background {
-            Some(Link::to_required_service()?)
+            Some(ServiceConnection::to_required_service()?)
         } else {
-            Link::to_service()?
+            ServiceConnection::to_service()?
         };
         ensure!(
             service.is_none() || selection.processes.len() <= MAX_PROCESSES,
@@ -90,7 +90,7 @@ impl Recorder {
             embed_source: options.embed_source,
             client: options.client,
             background: options.background,
-            has_guardian: guardian.is_some(),
+            has_exit_helper: exit_helper.is_some(),
             debug: super::debug_options::of_command(&options.debug.directories, &owner)?,
             owner: owner.other().cloned(),
         };
@@ -99,25 +99,25 @@ impl Recorder {
             let handles = selection.processes.iter().map(|(_, handle)| handle.as_fd());
             let descriptors: Vec<_> = [listener.as_fd()]
                 .into_iter()
-                .chain(guardian.as_ref().map(AsFd::as_fd))
+                .chain(exit_helper.as_ref().map(AsFd::as_fd))
                 .chain(handles)
                 .collect();
             link.call(&Call::Record(job.clone().into()), &descriptors)?;
             begun = Begun::wait(link, &signals)?;
         }
         if begun.is_none() {
-            let link = host_here(job, selection.pids(), listener, owner, guardian)?;
+            let link = host_here(job, selection.pids(), listener, owner, exit_helper)?;
             begun = Begun::wait(link, &signals)?;
         }
         let Begun {
-            orders,
+            commands,
             replies,
             session,
             shared_address,
         } = begun.context("the session ended before it had started")?;
         address.shared = shared_address;
         Ok(Self {
-            orders,
+            commands,
             replies,
             signals,
             address,
@@ -132,7 +132,9 @@ impl Recorder {
         self.output = self.reserved.take().map(Reserved::commit).transpose()?;
         let file = self.output.as_ref().map(|(file, _)| file.as_fd());
         // If the session has gone, its last reply says why.
-        let _ = self.orders.send_with(&Order::Begin {}, file.as_slice());
+        let _ = self
+            .commands
+            .send_with(&SessionCommand::Begin {}, file.as_slice());
         self.address.announce();
         Ok(())
     }
@@ -140,14 +142,14 @@ impl Recorder {
     /// Returns when the session has begun its file, or with the reason that it could not.
     pub fn confirm(&self) -> Result<()> {
         // Orders are taken in turn.
-        let _ = self.orders.send(&Order::Progress {});
+        let _ = self.commands.send(&SessionCommand::Progress {});
         loop {
             if self.signals.wait(Duration::ZERO).is_some() {
                 bail!("interrupted; `tracyd status` shows whether the session goes on");
             }
             match self.replies.recv_timeout(CHECK_INTERVAL).ok().transpose()? {
                 Some(Some(Reply::Progress(_)) | None) => return Ok(()),
-                Some(Some(reply)) => show(reply, &self.orders),
+                Some(Some(reply)) => show(reply, &self.commands),
                 None => {}
             }
         }
@@ -170,7 +172,7 @@ impl Recorder {
         let mut status_line = StatusLine::new();
         let (summary, file_error) = loop {
             if stopping_since.is_none() && status_line.wants_figures() {
-                let _ = self.orders.send(&Order::Progress {});
+                let _ = self.commands.send(&SessionCommand::Progress {});
             }
             if let Some(stop) = self.signals.wait(Duration::ZERO) {
                 ended.stop = Some(stop);
@@ -191,7 +193,7 @@ impl Recorder {
                 && (is_over || stop_at.is_some_and(|at| Instant::now() >= at))
             {
                 stopping_since = Some(Instant::now());
-                let _ = self.orders.send(&Order::Stop {});
+                let _ = self.commands.send(&SessionCommand::Stop {});
             }
             match self.replies.recv_timeout(CHECK_INTERVAL).ok().transpose()? {
                 Some(Some(Reply::Recorded {
@@ -205,7 +207,7 @@ impl Recorder {
                     {
                         ended.hung_in = hung_in;
                     }
-                    show(reply, &self.orders);
+                    show(reply, &self.commands);
                 }
                 Some(None) => bail!("the session ended without closing its recording"),
                 None => {}
@@ -224,7 +226,7 @@ impl Recorder {
         }
         // Viewers are taking the rest.
         while let Ok(Ok(Some(reply))) = self.replies.recv() {
-            show(reply, &self.orders);
+            show(reply, &self.commands);
         }
         let path = path.unwrap_or_default();
         ensure!(
@@ -241,7 +243,7 @@ impl Recorder {
 
 /// A session that has started.
 struct Begun {
-    orders: Sender,
+    commands: Sender,
     replies: mpsc::Receiver<Result<Option<Reply>>>,
     session: Option<u64>,
     shared_address: Option<SocketAddr>,
@@ -249,9 +251,9 @@ struct Begun {
 
 impl Begun {
     /// `None` if the service leaves the session to this command.
-    fn wait(mut link: Link, signals: &StopSignals) -> Result<Option<Self>> {
+    fn wait(mut link: ServiceConnection, signals: &StopSignals) -> Result<Option<Self>> {
         // Behind a blocked terminal, the session is the one to drop notices and count them.
-        let (orders, (inbox, replies)) = (link.sender.clone(), mpsc::sync_channel(64));
+        let (commands, (inbox, replies)) = (link.sender.clone(), mpsc::sync_channel(64));
         thread::spawn(move || {
             loop {
                 let reply = link.next().map(|reply| reply.map(|(reply, _)| reply));
@@ -271,14 +273,14 @@ impl Begun {
                     shared_address,
                 })) => {
                     return Ok(Some(Self {
-                        orders,
+                        commands,
                         replies,
                         session,
                         shared_address,
                     }));
                 }
                 Some(Some(Reply::NoProbes {})) => return Ok(None),
-                Some(Some(reply)) => show(reply, &orders),
+                Some(Some(reply)) => show(reply, &commands),
                 Some(None) => bail!("the session ended before it had started"),
                 None => {}
             }
@@ -286,7 +288,7 @@ impl Begun {
     }
 }
 
-fn show(reply: Reply, orders: &Sender) {
+fn show(reply: Reply, commands: &Sender) {
     match reply {
         // The summary has a line for these.
         Reply::Crashed {
@@ -302,9 +304,9 @@ fn show(reply: Reply, orders: &Sender) {
             text: Some(text), ..
         } => terminal::print(&format!("\n{text}\n")),
         Reply::Question { text } => {
-            let orders = orders.clone();
+            let commands = commands.clone();
             thread::spawn(move || {
-                orders.send(&Order::Answer {
+                commands.send(&SessionCommand::Answer {
                     yes: terminal::ask(&text),
                 })
             });

@@ -18,7 +18,7 @@ use crate::session::{root_and, serve_viewers};
 
 /// A viewer asks for a function's code only once, so none is served before the binaries are read.
 /// A hung mount or a slow download holds that up no longer than this.
-const LONGEST_RESTORE: Duration = Duration::from_secs(10);
+const MAX_RESTORE: Duration = Duration::from_secs(10);
 const POLL: Duration = Duration::from_millis(5);
 
 pub fn replay(path: &Path, directories: &[PathBuf], address: Option<SocketAddr>) -> Result<()> {
@@ -33,7 +33,7 @@ pub fn replay(path: &Path, directories: &[PathBuf], address: Option<SocketAddr>)
         let restorer = Restorer::new(recording.clone(), files);
         let (running, began) = (restorer.clone(), Instant::now());
         let restoring = thread::Builder::new().spawn(move || tell_missing(&running.run()))?;
-        while !restoring.is_finished() && began.elapsed() < LONGEST_RESTORE {
+        while !restoring.is_finished() && began.elapsed() < MAX_RESTORE {
             if signals.wait(POLL).is_some() {
                 return Ok(());
             }

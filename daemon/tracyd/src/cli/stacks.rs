@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use anyhow::Result;
-use tracyd_broker::KernelDoor;
+use tracyd_broker::LocalBroker;
 use tracyd_capture::{DebugFiles, snapshot};
 use tracyd_common::options::SNAPSHOT_PERIOD_NS;
 use tracyd_control::select::Selection;
@@ -14,7 +14,7 @@ use tracyd_report::ThreadsReport;
 use tracyd_sys::process::raise_descriptor_limit;
 use tracyd_sys::user::Owner;
 
-use super::link::Link;
+use super::link::ServiceConnection;
 use super::output::{write_json, write_result};
 use super::terminal::{Terminal, say};
 
@@ -24,14 +24,14 @@ pub fn print(pid: u32, as_json: bool, directories: &[PathBuf]) -> Result<()> {
     let owner = Owner::of_command()?;
     let debug = super::debug_options::of_command(directories, &owner)?;
     let stdout = Path::new("-");
-    let Some(mut service) = Link::to_service()? else {
-        let (door, feeds) = KernelDoor::open(
+    let Some(mut service) = ServiceConnection::to_service()? else {
+        let (broker, ring_fds) = LocalBroker::open(
             Some(SNAPSHOT_PERIOD_NS),
             &tracyd_ebpf::Config::new(std::process::id()),
         )?;
         let (recording, threads) = snapshot(
-            Arc::new(door),
-            feeds,
+            Arc::new(broker),
+            ring_fds,
             pid,
             DebugFiles::new(debug, owner),
             Arc::new(Terminal),

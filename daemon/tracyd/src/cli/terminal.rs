@@ -6,7 +6,7 @@ use std::os::fd::AsFd;
 
 use nix::sys::termios::{LocalFlags, tcgetattr};
 use nix::unistd::{getpgrp, tcgetpgrp};
-use tracyd_common::notifier::Notices;
+use tracyd_common::notifier::Notifier;
 use tracyd_common::text::printable;
 use tracyd_sys::terminal;
 
@@ -52,7 +52,7 @@ pub fn free_screen() -> Option<(u16, u16)> {
 
 pub struct Terminal;
 
-impl Notices for Terminal {
+impl Notifier for Terminal {
     fn tell(&self, text: &str) {
         say(text);
     }

@@ -7,17 +7,17 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex, mpsc};
 use std::thread::{self, JoinHandle};
 
-use tracyd_common::notifier::Notices;
-use tracyd_control::{Order, Reply};
+use tracyd_common::notifier::Notifier;
+use tracyd_control::{Reply, SessionCommand};
 use tracyd_sys::ipc::{self, Receiver};
 
 /// Past this many unread replies, notices are only counted. They are in the recording too.
 /// As many again are reserved for the crashes that have more to say than a headline.
 const OUTBOX: usize = 1024;
-const LARGEST_ORDER: usize = 1 << 20;
+const MAX_COMMAND_BYTES: usize = 1 << 20;
 
 /// `None` when the channel has closed.
-pub type Received = Option<(Order, Vec<OwnedFd>)>;
+pub type Received = Option<(SessionCommand, Vec<OwnedFd>)>;
 
 pub struct Caller {
     outbox: mpsc::Sender<Reply>,
@@ -40,7 +40,7 @@ impl Caller {
         let shared = counts.clone();
         let (answer, answers) = mpsc::sync_channel(1);
         let writer = thread::spawn(move || {
-            let _ = sender.set_patience(None);
+            let _ = sender.set_timeout(None);
             for reply in replies {
                 shared.unread.fetch_sub(1, Relaxed);
                 if let dropped @ 1.. = shared.dropped.swap(0, Relaxed) {
@@ -65,11 +65,11 @@ impl Caller {
         let weak = Arc::downgrade(&caller);
         let tell = move |text: &str| _ = weak.upgrade().inspect(|caller| caller.tell(text));
         read_messages(receiver, move |message| match message {
-            Ok(Some((Order::Answer { yes }, _))) => _ = answer.try_send(yes),
-            Ok(Some((Order::Unknown, _))) => {
+            Ok(Some((SessionCommand::Answer { yes }, _))) => _ = answer.try_send(yes),
+            Ok(Some((SessionCommand::Unknown, _))) => {
                 tell("ignored a method that this session does not know")
             }
-            Ok(order) => on_order(order),
+            Ok(command) => on_order(command),
             Err(error) => {
                 tell(&format!("the session takes no further message: {error}"));
                 on_order(None);
@@ -107,7 +107,7 @@ impl Caller {
     }
 }
 
-impl Notices for Caller {
+impl Notifier for Caller {
     fn tell(&self, text: &str) {
         self.send(Reply::Notice { text: text.into() });
     }
@@ -122,17 +122,17 @@ impl Notices for Caller {
 }
 
 /// Passes on each order from a thread of its own, and then `None`.
-pub fn read_orders(receiver: Receiver, on_order: impl Fn(Received) + Send + 'static) {
+pub fn read_commands(receiver: Receiver, on_order: impl Fn(Received) + Send + 'static) {
     read_messages(receiver, move |message| on_order(message.ok().flatten()));
 }
 
 /// The last is the channel's end, or an error.
 fn read_messages(receiver: Receiver, on_message: impl Fn(io::Result<Received>) + Send + 'static) {
-    let mut receiver = receiver.limit(LARGEST_ORDER, 64, None);
+    let mut receiver = receiver.limit(MAX_COMMAND_BYTES, 64, None);
     thread::spawn(move || {
         loop {
             match receiver.receive() {
-                Ok(Some(order)) => on_message(Ok(Some(order))),
+                Ok(Some(command)) => on_message(Ok(Some(command))),
                 last => return on_message(last),
             }
         }

@@ -13,14 +13,14 @@ use std::sync::Arc;
 use std::time::{Duration, UNIX_EPOCH};
 
 use anyhow::{Context, Result, ensure};
-use tracyd_broker::{Door, Feeds};
-use tracyd_capture::{Capture, DebugFiles, Fallback, Merge};
-use tracyd_common::notifier::Notices;
-use tracyd_common::options::Mode;
+use tracyd_broker::{Broker, RingFds};
+use tracyd_capture::{Capture, DebugFiles, Merge, PerfOnly};
+use tracyd_common::notifier::Notifier;
+use tracyd_common::options::ClientMode;
 use tracyd_control::select::Cgroup;
 use tracyd_control::{Job, Progress, Selected};
 use tracyd_recording::{Event, Loss, Recording, Source};
-use tracyd_sys::procfs::Part;
+use tracyd_sys::procfs::ProcResource;
 use tracyd_sys::user::Owner;
 use tracyd_tracy_ingest::{Clients, Policy};
 
@@ -28,13 +28,13 @@ use tracyd_tracy_ingest::{Clients, Policy};
 pub type Audience = Arc<dyn Fn(u32) -> bool + Send + Sync>;
 
 pub enum Sampler {
-    Probes(Feeds),
+    Probes(RingFds),
     /// With what to tell the user.
-    Fallback(Box<Fallback>, String),
+    PerfOnly(Box<PerfOnly>, String),
 }
 
-pub struct Setup {
-    pub door: Arc<dyn Door>,
+pub struct SessionConfig {
+    pub broker: Arc<dyn Broker>,
     pub sampler: Sampler,
     pub job: Job,
     /// Never empty.
@@ -42,7 +42,7 @@ pub struct Setup {
     pub listener: TcpListener,
     pub owner: Owner,
     pub audience: Audience,
-    pub notices: Arc<dyn Notices>,
+    pub notices: Arc<dyn Notifier>,
 }
 
 pub struct Session {
@@ -51,15 +51,15 @@ pub struct Session {
     capture: Capture,
     clients: Arc<Clients>,
     viewers: tracyd_tracy_server::Server,
-    notices: Arc<dyn Notices>,
+    notices: Arc<dyn Notifier>,
     /// Of the job's cgroup, when last seen.
     members: HashSet<u32>,
 }
 
 impl Session {
-    fn start(setup: Setup) -> Result<Self> {
-        let Setup {
-            door,
+    fn start(setup: SessionConfig) -> Result<Self> {
+        let SessionConfig {
+            broker,
             sampler,
             job,
             pids,
@@ -68,24 +68,25 @@ impl Session {
         } = setup;
         let (name, mode, launched) = (&job.name, job.client, job.selection == Selected::Launched);
         if !launched {
-            check_readable(&*door, &pids)?;
+            check_readable(&*broker, &pids)?;
         }
         let start = tracyd_sys::now();
         let (period_ns, mut merge, remark) = match sampler {
-            Sampler::Probes(feeds) => {
+            Sampler::Probes(ring_fds) => {
                 // The kernel's limit may have changed since the timers were opened.
                 let period_ns = tracyd_sys::host::allowed_period(job.period_ns());
-                door.set_period(period_ns)
+                broker
+                    .set_period(period_ns)
                     .context("cannot set the sampling rate")?;
-                (period_ns, Merge::open(feeds, start)?, None)
+                (period_ns, Merge::open(ring_fds, start)?, None)
             }
-            Sampler::Fallback(fallback, remark) => (
-                fallback.period_ns(),
-                Merge::without_probes(*fallback, start),
+            Sampler::PerfOnly(perf_only, remark) => (
+                perf_only.period_ns(),
+                Merge::without_probes(*perf_only, start),
                 Some(remark),
             ),
         };
-        let tasks = merge.follow(&*door, &pids)?;
+        let tasks = merge.follow(&*broker, &pids)?;
         let oldest = tasks.iter().map(|task| task.process_start_time).min();
         let oldest = oldest.or((job.selection == Selected::Rule).then_some(start));
         let oldest = oldest
@@ -107,8 +108,8 @@ impl Session {
             notices.clone(),
         ));
         let finder = clients.clone();
-        let capture = Capture::start(tracyd_capture::Setup {
-            door,
+        let capture = Capture::start(tracyd_capture::CaptureConfig {
+            broker,
             merge,
             recording: recording.clone(),
             debug_files: DebugFiles::new(job.debug.clone(), setup.owner.clone()),
@@ -117,7 +118,7 @@ impl Session {
             tasks,
             held: launched.then(|| name.clone()),
             on_program: Box::new(move |program, has_client_thread| {
-                if has_client_thread || mode == Mode::On {
+                if has_client_thread || mode == ClientMode::On {
                     finder.candidate(program);
                 }
             }),
@@ -151,7 +152,7 @@ impl Session {
         &self.recording
     }
 
-    fn notices(&self) -> &dyn Notices {
+    fn notices(&self) -> &dyn Notifier {
         &*self.notices
     }
 
@@ -217,10 +218,10 @@ impl Session {
 
 /// Without a process's files, none of its stacks would mean anything. Its list of mappings is no
 /// test, since recent kernels show that to CAP_PERFMON too.
-fn check_readable(door: &dyn Door, pids: &[u32]) -> Result<()> {
+fn check_readable(broker: &dyn Broker, pids: &[u32]) -> Result<()> {
     for &pid in pids {
-        let is_denied = door
-            .open(pid, &Part::Root)
+        let is_denied = broker
+            .open(pid, &ProcResource::Root)
             .is_err_and(|error| error.kind() == ErrorKind::PermissionDenied);
         ensure!(
             !is_denied,
@@ -241,7 +242,7 @@ pub fn serve_viewers(
     recording: &Recording,
     read_source: impl Fn(&str) -> Option<(Vec<u8>, Metadata)> + Send + Sync + 'static,
     audience: Audience,
-    notices: Arc<dyn Notices>,
+    notices: Arc<dyn Notifier>,
     awaits_client: bool,
 ) -> Result<tracyd_tracy_server::Server> {
     let start = UNIX_EPOCH + Duration::from_nanos(recording.info().start_unix_ns);

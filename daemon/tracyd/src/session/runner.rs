@@ -8,16 +8,16 @@ use std::sync::{Arc, mpsc};
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, anyhow, ensure};
-use tracyd_capture::LONGEST_STALL;
+use tracyd_capture::MAX_STALL;
 use tracyd_control::worker::RULE_LINGER;
-use tracyd_control::{Order, Progress, Reply, Selected};
+use tracyd_control::{Progress, Reply, Selected, SessionCommand};
 use tracyd_recording::{Crash, Ending, Recording};
 use tracyd_report::{CrashReport, Report};
 use tracyd_sys::ipc;
 
 use super::caller::{Caller, Received};
 use super::crashes::NewCrashes;
-use super::{Session, Setup};
+use super::{Session, SessionConfig};
 
 const TICK: Duration = Duration::from_millis(25);
 /// Later crashes get one line each, so that a crash loop does not bury the first.
@@ -45,13 +45,13 @@ pub trait Supervisor {
     fn ended(&mut self, recording: &Recording);
 }
 
-pub struct Host<'a> {
+pub struct SessionRunner<'a> {
     pub inputs: mpsc::Receiver<Input>,
     /// A rule's session has none.
     pub caller: Option<Arc<Caller>>,
     pub supervisor: Option<&'a mut dyn Supervisor>,
-    /// Closing it sets the guardian to work.
-    pub guardian: Option<OwnedFd>,
+    /// Closing it sets the exit helper to work.
+    pub exit_helper: Option<OwnedFd>,
     pub id: Option<u64>,
     pub shared_address: Option<SocketAddr>,
 }
@@ -64,8 +64,8 @@ struct Crashes {
     named: Vec<u32>,
 }
 
-impl Host<'_> {
-    pub fn run(mut self, setup: Setup) -> Result<()> {
+impl SessionRunner<'_> {
+    pub fn run(mut self, setup: SessionConfig) -> Result<()> {
         let log = setup.job.background.then(|| setup.notices.clone());
         let mut crashes = Crashes {
             named: setup.pids.clone(),
@@ -81,7 +81,7 @@ impl Host<'_> {
         if let Some(supervisor) = &mut self.supervisor {
             supervisor.ending();
         }
-        let (viewers, saved) = session.finish(|| drop(self.guardian.take()));
+        let (viewers, saved) = session.finish(|| drop(self.exit_helper.take()));
         recorded?;
         self.tell_crashes(&recording, &mut crashes);
         if let Some(supervisor) = &mut self.supervisor {
@@ -119,23 +119,25 @@ impl Host<'_> {
             match self.inputs.recv_timeout(remaining.min(TICK)) {
                 Ok(Input::Caller(None)) if job.background && began.is_some() => self.caller = None,
                 Ok(
-                    Input::Caller(None | Some((Order::Stop {}, _)))
-                    | Input::Service(None | Some((Order::Stop {}, _))),
+                    Input::Caller(None | Some((SessionCommand::Stop {}, _)))
+                    | Input::Service(None | Some((SessionCommand::Stop {}, _))),
                 ) => return Ok(()),
-                Ok(Input::Caller(Some((Order::Begin {}, mut descriptors)))) if began.is_none() => {
+                Ok(Input::Caller(Some((SessionCommand::Begin {}, mut descriptors))))
+                    if began.is_none() =>
+                {
                     began = Some(Instant::now());
                     if let Some(file) = descriptors.pop() {
                         begin_file(session.recording(), file.into(), job.max_file_bytes)
                             .map_err(|error| anyhow!("{error}; {FILE_ADVICE}"))?;
                     }
                 }
-                Ok(Input::Caller(Some((Order::Progress {}, _)))) => {
+                Ok(Input::Caller(Some((SessionCommand::Progress {}, _)))) => {
                     if let Some(caller) = &self.caller {
                         caller.send(Reply::Progress(session.progress()));
                     }
                 }
-                Ok(Input::Service(Some((order, descriptors)))) => {
-                    obey(session, order, descriptors, &saves)
+                Ok(Input::Service(Some((command, descriptors)))) => {
+                    obey(session, command, descriptors, &saves)
                 }
                 Ok(Input::Caller(Some(_))) | Err(_) => {}
             }
@@ -155,7 +157,7 @@ impl Host<'_> {
             ensure!(
                 session.capture.is_keeping_up(),
                 "capture has stood still for {} s, probably on a hung mount or a stopped service; the recording has what came before",
-                LONGEST_STALL.as_secs()
+                MAX_STALL.as_secs()
             );
             self.tell_crashes(&recording, crashes);
             if let Some(supervisor) = &mut self.supervisor {
@@ -211,12 +213,12 @@ fn begin_file(recording: &Recording, file: File, max_bytes: u64) -> Result<()> {
     Ok(begun?)
 }
 
-fn obey(session: &Session, order: Order, descriptors: Vec<OwnedFd>, saves: &Arc<()>) {
+fn obey(session: &Session, command: SessionCommand, descriptors: Vec<OwnedFd>, saves: &Arc<()>) {
     let mut descriptors = descriptors.into_iter();
-    match (order, descriptors.next(), descriptors.next()) {
-        (Order::Follow { pids }, ..) => session.follow(pids),
-        (Order::Viewer {}, Some(viewer), _) => session.adopt_viewer(viewer.into()),
-        (Order::Save {}, Some(file), Some(asker)) => {
+    match (command, descriptors.next(), descriptors.next()) {
+        (SessionCommand::Follow { pids }, ..) => session.follow(pids),
+        (SessionCommand::Viewer {}, Some(viewer), _) => session.adopt_viewer(viewer.into()),
+        (SessionCommand::Save {}, Some(file), Some(asker)) => {
             save(session.recording(), file.into(), asker, saves)
         }
         _ => {}

@@ -1,4 +1,4 @@
-//! Bounds the crashes that wait in the watcher for their names and for the store.
+//! Bounds the crashes that wait in the crash monitor for their names and for the store.
 
 use std::mem;
 use std::sync::Arc;
@@ -7,9 +7,9 @@ use foldhash::HashMap;
 use tracyd_capture::Identity;
 
 /// So that one crash loop leaves room for other programs, and one user for others.
-const MOST_PER_PROGRAM: usize = 1000;
-const MOST_PER_USER: usize = 1500;
-const MOST: usize = 4000;
+const MAX_PER_PROGRAM: usize = 1000;
+const MAX_PER_USER: usize = 1500;
+const MAX: usize = 4000;
 
 /// A crash waits for as long as this is held.
 pub type Ticket = Arc<()>;
@@ -29,7 +29,7 @@ impl Backlog {
         let own: usize = own.map(|(_, ticket)| waiting(ticket)).sum();
         let key = (identity.real_uid, identity.exe.clone());
         let ticket = self.programs.entry(key).or_default();
-        let has_room = total < MOST && own < MOST_PER_USER && waiting(ticket) < MOST_PER_PROGRAM;
+        let has_room = total < MAX && own < MAX_PER_USER && waiting(ticket) < MAX_PER_PROGRAM;
         self.refused += u64::from(!has_room);
         has_room.then(|| ticket.clone())
     }
@@ -71,6 +71,6 @@ mod limits {
             })
         };
         let waiting = Vec::from_iter((0..5000).filter_map(|number| crash(1, number % 5)));
-        assert!(waiting.len() == MOST_PER_USER && crash(0, 0).is_some());
+        assert!(waiting.len() == MAX_PER_USER && crash(0, 0).is_some());
     }
 }

@@ -5,11 +5,11 @@ use std::sync::{Arc, Mutex, mpsc};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail};
-use tracyd_broker::{Door, Feeds};
-use tracyd_capture::{Capture, Identity, Sighting, session_info};
-use tracyd_common::notifier::Notices;
-use tracyd_control::worker::{Facts, HEARTBEAT, News};
-use tracyd_control::{Order, Progress};
+use tracyd_broker::{Broker, RingFds};
+use tracyd_capture::{Capture, HostEvent, Identity, session_info};
+use tracyd_common::notifier::Notifier;
+use tracyd_control::worker::{HEARTBEAT, ProcessInfo, WorkerEvent};
+use tracyd_control::{Progress, SessionCommand};
 use tracyd_recording::{Crash, Killer, Loss, Recording};
 use tracyd_report::CrashReport;
 use tracyd_sys::fs::memory_file;
@@ -19,14 +19,14 @@ use tracyd_sys::user::Owner;
 use super::ToService;
 use super::backlog::{Backlog, Ticket};
 use super::supervisor::{decisive_signal, is_kept};
-use crate::session::caller::read_orders;
+use crate::session::caller::read_commands;
 use crate::session::crashes::{is_named, isolate};
 
 /// Nobody reads its history. The recording only lends its dictionary.
 const BUFFER_BYTES: u64 = 1 << 20;
 const NAMING_POLL: Duration = Duration::from_millis(10);
 /// A crash is worth more without names than not at all.
-const LONGEST_NAMING: Duration = Duration::from_secs(20);
+const MAX_NAMING: Duration = Duration::from_secs(20);
 
 struct Pending {
     crash: Arc<Crash>,
@@ -37,24 +37,24 @@ struct Pending {
 }
 
 pub fn run(
-    door: Arc<dyn Door>,
-    feeds: Feeds,
+    broker: Arc<dyn Broker>,
+    ring_fds: RingFds,
     signals: &[i32],
     execs: bool,
-    news: Sender,
-    orders: Receiver,
+    events: Sender,
+    commands: Receiver,
 ) -> Result<()> {
     let start = tracyd_sys::now();
-    let merge = tracyd_capture::Merge::open(feeds, start)?;
-    let tasks = tracyd_capture::follow(&*door, &[])?;
+    let merge = tracyd_capture::Merge::open(ring_fds, start)?;
+    let tasks = tracyd_capture::follow(&*broker, &[])?;
     let recording = Recording::new(
         session_info(String::new(), 0, start, start, 0)?,
         BUFFER_BYTES,
     );
     let (inbox, crashes) = mpsc::channel();
-    let (stop, exec_news, holder) = (inbox.clone(), news.clone(), recording.clone());
-    read_orders(orders, move |order| {
-        if matches!(order, None | Some((Order::Stop {}, _))) {
+    let (stop, exec_news, holder) = (inbox.clone(), events.clone(), recording.clone());
+    read_commands(commands, move |command| {
+        if matches!(command, None | Some((SessionCommand::Stop {}, _))) {
             let _ = stop.send(None);
         }
     });
@@ -65,13 +65,13 @@ pub fn run(
         if refused > 0 {
             let text =
                 format!("{refused} crashes are not kept, since too many waited to be stored");
-            ToService(news.clone()).tell(&text);
+            ToService(events.clone()).tell(&text);
         }
     };
-    let on_sighting = move |sighting| match sighting {
-        Sighting::Exec { pid } if execs => _ = exec_news.send(&News::Exec { pid }),
-        Sighting::Exec { .. } => {}
-        Sighting::Crash { id, identity } => {
+    let on_host_event = move |host_event| match host_event {
+        HostEvent::Exec { pid } if execs => _ = exec_news.send(&WorkerEvent::Exec { pid }),
+        HostEvent::Exec { .. } => {}
+        HostEvent::Crash { id, identity } => {
             if let Some(crash) = holder.crash(id).filter(|it| is_kept(it, &kept_signals))
                 && let Some(_ticket) = entrance.lock().unwrap().admit(&identity)
             {
@@ -86,8 +86,8 @@ pub fn run(
             holder.forget_crash(id);
         }
     };
-    let mut capture = Capture::start(tracyd_capture::Setup {
-        door,
+    let mut capture = Capture::start(tracyd_capture::CaptureConfig {
+        broker,
         merge,
         recording: recording.clone(),
         debug_files: tracyd_capture::DebugFiles::new(Default::default(), Owner::Current),
@@ -96,18 +96,18 @@ pub fn run(
         tasks,
         held: None,
         on_program: Box::new(|_, _| {}),
-        watch: Some(Box::new(on_sighting)),
+        watch: Some(Box::new(on_host_event)),
         owner: None,
     })?;
     let hand_over = |pending: Pending| {
         if !is_named(&recording, &pending.crash) {
             let exe = &pending.identity.exe;
-            ToService(news.clone()).tell(&format!(
+            ToService(events.clone()).tell(&format!(
                 "a crash of {exe} lacks names that came too late; `tracyd symbolize` adds them"
             ));
         }
-        if let Err(error) = hand_over(&recording, &pending, signals, &news) {
-            ToService(news.clone()).tell(&format!("cannot keep a crash: {error:#}"));
+        if let Err(error) = hand_over(&recording, &pending, signals, &events) {
+            ToService(events.clone()).tell(&format!("cannot keep a crash: {error:#}"));
         }
     };
     let mut waiting: Vec<Pending> = Vec::new();
@@ -117,15 +117,17 @@ pub fn run(
         if Instant::now() >= next_heartbeat {
             if !capture.is_keeping_up() {
                 // A thread on a hung mount can keep this process from ending.
-                news.close();
-                bail!("the watcher has stood still, probably on a hung mount, and is replaced");
+                events.close();
+                bail!(
+                    "the crash monitor has stood still, probably on a hung mount, and is replaced"
+                );
             }
-            news.send(&News::Alive(Progress::default()))?;
+            events.send(&WorkerEvent::Alive(Progress::default()))?;
             next_heartbeat = Instant::now() + HEARTBEAT;
             tell_refused();
             let lost = recording.totals().lost(Loss::Lifecycle);
             if let missed @ 1.. = lost - std::mem::replace(&mut told_lost, lost) {
-                ToService(news.clone()).tell(&format!("it fell behind or the kernel skipped its probes, and it missed {missed} starts and exits; crashes may be among them"));
+                ToService(events.clone()).tell(&format!("it fell behind or the kernel skipped its probes, and it missed {missed} starts and exits; crashes may be among them"));
             }
         }
         match crashes.recv_timeout(if waiting.is_empty() {
@@ -137,9 +139,8 @@ pub fn run(
             Ok(None) => break,
             Err(_) => {}
         }
-        let is_ready = |it: &mut Pending| {
-            is_named(&recording, &it.crash) || it.since.elapsed() > LONGEST_NAMING
-        };
+        let is_ready =
+            |it: &mut Pending| is_named(&recording, &it.crash) || it.since.elapsed() > MAX_NAMING;
         waiting.extract_if(.., is_ready).for_each(hand_over);
     }
     capture.finish();
@@ -157,7 +158,7 @@ fn hand_over(
         crash, identity, ..
     }: &Pending,
     signals: &[i32],
-    news: &Sender,
+    events: &Sender,
 ) -> Result<()> {
     const LEAD_IN: u64 = 1_000_000;
     let start = crash.time - LEAD_IN;
@@ -176,7 +177,7 @@ fn hand_over(
         memory_file(&[])?,
     ];
     alone.save_to(files[1].try_clone()?)?;
-    let facts = Facts {
+    let info = ProcessInfo {
         exe: identity.exe.clone(),
         name: report.process.to_string(),
         cgroup: identity.cgroup.clone(),
@@ -185,20 +186,20 @@ fn hand_over(
         plain_user: identity.plain_user.map(|user| (user.uid, user.gid)),
     };
     let out_of_memory = crash.killer == Some(Killer::OutOfMemory);
-    let crash = News::Crash {
+    let crash = WorkerEvent::Crash {
         pid: report.pid,
-        facts,
+        info,
         signal: decisive_signal(crash, signals),
         out_of_memory,
         headline: report.headline(),
     };
-    Ok(news.send_with(&crash, &files.each_ref().map(AsFd::as_fd))?)
+    Ok(events.send_with(&crash, &files.each_ref().map(AsFd::as_fd))?)
 }
 
 /// Any user could fill the log with remarks on files that no crash ever needs.
 struct Silent;
 
-impl Notices for Silent {
+impl Notifier for Silent {
     fn tell(&self, _text: &str) {}
 
     fn ask(&self, _question: &str) -> Option<bool> {

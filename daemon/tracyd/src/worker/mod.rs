@@ -17,20 +17,20 @@ use std::sync::{Arc, mpsc};
 use anyhow::{Context, Result};
 use nix::sys::resource::{Resource, setrlimit};
 use nix::sys::signal::{SigSet, Signal};
-use tracyd_broker::{Door, Feeds, RemoteDoor};
+use tracyd_broker::{Broker, BrokerClient, RingFds};
 use tracyd_capture::{DebugFiles, snapshot};
-use tracyd_common::notifier::Notices;
+use tracyd_common::notifier::Notifier;
 use tracyd_control::Reply;
-use tracyd_control::worker::{Assignment, News, Role, SessionRole};
+use tracyd_control::worker::{Role, SessionRole, WorkerConfig, WorkerEvent};
 use tracyd_sys::allocator::keep_little_free_memory;
 use tracyd_sys::credentials::renounce_privilege;
 use tracyd_sys::ipc::{self, Receiver, Sender};
 use tracyd_sys::user::{Owner, sees_everything};
 
 use self::supervisor::Reporter;
-use crate::session::caller::{Caller, read_orders};
-use crate::session::runner::{Host, Input};
-use crate::session::{Sampler, Setup};
+use crate::session::caller::{Caller, read_commands};
+use crate::session::runner::{Input, SessionRunner};
+use crate::session::{Sampler, SessionConfig};
 
 /// Standard input is the channel to the service.
 pub fn main() -> Result<()> {
@@ -43,25 +43,25 @@ pub fn main() -> Result<()> {
     ])
     .thread_block()?;
     keep_little_free_memory();
-    let (news, mut orders) = ipc::channel(io::stdin().as_fd().try_clone_to_owned()?);
-    let Some((assignment, descriptors)) = orders
-        .receive::<Assignment>()
+    let (events, mut commands) = ipc::channel(io::stdin().as_fd().try_clone_to_owned()?);
+    let Some((worker_config, descriptors)) = commands
+        .receive::<WorkerConfig>()
         .context("only the service starts workers")?
     else {
         return Ok(());
     };
     setrlimit(
         Resource::RLIMIT_DATA,
-        assignment.memory_limit,
-        assignment.memory_limit,
+        worker_config.memory_limit,
+        worker_config.memory_limit,
     )?;
-    assignment
+    worker_config
         .account
         .assume()
         .context("cannot become the session's user; the service needs CAP_SETUID and CAP_SETGID")?;
     renounce_privilege().context("cannot give up privilege")?;
     // That role has a stricter filter.
-    if !matches!(assignment.role, Role::Reference) {
+    if !matches!(worker_config.role, Role::Reference) {
         seccomp::restrict_to_work()?;
     }
 
@@ -71,35 +71,35 @@ pub fn main() -> Result<()> {
             .next()
             .context("the service passed too few descriptors")
     };
-    let door = |socket| -> Arc<dyn Door> { Arc::new(RemoteDoor::new(socket)) };
-    match assignment.role {
-        Role::Keep { greeting } => relay::run(&greeting, descriptors.collect(), news, orders),
-        Role::Reference => reference::run(news.as_fd()),
+    let broker = |socket| -> Arc<dyn Broker> { Arc::new(BrokerClient::new(socket)) };
+    match worker_config.role {
+        Role::Relay { greeting } => relay::run(&greeting, descriptors.collect(), events, commands),
+        Role::Reference => reference::run(events.as_fd()),
         Role::Session(role) => {
-            let door = door(take()?);
+            let broker = broker(take()?);
             let listener = take()?.into();
-            let caller = role.duties.is_none().then(&mut take).transpose()?;
-            let guardian = role.job.has_guardian.then(&mut take).transpose()?;
-            let feeds = Feeds::from_descriptors(descriptors, true)?;
+            let caller = role.policy.is_none().then(&mut take).transpose()?;
+            let exit_helper = role.job.has_exit_helper.then(&mut take).transpose()?;
+            let ring_fds = RingFds::from_descriptors(descriptors, true)?;
             host(
                 *role,
                 Parts {
-                    door,
-                    feeds,
+                    broker,
+                    ring_fds,
                     listener,
                     caller,
-                    guardian,
+                    exit_helper,
                 },
-                news,
-                orders,
+                events,
+                commands,
             )
         }
         Role::Stacks { pid, debug } => {
-            let door = door(take()?);
+            let broker = broker(take()?);
             let caller = Caller::new(take()?, |_| {});
             let snapshot = snapshot(
-                door,
-                Feeds::from_descriptors(descriptors, true)?,
+                broker,
+                RingFds::from_descriptors(descriptors, true)?,
                 pid,
                 DebugFiles::new(debug, Owner::Current),
                 caller.clone(),
@@ -115,54 +115,56 @@ pub fn main() -> Result<()> {
             Ok(())
         }
         Role::Watch { signals, execs } => crash_monitor::run(
-            door(take()?),
-            Feeds::from_descriptors(descriptors, false)?,
+            broker(take()?),
+            RingFds::from_descriptors(descriptors, false)?,
             &signals,
             execs,
-            news,
-            orders,
+            events,
+            commands,
         ),
     }
 }
 
 struct Parts {
-    door: Arc<dyn Door>,
-    feeds: Feeds,
+    broker: Arc<dyn Broker>,
+    ring_fds: RingFds,
     listener: TcpListener,
     caller: Option<OwnedFd>,
-    guardian: Option<OwnedFd>,
+    exit_helper: Option<OwnedFd>,
 }
 
-fn host(role: SessionRole, parts: Parts, news: Sender, orders: Receiver) -> Result<()> {
+fn host(role: SessionRole, parts: Parts, events: Sender, commands: Receiver) -> Result<()> {
     let SessionRole {
         id,
         job,
         pids,
         shared_address,
         viewer,
-        duties,
+        policy,
     } = role;
     let Parts {
-        door,
-        feeds,
+        broker,
+        ring_fds,
         listener,
         caller,
-        guardian,
+        exit_helper,
     } = parts;
     // Bounded, since the caller could send orders without end.
     let (inbox, inputs) = mpsc::sync_channel(64);
     let from_caller = inbox.clone();
     let caller = caller.map(|socket| {
-        Caller::new(socket, move |order| {
-            _ = from_caller.send(Input::Caller(order))
+        Caller::new(socket, move |command| {
+            _ = from_caller.send(Input::Caller(command))
         })
     });
-    read_orders(orders, move |order| _ = inbox.send(Input::Service(order)));
-    let notices: Arc<dyn Notices> = match &caller {
+    read_commands(commands, move |command| {
+        _ = inbox.send(Input::Service(command))
+    });
+    let notices: Arc<dyn Notifier> = match &caller {
         Some(caller) if !job.background => caller.clone(),
-        _ => Arc::new(ToService(news.clone())),
+        _ => Arc::new(ToService(events.clone())),
     };
-    let log = ToService(news.clone());
+    let log = ToService(events.clone());
     let audience = Arc::new(move |uid| {
         let is_allowed = viewer == Some(uid) || sees_everything(uid);
         if !is_allowed {
@@ -170,9 +172,9 @@ fn host(role: SessionRole, parts: Parts, news: Sender, orders: Receiver) -> Resu
         }
         is_allowed
     });
-    let setup = Setup {
-        door,
-        sampler: Sampler::Probes(feeds),
+    let setup = SessionConfig {
+        broker,
+        sampler: Sampler::Probes(ring_fds),
         job,
         pids,
         listener,
@@ -181,12 +183,12 @@ fn host(role: SessionRole, parts: Parts, news: Sender, orders: Receiver) -> Resu
         notices,
     };
     let (is_background, notices) = (setup.job.background, setup.notices.clone());
-    let mut reporter = Reporter::new(news, duties);
-    let host = Host {
+    let mut reporter = Reporter::new(events, policy);
+    let host = SessionRunner {
         inputs,
         caller: caller.clone(),
         supervisor: Some(&mut reporter),
-        guardian,
+        exit_helper,
         id: Some(id),
         shared_address,
     };
@@ -206,9 +208,9 @@ fn host(role: SessionRole, parts: Parts, news: Sender, orders: Receiver) -> Resu
 /// For a session that nobody watches.
 struct ToService(Sender);
 
-impl Notices for ToService {
+impl Notifier for ToService {
     fn tell(&self, text: &str) {
-        let _ = self.0.send(&News::Notice { text: text.into() });
+        let _ = self.0.send(&WorkerEvent::Notice { text: text.into() });
     }
 
     fn ask(&self, _question: &str) -> Option<bool> {

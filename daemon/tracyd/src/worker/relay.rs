@@ -1,4 +1,4 @@
-//! The worker that holds one Tracy client's connection. It has no door and no probes.
+//! The worker that holds one Tracy client's connection. It has no broker and no probes.
 
 use std::collections::HashSet;
 use std::io::{Read, Write};
@@ -8,53 +8,53 @@ use std::sync::mpsc;
 use std::time::Instant;
 
 use anyhow::{Result, anyhow};
-use tracyd_control::worker::{HEARTBEAT, News};
-use tracyd_control::{Order, Progress};
+use tracyd_control::worker::{HEARTBEAT, WorkerEvent};
+use tracyd_control::{Progress, SessionCommand};
 use tracyd_sys::ipc::{Receiver, Sender};
-use tracyd_tracy_ingest::Keeper;
+use tracyd_tracy_ingest::Relay;
 
-use crate::session::caller::read_orders;
+use crate::session::caller::read_commands;
 
 pub fn run(
     greeting: &[u8],
     descriptors: Vec<OwnedFd>,
-    news: Sender,
-    orders: Receiver,
+    events: Sender,
+    commands: Receiver,
 ) -> Result<()> {
     let [client, process, first_guest] = <[OwnedFd; 3]>::try_from(descriptors)
         .map_err(|_| anyhow!("the service passed too few descriptors"))?;
-    let mut keeper = Keeper::new(client.into(), greeting, process.into())?;
-    keeper.admit(first_guest.into());
+    let mut relay = Relay::new(client.into(), greeting, process.into())?;
+    relay.admit(first_guest.into());
 
     let ((inbox, received), (button, mut bell)) = (mpsc::channel(), UnixStream::pair()?);
     bell.set_nonblocking(true)?;
     // The reader ends with the service, and a bell whose button has gone would ring for ever.
     let _button = button.try_clone()?;
-    read_orders(orders, move |order| {
-        let _ = inbox.send(order);
+    read_commands(commands, move |command| {
+        let _ = inbox.send(command);
         let _ = (&button).write(&[0]);
     });
     let mut next_heartbeat = Instant::now();
     let mut told = HashSet::new();
-    while !keeper.is_done() {
-        for text in keeper.passed_limits().filter(|&text| told.insert(text)) {
-            let _ = news.send(&News::Notice { text: text.into() });
+    while !relay.is_done() {
+        for text in relay.passed_limits().filter(|&text| told.insert(text)) {
+            let _ = events.send(&WorkerEvent::Notice { text: text.into() });
         }
         if Instant::now() >= next_heartbeat {
             next_heartbeat = Instant::now() + HEARTBEAT;
-            let _ = news.send(&News::Alive(Progress::default()));
+            let _ = events.send(&WorkerEvent::Alive(Progress::default()));
         }
         let _ = bell.read(&mut [0; 64]);
-        for order in received.try_iter() {
-            match order {
-                Some((Order::Guest {}, sockets)) => {
-                    sockets.into_iter().for_each(|it| keeper.admit(it.into()));
+        for command in received.try_iter() {
+            match command {
+                Some((SessionCommand::Subscriber {}, sockets)) => {
+                    sockets.into_iter().for_each(|it| relay.admit(it.into()));
                 }
-                None | Some((Order::Stop {}, _)) => keeper.stop(),
+                None | Some((SessionCommand::Stop {}, _)) => relay.stop(),
                 Some(_) => {}
             }
         }
-        keeper.step(bell.as_fd(), HEARTBEAT);
+        relay.step(bell.as_fd(), HEARTBEAT);
     }
     Ok(())
 }

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use tracyd_control::Progress;
-use tracyd_control::worker::{Duties, HEARTBEAT, News};
+use tracyd_control::worker::{HEARTBEAT, RulePolicy, WorkerEvent};
 use tracyd_recording::{Crash, Killer, Recording, Time};
 use tracyd_sys::fs::memory_file;
 use tracyd_sys::ipc::Sender;
@@ -14,13 +14,13 @@ use super::trigger::Trigger;
 use crate::session::runner::Supervisor;
 
 const PROGRESS_INTERVAL: Duration = Duration::from_millis(500);
-const LONGEST_ENDING: Duration = Duration::from_secs(3600);
+const MAX_ENDING: Duration = Duration::from_secs(3600);
 const CRASH_HISTORY: Time = 30_000_000_000;
 /// In a crash loop, most crashes go without their history.
 const HISTORY_INTERVAL: Duration = Duration::from_secs(2);
 
 pub struct Reporter {
-    news: Sender,
+    events: Sender,
     kept_signals: Vec<i32>,
     trigger: Option<Trigger>,
     progress: Progress,
@@ -31,13 +31,13 @@ pub struct Reporter {
 }
 
 impl Reporter {
-    pub fn new(news: Sender, duties: Option<Duties>) -> Self {
-        let trigger = duties
+    pub fn new(events: Sender, policy: Option<RulePolicy>) -> Self {
+        let trigger = policy
             .as_ref()
             .and_then(|it| Some(Trigger::new(it.save_when.clone()?, it.cool_down)));
-        let kept_signals = duties.map(|it| it.signals).unwrap_or_default();
+        let kept_signals = policy.map(|it| it.signals).unwrap_or_default();
         Self {
-            news,
+            events,
             kept_signals,
             trigger,
             last_progress: None,
@@ -56,7 +56,7 @@ impl Reporter {
             self.save(
                 recording,
                 slow.since,
-                &News::Slow {
+                &WorkerEvent::Slow {
                     pid: slow.pid,
                     name: slow.name,
                     headline: slow.headline,
@@ -66,7 +66,7 @@ impl Reporter {
     }
 
     fn tell_unsaved(&mut self, now: Time) {
-        let tell = |text| _ = self.news.send(&News::Notice { text });
+        let tell = |text| _ = self.events.send(&WorkerEvent::Notice { text });
         if let Some(count @ 1..) = self.trigger.as_mut().map(|it| it.take_unsaved(now)) {
             tell(format!(
                 "{count} more slow stretches came within `cool_down`, and had no save of their own"
@@ -82,14 +82,14 @@ impl Reporter {
         }
     }
 
-    fn save(&self, recording: &Recording, since: Time, news: &News) {
+    fn save(&self, recording: &Recording, since: Time, events: &WorkerEvent) {
         let save = || -> Result<()> {
             let file = memory_file(&[])?;
             recording.save_since(file.try_clone()?, since)?;
-            Ok(self.news.send_with(news, &[file.as_fd()])?)
+            Ok(self.events.send_with(events, &[file.as_fd()])?)
         };
         if let Err(error) = save() {
-            let _ = self.news.send(&News::Notice {
+            let _ = self.events.send(&WorkerEvent::Notice {
                 text: format!("cannot save a recording: {error:#}"),
             });
         }
@@ -100,7 +100,7 @@ impl Supervisor for Reporter {
     fn tick(&mut self, recording: &Recording, progress: Progress) {
         self.progress = progress;
         if is_due(&mut self.last_progress, PROGRESS_INTERVAL) {
-            let _ = self.news.send(&News::Alive(progress));
+            let _ = self.events.send(&WorkerEvent::Alive(progress));
         }
         let now = tracyd_sys::now();
         self.tell_unsaved(now);
@@ -117,7 +117,7 @@ impl Supervisor for Reporter {
             self.save(
                 recording,
                 crash.time.saturating_sub(CRASH_HISTORY),
-                &News::History { pid: process.pid },
+                &WorkerEvent::History { pid: process.pid },
             );
         } else {
             self.without_history += 1;
@@ -125,9 +125,10 @@ impl Supervisor for Reporter {
     }
 
     fn ending(&mut self) {
-        let (news, progress, start) = (self.news.clone(), self.progress, Instant::now());
+        let (events, progress, start) = (self.events.clone(), self.progress, Instant::now());
         std::thread::spawn(move || {
-            while start.elapsed() < LONGEST_ENDING && news.send(&News::Alive(progress)).is_ok() {
+            while start.elapsed() < MAX_ENDING && events.send(&WorkerEvent::Alive(progress)).is_ok()
+            {
                 std::thread::sleep(HEARTBEAT);
             }
         });

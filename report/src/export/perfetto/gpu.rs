@@ -21,7 +21,7 @@ struct Zone {
 }
 
 #[derive(Default)]
-struct Context {
+struct GpuContextState {
     name: Option<String>,
     tick_ns: f64,
     /// One instant, on the CPU's clock and in ticks.
@@ -39,7 +39,7 @@ struct Context {
 
 #[derive(Default)]
 pub struct Gpus {
-    contexts: HashMap<(LaneId, u8), Context>,
+    contexts: HashMap<(LaneId, u8), GpuContextState>,
     begun: u64,
     placed: u64,
 }
@@ -124,7 +124,7 @@ impl Gpus {
     }
 }
 
-impl Context {
+impl GpuContextState {
     fn cpu_time(&self, trace: &Trace, ticks: i64) -> Option<Time> {
         let elapsed = ticks.checked_sub(self.anchor.1)? as f64 * self.tick_ns;
         let time = self.anchor.0.checked_add_signed(elapsed.round() as i64)?;

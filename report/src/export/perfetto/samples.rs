@@ -8,7 +8,7 @@ use tracyd_recording::{Event, ModuleId, StackId, ThreadId, Time};
 use super::trace::{PERF_SAMPLE, TIMESTAMP, Trace};
 use crate::export::protobuf::message;
 use crate::export::{Entry, stack_or_cut};
-use crate::names::{Names, UNKNOWN};
+use crate::names::{FrameNames, UNKNOWN};
 use crate::spans::Span;
 use crate::{SampleRepeats, Scope};
 
@@ -29,7 +29,7 @@ pub struct Samples {
     repeats: SampleRepeats,
     /// Each thread's CPU, and the time of its last sample or of its arrival there.
     threads: HashMap<ThreadId, (u16, Time)>,
-    stacks: Stacks,
+    stacks: InternedStacks,
 }
 
 impl Samples {
@@ -39,7 +39,7 @@ impl Samples {
             period_ns,
             repeats: SampleRepeats::new(period_ns),
             threads: HashMap::default(),
-            stacks: Stacks::default(),
+            stacks: InternedStacks::default(),
         }
     }
 
@@ -112,16 +112,16 @@ impl Samples {
 
 /// What has been interned. Perfetto's frames are functions, so an inlined one gets its own.
 #[derive(Default)]
-struct Stacks {
+struct InternedStacks {
     callstacks: HashSet<Option<StackId>>,
     /// Outermost first.
     frames: HashMap<Entry, Arc<[u64]>>,
     frame_count: u64,
     modules: HashSet<Option<ModuleId>>,
-    names: Names,
+    names: FrameNames,
 }
 
-impl Stacks {
+impl InternedStacks {
     fn callstack(&mut self, trace: &mut Trace, id: Option<StackId>) -> u64 {
         let number = id.map_or(1, |id| u64::from(id.0) + 2);
         if !self.callstacks.insert(id) {

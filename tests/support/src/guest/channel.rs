@@ -10,7 +10,7 @@ use nix::sys::stat::Mode;
 use nix::unistd::mkfifo;
 
 /// What a terminal in the guest buffers, less the length that goes first.
-const LONGEST_SCRIPT: usize = 4000;
+const MAX_SCRIPT: usize = 4000;
 
 pub struct Reply {
     pub status: i32,
@@ -46,7 +46,7 @@ impl Channel {
 
     pub fn send(&mut self, script: &str) {
         assert!(
-            script.len() <= LONGEST_SCRIPT,
+            script.len() <= MAX_SCRIPT,
             "give the guest a script this long as a file"
         );
         let request = format!("{}\n{script}", script.len());

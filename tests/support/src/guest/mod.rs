@@ -29,7 +29,7 @@ use crate::{Output, Process, poll};
 /// For a boot or a step. Emulation is many times slower than the host.
 const STEP_DEADLINE: Duration = Duration::from_secs(600);
 /// Ends a guest whose test was killed.
-const LONGEST_LIFE: &str = "1h";
+const MAX_LIFE: &str = "1h";
 
 #[derive(Clone, Copy, PartialEq)]
 enum Root {
@@ -208,7 +208,7 @@ fn prepare() -> (Tools, TempDir, Command) {
     let dir = TempDir::with_prefix("tracyd-guest-").unwrap();
     let mut command = Command::new("timeout");
     command
-        .args(["--kill-after=1m", LONGEST_LIFE])
+        .args(["--kill-after=1m", MAX_LIFE])
         .current_dir(&dir);
     (Tools::fetch(), dir, command)
 }

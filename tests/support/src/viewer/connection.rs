@@ -7,7 +7,7 @@ use std::time::Instant;
 
 use super::model::Model;
 use super::{Checked, Rejection, StrictViewer};
-use crate::{DEADLINE, patient, wait_for};
+use crate::{DEADLINE, keep_waiting, wait_for};
 
 /// Reads only while one of its methods runs, so in between it is a viewer that has stalled.
 pub struct Connection {
@@ -25,8 +25,12 @@ impl StrictViewer {
 
     pub fn try_connect(self, address: SocketAddr) -> Checked<Connection> {
         let socket = wait_for("a listener", || TcpStream::connect(address).ok());
-        socket.set_read_timeout(Some(patient(DEADLINE))).unwrap();
-        socket.set_write_timeout(Some(patient(DEADLINE))).unwrap();
+        socket
+            .set_read_timeout(Some(keep_waiting(DEADLINE)))
+            .unwrap();
+        socket
+            .set_write_timeout(Some(keep_waiting(DEADLINE)))
+            .unwrap();
         let mut connection = Connection {
             viewer: self,
             socket,
@@ -79,7 +83,7 @@ impl Connection {
             if self.viewer.model().is_some_and(&mut condition) {
                 return Ok(true);
             }
-            if self.viewer.is_done() || start.elapsed() > patient(DEADLINE) {
+            if self.viewer.is_done() || start.elapsed() > keep_waiting(DEADLINE) {
                 return Ok(false);
             }
             match self.socket.read(&mut self.buffer) {

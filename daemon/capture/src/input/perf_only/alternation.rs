@@ -14,7 +14,7 @@ use tracyd_sys::host;
 const EXCESSES: [Range<u64>; 2] = [40..80, 100..140];
 /// The mean length of a turn, in periods and at least in nanoseconds.
 const TURN_PERIODS: u64 = 32;
-const SHORTEST_TURN_NS: u64 = 32_000_000;
+const MIN_TURN_NS: u64 = 32_000_000;
 /// The kernel visits every thread for a change of turn, so turns last this many times as long as
 /// the changes take.
 const TURN_TO_CHANGE: u64 = 100;
@@ -36,7 +36,7 @@ impl Alternation {
             periods_ns: EXCESSES.map(faster),
             running: 0,
             turn_ends: 0,
-            turn_ns: period_ns.saturating_mul(TURN_PERIODS).max(SHORTEST_TURN_NS),
+            turn_ns: period_ns.saturating_mul(TURN_PERIODS).max(MIN_TURN_NS),
             random,
         }
     }

@@ -6,10 +6,10 @@
 use foldhash::HashMap;
 use tracyd_recording::Time;
 
-use super::procs::{self, Family};
+use super::procs::{self, ProcessTree};
 
 /// The pause between two readings is at least this, and this many times as long as one takes.
-const SHORTEST_PAUSE: Time = 100_000_000;
+const MIN_PAUSE: Time = 100_000_000;
 const PAUSE_PER_READING: u64 = 200;
 
 /// A lower bound of the session's CPU time. Each doubt lowers it, so it never invents time.
@@ -25,12 +25,12 @@ pub struct ChargedTime {
 }
 
 impl ChargedTime {
-    pub fn add_root(&mut self, pid: u32, family: &Family) {
+    pub fn add_root(&mut self, pid: u32, processes: &ProcessTree) {
         if let Some(usage) = procs::usage(pid)
             && self.roots.insert(pid, usage.start) != Some(usage.start)
         {
             // Children come first, so that one that is reaped meanwhile is not missed.
-            let children_first = family.tree(pid).into_iter().rev();
+            let children_first = processes.tree(pid).into_iter().rev();
             let usages = children_first.filter_map(procs::usage);
             self.earlier_ns += usages.map(|it| it.most_ns).sum::<u64>();
         }
@@ -66,6 +66,6 @@ impl ChargedTime {
         let total_ns: u64 = processes.into_iter().filter_map(least_ns).sum();
         let now = tracyd_sys::now();
         self.reading = Some((now, total_ns.saturating_sub(self.earlier_ns)));
-        self.next_reading = now + SHORTEST_PAUSE.max((now - began) * PAUSE_PER_READING);
+        self.next_reading = now + MIN_PAUSE.max((now - began) * PAUSE_PER_READING);
     }
 }

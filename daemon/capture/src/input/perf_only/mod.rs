@@ -24,16 +24,16 @@ use tracyd_recording::Time;
 use tracyd_sys::perf::{self, Inherited, Ring, Sampling};
 
 use self::alternation::Alternation;
-use self::procs::Family;
+use self::procs::ProcessTree;
 pub use self::records::PerfRecord;
-pub use self::task_table::Roster;
-use super::record::Rare;
+pub use self::task_table::TaskTable;
+use super::record::OwnedRecord;
 
 /// Each sample takes this much of its ring, however shallow its stack.
 const STACK_BYTES: u32 = 32 << 10;
 /// For samples. The rings are as large as the limit on locked memory lets all of them be.
-const LARGEST_RING: usize = 8 << 20;
-const SMALLEST_RING: usize = 128 << 10;
+const MAX_RING_BYTES: usize = 8 << 20;
+const MIN_RING_BYTES: usize = 128 << 10;
 /// The ring for the other records is this much smaller.
 const TRACE_DIVISOR: usize = 4;
 /// A ring that is fuller than this may have had no room for a record with a long path.
@@ -41,8 +41,8 @@ const FULL: f32 = 0.85;
 /// Each pass covers the threads that uncovered ones started during the pass before.
 const PASSES: usize = 4;
 
-pub struct Fallback {
-    pub(crate) roster: Roster,
+pub struct PerfOnly {
+    pub(crate) task_table: TaskTable,
     pub(crate) in_kernel: bool,
     period_ns: u64,
     alternation: Alternation,
@@ -69,11 +69,11 @@ struct CpuRing {
     last_fullness: f32,
 }
 
-impl Fallback {
+impl PerfOnly {
     pub fn open(period_ns: u64) -> Result<Self> {
         // A thread's event survives its CPU's going offline, and needs none to be online.
         let cpus = present_cpus().context("cannot list the CPUs; mount sysfs at /sys")? as u32;
-        let mut capacity = LARGEST_RING;
+        let mut capacity = MAX_RING_BYTES;
         let channels = loop {
             let open = |capacity| Channel::open(cpus, capacity);
             if let Some(samples) = open(capacity)?
@@ -82,7 +82,7 @@ impl Fallback {
                 break [samples, trace];
             }
             capacity /= 2;
-            anyhow::ensure!(capacity >= SMALLEST_RING, perf::RING_REFUSED);
+            anyhow::ensure!(capacity >= MIN_RING_BYTES, perf::RING_REFUSED);
         };
         let period_ns = Alternation::allowed_period(period_ns);
         let try_it = |in_kernel| {
@@ -96,7 +96,7 @@ impl Fallback {
             Inherited::sampler(std::process::id(), 0, sampling).map(|_| in_kernel)
         };
         Ok(Self {
-            roster: Roster::new(period_ns),
+            task_table: TaskTable::new(period_ns),
             in_kernel: try_it(true).or_else(|_| try_it(false)).map_err(explain)?,
             period_ns,
             alternation: Alternation::new(period_ns),
@@ -125,24 +125,26 @@ impl Fallback {
     /// Follows these processes and their descendants, and lists the threads of all that are followed.
     pub(crate) fn follow(&mut self, pids: &[u32]) -> Result<Vec<Task>> {
         self.channels.iter_mut().for_each(Channel::close_ended);
-        let known: Vec<u32> = self.roster.processes().collect();
-        let (mut family, mut covered) = (Family::now()?, HashSet::default());
+        let known: Vec<u32> = self.task_table.processes().collect();
+        let (mut tree, mut covered) = (ProcessTree::now()?, HashSet::default());
         for _ in 0..PASSES {
-            let heirs = family.of(&known);
-            let new = family.of(pids).into_iter().filter(|it| !heirs.contains(it));
+            let heirs = tree.of(&known);
+            let new = tree.of(pids).into_iter().filter(|it| !heirs.contains(it));
             let mut threads: Vec<u32> = new.flat_map(procs::thread_ids).collect();
             threads.retain(|&tid| covered.insert(tid));
             if threads.is_empty() {
                 break;
             }
             threads.into_iter().try_for_each(|tid| self.cover(tid))?;
-            family = Family::now()?;
+            tree = ProcessTree::now()?;
         }
         for &pid in pids {
-            self.roster.charged_time.add_root(pid, &family);
+            self.task_table.charged_time.add_root(pid, &tree);
         }
-        let all = family.of(&[&known, pids].concat());
-        Ok(self.roster.list(all.into_iter().flat_map(procs::threads)))
+        let all = tree.of(&[&known, pids].concat());
+        Ok(self
+            .task_table
+            .list(all.into_iter().flat_map(procs::threads)))
     }
 
     fn cover(&mut self, tid: u32) -> Result<()> {
@@ -186,7 +188,7 @@ impl Fallback {
     }
 
     /// Returns how full the fullest ring was.
-    pub(crate) fn collect(&mut self, rare: &mut VecDeque<(Time, Rare)>) -> f32 {
+    pub(crate) fn collect(&mut self, owned: &mut VecDeque<(Time, OwnedRecord)>) -> f32 {
         self.alternate();
         let mut fullest: f32 = 0.0;
         for (channel, has_switches) in self.channels.iter_mut().zip([false, true]) {
@@ -198,12 +200,12 @@ impl Fallback {
                     fullness + mem::replace(&mut it.last_fullness, fullness) > 0.5;
                 fullest = fullest.max(fullness);
                 let records = records::parse(&self.bytes, it.cpu as u16);
-                rare.extend(records.map(|(time, record)| (time, Rare::Fallback(record))));
+                owned.extend(records.map(|(time, record)| (time, OwnedRecord::PerfOnly(record))));
                 if has_switches
                     && fullness > FULL
-                    && let Some(&(time, _)) = rare.back()
+                    && let Some(&(time, _)) = owned.back()
                 {
-                    rare.push_back((time, Rare::Gap { cpu: it.cpu as u16 }));
+                    owned.push_back((time, OwnedRecord::Gap { cpu: it.cpu as u16 }));
                 }
             }
         }
@@ -224,7 +226,7 @@ impl Fallback {
 
     /// A thread that slipped through an attach never reports its exit.
     pub(crate) fn is_out_of_date(&mut self) -> bool {
-        let mut processes = self.roster.processes().peekable();
+        let mut processes = self.task_table.processes().peekable();
         let are_all_gone = processes.peek().is_some() && !processes.any(procs::is_alive);
         mem::take(&mut self.is_out_of_date) || are_all_gone
     }

@@ -14,9 +14,9 @@ use tracyd_recording::Time;
 use tracyd_sys::process::PidFd;
 
 /// The children of each process, at one moment.
-pub struct Family(HashMap<u32, Vec<u32>>);
+pub struct ProcessTree(HashMap<u32, Vec<u32>>);
 
-impl Family {
+impl ProcessTree {
     pub fn now() -> Result<Self> {
         let mut children = HashMap::<u32, Vec<u32>>::default();
         for pid in ids_in("/proc").context("cannot list processes; mount procfs at /proc")? {

@@ -25,14 +25,14 @@ pub(super) enum What {
     Sample(Box<Sample>),
     SwitchIn,
     SwitchOut { is_preempted: bool },
-    Start(Kin),
-    Exit(Kin),
+    Start(ForkRecord),
+    Exit(ForkRecord),
     Sideband(Sideband),
 }
 
 #[derive(FromBytes)]
 #[repr(C)]
-pub(super) struct Kin {
+pub(super) struct ForkRecord {
     pub pid: u32,
     pub parent_pid: u32,
     pub tid: u32,
@@ -93,14 +93,14 @@ pub(super) fn parse(bytes: &[u8], cpu: u16) -> impl Iterator<Item = (Time, PerfR
 
 fn parse_other(header: &Header, body: &[u8]) -> Option<What> {
     let has = |flag: u32| u32::from(header.misc) & flag != 0;
-    let kin = || Some(Kin::read_from_prefix(body).ok()?.0);
+    let fork = || Some(ForkRecord::read_from_prefix(body).ok()?.0);
     match header.kind {
         PERF_RECORD_SWITCH if has(PERF_RECORD_MISC_SWITCH_OUT) => Some(What::SwitchOut {
             is_preempted: has(PERF_RECORD_MISC_SWITCH_OUT_PREEMPT),
         }),
         PERF_RECORD_SWITCH => Some(What::SwitchIn),
-        PERF_RECORD_FORK => kin().map(What::Start),
-        PERF_RECORD_EXIT => kin().map(What::Exit),
+        PERF_RECORD_FORK => fork().map(What::Start),
+        PERF_RECORD_EXIT => fork().map(What::Exit),
         // The events' own counts are read instead.
         PERF_RECORD_LOST => None,
         _ => sideband::parse_one(header, body).map(What::Sideband),

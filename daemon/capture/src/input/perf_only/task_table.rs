@@ -11,7 +11,7 @@ use tracyd_sys::perf;
 use super::charged_time::ChargedTime;
 use super::cpu_time::CpuTime;
 use super::procs;
-use super::records::{Kin, PerfRecord, What};
+use super::records::{ForkRecord, PerfRecord, What};
 use crate::input::record::Input;
 use crate::input::sideband::Sideband;
 
@@ -19,9 +19,9 @@ const READY: SchedState = SchedState(0);
 /// perf tells no kind of sleep from another.
 const ASLEEP: SchedState = SchedState(1);
 /// A thread inherits its events up to this long before the record of its start.
-const LONGEST_FORK: Time = 100_000_000;
+const MAX_FORK: Time = 100_000_000;
 
-pub struct Roster {
+pub struct TaskTable {
     pub cpu_time: CpuTime,
     pub(super) charged_time: ChargedTime,
     /// The session ends with the next batch.
@@ -42,7 +42,7 @@ struct Member {
     uninherited: Option<(Time, OwnedFd)>,
 }
 
-impl Roster {
+impl TaskTable {
     pub(super) fn new(period_ns: u64) -> Self {
         Self {
             cpu_time: CpuTime::new(period_ns, Rng::new()),
@@ -152,8 +152,8 @@ impl Roster {
                     if is_preempted { READY } else { ASLEEP },
                 ));
             }
-            What::Start(kin) => self.start(time, &kin, out),
-            What::Exit(kin) => self.exit(time, kin.tid, out),
+            What::Start(fork) => self.start(time, &fork, out),
+            What::Exit(fork) => self.exit(time, fork.tid, out),
             What::Sideband(Sideband::ExecBegan { pid, name }) => self.exec(time, pid, name, out),
             What::Sideband(sideband) => {
                 match (&sideband, member) {
@@ -199,21 +199,21 @@ impl Roster {
         }
     }
 
-    fn start(&mut self, time: Time, kin: &Kin, out: &mut dyn FnMut(Input)) {
-        match self.threads.get(&kin.tid) {
+    fn start(&mut self, time: Time, fork: &ForkRecord, out: &mut dyn FnMut(Input)) {
+        match self.threads.get(&fork.tid) {
             // A list has overtaken the rings.
             Some(known) if known.task.time() >= time => return,
-            Some(_) => self.exit(time, kin.tid, out),
+            Some(_) => self.exit(time, fork.tid, out),
             None => {}
         }
-        self.keep_timers_apart(time, kin);
-        let mut task = Task::new(time, kin.pid, kin.tid, READY);
-        (task.parent_pid, task.own_tid) = (kin.parent_pid, procs::own_id(kin.pid, kin.tid));
-        let sibling = self.living.get(&kin.pid).into_iter().flatten().next();
-        let creator = self.threads.get(&kin.parent_tid);
+        self.keep_timers_apart(time, fork);
+        let mut task = Task::new(time, fork.pid, fork.tid, READY);
+        (task.parent_pid, task.own_tid) = (fork.parent_pid, procs::own_id(fork.pid, fork.tid));
+        let sibling = self.living.get(&fork.pid).into_iter().flatten().next();
+        let creator = self.threads.get(&fork.parent_tid);
         if let Some(kindred) = creator.or_else(|| self.threads.get(sibling?)) {
             task.set_name(&kindred.task.name());
-            if kindred.task.pid == kin.pid {
+            if kindred.task.pid == fork.pid {
                 task.process_start_time = kindred.task.process_start_time;
             }
         }
@@ -221,20 +221,20 @@ impl Roster {
     }
 
     /// Either thread may be gone by now, and then needs nothing.
-    fn keep_timers_apart(&mut self, time: Time, kin: &Kin) {
-        let creator = self.threads.get_mut(&kin.parent_tid);
+    fn keep_timers_apart(&mut self, time: Time, fork: &ForkRecord) {
+        let creator = self.threads.get_mut(&fork.parent_tid);
         let held = creator.and_then(|creator| {
             let open = || {
                 Some((
                     tracyd_sys::now(),
-                    perf::open_uninherited(kin.parent_tid).ok()?,
+                    perf::open_uninherited(fork.parent_tid).ok()?,
                 ))
             };
             creator.uninherited = creator.uninherited.take().or_else(open);
             creator.uninherited.as_ref()
         });
-        if held.is_none_or(|&(since, _)| time <= since + LONGEST_FORK) {
-            let _ = perf::open_uninherited(kin.tid);
+        if held.is_none_or(|&(since, _)| time <= since + MAX_FORK) {
+            let _ = perf::open_uninherited(fork.tid);
         }
     }
 

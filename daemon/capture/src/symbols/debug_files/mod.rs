@@ -10,13 +10,13 @@ use std::sync::{Arc, Mutex, OnceLock};
 use std::time::Duration;
 
 use tracyd_common::options::DebugOptions;
-use tracyd_symbolize::{Host, Image, Search};
+use tracyd_symbolize::{DebugFileSource, Image, Search};
 use tracyd_sys::fs::open_in_root;
-use tracyd_sys::fs_timeout::{FILE_PATIENCE, Patience};
+use tracyd_sys::fs_timeout::{FILE_TIMEOUT, FsTimeout};
 use tracyd_sys::user::Owner;
 
 use self::debuginfod::Debuginfod;
-use crate::files::copies::Copies;
+use crate::files::copies::FileCopies;
 use crate::files::memory::left as memory_left;
 use crate::files::root::{Root, is_on_lasting_mount};
 
@@ -29,8 +29,8 @@ pub struct DebugFiles {
     debuginfod: Option<Arc<Debuginfod>>,
     owner: Owner,
     /// By directory.
-    patience: Patience<PathBuf>,
-    copies: OnceLock<Arc<Copies>>,
+    timeout: FsTimeout<PathBuf>,
+    copies: OnceLock<Arc<FileCopies>>,
 }
 
 impl DebugFiles {
@@ -40,7 +40,7 @@ impl DebugFiles {
             directories: options.directories,
             debuginfod: options.debuginfod.map(client),
             owner,
-            patience: Patience::default(),
+            timeout: FsTimeout::default(),
             copies: OnceLock::new(),
         })
     }
@@ -57,12 +57,12 @@ impl DebugFiles {
         Search {
             path: path.into(),
             directories: self.directories.clone(),
-            host: Arc::new(Surroundings { files, root, delay }),
+            host: Arc::new(ModuleDebugFiles { files, root, delay }),
         }
     }
 
     /// From now on, files are copied there so as to keep no mount busy.
-    pub(crate) fn keep_in(&self, copies: Arc<Copies>) {
+    pub(crate) fn keep_in(&self, copies: Arc<FileCopies>) {
         let _ = self.copies.set(copies);
     }
 
@@ -90,19 +90,19 @@ impl DebugFiles {
     }
 }
 
-struct Surroundings {
+struct ModuleDebugFiles {
     files: Arc<DebugFiles>,
     root: Option<Arc<Root>>,
     delay: Arc<Delay>,
 }
 
-impl Host for Surroundings {
+impl DebugFileSource for ModuleDebugFiles {
     fn open(&self, path: &Path) -> Vec<io::Result<File>> {
         let asked_for = (self.files.directories.iter()).find(|it| path.starts_with(it));
         let place = asked_for.map_or(path.parent().unwrap_or(path), PathBuf::as_path);
         let (files, root, path) = (self.files.clone(), self.root.clone(), path.to_owned());
         let open_all = move || files.open_all(root.as_deref(), &path);
-        let opened = (self.files.patience).wait_for(place.into(), FILE_PATIENCE, open_all);
+        let opened = (self.files.timeout).wait_for(place.into(), FILE_TIMEOUT, open_all);
         let mut opened = opened.unwrap_or_else(|error| vec![Err(error)]);
         // Most places are guesses, and a directory that is closed to the owner may hold nothing.
         opened.retain(|file| match file.as_ref().map_err(io::Error::kind) {

@@ -16,11 +16,11 @@ use super::leftovers::Leftovers;
 use super::map::JitMap;
 
 /// Capture waits this long for a scan at most. It then goes by what has been read.
-const LONGEST_WAIT: Duration = Duration::from_millis(20);
+const MAX_WAIT: Duration = Duration::from_millis(20);
 /// After a wait of more than this, capture does not wait for ten times as long.
 const FREE_WAIT: Duration = Duration::from_millis(2);
 /// How long the start of a session waits for the maps that are there already to be noted.
-const LONGEST_SCAN: Duration = Duration::from_millis(100);
+const MAX_SCAN: Duration = Duration::from_millis(100);
 
 /// What the thread shares with the maps that it follows.
 pub struct Follower {
@@ -60,7 +60,7 @@ impl FollowerThread {
             shared.is_stopped.store(true, Ordering::Release);
         };
         thread::Builder::new().name("perf maps".into()).spawn(run)?;
-        let _ = scanned.recv_timeout(LONGEST_SCAN);
+        let _ = scanned.recv_timeout(MAX_SCAN);
         Ok(Self(follower))
     }
 }
@@ -86,8 +86,8 @@ impl Follower {
             return;
         }
         self.wake();
-        let waited = (self.looked).wait_timeout_while(next_wait, LONGEST_WAIT, |_| !is_known());
-        let excess = start.elapsed().min(LONGEST_WAIT).saturating_sub(FREE_WAIT);
+        let waited = (self.looked).wait_timeout_while(next_wait, MAX_WAIT, |_| !is_known());
+        let excess = start.elapsed().min(MAX_WAIT).saturating_sub(FREE_WAIT);
         *waited.unwrap().0 = Instant::now() + excess * 10;
     }
 

@@ -14,7 +14,7 @@ use crate::symbols::symbolizer::Batch;
 /// The most frames that are tried again when the map grows.
 const MAX_UNNAMED: usize = 1 << 18;
 /// A JIT may run a function just before it writes the line, and a viewer keeps the first answer.
-const LONGEST_WAIT_FOR_LINE: Duration = Duration::from_millis(200);
+const MAX_WAIT_FOR_LINE: Duration = Duration::from_millis(200);
 
 /// The frames of one module that a [`JitMap`] has yet to name.
 pub struct JitNames {
@@ -72,7 +72,7 @@ impl JitNames {
                 (self.awaited).extend((index < new_frames).then(|| (id, Instant::now())));
             }
         }
-        let is_over = |it: &mut (_, Instant)| is_last || it.1.elapsed() > LONGEST_WAIT_FOR_LINE;
+        let is_over = |it: &mut (_, Instant)| is_last || it.1.elapsed() > MAX_WAIT_FOR_LINE;
         while let Some((id, _)) = self.awaited.pop_front_if(is_over) {
             if recording.symbol(id).is_none() {
                 recording.set_symbol(id, Symbol::default());

@@ -13,11 +13,11 @@ use anyhow::Result;
 use nix::time::{ClockId, clock_gettime};
 use procfs::FromRead;
 use procfs::process::{Stat, Status};
-use tracyd_broker::Door;
+use tracyd_broker::Broker;
 use tracyd_recording::Time;
 use tracyd_symbolize::{JitFunctions, MapTail, PerfMap};
 use tracyd_sys::fs::open_in_root;
-use tracyd_sys::procfs::Part;
+use tracyd_sys::procfs::ProcResource;
 use tracyd_sys::user::Owner;
 
 use super::leftovers::{DIRECTORY, FileIdentity, Leftovers, Snapshot};
@@ -26,7 +26,7 @@ use crate::files::root::Root;
 /// A file's times come from a clock that lags by up to a few ticks of the scheduler.
 const FILE_CLOCK_LAG: Duration = Duration::from_millis(20);
 /// A line that is dated no better than this leaves the code that it replaces unknown meanwhile.
-const LONGEST_DOUBT: Time = 50_000_000;
+const MAX_DOUBT: Time = 50_000_000;
 /// A rewrite counts as complete when the file has not changed for this long.
 const REWRITE_PAUSE: Time = 100_000_000;
 /// How often the path is tried for another file, while the open one still has a name.
@@ -52,14 +52,14 @@ pub struct Writer {
 impl Writer {
     /// `start` is the time of the program's fork or exec.
     pub fn new(
-        door: &dyn Door,
+        broker: &dyn Broker,
         owner: &Owner,
         pid: u32,
         root: Option<&Arc<Root>>,
         start: Time,
         session_start: Time,
     ) -> Self {
-        let open = |name: &str| door.open(pid, &Part::Proc(name.into())).ok();
+        let open = |name: &str| broker.open(pid, &ProcResource::Proc(name.into())).ok();
         let status = open("status").and_then(|file| Status::from_read(file).ok());
         let own_pid = (status.as_ref()).and_then(|it| it.nstgid.as_ref()?.last().copied());
         let own_pid = own_pid.map_or(pid, i32::cast_unsigned);
@@ -306,7 +306,7 @@ impl Reader {
                 None => 0..0,
                 Some(_) if line.is_last => end..end,
                 // The first scan finds the past, of which only the outcome matters.
-                Some(_) if start > 0 && end - start > LONGEST_DOUBT => start..end,
+                Some(_) if start > 0 && end - start > MAX_DOUBT => start..end,
                 // Old code is dead before its place is reused, so an early date does least harm.
                 Some(_) => start..start,
             };

@@ -47,7 +47,7 @@ impl Translator {
     /// `None`, with nothing changed, while the item waits for a name.
     #[rustfmt::skip]
     pub fn translate(&mut self, item: Item) -> Option<()> {
-        let out = &mut self.checker.out;
+        let out = &mut self.validator.out;
         match item {
             Item::ThreadContext { thread } => self.switch_context(thread),
             Item::SingleString(bytes) => {
@@ -91,11 +91,11 @@ impl Translator {
             Item::ZoneName => self.zone_string("zone name", |thread, name| Event::ZoneName { thread, name }),
             Item::ZoneColor { color } => {
                 let actor = self.untimed_actor();
-                self.checker.zone_detail("zone color", actor, |thread| Event::ZoneColor { thread, color });
+                self.validator.zone_detail("zone color", actor, |thread| Event::ZoneColor { thread, color });
             }
             Item::ZoneValue { value } => {
                 let actor = self.untimed_actor();
-                self.checker.zone_detail("zone value", actor, |thread| Event::ZoneValue { thread, value });
+                self.validator.zone_detail("zone value", actor, |thread| Event::ZoneValue { thread, value });
             }
 
             Item::Message { time, literal, color, metadata, callstack } => {
@@ -112,7 +112,7 @@ impl Translator {
             }
             Item::AppInfo { time } => {
                 let time = self.time(time);
-                self.with_string("app info", |checker, text| _ = checker.out.lane.push(&Event::AppInfo { time, text }));
+                self.with_string("app info", |validator, text| _ = validator.out.lane.push(&Event::AppInfo { time, text }));
             }
 
             Item::FrameMark { time, name, kind } => {
@@ -123,16 +123,16 @@ impl Translator {
                     FrameMarkKind::End => FrameMark::End,
                 };
                 let time = self.time(time);
-                self.checker.frame(time, set, mark);
+                self.validator.frame(time, set, mark);
             }
             Item::FrameVsync { time, id } => {
                 let set = self.names.intern(&format!("Vsync {id}"), &mut out.lane);
                 let time = self.time(time);
-                self.checker.frame(time, Some(set), FrameMark::Boundary);
+                self.validator.frame(time, Some(set), FrameMark::Boundary);
             }
             Item::FrameImage { frame, width, height, flip } => {
                 if let Some(pixels) = self.image.take("frame image", out) {
-                    self.checker.frame_image(frame, (width, height), flip, pixels);
+                    self.validator.frame_image(frame, (width, height), flip, pixels);
                 }
             }
 
@@ -154,33 +154,33 @@ impl Translator {
 
             Item::LockAnnounce { id, time, location, shared } => {
                 let (location, time) = (self.static_location(location)?, self.time(time));
-                self.checker.lock_announce(id, time, location, shared);
+                self.validator.lock_announce(id, time, location, shared);
             }
             Item::LockTerminate { id, time } => {
                 let time = self.time(time);
-                self.checker.lock_terminate(id, time);
+                self.validator.lock_terminate(id, time);
             }
             Item::LockWait { thread, id, time, shared } => {
                 let (time, thread) = self.time_and_thread(time, thread);
-                self.checker.lock_wait(id, time, thread, shared);
+                self.validator.lock_wait(id, time, thread, shared);
             }
             Item::LockObtain { thread, id, time, shared } => {
                 let (time, thread) = self.time_and_thread(time, thread);
-                self.checker.lock_obtain(id, time, thread, shared);
+                self.validator.lock_obtain(id, time, thread, shared);
             }
             Item::LockRelease { id, time } => {
                 let time = self.time(time);
-                self.checker.lock_release(id, time, None);
+                self.validator.lock_release(id, time, None);
             }
             Item::LockSharedRelease { thread, id, time } => {
                 let (time, thread) = self.time_and_thread(time, thread);
-                self.checker.lock_release(id, time, Some(thread));
+                self.validator.lock_release(id, time, Some(thread));
             }
             Item::LockMark { thread, id, location } => {
                 let location = self.static_location(location)?;
-                self.checker.lock_mark(id, self.threads.latest(thread), location);
+                self.validator.lock_mark(id, self.threads.latest(thread), location);
             }
-            Item::LockName { id } => self.with_string("lock name", |checker, name| checker.lock_name(id, name)),
+            Item::LockName { id } => self.with_string("lock name", |validator, name| validator.lock_name(id, name)),
 
             Item::MemAlloc { time, thread, address, size, named, callstack } => {
                 self.pool_event(time, thread, named, MemoryEvent::Alloc { address, size: size.min(MAX_ALLOCATION) }, callstack)?;
@@ -196,7 +196,7 @@ impl Translator {
             Item::GpuNewContext { cpu_time, gpu_time, thread, period, context, calibrated, api } => {
                 let time = self.time(cpu_time);
                 let thread = (thread != 0).then(|| self.threads.at(thread, time));
-                self.checker.gpu_context(context, GpuEvent::Context { time, gpu_time, tick_ns: period, thread, api, calibrated });
+                self.validator.gpu_context(context, GpuEvent::Context { time, gpu_time, tick_ns: period, thread, api, calibrated });
             }
             Item::GpuZoneBegin { time, thread, query, context, location, callstack, serial } => {
                 let location = match location {
@@ -209,31 +209,31 @@ impl Translator {
                     (true, false) => self.thread_stack("GPU zone", time),
                     (true, true) => self.serial_stack("GPU zone", time),
                 };
-                self.checker.gpu(context, GpuEvent::ZoneBegin { time, thread, query, location, stack });
+                self.validator.gpu(context, GpuEvent::ZoneBegin { time, thread, query, location, stack });
             }
             Item::GpuZoneEnd { time, thread, query, context, .. } => {
                 let (time, thread) = self.gpu_time_and_thread(time, thread, context);
-                self.checker.gpu(context, GpuEvent::ZoneEnd { time, thread, query });
+                self.validator.gpu(context, GpuEvent::ZoneEnd { time, thread, query });
             }
-            Item::GpuTime { gpu_time, query, context } => self.checker.gpu(context, GpuEvent::Time { query, gpu_time }),
+            Item::GpuTime { gpu_time, query, context } => self.validator.gpu(context, GpuEvent::Time { query, gpu_time }),
             Item::GpuCalibration { gpu_time, cpu_time, cpu_delta, context } => {
                 let time = self.time(cpu_time);
-                self.checker.gpu(context, GpuEvent::Calibration { time, gpu_time, cpu_delta_ns: cpu_delta });
+                self.validator.gpu(context, GpuEvent::Calibration { time, gpu_time, cpu_delta_ns: cpu_delta });
             }
             Item::GpuTimeSync { gpu_time, cpu_time, context } => {
                 let time = self.time(cpu_time);
-                self.checker.gpu(context, GpuEvent::Sync { time, gpu_time });
+                self.validator.gpu(context, GpuEvent::Sync { time, gpu_time });
             }
             Item::GpuContextName { context } => {
-                self.with_string("GPU context name", |checker, name| checker.gpu_name(context, GpuEvent::Name { name }));
+                self.with_string("GPU context name", |validator, name| validator.gpu_name(context, GpuEvent::Name { name }));
             }
             Item::GpuAnnotationName { note, context } => {
-                self.with_string("GPU annotation name", |checker, name| checker.gpu_name(context, GpuEvent::AnnotationName { note, name }));
+                self.with_string("GPU annotation name", |validator, name| validator.gpu_name(context, GpuEvent::AnnotationName { note, name }));
             }
             Item::GpuZoneAnnotation { note, value, thread, query, context } => {
-                match self.checker.gpu_thread(context).or(self.threads.latest(thread)) {
-                    Some(thread) => self.checker.gpu(context, GpuEvent::Annotation { thread, query, note, value }),
-                    None => self.checker.out.unpaired(Rule::NoOpenZone { event: "GPU annotation" }, None),
+                match self.validator.gpu_thread(context).or(self.threads.latest(thread)) {
+                    Some(thread) => self.validator.gpu(context, GpuEvent::Annotation { thread, query, note, value }),
+                    None => self.validator.out.unpaired(Rule::NoOpenZone { event: "GPU annotation" }, None),
                 }
             }
 
@@ -241,13 +241,13 @@ impl Translator {
                 let name = self.names.text(KeyedString::FiberName, fiber)?;
                 let (time, thread) = self.time_and_thread(time, thread);
                 match self.threads.fiber(fiber, name) {
-                    Some(fiber) => self.checker.fiber_enter(time, thread, fiber, group),
-                    None => self.checker.fiber_refused(time, thread),
+                    Some(fiber) => self.validator.fiber_enter(time, thread, fiber, group),
+                    None => self.validator.fiber_refused(time, thread),
                 }
             }
             Item::FiberLeave { time, thread } => {
                 let (time, thread) = self.time_and_thread(time, thread);
-                self.checker.fiber_leave(time, thread);
+                self.validator.fiber_leave(time, thread);
             }
             Item::ThreadGroupHint { thread, group } => {
                 // It comes with each answer about the thread's name.
@@ -259,14 +259,14 @@ impl Translator {
 
             Item::SectionEnter { time, id, category } => {
                 let time = self.time(time);
-                self.with_string("section", |checker, text| checker.section_enter(time, id, category, text));
+                self.with_string("section", |validator, text| validator.section_enter(time, id, category, text));
             }
             Item::SectionLeave { time, id } => {
                 let time = self.time(time);
-                self.checker.section_leave(time, id);
+                self.validator.section_leave(time, id);
             }
             Item::SectionSetup { category } => {
-                self.with_string("section setup", |checker, name| _ = checker.out.lane.push(&Event::SectionSetup { category, name }));
+                self.with_string("section setup", |validator, name| _ = validator.out.lane.push(&Event::SectionSetup { category, name }));
             }
 
             Item::CallstackSample { .. } => {

@@ -1,4 +1,4 @@
-//! Turns a client's items into the recording's events, for the checker.
+//! Turns a client's items into the recording's events, for the validator.
 
 mod items;
 
@@ -10,15 +10,15 @@ use foldhash::HashMap;
 use tracyd_program::Target;
 use tracyd_protocol::{KeyedString, ZoneRun};
 use tracyd_recording::{
-    Edge, Event, Lane, LocationId, Loss, MemoryEvent, NameId, Severity, SourceFrame, StackId,
-    ThreadId, Time,
+    CompactZoneEvent, Event, Lane, LocationId, Loss, MemoryEvent, NameId, Severity, SourceFrame,
+    StackId, ThreadId, Time,
 };
 
-use super::names::Names;
-use super::payloads::{DynamicLocation, DynamicLocations, RawStack, Slot, Stacks};
+use super::names::ClientNames;
+use super::payloads::{DynamicLocation, DynamicLocations, RawStack, RawStacks, Slot};
 use super::threads::Threads;
 use crate::clock::Clock;
-use crate::validate::{Actor, Checker, Rule};
+use crate::validate::{Actor, Rule, Validator};
 
 /// How many threads can be between a payload and its event.
 const MAX_INTERRUPTED_THREADS: usize = 1024;
@@ -28,7 +28,7 @@ const START_SLACK_NS: Time = 1_000_000_000;
 
 /// The thread that the client's items are about, and what it has sent ahead of its next event.
 #[derive(Default)]
-struct Context {
+struct TranslationContext {
     tid: u32,
     /// Looked up at the first event that has a time.
     thread: Option<ThreadId>,
@@ -37,8 +37,8 @@ struct Context {
 }
 
 pub struct Translator {
-    pub checker: Checker,
-    pub names: Names,
+    pub validator: Validator,
+    pub names: ClientNames,
     pub threads: Threads,
     pub clock: Clock,
     /// The times that an event can have.
@@ -46,8 +46,8 @@ pub struct Translator {
     /// Of the last event that had one.
     pub time: Time,
     target: Arc<dyn Target>,
-    context: Context,
-    interrupted: HashMap<u32, Context>,
+    context: TranslationContext,
+    interrupted: HashMap<u32, TranslationContext>,
     string: Slot<String>,
     location: Slot<DynamicLocation>,
     addresses: Slot<Vec<u64>>,
@@ -56,22 +56,27 @@ pub struct Translator {
     pool: Slot<u64>,
     image: Slot<Vec<u8>>,
     dynamic_locations: DynamicLocations,
-    stacks: Stacks,
+    stacks: RawStacks,
     system_events: u64,
 }
 
 impl Translator {
-    pub fn new(checker: Checker, names: Names, clock: Clock, target: Arc<dyn Target>) -> Self {
-        let recording = checker.out.lane.recording();
+    pub fn new(
+        validator: Validator,
+        names: ClientNames,
+        clock: Clock,
+        target: Arc<dyn Target>,
+    ) -> Self {
+        let recording = validator.out.lane.recording();
         Self {
             threads: Threads::new(target.clone(), recording.clone()),
-            span: recording.info().origin..=checker.out.now,
+            span: recording.info().origin..=validator.out.now,
             time: 0,
-            checker,
+            validator,
             names,
             clock,
             target,
-            context: Context::default(),
+            context: TranslationContext::default(),
             interrupted: HashMap::default(),
             string: Slot::new("string"),
             location: Slot::new("source location"),
@@ -81,17 +86,17 @@ impl Translator {
             pool: Slot::new("pool name"),
             image: Slot::new("image data"),
             dynamic_locations: DynamicLocations::default(),
-            stacks: Stacks::default(),
+            stacks: RawStacks::default(),
             system_events: 0,
         }
     }
 
     pub fn flush(&mut self, now: Time) {
-        self.names.report_faults(&mut self.checker.out);
-        self.threads.report_faults(&mut self.checker.out);
+        self.names.report_faults(&mut self.validator.out);
+        self.threads.report_faults(&mut self.validator.out);
         self.dynamic_locations.clear();
         self.context.thread = None;
-        self.checker.flush(now);
+        self.validator.flush(now);
     }
 
     /// Counts the client's own samples and switches since the last call.
@@ -117,9 +122,9 @@ impl Translator {
             };
             let time = self.clock.convert(edge.time);
             let is_in_span = (first..=last).contains(&time);
-            is_in_span.then_some((Edge { time, location }, edge.id, (rest, time)))
+            is_in_span.then_some((CompactZoneEvent { time, location }, edge.id, (rest, time)))
         };
-        let (rest, time) = self.checker.sound_edges(thread, (run, self.time), read);
+        let (rest, time) = self.validator.sound_edges(thread, (run, self.time), read);
         self.time = time;
         rest
     }
@@ -131,22 +136,22 @@ impl Translator {
             true => self.thread_stack("zone", time),
             false => None,
         };
-        self.checker.zone_begin(time, actor, location, stack);
+        self.validator.zone_begin(time, actor, location, stack);
     }
 
     fn zone_end(&mut self, ticks: i64) {
         let time = self.time(ticks);
         let actor = self.actor(time);
-        self.checker.zone_end(time, actor);
+        self.validator.zone_end(time, actor);
     }
 
     #[inline(always)]
     fn static_location(&mut self, address: u64) -> Option<LocationId> {
-        self.names.location(address, &mut self.checker.out.lane)
+        self.names.location(address, &mut self.validator.out.lane)
     }
 
     fn lane(&mut self) -> &mut Lane {
-        &mut self.checker.out.lane
+        &mut self.validator.out.lane
     }
 
     fn push(&mut self, event: Event) {
@@ -154,7 +159,7 @@ impl Translator {
     }
 
     fn name(&mut self, kind: KeyedString, address: u64) -> Option<NameId> {
-        self.names.name(kind, address, &mut self.checker.out.lane)
+        self.names.name(kind, address, &mut self.validator.out.lane)
     }
 
     #[inline(always)]
@@ -168,7 +173,7 @@ impl Translator {
 
     #[cold]
     fn move_into_span(&mut self) {
-        let (start, out) = (*self.span.start(), &mut self.checker.out);
+        let (start, out) = (*self.span.start(), &mut self.validator.out);
         if self.time.abs_diff(start) > START_SLACK_NS {
             out.fault(Rule::TimeOutOfRange, None);
         }
@@ -185,7 +190,7 @@ impl Translator {
     }
 
     fn gpu_time_and_thread(&mut self, ticks: i64, tid: u32, context: u8) -> (Time, ThreadId) {
-        match self.checker.gpu_thread(context) {
+        match self.validator.gpu_thread(context) {
             Some(thread) => (self.time(ticks), thread),
             None => self.time_and_thread(ticks, tid),
         }
@@ -205,7 +210,7 @@ impl Translator {
 
     #[inline(always)]
     fn thread(&mut self, time: Time) -> ThreadId {
-        let Context { tid, thread, .. } = &mut self.context;
+        let TranslationContext { tid, thread, .. } = &mut self.context;
         *thread.get_or_insert_with(|| self.threads.at(*tid, time))
     }
 
@@ -223,27 +228,27 @@ impl Translator {
         Some(Actor { thread, zone })
     }
 
-    fn with_string(&mut self, event: &'static str, use_it: impl FnOnce(&mut Checker, &str)) {
-        if let Some(text) = self.string.take(event, &mut self.checker.out) {
-            use_it(&mut self.checker, text);
+    fn with_string(&mut self, event: &'static str, use_it: impl FnOnce(&mut Validator, &str)) {
+        if let Some(text) = self.string.take(event, &mut self.validator.out) {
+            use_it(&mut self.validator, text);
         }
     }
 
     fn zone_string(&mut self, event: &'static str, detail: fn(ThreadId, &str) -> Event) {
         let actor = self.untimed_actor();
-        self.with_string(event, |checker, text| {
-            checker.zone_detail(event, actor, |thread| detail(thread, text));
+        self.with_string(event, |validator, text| {
+            validator.zone_detail(event, actor, |thread| detail(thread, text));
         });
     }
 
     fn dynamic_location(&mut self, event: &'static str) -> LocationId {
-        let out = &mut self.checker.out;
+        let out = &mut self.validator.out;
         let location = self.location.take(event, out);
         (self.dynamic_locations).intern(location.as_deref(), &mut out.lane)
     }
 
     fn thread_stack(&mut self, event: &'static str, time: Time) -> Option<StackId> {
-        let out = &mut self.checker.out;
+        let out = &mut self.validator.out;
         let Some(raw) = self.context.stack.take() else {
             let payload = "call stack";
             out.fault(Rule::MissingPayload { event, payload }, None);
@@ -253,7 +258,7 @@ impl Translator {
     }
 
     fn serial_stack(&mut self, event: &'static str, time: Time) -> Option<StackId> {
-        let out = &mut self.checker.out;
+        let out = &mut self.validator.out;
         let raw = self.serial_stack.take(event, out)?;
         self.stacks.intern(raw, time, &*self.target, &mut out.lane)
     }
@@ -269,8 +274,8 @@ impl Translator {
         let time = self.time(ticks);
         let thread = self.thread(time);
         let stack = has_stack.then(|| self.thread_stack("message", time));
-        let push = |checker: &mut Checker, text: &str| {
-            checker.out.lane.push(&Event::Message {
+        let push = |validator: &mut Validator, text: &str| {
+            validator.out.lane.push(&Event::Message {
                 time,
                 thread,
                 text,
@@ -280,7 +285,7 @@ impl Translator {
             });
         };
         match literal {
-            Some(text) => push(&mut self.checker, &text),
+            Some(text) => push(&mut self.validator, &text),
             None => self.with_string("message", push),
         }
     }
@@ -297,7 +302,7 @@ impl Translator {
             Some(&address) if is_named => Some(self.name(KeyedString::String, address)?),
             _ => None,
         };
-        if !is_named || (self.pool.take("memory event", &mut self.checker.out)).is_some() {
+        if !is_named || (self.pool.take("memory event", &mut self.validator.out)).is_some() {
             self.memory(ticks, tid, pool, event, has_stack);
         }
         Some(())
@@ -313,6 +318,6 @@ impl Translator {
     ) {
         let (time, thread) = self.time_and_thread(ticks, tid);
         let stack = has_stack.then(|| self.serial_stack("memory event", time));
-        (self.checker).memory(time, thread, pool, event, stack.flatten());
+        (self.validator).memory(time, thread, pool, event, stack.flatten());
     }
 }

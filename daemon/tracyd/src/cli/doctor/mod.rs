@@ -18,7 +18,7 @@ use tracyd_control::{Call, DEFAULT_ADDRESS, DEFAULT_RATE, Reply, Status};
 use tracyd_sys::host::RateLimit;
 use tracyd_sys::process::{HeldChild, PidFd, raise_descriptor_limit};
 
-use super::link::{Link, socket_path};
+use super::link::{ServiceConnection, socket_path};
 use super::output::write_result;
 use super::terminal::has_color;
 
@@ -162,7 +162,7 @@ fn port(service: &Result<Option<Status>>) -> Result<String> {
 }
 
 fn service_status() -> Result<Option<Status>> {
-    let Some(mut link) = Link::to_service()? else {
+    let Some(mut link) = ServiceConnection::to_service()? else {
         return Ok(None);
     };
     link.call(&Call::Status {}, &[])?;
@@ -195,7 +195,7 @@ fn same_version(status: &Status) -> Result<String> {
 /// Taking a process's stacks needs all that a session does: access, probes, timers and a worker.
 fn look_through_service() -> Result<String> {
     let child = idle_child()?;
-    let mut link = Link::to_required_service()?;
+    let mut link = ServiceConnection::to_required_service()?;
     link.call(
         &Call::Stacks {
             debug: Default::default(),

@@ -10,7 +10,7 @@ use nix::sys::prctl;
 use nix::unistd::Uid;
 use procfs::process::{MMapPath, Process};
 use tracyd_broker::explain_perf_error;
-use tracyd_capture::Fallback;
+use tracyd_capture::PerfOnly;
 use tracyd_control::DEFAULT_RATE;
 use tracyd_ebpf::{Config, Probes};
 use tracyd_sys::credentials::{Account, Capability};
@@ -25,8 +25,8 @@ const NOBODY: u32 = 65534;
 /// Forks, so it must run before any thread has started.
 pub fn checks() -> Vec<Check> {
     let [probes, perf_events] = [probes(), perf_events()].map(|it| it.map(|()| String::new()));
-    let fallback = (probes.is_err() || perf_events.is_err()).then(|| {
-        let outcome = Fallback::open(1_000_000_000 / u64::from(DEFAULT_RATE));
+    let perf_only = (probes.is_err() || perf_events.is_err()).then(|| {
+        let outcome = PerfOnly::open(1_000_000_000 / u64::from(DEFAULT_RATE));
         let outcome = outcome.map(|it| format!("it lacks {}", it.gaps()));
         Check::new("profiling without probes", Need::Essential, outcome)
     });
@@ -40,7 +40,7 @@ pub fn checks() -> Vec<Check> {
         Check::new("eBPF probes", Need::Optional, probes),
         Check::new("perf events", Need::Optional, perf_events),
     ];
-    checks.extend(fallback);
+    checks.extend(perf_only);
     checks.extend([
         optional(
             "other users' processes",

@@ -22,13 +22,13 @@ use ureq::tls::{RootCerts, TlsConfig};
 use self::cache::Entry;
 
 const MAX_FILE_BYTES: u64 = 2 << 30;
-const LONGEST_TRANSFER: Duration = Duration::from_secs(600);
+const MAX_TRANSFER: Duration = Duration::from_secs(600);
 /// How long the end of a session waits for downloads.
-const FINAL_PATIENCE: Duration = Duration::from_secs(10);
+const FINAL_TIMEOUT: Duration = Duration::from_secs(10);
 /// The pauses before a server that has failed a request gets it again.
 const RETRY_PAUSES: [Duration; 2] = [Duration::from_millis(100), Duration::from_millis(500)];
 /// Longer limits count as none, since a deadline so far away overflows.
-const LONGEST_LIMIT_S: u64 = u32::MAX as u64;
+const MAX_LIMIT_S: u64 = u32::MAX as u64;
 const CHECK_INTERVAL: Duration = Duration::from_millis(100);
 
 /// A client of the user's debuginfod servers.
@@ -45,7 +45,7 @@ type Answer = (Box<dyn Read>, Option<u64>);
 impl Debuginfod {
     pub fn new(servers: Servers, owner: Owner) -> Self {
         let limit = |seconds| {
-            (1..LONGEST_LIMIT_S)
+            (1..MAX_LIMIT_S)
                 .contains(&seconds)
                 .then(|| Duration::from_secs(seconds))
         };
@@ -60,7 +60,7 @@ impl Debuginfod {
             .timeout_resolve(timeout)
             .timeout_connect(timeout)
             .timeout_recv_response(timeout)
-            .timeout_recv_body(limit(servers.max_time_s).or(Some(LONGEST_TRANSFER)));
+            .timeout_recv_body(limit(servers.max_time_s).or(Some(MAX_TRANSFER)));
         Self {
             servers,
             owner,
@@ -70,8 +70,7 @@ impl Debuginfod {
     }
 
     pub fn hurry(&self) {
-        self.deadline
-            .get_or_init(|| Instant::now() + FINAL_PATIENCE);
+        self.deadline.get_or_init(|| Instant::now() + FINAL_TIMEOUT);
     }
 
     /// The transfer has a thread of its own, since a read from a server cannot be called off.

@@ -21,7 +21,7 @@ pub struct Percentiles {
 }
 
 #[derive(Clone, Default)]
-pub(crate) struct Lengths {
+pub(crate) struct Histogram {
     pub count: u64,
     pub total_ns: u64,
     min_ns: u64,
@@ -30,7 +30,7 @@ pub(crate) struct Lengths {
     buckets: Vec<u64>,
 }
 
-impl Lengths {
+impl Histogram {
     #[inline]
     pub fn add(&mut self, ns: u64) {
         self.min_ns = if self.count == 0 {
@@ -134,7 +134,7 @@ mod tests {
     #[test]
     fn few_are_exact_and_many_are_within_a_percent() {
         for (count, tolerance) in [(1000u64, 0), (100_000, 8)] {
-            let mut lengths = Lengths::default();
+            let mut lengths = Histogram::default();
             (1..=count).for_each(|n| lengths.add(n * n));
             for percent in [1, 50, 90, 99] {
                 let expected = (count * percent / 100).pow(2);

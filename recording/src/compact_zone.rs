@@ -12,13 +12,13 @@ const FIRST_BEGIN_AT: u8 = 64;
 
 /// The begin of a zone without a stack, or the end of any zone.
 #[derive(Clone, Copy, Debug)]
-pub struct Edge {
+pub struct CompactZoneEvent {
     pub time: Time,
     /// `None` for an end.
     pub location: Option<LocationId>,
 }
 
-impl Edge {
+impl CompactZoneEvent {
     #[inline(always)]
     pub(crate) fn on(self, thread: ThreadId) -> Event<'static> {
         let time = self.time;
@@ -41,7 +41,7 @@ impl Decoder<'_> {
 
     /// The next event, if it has a short form, and the decoder behind it.
     #[inline(always)]
-    pub fn split_edge(mut self) -> Option<(Edge, Self)> {
+    pub fn split_edge(mut self) -> Option<(CompactZoneEvent, Self)> {
         let location = match self.tag()? {
             END => None,
             tag @ FIRST_BEGIN_AT.. => Some(LocationId((tag - FIRST_BEGIN_AT).into())),
@@ -49,14 +49,14 @@ impl Decoder<'_> {
             _ => return None,
         };
         let time = self.time()?;
-        Some((Edge { time, location }, self))
+        Some((CompactZoneEvent { time, location }, self))
     }
 }
 
 impl Encoder {
     /// Of `zone_thread`.
     #[inline(always)]
-    pub fn edge(&mut self, edge: Edge) {
+    pub fn edge(&mut self, edge: CompactZoneEvent) {
         self.time(edge.time);
         let Some(location) = edge.location else {
             return self.columns.fields.push(END);
@@ -85,7 +85,7 @@ impl<'a> Field<'a> for Event<'a> {
             _ => return codec::LongForm::put(self, out),
         };
         match out.zone_thread.replace(thread) == Some(thread) && stack.is_none() {
-            true => out.edge(Edge { time, location }),
+            true => out.edge(CompactZoneEvent { time, location }),
             false => codec::LongForm::put(self, out),
         }
     }

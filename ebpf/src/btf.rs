@@ -47,14 +47,14 @@ const ENUM64: u32 = 19;
 /// Stands in for each type that is left out, since a probe is attached by a type's number.
 const VOID_POINTER: [u32; 3] = [0, POINTER << 24, 0];
 
-pub(crate) struct Types<'a> {
+pub(crate) struct KernelTypes<'a> {
     header: Header,
     /// Each begins with its name, its kind and count, and its size or the type that it refers to.
     types: Vec<&'a [u32]>,
     strings: &'a [u8],
 }
 
-impl<'a> Types<'a> {
+impl<'a> KernelTypes<'a> {
     /// `bytes` are aligned for words.
     pub fn parse(bytes: &'a [u8]) -> Option<Self> {
         let (header, _) = Header::read_from_prefix(bytes).ok()?;
@@ -156,10 +156,10 @@ mod tests {
     #[test]
     fn kept_types_have_their_numbers_and_their_parts() {
         let bytes = std::fs::read("/sys/kernel/btf/vmlinux").unwrap();
-        let all = Types::parse(&bytes).unwrap();
+        let all = KernelTypes::parse(&bytes).unwrap();
         let bytes = all.keeping(&["task_struct"]);
-        let kept = Types::parse(&bytes).unwrap();
-        let place = |types: &Types, name| {
+        let kept = KernelTypes::parse(&bytes).unwrap();
+        let place = |types: &KernelTypes, name| {
             types
                 .types
                 .iter()
@@ -180,9 +180,11 @@ mod tests {
         layouts[20] = u32::from_le_bytes([4, 4, 0, 0]);
         let strings = [u32::from_le_bytes(*b"\0ab\0")];
         let words = [&header[..], &unknown, &int, &layouts, &strings].concat();
-        let kept = Types::parse(words.as_bytes()).unwrap().keeping(&["ab"]);
+        let kept = KernelTypes::parse(words.as_bytes())
+            .unwrap()
+            .keeping(&["ab"]);
         assert_eq!(
-            Types::parse(&kept).unwrap().types,
+            KernelTypes::parse(&kept).unwrap().types,
             [&VOID_POINTER[..], &int]
         );
     }

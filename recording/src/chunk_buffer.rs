@@ -13,13 +13,13 @@ const ENDED_SHARES: u64 = 2;
 
 #[derive(Default)]
 struct Row {
-    chunks: VecDeque<Shelved>,
+    chunks: VecDeque<BufferedChunk>,
     weight: u64,
     /// The sequence number of the chunk that ended the lane.
     ended_at: Option<u64>,
 }
 
-struct Shelved {
+struct BufferedChunk {
     sequence: u64,
     bytes: u64,
     weight: u64,
@@ -27,7 +27,7 @@ struct Shelved {
 
 /// Evicts from the lane that takes most room, so a flood costs only its own history.
 #[derive(Default)]
-pub(crate) struct Shelf {
+pub(crate) struct ChunkBuffer {
     chunks: BTreeMap<u64, Arc<Chunk>>,
     rows: HashMap<LaneId, Row>,
     by_weight: BTreeSet<(u64, LaneId)>,
@@ -38,12 +38,12 @@ pub(crate) struct Shelf {
     pub weight: u64,
 }
 
-impl Shelf {
+impl ChunkBuffer {
     pub fn push(&mut self, chunk: Arc<Chunk>) {
         let (head, bytes) = (chunk.head, chunk.bytes());
         let (sequence, weight) = (head.sequence, bytes + chunk.interned_bytes);
         let mut row = self.take_row(head.lane);
-        row.chunks.push_back(Shelved {
+        row.chunks.push_back(BufferedChunk {
             sequence,
             bytes,
             weight,

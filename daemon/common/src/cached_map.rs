@@ -45,6 +45,7 @@ impl<V: Copy> CachedMap<V> {
         self.all.remove(&key);
     }
 
+    #[expect(clippy::len_without_is_empty, reason = "no caller asks that")]
     pub fn len(&self) -> usize {
         self.all.len()
     }

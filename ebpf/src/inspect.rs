@@ -3,6 +3,7 @@
 use zerocopy::{FromBytes, Immutable, KnownLayout};
 
 use crate::stack::{IS_32_BIT, NO_USER_CONTEXT};
+use crate::x86_64::RegisterWords;
 use crate::{SchedState, TaskKey};
 
 const ON_CPU: u16 = 0x100;
@@ -12,7 +13,7 @@ const ON_CPU: u16 = 0x100;
 pub struct ThreadSnapshot {
     key: u64,
     switches: u64,
-    registers: [u64; 17],
+    registers: RegisterWords,
     syscall: i64,
     /// In tracyd's pid namespace.
     pub tid: u32,
@@ -48,7 +49,7 @@ impl ThreadSnapshot {
     }
 
     /// In DWARF order. `None` for a thread that is on a CPU, or that the kernel runs for the program.
-    pub fn registers(&self) -> Option<[u64; 17]> {
+    pub fn registers(&self) -> Option<RegisterWords> {
         (self.flags & (ON_CPU | NO_USER_CONTEXT) == 0).then_some(self.registers)
     }
 

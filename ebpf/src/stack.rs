@@ -2,6 +2,8 @@
 
 use zerocopy::{FromBytes, Immutable, KnownLayout};
 
+use crate::x86_64::{NO_REGISTERS, RegisterWords};
+
 const PAGE_SIZE: u64 = 4096;
 const REGION_PAGES: usize = 256;
 const SIGNAL_STACK_PAGES: usize = 32;
@@ -17,7 +19,7 @@ pub(crate) const IS_32_BIT: u16 = 4;
 #[derive(Debug, FromBytes, Immutable, KnownLayout)]
 #[repr(C)]
 struct Layout {
-    registers: [u64; 17],
+    registers: RegisterWords,
     signal_stack: RegionLayout,
     stack: RegionLayout,
 }
@@ -33,7 +35,7 @@ struct RegionLayout {
 #[derive(Clone, Copy, Debug)]
 pub struct StackCopy<'a> {
     flags: u16,
-    registers: &'a [u64; 17],
+    registers: &'a RegisterWords,
     stack: Region<'a>,
     signal_stack: Region<'a>,
 }
@@ -42,13 +44,18 @@ impl<'a> StackCopy<'a> {
     /// Of a thread that has no user context.
     pub const NONE: Self = Self {
         flags: NO_USER_CONTEXT,
-        registers: &[0; 17],
+        registers: &NO_REGISTERS,
         stack: Region::EMPTY,
         signal_stack: Region::EMPTY,
     };
 
     /// A copy that begins at the stack pointer, as perf's own do.
-    pub fn new(registers: &'a [u64; 17], bytes: &'a [u8], is_cut: bool, is_32_bit: bool) -> Self {
+    pub fn new(
+        registers: &'a RegisterWords,
+        bytes: &'a [u8],
+        is_cut: bool,
+        is_32_bit: bool,
+    ) -> Self {
         Self {
             flags: (TRUNCATED * u16::from(is_cut)) | (IS_32_BIT * u16::from(is_32_bit)),
             registers,
@@ -74,7 +81,7 @@ impl<'a> StackCopy<'a> {
     }
 
     /// In DWARF order. `None` for a thread that is exiting, or that the kernel runs for the program.
-    pub fn registers(&self) -> Option<[u64; 17]> {
+    pub fn registers(&self) -> Option<RegisterWords> {
         (self.flags & NO_USER_CONTEXT == 0).then_some(*self.registers)
     }
 

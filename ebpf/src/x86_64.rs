@@ -2,13 +2,20 @@
 
 use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
 
-/// In the order that the probes copy them, which is DWARF's.
-pub const REGISTER_NAMES: [&str; 17] = [
+const REGISTER_COUNT: usize = 17;
+
+/// The values of a thread's registers, in the order of [`REGISTER_NAMES`].
+pub type RegisterWords = [u64; REGISTER_COUNT];
+pub(crate) const NO_REGISTERS: RegisterWords = [0; REGISTER_COUNT];
+
+/// The probes copy the registers in this order, which is DWARF's.
+pub const REGISTER_NAMES: [&str; REGISTER_COUNT] = [
     "rax", "rdx", "rcx", "rbx", "rsi", "rdi", "rbp", "rsp", "r8", "r9", "r10", "r11", "r12", "r13",
     "r14", "r15", "rip",
 ];
 /// perf's number for each of those.
-pub const PERF_REGISTERS: [u32; 17] = [0, 3, 2, 1, 4, 5, 6, 7, 16, 17, 18, 19, 20, 21, 22, 23, 8];
+pub const PERF_REGISTERS: [u32; REGISTER_COUNT] =
+    [0, 3, 2, 1, 4, 5, 6, 7, 16, 17, 18, 19, 20, 21, 22, 23, 8];
 pub const STACK_POINTER: usize = 7;
 pub const INSTRUCTION_POINTER: usize = 16;
 /// A handler's frames begin at least this far below the code that it interrupted.

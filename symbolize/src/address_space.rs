@@ -5,13 +5,14 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use crate::Image;
+use crate::address::{FileOffset, ModuleOffset, ProcessAddress};
 
 /// A range of executable memory. `M` is the caller's name for its module.
 #[derive(Clone, Debug)]
 pub struct Mapping<M> {
-    pub start: u64,
-    pub end: u64,
-    pub file_offset: u64,
+    pub start: ProcessAddress,
+    pub end: ProcessAddress,
+    pub file_offset: FileOffset,
     pub image: Option<Arc<Image>>,
     /// No file is behind it, as with JIT code, so stacks cross it by frame pointers. A mapping
     /// that has no `image` and is not anonymous is an unreadable file, and stacks stop there.
@@ -21,8 +22,8 @@ pub struct Mapping<M> {
 
 #[derive(Clone, Debug)]
 pub(crate) struct Region<M> {
-    start: u64,
-    end: u64,
+    start: ProcessAddress,
+    end: ProcessAddress,
     /// An address minus its offset in the module.
     bias: u64,
     pub image: Option<Arc<Image>>,
@@ -31,12 +32,12 @@ pub(crate) struct Region<M> {
 }
 
 impl<M> Region<M> {
-    pub fn contains(&self, address: u64) -> bool {
+    pub fn contains(&self, address: ProcessAddress) -> bool {
         self.start <= address && address < self.end
     }
 
-    pub fn offset(&self, address: u64) -> u64 {
-        address.wrapping_sub(self.bias)
+    pub fn offset(&self, address: ProcessAddress) -> ModuleOffset {
+        ModuleOffset(address.0.wrapping_sub(self.bias))
     }
 }
 
@@ -85,15 +86,15 @@ impl<M: Copy> AddressSpace<M> {
             return Vec::new();
         }
         self.version = new_version();
-        let address = image
+        let offset = image
             .as_ref()
-            .and_then(|image| image.mapping_address(file_offset, end - start));
+            .and_then(|image| image.mapping_offset(file_offset, end.0 - start.0));
         let new = Region {
             start,
             end,
-            bias: start.wrapping_sub(address.unwrap_or(file_offset)),
+            bias: (start.0).wrapping_sub(offset.map_or(file_offset.0, |it| it.0)),
             // The image says nothing about a part of the file that it does not load.
-            image: image.filter(|_| address.is_some()),
+            image: image.filter(|_| offset.is_some()),
             anonymous,
             module,
         };
@@ -121,7 +122,7 @@ impl<M: Copy> AddressSpace<M> {
     }
 
     /// Removes the mappings whose ranges are not to be kept.
-    pub fn retain(&mut self, mut is_kept: impl FnMut(Range<u64>, M) -> bool) {
+    pub fn retain(&mut self, mut is_kept: impl FnMut(Range<ProcessAddress>, M) -> bool) {
         self.version = new_version();
         (self.regions).retain(|it| is_kept(it.start..it.end, it.module));
     }
@@ -132,12 +133,12 @@ impl<M: Copy> AddressSpace<M> {
 
     /// The module at `address`, and the offset in it: the ELF virtual address where there is an
     /// image, and otherwise the mapping's `file_offset` plus the distance from its start.
-    pub fn locate(&self, address: u64) -> Option<(M, u64)> {
+    pub fn locate(&self, address: ProcessAddress) -> Option<(M, ModuleOffset)> {
         self.region(address)
             .map(|region| (region.module, region.offset(address)))
     }
 
-    pub(crate) fn region(&self, address: u64) -> Option<&Region<M>> {
+    pub(crate) fn region(&self, address: ProcessAddress) -> Option<&Region<M>> {
         let index = self.regions.partition_point(|region| region.end <= address);
         self.regions
             .get(index)

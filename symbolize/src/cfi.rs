@@ -151,8 +151,8 @@ impl Table {
         let Some(segment) = image.eh_frame_hdr().filter(|segment| segment.size > 0) else {
             return Ok(None);
         };
-        let header = image.read_loaded(segment.address, segment.size, TABLE)?;
-        let bases = BaseAddresses::default().set_eh_frame_hdr(segment.address);
+        let header = image.read_loaded(segment.module_offset.0, segment.size, TABLE)?;
+        let bases = BaseAddresses::default().set_eh_frame_hdr(segment.module_offset.0);
         let parsed = EhFrameHdr::new(&header, LittleEndian).parse(&bases, ADDRESS_SIZE)?;
         if parsed.table().is_none() {
             return Ok(None);

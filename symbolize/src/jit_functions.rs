@@ -11,9 +11,11 @@ use std::collections::BTreeMap;
 use std::mem;
 use std::ops::Range;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
 
 use crate::Result;
+use crate::address::ProcessAddress;
 use crate::image::Limit;
 
 /// What the functions that are in force may take in memory.
@@ -27,6 +29,26 @@ const ALIASES: Range<u64> = 1 << 60..1 << 62;
 const UNKNOWN: u64 = ALIASES.start;
 /// Larger functions are ignored, so that aliases do not run out.
 const MAX_FUNCTION_BYTES: u64 = 1 << 32;
+
+/// Identifies one version of the generated code at one address.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct JitKey(pub u64);
+
+impl JitKey {
+    /// Returns whether it stands for a later version of an address than the first.
+    #[inline]
+    pub fn is_alias(self) -> bool {
+        ALIASES.contains(&self.0)
+    }
+}
+
+impl From<ProcessAddress> for JitKey {
+    /// Returns the key of the first code that was at `address`.
+    #[inline]
+    fn from(address: ProcessAddress) -> Self {
+        Self(address.0)
+    }
+}
 
 /// The history of one program's generated code. Times are on any one clock, and never fall.
 #[derive(Default)]
@@ -86,28 +108,25 @@ struct Function {
 }
 
 impl JitFunctions {
-    /// Whether `key` stands for a later version of an address.
-    pub fn is_alias(key: u64) -> bool {
-        ALIASES.contains(&key)
-    }
-
-    /// The key of the code that was at `address` at `time`.
-    pub fn key(&self, address: u64, time: u64) -> u64 {
-        let Some(Segment { versions, .. }) = self.segment(address) else {
-            return address;
+    /// Returns the key of the code that was at `address` at `time`.
+    pub fn key(&self, address: ProcessAddress, time: u64) -> JitKey {
+        let Some(Segment { versions, .. }) = self.segment(address.0) else {
+            return address.into();
         };
         match versions[..versions.partition_point(|it| it.since <= time)].last() {
-            Some(version) if !matches!(version.code, Code::Unknown) => address + version.shift,
-            _ => UNKNOWN,
+            Some(version) if !matches!(version.code, Code::Unknown) => {
+                JitKey(address.0 + version.shift)
+            }
+            _ => JitKey(UNKNOWN),
         }
     }
 
-    pub fn name(&self, key: u64) -> Option<&str> {
-        let shift = match Self::is_alias(key) {
-            true => *self.shifts.range(..=key).next_back()?.1,
+    pub fn name(&self, key: JitKey) -> Option<&str> {
+        let shift = match key.is_alias() {
+            true => *self.shifts.range(..=key.0).next_back()?.1,
             false => 0,
         };
-        let versions = &self.segment(key - shift)?.versions;
+        let versions = &self.segment(key.0 - shift)?.versions;
         let version = versions.iter().rfind(|it| it.shift == shift)?;
         Some(&version.code.function()?.name)
     }
@@ -119,7 +138,13 @@ impl JitFunctions {
 
     /// Adds a line that was written at some time within `written`, which is empty if that time is
     /// known. It ends the functions that it overlaps, even when there is no room for its own.
-    pub fn insert(&mut self, addresses: Range<u64>, name: &str, written: Range<u64>) -> Result<()> {
+    pub fn insert(
+        &mut self,
+        addresses: Range<ProcessAddress>,
+        name: &str,
+        written: Range<u64>,
+    ) -> Result<()> {
+        let addresses = addresses.start.0..addresses.end.0;
         if addresses.is_empty()
             || addresses.end >= ALIASES.start
             || addresses.end - addresses.start > MAX_FUNCTION_BYTES

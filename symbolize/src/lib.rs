@@ -10,9 +10,10 @@
 //! - Files are untrusted. A damaged or enormous one costs its module its names or its tables.
 //! - A stack that stops short says why, with an [`End`].
 //!
-//! Three kinds of number locate code: an *address* in a process, a *file offset*, and the *offset*
-//! of a frame, which is the ELF virtual address that tables and symbols use.
+//! Three kinds of number locate code, and each has a type: [`ProcessAddress`], [`ModuleOffset`] and
+//! [`FileOffset`].
 
+mod address;
 mod address_space;
 mod cfi;
 mod error;
@@ -26,11 +27,12 @@ mod x86_64;
 
 use x86_64 as arch;
 
+pub use address::{FileOffset, ModuleOffset, ProcessAddress};
 pub use address_space::{AddressSpace, Mapping};
-pub use arch::Registers;
+pub use arch::{RegisterWords, Registers};
 pub use error::{Error, Result};
 pub use image::{Image, Segment};
-pub use jit_functions::JitFunctions;
+pub use jit_functions::{JitFunctions, JitKey};
 pub use perf_map::{MapLine, MapTail, PerfMap};
 pub use symbols::listing::FunctionCode;
 pub use symbols::{DebugFileSource, Resolved, Search, SourceFrame, Symbols, demangle, hex};

@@ -7,6 +7,8 @@ use std::mem;
 use std::ops::Range;
 use std::os::unix::fs::FileExt;
 
+use crate::address::ProcessAddress;
+
 const READ_BYTES: u64 = 64 << 10;
 const MAX_NAME: usize = 1 << 10;
 /// Enough for a few lines, which a rewrite is unlikely to leave in their place.
@@ -28,7 +30,7 @@ pub struct PerfMap {
 /// One function, as a perf map lists it.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct MapLine<'a> {
-    pub addresses: Range<u64>,
+    pub addresses: Range<ProcessAddress>,
     pub name: &'a str,
     /// Whether it ends the file, so that the file's time of modification is the line's own.
     pub is_last: bool,
@@ -155,7 +157,7 @@ impl PerfMap {
     }
 }
 
-fn parse_line(line: &str) -> Option<(Range<u64>, &str)> {
+fn parse_line(line: &str) -> Option<(Range<ProcessAddress>, &str)> {
     let number = |text: &str| u64::from_str_radix(text.trim_start_matches("0x"), 16).ok();
     let (start, rest) = line.trim_start_matches('\u{feff}').trim().split_once(' ')?;
     let (size, name) = rest.trim_start().split_once(' ')?;
@@ -163,5 +165,6 @@ fn parse_line(line: &str) -> Option<(Range<u64>, &str)> {
     let end = start
         .checked_add(number(size)?)
         .filter(|&end| end > start)?;
-    Some((start..end, &name[..name.floor_char_boundary(MAX_NAME)]))
+    let addresses = ProcessAddress(start)..ProcessAddress(end);
+    Some((addresses, &name[..name.floor_char_boundary(MAX_NAME)]))
 }

@@ -8,7 +8,8 @@ use std::process::Command;
 use std::sync::Arc;
 
 use tracyd_symbolize::{
-    AddressSpace, Image, MAX_FRAMES, Mapping, Memory, Registers, Segment, Symbols, Unwinder,
+    AddressSpace, FileOffset, Image, MAX_FRAMES, Mapping, Memory, ModuleOffset, ProcessAddress,
+    Registers, Segment, Symbols, Unwinder,
 };
 use tracyd_test_support::Process;
 
@@ -24,8 +25,8 @@ const JIT: u64 = 0x6000_0000;
 struct Stack<'a>(&'a [[u8; 8]]);
 
 impl Memory for Stack<'_> {
-    fn read_u64(&self, address: u64) -> Option<u64> {
-        let word = self.0.get(address.checked_sub(STACK)? as usize / 8)?;
+    fn read_u64(&self, address: ProcessAddress) -> Option<u64> {
+        let word = self.0.get(address.0.checked_sub(STACK)? as usize / 8)?;
         Some(u64::from_le_bytes(*word))
     }
 }
@@ -47,7 +48,8 @@ fn places(image: &Image, first: u64, count: u64) -> Vec<u64> {
         let step = segment.size / count + 1;
         (0..count).map(move |index| {
             segment
-                .address
+                .module_offset
+                .0
                 .wrapping_add(step.wrapping_mul(index))
                 .wrapping_add(first % step)
         })
@@ -62,17 +64,18 @@ pub fn unwind(input: &[u8]) -> u64 {
     };
     let mut space = AddressSpace::new();
     space.map(Mapping {
-        start: JIT,
-        end: JIT + 0x1000,
-        file_offset: JIT,
+        start: ProcessAddress(JIT),
+        end: ProcessAddress(JIT + 0x1000),
+        file_offset: FileOffset(JIT),
         image: None,
         anonymous: true,
         module: 'j',
     });
     for segment in code(&image) {
+        let start = ProcessAddress(segment.module_offset.0);
         space.map(Mapping {
-            start: segment.address,
-            end: segment.address.saturating_add(segment.size),
+            start,
+            end: start.saturating_add(segment.size),
             file_offset: segment.file_offset,
             image: Some(image.clone()),
             anonymous: false,
@@ -98,7 +101,7 @@ pub fn name(input: &[u8]) -> u64 {
     image.stated_build_id();
     let (mut symbols, mut named) = (Symbols::new(&image), 0);
     for place in places(&image, registers[IP], 12) {
-        if let Some(found) = symbols.resolve(place) {
+        if let Some(found) = symbols.resolve(ModuleOffset(place)) {
             assert!(!found.frames.is_empty());
             symbols.function_code(found.function_start, found.function_size.min(256));
             named += 1;
@@ -157,7 +160,7 @@ fn seeds(builds: &[(&str, &str)]) -> Vec<Vec<u8>> {
             let mut words = [0; REGISTERS + STACK_WORDS].map(|_| match random.u8(..16) {
                 0 => JIT + 16,
                 1..4 => STACK + 8 * random.u64(..STACK_WORDS as u64),
-                _ => segment.address + random.u64(..segment.size),
+                _ => segment.module_offset.0 + random.u64(..segment.size),
             });
             (words[SP], words[FP]) = (STACK + 16, STACK + 64);
             seeds.push([words.map(u64::to_le_bytes).as_flattened(), &file].concat());

@@ -6,7 +6,7 @@
 use std::fs::File;
 use std::io::Write;
 
-use tracyd_symbolize::{JitFunctions, MapLine, MapTail, PerfMap};
+use tracyd_symbolize::{JitFunctions, MapLine, MapTail, PerfMap, ProcessAddress};
 
 use super::{memory_file, split};
 
@@ -24,6 +24,7 @@ pub fn run(input: &[u8]) -> u64 {
     let text = String::from_utf8_lossy(input);
     let numbers = text.split(|it: char| !it.is_ascii_hexdigit());
     let addresses = numbers.filter_map(|it| u64::from_str_radix(it, 16).ok());
+    let addresses = addresses.map(ProcessAddress);
     let addresses = Vec::from_iter(addresses.flat_map(|it| [it.wrapping_sub(1), it]).take(256));
     let name = |functions: &JitFunctions, key| functions.name(key).map(String::from);
     let (mut time, mut earlier) = (0, Vec::new());

@@ -5,6 +5,7 @@ use object::elf::{self, FileHeader64, ProgramHeader64};
 use object::read::elf::NoteIterator;
 
 use super::source::{Limit, Source};
+use crate::address::FileOffset;
 use crate::{Error, Result};
 
 pub(super) const NOTES: Limit = Limit::new("notes", 64 << 10);
@@ -18,7 +19,8 @@ pub(super) fn in_segments<'a>(
 ) -> Result<Option<Vec<u8>>> {
     let mut without = Ok(None);
     for header in segments.by_ref().take(MAX_SEGMENTS) {
-        let notes = source.read(header.p_offset.get(LE), header.p_filesz.get(LE), NOTES);
+        let start = FileOffset(header.p_offset.get(LE));
+        let notes = source.read(start, header.p_filesz.get(LE), NOTES);
         match notes.and_then(|bytes| in_notes(&bytes, header.p_align.get(LE))) {
             Ok(Some(id)) => return Ok(Some(id)),
             Err(error @ Error::TooLarge { .. }) => without = Err(error),

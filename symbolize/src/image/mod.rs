@@ -18,6 +18,7 @@ use object::elf::{self, FileHeader64, ProgramHeader64};
 pub(crate) use self::sections::{Section, Sections};
 use self::source::Source;
 pub(crate) use self::source::{Limit, records, string_at};
+use crate::address::{FileOffset, ModuleOffset};
 use crate::cfi::Tables;
 use crate::go::GoTable;
 use crate::symbols::SymbolTable;
@@ -36,9 +37,8 @@ const V8_PREFIX: &[u8] = b"\0_ZN2v87Isolate";
 /// A part of the file that the loader maps.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Segment {
-    pub file_offset: u64,
-    /// The ELF virtual address of its first byte.
-    pub address: u64,
+    pub file_offset: FileOffset,
+    pub module_offset: ModuleOffset,
     /// Bytes in the file.
     pub size: u64,
     pub executable: bool,
@@ -47,8 +47,8 @@ pub struct Segment {
 impl Segment {
     fn new(header: &ProgramHeader64<LE>) -> Self {
         Self {
-            file_offset: header.p_offset.get(LE),
-            address: header.p_vaddr.get(LE),
+            file_offset: FileOffset(header.p_offset.get(LE)),
+            module_offset: ModuleOffset(header.p_vaddr.get(LE)),
             size: header.p_filesz.get(LE),
             executable: header.p_flags.get(LE) & elf::PF_X != 0,
         }
@@ -109,7 +109,11 @@ impl Image {
     fn new(source: Source) -> Result<Self> {
         static NEXT_ID: AtomicU64 = AtomicU64::new(1);
 
-        let start = source.read(0, source.size().min(FILE_HEADER.bytes), FILE_HEADER)?;
+        let start = source.read(
+            FileOffset(0),
+            source.size().min(FILE_HEADER.bytes),
+            FILE_HEADER,
+        )?;
         if !start.starts_with(&elf::ELFMAG) {
             return Err(Error::NotElf);
         }
@@ -122,7 +126,7 @@ impl Image {
         {
             return Err(Error::OtherMachine);
         }
-        let (offset, count) = (header.e_phoff.get(LE), header.e_phnum.get(LE));
+        let (offset, count) = (FileOffset(header.e_phoff.get(LE)), header.e_phnum.get(LE));
         let programs: Vec<ProgramHeader64<LE>> =
             source.read_array(offset, count.into(), PROGRAM_HEADERS)?;
         let of_type = |kind| programs.iter().filter(move |it| it.p_type.get(LE) == kind);
@@ -171,7 +175,9 @@ impl Image {
     /// Of the whole file, as a debug link states it.
     pub(crate) fn checksum(&self) -> Result<u32> {
         CHECKSUMMED.check(self.source.size())?;
-        let mut file = self.source.part(0, self.source.size(), CHECKSUMMED)?;
+        let mut file = self
+            .source
+            .part(FileOffset(0), self.source.size(), CHECKSUMMED)?;
         let (mut hasher, mut buffer) = (crc32fast::Hasher::new(), vec![0; 256 << 10]);
         while let length @ 1.. = file.read(&mut buffer)? {
             hasher.update(&buffer[..length]);
@@ -183,29 +189,34 @@ impl Image {
         &self.segments
     }
 
-    /// The ELF virtual address at which a mapping of `size` bytes of code from `file_offset` begins.
+    /// Returns where in the module a mapping of `size` bytes of code from `file_offset` begins.
     ///
     /// lld and mold do not pad the file, so the first page of code also holds the end of the
     /// read-only data, which is loaded at another address. The offset alone does not tell.
-    pub(crate) fn mapping_address(&self, file_offset: u64, size: u64) -> Option<u64> {
+    pub(crate) fn mapping_offset(
+        &self,
+        file_offset: FileOffset,
+        size: u64,
+    ) -> Option<ModuleOffset> {
         let overlap = |segment: &Segment| {
             let end = segment.file_offset.saturating_add(segment.size);
             let end = end.min(file_offset.saturating_add(size));
-            end.saturating_sub(segment.file_offset.max(file_offset))
+            end.bytes_after(segment.file_offset.max(file_offset))
+                .unwrap_or(0)
         };
         let segment = (self.segments.iter())
             .filter(|segment| overlap(segment) > 0)
             .max_by_key(|it| (it.executable, it.file_offset >= file_offset, overlap(it)))?;
-        Some(
-            segment
-                .address
-                .wrapping_add(file_offset)
-                .wrapping_sub(segment.file_offset),
-        )
+        let distance = file_offset.0.wrapping_sub(segment.file_offset.0);
+        Some(segment.module_offset.wrapping_add(distance))
     }
 
-    fn segment_at(&self, address: u64) -> Option<&Segment> {
-        (self.segments.iter()).find(|it| address >= it.address && address - it.address < it.size)
+    /// Returns the segment that holds `offset`, and how far into it that is.
+    fn segment_at(&self, offset: ModuleOffset) -> Option<(&Segment, u64)> {
+        self.segments.iter().find_map(|segment| {
+            let skipped = offset.bytes_after(segment.module_offset)?;
+            (skipped < segment.size).then_some((segment, skipped))
+        })
     }
 
     pub(crate) fn is_code(&self, address: u64) -> bool {
@@ -214,10 +225,9 @@ impl Image {
 
     /// Reads `size` bytes at an ELF virtual address, or fewer where the segment ends.
     pub(crate) fn read_loaded(&self, address: u64, size: u64, limit: Limit) -> Result<Vec<u8>> {
-        let segment = self
-            .segment_at(address)
+        let (segment, skipped) = self
+            .segment_at(ModuleOffset(address))
             .ok_or(Error::Malformed(limit.what))?;
-        let skipped = address - segment.address;
         let offset = segment.file_offset.saturating_add(skipped);
         self.source
             .read(offset, size.min(segment.size - skipped), limit)
@@ -230,10 +240,10 @@ impl Image {
 
     /// Up to `size` bytes of code that end at `address`.
     pub(crate) fn code_before(&self, address: u64, size: u64) -> Vec<u8> {
-        let Some(segment) = self.segment_at(address.wrapping_sub(1)) else {
+        let Some((segment, _)) = self.segment_at(ModuleOffset(address).wrapping_sub(1)) else {
             return Vec::new();
         };
-        let start = address.saturating_sub(size).max(segment.address);
+        let start = address.saturating_sub(size).max(segment.module_offset.0);
         self.code(start, address.saturating_sub(start))
     }
 

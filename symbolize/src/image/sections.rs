@@ -8,6 +8,7 @@ use object::elf::{self, CompressionHeader64, FileHeader64, SectionHeader64};
 use ruzstd::decoding::{FrameDecoder, StreamingDecoder};
 
 use super::source::{Limit, Source, records, string_at};
+use crate::address::FileOffset;
 use crate::{Error, Result};
 
 const HEADERS: Limit = Limit::new("section headers", 16 << 20);
@@ -24,7 +25,7 @@ pub(crate) struct Section {
     pub link: u32,
     pub address: u64,
     pub size: u64,
-    offset: u64,
+    offset: FileOffset,
     pub compressed: bool,
 }
 
@@ -105,8 +106,8 @@ pub(crate) struct Sections {
 
 impl Sections {
     pub(super) fn load(source: &Source, file: &FileHeader64<LE>) -> Result<Self> {
-        let offset = file.e_shoff.get(LE);
-        if offset == 0 {
+        let offset = FileOffset(file.e_shoff.get(LE));
+        if offset == FileOffset(0) {
             return Ok(Self::default());
         }
         // Numbers that do not fit the file header are kept in the first section header.
@@ -127,7 +128,7 @@ impl Sections {
             link: header.sh_link.get(LE),
             address: header.sh_addr.get(LE),
             size: header.sh_size.get(LE),
-            offset: header.sh_offset.get(LE),
+            offset: FileOffset(header.sh_offset.get(LE)),
             compressed: header.sh_flags.get(LE) & u64::from(elf::SHF_COMPRESSED) != 0,
         };
         let all: Vec<_> = headers.iter().map(section).collect();

@@ -6,6 +6,7 @@ use std::os::unix::fs::FileExt;
 use std::sync::Arc;
 use std::time::Instant;
 
+use crate::address::FileOffset;
 use crate::{Error, Result};
 
 const WHOLE: Limit = Limit::new("a copy of the file", u64::MAX);
@@ -73,7 +74,7 @@ impl Source {
         }
     }
 
-    pub fn read(&self, offset: u64, size: u64, limit: Limit) -> Result<Vec<u8>> {
+    pub fn read(&self, offset: FileOffset, size: u64, limit: Limit) -> Result<Vec<u8>> {
         let mut part = self.part(offset, size, limit)?;
         let mut buffer = limit.zeroed(size)?;
         part.read_exact(&mut buffer)?;
@@ -81,16 +82,20 @@ impl Source {
     }
 
     /// Reads `size` bytes from `offset`, a piece at a time.
-    pub fn part(&self, offset: u64, size: u64, limit: Limit) -> Result<impl Read> {
-        if offset.checked_add(size).is_none_or(|end| end > self.size()) {
+    pub fn part(&self, offset: FileOffset, size: u64, limit: Limit) -> Result<impl Read> {
+        if offset
+            .0
+            .checked_add(size)
+            .is_none_or(|end| end > self.size())
+        {
             return Err(Error::Truncated(limit.what));
         }
-        Ok(Rest(self, offset).take(size))
+        Ok(Rest(self, offset.0).take(size))
     }
 
     pub fn read_array<T: object::Pod>(
         &self,
-        offset: u64,
+        offset: FileOffset,
         count: u64,
         limit: Limit,
     ) -> Result<Vec<T>> {

@@ -32,7 +32,7 @@ thread_local! {
 
 /// A lookup may take half of what is free, so that a list which then doubles still fits.
 struct MemoryWatch {
-    host: Arc<dyn DebugFileSource>,
+    source: Arc<dyn DebugFileSource>,
     free_at_first: Option<u64>,
     has_run_out: bool,
 }
@@ -69,7 +69,7 @@ impl Budget {
         STACK_FLOOR.set(stack_position().saturating_sub(MAX_STACK_BYTES));
         READS_LEFT.set(self.reads_left.get() + READS_PER_LOOKUP);
         MEMORY.set(search.map(|search| MemoryWatch {
-            host: search.host.clone(),
+            source: search.source.clone(),
             free_at_first: None,
             has_run_out: false,
         }));
@@ -107,7 +107,7 @@ pub(super) fn admit_read() -> gimli::Result<()> {
 fn check_memory() {
     MEMORY.with_borrow_mut(|watch| {
         let Some(watch) = watch else { return };
-        let free = watch.host.memory_left();
+        let free = watch.source.memory_left();
         if free < LEAST_FREE_MEMORY.max(*watch.free_at_first.get_or_insert(free) / 2) {
             watch.has_run_out = true;
             READS_LEFT.set(0);

@@ -76,8 +76,8 @@ impl Sections {
             }
         }
         DEBUG_INFO.check(total)?;
-        let host = search.map(|search| &search.host);
-        if let Some(host) = host.filter(|_| total > QUICKLY_READ_BYTES) {
+        let source = search.map(|search| &search.source);
+        if let Some(source) = source.filter(|_| total > QUICKLY_READ_BYTES) {
             let seconds = sections.iter().map(|&(_, section, size)| {
                 size as f64
                     / if section.compressed {
@@ -86,10 +86,10 @@ impl Sections {
                         READING_SPEED
                     }
             });
-            host.expect_delay(Duration::from_secs_f64(seconds.sum()));
+            source.expect_delay(Duration::from_secs_f64(seconds.sum()));
         }
         let allocating = ALLOCATING.lock().unwrap_or_else(PoisonError::into_inner);
-        if host.is_some_and(|host| host.memory_left() < total * MEMORY_FACTOR) {
+        if source.is_some_and(|source| source.memory_left() < total * MEMORY_FACTOR) {
             return Err(Error::NoRoom(total));
         }
         let zeroed = |size| std::iter::repeat_n(0, size as usize).collect::<Arc<[u8]>>();

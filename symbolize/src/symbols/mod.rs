@@ -28,6 +28,7 @@ use self::plt::{Plt, Target};
 use self::search::DebugFile;
 pub use self::search::{DebugFileSource, Search, hex};
 pub(crate) use self::table::SymbolTable;
+use crate::address::ModuleOffset;
 use crate::image::Limit;
 use crate::{Error, Image, Result};
 
@@ -38,7 +39,7 @@ const MINI_DEBUG_INFO: Limit = Limit::new("MiniDebugInfo", 128 << 20);
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Resolved {
     /// The offset of the function that holds the address, or of the part of it that does.
-    pub function_start: u64,
+    pub function_start: ModuleOffset,
     pub function_size: u64,
     /// Never empty. The innermost inlined function is first, and the real function last.
     pub frames: Vec<SourceFrame>,
@@ -115,8 +116,8 @@ impl Symbols {
         }
     }
 
-    /// What is at an ELF virtual address, or `None` if the image has no name for it.
-    pub fn resolve(&mut self, offset: u64) -> Option<Resolved> {
+    /// Returns what is at `offset`, or `None` if the image has no name for it.
+    pub fn resolve(&mut self, ModuleOffset(offset): ModuleOffset) -> Option<Resolved> {
         let (search, problems) = (self.search.as_ref(), &self.problems);
         if let Err(error) = self.image.sections() {
             problems.note(error);
@@ -187,7 +188,7 @@ impl Symbols {
         let room = || {
             self.search
                 .as_ref()
-                .map_or(u64::MAX, |it| it.host.memory_left() / 2)
+                .map_or(u64::MAX, |it| it.source.memory_left() / 2)
         };
         let symtab = |file: Option<&Image>| match file {
             Some(file) => SymbolTable::load(image, file, elf::SHT_SYMTAB, room),
@@ -261,7 +262,7 @@ impl Resolved {
     pub(crate) fn new(function: Range<u64>, frames: Vec<SourceFrame>) -> Self {
         let function_size = function.end.saturating_sub(function.start);
         Self {
-            function_start: function.start,
+            function_start: ModuleOffset(function.start),
             function_size,
             frames,
         }

@@ -43,7 +43,7 @@ pub struct Search {
     pub path: PathBuf,
     /// Searched before `/usr/lib/debug`.
     pub directories: Vec<PathBuf>,
-    pub host: Arc<dyn DebugFileSource>,
+    pub source: Arc<dyn DebugFileSource>,
 }
 
 /// A file that passed the check, and where it was found.
@@ -166,14 +166,14 @@ impl Search {
         let mut seen = HashSet::new();
         paths.retain(|path| path.is_absolute() && seen.insert(path.clone()));
         let opened = paths.into_iter().flat_map(|path| {
-            let files = self.host.open(&path).into_iter();
+            let files = self.source.open(&path).into_iter();
             files.map(move |file| (path.clone(), file))
         });
         opened.filter_map(move |(path, file)| {
             let mut image = admit(file, &check)
                 .inspect_err(|error| problems.refuse(&path, error))
                 .ok()?;
-            self.host.keep(&mut image);
+            self.source.keep(&mut image);
             let path = Some(path);
             Some(DebugFile { image, path })
         })
@@ -194,7 +194,7 @@ impl Search {
         problems: &Problems,
         check: impl Fn(&Image) -> Result<()>,
     ) -> Option<DebugFile> {
-        let file = self.host.download(build_id);
+        let file = self.source.download(build_id);
         let file = file.inspect_err(|error| problems.note(error)).ok()??;
         let image = admit(Ok(file), check)
             .inspect_err(|error| problems.refuse(Path::new("debuginfod's file"), error))

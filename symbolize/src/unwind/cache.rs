@@ -1,12 +1,14 @@
 //! A cache of fixed size, two entries to a set.
 
+use crate::address::ModuleOffset;
+
 const SET_BITS: u32 = 14;
 
 /// A place in an image. The default matches none, as no image has the id 0.
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
 pub(super) struct Key {
     pub image: u64,
-    pub offset: u64,
+    pub offset: ModuleOffset,
 }
 
 pub(super) struct Cache<T> {
@@ -22,7 +24,7 @@ impl<T: Copy + Default> Cache<T> {
 
     #[inline]
     pub fn get_or_insert(&mut self, key: Key, compute: impl FnOnce() -> T) -> &T {
-        let hash = (key.offset ^ key.image.rotate_left(32)).wrapping_mul(0x9e37_79b9_7f4a_7c15);
+        let hash = (key.offset.0 ^ key.image.rotate_left(32)).wrapping_mul(0x9e37_79b9_7f4a_7c15);
         let set = &mut self.sets[(hash >> (u64::BITS - SET_BITS)) as usize];
         if set[0].0 != key {
             set.swap(0, 1);

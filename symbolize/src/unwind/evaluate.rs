@@ -7,6 +7,7 @@ use gimli::{
 };
 
 use super::Arrival;
+use crate::address::{ModuleOffset, ProcessAddress};
 use crate::arch::{IP, REGISTER_COUNT, SP};
 use crate::cfi::Bytes;
 use crate::{End, Image, Memory, Registers};
@@ -18,13 +19,13 @@ const MAX_CACHED_ROWS: usize = 2048;
 
 /// The rows that were last used. Finding one runs its entry from the start.
 #[derive(Default)]
-pub(super) struct Rows(HashMap<(u64, u64), Option<Row>>);
+pub(super) struct Rows(HashMap<(u64, ModuleOffset), Option<Row>>);
 
 impl Rows {
     pub fn get(
         &mut self,
         image: &Image,
-        offset: u64,
+        offset: ModuleOffset,
         context: &mut UnwindContext<usize>,
     ) -> Option<&Row> {
         if self.0.len() == MAX_CACHED_ROWS {
@@ -46,9 +47,13 @@ pub(super) struct Row {
 }
 
 impl Row {
-    fn find(image: &Image, offset: u64, context: &mut UnwindContext<usize>) -> Option<Self> {
-        let entry = image.unwind_entry(offset).ok()??;
-        let row = entry.row(context, offset)?;
+    fn find(
+        image: &Image,
+        offset: ModuleOffset,
+        context: &mut UnwindContext<usize>,
+    ) -> Option<Self> {
+        let entry = image.unwind_entry(offset.0).ok()??;
+        let row = entry.row(context, offset.0)?;
         let is_general = |it: &&(Register, _)| usize::from(it.0.0) < REGISTER_COUNT;
         let registers: Vec<_> = row.registers().filter(is_general).cloned().collect();
         let of_cfa = match *row.cfa() {
@@ -96,6 +101,7 @@ impl Row {
         let stated_sp = self.register(Register(SP.into()));
         let switches_stack = stated_sp.is_some() || self.is_signal_trampoline;
         let sp = stated_sp.map_or(Ok(cfa), |rule| value(SP.into(), rule))?;
+        let (ip, sp) = (ProcessAddress(ip), ProcessAddress(sp));
         // `vfork` keeps its return address in a register, so the stack pointer may stay where it is.
         let before = (frame.registers.sp(), frame.registers.ip());
         if (sp, ip) == before || sp < before.0 && !switches_stack {
@@ -133,7 +139,9 @@ impl<S: Memory> Callee<'_, S> {
     }
 
     fn load(&self, address: u64) -> Result<u64, End> {
-        self.memory.read_u64(address).ok_or(End::StackMissing)
+        self.memory
+            .read_u64(ProcessAddress(address))
+            .ok_or(End::StackMissing)
     }
 
     fn recover(&self, register: Register, rule: RegisterRule<usize>, cfa: u64) -> Result<u64, End> {

@@ -11,6 +11,7 @@ use gimli::UnwindContext;
 use self::cache::{Cache, Key};
 use self::rule::{Place, Rule};
 pub(crate) use self::rule::{Saved, Step};
+use crate::address::{ModuleOffset, ProcessAddress};
 use crate::address_space::Region;
 use crate::arch::{self, CALLEE_SAVED, FP, RESULT, WORD};
 use crate::{AddressSpace, Image, Registers};
@@ -23,7 +24,7 @@ const MAX_SCANNED_WORDS: u64 = 512;
 /// The copied memory of a thread. It should begin 128 bytes below the stack pointer, since tables
 /// may place saved registers in the red zone.
 pub trait Memory {
-    fn read_u64(&self, address: u64) -> Option<u64>;
+    fn read_u64(&self, address: ProcessAddress) -> Option<u64>;
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -31,7 +32,7 @@ pub struct Frame<M> {
     pub module: M,
     /// The offset to look up: inside the call for a caller, and exact for the leaf, a frame that a
     /// signal interrupted and a signal trampoline.
-    pub offset: u64,
+    pub offset: ModuleOffset,
     /// A frame pointer or a like guess led here. If the code before keeps none, frames are missing in between.
     pub by_frame_pointer: bool,
 }
@@ -226,7 +227,7 @@ impl<M: Copy, S: Memory> Walk<'_, M, S> {
         };
         for words in u64::from(after_call)..=1 {
             let slot = self.registers.sp().wrapping_add(words * WORD);
-            let word = self.memory.read_u64(slot).ok_or(end)?;
+            let word = self.memory.read_u64(slot).map(ProcessAddress).ok_or(end)?;
             if self.return_site(word).is_some() {
                 self.registers.return_to(word, slot.wrapping_add(WORD));
                 return Ok(Arrival::FramePointer);
@@ -241,7 +242,7 @@ impl<M: Copy, S: Memory> Walk<'_, M, S> {
             Arrival::Interrupted => self
                 .take_checked(Step::ON_ENTRY)
                 .map_err(|_| End::NoMapping),
-            Arrival::Return if self.registers.ip() == 0 => Err(End::ZeroReturn),
+            Arrival::Return if self.registers.ip().0 == 0 => Err(End::ZeroReturn),
             _ => Err(End::NoMapping),
         }
     }
@@ -263,12 +264,12 @@ impl<M: Copy, S: Memory> Walk<'_, M, S> {
     /// only, in which no frame can lie between: the frame pointer points at it, or it returns to
     /// the thread's entry point, as it does from musl's start-up code.
     fn leave_without_rule(&mut self, image: &Image) -> Result<Arrival, End> {
-        let frame_pointer = self.registers.read(FP, self.memory);
+        let frame_pointer = self.registers.read(FP, self.memory).map(ProcessAddress);
         if image.is_go() {
             // Go always keeps the chain, which may cross to another stack. It cuts it with zero
             // where the scheduler takes over from a goroutine.
             return match frame_pointer? {
-                0 => Err(End::NoRule),
+                ProcessAddress(0) => Err(End::NoRule),
                 record => self.follow_record(record),
             };
         }
@@ -280,7 +281,11 @@ impl<M: Copy, S: Memory> Walk<'_, M, S> {
             if frame_pointer == Ok(slot.wrapping_sub(WORD)) && index > 0 {
                 return self.follow_frame_pointer();
             }
-            let word = self.memory.read_u64(slot).ok_or(End::NoRule)?;
+            let word = self
+                .memory
+                .read_u64(slot)
+                .map(ProcessAddress)
+                .ok_or(End::NoRule)?;
             let Some((image, offset)) = self.return_site(word) else {
                 continue;
             };
@@ -301,18 +306,19 @@ impl<M: Copy, S: Memory> Walk<'_, M, S> {
     }
 
     fn follow_frame_pointer(&mut self) -> Result<Arrival, End> {
-        let record = self.registers.read(FP, self.memory)?;
-        if record < self.registers.sp() || record % WORD != 0 {
+        let record = ProcessAddress(self.registers.read(FP, self.memory)?);
+        if record < self.registers.sp() || record.0 % WORD != 0 {
             return Err(End::NoRule);
         }
         self.follow_record(record)
     }
 
     /// A frame record is the caller's frame pointer, with the return address above it.
-    fn follow_record(&mut self, record: u64) -> Result<Arrival, End> {
+    fn follow_record(&mut self, record: ProcessAddress) -> Result<Arrival, End> {
         let ip = self
             .memory
             .read_u64(record.wrapping_add(WORD))
+            .map(ProcessAddress)
             .ok_or(End::StackMissing)?;
         if !self.may_return_to(ip) {
             return Err(End::NoRule);
@@ -326,7 +332,7 @@ impl<M: Copy, S: Memory> Walk<'_, M, S> {
     }
 
     /// Code without an image cannot be read, so any address in it passes.
-    fn may_return_to(&mut self, address: u64) -> bool {
+    fn may_return_to(&mut self, address: ProcessAddress) -> bool {
         self.return_site(address).is_some()
             || (self.space.region(address.wrapping_sub(1))).is_some_and(|it| it.image.is_none())
     }
@@ -334,7 +340,7 @@ impl<M: Copy, S: Memory> Walk<'_, M, S> {
 
 impl<'a, M: Copy, S> Walk<'a, M, S> {
     /// The image and offset of `address`, if its code shows that functions return there.
-    fn return_site(&mut self, address: u64) -> Option<(&'a Image, u64)> {
+    fn return_site(&mut self, address: ProcessAddress) -> Option<(&'a Image, ModuleOffset)> {
         let region = self.space.region(address.wrapping_sub(1))?;
         let (image, offset) = (region.image.as_deref()?, region.offset(address));
         let key = Key {
@@ -342,9 +348,9 @@ impl<'a, M: Copy, S> Walk<'a, M, S> {
             offset,
         };
         let is_return_site = self.unwinder.return_addresses.get_or_insert(key, || {
-            arch::follows_call(image, offset)
-                || arch::returns_from_signal(image, offset)
-                || arch::go_top_frame(image, offset)
+            arch::follows_call(image, offset.0)
+                || arch::returns_from_signal(image, offset.0)
+                || arch::go_top_frame(image, offset.0)
         });
         is_return_site.then_some((image, offset))
     }

@@ -2,6 +2,7 @@
 
 use gimli::{CfaRule, Register, RegisterRule, UnwindContext};
 
+use crate::address::{ModuleOffset, ProcessAddress};
 use crate::arch::{self, CALLEE_SAVED, FP, IP, Landmark, REGISTER_COUNT, WORD};
 use crate::cfi::{BadTable, Row};
 use crate::go::GoFunction;
@@ -10,7 +11,7 @@ use crate::{End, Image, Memory, Registers};
 /// An offset in an image, and how the thread came to be there.
 #[derive(Clone, Copy)]
 pub(super) struct Place {
-    pub offset: u64,
+    pub offset: ModuleOffset,
     /// It is a return address, not the place of a sample or a signal.
     pub after_call: bool,
 }
@@ -19,7 +20,7 @@ impl Place {
     /// An offset inside the instruction in progress. A call that never returns may be the last
     /// of its function, and then the return address belongs to the next.
     #[inline]
-    pub fn lookup(self) -> u64 {
+    pub fn lookup(self) -> ModuleOffset {
         self.offset.wrapping_sub(self.after_call.into())
     }
 }
@@ -48,28 +49,30 @@ pub(super) enum Rule {
 impl Rule {
     #[cold]
     pub fn find(image: &Image, place: Place, context: &mut UnwindContext<usize>) -> Self {
-        if let Some(function) = image.go_table().and_then(|it| it.find(place.lookup())) {
+        if let Some(function) = image.go_table().and_then(|it| it.find(place.lookup().0)) {
             return Self::of_go(image, &function, place);
         }
-        if place.after_call && arch::go_top_frame(image, place.offset) {
+        if place.after_call && arch::go_top_frame(image, place.offset.0) {
             return Self::Outermost;
         }
         // With `endbr64`, the table marks `_start` as outermost only from its second instruction.
-        if place.lookup() == image.entry_point() && arch::in_program_entry(image, place.lookup()) {
+        if place.lookup().0 == image.entry_point()
+            && arch::in_program_entry(image, place.lookup().0)
+        {
             return Self::Outermost;
         }
-        let entry = match image.unwind_entry(place.lookup()) {
+        let entry = match image.unwind_entry(place.lookup().0) {
             Ok(Some(entry)) => entry,
             Ok(None) => return Self::without_table(image, place),
             Err(BadTable) => return Self::BadTable,
         };
         if entry.fde.is_signal_trampoline() {
-            return match arch::returns_from_signal(image, place.offset) {
+            return match arch::returns_from_signal(image, place.offset.0) {
                 true => Self::SignalReturn,
                 false => Self::Evaluate,
             };
         }
-        let Some(row) = entry.row(context, place.lookup()) else {
+        let Some(row) = entry.row(context, place.lookup().0) else {
             return Self::BadTable;
         };
         match row.register(Register(IP.into())) {
@@ -85,9 +88,9 @@ impl Rule {
         if place.after_call && function.borrows_system_stack() {
             return Self::SystemStack;
         }
-        match function.frame_size(place.lookup()) {
+        match function.frame_size(place.lookup().0) {
             Some(size) if !function.switches_stack() => {
-                match arch::returns_from_signal(image, place.offset) {
+                match arch::returns_from_signal(image, place.offset.0) {
                     true => Self::SignalReturn,
                     false => Self::Table(Step::of_go_frame(size, place.after_call)),
                 }
@@ -97,19 +100,19 @@ impl Rule {
     }
 
     fn without_table(image: &Image, place: Place) -> Self {
-        if arch::returns_from_signal(image, place.offset) {
+        if arch::returns_from_signal(image, place.offset.0) {
             return Self::SignalReturn;
         }
         // Go switches stacks in the middle of functions, and only its frame pointers follow.
         // V8's built-ins pop their arguments, by a count that only a frame pointer gets past.
-        if place.after_call && (image.is_go() || image.may_be_v8_builtin(place.lookup())) {
+        if place.after_call && (image.is_go() || image.may_be_v8_builtin(place.lookup().0)) {
             return Self::Missing;
         }
-        let landmark = arch::landmark(image, place.lookup());
+        let landmark = arch::landmark(image, place.lookup().0);
         if let Some(Landmark::Entry) = landmark {
             return Self::Outermost;
         }
-        match arch::rule_from_code(image, place.offset, place.after_call) {
+        match arch::rule_from_code(image, place.offset.0, place.after_call) {
             None => Self::Missing,
             Some(rule) => match (rule.base_slot, landmark) {
                 (Some(slot), _) => Self::Realigned(slot, rule.step),
@@ -201,7 +204,7 @@ impl Step {
 
     #[inline]
     pub fn take(&self, registers: &mut Registers, memory: &impl Memory) -> Result<(), End> {
-        let base = registers.read(self.cfa_register, memory)?;
+        let base = ProcessAddress(registers.read(self.cfa_register, memory)?);
         let cfa = base.wrapping_add_signed(self.cfa_offset.into());
         if cfa <= registers.sp() {
             return Err(End::NoProgress);
@@ -222,7 +225,7 @@ impl Step {
                 }
             }
         }
-        registers.return_to(ip, cfa);
+        registers.return_to(ProcessAddress(ip), cfa);
         Ok(())
     }
 }

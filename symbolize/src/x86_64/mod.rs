@@ -10,8 +10,8 @@ pub(crate) use code::{instructions_and_targets, jump_target, plt_stubs, straight
 pub(crate) use landmarks::{
     Landmark, follows_call, go_top_frame, in_program_entry, landmark, returns_from_signal,
 };
-pub use registers::Registers;
 pub(crate) use registers::{CALLEE_SAVED, FP, IP, REGISTER_COUNT, RESULT, SP};
+pub use registers::{RegisterWords, Registers};
 pub(crate) use simulate::rule_from_code;
 
 use object::elf;

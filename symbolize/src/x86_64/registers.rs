@@ -1,4 +1,5 @@
 use super::WORD;
+use crate::address::ProcessAddress;
 use crate::{End, Memory};
 
 pub(crate) const REGISTER_COUNT: usize = 17;
@@ -16,10 +17,14 @@ const MCONTEXT_OFFSET: u64 = 40;
 const SIGCONTEXT: [u8; REGISTER_COUNT] =
     [8, 9, 10, 11, 12, 13, 14, 15, 5, 4, FP, 3, 1, 0, 2, SP, IP];
 
+/// The values of all registers, in DWARF's order: rax, rdx, rcx, rbx, rsi, rdi, rbp, rsp, r8 to
+/// r15, rip.
+pub type RegisterWords = [u64; REGISTER_COUNT];
+
 /// A thread's general registers and instruction pointer.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Registers {
-    words: [u64; REGISTER_COUNT],
+    words: RegisterWords,
     /// A bit for each register that has a value.
     known: u32,
     /// A bit for each register whose word is the address of its value. Few saved registers are
@@ -28,8 +33,7 @@ pub struct Registers {
 }
 
 impl Registers {
-    /// In DWARF order: rax, rdx, rcx, rbx, rsi, rdi, rbp, rsp, r8 to r15, rip.
-    pub fn new(words: [u64; 17]) -> Self {
+    pub fn new(words: RegisterWords) -> Self {
         Self {
             words,
             known: (1 << REGISTER_COUNT) - 1,
@@ -38,13 +42,13 @@ impl Registers {
     }
 
     #[inline]
-    pub fn ip(&self) -> u64 {
-        self.words[IP as usize]
+    pub fn ip(&self) -> ProcessAddress {
+        ProcessAddress(self.words[IP as usize])
     }
 
     #[inline]
-    pub fn sp(&self) -> u64 {
-        self.words[SP as usize]
+    pub fn sp(&self) -> ProcessAddress {
+        ProcessAddress(self.words[SP as usize])
     }
 
     #[inline]
@@ -56,7 +60,9 @@ impl Registers {
         if self.spilled & (1 << register) == 0 {
             return Ok(word);
         }
-        memory.read_u64(word).ok_or(End::StackMissing)
+        memory
+            .read_u64(ProcessAddress(word))
+            .ok_or(End::StackMissing)
     }
 
     #[inline]
@@ -67,8 +73,8 @@ impl Registers {
     }
 
     #[inline]
-    pub(crate) fn set_spilled(&mut self, register: u8, address: u64) {
-        self.words[register as usize] = address;
+    pub(crate) fn set_spilled(&mut self, register: u8, address: ProcessAddress) {
+        self.words[register as usize] = address.0;
         self.known |= 1 << register;
         self.spilled |= 1 << register;
     }
@@ -80,12 +86,12 @@ impl Registers {
 
     /// Moves to the caller, where only the callee-saved registers keep their values.
     #[inline]
-    pub(crate) fn return_to(&mut self, ip: u64, sp: u64) {
+    pub(crate) fn return_to(&mut self, ip: ProcessAddress, sp: ProcessAddress) {
         self.known &= CALLEE_SAVED
             .iter()
             .fold(0, |mask, register| mask | 1 << register);
-        self.set(IP, ip);
-        self.set(SP, sp);
+        self.set(IP, ip.0);
+        self.set(SP, sp.0);
     }
 
     /// Moves to the code that a signal interrupted, from the trampoline that its handler returns to.
@@ -96,11 +102,5 @@ impl Registers {
             address = address.wrapping_add(WORD);
         }
         Ok(())
-    }
-}
-
-impl From<[u64; 17]> for Registers {
-    fn from(words: [u64; 17]) -> Self {
-        Self::new(words)
     }
 }

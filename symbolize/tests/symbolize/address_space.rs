@@ -1,4 +1,4 @@
-use tracyd_symbolize::{AddressSpace, Mapping};
+use tracyd_symbolize::{AddressSpace, FileOffset, Mapping, ModuleOffset, ProcessAddress};
 
 use crate::build::bare_mapping;
 
@@ -12,14 +12,14 @@ fn mappings_replace_and_split_what_they_overlap() {
         let (start, module) = (random.u64(..SIZE), random.alphabetic());
         let (end, file_offset) = (SIZE.min(start + random.u64(..20)), random.u64(..1000));
         space.map(Mapping {
-            file_offset,
+            file_offset: FileOffset(file_offset),
             ..bare_mapping(start, end, module)
         });
         for address in start..end {
-            model[address as usize] = Some((module, file_offset + address - start));
+            model[address as usize] = Some((module, ModuleOffset(file_offset + address - start)));
         }
         assert_eq!(
-            std::array::from_fn(|address| space.locate(address as u64)),
+            std::array::from_fn(|address| space.locate(ProcessAddress(address as u64))),
             model
         );
     }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use object::{Object, ObjectSymbol};
 use tempfile::TempDir;
-use tracyd_symbolize::{AddressSpace, Image, Mapping};
+use tracyd_symbolize::{AddressSpace, FileOffset, Image, Mapping, ModuleOffset, ProcessAddress};
 
 pub struct Binary {
     pub path: PathBuf,
@@ -38,12 +38,15 @@ impl Binary {
         open(&self.path)
     }
 
-    pub fn symbol(&self, name: &str) -> u64 {
+    pub fn symbol(&self, name: &str) -> ModuleOffset {
         let bytes = self.bytes();
         let file = object::File::parse(&*bytes).unwrap();
-        file.symbol_by_name(name)
-            .unwrap_or_else(|| panic!("no symbol {name}"))
-            .address()
+        let symbol = file.symbol_by_name(name);
+        ModuleOffset(
+            symbol
+                .unwrap_or_else(|| panic!("no symbol {name}"))
+                .address(),
+        )
     }
 }
 
@@ -76,9 +79,9 @@ pub fn run(command: &str, paths: &[&Path]) -> String {
 /// A mapping without an image.
 pub fn bare_mapping(start: u64, end: u64, module: char) -> Mapping<char> {
     Mapping {
-        start,
-        end,
-        file_offset: 0,
+        start: ProcessAddress(start),
+        end: ProcessAddress(end),
+        file_offset: FileOffset(0),
         image: None,
         anonymous: true,
         module,
@@ -88,7 +91,7 @@ pub fn bare_mapping(start: u64, end: u64, module: char) -> Mapping<char> {
 /// Maps an image's code so that its offset 0 is at `base`.
 pub fn load(space: &mut AddressSpace<char>, image: &Arc<Image>, base: u64, module: char) {
     for segment in image.segments().iter().filter(|segment| segment.executable) {
-        let start = base.wrapping_add(segment.address);
+        let start = base.wrapping_add(segment.module_offset.0);
         space.map(Mapping {
             file_offset: segment.file_offset,
             image: Some(Arc::clone(image)),

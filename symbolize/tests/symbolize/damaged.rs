@@ -5,7 +5,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use object::{Object, ObjectSection};
-use tracyd_symbolize::{AddressSpace, End, Image, Symbols, Unwinder};
+use tracyd_symbolize::{AddressSpace, End, Image, ModuleOffset, Symbols, Unwinder};
 
 use crate::build::{Binary, load};
 use crate::names::CPP_STEP;
@@ -17,12 +17,12 @@ fn section_range(bytes: &[u8], name: &str) -> Range<usize> {
     start as usize..(start + size) as usize
 }
 
-pub fn end_at(image: &Arc<Image>, offset: u64) -> End {
+pub fn end_at(image: &Arc<Image>, offset: ModuleOffset) -> End {
     let mut space = AddressSpace::new();
     load(&mut space, image, 0, 'e');
     Unwinder::new().unwind(
         &space,
-        registers_at(offset, &[]),
+        registers_at(offset.0, &[]),
         &Words(&[]),
         &mut Vec::new(),
     )
@@ -195,7 +195,7 @@ fn random_damage_never_panics() {
             for _ in 0..40 {
                 let registers = registers_at(address(), &[(6, STACK + 64)]);
                 unwinder.unwind(&space, registers, &Words(&stack), &mut Vec::new());
-                named += u64::from(symbols.resolve(address()).is_some());
+                named += u64::from(symbols.resolve(ModuleOffset(address())).is_some());
             }
             opened += 1;
         }

@@ -6,7 +6,7 @@ use std::path::Path;
 use std::process::Command;
 use std::sync::Arc;
 
-use tracyd_symbolize::{DebugFileSource, Search, SourceFrame, Symbols, hex};
+use tracyd_symbolize::{DebugFileSource, ModuleOffset, Search, SourceFrame, Symbols, hex};
 
 use crate::build::{Binary, open, source_path};
 use crate::names::CPP_STEP;
@@ -34,7 +34,7 @@ impl DebugFileSource for Disk {
 /// `inline.cpp`, built as `program` in a directory that has an empty `--debug-dir`, `debug`.
 struct Build {
     binary: Binary,
-    marker: u64,
+    marker: ModuleOffset,
 }
 
 impl Build {
@@ -69,7 +69,7 @@ impl Build {
         Search {
             path: self.binary.path.clone(),
             directories: vec![self.directory().join("debug")],
-            host: Arc::new(Disk { memory_left }),
+            source: Arc::new(Disk { memory_left }),
         }
     }
 

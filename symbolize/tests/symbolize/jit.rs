@@ -2,15 +2,16 @@
 
 use std::fs::File;
 use std::io::Write;
+use std::ops::Range;
 use std::os::unix::fs::FileExt;
 
-use tracyd_symbolize::{JitFunctions, MapTail, PerfMap};
+use tracyd_symbolize::{JitFunctions, MapTail, PerfMap, ProcessAddress};
 
 /// The start and name of each line that is new.
 fn read(map: &mut PerfMap) -> Vec<(u64, String)> {
     let (size, mut lines) = (map.file().metadata().unwrap().len(), Vec::new());
     let mut add =
-        |line: tracyd_symbolize::MapLine| lines.push((line.addresses.start, line.name.into()));
+        |line: tracyd_symbolize::MapLine| lines.push((line.addresses.start.0, line.name.into()));
     while map.read(size, &mut add).unwrap() {}
     lines
 }
@@ -21,8 +22,14 @@ fn empty_map() -> (File, PerfMap) {
     (file, map)
 }
 
+pub fn code(range: Range<u64>) -> Range<ProcessAddress> {
+    ProcessAddress(range.start)..ProcessAddress(range.end)
+}
+
 fn name_at(functions: &JitFunctions, address: u64, time: u64) -> &str {
-    functions.name(functions.key(address, time)).unwrap_or("")
+    functions
+        .name(functions.key(ProcessAddress(address), time))
+        .unwrap_or("")
 }
 
 #[test]
@@ -72,19 +79,21 @@ fn only_the_last_line_is_read_after_the_others_are_skipped() {
 #[test]
 fn a_key_means_the_function_of_its_time_for_good() {
     let mut functions = JitFunctions::default();
-    let before_its_line = functions.key(0x110, 5);
-    functions.insert(0x100..0x200, "old", 10..10).unwrap();
-    assert_eq!(functions.key(0x110, 15), before_its_line);
-    functions.insert(0x180..0x280, "new", 20..20).unwrap();
+    let before_its_line = functions.key(ProcessAddress(0x110), 5);
+    functions.insert(code(0x100..0x200), "old", 10..10).unwrap();
+    assert_eq!(functions.key(ProcessAddress(0x110), 15), before_its_line);
+    functions.insert(code(0x180..0x280), "new", 20..20).unwrap();
     assert_eq!(
         [19, 20].map(|time| name_at(&functions, 0x180, time)),
         ["old", "new"]
     );
 
     // The rest of the old function is free, and belongs to whichever is listed there next.
-    let freed = functions.key(0x110, 25);
+    let freed = functions.key(ProcessAddress(0x110), 25);
     assert_eq!(functions.name(freed), None);
-    functions.insert(0x100..0x120, "next", 30..30).unwrap();
+    functions
+        .insert(code(0x100..0x120), "next", 30..30)
+        .unwrap();
     assert_eq!(
         [before_its_line, freed].map(|key| functions.name(key).unwrap()),
         ["old", "next"]
@@ -92,10 +101,10 @@ fn a_key_means_the_function_of_its_time_for_good() {
 }
 
 #[test]
-fn code_that_was_replaced_at_an_unknown_time_has_no_name_meanwhile() {
+pub fn code_that_was_replaced_at_an_unknown_time_has_no_name_meanwhile() {
     let mut functions = JitFunctions::default();
-    functions.insert(0x100..0x200, "old", 10..10).unwrap();
-    functions.insert(0x100..0x200, "new", 20..40).unwrap();
+    functions.insert(code(0x100..0x200), "old", 10..10).unwrap();
+    functions.insert(code(0x100..0x200), "new", 20..40).unwrap();
     assert_eq!(
         [19, 30, 40].map(|time| name_at(&functions, 0x100, time)),
         ["old", "", "new"]
@@ -105,14 +114,23 @@ fn code_that_was_replaced_at_an_unknown_time_has_no_name_meanwhile() {
 #[test]
 fn a_new_listing_keeps_what_it_repeats_and_ends_the_rest() {
     let mut functions = JitFunctions::default();
-    functions.insert(0x100..0x200, "stays", 10..10).unwrap();
-    functions.insert(0x200..0x300, "goes", 10..10).unwrap();
-    let key = functions.key(0x100, 15);
+    functions
+        .insert(code(0x100..0x200), "stays", 10..10)
+        .unwrap();
+    functions
+        .insert(code(0x200..0x300), "goes", 10..10)
+        .unwrap();
+    let key = functions.key(ProcessAddress(0x100), 15);
     functions.begin_listing();
-    functions.insert(0x100..0x200, "stays", 20..20).unwrap();
+    functions
+        .insert(code(0x100..0x200), "stays", 20..20)
+        .unwrap();
     functions.end_listing(30);
     assert_eq!(
-        (functions.key(0x100, 35), functions.name(key)),
+        (
+            functions.key(ProcessAddress(0x100), 35),
+            functions.name(key)
+        ),
         (key, Some("stays"))
     );
     assert_eq!(
@@ -124,12 +142,12 @@ fn a_new_listing_keeps_what_it_repeats_and_ends_the_rest() {
 #[test]
 fn endless_reuse_forgets_only_the_distant_past() {
     let mut functions = JitFunctions::default();
-    functions.insert(0..0x10, "stays", 0..0).unwrap();
+    functions.insert(code(0..0x10), "stays", 0..0).unwrap();
     let place = |time: u64| 0x100 + time * 7919 % 0x1000;
     for time in 1..=200_000 {
         let (start, name) = (place(time), format!("{time:0500}"));
         functions
-            .insert(start..start + 0x40, &name, time..time)
+            .insert(code(start..start + 0x40), &name, time..time)
             .unwrap();
     }
     let number = |time| name_at(&functions, place(time), time).parse::<u64>().ok();
@@ -137,5 +155,5 @@ fn endless_reuse_forgets_only_the_distant_past() {
         [1, 199_000, 200_000].map(number),
         [None, Some(199_000), Some(200_000)]
     );
-    assert_eq!(functions.name(0), Some("stays"));
+    assert_eq!(functions.name(ProcessAddress(0).into()), Some("stays"));
 }

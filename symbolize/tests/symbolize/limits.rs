@@ -8,10 +8,13 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
 use object::{Object, ObjectSection};
-use tracyd_symbolize::{DebugFileSource, End, Image, JitFunctions, Search, Symbols};
+use tracyd_symbolize::{
+    DebugFileSource, End, Image, JitFunctions, JitKey, ProcessAddress, Search, Symbols,
+};
 
 use crate::build::Binary;
 use crate::damaged::end_at;
+use crate::jit::code;
 use crate::words::{Fixture, frames_library};
 
 /// In a sparse file that is large enough for it.
@@ -54,17 +57,24 @@ fn an_oversized_symbol_table_is_not_read() {
 #[test]
 fn an_oversized_perf_map_keeps_its_first_names() {
     let (mut functions, name) = (JitFunctions::default(), "x".repeat(1 << 10));
-    let mut insert = |index: u64| functions.insert(index << 4..(index + 1) << 4, &name, 0..0);
+    let mut insert = |index: u64| functions.insert(code(index << 4..(index + 1) << 4), &name, 0..0);
     let errors = Vec::from_iter((1..=62_000).filter_map(|index| insert(index).err()));
     let error = format!("{}", errors[0]);
     assert!(
         errors.len() == 1 && error.contains("JIT names are over the limit"),
         "{error}"
     );
-    assert!(functions.name(1 << 4).is_some() && functions.name(62_000 << 4).is_none());
+    assert!(
+        functions.name(JitKey(1 << 4)).is_some() && functions.name(JitKey(62_000 << 4)).is_none()
+    );
     // A line that finds no room still ends the function whose place it takes.
-    functions.insert(1 << 4..2 << 4, "other", 1..1).unwrap();
-    assert_eq!(functions.name(functions.key(1 << 4, 1)), None);
+    functions
+        .insert(code(1 << 4..2 << 4), "other", 1..1)
+        .unwrap();
+    assert_eq!(
+        functions.name(functions.key(ProcessAddress(1 << 4), 1)),
+        None
+    );
 }
 
 #[test]
@@ -144,7 +154,7 @@ fn dwarf_that_takes_too_much_work_or_memory_leaves_the_symbol_table() {
     let dwindling = Search {
         path: "".into(),
         directories: Vec::new(),
-        host: Arc::new(Dwindling(0.into())),
+        source: Arc::new(Dwindling(0.into())),
     };
     for (flags, search, problem) in [
         (0, None, "too many entries share its parts"),

@@ -9,7 +9,7 @@ use nix::libc::SYS_mmap;
 use nix::sys::ptrace;
 use nix::sys::signal::Signal;
 use nix::sys::wait::WaitStatus;
-use tracyd_symbolize::{End, Registers};
+use tracyd_symbolize::{End, ProcessAddress, Registers};
 
 use crate::build::Binary;
 use crate::tracee::{Tracee, registers};
@@ -20,7 +20,7 @@ const MAX_INSTRUCTION: u64 = 15;
 #[derive(Default)]
 struct ShadowStack {
     /// The stack pointer at which each is left, and the address that its frame should show.
-    callers: Vec<(u64, u64)>,
+    callers: Vec<(ProcessAddress, ProcessAddress)>,
     previous: Option<Registers>,
     entering_handler: bool,
 }
@@ -30,14 +30,16 @@ impl ShadowStack {
         let Some(before) = self.previous.replace(now) else {
             return;
         };
-        let top = || tracee.word(now.sp()).unwrap();
+        let top = || ProcessAddress(tracee.word(now.sp()).unwrap());
         if std::mem::take(&mut self.entering_handler) {
-            self.callers
-                .extend([(before.sp(), before.ip()), (now.sp() + 8, top())]);
-        } else if now.sp() == before.sp() - 8
-            && (1..=MAX_INSTRUCTION).contains(&top().wrapping_sub(before.ip()))
+            self.callers.extend([
+                (before.sp(), before.ip()),
+                (now.sp().wrapping_add(8), top()),
+            ]);
+        } else if now.sp() == before.sp().wrapping_sub(8)
+            && (1..=MAX_INSTRUCTION).contains(&top().0.wrapping_sub(before.ip().0))
         {
-            self.callers.push((before.sp(), top() - 1));
+            self.callers.push((before.sp(), top().wrapping_sub(1)));
         } else {
             // The alternate signal stack lies below the usual one.
             self.callers.retain(|&(sp, _)| sp > now.sp());

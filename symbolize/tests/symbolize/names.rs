@@ -1,13 +1,13 @@
 use std::path::Path;
 
-use tracyd_symbolize::Symbols;
+use tracyd_symbolize::{ModuleOffset, Symbols};
 
 use crate::build::{Binary, open, run, source_path};
 use crate::words::frames_library;
 
 pub const CPP_STEP: &str = "game::(anonymous namespace)::step(int)";
 
-fn name_at(symbols: &mut Symbols, offset: u64) -> Option<String> {
+fn name_at(symbols: &mut Symbols, offset: ModuleOffset) -> Option<String> {
     Some(symbols.resolve(offset)?.frames.pop()?.function)
 }
 
@@ -28,7 +28,7 @@ fn assert_inlined(binary: &Binary, source: &str, functions: [&str; 3]) {
         assert_eq!((&*frame.function, frame.line), (function, Some(line)));
         assert_eq!(frame.file.as_deref(), path.to_str());
     }
-    assert!(marker - resolved.function_start < resolved.function_size);
+    assert!(marker.0 - resolved.function_start.0 < resolved.function_size);
     assert_eq!(symbols.problems(), [""; 0]);
 }
 
@@ -88,7 +88,7 @@ fn the_public_alias_names_its_own_bytes_only() {
         Symbols::new(&binary.image()),
     );
     assert_eq!(name_at(&mut symbols, start).unwrap(), "public_name");
-    assert_eq!(name_at(&mut symbols, start + 1), None);
+    assert_eq!(name_at(&mut symbols, start.wrapping_add(1)), None);
 }
 
 #[test]
@@ -104,7 +104,7 @@ fn libc_functions_have_their_usual_names() {
             .lines()
             .find(|line| line.ends_with(&format!(" {name}")))
             .unwrap();
-        let address = u64::from_str_radix(&line[..16], 16).unwrap();
+        let address = ModuleOffset(u64::from_str_radix(&line[..16], 16).unwrap());
         assert_eq!(name_at(&mut symbols, address).unwrap(), name);
     }
 }
@@ -114,10 +114,13 @@ fn a_vdso_export_lends_its_name_to_the_function_that_it_jumps_to() {
     let binary = frames_library();
     let export = binary.symbol("__vdso_time");
     let mut symbols = Symbols::new(&binary.edit("strip").image());
-    let body = symbols.resolve(export + 18).unwrap();
-    assert_eq!((body.function_start, body.function_size), (export + 16, 3));
+    let body = symbols.resolve(export.wrapping_add(18)).unwrap();
+    assert_eq!(
+        (body.function_start, body.function_size),
+        (export.wrapping_add(16), 3)
+    );
     assert_eq!(body.frames[0].function, "__vdso_time");
-    assert_eq!(name_at(&mut symbols, export + 32), None);
+    assert_eq!(name_at(&mut symbols, export.wrapping_add(32)), None);
 }
 
 #[test]
@@ -135,9 +138,9 @@ fn plt_stubs_have_the_names_that_objdump_gives() {
             .filter_map(|line| line.strip_suffix("@plt>:")?.split_once(" <"));
         let checked = stubs.inspect(|(address, name)| {
             let address = u64::from_str_radix(address, 16).unwrap();
-            let stub = symbols.resolve(address + 5).unwrap();
+            let stub = symbols.resolve(ModuleOffset(address + 5)).unwrap();
             assert_eq!(stub.frames[0].function, format!("{name}@plt"));
-            assert_eq!(stub.function_start, address);
+            assert_eq!(stub.function_start.0, address);
         });
         assert!(checked.count() > 5, "{options}");
     }

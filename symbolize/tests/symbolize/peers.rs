@@ -7,7 +7,8 @@ use std::process::Command;
 
 use object::{Object, ObjectSymbol, SymbolKind};
 use tracyd_symbolize::{
-    AddressSpace, End, Mapping, Memory, Registers, SourceFrame, Symbols, Unwinder, demangle,
+    AddressSpace, End, FileOffset, Mapping, Memory, ModuleOffset, ProcessAddress, Registers,
+    SourceFrame, Symbols, Unwinder, demangle,
 };
 use tracyd_test_support::large::{Ceph, pants_engine};
 
@@ -17,13 +18,13 @@ const RED_ZONE: u64 = 128;
 const ADDRESSES: usize = 10_000;
 
 struct Stack {
-    start: u64,
+    start: ProcessAddress,
     hex: String,
 }
 
 impl Memory for Stack {
-    fn read_u64(&self, address: u64) -> Option<u64> {
-        let offset = usize::try_from(address.checked_sub(self.start)?.checked_mul(2)?).ok()?;
+    fn read_u64(&self, address: ProcessAddress) -> Option<u64> {
+        let offset = usize::try_from(address.bytes_after(self.start)?.checked_mul(2)?).ok()?;
         Some(number(self.hex.get(offset..)?.get(..16)?).swap_bytes())
     }
 }
@@ -55,9 +56,9 @@ fn every_instruction_has_the_callers_that_gdb_gives() {
             let image = images.entry(path).or_insert_with(|| open(Path::new(path)));
             symbols.entry(path).or_insert_with(|| Symbols::new(image));
             space.map(Mapping {
-                start: number(start),
-                end: number(end),
-                file_offset: number(offset),
+                start: ProcessAddress(number(start)),
+                end: ProcessAddress(number(end)),
+                file_offset: FileOffset(number(offset)),
                 image: Some(image.clone()),
                 anonymous: false,
                 module: path,
@@ -68,18 +69,21 @@ fn every_instruction_has_the_callers_that_gdb_gives() {
         let numbers = |text: &str| text.split(' ').map(number).collect::<Vec<_>>();
         let registers = Registers::new(numbers(parts[0]).try_into().unwrap());
         let stack = Stack {
-            start: registers.sp() - RED_ZONE,
+            start: registers.sp().wrapping_sub(RED_ZONE),
             hex: parts[1].into(),
         };
         let end = unwinder.unwind(&space, registers, &stack, &mut frames);
         // Past the entry point gdb goes on, with words that are no addresses.
         let [theirs, seen] = [parts[2], parts[3]].map(|part| -> Vec<_> {
             let addresses = numbers(part).into_iter();
-            addresses.map_while(|it| space.locate(it)).collect()
+            addresses
+                .map_while(|it| space.locate(ProcessAddress(it)))
+                .collect()
         });
-        let agrees = |others: &[(&str, u64)]| {
+        let agrees = |others: &[(&str, ModuleOffset)]| {
             frames.iter().zip(others).all(|(ours, &(module, offset))| {
-                ours.module == module && (ours.offset..=ours.offset + 1).contains(&offset)
+                ours.module == module
+                    && (ours.offset..=ours.offset.wrapping_add(1)).contains(&offset)
             })
         };
         let outcome = match (frames.len().cmp(&theirs.len()), end) {
@@ -174,7 +178,7 @@ fn assert_agrees_with_llvm(path: &Path, least_with_lines: usize) {
     let mut symbols = Symbols::new(&open(path));
     let (mut with_lines, mut inlined, mut differences) = (0, 0, Vec::new());
     for ((address, aliases), answer) in addresses.into_iter().zip(answers) {
-        let ours = symbols.resolve(address).unwrap().frames;
+        let ours = symbols.resolve(ModuleOffset(address)).unwrap().frames;
         let lines: Vec<_> = answer.lines().collect();
         let theirs = lines.as_chunks::<2>().0;
         let agrees = |(ours, [name, place]): (&SourceFrame, &[&str; 2])| {

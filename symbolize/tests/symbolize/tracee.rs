@@ -11,7 +11,8 @@ use nix::sys::wait::{WaitPidFlag, WaitStatus, waitpid};
 use nix::unistd::Pid;
 use procfs::process::{MMPermissions, MMapPath, Process};
 use tracyd_symbolize::{
-    AddressSpace, End, Frame, Image, Mapping, Memory, Registers, Symbols, Unwinder,
+    AddressSpace, End, FileOffset, Frame, Image, Mapping, Memory, ProcessAddress, Registers,
+    Symbols, Unwinder,
 };
 
 use crate::build::open;
@@ -94,10 +95,10 @@ impl Tracee {
                 self.modules.len() - 1
             });
             let image = self.modules[module].1.clone();
-            let (file_offset, anonymous) = (map.offset, image.is_none());
+            let (file_offset, anonymous) = (FileOffset(map.offset), image.is_none());
             self.space.map(Mapping {
-                start,
-                end,
+                start: ProcessAddress(start),
+                end: ProcessAddress(end),
                 file_offset,
                 image,
                 anonymous,
@@ -115,7 +116,7 @@ impl Tracee {
         (frames, end)
     }
 
-    pub fn word(&self, address: u64) -> Option<u64> {
+    pub fn word(&self, address: ProcessAddress) -> Option<u64> {
         Live(&self.memory).read_u64(address)
     }
 
@@ -125,7 +126,10 @@ impl Tracee {
             let (path, _, symbols) = &mut self.modules[frame.module];
             let resolved = symbols.as_mut().and_then(|it| it.resolve(frame.offset));
             let function = resolved.and_then(|mut it| it.frames.pop());
-            function.map_or_else(|| format!("{path:?}+{:#x}", frame.offset), |it| it.function)
+            function.map_or_else(
+                || format!("{path:?}+{:#x}", frame.offset.0),
+                |it| it.function,
+            )
         };
         frames.iter().map(name).collect()
     }
@@ -155,9 +159,9 @@ pub fn registers(thread: Pid) -> Option<(Registers, i64)> {
 struct Live<'a>(&'a File);
 
 impl Memory for Live<'_> {
-    fn read_u64(&self, address: u64) -> Option<u64> {
+    fn read_u64(&self, address: ProcessAddress) -> Option<u64> {
         let mut bytes = [0; 8];
-        self.0.read_exact_at(&mut bytes, address).ok()?;
+        self.0.read_exact_at(&mut bytes, address.0).ok()?;
         Some(u64::from_ne_bytes(bytes))
     }
 }

@@ -1,7 +1,8 @@
 //! Stacks written as arrays of words, over the code of `frames.s`.
 
 use tracyd_symbolize::{
-    AddressSpace, End, Frame, MAX_FRAMES, Mapping, Memory, Registers, Unwinder,
+    AddressSpace, End, FileOffset, Frame, MAX_FRAMES, Mapping, Memory, ProcessAddress,
+    RegisterWords, Registers, Unwinder,
 };
 
 use crate::build::{Binary, bare_mapping, load};
@@ -18,15 +19,15 @@ const R10: usize = 10;
 pub struct Words<'a>(pub &'a [u64]);
 
 impl Memory for Words<'_> {
-    fn read_u64(&self, address: u64) -> Option<u64> {
+    fn read_u64(&self, address: ProcessAddress) -> Option<u64> {
         self.0
-            .get(address.checked_sub(STACK)? as usize / 8)
+            .get(address.0.checked_sub(STACK)? as usize / 8)
             .copied()
     }
 }
 
 pub fn registers_at(ip: u64, others: &[(usize, u64)]) -> Registers {
-    let mut words = [0; 17];
+    let mut words = RegisterWords::default();
     for &(register, value) in [(7, STACK), (16, ip)].iter().chain(others) {
         words[register] = value;
     }
@@ -54,12 +55,12 @@ impl Fixture {
         let mut space = AddressSpace::new();
         load(&mut space, &binary.image(), BASE, 'e');
         space.map(Mapping {
-            file_offset: JIT - BASE,
+            file_offset: FileOffset(JIT - BASE),
             ..bare_mapping(JIT, JIT + 0x1000, 'j')
         });
         let unreadable = bare_mapping(UNREADABLE, UNREADABLE + 0x1000, 'u');
         space.map(Mapping {
-            file_offset: UNREADABLE - BASE,
+            file_offset: FileOffset(UNREADABLE - BASE),
             anonymous: false,
             ..unreadable
         });
@@ -67,7 +68,7 @@ impl Fixture {
     }
 
     pub fn at(&self, label: &str) -> u64 {
-        BASE + self.binary.symbol(label)
+        BASE + self.binary.symbol(label).0
     }
 
     fn frames(&self, ip: u64, others: &[(usize, u64)], stack: &[u64]) -> (Vec<Frame<char>>, End) {
@@ -80,7 +81,7 @@ impl Fixture {
     pub fn unwind(&self, ip: u64, others: &[(usize, u64)], stack: &[u64]) -> (Vec<u64>, End) {
         let (frames, end) = self.frames(ip, others, stack);
         (
-            frames.iter().map(|frame| BASE + frame.offset).collect(),
+            frames.iter().map(|frame| BASE + frame.offset.0).collect(),
             end,
         )
     }
@@ -260,7 +261,7 @@ fn images_with_one_build_id_keep_their_own_rules() {
         let (image, mut space) = (binary.image(), AddressSpace::new());
         assert_eq!(image.build_id(), Some(&[1, 2, 3, 4][..]));
         load(&mut space, &image, BASE, 'e');
-        let registers = registers_at(BASE + binary.symbol("stands_still"), &[]);
+        let registers = registers_at(BASE + binary.symbol("stands_still").0, &[]);
         assert_eq!(
             unwinder.unwind(&space, registers, &Words(&[0]), &mut Vec::new()),
             end

@@ -2,7 +2,8 @@
 
 use nix::libc::{SI_KERNEL, SIGABRT, SIGBUS, SIGFPE, SIGILL, SIGSEGV};
 use tracyd_ebpf::{
-    INSTRUCTION_POINTER, MIN_SIGNAL_FRAME_BYTES, STACK_POINTER, SignalFacts, StackCopy,
+    INSTRUCTION_POINTER, MIN_SIGNAL_FRAME_BYTES, RegisterWords, STACK_POINTER, SignalFacts,
+    StackCopy,
 };
 use tracyd_recording::{Diagnosis, Frame, Recording, StackEnd, StackId, Time};
 
@@ -17,7 +18,7 @@ const RECOGNISABLE_FRAMES: usize = 4;
 pub struct Snapshot {
     pub time: Time,
     pub facts: SignalFacts,
-    pub registers: [u64; 17],
+    pub registers: RegisterWords,
     pub frames: Vec<Frame>,
     pub end: StackEnd,
     /// Only its registers came.
@@ -132,7 +133,7 @@ fn fault_address(facts: &SignalFacts) -> Option<u64> {
     is_fault.then_some(facts.address)
 }
 
-fn diagnose(facts: &SignalFacts, registers: &[u64; 17], copy: &StackCopy) -> Option<Diagnosis> {
+fn diagnose(facts: &SignalFacts, registers: &RegisterWords, copy: &StackCopy) -> Option<Diagnosis> {
     let address = fault_address(facts).filter(|_| facts.number == SIGSEGV)?;
     let sp = registers[STACK_POINTER];
     if address < NULL_RANGE {

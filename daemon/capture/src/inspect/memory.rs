@@ -6,7 +6,7 @@ use std::io::{self, ErrorKind};
 use std::os::unix::fs::FileExt;
 
 use tracyd_broker::Broker;
-use tracyd_symbolize::Memory;
+use tracyd_symbolize::{Memory, ProcessAddress};
 use tracyd_sys::procfs::ProcResource;
 use zerocopy::{FromBytes, IntoBytes};
 
@@ -54,7 +54,7 @@ impl LiveMemory {
 }
 
 impl Memory for LiveMemory {
-    fn read_u64(&self, address: u64) -> Option<u64> {
+    fn read_u64(&self, ProcessAddress(address): ProcessAddress) -> Option<u64> {
         let (start, bytes) = &mut *self.window.borrow_mut();
         let word = |start: u64, bytes: &[u8]| {
             let offset = usize::try_from(address.checked_sub(start)?).ok()?;

@@ -5,7 +5,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use tracyd_recording::{Frame, ModuleId, Time};
-use tracyd_symbolize::{AddressSpace, Mapping};
+use tracyd_symbolize::{AddressSpace, FileOffset, Mapping, ModuleOffset, ProcessAddress};
 
 use super::generated::Generated;
 use super::modules::{Modules, OpenModule, Reader};
@@ -43,7 +43,7 @@ impl<'a> CodeAt<'a> {
 
     /// The frame for a place that [`space`](Self::space) has located.
     #[inline]
-    pub fn frame(self, module: ModuleId, offset: u64) -> Frame {
+    pub fn frame(self, module: ModuleId, ModuleOffset(offset): ModuleOffset) -> Frame {
         let is_generated = || (self.code.modules.get(&module)).is_some_and(|it| it.0.anonymous);
         match &self.code.generated {
             Some(generated) if is_generated() => generated.frame(offset, self.time),
@@ -109,9 +109,9 @@ impl Code {
             self.executable = Some(code.label().into());
         }
         let gone = self.space.map(Mapping {
-            start: code.start,
-            end: code.end,
-            file_offset,
+            start: ProcessAddress(code.start),
+            end: ProcessAddress(code.end),
+            file_offset: FileOffset(file_offset),
             image: module.image.clone(),
             anonymous: module.anonymous,
             module: module.id,
@@ -121,8 +121,8 @@ impl Code {
         }
         let offset = self
             .space
-            .locate(code.start)
-            .map_or(0, |(_, offset)| offset);
+            .locate(ProcessAddress(code.start))
+            .map_or(0, |(_, offset)| offset.0);
         self.modules
             .insert(module.id, (module, code.start.wrapping_sub(offset)));
     }
@@ -130,8 +130,11 @@ impl Code {
     /// Drops the other mappings, and the modules that only they kept open.
     pub fn retain(&mut self, is_kept: impl Fn(Range<u64>) -> bool) {
         let mut mapped = BTreeSet::new();
-        self.space
-            .retain(|range, module| is_kept(range).then(|| mapped.insert(module)).is_some());
+        self.space.retain(|range, module| {
+            is_kept(range.start.0..range.end.0)
+                .then(|| mapped.insert(module))
+                .is_some()
+        });
         self.modules.retain(|id, _| mapped.contains(id));
     }
 

@@ -14,6 +14,7 @@ use foldhash::{HashMap, HashSet};
 use tracyd_broker::Broker;
 use tracyd_program::{ProcessAccess, Target};
 use tracyd_recording::{Frame, Hold, ProcessId, Recording, Thread, ThreadId, ThreadKind, Time};
+use tracyd_symbolize::ProcessAddress;
 use tracyd_sys::fs::open_in_root;
 use tracyd_sys::ipc::Handover;
 use tracyd_sys::network::{self, SocketKind};
@@ -290,7 +291,7 @@ impl Target for Program {
             let code = self.code.read().unwrap();
             let located = addresses
                 .iter()
-                .map_while(|&address| code.space.locate(address));
+                .map_while(|&address| code.space.locate(ProcessAddress(address)));
             located
                 .map(|(module, offset)| code.at(time).frame(module, offset))
                 .collect::<Vec<_>>()

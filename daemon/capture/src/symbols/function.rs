@@ -8,6 +8,7 @@ use std::sync::Arc;
 use tracyd_recording::{
     FrameId, ListingBuilder, MAX_LISTING_CODE, ModuleId, ModuleKind, Recording, StackId,
 };
+use tracyd_symbolize::ModuleOffset;
 
 use super::annotate::SharedSymbols;
 use super::symbolizer::to_symbol;
@@ -44,15 +45,15 @@ impl Function {
         } else if size * LISTING_FACTOR > recording.listing_room() {
             return Err(Unlisted::NoRoom);
         }
-        let code = symbols.lock_last().function_code(start, size);
+        let code = symbols.lock_last().function_code(ModuleOffset(start), size);
         let code = code.ok_or(Unlisted::Unreadable)?;
         let mut builder = ListingBuilder::new(self.module, start, code.bytes);
         let mut paths = BTreeSet::new();
-        for offset in code.offsets {
+        for ModuleOffset(offset) in code.offsets {
             if is_late() {
                 return Err(Unlisted::NoTime);
             }
-            let resolved = symbols.lock_last().resolve(offset);
+            let resolved = symbols.lock_last().resolve(ModuleOffset(offset));
             let symbol = resolved.map(to_symbol).unwrap_or_default();
             if !builder.add(offset, &symbol) {
                 return Err(Unlisted::NoRoom);

@@ -10,7 +10,7 @@ use std::sync::{Arc, Mutex};
 
 use foldhash::{HashMap, HashSet};
 use tracyd_recording::{FrameId, Module, ModuleId, ModuleKind, Recording};
-use tracyd_symbolize::Symbols;
+use tracyd_symbolize::{ModuleOffset, Symbols};
 
 use super::annotate::SharedSymbols;
 use super::debug_files::DebugFiles;
@@ -131,7 +131,10 @@ impl Restorer {
         }
         let mut symbols = symbols.lock();
         for offset in wanted.files.into_values() {
-            let symbol = symbols.resolve(offset).map(to_symbol).unwrap_or_default();
+            let symbol = symbols
+                .resolve(ModuleOffset(offset))
+                .map(to_symbol)
+                .unwrap_or_default();
             paths.extend(symbol.frames.into_iter().map(|it| it.file));
         }
         if let Some(binary) = symbols.file_metadata() {

@@ -10,7 +10,7 @@ use foldhash::HashMap;
 use nix::time::{ClockId, clock_gettime};
 use tracyd_common::notifier::Notifier;
 use tracyd_recording::{Event, FrameId, ModuleId, Recording, Source, SourceFrame, Symbol};
-use tracyd_symbolize::{Image, Resolved, Search, Symbols};
+use tracyd_symbolize::{Image, ModuleOffset, Resolved, Search, Symbols};
 use tracyd_sys::allocator::return_free_memory;
 
 use super::annotate::{Catalog, SharedSymbols};
@@ -442,7 +442,7 @@ impl Parsed {
             let mut symbols = Symbols::with_search(image, search.clone());
             // The first lookup reads the files, which listings of other modules must not wait for.
             if let Some(&(_, offset)) = batch.first() {
-                symbols.resolve(offset);
+                symbols.resolve(ModuleOffset(offset));
             }
             let symbols = SharedSymbols::new(symbols);
             shared.listings.add(self.module, &symbols);
@@ -450,7 +450,7 @@ impl Parsed {
         });
         let mut symbols = symbols.lock();
         for (id, offset) in batch {
-            let symbol = symbols.resolve(offset).map(to_symbol);
+            let symbol = symbols.resolve(ModuleOffset(offset)).map(to_symbol);
             shared.recording.set_symbol(id, symbol.unwrap_or_default());
         }
         for problem in symbols.problems() {
@@ -466,7 +466,7 @@ impl Parsed {
             || SharedSymbols::new(Symbols::with_search(image, search.clone()).without_lines());
         let mut symbols = self.symbols.get_or_insert_with(load).lock();
         for (id, offset) in batch {
-            if let Some(found) = symbols.resolve(offset) {
+            if let Some(found) = symbols.resolve(ModuleOffset(offset)) {
                 shared.recording.set_interim_symbol(id, to_symbol(found));
             }
         }
@@ -480,7 +480,7 @@ pub fn to_symbol(resolved: Resolved) -> Symbol {
         line: frame.line.unwrap_or(0),
     });
     Symbol {
-        function_start: resolved.function_start,
+        function_start: resolved.function_start.0,
         function_size: resolved.function_size,
         frames: frames.collect(),
     }

@@ -1,8 +1,8 @@
 //! From a probe's copy of a stack to a stack in the recording.
 
-use tracyd_ebpf::StackCopy;
+use tracyd_ebpf::{RegisterWords, StackCopy};
 use tracyd_recording::{Frame, Lane, ModuleId, StackEnd, StackId};
-use tracyd_symbolize::{End, Memory, Registers, Unwinder};
+use tracyd_symbolize::{End, Memory, ProcessAddress, Registers, Unwinder};
 
 use crate::process::mappings::CodeAt;
 use crate::symbols::kallsyms::Kallsyms;
@@ -11,8 +11,8 @@ struct Copied<'a>(&'a StackCopy<'a>);
 
 impl Memory for Copied<'_> {
     #[inline]
-    fn read_u64(&self, address: u64) -> Option<u64> {
-        self.0.read_u64(address)
+    fn read_u64(&self, address: ProcessAddress) -> Option<u64> {
+        self.0.read_u64(address.0)
     }
 }
 
@@ -63,7 +63,7 @@ impl StackWalker {
         &mut self,
         lane: &mut Lane,
         code: CodeAt,
-        registers: [u64; 17],
+        registers: RegisterWords,
         memory: &impl Memory,
         is_truncated: bool,
     ) -> StackId {
@@ -87,7 +87,7 @@ impl StackWalker {
     fn walk(
         &mut self,
         code: CodeAt,
-        registers: [u64; 17],
+        registers: RegisterWords,
         memory: &impl Memory,
         is_truncated: bool,
         at_zero: AtZero,

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use anyhow::{Context, Result};
 use tracyd_capture::{DebugFiles, to_symbol};
 use tracyd_recording::{FrameId, Module, ModuleKind, Recording, Symbol};
-use tracyd_symbolize::{Symbols, hex};
+use tracyd_symbolize::{ModuleOffset, Symbols, hex};
 use tracyd_sys::user::Owner;
 
 use super::output::Reserved;
@@ -94,7 +94,7 @@ fn improve(
     for &(id, offset) in frames {
         let found = symbols
             .as_mut()
-            .and_then(|it| it.resolve(offset))
+            .and_then(|it| it.resolve(ModuleOffset(offset)))
             .map(to_symbol);
         let before = recording.symbol(id).as_deref().map_or(Detail::None, detail);
         match found.filter(|it| detail(it) > before) {

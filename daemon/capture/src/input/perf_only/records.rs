@@ -6,7 +6,7 @@ use perf_event_open_sys::bindings::{
     PERF_RECORD_MISC_SWITCH_OUT_PREEMPT, PERF_RECORD_SAMPLE, PERF_RECORD_SWITCH,
     PERF_SAMPLE_REGS_ABI_32, PERF_SAMPLE_REGS_ABI_NONE,
 };
-use tracyd_ebpf::{PERF_REGISTERS, StackCopy};
+use tracyd_ebpf::{PERF_REGISTERS, RegisterWords, StackCopy};
 use tracyd_recording::Time;
 use tracyd_sys::perf::{self, Header};
 use zerocopy::FromBytes;
@@ -46,7 +46,7 @@ pub(super) struct Sample {
     pub in_kernel: bool,
     /// The addresses of the kernel's frames.
     pub kernel: Vec<u64>,
-    registers: Option<[u64; 17]>,
+    registers: Option<RegisterWords>,
     is_32_bit: bool,
     stack: Vec<u8>,
     is_cut: bool,
@@ -123,7 +123,7 @@ fn parse_sample(header: &Header, mut body: &[u8]) -> Option<Sample> {
         return Some(sample);
     }
     // They come in the order of their numbers.
-    let (values, rest) = <[u64; 17]>::read_from_prefix(body).ok()?;
+    let (values, rest) = RegisterWords::read_from_prefix(body).ok()?;
     let place = |number| PERF_REGISTERS.iter().filter(|&&it| it < number).count();
     sample.registers = Some(PERF_REGISTERS.map(|number| values[place(number)]));
     sample.is_32_bit = abi == u64::from(PERF_SAMPLE_REGS_ABI_32);

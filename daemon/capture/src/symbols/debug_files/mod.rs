@@ -57,7 +57,7 @@ impl DebugFiles {
         Search {
             path: path.into(),
             directories: self.directories.clone(),
-            host: Arc::new(ModuleDebugFiles { files, root, delay }),
+            source: Arc::new(ModuleDebugFiles { files, root, delay }),
         }
     }
 

@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, OnceLock, RwLock};
 
 use tracyd_recording::Time;
-use tracyd_symbolize::JitFunctions;
+use tracyd_symbolize::{JitFunctions, JitKey, ProcessAddress};
 use tracyd_sys::user::Owner;
 
 use super::follower::Follower;
@@ -71,17 +71,17 @@ impl JitMap {
             self.ask_for_scan();
             follower.wait_briefly_until(is_known);
         }
-        let address = offset.wrapping_add(self.base);
+        let address = ProcessAddress(offset.wrapping_add(self.base));
         match self.functions.read().unwrap().key(address, time) {
-            key if key == address => offset,
-            alias => alias,
+            key if key == address.into() => offset,
+            alias => alias.0,
         }
     }
 
     pub fn name(&self, offset: u64) -> Option<Arc<str>> {
-        let key = match JitFunctions::is_alias(offset) {
-            true => offset,
-            false => offset.wrapping_add(self.base),
+        let key = match JitKey(offset) {
+            alias if alias.is_alias() => alias,
+            _ => ProcessAddress(offset.wrapping_add(self.base)).into(),
         };
         self.functions.read().unwrap().name(key).map(Arc::from)
     }

@@ -67,7 +67,9 @@ install: $(if $(SUDO_USER),,$(BUILD))
 	install -D -m 644 systemd/tracyd.sysusers '$(ROOT)/lib/sysusers.d/tracyd.conf'
 	test -e '$(CONFIG)' || install -D -m 644 systemd/tracyd.toml '$(CONFIG)'
 	install -D -m 644 -t '$(ROOT)/share/doc/tracyd' README.md CHANGELOG.md
-	install -D -m 644 -t '$(ROOT)/share/doc/tracyd/docs' docs/*.*
+	find docs -type f | while read -r file; do \
+		install -D -m 644 "$$file" '$(ROOT)/share/doc/tracyd/'"$$file" || exit 1; \
+	done
 	umask 022 && '$(ROOT)/bin/tracyd' support-files '$(ROOT)/share'
 
 # The configuration and the stored crashes stay.
@@ -91,30 +93,31 @@ target/peers/bin/samply:
 test: test-packages
 	$(CARGO_TEST)
 
-# Tests that need a virtual machine, minutes or gigabytes.
+# Tests that need a virtual machine, minutes or gigabytes. Some disturb others, so one runs at a time.
 test-long: test-limits
 	$(call install,lintian)
-	$(CARGO_TEST) --tests -- --ignored --skip guest_suite:: --skip soak:: --skip ::alone_ --skip limits --skip _limit_on_memory
-	$(CARGO_TEST) --test e2e -- --ignored --test-threads=1 ::alone_
+	$(CARGO_TEST) --tests -- --ignored --test-threads=1
 
-# The tests that go past limits, quick and long. Each test program gets 2 GiB and a quarter of an hour.
+# The test programs that go past limits. Each gets 2 GiB and a quarter of an hour.
+# The long tests of `symbolize` read large files and test no limit, so they are left to `test-long`.
 CAPPED := $(if $(SUDO),$(SUDO_RUNNER)) "timeout", "900", "prlimit", "--data=2147483648"
-PAST_LIMITS := limits _limit_on_memory is_limited breaks_a_limit dictionarys_limit a_full_census large_stacks \
-	a_caller_that_stalls client_ingest:: crashes:: damaged:: eviction:: listings:: pace:: patience:: \
-	round_trip:: service_clients:: viewer_port::
+CAPPED_TEST := $(CARGO_TEST) --config 'target."cfg(unix)".runner = [$(CAPPED)]'
 test-limits: test-packages
 	$(call install,bindfs)
-	$(CARGO_TEST) --config 'target."cfg(unix)".runner = [$(CAPPED)]' --tests -- \
-		--include-ignored --test-threads=1 $(PAST_LIMITS)
+	$(CAPPED_TEST) --lib $(addprefix --test ,ingest limits recording report server) -- \
+		--include-ignored --test-threads=1
+	$(CAPPED_TEST) --test symbolize -- --test-threads=1
 
 # The end-to-end tests in four guests. `MACHINE=oldest_8 ONLY='crash:: waits::'` runs just some.
 test-guests: test-packages
-	TRACYD_GUEST_TESTS='$(ONLY)' $(CARGO_TEST) --test e2e -- --ignored --nocapture --test-threads=1 \
-		guest_suite::$(MACHINE)
+	$(CARGO_TEST) --no-run --test e2e --test guest_suite
+	TRACYD_GUEST_PROGRAM="$$($(CARGO_TEST) --no-run --test e2e --message-format=json \
+		| sed -n 's|.*"executable":"\([^"]*/e2e-[^"/]*\)".*|\1|p')" \
+		TRACYD_GUEST_TESTS='$(ONLY)' $(CARGO_TEST) --test guest_suite -- --nocapture --test-threads=1 $(MACHINE)
 
 # Half an hour of the service under load. `SOAK_MINUTES=5` is shorter.
 soak: test-packages
-	$(CARGO_TEST) --test e2e -- --ignored --nocapture soak::
+	$(CARGO_TEST) --test soak -- --nocapture
 
 # `make fuzz ONLY=client FUZZ_SECONDS=60` runs less. A finding is saved beside the target's corpus.
 FUZZ_SECONDS ?= 600
@@ -142,6 +145,7 @@ lint: build-packages target/mypy
 		$(wildcard tests/readers/*.py symbolize/tests/symbolize/programs/*.py)
 	$(CARGO) fmt --all --check
 	$(CARGO) clippy --workspace --all-targets --locked -- -D warnings
+	$(CARGO) clippy --workspace --test '*' --locked -- -D warnings
 	rustfmt --check --edition 2024 fuzz/src/main.rs
 	$(CARGO) fmt --check --manifest-path demo/Cargo.toml
 	$(CARGO) clippy --locked --examples --target-dir target/demo --manifest-path demo/Cargo.toml -- -D warnings

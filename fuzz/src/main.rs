@@ -7,16 +7,7 @@ use std::{env, fs};
 
 use targets::{TARGETS, Target};
 
-#[path = "../../tests/e2e/client_chaos.rs"]
-#[allow(dead_code, reason = "the tests use more of it")]
-mod client_chaos;
-#[path = "../../tests/e2e/client_rig.rs"]
-#[allow(dead_code, reason = "the tests use more of it")]
-mod client_rig;
 mod targets;
-#[path = "../../tests/e2e/viewer_scene.rs"]
-#[allow(dead_code, reason = "the tests use more of it")]
-mod viewer_scene;
 
 static TARGET: LazyLock<&Target> = LazyLock::new(|| {
     let name = env::var("FUZZ_TARGET").unwrap_or_default();

@@ -1,14 +1,20 @@
-//! Runs this very test program in guests: on two kernels, with one CPU and with eight.
+//! Runs the quick tests of the program `e2e` in guests: on two kernels, with one CPU and with eight.
+
+#[allow(dead_code, reason = "the other test programs use the rest")]
+mod helpers;
 
 use std::env;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::time::Instant;
 
-use tracyd_test_support::{CACHE_IS_CLOSED, Guest, Kernel, Machine, Output, Process};
+use tracyd_test_support::{CACHE_IS_CLOSED, Guest, Kernel, Machine, Output};
 
-use crate::guest_plan::{Share, belongs_on, share};
-use crate::profile::BINARY;
+use crate::helpers::guest_plan::{Share, belongs_on, quick_tests, share};
+use crate::helpers::profile::BINARY;
+
+/// Holds the path of the program `e2e`, which only cargo knows.
+const PROGRAM: &str = "TRACYD_GUEST_PROGRAM";
 
 /// Names the tests to run in place of a machine's share: parts of their names, between spaces.
 const ONLY: &str = "TRACYD_GUEST_TESTS";
@@ -18,40 +24,25 @@ const RUN: &str = r#"mkdir -p /sys/fs/cgroup/test
 trap 'echo 1 >/sys/fs/cgroup/test/cgroup.kill' EXIT
 (echo 0 >/sys/fs/cgroup/test/cgroup.procs; exec timeout -s KILL 550 "$program" --exact "$test")"#;
 
-fn this_program() -> Command {
-    Command::new(env::current_exe().unwrap())
-}
-
-/// The tests that `make test` runs.
-pub fn quick_tests() -> Vec<String> {
-    let list = |options: &[&str]| -> Vec<String> {
-        let listing = Process::spawn(this_program().arg("--list").args(options)).success();
-        let lines = listing.stdout.lines();
-        lines
-            .filter_map(|line| Some(line.strip_suffix(": test")?.to_owned()))
-            .collect()
-    };
-    let (mut all, long) = (list(&[]), list(&["--ignored"]));
-    all.retain(|test| !long.contains(test));
-    all
-}
-
 fn quoted(path: &Path) -> String {
     format!("'{}'", path.to_str().unwrap().replace('\'', r"'\''"))
 }
 
-fn run_in(guest: &mut Guest, test: &str) -> Output {
+fn run_in(guest: &mut Guest, program: &Path, test: &str) -> Output {
     let script = format!(
         "cd {}; program={} test={test}\n{RUN}",
         quoted(&env::current_dir().unwrap()),
-        quoted(&env::current_exe().unwrap()),
+        quoted(program),
     );
     let output = guest.run(&script);
     if !output.stdout.contains(CACHE_IS_CLOSED) {
         return output;
     }
     // On the host the test builds its programs many times faster.
-    let on_host = this_program().args(["--exact", test]).output().unwrap();
+    let on_host = Command::new(program)
+        .args(["--exact", test])
+        .output()
+        .unwrap();
     print!("{}", String::from_utf8_lossy(&on_host.stdout));
     guest.run(&script)
 }
@@ -65,6 +56,7 @@ fn assert_probes_work(guest: &mut Guest) {
 }
 
 fn suite_passes(kernel: Kernel, cpus: u32) {
+    let program = PathBuf::from(env::var_os(PROGRAM).expect("run this with `make test-guests`"));
     let machine = Machine::like_host().kernel(kernel).cpus(cpus);
     let mut guest = machine.memory_mib(3072).boot();
     assert_probes_work(&mut guest);
@@ -74,7 +66,7 @@ fn suite_passes(kernel: Kernel, cpus: u32) {
     let only: Vec<_> = only.split_whitespace().collect();
 
     let (mut passed, mut failed) = (0, Vec::new());
-    for test in quick_tests() {
+    for test in quick_tests(&program) {
         if !only.is_empty() && !only.iter().any(|part| test.contains(part)) {
             continue;
         }
@@ -88,7 +80,7 @@ fn suite_passes(kernel: Kernel, cpus: u32) {
             continue;
         }
         let start = Instant::now();
-        let output = run_in(&mut guest, &test);
+        let output = run_in(&mut guest, &program, &test);
         let seconds = start.elapsed().as_secs();
         if output.status.success() && output.stdout.contains(" 1 passed;") {
             println!("{label}: {test} passed in {seconds} s");
@@ -107,25 +99,21 @@ fn suite_passes(kernel: Kernel, cpus: u32) {
 }
 
 #[test]
-#[ignore = "long: `make test-guests`"]
 fn oldest_1() {
     suite_passes(Kernel::Oldest, 1);
 }
 
 #[test]
-#[ignore = "long: `make test-guests`"]
 fn oldest_8() {
     suite_passes(Kernel::Oldest, 8);
 }
 
 #[test]
-#[ignore = "long: `make test-guests`"]
 fn newest_1() {
     suite_passes(Kernel::Newest, 1);
 }
 
 #[test]
-#[ignore = "long: `make test-guests`"]
 fn newest_8() {
     suite_passes(Kernel::Newest, 8);
 }

@@ -1,5 +1,8 @@
 //! Half an hour of the service under everything at once. `make soak` runs it.
 
+#[allow(dead_code, reason = "the other test programs use the rest")]
+mod helpers;
+
 use std::collections::BTreeMap;
 use std::fs::File;
 use std::thread::sleep;
@@ -10,10 +13,10 @@ use tracyd_test_support::{
     DEADLINE, Process, Sandbox, Service, StockClient, StrictViewer, wait_for,
 };
 
-use crate::client_support::{faults, flooding};
-use crate::interruptions::{checked_rounds, ledger};
-use crate::profile::{BINARY, optimized, tracyd};
-use crate::service::{FIRST_USER, SECOND_USER};
+use crate::helpers::clients::{faults, flooding};
+use crate::helpers::ledger::{checked_rounds, ledger};
+use crate::helpers::profile::{BINARY, optimized, tracyd};
+use crate::helpers::users::{FIRST_USER, SECOND_USER};
 
 const CONFIG: &str = "[[rule]]\ncrashes = true\n
     [[rule]]\nname = 'ledger'\nprofile = true\nclient = 'on'\nbuffer = '1MiB'";
@@ -36,7 +39,6 @@ done"#;
 type Usage = [u64; 3];
 
 #[test]
-#[ignore = "soak: half an hour"]
 fn the_service_stays_flat_and_accounts_for_every_event() {
     let minutes: u64 = std::env::var("SOAK_MINUTES").map_or(30, |it| it.parse().unwrap());
     let programs = [

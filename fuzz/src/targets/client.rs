@@ -5,12 +5,12 @@
 
 use tracyd_protocol::{Decoder, Encoder, FrameWriter, OnDemand, Version, Welcome};
 use tracyd_recording::Loss;
+use tracyd_test_simulation::chaos::Chaos;
+use tracyd_test_simulation::client::{Client, START, recording, view};
 use tracyd_tracy_ingest::clock::{Anchor, Clock};
 use tracyd_tracy_ingest::decode::{AddressSpace, Ids, IngestConfig};
 
 use super::split;
-use crate::client_chaos::Chaos;
-use crate::client_rig::{Client, START, recording, view};
 
 const FRAME_MARKER: &[u8] = b"<F>";
 

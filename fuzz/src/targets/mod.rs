@@ -1,6 +1,6 @@
 //! Each parser as a function of bytes, which panics when the parser breaks a promise.
 //!
-//! `make fuzz` drives these with libFuzzer, and `tests/e2e/parsers.rs` with seeded mutations.
+//! `make fuzz` drives these with libFuzzer, and `tests/e2e/cli/parsers.rs` with seeded mutations.
 
 mod client;
 mod control;

@@ -11,9 +11,9 @@ use std::sync::LazyLock;
 use tracyd_protocol::Version;
 use tracyd_recording::{FORMAT_VERSION, Recording};
 use tracyd_report::{Diff, Explanation, Export, Filter, Format, Report, Scope};
+use tracyd_test_simulation::client::view;
 
 use super::{memory_file, scene, split};
-use crate::client_rig::view;
 
 const MAGIC: &[u8] = b"\x89TRACYD\n";
 const RECORD_MARKER: &[u8] = b"<R>";

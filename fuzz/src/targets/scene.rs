@@ -1,8 +1,7 @@
 //! A small recording with something of every kind in it.
 
 use tracyd_recording::*;
-
-use crate::viewer_scene::{SOURCE_FILE, START, Scene, every_kind, push};
+use tracyd_test_simulation::scene::{SOURCE_FILE, START, Scene, every_kind, push};
 
 /// Its lanes have ended, its frames have no names, and it is not finished.
 pub fn unnamed(rounds: u64, buffer_bytes: u64) -> Scene {

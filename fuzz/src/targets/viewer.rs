@@ -6,11 +6,11 @@ use std::sync::{Arc, LazyLock};
 
 use tracyd_protocol::{Decoder, FrameReader, Hello, Item, KeyedString, Query, Version, Welcome};
 use tracyd_recording::Recording;
+use tracyd_test_simulation::scene::{SECOND, SOURCE_FILE, START};
 use tracyd_test_support::StrictViewer;
 use tracyd_tracy_server::Stream;
 
 use super::scene;
-use crate::viewer_scene::{SECOND, SOURCE_FILE, START};
 
 /// A finished one, and a live one that holds queries back for the names that it lacks.
 static RECORDINGS: LazyLock<[Recording; 2]> = LazyLock::new(|| {

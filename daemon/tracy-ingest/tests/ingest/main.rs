@@ -1,0 +1,5 @@
+//! Tests of decoding and validation, with simulated Tracy clients.
+
+mod limits;
+mod property;
+mod streams;

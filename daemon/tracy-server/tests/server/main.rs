@@ -1,0 +1,9 @@
+//! Tests of what a viewer gets from recordings that are made by hand.
+
+mod crashes;
+mod events;
+mod limits;
+mod port;
+mod property;
+mod queries;
+mod samples;

@@ -1,0 +1,104 @@
+//! Whole stacks from large frames, other linkers, other libcs and other languages.
+
+use tracyd_test_support::{Process, Program, Sandbox, StrictViewer, past_the_start};
+
+use crate::helpers::profile::{Profile, optimized, passes_through, text, tracyd};
+use crate::helpers::unwinding::{assert_all_in, run};
+
+#[test]
+fn every_linker_and_kind_of_table_gives_the_same_chain_and_lines() {
+    let sandbox = Sandbox::enter();
+    let tracyd = tracyd(&sandbox);
+    let source = std::fs::read_to_string(Program::new("deep.c").source()).unwrap();
+    // The calls in `last_call` and `realign` are their last instructions.
+    let calls = [
+        ("bottom", "KEEP void bottom(void) { burn(seconds); }"),
+        ("leave", "bottom();"),
+        ("last_call", "KEEP void last_call(void) { leave(); }"),
+        ("realign", "last_call();"),
+        (
+            "main",
+            r#"else if (!strcmp(arguments[1], "odd")) realign(count);"#,
+        ),
+    ];
+    let builds = [
+        ("gcc", "-fuse-ld=bfd -no-pie"),
+        ("gcc", "-fuse-ld=lld -pie"),
+        ("gcc", "-fuse-ld=lld -static-pie"),
+        ("gcc", "-fuse-ld=mold -pie"),
+        ("gcc", "-fuse-ld=mold -static"),
+        ("gcc", "-fno-asynchronous-unwind-tables"),
+        ("musl-gcc", "-pie"),
+    ];
+    for (compiler, flags) in builds {
+        let flags: Vec<_> = flags.split(' ').collect();
+        let program = optimized("deep.c").compiler(compiler).flags(&flags).build();
+        let recording = tracyd
+            .run(&["-F", "499"], program, &["odd", "0.1"])
+            .finish();
+        let profile = Profile::read(&tracyd, recording.clone());
+        assert_all_in(&profile, "bottom", |stack| {
+            passes_through(stack, &["_start", "main", "bottom"])
+        });
+        let replay = tracyd.replay(&recording);
+        let model = StrictViewer::new(83).connect(replay.address).finish();
+        let mut checked = 0;
+        for sample in model.samples().filter(|it| it.stack.mentions("bottom")) {
+            let own = (sample.stack.frames()).filter(|it| it.file.ends_with("/deep.c"));
+            let line = |number: u32| source.lines().nth(number as usize - 1).unwrap().trim();
+            let found: Vec<_> = own.map(|it| (&*it.function, line(it.line))).collect();
+            assert_eq!(found, calls, "{compiler} {flags:?}");
+            checked += 1;
+        }
+        assert!(checked > 10);
+    }
+}
+
+#[test]
+fn musls_signal_frames_are_crossed() {
+    let program = optimized("signal_spin.c").compiler("musl-gcc").build();
+    let sandbox = Sandbox::enter();
+    for args in [&[][..], &["own-stack"]] {
+        assert_all_in(&run(&sandbox, text(&program), args), "handler", |stack| {
+            passes_through(stack, &["_start", "main", "interrupted", "handler"])
+        });
+    }
+}
+
+#[test]
+fn a_stripped_go_program_has_whole_stacks_and_names() {
+    let sandbox = Sandbox::enter();
+    let mut go = sandbox.command("go");
+    go.args(["build", "-ldflags=-s -w", "-o", "trees"])
+        .env("GOCACHE", sandbox.path("cache"));
+    Process::spawn(go.arg(Program::new("trees.go").source())).success();
+    let profile = run(&sandbox, "./trees", &["150"]);
+    profile.assert_complete(100, 0.95);
+    assert!(profile.count(|it| passes_through(it, &["runtime.goexit", "main.grow"])) > 20);
+}
+
+#[test]
+fn node_has_whole_stacks_and_its_own_functions() {
+    let sandbox = Sandbox::enter();
+    let script =
+        "function hot() { return [...Array(999).keys()].map(String).sort((a, b) => b - a) }
+        while (process.cpuUsage().user < process.argv[1] * 1e6) JSON.stringify(hot())";
+    let in_own_tmp =
+        "mount -t tmpfs none /tmp; cd /tmp; node --perf-basic-prof -e \"$0\" $1; sleep 1";
+    let profile = run(
+        &sandbox,
+        "unshare",
+        &[
+            "--mount",
+            "sh",
+            "-c",
+            in_own_tmp,
+            script,
+            &past_the_start(1).to_string(),
+        ],
+    );
+    profile.assert_complete(200, 0.95);
+    assert!(profile.samples("by_frame_pointers") > 100);
+    let in_script = profile.count(|stack| stack.frames.iter().any(|it| it.contains(" [eval]:")));
+    assert!(in_script > 50, "{:?}", profile.stacks);
+}

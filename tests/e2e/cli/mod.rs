@@ -1,0 +1,13 @@
+//! The commands, the files that they read and write, and the package.
+
+mod commands;
+mod diff;
+mod doctor;
+mod exports;
+mod fixtures;
+mod inheritance;
+mod package;
+mod parsers;
+mod report;
+mod terminal;
+mod unharmed;

@@ -1,0 +1,19 @@
+//! What several end-to-end tests share. No test module imports another one.
+
+pub mod alone;
+pub mod clients;
+pub mod crashes;
+pub mod fuse;
+pub mod guest;
+pub mod guest_plan;
+pub mod ledger;
+pub mod perf_only;
+pub mod processes;
+pub mod profile;
+pub mod refusals;
+pub mod rlimits;
+pub mod stacks;
+pub mod stripped;
+pub mod unwinding;
+pub mod users;
+pub mod views;

@@ -1,0 +1,21 @@
+//! Assertions on commands that must fail.
+
+use tracyd_test_support::Output;
+
+#[track_caller]
+pub fn assert_refused(output: &Output, words: &[&str]) {
+    assert!(!output.status.success(), "{output:?}");
+    assert_eq!(output.stderr.lines().count(), 1, "{output:?}");
+    assert!(
+        words.iter().all(|word| output.stderr.contains(word)),
+        "{output:?}"
+    );
+}
+
+#[track_caller]
+pub fn assert_fails_with(output: &Output, words: &str) {
+    assert!(
+        !output.status.success() && output.stderr.contains(words),
+        "{output:?}"
+    );
+}

@@ -1,0 +1,76 @@
+//! Serves a scene on a real socket.
+
+use std::io::{Read, Write};
+use std::net::{SocketAddr, TcpListener, TcpStream};
+use std::sync::{Arc, Mutex};
+use std::thread;
+
+use nix::unistd::{Uid, setfsuid};
+use tracyd_protocol::{HandshakeStatus, Hello};
+use tracyd_test_support::{DEADLINE, wait_for};
+use tracyd_tracy_server::{Options, Server};
+
+use crate::scene::*;
+
+pub const OWNER: u32 = 1000;
+
+pub const STRANGER: u32 = 1001;
+
+pub struct Port {
+    pub server: Server,
+    pub address: SocketAddr,
+    pub notices: Notifier,
+}
+
+#[derive(Clone, Default)]
+pub struct Notifier(Arc<Mutex<Vec<String>>>);
+
+impl Notifier {
+    pub fn count(&self, text: &str) -> usize {
+        self.0
+            .lock()
+            .unwrap()
+            .iter()
+            .filter(|notice| notice.contains(text))
+            .count()
+    }
+
+    #[track_caller]
+    pub fn wait_for(&self, text: &str) {
+        wait_for(text, || (self.count(text) > 0).then_some(()));
+    }
+}
+
+pub fn open(scene: &Scene, address: &str) -> Port {
+    let (listener, notices) = (TcpListener::bind(address).unwrap(), Notifier::default());
+    let (address, log) = (listener.local_addr().unwrap(), notices.clone());
+    let options = Options {
+        allows: Arc::new(|uid| uid == 0 || uid == OWNER),
+        sources: sources(),
+        notify: Arc::new(move |notice| log.0.lock().unwrap().push(notice.into())),
+        announce: true,
+        awaits_client: true,
+    };
+    Port {
+        server: Server::start(listener, scene.recording.clone(), options).unwrap(),
+        address,
+        notices,
+    }
+}
+
+/// A socket belongs to the file-system user of the thread that makes it.
+pub fn connect_as(uid: u32, address: SocketAddr) -> TcpStream {
+    let connect = thread::spawn(move || {
+        setfsuid(Uid::from_raw(uid));
+        TcpStream::connect(address).unwrap()
+    });
+    connect.join().unwrap()
+}
+
+pub fn greet(mut socket: &TcpStream, protocol: u32) -> Option<HandshakeStatus> {
+    socket.set_read_timeout(Some(DEADLINE)).unwrap();
+    socket.write_all(&Hello { protocol }.encode()).unwrap();
+    let mut status = [0];
+    socket.read_exact(&mut status).unwrap();
+    HandshakeStatus::decode(status[0])
+}

@@ -64,6 +64,11 @@ impl Content {
         out.columns.fields.into()
     }
 
+    /// Moves past the four blocks without expanding them.
+    pub fn skip(input: &mut Decoder) -> Option<()> {
+        (0..4).try_for_each(|_| input.take::<(u32, &[u8])>().map(drop))
+    }
+
     pub fn expand(input: &mut Decoder) -> Option<Self> {
         let mut columns = || {
             let (fields, times) = (take_block(input)?, take_block(input)?);

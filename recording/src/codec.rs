@@ -145,6 +145,20 @@ impl<'a> Decoder<'a> {
         self.fields
     }
 
+    pub fn is_empty(&self) -> bool {
+        self.fields.is_empty() && self.times.is_empty()
+    }
+
+    /// Moves past the next `time_count` times, and returns a decoder of those and of `fields`.
+    pub fn split_off(&mut self, fields: &'a [u8], time_count: u32) -> Option<Self> {
+        let mut part = Self { fields, ..*self };
+        for _ in 0..time_count {
+            self.time()?;
+        }
+        part.times = &part.times[..part.times.len() - self.times.len()];
+        Some(part)
+    }
+
     #[inline(always)]
     pub fn take<T: Field<'a>>(&mut self) -> Option<T> {
         T::take(self)
@@ -400,7 +414,7 @@ macro_rules! lists {
 
 lists!(Vec<T>, Arc<[T]>);
 
-impl<'a, K: Field<'a> + Ord, V: Field<'a>> Field<'a> for BTreeMap<K, V> {
+impl Field<'_> for BTreeMap<Loss, u64> {
     fn put(&self, out: &mut Encoder) {
         (self.len() as u64).put(out);
         for (key, value) in self {
@@ -408,11 +422,14 @@ impl<'a, K: Field<'a> + Ord, V: Field<'a>> Field<'a> for BTreeMap<K, V> {
             value.put(out);
         }
     }
-    fn take(input: &mut Decoder<'a>) -> Option<Self> {
-        let len = input.take::<u16>()?;
-        (0..len)
-            .map(|_| Some((input.take()?, input.take()?)))
-            .collect()
+    fn take(input: &mut Decoder) -> Option<Self> {
+        let mut losses = Self::new();
+        for _ in 0..input.take::<u16>()? {
+            // All unknown causes share one key, so their counts add up.
+            let total = losses.entry(input.take()?).or_default();
+            *total = total.saturating_add(input.take()?);
+        }
+        Some(losses)
     }
 }
 
@@ -448,8 +465,9 @@ macro_rules! structs {
 pub(crate) use structs;
 
 /// A tag byte, then the variant's fields in order. Tags and order are part of the file format.
+/// A variant after `|` stands for every unknown tag, so later variants must have no fields.
 macro_rules! enums {
-    ($trait:ident<$life:lifetime>; $($type:ty { $($tag:literal $variant:ident $({ $($field:ident),* })?),* $(,)? })*) => {$(
+    ($trait:ident<$life:lifetime>; $($type:ty $(| $fallback:ident)? { $($tag:literal $variant:ident $({ $($field:ident),* })?),* $(,)? })*) => {$(
         impl<$life> $trait<$life> for $type {
             #[inline(always)]
             fn put(&self, out: &mut Encoder) {
@@ -464,14 +482,14 @@ macro_rules! enums {
             fn take(input: &mut Decoder<$life>) -> Option<Self> {
                 Some(match input.tag()? {
                     $($tag => Self::$variant $({ $($field: field!(take input, $field)),* })?,)*
-                    _ => return None,
+                    _ => return None $(.or(Some(Self::$fallback)))?,
                 })
             }
         }
     )*};
 }
 
-/// An event with all its fields. As a [`Field`], it may take a short form: see [`crate::compact_zone`].
+/// The encoding of an event with all its fields. [`crate::event_codec`] decides when it is used.
 pub(crate) trait LongForm<'a>: Sized {
     fn put(&self, out: &mut Encoder);
     fn take(input: &mut Decoder<'a>) -> Option<Self>;
@@ -479,7 +497,6 @@ pub(crate) trait LongForm<'a>: Sized {
 
 enums! { LongForm<'a>;
     Event<'a> {
-        0 Sample { time, thread, stack },
         1 SamplingPeriod { time, period_ns },
         2 Switch { time, cpu, from, to, state },
         3 Wakeup { time, cpu, thread, waker },
@@ -515,7 +532,8 @@ enums! { LongForm<'a>;
         33 Migration { time, thread, from_cpu, to_cpu },
         34 FoundRunning { time, cpu, thread, since },
         35 SwitchGap { time, cpu },
-        // The short forms have the tags from 62 on.
+        36 Sample { time, thread, stack, kind, weight, cpu },
+        // Outside an envelope, 0 and the tags from 37 on are taken. A new event goes inside one.
     }
 }
 
@@ -540,18 +558,18 @@ enums! { Field<'a>;
         7 AnnotationName { note, name },
         8 Annotation { thread, query, note, value },
     }
+    SampleKind { 0 CpuTime, 1 PageFault, 2 Allocation, 3 PerfEvent { name } }
     MemoryEvent { 0 Alloc { address, size }, 1 Free { address }, 2 Discard }
     TaskState {
         0 Ready, 1 Sleeping, 2 Uninterruptible, 3 Idle, 4 Stopped, 5 Traced, 6 Parked, 7 Dead,
     }
     FrameMark { 0 Boundary, 1 Start, 2 End }
     Severity { 0 Trace, 1 Debug, 2 Info, 3 Warning, 4 Error, 5 Fatal }
-    Loss {
+    Loss | Other {
         0 Samples, 1 Switches, 2 WaitStacks, 3 Lifecycle, 4 Mappings,
         5 ClientSystemEvents, 6 ClientEvents, 7 History, 8 Damage, 9 Listings,
-        10 UnreportedSwitches,
+        10 UnreportedSwitches, 11 UnknownEvents, 12 PartlyUnknownEvents, 255 Other,
     }
-    Source { 0 Kernel, 1 Client { process, protocol }, 2 Daemon }
     ThreadKind { 0 Profiled, 1 Foreign, 2 Fiber }
     ModuleKind { 0 Elf, 1 Anonymous, 2 Kernel, 3 Script }
     StackEnd {
@@ -564,7 +582,6 @@ enums! { Field<'a>;
 }
 
 structs! {
-    Process { pid, name }
     Thread { process, tid, name, kind }
     Module { path, build_id, kind }
     Frame { module, offset }
@@ -577,6 +594,33 @@ structs! {
     }
     ThreadStack { thread, crashed, state, stack, waits_for }
     MutexWait { mutex, owner }
+}
+
+/// Every source from tag 3 on has one field, an optional process, so any reader can read its lane.
+impl Field<'_> for Source {
+    fn put(&self, out: &mut Encoder) {
+        match *self {
+            Self::Kernel => 0u8.put(out),
+            Self::Client { process, protocol } => (1u8, (process, protocol)).put(out),
+            Self::Daemon => 2u8.put(out),
+            Self::Probes { process } => (3u8, Some(process)).put(out),
+            Self::Other { process } => (127u8, process).put(out),
+        }
+    }
+    fn take(input: &mut Decoder) -> Option<Self> {
+        Some(match input.take::<u8>()? {
+            0 => Self::Kernel,
+            1 => Self::Client {
+                process: input.take()?,
+                protocol: input.take()?,
+            },
+            2 => Self::Daemon,
+            tag => match (tag, input.take()?) {
+                (3, Some(process)) => Self::Probes { process },
+                (_, process) => Self::Other { process },
+            },
+        })
+    }
 }
 
 impl Field<'_> for Ending {

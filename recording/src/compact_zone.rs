@@ -1,7 +1,7 @@
 //! Zones come by the million, in runs of one thread. Within a run, an event takes one byte of the
 //! field column: the thread is that of the zone before, and the tag holds a small location.
 
-use crate::codec::{self, Decoder, Encoder, Field};
+use crate::codec::{Decoder, Encoder, Field};
 use crate::{Event, LocationId, ThreadId, Time};
 
 const END: u8 = 62;
@@ -68,39 +68,5 @@ impl Encoder {
             self.columns.fields.push(BEGIN);
             location.put(self);
         }
-    }
-}
-
-impl<'a> Field<'a> for Event<'a> {
-    #[inline(always)]
-    fn put(&self, out: &mut Encoder) {
-        let (thread, time, location, stack) = match *self {
-            Self::ZoneBegin {
-                time,
-                thread,
-                location,
-                stack,
-            } => (thread, time, Some(location), stack),
-            Self::ZoneEnd { time, thread } => (thread, time, None, None),
-            _ => return codec::LongForm::put(self, out),
-        };
-        match out.zone_thread.replace(thread) == Some(thread) && stack.is_none() {
-            true => out.edge(CompactZoneEvent { time, location }),
-            false => codec::LongForm::put(self, out),
-        }
-    }
-
-    #[inline(always)]
-    fn take(input: &mut Decoder<'a>) -> Option<Self> {
-        if input.is_at_edge() {
-            let edge;
-            (edge, *input) = input.split_edge()?;
-            return Some(edge.on(input.zone_thread?));
-        }
-        let event = codec::LongForm::take(input)?;
-        if let Self::ZoneBegin { thread, .. } | Self::ZoneEnd { thread, .. } = event {
-            input.zone_thread = Some(thread);
-        }
-        Some(event)
     }
 }

@@ -174,9 +174,9 @@ impl Recording {
             };
             let checkpoint = (index == 0).then_some(&content.checkpoint);
             for columns in checkpoint.into_iter().chain([&content.events]) {
-                let mut decoder = Decoder::new(columns, Position::default());
+                let decoder = Decoder::new(columns, Position::default());
                 let mut is_before = true;
-                while let Some(event) = decoder.take::<Event>() {
+                for event in decoder.known_events() {
                     is_before = event.time().map_or(is_before, |time| time <= crash.time);
                     if is_before {
                         state.apply(&event);

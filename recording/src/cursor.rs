@@ -7,7 +7,8 @@ use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
 use crate::chunk::{Chunk, Content, Head};
-use crate::codec::{Columns, Decoder, Encoder, Field, Position};
+use crate::codec::{Columns, Decoder, Encoder, Position};
+use crate::envelope::{Decoded, Skipped};
 use crate::store::{Store, Tail};
 use crate::*;
 
@@ -49,6 +50,9 @@ pub enum Origin {
     Gap,
     /// Opens what was open where reading starts or resumes.
     Checkpoint,
+    /// Counts what the cursor skipped because only a later release knows it. It is no gap: all
+    /// that is open stays open.
+    Skipped,
     /// Closes what is still open. It is the lane's last batch, and may be empty.
     End,
 }
@@ -103,6 +107,7 @@ struct Run {
     remaining: u64,
     /// Of recorded events that could not be decoded or did not fit.
     dropped: u64,
+    skipped: Skipped,
     _hold: Option<Arc<Hold>>,
 }
 
@@ -115,7 +120,7 @@ impl Run {
     ) -> Self {
         let (mut encoder, mut remaining) = (Encoder::default(), 0);
         make(&mut |event| {
-            event.put(&mut encoder);
+            encoder.put_event(&event);
             remaining += 1;
         });
         Self {
@@ -126,6 +131,7 @@ impl Run {
             position: Position::default(),
             remaining,
             dropped: 0,
+            skipped: Skipped::default(),
             _hold: None,
         }
     }
@@ -162,6 +168,9 @@ impl Cursor {
     pub fn next(&mut self, timeout: Duration) -> Next<'_> {
         let started = Instant::now();
         while self.run.remaining == 0 {
+            if self.run.skipped != Skipped::default() {
+                self.report_skipped();
+            }
             if self.run.dropped > 0 {
                 self.report_dropped();
                 continue;
@@ -193,7 +202,7 @@ impl Cursor {
         let mut reader = self.lanes.get_mut(&run.lane);
         self.state_bytes -= reader.as_ref().map_or(0, |it| it.state.bytes());
         let mut decoder = Decoder::new(&run.columns, run.position);
-        let mut left = count;
+        let (mut left, unknown_before) = (count, run.skipped.unknown);
         while left > 0 {
             if decoder.is_at_edge()
                 && let Some(reader) = &mut reader
@@ -202,19 +211,25 @@ impl Cursor {
                 left -= taken;
                 continue;
             }
-            let Some(event) = decoder.take::<Event>() else {
+            let Some(decoded) = decoder.take_event() else {
                 run.dropped += mem::take(&mut run.remaining);
                 break;
             };
             left -= 1;
-            if reader.as_mut().is_none_or(|it| it.state.apply(&event)) {
+            let event = match decoded {
+                Decoded::Whole(event) => Some(event),
+                other => run.skipped.count(other),
+            };
+            if let Some(event) = event
+                && reader.as_mut().is_none_or(|it| it.state.apply(&event))
+            {
                 events.push(event);
             }
         }
         self.state_bytes += reader.as_ref().map_or(0, |it| it.state.bytes());
         let position = decoder.position_in(&run.columns);
         if let (Origin::Recorded, Some(reader)) = (run.origin, reader) {
-            run.dropped += count - events.len() as u64;
+            run.dropped += count - events.len() as u64 - (run.skipped.unknown - unknown_before);
             reader.position = Position {
                 fields: reader.position.fields + position.fields - run.position.fields,
                 times: reader.position.times + position.times - run.position.times,
@@ -241,6 +256,26 @@ impl Cursor {
                 emit(Event::Loss { time, cause, count });
             });
         }
+    }
+
+    #[cold]
+    fn report_skipped(&mut self) {
+        let Skipped { unknown, partial } = mem::take(&mut self.run.skipped);
+        let Run { lane, source, .. } = self.run;
+        let time = self.loss_time(self.state(lane).map_or(0, LaneState::last_time));
+        self.recording.store().warn_once(
+            "some events are unknown to this tracyd, in whole or in part; use a newer tracyd",
+        );
+        let counts = [
+            (Loss::UnknownEvents, unknown),
+            (Loss::PartlyUnknownEvents, partial),
+        ];
+        let losses = Run::synthetic(lane, source, Origin::Skipped, |emit| {
+            for (cause, count) in counts.into_iter().filter(|&(_, count)| count > 0) {
+                emit(Event::Loss { time, cause, count });
+            }
+        });
+        self.steps.push_front(Step::Yield(losses));
     }
 
     fn loss_time(&self, time: Time) -> Time {
@@ -281,6 +316,7 @@ impl Cursor {
             },
             remaining: head.end_event().saturating_sub(reader.next_event) - missed,
             dropped: 0,
+            skipped: Skipped::default(),
             _hold: None,
         };
         self.steps.push_front(Step::Yield(recorded));
@@ -288,8 +324,7 @@ impl Cursor {
             reader.cause = self.recording.store().cause_of_gap(reader.next_event == 0);
             let (cause, count) = (reader.cause, missed);
             let mut resumed = LaneState::default();
-            let mut decoder = Decoder::new(&content.checkpoint, Position::default());
-            while let Some(event) = decoder.take() {
+            for event in Decoder::new(&content.checkpoint, Position::default()).known_events() {
                 resumed.apply(&event);
             }
             let checkpoint = Run::synthetic(lane, source, Origin::Checkpoint, |emit| {

@@ -41,8 +41,40 @@ pub struct SessionInfo {
     /// `start` as nanoseconds since 1970.
     pub start_unix_ns: u64,
     pub sampling_period_ns: u64,
+    /// A description of the machine, in lines such as `OS: Linux 6.1` and `Host: build-3`.
     pub host: String,
+    #[serde(default)]
+    pub arch: Arch,
     pub cpus: Vec<Cpu>,
+}
+
+impl SessionInfo {
+    /// The name of the machine, if its description has one.
+    pub fn host_name(&self) -> Option<&str> {
+        (self.host.lines()).find_map(|line| line.strip_prefix("Host: "))
+    }
+}
+
+/// The instruction set of the machine that a session ran on.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Arch {
+    /// This is the default because format version 1, which names none, was written on no other.
+    #[default]
+    X86_64,
+    Aarch64,
+    /// Only a later release knows this architecture.
+    #[serde(other)]
+    Other,
+}
+
+impl Arch {
+    /// The architecture that this program was built for.
+    pub const NATIVE: Self = match (cfg!(target_arch = "x86_64"), cfg!(target_arch = "aarch64")) {
+        (true, _) => Self::X86_64,
+        (_, true) => Self::Aarch64,
+        _ => Self::Other,
+    };
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
@@ -64,13 +96,50 @@ pub enum Source {
     Client { process: ProcessId, protocol: u32 },
     /// tracyd's own notes and losses.
     Daemon,
+    /// The zones and frames that tracyd's probes time in one process. They are ordered and scoped
+    /// as a client's are.
+    Probes { process: ProcessId },
+    /// Only a later release knows this source. Its events are read like any others.
+    Other { process: Option<ProcessId> },
+}
+
+impl Source {
+    /// The process that all of the lane's events are about, if there is one.
+    pub fn process(self) -> Option<ProcessId> {
+        match self {
+            Self::Client { process, .. } | Self::Probes { process } => Some(process),
+            Self::Other { process } => process,
+            Self::Kernel | Self::Daemon => None,
+        }
+    }
+
+    /// Whether a reader of zones or frames must read the lane. Only the kernel's, which is large
+    /// and holds nothing but samples, scheduling and crashes, may be passed over.
+    pub fn may_have_zones(self) -> bool {
+        self != Self::Kernel
+    }
 }
 
 /// One lifetime of a process, across its execs.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Process {
     pub pid: u32,
     pub name: Arc<str>,
+    /// The name of its machine. `None` stands for the session's machine.
+    pub host: Option<Arc<str>>,
+    /// The path of its cgroup, such as `/system.slice/redis.service`, if that is known.
+    pub cgroup: Option<Arc<str>>,
+}
+
+impl Process {
+    /// Describes a process on the session's machine, whose cgroup is not known yet.
+    pub fn new(pid: u32, name: Arc<str>) -> Self {
+        Self {
+            pid,
+            name,
+            ..Self::default()
+        }
+    }
 }
 
 /// One lifetime of a thread, or a fiber. Its name may change.

@@ -5,10 +5,15 @@ use crate::{CrashId, LocationId, NameId, ProcessId, StackId, ThreadId, Time};
 /// Where a zone's `thread` is asked for, it is the fiber while the thread runs one.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Event<'a> {
+    /// The thread's stack at one moment. `kind` says what it measures, and in which unit `weight`
+    /// is. `cpu` is `None` where the source does not know it.
     Sample {
         time: Time,
         thread: ThreadId,
         stack: StackId,
+        kind: SampleKind,
+        weight: u64,
+        cpu: Option<u16>,
     },
     /// The CPU time that each later sample stands for, where it departs from the session's.
     SamplingPeriod {
@@ -212,6 +217,19 @@ pub enum Event<'a> {
     },
 }
 
+/// What a sample measures. A reader takes the kinds that it is about, and ignores the others.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum SampleKind {
+    /// The thread was running. The weight is in sampling periods: see [`Event::SamplingPeriod`].
+    CpuTime,
+    /// The thread touched new memory. The weight is in bytes.
+    PageFault,
+    /// The thread allocated memory. The weight is in bytes.
+    Allocation,
+    /// The perf event of this name occurred. The weight is the number of occurrences.
+    PerfEvent { name: NameId },
+}
+
 /// A task's state as it leaves a CPU, or when first seen.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum TaskState {
@@ -365,9 +383,28 @@ pub enum Loss {
     Listings,
     /// Switches that must have happened, although the kernel reported none and no buffer was full.
     UnreportedSwitches,
+    /// A later release wrote events that this one does not know, so the cursor skipped them.
+    UnknownEvents,
+    /// The cursor yielded these events, but without the fields that a later release has added.
+    PartlyUnknownEvents,
+    /// The cause is one that only a later release knows.
+    Other,
 }
 
 impl Event<'_> {
+    /// Makes a sample that stands for one sampling period of CPU time.
+    #[inline]
+    pub fn cpu_sample(time: Time, thread: ThreadId, stack: StackId, cpu: Option<u16>) -> Self {
+        Self::Sample {
+            time,
+            thread,
+            stack,
+            kind: SampleKind::CpuTime,
+            weight: 1,
+            cpu,
+        }
+    }
+
     /// `None` for an event that only adds to an earlier one, or sets something up.
     pub fn time(&self) -> Option<Time> {
         match *self {

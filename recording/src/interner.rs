@@ -7,6 +7,7 @@ use std::time::Duration;
 use foldhash::{HashMap, HashSet};
 
 use crate::codec::{Decoder, Encoder, Field, MAX_LIST_LEN};
+use crate::envelope::Decoded;
 use crate::listing::ListingIndex;
 use crate::*;
 
@@ -111,9 +112,11 @@ impl Entry {
             size_of::<SourceFrame>() + frame.function.len() + frame.file.len()
         };
         let content = match self {
-            Self::Process(Process { name, .. })
-            | Self::Thread(Thread { name, .. })
-            | Self::Name(name) => name.len(),
+            Self::Process(process) => {
+                let places = process.host.iter().chain(&process.cgroup);
+                process.name.len() + places.map(|text| text.len()).sum::<usize>()
+            }
+            Self::Thread(Thread { name, .. }) | Self::Name(name) => name.len(),
             Self::Module(module) => module.path.len() + module.build_id.len(),
             Self::Frame(_, None, _) => 0,
             Self::Frame(_, Some(symbol), _) => symbol.frames.iter().map(source_frame).sum(),
@@ -125,13 +128,41 @@ impl Entry {
         };
         (ENTRY_OVERHEAD + content) as u64
     }
-}
 
-impl Field<'_> for Entry {
-    fn put(&self, out: &mut Encoder) {
+    pub fn put(&self, out: &mut Encoder) {
+        match self {
+            Self::Process(process) if process.host.is_some() || process.cgroup.is_some() => {
+                out.put_envelope(|out| {
+                    self.put_first_fields(out);
+                    process.host.put(out);
+                    process.cgroup.put(out);
+                });
+            }
+            _ => self.put_first_fields(out),
+        }
+    }
+
+    /// Returns `None` where the input is damaged.
+    pub fn take(input: &mut Decoder) -> Option<Decoded<Self>> {
+        if !input.is_at_envelope() {
+            return Self::take_first_fields(input).map(Decoded::Whole);
+        }
+        input.take_envelope(|input| {
+            let mut entry = Self::take_first_fields(input)?;
+            if let Self::Process(process) = &mut entry
+                && !input.is_empty()
+            {
+                (process.host, process.cgroup) = input.take()?;
+            }
+            Some(entry)
+        })
+    }
+
+    /// Writes the tag and the fields of format version 1, which need no envelope.
+    fn put_first_fields(&self, out: &mut Encoder) {
         (self.kind() as u8).put(out);
         match self {
-            Self::Process(process) => process.put(out),
+            Self::Process(process) => (process.pid, &*process.name).put(out),
             Self::Thread(thread) => thread.put(out),
             Self::Module(module) => module.put(out),
             Self::Frame(frame, symbol, listing) => {
@@ -148,9 +179,9 @@ impl Field<'_> for Entry {
         }
     }
 
-    fn take(input: &mut Decoder) -> Option<Self> {
+    fn take_first_fields(input: &mut Decoder) -> Option<Self> {
         Some(match input.take::<u8>()? {
-            0 => Self::Process(input.take()?),
+            0 => Self::Process(Process::new(input.take()?, input.take()?)),
             1 => Self::Thread(input.take()?),
             2 => Self::Module(input.take()?),
             3 => Self::Frame(

@@ -109,7 +109,7 @@ impl Draft {
         let mut checkpoint = Encoder::default();
         head.source.put(&mut checkpoint);
         checkpoint.columns.fields.clear();
-        state.reopen(&LaneState::default(), &mut |it| it.put(&mut checkpoint));
+        state.reopen(&LaneState::default(), &mut |it| checkpoint.put_event(&it));
         let mut held = KeySet::new(recording);
         let mut entries = recording.shared.interner.lock();
         for key in checkpoint.keys {
@@ -206,10 +206,13 @@ impl Lane {
             self.refused += 1;
             return false;
         }
-        event.put(&mut self.draft.events);
+        self.draft.events.put_event(event);
         self.draft.head.events += 1;
         match *event {
-            Event::Sample { .. } => self.totals.samples += 1,
+            Event::Sample {
+                kind: SampleKind::CpuTime,
+                ..
+            } => self.totals.samples += 1,
             Event::ZoneBegin { .. } => self.totals.zones += 1,
             Event::Gpu {
                 event: GpuEvent::ZoneBegin { .. },
@@ -411,10 +414,7 @@ impl Lane {
 
     fn count_fault(&mut self, rule: NameId, location: Option<LocationId>, count: u64) {
         self.totals.faults = self.totals.faults.saturating_add(count);
-        let process = match self.draft.head.source {
-            Source::Client { process, .. } => Some(process),
-            Source::Kernel | Source::Daemon => None,
-        };
+        let process = self.draft.head.source.process();
         let recording = &self.recording;
         let fault = FaultTotal {
             process,

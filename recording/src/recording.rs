@@ -187,6 +187,29 @@ impl Recording {
         self.rename(process.into(), name);
     }
 
+    /// Records the path of the process's cgroup, in place of any earlier one.
+    pub fn set_process_cgroup(&self, process: ProcessId, cgroup: &str) {
+        self.update_process(process, |process| process.cgroup = Some(cgroup.into()));
+    }
+
+    /// Records that the process ran on the machine of this name, and not on the session's.
+    pub fn set_process_host(&self, process: ProcessId, host: &str) {
+        self.update_process(process, |process| process.host = Some(host.into()));
+    }
+
+    /// The name of the machine that the process ran on: its own host, or else the session's.
+    pub fn process_host(&self, process: ProcessId) -> Option<Arc<str>> {
+        (self.process(process)?.host).or_else(|| self.info().host_name().map(Arc::from))
+    }
+
+    fn update_process(&self, process: ProcessId, change: impl FnOnce(&mut Process)) {
+        self.shared.interner.lock().update(process.into(), |entry| {
+            if let Entry::Process(process) = entry {
+                change(process);
+            }
+        });
+    }
+
     fn rename(&self, key: Key, new_name: &str) {
         self.shared.interner.lock().update(key, |entry| {
             if let Entry::Thread(Thread { name, .. }) | Entry::Process(Process { name, .. }) = entry

@@ -90,10 +90,13 @@ impl Store {
     }
 
     pub fn report_unreadable_chunk(&mut self) {
-        const WARNING: &str = "a part of the recording could not be read, and was skipped";
         self.damaged = true;
-        if !self.warnings.iter().any(|warning| warning == WARNING) {
-            self.warnings.push(WARNING.into());
+        self.warn_once("a part of the recording could not be read, and was skipped");
+    }
+
+    pub fn warn_once(&mut self, warning: &str) {
+        if !self.warnings.iter().any(|known| known == warning) {
+            self.warnings.push(warning.into());
         }
     }
 

@@ -12,6 +12,7 @@ pub const MAX_FAULT_KINDS: usize = 1024;
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Totals {
     pub events: u64,
+    /// This counts only the samples of CPU time.
     pub samples: u64,
     pub zones: u64,
     pub gpu_zones: u64,

@@ -5,7 +5,8 @@ use std::sync::Arc;
 
 use serde::Serialize;
 use tracyd_recording::{
-    Batch, Cursor, Event, FaultTotal, FrameMark, LockEvent, Loss, MemoryEvent, Recording, ThreadId,
+    Batch, Cursor, Event, FaultTotal, FrameMark, LockEvent, Loss, MemoryEvent, Recording,
+    SampleKind, ThreadId,
 };
 
 use crate::frames::Frames;
@@ -198,7 +199,10 @@ impl Pass<'_> {
                     time,
                     thread,
                     stack,
-                } if scope.has(thread, time) => self.samples.add(thread, stack),
+                    kind: SampleKind::CpuTime,
+                    weight,
+                    ..
+                } if scope.has(thread, time) => self.samples.add(thread, stack, weight),
                 Event::SamplingPeriod { period_ns, .. } => self.samples.period_ns = period_ns,
                 Event::Gpu { context, event } => {
                     (self.gpu_zones).add(scope, (lane, context), origin, event);
@@ -336,5 +340,8 @@ fn key(cause: Loss) -> &'static str {
         Loss::History => HISTORY,
         Loss::Listings => "listings",
         Loss::Damage => "damaged_events",
+        Loss::UnknownEvents => "unknown_events",
+        Loss::PartlyUnknownEvents => "partly_unknown_events",
+        Loss::Other => "other_events",
     }
 }

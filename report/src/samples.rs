@@ -60,7 +60,7 @@ pub struct Function {
 /// Samples and their nanoseconds, by thread and stack.
 pub(crate) struct SampleCounts {
     counts: HashMap<(ThreadId, StackId), (u64, u64)>,
-    /// What the next sample stands for.
+    /// The sampling period that holds now.
     pub period_ns: u64,
     hold: Hold,
 }
@@ -74,14 +74,14 @@ impl SampleCounts {
         }
     }
 
-    pub fn add(&mut self, thread: ThreadId, stack: StackId) {
+    pub fn add(&mut self, thread: ThreadId, stack: StackId, weight: u64) {
         let (count, ns) = self.counts.entry((thread, stack)).or_insert_with(|| {
             self.hold.add(thread);
             self.hold.add(stack);
             (0, 0)
         });
         *count += 1;
-        add(ns, self.period_ns);
+        add(ns, self.period_ns.saturating_mul(weight));
     }
 
     /// In the order of their ids.

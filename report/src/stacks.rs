@@ -5,7 +5,9 @@ use std::collections::BinaryHeap;
 use std::sync::Arc;
 
 use foldhash::HashMap;
-use tracyd_recording::{Event, Recording, Source, Stack, StackEnd, StackId, ThreadId, Time};
+use tracyd_recording::{
+    Event, Recording, SampleKind, Source, Stack, StackEnd, StackId, ThreadId, Time,
+};
 
 use crate::activity::{Activity, Block, Stretch, Waker, read_stretches};
 use crate::spans::Span;
@@ -75,23 +77,26 @@ impl Scope<'_> {
             return self.visit_waits(visit);
         }
         let recording = self.recording;
-        let mut total_ns = recording.info().sampling_period_ns;
+        let mut period = recording.info().sampling_period_ns;
         read_all(
             recording.cursor().only(|it| it == Source::Kernel),
             |batch| {
                 for event in &batch.events {
                     match *event {
-                        Event::SamplingPeriod { period_ns, .. } => total_ns = period_ns,
+                        Event::SamplingPeriod { period_ns, .. } => period = period_ns,
                         Event::Sample {
                             time,
                             thread,
                             stack,
+                            kind: SampleKind::CpuTime,
+                            weight,
+                            ..
                         } if self.has(thread, time) => visit(WeightedStack {
                             thread,
                             stack: Some(stack),
                             time,
                             count: 1,
-                            total_ns,
+                            total_ns: period.saturating_mul(weight),
                             waker: Waker::Unseen,
                         }),
                         _ => {}

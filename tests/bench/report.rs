@@ -54,10 +54,7 @@ pub fn of_many_zones() {
 
 fn write_recording(path: &Path, zones: u64) {
     let recording = Recording::new(SessionInfo::default(), 1 << 30);
-    let process = recording.add_process(Process {
-        pid: 1,
-        name: "game".into(),
-    });
+    let process = recording.add_process(Process::new(1, "game".into()));
     let thread = |tid| {
         let (name, kind) = ("worker".into(), ThreadKind::Profiled);
         recording.add_thread(Thread {

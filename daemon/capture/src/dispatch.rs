@@ -241,10 +241,7 @@ impl Dispatcher {
         let thread = *self.unknown_thread.get_or_insert_with(|| {
             let name = Arc::<str>::from("[unknown]");
             recording.add_thread(recorded::Thread {
-                process: recording.add_process(recorded::Process {
-                    pid: 0,
-                    name: name.clone(),
-                }),
+                process: recording.add_process(recorded::Process::new(0, name.clone())),
                 tid: 0,
                 name,
                 kind: ThreadKind::Profiled,

@@ -5,7 +5,7 @@ use std::time::{SystemTime, UNIX_EPOCH};
 
 use anyhow::Result;
 use nix::sys::utsname::uname;
-use tracyd_recording::{Cpu, SessionInfo, Time};
+use tracyd_recording::{Arch, Cpu, SessionInfo, Time};
 use tracyd_sys::host::{CPUS, online_cpus};
 
 /// Describes a session that has just started, over processes no older than `origin`.
@@ -32,6 +32,7 @@ pub fn session_info(
             "OS: Linux {kernel}\nHost: {host}\nArch: {}\n",
             system.machine().display()
         ),
+        arch: Arch::NATIVE,
         cpus: online_cpus()?.into_iter().map(topology).collect(),
     })
 }

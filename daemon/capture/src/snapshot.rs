@@ -185,10 +185,7 @@ mod limits {
     #[test]
     fn a_thread_that_never_holds_still_is_listed_with_the_reason() {
         let recording = Recording::new(Default::default(), 1 << 20);
-        let process = recording.add_process(tracyd_recording::Process {
-            pid: 1,
-            name: "game".into(),
-        });
+        let process = recording.add_process(tracyd_recording::Process::new(1, "game".into()));
         let thread = recording.add_thread(tracyd_recording::Thread {
             process,
             tid: 1,

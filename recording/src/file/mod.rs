@@ -9,7 +9,8 @@ pub(crate) use reader::read_chunk;
 pub(crate) use stream::FileStream;
 
 const MAGIC: &[u8; 8] = b"\x89TRACYD\n";
-/// Rises when an older reader would misread a file, but not for a new kind of record.
+/// The version that this release writes. It rises only when an older reader would misread a file,
+/// and not for an addition that such a reader can skip.
 pub const FORMAT_VERSION: u32 = 2;
 /// The least `max_size` of a file.
 pub const MIN_FILE_SIZE: u64 = 256 << 10;

@@ -7,11 +7,13 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use foldhash::{HashMap, HashSet};
+use serde::de::IgnoredAny;
 
 use super::record::{Header, kind, read_exactly};
 use super::{FORMAT_VERSION, MAGIC, MAX_SEGMENTS};
-use crate::chunk::{Body, Chunk, Head, take_block};
+use crate::chunk::{Body, Chunk, Content, Head, take_block};
 use crate::codec::Decoder;
+use crate::envelope::Skipped;
 use crate::interner::Entry;
 use crate::store::Progress;
 use crate::{Error, FaultTotal, Recording, SessionInfo};
@@ -27,7 +29,12 @@ impl Recording {
     /// chunks. A file that is cut or damaged gives what is intact, and [warnings](Self::warnings).
     pub fn open(file: File) -> Result<Self, Error> {
         let file_bytes = file.metadata().map_err(Error::Read)?.len();
-        let (info, first_offset, segment_bytes) = read_header(&file)?;
+        let Preamble {
+            info,
+            has_unknown_keys,
+            first_offset,
+            segment_bytes,
+        } = read_preamble(&file)?;
         let mut loader = Loader {
             file: Arc::new(file),
             file_bytes,
@@ -40,6 +47,11 @@ impl Recording {
             damaged_bytes: 0,
             first_damage: None,
             closed_at_bytes: None,
+            skipped_records: Skipped {
+                unknown: 0,
+                partial: has_unknown_keys.into(),
+            },
+            skipped_entries: Skipped::default(),
         };
         let mut segments = Vec::new();
         for slot in 0..MAX_SEGMENTS {
@@ -59,8 +71,15 @@ impl Recording {
     }
 }
 
-/// Returns also where the first segment starts, and the size of each.
-fn read_header(file: &File) -> Result<(SessionInfo, u64, u64), Error> {
+/// What the file says before its first segment.
+struct Preamble {
+    info: SessionInfo,
+    has_unknown_keys: bool,
+    first_offset: u64,
+    segment_bytes: u64,
+}
+
+fn read_preamble(file: &File) -> Result<Preamble, Error> {
     let read = |offset, len| read_exactly(file, offset, len).map_err(Error::Read);
     read(0, 1)?.ok_or(Error::Empty)?;
     let magic = read(0, MAGIC.len() as u64)?.ok_or(Error::NotARecording)?;
@@ -81,8 +100,16 @@ fn read_header(file: &File) -> Result<(SessionInfo, u64, u64), Error> {
     let header = (header.filter(|it| it.kind == kind::SESSION)).ok_or(Error::DamagedHeader)?;
     let parse = |payload: Vec<u8>| {
         let (info, segment_bytes) = payload.split_last_chunk()?;
-        let info = serde_json::from_slice(&take_block(&mut Decoder::of(info))?).ok()?;
-        Some((info, header.end(), u64::from_le_bytes(*segment_bytes)))
+        let json = take_block(&mut Decoder::of(info))?;
+        let info = serde_json::from_slice(&json).ok()?;
+        let keys: BTreeMap<String, IgnoredAny> = serde_json::from_slice(&json).ok()?;
+        let known = serde_json::to_value(SessionInfo::default()).ok()?;
+        Some(Preamble {
+            info,
+            has_unknown_keys: keys.keys().any(|key| known.get(key).is_none()),
+            first_offset: header.end(),
+            segment_bytes: u64::from_le_bytes(*segment_bytes),
+        })
     };
     let payload = header.payload(file).map_err(Error::Read)?;
     payload.and_then(parse).ok_or(Error::DamagedHeader)
@@ -109,6 +136,8 @@ struct Loader {
     damaged_bytes: u64,
     first_damage: Option<u64>,
     closed_at_bytes: Option<u64>,
+    skipped_records: Skipped,
+    skipped_entries: Skipped,
 }
 
 impl Loader {
@@ -163,12 +192,23 @@ impl Loader {
             kind::CHUNK => {
                 let head = (input.take::<Head>()).filter(|it| it.sequence < u64::MAX)?;
                 self.chunks.insert(head.sequence, (head, header.offset));
+                // A cursor reports the blocks if they are damaged.
+                if Content::skip(&mut input).is_none() {
+                    return Some(());
+                }
             }
+            kind::STOP => {}
             kind::CLOSE => {
-                self.closed_at_bytes = Some(u64::from_le_bytes(*payload.first_chunk()?));
+                let (size, rest) = payload.split_first_chunk()?;
+                self.closed_at_bytes = Some(u64::from_le_bytes(*size));
+                input = Decoder::of(rest);
             }
-            _ => {}
+            _ => {
+                self.skipped_records.unknown += 1;
+                return Some(());
+            }
         }
+        self.skipped_records.partial += u64::from(!input.is_empty());
         Some(())
     }
 
@@ -178,7 +218,9 @@ impl Loader {
         let most = entries.bytes + DICTIONARY_BYTES;
         while !input.rest().is_empty() {
             id = id.wrapping_add(input.take()?);
-            let mut entry = input.take()?;
+            let Some(mut entry) = self.skipped_entries.count(Entry::take(&mut input)?) else {
+                continue;
+            };
             if let Entry::Frame(_, Some(symbol), _) = &mut entry {
                 for frame in &mut Arc::make_mut(symbol).frames {
                     for text in [&mut frame.function, &mut frame.file] {
@@ -200,7 +242,7 @@ impl Loader {
         Some(())
     }
 
-    fn warnings(&self) -> Vec<String> {
+    fn damage_warnings(&self) -> Vec<String> {
         let damage = self.first_damage.map(|offset| {
             let bytes = self.damaged_bytes;
             format!("skipped {bytes} damaged bytes of the file, the first at offset {offset}")
@@ -220,10 +262,27 @@ impl Loader {
         damage.into_iter().chain(end).collect()
     }
 
+    /// Tells of what a later release has added, outside the events.
+    fn skip_warning(&self) -> Option<String> {
+        let (records, entries) = (self.skipped_records, self.skipped_entries);
+        let counts = [
+            ("records", records.unknown),
+            ("dictionary entries", entries.unknown),
+            ("further fields of records", records.partial),
+            ("further fields of dictionary entries", entries.partial),
+        ];
+        let counts = counts.iter().filter(|(_, count)| *count > 0);
+        let list =
+            Vec::from_iter(counts.map(|(what, count)| format!("{what}: {count}"))).join(", ");
+        (!list.is_empty())
+            .then(|| format!("skipped what this tracyd does not know ({list}); use a newer tracyd"))
+    }
+
     fn finish(self) -> Recording {
         let mut store = self.recording.store();
-        store.warnings = self.warnings();
+        store.warnings = self.damage_warnings();
         store.damaged = !store.warnings.is_empty();
+        store.warnings.extend(self.skip_warning());
         let mut events_by_lane = HashMap::default();
         for (head, offset) in self.chunks.into_values() {
             events_by_lane.insert(head.lane, head.end_event());

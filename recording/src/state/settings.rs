@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use super::{Emit, ITEM_BYTES, Room};
-use crate::codec::{Columns, Decoder, Encoder, Field, Position};
+use crate::codec::{Columns, Decoder, Encoder, Position};
 use crate::{Event, NameId};
 
 /// What a setting is about. A later event on the same subject replaces the earlier one.
@@ -39,7 +39,7 @@ impl Settings {
             _ => return Some(()),
         };
         let mut encoder = Encoder::default();
-        event.put(&mut encoder);
+        encoder.put_event(event);
         let bytes = |columns: &Columns| ITEM_BYTES + columns.len();
         let old = self.encoded.get(&subject).map_or(0, bytes);
         room.exchange(old, bytes(&encoder.columns))?;
@@ -51,7 +51,9 @@ impl Settings {
         for (subject, columns) in &self.encoded {
             let old = before.encoded.get(subject);
             if old.is_none_or(|old| old.fields != columns.fields)
-                && let Some(event) = Decoder::new(columns, Position::default()).take()
+                && let Some(event) = Decoder::new(columns, Position::default())
+                    .known_events()
+                    .next()
             {
                 emit(event);
             }

@@ -30,10 +30,7 @@ impl Session {
     /// Only the crash holds its process and thread. Its frame is named after the pid.
     fn crash(&mut self, pid: u32) -> Crash {
         let (recording, module) = (&self.recording, self.module);
-        let process = recording.add_process(Process {
-            pid,
-            name: "game".into(),
-        });
+        let process = recording.add_process(Process::new(pid, "game".into()));
         let thread = recording.add_thread(Thread {
             process,
             tid: pid,

@@ -91,11 +91,7 @@ fn an_unclosed_file_has_its_events_and_the_names_that_came_later() {
     let (module, mut lane) = (add_module(&recording), recording.lane(Source::Kernel));
     let stack = lane.intern_stack(&[Frame { module, offset: 1 }], StackEnd::Complete);
     let frame = recording.stack(stack).unwrap().frames[0];
-    lane.push(&Event::Sample {
-        time: 2000,
-        thread,
-        stack,
-    });
+    lane.push(&Event::cpu_sample(2000, thread, stack, None));
     eventually(|| {
         lane.flush();
         let opened = open(&file);
@@ -326,7 +322,7 @@ fn an_unknown_kind_of_record_is_skipped() {
     mend_checksums(&mut record);
     bytes.splice(start..start, record);
     let opened = open_bytes(&bytes).unwrap();
-    assert!(opened.warnings().is_empty());
+    assert!(opened.warnings()[0].contains("(records: 1)"));
     assert!(Reading::all(&opened).recorded(LaneId(1)) == sent);
 }
 
@@ -376,11 +372,12 @@ fn a_sample_with_a_deep_stack_takes_at_most_six_bytes() {
     for tick in 0..SAMPLES {
         frames[0].offset = 1000 + rng.u64(..200);
         let stack = lane.intern_stack(&frames, StackEnd::Complete);
-        lane.push(&Event::Sample {
-            time: tick * 100_000 + rng.u64(..10_000),
+        lane.push(&Event::cpu_sample(
+            tick * 100_000 + rng.u64(..10_000),
             thread,
             stack,
-        });
+            None,
+        ));
         for (frame, _) in recording.take_unresolved_frames(Duration::ZERO) {
             recording.set_symbol(frame, symbol(&format!("function_{}", frame.0)));
         }

@@ -78,11 +78,7 @@ fn frames_that_wait_too_long_for_names_keep_their_addresses() {
             offset: time * 1000 + it,
         }));
         let stack = lane.intern_stack(&frames, StackEnd::Complete);
-        lane.push(&Event::Sample {
-            time,
-            thread,
-            stack,
-        });
+        lane.push(&Event::cpu_sample(time, thread, stack, None));
     }
     flood(&mut lane, 8 << 20);
     eventually(|| (file.as_file().metadata().unwrap().len() > 6 << 20).then_some(()));

@@ -16,11 +16,12 @@ fn sample_and_list(lane: &mut Lane, module: ModuleId, start: u64, size: usize) -
         }],
         StackEnd::Complete,
     );
-    lane.push(&Event::Sample {
-        time: recording.info().start,
+    lane.push(&Event::cpu_sample(
+        recording.info().start,
         thread,
         stack,
-    });
+        None,
+    ));
     let frame = recording.stack(stack).unwrap().frames[0];
     recording.set_symbol(frame, symbol("hot"));
 

@@ -16,7 +16,7 @@ pub fn recording(buffer_bytes: u64) -> Recording {
 
 pub fn add_process(recording: &Recording) -> ProcessId {
     let name = "game".into();
-    recording.add_process(Process { pid: 7, name })
+    recording.add_process(Process::new(7, name))
 }
 
 pub fn add_thread(recording: &Recording, process: ProcessId, name: &str) -> ThreadId {
@@ -137,7 +137,7 @@ impl Program {
         let memory = |event| Event::Memory { time, thread, pool: Some(name), event, stack };
         let frame = |set, mark| Event::Frame { time, set, mark };
         match rng.u8(..58) {
-            0 => Event::Sample { time, thread, stack: known },
+            0 => Event::cpu_sample(time, thread, known, None),
             1 => Event::SamplingPeriod { time, period_ns: wide },
             2 => Event::Switch { time, cpu, from: self.lane.state().running(cpu), to: maybe, state },
             3 if small == 0 => Event::Migration { time, thread, from_cpu: cpu, to_cpu: query },

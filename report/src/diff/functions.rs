@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use foldhash::HashMap;
-use tracyd_recording::{Event, Loss, Recording, StackEnd, StackId, ThreadId};
+use tracyd_recording::{Event, Loss, Recording, SampleKind, StackEnd, StackId, ThreadId};
 
 use super::Measure;
 use super::estimate::Amount;
@@ -207,7 +207,11 @@ impl LostSamples {
                 let period_ns = scope.recording.info().sampling_period_ns;
                 self.ns += count as f64 * period_ns.max(self.longest_period_ns) as f64;
             }
-            Event::Sample { stack, .. } if !self.are_replaced && self.seen.insert(stack) => {
+            Event::Sample {
+                stack,
+                kind: SampleKind::CpuTime,
+                ..
+            } if !self.are_replaced && self.seen.insert(stack) => {
                 self.are_replaced = stack_of(scope.recording, stack).end == StackEnd::Unknown;
             }
             _ => {}

@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use foldhash::HashMap;
 use serde::Serialize;
-use tracyd_recording::{Event, Recording, Stack, StackId, ThreadId};
+use tracyd_recording::{Event, Recording, SampleKind, Stack, StackId, ThreadId};
 
 use crate::activity::{Activities, Activity, Stretch, Waker};
 use crate::names::{UNKNOWN, frame_lines, root_name, thread_name};
@@ -160,9 +160,15 @@ pub(super) fn fill(
                     time,
                     thread,
                     stack,
+                    kind: SampleKind::CpuTime,
+                    weight,
+                    ..
                 } => {
                     groups_of(thread, Span::instant(time), &mut |group, _| {
-                        add(tallies[group].samples.entry(stack).or_default(), period);
+                        add(
+                            tallies[group].samples.entry(stack).or_default(),
+                            period.saturating_mul(weight),
+                        );
                     });
                 }
                 _ => match nesting.add(recording, lane, origin, event) {

@@ -122,7 +122,7 @@ mod tests {
     #[rustfmt::skip]
     fn a_zone_of_a_fiber_follows_it_from_thread_to_thread() {
         let recording = Recording::new(SessionInfo::default(), 1 << 20);
-        let process = recording.add_process(Process { pid: 1, name: "game".into() });
+        let process = recording.add_process(Process::new(1, "game".into()));
         let [a, b, fiber] = [ThreadKind::Profiled, ThreadKind::Profiled, ThreadKind::Fiber]
             .map(|kind| recording.add_thread(Thread { process, tid: 1, name: "".into(), kind }));
         let mut client = recording.lane(Source::Client { process, protocol: 83 });
@@ -144,7 +144,7 @@ mod tests {
         let mut kernel = recording.lane(Source::Kernel);
         let stack = kernel.intern_stack(&[], StackEnd::Complete);
         for (time, thread) in [(5, a), (25, a), (35, a), (45, a), (46, b), (55, b), (65, b)] {
-            kernel.push(&Event::Sample { time, thread, stack });
+            kernel.push(&Event::cpu_sample(time, thread, stack, None));
         }
         drop((client, kernel));
         recording.finish().unwrap();

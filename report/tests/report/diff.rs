@@ -58,7 +58,7 @@ fn simulate(steps: &[Step]) -> Recording {
             _ => 0,
         };
         let ticks = time.div_ceil(MS)..end.div_ceil(MS);
-        let samples = |stack| ticks.clone().map(move |ms| Event::Sample { time: ms * MS, thread, stack });
+        let samples = |stack| ticks.clone().map(move |ms| Event::cpu_sample(ms * MS, thread, stack, None));
         match step {
             Compute(name, _) => {
                 events.extend(samples(stack(&mut kernel, name)));
@@ -75,7 +75,7 @@ fn simulate(steps: &[Step]) -> Recording {
             Fork(name) => {
                 events.push(off(time, main, TaskState::Sleeping));
                 events.push(Event::WaitStack { time, thread: main, stack: stack(&mut kernel, "waitpid"), weight: 1 });
-                process = recording.add_process(Process { pid, name: name.into() });
+                process = recording.add_process(Process::new(pid, name.into()));
                 thread = recording.add_thread(Thread { process, tid: pid, name: name.into(), kind: ThreadKind::Profiled });
                 events.extend([start(time, thread), on(time, thread)]);
             }
@@ -464,7 +464,7 @@ fn attached(first_ms: u64, last_ms: u64, has_frames: bool, buffer_bytes: u64) ->
         }
         if ms >= START_MS {
             let stack = session.stack(&mut kernel, &[(1, &["update"])], StackEnd::Complete);
-            kernel.push(&Event::Sample { time, thread, stack });
+            kernel.push(&Event::cpu_sample(time, thread, stack, None));
         }
     }
     drop((kernel, client));

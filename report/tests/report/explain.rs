@@ -44,10 +44,10 @@ fn game(suffix: &str) -> Recording {
         push_all(&mut client, [begin(time, main, draw)]);
         if frame == 8 {
             events.extend(wait(main, [time, time + 50 * MS], lock, 1, Some(loader)));
-            events.extend((0..50).map(|ms| Event::Sample { time: time + ms * MS, thread: loader, stack: unpack }));
+            events.extend((0..50).map(|ms| Event::cpu_sample(time + ms * MS, loader, unpack, None)));
             time += 50 * MS;
         }
-        events.extend((0..4).map(|ms| Event::Sample { time: time + ms * MS, thread: main, stack: shade }));
+        events.extend((0..4).map(|ms| Event::cpu_sample(time + ms * MS, main, shade, None)));
         events.extend(wait(main, [time + 4 * MS, time + 10 * MS], sleep, 1, None));
         push_all(&mut client, [Event::ZoneEnd { time: time + 4 * MS, thread: main }, mark(time + 10 * MS)]);
         time += 10 * MS;

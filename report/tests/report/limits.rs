@@ -29,14 +29,7 @@ fn notes_functions_and_inlining_are_cut() {
     let names = Vec::from_iter(names.iter().map(String::as_str));
     let stack = session.stack(&mut lane, &[(1, &names[..])], StackEnd::Complete);
     let (time, text) = (1, &*"x".repeat(5000));
-    push_all(
-        &mut lane,
-        [Event::Sample {
-            time,
-            thread,
-            stack,
-        }],
-    );
+    push_all(&mut lane, [Event::cpu_sample(time, thread, stack, None)]);
     push_all(&mut lane, vec![Event::Note { time, text }; 1001]);
 
     let report = session.report();
@@ -53,14 +46,7 @@ fn a_stack_with_too_many_functions_counts_as_cut() {
     let (session, thread) = with_thread();
     let mut lane = session.recording.lane(Source::Kernel);
     let stack = session.stack(&mut lane, &[(1, &["f"; 200][..]); 700], StackEnd::Complete);
-    push_all(
-        &mut lane,
-        [Event::Sample {
-            time: 1,
-            thread,
-            stack,
-        }],
-    );
+    push_all(&mut lane, [Event::cpu_sample(1, thread, stack, None)]);
     let samples = &session.report()["samples"];
     assert_eq!(
         (&samples["complete"], &samples["cut"][0]["reason"]),

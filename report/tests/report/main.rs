@@ -34,7 +34,7 @@ impl Session {
             buffer_bytes,
         );
         let name = "game".into();
-        let process = recording.add_process(Process { pid: 7, name });
+        let process = recording.add_process(Process::new(7, name));
         let module = recording.add_module(Module {
             path: "/opt/libgame.so".into(),
             build_id: Vec::new(),
@@ -166,7 +166,7 @@ fn samples_give_functions_folded_stacks_and_a_summary() {
         (&[], StackEnd::Unknown, 8),
     ] {
         let stack = session.stack(&mut lane, frames, end);
-        push_all(&mut lane, vec![Event::Sample { time: 1, thread, stack }; count]);
+        push_all(&mut lane, vec![Event::cpu_sample(1, thread, stack, None); count]);
     }
     push_all(&mut lane, [Event::Loss { time: 1_500_000_000, cause: Loss::Samples, count: 6 }]);
 
@@ -208,9 +208,9 @@ fn samples_at_a_lower_rate_weigh_more() {
     let mut lane = session.recording.lane(Source::Kernel);
     let early = session.stack(&mut lane, &[(1, &["early"])], StackEnd::Complete);
     let late = session.stack(&mut lane, &[(2, &["late"])], StackEnd::Complete);
-    push_all(&mut lane, [Event::Sample { time: 1, thread, stack: early }; 4]);
+    push_all(&mut lane, [Event::cpu_sample(1, thread, early, None); 4]);
     push_all(&mut lane, [Event::SamplingPeriod { time: 2, period_ns: 8 * MS }]);
-    push_all(&mut lane, [Event::Sample { time: 3, thread, stack: late }; 2]);
+    push_all(&mut lane, [Event::cpu_sample(3, thread, late, None); 2]);
 
     assert_eq!(session.report()["samples"]["total_ns"], 20 * MS);
     assert!(Report::summary(&session.recording).ends_with("80.0%  late\n   20.0%  early\n"));
@@ -224,7 +224,7 @@ fn the_summary_leaves_out_negligible_losses_and_the_page_gives_their_cause() {
     let thread = session.thread(8, "main", ThreadKind::Profiled);
     let mut lane = session.recording.lane(Source::Kernel);
     let (time, stack) = (1, session.stack(&mut lane, &[], StackEnd::Complete));
-    push_all(&mut lane, [Event::Sample { time, thread, stack }; 1000]);
+    push_all(&mut lane, [Event::cpu_sample(time, thread, stack, None); 1000]);
     let losses = [(Loss::UnreportedSwitches, 1), (Loss::Samples, 3), (Loss::Mappings, 1)];
     push_all(&mut lane, losses.map(|(cause, count)| Event::Loss { time, cause, count }));
 
@@ -362,14 +362,7 @@ fn every_export_says_that_a_stack_was_found_by_frame_pointers() {
         StackEnd::CompleteByFramePointers,
     );
     let time = 1;
-    push_all(
-        &mut lane,
-        [Event::Sample {
-            time,
-            thread,
-            stack,
-        }],
-    );
+    push_all(&mut lane, [Event::cpu_sample(time, thread, stack, None)]);
     session.recording.finish().unwrap();
     let scope = Scope::whole(&session.recording);
     for format in [Format::Folded, Format::Svg, Format::Pprof, Format::Perfetto] {
@@ -396,7 +389,7 @@ fn a_summary_says_that_it_lacks_the_oldest_samples() {
     let thread = session.thread(8, "main", ThreadKind::Profiled);
     let mut lane = session.recording.lane(Source::Kernel);
     let stack = session.stack(&mut lane, &[(1, &["main"])], StackEnd::Complete);
-    push_all(&mut lane, (0..50_000).map(|time| Event::Sample { time, thread, stack }));
+    push_all(&mut lane, (0..50_000).map(|time| Event::cpu_sample(time, thread, stack, None)));
     let summary = Report::summary(&session.recording);
     assert!(summary.starts_with("0.00 s: 50000 samples, 0 zones\nwithout the "), "{summary}");
 }

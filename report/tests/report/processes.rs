@@ -4,10 +4,7 @@ use super::*;
 
 fn main_thread(session: &Session, pid: u32, name: &str) -> ThreadId {
     let (recording, name) = (&session.recording, std::sync::Arc::<str>::from(name));
-    let process = recording.add_process(Process {
-        pid,
-        name: name.clone(),
-    });
+    let process = recording.add_process(Process::new(pid, name.clone()));
     let (tid, kind) = (pid, ThreadKind::Profiled);
     recording.add_thread(Thread {
         process,
@@ -26,7 +23,7 @@ fn a_few_processes_are_apart_and_a_crowd_of_one_name_is_together() {
     let crowd = (100..120).map(|pid| (pid, "cc", if pid == 110 { 30 } else { 1 }));
     for (pid, name, count) in [(10, "server", 2), (11, "server", 40)].into_iter().chain(crowd) {
         let thread = main_thread(&session, pid, name);
-        push_all(&mut lane, vec![Event::Sample { time: 1, thread, stack }; count]);
+        push_all(&mut lane, vec![Event::cpu_sample(1, thread, stack, None); count]);
     }
 
     let keys = ["process", "pid", "process_count", "self_samples"];

@@ -71,6 +71,14 @@ fn contents(path: &Path) -> String {
     lines
 }
 
+/// Completes a line of an older version with the fields that were added since.
+fn with_defaults(line: &str) -> String {
+    match line.starts_with("Sample {") && !line.contains("kind:") {
+        true => line.replace(" }", ", kind: CpuTime, weight: 1, cpu: None }"),
+        false => line.into(),
+    }
+}
+
 #[test]
 fn a_recording_of_each_format_version_opens_whole() {
     let sandbox = Sandbox::enter();
@@ -79,10 +87,8 @@ fn a_recording_of_each_format_version_opens_whole() {
         let path = |extension| fixture(&format!("recording-{version}.{extension}"));
         let recording = path("tracyd");
         let expected = fs::read_to_string(path("txt")).unwrap();
-        assert_eq!(
-            Vec::from_iter(contents(&recording).lines()),
-            Vec::from_iter(expected.lines())
-        );
+        let expected = Vec::from_iter(expected.lines().map(with_defaults));
+        assert_eq!(Vec::from_iter(contents(&recording).lines()), expected);
         assert_covers(&tracyd.report(&recording), &json(&path("json")), "report");
         let model = replay(&tracyd, &recording);
         assert!(model.counts.samples > 0 && model.counts.switches > 0);

@@ -141,10 +141,7 @@ impl Client {
         let version = setup.version;
         let target = Imagined {
             recording: recording.clone(),
-            process: recording.add_process(Process {
-                pid: 1,
-                name: "imagined".into(),
-            }),
+            process: recording.add_process(Process::new(1, "imagined".into())),
             module: recording.add_module(Module {
                 path: "imagined".into(),
                 build_id: Vec::new(),

@@ -437,10 +437,10 @@ impl Tasks {
         root: Option<Arc<Root>>,
     ) -> &mut Process {
         self.remove_process(timeline, task.pid);
-        let id = self.context.recording.add_process(recorded::Process {
-            pid: task.pid,
-            name: name.into(),
-        });
+        let id = self
+            .context
+            .recording
+            .add_process(recorded::Process::new(task.pid, name.into()));
         self.processes.entry(task.pid).or_insert(Process {
             program: Program::new(&self.context, id, task.pid, code),
             in_exec: false,

@@ -72,7 +72,7 @@ impl ForeignThreads {
     fn add(&mut self, process: (u32, Arc<str>), tid: u32, name: Arc<str>) -> ThreadId {
         let add_process = |(pid, name): &(u32, Arc<str>)| {
             let (pid, name) = (*pid, name.clone());
-            self.recording.add_process(Process { pid, name })
+            self.recording.add_process(Process::new(pid, name))
         };
         let process = *self
             .processes

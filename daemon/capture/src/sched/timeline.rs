@@ -50,21 +50,13 @@ impl Timeline {
         if self.gaps.get(&cpu).is_none_or(|&end| end <= self.time) {
             (self.schedule).assume_running(self.time, cpu, Some(thread), &mut to(&mut self.lane));
         }
-        self.push(Event::Sample {
-            time: self.time,
-            thread,
-            stack,
-        });
+        self.push(Event::cpu_sample(self.time, thread, stack, Some(cpu)));
     }
 
     /// Stands for one period of the thread's CPU time, of which no stack is known.
     pub fn unknown_sample(&mut self, thread: ThreadId) {
         let (time, stack) = (self.time, self.lane.intern_stack(&[], StackEnd::Unknown));
-        self.push(Event::Sample {
-            time,
-            thread,
-            stack,
-        });
+        self.push(Event::cpu_sample(time, thread, stack, None));
     }
 
     /// The ring for the switches on `cpu` was full from this moment on. It has room again by now.

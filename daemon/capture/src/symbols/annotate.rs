@@ -15,8 +15,8 @@ use std::{io, mem};
 use foldhash::{HashMap, HashSet};
 use nix::time::{ClockId, clock_gettime};
 use tracyd_recording::{
-    Cursor, Event, FrameId, Hold, Lane, Loss, MAX_LISTING_CODE, ModuleId, Next, Recording, Source,
-    SourceFileId, StackId,
+    Cursor, Event, FrameId, Hold, Lane, Loss, MAX_LISTING_CODE, ModuleId, Next, Recording,
+    SampleKind, Source, SourceFileId, StackId,
 };
 use tracyd_symbolize::Symbols;
 use tracyd_sys::user::{MAX_SOURCE_BYTES, Owner};
@@ -221,7 +221,11 @@ impl Worker {
         {
             for event in &batch.events {
                 match *event {
-                    Event::Sample { stack, .. } => *stacks.entry(stack).or_default() += 1,
+                    Event::Sample {
+                        stack,
+                        kind: SampleKind::CpuTime,
+                        ..
+                    } => *stacks.entry(stack).or_default() += 1,
                     Event::Crash { crash, .. } => {
                         let crash = self.recording.crash(crash);
                         for thread in crash.iter().flat_map(|crash| &crash.threads) {

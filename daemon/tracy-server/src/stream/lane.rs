@@ -8,7 +8,7 @@ use std::sync::Arc;
 
 use foldhash::{HashMap, HashSet};
 use tracyd_protocol::{Item, PlotValue, Version};
-use tracyd_recording::{Event, LocationId, Loss, NameId, Severity, Source, Time};
+use tracyd_recording::{Event, LocationId, Loss, NameId, SampleKind, Severity, Source, Time};
 
 use super::frames::FrameSets;
 use super::gpu::Gpus;
@@ -50,10 +50,7 @@ pub struct Lane {
 
 impl Lane {
     pub fn new(source: Source, t: &Timeline) -> Self {
-        let process = match source {
-            Source::Client { process, .. } => t.recording.process(process),
-            Source::Kernel | Source::Daemon => None,
-        };
+        let process = source.process().and_then(|id| t.recording.process(id));
         Self {
             source,
             owner: process.map_or("tracyd".into(), |process| {
@@ -94,7 +91,12 @@ impl Lane {
                 time,
                 thread,
                 stack,
-            } => samples.sample(time, thread, stack, t)?,
+                kind: SampleKind::CpuTime,
+                weight,
+                ..
+            } => samples.sample(time, thread, stack, weight, t)?,
+            // The viewer would count a sample of any other kind as CPU time.
+            Event::Sample { .. } => {}
             Event::SamplingPeriod { period_ns, .. } => samples.period_ns = period_ns,
             Event::WaitStack {
                 time,
@@ -326,13 +328,13 @@ impl Lane {
     }
 
     fn say(&self, time: Time, severity: Severity, text: &str, t: &mut Timeline) {
-        match self.source {
-            Source::Client { .. } => t.say(
+        match self.source.process() {
+            Some(_) => t.say(
                 t.out.clamp(time),
                 severity,
                 &format!("{}: {text}", self.owner),
             ),
-            Source::Kernel | Source::Daemon => t.say(t.out.clamp(time), severity, text),
+            None => t.say(t.out.clamp(time), severity, text),
         }
     }
 }
@@ -372,5 +374,8 @@ fn describe_loss(cause: Loss) -> &'static str {
             "sampled functions or source files not kept for the symbol view: no room or time"
         }
         Loss::Damage => "events lost: the file is damaged",
+        Loss::UnknownEvents => "events skipped: they need a newer tracyd",
+        Loss::PartlyUnknownEvents => "events shown only in part: the rest needs a newer tracyd",
+        Loss::Other => "events lost: only a newer tracyd knows the cause",
     }
 }

@@ -29,7 +29,9 @@ use foldhash::HashMap;
 use tracyd_protocol::{
     CpuArch, FrameWriter, HandshakeStatus, Item, Query, Version, Welcome, WelcomeFlags,
 };
-use tracyd_recording::{Cursor, LaneId, Next, Origin, Recording, SessionInfo, Severity, Time};
+use tracyd_recording::{
+    Arch, Cursor, LaneId, Next, Origin, Recording, SessionInfo, Severity, Time,
+};
 
 use self::answers::Answers;
 use self::lane::{Kernel, Lane};
@@ -260,7 +262,11 @@ fn welcome(info: &SessionInfo, first: Ticks, first_frame: Ticks) -> Welcome {
         sampling_period: info.sampling_period_ns.clamp(1, u32::MAX.into()) as i64,
         // From protocol 82, a viewer asks for source files only with this.
         flags: WelcomeFlags::CODE_TRANSFER,
-        cpu_arch: CpuArch::X86_64,
+        cpu_arch: match info.arch {
+            Arch::X86_64 => CpuArch::X86_64,
+            Arch::Aarch64 => CpuArch::ARM64,
+            Arch::Other => CpuArch::UNKNOWN,
+        },
         program_name: info.name.clone(),
         host_info: info.host.clone(),
         ..Welcome::default()

@@ -76,8 +76,8 @@ impl Processes {
     /// `PROGRAM (PID)`, or only the name of what stands for unknown processes.
     pub fn label(&self, process: ProcessId, recording: &Recording) -> String {
         match self.latest(process, recording) {
-            Some(Process { pid: 0, name }) => name.to_string(),
-            Some(Process { pid, name }) => format!("{name} ({pid})"),
+            Some(Process { pid: 0, name, .. }) => name.to_string(),
+            Some(Process { pid, name, .. }) => format!("{name} ({pid})"),
             None => UNKNOWN.into(),
         }
     }

@@ -59,10 +59,11 @@ impl Samples {
         time: Time,
         thread: ThreadId,
         stack: StackId,
+        weight: u64,
         t: &mut Timeline,
     ) -> Option<()> {
         let (time, track) = (place(time, t)?, t.actor(thread));
-        let count = self.copies(track) as Ticks;
+        let count = self.copies(track, self.period_ns.saturating_mul(weight)) as Ticks;
         (count > 0).then_some(())?;
         // They lie in the time for which the sample stands, as far as the thread's run reaches.
         let since = t.threads[track].run_start.max(t.threads[track].sample_time);
@@ -119,9 +120,9 @@ impl Samples {
         true
     }
 
-    fn copies(&mut self, track: TrackId) -> u64 {
+    fn copies(&mut self, track: TrackId, ns: u64) -> u64 {
         let unit_ns = self.unit_ns;
-        if self.period_ns == unit_ns {
+        if ns == unit_ns {
             return 1;
         }
         let repeats = self.repeats.entry(track).or_insert_with(|| {
@@ -130,7 +131,7 @@ impl Samples {
             repeats.copies(FixedState::default().hash_one(track) % unit_ns);
             repeats
         });
-        repeats.copies(self.period_ns)
+        repeats.copies(ns)
     }
 
     /// The last copy is at `last`, unless the thread's earlier ones leave no room.

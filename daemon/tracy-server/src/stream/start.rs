@@ -69,10 +69,7 @@ fn has_lost_history(recording: &Recording) -> bool {
 
 /// The earliest time among the first events that are kept of each source.
 fn oldest_event(recording: &Recording) -> Option<Time> {
-    let key = |source| match source {
-        Source::Client { process, .. } => Some(process),
-        Source::Kernel | Source::Daemon => None,
-    };
+    let key = |source: Source| (std::mem::discriminant(&source), source.process());
     let seen = Arc::new(Mutex::new(HashSet::default()));
     let wanted = seen.clone();
     let mut cursor = recording.cursor().only(move |source| {

@@ -218,11 +218,7 @@ fn a_missing_switch_ends_a_run_where_the_thread_was_last_seen() {
         &mut kernel,
         &[
             switch(START + 10, 0, other, main),
-            Event::Sample {
-                time: START + 20,
-                thread: scene.main,
-                stack,
-            },
+            Event::cpu_sample(START + 20, scene.main, stack, None),
             switch(START + 30, 1, None, main),
             switch(START + 40, 1, main, other),
             switch(START + 90, 1, None, main),

@@ -212,14 +212,7 @@ fn frames_whose_names_come_too_late_are_counted() {
     let (mut kernel, mut monitor) = (scene.kernel(), scene.watch(83));
     let (time, thread) = (START + 1, scene.main);
     let stack = scene.stack(&mut kernel, &[0x100, 0x200], StackEnd::Complete);
-    push(
-        &mut kernel,
-        &[Event::Sample {
-            time,
-            thread,
-            stack,
-        }],
-    );
+    push(&mut kernel, &[Event::cpu_sample(time, thread, stack, None)]);
     kernel.flush();
     for (seconds, is_told) in [(2, false), (100, false), (125, true)] {
         monitor.now = START + seconds * SECOND;
@@ -264,11 +257,7 @@ fn stacks_past_the_last_address_are_counted() {
         let offsets = Vec::from_iter((number * DEPTH..(number + 1) * DEPTH).map(|it| it * 2));
         let stack = scene.stack(&mut kernel, &offsets, StackEnd::Complete);
         let (time, thread) = (START + 1 + number, scene.main);
-        let sample = Event::Sample {
-            time,
-            thread,
-            stack,
-        };
+        let sample = Event::cpu_sample(time, thread, stack, None);
         push(&mut kernel, &[sample]);
     }
     scene.finish([kernel]);
@@ -285,7 +274,7 @@ fn long_texts_and_deep_stacks_are_cut() {
     let (mut kernel, mut client) = (scene.kernel(), scene.client());
     let (time, thread, text) = (START + 1, scene.main, &*"x".repeat(70_000));
     let stack = scene.stack(&mut kernel, &vec![0x100; 9000], StackEnd::Complete);
-    push(&mut kernel, &[Event::Sample { time, thread, stack }]);
+    push(&mut kernel, &[Event::cpu_sample(time, thread, stack, None)]);
     let plot = client.intern_name(text);
     push(&mut client, &[
         Event::Message { time, thread, text, color: None, severity: Severity::Info, stack: None },

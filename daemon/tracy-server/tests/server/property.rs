@@ -65,11 +65,7 @@ impl<'a> Dice<'a> {
                 time,
                 period_ns: self.pick(&[0, 300_000, 2_500_000, u64::MAX]),
             },
-            0 => Event::Sample {
-                time,
-                thread,
-                stack: some_stack,
-            },
+            0 => Event::cpu_sample(time, thread, some_stack, None),
             1 => Event::WaitStack {
                 time,
                 thread,

@@ -30,11 +30,7 @@ fn addresses_are_made_up_and_group_by_function() {
     let empty = kernel.intern_stack(&[], StackEnd::NoUserContext);
     push(
         &mut kernel,
-        &[cut, empty].map(|stack| Event::Sample {
-            time: START + 5,
-            thread: scene.main,
-            stack,
-        }),
+        &[cut, empty].map(|stack| Event::cpu_sample(START + 5, scene.main, stack, None)),
     );
     scene.finish([kernel]);
 
@@ -80,11 +76,7 @@ fn answers_wait_for_symbols_and_for_a_new_threads_name() {
         let stack = scene.stack(&mut kernel, &[offset], StackEnd::Complete);
         push(
             &mut kernel,
-            &[Event::Sample {
-                time,
-                thread: scene.main,
-                stack,
-            }],
+            &[Event::cpu_sample(time, scene.main, stack, None)],
         );
         kernel.flush();
     };

@@ -10,11 +10,7 @@ use tracyd_test_support::model::Model;
 const MS: u64 = 1_000_000;
 
 fn sample(time: Time, thread: ThreadId, stack: StackId) -> Event<'static> {
-    Event::Sample {
-        time,
-        thread,
-        stack,
-    }
+    Event::cpu_sample(time, thread, stack, None)
 }
 
 /// Takes the thread off CPU 0.

@@ -197,10 +197,7 @@ mod limits {
     fn slow_frames_within_the_cool_down_are_counted() {
         const SECOND: Time = 1_000_000_000;
         let recording = Recording::new(Default::default(), 1 << 20);
-        let process = recording.add_process(Process {
-            pid: 1,
-            name: "game".into(),
-        });
+        let process = recording.add_process(Process::new(1, "game".into()));
         let mut lane = recording.lane(Source::Client {
             process,
             protocol: 83,

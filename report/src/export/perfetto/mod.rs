@@ -10,9 +10,7 @@ use std::io::{self, Write};
 use std::time::Duration;
 
 use foldhash::HashMap;
-use tracyd_recording::{
-    Batch, Event, FrameMark, LaneId, NameId, Next, Origin, ProcessId, Source, Time,
-};
+use tracyd_recording::{Batch, Event, FrameMark, LaneId, NameId, Next, Origin, ProcessId, Time};
 
 use self::trace::{DOUBLE_COUNTER_VALUE, Kind, Trace, Track, annotated, named};
 use super::protobuf::message;
@@ -29,11 +27,10 @@ pub(super) fn write(scope: &Scope, out: &mut dyn Write) -> io::Result<()> {
     while trace.outcome.is_ok()
         && let Next::Batch(batch) = cursor.next(Duration::ZERO)
     {
-        let process = match batch.source {
-            Source::Client { process, .. } if !scope.has_process(process) => continue,
-            Source::Client { process, .. } => Some(process),
-            Source::Kernel | Source::Daemon => None,
-        };
+        let process = batch.source.process();
+        if process.is_some_and(|process| !scope.has_process(process)) {
+            continue;
+        }
         for event in &batch.events {
             kernel.add(&mut trace, event);
             samples.add(&mut trace, event);

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use foldhash::{HashMap, HashSet};
-use tracyd_recording::{Event, ModuleId, StackId, ThreadId, Time};
+use tracyd_recording::{Event, ModuleId, SampleKind, StackId, ThreadId, Time};
 
 use super::trace::{PERF_SAMPLE, TIMESTAMP, Trace};
 use crate::export::protobuf::message;
@@ -56,11 +56,16 @@ impl Samples {
                 time,
                 thread,
                 stack,
+                kind: SampleKind::CpuTime,
+                weight,
+                cpu,
             } if !trace.scope.filter.off_cpu && trace.scope.has(thread, time) => {
-                let (_, seen) = self.threads.entry(thread).or_insert((0, time));
-                let start = std::mem::replace(seen, time).max(time.saturating_sub(self.period_ns));
+                let ns = self.period_ns.saturating_mul(weight);
+                let (last_cpu, seen) = self.threads.entry(thread).or_insert((0, time));
+                *last_cpu = cpu.unwrap_or(*last_cpu);
+                let start = std::mem::replace(seen, time).max(time.saturating_sub(ns));
                 let span = Span { start, end: time };
-                let copies = self.repeats.copies(self.period_ns);
+                let copies = self.repeats.copies(ns);
                 self.write(trace, thread, Some(stack), span, copies);
             }
             _ => {}

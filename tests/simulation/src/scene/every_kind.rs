@@ -27,11 +27,7 @@ pub fn every_kind(
                 waker: None,
             },
             switch(t + 1, 0, None, Some(thread)),
-            Event::Sample {
-                time: t + 50,
-                thread,
-                stack,
-            },
+            Event::cpu_sample(t + 50, thread, stack, None),
             switch(t + 900, 0, Some(thread), None),
             Event::WaitStack {
                 time: t + 900,

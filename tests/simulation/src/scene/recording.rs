@@ -41,6 +41,7 @@ impl Scene {
             start_unix_ns: 1_700_000_000 * SECOND,
             sampling_period_ns: 1_000_000,
             host: "test".into(),
+            arch: tracyd_recording::Arch::X86_64,
             cpus: Vec::from_iter((0..cpus).map(|id| Cpu {
                 id,
                 package: 0,
@@ -49,10 +50,7 @@ impl Scene {
             })),
         };
         let recording = Recording::new(info, buffer_bytes);
-        let process = recording.add_process(Process {
-            pid: 100,
-            name: "game".into(),
-        });
+        let process = recording.add_process(Process::new(100, "game".into()));
         let main = recording.add_thread(Thread {
             process,
             tid: 100,
@@ -94,10 +92,7 @@ impl Scene {
 
     /// Another process, with its client and its thread.
     pub fn child(&self, pid: u32, name: &str) -> (Lane, ThreadId) {
-        let process = self.recording.add_process(Process {
-            pid,
-            name: name.into(),
-        });
+        let process = self.recording.add_process(Process::new(pid, name.into()));
         let thread = Thread {
             process,
             tid: pid,

@@ -1,5 +1,7 @@
 //! Keeps glibc's allocator from holding on to memory that is free.
 
+#![expect(unsafe_code, reason = "glibc's allocator has no safe wrapper")]
+
 /// Blocks of this size and up go back to the kernel when they are freed.
 #[cfg(target_env = "gnu")]
 const LARGE_BLOCK: i32 = 1 << 20;

@@ -1,5 +1,7 @@
 //! Who a thread, a process or a socket's peer is.
 
+#![expect(unsafe_code, reason = "`SO_PEERGROUPS` has no safe wrapper")]
+
 use std::os::fd::AsRawFd;
 use std::os::unix::net::UnixStream;
 
@@ -8,7 +10,10 @@ use nix::libc;
 use nix::sys::prctl;
 use nix::sys::socket::{getsockopt, sockopt};
 use nix::unistd::{Gid, Uid, setfsgid, setfsuid, setgroups, setresgid, setresuid};
+use rustix::thread::{CapabilitySet, CapabilitySets, set_capabilities, set_thread_groups};
 use serde::{Deserialize, Serialize};
+
+use crate::errno::to_nix;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Account {
@@ -45,10 +50,13 @@ impl Account {
     /// Makes the calling thread, and no other, reach files as this user does. Needs root.
     pub fn limit_thread_to_files(&self) -> nix::Result<()> {
         let (uid, gid) = (Uid::from_raw(self.uid), Gid::from_raw(self.gid));
-        // SAFETY: the pointer and length describe the groups. libc's wrapper would change every thread.
-        Errno::result(unsafe {
-            libc::syscall(libc::SYS_setgroups, self.groups.len(), self.groups.as_ptr())
-        })?;
+        // libc's `setgroups` would change every thread.
+        let groups = self
+            .groups
+            .iter()
+            .copied()
+            .map(rustix::process::Gid::from_raw_unchecked);
+        set_thread_groups(&Vec::from_iter(groups)).map_err(to_nix)?;
         setfsgid(gid);
         setfsuid(uid);
         // These calls report no error, only the value that was in force.
@@ -99,15 +107,11 @@ pub fn renounce_privilege() -> nix::Result<()> {
 }
 
 fn drop_thread_capabilities() -> nix::Result<()> {
-    const VERSION_3: u32 = 0x2008_0522;
-    let (mut header, no_capabilities) = ([VERSION_3, 0], [0u32; 6]);
-    // SAFETY: the arrays have the layouts of this version's header and of its two data blocks.
-    Errno::result(unsafe {
-        libc::syscall(
-            libc::SYS_capset,
-            header.as_mut_ptr(),
-            no_capabilities.as_ptr(),
-        )
-    })
-    .map(drop)
+    let none = CapabilitySet::empty();
+    let sets = CapabilitySets {
+        effective: none,
+        permitted: none,
+        inheritable: none,
+    };
+    set_capabilities(None, sets).map_err(to_nix)
 }

@@ -1,12 +1,14 @@
 //! Descriptors that come from other processes.
 
+#![expect(unsafe_code, reason = "systemd passes a descriptor by its number")]
+
 use std::io::{self, IoSliceMut};
-use std::os::fd::{AsRawFd, FromRawFd, OwnedFd, RawFd};
+use std::mem::MaybeUninit;
+use std::os::fd::{FromRawFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 
-use nix::errno::Errno;
-use nix::libc::{SCM_RIGHTS, SOL_SOCKET, cmsghdr};
-use nix::sys::socket::{MsgFlags, recvmsg};
+use rustix::io::Errno;
+use rustix::net::{RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, ReturnFlags, recvmsg};
 
 /// The kernel passes no more in one message.
 pub const MAX_PER_MESSAGE: usize = 253;
@@ -17,27 +19,19 @@ pub fn receive(
     bytes: &mut [u8],
     descriptors: &mut Vec<OwnedFd>,
 ) -> io::Result<usize> {
-    let mut space = nix::cmsg_space!([RawFd; MAX_PER_MESSAGE]);
-    let mut buffers = [IoSliceMut::new(bytes)];
-    let message = recvmsg::<()>(
-        socket.as_raw_fd(),
-        &mut buffers,
-        Some(&mut space),
-        MsgFlags::MSG_CMSG_CLOEXEC,
-    )?;
-    let (size, is_cut) = (message.bytes, message.flags.contains(MsgFlags::MSG_CTRUNC));
-    // nix shows no part of a list that is cut, and those descriptors would stay open for good.
-    // SAFETY: `space` is longer than a header, which any bytes are. Without a message it is zero.
-    let header = unsafe { space.as_ptr().cast::<cmsghdr>().read_unaligned() };
-    if (header.cmsg_level, header.cmsg_type) == (SOL_SOCKET, SCM_RIGHTS) {
-        let (numbers, _) = space[size_of::<cmsghdr>()..header.cmsg_len].as_chunks();
-        // SAFETY: the kernel has just made these descriptors, and nothing else owns them.
-        let own = |&number| unsafe { OwnedFd::from_raw_fd(RawFd::from_ne_bytes(number)) };
-        descriptors.extend(numbers.iter().map(own));
+    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(MAX_PER_MESSAGE))];
+    let mut control = RecvAncillaryBuffer::new(&mut space);
+    let buffers = &mut [IoSliceMut::new(bytes)];
+    let message = recvmsg(socket, buffers, &mut control, RecvFlags::CMSG_CLOEXEC)?;
+    for item in control.drain() {
+        if let RecvAncillaryMessage::ScmRights(received) = item {
+            descriptors.extend(received);
+        }
     }
-    match is_cut {
-        true => Err(Errno::EMFILE.into()),
-        false => Ok(size),
+    // The kernel cuts the list short when this process runs out of descriptors.
+    match message.flags.contains(ReturnFlags::CTRUNC) {
+        true => Err(Errno::MFILE.into()),
+        false => Ok(message.bytes),
     }
 }
 

@@ -1,6 +1,11 @@
 //! What tracyd was started with, and Rust's runtime changes before `main`: it ignores SIGPIPE, and
 //! opens `/dev/null` in place of a standard descriptor that is closed.
 
+#![expect(
+    unsafe_code,
+    reason = "it runs before `main`, and between a fork and an exec"
+)]
+
 use std::os::unix::process::CommandExt;
 use std::process::Command;
 use std::sync::atomic::{AtomicBool, Ordering};

@@ -1,5 +1,7 @@
 //! Ends the waits of one thread that take no time-out, but yield to a signal.
 
+#![expect(unsafe_code, reason = "it installs a signal handler")]
+
 use std::time::Duration;
 
 use nix::libc::c_int;

@@ -1,5 +1,7 @@
 //! What the kernel calls a file that is mapped.
 
+#![expect(unsafe_code, reason = "it maps a file")]
+
 use std::fs::{self, File};
 use std::num::NonZeroUsize;
 

@@ -2,11 +2,8 @@
 
 use std::fs::File;
 use std::io;
-use std::mem::MaybeUninit;
-use std::os::fd::AsRawFd;
 
-use nix::errno::Errno;
-use nix::libc::{AT_EMPTY_PATH, AT_STATX_DONT_SYNC, STATX_INO, STATX_MNT_ID, statx};
+use rustix::fs::{AtFlags, StatxFlags, statx};
 
 #[derive(Clone, Copy, PartialEq)]
 pub struct Place {
@@ -18,13 +15,8 @@ pub struct Place {
 impl Place {
     /// It asks no file server.
     pub fn of(file: &File) -> io::Result<Self> {
-        let (flags, mask) = (AT_EMPTY_PATH | AT_STATX_DONT_SYNC, STATX_INO | STATX_MNT_ID);
-        let mut status = MaybeUninit::<statx>::zeroed();
-        let (descriptor, buffer) = (file.as_raw_fd(), status.as_mut_ptr());
-        // SAFETY: the path is a C string, and the buffer has room for what the kernel writes.
-        Errno::result(unsafe { statx(descriptor, c"".as_ptr(), flags, mask, buffer) })?;
-        // SAFETY: it holds only integers, and began as zeros.
-        let status = unsafe { status.assume_init() };
+        let flags = AtFlags::EMPTY_PATH | AtFlags::STATX_DONT_SYNC;
+        let status = statx(file, c"", flags, StatxFlags::INO | StatxFlags::MNT_ID)?;
         Ok(Self {
             mount: status.stx_mnt_id,
             device: (status.stx_dev_major, status.stx_dev_minor),

@@ -2,6 +2,8 @@
 //!
 //! A socket stays in the namespace where it was made, so only a short-lived thread or child enters.
 
+#![expect(unsafe_code, reason = "it clones a child that shares its descriptors")]
+
 use std::fs::{self, File};
 use std::net::{SocketAddr, TcpStream};
 use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
@@ -16,7 +18,10 @@ use nix::sys::prctl;
 use nix::sys::socket::{self, AddressFamily, SockFlag, SockProtocol, SockType, SockaddrStorage};
 use nix::sys::wait::{WaitPidFlag, WaitStatus, waitpid};
 use nix::unistd::Pid;
+use rustix::io::{DupFlags, dup3};
 use serde::{Deserialize, Serialize};
+
+use crate::errno::to_nix;
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(1);
 
@@ -91,16 +96,13 @@ impl SocketKind {
             Errno::result(unsafe { libc::ioctl(namespace.as_raw_fd(), libc::NS_GET_USERNS) })?;
         // SAFETY: the descriptor is new, and nothing else owns it.
         let users = unsafe { OwnedFd::from_raw_fd(users) };
-        let result = self.open()?;
-        let replace_result = || {
+        let mut result = self.open()?;
+        let mut replace_result = || {
             // The namespace's own processes must not be able to trace the child.
             prctl::set_dumpable(false)?;
             setns(&users, CloneFlags::CLONE_NEWUSER)?;
             let socket = self.enter_and_open(namespace)?;
-            // SAFETY: both descriptors are open, and `result` keeps owning its number.
-            Errno::result(unsafe {
-                libc::dup3(socket.as_raw_fd(), result.as_raw_fd(), libc::O_CLOEXEC)
-            })
+            dup3(&socket, &mut result, DupFlags::CLOEXEC).map_err(to_nix)
         };
         // SAFETY: the child has its own copy of the memory, and makes only system calls, so it needs
         // no lock that another thread may hold. Its exit raises no signal.

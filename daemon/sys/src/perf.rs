@@ -1,5 +1,10 @@
 //! perf events: the sampling timer, the events that stand in for the probes, and their rings.
 
+#![expect(
+    unsafe_code,
+    reason = "perf events and their rings have no safe wrapper"
+)]
+
 use std::ffi::c_void;
 use std::fs::File;
 use std::io::{self, Read};

@@ -1,5 +1,7 @@
 //! Has a program load the library of `daemon/sys/preload`, where it can.
 
+#![expect(unsafe_code, reason = "it calls C code")]
+
 use std::ffi::{CStr, CString, OsStr, OsString, c_char, c_int};
 use std::os::unix::ffi::OsStrExt;
 use std::process::Command;

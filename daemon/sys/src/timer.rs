@@ -1,5 +1,7 @@
 //! The processor's own timer, with which Tracy clients stamp their events.
 
+#![expect(unsafe_code, reason = "it reads the processor's cycle counter")]
+
 #[cfg(target_arch = "x86_64")]
 pub fn cycle_counter() -> i64 {
     use std::arch::x86_64::{_mm_lfence, _rdtsc};

@@ -6,7 +6,7 @@ use nix::dir::Dir;
 use procfs::FromRead;
 use procfs::process::{MemoryMap, MemoryMaps};
 use tracyd_program::{PROFILER_THREAD, ProcessAccess};
-use tracyd_sys::preload;
+use tracyd_sys::{clock, preload};
 
 /// The threads that stock clients start, as far as they still run. A process may have several.
 #[derive(Clone, Copy, Debug, Default)]
@@ -68,6 +68,5 @@ pub fn mappings(host: &dyn ProcessAccess) -> io::Result<Vec<MemoryMap>> {
 
 /// How far the monotonic clocks of its time namespace are ahead of tracyd's, in nanoseconds.
 pub fn clock_offset(host: &dyn ProcessAccess) -> Option<i64> {
-    tracyd_sys::clock_offset(&read(host, "timens_offsets").ok()?)?
-        .checked_sub(*tracyd_sys::CLOCK_OFFSET)
+    clock::clock_offset(&read(host, "timens_offsets").ok()?)?.checked_sub(*clock::CLOCK_OFFSET)
 }

@@ -2,13 +2,12 @@
 
 use std::env;
 use std::io::{self, IsTerminal, Write};
-use std::os::fd::AsFd;
 
 use nix::sys::termios::{LocalFlags, tcgetattr};
 use nix::unistd::{getpgrp, tcgetpgrp};
+use rustix::termios::tcgetwinsize;
 use tracyd_common::notifier::Notifier;
 use tracyd_common::text::printable;
-use tracyd_sys::terminal;
 
 /// Prints one line. A closed terminal must not end a recording, so failure is ignored.
 pub fn say(text: &str) {
@@ -46,7 +45,7 @@ pub fn free_screen() -> Option<(u16, u16)> {
     let is_free = is_capable(&stderr)
         && tcgetpgrp(&stderr) == Ok(getpgrp())
         && tcgetattr(&stderr).is_ok_and(|it| it.local_flags.contains(LocalFlags::ICANON));
-    let size = terminal::size(stderr.as_fd()).ok();
+    let size = tcgetwinsize(&stderr).ok().map(|it| (it.ws_row, it.ws_col));
     size.filter(|&(rows, columns)| is_free && rows > 2 && columns > 0)
 }
 

@@ -15,8 +15,9 @@ use nix::unistd::Uid;
 use procfs::KernelVersion;
 use tracyd_common::text::printable;
 use tracyd_control::{Call, DEFAULT_ADDRESS, DEFAULT_RATE, Reply, Status};
+use tracyd_sys::held_child::HeldChild;
 use tracyd_sys::host::RateLimit;
-use tracyd_sys::process::{HeldChild, PidFd, raise_descriptor_limit};
+use tracyd_sys::process::{PidFd, raise_descriptor_limit};
 
 use super::link::{ServiceConnection, socket_path};
 use super::output::write_result;

@@ -1,5 +1,8 @@
 //! Compiles the library that `run` preloads, which the crate then carries inside it.
 
+#[path = "src/preload/constants.rs"]
+mod constants;
+
 use std::env;
 use std::path::PathBuf;
 
@@ -13,6 +16,13 @@ fn main() {
     build.opt_level(2).debug(false);
     build.flag("-fvisibility=hidden").flag("-U_FORTIFY_SOURCE");
 
+    for (name, value) in [
+        ("PATH_PREFIX", constants::PATH_PREFIX),
+        ("MARK_VARIABLE", constants::MARK_VARIABLE),
+        ("RESERVED_PORT", &constants::RESERVED_PORT.to_string()),
+    ] {
+        build.define(name, &*format!("\"{value}\""));
+    }
     let directory = PathBuf::from(env::var_os("OUT_DIR").expect("cargo sets OUT_DIR"));
     let status = (build.get_compiler().to_command())
         .args(["-shared", "-nostdlib", "-Wl,-z,now", "-o"])

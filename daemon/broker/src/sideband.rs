@@ -1,7 +1,7 @@
 //! Passes a worker the records of mappings and names that are its session's.
 //!
 //! perf's rings hold those of every process, so the service keeps them. The worker sends one byte to
-//! ask, and gets a [`Head`] and all of its records up to that moment. So they arrive no later than
+//! ask, and gets a [`AnswerHeader`] and all of its records up to that moment. So they arrive no later than
 //! the samples that need them.
 
 use std::collections::{BTreeMap, HashMap};
@@ -30,7 +30,7 @@ const ANSWER_TIMEOUT: Duration = Duration::from_millis(500);
 
 #[derive(Default, FromBytes, Immutable, IntoBytes)]
 #[repr(C)]
-struct Head {
+struct AnswerHeader {
     /// Of the records that follow.
     bytes: u32,
     /// Records that found the backlog full.
@@ -49,7 +49,7 @@ struct Filter {
     rings: BTreeMap<u32, Ring>,
     members: Members,
     only: Option<Ids>,
-    head: Head,
+    head: AnswerHeader,
     backlog: Vec<u8>,
 }
 
@@ -65,7 +65,7 @@ impl SidebandRouter {
             rings: BTreeMap::new(),
             members,
             only,
-            head: Head::default(),
+            head: AnswerHeader::default(),
             backlog: Vec::new(),
         }));
         let (ours, of_thread) = (socket.try_clone()?, filter.clone());
@@ -78,7 +78,7 @@ impl SidebandRouter {
         (&ours).write_all(cpus.as_bytes())?;
         ours.set_nonblocking(true)?;
         thread::Builder::new()
-            .name("relay".into())
+            .name("sideband".into())
             .spawn(move || answer(ours, &of_thread))?;
         Ok((router, theirs.into()))
     }
@@ -219,7 +219,7 @@ impl RoutedSideband {
         }
         let answer = self.partial.get_or_insert_default();
         loop {
-            let missing = match Head::read_from_prefix(answer) {
+            let missing = match AnswerHeader::read_from_prefix(answer) {
                 Ok((head, records)) if records.len() == head.bytes as usize => {
                     bytes.extend(records);
                     self.lost += u64::from(head.lost);
@@ -227,7 +227,7 @@ impl RoutedSideband {
                     return Ok(head.fullness);
                 }
                 Ok((head, records)) => head.bytes as usize - records.len(),
-                Err(_) => size_of::<Head>() - answer.len(),
+                Err(_) => size_of::<AnswerHeader>() - answer.len(),
             };
             if (&self.socket).take(missing as u64).read_to_end(answer)? == 0 {
                 return Err(ErrorKind::UnexpectedEof.into());
@@ -253,7 +253,7 @@ mod tests {
         let parent = sandbox.spawn("sh", &["-c", "read line; ./member; :"]);
         let (broker, mut ring_fds) =
             LocalBroker::open(None, &Config::new(std::process::id())).unwrap();
-        let _relay = broker.router(&mut ring_fds, None).unwrap();
+        let _router = broker.router(&mut ring_fds, None).unwrap();
         let mut routed = RoutedSideband::open(ring_fds.sideband.pop().unwrap()).unwrap();
         broker.follow(&[parent.pid()]).unwrap();
         sandbox.spawn("sh", &["-c", "./stranger"]).success();

@@ -9,9 +9,12 @@ pub mod worker;
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::ops::Range;
 
+use tracyd_protocol::DEFAULT_PORT;
+
 pub use self::messages::*;
 
 pub const DEFAULT_SOCKET: &str = "/run/tracyd/control.sock";
-pub const DEFAULT_ADDRESS: SocketAddr = SocketAddr::new(IpAddr::V4(Ipv4Addr::LOCALHOST), 8086);
+pub const DEFAULT_ADDRESS: SocketAddr =
+    SocketAddr::new(IpAddr::V4(Ipv4Addr::LOCALHOST), DEFAULT_PORT);
 /// For the service's sessions: past those that Tracy's clients take.
 pub const SESSION_PORTS: Range<u16> = 8106..8606;

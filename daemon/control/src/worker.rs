@@ -32,7 +32,7 @@ pub enum Role {
     /// With the caller.
     Stacks { pid: u32, debug: DebugOptions },
     /// Watches every process for deaths by these signals, and perhaps for execs.
-    Watch { signals: Vec<i32>, execs: bool },
+    CrashMonitor { signals: Vec<i32>, execs: bool },
     /// Has no broker and no feeds. With a Tracy client's connection, its pidfd and a socket to a session.
     Relay { greeting: Vec<u8> },
     /// Has no descriptors. A caller proves that it is not confined by reading this process.

@@ -27,14 +27,14 @@ pub struct CheckedBroker {
     pub only: Option<Ids>,
     /// The processes that the caller meant, until they are followed.
     pub held: std::sync::Mutex<Vec<(u32, PidFd)>>,
-    pub relays: Box<dyn RelayStarter>,
+    pub relays: Option<Box<dyn RelayStarter>>,
     /// By a process's id or a file's path.
     pub timeout: FsTimeout<Result<u32, PathBuf>>,
     pub reopenings: std::sync::Mutex<Reopenings>,
 }
 
 /// Each perf event slows every exec on the host a little, so a worker must not hoard them.
-const REOPENINGS_PER_CPU: usize = 4;
+const MAX_REOPENINGS_PER_CPU: usize = 4;
 
 #[derive(Default)]
 pub struct Reopenings {
@@ -52,7 +52,7 @@ impl Reopenings {
                     "too many tries since a CPU last came online",
                 ));
             }
-            (self.left, self.cpus) = (REOPENINGS_PER_CPU * cpus.len(), cpus);
+            (self.left, self.cpus) = (MAX_REOPENINGS_PER_CPU * cpus.len(), cpus);
         }
         self.left -= 1;
         Ok(())
@@ -173,7 +173,8 @@ impl Broker for CheckedBroker {
             return Err(Errno::EACCES.into());
         }
         let process = AuthorizedProcess { pid, handle, creds };
-        self.relays.share(process, port, handover)
+        let relays = self.relays.as_ref().ok_or(io::ErrorKind::Unsupported)?;
+        relays.share(process, port, handover)
     }
 
     fn open_program(&self, root: &File, path: &Path) -> io::Result<File> {

@@ -10,9 +10,12 @@ mod reference;
 mod relays;
 mod requests;
 mod rule_engine;
+mod rule_handle;
 mod rules;
 mod sessions;
+mod shared_port;
 mod spawner;
+mod state;
 mod store;
 mod viewer_router;
 mod workers;
@@ -38,9 +41,12 @@ use tracyd_sys::process::raise_descriptor_limit;
 
 use self::archive::Archive;
 use self::config::Config;
+use self::relays::Relays;
 use self::rule_engine::RuleEngine;
+use self::rule_handle::RuleHandle;
 use self::sessions::Sessions;
-use self::viewer_router::SharedPort;
+use self::shared_port::SharedPort;
+use self::state::Service;
 use self::workers::Workers;
 
 const DEFAULT_CONFIG: &str = "/etc/tracyd/tracyd.toml";
@@ -52,21 +58,6 @@ pub struct Options {
     pub socket: PathBuf,
     pub state_directory: PathBuf,
     pub address: Option<SocketAddr>,
-}
-
-struct Service {
-    config: RwLock<Arc<Config>>,
-    workers: Workers,
-    sessions: Sessions,
-    archive: Archive,
-    port: SharedPort,
-    rules: rule_engine::Handle,
-}
-
-impl Service {
-    fn config(&self) -> Arc<Config> {
-        self.config.read().unwrap().clone()
-    }
 }
 
 /// Without the default file, there are no rules.
@@ -93,10 +84,11 @@ pub fn serve(options: &Options) -> Result<()> {
     let owns_socket = activated.is_none();
     let listener = activated.map_or_else(|| bind(&options.socket), Ok)?;
     listener.set_nonblocking(false)?;
-    let (rules, inputs) = rule_engine::Handle::new();
+    let (rules, inputs) = RuleHandle::new();
     let service = Arc::new(Service {
         config: RwLock::new(config.into()),
         workers: Workers::new()?,
+        relays: Relays::default(),
         sessions: Sessions::default(),
         archive: Archive::open(&options.state_directory)?,
         port: SharedPort::new(options.address)?,

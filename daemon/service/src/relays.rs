@@ -33,7 +33,7 @@ struct RunningRelay {
 }
 
 /// The relays, as one session's broker reaches them.
-pub struct Access {
+pub struct SessionRelays {
     pub relays: Relays,
     pub workers: Workers,
     pub rights: Rights,
@@ -47,7 +47,7 @@ impl RunningRelay {
     }
 }
 
-impl RelayStarter for Access {
+impl RelayStarter for SessionRelays {
     fn share(
         &self,
         process: AuthorizedProcess,
@@ -56,7 +56,7 @@ impl RelayStarter for Access {
     ) -> io::Result<OwnedFd> {
         let (ours, theirs) = UnixStream::pair()?;
         let shared = match handover {
-            Some(handover) => self.keep(process, port, handover, &ours),
+            Some(handover) => self.start(process, port, handover, &ours),
             None => (self.find(&process, port).ok_or(ErrorKind::NotFound)?)
                 .command(&SessionCommand::Subscriber {}, &[ours.as_fd()]),
         };
@@ -65,7 +65,7 @@ impl RelayStarter for Access {
     }
 }
 
-impl Access {
+impl SessionRelays {
     fn find(&self, process: &AuthorizedProcess, port: u16) -> Option<Arc<Worker>> {
         // A relay remembers what the client said, perhaps while the process was another user's.
         let may_join = |then: &ProcessCreds| match self.rights {
@@ -73,30 +73,30 @@ impl Access {
             Rights::Own(_) => *then == process.creds,
         };
         let mut all = self.relays.0.lock().unwrap();
-        all.retain(|kept| !kept.worker.has_ended());
-        let is_it = |kept: &&RunningRelay| {
-            kept.port == port && kept.is_of(process) && may_join(&kept.process.creds)
+        all.retain(|relay| !relay.worker.has_ended());
+        let is_it = |relay: &&RunningRelay| {
+            relay.port == port && relay.is_of(process) && may_join(&relay.process.creds)
         };
         Some(all.iter().rfind(is_it)?.worker.clone())
     }
 
-    fn keep(
+    fn start(
         &self,
         process: AuthorizedProcess,
         port: u16,
         handover: Handover,
-        guest: &UnixStream,
+        subscriber: &UnixStream,
     ) -> Result<()> {
         let mut all = self.relays.0.lock().unwrap();
-        all.retain(|kept| !kept.worker.has_ended());
+        all.retain(|relay| !relay.worker.has_ended());
         // An exec leaves the connection open, with nobody at its other end.
-        for kept in all.iter().filter(|kept| kept.is_of(&process)) {
-            if !kept.process.creds.runs_same_program(&process.creds) {
-                let _ = kept.worker.command(&SessionCommand::Stop {}, &[]);
+        for relay in all.iter().filter(|relay| relay.is_of(&process)) {
+            if !relay.process.creds.runs_same_program(&process.creds) {
+                let _ = relay.worker.command(&SessionCommand::Stop {}, &[]);
             }
         }
         let uid = process.creds.uid;
-        let own = all.iter().filter(|kept| kept.process.creds.uid == uid);
+        let own = all.iter().filter(|relay| relay.process.creds.uid == uid);
         ensure!(
             all.len() < MAX_RELAYS && own.count() < MAX_RELAYS_PER_USER,
             "it keeps {MAX_RELAYS} clients at most, and {MAX_RELAYS_PER_USER} of one user"
@@ -116,9 +116,14 @@ impl Access {
                 },
             },
             rights: Rights::Own(Ids { uid, gid }),
+            relays: None,
             held: Vec::new(),
-            descriptors: vec![handover.connection, process.handle.as_fd(), guest.as_fd()],
-            on_news: Box::new(|_, _| {}),
+            descriptors: vec![
+                handover.connection,
+                process.handle.as_fd(),
+                subscriber.as_fd(),
+            ],
+            on_event: Box::new(|_, _| {}),
         })?;
         all.push(RunningRelay {
             process,

@@ -23,16 +23,17 @@ use tracyd_sys::process::PidFd;
 use crate::access::{Rights, is_open_to_all};
 use crate::checked_broker::ProcessCreds;
 use crate::config::Config;
+use crate::journal;
 use crate::reference::Reference;
-use crate::sessions::Session;
+use crate::sessions::SessionEntry;
+use crate::state::Service;
 use crate::workers::Launch;
-use crate::{Service, journal};
 
 /// Parsing may take 200 times as much memory.
 const MAX_CALL_BYTES: usize = 64 << 10;
 /// For a caller to make its call, and to take each reply.
 const TIMEOUT: Duration = Duration::from_secs(10);
-const CONNECTIONS_PER_USER: usize = 16;
+const MAX_CONNECTIONS_PER_USER: usize = 16;
 /// Only root may call past this, since one person can have many ids.
 const MAX_CONNECTIONS: usize = 256;
 const DETACH_TIMEOUT: Duration = Duration::from_secs(15);
@@ -83,8 +84,8 @@ fn take_ticket(open: &mut HashMap<u32, Arc<()>>, uid: u32) -> Result<Arc<()>> {
     );
     let tickets = open.entry(uid).or_default();
     ensure!(
-        calls(tickets) < CONNECTIONS_PER_USER,
-        "you have {CONNECTIONS_PER_USER} calls open, which is the limit; try again in a moment"
+        calls(tickets) < MAX_CONNECTIONS_PER_USER,
+        "you have {MAX_CONNECTIONS_PER_USER} calls open, which is the limit; try again in a moment"
     );
     Ok(tickets.clone())
 }
@@ -107,7 +108,7 @@ fn serve(service: &Arc<Service>, socket: UnixStream, account: Account) {
         };
         let config = service.config();
         let rights = Rights::of(&account, config.access).map_err(|error| refuse(uid, error))?;
-        Caller {
+        CallHandler {
             service,
             config,
             account,
@@ -134,7 +135,7 @@ enum Answered {
     Elsewhere,
 }
 
-struct Caller<'a> {
+struct CallHandler<'a> {
     service: &'a Arc<Service>,
     config: Arc<Config>,
     account: Account,
@@ -150,7 +151,7 @@ struct Caller<'a> {
 )]
 struct Confined;
 
-impl Caller<'_> {
+impl CallHandler<'_> {
     fn answer(&mut self, call: Call, descriptors: Vec<OwnedFd>) -> Result<Answered> {
         let sessions = &self.service.sessions;
         // `Record` and `Stacks` first check their processes, for a more exact refusal.
@@ -203,7 +204,7 @@ impl Caller<'_> {
                 sessions: sessions
                     .visible(self.rights)
                     .iter()
-                    .map(Session::status)
+                    .map(SessionEntry::status)
                     .collect(),
                 saved: self.service.archive.saved(self.rights),
             }))?,
@@ -270,18 +271,19 @@ impl Caller<'_> {
                 role: Role::Session(role.into()),
             },
             rights: self.rights,
+            relays: Some(self.service.relays_for(self.rights, &self.config)),
             held,
             descriptors: [listener.as_fd(), self.replies.as_fd()]
                 .into_iter()
                 .chain(exit_helper.as_ref().map(AsFd::as_fd))
                 .collect(),
-            on_news: Box::new(|_, _| {}),
+            on_event: Box::new(|_, _| {}),
         })?;
         journal::info(&format!(
             "session {id}: user {} profiles {name} ({})",
             self.account.uid, pids[0]
         ));
-        permit.fill(Session {
+        permit.fill(SessionEntry {
             id,
             name,
             pids,
@@ -298,7 +300,7 @@ impl Caller<'_> {
     fn stacks(&mut self, debug: DebugOptions, descriptors: Vec<OwnedFd>) -> Result<Answered> {
         let held = self.admit(descriptors.into_iter().take(1), true)?;
         // One more than sessions may take, so that a user at the limit can still look.
-        let _seat = self
+        let _permit = self
             .service
             .sessions
             .permit(Some(self.account.uid), self.config.limits.sessions + 1)?;
@@ -311,9 +313,10 @@ impl Caller<'_> {
                 role: Role::Stacks { pid, debug },
             },
             rights: self.rights,
+            relays: None,
             held,
             descriptors: vec![self.replies.as_fd()],
-            on_news: Box::new(|_, _| {}),
+            on_event: Box::new(|_, _| {}),
         })?;
         ensure!(
             worker.stop(STACKS_TIMEOUT),
@@ -326,10 +329,10 @@ impl Caller<'_> {
 
     fn check_limits(&self, job: &Job) -> Result<()> {
         let (limits, is_root) = (&self.config.limits, self.account.uid == 0);
-        let most_rate = if is_root { MAX_RATE } else { limits.rate };
+        let max_rate = if is_root { MAX_RATE } else { limits.rate };
         ensure!(
-            (1..=most_rate).contains(&job.rate),
-            "the service allows you 1 to {most_rate} samples per second (`limits.rate`); lower -F"
+            (1..=max_rate).contains(&job.rate),
+            "the service allows you 1 to {max_rate} samples per second (`limits.rate`); lower -F"
         );
         ensure!(
             job.buffer_bytes <= limits.memory / 2,

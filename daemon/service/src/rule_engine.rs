@@ -4,7 +4,6 @@ use std::collections::{BTreeSet, HashMap};
 use std::fs::File;
 use std::net::{Ipv4Addr, SocketAddr, TcpListener};
 use std::os::fd::{AsFd, OwnedFd};
-use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, mpsc};
 use std::time::{Duration, Instant};
 
@@ -22,70 +21,27 @@ use tracyd_sys::user;
 use crate::access::{Rights, is_open_to_all};
 use crate::archive::NewCrash;
 use crate::config::{Config, Rule};
-use crate::sessions::Session;
+use crate::journal;
+use crate::rule_handle::Input;
+use crate::sessions::SessionEntry;
+use crate::state::Service;
 use crate::workers::{Launch, Worker};
-use crate::{Service, journal};
 
 /// How soon a worker that has died is replaced.
 const REVIEW_INTERVAL: Duration = Duration::from_secs(2);
 const STOP_TIMEOUT: Duration = Duration::from_secs(15);
 const MONITOR_START_TIMEOUT: Duration = Duration::from_secs(60);
-const RELOAD_TIMEOUT: Duration = Duration::from_secs(20);
 /// Not in the tracyd group, which reads every stored crash.
 const MONITOR_USER: &str = "tracyd-watcher";
 const NOBODY: u32 = 65534;
 
-pub enum Input {
-    /// The configuration has changed. The sender is dropped once it is in force.
-    Reload(mpsc::Sender<()>),
-    Exec {
-        pid: u32,
-    },
-    Stop,
-}
-
-pub struct Handle {
-    inbox: mpsc::SyncSender<Input>,
-    is_watching: AtomicBool,
-    needs_scan: AtomicBool,
-}
-
-impl Handle {
-    pub fn new() -> (Self, mpsc::Receiver<Input>) {
-        let (inbox, inputs) = mpsc::sync_channel(4096);
-        (
-            Self {
-                inbox,
-                is_watching: false.into(),
-                needs_scan: false.into(),
-            },
-            inputs,
-        )
-    }
-
-    pub fn is_watching(&self) -> bool {
-        self.is_watching.load(Ordering::Relaxed)
-    }
-
-    /// Returns when the service's configuration is in force, or before systemd's patience ends.
-    pub fn reload(&self) {
-        let (done, wait) = mpsc::channel();
-        let _ = self.inbox.send(Input::Reload(done));
-        let _ = wait.recv_timeout(RELOAD_TIMEOUT);
-    }
-
-    pub fn stop(&self) {
-        let _ = self.inbox.send(Input::Stop);
-    }
-}
-
 #[derive(PartialEq)]
-struct Watched {
+struct MonitorSettings {
     signals: BTreeSet<i32>,
     execs: bool,
 }
 
-struct Recorder {
+struct RuleSession {
     rule: Rule,
     user: Option<(u32, u32)>,
     worker: Arc<Worker>,
@@ -97,8 +53,8 @@ struct Recorder {
 
 pub struct RuleEngine {
     service: Arc<Service>,
-    monitor: Option<(Watched, Arc<Worker>)>,
-    recorders: Vec<Recorder>,
+    monitor: Option<(MonitorSettings, Arc<Worker>)>,
+    sessions: Vec<RuleSession>,
     last_problem: String,
 }
 
@@ -107,7 +63,7 @@ impl RuleEngine {
         let mut rule_engine = Self {
             service,
             monitor: None,
-            recorders: Vec::new(),
+            sessions: Vec::new(),
             last_problem: String::new(),
         };
         let mut last_review = Instant::now();
@@ -119,13 +75,7 @@ impl RuleEngine {
                 Err(_) => {}
             }
             if last_review.elapsed() >= REVIEW_INTERVAL {
-                rule_engine.review(
-                    rule_engine
-                        .service
-                        .rules
-                        .needs_scan
-                        .swap(false, Ordering::Relaxed),
-                );
+                rule_engine.review(rule_engine.service.rules.take_scan_request());
                 last_review = Instant::now();
             }
         }
@@ -133,7 +83,7 @@ impl RuleEngine {
 
     fn review(&mut self, mut should_scan: bool) {
         let config = self.service.config();
-        let wanted = config.rules().next().map(|_| Watched {
+        let wanted = config.rules().next().map(|_| MonitorSettings {
             signals: config.rules().flat_map(Rule::kept_signals).collect(),
             execs: config.rules().any(|rule| rule.profile),
         });
@@ -141,16 +91,16 @@ impl RuleEngine {
             .monitor
             .as_ref()
             .filter(|(_, worker)| !worker.has_ended());
-        if wanted.as_ref() != current.map(|(watched, _)| watched) {
+        if wanted.as_ref() != current.map(|(settings, _)| settings) {
             // The new one starts first, so that no crash falls between them.
             match wanted
-                .map(|watched| Ok((self.start_monitor(&config, &watched)?, watched)))
+                .map(|settings| Ok((self.start_monitor(&config, &settings)?, settings)))
                 .transpose()
             {
                 Ok(started) => {
                     let old = std::mem::replace(
                         &mut self.monitor,
-                        started.map(|(worker, watched)| (watched, worker)),
+                        started.map(|(worker, settings)| (settings, worker)),
                     );
                     old.inspect(|(_, worker)| _ = worker.stop(STOP_TIMEOUT));
                     should_scan = true;
@@ -162,10 +112,7 @@ impl RuleEngine {
             .monitor
             .as_ref()
             .is_some_and(|(_, worker)| !worker.has_ended());
-        self.service
-            .rules
-            .is_watching
-            .store(is_watching, Ordering::Relaxed);
+        self.service.rules.set_watching(is_watching);
         let is_open = is_open_to_all(config.access);
         if !is_open {
             let sessions = self.service.sessions.visible(Rights::Everything);
@@ -173,23 +120,22 @@ impl RuleEngine {
                 session.worker.stop(STOP_TIMEOUT);
             }
         }
-        self.recorders.retain_mut(|recorder| {
-            if config.rules().all(|rule| *rule != recorder.rule) || recorder.serves_user != is_open
-            {
-                recorder.worker.stop(STOP_TIMEOUT);
+        self.sessions.retain_mut(|session| {
+            if config.rules().all(|rule| *rule != session.rule) || session.serves_user != is_open {
+                session.worker.stop(STOP_TIMEOUT);
                 should_scan = true;
             }
-            recorder
+            session
                 .processes
                 .retain(|&pid, start| start_of(pid).is_some_and(|(now, _)| now == *start));
             // One that was detached stays away until its processes run a program anew.
-            should_scan |= recorder.worker.has_failed();
+            should_scan |= session.worker.has_failed();
             // An old one may have been on its way out when it was given a process.
-            let is_old = recorder.last_given.duration_since(recorder.worker.started) > RULE_LINGER;
-            should_scan |= recorder.worker.has_ended()
+            let is_old = session.last_given.duration_since(session.worker.started) > RULE_LINGER;
+            should_scan |= session.worker.has_ended()
                 && is_old
-                && recorder.last_given.elapsed() < 4 * REVIEW_INTERVAL;
-            !recorder.worker.has_ended()
+                && session.last_given.elapsed() < 4 * REVIEW_INTERVAL;
+            !session.worker.has_ended()
         });
         if should_scan && config.rules().any(|rule| rule.profile) {
             for process in all_processes().into_iter().flatten().flatten() {
@@ -213,33 +159,30 @@ impl RuleEngine {
                 return;
             };
             let user = info.plain_user;
-            let is_its = |it: &Recorder| it.rule == *rule && !it.worker.has_ended();
+            let is_its = |it: &RuleSession| it.rule == *rule && !it.worker.has_ended();
             // Root's session keeps a descendant that becomes another user.
-            let has_it = |it: &Recorder| {
+            let has_it = |it: &RuleSession| {
                 it.user.is_none()
                     && [pid, parent]
                         .iter()
                         .any(|pid| it.processes.contains_key(pid))
             };
-            let index = (self
-                .recorders
-                .iter()
-                .position(|it| is_its(it) && has_it(it)))
-            .or_else(|| (self.recorders.iter()).position(|it| is_its(it) && it.user == user));
+            let index = (self.sessions.iter().position(|it| is_its(it) && has_it(it)))
+                .or_else(|| (self.sessions.iter()).position(|it| is_its(it) && it.user == user));
             if let Some(index) = index {
-                let recorder = &mut self.recorders[index];
+                let session = &mut self.sessions[index];
                 let command = SessionCommand::Follow { pids: vec![pid] };
-                if recorder.worker.command(&command, &[]).is_ok() {
-                    recorder.processes.insert(pid, start);
-                    recorder.last_given = Instant::now();
+                if session.worker.command(&command, &[]).is_ok() {
+                    session.processes.insert(pid, start);
+                    session.last_given = Instant::now();
                     continue;
                 }
                 // It takes no order again. Left in place, it would cost a new session at each exec.
-                self.recorders.swap_remove(index).worker.kill();
-                self.service.rules.needs_scan.store(true, Ordering::Relaxed);
+                self.sessions.swap_remove(index).worker.kill();
+                self.service.rules.request_scan();
             }
             match self.start_session(config, rule, pid, &info) {
-                Ok(worker) => self.recorders.push(Recorder {
+                Ok(worker) => self.sessions.push(RuleSession {
                     rule: rule.clone(),
                     user,
                     worker,
@@ -249,20 +192,20 @@ impl RuleEngine {
                 }),
                 Err(error) => {
                     self.complain(&format!("cannot profile {} for a rule", info.name), &error);
-                    self.service.rules.needs_scan.store(true, Ordering::Relaxed);
+                    self.service.rules.request_scan();
                 }
             }
         }
     }
 
-    fn start_monitor(&self, config: &Config, watched: &Watched) -> Result<Arc<Worker>> {
+    fn start_monitor(&self, config: &Config, settings: &MonitorSettings) -> Result<Arc<Worker>> {
         let user = User::from_name(MONITOR_USER).ok().flatten();
         let (uid, gid) = user.map_or((NOBODY, NOBODY), |user| {
             (user.uid.as_raw(), user.gid.as_raw())
         });
-        let role = Role::Watch {
-            signals: watched.signals.iter().copied().collect(),
-            execs: watched.execs,
+        let role = Role::CrashMonitor {
+            signals: settings.signals.iter().copied().collect(),
+            execs: settings.execs,
         };
         let service = self.service.clone();
         let worker = self.service.workers.launch(Launch {
@@ -277,9 +220,10 @@ impl RuleEngine {
                 role,
             },
             rights: Rights::Everything,
+            relays: None,
             held: Vec::new(),
             descriptors: Vec::new(),
-            on_news: Box::new(move |events, files| hear_monitor(&service, events, files)),
+            on_event: Box::new(move |event, files| on_monitor_event(&service, event, files)),
         })?;
         anyhow::ensure!(
             worker.starts_within(MONITOR_START_TIMEOUT),
@@ -336,6 +280,11 @@ impl RuleEngine {
             viewer,
             policy: Some(policy),
         };
+        let rights = if uid == 0 {
+            Rights::Everything
+        } else {
+            Rights::Own(Ids { uid, gid })
+        };
         let (service, unit) = (self.service.clone(), info.unit().map(String::from));
         let worker = self.service.workers.launch(Launch {
             label: format!("session {id}"),
@@ -344,18 +293,15 @@ impl RuleEngine {
                 memory_limit: config.limits.memory,
                 role: Role::Session(role.into()),
             },
-            rights: if uid == 0 {
-                Rights::Everything
-            } else {
-                Rights::Own(Ids { uid, gid })
-            },
+            rights,
+            relays: Some(self.service.relays_for(rights, config)),
             held: Vec::new(),
             descriptors: vec![listener.as_fd()],
-            on_news: Box::new(move |events, mut files| {
+            on_event: Box::new(move |event, mut files| {
                 let (config, Some(file)) = (service.config(), files.pop()) else {
                     return;
                 };
-                match events {
+                match event {
                     WorkerEvent::History { pid } => {
                         service
                             .archive
@@ -386,7 +332,7 @@ impl RuleEngine {
             info.name
         ));
         let (name, address) = (info.name.clone(), listener.local_addr()?);
-        permit.fill(Session {
+        permit.fill(SessionEntry {
             id,
             name,
             pids: vec![pid],
@@ -410,16 +356,12 @@ impl RuleEngine {
     }
 }
 
-fn hear_monitor(service: &Service, events: WorkerEvent, files: Vec<OwnedFd>) {
+fn on_monitor_event(service: &Service, event: WorkerEvent, files: Vec<OwnedFd>) {
     match (
-        events,
+        event,
         <[OwnedFd; 2]>::try_from(files).map(|files| files.map(File::from)),
     ) {
-        (WorkerEvent::Exec { pid }, _)
-            if service.rules.inbox.try_send(Input::Exec { pid }).is_err() =>
-        {
-            service.rules.needs_scan.store(true, Ordering::Relaxed);
-        }
+        (WorkerEvent::Exec { pid }, _) => service.rules.report_exec(pid),
         (
             WorkerEvent::Crash {
                 pid,

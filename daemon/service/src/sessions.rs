@@ -18,7 +18,7 @@ const RESERVED_SESSIONS: usize = 64;
 const ROOTS_SESSIONS: usize = 8;
 
 #[derive(Clone)]
-pub struct Session {
+pub struct SessionEntry {
     pub id: u64,
     pub name: String,
     pub pids: Vec<u32>,
@@ -38,7 +38,7 @@ pub struct Sessions(Mutex<State>);
 
 #[derive(Default)]
 struct State {
-    running: BTreeMap<u64, Session>,
+    running: BTreeMap<u64, SessionEntry>,
     /// Sessions that are starting, and `stacks` calls.
     permits: HashMap<u64, Option<u32>>,
     last_id: u64,
@@ -51,7 +51,7 @@ pub struct SessionPermit<'a> {
 }
 
 impl Sessions {
-    pub fn permit(&self, starter: Option<u32>, most_per_user: usize) -> Result<SessionPermit<'_>> {
+    pub fn permit(&self, starter: Option<u32>, max_per_user: usize) -> Result<SessionPermit<'_>> {
         let mut state = self.current();
         let starters: Vec<Option<u32>> = state
             .running
@@ -59,7 +59,7 @@ impl Sessions {
             .map(|it| it.starter)
             .chain(state.permits.values().copied())
             .collect();
-        let most = match starter {
+        let max = match starter {
             Some(0) => MAX_SESSIONS,
             Some(_) => MAX_SESSIONS - RESERVED_SESSIONS,
             None => MAX_SESSIONS - ROOTS_SESSIONS,
@@ -67,13 +67,13 @@ impl Sessions {
         if let Some(1..) = starter {
             let own = starters.iter().filter(|&&other| other == starter).count();
             ensure!(
-                own < most_per_user,
+                own < max_per_user,
                 "you have {own} sessions, which is the limit (`limits.sessions`); end one with `tracyd detach`"
             );
         }
         ensure!(
-            starters.len() < most,
-            "the service has {most} sessions, which is the limit; end one with `tracyd detach`"
+            starters.len() < max,
+            "the service has {max} sessions, which is the limit; end one with `tracyd detach`"
         );
         state.last_id += 1;
         let id = state.last_id;
@@ -88,7 +88,7 @@ impl Sessions {
     }
 
     /// Oldest first.
-    pub fn visible(&self, rights: Rights) -> Vec<Session> {
+    pub fn visible(&self, rights: Rights) -> Vec<SessionEntry> {
         self.current()
             .running
             .values()
@@ -97,7 +97,7 @@ impl Sessions {
             .collect()
     }
 
-    pub fn find(&self, id: u64, rights: Rights) -> Result<Session> {
+    pub fn find(&self, id: u64, rights: Rights) -> Result<SessionEntry> {
         let session = self
             .visible(rights)
             .into_iter()
@@ -117,7 +117,7 @@ impl Sessions {
 }
 
 impl SessionPermit<'_> {
-    pub fn fill(self, session: Session) {
+    pub fn fill(self, session: SessionEntry) {
         self.sessions.current().running.insert(self.id, session);
     }
 }
@@ -128,7 +128,7 @@ impl Drop for SessionPermit<'_> {
     }
 }
 
-impl Session {
+impl SessionEntry {
     pub fn status(&self) -> SessionStatus {
         SessionStatus {
             id: self.id,
@@ -151,7 +151,7 @@ mod limits {
     use super::*;
 
     #[test]
-    fn users_leave_half_of_the_seats_to_root_and_rules() {
+    fn users_leave_half_of_the_sessions_to_root_and_rules() {
         let sessions = Sessions::default();
         let refusal = |starter| sessions.permit(starter, 4).err().unwrap().to_string();
         let _users = Vec::from_iter((1..=64).map(|uid| sessions.permit(Some(uid), 4).unwrap()));

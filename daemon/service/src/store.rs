@@ -25,9 +25,9 @@ const RECORDING: &str = "recording.tracyd";
 const UNFINISHED: &str = ".unfinished";
 
 /// Of one user's program within `BURST_SECONDS`. Further ones are only counted.
-const BURST: usize = 5;
+const MAX_BURST: usize = 5;
 /// The same, of all of one user's programs.
-const USER_BURST: usize = 60;
+const MAX_USER_BURST: usize = 60;
 const BURST_SECONDS: u64 = 60;
 /// The first of them stays, since it is the likeliest to show how a crash loop began.
 const MAX_PER_PROGRAM: usize = 20;
@@ -180,7 +180,7 @@ impl Store {
         let mut recent: Vec<&mut Entry> = self.entries.values_mut().filter(is_recent).collect();
         let user_count = recent.len();
         recent.retain(|it| it.stored.exe == stored.exe);
-        if recent.len() >= BURST || user_count >= USER_BURST {
+        if recent.len() >= MAX_BURST || user_count >= MAX_USER_BURST {
             if let Some(latest) = recent.pop() {
                 latest.stored.repeats += 1;
                 latest.has_unwritten_repeats = true;
@@ -454,7 +454,7 @@ mod tests {
             (0..50)
                 .filter(|_| add(&mut store, (0, "loop"), 0, 1, &limits))
                 .count(),
-            BURST
+            MAX_BURST
         );
         assert!(add(&mut store, (0, "other"), 0, 1, &limits));
         store.upkeep(&limits);
@@ -504,7 +504,7 @@ mod tests {
         assert!(error.to_string().contains("store.max_size"), "{error}");
         assert_eq!(fs::read_dir(directory.path()).unwrap().count(), 0);
 
-        imagine(&mut store, USER_BURST);
+        imagine(&mut store, MAX_USER_BURST);
         assert!(!add(&mut store, (0, "new"), 0, 1, &limits));
         assert!(add(&mut store, (1, "new"), 0, 1, &limits));
     }

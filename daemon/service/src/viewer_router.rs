@@ -1,17 +1,15 @@
 //! The service's own viewer port, which leads to the newest session that a viewer's user may see.
 //!
-//! The default port is every Tracy client's too, so the service has it only while it has a session.
 //! A viewer tries a closed port again and again, but gives up for good once it is refused. So one
 //! that has no session to see yet gets no answer until it has.
 
-use std::io;
-use std::net::{SocketAddr, TcpListener, TcpStream};
+use std::net::{TcpListener, TcpStream};
 use std::os::fd::AsFd;
-use std::sync::{Arc, Mutex, OnceLock};
-use std::thread::{self, Thread};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
+use std::{io, thread};
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use nix::libc;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use tracyd_control::SessionCommand;
@@ -19,7 +17,8 @@ use tracyd_protocol::HandshakeStatus;
 use tracyd_sys::user;
 
 use crate::access::Rights;
-use crate::{Service, journal};
+use crate::journal;
+use crate::state::Service;
 
 /// How soon the start or the end of a session is noticed, where that matters.
 const CHECK_INTERVAL_MS: u16 = 100;
@@ -29,59 +28,6 @@ const MAX_WAITING_VIEWERS: usize = 64;
 const LOG_INTERVAL: Duration = Duration::from_secs(10);
 /// Different lines in that time. More could crowd crashes out of the journal.
 const MAX_LOGGED: usize = 16;
-
-pub struct SharedPort {
-    address: SocketAddr,
-    /// The address was given, so the port is open all the time.
-    is_fixed: bool,
-    listener: Mutex<Option<Arc<TcpListener>>>,
-    router: OnceLock<Thread>,
-}
-
-impl SharedPort {
-    pub fn new(given: Option<SocketAddr>) -> Result<Self> {
-        let port = Self {
-            address: given.unwrap_or(tracyd_control::DEFAULT_ADDRESS),
-            is_fixed: given.is_some(),
-            listener: Mutex::default(),
-            router: OnceLock::new(),
-        };
-        if let Some(address) = given {
-            port.listen().with_context(|| {
-                format!("cannot listen on {address}; choose another address with --listen")
-            })?;
-            if !address.ip().to_canonical().is_loopback() {
-                journal::warn(&format!(
-                    "anyone who can reach {address} can read the newest session of any user, unencrypted and without a password"
-                ));
-            }
-        }
-        Ok(port)
-    }
-
-    /// `None` while the port is closed.
-    pub fn address(&self) -> Option<SocketAddr> {
-        self.listener.lock().unwrap().as_ref()?.local_addr().ok()
-    }
-
-    /// Opens the port for a session that has its seat, before a program that it starts can take
-    /// it. If another has the port, the service takes it as soon as it is free.
-    pub fn open(&self) -> Option<SocketAddr> {
-        let _ = self.listen();
-        self.router.get().inspect(|router| router.unpark());
-        self.address()
-    }
-
-    fn listen(&self) -> io::Result<()> {
-        let mut slot = self.listener.lock().unwrap();
-        if slot.is_none() {
-            let listener = TcpListener::bind(self.address)?;
-            listener.set_nonblocking(true)?;
-            *slot = Some(listener.into());
-        }
-        Ok(())
-    }
-}
 
 pub fn serve(service: &Arc<Service>) -> Result<()> {
     let mut router = ViewerRouter {
@@ -126,8 +72,8 @@ impl ViewerRouter {
         if sessions != self.sessions {
             self.sessions = sessions;
             for pending in std::mem::take(&mut self.waiting) {
-                let unseated = self.permit(pending);
-                self.waiting.extend(unseated);
+                let unrouted = self.route(pending);
+                self.waiting.extend(unrouted);
             }
         }
         let mut slot = service.port.listener.lock().unwrap();
@@ -168,7 +114,7 @@ impl ViewerRouter {
     }
 
     fn greet(&mut self, pending: PendingViewer) {
-        let Some(pending) = self.permit(pending) else {
+        let Some(pending) = self.route(pending) else {
             return;
         };
         let uid = pending.uid.unwrap_or(0);
@@ -182,7 +128,7 @@ impl ViewerRouter {
     }
 
     /// Gives back a visitor who has to wait.
-    fn permit(&mut self, pending: PendingViewer) -> Option<PendingViewer> {
+    fn route(&mut self, pending: PendingViewer) -> Option<PendingViewer> {
         match hand_over(&self.service, &pending) {
             Ok(true) => {}
             Ok(false) => return Some(pending),

@@ -22,9 +22,8 @@ use tracyd_sys::ipc::{self, Receiver, Sender};
 use tracyd_sys::process::PidFd;
 
 use crate::access::Rights;
-use crate::checked_broker::CheckedBroker;
+use crate::checked_broker::{CheckedBroker, RelayStarter};
 use crate::journal;
-use crate::relays::{self, Relays};
 use crate::spawner::Spawner;
 
 /// A worker that does not take an order in this time is stuck.
@@ -58,16 +57,17 @@ pub struct Launch<'a> {
     pub label: String,
     pub worker_config: WorkerConfig,
     pub rights: Rights,
+    /// Only a session may reach the relays.
+    pub relays: Option<Box<dyn RelayStarter>>,
     pub held: Vec<(u32, PidFd)>,
     /// Those of its role.
     pub descriptors: Vec<BorrowedFd<'a>>,
-    pub on_news: Box<dyn Fn(WorkerEvent, Vec<OwnedFd>) + Send>,
+    pub on_event: Box<dyn Fn(WorkerEvent, Vec<OwnedFd>) + Send>,
 }
 
 #[derive(Clone)]
 pub struct Workers {
     running: Arc<Mutex<BTreeMap<u32, Arc<Worker>>>>,
-    relays: Relays,
     spawner: Arc<Spawner>,
 }
 
@@ -75,7 +75,6 @@ impl Workers {
     pub fn new() -> Result<Self> {
         Ok(Self {
             running: Arc::default(),
-            relays: Relays::default(),
             spawner: Spawner::start()?.into(),
         })
     }
@@ -85,9 +84,10 @@ impl Workers {
             label,
             worker_config,
             rights,
+            relays,
             held,
             descriptors,
-            on_news,
+            on_event,
         } = launch;
         let (mut child, ours) = self.spawn("tracyd")?;
         let (commands, events) = ipc::channel(ours);
@@ -112,23 +112,17 @@ impl Workers {
             .insert(worker.pid, worker.clone());
         let (all, own) = (self.running.clone(), worker.clone());
         thread::Builder::new()
-            .name("worker news".into())
+            .name("worker events".into())
             .spawn(move || {
-                own.hear(events, &label, on_news);
-                let has_succeeded = own.see_end(&mut child, &label);
+                own.read_events(events, &label, on_event);
+                let has_succeeded = own.reap(&mut child, &label);
                 all.lock().unwrap().remove(&own.pid);
                 own.state.lock().unwrap().outcome = Some(has_succeeded);
                 own.changed.notify_all();
                 let _ = child.wait();
             })?;
-        let relays = relays::Access {
-            relays: self.relays.clone(),
-            workers: self.clone(),
-            rights,
-            memory_limit: worker_config.memory_limit,
-        };
         worker
-            .equip(&worker_config, rights, held, descriptors, relays)
+            .configure(&worker_config, rights, held, descriptors, relays)
             .inspect_err(|_| worker.commands.close())?;
         Ok(worker)
     }
@@ -183,7 +177,12 @@ impl Workers {
 
 impl Worker {
     /// Returns when its channel has closed.
-    fn hear(&self, events: Receiver, label: &str, on_news: impl Fn(WorkerEvent, Vec<OwnedFd>)) {
+    fn read_events(
+        &self,
+        events: Receiver,
+        label: &str,
+        on_event: impl Fn(WorkerEvent, Vec<OwnedFd>),
+    ) {
         let mut events = events.limit(MAX_EVENT_BYTES, 8, None);
         while let Ok(Some((item, descriptors))) = events.receive() {
             self.state.lock().unwrap().last_heard = Instant::now();
@@ -194,14 +193,14 @@ impl Worker {
                     self.changed.notify_all();
                 }
                 WorkerEvent::Notice { text } => journal::warn(&format!("{label}: {text}")),
-                other => on_news(other, descriptors),
+                other => on_event(other, descriptors),
             }
         }
         self.commands.close();
     }
 
     /// Returns whether it ended well. On a hung mount it may never end, but it loses its probes.
-    fn see_end(&self, child: &mut Child, label: &str) -> bool {
+    fn reap(&self, child: &mut Child, label: &str) -> bool {
         let mut exit = [PollFd::new(self.handle.as_fd(), PollFlags::POLLIN)];
         let _ = poll(&mut exit, EXIT_TIMEOUT_MS);
         let status = child.try_wait().ok().flatten();
@@ -229,21 +228,21 @@ impl Worker {
     }
 
     /// Loads its probes, which stay attached until it closes its broker.
-    fn equip(
+    fn configure(
         &self,
         worker_config: &WorkerConfig,
         rights: Rights,
         held: Vec<(u32, PidFd)>,
         descriptors: Vec<BorrowedFd>,
-        relays: relays::Access,
+        relays: Option<Box<dyn RelayStarter>>,
     ) -> Result<()> {
         let (period_ns, watch) = match &worker_config.role {
             Role::Session(session) => (Some(session.job.period_ns()), None),
             Role::Relay { .. } | Role::Reference => {
-                return self.instruct(worker_config, &descriptors);
+                return self.send_config(worker_config, &descriptors);
             }
             Role::Stacks { .. } => (Some(SNAPSHOT_PERIOD_NS), None),
-            Role::Watch { signals, execs } => (None, Some(Watch::new(signals, *execs))),
+            Role::CrashMonitor { signals, execs } => (None, Some(Watch::new(signals, *execs))),
         };
         let config = tracyd_ebpf::Config {
             reader_pid: self.pid,
@@ -263,13 +262,13 @@ impl Worker {
             .chain(descriptors)
             .chain(ring_fds.descriptors())
             .collect();
-        self.instruct(worker_config, &all)?;
+        self.send_config(worker_config, &all)?;
         let broker = CheckedBroker {
             kernel,
             router,
             only: rights.only(),
             held: Mutex::new(held),
-            relays: Box::new(relays),
+            relays,
             timeout: Default::default(),
             reopenings: Default::default(),
         };
@@ -279,7 +278,7 @@ impl Worker {
         Ok(())
     }
 
-    fn instruct(&self, worker_config: &WorkerConfig, descriptors: &[BorrowedFd]) -> Result<()> {
+    fn send_config(&self, worker_config: &WorkerConfig, descriptors: &[BorrowedFd]) -> Result<()> {
         self.commands.set_timeout(Some(COMMAND_TIMEOUT))?;
         self.commands
             .send_with(worker_config, descriptors)

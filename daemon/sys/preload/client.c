@@ -91,7 +91,7 @@ EXPORTED char *getenv(const char *name)
 	if (!atomic_exchange(&client_process, getpid()))
 		__cxa_atexit(flush_at_exit, NULL, NULL);
 	// tracyd has that port. Without the variable, the client takes the next free one.
-	return value && !strcmp(value, "8086") ? NULL : value;
+	return value && !strcmp(value, RESERVED_PORT) ? NULL : value;
 }
 
 EXPORTED int pthread_join(pthread_t thread, void **result)

@@ -15,7 +15,7 @@
 // An entry is renamed in place, since some runtimes find the auxiliary vector by the entries' number.
 #define RENAMED "TRACYD_LIB="
 // An environment without this was cleared on purpose, and stays so.
-#define MARK "TRACYD_GUARDIAN="
+#define MARK MARK_VARIABLE "="
 // These go on the stack, which may be a small one.
 #define MAX_VARIABLES 2048
 #define MAX_PRELOAD_BYTES 4096

@@ -2,6 +2,7 @@
 // program with a stock Tracy client, and only passes calls on in any other program.
 //
 // It links no C library, so that it loads into programs of both glibc and musl.
+// The build script defines PATH_PREFIX, MARK_VARIABLE and RESERVED_PORT from src/preload/constants.rs.
 #pragma once
 #define _GNU_SOURCE
 #include <dlfcn.h>
@@ -43,6 +44,3 @@ bool is_session_over(void);
 // Returns a descriptor of a copy of it, or -1 if the program in `file` could not load it.
 // `search_path` is null unless `file` is to be looked up as a command.
 int tracyd_open_preload(const char *file, const char *search_path, const void *image, size_t size);
-
-// The descriptor's number follows. No program would ask for a library of its own by this name.
-#define PATH_PREFIX "/proc/self/fd/./"

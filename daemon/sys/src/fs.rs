@@ -11,7 +11,7 @@ use nix::fcntl::{OFlag, OpenHow, ResolveFlag, openat2};
 use nix::sys::memfd::{MFdFlags, memfd_create};
 
 /// The kernel gives up on a path with `..` if anything on the host is renamed or mounted meanwhile.
-const RESOLVE_RETRIES: usize = 100;
+const MAX_RESOLVE_RETRIES: usize = 100;
 
 /// Opens for reading what an `O_PATH` descriptor names. Opening a FIFO or a device could hang or
 /// act, so those are refused.
@@ -32,7 +32,7 @@ pub fn open_in_root(root: &File, path: &Path) -> io::Result<File> {
     let how = OpenHow::new()
         .flags(OFlag::O_PATH | OFlag::O_CLOEXEC)
         .resolve(resolve);
-    let mut retries = 0..RESOLVE_RETRIES;
+    let mut retries = 0..MAX_RESOLVE_RETRIES;
     loop {
         match openat2(root, path, how) {
             Err(Errno::EAGAIN) if retries.next().is_some() => {}

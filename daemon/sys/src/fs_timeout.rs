@@ -13,7 +13,7 @@ const SLICE: Duration = Duration::from_millis(100);
 
 /// A place that runs out of time twice within this counts as recovered only after as long, since
 /// each try stalls whoever waits.
-const REST: Duration = Duration::from_secs(600);
+const REPEAT_INTERVAL: Duration = Duration::from_secs(600);
 
 /// The places that have a thread stuck in them. None gets another until that one returns.
 pub struct FsTimeout<Place>(Mutex<Vec<TimedOutCall<Place>>>);
@@ -28,7 +28,7 @@ struct TimedOutCall<Place> {
 
 impl<Place> TimedOutCall<Place> {
     fn is_recent(&self) -> bool {
-        self.at.elapsed() < REST
+        self.at.elapsed() < REPEAT_INTERVAL
     }
 
     fn is_stuck(&self) -> bool {

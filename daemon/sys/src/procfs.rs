@@ -5,11 +5,13 @@ use std::fs::{self, File};
 use std::io;
 use std::path::{Path, PathBuf};
 
+use nix::errno::Errno;
 use nix::fcntl::{OFlag, openat, readlinkat};
 use nix::sys::stat::Mode;
 use procfs::FromRead;
 use procfs::process::Stat;
 use serde::{Deserialize, Serialize};
+use zerocopy::IntoBytes;
 
 use crate::fs::{memory_file, open_regular, path_of};
 use crate::network::SocketKind;
@@ -48,27 +50,28 @@ const READABLE: [&str; 8] = [
 /// The `/proc` directory of another thread, if the first has exited. That one has no memory, files
 /// or namespaces to show, and older kernels give its entries to root.
 pub fn stand_in(process: &File) -> Option<File> {
-    if readlinkat(process, "exe").is_ok() {
+    let error = readlinkat(process, "exe").err()?;
+    let stat = read_stat(process).ok()?;
+    // The link of a process that may not be debugged is refused, even while its first thread runs.
+    if error == Errno::EACCES && stat.state != 'Z' {
         return None;
     }
     let living = |entry: fs::DirEntry| {
-        let thread = File::open(Path::new("/proc").join(entry.file_name())).ok()?;
-        // Asked of the process, and last, since a stranger may have got the id before the open.
-        readlinkat(
-            process,
-            &*format!("task/{}/exe", entry.file_name().display()),
-        )
-        .ok()?;
-        Some(thread)
+        let tid: i32 = entry.file_name().to_str()?.parse().ok()?;
+        let thread = File::open(format!("/proc/{tid}")).ok()?;
+        // Another process may have got the id before the open, so the check comes after it, and
+        // goes through this process's own directory.
+        let link = readlinkat(process, &*format!("task/{tid}/exe"));
+        (tid != stat.pid && matches!(link, Ok(_) | Err(Errno::EACCES))).then_some(thread)
     };
     let threads = fs::read_dir(path_of(process).join("task")).ok()?;
     threads.flatten().find_map(living)
 }
 
-pub fn open_resource(process: &File, part: &ProcResource) -> io::Result<File> {
+pub fn open_resource(process: &File, resource: &ProcResource) -> io::Result<File> {
     let stand_in = stand_in(process);
     let process = stand_in.as_ref().unwrap_or(process);
-    match part {
+    match resource {
         ProcResource::Proc(entry) if is_readable(entry) => open_at(process, entry, OFlag::O_RDONLY),
         ProcResource::Proc(entry) => Err(io::Error::other(format!("{entry:?} is not offered"))),
         ProcResource::Mapping { start, end } => open_regular(&open_at(
@@ -78,7 +81,7 @@ pub fn open_resource(process: &File, part: &ProcResource) -> io::Result<File> {
         )?),
         ProcResource::Executable => open_regular(&open_at(process, "exe", OFlag::O_PATH)?),
         ProcResource::Root => open_at(process, "root", OFlag::O_PATH),
-        ProcResource::SocketList => memory_file(&own_sockets(process)?),
+        ProcResource::SocketList => memory_file(own_sockets(process)?.as_bytes()),
         ProcResource::Socket(kind) => Ok(kind
             .open_in(&open_at(process, "ns/net", OFlag::O_RDONLY)?)?
             .into()),
@@ -95,22 +98,25 @@ fn is_readable(entry: &str) -> bool {
     }
 }
 
-fn open_at(process: &File, entry: &str, flags: OFlag) -> io::Result<File> {
+/// Opens any entry of a process's directory, unlike [`open_resource`].
+pub fn open_at(process: &File, entry: &str, flags: OFlag) -> io::Result<File> {
     Ok(openat(process, entry, flags | OFlag::O_CLOEXEC, Mode::empty())?.into())
 }
 
-fn own_sockets(process: &File) -> io::Result<Vec<u8>> {
-    let stat =
-        Stat::from_read(open_at(process, "stat", OFlag::O_RDONLY)?).map_err(io::Error::other)?;
-    let inherited = sockets(format!("/proc/{}", stat.ppid).into()).unwrap_or_default();
-    let held = sockets(path_of(process))?;
-    Ok(held
-        .difference(&inherited)
-        .flat_map(|inode| inode.to_ne_bytes())
-        .collect())
+fn read_stat(process: &File) -> io::Result<Stat> {
+    Stat::from_read(open_at(process, "stat", OFlag::O_RDONLY)?).map_err(io::Error::other)
 }
 
-fn sockets(process: PathBuf) -> io::Result<BTreeSet<u64>> {
+/// Lists the inodes of the sockets that a process holds and its parent does not.
+pub fn own_sockets(process: &File) -> io::Result<Vec<u64>> {
+    let parent = format!("/proc/{}", read_stat(process)?.ppid);
+    let inherited = sockets(parent.as_ref()).unwrap_or_default();
+    let held = sockets(&path_of(process))?;
+    Ok(held.difference(&inherited).copied().collect())
+}
+
+/// Lists the inodes of all sockets of the process that has this directory.
+pub fn sockets(process: &Path) -> io::Result<BTreeSet<u64>> {
     let inode = |link: PathBuf| {
         link.to_str()?
             .strip_prefix("socket:[")?

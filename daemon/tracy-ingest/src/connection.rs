@@ -10,16 +10,17 @@ use std::time::{Duration, Instant};
 
 use tracyd_program::Target;
 use tracyd_protocol::{Query, Version, WelcomeFlags};
-use tracyd_recording::Time;
 use tracyd_sys::ipc::Handover;
 
 use crate::clock::{Anchor, Clock, Timer};
 use crate::consent::{self, Consent};
+use crate::context::ClientContext;
 use crate::decode::{AddressSpace, Ids, Ingest, IngestConfig};
-use crate::exit_helper::ClientReleaser;
+use crate::drain::Drain;
 use crate::handshake::{self, Greeting, Refusal};
 use crate::memory::StockMemory;
-use crate::{Shared, process};
+use crate::process;
+use crate::release::ClientReleaser;
 
 const FLUSH_INTERVAL: Duration = Duration::from_millis(15);
 const READ_SIZE: usize = 128 << 10;
@@ -38,15 +39,8 @@ const DEATH_NOTICE: Duration = Duration::from_secs(2);
 /// How often a client of an unsupported version is checked for waiting at its exit.
 const RELEASE_INTERVAL: Duration = Duration::from_millis(200);
 
-/// At the session's end, a client is drained once it has sent nothing older for this long. It
-/// sleeps for 10 ms between looks at its queues.
-const QUIET_NS: Time = 50_000_000;
-/// One that is stopped or hung is let go after the first, and one with a backlog after the second.
-const MAX_SILENCE_NS: Time = 1_000_000_000;
-const MAX_DRAIN_NS: Time = 10_000_000_000;
-
 pub struct Connection {
-    pub shared: Arc<Shared>,
+    pub context: Arc<ClientContext>,
     pub target: Arc<dyn Target>,
     pub address: SocketAddr,
     /// Tracy's own client, and not another implementation.
@@ -55,17 +49,17 @@ pub struct Connection {
 
 impl Connection {
     pub fn serve(self) {
-        if let Some(_busy) = self.shared.enter()
+        if let Some(_busy) = self.context.enter()
             && let Some(share) = self.join()
         {
             return self.follow(share);
         }
         // The session's end does not wait for the user to answer a question.
-        let warning = match consent::decide(&self.shared, &*self.target, self.is_stock) {
+        let warning = match consent::decide(&self.context, &*self.target, self.is_stock) {
             Consent::Given { warning } => warning,
             Consent::Withheld => return,
         };
-        let Some(_busy) = self.shared.enter() else {
+        let Some(_busy) = self.context.enter() else {
             return;
         };
         let (start, mut has_told) = (Instant::now(), false);
@@ -82,7 +76,7 @@ impl Connection {
                      loopback interface of its network namespace down?",
                 );
             }
-            self.target.is_alive() && self.shared.end().is_none()
+            self.target.is_alive() && self.context.end().is_none()
         };
         let connected = handshake::connect(&*self.target, self.address, &mut keep_waiting);
         if let Some(share) = share {
@@ -91,7 +85,7 @@ impl Connection {
         match connected {
             Ok((stream, greeting)) => {
                 warning.inspect(|it| self.tell(it));
-                if self.shared.policy.launched && greeting.on_demand.is_some() {
+                if self.context.policy.launched && greeting.on_demand.is_some() {
                     self.tell(
                         "its Tracy client is on-demand, so the events before tracyd connected \
                          are missing. Build it without TRACY_ON_DEMAND to record its start",
@@ -104,7 +98,7 @@ impl Connection {
                 self.tell(&format!(
                     "no zones from its Tracy client on port {port}: {refusal}"
                 ));
-                if matches!(refusal, Refusal::Version) && self.shared.policy.launched {
+                if matches!(refusal, Refusal::Version) && self.context.policy.launched {
                     self.release_at_exit();
                 }
             }
@@ -128,7 +122,7 @@ impl Connection {
                 match greeted(socket) {
                     Ok(share) => self.follow(share),
                     Err(_) => self.tell(
-                        "no zones: the service's keeper of its Tracy client does not answer; see \
+                        "no zones: the service's relay of its Tracy client does not answer; see \
                          the service's log",
                     ),
                 }
@@ -138,7 +132,7 @@ impl Connection {
                 let timeout = Some(FLUSH_INTERVAL);
                 match (stream.set_read_timeout(timeout)).and(stream.set_write_timeout(timeout)) {
                     Ok(()) => {
-                        if self.ingest(stream, greeting, Duration::ZERO) == Ending::Cut {
+                        if self.ingest(stream, greeting, Duration::ZERO) == StreamEnd::Cut {
                             self.note_cut();
                         }
                     }
@@ -152,16 +146,16 @@ impl Connection {
     fn follow(&self, first: (UnixStream, Greeting)) {
         let mut share = Some(first);
         while let Some((stream, greeting)) = share
-            && self.ingest(stream, &greeting, RELAY_LAG) == Ending::Cut
+            && self.ingest(stream, &greeting, RELAY_LAG) == StreamEnd::Cut
         {
-            share = self.shared.end().map_or_else(|| self.join(), |_| None);
+            share = self.context.end().map_or_else(|| self.join(), |_| None);
             if share.is_some() {
                 self.tell("this session fell behind its Tracy client, and has lost some events");
             } else if self.ends_soon() {
                 self.note_cut();
             } else {
                 self.tell(
-                    "no further zones: its Tracy client has hung up, or the service's keeper of \
+                    "no further zones: its Tracy client has hung up, or the service's relay of \
                      that client has died; see the service's log",
                 );
             }
@@ -177,7 +171,7 @@ impl Connection {
     }
 
     fn note_cut(&self) {
-        self.shared.note(
+        self.context.note(
             &*self.target,
             "its Tracy client's stream ended without a goodbye, as at an exec, an _exit or a \
              kill, or at the exit of a client without a destructor, so its last events may be missing",
@@ -185,7 +179,7 @@ impl Connection {
     }
 
     fn tell(&self, text: &str) {
-        self.shared.tell(&*self.target, text);
+        self.context.tell(&*self.target, text);
     }
 
     fn warn_of_last_use(&self, greeting: &Greeting, why: &io::Error) {
@@ -194,7 +188,7 @@ impl Connection {
                 "the service cannot share its Tracy client with other sessions: {why}"
             ));
         }
-        if !self.shared.policy.launched && greeting.on_demand.is_none() {
+        if !self.context.policy.launched && greeting.on_demand.is_none() {
             self.tell(
                 "warning: its Tracy client accepts one connection in its life, and this uses it \
                  up. Build it with TRACY_ON_DEMAND to attach again",
@@ -204,7 +198,7 @@ impl Connection {
 
     fn release_at_exit(&self) {
         let mut releaser = ClientReleaser::default();
-        while self.target.is_alive() && self.shared.end().is_none() {
+        while self.target.is_alive() && self.context.end().is_none() {
             releaser.release_if_waiting(&*self.target);
             thread::sleep(RELEASE_INTERVAL);
         }
@@ -216,7 +210,7 @@ impl Connection {
         let tick_ns = Some(welcome.timer_mul).filter(|&mul| mul.is_finite() && mul > 0.0);
         let tick_ns = tick_ns.unwrap_or(1.0);
         let ticks = greeting.first_ticks();
-        let origin = self.shared.recording.info().origin;
+        let origin = self.context.recording.info().origin;
         let offset = process::clock_offset(&*self.target).unwrap_or(0);
         if let Some(timer) = Timer::identify(ticks, tick_ns, origin, offset) {
             return (Some(timer), timer.calibrate(ticks, tick_ns));
@@ -227,7 +221,12 @@ impl Connection {
     }
 
     /// `stream` must time out after [`FLUSH_INTERVAL`], and may trail the program by `lag`.
-    fn ingest(&self, mut stream: impl Read + Write, greeting: &Greeting, lag: Duration) -> Ending {
+    fn ingest(
+        &self,
+        mut stream: impl Read + Write,
+        greeting: &Greeting,
+        lag: Duration,
+    ) -> StreamEnd {
         let (timer, clock) = self.clock(greeting);
         let space: Box<dyn AddressSpace> = match self.is_stock {
             true => Box::new(StockMemory::new(self.target.clone())),
@@ -240,7 +239,7 @@ impl Connection {
             clock,
             space,
         };
-        let recording = &self.shared.recording;
+        let recording = &self.context.recording;
         let mut ingest = Ingest::new(recording, self.target.clone(), setup, tracyd_sys::now());
         if (greeting.welcome.flags).contains(WelcomeFlags::IGNORE_MEMORY_FAULTS) {
             ingest.forgive_memory_faults();
@@ -251,7 +250,7 @@ impl Connection {
         send(&mut stream, version, &[Query::Terminate]);
         drop(stream);
         ingest.finish(tracyd_sys::now());
-        ending.unwrap_or(Ending::Over)
+        ending.unwrap_or(StreamEnd::Over)
     }
 
     /// Returns when the client is to be let go.
@@ -262,14 +261,14 @@ impl Connection {
         version: Version,
         timer: Option<Timer>,
         lag: Duration,
-    ) -> Result<Ending, String> {
+    ) -> Result<StreamEnd, String> {
         let mut buffer = vec![0; READ_SIZE];
         let (mut last_flush, mut last_life) = (Instant::now(), Instant::now());
         let mut drain: Option<Drain> = None;
         while !ingest.is_done() {
             // Children inherit the socket, so the process can end without closing it.
             let size = match stream.read(&mut buffer) {
-                Ok(0) => return Ok(Ending::at_hang_up(ingest)),
+                Ok(0) => return Ok(StreamEnd::at_hang_up(ingest)),
                 Ok(size) => size,
                 Err(error) => match error.kind() {
                     ErrorKind::WouldBlock
@@ -279,7 +278,7 @@ impl Connection {
                     }
                     ErrorKind::Interrupted => continue,
                     ErrorKind::WouldBlock | ErrorKind::ConnectionReset => {
-                        return Ok(Ending::at_hang_up(ingest));
+                        return Ok(StreamEnd::at_hang_up(ingest));
                     }
                     _ => return Err(lost(error)),
                 },
@@ -298,9 +297,9 @@ impl Connection {
             if last_flush.elapsed() >= FLUSH_INTERVAL {
                 last_flush = Instant::now();
                 ingest.flush(now);
-                self.shared.tidy(now);
+                self.context.tidy(now);
             }
-            if let Some(end) = self.shared.end() {
+            if let Some(end) = self.context.end() {
                 let drain = drain.get_or_insert_with(|| {
                     send(stream, version, &ingest.take_last_queries());
                     Drain::new(end, now)
@@ -311,18 +310,18 @@ impl Connection {
                 }
             }
         }
-        Ok(Ending::Over)
+        Ok(StreamEnd::Over)
     }
 }
 
 #[derive(PartialEq)]
-enum Ending {
+enum StreamEnd {
     Over,
     /// The stream ended without a goodbye.
     Cut,
 }
 
-impl Ending {
+impl StreamEnd {
     fn at_hang_up(ingest: &Ingest) -> Self {
         match ingest.has_said_goodbye() {
             true => Self::Over,
@@ -343,76 +342,8 @@ fn lost(error: io::Error) -> String {
     format!("the connection to its Tracy client failed: {error}")
 }
 
-/// Decides when a client that goes on has sent all that happened before the session's end.
-struct Drain {
-    deadline: Time,
-    last_heard: Time,
-    last_behind: Time,
-    has_answered: bool,
-}
-
-impl Drain {
-    fn new(end: Time, now: Time) -> Self {
-        Self {
-            deadline: end + MAX_DRAIN_NS,
-            last_heard: now,
-            last_behind: now,
-            has_answered: false,
-        }
-    }
-
-    fn is_over(
-        &mut self,
-        now: Time,
-        heard: bool,
-        is_behind: bool,
-        is_settled: bool,
-    ) -> Result<bool, String> {
-        if heard {
-            self.last_heard = now;
-        }
-        if is_behind || !self.has_answered {
-            self.last_behind = now;
-        }
-        self.has_answered |= is_settled;
-        if now >= self.deadline {
-            return Err("its Tracy client had more events queued, which are lost".into());
-        }
-        let is_drained = is_settled && now >= self.last_behind + QUIET_NS;
-        let is_silent = now >= self.last_heard + MAX_SILENCE_NS;
-        if is_silent && !self.has_answered {
-            return Err(
-                "its Tracy client is stopped or hung; any events that it had queued are lost"
-                    .into(),
-            );
-        }
-        Ok(is_drained || is_silent)
-    }
-}
-
 /// A client that cannot be written to has gone, or is not answering. Reading finds out which.
 fn send(stream: &mut impl Write, version: Version, queries: &[Query]) {
     let packets = queries.iter().flat_map(|query| query.encode(version));
     let _ = stream.write_all(&packets.collect::<Vec<_>>());
-}
-
-#[cfg(test)]
-mod limits {
-    use super::*;
-
-    #[test]
-    fn a_client_that_is_not_drained_in_time_is_named() {
-        let is_over = |now, heard| Drain::new(0, 0).is_over(now, heard, true, false);
-        assert_eq!(is_over(MAX_DRAIN_NS - 1, true), Ok(false));
-        assert!(
-            is_over(MAX_DRAIN_NS, true)
-                .unwrap_err()
-                .contains("more events")
-        );
-        assert!(
-            is_over(MAX_SILENCE_NS, false)
-                .unwrap_err()
-                .contains("stopped or hung")
-        );
-    }
 }

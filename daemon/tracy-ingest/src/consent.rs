@@ -7,8 +7,9 @@ use nix::sys::signal::Signal;
 use tracyd_common::options::ClientMode;
 use tracyd_program::Target;
 
+use crate::context::ClientContext;
 use crate::process::{self, ClientThreads};
-use crate::{Shared, signals};
+use crate::signals;
 
 /// A client listens at about the start of `main`, where most programs set their signals.
 const START_UP: Duration = Duration::from_millis(50);
@@ -25,8 +26,8 @@ pub enum Consent {
 const HARMLESS: Consent = Consent::Given { warning: None };
 
 /// It may wait for the user's answer, or for the program's exit.
-pub fn decide(shared: &Shared, target: &dyn Target, is_stock: bool) -> Consent {
-    let policy = shared.policy;
+pub fn decide(context: &ClientContext, target: &dyn Target, is_stock: bool) -> Consent {
+    let policy = context.policy;
     if !is_stock || process::has_preload(target) {
         return HARMLESS;
     }
@@ -34,7 +35,7 @@ pub fn decide(shared: &Shared, target: &dyn Target, is_stock: bool) -> Consent {
         thread::sleep(START_UP);
     }
     let withhold = |text: &str| {
-        shared.tell(target, text);
+        context.tell(target, text);
         Consent::Withheld
     };
     let danger = match danger(target) {
@@ -56,11 +57,11 @@ pub fn decide(shared: &Shared, target: &dyn Target, is_stock: bool) -> Consent {
         return Consent::Given { warning };
     }
     if policy.launched {
-        return wait_for_exit(shared, target, &danger);
+        return wait_for_exit(context, target, &danger);
     }
     let (name, pid) = (target.name(), target.pid());
     let question = format!("{name} ({pid}): once tracyd connects, {danger}. Connect?");
-    if shared.notices.ask(&question) == Some(true) {
+    if context.notices.ask(&question) == Some(true) {
         return HARMLESS;
     }
     withhold(&format!(
@@ -89,11 +90,11 @@ fn danger(target: &dyn Target) -> io::Result<Option<String>> {
 }
 
 /// The client keeps its events meanwhile, as it does without tracyd, and waits at the exit.
-fn wait_for_exit(shared: &Shared, target: &dyn Target, danger: &str) -> Consent {
+fn wait_for_exit(context: &ClientContext, target: &dyn Target, danger: &str) -> Consent {
     let is_exiting =
         || ClientThreads::of(target).is_ok_and(|it| it.symbol_workers + it.image_workers == 0);
     if !is_exiting() {
-        shared.tell(
+        context.tell(
             target,
             &format!(
                 "its zones will come only if it exits within the session, because once tracyd \
@@ -103,7 +104,7 @@ fn wait_for_exit(shared: &Shared, target: &dyn Target, danger: &str) -> Consent 
         );
     }
     while !is_exiting() {
-        if !target.is_alive() || shared.end().is_some() {
+        if !target.is_alive() || context.end().is_some() {
             return Consent::Withheld;
         }
         thread::sleep(EXIT_CHECK_INTERVAL);

@@ -10,8 +10,8 @@ use tracyd_common::options::ClientMode;
 use tracyd_program::Target;
 use tracyd_recording::Time;
 
-use crate::Shared;
 use crate::connection::Connection;
+use crate::context::ClientContext;
 use crate::find_port::{self, Listener, PORTS, Search};
 use crate::process::ClientThreads;
 
@@ -34,7 +34,7 @@ const MAX_CONNECTIONS: usize = 1024;
 const CONNECTION_STACK_BYTES: usize = 256 << 10;
 
 pub struct Discovery {
-    shared: Arc<Shared>,
+    context: Arc<ClientContext>,
     candidates: Vec<Candidate>,
     claimed: VecDeque<u64>,
     connections: Vec<thread::JoinHandle<()>>,
@@ -58,9 +58,9 @@ struct Candidate {
 
 impl Discovery {
     /// Returns when the sender is dropped.
-    pub fn run(shared: Arc<Shared>, targets: Receiver<Arc<dyn Target>>) {
+    pub fn run(context: Arc<ClientContext>, targets: Receiver<Arc<dyn Target>>) {
         let mut discovery = Self {
-            shared,
+            context,
             candidates: Vec::new(),
             claimed: VecDeque::new(),
             connections: Vec::new(),
@@ -79,7 +79,7 @@ impl Discovery {
         }
         for candidate in &mut discovery.candidates {
             if candidate.since.elapsed() > USUAL_PORT_DELAY {
-                candidate.report_no_port(&discovery.shared);
+                candidate.report_no_port(&discovery.context);
             }
         }
     }
@@ -93,7 +93,7 @@ impl Discovery {
             target,
             since: Instant::now(),
             next_look: Instant::now(),
-            is_stock: self.shared.policy.mode == ClientMode::Auto,
+            is_stock: self.context.policy.mode == ClientMode::Auto,
             found: earlier.map(|it| it.found).unwrap_or_default(),
             in_doubt_since: None,
             is_served: false,
@@ -107,7 +107,7 @@ impl Discovery {
         // Asked first, so that `is_alive` then covers the moment of the doubt.
         let must_wait = candidate.is_in_doubt();
         if !candidate.target.is_alive() {
-            candidate.report_no_port(&self.shared);
+            candidate.report_no_port(&self.context);
             return false;
         }
         let age = candidate.since.elapsed();
@@ -115,7 +115,7 @@ impl Discovery {
             candidate.error = self.look(candidate, age).err();
         }
         if age > NO_PORT_DELAY {
-            candidate.report_no_port(&self.shared);
+            candidate.report_no_port(&self.context);
         }
         let pause = match candidate.is_served {
             true => MAX_PAUSE,
@@ -129,7 +129,7 @@ impl Discovery {
     fn look(&mut self, candidate: &mut Candidate, age: Duration) -> io::Result<()> {
         // Without `Mode::On`, capture has seen the client's own thread in this very program.
         let is_vouched_for =
-            candidate.in_doubt_since.take().is_some() || self.shared.policy.mode != ClientMode::On;
+            candidate.in_doubt_since.take().is_some() || self.context.policy.mode != ClientMode::On;
         let target = &*candidate.target;
         let own = find_port::own(target)?;
         let is_new = |listener: &Listener| !self.claimed.contains(&listener.inode);
@@ -154,7 +154,7 @@ impl Discovery {
             if !self.claimed.contains(&listener.inode) {
                 if !self.has_room() {
                     let why = format!("a session serves {MAX_CONNECTIONS} clients at most");
-                    candidate.report(&self.shared, &why);
+                    candidate.report(&self.context, &why);
                     return Ok(());
                 }
                 self.connect(candidate, listener)?;
@@ -173,7 +173,7 @@ impl Discovery {
 
     fn connect(&mut self, candidate: &Candidate, listener: &Listener) -> io::Result<()> {
         let connection = Connection {
-            shared: self.shared.clone(),
+            context: self.context.clone(),
             target: candidate.target.clone(),
             address: listener.address,
             is_stock: candidate.is_stock,
@@ -195,7 +195,7 @@ impl Candidate {
         (self.in_doubt_since).is_some_and(|since| self.target.known_until() < since)
     }
 
-    fn report_no_port(&mut self, shared: &Shared) {
+    fn report_no_port(&mut self, context: &ClientContext) {
         if !self.is_stock || !self.found.is_empty() || self.in_doubt_since.is_some() {
             return;
         }
@@ -208,12 +208,12 @@ impl Candidate {
                 PORTS.end()
             ),
         };
-        self.report(shared, &why);
+        self.report(context, &why);
     }
 
-    fn report(&mut self, shared: &Shared, why: &str) {
+    fn report(&mut self, context: &ClientContext, why: &str) {
         if !std::mem::replace(&mut self.is_reported, true) {
-            shared.tell(
+            context.tell(
                 &*self.target,
                 &format!("no zones from its Tracy client: {why}"),
             );

@@ -13,6 +13,7 @@ use crate::process;
 /// A client takes the first of these that is free.
 pub const PORTS: RangeInclusive<u16> = DEFAULT_PORT..=DEFAULT_PORT + 19;
 
+const _: () = assert!(tracyd_sys::preload::RESERVED_PORT == DEFAULT_PORT);
 /// What every stock client passes to `listen`. Servers pass far more.
 const STOCK_BACKLOG: u32 = 4;
 
@@ -28,19 +29,19 @@ pub enum Search {
 }
 
 /// The TCP listeners that are the process's own.
-pub fn own(host: &dyn ProcessAccess) -> io::Result<Vec<Listener>> {
-    let inodes = host.socket_inodes()?;
+pub fn own(access: &dyn ProcessAccess) -> io::Result<Vec<Listener>> {
+    let inodes = access.socket_inodes()?;
     if inodes.is_empty() {
         return Ok(Vec::new());
     }
-    let mut listeners = netlink::listeners(host.socket_diag()?)?;
+    let mut listeners = netlink::listeners(access.socket_diag()?)?;
     listeners.retain(|listener| inodes.contains(&listener.inode));
     Ok(listeners)
 }
 
 /// The port that the process's environment gives to its client.
-pub fn chosen_port(host: &dyn ProcessAccess) -> Option<u16> {
-    process::variable(host, "TRACY_PORT")?.parse().ok()
+pub fn chosen_port(access: &dyn ProcessAccess) -> Option<u16> {
+    process::variable(access, "TRACY_PORT")?.parse().ok()
 }
 
 pub fn plausible(mut own: Vec<Listener>, search: Search, chosen: Option<u16>) -> Vec<Listener> {

@@ -96,11 +96,11 @@ pub enum Refusal {
 
 /// Tries the versions in turn, since a refusal names none. Waits for as long as `patient` agrees.
 pub fn connect(
-    host: &dyn ProcessAccess,
+    access: &dyn ProcessAccess,
     address: SocketAddr,
     keep_waiting: &mut dyn FnMut() -> bool,
 ) -> Result<(TcpStream, Greeting), Refusal> {
-    let (mut stream, protocol) = offer(host, address, known_protocols(), keep_waiting)?;
+    let (mut stream, protocol) = offer(access, address, known_protocols(), keep_waiting)?;
     let greeting = Greeting::from_client(&mut stream, protocol, tracyd_sys::now(), keep_waiting)?;
     Ok((stream, greeting))
 }
@@ -108,13 +108,13 @@ pub fn connect(
 /// Connects and hangs up, which ends a client's wait for a server. This part of the protocol has
 /// never changed, so it works with versions that tracyd cannot decode.
 pub fn release(
-    host: &dyn ProcessAccess,
+    access: &dyn ProcessAccess,
     address: SocketAddr,
     keep_waiting: &mut dyn FnMut() -> bool,
 ) -> Result<(), Refusal> {
     let unknown = (1..=MAX_PROTOCOL).filter(|&number| Version::from_number(number).is_none());
     offer(
-        host,
+        access,
         address,
         known_protocols().chain(unknown),
         keep_waiting,
@@ -132,13 +132,13 @@ fn supported() -> String {
 }
 
 fn offer(
-    host: &dyn ProcessAccess,
+    access: &dyn ProcessAccess,
     address: SocketAddr,
     protocols: impl Iterator<Item = u32>,
     keep_waiting: &mut dyn FnMut() -> bool,
 ) -> Result<(TcpStream, u32), Refusal> {
     for protocol in protocols {
-        let mut stream = reach(host, address, keep_waiting)?;
+        let mut stream = reach(access, address, keep_waiting)?;
         stream.set_nodelay(true)?;
         stream.set_read_timeout(Some(POLL_INTERVAL))?;
         stream.write_all(&Hello { protocol }.encode())?;
@@ -154,12 +154,12 @@ fn offer(
 
 /// A new network namespace has its loopback interface down, often only for a moment.
 fn reach(
-    host: &dyn ProcessAccess,
+    access: &dyn ProcessAccess,
     address: SocketAddr,
     keep_waiting: &mut dyn FnMut() -> bool,
 ) -> io::Result<TcpStream> {
     loop {
-        match host.connect(address) {
+        match access.connect(address) {
             Err(error) if error.kind() == ErrorKind::NetworkUnreachable && keep_waiting() => {
                 thread::sleep(POLL_INTERVAL);
             }

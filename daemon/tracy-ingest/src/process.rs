@@ -21,15 +21,15 @@ pub struct ClientThreads {
 }
 
 impl ClientThreads {
-    pub fn of(host: &dyn ProcessAccess) -> io::Result<Self> {
+    pub fn of(access: &dyn ProcessAccess) -> io::Result<Self> {
         let mut threads = Self::default();
-        for entry in Dir::from_fd(host.open_proc("task")?.into())? {
+        for entry in Dir::from_fd(access.open_proc("task")?.into())? {
             let comm = format!("task/{}/comm", entry?.file_name().to_string_lossy());
             if comm.contains('.') {
                 continue;
             }
             // The kernel keeps 15 bytes of a name.
-            match read(host, &comm).unwrap_or_default().trim_end() {
+            match read(access, &comm).unwrap_or_default().trim_end() {
                 PROFILER_THREAD => threads.profilers += 1,
                 "Tracy Symbol Wo" => threads.symbol_workers += 1,
                 "Tracy DXT1" => threads.image_workers += 1,
@@ -42,31 +42,31 @@ impl ClientThreads {
 }
 
 /// Whether the process has the library that `run` preloads.
-pub fn has_preload(host: &dyn ProcessAccess) -> bool {
-    read(host, "maps").is_ok_and(|maps| maps.contains(preload::MAPPED_AS))
+pub fn has_preload(access: &dyn ProcessAccess) -> bool {
+    read(access, "maps").is_ok_and(|maps| maps.contains(preload::MAPPED_AS))
 }
 
-pub fn read(host: &dyn ProcessAccess, file: &str) -> io::Result<String> {
+pub fn read(access: &dyn ProcessAccess, file: &str) -> io::Result<String> {
     let mut bytes = Vec::new();
-    host.open_proc(file)?.read_to_end(&mut bytes)?;
+    access.open_proc(file)?.read_to_end(&mut bytes)?;
     Ok(String::from_utf8_lossy(&bytes).into_owned())
 }
 
 /// A variable of the environment that the process started with.
-pub fn variable(host: &dyn ProcessAccess, name: &str) -> Option<String> {
-    let environment = read(host, "environ").ok()?;
+pub fn variable(access: &dyn ProcessAccess, name: &str) -> Option<String> {
+    let environment = read(access, "environ").ok()?;
     let mut entries = environment.split('\0');
     let value = entries.find_map(|entry| entry.strip_prefix(name)?.strip_prefix('='))?;
     Some(value.to_owned())
 }
 
 /// In the order of their addresses.
-pub fn mappings(host: &dyn ProcessAccess) -> io::Result<Vec<MemoryMap>> {
-    let maps = MemoryMaps::from_read(read(host, "maps")?.as_bytes());
+pub fn mappings(access: &dyn ProcessAccess) -> io::Result<Vec<MemoryMap>> {
+    let maps = MemoryMaps::from_read(read(access, "maps")?.as_bytes());
     Ok(maps.map_err(io::Error::other)?.0)
 }
 
 /// How far the monotonic clocks of its time namespace are ahead of tracyd's, in nanoseconds.
-pub fn clock_offset(host: &dyn ProcessAccess) -> Option<i64> {
-    clock::clock_offset(&read(host, "timens_offsets").ok()?)?.checked_sub(*clock::CLOCK_OFFSET)
+pub fn clock_offset(access: &dyn ProcessAccess) -> Option<i64> {
+    clock::clock_offset(&read(access, "timens_offsets").ok()?)?.checked_sub(*clock::CLOCK_OFFSET)
 }

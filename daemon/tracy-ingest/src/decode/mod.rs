@@ -32,7 +32,7 @@ const ANSWER_TIMEOUT_NS: Time = 5_000_000_000;
 const FRAME_OVERHEAD: usize = 64;
 
 /// A program that is exiting waits no longer for its client's next answer.
-const FAREWELL_TIMEOUT_NS: Time = 800_000_000;
+const GOODBYE_TIMEOUT_NS: Time = 800_000_000;
 
 /// A client with a clock of its own can only be lined up roughly.
 const MAX_LEAD_NS: Time = 3_600_000_000_000;
@@ -69,7 +69,7 @@ struct DecodedStream {
     /// Stands before the next item to translate.
     decoder: Decoder,
     /// Stands behind the parked frames.
-    scout: Decoder,
+    lookahead: Decoder,
     parked: VecDeque<Vec<u8>>,
     /// How much of the first parked frame has been translated.
     parked_offset: usize,
@@ -100,7 +100,7 @@ impl Ingest {
                 target,
             ),
             decoder: Decoder::new(setup.version),
-            scout: Decoder::new(setup.version),
+            lookahead: Decoder::new(setup.version),
             parked: VecDeque::new(),
             parked_offset: 0,
             parked_bytes: 0,
@@ -117,7 +117,7 @@ impl Ingest {
 
     /// For a client that was built with `TRACY_IGNORE_MEMORY_FAULTS`.
     pub fn forgive_memory_faults(&mut self) {
-        self.stream.translator.validator.forgive_memory_faults();
+        self.stream.translator.validator.memory().forgive_faults();
     }
 
     /// To be called before [`receive`](Self::receive), where tracyd can read the client's timer.
@@ -188,7 +188,7 @@ impl Ingest {
     /// Whether the program is exiting, and only waits to be let go.
     pub fn is_done(&self) -> bool {
         let stream = &self.stream;
-        let is_mute = stream.now >= stream.last_progress + FAREWELL_TIMEOUT_NS;
+        let is_mute = stream.now >= stream.last_progress + GOODBYE_TIMEOUT_NS;
         stream.said_goodbye && (self.is_settled() || is_mute)
     }
 
@@ -217,12 +217,12 @@ impl DecodedStream {
             if frame.is_empty() {
                 return Ok(());
             }
-            self.scout = self.decoder.clone();
+            self.lookahead = self.decoder.clone();
             self.last_progress = self.now;
         }
         self.parked.push_back(frame.to_vec());
         self.parked_bytes += frame.len() + FRAME_OVERHEAD;
-        while let Some(item) = self.scout.decode(&mut frame) {
+        while let Some(item) = self.lookahead.decode(&mut frame) {
             let item = item?;
             self.take_note(&item);
             self.translator.prefetch(&item);

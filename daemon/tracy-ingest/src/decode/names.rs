@@ -54,7 +54,7 @@ pub struct RawLocation {
 }
 
 #[derive(Clone)]
-enum Slot<T> {
+enum Lookup<T> {
     Wanted,
     Known(T),
     StandIn(Arc<str>),
@@ -71,8 +71,8 @@ enum Want {
 /// Each lookup gives `None` until the answer has come, and asks for it the first time.
 pub struct ClientNames {
     space: Box<dyn AddressSpace>,
-    texts: HashMap<TextKey, Slot<Arc<str>>>,
-    raw_locations: HashMap<u64, Slot<RawLocation>>,
+    texts: HashMap<TextKey, Lookup<Arc<str>>>,
+    raw_locations: HashMap<u64, Lookup<RawLocation>>,
     locations: CachedMap<LocationId>,
     /// These tell pools, plots and frame sets apart, so a late answer does not change them.
     names: HashMap<TextKey, NameId>,
@@ -115,14 +115,14 @@ impl ClientNames {
     #[cold]
     fn resolve_location(&mut self, address: u64, lane: &mut Lane) -> Option<LocationId> {
         if !self.raw_locations.contains_key(&address) {
-            let slot = self.fetch_location(address);
-            self.raw_locations.insert(address, slot);
+            let lookup = self.fetch_location(address);
+            self.raw_locations.insert(address, lookup);
             self.bytes += ENTRY_BYTES;
         }
         let location = match self.raw_locations[&address].clone() {
-            Slot::Wanted => return None,
-            Slot::Known(raw) => self.complete(raw)?,
-            Slot::StandIn(name) => place_named(name),
+            Lookup::Wanted => return None,
+            Lookup::Known(raw) => self.complete(raw)?,
+            Lookup::StandIn(name) => place_named(name),
         };
         let id = lane.try_intern_location(&location).unwrap_or_else(|| {
             self.faults.push(Rule::TooManyNames);
@@ -164,23 +164,23 @@ impl ClientNames {
     pub fn text(&mut self, kind: KeyedString, address: u64) -> Option<Arc<str>> {
         let key = (kind, address);
         if !self.texts.contains_key(&key) {
-            let slot = self.fetch_text(key);
-            self.texts.insert(key, slot);
+            let lookup = self.fetch_text(key);
+            self.texts.insert(key, lookup);
             self.bytes += ENTRY_BYTES;
         }
         match &self.texts[&key] {
-            Slot::Wanted => None,
-            Slot::Known(text) | Slot::StandIn(text) => Some(text.clone()),
+            Lookup::Wanted => None,
+            Lookup::Known(text) | Lookup::StandIn(text) => Some(text.clone()),
         }
     }
 
-    fn fetch_location(&mut self, address: u64) -> Slot<RawLocation> {
+    fn fetch_location(&mut self, address: u64) -> Lookup<RawLocation> {
         let mut bytes = [0; 32];
         match self.space.read(address, &mut bytes) {
             None => self.want(Want::Location(address)),
             Some(32) => {
                 let word = |index: usize| u64::from_le_bytes(bytes.as_chunks().0[index]);
-                Slot::Known(RawLocation {
+                Lookup::Known(RawLocation {
                     name: word(0),
                     function: word(1),
                     file: word(2),
@@ -192,10 +192,10 @@ impl ClientNames {
         }
     }
 
-    fn fetch_text(&mut self, key @ (_, address): TextKey) -> Slot<Arc<str>> {
+    fn fetch_text(&mut self, key @ (_, address): TextKey) -> Lookup<Arc<str>> {
         const USUAL_TEXT_BYTES: usize = 256;
         if address == 0 {
-            return Slot::Known("".into());
+            return Lookup::Known("".into());
         }
         for size in [USUAL_TEXT_BYTES, MAX_TEXT_BYTES + 1] {
             let mut bytes = vec![0; size];
@@ -215,32 +215,32 @@ impl ClientNames {
         self.stand_in(Rule::UnreadableName)
     }
 
-    fn want<T>(&mut self, want: Want) -> Slot<T> {
+    fn want<T>(&mut self, want: Want) -> Lookup<T> {
         self.unsent.push_back(want);
-        Slot::Wanted
+        Lookup::Wanted
     }
 
-    fn known(&mut self, text: &[u8]) -> Slot<Arc<str>> {
+    fn known(&mut self, text: &[u8]) -> Lookup<Arc<str>> {
         self.bytes += text.len();
-        Slot::Known(String::from_utf8_lossy(text).into())
+        Lookup::Known(String::from_utf8_lossy(text).into())
     }
 
     /// Each has a number of its own, since an address would tell a viewer too much.
-    fn stand_in<T>(&mut self, why: Rule) -> Slot<T> {
+    fn stand_in<T>(&mut self, why: Rule) -> Lookup<T> {
         self.faults.push(why);
         self.stand_ins += 1;
-        Slot::StandIn(format!("[unknown name {}]", self.stand_ins).into())
+        Lookup::StandIn(format!("[unknown name {}]", self.stand_ins).into())
     }
 
     fn settle_with_stand_in(&mut self, want: Want, why: Rule) {
         match want {
             Want::Text(key) => {
-                let slot = self.stand_in(why);
-                self.texts.insert(key, slot);
+                let lookup = self.stand_in(why);
+                self.texts.insert(key, lookup);
             }
             Want::Location(address) => {
-                let slot = self.stand_in(why);
-                self.raw_locations.insert(address, slot);
+                let lookup = self.stand_in(why);
+                self.raw_locations.insert(address, lookup);
             }
         }
     }
@@ -287,8 +287,8 @@ impl ClientNames {
         if !self.asked_texts.remove(&(kind, address)) {
             return self.faults.push(Rule::UnaskedAnswer);
         }
-        let slot = self.known(text);
-        if let Some(Slot::StandIn(_)) = self.texts.insert((kind, address), slot) {
+        let lookup = self.known(text);
+        if let Some(Lookup::StandIn(_)) = self.texts.insert((kind, address), lookup) {
             self.locations = CachedMap::default();
         }
     }
@@ -297,7 +297,7 @@ impl ClientNames {
         let Some(address) = self.asked_locations.pop_front() else {
             return self.faults.push(Rule::UnaskedAnswer);
         };
-        self.raw_locations.insert(address, Slot::Known(raw));
+        self.raw_locations.insert(address, Lookup::Known(raw));
         self.locations.remove(address);
         self.complete(raw);
     }
@@ -306,9 +306,9 @@ impl ClientNames {
     pub fn give_up(&mut self) {
         let locations = self.asked_locations.iter().copied();
         let locations =
-            locations.filter(|it| matches!(self.raw_locations.get(it), Some(Slot::Wanted)));
+            locations.filter(|it| matches!(self.raw_locations.get(it), Some(Lookup::Wanted)));
         let texts = self.asked_texts.iter().copied();
-        let texts = texts.filter(|key| matches!(self.texts.get(key), Some(Slot::Wanted)));
+        let texts = texts.filter(|key| matches!(self.texts.get(key), Some(Lookup::Wanted)));
         let mut open: Vec<_> =
             (locations.map(Want::Location).chain(texts.map(Want::Text))).collect();
         open.extend(self.unsent.drain(..));

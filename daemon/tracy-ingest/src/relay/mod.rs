@@ -15,15 +15,14 @@ use std::os::unix::net::UnixStream;
 use std::time::{Duration, Instant};
 
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
-use procfs::process::Process;
 use tracyd_protocol::{Decoder, FrameReader, Item, OnDemand, Query, Version};
 use tracyd_sys::process::PidFd;
 
 use self::queries::Queries;
 use self::setup::ClientSetup;
 use self::subscriber::{Feed, Subscriber};
-use crate::exit_helper::LocalProcess;
 use crate::handshake::Greeting;
+use crate::local_process::LocalProcess;
 use crate::process::ClientThreads;
 
 const READ_SIZE: usize = 64 << 10;
@@ -121,7 +120,7 @@ impl Relay {
         self.has_refused |= !has_room;
         if has_room && self.client.is_some() && socket.set_nonblocking(true).is_ok() {
             self.newcomers.push_back((Instant::now(), socket));
-            self.seat_newcomers();
+            self.subscribe_newcomers();
         }
     }
 
@@ -157,29 +156,31 @@ impl Relay {
     }
 
     /// Does what can be done now. Then waits for more, for `bell` or for `patience` to pass.
-    pub fn step(&mut self, bell: BorrowedFd, timeout: Duration) {
-        if self.has_appetite() {
+    pub fn step(&mut self, wake_up: BorrowedFd, timeout: Duration) {
+        if self.wants_input() {
             self.read_client();
         }
-        self.seat_newcomers();
+        self.subscribe_newcomers();
         self.serve_subscribers();
-        if self.may_let_go() {
-            self.let_go();
+        if self.may_disconnect() {
+            self.disconnect();
         }
         if let Some(client) = &self.client {
             self.stream.queries.send(client);
         }
         if !self.is_done() {
-            self.wait(bell, timeout);
+            self.wait(wake_up, timeout);
         }
     }
 
-    fn has_appetite(&self) -> bool {
+    fn wants_input(&self) -> bool {
         let subscribers = &self.stream.subscribers;
         subscribers
             .iter()
             .any(|it| it.feed.backlog() < MAX_LEAD_BYTES)
-            || subscribers.iter().all(|it| it.last_sign.elapsed() > STALL)
+            || subscribers
+                .iter()
+                .all(|it| it.last_active.elapsed() > STALL)
     }
 
     fn read_client(&mut self) {
@@ -191,22 +192,22 @@ impl Relay {
                 self.last_heard = Instant::now();
                 self.frames.feed(&self.buffer[..size]);
                 if !self.stream.accept(&mut self.frames) {
-                    self.let_go();
+                    self.disconnect();
                 }
             }
             // Children inherit the socket, so the process can end without closing it.
             Err(error) if error.kind() == ErrorKind::WouldBlock => {
                 if self.has_exited && self.last_heard.elapsed() >= TICK {
-                    self.let_go();
+                    self.disconnect();
                 } else if !self.has_exited && self.process.has_exited() {
                     (self.has_exited, self.last_heard) = (true, Instant::now());
                 }
             }
-            _ => self.let_go(),
+            _ => self.disconnect(),
         }
     }
 
-    fn seat_newcomers(&mut self) {
+    fn subscribe_newcomers(&mut self) {
         let stream = &mut self.stream;
         stream.prologue.take_if(|prologue| {
             prologue.flush();
@@ -227,7 +228,8 @@ impl Relay {
         let (stream, is_over) = (&mut self.stream, self.client.is_none());
         stream.subscribers.retain_mut(|subscriber| {
             let is_there = subscriber.listen(&mut stream.queries) && subscriber.send();
-            let is_owed = subscriber.feed.backlog() > 0 && subscriber.last_sign.elapsed() < LINGER;
+            let is_owed =
+                subscriber.feed.backlog() > 0 && subscriber.last_active.elapsed() < LINGER;
             is_there && (is_owed || !is_over)
         });
         let backlogs = stream
@@ -241,7 +243,7 @@ impl Relay {
         }
     }
 
-    fn may_let_go(&self) -> bool {
+    fn may_disconnect(&self) -> bool {
         let SharedStream {
             subscribers,
             goodbye,
@@ -251,7 +253,7 @@ impl Relay {
             Some(_) if self.started.elapsed() < MIN_HOLD => false,
             // A subscriber reads names from the program's memory, and leaves when it has them all.
             Some(goodbye) => {
-                (subscribers.iter()).all(|it| it.last_sign.max(*goodbye).elapsed() > STALL)
+                (subscribers.iter()).all(|it| it.last_active.max(*goodbye).elapsed() > STALL)
             }
             None => {
                 let is_wanted = !subscribers.is_empty() || !self.newcomers.is_empty();
@@ -260,22 +262,22 @@ impl Relay {
         }
     }
 
-    fn let_go(&mut self) {
+    fn disconnect(&mut self) {
         let Some(client) = self.client.take() else {
             return;
         };
         self.stream.queries.push(Query::Terminate);
         self.stream.queries.send(&client);
         self.newcomers.clear();
-        self.stream.ring_fds().for_each(Feed::flush);
+        self.stream.feeds().for_each(Feed::flush);
     }
 
-    fn wait(&self, bell: BorrowedFd, timeout: Duration) {
+    fn wait(&self, wake_up: BorrowedFd, timeout: Duration) {
         let when = |wanted: bool, flags| if wanted { flags } else { PollFlags::empty() };
         let (input, output, stream) = (PollFlags::POLLIN, PollFlags::POLLOUT, &self.stream);
-        let mut sources = vec![(bell, input)];
+        let mut sources = vec![(wake_up, input)];
         if let Some(client) = &self.client {
-            let (reads, writes) = (self.has_appetite(), stream.queries.has_unsent());
+            let (reads, writes) = (self.wants_input(), stream.queries.has_unsent());
             sources.push((client.as_fd(), when(reads, input) | when(writes, output)));
             sources.push((self.process.as_fd(), when(reads && !self.has_exited, input)));
         }
@@ -300,14 +302,7 @@ impl Relay {
 /// An on-demand client can, but one of Tracy 0.13 would wait for ever for a symbol worker that a
 /// build without call stacks lacks.
 fn can_reconnect(greeting: &Greeting, process: &PidFd) -> bool {
-    let threads = || {
-        let process = Process::new(process.pid()?.cast_signed()).ok()?;
-        ClientThreads::of(&LocalProcess {
-            process,
-            older_listeners: &[],
-        })
-        .ok()
-    };
+    let threads = || ClientThreads::of(&LocalProcess::open(process.pid()?, &[]).ok()?).ok();
     let lacks_worker = || threads().is_some_and(|it| it.symbol_workers < it.profilers);
     greeting.on_demand.is_some() && !(greeting.version == Version::V76 && lacks_worker())
 }
@@ -332,19 +327,18 @@ impl SharedStream {
                     Some(Ok(item @ (Item::ZoneBegin { .. } | Item::ZoneEnd { .. }))) => {
                         self.route(&item);
                         let zones = self.decoder.raw_zones(&mut frame);
-                        self.ring_fds().for_each(|feed| feed.push_zones(zones));
+                        self.feeds().for_each(|feed| feed.push_zones(zones));
                     }
                     Some(Ok(item)) => self.route(&item),
                     Some(Err(_)) => {
-                        self.ring_fds()
-                            .for_each(|feed| feed.push_broken_items(rest));
+                        self.feeds().for_each(|feed| feed.push_broken_items(rest));
                         return false;
                     }
                     None => break,
                 }
             }
         }
-        (self.ring_fds()).for_each(|feed| feed.push_broken_frame(frames.unread()));
+        (self.feeds()).for_each(|feed| feed.push_broken_frame(frames.unread()));
         false
     }
 
@@ -363,11 +357,11 @@ impl SharedStream {
             self.goodbye.get_or_insert_with(Instant::now);
         }
         self.setup.note(item);
-        self.ring_fds().for_each(|feed| feed.push(item));
+        self.feeds().for_each(|feed| feed.push(item));
     }
 
     #[inline(always)]
-    fn ring_fds(&mut self) -> impl Iterator<Item = &mut Feed> {
+    fn feeds(&mut self) -> impl Iterator<Item = &mut Feed> {
         let subscribers = self
             .subscribers
             .iter_mut()
@@ -398,7 +392,7 @@ mod limits {
     use super::*;
 
     #[test]
-    fn a_session_past_the_last_seat_is_cut_off_and_logged() {
+    fn a_session_past_the_limit_is_cut_off_and_logged() {
         let greeting = Greeting {
             version: Version::LATEST,
             welcome: Default::default(),

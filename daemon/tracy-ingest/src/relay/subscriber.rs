@@ -66,7 +66,7 @@ pub struct Subscriber {
     pub id: u64,
     pub feed: Feed,
     /// When it last asked or read, as far as its socket shows.
-    pub last_sign: Instant,
+    pub last_active: Instant,
     socket: UnixStream,
     is_full: bool,
     /// The start of a query.
@@ -79,7 +79,7 @@ impl Subscriber {
         Self {
             id,
             feed,
-            last_sign: Instant::now(),
+            last_active: Instant::now(),
             socket,
             is_full: false,
             inbox: Vec::new(),
@@ -94,7 +94,7 @@ impl Subscriber {
             Ok(size) => self.inbox.extend(&bytes[..size]),
             Err(error) => return error.kind() == ErrorKind::WouldBlock,
         }
-        self.last_sign = Instant::now();
+        self.last_active = Instant::now();
         let (packets, rest) = self.inbox.as_chunks();
         let version = self.feed.writer.version();
         let stays = packets.iter().all(|packet| {
@@ -119,7 +119,7 @@ impl Subscriber {
         // A socket with room takes bytes also when nobody reads.
         let was_full = std::mem::replace(&mut self.is_full, !outbox.is_empty());
         if was_full != self.is_full || was_full && outbox.len() < before {
-            self.last_sign = Instant::now();
+            self.last_active = Instant::now();
         }
         if was_full && !self.is_full {
             outbox.shrink_to_fit();

@@ -4,7 +4,8 @@ use std::collections::BTreeSet;
 
 use tracyd_recording::{Event, FrameMark, NameId, Time};
 
-use super::{Rule, Validator};
+use super::checker::Checker;
+use super::rule::Rule;
 
 /// How many frames back or ahead an image may belong. A stock client names up to 255 back, and
 /// compresses the image on another thread.
@@ -27,8 +28,8 @@ impl Frames {
     }
 }
 
-impl Validator {
-    pub fn frame(&mut self, time: Time, set: Option<NameId>, mark: FrameMark) {
+impl Checker<'_, Frames> {
+    pub fn mark(&mut self, time: Time, set: Option<NameId>, mark: FrameMark) {
         let last = self.out.lane.state().frame_set(set).copied();
         let previous = last.map(|last| last.last_mark);
         let is_continuous = set.is_none() || previous.unwrap_or(mark) == FrameMark::Boundary;
@@ -50,12 +51,12 @@ impl Validator {
             self.out.lane.push(&Event::Frame { time, set, mark });
         }
         if self.out.lane.push(&Event::Frame { time, set, mark }) && set.is_none() {
-            self.frames.current = self.frames.current.saturating_add(1);
+            self.state.current = self.state.current.saturating_add(1);
         }
     }
 
-    pub fn frame_image(&mut self, frame: u32, size: (u16, u16), flip: bool, pixels: &[u8]) {
-        let (frames, frame, (width, height)) = (&mut self.frames, u64::from(frame), size);
+    pub fn image(&mut self, frame: u32, size: (u16, u16), flip: bool, pixels: &[u8]) {
+        let (frames, frame, (width, height)) = (&mut *self.state, u64::from(frame), size);
         if frame < frames.first {
             return self.out.unpaired(Rule::BadFrameImage, None);
         }

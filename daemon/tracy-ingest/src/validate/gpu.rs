@@ -9,7 +9,9 @@ use std::collections::{BTreeMap, VecDeque};
 use foldhash::HashMap;
 use tracyd_recording::{Event, GpuEvent, Hold, LocationId, ThreadId, Time};
 
-use super::{Output, Rule, Validator};
+use super::checker::Checker;
+use super::output::Output;
+use super::rule::Rule;
 
 /// A time is given up between one and two of these after a later one has overtaken it.
 const TIMEOUT_NS: Time = 5_000_000_000;
@@ -59,38 +61,38 @@ enum Timing {
     Absent,
 }
 
-impl Validator {
-    pub fn gpu_context(&mut self, context: u8, event: GpuEvent) {
+impl Checker<'_, Gpu> {
+    pub fn create_context(&mut self, context: u8, event: GpuEvent) {
         let is_valid = matches!(event, GpuEvent::Context { tick_ns, api, .. }
             if tick_ns.is_finite() && tick_ns > 0.0 && api != 0);
-        if !is_valid || self.gpu.contexts.contains_key(&context) {
+        if !is_valid || self.state.contexts.contains_key(&context) {
             self.out.fault(Rule::BadGpuContext, None);
         } else if self.out.lane.push(&Event::Gpu { context, event }) {
-            self.gpu.contexts.entry(context).or_default().number = context;
+            self.state.contexts.entry(context).or_default().number = context;
         }
     }
 
     /// The name of a context, or of an annotation.
-    pub fn gpu_name(&mut self, context: u8, event: GpuEvent) {
-        match self.gpu.contexts.contains_key(&context) {
+    pub fn name(&mut self, context: u8, event: GpuEvent) {
+        match self.state.contexts.contains_key(&context) {
             true => _ = self.out.lane.push(&Event::Gpu { context, event }),
             false => self.out.fault(Rule::UnknownGpuContext, None),
         }
     }
 
     /// The only thread that can use the context, if it is bound to one.
-    pub fn gpu_thread(&self, context: u8) -> Option<ThreadId> {
+    pub fn bound_thread(&self, context: u8) -> Option<ThreadId> {
         self.out.lane.state().gpu(context)?.thread
     }
 
     /// Any event without text, after the context's creation.
-    pub fn gpu(&mut self, number: u8, event: GpuEvent<'static>) {
-        let out = &mut self.out;
-        let contexts = self.gpu.contexts.values();
+    pub fn event(&mut self, number: u8, event: GpuEvent<'static>) {
+        let out = &mut *self.out;
+        let contexts = self.state.contexts.values();
         let (queued, open) = contexts.fold((0, 0), |(queued, open), context| {
             (queued + context.queue.len(), open + context.open_count)
         });
-        let Some(context) = self.gpu.contexts.get_mut(&number) else {
+        let Some(context) = self.state.contexts.get_mut(&number) else {
             return out.fault(Rule::UnknownGpuContext, None);
         };
         let is_calibrated = (out.lane.state().gpu(number)).is_some_and(|state| state.calibrated);

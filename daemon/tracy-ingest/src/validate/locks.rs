@@ -3,7 +3,9 @@
 use foldhash::HashMap;
 use tracyd_recording::{Event, LocationId, LockEvent, LockState, LockUser, ThreadId, Time};
 
-use super::{Output, Rule, Validator};
+use super::checker::Checker;
+use super::output::Output;
+use super::rule::Rule;
 
 /// A viewer counts the holds of a lock in one byte.
 const MAX_RECURSION: usize = 255;
@@ -98,9 +100,9 @@ impl Locks {
     }
 }
 
-impl Validator {
-    pub fn lock_announce(&mut self, id: u32, time: Time, location: LocationId, shared: bool) {
-        let locks = &mut self.locks;
+impl Checker<'_, Locks> {
+    pub fn announce(&mut self, id: u32, time: Time, location: LocationId, shared: bool) {
+        let locks = &mut *self.state;
         if locks.announced.contains_key(&id) {
             // An on-demand client repeats those that are announced while it connects.
             return self.out.unpaired(Rule::LockAnnouncedTwice, Some(location));
@@ -115,34 +117,34 @@ impl Validator {
             location,
             shared,
         };
-        if self.out.has_room_for("locks") && lock.push(&mut self.out, announce) {
+        if self.out.has_room_for("locks") && lock.push(self.out, announce) {
             locks.last_number = locks.last_number.wrapping_add(1);
             locks.announced.insert(id, lock);
         }
     }
 
-    pub fn lock_terminate(&mut self, id: u32, time: Time) {
-        if let Some((lock, time)) = self.locks.admit(&mut self.out, id, time, false) {
-            lock.push(&mut self.out, LockEvent::Terminate { time });
-            self.locks.announced.remove(&id);
+    pub fn terminate(&mut self, id: u32, time: Time) {
+        if let Some((lock, time)) = self.state.admit(self.out, id, time, false) {
+            lock.push(self.out, LockEvent::Terminate { time });
+            self.state.announced.remove(&id);
         }
     }
 
-    pub fn lock_name(&mut self, id: u32, name: &str) {
-        if let Some(lock) = self.locks.find(&mut self.out, id) {
-            lock.push(&mut self.out, LockEvent::Name { name });
+    pub fn name(&mut self, id: u32, name: &str) {
+        if let Some(lock) = self.state.find(self.out, id) {
+            lock.push(self.out, LockEvent::Name { name });
         }
     }
 
-    pub fn lock_wait(&mut self, id: u32, time: Time, thread: ThreadId, shared: bool) {
-        if let Some((lock, time)) = self.locks.admit(&mut self.out, id, time, shared) {
-            lock.wait(&mut self.out, time, thread, shared);
+    pub fn wait(&mut self, id: u32, time: Time, thread: ThreadId, shared: bool) {
+        if let Some((lock, time)) = self.state.admit(self.out, id, time, shared) {
+            lock.wait(self.out, time, thread, shared);
         }
     }
 
-    pub fn lock_obtain(&mut self, id: u32, time: Time, thread: ThreadId, shared: bool) {
-        let out = &mut self.out;
-        let Some((lock, time)) = self.locks.admit(out, id, time, shared) else {
+    pub fn obtain(&mut self, id: u32, time: Time, thread: ThreadId, shared: bool) {
+        let out = &mut *self.out;
+        let Some((lock, time)) = self.state.admit(out, id, time, shared) else {
             return;
         };
         let is_countable = match lock.owner(out) {
@@ -173,9 +175,9 @@ impl Validator {
     }
 
     /// Only a shared release names its thread.
-    pub fn lock_release(&mut self, id: u32, time: Time, reader: Option<ThreadId>) {
-        let (out, shared) = (&mut self.out, reader.is_some());
-        let Some((lock, time)) = self.locks.admit(out, id, time, shared) else {
+    pub fn release(&mut self, id: u32, time: Time, reader: Option<ThreadId>) {
+        let (out, shared) = (&mut *self.out, reader.is_some());
+        let Some((lock, time)) = self.state.admit(out, id, time, shared) else {
             return;
         };
         let holder = match reader {
@@ -194,9 +196,9 @@ impl Validator {
     }
 
     /// `thread` is `None` for one that has had no event yet.
-    pub fn lock_mark(&mut self, id: u32, thread: Option<ThreadId>, location: LocationId) {
-        let out = &mut self.out;
-        let Some(lock) = self.locks.find(out, id) else {
+    pub fn mark(&mut self, id: u32, thread: Option<ThreadId>, location: LocationId) {
+        let out = &mut *self.out;
+        let Some(lock) = self.state.find(out, id) else {
             return;
         };
         let state = lock.state(out);

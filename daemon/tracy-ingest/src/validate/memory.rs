@@ -3,7 +3,8 @@
 use foldhash::{HashMap, HashSet};
 use tracyd_recording::{Event, MemoryEvent, NameId, StackId, ThreadId, Time};
 
-use super::{Rule, Validator};
+use super::checker::Checker;
+use super::rule::Rule;
 
 /// Each takes about 10 bytes. A table of 2^24 slots holds this many without growing.
 const MAX_LIVE_ALLOCATIONS: usize = 14_000_000;
@@ -24,12 +25,12 @@ struct Pool {
     last_time: Time,
 }
 
-impl Validator {
-    pub fn forgive_memory_faults(&mut self) {
-        self.memory.is_lenient = true;
+impl Checker<'_, Memory> {
+    pub fn forgive_faults(&mut self) {
+        self.state.is_lenient = true;
     }
 
-    pub fn memory(
+    pub fn event(
         &mut self,
         time: Time,
         thread: ThreadId,
@@ -37,7 +38,7 @@ impl Validator {
         event: MemoryEvent,
         stack: Option<StackId>,
     ) {
-        let (memory, out) = (&mut self.memory, &mut self.out);
+        let (memory, out) = (&mut *self.state, &mut *self.out);
         let state = memory.pools.entry(pool).or_default();
         let time = out.in_order(time, state.last_time, "memory pool");
         state.last_time = time;

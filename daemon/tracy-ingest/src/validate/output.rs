@@ -3,7 +3,7 @@
 use foldhash::HashMap;
 use tracyd_recording::{Event, Hold, Lane, LocationId, MAX_FAULT_KINDS, NameId, Time};
 
-use super::Rule;
+use super::rule::Rule;
 
 /// A fault is recorded when it first occurs. Its repeats are summed up over this long.
 const FAULT_INTERVAL_NS: Time = 10_000_000_000;

@@ -3,7 +3,9 @@
 use foldhash::HashMap;
 use tracyd_recording::{Event, Time};
 
-use super::{Output, Rule, Validator};
+use super::checker::Checker;
+use super::output::Output;
+use super::rule::Rule;
 
 const MAX_EARLY_LEAVES: usize = 1 << 16;
 
@@ -23,9 +25,9 @@ impl Sections {
     }
 }
 
-impl Validator {
-    pub fn section_enter(&mut self, time: Time, id: u32, category: u16, text: &str) {
-        let sections = &mut self.sections;
+impl Checker<'_, Sections> {
+    pub fn enter(&mut self, time: Time, id: u32, category: u16, text: &str) {
+        let sections = &mut *self.state;
         if sections.open.contains_key(&id) {
             return self.out.fault(Rule::SectionUnpaired, None);
         }
@@ -40,13 +42,13 @@ impl Validator {
         if self.out.has_room_for("open sections") && self.out.lane.push(&enter) {
             sections.open.insert(id, section);
             if let Some(time) = sections.left_early.remove(&id) {
-                self.section_leave(time, id);
+                self.leave(time, id);
             }
         }
     }
 
-    pub fn section_leave(&mut self, time: Time, id: u32) {
-        let sections = &mut self.sections;
+    pub fn leave(&mut self, time: Time, id: u32) {
+        let sections = &mut *self.state;
         if let Some(section) = sections.open.remove(&id) {
             let entered = self.out.lane.state().section(section);
             let entered = entered.map_or(0, |section| section.time);

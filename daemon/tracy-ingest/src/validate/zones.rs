@@ -3,7 +3,8 @@
 use foldhash::HashMap;
 use tracyd_recording::{CompactZoneEvent, Event, LocationId, OpenZone, StackId, ThreadId, Time};
 
-use super::{Rule, Validator};
+use super::checker::Checker;
+use super::rule::Rule;
 
 /// How many of a thread's zones are remembered to have been ended for it.
 const MAX_ENDED_EARLY: usize = 256;
@@ -42,18 +43,18 @@ impl Zones {
     }
 }
 
-impl Validator {
+impl Checker<'_, Zones> {
     /// Takes a thread's edges for as long as no rule concerns them, and returns where it stopped.
     /// `read` gives the edge at a place, the number of its zone, and the next place.
     #[inline(always)]
-    pub fn sound_edges<Place: Copy>(
+    pub fn push_valid<Place: Copy>(
         &mut self,
         thread: ThreadId,
         mut place: Place,
         mut read: impl FnMut(Place) -> Option<(CompactZoneEvent, u32, Place)>,
     ) -> Place {
         let (thread, depth, _) = self.track(thread);
-        let mut numbers = match self.zones.ledgers.get_mut(&thread) {
+        let mut numbers = match self.state.ledgers.get_mut(&thread) {
             Some(ledger) if ledger.skipped > 0 || ledger.open.len() != depth => return place,
             ledger => ledger.map(|ledger| &mut ledger.open),
         };
@@ -73,7 +74,7 @@ impl Validator {
     }
 
     #[inline(always)]
-    pub fn zone_begin(
+    pub fn begin(
         &mut self,
         time: Time,
         actor: Actor,
@@ -87,11 +88,11 @@ impl Validator {
             location,
             stack,
         };
-        let is_plain = actor.zone == 0 && !self.zones.ledgers.contains_key(&thread);
+        let is_plain = actor.zone == 0 && !self.state.ledgers.contains_key(&thread);
         if is_plain && self.out.lane.push(&begin) {
             return;
         }
-        let ledger = self.zones.ledgers.entry(thread).or_default();
+        let ledger = self.state.ledgers.entry(thread).or_default();
         if !is_plain && ledger.skipped == 0 && self.out.lane.push(&begin) {
             ledger.open.resize(depth, 0);
             ledger.open.push(actor.zone);
@@ -102,10 +103,10 @@ impl Validator {
     }
 
     #[inline(always)]
-    pub fn zone_end(&mut self, time: Time, actor: Actor) {
+    pub fn end(&mut self, time: Time, actor: Actor) {
         let (thread, depth, previous) = self.track(actor.thread);
         let time = self.out.in_order(time, previous, "thread");
-        let is_plain = actor.zone == 0 && !self.zones.ledgers.contains_key(&thread);
+        let is_plain = actor.zone == 0 && !self.state.ledgers.contains_key(&thread);
         if is_plain && depth > 0 {
             self.out.lane.push(&Event::ZoneEnd { time, thread });
         } else {
@@ -114,7 +115,7 @@ impl Validator {
     }
 
     fn end_numbered_zone(&mut self, time: Time, thread: ThreadId, depth: usize, zone: u32) {
-        let ledger = self.zones.ledgers.entry(thread).or_default();
+        let ledger = self.state.ledgers.entry(thread).or_default();
         if ledger.skipped > 0 {
             ledger.skipped -= 1;
             return;
@@ -158,7 +159,7 @@ impl Validator {
 
     /// Adds text, a name, a value or a colour to the innermost zone. `actor` is `None` for a
     /// thread that has had no event yet.
-    pub fn zone_detail<'a>(
+    pub fn detail<'a>(
         &mut self,
         event: &'static str,
         actor: Option<Actor>,
@@ -168,7 +169,7 @@ impl Validator {
             return self.out.unpaired(Rule::NoOpenZone { event }, None);
         };
         let (thread, depth, _) = self.track(actor.thread);
-        let ledger = self.zones.ledgers.get(&thread);
+        let ledger = self.state.ledgers.get(&thread);
         let innermost = ledger.and_then(|ledger| ledger.open.get(depth.checked_sub(1)?));
         if ledger.is_some_and(|it| it.skipped > 0 || it.ended_early.contains(&actor.zone))
             && innermost != Some(&actor.zone)
@@ -186,7 +187,7 @@ impl Validator {
     }
 
     pub fn fiber_enter(&mut self, time: Time, thread: ThreadId, fiber: ThreadId, group: i32) {
-        self.zones.uses_fibers = true;
+        self.state.uses_fibers = true;
         let time = self.after_last_event(time, thread);
         self.out.lane.push(&Event::FiberEnter {
             time,
@@ -198,14 +199,14 @@ impl Validator {
 
     /// The zones of a fiber that there is no room for go to its thread.
     pub fn fiber_refused(&mut self, time: Time, thread: ThreadId) {
-        self.zones.has_refused_fibers = true;
+        self.state.has_refused_fibers = true;
         self.out.fault(Rule::TooMany { what: "fibers" }, None);
         self.fiber_leave(time, thread);
     }
 
     pub fn fiber_leave(&mut self, time: Time, thread: ThreadId) {
         if self.track(thread).0 == thread {
-            if !self.zones.has_refused_fibers {
+            if !self.state.has_refused_fibers {
                 self.out.unpaired(Rule::FiberNotEntered, None);
             }
             return;
@@ -214,7 +215,7 @@ impl Validator {
         self.out.lane.push(&Event::FiberLeave { time, thread });
     }
 
-    pub(super) fn close_zones(&mut self, now: Time) {
+    pub(super) fn close_all(&mut self, now: Time) {
         let threads = self.out.lane.state().threads();
         let open = threads.map(|(thread, state)| (thread, state.zones.len(), state.last_time));
         for (thread, depth, previous) in open.collect::<Vec<_>>() {
@@ -230,7 +231,7 @@ impl Validator {
     fn track(&self, thread: ThreadId) -> (ThreadId, usize, Time) {
         let lane = self.out.lane.state();
         let (mut track, mut state) = (thread, lane.thread(thread));
-        if self.zones.uses_fibers
+        if self.state.uses_fibers
             && let Some(entered) = state.and_then(|state| state.fiber)
         {
             (track, state) = (entered.fiber, lane.thread(entered.fiber));

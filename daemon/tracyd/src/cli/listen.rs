@@ -9,7 +9,7 @@ use tracyd_control::{DEFAULT_ADDRESS, SESSION_PORTS};
 use super::terminal::say;
 
 const DEFAULT_PORT: u16 = DEFAULT_ADDRESS.port();
-const PORTS_TRIED: u16 = 200;
+const MAX_PORTS_TRIED: u16 = 200;
 
 pub struct Port {
     pub listener: TcpListener,
@@ -29,7 +29,7 @@ impl Port {
         let ports = if in_service {
             SESSION_PORTS
         } else {
-            DEFAULT_PORT..DEFAULT_PORT + PORTS_TRIED
+            DEFAULT_PORT..DEFAULT_PORT + MAX_PORTS_TRIED
         };
         let defaults = ports.map(|port| SocketAddr::from((Ipv4Addr::LOCALHOST, port)));
         let candidates: Vec<SocketAddr> =

@@ -12,12 +12,13 @@ use tracyd_capture::PerfOnly;
 use tracyd_control::Job;
 use tracyd_sys::user::Owner;
 
-use super::link::ServiceConnection;
+use super::connection::ServiceConnection;
 use crate::session::caller::Caller;
 use crate::session::runner::{Input, SessionRunner};
-use crate::session::{self, Sampler, SessionConfig};
+use crate::session::viewers::root_and;
+use crate::session::{Sampler, SessionConfig};
 
-pub fn host_here(
+pub fn start_here(
     job: Job,
     pids: Vec<u32>,
     listener: TcpListener,
@@ -30,20 +31,20 @@ pub fn host_here(
     let caller = Caller::new(theirs.into(), move |command| {
         _ = inbox.send(Input::Caller(command))
     });
-    let setup = SessionConfig {
+    let config = SessionConfig {
         broker,
         sampler,
         job,
         pids,
         listener,
-        audience: session::root_and(&owner),
+        audience: root_and(&owner),
         owner,
         notices: caller.clone(),
     };
     thread::Builder::new()
         .name("session".into())
         .spawn(move || {
-            let host = SessionRunner {
+            let runner = SessionRunner {
                 inputs,
                 caller: Some(caller.clone()),
                 supervisor: None,
@@ -52,7 +53,7 @@ pub fn host_here(
                 shared_address: None,
             };
             let outcome =
-                std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| host.run(setup)));
+                std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| runner.run(config)));
             caller.conclude(
                 outcome
                     .unwrap_or_else(|_| Err(anyhow!("the session failed, by a fault in tracyd"))),

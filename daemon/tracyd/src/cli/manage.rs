@@ -12,14 +12,14 @@ use tracyd_control::{Call, Reply, Status, Stored};
 use tracyd_report::CrashReport;
 use tracyd_sys::user::{self, Owner};
 
-use super::link::ServiceConnection;
-use super::output::{Reserved, write_json, write_result};
+use super::connection::ServiceConnection;
+use super::output::{ReservedFile, write_json, write_result};
 use super::terminal::say;
 
 pub fn status(json: bool) -> Result<()> {
-    let mut link = ServiceConnection::to_required_service()?;
-    link.call(&Call::Status {}, &[])?;
-    while let Some((reply, _)) = link.next()? {
+    let mut connection = ServiceConnection::to_required_service()?;
+    connection.call(&Call::Status {}, &[])?;
+    while let Some((reply, _)) = connection.next()? {
         if let Reply::Status(status) = reply {
             write_result(Path::new("-"), |out| {
                 if json {
@@ -94,19 +94,19 @@ fn user_name(uid: u32) -> String {
 }
 
 pub fn save(session: u64, path: &Path) -> Result<()> {
-    let mut link = ServiceConnection::to_required_service()?;
-    let reserved = Reserved::open(Some(path), "", &Owner::of_command()?)?;
-    link.call(&Call::Save { session }, &[reserved.as_fd()])?;
-    while link.next()?.is_some() {}
+    let mut connection = ServiceConnection::to_required_service()?;
+    let reserved = ReservedFile::open(Some(path), "", &Owner::of_command()?)?;
+    connection.call(&Call::Save { session }, &[reserved.as_fd()])?;
+    while connection.next()?.is_some() {}
     reserved.keep();
     say(&format!("saved {}", path.display()));
     Ok(())
 }
 
 pub fn detach(session: u64) -> Result<()> {
-    let mut link = ServiceConnection::to_required_service()?;
-    link.call(&Call::Detach { session }, &[])?;
-    while link.next()?.is_some() {}
+    let mut connection = ServiceConnection::to_required_service()?;
+    connection.call(&Call::Detach { session }, &[])?;
+    while connection.next()?.is_some() {}
     Ok(())
 }
 
@@ -124,10 +124,10 @@ struct StoredCrash<'a> {
 
 pub fn crashes(id: Option<String>, json: bool) -> Result<()> {
     let is_list = id.is_none();
-    let mut link = ServiceConnection::to_required_service()?;
-    link.call(&Call::Crashes { id }, &[])?;
+    let mut connection = ServiceConnection::to_required_service()?;
+    connection.call(&Call::Crashes { id }, &[])?;
     let mut crashes: Vec<(Stored, CrashReport)> = Vec::new();
-    while let Some((reply, mut descriptors)) = link.next()? {
+    while let Some((reply, mut descriptors)) = connection.next()? {
         if let (Reply::Stored(stored), Some(file)) = (reply, descriptors.pop()) {
             let report = serde_json::from_reader(BufReader::new(File::from(file)));
             match report.with_context(|| format!("the report of crash {} is damaged", stored.id)) {

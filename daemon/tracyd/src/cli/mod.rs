@@ -1,12 +1,12 @@
 //! The commands.
 
 mod args;
+mod connection;
 mod debug_options;
 mod doctor;
 mod export;
 mod filter;
 mod help;
-mod link;
 mod listen;
 mod local;
 mod manage;
@@ -79,7 +79,7 @@ fn execute(command: Command) -> Result<ExitCode> {
             listen,
             ..
         } => {
-            let socket = socket.unwrap_or_else(link::socket_path);
+            let socket = socket.unwrap_or_else(connection::socket_path);
             tracyd_service::serve(&tracyd_service::Options {
                 config,
                 socket,

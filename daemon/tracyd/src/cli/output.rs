@@ -18,13 +18,13 @@ const MAX_STEM: usize = 48;
 const PRIVATE: u32 = 0o600;
 
 /// The place of a recording, left as it was until the session has started.
-pub struct Reserved {
+pub struct ReservedFile {
     file: File,
     pub path: PathBuf,
     remove_on_drop: bool,
 }
 
-impl Reserved {
+impl ReservedFile {
     /// Without a path, takes the first of `NAME.tracyd`, `NAME-2.tracyd` and so on that is free.
     pub fn open(given: Option<&Path>, name: &str, owner: &Owner) -> Result<Self> {
         let advice = |path: &Path| {
@@ -94,13 +94,13 @@ impl Reserved {
     }
 }
 
-impl AsFd for Reserved {
+impl AsFd for ReservedFile {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.file.as_fd()
     }
 }
 
-impl Drop for Reserved {
+impl Drop for ReservedFile {
     fn drop(&mut self) {
         if self.remove_on_drop {
             let _ = fs::remove_file(&self.path);

@@ -17,10 +17,10 @@ use tracyd_sys::process::{Child, raise_descriptor_limit};
 use tracyd_sys::user::Owner;
 
 use super::args::RecordOptions;
-use super::link::ServiceConnection;
+use super::connection::ServiceConnection;
 use super::listen::{Address, Port};
-use super::local::host_here;
-use super::output::Reserved;
+use super::local::start_here;
+use super::output::ReservedFile;
 use super::signals::{Stop, StopSignals};
 use super::status_line::StatusLine;
 use super::terminal::{self, say};
@@ -29,14 +29,14 @@ const CHECK_INTERVAL: Duration = Duration::from_millis(10);
 /// A signal to the whole job reaches the program too, and its last moments belong in the recording.
 const EXIT_GRACE: Duration = Duration::from_secs(1);
 /// A signal that comes this long after the order to stop is no echo of the first.
-const IMPATIENCE: Duration = Duration::from_secs(3);
+const GIVE_UP_DELAY: Duration = Duration::from_secs(3);
 
 pub struct Recorder {
     commands: Sender,
     replies: mpsc::Receiver<Result<Option<Reply>>>,
     signals: StopSignals,
     address: Address,
-    reserved: Option<Reserved>,
+    reserved: Option<ReservedFile>,
     output: Option<(File, PathBuf)>,
     /// In the service.
     pub session: Option<u64>,
@@ -72,7 +72,7 @@ impl Recorder {
         let signals = StopSignals::catch()?;
         let has_file = options.output.is_some() || !(options.no_output || options.background);
         let reserved = has_file
-            .then(|| Reserved::open(options.output.as_deref(), &selection.name, &owner))
+            .then(|| ReservedFile::open(options.output.as_deref(), &selection.name, &owner))
             .transpose()?;
         let Port {
             listener,
@@ -95,21 +95,21 @@ impl Recorder {
             owner: owner.other().cloned(),
         };
         let mut begun = None;
-        if let Some(mut link) = service {
+        if let Some(mut connection) = service {
             let handles = selection.processes.iter().map(|(_, handle)| handle.as_fd());
             let descriptors: Vec<_> = [listener.as_fd()]
                 .into_iter()
                 .chain(exit_helper.as_ref().map(AsFd::as_fd))
                 .chain(handles)
                 .collect();
-            link.call(&Call::Record(job.clone().into()), &descriptors)?;
-            begun = Begun::wait(link, &signals)?;
+            connection.call(&Call::Record(job.clone().into()), &descriptors)?;
+            begun = StartedSession::wait(connection, &signals)?;
         }
         if begun.is_none() {
-            let link = host_here(job, selection.pids(), listener, owner, exit_helper)?;
-            begun = Begun::wait(link, &signals)?;
+            let connection = start_here(job, selection.pids(), listener, owner, exit_helper)?;
+            begun = StartedSession::wait(connection, &signals)?;
         }
-        let Begun {
+        let StartedSession {
             commands,
             replies,
             session,
@@ -129,7 +129,7 @@ impl Recorder {
 
     /// The start has succeeded, so an earlier file may now be replaced.
     pub fn begin(&mut self) -> Result<()> {
-        self.output = self.reserved.take().map(Reserved::commit).transpose()?;
+        self.output = self.reserved.take().map(ReservedFile::commit).transpose()?;
         let file = self.output.as_ref().map(|(file, _)| file.as_fd());
         // If the session has gone, its last reply says why.
         let _ = self
@@ -177,7 +177,7 @@ impl Recorder {
             if let Some(stop) = self.signals.wait(Duration::ZERO) {
                 ended.stop = Some(stop);
                 ensure!(
-                    stopping_since.is_none_or(|since| since.elapsed() < IMPATIENCE),
+                    stopping_since.is_none_or(|since| since.elapsed() < GIVE_UP_DELAY),
                     "stopped waiting for the session to close; what it wrote still opens"
                 );
                 let grace = if child.is_some() && stop_at.is_none() {
@@ -242,21 +242,21 @@ impl Recorder {
 }
 
 /// A session that has started.
-struct Begun {
+struct StartedSession {
     commands: Sender,
     replies: mpsc::Receiver<Result<Option<Reply>>>,
     session: Option<u64>,
     shared_address: Option<SocketAddr>,
 }
 
-impl Begun {
+impl StartedSession {
     /// `None` if the service leaves the session to this command.
-    fn wait(mut link: ServiceConnection, signals: &StopSignals) -> Result<Option<Self>> {
+    fn wait(mut connection: ServiceConnection, signals: &StopSignals) -> Result<Option<Self>> {
         // Behind a blocked terminal, the session is the one to drop notices and count them.
-        let (commands, (inbox, replies)) = (link.sender.clone(), mpsc::sync_channel(64));
+        let (commands, (inbox, replies)) = (connection.sender.clone(), mpsc::sync_channel(64));
         thread::spawn(move || {
             loop {
-                let reply = link.next().map(|reply| reply.map(|(reply, _)| reply));
+                let reply = connection.next().map(|reply| reply.map(|(reply, _)| reply));
                 let is_last = !matches!(reply, Ok(Some(_)));
                 if inbox.send(reply).is_err() || is_last {
                     return;

@@ -14,7 +14,7 @@ use super::listen::Port;
 use super::read::with_recording;
 use super::signals::StopSignals;
 use super::terminal::{Terminal, say};
-use crate::session::{root_and, serve_viewers};
+use crate::session::viewers::{root_and, serve_viewers};
 
 /// A viewer asks for a function's code only once, so none is served before the binaries are read.
 /// A hung mount or a slow download holds that up no longer than this.

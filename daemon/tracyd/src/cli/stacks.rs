@@ -14,7 +14,7 @@ use tracyd_report::ThreadsReport;
 use tracyd_sys::process::raise_descriptor_limit;
 use tracyd_sys::user::Owner;
 
-use super::link::ServiceConnection;
+use super::connection::ServiceConnection;
 use super::output::{write_json, write_result};
 use super::terminal::{Terminal, say};
 

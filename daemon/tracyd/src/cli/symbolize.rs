@@ -10,7 +10,7 @@ use tracyd_recording::{FrameId, Module, ModuleKind, Recording, Symbol};
 use tracyd_symbolize::{ModuleOffset, Symbols, hex};
 use tracyd_sys::user::Owner;
 
-use super::output::Reserved;
+use super::output::ReservedFile;
 use super::read::{ensure_distinct, with_recording};
 use super::terminal::say;
 
@@ -27,7 +27,7 @@ pub fn write(
     );
     with_recording(path, |recording| {
         ensure_distinct(path, output)?;
-        let reserved = Reserved::open(Some(output), "", &owner)?;
+        let reserved = ReservedFile::open(Some(output), "", &owner)?;
         let mut by_module = BTreeMap::<_, Vec<_>>::new();
         for (id, frame) in recording.frames() {
             if recording.symbol(id).as_deref().map_or(Detail::None, detail) < Detail::Lines {

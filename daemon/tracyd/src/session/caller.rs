@@ -13,7 +13,7 @@ use tracyd_sys::ipc::{self, Receiver};
 
 /// Past this many unread replies, notices are only counted. They are in the recording too.
 /// As many again are reserved for the crashes that have more to say than a headline.
-const OUTBOX: usize = 1024;
+const MAX_UNREAD_REPLIES: usize = 1024;
 const MAX_COMMAND_BYTES: usize = 1 << 20;
 
 /// `None` when the channel has closed.
@@ -33,7 +33,7 @@ struct Counts {
 }
 
 impl Caller {
-    pub fn new(socket: OwnedFd, on_order: impl Fn(Received) + Send + 'static) -> Arc<Self> {
+    pub fn new(socket: OwnedFd, on_command: impl Fn(Received) + Send + 'static) -> Arc<Self> {
         let (sender, receiver) = ipc::channel(socket);
         let (outbox, replies) = mpsc::channel();
         let counts = Arc::new(Counts::default());
@@ -69,10 +69,10 @@ impl Caller {
             Ok(Some((SessionCommand::Unknown, _))) => {
                 tell("ignored a method that this session does not know")
             }
-            Ok(command) => on_order(command),
+            Ok(command) => on_command(command),
             Err(error) => {
                 tell(&format!("the session takes no further message: {error}"));
-                on_order(None);
+                on_command(None);
             }
         });
         caller
@@ -81,9 +81,9 @@ impl Caller {
     pub fn send(&self, reply: Reply) {
         let room = match &reply {
             Reply::Crashed { text, hung_in, .. } if text.is_some() || hung_in.is_some() => {
-                2 * OUTBOX
+                2 * MAX_UNREAD_REPLIES
             }
-            _ => OUTBOX,
+            _ => MAX_UNREAD_REPLIES,
         };
         if self.counts.unread.load(Relaxed) < room {
             self.deliver(reply);
@@ -122,8 +122,8 @@ impl Notifier for Caller {
 }
 
 /// Passes on each order from a thread of its own, and then `None`.
-pub fn read_commands(receiver: Receiver, on_order: impl Fn(Received) + Send + 'static) {
-    read_messages(receiver, move |message| on_order(message.ok().flatten()));
+pub fn read_commands(receiver: Receiver, on_command: impl Fn(Received) + Send + 'static) {
+    read_messages(receiver, move |message| on_command(message.ok().flatten()));
 }
 
 /// The last is the channel's end, or an error.
@@ -160,7 +160,7 @@ mod limits {
         });
         caller.deliver(Reply::Done {});
 
-        let (_orders, mut replies) = ipc::channel(theirs);
+        let (_commands, mut replies) = ipc::channel(theirs);
         let (mut received, mut accounted, mut crashes) = (0, 0, 0);
         loop {
             match replies.receive().unwrap().unwrap().0 {

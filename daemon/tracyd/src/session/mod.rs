@@ -3,14 +3,13 @@
 pub mod caller;
 pub mod crashes;
 pub mod runner;
+pub mod viewers;
 
 use std::collections::HashSet;
-use std::fs::Metadata;
 use std::io::ErrorKind;
 use std::net::{TcpListener, TcpStream};
 use std::path::Path;
 use std::sync::Arc;
-use std::time::{Duration, UNIX_EPOCH};
 
 use anyhow::{Context, Result, ensure};
 use tracyd_broker::{Broker, RingFds};
@@ -24,8 +23,7 @@ use tracyd_sys::procfs::ProcResource;
 use tracyd_sys::user::Owner;
 use tracyd_tracy_ingest::{Clients, Policy};
 
-/// Whether a user may view a session.
-pub type Audience = Arc<dyn Fn(u32) -> bool + Send + Sync>;
+use self::viewers::{Audience, serve_viewers};
 
 pub enum Sampler {
     Probes(RingFds),
@@ -229,33 +227,4 @@ fn check_readable(broker: &dyn Broker, pids: &[u32]) -> Result<()> {
         );
     }
     Ok(())
-}
-
-pub fn root_and(owner: &Owner) -> Audience {
-    let owner = owner.uid();
-    Arc::new(move |uid| uid == 0 || uid == owner)
-}
-
-/// Viewers get what `read_source` gives for a path, unless the file is newer than the session.
-pub fn serve_viewers(
-    listener: TcpListener,
-    recording: &Recording,
-    read_source: impl Fn(&str) -> Option<(Vec<u8>, Metadata)> + Send + Sync + 'static,
-    audience: Audience,
-    notices: Arc<dyn Notifier>,
-    awaits_client: bool,
-) -> Result<tracyd_tracy_server::Server> {
-    let start = UNIX_EPOCH + Duration::from_nanos(recording.info().start_unix_ns);
-    let options = tracyd_tracy_server::Options {
-        allows: audience,
-        sources: Arc::new(move |path| {
-            let (text, metadata) = read_source(path)?;
-            (metadata.modified().ok()? <= start).then_some(text)
-        }),
-        notify: Arc::new(move |text| notices.tell(text)),
-        announce: true,
-        awaits_client,
-    };
-    tracyd_tracy_server::Server::start(listener, recording.clone(), options)
-        .context("cannot serve viewers")
 }

@@ -21,7 +21,7 @@ use super::{Session, SessionConfig};
 
 const TICK: Duration = Duration::from_millis(25);
 /// Later crashes get one line each, so that a crash loop does not bury the first.
-const CRASHES_IN_FULL: usize = 10;
+const MAX_FULL_CRASHES: usize = 10;
 /// Each keeps its copy of the history in memory until it is written.
 const MAX_SAVES: usize = 4;
 const FILE_ADVICE: &str = "make room, choose another file with -o, or use --no-output";
@@ -137,7 +137,7 @@ impl SessionRunner<'_> {
                     }
                 }
                 Ok(Input::Service(Some((command, descriptors)))) => {
-                    obey(session, command, descriptors, &saves)
+                    handle_service_command(session, command, descriptors, &saves)
                 }
                 Ok(Input::Caller(Some(_))) | Err(_) => {}
             }
@@ -176,7 +176,7 @@ impl SessionRunner<'_> {
             if let Some(caller) = &self.caller {
                 let report = CrashReport::of(recording, &crash);
                 let is_routine = report.is_routine && !crashes.named.contains(&report.pid);
-                let text = (!is_routine && crashes.told < CRASHES_IN_FULL).then(|| report.text());
+                let text = (!is_routine && crashes.told < MAX_FULL_CRASHES).then(|| report.text());
                 let hung_in = (crash.ending == Ending::Hung).then_some(crash.signal);
                 caller.send(Reply::Crashed {
                     pid: report.pid,
@@ -213,7 +213,12 @@ fn begin_file(recording: &Recording, file: File, max_bytes: u64) -> Result<()> {
     Ok(begun?)
 }
 
-fn obey(session: &Session, command: SessionCommand, descriptors: Vec<OwnedFd>, saves: &Arc<()>) {
+fn handle_service_command(
+    session: &Session,
+    command: SessionCommand,
+    descriptors: Vec<OwnedFd>,
+    saves: &Arc<()>,
+) {
     let mut descriptors = descriptors.into_iter();
     match (command, descriptors.next(), descriptors.next()) {
         (SessionCommand::Follow { pids }, ..) => session.follow(pids),

@@ -9,7 +9,7 @@ use tracyd_capture::Identity;
 /// So that one crash loop leaves room for other programs, and one user for others.
 const MAX_PER_PROGRAM: usize = 1000;
 const MAX_PER_USER: usize = 1500;
-const MAX: usize = 4000;
+const MAX_TOTAL: usize = 4000;
 
 /// A crash waits for as long as this is held.
 pub type Ticket = Arc<()>;
@@ -29,7 +29,7 @@ impl Backlog {
         let own: usize = own.map(|(_, ticket)| waiting(ticket)).sum();
         let key = (identity.real_uid, identity.exe.clone());
         let ticket = self.programs.entry(key).or_default();
-        let has_room = total < MAX && own < MAX_PER_USER && waiting(ticket) < MAX_PER_PROGRAM;
+        let has_room = total < MAX_TOTAL && own < MAX_PER_USER && waiting(ticket) < MAX_PER_PROGRAM;
         self.refused += u64::from(!has_room);
         has_room.then(|| ticket.clone())
     }

@@ -16,8 +16,8 @@ use tracyd_sys::fs::memory_file;
 use tracyd_sys::ipc::{Receiver, Sender};
 use tracyd_sys::user::Owner;
 
-use super::ToService;
 use super::backlog::{Backlog, Ticket};
+use super::notifier::ToService;
 use super::supervisor::{decisive_signal, is_kept};
 use crate::session::caller::read_commands;
 use crate::session::crashes::{is_named, isolate};
@@ -52,7 +52,7 @@ pub fn run(
         BUFFER_BYTES,
     );
     let (inbox, crashes) = mpsc::channel();
-    let (stop, exec_news, holder) = (inbox.clone(), events.clone(), recording.clone());
+    let (stop, exec_events, holder) = (inbox.clone(), events.clone(), recording.clone());
     read_commands(commands, move |command| {
         if matches!(command, None | Some((SessionCommand::Stop {}, _))) {
             let _ = stop.send(None);
@@ -69,7 +69,7 @@ pub fn run(
         }
     };
     let on_host_event = move |host_event| match host_event {
-        HostEvent::Exec { pid } if execs => _ = exec_news.send(&WorkerEvent::Exec { pid }),
+        HostEvent::Exec { pid } if execs => _ = exec_events.send(&WorkerEvent::Exec { pid }),
         HostEvent::Exec { .. } => {}
         HostEvent::Crash { id, identity } => {
             if let Some(crash) = holder.crash(id).filter(|it| is_kept(it, &kept_signals))

@@ -3,34 +3,32 @@
 
 mod backlog;
 mod crash_monitor;
+mod notifier;
 mod reference;
 mod relay;
 mod seccomp;
+mod session;
 mod supervisor;
 mod trigger;
 
 use std::io;
-use std::net::TcpListener;
-use std::os::fd::{AsFd, OwnedFd};
-use std::sync::{Arc, mpsc};
+use std::os::fd::AsFd;
+use std::sync::Arc;
 
 use anyhow::{Context, Result};
 use nix::sys::resource::{Resource, setrlimit};
 use nix::sys::signal::{SigSet, Signal};
 use tracyd_broker::{Broker, BrokerClient, RingFds};
 use tracyd_capture::{DebugFiles, snapshot};
-use tracyd_common::notifier::Notifier;
 use tracyd_control::Reply;
-use tracyd_control::worker::{Role, SessionRole, WorkerConfig, WorkerEvent};
+use tracyd_control::worker::{Role, WorkerConfig};
 use tracyd_sys::allocator::keep_little_free_memory;
 use tracyd_sys::credentials::renounce_privilege;
-use tracyd_sys::ipc::{self, Receiver, Sender};
-use tracyd_sys::user::{Owner, sees_everything};
+use tracyd_sys::ipc;
+use tracyd_sys::user::Owner;
 
-use self::supervisor::Reporter;
-use crate::session::caller::{Caller, read_commands};
-use crate::session::runner::{Input, SessionRunner};
-use crate::session::{Sampler, SessionConfig};
+use self::session::SessionDescriptors;
+use crate::session::caller::Caller;
 
 /// Standard input is the channel to the service.
 pub fn main() -> Result<()> {
@@ -81,9 +79,9 @@ pub fn main() -> Result<()> {
             let caller = role.policy.is_none().then(&mut take).transpose()?;
             let exit_helper = role.job.has_exit_helper.then(&mut take).transpose()?;
             let ring_fds = RingFds::from_descriptors(descriptors, true)?;
-            host(
+            session::run(
                 *role,
-                Parts {
+                SessionDescriptors {
                     broker,
                     ring_fds,
                     listener,
@@ -114,7 +112,7 @@ pub fn main() -> Result<()> {
             }));
             Ok(())
         }
-        Role::Watch { signals, execs } => crash_monitor::run(
+        Role::CrashMonitor { signals, execs } => crash_monitor::run(
             broker(take()?),
             RingFds::from_descriptors(descriptors, false)?,
             &signals,
@@ -122,98 +120,5 @@ pub fn main() -> Result<()> {
             events,
             commands,
         ),
-    }
-}
-
-struct Parts {
-    broker: Arc<dyn Broker>,
-    ring_fds: RingFds,
-    listener: TcpListener,
-    caller: Option<OwnedFd>,
-    exit_helper: Option<OwnedFd>,
-}
-
-fn host(role: SessionRole, parts: Parts, events: Sender, commands: Receiver) -> Result<()> {
-    let SessionRole {
-        id,
-        job,
-        pids,
-        shared_address,
-        viewer,
-        policy,
-    } = role;
-    let Parts {
-        broker,
-        ring_fds,
-        listener,
-        caller,
-        exit_helper,
-    } = parts;
-    // Bounded, since the caller could send orders without end.
-    let (inbox, inputs) = mpsc::sync_channel(64);
-    let from_caller = inbox.clone();
-    let caller = caller.map(|socket| {
-        Caller::new(socket, move |command| {
-            _ = from_caller.send(Input::Caller(command))
-        })
-    });
-    read_commands(commands, move |command| {
-        _ = inbox.send(Input::Service(command))
-    });
-    let notices: Arc<dyn Notifier> = match &caller {
-        Some(caller) if !job.background => caller.clone(),
-        _ => Arc::new(ToService(events.clone())),
-    };
-    let log = ToService(events.clone());
-    let audience = Arc::new(move |uid| {
-        let is_allowed = viewer == Some(uid) || sees_everything(uid);
-        if !is_allowed {
-            log.tell(&format!("refused a viewer of user {uid}"));
-        }
-        is_allowed
-    });
-    let setup = SessionConfig {
-        broker,
-        sampler: Sampler::Probes(ring_fds),
-        job,
-        pids,
-        listener,
-        owner: Owner::Current,
-        audience,
-        notices,
-    };
-    let (is_background, notices) = (setup.job.background, setup.notices.clone());
-    let mut reporter = Reporter::new(events, policy);
-    let host = SessionRunner {
-        inputs,
-        caller: caller.clone(),
-        supervisor: Some(&mut reporter),
-        exit_helper,
-        id: Some(id),
-        shared_address,
-    };
-    let outcome = host.run(setup);
-    match caller {
-        Some(caller) => {
-            if let (Err(error), true) = (&outcome, is_background) {
-                notices.tell(&format!("{error:#}"));
-            }
-            caller.conclude(outcome);
-        }
-        None => outcome?,
-    }
-    Ok(())
-}
-
-/// For a session that nobody watches.
-struct ToService(Sender);
-
-impl Notifier for ToService {
-    fn tell(&self, text: &str) {
-        let _ = self.0.send(&WorkerEvent::Notice { text: text.into() });
-    }
-
-    fn ask(&self, _question: &str) -> Option<bool> {
-        None
     }
 }

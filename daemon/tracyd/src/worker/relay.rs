@@ -21,18 +21,18 @@ pub fn run(
     events: Sender,
     commands: Receiver,
 ) -> Result<()> {
-    let [client, process, first_guest] = <[OwnedFd; 3]>::try_from(descriptors)
+    let [client, process, first_subscriber] = <[OwnedFd; 3]>::try_from(descriptors)
         .map_err(|_| anyhow!("the service passed too few descriptors"))?;
     let mut relay = Relay::new(client.into(), greeting, process.into())?;
-    relay.admit(first_guest.into());
+    relay.admit(first_subscriber.into());
 
-    let ((inbox, received), (button, mut bell)) = (mpsc::channel(), UnixStream::pair()?);
-    bell.set_nonblocking(true)?;
+    let ((inbox, received), (waker, mut wake_ups)) = (mpsc::channel(), UnixStream::pair()?);
+    wake_ups.set_nonblocking(true)?;
     // The reader ends with the service, and a bell whose button has gone would ring for ever.
-    let _button = button.try_clone()?;
+    let _waker = waker.try_clone()?;
     read_commands(commands, move |command| {
         let _ = inbox.send(command);
-        let _ = (&button).write(&[0]);
+        let _ = (&waker).write(&[0]);
     });
     let mut next_heartbeat = Instant::now();
     let mut told = HashSet::new();
@@ -44,7 +44,7 @@ pub fn run(
             next_heartbeat = Instant::now() + HEARTBEAT;
             let _ = events.send(&WorkerEvent::Alive(Progress::default()));
         }
-        let _ = bell.read(&mut [0; 64]);
+        let _ = wake_ups.read(&mut [0; 64]);
         for command in received.try_iter() {
             match command {
                 Some((SessionCommand::Subscriber {}, sockets)) => {
@@ -54,7 +54,7 @@ pub fn run(
                 Some(_) => {}
             }
         }
-        relay.step(bell.as_fd(), HEARTBEAT);
+        relay.step(wake_ups.as_fd(), HEARTBEAT);
     }
     Ok(())
 }

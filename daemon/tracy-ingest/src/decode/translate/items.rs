@@ -91,11 +91,11 @@ impl Translator {
             Item::ZoneName => self.zone_string("zone name", |thread, name| Event::ZoneName { thread, name }),
             Item::ZoneColor { color } => {
                 let actor = self.untimed_actor();
-                self.validator.zone_detail("zone color", actor, |thread| Event::ZoneColor { thread, color });
+                self.validator.zones().detail("zone color", actor, |thread| Event::ZoneColor { thread, color });
             }
             Item::ZoneValue { value } => {
                 let actor = self.untimed_actor();
-                self.validator.zone_detail("zone value", actor, |thread| Event::ZoneValue { thread, value });
+                self.validator.zones().detail("zone value", actor, |thread| Event::ZoneValue { thread, value });
             }
 
             Item::Message { time, literal, color, metadata, callstack } => {
@@ -123,16 +123,16 @@ impl Translator {
                     FrameMarkKind::End => FrameMark::End,
                 };
                 let time = self.time(time);
-                self.validator.frame(time, set, mark);
+                self.validator.frames().mark(time, set, mark);
             }
             Item::FrameVsync { time, id } => {
                 let set = self.names.intern(&format!("Vsync {id}"), &mut out.lane);
                 let time = self.time(time);
-                self.validator.frame(time, Some(set), FrameMark::Boundary);
+                self.validator.frames().mark(time, Some(set), FrameMark::Boundary);
             }
             Item::FrameImage { frame, width, height, flip } => {
                 if let Some(pixels) = self.image.take("frame image", out) {
-                    self.validator.frame_image(frame, (width, height), flip, pixels);
+                    self.validator.frames().image(frame, (width, height), flip, pixels);
                 }
             }
 
@@ -154,33 +154,33 @@ impl Translator {
 
             Item::LockAnnounce { id, time, location, shared } => {
                 let (location, time) = (self.static_location(location)?, self.time(time));
-                self.validator.lock_announce(id, time, location, shared);
+                self.validator.locks().announce(id, time, location, shared);
             }
             Item::LockTerminate { id, time } => {
                 let time = self.time(time);
-                self.validator.lock_terminate(id, time);
+                self.validator.locks().terminate(id, time);
             }
             Item::LockWait { thread, id, time, shared } => {
                 let (time, thread) = self.time_and_thread(time, thread);
-                self.validator.lock_wait(id, time, thread, shared);
+                self.validator.locks().wait(id, time, thread, shared);
             }
             Item::LockObtain { thread, id, time, shared } => {
                 let (time, thread) = self.time_and_thread(time, thread);
-                self.validator.lock_obtain(id, time, thread, shared);
+                self.validator.locks().obtain(id, time, thread, shared);
             }
             Item::LockRelease { id, time } => {
                 let time = self.time(time);
-                self.validator.lock_release(id, time, None);
+                self.validator.locks().release(id, time, None);
             }
             Item::LockSharedRelease { thread, id, time } => {
                 let (time, thread) = self.time_and_thread(time, thread);
-                self.validator.lock_release(id, time, Some(thread));
+                self.validator.locks().release(id, time, Some(thread));
             }
             Item::LockMark { thread, id, location } => {
                 let location = self.static_location(location)?;
-                self.validator.lock_mark(id, self.threads.latest(thread), location);
+                self.validator.locks().mark(id, self.threads.latest(thread), location);
             }
-            Item::LockName { id } => self.with_string("lock name", |validator, name| validator.lock_name(id, name)),
+            Item::LockName { id } => self.with_string("lock name", |validator, name| validator.locks().name(id, name)),
 
             Item::MemAlloc { time, thread, address, size, named, callstack } => {
                 self.pool_event(time, thread, named, MemoryEvent::Alloc { address, size: size.min(MAX_ALLOCATION) }, callstack)?;
@@ -196,7 +196,7 @@ impl Translator {
             Item::GpuNewContext { cpu_time, gpu_time, thread, period, context, calibrated, api } => {
                 let time = self.time(cpu_time);
                 let thread = (thread != 0).then(|| self.threads.at(thread, time));
-                self.validator.gpu_context(context, GpuEvent::Context { time, gpu_time, tick_ns: period, thread, api, calibrated });
+                self.validator.gpu().create_context(context, GpuEvent::Context { time, gpu_time, tick_ns: period, thread, api, calibrated });
             }
             Item::GpuZoneBegin { time, thread, query, context, location, callstack, serial } => {
                 let location = match location {
@@ -209,30 +209,30 @@ impl Translator {
                     (true, false) => self.thread_stack("GPU zone", time),
                     (true, true) => self.serial_stack("GPU zone", time),
                 };
-                self.validator.gpu(context, GpuEvent::ZoneBegin { time, thread, query, location, stack });
+                self.validator.gpu().event(context, GpuEvent::ZoneBegin { time, thread, query, location, stack });
             }
             Item::GpuZoneEnd { time, thread, query, context, .. } => {
                 let (time, thread) = self.gpu_time_and_thread(time, thread, context);
-                self.validator.gpu(context, GpuEvent::ZoneEnd { time, thread, query });
+                self.validator.gpu().event(context, GpuEvent::ZoneEnd { time, thread, query });
             }
-            Item::GpuTime { gpu_time, query, context } => self.validator.gpu(context, GpuEvent::Time { query, gpu_time }),
+            Item::GpuTime { gpu_time, query, context } => self.validator.gpu().event(context, GpuEvent::Time { query, gpu_time }),
             Item::GpuCalibration { gpu_time, cpu_time, cpu_delta, context } => {
                 let time = self.time(cpu_time);
-                self.validator.gpu(context, GpuEvent::Calibration { time, gpu_time, cpu_delta_ns: cpu_delta });
+                self.validator.gpu().event(context, GpuEvent::Calibration { time, gpu_time, cpu_delta_ns: cpu_delta });
             }
             Item::GpuTimeSync { gpu_time, cpu_time, context } => {
                 let time = self.time(cpu_time);
-                self.validator.gpu(context, GpuEvent::Sync { time, gpu_time });
+                self.validator.gpu().event(context, GpuEvent::Sync { time, gpu_time });
             }
             Item::GpuContextName { context } => {
-                self.with_string("GPU context name", |validator, name| validator.gpu_name(context, GpuEvent::Name { name }));
+                self.with_string("GPU context name", |validator, name| validator.gpu().name(context, GpuEvent::Name { name }));
             }
             Item::GpuAnnotationName { note, context } => {
-                self.with_string("GPU annotation name", |validator, name| validator.gpu_name(context, GpuEvent::AnnotationName { note, name }));
+                self.with_string("GPU annotation name", |validator, name| validator.gpu().name(context, GpuEvent::AnnotationName { note, name }));
             }
             Item::GpuZoneAnnotation { note, value, thread, query, context } => {
-                match self.validator.gpu_thread(context).or(self.threads.latest(thread)) {
-                    Some(thread) => self.validator.gpu(context, GpuEvent::Annotation { thread, query, note, value }),
+                match self.validator.gpu().bound_thread(context).or(self.threads.latest(thread)) {
+                    Some(thread) => self.validator.gpu().event(context, GpuEvent::Annotation { thread, query, note, value }),
                     None => self.validator.out.unpaired(Rule::NoOpenZone { event: "GPU annotation" }, None),
                 }
             }
@@ -241,29 +241,29 @@ impl Translator {
                 let name = self.names.text(KeyedString::FiberName, fiber)?;
                 let (time, thread) = self.time_and_thread(time, thread);
                 match self.threads.fiber(fiber, name) {
-                    Some(fiber) => self.validator.fiber_enter(time, thread, fiber, group),
-                    None => self.validator.fiber_refused(time, thread),
+                    Some(fiber) => self.validator.zones().fiber_enter(time, thread, fiber, group),
+                    None => self.validator.zones().fiber_refused(time, thread),
                 }
             }
             Item::FiberLeave { time, thread } => {
                 let (time, thread) = self.time_and_thread(time, thread);
-                self.validator.fiber_leave(time, thread);
+                self.validator.zones().fiber_leave(time, thread);
             }
             Item::ThreadGroupHint { thread, group } => {
                 // It comes with each answer about the thread's name.
-                let is_news = |&thread: &ThreadId| out.lane.state().thread(thread).is_none_or(|it| it.group != Some(group));
-                if let Some(thread) = self.threads.latest(thread).filter(is_news) {
+                let is_new = |&thread: &ThreadId| out.lane.state().thread(thread).is_none_or(|it| it.group != Some(group));
+                if let Some(thread) = self.threads.latest(thread).filter(is_new) {
                     self.push(Event::ThreadGroup { thread, group });
                 }
             }
 
             Item::SectionEnter { time, id, category } => {
                 let time = self.time(time);
-                self.with_string("section", |validator, text| validator.section_enter(time, id, category, text));
+                self.with_string("section", |validator, text| validator.sections().enter(time, id, category, text));
             }
             Item::SectionLeave { time, id } => {
                 let time = self.time(time);
-                self.validator.section_leave(time, id);
+                self.validator.sections().leave(time, id);
             }
             Item::SectionSetup { category } => {
                 self.with_string("section setup", |validator, name| _ = validator.out.lane.push(&Event::SectionSetup { category, name }));

@@ -124,7 +124,10 @@ impl Translator {
             let is_in_span = (first..=last).contains(&time);
             is_in_span.then_some((CompactZoneEvent { time, location }, edge.id, (rest, time)))
         };
-        let (rest, time) = self.validator.sound_edges(thread, (run, self.time), read);
+        let (rest, time) = self
+            .validator
+            .zones()
+            .push_valid(thread, (run, self.time), read);
         self.time = time;
         rest
     }
@@ -136,13 +139,13 @@ impl Translator {
             true => self.thread_stack("zone", time),
             false => None,
         };
-        self.validator.zone_begin(time, actor, location, stack);
+        self.validator.zones().begin(time, actor, location, stack);
     }
 
     fn zone_end(&mut self, ticks: i64) {
         let time = self.time(ticks);
         let actor = self.actor(time);
-        self.validator.zone_end(time, actor);
+        self.validator.zones().end(time, actor);
     }
 
     #[inline(always)]
@@ -190,7 +193,7 @@ impl Translator {
     }
 
     fn gpu_time_and_thread(&mut self, ticks: i64, tid: u32, context: u8) -> (Time, ThreadId) {
-        match self.validator.gpu_thread(context) {
+        match self.validator.gpu().bound_thread(context) {
             Some(thread) => (self.time(ticks), thread),
             None => self.time_and_thread(ticks, tid),
         }
@@ -237,7 +240,9 @@ impl Translator {
     fn zone_string(&mut self, event: &'static str, detail: fn(ThreadId, &str) -> Event) {
         let actor = self.untimed_actor();
         self.with_string(event, |validator, text| {
-            validator.zone_detail(event, actor, |thread| detail(thread, text));
+            validator
+                .zones()
+                .detail(event, actor, |thread| detail(thread, text));
         });
     }
 
@@ -318,6 +323,8 @@ impl Translator {
     ) {
         let (time, thread) = self.time_and_thread(ticks, tid);
         let stack = has_stack.then(|| self.serial_stack("memory event", time));
-        (self.validator).memory(time, thread, pool, event, stack.flatten());
+        self.validator
+            .memory()
+            .event(time, thread, pool, event, stack.flatten());
     }
 }

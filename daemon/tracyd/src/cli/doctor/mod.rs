@@ -1,68 +1,29 @@
 //! `doctor`: tries what a session needs, and gives the fix for each failure.
 
+mod check;
 mod privileges;
 
 use std::fs;
-use std::io::{self, ErrorKind, Write};
+use std::io::{self, ErrorKind};
 use std::net::TcpListener;
 use std::os::fd::AsFd;
 use std::path::Path;
 use std::process::ExitCode;
 
-use anyhow::{Context, Result, anyhow, bail, ensure};
+use anyhow::{Result, anyhow, bail, ensure};
 use nix::sys::utsname::uname;
 use nix::unistd::Uid;
 use procfs::KernelVersion;
-use tracyd_common::text::printable;
 use tracyd_control::{Call, DEFAULT_ADDRESS, DEFAULT_RATE, Reply, Status};
-use tracyd_sys::held_child::HeldChild;
 use tracyd_sys::host::RateLimit;
 use tracyd_sys::process::{PidFd, raise_descriptor_limit};
 
-use super::link::{ServiceConnection, socket_path};
+use self::check::{Check, Need, idle_child};
+use super::connection::{ServiceConnection, socket_path};
 use super::output::write_result;
 use super::terminal::has_color;
 
-const OLDEST_KERNEL: (u8, u8) = (6, 1);
-
-/// What a failure means.
-#[derive(Clone, Copy, PartialEq)]
-enum Need {
-    /// Nothing can be profiled without it.
-    Essential,
-    Optional,
-}
-
-struct Check {
-    feature: &'static str,
-    need: Need,
-    /// A remark, or the cause and its fix.
-    outcome: Result<String>,
-}
-
-impl Check {
-    fn new(feature: &'static str, need: Need, outcome: Result<String>) -> Self {
-        Self {
-            feature,
-            need,
-            outcome,
-        }
-    }
-
-    fn write(&self, out: &mut dyn Write, color: bool) -> io::Result<()> {
-        let (verdict, shade, text) = match (&self.outcome, self.need) {
-            (Ok(remark), _) => ("ok", 32, remark.clone()),
-            (Err(error), Need::Optional) => ("warn", 33, format!("{error:#}")),
-            (Err(error), Need::Essential) => ("FAIL", 31, format!("{error:#}")),
-        };
-        match color {
-            true => write!(out, "\x1b[{shade}m{verdict:4}\x1b[m")?,
-            false => write!(out, "{verdict:4}")?,
-        }
-        let separator = if text.is_empty() { "" } else { ": " };
-        writeln!(out, "  {}{separator}{}", self.feature, printable(&text))
-    }
-}
+const MIN_KERNEL: (u8, u8) = (6, 1);
 
 pub fn examine() -> Result<ExitCode> {
     raise_descriptor_limit();
@@ -114,9 +75,9 @@ pub fn examine() -> Result<ExitCode> {
 fn kernel() -> Result<String> {
     let release = uname()?.release().to_string_lossy().into_owned();
     let version = KernelVersion::current()?;
-    let (major, minor) = OLDEST_KERNEL;
+    let (major, minor) = MIN_KERNEL;
     ensure!(
-        (version.major, version.minor) >= OLDEST_KERNEL,
+        (version.major, version.minor) >= MIN_KERNEL,
         "Linux {release} is too old; use {major}.{minor} or later"
     );
     Ok(format!("Linux {release}"))
@@ -163,11 +124,11 @@ fn port(service: &Result<Option<Status>>) -> Result<String> {
 }
 
 fn service_status() -> Result<Option<Status>> {
-    let Some(mut link) = ServiceConnection::to_service()? else {
+    let Some(mut connection) = ServiceConnection::to_service()? else {
         return Ok(None);
     };
-    link.call(&Call::Status {}, &[])?;
-    match link.next()? {
+    connection.call(&Call::Status {}, &[])?;
+    match connection.next()? {
         Some((Reply::Status(status), _)) => Ok(Some(status)),
         _ => bail!("it gave no status; run `sudo systemctl restart tracyd`"),
     }
@@ -196,18 +157,13 @@ fn same_version(status: &Status) -> Result<String> {
 /// Taking a process's stacks needs all that a session does: access, probes, timers and a worker.
 fn look_through_service() -> Result<String> {
     let child = idle_child()?;
-    let mut link = ServiceConnection::to_required_service()?;
-    link.call(
+    let mut connection = ServiceConnection::to_required_service()?;
+    connection.call(
         &Call::Stacks {
             debug: Default::default(),
         },
         &[PidFd::open(child.pid())?.as_fd()],
     )?;
-    while link.next()?.is_some() {}
+    while connection.next()?.is_some() {}
     Ok(String::new())
-}
-
-/// A process to try things on. It exits when dropped.
-fn idle_child() -> Result<HeldChild> {
-    HeldChild::fork(|| ErrorKind::Unsupported.into()).context("cannot start a process")
 }

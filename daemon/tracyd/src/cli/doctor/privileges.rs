@@ -18,7 +18,7 @@ use tracyd_sys::fs::{memory_file, open_regular};
 use tracyd_sys::user::Owner;
 use tracyd_sys::{host, perf};
 
-use super::{Check, Need, idle_child};
+use super::check::{Check, Need, idle_child};
 
 const NOBODY: u32 = 65534;
 

@@ -2,18 +2,22 @@
 
 #![expect(unsafe_code, reason = "it calls C code")]
 
+mod constants;
+
 use std::ffi::{CStr, CString, OsStr, OsString, c_char, c_int};
 use std::os::unix::ffi::OsStrExt;
 use std::process::Command;
 
 use nix::libc;
 
+use self::constants::PATH_PREFIX;
+pub use self::constants::{MARK_VARIABLE, RESERVED_PORT};
+
 pub const LIBRARY: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/preload.so"));
 /// Its name among a process's mappings.
 pub const MAPPED_AS: &str = "/memfd:tracyd-preload";
-const PATH_PREFIX: &str = "/proc/self/fd/./";
 /// From this version on, every program has `dlsym`, which the library needs.
-const OLDEST_GLIBC: [u32; 2] = [2, 34];
+const MIN_GLIBC: [u32; 2] = [2, 34];
 
 unsafe extern "C" {
     fn tracyd_open_preload(
@@ -30,7 +34,7 @@ pub fn add_to(command: &mut Command, session: Option<u32>) {
     let variable = |name: &str| command.get_envs().find(|it| it.0 == name)?.1;
     let text = |it: &OsStr| CString::new(it.as_bytes()).unwrap_or_default();
     let (file, search_path) = (text(command.get_program()), variable("PATH").map(text));
-    if glibc_version().as_slice() < OLDEST_GLIBC.as_slice()
+    if glibc_version().as_slice() < MIN_GLIBC.as_slice()
         || search_path.is_none() && !file.as_bytes().contains(&b'/')
     {
         return;

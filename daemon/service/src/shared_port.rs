@@ -1,0 +1,65 @@
+//! The listener of the service's own viewer port.
+//!
+//! The default port is every Tracy client's too, so the service has it only while it has a session.
+
+use std::io;
+use std::net::{SocketAddr, TcpListener};
+use std::sync::{Arc, Mutex, OnceLock};
+use std::thread::Thread;
+
+use anyhow::{Context, Result};
+
+use crate::journal;
+
+pub struct SharedPort {
+    address: SocketAddr,
+    /// The address was given, so the port is open all the time.
+    pub is_fixed: bool,
+    pub listener: Mutex<Option<Arc<TcpListener>>>,
+    pub router: OnceLock<Thread>,
+}
+
+impl SharedPort {
+    pub fn new(given: Option<SocketAddr>) -> Result<Self> {
+        let port = Self {
+            address: given.unwrap_or(tracyd_control::DEFAULT_ADDRESS),
+            is_fixed: given.is_some(),
+            listener: Mutex::default(),
+            router: OnceLock::new(),
+        };
+        if let Some(address) = given {
+            port.listen().with_context(|| {
+                format!("cannot listen on {address}; choose another address with --listen")
+            })?;
+            if !address.ip().to_canonical().is_loopback() {
+                journal::warn(&format!(
+                    "anyone who can reach {address} can read the newest session of any user, unencrypted and without a password"
+                ));
+            }
+        }
+        Ok(port)
+    }
+
+    /// `None` while the port is closed.
+    pub fn address(&self) -> Option<SocketAddr> {
+        self.listener.lock().unwrap().as_ref()?.local_addr().ok()
+    }
+
+    /// Opens the port for a session that has its seat, before a program that it starts can take
+    /// it. If another has the port, the service takes it as soon as it is free.
+    pub fn open(&self) -> Option<SocketAddr> {
+        let _ = self.listen();
+        self.router.get().inspect(|router| router.unpark());
+        self.address()
+    }
+
+    pub fn listen(&self) -> io::Result<()> {
+        let mut slot = self.listener.lock().unwrap();
+        if slot.is_none() {
+            let listener = TcpListener::bind(self.address)?;
+            listener.set_nonblocking(true)?;
+            *slot = Some(listener.into());
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,100 @@
+//! A process that outlives the session, so that `TRACY_NO_EXIT` never keeps a program waiting.
+//!
+//! It watches the processes that inherited its mark in their environment. Once the session has
+//! closed a pipe, by ending or by dying, it releases each client that waits at its exit, and leaves
+//! with the last of those processes.
+
+mod marked;
+
+use std::os::fd::{AsFd, OwnedFd};
+use std::os::unix::process::CommandExt;
+use std::process::{ChildStdin, Command, Stdio};
+use std::time::Duration;
+use std::{io, mem, thread};
+
+use nix::poll::{PollFd, PollFlags, poll};
+use nix::sys::signal::{SigSet, Signal};
+use tracyd_sys::preload::MARK_VARIABLE;
+
+use self::marked::MarkedProcesses;
+use crate::local_process::LocalProcess;
+use crate::release::make_reachable;
+
+/// While the session lives, and after.
+const SESSION_SWEEP_MS: u16 = 1000;
+const FIRST_SWEEP_MS: u16 = 50;
+
+const SWEEP_INTERVAL: Duration = Duration::from_millis(250);
+
+/// The session's end. Dropping it sets the exit helper to work.
+pub struct ExitHelper {
+    pid: u32,
+    pipe: Option<ChildStdin>,
+}
+
+impl ExitHelper {
+    /// Runs `tracyd exit-helper`, which has to call [`main`].
+    pub fn spawn() -> io::Result<Self> {
+        // They are listed here, since the program may start before the exit helper does.
+        let older_listeners =
+            LocalProcess::open(std::process::id(), &[]).and_then(|own| own.listeners());
+        let older_listeners = older_listeners.iter().flatten();
+        // It must survive Ctrl-C, and must not keep the readers of tracyd's output waiting.
+        let mut child = Command::new("/proc/self/exe")
+            .arg0("tracyd")
+            .arg("exit-helper")
+            .args(older_listeners.map(|it| it.inode.to_string()))
+            .process_group(0)
+            .current_dir("/")
+            .stdin(Stdio::piped())
+            .stdout(Stdio::null())
+            .stderr(Stdio::null())
+            .spawn()?;
+        Ok(Self {
+            pid: child.id(),
+            pipe: child.stdin.take(),
+        })
+    }
+
+    /// Whoever holds this is the session.
+    pub fn into_pipe(self) -> Option<OwnedFd> {
+        self.pipe.map(OwnedFd::from)
+    }
+
+    pub(super) fn mark(&self) -> (&'static str, String) {
+        (MARK_VARIABLE, self.pid.to_string())
+    }
+}
+
+/// `owner` is the user that the program runs as. `older_listeners` has the inodes of the listeners
+/// that were there before the program.
+pub fn main(owner: u32, older_listeners: Vec<u64>) -> io::Result<()> {
+    // It leaves by itself, and `pkill tracyd` must not leave clients waiting for ever.
+    SigSet::from_iter([Signal::SIGHUP, Signal::SIGINT, Signal::SIGTERM]).thread_block()?;
+    let mut processes = MarkedProcesses::new(owner, older_listeners).map_err(io::Error::other)?;
+    let pipe = io::stdin();
+    let mut hang_up = [PollFd::new(pipe.as_fd(), PollFlags::POLLIN)];
+    // The first sweep finds the program while it waits to start, and is still the session's child.
+    let mut pause = FIRST_SWEEP_MS;
+    while poll(&mut hang_up, mem::replace(&mut pause, SESSION_SWEEP_MS))? == 0 {
+        processes.sweep(|local, releaser| {
+            make_reachable(local);
+            releaser.release_if_stranded(local);
+        })?;
+    }
+    // One sweep can miss a process that is just executing, or handing over to a child.
+    let mut empty_sweeps = 0;
+    while empty_sweeps < 2 {
+        processes.sweep(|local, releaser| {
+            make_reachable(local);
+            releaser.release_if_waiting(local);
+        })?;
+        empty_sweeps = if processes.is_empty() {
+            empty_sweeps + 1
+        } else {
+            0
+        };
+        thread::sleep(SWEEP_INTERVAL);
+    }
+    Ok(())
+}

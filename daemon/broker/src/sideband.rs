@@ -15,6 +15,7 @@ use std::{mem, thread};
 
 use nix::poll::{PollFd, PollFlags, poll};
 use perf_event_open_sys::bindings::{PERF_RECORD_COMM, PERF_RECORD_LOST, PERF_RECORD_MMAP2};
+use tracing::debug;
 use tracyd_ebpf::{Ids, Members};
 use tracyd_sys::perf::{self, Ring};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
@@ -204,7 +205,8 @@ impl RoutedSideband {
             // Samples have been unwound without these.
             self.lost += perf::split(&bytes[before..]).count() as u64;
         }
-        self.receive(bytes).unwrap_or(0.0)
+        let report = |error: &io::Error| debug!("no mappings came from the service: {error}");
+        self.receive(bytes).inspect_err(report).unwrap_or(0.0)
     }
 
     /// How many records were dropped or came too late, since the last call.

@@ -11,6 +11,7 @@ use std::time::Duration;
 use std::{io, thread};
 
 use fastrand::Rng;
+use tracing::debug;
 use tracyd_sys::{host, perf, process};
 
 /// The mean time between two divisions of the rate, in periods and at least in nanoseconds. A timer
@@ -100,7 +101,9 @@ fn keep_jittering(shared: &Mutex<Shared>, changed: &Receiver<()>) {
             let mut shared = shared.lock().unwrap();
             if shared.jitter.deadline <= tracyd_sys::now() {
                 // The kernel refuses only a period that no timer could have been opened with.
-                let _ = shared.restart();
+                if let Err(error) = shared.restart() {
+                    debug!("cannot restart the sampling timers: {error}");
+                }
             }
             shared.jitter.deadline.saturating_sub(tracyd_sys::now())
         };

@@ -40,6 +40,20 @@ pub enum Call {
     },
 }
 
+impl Call {
+    /// Names the call for a log. Its parameters may hold secrets, such as debuginfod's headers.
+    pub fn method(&self) -> &'static str {
+        match self {
+            Self::Record(_) => "Record",
+            Self::Stacks { .. } => "Stacks",
+            Self::Status {} => "Status",
+            Self::Save { .. } => "Save",
+            Self::Detach { .. } => "Detach",
+            Self::Crashes { .. } => "Crashes",
+        }
+    }
+}
+
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Job {
     pub name: String,

@@ -8,14 +8,16 @@ use std::sync::Mutex;
 
 use anyhow::{Context, Result};
 use nix::sys::signal::Signal;
+use tracing::{error, info, warn};
 use tracyd_control::Stored;
 use tracyd_control::worker::ProcessInfo;
 
 use crate::access::Rights;
 use crate::config::StoreLimits;
-use crate::journal::{self, CRASH_MESSAGE_ID, Priority};
 use crate::store::{Store, unix_seconds};
 
+/// Marks the entries of crashes, for `journalctl MESSAGE_ID=...`.
+const CRASH_MESSAGE_ID: &str = "7c1f0e6b5d9a4b3f8e2a41c6d07b95e3";
 /// The crash monitor and a rule's session tell of one crash within this time, in either order.
 const SAME_CRASH_SECONDS: u64 = 30;
 const MAX_WAITING_HISTORIES: usize = 8;
@@ -49,7 +51,7 @@ impl Stores {
     fn put_history(&mut self, id: &str, recording: File, limits: &StoreLimits) {
         if let Err(error) = self.crashes.replace_recording(id, recording, limits) {
             let error = self.crashes.explain(&error);
-            journal::warn(&format!("cannot store the history of crash {id}: {error}"));
+            warn!("cannot store the history of crash {id}: {error}");
         }
     }
 }
@@ -119,19 +121,16 @@ impl Archive {
         }
         let signal = Signal::try_from(signal)
             .map_or_else(|_| signal.to_string(), |signal| signal.to_string());
-        let fields = [
-            ("MESSAGE_ID", CRASH_MESSAGE_ID),
-            ("TRACYD_CRASH_ID", &id),
-            ("TRACYD_PID", &pid.to_string()),
-            ("TRACYD_UID", &info.uid.to_string()),
-            ("TRACYD_EXE", &info.exe),
-            ("TRACYD_UNIT", info.unit().unwrap_or_default()),
-            ("TRACYD_SIGNAL", &signal),
-        ];
-        journal::entry(
-            Priority::Error,
-            &format!("{}; {outcome}", headline.trim_end_matches('.')),
-            &fields,
+        error!(
+            MESSAGE_ID = CRASH_MESSAGE_ID,
+            TRACYD_CRASH_ID = id,
+            TRACYD_PID = pid,
+            TRACYD_UID = info.uid,
+            TRACYD_EXE = info.exe,
+            TRACYD_UNIT = info.unit().unwrap_or_default(),
+            TRACYD_SIGNAL = signal,
+            "{}; {outcome}",
+            headline.trim_end_matches('.')
         );
     }
 
@@ -148,9 +147,9 @@ impl Archive {
             if stores.waiting.len() == MAX_WAITING_HISTORIES
                 && let Some(History { pid, .. }) = stores.waiting.pop_front()
             {
-                journal::info(&format!(
+                info!(
                     "the history of process {pid} is dropped: its crash is not stored yet, and others wait"
-                ));
+                );
             }
             return stores.waiting.push_back(History {
                 pid,
@@ -175,13 +174,11 @@ impl Archive {
             limits,
         ) {
             Ok(Some(stored)) => {
-                journal::info(&format!("{headline}; saved {}", stored.recording.display()))
+                info!("{headline}; saved {}", stored.recording.display())
             }
-            Ok(None) => journal::info(&format!(
-                "{headline}; not saved, since too many came within a minute"
-            )),
+            Ok(None) => info!("{headline}; not saved, since too many came within a minute"),
             Err(error) => {
-                journal::warn(&format!("{headline}; not saved: {}", saved.explain(&error)))
+                warn!("{headline}; not saved: {}", saved.explain(&error))
             }
         }
     }

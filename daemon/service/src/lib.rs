@@ -5,7 +5,6 @@ mod access;
 mod archive;
 mod checked_broker;
 mod config;
-mod journal;
 mod reference;
 mod relays;
 mod requests;
@@ -20,6 +19,7 @@ mod store;
 mod viewer_router;
 mod workers;
 
+use std::ffi::OsString;
 use std::net::SocketAddr;
 use std::os::fd::AsFd;
 use std::os::unix::fs::FileTypeExt;
@@ -35,6 +35,7 @@ use nix::sys::signal::{SigSet, Signal};
 use nix::sys::signalfd::{SfdFlags, SignalFd};
 use nix::sys::stat::{Mode, umask};
 use sd_notify::NotifyState;
+use tracing::{debug, error, info};
 use tracyd_sys::allocator::keep_little_free_memory;
 use tracyd_sys::descriptors::activation_socket;
 use tracyd_sys::process::raise_descriptor_limit;
@@ -58,6 +59,8 @@ pub struct Options {
     pub socket: PathBuf,
     pub state_directory: PathBuf,
     pub address: Option<SocketAddr>,
+    /// The only variables that a worker gets.
+    pub worker_environment: Vec<(&'static str, OsString)>,
 }
 
 /// Without the default file, there are no rules.
@@ -84,10 +87,14 @@ pub fn serve(options: &Options) -> Result<()> {
     let owns_socket = activated.is_none();
     let listener = activated.map_or_else(|| bind(&options.socket), Ok)?;
     listener.set_nonblocking(false)?;
+    match owns_socket {
+        true => debug!("listening at {}", options.socket.display()),
+        false => debug!("listening on the socket that systemd passed"),
+    }
     let (rules, inputs) = RuleHandle::new();
     let service = Arc::new(Service {
         config: RwLock::new(config.into()),
-        workers: Workers::new()?,
+        workers: Workers::new(options.worker_environment.clone())?,
         relays: Relays::default(),
         sessions: Sessions::default(),
         archive: Archive::open(&options.state_directory)?,
@@ -103,10 +110,7 @@ pub fn serve(options: &Options) -> Result<()> {
     let calls = thread::Builder::new()
         .name("calls".into())
         .spawn(move || requests::accept(&for_calls, &listener))?;
-    journal::info(&format!(
-        "ready, with {} rules",
-        service.config().rules().count()
-    ));
+    info!("ready, with {} rules", service.config().rules().count());
     notify(&[NotifyState::Ready]);
 
     loop {
@@ -127,9 +131,10 @@ pub fn serve(options: &Options) -> Result<()> {
         service.archive.upkeep(&service.config().store);
         notify(&[NotifyState::Watchdog]);
     }
+    debug!("stopping");
     notify(&[NotifyState::Stopping]);
-    if owns_socket {
-        let _ = fs::remove_file(&options.socket);
+    if owns_socket && let Err(error) = fs::remove_file(&options.socket) {
+        debug!("cannot remove {}: {error}", options.socket.display());
     }
     service.rules.stop();
     let _ = rule_engine.join();
@@ -144,19 +149,17 @@ fn reload(service: &Service, options: &Options) {
             let rules = config.rules().count();
             *service.config.write().unwrap() = config.into();
             service.rules.reload();
-            journal::info(&format!("reloaded, with {rules} rules"));
+            info!("reloaded, with {rules} rules");
         }
-        Err(error) => journal::entry(
-            journal::Priority::Error,
-            &format!("{error:#}; the old configuration stays in force"),
-            &[],
-        ),
+        Err(error) => error!("{error:#}; the old configuration stays in force"),
     }
 }
 
 /// Nothing listens outside systemd.
 fn notify(states: &[NotifyState]) {
-    let _ = sd_notify::notify(states);
+    if let Err(error) = sd_notify::notify(states) {
+        debug!("cannot notify systemd: {error}");
+    }
 }
 
 /// Everyone may connect: each call is checked.

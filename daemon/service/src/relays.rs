@@ -6,6 +6,7 @@ use std::os::unix::net::UnixStream;
 use std::sync::{Arc, Mutex};
 
 use anyhow::{Result, ensure};
+use tracing::debug;
 use tracyd_control::SessionCommand;
 use tracyd_control::worker::{Role, WorkerConfig};
 use tracyd_ebpf::Ids;
@@ -92,7 +93,11 @@ impl SessionRelays {
         // An exec leaves the connection open, with nobody at its other end.
         for relay in all.iter().filter(|relay| relay.is_of(&process)) {
             if !relay.process.creds.runs_same_program(&process.creds) {
-                let _ = relay.worker.command(&SessionCommand::Stop {}, &[]);
+                let stopped = relay.worker.command(&SessionCommand::Stop {}, &[]);
+                debug!(
+                    ?stopped,
+                    "process {} runs another program, so its relay ends", process.pid
+                );
             }
         }
         let uid = process.creds.uid;

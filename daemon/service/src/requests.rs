@@ -10,6 +10,7 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
+use tracing::{debug, info, warn};
 use tracyd_common::options::DebugOptions;
 use tracyd_control::worker::{Role, SessionRole, WorkerConfig};
 use tracyd_control::{
@@ -23,7 +24,6 @@ use tracyd_sys::process::PidFd;
 use crate::access::{Rights, is_open_to_all};
 use crate::checked_broker::ProcessCreds;
 use crate::config::Config;
-use crate::journal;
 use crate::reference::Reference;
 use crate::sessions::SessionEntry;
 use crate::state::Service;
@@ -61,12 +61,16 @@ fn admit(service: &Arc<Service>, socket: UnixStream, open: &mut HashMap<u32, Arc
     match take_ticket(open, account.uid) {
         Ok(ticket) => {
             let service = service.clone();
-            let _ = thread::Builder::new().name("call".into()).spawn(move || {
+            let spawned = thread::Builder::new().name("call".into()).spawn(move || {
                 serve(&service, socket, account);
                 drop(ticket);
             });
+            if let Err(error) = spawned {
+                debug!("dropped a call, since its thread cannot start: {error}");
+            }
         }
         Err(refusal) => {
+            debug!("refused a call of user {}: {refusal}", account.uid);
             let _ = socket
                 .set_nonblocking(true)
                 .and_then(|()| ipc::channel(socket).0.send(&Reply::from(Err(refusal))));
@@ -106,6 +110,7 @@ fn serve(service: &Arc<Service>, socket: UnixStream, account: Account) {
         else {
             return Ok(Answered::Elsewhere);
         };
+        debug!("user {uid} calls {}", Call::method(&call));
         let config = service.config();
         let rights = Rights::of(&account, config.access).map_err(|error| refuse(uid, error))?;
         CallHandler {
@@ -118,14 +123,15 @@ fn serve(service: &Arc<Service>, socket: UnixStream, account: Account) {
         }
         .answer(call, descriptors)
     };
-    match answer() {
+    let report = |error: &anyhow::Error| debug!("a call of user {uid} has failed: {error:#}");
+    match answer().inspect_err(report) {
         Ok(Answered::Elsewhere) => {}
         outcome => _ = replies.send(&Reply::from(outcome.map(drop))),
     }
 }
 
 fn refuse(uid: u32, error: anyhow::Error) -> anyhow::Error {
-    journal::warn(&format!("refused user {uid}: {error}"));
+    warn!("refused user {uid}: {error}");
     error
 }
 
@@ -279,10 +285,10 @@ impl CallHandler<'_> {
                 .collect(),
             on_event: Box::new(|_, _| {}),
         })?;
-        journal::info(&format!(
+        info!(
             "session {id}: user {} profiles {name} ({})",
             self.account.uid, pids[0]
-        ));
+        );
         permit.fill(SessionEntry {
             id,
             name,

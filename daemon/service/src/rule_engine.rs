@@ -10,6 +10,7 @@ use std::time::{Duration, Instant};
 use anyhow::Result;
 use nix::unistd::User;
 use procfs::process::{Process, all_processes};
+use tracing::{debug, info, trace, warn};
 use tracyd_control::worker::{
     ProcessInfo, RULE_LINGER, Role, RulePolicy, SessionRole, WorkerConfig, WorkerEvent,
 };
@@ -21,7 +22,6 @@ use tracyd_sys::user;
 use crate::access::{Rights, is_open_to_all};
 use crate::archive::NewCrash;
 use crate::config::{Config, Rule};
-use crate::journal;
 use crate::rule_handle::Input;
 use crate::sessions::SessionEntry;
 use crate::state::Service;
@@ -138,6 +138,7 @@ impl RuleEngine {
             !session.worker.has_ended()
         });
         if should_scan && config.rules().any(|rule| rule.profile) {
+            debug!("matching every process against the rules");
             for process in all_processes().into_iter().flatten().flatten() {
                 self.consider(&config, process.pid as u32);
             }
@@ -151,6 +152,7 @@ impl RuleEngine {
         let Ok(info) = crate::rules::process_info(pid) else {
             return;
         };
+        trace!("matching process {pid} against the rules: {info:?}");
         for rule in config
             .rules()
             .filter(|rule| rule.profile && rule.matches(&info))
@@ -173,6 +175,10 @@ impl RuleEngine {
                 let session = &mut self.sessions[index];
                 let command = SessionCommand::Follow { pids: vec![pid] };
                 if session.worker.command(&command, &[]).is_ok() {
+                    debug!(
+                        "a rule gives {} ({pid}) to worker {}",
+                        info.name, session.worker.pid
+                    );
                     session.processes.insert(pid, start);
                     session.last_given = Instant::now();
                     continue;
@@ -327,10 +333,7 @@ impl RuleEngine {
                 }
             }),
         })?;
-        journal::info(&format!(
-            "session {id}: a rule profiles {} ({pid})",
-            info.name
-        ));
+        info!("session {id}: a rule profiles {} ({pid})", info.name);
         let (name, address) = (info.name.clone(), listener.local_addr()?);
         permit.fill(SessionEntry {
             id,
@@ -350,7 +353,7 @@ impl RuleEngine {
     fn complain(&mut self, what: &str, error: &anyhow::Error) {
         let problem = format!("{what}: {error:#}");
         if problem != self.last_problem {
-            journal::warn(&problem);
+            warn!("{problem}");
             self.last_problem = problem;
         }
     }
@@ -389,10 +392,15 @@ fn on_monitor_event(service: &Service, event: WorkerEvent, files: Vec<OwnedFd>) 
                     &config.store,
                 );
             } else if info.cgroup.starts_with(tracyd_ebpf::Owner::CUT_CGROUP) {
-                journal::warn(&format!(
+                warn!(
                     "no rule keeps the crash of process {pid}, but its cgroup is so deep that rules see only {}",
                     info.cgroup
-                ));
+                );
+            } else {
+                debug!(
+                    "no rule keeps the crash of {} ({pid}) by signal {signal}",
+                    info.exe
+                );
             }
         }
         _ => {}

@@ -8,8 +8,7 @@ use std::sync::{Arc, Mutex, OnceLock};
 use std::thread::Thread;
 
 use anyhow::{Context, Result};
-
-use crate::journal;
+use tracing::{debug, warn};
 
 pub struct SharedPort {
     address: SocketAddr,
@@ -32,9 +31,9 @@ impl SharedPort {
                 format!("cannot listen on {address}; choose another address with --listen")
             })?;
             if !address.ip().to_canonical().is_loopback() {
-                journal::warn(&format!(
+                warn!(
                     "anyone who can reach {address} can read the newest session of any user, unencrypted and without a password"
-                ));
+                );
             }
         }
         Ok(port)
@@ -48,7 +47,9 @@ impl SharedPort {
     /// Opens the port for a session that has its seat, before a program that it starts can take
     /// it. If another has the port, the service takes it as soon as it is free.
     pub fn open(&self) -> Option<SocketAddr> {
-        let _ = self.listen();
+        if let Err(error) = self.listen() {
+            debug!("cannot open the viewer port {} yet: {error}", self.address);
+        }
         self.router.get().inspect(|router| router.unpark());
         self.address()
     }
@@ -58,6 +59,7 @@ impl SharedPort {
         if slot.is_none() {
             let listener = TcpListener::bind(self.address)?;
             listener.set_nonblocking(true)?;
+            debug!("opened the viewer port {}", self.address);
             *slot = Some(listener.into());
         }
         Ok(())

@@ -3,6 +3,7 @@
 //! A child closes all that it inherits, and closing a file on a hung FUSE mount never returns. So
 //! it must not inherit what callers have sent to the service.
 
+use std::ffi::OsString;
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::UnixStream;
@@ -13,9 +14,8 @@ use std::thread::{self, JoinHandle};
 
 use nix::sched::{CloneFlags, unshare};
 use serde::{Deserialize, Serialize};
+use tracing::warn;
 use tracyd_sys::ipc::{self, Sender};
-
-use crate::journal;
 
 pub struct Spawner {
     line: Mutex<(Sender, mpsc::Receiver<io::Result<Child>>)>,
@@ -31,21 +31,21 @@ struct Request {
 
 impl Spawner {
     /// To be called before the first call is accepted.
-    pub fn start() -> io::Result<Self> {
+    pub fn start(environment: Vec<(&'static str, OsString)>) -> io::Result<Self> {
         let (ours, theirs) = UnixStream::pair()?;
         let (outbox, children) = mpsc::channel();
         let (started, start) = mpsc::channel::<()>();
         let thread = thread::Builder::new().name("spawner".into()).spawn(move || {
             if let Err(error) = unshare(CloneFlags::CLONE_FILES) {
-                journal::warn(&format!(
+                warn!(
                     "`unshare` is refused ({error}), so one user's hung mount can keep all sessions from starting"
-                ));
+                );
             }
             drop(started);
             let (_, mut requests) = ipc::channel(theirs);
             while let Ok(Some((Request { name }, mut descriptors))) = requests.receive()
                 && let Some(input) = descriptors.pop()
-                && outbox.send(spawn_worker(&name, input)).is_ok()
+                && outbox.send(spawn_worker(&name, input, &environment)).is_ok()
             {}
         })?;
         let _ = start.recv();
@@ -65,11 +65,12 @@ impl Spawner {
     }
 }
 
-fn spawn_worker(name: &str, input: OwnedFd) -> io::Result<Child> {
+fn spawn_worker(name: &str, input: OwnedFd, environment: &[(&str, OsString)]) -> io::Result<Child> {
     Command::new("/proc/self/exe")
         .arg0(name)
         .arg("worker")
         .env_clear()
+        .envs(environment.iter().cloned())
         .current_dir("/")
         .process_group(0)
         .stdin(input)

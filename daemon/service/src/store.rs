@@ -11,12 +11,12 @@ use std::path::{Path, PathBuf};
 use std::time::{SystemTime, UNIX_EPOCH};
 
 use serde::{Deserialize, Serialize};
+use tracing::{debug, info, warn};
 use tracyd_common::text::counted;
 use tracyd_control::Stored;
 use tracyd_sys::user;
 
 use crate::config::StoreLimits;
-use crate::journal;
 
 const FORMAT: u32 = 1;
 const ENTRY: &str = "entry.json";
@@ -135,9 +135,7 @@ impl Store {
         };
         if let count @ 1.. = self.entries.extract_if(.., is_gone).count() {
             let (count, directory) = (counted(count as u64, "recording"), self.directory.display());
-            journal::warn(&format!(
-                "something else has removed {count} from {directory}"
-            ));
+            warn!("something else has removed {count} from {directory}");
         }
     }
 
@@ -225,6 +223,7 @@ impl Store {
                 has_unwritten_repeats: false,
             },
         );
+        debug!("wrote {}", place.display());
         self.next += 1;
         self.trim(limits);
         Ok(Some(stored))
@@ -266,10 +265,10 @@ impl Store {
             |it: &mut (_, SystemTime)| it.1.elapsed().is_ok_and(|age| age > limits.max_age);
         for (path, _) in self.unreadable.extract_if(.., is_old) {
             if fs::remove_dir_all(&path).is_ok() {
-                journal::info(&format!(
+                info!(
                     "removed {}: it is unreadable, and {TOO_OLD}",
                     path.display()
-                ));
+                );
             }
         }
         self.trim(limits);
@@ -284,14 +283,14 @@ impl Store {
             } = &entry.stored;
             let place = self.directory.join(id);
             let repeats = counted(*repeats, "repeat");
-            journal::info(&format!(
-                "removed {} ({exe}, {repeats}): {reason}",
-                place.display()
-            ));
+            info!("removed {} ({exe}, {repeats}): {reason}", place.display());
             // Renamed first, so that no half of it is ever seen.
             let unfinished = self.directory.join(UNFINISHED);
             let _ = fs::remove_dir_all(&unfinished);
-            let _ = fs::rename(place, &unfinished).and_then(|()| fs::remove_dir_all(unfinished));
+            let moved = fs::rename(&place, &unfinished);
+            if let Err(error) = moved.and_then(|()| fs::remove_dir_all(unfinished)) {
+                debug!("cannot remove {}: {error}", place.display());
+            }
         }
     }
 
@@ -337,10 +336,10 @@ fn unreadable_entry(path: PathBuf) -> Option<(PathBuf, SystemTime)> {
     let is_number = |text: &str| text.parse::<u64>().is_ok();
     (is_number(seconds) && rest.split('-').all(is_number)).then_some(())?;
     let changed = path.symlink_metadata().ok()?.modified().ok()?;
-    journal::warn(&format!(
+    warn!(
         "cannot read {}; it stays until it is older than `store.max_age`",
         path.display()
-    ));
+    );
     Some((path, changed))
 }
 

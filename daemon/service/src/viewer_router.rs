@@ -12,12 +12,12 @@ use std::{io, thread};
 use anyhow::Result;
 use nix::libc;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
+use tracing::{debug, warn};
 use tracyd_control::SessionCommand;
 use tracyd_protocol::HandshakeStatus;
 use tracyd_sys::user;
 
 use crate::access::Rights;
-use crate::journal;
 use crate::state::Service;
 
 /// How soon the start or the end of a session is noticed, where that matters.
@@ -166,7 +166,7 @@ impl ViewerRouter {
         self.logged
             .retain(|(when, _)| when.elapsed() < LOG_INTERVAL);
         if self.logged.len() < MAX_LOGGED && self.logged.iter().all(|(_, told)| *told != text) {
-            journal::warn(&text);
+            warn!("{text}");
             self.logged.push((Instant::now(), text));
         }
     }
@@ -185,5 +185,6 @@ fn hand_over(service: &Service, pending: &PendingViewer) -> Result<bool> {
         return Ok(false);
     };
     (newest.worker).command(&SessionCommand::Viewer {}, &[pending.socket.as_fd()])?;
+    debug!("passed a viewer to session {}", newest.id);
     Ok(true)
 }

@@ -1,17 +1,19 @@
 //! Starts workers, gives each its broker, and sees each one end.
 
 use std::collections::BTreeMap;
+use std::ffi::OsString;
 use std::net::Shutdown;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::os::unix::process::ExitStatusExt;
 use std::process::Child;
 use std::sync::{Arc, Condvar, Mutex};
-use std::thread;
 use std::time::{Duration, Instant};
+use std::{io, thread};
 
 use anyhow::{Context, Result, ensure};
 use nix::poll::{PollFd, PollFlags, poll};
+use tracing::{debug, trace, warn};
 use tracyd_broker::LocalBroker;
 use tracyd_common::options::SNAPSHOT_PERIOD_NS;
 use tracyd_control::worker::{Role, WorkerConfig, WorkerEvent};
@@ -23,7 +25,6 @@ use tracyd_sys::process::PidFd;
 
 use crate::access::Rights;
 use crate::checked_broker::{CheckedBroker, RelayStarter};
-use crate::journal;
 use crate::spawner::Spawner;
 
 /// A worker that does not take an order in this time is stuck.
@@ -72,10 +73,10 @@ pub struct Workers {
 }
 
 impl Workers {
-    pub fn new() -> Result<Self> {
+    pub fn new(environment: Vec<(&'static str, OsString)>) -> Result<Self> {
         Ok(Self {
             running: Arc::default(),
-            spawner: Spawner::start()?.into(),
+            spawner: Spawner::start(environment)?.into(),
         })
     }
 
@@ -90,6 +91,8 @@ impl Workers {
             on_event,
         } = launch;
         let (mut child, ours) = self.spawn("tracyd")?;
+        let uid = worker_config.account.uid;
+        debug!("{label}: started worker {} for user {uid}", child.id());
         let (commands, events) = ipc::channel(ours);
         let state = State {
             progress: Progress::default(),
@@ -152,11 +155,11 @@ impl Workers {
             .iter()
             .filter(|it| it.state.lock().unwrap().last_heard.elapsed() > MAX_SILENCE)
         {
-            journal::warn(&format!(
+            warn!(
                 "worker {} has been silent for {} s, and is killed",
                 worker.pid,
                 MAX_SILENCE.as_secs()
-            ));
+            );
             worker.kill();
         }
     }
@@ -184,7 +187,9 @@ impl Worker {
         on_event: impl Fn(WorkerEvent, Vec<OwnedFd>),
     ) {
         let mut events = events.limit(MAX_EVENT_BYTES, 8, None);
-        while let Ok(Some((item, descriptors))) = events.receive() {
+        let report = |error: &io::Error| debug!("{label}: cannot read from its worker: {error}");
+        while let Ok(Some((item, descriptors))) = events.receive().inspect_err(report) {
+            trace!("{label}: its worker sent {item:?}");
             self.state.lock().unwrap().last_heard = Instant::now();
             match item {
                 WorkerEvent::Alive(progress) => {
@@ -192,7 +197,7 @@ impl Worker {
                     (state.progress, state.has_started) = (progress, true);
                     self.changed.notify_all();
                 }
-                WorkerEvent::Notice { text } => journal::warn(&format!("{label}: {text}")),
+                WorkerEvent::Notice { text } => warn!("{label}: {text}"),
                 other => on_event(other, descriptors),
             }
         }
@@ -208,7 +213,10 @@ impl Worker {
             let _ = broker.shutdown(Shutdown::Both);
         }
         let ending = match status {
-            Some(status) if status.success() => return true,
+            Some(status) if status.success() => {
+                debug!("{label}: its worker has ended");
+                return true;
+            }
             Some(status) if status.signal() == Some(nix::libc::SIGABRT) => {
                 "aborted; if it ran out of memory, raise `limits.memory`".into()
             }
@@ -218,11 +226,12 @@ impl Worker {
                 "does not end, probably because of a hung mount, and is left behind".into()
             }
         };
-        journal::warn(&format!("{label}: its worker {ending}"));
+        warn!("{label}: its worker {ending}");
         false
     }
 
     pub fn kill(&self) {
+        debug!("killing worker {}", self.pid);
         self.handle.kill();
         self.commands.close();
     }
@@ -263,6 +272,7 @@ impl Worker {
             .chain(ring_fds.descriptors())
             .collect();
         self.send_config(worker_config, &all)?;
+        let pid = self.pid;
         let broker = CheckedBroker {
             kernel,
             router,
@@ -274,7 +284,11 @@ impl Worker {
         };
         thread::Builder::new()
             .name("broker".into())
-            .spawn(move || tracyd_broker::serve(inside.into(), &broker))?;
+            .spawn(move || {
+                if let Err(error) = tracyd_broker::serve(inside.into(), &broker) {
+                    debug!("the broker of worker {pid} has failed: {error}");
+                }
+            })?;
         Ok(())
     }
 
@@ -314,7 +328,9 @@ impl Worker {
 
     /// Returns whether it ended in time, by itself. Otherwise it is killed.
     pub fn stop(&self, timeout: Duration) -> bool {
-        let _ = self.command(&SessionCommand::Stop {}, &[]);
+        if let Err(error) = self.command(&SessionCommand::Stop {}, &[]) {
+            debug!("cannot tell worker {} to stop: {error:#}", self.pid);
+        }
         let in_time = self.ends_within(timeout);
         if !in_time {
             self.kill();

@@ -18,6 +18,7 @@ use rustix::process::{
     Pid, PidfdFlags, Signal, WaitOptions, pidfd_open, pidfd_send_signal, setpriority_process,
     waitpid,
 };
+use tracing::debug;
 
 use crate::errno::to_nix;
 
@@ -52,7 +53,9 @@ impl PidFd {
     }
 
     pub fn kill(&self) {
-        let _ = pidfd_send_signal(&self.0, Signal::KILL);
+        if let Err(error) = pidfd_send_signal(&self.0, Signal::KILL) {
+            debug!("cannot kill a process: {error}");
+        }
     }
 }
 
@@ -91,7 +94,13 @@ fn to_pid(pid: u32) -> nix::Result<Pid> {
 pub fn favour_this_thread() {
     const NICENESS: i32 = -20;
     // On Linux, `None` means the calling thread.
-    let _ = setpriority_process(None, NICENESS);
+    if let Err(error) = setpriority_process(None, NICENESS) {
+        let thread = std::thread::current();
+        debug!(
+            "cannot raise the priority of the thread {}: {error}",
+            thread.name().unwrap_or("[unnamed]")
+        );
+    }
 }
 
 /// Gives this process the resource limits of another, as far as it may have them.
@@ -112,8 +121,11 @@ pub fn copy_limits(pid: u32) {
 
 /// Each module and process takes a descriptor.
 pub fn raise_descriptor_limit() {
-    let _ = getrlimit(Resource::RLIMIT_NOFILE)
+    let raised = getrlimit(Resource::RLIMIT_NOFILE)
         .and_then(|(_, hard)| setrlimit(Resource::RLIMIT_NOFILE, hard, hard));
+    if let Err(error) = raised {
+        debug!("cannot raise the limit on open files: {error}");
+    }
 }
 
 pub const MORE_DESCRIPTORS: &str = "raise `ulimit -Hn`, or the service's `LimitNOFILE`";

@@ -5,6 +5,7 @@ use std::sync::mpsc::{self, Sender};
 use std::sync::{Arc, Mutex, PoisonError};
 use std::thread::{self, JoinHandle};
 
+use tracing::debug;
 use tracyd_common::notifier::Notifier;
 use tracyd_common::options::ClientMode;
 use tracyd_program::Target;
@@ -50,7 +51,17 @@ impl Clients {
             .unwrap_or_else(PoisonError::into_inner)
         {
             self.has_candidates.store(true, Ordering::Relaxed);
+            debug!(
+                "looking for a Tracy client in {} ({})",
+                target.name(),
+                target.pid()
+            );
             let _ = running.targets.send(target);
+        } else {
+            debug!(
+                "leaving the Tracy client of process {} alone, since clients are off or the session has ended",
+                target.pid()
+            );
         }
     }
 

@@ -8,6 +8,7 @@ use std::sync::Arc;
 use std::thread;
 use std::time::{Duration, Instant};
 
+use tracing::{debug, trace};
 use tracyd_program::Target;
 use tracyd_protocol::{Query, Version, WelcomeFlags};
 use tracyd_sys::ipc::Handover;
@@ -57,10 +58,18 @@ impl Connection {
         // The session's end does not wait for the user to answer a question.
         let warning = match consent::decide(&self.context, &*self.target, self.is_stock) {
             Consent::Given { warning } => warning,
-            Consent::Withheld => return,
+            Consent::Withheld => {
+                return debug!(
+                    "not connecting to {}, which could harm its program",
+                    self.address
+                );
+            }
         };
         let Some(_busy) = self.context.enter() else {
-            return;
+            return debug!(
+                "not connecting to {}, since the session has ended",
+                self.address
+            );
         };
         let (start, mut has_told) = (Instant::now(), false);
         let mut share = None;
@@ -228,6 +237,14 @@ impl Connection {
         lag: Duration,
     ) -> StreamEnd {
         let (timer, clock) = self.clock(greeting);
+        let pid = self.target.pid();
+        debug!(
+            protocol = greeting.version.number(),
+            on_demand = greeting.on_demand.is_some(),
+            through_relay = !lag.is_zero(),
+            ?timer,
+            "connected to the Tracy client of process {pid}"
+        );
         let space: Box<dyn AddressSpace> = match self.is_stock {
             true => Box::new(StockMemory::new(self.target.clone())),
             false => Box::new(Ids),
@@ -250,6 +267,7 @@ impl Connection {
         send(&mut stream, version, &[Query::Terminate]);
         drop(stream);
         ingest.finish(tracyd_sys::now());
+        debug!("disconnected from the Tracy client of process {pid}");
         ending.unwrap_or(StreamEnd::Over)
     }
 
@@ -345,5 +363,7 @@ fn lost(error: io::Error) -> String {
 /// A client that cannot be written to has gone, or is not answering. Reading finds out which.
 fn send(stream: &mut impl Write, version: Version, queries: &[Query]) {
     let packets = queries.iter().flat_map(|query| query.encode(version));
-    let _ = stream.write_all(&packets.collect::<Vec<_>>());
+    if let Err(error) = stream.write_all(&packets.collect::<Vec<_>>()) {
+        trace!("cannot send queries to a Tracy client: {error}");
+    }
 }

@@ -2,6 +2,7 @@
 
 use std::sync::{Arc, Mutex, OnceLock, PoisonError, RwLock, RwLockReadGuard};
 
+use tracing::debug;
 use tracyd_common::notifier::Notifier;
 use tracyd_common::options::ClientMode;
 use tracyd_program::Target;
@@ -76,6 +77,7 @@ impl ClientContext {
     /// Tells whoever opens the recording. Returns the whole line.
     pub fn note(&self, target: &dyn Target, text: &str) -> String {
         let line = format!("{} ({}): {text}", target.name(), target.pid());
+        debug!("{line}");
         let (time, text) = (tracyd_sys::now(), &line);
         (self.recording.lane(Source::Daemon)).push(&Event::Note { time, text });
         line

@@ -6,6 +6,7 @@ use std::sync::mpsc::{Receiver, RecvTimeoutError};
 use std::time::{Duration, Instant};
 use std::{io, thread};
 
+use tracing::{debug, trace};
 use tracyd_common::options::ClientMode;
 use tracyd_program::Target;
 use tracyd_recording::Time;
@@ -113,6 +114,7 @@ impl Discovery {
         let age = candidate.since.elapsed();
         if !candidate.is_served && !must_wait {
             candidate.error = self.look(candidate, age).err();
+            trace!(error = ?candidate.error, "looked for a port in process {}", candidate.target.pid());
         }
         if age > NO_PORT_DELAY {
             candidate.report_no_port(&self.context);
@@ -172,6 +174,11 @@ impl Discovery {
     }
 
     fn connect(&mut self, candidate: &Candidate, listener: &Listener) -> io::Result<()> {
+        let (pid, is_stock) = (candidate.target.pid(), candidate.is_stock);
+        debug!(
+            is_stock,
+            "found a Tracy client of process {pid} at {}", listener.address
+        );
         let connection = Connection {
             context: self.context.clone(),
             target: candidate.target.clone(),

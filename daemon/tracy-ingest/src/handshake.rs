@@ -5,6 +5,7 @@ use std::net::{SocketAddr, TcpStream};
 use std::thread;
 use std::time::Duration;
 
+use tracing::trace;
 use tracyd_program::ProcessAccess;
 use tracyd_protocol::{HandshakeStatus, Hello, OnDemand, Version, Welcome, WelcomeFlags};
 use tracyd_recording::Time;
@@ -138,6 +139,7 @@ fn offer(
     keep_waiting: &mut dyn FnMut() -> bool,
 ) -> Result<(TcpStream, u32), Refusal> {
     for protocol in protocols {
+        trace!("offering protocol {protocol} to {address}");
         let mut stream = reach(access, address, keep_waiting)?;
         stream.set_nodelay(true)?;
         stream.set_read_timeout(Some(POLL_INTERVAL))?;

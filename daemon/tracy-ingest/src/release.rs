@@ -4,6 +4,7 @@ use std::collections::{HashMap, HashSet};
 use std::io;
 use std::time::{Duration, Instant};
 
+use tracing::debug;
 use tracyd_program::ProcessAccess;
 use tracyd_sys::netlink;
 use tracyd_sys::network::SocketKind;
@@ -76,9 +77,13 @@ impl ClientReleaser {
                 continue;
             }
             let start = Instant::now();
-            match handshake::release(access, listener.address, &mut || {
-                start.elapsed() < RELEASE_TIMEOUT
-            }) {
+            let keep_waiting = &mut || start.elapsed() < RELEASE_TIMEOUT;
+            let outcome = handshake::release(access, listener.address, keep_waiting);
+            debug!(
+                ?outcome,
+                "tried to release the client at {}", listener.address
+            );
+            match outcome {
                 Ok(()) => {
                     self.released.insert(listener.inode, start);
                     return;
@@ -100,8 +105,12 @@ pub fn make_reachable(local: &LocalProcess) {
     let threads = ClientThreads::of(local).unwrap_or_default();
     if waiting_at_exit(local, threads).iter().any(is_unreachable) {
         // Without the right to do so, the session's notice is all that is left.
-        let _ = local
+        let outcome = local
             .socket(SocketKind::Route)
             .and_then(netlink::raise_loopback);
+        debug!(
+            ?outcome,
+            "tried to bring loopback up for a client that waits"
+        );
     }
 }

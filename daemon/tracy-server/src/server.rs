@@ -245,6 +245,7 @@ fn serve(
         options,
         signals,
     } = shared;
+    tracing::debug!("serving a viewer of {version} at {address}");
     if options.awaits_client {
         connection::wait_for_welcome(recording);
     }
@@ -259,6 +260,7 @@ fn serve(
             ) => {}
         Err(error) => (options.notify)(&format!("dropped the viewer at {address}: {error}")),
     }
+    tracing::debug!("finished with the viewer at {address}");
     for line in stream.omissions() {
         (options.notify)(&format!("viewer of {version}: {line}"));
     }

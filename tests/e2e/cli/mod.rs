@@ -6,6 +6,7 @@ mod doctor;
 mod exports;
 mod fixtures;
 mod inheritance;
+mod logging;
 mod package;
 mod parsers;
 mod report;

@@ -71,6 +71,7 @@ impl Sandbox {
             "SUDO_UID",
             "SUDO_GID",
             "SUDO_USER",
+            "TRACYD_LOG",
             "DEBUGINFOD_URLS",
             "DEBUGINFOD_CACHE_PATH",
         ] {

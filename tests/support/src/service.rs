@@ -10,7 +10,7 @@ use serde_json::Value;
 use crate::{Output, Process, Sandbox, Session, wait_for};
 
 /// The shell is the namespace's init, and outlives the service.
-const START: &str = r#""$0" serve --config tracyd.toml --state-dir state & echo "service $!"; wait $!
+const START: &str = r#""$0" serve "$@" --config tracyd.toml --state-dir state & echo "service $!"; wait $!
     echo "status $?"; while :; do sleep 1000; done"#;
 
 pub struct Service<'a> {
@@ -26,12 +26,24 @@ pub struct Service<'a> {
 impl<'a> Service<'a> {
     #[track_caller]
     pub fn start(binary: impl AsRef<Path>, sandbox: &'a Sandbox, config: &str) -> Self {
+        Self::start_with(binary, sandbox, config, &[])
+    }
+
+    /// Starts it with further options of `serve`.
+    #[track_caller]
+    pub fn start_with(
+        binary: impl AsRef<Path>,
+        sandbox: &'a Sandbox,
+        config: &str,
+        options: &[&str],
+    ) -> Self {
         let binary = sandbox.copy(binary.as_ref());
         fs::write(sandbox.path("tracyd.toml"), config).unwrap();
         let mut command = sandbox.command("unshare");
         command
             .args(["--pid", "--mount-proc", "--kill-child", "sh", "-c", START])
-            .arg(&binary);
+            .arg(&binary)
+            .args(options);
         let process = Process::spawn(command.env_remove("JOURNAL_STREAM"));
         process.wait_for_stderr("tracyd: ready");
         let children = fs::read_to_string(format!("/proc/{0}/task/{0}/children", process.pid()));

@@ -6,6 +6,7 @@
 
 mod marked;
 
+use std::ffi::OsString;
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::process::CommandExt;
 use std::process::{ChildStdin, Command, Stdio};
@@ -14,6 +15,7 @@ use std::{io, mem, thread};
 
 use nix::poll::{PollFd, PollFlags, poll};
 use nix::sys::signal::{SigSet, Signal};
+use tracing::debug;
 use tracyd_sys::preload::MARK_VARIABLE;
 
 use self::marked::MarkedProcesses;
@@ -34,12 +36,17 @@ pub struct ExitHelper {
 
 impl ExitHelper {
     /// Runs `tracyd exit-helper`, which has to call [`main`].
-    pub fn spawn() -> io::Result<Self> {
+    pub fn spawn(log_environment: Vec<(&'static str, OsString)>) -> io::Result<Self> {
         // They are listed here, since the program may start before the exit helper does.
         let older_listeners =
             LocalProcess::open(std::process::id(), &[]).and_then(|own| own.listeners());
         let older_listeners = older_listeners.iter().flatten();
-        // It must survive Ctrl-C, and must not keep the readers of tracyd's output waiting.
+        // A reader of tracyd's output waits for all who hold it, so only a log is worth that.
+        let stderr = match log_environment.is_empty() {
+            true => Stdio::null(),
+            false => Stdio::inherit(),
+        };
+        // A process group of its own lets it survive Ctrl-C.
         let mut child = Command::new("/proc/self/exe")
             .arg0("tracyd")
             .arg("exit-helper")
@@ -48,8 +55,10 @@ impl ExitHelper {
             .current_dir("/")
             .stdin(Stdio::piped())
             .stdout(Stdio::null())
-            .stderr(Stdio::null())
+            .stderr(stderr)
+            .envs(log_environment)
             .spawn()?;
+        debug!("started the exit helper as process {}", child.id());
         Ok(Self {
             pid: child.id(),
             pipe: child.stdin.take(),
@@ -71,6 +80,8 @@ impl ExitHelper {
 pub fn main(owner: u32, older_listeners: Vec<u64>) -> io::Result<()> {
     // It leaves by itself, and `pkill tracyd` must not leave clients waiting for ever.
     SigSet::from_iter([Signal::SIGHUP, Signal::SIGINT, Signal::SIGTERM]).thread_block()?;
+    // A terminal may send this to a background process that logs.
+    SigSet::from(Signal::SIGTTOU).thread_block()?;
     let mut processes = MarkedProcesses::new(owner, older_listeners).map_err(io::Error::other)?;
     let pipe = io::stdin();
     let mut hang_up = [PollFd::new(pipe.as_fd(), PollFlags::POLLIN)];
@@ -82,6 +93,7 @@ pub fn main(owner: u32, older_listeners: Vec<u64>) -> io::Result<()> {
             releaser.release_if_stranded(local);
         })?;
     }
+    debug!("the session has ended, so the exit helper releases the clients that wait");
     // One sweep can miss a process that is just executing, or handing over to a child.
     let mut empty_sweeps = 0;
     while empty_sweeps < 2 {
@@ -96,5 +108,6 @@ pub fn main(owner: u32, older_listeners: Vec<u64>) -> io::Result<()> {
         };
         thread::sleep(SWEEP_INTERVAL);
     }
+    debug!("the exit helper ends, since no process of the session is left");
     Ok(())
 }

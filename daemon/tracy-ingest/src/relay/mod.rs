@@ -15,6 +15,7 @@ use std::os::unix::net::UnixStream;
 use std::time::{Duration, Instant};
 
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
+use tracing::debug;
 use tracyd_protocol::{Decoder, FrameReader, Item, OnDemand, Query, Version};
 use tracyd_sys::process::PidFd;
 
@@ -218,6 +219,11 @@ impl Relay {
         while let Some((_, socket)) = self.newcomers.pop_front_if(is_due) {
             let feed = (stream.prologue.clone()).unwrap_or_else(|| stream.midway(&self.greeting));
             self.last_subscriber += 1;
+            let from_start = stream.prologue.is_some();
+            debug!(
+                from_start,
+                "subscriber {} joins the relay", self.last_subscriber
+            );
             stream
                 .subscribers
                 .push(Subscriber::new(self.last_subscriber, socket, feed));
@@ -239,7 +245,8 @@ impl Relay {
         if backlogs.clone().sum::<usize>() > MAX_BACKLOG_BYTES
             && let Some((slowest, _)) = backlogs.enumerate().max_by_key(|&(_, backlog)| backlog)
         {
-            stream.subscribers.remove(slowest);
+            let id = stream.subscribers.remove(slowest).id;
+            debug!("cut off subscriber {id}, which is the furthest behind");
         }
     }
 
@@ -266,6 +273,7 @@ impl Relay {
         let Some(client) = self.client.take() else {
             return;
         };
+        debug!("the relay disconnects from its Tracy client");
         self.stream.queries.push(Query::Terminate);
         self.stream.queries.send(&client);
         self.newcomers.clear();

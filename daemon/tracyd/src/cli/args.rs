@@ -5,7 +5,7 @@ use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use clap::{Args, Parser, Subcommand, value_parser};
+use clap::{ArgAction, Args, Parser, Subcommand, value_parser};
 use tracyd_common::options::ClientMode;
 use tracyd_common::units::{parse_duration, parse_size};
 use tracyd_control::{DEFAULT_RATE, MAX_RATE, MIN_BUDGET};
@@ -19,6 +19,9 @@ use super::report::{DiffOptions, ReportOptions};
 pub struct Cli {
     #[command(subcommand)]
     pub command: Command,
+    /// Log what tracyd does; -vv for more. A filter in TRACYD_LOG overrides it
+    #[arg(short, long, global = true, action = ArgAction::Count, display_order = 900)]
+    pub verbose: u8,
 }
 
 #[derive(Debug, Subcommand)]

@@ -6,6 +6,7 @@ use std::os::unix::net::UnixStream;
 use std::path::PathBuf;
 
 use anyhow::{Context, Result, bail};
+use tracing::debug;
 use tracyd_control::{Call, DEFAULT_SOCKET, Reply, proof};
 use tracyd_sys::ipc::{self, Receiver, Sender};
 
@@ -24,13 +25,17 @@ impl ServiceConnection {
     pub fn to_service() -> Result<Option<Self>> {
         let path = socket_path();
         match UnixStream::connect(&path) {
-            Ok(socket) => Ok(Some(Self::new(socket))),
+            Ok(socket) => {
+                debug!("connected to the service at {}", path.display());
+                Ok(Some(Self::new(socket)))
+            }
             Err(error)
                 if matches!(
                     error.kind(),
                     ErrorKind::NotFound | ErrorKind::ConnectionRefused
                 ) =>
             {
+                debug!("no service listens at {}: {error}", path.display());
                 Ok(None)
             }
             Err(error) => Err(error)
@@ -50,6 +55,7 @@ impl ServiceConnection {
     }
 
     pub fn call(&mut self, call: &Call, descriptors: &[BorrowedFd]) -> Result<()> {
+        debug!("calling {} on the service", call.method());
         // A service that refuses at once has left its reason.
         self.sender.send_with(call, descriptors).or_else(|error| {
             self.next()

@@ -129,6 +129,7 @@ fn public_command() -> Command {
     let shown = all.get_subcommands().filter(|it| !it.is_hide_set());
     Command::new("tracyd")
         .version(env!("CARGO_PKG_VERSION"))
+        .args(all.get_arguments().cloned())
         .subcommands(shown.cloned())
 }
 

@@ -31,11 +31,12 @@ use tracyd_tracy_ingest::exit_helper;
 
 use self::args::{Cli, Command};
 use self::terminal::say;
+use crate::logging::{self, Process};
 use crate::worker;
 
 pub fn main() -> ExitCode {
     let cli = Cli::from_arg_matches(&help::command().get_matches());
-    match execute(cli.unwrap_or_else(|error| error.exit()).command) {
+    match execute(cli.unwrap_or_else(|error| error.exit())) {
         Ok(code) => code,
         Err(error) if error.is::<output::ReaderLeft>() => ExitCode::SUCCESS,
         Err(error) => {
@@ -45,7 +46,13 @@ pub fn main() -> ExitCode {
     }
 }
 
-fn execute(command: Command) -> Result<ExitCode> {
+fn execute(Cli { command, verbose }: Cli) -> Result<ExitCode> {
+    let process = match command {
+        Command::Serve { check: false, .. } => Process::Service,
+        Command::Worker => Process::Worker,
+        _ => Process::Command,
+    };
+    logging::init(process, verbose)?;
     match command {
         Command::Run { options, command } => return record::run(&options, &command),
         Command::Attach { options, subject } => record::attach(&options, &subject)?,
@@ -85,6 +92,7 @@ fn execute(command: Command) -> Result<ExitCode> {
                 socket,
                 state_directory: state_dir,
                 address: listen,
+                worker_environment: logging::child_environment(),
             })?;
         }
         Command::Status { json } => manage::status(json)?,

@@ -8,6 +8,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use nix::fcntl::OFlag;
+use tracing::debug;
 use tracyd_common::text::printable_json;
 use tracyd_sys::user::Owner;
 
@@ -102,8 +103,10 @@ impl AsFd for ReservedFile {
 
 impl Drop for ReservedFile {
     fn drop(&mut self) {
-        if self.remove_on_drop {
-            let _ = fs::remove_file(&self.path);
+        if self.remove_on_drop
+            && let Err(error) = fs::remove_file(&self.path)
+        {
+            debug!("cannot remove {}: {error}", self.path.display());
         }
     }
 }
@@ -179,6 +182,7 @@ pub fn write_result(
             Box::new(io::stdout().lock())
         } else {
             let owner = Owner::of_command().map_err(io::Error::other)?;
+            debug!("writing {}", path.display());
             let file = open_for(&owner, path, OFlag::empty(), 0o666)?;
             claim(&file).map_err(io::Error::other)?;
             if file.metadata()?.is_file() {

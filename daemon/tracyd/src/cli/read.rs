@@ -5,6 +5,7 @@ use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
+use tracing::debug;
 use tracyd_recording::Recording;
 
 use super::terminal::say;
@@ -33,6 +34,7 @@ pub(super) fn with_recording<T>(
         Ok(Recording::open(File::open(path)?)?)
     })();
     let recording = opened.with_context(|| format!("cannot read {name}"))?;
+    debug!("opened {name}, with {} events", recording.totals().events);
     let warn = |skip: usize| {
         let warnings = recording.warnings();
         warnings

@@ -9,6 +9,7 @@ use std::time::Instant;
 
 use anyhow::{Context, Result};
 use nix::libc::EPERM;
+use tracing::debug;
 use tracyd_common::options::ClientMode;
 use tracyd_control::DEFAULT_ADDRESS;
 use tracyd_control::select::{Cgroup, Selection};
@@ -22,13 +23,14 @@ use super::args::{RecordOptions, Subject};
 use super::output::write_result;
 use super::recorder::{Ended, Recorder};
 use super::terminal::say;
+use crate::logging;
 
 pub fn run(options: &RecordOptions, words: &[OsString]) -> Result<ExitCode> {
     let owner = Owner::of_command()?;
     let changes_user = owner.other().is_some();
     let program = Path::new(&words[0]);
     let exit_helper = (options.client != ClientMode::Off)
-        .then(ExitHelper::spawn)
+        .then(|| ExitHelper::spawn(logging::child_environment()))
         .transpose();
     let exit_helper = exit_helper
         .context("cannot start the helper that releases Tracy clients; use --client off")?;
@@ -64,6 +66,7 @@ pub fn run(options: &RecordOptions, words: &[OsString]) -> Result<ExitCode> {
             return Ok(ExitCode::from(status));
         }
     };
+    debug!("started {program} as process {}", child.pid);
     let began = Instant::now();
     recorder.begin()?;
     if options.background {
@@ -109,6 +112,7 @@ pub fn run(options: &RecordOptions, words: &[OsString]) -> Result<ExitCode> {
     let status = child
         .wait()
         .context("cannot get the program's exit status")?;
+    debug!("{program} has ended with {status}");
     saved?;
     if has_failed {
         return Ok(ExitCode::FAILURE);

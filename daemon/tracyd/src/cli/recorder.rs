@@ -10,6 +10,7 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
+use tracing::debug;
 use tracyd_control::select::Selection;
 use tracyd_control::{Call, Job, MAX_PROCESSES, Reply, SessionCommand};
 use tracyd_sys::ipc::Sender;
@@ -69,6 +70,7 @@ impl Recorder {
              their parent, or use --unit or --cgroup",
             selection.processes.len()
         );
+        debug!(pids = ?selection.pids(), how = ?selection.how, "profiling {}", selection.name);
         let signals = StopSignals::catch()?;
         let has_file = options.output.is_some() || !(options.no_output || options.background);
         let reserved = has_file
@@ -106,6 +108,7 @@ impl Recorder {
             begun = StartedSession::wait(connection, &signals)?;
         }
         if begun.is_none() {
+            debug!("the session runs standalone, in this process");
             let connection = start_here(job, selection.pids(), listener, owner, exit_helper)?;
             begun = StartedSession::wait(connection, &signals)?;
         }
@@ -115,6 +118,11 @@ impl Recorder {
             session,
             shared_address,
         } = begun.context("the session ended before it had started")?;
+        if let Some(id) = session {
+            debug!(
+                "the session runs in the service as number {id}; `tracyd -v serve` logs its work"
+            );
+        }
         address.shared = shared_address;
         Ok(Self {
             commands,
@@ -131,6 +139,9 @@ impl Recorder {
     pub fn begin(&mut self) -> Result<()> {
         self.output = self.reserved.take().map(ReservedFile::commit).transpose()?;
         let file = self.output.as_ref().map(|(file, _)| file.as_fd());
+        if let Some((_, path)) = &self.output {
+            debug!("recording to {}", path.display());
+        }
         // If the session has gone, its last reply says why.
         let _ = self
             .commands
@@ -175,6 +186,7 @@ impl Recorder {
                 let _ = self.commands.send(&SessionCommand::Progress {});
             }
             if let Some(stop) = self.signals.wait(Duration::ZERO) {
+                debug!("got signal {}", stop.signal);
                 ended.stop = Some(stop);
                 ensure!(
                     stopping_since.is_none_or(|since| since.elapsed() < GIVE_UP_DELAY),

@@ -7,6 +7,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex, mpsc};
 use std::thread::{self, JoinHandle};
 
+use tracing::debug;
 use tracyd_common::notifier::Notifier;
 use tracyd_control::{Reply, SessionCommand};
 use tracyd_sys::ipc::{self, Receiver};
@@ -49,7 +50,8 @@ impl Caller {
                     );
                     let _ = sender.send(&Reply::Notice { text });
                 }
-                if sender.send(&reply).is_err()
+                let report = |error: &io::Error| debug!("cannot reply to the caller: {error}");
+                if sender.send(&reply).inspect_err(report).is_err()
                     || matches!(reply, Reply::Done {} | Reply::Failed { .. })
                 {
                     break;

@@ -12,6 +12,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
+use tracing::debug;
 use tracyd_broker::{Broker, RingFds};
 use tracyd_capture::{Capture, DebugFiles, Merge, PerfOnly};
 use tracyd_common::notifier::Notifier;
@@ -84,7 +85,14 @@ impl Session {
                 Some(remark),
             ),
         };
+        let how = if remark.is_some() {
+            "in perf-only mode"
+        } else {
+            "with probes"
+        };
+        debug!("sampling {how}, every {period_ns} ns");
         let tasks = merge.follow(&*broker, &pids)?;
+        debug!(threads = tasks.len(), "following processes {pids:?}");
         let oldest = tasks.iter().map(|task| task.process_start_time).min();
         let oldest = oldest.or((job.selection == Selected::Rule).then_some(start));
         let oldest = oldest
@@ -180,6 +188,7 @@ impl Session {
     }
 
     fn follow(&self, pids: Vec<u32>) {
+        debug!("also following processes {pids:?}");
         self.capture.follow(pids);
     }
 
@@ -207,8 +216,10 @@ impl Session {
     /// Ends the recording and closes its file. Viewers go on until their server is finished too.
     fn finish(self, clients_released: impl FnOnce()) -> (tracyd_tracy_server::Server, Result<()>) {
         // Clients come first, since their events wait for the kernel's word on new threads.
+        debug!("draining the Tracy clients");
         self.clients.finish();
         clients_released();
+        debug!("finishing capture and symbolization");
         self.capture.finish();
         (self.viewers, self.recording.finish().map_err(Into::into))
     }

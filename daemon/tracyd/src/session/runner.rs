@@ -8,6 +8,7 @@ use std::sync::{Arc, mpsc};
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, anyhow, ensure};
+use tracing::{debug, trace};
 use tracyd_capture::MAX_STALL;
 use tracyd_control::worker::RULE_LINGER;
 use tracyd_control::{Progress, Reply, Selected, SessionCommand};
@@ -77,6 +78,9 @@ impl SessionRunner<'_> {
             shared_address: self.shared_address,
         });
         let recorded = self.record(&mut session, &mut crashes);
+        if let Ok(reason) = &recorded {
+            debug!("the session ends, since {reason}");
+        }
         let recording = session.recording().clone();
         if let Some(supervisor) = &mut self.supervisor {
             supervisor.ending();
@@ -88,6 +92,7 @@ impl SessionRunner<'_> {
             supervisor.ended(&recording);
         }
         let file_error = saved.err().map(|error| format!("{error:#}"));
+        debug!(?file_error, "the recording is finished");
         if let Some((log, error)) = log.zip(file_error.as_ref()) {
             log.tell(&format!("its file is incomplete: {error}"));
         }
@@ -100,7 +105,7 @@ impl SessionRunner<'_> {
     }
 
     /// Returns when the processes have exited, when the time is up, or on an order.
-    fn record(&mut self, session: &mut Session, crashes: &mut Crashes) -> Result<()> {
+    fn record(&mut self, session: &mut Session, crashes: &mut Crashes) -> Result<&'static str> {
         let job = session.job().clone();
         let linger = match job.selection {
             Selected::Rule => RULE_LINGER,
@@ -121,7 +126,7 @@ impl SessionRunner<'_> {
                 Ok(
                     Input::Caller(None | Some((SessionCommand::Stop {}, _)))
                     | Input::Service(None | Some((SessionCommand::Stop {}, _))),
-                ) => return Ok(()),
+                ) => return Ok("it was told to stop"),
                 Ok(Input::Caller(Some((SessionCommand::Begin {}, mut descriptors))))
                     if began.is_none() =>
                 {
@@ -142,7 +147,7 @@ impl SessionRunner<'_> {
                 Ok(Input::Caller(Some(_))) | Err(_) => {}
             }
             if began.is_some_and(|began| began.elapsed() >= duration) {
-                return Ok(());
+                return Ok("its time is up");
             }
             if Instant::now() < next_tick {
                 continue;
@@ -166,13 +171,14 @@ impl SessionRunner<'_> {
             if session.refresh() || began.is_none() {
                 last_alive = Instant::now();
             } else if last_alive.elapsed() >= linger {
-                return Ok(());
+                return Ok("its processes have exited");
             }
         }
     }
 
     fn tell_crashes(&mut self, recording: &Recording, crashes: &mut Crashes) {
         while let Some(crash) = crashes.new.next(recording) {
+            debug!(ending = ?crash.ending, "a process has crashed by signal {}", crash.signal);
             if let Some(caller) = &self.caller {
                 let report = CrashReport::of(recording, &crash);
                 let is_routine = report.is_routine && !crashes.named.contains(&report.pid);
@@ -219,6 +225,7 @@ fn handle_service_command(
     descriptors: Vec<OwnedFd>,
     saves: &Arc<()>,
 ) {
+    trace!("the service sent {command:?}");
     let mut descriptors = descriptors.into_iter();
     match (command, descriptors.next(), descriptors.next()) {
         (SessionCommand::Follow { pids }, ..) => session.follow(pids),
@@ -244,6 +251,7 @@ fn save(recording: &Recording, file: File, asker: OwnedFd, saves: &Arc<()>) {
     // The file may be on a slow disk.
     std::thread::spawn(move || {
         let saved = recording.save_to(file).map_err(Into::into);
+        debug!(?saved, "finished saving the history");
         drop(ticket);
         let _ = asker.send(&Reply::from(saved));
     });

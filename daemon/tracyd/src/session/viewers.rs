@@ -6,6 +6,7 @@ use std::sync::Arc;
 use std::time::{Duration, UNIX_EPOCH};
 
 use anyhow::{Context, Result};
+use tracing::debug;
 use tracyd_common::notifier::Notifier;
 use tracyd_recording::Recording;
 use tracyd_sys::user::Owner;
@@ -29,7 +30,11 @@ pub fn serve_viewers(
 ) -> Result<tracyd_tracy_server::Server> {
     let start = UNIX_EPOCH + Duration::from_nanos(recording.info().start_unix_ns);
     let options = tracyd_tracy_server::Options {
-        allows: audience,
+        allows: Arc::new(move |uid| {
+            let is_allowed = audience(uid);
+            debug!(is_allowed, "user {uid} connects a viewer");
+            is_allowed
+        }),
         sources: Arc::new(move |path| {
             let (text, metadata) = read_source(path)?;
             (metadata.modified().ok()? <= start).then_some(text)

@@ -18,6 +18,7 @@ use std::sync::Arc;
 use anyhow::{Context, Result};
 use nix::sys::resource::{Resource, setrlimit};
 use nix::sys::signal::{SigSet, Signal};
+use tracing::debug;
 use tracyd_broker::{Broker, BrokerClient, RingFds};
 use tracyd_capture::{DebugFiles, snapshot};
 use tracyd_control::Reply;
@@ -38,6 +39,8 @@ pub fn main() -> Result<()> {
         Signal::SIGTERM,
         Signal::SIGHUP,
         Signal::SIGXFSZ,
+        // A terminal may send this to a background process that logs.
+        Signal::SIGTTOU,
     ])
     .thread_block()?;
     keep_little_free_memory();
@@ -61,6 +64,10 @@ pub fn main() -> Result<()> {
     // That role has a stricter filter.
     if !matches!(worker_config.role, Role::Reference) {
         seccomp::restrict_to_work()?;
+        debug!(
+            "this worker now runs as user {}, without privilege",
+            worker_config.account.uid
+        );
     }
 
     let mut descriptors = descriptors.into_iter();

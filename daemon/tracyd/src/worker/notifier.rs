@@ -1,5 +1,6 @@
 //! Sends a worker's notices to the service's log.
 
+use tracing::debug;
 use tracyd_common::notifier::Notifier;
 use tracyd_control::worker::WorkerEvent;
 use tracyd_sys::ipc::Sender;
@@ -9,7 +10,9 @@ pub struct ToService(pub Sender);
 
 impl Notifier for ToService {
     fn tell(&self, text: &str) {
-        let _ = self.0.send(&WorkerEvent::Notice { text: text.into() });
+        if let Err(error) = self.0.send(&WorkerEvent::Notice { text: text.into() }) {
+            debug!("cannot pass a notice to the service ({error}): {text}");
+        }
     }
 
     fn ask(&self, _question: &str) -> Option<bool> {

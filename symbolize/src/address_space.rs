@@ -4,8 +4,8 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use crate::Image;
 use crate::address::{FileOffset, ModuleOffset, ProcessAddress};
+use crate::elf::Image;
 
 /// A range of executable memory. `M` is the caller's name for its module.
 #[derive(Clone, Debug)]

@@ -1,15 +1,17 @@
 //! An image's call frame information: `.eh_frame`, then `.debug_frame`.
 
 use std::ops::Range;
-use std::sync::OnceLock;
 
 use gimli::{
     BaseAddresses, CieOrFde, DebugFrame, EhFrame, EhFrameHdr, EndianSlice, LittleEndian,
     UnwindContext, UnwindExpression, UnwindSection, UnwindTableRow,
 };
 
-use crate::image::Limit;
-use crate::{Error, Image, Result};
+use crate::arch::MachineCode;
+use crate::elf::{Derived, Image};
+use crate::error::{Error, Result};
+use crate::limit::Limit;
+use crate::runtimes::RUNTIMES;
 
 const TABLE: Limit = Limit::new("unwind tables", 256 << 20);
 /// Finding a row runs an entry from its start, on the capture path.
@@ -17,57 +19,53 @@ const ENTRY: Limit = Limit::new("one unwind entry", 256 << 10);
 const ADDRESS_SIZE: u8 = 8;
 
 pub(crate) type Bytes<'a> = EndianSlice<'a, LittleEndian>;
-pub(crate) type Row = UnwindTableRow<usize>;
 type Fde<'a> = gimli::FrameDescriptionEntry<Bytes<'a>>;
 
 /// The tables could not be read, or make no sense where they were needed.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct BadTable;
 
-#[derive(Default)]
-pub(crate) struct Tables {
-    eh_frame: OnceLock<Result<Option<Table>>>,
-    debug_frame: OnceLock<Result<Option<Table>>>,
+struct EhFrameTable(Result<Option<Table>>);
+
+impl Derived for EhFrameTable {
+    fn read(image: &Image) -> Self {
+        Self(Table::eh_frame(image))
+    }
 }
 
-impl Image {
-    /// The entry that covers `address`. `.debug_frame` is read only when `.eh_frame` has none.
-    pub(crate) fn unwind_entry(
-        &self,
-        address: u64,
-    ) -> std::result::Result<Option<Entry<'_>>, BadTable> {
-        fn find(
-            table: &Result<Option<Table>>,
-            address: u64,
-        ) -> std::result::Result<Option<Entry<'_>>, BadTable> {
-            match table {
-                Ok(Some(table)) => table.find(address).map_err(|_| BadTable),
-                Ok(None) => Ok(None),
-                Err(_) => Err(BadTable),
-            }
-        }
-        let first = find(
-            self.tables.eh_frame.get_or_init(|| Table::eh_frame(self)),
-            address,
-        );
-        if let Ok(Some(_)) = first {
-            return first;
-        }
-        match find(
-            self.tables
-                .debug_frame
-                .get_or_init(|| Table::debug_frame(self)),
-            address,
-        ) {
-            Ok(None) => first,
-            second => second,
-        }
-    }
+struct DebugFrameTable(Result<Option<Table>>);
 
-    /// The extent of the function at `address`, as the unwind tables have it.
-    pub(crate) fn function_range(&self, address: u64) -> Option<Range<u64>> {
-        let fde = self.unwind_entry(address).ok()??.fde;
-        Some(fde.initial_address()..fde.end_address())
+impl Derived for DebugFrameTable {
+    fn read(image: &Image) -> Self {
+        Self(Table::debug_frame(image))
+    }
+}
+
+type Found<'a> = std::result::Result<Option<Entry<'a>>, BadTable>;
+
+/// Returns the entry that covers `address`. `.debug_frame` is read only if `.eh_frame` has none.
+pub(crate) fn entry(image: &Image, address: u64) -> Found<'_> {
+    let first = find_in(&image.derived::<EhFrameTable>().0, address);
+    if let Ok(Some(_)) = first {
+        return first;
+    }
+    match find_in(&image.derived::<DebugFrameTable>().0, address) {
+        Ok(None) => first,
+        second => second,
+    }
+}
+
+/// Returns the extent of the function at `address`, as the unwind tables have it.
+pub(crate) fn function_range(image: &Image, address: u64) -> Option<Range<u64>> {
+    let fde = entry(image, address).ok()??.fde;
+    Some(fde.initial_address()..fde.end_address())
+}
+
+fn find_in(table: &Result<Option<Table>>, address: u64) -> Found<'_> {
+    match table {
+        Ok(Some(table)) => table.find(address).map_err(|_| BadTable),
+        Ok(None) => Ok(None),
+        Err(_) => Err(BadTable),
     }
 }
 
@@ -78,7 +76,11 @@ pub(crate) struct Entry<'a> {
 }
 
 impl<'a> Entry<'a> {
-    pub fn row<'c>(&self, context: &'c mut UnwindContext<usize>, address: u64) -> Option<&'c Row> {
+    pub fn row<'c>(
+        &self,
+        context: &'c mut UnwindContext<usize>,
+        address: u64,
+    ) -> Option<&'c UnwindTableRow<usize>> {
         let (table, fde) = (self.table, &self.fde);
         match table.format {
             Format::EhFrame => {
@@ -139,8 +141,8 @@ impl Table {
     }
 
     fn debug_frame(image: &Image) -> Result<Option<Self>> {
-        // Go's has no rule for the frame pointer, nor for the functions that switch stacks.
-        let Some(section) = image.section(".debug_frame").filter(|_| !image.is_go()) else {
+        let is_unusable = || RUNTIMES.iter().any(|it| it.has_unusable_debug_frame(image));
+        let Some(section) = image.section(".debug_frame").filter(|_| !is_unusable()) else {
             return Ok(None);
         };
         let bytes = image.read_section(section, TABLE)?;

@@ -14,9 +14,9 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 
-use crate::Result;
 use crate::address::ProcessAddress;
-use crate::image::Limit;
+use crate::error::Result;
+use crate::limit::Limit;
 
 /// What the functions that are in force may take in memory.
 const FUNCTIONS: Limit = Limit::new("JIT names", 64 << 20);

@@ -15,28 +15,31 @@
 
 mod address;
 mod address_space;
+mod arch;
 mod cfi;
+mod elf;
 mod error;
-mod go;
-mod image;
 mod jit_functions;
+mod limit;
 mod perf_map;
+mod runtimes;
+mod stack;
+mod symbol_table;
 mod symbols;
 mod unwind;
-mod x86_64;
-
-use x86_64 as arch;
 
 pub use address::{FileOffset, ModuleOffset, ProcessAddress};
 pub use address_space::{AddressSpace, Mapping};
 pub use arch::{RegisterWords, Registers};
+pub use elf::{Image, Segment};
 pub use error::{Error, Result};
-pub use image::{Image, Segment};
 pub use jit_functions::{JitFunctions, JitKey};
 pub use perf_map::{MapLine, MapTail, PerfMap};
-pub use symbols::listing::FunctionCode;
-pub use symbols::{DebugFileSource, Resolved, Search, SourceFrame, Symbols, demangle, hex};
-pub use unwind::{End, Frame, MAX_FRAMES, Memory, Unwinder};
+pub use stack::{End, Frame, Memory};
+pub use symbols::{
+    DebugFileSource, FunctionCode, Resolved, Search, SourceFrame, Symbols, demangle, hex,
+};
+pub use unwind::{MAX_FRAMES, Unwinder};
 
 // Images are shared between the capture and naming threads, and the rest moves to them.
 const _: () = {

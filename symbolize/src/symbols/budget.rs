@@ -8,7 +8,7 @@ use std::cell::{Cell, RefCell};
 use std::sync::Arc;
 
 use super::search::{DebugFileSource, Search};
-use crate::{Error, Result};
+use crate::error::{Error, Result};
 
 /// For one lookup. A level of inlining takes under 2 KiB, and a thread has 2 MiB.
 const MAX_STACK_BYTES: usize = 512 << 10;

@@ -8,13 +8,15 @@ use gimli::{Reader as _, SectionId, UnitOffset};
 
 use super::budget::{Budget, REFUSED};
 use super::demangle::{Demangler, MAX_NAME, is_mangled};
+use super::problems::Problems;
 use super::reader::Reader;
+use super::resolved::SourceFrame;
 use super::search::Search;
 use super::split::SplitUnits;
-use super::units::{Sections, Units};
-use super::{Problems, SourceFrame};
-use crate::image::Limit;
-use crate::{Error, Image, Result};
+use super::units::{DwarfSections, Units};
+use crate::elf::Image;
+use crate::error::{Error, Result};
+use crate::limit::Limit;
 
 /// For all of a file's sections together, decompressed.
 const DEBUG_INFO: Limit = Limit::new("debug information", 4 << 30);
@@ -53,7 +55,7 @@ const INDEXED_SECTIONS: [SectionId; 4] = [
     SectionId::DebugMacro,
 ];
 
-impl Sections {
+impl DwarfSections {
     pub fn read(
         file: &Image,
         name_of: fn(SectionId) -> Option<&'static str>,
@@ -125,7 +127,7 @@ pub(super) struct DebugInfo {
 
 impl DebugInfo {
     pub fn load(file: &Image, supplement: Option<&Image>, search: Option<&Search>) -> Result<Self> {
-        let read = |file| Sections::read(file, |id| Some(id.name()), search);
+        let read = |file| DwarfSections::read(file, |id| Some(id.name()), search);
         let budget = Budget::new();
         let units = budget.spend_on(search, || {
             Units::new(read(file)?, supplement.map(read).transpose()?)

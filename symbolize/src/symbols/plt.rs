@@ -6,9 +6,10 @@ use foldhash::HashMap;
 use object::LittleEndian as LE;
 use object::elf::{self, Rela64};
 
-use super::table::RawSymbols;
-use crate::image::{Limit, records};
-use crate::{Image, Result, arch};
+use crate::arch;
+use crate::elf::{Image, RawSymbols, records};
+use crate::error::Result;
+use crate::limit::Limit;
 
 const STUB_SECTIONS: [&str; 4] = [".plt", ".plt.sec", ".plt.got", ".iplt"];
 const RELOCATION_SECTIONS: [&str; 2] = [".rela.plt", ".rela.dyn"];

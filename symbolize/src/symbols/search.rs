@@ -11,9 +11,10 @@ use std::time::Duration;
 
 use gimli::{EndianSlice, LittleEndian, Reader as _};
 
-use super::Problems;
-use crate::image::Limit;
-use crate::{Error, Image, Result};
+use super::problems::Problems;
+use crate::elf::Image;
+use crate::error::{Error, Result};
+use crate::limit::Limit;
 
 const SYSTEM_DIRECTORY: &str = "/usr/lib/debug";
 const LINK: Limit = Limit::new("debug link", 8 << 10);

@@ -10,11 +10,12 @@ use std::path::{Path, PathBuf};
 use addr2line::SplitDwarfLoad;
 use gimli::{Dwarf, DwarfPackage, SectionId};
 
-use super::Problems;
+use super::problems::Problems;
 use super::reader::Reader;
 use super::search::Search;
-use super::units::Sections;
-use crate::{Error, Image, Result};
+use super::units::DwarfSections;
+use crate::elf::Image;
+use crate::error::{Error, Result};
 
 /// A `.dwo` belongs to one unit, but any number may name it.
 const MAX_READS_OF_A_FILE: u32 = 4;
@@ -87,7 +88,7 @@ impl SplitUnits {
 }
 
 fn read_package(file: &Image, search: &Search) -> Result<DwarfPackage<Reader>> {
-    let sections = Sections::read(file, SectionId::dwo_name, Some(search))?;
+    let sections = DwarfSections::read(file, SectionId::dwo_name, Some(search))?;
     DwarfPackage::load(|id| Ok(sections.get(id)), Reader::default())
 }
 
@@ -96,7 +97,7 @@ fn read_object(
     wanted: &SplitDwarfLoad<Reader>,
     search: &Search,
 ) -> Result<Dwarf<Reader>> {
-    let mut dwarf = Sections::read(file, SectionId::dwo_name, Some(search))?.dwarf()?;
+    let mut dwarf = DwarfSections::read(file, SectionId::dwo_name, Some(search))?.dwarf()?;
     dwarf.make_dwo(&wanted.parent);
     let header = dwarf.units().next()?;
     match header.map(|it| dwarf.unit(it)).transpose()? {

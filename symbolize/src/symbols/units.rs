@@ -12,7 +12,7 @@ use gimli::{DebugAbbrev, DebugAbbrevOffset, Dwarf, Reader as _, Section as _, Se
 
 use super::lines;
 use super::reader::Reader;
-use crate::{Error, Result};
+use crate::error::{Error, Result};
 
 const REPEATED_LINES: Error = Error::Malformed("DWARF: too many units share a line table");
 
@@ -25,8 +25,8 @@ const OUTSIDE_REFERENCES: [(gimli::DwAt, gimli::DwForm); 4] = [
 ];
 
 pub(super) struct Units {
-    sections: Sections,
-    supplement: Option<Sections>,
+    sections: DwarfSections,
+    supplement: Option<DwarfSections>,
     /// In the order of the file.
     units: Vec<Unit>,
     /// From `.debug_aranges`, sorted. Each with its unit's index.
@@ -45,7 +45,7 @@ struct Unit {
 }
 
 impl Units {
-    pub fn new(sections: Sections, supplement: Option<Sections>) -> Result<Self> {
+    pub fn new(sections: DwarfSections, supplement: Option<DwarfSections>) -> Result<Self> {
         let dwarf = sections.bare_dwarf();
         let (mut units, mut tables, mut headers) = (Vec::new(), Vec::new(), dwarf.units());
         while let Some(header) = headers.next()? {
@@ -153,9 +153,9 @@ fn address_ranges(dwarf: &Dwarf<Reader>, units: &[Unit]) -> Result<Vec<(Range<u6
 }
 
 /// The sections of one file, in memory.
-pub(super) struct Sections(pub Vec<(SectionId, Arc<[u8]>)>);
+pub(super) struct DwarfSections(pub Vec<(SectionId, Arc<[u8]>)>);
 
-impl Sections {
+impl DwarfSections {
     pub fn get(&self, id: SectionId) -> Reader {
         let found = self.0.iter().find(|(it, _)| *it == id);
         found.map_or_else(Reader::default, |(_, bytes)| Reader::new(bytes.clone()))

@@ -6,11 +6,11 @@ use gimli::{
     Piece, Register, RegisterRule, UnwindContext, UnwindExpression, Value,
 };
 
-use super::Arrival;
 use crate::address::{ModuleOffset, ProcessAddress};
-use crate::arch::{IP, REGISTER_COUNT, SP};
-use crate::cfi::Bytes;
-use crate::{End, Image, Memory, Registers};
+use crate::arch::{REGISTER_COUNT, RETURN_ADDRESS, Registers, SP, UNSTATED_RETURN_ADDRESS};
+use crate::cfi::{self, Bytes};
+use crate::elf::Image;
+use crate::stack::{Arrival, End, Memory};
 
 /// Expressions can loop.
 const MAX_OPERATIONS: u32 = 256;
@@ -52,7 +52,7 @@ impl Row {
         offset: ModuleOffset,
         context: &mut UnwindContext<usize>,
     ) -> Option<Self> {
-        let entry = image.unwind_entry(offset.0).ok()??;
+        let entry = cfi::entry(image, offset.0).ok()??;
         let row = entry.row(context, offset.0)?;
         let is_general = |it: &&(Register, _)| usize::from(it.0.0) < REGISTER_COUNT;
         let registers: Vec<_> = row.registers().filter(is_general).cloned().collect();
@@ -94,9 +94,10 @@ impl Row {
             CfaRule::Expression(expression) => frame.evaluate(expression, None)?,
         };
         let value = |register, rule| frame.recover(Register(register), rule, cfa);
-        let ip = match self.register(Register(IP.into())).ok_or(End::BadTable)? {
+        let stated_ip = self.register(Register(RETURN_ADDRESS.into()));
+        let ip = match stated_ip.or(UNSTATED_RETURN_ADDRESS).ok_or(End::BadTable)? {
             RegisterRule::Undefined => return Err(End::Complete),
-            rule => value(IP.into(), rule)?,
+            rule => value(RETURN_ADDRESS.into(), rule)?,
         };
         let stated_sp = self.register(Register(SP.into()));
         let switches_stack = stated_sp.is_some() || self.is_signal_trampoline;
@@ -109,7 +110,7 @@ impl Row {
         }
         registers.return_to(ip, sp);
         for &(Register(number), ref rule) in &self.registers {
-            if [SP, IP].contains(&(number as u8)) {
+            if [SP, RETURN_ADDRESS].contains(&(number as u8)) {
                 continue;
             }
             match value(number, rule.clone()) {

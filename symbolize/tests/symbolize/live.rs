@@ -84,11 +84,13 @@ impl Steps {
             shadow.advance(&tracee, registers);
             shadow.entering_handler = signal.is_some();
             let (frames, end) = tracee.unwind(registers);
-            let addresses = shadow.callers.iter().rev().map(|&(_, address)| address);
-            let expected: Vec<_> = ([registers.ip()].into_iter().chain(addresses))
-                .filter_map(|address| tracee.space.locate(address))
+            let leaf = [(registers.sp(), registers.ip())];
+            let expected: Vec<_> = (leaf.iter().chain(shadow.callers.iter().rev()))
+                .filter_map(|&(sp, address)| Some((sp, tracee.space.locate(address)?)))
                 .collect();
-            let found: Vec<_> = frames.iter().map(|it| (it.module, it.offset)).collect();
+            let found: Vec<_> = (frames.iter())
+                .map(|it| (it.stack_pointer, (it.module, it.offset)))
+                .collect();
             assert!(
                 expected.starts_with(&found) && (end != End::Complete || found == expected),
                 "{end}: {:?} is {found:x?}, not {expected:x?}",

@@ -280,3 +280,15 @@ fn a_go_stack_follows_frame_pointers_to_goexit() {
     );
     assert_eq!(it.unwind(leaf, &[], &stack), (vec![leaf], End::NoRule));
 }
+
+#[test]
+fn a_frame_pointer_is_trusted_in_an_image_that_holds_v8() {
+    let command = "gcc -shared -nostdlib -Wl,-e,root,--defsym=_ZN2v87Isolate3NewEv=0";
+    let it = Fixture::of(Binary::build(command, "frames.s"));
+    let (leaf, root) = (it.at("spins_without_table"), it.at("root_return"));
+    let stack = [it.at("plain_return"), 0, root];
+    assert_eq!(
+        it.unwind(leaf, &[(RBP, STACK + 8)], &stack),
+        (vec![leaf, root - 1], End::Complete)
+    );
+}

@@ -4,7 +4,7 @@
 use iced_x86::{Instruction, Mnemonic, OpKind, Register};
 
 use super::code::{decode, straight_line_end};
-use crate::Image;
+use crate::arch::common::{Landmark, MachineCode};
 
 const SYSCALL: [u8; 2] = [0x0f, 0x05];
 /// `mov $15, %rax` and `mov $15, %eax`: the number of `rt_sigreturn`.
@@ -12,17 +12,9 @@ const SIGRETURN_NUMBER: [&[u8]; 2] = [&[0x48, 0xc7, 0xc0, 15, 0, 0, 0], &[0xb8, 
 const MAX_CALL: u64 = 8;
 /// How far from the `syscall` of a `clone` its child's code can reach.
 const CLONE_WINDOW: u64 = 48;
-const GO_FUNCTION_ALIGNMENT: u64 = 16;
-
-pub(crate) enum Landmark {
-    /// The first function of a thread.
-    Entry,
-    /// Between the system call of a `clone` and the branch that parts parent from child.
-    AfterClone,
-}
 
 /// What lies at `address`, in code that has no unwind tables.
-pub(crate) fn landmark(image: &Image, address: u64) -> Option<Landmark> {
+pub(crate) fn landmark(image: &dyn MachineCode, address: u64) -> Option<Landmark> {
     if in_program_entry(image, address) {
         return Some(Landmark::Entry);
     }
@@ -41,7 +33,7 @@ pub(crate) fn landmark(image: &Image, address: u64) -> Option<Landmark> {
 
 /// Some linkers give a library an entry point that is just its first function. A real one begins
 /// by clearing the frame pointer or by passing on the initial stack.
-pub(crate) fn in_program_entry(image: &Image, address: u64) -> bool {
+pub(crate) fn in_program_entry(image: &dyn MachineCode, address: u64) -> bool {
     let entry = image.entry_point();
     if address < entry || address >= straight_line_end(image, entry) {
         return false;
@@ -85,22 +77,8 @@ fn is(instruction: &Instruction, mnemonic: Mnemonic, first: Register, second: Re
     instruction.mnemonic() == mnemonic && operand(0) == Some(first) && operand(1) == Some(second)
 }
 
-/// Whether a return address is in `runtime.goexit` or `runtime.mstart`, the roots of Go's stacks.
-/// Its tables do not mark them, but no other Go function makes a call without a frame.
-pub(crate) fn go_top_frame(image: &Image, return_address: u64) -> bool {
-    let into_function = return_address % GO_FUNCTION_ALIGNMENT;
-    if !matches!(into_function, 1 | 5) || !image.is_go() {
-        return false;
-    }
-    let code = image.code((return_address - into_function).wrapping_sub(1), 8);
-    matches!(
-        (into_function, code.as_slice()),
-        (1, [_, 0x90, 0xe8, _, _, _, _, 0x90]) | (5, [0xcc, 0xe8, _, _, _, _, 0xc3, 0xcc])
-    )
-}
-
 /// Whether `address` is at either instruction of a signal trampoline.
-pub(crate) fn returns_from_signal(image: &Image, address: u64) -> bool {
+pub(crate) fn returns_from_signal(image: &dyn MachineCode, address: u64) -> bool {
     let after = image.code(address, 16);
     if after.starts_with(&SYSCALL) {
         let before = image.code_before(address, 8);
@@ -113,7 +91,7 @@ pub(crate) fn returns_from_signal(image: &Image, address: u64) -> bool {
 }
 
 /// Whether the bytes before `address` are a call.
-pub(crate) fn follows_call(image: &Image, address: u64) -> bool {
+pub(crate) fn follows_call(image: &dyn MachineCode, address: u64) -> bool {
     let code = image.code_before(address, MAX_CALL);
     (0..code.len()).any(|skipped| {
         let code = &code[skipped..];

@@ -12,26 +12,32 @@ use std::collections::VecDeque;
 use iced_x86::{Code, Instruction, InstructionInfoFactory, Mnemonic};
 
 use super::code::{MAX_INSTRUCTION, decode, ends_path, jump_slot};
-use super::path::{CodeRule, Path, WORD, register_operand};
-use super::{FP, SP};
-use crate::Image;
+use super::path::{Path, WORD, register_operand};
+use super::registers::{FP, SP};
+use super::step::Step;
+use crate::arch::common::{CodeRule, MachineCode};
 
 const MAX_INSTRUCTIONS: usize = 2000;
-const MAX_HELPERS: usize = 16;
+const MAX_CALLEES: usize = 16;
 const READ_AHEAD: u64 = 1024;
 const DIRECT_CALL: u64 = 5;
 /// `push slot(%rip)`, as the head of a PLT has before it jumps to the dynamic linker.
 const PUSH_SLOT: [u8; 2] = [0xff, 0x35];
 
 /// The rule for a thread that will go on at `address`, if its code shows one.
-pub(crate) fn rule_from_code(image: &Image, address: u64, after_call: bool) -> Option<CodeRule> {
+pub(crate) fn rule_from_code(
+    image: &dyn MachineCode,
+    address: u64,
+    after_call: bool,
+    function_start: impl FnOnce() -> Option<u64>,
+) -> Option<CodeRule<Step>> {
     let (mut without_frame_pointer, mut by_tail_call) = (None, None);
-    let mut by_return = |mut helpers: Helpers| {
+    let mut by_return = |mut callees: Callees| {
         let mut start = Path::new(address);
         if after_call {
-            start.call(helpers.returns(image, direct_callee(image, address)));
+            start.call(callees.returns(image, direct_callee(image, address)));
         }
-        explore(image, start, &mut helpers, |path, instruction| {
+        explore(image, start, &mut callees, |path, instruction| {
             if by_tail_call.is_none() && path.may_call_through(instruction) {
                 by_tail_call = path.finish(0);
             }
@@ -45,8 +51,8 @@ pub(crate) fn rule_from_code(image: &Image, address: u64, after_call: bool) -> O
         })
     };
     let by_prologue = || {
-        let start = Path::new(image.function_start(address.wrapping_sub(after_call.into()))?);
-        let step = explore(image, start, &mut Helpers::new(0), |path, instruction| {
+        let start = Path::new(function_start()?);
+        let step = explore(image, start, &mut Callees::new(0), |path, instruction| {
             let is_there = match after_call {
                 true => instruction.next_ip() == address,
                 false => instruction.ip() == address,
@@ -56,26 +62,26 @@ pub(crate) fn rule_from_code(image: &Image, address: u64, after_call: bool) -> O
         let base_slot = None;
         Some(CodeRule { step, base_slot })
     };
-    (by_return(Helpers::new(0)).or_else(by_prologue))
-        .or_else(|| by_return(Helpers::new(MAX_HELPERS)))
+    (by_return(Callees::new(0)).or_else(by_prologue))
+        .or_else(|| by_return(Callees::new(MAX_CALLEES)))
         .or(without_frame_pointer)
         .or(by_tail_call)
 }
 
 /// Assembly calls its own routines without making a frame. That looks like a path that has run past
 /// a call that never returns, unless the routine is seen to return.
-struct Helpers {
+struct Callees {
     known: Vec<(u64, bool)>,
-    most: usize,
+    limit: usize,
 }
 
-impl Helpers {
-    fn new(most: usize) -> Self {
+impl Callees {
+    fn new(limit: usize) -> Self {
         let known = Vec::new();
-        Self { known, most }
+        Self { known, limit }
     }
 
-    fn returns(&mut self, image: &Image, function: Option<u64>) -> bool {
+    fn returns(&mut self, image: &dyn MachineCode, function: Option<u64>) -> bool {
         let Some(function) = function else {
             return false;
         };
@@ -83,7 +89,7 @@ impl Helpers {
             return returns;
         }
         let index = self.known.len();
-        if index == self.most {
+        if index == self.limit {
             return false;
         }
         self.known.push((function, false));
@@ -96,7 +102,7 @@ impl Helpers {
 }
 
 /// The function that returns to `address`, if the call names it.
-fn direct_callee(image: &Image, address: u64) -> Option<u64> {
+fn direct_callee(image: &dyn MachineCode, address: u64) -> Option<u64> {
     let code = image.code_before(address, DIRECT_CALL);
     let call = decode(&code, address.wrapping_sub(DIRECT_CALL)).next()?;
     (call.is_call_near() && call.next_ip() == address).then(|| call.near_branch_target())
@@ -105,9 +111,9 @@ fn direct_callee(image: &Image, address: u64) -> Option<u64> {
 /// Follows the branches from `start`, until `visit` makes something of an instruction and the state
 /// before it.
 fn explore<T>(
-    image: &Image,
+    image: &dyn MachineCode,
     start: Path,
-    helpers: &mut Helpers,
+    callees: &mut Callees,
     mut visit: impl FnMut(&Path, &Instruction) -> Option<T>,
 ) -> Option<T> {
     let mut text = Text {
@@ -136,7 +142,7 @@ fn explore<T>(
                 break;
             } else if instruction.is_call_near() || instruction.is_call_near_indirect() {
                 let callee = Some(instruction.near_branch_target()).filter(|&it| it != 0);
-                path.call(helpers.returns(image, callee));
+                path.call(callees.returns(image, callee));
                 paths.push_back(path);
                 break;
             } else if instruction.is_jcc_short_or_near() {
@@ -152,7 +158,7 @@ fn explore<T>(
 }
 
 /// For a return or a tail call, the bytes that then lie on top of the return address.
-fn leaves_function(image: &Image, instruction: &Instruction) -> Option<i64> {
+fn leaves_function(image: &dyn MachineCode, instruction: &Instruction) -> Option<i64> {
     if jump_slot(instruction).is_some() {
         let binds_lazily = image
             .code_before(instruction.ip(), 6)
@@ -163,7 +169,7 @@ fn leaves_function(image: &Image, instruction: &Instruction) -> Option<i64> {
 }
 
 struct Text<'a> {
-    image: &'a Image,
+    image: &'a dyn MachineCode,
     start: u64,
     bytes: Vec<u8>,
 }

@@ -1,15 +1,23 @@
-use super::WORD;
+//! The registers, and the two layouts in which they are saved: signal frames and frame records.
+
+use gimli::RegisterRule;
+
+use super::abi::WORD;
 use crate::address::ProcessAddress;
-use crate::{End, Memory};
+use crate::stack::{End, Memory};
 
 pub(crate) const REGISTER_COUNT: usize = 17;
 /// rax, which holds the result of a system call.
-pub(crate) const RESULT: u8 = 0;
-pub(crate) const FP: u8 = 6;
+pub(super) const RESULT: u8 = 0;
+pub(super) const FP: u8 = 6;
 pub(crate) const SP: u8 = 7;
-pub(crate) const IP: u8 = 16;
+pub(super) const IP: u8 = 16;
+/// The column of an unwind table that holds the return address.
+pub(crate) const RETURN_ADDRESS: u8 = IP;
+/// The rule for that column in a row that has none. There is no link register to fall back on.
+pub(crate) const UNSTATED_RETURN_ADDRESS: Option<RegisterRule<usize>> = None;
 /// rbx, rbp and r12 to r15.
-pub(crate) const CALLEE_SAVED: [u8; 6] = [3, FP, 12, 13, 14, 15];
+pub(super) const CALLEE_SAVED: [u8; 6] = [3, FP, 12, 13, 14, 15];
 
 /// Where `uc_mcontext` begins in a `ucontext_t`.
 const MCONTEXT_OFFSET: u64 = 40;
@@ -52,6 +60,16 @@ impl Registers {
     }
 
     #[inline]
+    pub(crate) fn frame_pointer(&self, memory: &impl Memory) -> Result<ProcessAddress, End> {
+        self.read(FP, memory).map(ProcessAddress)
+    }
+
+    /// Returns the result of the system call that the thread has just made.
+    pub(crate) fn syscall_result(&self, memory: &impl Memory) -> Result<u64, End> {
+        self.read(RESULT, memory)
+    }
+
+    #[inline]
     pub(crate) fn read(&self, register: u8, memory: &impl Memory) -> Result<u64, End> {
         let word = *self.words.get(register as usize).ok_or(End::BadTable)?;
         if self.known & (1 << register) == 0 {
@@ -73,7 +91,7 @@ impl Registers {
     }
 
     #[inline]
-    pub(crate) fn set_spilled(&mut self, register: u8, address: ProcessAddress) {
+    pub(super) fn set_spilled(&mut self, register: u8, address: ProcessAddress) {
         self.words[register as usize] = address.0;
         self.known |= 1 << register;
         self.spilled |= 1 << register;
@@ -92,6 +110,28 @@ impl Registers {
             .fold(0, |mask, register| mask | 1 << register);
         self.set(IP, ip.0);
         self.set(SP, sp.0);
+    }
+
+    /// Moves to the caller through the frame record at `record`, unless `is_plausible` refuses its
+    /// return address. A record is the caller's frame pointer, with the return address above it.
+    #[inline]
+    pub(crate) fn return_through_record(
+        &mut self,
+        record: ProcessAddress,
+        memory: &impl Memory,
+        is_plausible: impl FnOnce(ProcessAddress) -> bool,
+    ) -> Result<(), End> {
+        let ip = memory.read_u64(record.wrapping_add(WORD));
+        let ip = ProcessAddress(ip.ok_or(End::StackMissing)?);
+        if !is_plausible(ip) {
+            return Err(End::NoRule);
+        }
+        self.return_to(ip, record.wrapping_add(2 * WORD));
+        for register in CALLEE_SAVED {
+            self.forget(register);
+        }
+        self.set_spilled(FP, record);
+        Ok(())
     }
 
     /// Moves to the code that a signal interrupted, from the trampoline that its handler returns to.

@@ -7,9 +7,10 @@ use object::LittleEndian as LE;
 use object::elf::{self, CompressionHeader64, FileHeader64, SectionHeader64};
 use ruzstd::decoding::{FrameDecoder, StreamingDecoder};
 
-use super::source::{Limit, Source, records, string_at};
+use super::source::{Source, records, string_at};
 use crate::address::FileOffset;
-use crate::{Error, Result};
+use crate::error::{Error, Result};
+use crate::limit::Limit;
 
 const HEADERS: Limit = Limit::new("section headers", 16 << 20);
 const NAMES: Limit = Limit::new("section names", 16 << 20);

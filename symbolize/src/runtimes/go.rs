@@ -1,12 +1,19 @@
-//! Go's own table of functions, which even a stripped program has. It gives each function's name
-//! and, for each instruction, the size of the frame. Go 1.18 and later.
+//! Go, whose programs have no `.eh_frame` and move between stacks.
+//!
+//! Even a stripped program has Go's own table of functions. From Go 1.18 on it gives each
+//! function's name and, for each instruction, the size of the frame.
 
 use std::ops::Range;
 
 use gimli::{EndianSlice, LittleEndian, Reader as _};
 
-use crate::Image;
-use crate::image::{Limit, string_at};
+use super::runtime::{Cursor, Runtime, RuntimeRule};
+use crate::address::{ModuleOffset, ProcessAddress};
+use crate::arch::MachineCode;
+use crate::arch::runtimes::{GO_CODE_UNIT, go_step, is_go_top_frame};
+use crate::elf::{Derived, Image, string_at};
+use crate::limit::Limit;
+use crate::stack::{Arrival, End, Place};
 
 const TABLE: Limit = Limit::new("Go's function table", 256 << 20);
 const SECTIONS: [&str; 2] = [".gopclntab", ".data.rel.ro.gopclntab"];
@@ -19,7 +26,96 @@ const MAX_SIZE_CHANGES: usize = 1 << 16;
 const FLAG_TOP_FRAME: u8 = 1;
 const FLAG_WRITES_SP: u8 = 2;
 
-pub(crate) struct GoTable {
+/// The plug-in for Go.
+pub(super) struct Go;
+
+impl Runtime for Go {
+    fn rule(&self, image: &Image, place: Place) -> Option<RuntimeRule> {
+        let Some(function) = function_at(image, place.lookup()) else {
+            let is_top = place.after_call && is_top_frame(image, place.offset);
+            return is_top.then_some(RuntimeRule::Outermost);
+        };
+        if function.is_outermost() || place.after_call && function.enters_scheduler() {
+            return Some(RuntimeRule::Outermost);
+        }
+        if place.after_call && function.borrows_system_stack() {
+            return Some(RuntimeRule::CallerOnOtherStack);
+        }
+        Some(match function.frame_size(place.lookup().0) {
+            Some(size) if !function.switches_stack() => {
+                RuntimeRule::Step(go_step(size, place.after_call))
+            }
+            _ => RuntimeRule::IgnoreTables,
+        })
+    }
+
+    /// It has no rule for the frame pointer, nor for the functions that switch stacks.
+    fn has_unusable_debug_frame(&self, image: &Image) -> bool {
+        is_go(image)
+    }
+
+    /// Go switches stacks in the middle of functions, and only its frame pointers follow.
+    fn defeats_code_analysis(&self, image: &Image, place: Place) -> bool {
+        place.after_call && is_go(image)
+    }
+
+    /// A new goroutine gets a return address in `runtime.goexit`, which never called it.
+    fn is_return_site(&self, image: &Image, offset: ModuleOffset) -> bool {
+        is_top_frame(image, offset)
+    }
+
+    /// Go always keeps the chain of frame pointers, which may cross to another stack. It cuts the
+    /// chain with zero where the scheduler takes over from a goroutine.
+    fn leave_without_rule(
+        &self,
+        image: &Image,
+        cursor: &mut dyn Cursor,
+    ) -> Option<Result<Arrival, End>> {
+        is_go(image).then(|| match cursor.frame_pointer()? {
+            ProcessAddress(0) => Err(End::NoRule),
+            record => cursor.follow_record(record),
+        })
+    }
+
+    fn function<'a>(
+        &self,
+        image: &'a Image,
+        offset: ModuleOffset,
+    ) -> Option<(Range<ModuleOffset>, &'a [u8])> {
+        let GoFunction { range, name, .. } = function_at(image, offset)?;
+        Some((ModuleOffset(range.start)..ModuleOffset(range.end), name))
+    }
+}
+
+/// This is apart from the table, since programs from before Go 1.18 have none that can be read.
+struct IsGo(bool);
+
+impl Derived for IsGo {
+    fn read(image: &Image) -> Self {
+        Self(image.section(".go.buildinfo").is_some())
+    }
+}
+
+impl Derived for Option<GoTable> {
+    fn read(image: &Image) -> Self {
+        GoTable::load(image)
+    }
+}
+
+fn is_go(image: &Image) -> bool {
+    image.derived::<IsGo>().0
+}
+
+fn is_top_frame(image: &Image, return_address: ModuleOffset) -> bool {
+    is_go(image) && is_go_top_frame(image, return_address.0)
+}
+
+fn function_at(image: &Image, offset: ModuleOffset) -> Option<GoFunction<'_>> {
+    image.derived::<Option<GoTable>>().as_ref()?.find(offset.0)
+}
+
+/// The contents of `.gopclntab`, and where its parts begin.
+struct GoTable {
     bytes: Vec<u8>,
     count: usize,
     text: u64,
@@ -30,15 +126,15 @@ pub(crate) struct GoTable {
     flags: usize,
 }
 
-pub(crate) struct GoFunction<'a> {
-    pub range: Range<u64>,
-    pub name: &'a [u8],
+struct GoFunction<'a> {
+    range: Range<u64>,
+    name: &'a [u8],
     flags: u8,
     frame_sizes: &'a [u8],
 }
 
 impl GoTable {
-    pub fn load(image: &Image) -> Option<Self> {
+    fn load(image: &Image) -> Option<Self> {
         let section = SECTIONS.iter().find_map(|name| image.section(name))?;
         let bytes = image.read_section(section, TABLE).ok()?;
         let flags = match u32::from_le_bytes(*bytes.first_chunk()?) {
@@ -71,7 +167,7 @@ impl GoTable {
         Some(table)
     }
 
-    pub fn find(&self, address: u64) -> Option<GoFunction<'_>> {
+    fn find(&self, address: u64) -> Option<GoFunction<'_>> {
         let wanted = u32::try_from(address.checked_sub(self.text)?).ok()?;
         // Pairs of a start and the place of a record, and then the end of the last function.
         let pairs = self.bytes[self.functions..].as_chunks::<4>().0;
@@ -96,17 +192,17 @@ impl GoTable {
 
 impl GoFunction<'_> {
     /// Whether a goroutine or a thread begins here. The signal handler has the same flag.
-    pub fn is_outermost(&self) -> bool {
+    fn is_outermost(&self) -> bool {
         self.flags & FLAG_TOP_FRAME != 0 && self.name != b"runtime.sigtramp"
     }
 
     /// Whether it moves to another stack, so that its frame size says nothing.
-    pub fn switches_stack(&self) -> bool {
+    fn switches_stack(&self) -> bool {
         self.flags & FLAG_WRITES_SP != 0
     }
 
     /// Whether it leaves the goroutine for good, and starts the thread's own stack afresh.
-    pub fn enters_scheduler(&self) -> bool {
+    fn enters_scheduler(&self) -> bool {
         matches!(
             self.name,
             b"runtime.mcall" | b"runtime.morestack" | b"runtime.clone"
@@ -114,18 +210,18 @@ impl GoFunction<'_> {
     }
 
     /// Whether it runs a part of the runtime on the thread's own stack, and then comes back.
-    pub fn borrows_system_stack(&self) -> bool {
+    fn borrows_system_stack(&self) -> bool {
         self.name == b"runtime.systemstack"
     }
 
     /// The bytes between the stack pointer and the return address.
-    pub fn frame_size(&self, address: u64) -> Option<i32> {
+    fn frame_size(&self, address: u64) -> Option<i32> {
         let mut input = EndianSlice::new(self.frame_sizes, LittleEndian);
         let (mut size, mut end) = (-1i32, self.range.start);
         for _ in 0..MAX_SIZE_CHANGES {
             let zigzag = input.read_uleb128_u32().ok().filter(|&it| it != 0)?;
             size = size.wrapping_add((zigzag >> 1) as i32 ^ -((zigzag & 1) as i32));
-            end = end.checked_add(input.read_uleb128().ok()?)?;
+            end = end.checked_add(input.read_uleb128().ok()?.checked_mul(GO_CODE_UNIT)?)?;
             if address < end {
                 return (size >= 0).then_some(size);
             }

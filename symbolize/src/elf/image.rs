@@ -1,9 +1,5 @@
 //! One ELF file: its identity and layout at once, and all else at first use.
 
-mod build_id;
-mod sections;
-mod source;
-
 use std::fmt;
 use std::fs::File;
 use std::io::Read;
@@ -15,24 +11,20 @@ use std::time::Instant;
 use object::LittleEndian as LE;
 use object::elf::{self, FileHeader64, ProgramHeader64};
 
-pub(crate) use self::sections::{Section, Sections};
-use self::source::Source;
-pub(crate) use self::source::{Limit, records, string_at};
+use super::build_id;
+use super::sections::{Section, Sections};
+use super::source::{Source, records};
+use super::type_map::TypeMap;
 use crate::address::{FileOffset, ModuleOffset};
-use crate::cfi::Tables;
-use crate::go::GoTable;
-use crate::symbols::SymbolTable;
-use crate::{Error, Result, arch};
+use crate::arch::{self, MachineCode};
+use crate::error::{Error, Result};
+use crate::limit::Limit;
 
 const FILE_HEADER: Limit = Limit::new("ELF header", 64);
 /// The kernel refuses to run a program with more.
 const PROGRAM_HEADERS: Limit = Limit::new("program headers", 64 << 10);
 const CODE: Limit = Limit::new("code", 16 << 20);
 const CHECKSUMMED: Limit = Limit::new("a debug file without a build id", 4 << 30);
-/// Symbols are read on the capture path up to this size.
-const FEW_SYMBOLS: Limit = Limit::new("symbols", 16 << 20);
-/// How the names of V8's API begin.
-const V8_PREFIX: &[u8] = b"\0_ZN2v87Isolate";
 
 /// A part of the file that the loader maps.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -67,11 +59,12 @@ pub struct Image {
     build_id: Result<Option<Vec<u8>>>,
     eh_frame_hdr: Option<Segment>,
     sections: OnceLock<Result<Sections>>,
-    is_go: OnceLock<bool>,
-    go_table: OnceLock<Option<GoTable>>,
-    holds_v8: OnceLock<bool>,
-    functions: OnceLock<SymbolTable>,
-    pub(crate) tables: Tables,
+    derived: TypeMap,
+}
+
+/// Something that is read from an image at first use and kept with it, such as its unwind tables.
+pub(crate) trait Derived: Send + Sync + 'static {
+    fn read(image: &Image) -> Self;
 }
 
 impl Image {
@@ -143,11 +136,7 @@ impl Image {
             eh_frame_hdr: of_type(elf::PT_GNU_EH_FRAME).next().map(Segment::new),
             source,
             sections: OnceLock::new(),
-            is_go: OnceLock::new(),
-            go_table: OnceLock::new(),
-            holds_v8: OnceLock::new(),
-            functions: OnceLock::new(),
-            tables: Tables::default(),
+            derived: TypeMap::default(),
         })
     }
 
@@ -219,10 +208,6 @@ impl Image {
         })
     }
 
-    pub(crate) fn is_code(&self, address: u64) -> bool {
-        self.code.iter().any(|it| it.contains(&address))
-    }
-
     /// Reads `size` bytes at an ELF virtual address, or fewer where the segment ends.
     pub(crate) fn read_loaded(&self, address: u64, size: u64, limit: Limit) -> Result<Vec<u8>> {
         let (segment, skipped) = self
@@ -233,20 +218,6 @@ impl Image {
             .read(offset, size.min(segment.size - skipped), limit)
     }
 
-    /// As much of `size` bytes of code at `address` as can be read.
-    pub(crate) fn code(&self, address: u64, size: u64) -> Vec<u8> {
-        self.read_loaded(address, size, CODE).unwrap_or_default()
-    }
-
-    /// Up to `size` bytes of code that end at `address`.
-    pub(crate) fn code_before(&self, address: u64, size: u64) -> Vec<u8> {
-        let Some((segment, _)) = self.segment_at(ModuleOffset(address).wrapping_sub(1)) else {
-            return Vec::new();
-        };
-        let start = address.saturating_sub(size).max(segment.module_offset.0);
-        self.code(start, address.saturating_sub(start))
-    }
-
     pub(crate) fn file_metadata(&self) -> Option<std::fs::Metadata> {
         match &self.source {
             Source::File { file, .. } => file.metadata().ok(),
@@ -254,44 +225,13 @@ impl Image {
         }
     }
 
-    pub(crate) fn entry_point(&self) -> u64 {
-        self.header.e_entry.get(LE)
-    }
-
     pub(crate) fn eh_frame_hdr(&self) -> Option<Segment> {
         self.eh_frame_hdr
     }
 
-    pub(crate) fn is_go(&self) -> bool {
-        *(self.is_go).get_or_init(|| self.section(".go.buildinfo").is_some())
-    }
-
-    pub(crate) fn go_table(&self) -> Option<&GoTable> {
-        self.go_table.get_or_init(|| GoTable::load(self)).as_ref()
-    }
-
-    /// Whether it holds V8, whose built-in functions are JIT code that was compiled in advance.
-    pub(crate) fn holds_v8(&self) -> bool {
-        *self.holds_v8.get_or_init(|| {
-            let names = self.section(".dynstr");
-            let names = names.and_then(|it| self.read_section(it, FEW_SYMBOLS).ok());
-            names.is_some_and(|names| memchr::memmem::find(&names, V8_PREFIX).is_some())
-        })
-    }
-
-    pub(crate) fn may_be_v8_builtin(&self, address: u64) -> bool {
-        let is_in = |name| (self.section(name)).is_some_and(|it| it.addresses().contains(&address));
-        self.holds_v8() && !is_in(".init") && !is_in(".fini")
-    }
-
-    /// Where the function at `address` begins, by the image's own symbols.
-    pub(crate) fn function_start(&self, address: u64) -> Option<u64> {
-        let functions = self.functions.get_or_init(|| {
-            let load = |kind| SymbolTable::load(self, self, kind, || FEW_SYMBOLS.bytes).ok();
-            let own = self.section(".symtab").and_then(|_| load(elf::SHT_SYMTAB));
-            own.or_else(|| load(elf::SHT_DYNSYM)).unwrap_or_default()
-        });
-        Some(functions.find(self, address)?.0.start)
+    /// Returns the image's `T`, which is read on the first call and shared by all threads.
+    pub(crate) fn derived<T: Derived>(&self) -> &T {
+        self.derived.get_or_init(|| T::read(self))
     }
 
     pub(crate) fn has_dwarf(&self) -> bool {
@@ -326,6 +266,28 @@ impl Image {
         limit: Limit,
     ) -> Result<()> {
         section.read_into(&self.source, contents, limit)
+    }
+}
+
+impl MachineCode for Image {
+    fn is_code(&self, address: u64) -> bool {
+        self.code.iter().any(|it| it.contains(&address))
+    }
+
+    fn code(&self, address: u64, size: u64) -> Vec<u8> {
+        self.read_loaded(address, size, CODE).unwrap_or_default()
+    }
+
+    fn code_before(&self, address: u64, size: u64) -> Vec<u8> {
+        let Some((segment, _)) = self.segment_at(ModuleOffset(address).wrapping_sub(1)) else {
+            return Vec::new();
+        };
+        let start = address.saturating_sub(size).max(segment.module_offset.0);
+        self.code(start, address.saturating_sub(start))
+    }
+
+    fn entry_point(&self) -> u64 {
+        self.header.e_entry.get(LE)
     }
 }
 

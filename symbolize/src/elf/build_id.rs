@@ -4,9 +4,10 @@ use object::LittleEndian as LE;
 use object::elf::{self, FileHeader64, ProgramHeader64};
 use object::read::elf::NoteIterator;
 
-use super::source::{Limit, Source};
+use super::source::Source;
 use crate::address::FileOffset;
-use crate::{Error, Result};
+use crate::error::{Error, Result};
+use crate::limit::Limit;
 
 pub(super) const NOTES: Limit = Limit::new("notes", 64 << 10);
 const BUILD_ID: Limit = Limit::new("build id", 64);

@@ -2,23 +2,16 @@
 
 use iced_x86::{Code, Instruction, InstructionInfoFactory, Mnemonic, OpAccess, OpKind, Register};
 
-use super::{CALLEE_SAVED, FP, RESULT, SP};
-use crate::unwind::{Saved, Step};
+use super::registers::{CALLEE_SAVED, FP, RESULT, SP};
+use super::step::{Saved, Step};
+use crate::arch::common::CodeRule;
 
-pub(super) const WORD: i64 = super::WORD as i64;
+pub(super) const WORD: i64 = super::abi::WORD as i64;
 const MAX_STORES: usize = 64;
 /// In place of a register: the stack pointer once it is rounded down.
 const REALIGNED: u8 = 16;
 /// In place of a register: the stack pointer as it was saved on the stack before that.
 const RELOADED: u8 = 17;
-
-/// A rule that was read from machine code.
-#[derive(Clone, Copy)]
-pub(crate) struct CodeRule {
-    pub step: Step,
-    /// The step's base is not in its register, but in the word this far above the stack pointer.
-    pub base_slot: Option<u16>,
-}
 
 /// What a register held at the start, plus an offset.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
@@ -252,7 +245,7 @@ impl Path {
     }
 
     /// The rule, for a path that leaves with `pushed` bytes on top of the return address.
-    pub fn finish(&self, pushed: i64) -> Option<CodeRule> {
+    pub fn finish(&self, pushed: i64) -> Option<CodeRule<Step>> {
         let slot = self.get(SP).plus(pushed);
         let Value::Is(at) = slot else { return None };
         if self.load(slot) != Value::At(at) || at.register == REALIGNED {

@@ -5,14 +5,12 @@ use std::ops::Range;
 use object::LittleEndian as LE;
 use object::elf::{self, Sym64};
 
-use crate::image::{Limit, records, string_at};
-use crate::{Error, Image, Result, arch};
+use crate::arch::{self, MachineCode};
+use crate::cfi;
+use crate::elf::{Derived, Image, MAX_MANGLED_NAME, RawSymbols, records, string_at};
+use crate::error::Result;
 
-const SYMBOLS: Limit = Limit::new("symbols", 256 << 20);
-const NAMES: Limit = Limit::new("symbol names", 1 << 30);
-/// Up to this size a table is read without asking for room.
-const SMALL_BYTES: u64 = 4 << 20;
-const MAX_MANGLED_NAME: usize = 16 << 10;
+const MAX_UNWINDING_SYMBOLS: u64 = 16 << 20;
 /// Aliases are told apart by this much of their names.
 const RANKED_BYTES: usize = 64;
 const VDSO_PREFIX: &[u8] = b"__vdso_";
@@ -32,43 +30,21 @@ pub(crate) struct SymbolTable {
     names: Vec<u8>,
 }
 
-/// A symbol section as the file has it.
-#[derive(Default)]
-pub(super) struct RawSymbols {
-    entries: Vec<u8>,
-    names: Vec<u8>,
+/// The symbols in an image's own file, which the unwinder uses for code without tables.
+struct OwnSymbols(SymbolTable);
+
+impl Derived for OwnSymbols {
+    fn read(image: &Image) -> Self {
+        let load = |kind| SymbolTable::load(image, image, kind, || MAX_UNWINDING_SYMBOLS).ok();
+        let own = image.section(".symtab").and_then(|_| load(elf::SHT_SYMTAB));
+        Self(own.or_else(|| load(elf::SHT_DYNSYM)).unwrap_or_default())
+    }
 }
 
-impl RawSymbols {
-    /// `room` gives the most bytes that it may take.
-    pub fn load(image: &Image, kind: u32, room: impl FnOnce() -> u64) -> Result<Self> {
-        let sections = image.sections().ok();
-        let Some((sections, table)) = sections.and_then(|all| Some((all, all.of_kind(kind)?)))
-        else {
-            return Ok(Self::default());
-        };
-        let names = sections
-            .at(table.link)
-            .ok_or(Error::Malformed(NAMES.what))?;
-        let size = (image.unpacked_size(table, SYMBOLS)?)
-            .saturating_add(image.unpacked_size(names, NAMES)?);
-        if size > SMALL_BYTES {
-            Limit::new(SYMBOLS.what, room()).check(size)?;
-        }
-        Ok(Self {
-            entries: image.read_section(table, SYMBOLS)?,
-            names: image.read_section(names, NAMES)?,
-        })
-    }
-
-    pub fn name(&self, index: u32) -> Option<&[u8]> {
-        let symbol: &Sym64<LE> = records(&self.entries).get(index as usize)?;
-        Some(string_at(
-            &self.names,
-            symbol.st_name.get(LE),
-            MAX_MANGLED_NAME,
-        ))
-    }
+/// Returns where the function at `address` begins, by the image's own symbols.
+pub(crate) fn function_start(image: &Image, address: u64) -> Option<u64> {
+    let (function, _) = image.derived::<OwnSymbols>().0.find(image, address)?;
+    Some(function.start)
 }
 
 impl SymbolTable {
@@ -122,9 +98,7 @@ impl SymbolTable {
             .filter_map(|export| {
                 let stub = export.start..export.start.saturating_add(export.size);
                 let target = arch::jump_target(image, &stub)?;
-                let body = image
-                    .function_range(target)
-                    .filter(|it| it.start == target)?;
+                let body = cfi::function_range(image, target).filter(|it| it.start == target)?;
                 let size = body.end.checked_sub(target)?;
                 let function = Function {
                     start: target,
@@ -148,7 +122,7 @@ impl SymbolTable {
         let &Function { start, size, name } = self.functions[..next].last()?;
         let end = match size {
             0 => {
-                let described = image.function_range(start).filter(|it| it.start == start);
+                let described = cfi::function_range(image, start).filter(|it| it.start == start);
                 let end =
                     described.map_or_else(|| arch::straight_line_end(image, start), |it| it.end);
                 self.functions

@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use iced_x86::{Code, Decoder, DecoderOptions, FlowControl, Instruction, Mnemonic};
 
-use crate::Image;
+use crate::arch::common::MachineCode;
 
 pub(super) const MAX_INSTRUCTION: u64 = 15;
 const MAX_STRAIGHT_LINE: u64 = 256;
@@ -39,7 +39,7 @@ pub(super) fn jump_slot(instruction: &Instruction) -> Option<u64> {
 }
 
 /// The end of the code that runs from `address` when no branch is taken.
-pub(crate) fn straight_line_end(image: &Image, address: u64) -> u64 {
+pub(crate) fn straight_line_end(image: &dyn MachineCode, address: u64) -> u64 {
     let code = image.code(address, MAX_STRAIGHT_LINE);
     let mut end = address;
     for instruction in decode(&code, address) {
@@ -52,7 +52,7 @@ pub(crate) fn straight_line_end(image: &Image, address: u64) -> u64 {
 }
 
 /// Where a function leads, if it only passes its arguments on with a jump.
-pub(crate) fn jump_target(image: &Image, function: &Range<u64>) -> Option<u64> {
+pub(crate) fn jump_target(image: &dyn MachineCode, function: &Range<u64>) -> Option<u64> {
     let size = function.end.saturating_sub(function.start);
     let code = image.code(function.start, size.min(MAX_STRAIGHT_LINE));
     let jump = decode(&code, function.start).find(|it| it.flow_control() != FlowControl::Next)?;
@@ -61,7 +61,7 @@ pub(crate) fn jump_target(image: &Image, function: &Range<u64>) -> Option<u64> {
 }
 
 /// The stubs of a PLT section, each with the slot that it jumps through.
-pub(crate) fn plt_stubs(image: &Image, section: Range<u64>) -> Vec<(Range<u64>, u64)> {
+pub(crate) fn plt_stubs(image: &dyn MachineCode, section: Range<u64>) -> Vec<(Range<u64>, u64)> {
     let code = image.code(section.start, section.end - section.start);
     let mut stubs: Vec<(Range<u64>, u64)> = Vec::new();
     for instruction in decode(&code, section.start) {

@@ -1,0 +1,18 @@
+//! All that is particular to x86-64: registers, the calling convention and machine code.
+
+mod abi;
+mod code;
+mod landmarks;
+mod path;
+mod registers;
+pub(crate) mod runtimes;
+mod simulate;
+mod step;
+
+pub(crate) use self::abi::{MACHINE, NAME, RESOLVER_SLOT, SYMBOL_SLOTS, WORD};
+pub(crate) use self::code::{instructions_and_targets, jump_target, plt_stubs, straight_line_end};
+pub(crate) use self::landmarks::{follows_call, in_program_entry, landmark, returns_from_signal};
+pub(crate) use self::registers::{REGISTER_COUNT, RETURN_ADDRESS, SP, UNSTATED_RETURN_ADDRESS};
+pub use self::registers::{RegisterWords, Registers};
+pub(crate) use self::simulate::rule_from_code;
+pub(crate) use self::step::{Step, guesses};

@@ -1,0 +1,86 @@
+//! The interface between the unwinder and a runtime's plug-in.
+
+use std::ops::Range;
+
+use crate::address::{ModuleOffset, ProcessAddress};
+use crate::arch::Step;
+use crate::elf::Image;
+use crate::stack::{Arrival, End, Place};
+
+/// What a language runtime knows about its own stacks.
+///
+/// Every plug-in is asked about every image, so each method has to recognize its runtime first.
+/// The defaults have no opinion. Only the two `leave` methods can be called for each sample, and
+/// never for a frame that has a cached step.
+pub(crate) trait Runtime {
+    /// Returns the rule for `place`, which goes before the unwind tables.
+    fn rule(&self, _image: &Image, _place: Place) -> Option<RuntimeRule> {
+        None
+    }
+
+    /// Returns whether the image's `.debug_frame` has to be ignored.
+    fn has_unusable_debug_frame(&self, _image: &Image) -> bool {
+        false
+    }
+
+    /// Returns whether a rule that was derived from the machine code at `place` could be wrong. If
+    /// no table covers it either, [`leave_without_rule`](Self::leave_without_rule) is asked.
+    fn defeats_code_analysis(&self, _image: &Image, _place: Place) -> bool {
+        false
+    }
+
+    /// Returns whether the runtime uses `offset` as a return address, even if no call precedes it.
+    fn is_return_site(&self, _image: &Image, _offset: ModuleOffset) -> bool {
+        false
+    }
+
+    /// Moves to the caller of a frame in `image` that has no rule. After `None` the unwinder scans
+    /// the stack.
+    fn leave_without_rule(
+        &self,
+        _image: &Image,
+        _cursor: &mut dyn Cursor,
+    ) -> Option<Result<Arrival, End>> {
+        None
+    }
+
+    /// Moves to the caller of generated code, after the frame pointer has led nowhere.
+    fn leave_generated(&self, _after_call: bool, _cursor: &mut dyn Cursor) -> Option<Arrival> {
+        None
+    }
+
+    /// Returns the extent and the name of a function that no symbol table lists.
+    fn function<'a>(
+        &self,
+        _image: &'a Image,
+        _offset: ModuleOffset,
+    ) -> Option<(Range<ModuleOffset>, &'a [u8])> {
+        None
+    }
+}
+
+/// A runtime's answer to how a frame is left.
+pub(crate) enum RuntimeRule {
+    /// This step leads to the caller, and is trusted like one from an unwind table.
+    Step(Step),
+    /// The frame has no caller.
+    Outermost,
+    /// The caller is on another stack. If the copy lacks that, the stack counts as complete.
+    CallerOnOtherStack,
+    /// The unwind tables must not be used here.
+    IgnoreTables,
+}
+
+/// A walk that stands at one frame. A move that fails leaves it there.
+pub(crate) trait Cursor {
+    fn frame_pointer(&self) -> Result<ProcessAddress, End>;
+
+    /// Moves to the caller by the frame pointer, which has to point up the same stack.
+    fn follow_frame_pointer(&mut self) -> Result<Arrival, End>;
+
+    /// Moves to the caller by the frame record at `record`, which may be on any stack.
+    fn follow_record(&mut self, record: ProcessAddress) -> Result<Arrival, End>;
+
+    /// Takes `step` if it leads to a return address in an image, and returns whether it did.
+    fn try_step(&mut self, step: Step) -> Result<bool, End>;
+}

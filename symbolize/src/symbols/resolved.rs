@@ -1,0 +1,49 @@
+//! The answers that [`Symbols`](crate::Symbols) gives.
+
+use std::ops::Range;
+
+use crate::address::ModuleOffset;
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Resolved {
+    /// The offset of the function that holds the address, or of the part of it that does.
+    pub function_start: ModuleOffset,
+    pub function_size: u64,
+    /// Never empty. The innermost inlined function is first, and the real function last.
+    pub frames: Vec<SourceFrame>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct SourceFrame {
+    pub function: String,
+    pub file: Option<String>,
+    pub line: Option<u32>,
+}
+
+pub struct FunctionCode {
+    pub bytes: Vec<u8>,
+    /// Of each instruction and each branch target, rising. Without DWARF, the first instruction
+    /// stands for all of the function.
+    pub offsets: Vec<ModuleOffset>,
+}
+
+impl Resolved {
+    pub(super) fn new(function: Range<u64>, frames: Vec<SourceFrame>) -> Self {
+        let function_size = function.end.saturating_sub(function.start);
+        Self {
+            function_start: ModuleOffset(function.start),
+            function_size,
+            frames,
+        }
+    }
+}
+
+impl SourceFrame {
+    pub(super) fn named(function: impl Into<String>) -> Self {
+        Self {
+            function: function.into(),
+            file: None,
+            line: None,
+        }
+    }
+}

@@ -1,0 +1,231 @@
+//! From an offset to functions, files and lines.
+
+use std::cell::OnceCell;
+use std::fs::Metadata;
+use std::io::Read;
+use std::ops::Range;
+use std::sync::Arc;
+
+use object::elf;
+
+use super::demangle::{Demangler, demangle};
+use super::dwarf::DebugInfo;
+use super::plt::{self, Plt, Target};
+use super::problems::Problems;
+use super::resolved::{FunctionCode, Resolved, SourceFrame};
+use super::search::{DebugFile, Search};
+use crate::address::ModuleOffset;
+use crate::arch::{self, MachineCode};
+use crate::cfi;
+use crate::elf::Image;
+use crate::error::{Error, Result};
+use crate::limit::Limit;
+use crate::runtimes::RUNTIMES;
+use crate::symbol_table::SymbolTable;
+
+const MINI_DEBUG_INFO: Limit = Limit::new("MiniDebugInfo", 128 << 20);
+
+/// The names of one image. Each source of names is read at first use, which can take seconds.
+pub struct Symbols {
+    image: Arc<Image>,
+    search: Option<Search>,
+    wants_lines: bool,
+    debug_file: OnceCell<Option<DebugFile>>,
+    debug_info: OnceCell<Option<DebugInfo>>,
+    /// In the order of `TableKind::ALL`.
+    tables: [OnceCell<SymbolTable>; TableKind::ALL.len()],
+    plt_sections: OnceCell<Vec<Range<u64>>>,
+    plt: OnceCell<Plt>,
+    demangler: Demangler,
+    problems: Problems,
+}
+
+#[derive(Clone, Copy)]
+enum TableKind {
+    Own,
+    DebugFile,
+    Dynamic,
+    MiniDebugInfo,
+}
+
+impl TableKind {
+    const ALL: [Self; 4] = [
+        Self::Own,
+        Self::DebugFile,
+        Self::Dynamic,
+        Self::MiniDebugInfo,
+    ];
+}
+
+impl Symbols {
+    /// Uses only what the image itself holds.
+    pub fn new(image: &Arc<Image>) -> Self {
+        Self {
+            image: Arc::clone(image),
+            search: None,
+            wants_lines: true,
+            debug_file: OnceCell::new(),
+            debug_info: OnceCell::new(),
+            tables: Default::default(),
+            plt_sections: OnceCell::new(),
+            plt: OnceCell::new(),
+            demangler: Demangler::default(),
+            problems: Problems::default(),
+        }
+    }
+
+    pub fn with_search(image: &Arc<Image>, search: Search) -> Self {
+        Self {
+            search: Some(search),
+            ..Self::new(image)
+        }
+    }
+
+    /// Reads no DWARF and asks no server, and so is quick.
+    pub fn without_lines(self) -> Self {
+        Self {
+            wants_lines: false,
+            ..self
+        }
+    }
+
+    /// Returns what is at `offset`, or `None` if the image has no name for it.
+    pub fn resolve(&mut self, ModuleOffset(offset): ModuleOffset) -> Option<Resolved> {
+        let (search, problems) = (self.search.as_ref(), &self.problems);
+        if let Err(error) = self.image.sections() {
+            problems.note(error);
+        }
+        if let Some(error) = self.image.build_id_problem() {
+            problems.note(format_args!("its build id is not used: {error}"));
+        }
+        if let Some((stub, name)) = self.plt_stub(offset) {
+            return Some(Resolved::new(stub, vec![SourceFrame::named(name)]));
+        }
+        let (range, name) = self.symbol(offset).unzip();
+        let debug_info = self.debug_info().filter(|_| self.image.is_code(offset));
+        let mut frames = debug_info.map_or_else(Vec::new, |it| {
+            problems.or_note(it.frames(offset, name, search, problems))
+        });
+        if frames.is_empty() {
+            frames.push(SourceFrame::named(self.demangler.demangle(name?)));
+        }
+        let range = range.or_else(|| cfi::function_range(&self.image, offset));
+        Some(Resolved::new(
+            range.unwrap_or(offset..offset.saturating_add(1)),
+            frames,
+        ))
+    }
+
+    /// Why names or lines that the file seems to have were not used, so far. Each is listed once.
+    pub fn problems(&mut self) -> &[String] {
+        self.problems.0.get_mut()
+    }
+
+    /// `None` unless the file has all of it, as code.
+    pub fn function_code(
+        &self,
+        ModuleOffset(start): ModuleOffset,
+        size: u64,
+    ) -> Option<FunctionCode> {
+        let bytes = (self.image.is_code(start)).then(|| self.image.code(start, size))?;
+        let mut offsets: Vec<_> = arch::instructions_and_targets(&bytes, start).collect();
+        if self.debug_info().is_none() {
+            offsets.retain(|&it| it == start || it.wrapping_sub(start) >= size);
+        }
+        offsets.sort_unstable();
+        offsets.dedup();
+        let offsets = offsets.into_iter().map(ModuleOffset).collect();
+        (bytes.len() as u64 == size).then_some(FunctionCode { bytes, offsets })
+    }
+
+    /// Of the image's file, if it came from one.
+    pub fn file_metadata(&self) -> Option<Metadata> {
+        self.image.file_metadata()
+    }
+
+    fn debug_file(&self) -> Option<&DebugFile> {
+        let search = self.search.as_ref().filter(|_| !self.image.has_dwarf())?;
+        let find = || search.separate(&self.image, self.wants_lines, &self.problems);
+        self.debug_file.get_or_init(find).as_ref()
+    }
+
+    fn debug_info(&self) -> Option<&DebugInfo> {
+        (self.debug_info.get_or_init(|| self.load_debug_info())).as_ref()
+    }
+
+    fn load_debug_info(&self) -> Option<DebugInfo> {
+        let (file, path) = match self.debug_file() {
+            Some(file) => (&file.image, file.path.as_deref()),
+            None => (&*self.image, None),
+        };
+        if !self.wants_lines || !file.has_dwarf() {
+            return None;
+        }
+        let search = self.search.as_ref();
+        let supplement = search.and_then(|it| it.supplement(file, path, &self.problems));
+        (self.problems).or_note(DebugInfo::load(file, supplement.as_ref(), search).map(Some))
+    }
+
+    fn symbol(&self, offset: u64) -> Option<(Range<u64>, &[u8])> {
+        let mut tables = TableKind::ALL.into_iter().zip(&self.tables);
+        let found = tables.find_map(|(kind, table)| {
+            let table = table.get_or_init(|| self.problems.or_note(self.load_table(kind)));
+            table.find(&self.image, offset)
+        });
+        found.or_else(|| {
+            let mut runtimes = RUNTIMES.iter();
+            let (range, name) =
+                runtimes.find_map(|it| it.function(&self.image, ModuleOffset(offset)))?;
+            Some((range.start.0..range.end.0, name))
+        })
+    }
+
+    fn load_table(&self, table: TableKind) -> Result<SymbolTable> {
+        let image = &*self.image;
+        let room = || {
+            self.search
+                .as_ref()
+                .map_or(u64::MAX, |it| it.source.memory_left() / 2)
+        };
+        let symtab = |file: Option<&Image>| match file {
+            Some(file) => SymbolTable::load(image, file, elf::SHT_SYMTAB, room),
+            None => Ok(SymbolTable::default()),
+        };
+        match table {
+            TableKind::Own => symtab(Some(image)),
+            TableKind::DebugFile => symtab(self.debug_file().map(|file| &file.image)),
+            TableKind::Dynamic => SymbolTable::load(image, image, elf::SHT_DYNSYM, room),
+            TableKind::MiniDebugInfo => symtab(mini_debug_info(image)?.as_ref()),
+        }
+    }
+
+    fn plt_stub(&self, offset: u64) -> Option<(Range<u64>, String)> {
+        let sections = self.plt_sections.get_or_init(|| plt::sections(&self.image));
+        sections.iter().find(|section| section.contains(&offset))?;
+        let plt = self
+            .plt
+            .get_or_init(|| self.problems.or_note(Plt::load(&self.image)));
+        let (stub, target) = plt.find(offset)?;
+        let name = match target {
+            Target::Symbol(name) => name,
+            Target::Resolver(address) => self.symbol(address)?.1,
+        };
+        Some((stub, demangle(name) + "@plt"))
+    }
+}
+
+/// The ELF file in `.gnu_debugdata`, which holds the symbols that are not exported.
+fn mini_debug_info(image: &Image) -> Result<Option<Image>> {
+    let Some(section) = image.section(".gnu_debugdata") else {
+        return Ok(None);
+    };
+    let packed = image.read_section(section, MINI_DEBUG_INFO)?;
+    let kibibytes = (MINI_DEBUG_INFO.bytes >> 10) as u32;
+    let mut bytes = Vec::new();
+    lzma_rust2::XzReader::new_mem_limit(&packed[..], false, kibibytes)
+        .take(MINI_DEBUG_INFO.bytes + 1)
+        .read_to_end(&mut bytes)
+        .map_err(|_| Error::Malformed(MINI_DEBUG_INFO.what))?;
+    MINI_DEBUG_INFO.check(bytes.len() as u64)?;
+    Image::from_bytes(bytes).map(Some)
+}

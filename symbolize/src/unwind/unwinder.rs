@@ -1,0 +1,284 @@
+//! The walk from a thread's innermost frame to its outermost.
+
+use gimli::UnwindContext;
+
+use super::cache::{Cache, Key};
+use super::evaluate::Rows;
+use super::rule::Rule;
+use crate::address::{ModuleOffset, ProcessAddress};
+use crate::address_space::{AddressSpace, Region};
+use crate::arch::{self, Guess, Registers, Step, WORD};
+use crate::elf::Image;
+use crate::runtimes::{Cursor, RUNTIMES};
+use crate::stack::{Arrival, End, Frame, Memory, Place};
+
+/// The most frames that one stack has.
+pub const MAX_FRAMES: usize = 8000;
+
+/// Holds about 2 MiB of caches, which serve any number of processes. Use one for each thread.
+pub struct Unwinder {
+    rules: Cache<Rule>,
+    return_addresses: Cache<bool>,
+    rows: Rows,
+    context: UnwindContext<usize>,
+}
+
+impl Default for Unwinder {
+    fn default() -> Self {
+        Self::new()
+    }
+}
+
+impl Unwinder {
+    pub fn new() -> Self {
+        Self {
+            rules: Cache::new(),
+            return_addresses: Cache::new(),
+            rows: Rows::default(),
+            context: UnwindContext::new(),
+        }
+    }
+
+    /// Replaces the contents of `frames` with the stack, innermost first.
+    ///
+    /// An instruction pointer in no mapping, as after a call through a null pointer, has no module
+    /// and so no frame: the stack then begins with its caller.
+    pub fn unwind<M: Copy>(
+        &mut self,
+        space: &AddressSpace<M>,
+        registers: Registers,
+        memory: &impl Memory,
+        frames: &mut Vec<Frame<M>>,
+    ) -> End {
+        frames.clear();
+        let Err(end) = Walk {
+            unwinder: self,
+            space,
+            memory,
+            registers,
+        }
+        .run(frames);
+        end
+    }
+
+    #[inline]
+    fn rule(&mut self, image: &Image, place: Place) -> Rule {
+        let key = Key {
+            image: image.id() << 1 | u64::from(place.after_call),
+            offset: place.offset,
+        };
+        *(self.rules).get_or_insert(key, || Rule::find(image, place, &mut self.context))
+    }
+
+    /// Returns the image and offset of `address`, if its code shows that functions return there.
+    fn return_site<'a, M: Copy>(
+        &mut self,
+        space: &'a AddressSpace<M>,
+        address: ProcessAddress,
+    ) -> Option<(&'a Image, ModuleOffset)> {
+        let region = space.region(address.wrapping_sub(1))?;
+        let (image, offset) = (region.image.as_deref()?, region.offset(address));
+        let key = Key {
+            image: image.id(),
+            offset,
+        };
+        let is_return_site = self.return_addresses.get_or_insert(key, || {
+            arch::follows_call(image, offset.0)
+                || arch::returns_from_signal(image, offset.0)
+                || RUNTIMES.iter().any(|it| it.is_return_site(image, offset))
+        });
+        is_return_site.then_some((image, offset))
+    }
+
+    /// Code without an image cannot be read, so any address in it passes.
+    fn may_return_to<M: Copy>(&mut self, space: &AddressSpace<M>, address: ProcessAddress) -> bool {
+        self.return_site(space, address).is_some()
+            || (space.region(address.wrapping_sub(1))).is_some_and(|it| it.image.is_none())
+    }
+}
+
+struct Walk<'a, M, S> {
+    unwinder: &'a mut Unwinder,
+    space: &'a AddressSpace<M>,
+    memory: &'a S,
+    registers: Registers,
+}
+
+impl<M: Copy, S: Memory> Walk<'_, M, S> {
+    fn run(&mut self, frames: &mut Vec<Frame<M>>) -> Result<std::convert::Infallible, End> {
+        let space = self.space;
+        let mut arrival = Arrival::Interrupted;
+        let mut previous: Option<&Region<M>> = None;
+        loop {
+            let ip = self.registers.ip();
+            let after_call = arrival != Arrival::Interrupted;
+            let inside = ip.wrapping_sub(after_call.into());
+            previous = previous
+                .filter(|it| it.contains(inside))
+                .or_else(|| space.region(inside));
+            let Some(region) = previous else {
+                arrival = self.leave_unmapped(arrival)?;
+                continue;
+            };
+            if frames.len() == MAX_FRAMES {
+                return Err(End::DepthLimit);
+            }
+            let place = Place {
+                offset: region.offset(ip),
+                after_call,
+            };
+            let image = region.image.as_deref();
+            let rule = image.map_or(Rule::Missing, |image| self.unwinder.rule(image, place));
+            frames.push(Frame {
+                module: region.module,
+                offset: match rule {
+                    Rule::SignalReturn => place.offset,
+                    _ => place.lookup(),
+                },
+                stack_pointer: self.registers.sp(),
+                by_frame_pointer: arrival == Arrival::FramePointer,
+            });
+            arrival = match (rule, image) {
+                (Rule::Table(step), _) => {
+                    step.take(&mut self.registers, self.memory)?;
+                    Arrival::Return
+                }
+                (_, Some(image)) => self.leave_image(image, place, rule)?,
+                (_, None) if region.anonymous => self.leave_generated(after_call)?,
+                (_, None) => return Err(End::NoRule),
+            };
+        }
+    }
+
+    #[inline(never)]
+    fn leave_image(&mut self, image: &Image, place: Place, rule: Rule) -> Result<Arrival, End> {
+        match rule {
+            Rule::Outermost => Err(End::Complete),
+            Rule::BadTable => Err(End::BadTable),
+            Rule::SignalReturn => {
+                self.registers.return_from_signal(self.memory)?;
+                Ok(Arrival::Interrupted)
+            }
+            Rule::Evaluate => {
+                let Unwinder { rows, context, .. } = self.unwinder;
+                let row = rows
+                    .get(image, place.lookup(), context)
+                    .ok_or(End::BadTable)?;
+                row.step(&mut self.registers, self.memory)
+            }
+            Rule::CallerOnOtherStack => self.leave_without_rule(image).or(Err(End::Complete)),
+            Rule::AfterClone(_) if self.registers.syscall_result(self.memory) == Ok(0) => {
+                Err(End::Complete)
+            }
+            Rule::Table(step) | Rule::Code(step) | Rule::AfterClone(step) => {
+                match self.take_checked(step) {
+                    Err(End::NoRule | End::NoProgress) => self.leave_without_rule(image),
+                    result => result,
+                }
+            }
+            Rule::Realigned(slot, step) => {
+                step.reload_base(slot, &mut self.registers);
+                self.leave_image(image, place, Rule::Code(step))
+            }
+            Rule::Missing => self.leave_without_rule(image),
+        }
+    }
+
+    /// Leaves code that no file is behind. Most JITs keep frame pointers.
+    fn leave_generated(&mut self, after_call: bool) -> Result<Arrival, End> {
+        self.follow_frame_pointer().or_else(|end| {
+            let by_runtime = RUNTIMES
+                .iter()
+                .find_map(|it| it.leave_generated(after_call, self));
+            by_runtime.ok_or(end)
+        })
+    }
+
+    fn leave_unmapped(&mut self, arrival: Arrival) -> Result<Arrival, End> {
+        match arrival {
+            // A call to a bad address has pushed its return address and done nothing more.
+            Arrival::Interrupted => self
+                .take_checked(Step::ON_ENTRY)
+                .map_err(|_| End::NoMapping),
+            Arrival::Return if self.registers.ip().0 == 0 => Err(End::ZeroReturn),
+            _ => Err(End::NoMapping),
+        }
+    }
+
+    /// Takes a step that no table vouches for, if it leads to a return address.
+    fn take_checked(&mut self, step: Step) -> Result<Arrival, End> {
+        let mut caller = self.registers;
+        step.take(&mut caller, self.memory)?;
+        if !self.unwinder.may_return_to(self.space, caller.ip()) {
+            return Err(End::NoRule);
+        }
+        self.registers = caller;
+        Ok(Arrival::Return)
+    }
+
+    /// Leaves a function that has no table and reaches no `ret`.
+    ///
+    /// The nearest return address on the stack may be a stale one, so it is accepted in two cases
+    /// only, in which no frame can lie between: the frame pointer points at it, or it returns to
+    /// the thread's entry point, as it does from musl's start-up code.
+    fn leave_without_rule(&mut self, image: &Image) -> Result<Arrival, End> {
+        let by_runtime = RUNTIMES
+            .iter()
+            .find_map(|it| it.leave_without_rule(image, self));
+        if let Some(result) = by_runtime {
+            return result;
+        }
+        for guess in arch::guesses(self.registers.sp(), self.frame_pointer().ok()) {
+            let step = match guess {
+                Guess::FramePointer => return self.follow_frame_pointer(),
+                Guess::Step(step) => step,
+            };
+            let (ip, _) = step
+                .destination(&self.registers, self.memory)
+                .or(Err(End::NoRule))?;
+            let Some((image, offset)) = self.unwinder.return_site(self.space, ip) else {
+                continue;
+            };
+            let place = Place {
+                offset,
+                after_call: true,
+            };
+            if !matches!(self.unwinder.rule(image, place), Rule::Outermost) {
+                break;
+            }
+            step.take(&mut self.registers, self.memory)?;
+            return Ok(Arrival::Return);
+        }
+        Err(End::NoRule)
+    }
+}
+
+impl<M: Copy, S: Memory> Cursor for Walk<'_, M, S> {
+    fn frame_pointer(&self) -> Result<ProcessAddress, End> {
+        self.registers.frame_pointer(self.memory)
+    }
+
+    fn follow_frame_pointer(&mut self) -> Result<Arrival, End> {
+        let record = self.frame_pointer()?;
+        if record < self.registers.sp() || record.0 % WORD != 0 {
+            return Err(End::NoRule);
+        }
+        self.follow_record(record)
+    }
+
+    fn follow_record(&mut self, record: ProcessAddress) -> Result<Arrival, End> {
+        let is_plausible = |ip| self.unwinder.may_return_to(self.space, ip);
+        self.registers
+            .return_through_record(record, self.memory, is_plausible)?;
+        Ok(Arrival::FramePointer)
+    }
+
+    fn try_step(&mut self, step: Step) -> Result<bool, End> {
+        let (ip, _) = step.destination(&self.registers, self.memory)?;
+        if self.unwinder.return_site(self.space, ip).is_none() {
+            return Ok(false);
+        }
+        step.take(&mut self.registers, self.memory)?;
+        Ok(true)
+    }
+}

@@ -14,17 +14,19 @@ pub struct Mapping<M> {
     pub end: ProcessAddress,
     pub file_offset: FileOffset,
     pub image: Option<Arc<Image>>,
-    /// No file is behind it, as with JIT code, so stacks cross it by frame pointers. A mapping
-    /// that has no `image` and is not anonymous is an unreadable file, and stacks stop there.
+    /// Whether no file is behind it, as with JIT code. Stacks cross such code by frame pointers. A
+    /// mapping that has no `image` and is not anonymous is an unreadable file, and stacks stop
+    /// there.
     pub anonymous: bool,
     pub module: M,
 }
 
+/// What remains of a mapping after later ones have replaced parts of it.
 #[derive(Clone, Debug)]
 pub(crate) struct Region<M> {
     start: ProcessAddress,
     end: ProcessAddress,
-    /// An address minus its offset in the module.
+    /// The difference between an address and its offset in the module.
     bias: u64,
     pub image: Option<Arc<Image>>,
     pub anonymous: bool,
@@ -41,10 +43,10 @@ impl<M> Region<M> {
     }
 }
 
-/// Clone it for a fork, and start a new one for an exec.
+/// The executable mappings of one process. Clone it for a fork, and start a new one for an exec.
 #[derive(Clone, Debug)]
 pub struct AddressSpace<M> {
-    /// Sorted and disjoint.
+    /// The regions are sorted and disjoint.
     regions: Vec<Region<M>>,
     version: u64,
 }
@@ -69,7 +71,7 @@ impl<M: Copy> AddressSpace<M> {
     }
 
     /// Adds a mapping in place of all that it overlaps. Returns the modules that this leaves
-    /// without any.
+    /// without any mapping.
     pub fn map(&mut self, mapping: Mapping<M>) -> Vec<M>
     where
         M: PartialEq,
@@ -131,8 +133,9 @@ impl<M: Copy> AddressSpace<M> {
         self.regions.len()
     }
 
-    /// The module at `address`, and the offset in it: the ELF virtual address where there is an
-    /// image, and otherwise the mapping's `file_offset` plus the distance from its start.
+    /// Returns the module at `address`, and the offset in it. That is the ELF virtual address if
+    /// there is an image, and otherwise the mapping's `file_offset` plus the distance from its
+    /// start.
     pub fn locate(&self, address: ProcessAddress) -> Option<(M, ModuleOffset)> {
         self.region(address)
             .map(|region| (region.module, region.offset(address)))

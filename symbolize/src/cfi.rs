@@ -1,4 +1,5 @@
-//! An image's call frame information: `.eh_frame`, then `.debug_frame`.
+//! Reads an image's call frame information (CFI), the unwind tables in `.eh_frame` and
+//! `.debug_frame`.
 
 use std::ops::Range;
 
@@ -13,11 +14,14 @@ use crate::error::{Error, Result};
 use crate::limit::Limit;
 use crate::runtimes::RUNTIMES;
 
-const TABLE: Limit = Limit::new("unwind tables", 256 << 20);
-/// Finding a row runs an entry from its start, on the capture path.
-const ENTRY: Limit = Limit::new("one unwind entry", 256 << 10);
+/// A table is held in memory whole. Stacks that need a larger one end as a bad table.
+const MAX_TABLE: Limit = Limit::new("unwind tables", 256 << 20);
+/// Finding a row runs an entry from its start, on the capture path. Stacks that need a larger entry
+/// end as a bad table.
+const MAX_ENTRY: Limit = Limit::new("one unwind entry", 256 << 10);
 const ADDRESS_SIZE: u8 = 8;
 
+/// A part of a table, as gimli reads it.
 pub(crate) type Bytes<'a> = EndianSlice<'a, LittleEndian>;
 type Fde<'a> = gimli::FrameDescriptionEntry<Bytes<'a>>;
 
@@ -69,7 +73,7 @@ fn find_in(table: &Result<Option<Table>>, address: u64) -> Found<'_> {
     }
 }
 
-/// The rules for one function.
+/// A frame description entry (FDE), which holds the rules for one function.
 pub(crate) struct Entry<'a> {
     table: &'a Table,
     pub fde: Fde<'a>,
@@ -110,9 +114,9 @@ enum Format {
 }
 
 enum Index {
-    /// The linker's, in `.eh_frame_hdr`.
+    /// The index that the linker wrote to `.eh_frame_hdr`.
     Header(Vec<u8>),
-    /// Each function's start and the offset of its entry, sorted.
+    /// A sorted list of each function's start and the offset of its entry.
     Built(Vec<(u64, usize)>),
 }
 
@@ -134,7 +138,7 @@ impl Table {
         Self::indexed(
             image,
             Format::EhFrame,
-            image.read_section(section, TABLE)?,
+            image.read_section(section, MAX_TABLE)?,
             bases,
         )
         .map(Some)
@@ -145,7 +149,7 @@ impl Table {
         let Some(section) = image.section(".debug_frame").filter(|_| !is_unusable()) else {
             return Ok(None);
         };
-        let bytes = image.read_section(section, TABLE)?;
+        let bytes = image.read_section(section, MAX_TABLE)?;
         Self::indexed(image, Format::DebugFrame, bytes, BaseAddresses::default()).map(Some)
     }
 
@@ -153,7 +157,7 @@ impl Table {
         let Some(segment) = image.eh_frame_hdr().filter(|segment| segment.size > 0) else {
             return Ok(None);
         };
-        let header = image.read_loaded(segment.module_offset.0, segment.size, TABLE)?;
+        let header = image.read_loaded(segment.module_offset.0, segment.size, MAX_TABLE)?;
         let bases = BaseAddresses::default().set_eh_frame_hdr(segment.module_offset.0);
         let parsed = EhFrameHdr::new(&header, LittleEndian).parse(&bases, ADDRESS_SIZE)?;
         if parsed.table().is_none() {
@@ -164,10 +168,10 @@ impl Table {
         let section = image
             .section(".eh_frame")
             .filter(|it| it.address == address);
-        let size = section.map_or(TABLE.bytes, |section| section.size);
+        let size = section.map_or(MAX_TABLE.bytes, |section| section.size);
         Ok(Some(Self {
             format: Format::EhFrame,
-            bytes: image.read_loaded(address, size, TABLE)?,
+            bytes: image.read_loaded(address, size, MAX_TABLE)?,
             bases: bases.set_eh_frame(address),
             index: Index::Header(header),
         }))
@@ -204,7 +208,7 @@ impl Table {
             Index::Header(header) => {
                 let header =
                     EhFrameHdr::new(header, LittleEndian).parse(&self.bases, ADDRESS_SIZE)?;
-                let table = header.table().ok_or(Error::Malformed(TABLE.what))?;
+                let table = header.table().ok_or(Error::Malformed(MAX_TABLE.what))?;
                 let entry = table.lookup(address, &self.bases)?.direct()?;
                 entry.wrapping_sub(header.eh_frame_ptr().direct()?) as usize
             }
@@ -225,7 +229,7 @@ impl Table {
                 DebugFrame::cie_from_offset,
             ),
         }?;
-        ENTRY.check((fde.entry_len() + fde.cie().entry_len()) as u64)?;
+        MAX_ENTRY.check((fde.entry_len() + fde.cie().entry_len()) as u64)?;
         Ok(fde.contains(address).then_some(Entry { table: self, fde }))
     }
 

@@ -1,3 +1,5 @@
+//! The crate's error type.
+
 use std::io;
 use std::path::PathBuf;
 
@@ -46,4 +48,5 @@ pub enum Error {
     Dwarf(#[from] gimli::Error),
 }
 
+/// The result of reading a file, or a part of it.
 pub type Result<T> = std::result::Result<T, Error>;

@@ -1,4 +1,4 @@
-//! Which function a JIT had at each address, at each time.
+//! Records which function a JIT had at each address, at each time.
 //!
 //! The code at an address goes through versions. The first version's key is the address itself,
 //! and a later one's is an *alias*: a number above all addresses that no other code ever gets. So
@@ -18,11 +18,13 @@ use crate::address::ProcessAddress;
 use crate::error::Result;
 use crate::limit::Limit;
 
-/// What the functions that are in force may take in memory.
-const FUNCTIONS: Limit = Limit::new("JIT names", 64 << 20);
-/// After this much change, the versions that had ended the last time are forgotten.
+/// This bounds the memory for the live functions of one process. Past it, further lines only end
+/// the functions that they overlap.
+const MAX_FUNCTIONS: Limit = Limit::new("JIT names", 64 << 20);
+/// After this much change, the versions that had ended by the previous compaction are forgotten. A
+/// sample from before then gets no name.
 const HISTORY_BYTES: usize = 8 << 20;
-const SEGMENT_BYTES: usize = 96;
+const EXTENT_BYTES: usize = 96;
 const FUNCTION_BYTES: usize = 96;
 const ALIASES: Range<u64> = 1 << 60..1 << 62;
 /// The key of code that can never be named.
@@ -53,9 +55,9 @@ impl From<ProcessAddress> for JitKey {
 /// The history of one program's generated code. Times are on any one clock, and never fall.
 #[derive(Default)]
 pub struct JitFunctions {
-    /// By their first address. They are disjoint.
-    segments: BTreeMap<u64, Segment>,
-    /// The distance from its address to the first of each run of aliases.
+    /// The extents are disjoint, and keyed by their first address.
+    extents: BTreeMap<u64, Extent>,
+    /// Maps the first alias of each run to its distance from the address that it stands for.
     shifts: BTreeMap<u64, u64>,
     aliases_used: u64,
     /// How often the map has been rewritten.
@@ -65,7 +67,7 @@ pub struct JitFunctions {
     is_full: bool,
 }
 
-/// What the functions took after the last compaction, when that was, and what came since.
+/// The size and the time of the last compaction, and the bytes that were added since.
 #[derive(Default)]
 struct Compaction {
     bytes: usize,
@@ -73,32 +75,32 @@ struct Compaction {
     added_bytes: usize,
 }
 
-/// Addresses that share a history.
+/// A range of addresses that share a history.
 #[derive(Clone)]
-struct Segment {
+struct Extent {
     end: u64,
-    /// Oldest first, and never empty.
+    /// The oldest version is first, and there is always one.
     versions: Vec<Version>,
 }
 
 #[derive(Clone)]
 struct Version {
     since: u64,
-    /// A key minus its address.
+    /// The difference between a key and its address.
     shift: u64,
     code: Code,
 }
 
 #[derive(Clone)]
 enum Code {
-    Listed(Arc<Function>),
+    Listed(Arc<JitFunction>),
     /// The next line that covers it names it.
     Unlisted,
     /// One function replaced another here, and it is not known when.
     Unknown,
 }
 
-struct Function {
+struct JitFunction {
     addresses: Range<u64>,
     name: Box<str>,
     /// The earliest time at which its line may have been written.
@@ -110,7 +112,7 @@ struct Function {
 impl JitFunctions {
     /// Returns the key of the code that was at `address` at `time`.
     pub fn key(&self, address: ProcessAddress, time: u64) -> JitKey {
-        let Some(Segment { versions, .. }) = self.segment(address.0) else {
+        let Some(Extent { versions, .. }) = self.extent(address.0) else {
             return address.into();
         };
         match versions[..versions.partition_point(|it| it.since <= time)].last() {
@@ -126,12 +128,12 @@ impl JitFunctions {
             true => *self.shifts.range(..=key.0).next_back()?.1,
             false => 0,
         };
-        let versions = &self.segment(key.0 - shift)?.versions;
+        let versions = &self.extent(key.0 - shift)?.versions;
         let version = versions.iter().rfind(|it| it.shift == shift)?;
         Some(&version.code.function()?.name)
     }
 
-    /// Rises whenever a key may have got a name.
+    /// Returns a count that rises whenever a key may have got a name.
     pub fn changes(&self) -> u64 {
         self.changes
     }
@@ -166,8 +168,8 @@ impl JitFunctions {
         self.compact_if_due(written.start)
     }
 
-    /// The map starts over. Its functions stay in force until [`end_listing`](Self::end_listing),
-    /// and those that it lists again keep their keys.
+    /// Notes that the map is being rewritten. Its functions stay live until
+    /// [`end_listing`](Self::end_listing), and those that it lists again keep their keys.
     pub fn begin_listing(&mut self) {
         self.listing += 1;
     }
@@ -181,24 +183,24 @@ impl JitFunctions {
         }
     }
 
-    fn segment(&self, address: u64) -> Option<&Segment> {
-        let (_, segment) = self.segments.range(..=address).next_back()?;
-        (address < segment.end).then_some(segment)
+    fn extent(&self, address: u64) -> Option<&Extent> {
+        let (_, extent) = self.extents.range(..=address).next_back()?;
+        (address < extent.end).then_some(extent)
     }
 
-    /// Those that are in force.
-    fn functions_in(&self, addresses: &Range<u64>) -> Vec<Arc<Function>> {
-        let segments = self.segments.range(..addresses.end).rev();
-        let mut functions: Vec<_> = segments
-            .take_while(|(_, segment)| segment.end > addresses.start)
-            .filter_map(|(_, segment)| segment.latest().code.function().cloned())
+    /// Returns the live functions that overlap `addresses`.
+    fn functions_in(&self, addresses: &Range<u64>) -> Vec<Arc<JitFunction>> {
+        let extents = self.extents.range(..addresses.end).rev();
+        let mut functions: Vec<_> = extents
+            .take_while(|(_, extent)| extent.end > addresses.start)
+            .filter_map(|(_, extent)| extent.latest().code.function().cloned())
             .collect();
         functions.dedup_by(|a, b| Arc::ptr_eq(a, b));
         functions
     }
 
     fn add(&mut self, addresses: Range<u64>, name: &str, written: &Range<u64>) {
-        let function = Arc::new(Function {
+        let function = Arc::new(JitFunction {
             addresses: addresses.clone(),
             name: name.into(),
             listed: written.start,
@@ -209,62 +211,62 @@ impl JitFunctions {
         self.cover(&addresses);
         let code = Code::Listed(function.clone());
         let mut shifts = Vec::new();
-        for (_, segment) in self.segments.range_mut(addresses.clone()) {
-            match segment.latest().code.clone() {
-                Code::Unlisted => segment.amend(&code),
-                Code::Listed(old) if old.listed >= written.end => segment.amend(&code),
-                Code::Listed(old) if old.listed >= written.start => segment.amend(&Code::Unknown),
+        for (_, extent) in self.extents.range_mut(addresses.clone()) {
+            match extent.latest().code.clone() {
+                Code::Unlisted => extent.amend(&code),
+                Code::Listed(old) if old.listed >= written.end => extent.amend(&code),
+                Code::Listed(old) if old.listed >= written.start => extent.amend(&Code::Unknown),
                 Code::Listed(_) if !written.is_empty() => {
-                    segment.push(written.start, u64::MAX, Code::Unknown)
+                    extent.push(written.start, u64::MAX, Code::Unknown)
                 }
                 Code::Listed(_) | Code::Unknown => {}
             }
-            let latest = segment.latest();
+            let latest = extent.latest();
             shifts.push(latest.code.is(&code).then_some(latest.shift));
-            self.compaction.added_bytes += SEGMENT_BYTES;
+            self.compaction.added_bytes += EXTENT_BYTES;
         }
-        // With one shift for the whole function, its segments can become one again.
+        // With one shift for the whole function, its extents can become one again.
         if shifts.iter().any(|it| it.is_none() || *it != shifts[0]) {
             let shift = self.new_shift(&addresses);
-            for (_, segment) in self.segments.range_mut(addresses) {
-                segment.push(written.end, shift, code.clone());
+            for (_, extent) in self.extents.range_mut(addresses) {
+                extent.push(written.end, shift, code.clone());
             }
         }
     }
 
-    /// Ends `function` wherever it is still in force.
-    fn end(&mut self, function: &Arc<Function>, time: u64) {
+    /// Ends `function` wherever it is still live.
+    fn end(&mut self, function: &Arc<JitFunction>, time: u64) {
         let (code, shift) = (
             Code::Listed(function.clone()),
             self.new_shift(&function.addresses),
         );
-        for (_, segment) in self.segments.range_mut(function.addresses.clone()) {
-            match segment.latest().code.is(&code) {
-                true if function.listed >= time => segment.amend(&Code::Unlisted),
-                true => segment.push(time, shift, Code::Unlisted),
+        for (_, extent) in self.extents.range_mut(function.addresses.clone()) {
+            match extent.latest().code.is(&code) {
+                true if function.listed >= time => extent.amend(&Code::Unlisted),
+                true => extent.push(time, shift, Code::Unlisted),
                 false => {}
             }
-            self.compaction.added_bytes += SEGMENT_BYTES;
+            self.compaction.added_bytes += EXTENT_BYTES;
         }
     }
 
-    /// Makes `addresses` a whole number of segments.
+    /// Makes `addresses` a whole number of extents.
     fn cover(&mut self, addresses: &Range<u64>) {
         for boundary in [addresses.start, addresses.end] {
-            if let Some((_, head)) = self.segments.range_mut(..boundary).next_back()
+            if let Some((_, head)) = self.extents.range_mut(..boundary).next_back()
                 && head.end > boundary
             {
                 let tail = head.clone();
                 head.end = boundary;
-                self.compaction.added_bytes += tail.versions.len() * SEGMENT_BYTES;
-                self.segments.insert(boundary, tail);
+                self.compaction.added_bytes += tail.versions.len() * EXTENT_BYTES;
+                self.extents.insert(boundary, tail);
             }
         }
         let mut start = addresses.start;
         while start < addresses.end {
-            let next = self.segments.range(start..addresses.end).next();
+            let next = self.extents.range(start..addresses.end).next();
             let end = next.map_or(addresses.end, |(&next, _)| next);
-            let gap = || Segment {
+            let gap = || Extent {
                 end,
                 versions: vec![Version {
                     since: 0,
@@ -272,7 +274,7 @@ impl JitFunctions {
                     code: Code::Unlisted,
                 }],
             };
-            start = self.segments.entry(start).or_insert_with(gap).end;
+            start = self.extents.entry(start).or_insert_with(gap).end;
         }
     }
 
@@ -283,7 +285,7 @@ impl JitFunctions {
         first - addresses.start
     }
 
-    /// Forgets old versions and joins the segments that they kept apart. Fails once, when what is
+    /// Forgets old versions and joins the extents that they kept apart. Fails once, when what is
     /// left is too much.
     fn compact_if_due(&mut self, time: u64) -> Result<()> {
         let Compaction {
@@ -292,32 +294,31 @@ impl JitFunctions {
             added_bytes,
         } = self.compaction;
         // Near the limit it is checked more often.
-        let room = (FUNCTIONS.bytes as usize).saturating_sub(bytes);
+        let room = (MAX_FUNCTIONS.bytes as usize).saturating_sub(bytes);
         if self.is_full || added_bytes < room.clamp(HISTORY_BYTES / 8, HISTORY_BYTES) {
             return Ok(());
         }
-        let mut joined: Vec<(u64, Segment)> = Vec::new();
+        let mut joined: Vec<(u64, Extent)> = Vec::new();
         let (mut shifts, mut bytes) = (Vec::new(), 0);
-        for (start, mut segment) in mem::take(&mut self.segments) {
-            let begun = segment.versions.partition_point(|it| it.since <= horizon);
-            segment.versions.drain(..begun.saturating_sub(1));
-            segment.versions.shrink_to_fit();
-            shifts.extend(segment.versions.iter().map(|it| it.shift));
+        for (start, mut extent) in mem::take(&mut self.extents) {
+            let begun = extent.versions.partition_point(|it| it.since <= horizon);
+            extent.versions.drain(..begun.saturating_sub(1));
+            extent.versions.shrink_to_fit();
+            shifts.extend(extent.versions.iter().map(|it| it.shift));
             match joined.last_mut() {
-                Some((_, head)) if head.end == start && head.continues_as(&segment) => {
-                    head.end = segment.end;
-                    head.versions[0].since = head.versions[0].since.max(segment.versions[0].since);
+                Some((_, head)) if head.end == start && head.continues_as(&extent) => {
+                    head.end = extent.end;
+                    head.versions[0].since = head.versions[0].since.max(extent.versions[0].since);
                 }
                 _ => {
-                    let function = segment.latest().code.function();
+                    let function = extent.latest().code.function();
                     let function = function.filter(|it| it.addresses.start == start);
-                    bytes +=
-                        SEGMENT_BYTES + function.map_or(0, |it| FUNCTION_BYTES + it.name.len());
-                    joined.push((start, segment));
+                    bytes += EXTENT_BYTES + function.map_or(0, |it| FUNCTION_BYTES + it.name.len());
+                    joined.push((start, extent));
                 }
             }
         }
-        self.segments = joined.into_iter().collect();
+        self.extents = joined.into_iter().collect();
         shifts.sort_unstable();
         (self.shifts).retain(|_, shift| shifts.binary_search(shift).is_ok());
         self.compaction = Compaction {
@@ -326,13 +327,13 @@ impl JitFunctions {
             added_bytes: 0,
         };
         let has_aliases = self.aliases_used < (ALIASES.end - ALIASES.start) / 2;
-        let fits = FUNCTIONS.check(if has_aliases { bytes as u64 } else { u64::MAX });
+        let fits = MAX_FUNCTIONS.check(if has_aliases { bytes as u64 } else { u64::MAX });
         self.is_full = fits.is_err();
         fits
     }
 }
 
-impl Segment {
+impl Extent {
     fn latest(&self) -> &Version {
         &self.versions[self.versions.len() - 1]
     }
@@ -342,7 +343,7 @@ impl Segment {
         self.versions.push(Version { since, shift, code });
     }
 
-    /// Says that what was taken for the latest code has been `code` all along.
+    /// Corrects the history: what was taken for the latest code has been `code` all along.
     fn amend(&mut self, code: &Code) {
         let old = self.latest().code.clone();
         let versions = self.versions.iter_mut().rev();
@@ -357,7 +358,7 @@ impl Segment {
 }
 
 impl Code {
-    fn function(&self) -> Option<&Arc<Function>> {
+    fn function(&self) -> Option<&Arc<JitFunction>> {
         match self {
             Self::Listed(function) => Some(function),
             Self::Unlisted | Self::Unknown => None,

@@ -1,4 +1,4 @@
-//! ELF identity, stack unwinding and names.
+//! This crate reads ELF files, unwinds stacks and turns addresses into symbols.
 //!
 //! On the capture path, each executable mapping of a process goes into its [`AddressSpace`] with
 //! the [`Image`] of its file, and an [`Unwinder`] turns [`Registers`] and copied stack [`Memory`]
@@ -41,7 +41,7 @@ pub use symbols::{
 };
 pub use unwind::{MAX_FRAMES, Unwinder};
 
-// Images are shared between the capture and naming threads, and the rest moves to them.
+// The capture and symbolizer threads share images, and the other types move to them.
 const _: () = {
     const fn is_send<T: Send>() {}
     is_send::<(std::sync::Arc<Image>, Unwinder, Symbols)>();

@@ -2,7 +2,7 @@
 
 use crate::error::{Error, Result};
 
-/// A part of a file, as errors name it, with the most bytes that it may take.
+/// The most bytes that a part of a file may take, and the name that errors give that part.
 #[derive(Clone, Copy)]
 pub(crate) struct Limit {
     pub what: &'static str,
@@ -22,6 +22,7 @@ impl Limit {
         Ok(())
     }
 
+    /// Allocates a buffer for the part, and fails instead of aborting if there is no memory.
     pub fn zeroed(self, size: u64) -> Result<Vec<u8>> {
         self.check(size)?;
         let what = self.what;

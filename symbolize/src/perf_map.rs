@@ -1,4 +1,5 @@
-//! The names that a JIT writes for perf: lines of `START SIZE NAME`, with numbers in hex.
+//! Reads perf maps, in which a JIT names its code. Each line is `START SIZE NAME`, with the numbers
+//! in hex.
 
 use std::fs::File;
 use std::hash::{DefaultHasher, Hasher};
@@ -10,8 +11,9 @@ use std::os::unix::fs::FileExt;
 use crate::address::ProcessAddress;
 
 const READ_BYTES: u64 = 64 << 10;
+/// Names are kept in memory for as long as their code lives. Longer ones are cut.
 const MAX_NAME: usize = 1 << 10;
-/// Enough for a few lines, which a rewrite is unlikely to leave in their place.
+/// This covers a few lines, which a rewrite is unlikely to leave in their place.
 const TAIL_BYTES: u64 = 256;
 
 /// Reads a perf map a piece at a time as it grows, and tells when it has been rewritten.
@@ -19,11 +21,11 @@ pub struct PerfMap {
     file: File,
     /// Lines that start before this are not reported.
     first: u64,
-    /// The position is in the middle of a line, whose start has been used.
+    /// Whether reading stopped in the middle of a line whose start has been reported.
     is_in_long_line: bool,
-    /// Covers the bytes from `first` to the position.
+    /// The hash of the bytes from `first` to where reading stopped.
     hash: DefaultHasher,
-    /// Ends at the position.
+    /// The last bytes before where reading stopped.
     tail: MapTail,
 }
 
@@ -50,7 +52,7 @@ impl MapTail {
         Ok(Self { end, bytes })
     }
 
-    /// Ends where the last line of the file's first `size` bytes starts.
+    /// Returns the tail that ends where the last line of the file's first `size` bytes starts.
     pub fn before_last_line(file: &File, size: u64) -> io::Result<Self> {
         let start = size.saturating_sub(READ_BYTES);
         let mut bytes = vec![0; size.saturating_sub(start + 1) as usize];
@@ -88,7 +90,7 @@ impl PerfMap {
         &self.file
     }
 
-    /// The end of what has been read or skipped.
+    /// Returns the end of what has been read or skipped.
     pub fn tail(&self) -> &MapTail {
         &self.tail
     }
@@ -109,7 +111,7 @@ impl PerfMap {
         (self.hash, self.tail) = Default::default();
     }
 
-    /// A cheap check, which notices every rewrite that moves or changes the last lines.
+    /// Checks cheaply for a rewrite, and notices each one that moves or changes the last lines.
     pub fn has_same_tail(&self) -> bool {
         self.tail.is_in(&self.file)
     }

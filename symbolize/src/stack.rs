@@ -10,16 +10,18 @@ pub trait Memory {
     fn read_u64(&self, address: ProcessAddress) -> Option<u64>;
 }
 
+/// One frame of a native stack. `M` is the caller's name for a module.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Frame<M> {
     pub module: M,
-    /// The offset to look up: inside the call for a caller, and exact for the leaf, a frame that a
-    /// signal interrupted and a signal trampoline.
+    /// The offset to look up. For a caller it lies inside the call instruction. It is exact for the
+    /// leaf, for a frame that a signal interrupted and for a signal trampoline.
     pub offset: ModuleOffset,
     /// The stack pointer while this frame's function ran. The frame's own data lies between it and
     /// the caller's, so an interpreter's frame that lives on the native stack matches one frame.
     pub stack_pointer: ProcessAddress,
-    /// A frame pointer or a like guess led here. If the code before keeps none, frames are missing in between.
+    /// Whether a frame pointer or a similar guess led here. If the code before keeps no frame
+    /// pointer, frames are missing in between.
     pub by_frame_pointer: bool,
 }
 
@@ -31,11 +33,17 @@ pub enum End {
     /// The last frame returns to address zero. Fibers and coroutines end their stacks so, but the
     /// stack may also have been overwritten.
     ZeroReturn,
+    /// The next frame lies in memory that was not copied.
     StackMissing,
+    /// The next address is in no executable mapping.
     NoMapping,
+    /// Neither a table, the code nor a frame pointer leads to the caller.
     NoRule,
+    /// The unwind table is damaged or over a limit.
     BadTable,
+    /// The rule does not lead up the stack.
     NoProgress,
+    /// The stack has more than [`MAX_FRAMES`](crate::MAX_FRAMES) frames.
     DepthLimit,
 }
 
@@ -69,13 +77,13 @@ pub(crate) enum Arrival {
 #[derive(Clone, Copy)]
 pub(crate) struct Place {
     pub offset: ModuleOffset,
-    /// It is a return address, not the place of a sample or a signal.
+    /// Whether the offset is a return address, and not the place of a sample or a signal.
     pub after_call: bool,
 }
 
 impl Place {
-    /// An offset inside the instruction in progress. A call that never returns may be the last
-    /// of its function, and then the return address belongs to the next.
+    /// Returns an offset inside the instruction in progress. A call that never returns may be the
+    /// last of its function, and then the return address belongs to the next function.
     #[inline]
     pub fn lookup(self) -> ModuleOffset {
         self.offset.wrapping_sub(self.after_call.into())

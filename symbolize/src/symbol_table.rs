@@ -1,4 +1,4 @@
-//! Names from `.symtab` and `.dynsym`.
+//! Finds the function at an offset by `.symtab` or `.dynsym`.
 
 use std::ops::Range;
 
@@ -10,23 +10,26 @@ use crate::cfi;
 use crate::elf::{Derived, Image, MAX_MANGLED_NAME, RawSymbols, records, string_at};
 use crate::error::Result;
 
+/// The unwinder reads symbols on the capture path. It does without a larger table, and a stack may
+/// then end in code that has no unwind tables and never returns.
 const MAX_UNWINDING_SYMBOLS: u64 = 16 << 20;
 /// Aliases are told apart by this much of their names.
 const RANKED_BYTES: usize = 64;
 const VDSO_PREFIX: &[u8] = b"__vdso_";
 
 #[derive(Clone)]
-struct Function {
+struct FunctionSymbol {
     start: u64,
-    /// Zero where assembly does not state it.
+    /// The size is zero where assembly does not state it.
     size: u64,
     name: u32,
 }
 
+/// The functions of one symbol table, each under the best of its names.
 #[derive(Default)]
 pub(crate) struct SymbolTable {
-    /// Sorted and disjoint.
-    functions: Vec<Function>,
+    /// The functions are sorted and disjoint.
+    functions: Vec<FunctionSymbol>,
     names: Vec<u8>,
 }
 
@@ -70,7 +73,7 @@ impl SymbolTable {
             let rank = |it: &Sym64<LE>| alias_rank(it, short_name(it.st_name.get(LE)));
             (a.st_value.get(LE).cmp(&b.st_value.get(LE))).then_with(|| rank(a).cmp(&rank(b)))
         });
-        let mut functions: Vec<Function> = Vec::with_capacity(symbols.len());
+        let mut functions: Vec<FunctionSymbol> = Vec::with_capacity(symbols.len());
         for symbol in symbols {
             let start = symbol.st_value.get(LE);
             // Lesser aliases, and labels inside a function, are left out.
@@ -78,7 +81,7 @@ impl SymbolTable {
                 .last()
                 .is_none_or(|last| start - last.start >= last.size.max(1))
             {
-                functions.push(Function {
+                functions.push(FunctionSymbol {
                     start,
                     size: symbol.st_size.get(LE),
                     name: symbol.st_name.get(LE),
@@ -100,7 +103,7 @@ impl SymbolTable {
                 let target = arch::jump_target(image, &stub)?;
                 let body = cfi::function_range(image, target).filter(|it| it.start == target)?;
                 let size = body.end.checked_sub(target)?;
-                let function = Function {
+                let function = FunctionSymbol {
                     start: target,
                     size,
                     name: export.name,
@@ -119,7 +122,7 @@ impl SymbolTable {
 
     pub fn find(&self, image: &Image, address: u64) -> Option<(Range<u64>, &[u8])> {
         let next = self.functions.partition_point(|it| it.start <= address);
-        let &Function { start, size, name } = self.functions[..next].last()?;
+        let &FunctionSymbol { start, size, name } = self.functions[..next].last()?;
         let end = match size {
             0 => {
                 let described = cfi::function_range(image, start).filter(|it| it.start == start);
@@ -135,7 +138,7 @@ impl SymbolTable {
     }
 }
 
-/// Lowest for the name that a programmer would call: `malloc`, not `__libc_malloc`.
+/// The rank is lowest for the name that a programmer would call: `malloc`, not `__libc_malloc`.
 fn alias_rank(symbol: &Sym64<LE>, name: &[u8]) -> impl Ord + use<> {
     (
         symbol.st_size.get(LE) == 0,

@@ -1,4 +1,4 @@
-//! The build id among a file's notes.
+//! Finds the build id among a file's notes.
 
 use object::LittleEndian as LE;
 use object::elf::{self, FileHeader64, ProgramHeader64};
@@ -9,11 +9,13 @@ use crate::address::FileOffset;
 use crate::error::{Error, Result};
 use crate::limit::Limit;
 
-pub(super) const NOTES: Limit = Limit::new("notes", 64 << 10);
-const BUILD_ID: Limit = Limit::new("build id", 64);
+/// Notes are read when a file is opened, on the capture path. Past this limit or the next two, the
+/// file has no build id and a notice says so.
+pub(super) const MAX_NOTES: Limit = Limit::new("notes", 64 << 10);
+const MAX_BUILD_ID: Limit = Limit::new("build id", 64);
 const MAX_SEGMENTS: usize = 8;
 
-/// An error only if no build id was found, and a limit may be why.
+/// Fails only if no build id was found and a limit may be the reason.
 pub(super) fn in_segments<'a>(
     source: &Source,
     mut segments: impl Iterator<Item = &'a ProgramHeader64<LE>>,
@@ -21,7 +23,7 @@ pub(super) fn in_segments<'a>(
     let mut without = Ok(None);
     for header in segments.by_ref().take(MAX_SEGMENTS) {
         let start = FileOffset(header.p_offset.get(LE));
-        let notes = source.read(start, header.p_filesz.get(LE), NOTES);
+        let notes = source.read(start, header.p_filesz.get(LE), MAX_NOTES);
         match notes.and_then(|bytes| in_notes(&bytes, header.p_align.get(LE))) {
             Ok(Some(id)) => return Ok(Some(id)),
             Err(error @ Error::TooLarge { .. }) => without = Err(error),
@@ -43,6 +45,6 @@ pub(super) fn in_notes(bytes: &[u8], alignment: u64) -> Result<Option<Vec<u8>>> 
         })?;
         Some(note.desc()).filter(|id| !id.is_empty())
     });
-    BUILD_ID.check(id.map_or(0, <[u8]>::len) as u64)?;
+    MAX_BUILD_ID.check(id.map_or(0, <[u8]>::len) as u64)?;
     Ok(id.map(Vec::from))
 }

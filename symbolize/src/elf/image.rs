@@ -1,4 +1,4 @@
-//! One ELF file: its identity and layout at once, and all else at first use.
+//! One ELF file. Its identity and layout are read at once, and all else at first use.
 
 use std::fmt;
 use std::fs::File;
@@ -21,17 +21,19 @@ use crate::error::{Error, Result};
 use crate::limit::Limit;
 
 const FILE_HEADER: Limit = Limit::new("ELF header", 64);
-/// The kernel refuses to run a program with more.
-const PROGRAM_HEADERS: Limit = Limit::new("program headers", 64 << 10);
-const CODE: Limit = Limit::new("code", 16 << 20);
-const CHECKSUMMED: Limit = Limit::new("a debug file without a build id", 4 << 30);
+/// The kernel refuses to run a program with more, and such a file is not opened.
+const MAX_PROGRAM_HEADERS: Limit = Limit::new("program headers", 64 << 10);
+/// This bounds one read of machine code. A larger read gives no bytes.
+const MAX_CODE: Limit = Limit::new("code", 16 << 20);
+/// A checksum reads the whole file. A larger file is not used, with a notice.
+const MAX_CHECKSUMMED: Limit = Limit::new("a debug file without a build id", 4 << 30);
 
 /// A part of the file that the loader maps.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Segment {
     pub file_offset: FileOffset,
     pub module_offset: ModuleOffset,
-    /// Bytes in the file.
+    /// The number of bytes that it takes in the file.
     pub size: u64,
     pub executable: bool,
 }
@@ -47,15 +49,15 @@ impl Segment {
     }
 }
 
-/// A program, a library or the vDSO.
+/// An open ELF file: a program, a library, a debug file or the vDSO.
 pub struct Image {
     id: u64,
     source: Source,
     header: FileHeader64<LE>,
     segments: Vec<Segment>,
-    /// The addresses of code, which a debug file knows without holding any.
+    /// The offsets that hold code. A debug file knows them without holding any.
     code: Vec<Range<u64>>,
-    /// An error if a limit may hide it.
+    /// This is an error if a limit may hide the build id.
     build_id: Result<Option<Vec<u8>>>,
     eh_frame_hdr: Option<Segment>,
     sections: OnceLock<Result<Sections>>,
@@ -83,7 +85,7 @@ impl Image {
         Self::new(Source::Bytes(bytes.into(), None))
     }
 
-    /// The file that it keeps open, if any, and the size of that.
+    /// Returns the file that the image keeps open, if any, and its size.
     pub fn file(&self) -> Option<(&Arc<File>, u64)> {
         match &self.source {
             Source::File { file, size } => Some((file, *size)),
@@ -121,7 +123,7 @@ impl Image {
         }
         let (offset, count) = (FileOffset(header.e_phoff.get(LE)), header.e_phnum.get(LE));
         let programs: Vec<ProgramHeader64<LE>> =
-            source.read_array(offset, count.into(), PROGRAM_HEADERS)?;
+            source.read_array(offset, count.into(), MAX_PROGRAM_HEADERS)?;
         let of_type = |kind| programs.iter().filter(move |it| it.p_type.get(LE) == kind);
         Ok(Self {
             id: NEXT_ID.fetch_add(1, Ordering::Relaxed),
@@ -140,7 +142,7 @@ impl Image {
         })
     }
 
-    /// Never zero, and never shared with another `Image`, as a build id can be.
+    /// Returns a number that is never zero and that no other `Image` has. A build id can be shared.
     pub fn id(&self) -> u64 {
         self.id
     }
@@ -153,20 +155,20 @@ impl Image {
         self.build_id.as_ref().err()
     }
 
-    /// The build id of a debug file, whose program headers may be missing or out of date.
+    /// Returns the build id of a debug file, whose program headers may be missing or out of date.
     pub fn stated_build_id(&self) -> Option<Vec<u8>> {
         let section = self.section(".note.gnu.build-id");
-        let notes = section.and_then(|it| self.read_section(it, build_id::NOTES).ok());
+        let notes = section.and_then(|it| self.read_section(it, build_id::MAX_NOTES).ok());
         let stated = notes.and_then(|bytes| build_id::in_notes(&bytes, 4).ok()?);
         stated.or_else(|| self.build_id().map(Vec::from))
     }
 
-    /// Of the whole file, as a debug link states it.
+    /// Returns the checksum of the whole file, as a debug link states it.
     pub(crate) fn checksum(&self) -> Result<u32> {
-        CHECKSUMMED.check(self.source.size())?;
+        MAX_CHECKSUMMED.check(self.source.size())?;
         let mut file = self
             .source
-            .part(FileOffset(0), self.source.size(), CHECKSUMMED)?;
+            .part(FileOffset(0), self.source.size(), MAX_CHECKSUMMED)?;
         let (mut hasher, mut buffer) = (crc32fast::Hasher::new(), vec![0; 256 << 10]);
         while let length @ 1.. = file.read(&mut buffer)? {
             hasher.update(&buffer[..length]);
@@ -249,16 +251,16 @@ impl Image {
         self.sections().ok()?.named(name)
     }
 
-    /// A section's contents, decompressed.
+    /// Returns a section's contents, decompressed.
     pub(crate) fn read_section(&self, section: &Section, limit: Limit) -> Result<Vec<u8>> {
         section.read(&self.source, limit)
     }
 
     pub(crate) fn unpacked_size(&self, section: &Section, limit: Limit) -> Result<u64> {
-        Ok(section.packing(&self.source, limit)?.1)
+        Ok(section.compression(&self.source, limit)?.1)
     }
 
-    /// As `read_section`, into a buffer of the [unpacked size](Self::unpacked_size).
+    /// Reads a section into a buffer of its [unpacked size](Self::unpacked_size).
     pub(crate) fn read_section_into(
         &self,
         section: &Section,
@@ -275,7 +277,8 @@ impl MachineCode for Image {
     }
 
     fn code(&self, address: u64, size: u64) -> Vec<u8> {
-        self.read_loaded(address, size, CODE).unwrap_or_default()
+        self.read_loaded(address, size, MAX_CODE)
+            .unwrap_or_default()
     }
 
     fn code_before(&self, address: u64, size: u64) -> Vec<u8> {

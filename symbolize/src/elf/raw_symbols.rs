@@ -8,10 +8,13 @@ use super::source::{records, string_at};
 use crate::error::{Error, Result};
 use crate::limit::Limit;
 
-const SYMBOLS: Limit = Limit::new("symbols", 256 << 20);
-const NAMES: Limit = Limit::new("symbol names", 1 << 30);
+/// Symbols are held in memory whole. Past this limit or the next, they are not read and a notice
+/// says so.
+const MAX_SYMBOLS: Limit = Limit::new("symbols", 256 << 20);
+const MAX_NAMES: Limit = Limit::new("symbol names", 1 << 30);
 /// Up to this size a table is read without asking for room.
 const SMALL_BYTES: u64 = 4 << 20;
+/// Longer names are cut, to bound the time that demangling takes.
 pub(crate) const MAX_MANGLED_NAME: usize = 16 << 10;
 
 /// A symbol section as the file has it.
@@ -22,7 +25,7 @@ pub(crate) struct RawSymbols {
 }
 
 impl RawSymbols {
-    /// `room` gives the most bytes that it may take.
+    /// Reads the first section of this kind. `room` returns the most bytes that it may take.
     pub fn load(image: &Image, kind: u32, room: impl FnOnce() -> u64) -> Result<Self> {
         let sections = image.sections().ok();
         let Some((sections, table)) = sections.and_then(|all| Some((all, all.of_kind(kind)?)))
@@ -31,15 +34,15 @@ impl RawSymbols {
         };
         let names = sections
             .at(table.link)
-            .ok_or(Error::Malformed(NAMES.what))?;
-        let size = (image.unpacked_size(table, SYMBOLS)?)
-            .saturating_add(image.unpacked_size(names, NAMES)?);
+            .ok_or(Error::Malformed(MAX_NAMES.what))?;
+        let size = (image.unpacked_size(table, MAX_SYMBOLS)?)
+            .saturating_add(image.unpacked_size(names, MAX_NAMES)?);
         if size > SMALL_BYTES {
-            Limit::new(SYMBOLS.what, room()).check(size)?;
+            Limit::new(MAX_SYMBOLS.what, room()).check(size)?;
         }
         Ok(Self {
-            entries: image.read_section(table, SYMBOLS)?,
-            names: image.read_section(names, NAMES)?,
+            entries: image.read_section(table, MAX_SYMBOLS)?,
+            names: image.read_section(names, MAX_NAMES)?,
         })
     }
 

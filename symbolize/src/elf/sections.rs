@@ -1,4 +1,4 @@
-//! The section table, read at first use.
+//! Reads the section table and the contents of sections, which may be compressed.
 
 use std::io::{self, BufReader, Read};
 use std::ops::Range;
@@ -12,14 +12,18 @@ use crate::address::FileOffset;
 use crate::error::{Error, Result};
 use crate::limit::Limit;
 
-const HEADERS: Limit = Limit::new("section headers", 16 << 20);
-const NAMES: Limit = Limit::new("section names", 16 << 20);
+/// The section table is held in memory whole. Past this limit or the next, the file counts as
+/// having no sections, and a notice says so.
+const MAX_HEADERS: Limit = Limit::new("section headers", 16 << 20);
+const MAX_NAMES: Limit = Limit::new("section names", 16 << 20);
 const MAX_NAME: usize = 32;
 const COMPRESSION_HEADER: usize = size_of::<CompressionHeader64<LE>>();
 const BADLY_COMPRESSED: Error = Error::Malformed("compressed section");
-/// How many times the size of its file a section may expand to. zlib cannot pack tighter.
+/// A section may expand to this many times the size of its file, since zlib cannot pack tighter.
+/// One that claims more is refused before any memory is taken for it.
 const MAX_EXPANSION: u64 = 1032;
 
+/// One entry of the section table.
 pub(crate) struct Section {
     name: u32,
     pub kind: u32,
@@ -36,13 +40,13 @@ impl Section {
     }
 
     pub(super) fn read(&self, source: &Source, limit: Limit) -> Result<Vec<u8>> {
-        let mut bytes = limit.zeroed(self.packing(source, limit)?.1)?;
+        let mut bytes = limit.zeroed(self.compression(source, limit)?.1)?;
         self.read_into(source, &mut bytes, limit)?;
         Ok(bytes)
     }
 
-    /// The kind of compression, if any, and the size of the contents.
-    pub(super) fn packing(&self, source: &Source, limit: Limit) -> Result<(Option<u32>, u64)> {
+    /// Returns the kind of compression, if any, and the size of the contents.
+    pub(super) fn compression(&self, source: &Source, limit: Limit) -> Result<(Option<u32>, u64)> {
         let mut part = source.part(self.offset, self.size, limit)?;
         if !self.compressed {
             return Ok((None, self.size));
@@ -58,7 +62,7 @@ impl Section {
         Ok((Some(header.ch_type.get(LE)), size))
     }
 
-    /// `contents` has the size that `packing` gave.
+    /// Fills `contents`, which must have the size that `compression` gave.
     pub(super) fn read_into(
         &self,
         source: &Source,
@@ -66,7 +70,7 @@ impl Section {
         limit: Limit,
     ) -> Result<()> {
         let mut part = source.part(self.offset, self.size, limit)?;
-        let Some(kind) = self.packing(source, limit)?.0 else {
+        let Some(kind) = self.compression(source, limit)?.0 else {
             return Ok(part.read_exact(contents)?);
         };
         part.read_exact(&mut [0; COMPRESSION_HEADER])?;
@@ -99,6 +103,7 @@ fn unpack_zstd(packed: impl Read, mut contents: &mut [u8]) -> Option<()> {
     Some(())
 }
 
+/// The section table of one file, with the names of its sections.
 #[derive(Default)]
 pub(crate) struct Sections {
     all: Vec<Section>,
@@ -112,8 +117,8 @@ impl Sections {
             return Ok(Self::default());
         }
         // Numbers that do not fit the file header are kept in the first section header.
-        let first = source.read_array::<SectionHeader64<LE>>(offset, 1, HEADERS)?;
-        let first = first.first().ok_or(Error::Malformed(HEADERS.what))?;
+        let first = source.read_array::<SectionHeader64<LE>>(offset, 1, MAX_HEADERS)?;
+        let first = first.first().ok_or(Error::Malformed(MAX_HEADERS.what))?;
         let count = match file.e_shnum.get(LE) {
             0 => first.sh_size.get(LE),
             count => count.into(),
@@ -122,7 +127,7 @@ impl Sections {
             elf::SHN_XINDEX => first.sh_link.get(LE),
             index => index.into(),
         };
-        let headers = source.read_array::<SectionHeader64<LE>>(offset, count, HEADERS)?;
+        let headers = source.read_array::<SectionHeader64<LE>>(offset, count, MAX_HEADERS)?;
         let section = |header: &SectionHeader64<LE>| Section {
             name: header.sh_name.get(LE),
             kind: header.sh_type.get(LE),
@@ -135,8 +140,8 @@ impl Sections {
         let all: Vec<_> = headers.iter().map(section).collect();
         let names = all
             .get(names as usize)
-            .ok_or(Error::Malformed(NAMES.what))?;
-        let names = names.read(source, NAMES)?;
+            .ok_or(Error::Malformed(MAX_NAMES.what))?;
+        let names = names.read(source, MAX_NAMES)?;
         Ok(Self { all, names })
     }
 
@@ -148,12 +153,12 @@ impl Sections {
         self.all.iter().find(|section| section.kind == kind)
     }
 
-    /// The section of this name, if the file holds its contents.
+    /// Returns the section of this name, if the file holds its contents.
     pub fn named(&self, name: &str) -> Option<&Section> {
         self.all_named(name).find(|it| it.kind != elf::SHT_NOBITS)
     }
 
-    /// Where a section is loaded. A debug file knows that also of those that it does not hold.
+    /// Returns where a section is loaded. A debug file knows that even if it lacks the contents.
     pub fn addresses_of(&self, name: &str) -> Option<Range<u64>> {
         self.all_named(name).next().map(Section::addresses)
     }

@@ -1,4 +1,5 @@
-//! Bounded reads. Files are never mapped: their owner could truncate them under us.
+//! Bounded reads from a file. Files are never mapped, since their owner could truncate them and so
+//! kill this process with SIGBUS.
 
 use std::fs::{File, Metadata};
 use std::io::{self, Read};
@@ -13,17 +14,18 @@ use crate::limit::Limit;
 const WHOLE: Limit = Limit::new("a copy of the file", u64::MAX);
 const PIECE_BYTES: usize = 1 << 20;
 
+/// Where the bytes of an image come from.
 pub(super) enum Source {
     File {
         file: Arc<File>,
         size: u64,
     },
-    /// With the metadata of the file that they were copied from, if any.
+    /// Bytes in memory, with the metadata of the file that they were copied from, if any.
     Bytes(Arc<Vec<u8>>, Option<Metadata>),
 }
 
 impl Source {
-    /// All of it, unless a piece is still to be read at `deadline`.
+    /// Reads everything, and fails if that is not done by `deadline`.
     pub fn read_whole(&self, deadline: Instant) -> Result<Vec<u8>> {
         let mut bytes = WHOLE.zeroed(self.size())?;
         let mut rest = Rest(self, 0);
@@ -50,7 +52,7 @@ impl Source {
         Ok(buffer)
     }
 
-    /// Reads `size` bytes from `offset`, a piece at a time.
+    /// Returns a reader of `size` bytes from `offset`.
     pub fn part(&self, offset: FileOffset, size: u64, limit: Limit) -> Result<impl Read> {
         if offset
             .0
@@ -73,7 +75,7 @@ impl Source {
     }
 }
 
-/// A source from an offset on.
+/// Reads a source from an offset to its end.
 struct Rest<'a>(&'a Source, u64);
 
 impl Read for Rest<'_> {
@@ -87,14 +89,14 @@ impl Read for Rest<'_> {
     }
 }
 
-/// The whole records in `bytes`.
+/// Returns the whole records in `bytes`.
 pub(crate) fn records<T: object::Pod>(bytes: &[u8]) -> &[T] {
     object::pod::slice_from_bytes(bytes, bytes.len() / size_of::<T>()).map_or(&[], |(all, _)| all)
 }
 
-/// The string at `offset` of a string table, cut at `longest` bytes.
-pub(crate) fn string_at(table: &[u8], offset: u32, longest: usize) -> &[u8] {
+/// Returns the string at `offset` of a string table, cut at `max_bytes`.
+pub(crate) fn string_at(table: &[u8], offset: u32, max_bytes: usize) -> &[u8] {
     let rest = table.get(offset as usize..).unwrap_or_default();
-    let rest = &rest[..rest.len().min(longest)];
+    let rest = &rest[..rest.len().min(max_bytes)];
     std::ffi::CStr::from_bytes_until_nul(rest).map_or(rest, |string| string.to_bytes())
 }

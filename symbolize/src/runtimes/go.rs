@@ -15,12 +15,15 @@ use crate::elf::{Derived, Image, string_at};
 use crate::limit::Limit;
 use crate::stack::{Arrival, End, Place};
 
-const TABLE: Limit = Limit::new("Go's function table", 256 << 20);
+/// The table is held in memory whole. With a larger one, stacks go by frame pointers and names come
+/// from the symbol table.
+const MAX_TABLE: Limit = Limit::new("Go's function table", 256 << 20);
 const SECTIONS: [&str; 2] = [".gopclntab", ".data.rel.ro.gopclntab"];
 const MAGIC_1_18: u32 = 0xffff_fff0;
 const MAGIC_1_20: u32 = 0xffff_fff1;
 const MAX_NAME: usize = 4096;
-/// A function's list of frame sizes is read from its start, on the capture path.
+/// A function's list of frame sizes is read from its start, on the capture path. Code beyond this
+/// many entries counts as having no table.
 const MAX_SIZE_CHANGES: usize = 1 << 16;
 
 const FLAG_TOP_FRAME: u8 = 1;
@@ -136,7 +139,7 @@ struct GoFunction<'a> {
 impl GoTable {
     fn load(image: &Image) -> Option<Self> {
         let section = SECTIONS.iter().find_map(|name| image.section(name))?;
-        let bytes = image.read_section(section, TABLE).ok()?;
+        let bytes = image.read_section(section, MAX_TABLE).ok()?;
         let flags = match u32::from_le_bytes(*bytes.first_chunk()?) {
             MAGIC_1_18 => 37,
             MAGIC_1_20 => 41,
@@ -158,7 +161,7 @@ impl GoTable {
             bytes,
         };
         if table.text == 0 {
-            // Later versions do not state it. Go's own linker puts its code first.
+            // Later versions do not state where the code begins. Go's own linker puts it first.
             table.text = image.section(".text")?.address;
             let entry = table.find(image.entry_point())?;
             (entry.range.start == image.entry_point() && entry.name.starts_with(b"_rt0_"))
@@ -169,7 +172,8 @@ impl GoTable {
 
     fn find(&self, address: u64) -> Option<GoFunction<'_>> {
         let wanted = u32::try_from(address.checked_sub(self.text)?).ok()?;
-        // Pairs of a start and the place of a record, and then the end of the last function.
+        // The list has pairs of a function's start and the place of its record. The end of the last
+        // function follows them.
         let pairs = self.bytes[self.functions..].as_chunks::<4>().0;
         let starts = pairs.get(..2 * self.count)?.as_chunks::<2>().0;
         let next = starts.partition_point(|[start, _]| u32::from_le_bytes(*start) <= wanted);
@@ -214,7 +218,7 @@ impl GoFunction<'_> {
         self.name == b"runtime.systemstack"
     }
 
-    /// The bytes between the stack pointer and the return address.
+    /// Returns the number of bytes between the stack pointer and the return address.
     fn frame_size(&self, address: u64) -> Option<i32> {
         let mut input = EndianSlice::new(self.frame_sizes, LittleEndian);
         let (mut size, mut end) = (-1i32, self.range.start);

@@ -1,4 +1,4 @@
-//! The unwinder's plug-ins, one for each language runtime whose stacks need more than unwind tables.
+//! The unwinder's plug-ins, one for each language runtime that needs more than unwind tables.
 //!
 //! To add a runtime, write a file that implements [`Runtime`] and list it in [`RUNTIMES`]. What it
 //! reads from an image, such as a version or a table, it keeps there as a

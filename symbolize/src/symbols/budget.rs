@@ -10,33 +10,36 @@ use std::sync::Arc;
 use super::search::{DebugFileSource, Search};
 use crate::error::{Error, Result};
 
-/// For one lookup. A level of inlining takes under 2 KiB, and a thread has 2 MiB.
+/// One lookup may use this much stack. A level of inlining takes under 2 KiB, and a thread has 2
+/// MiB. Past it, the name comes from the symbol table.
 const MAX_STACK_BYTES: usize = 512 << 10;
-/// How many numbers may be read: of any file, for each of its bytes, and for each lookup.
+/// Lookups may read this many numbers of any file, and the next two limits add to that. Once they
+/// are spent, a notice says so and names come from the symbol table.
 const FREE_READS: u64 = 8 << 20;
 const READS_PER_BYTE: u64 = 8;
 const READS_PER_LOOKUP: u64 = 64;
-/// These many make addr2line allocate 32 MiB at most.
+/// Between two checks, addr2line allocates 32 MiB at most.
 const READS_PER_MEMORY_CHECK: u64 = 1 << 20;
-const LEAST_FREE_MEMORY: u64 = 32 << 20;
+const MIN_FREE_MEMORY: u64 = 32 << 20;
 
-/// What a read gives when it is refused.
+/// A read that is refused gives this error.
 pub(super) const REFUSED: gimli::Error = gimli::Error::TooManyIterations;
 
 thread_local! {
     /// The lowest address that this thread's lookup may use, or zero outside of one.
     static STACK_FLOOR: Cell<usize> = const { Cell::new(0) };
     static READS_LEFT: Cell<u64> = const { Cell::new(u64::MAX) };
-    static MEMORY: RefCell<Option<MemoryWatch>> = const { RefCell::new(None) };
+    static MEMORY: RefCell<Option<MemoryCheck>> = const { RefCell::new(None) };
 }
 
 /// A lookup may take half of what is free, so that a list which then doubles still fits.
-struct MemoryWatch {
+struct MemoryCheck {
     source: Arc<dyn DebugFileSource>,
     free_at_first: Option<u64>,
     has_run_out: bool,
 }
 
+/// What lookups in one file's DWARF may still spend.
 pub(super) struct Budget {
     reads_left: Cell<u64>,
     lacks_memory: Cell<bool>,
@@ -59,7 +62,7 @@ impl Budget {
         );
     }
 
-    /// Fails for good once the budget has run out.
+    /// Runs `lookup` within the budget. Once that has run out, every call fails.
     pub fn spend_on<T>(
         &self,
         search: Option<&Search>,
@@ -68,7 +71,7 @@ impl Budget {
         self.check()?;
         STACK_FLOOR.set(stack_position().saturating_sub(MAX_STACK_BYTES));
         READS_LEFT.set(self.reads_left.get() + READS_PER_LOOKUP);
-        MEMORY.set(search.map(|search| MemoryWatch {
+        MEMORY.set(search.map(|search| MemoryCheck {
             source: search.source.clone(),
             free_at_first: None,
             has_run_out: false,
@@ -105,11 +108,11 @@ pub(super) fn admit_read() -> gimli::Result<()> {
 
 #[cold]
 fn check_memory() {
-    MEMORY.with_borrow_mut(|watch| {
-        let Some(watch) = watch else { return };
-        let free = watch.source.memory_left();
-        if free < LEAST_FREE_MEMORY.max(*watch.free_at_first.get_or_insert(free) / 2) {
-            watch.has_run_out = true;
+    MEMORY.with_borrow_mut(|check| {
+        let Some(check) = check else { return };
+        let free = check.source.memory_left();
+        if free < MIN_FREE_MEMORY.max(*check.free_at_first.get_or_insert(free) / 2) {
+            check.has_run_out = true;
             READS_LEFT.set(0);
         }
     });

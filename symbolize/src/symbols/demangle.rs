@@ -1,3 +1,5 @@
+//! Turns mangled C++ and Rust names into readable ones.
+
 use std::cell::RefCell;
 use std::fmt::{self, Write};
 
@@ -5,14 +7,14 @@ use foldhash::HashMap;
 
 /// A mangled name can expand exponentially. Longer names are cut, and end in an ellipsis.
 pub(super) const MAX_NAME: usize = 4096;
-const MAX_REMEMBERED_BYTES: usize = 256 << 10;
+const MAX_CACHED_BYTES: usize = 256 << 10;
 
-/// Remembers its latest answers: neighbouring addresses have mostly the same names.
+/// Demangles names and caches the latest, since neighbouring addresses mostly have the same ones.
 #[derive(Default)]
-pub(super) struct Demangler(RefCell<Remembered>);
+pub(super) struct Demangler(RefCell<NameCache>);
 
 #[derive(Default)]
-struct Remembered {
+struct NameCache {
     names: HashMap<Box<[u8]>, String>,
     bytes: usize,
 }
@@ -23,8 +25,8 @@ impl Demangler {
         if let Some(plain) = known.names.get(name) {
             return plain.clone();
         }
-        if known.bytes > MAX_REMEMBERED_BYTES {
-            *known = Remembered::default();
+        if known.bytes > MAX_CACHED_BYTES {
+            *known = NameCache::default();
         }
         let plain = demangle(name);
         known.bytes += name.len() + plain.len();
@@ -37,7 +39,8 @@ pub(super) fn is_mangled(name: &[u8]) -> bool {
     name.starts_with(b"_Z") || name.starts_with(b"_R")
 }
 
-/// The name as its source spells it, with no hash, symbol version or mark of a compiler's clone.
+/// Returns the name as its source spells it, with no hash, symbol version or suffix of a compiler's
+/// clone.
 pub fn demangle(name: &[u8]) -> String {
     let name = String::from_utf8_lossy(name);
     let name = name.split_once('@').map_or(&*name, |(name, _version)| name);

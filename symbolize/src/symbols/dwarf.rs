@@ -1,4 +1,4 @@
-//! Files, lines and inlined functions.
+//! Finds files, lines and inlined functions in DWARF.
 
 use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Duration;
@@ -18,18 +18,22 @@ use crate::elf::Image;
 use crate::error::{Error, Result};
 use crate::limit::Limit;
 
-/// For all of a file's sections together, decompressed.
-const DEBUG_INFO: Limit = Limit::new("debug information", 4 << 30);
+/// A file's sections are held in memory together, decompressed. Past this size, a notice says so
+/// and names come from the symbol table.
+const MAX_DEBUG_INFO: Limit = Limit::new("debug information", 4 << 30);
 /// Reading more than this may take a second.
 const QUICKLY_READ_BYTES: u64 = 32 << 20;
-/// Rough figures, in bytes of DWARF a second.
+/// These speeds are rough, in bytes of DWARF a second.
 const READING_SPEED: f64 = 1e9;
 const UNPACKING_SPEED: f64 = 2e8;
 /// A file is read if this many times its sections' size is free: parsed units need room too.
 const MEMORY_FACTOR: u64 = 2;
+/// Each level becomes a frame of every stack through the address. Past this depth, a notice says so
+/// and the name comes from the symbol table.
 const MAX_INLINE_DEPTH: usize = 256;
 const BAD_NESTING: Error = Error::Malformed("nesting of inlined functions");
-/// Each entry takes a step for each attribute of its abbreviation, even for one without bytes.
+/// Each entry takes a step for each attribute of its abbreviation, even for one without bytes. A
+/// file with an abbreviation much longer than this many bytes is refused, with a notice.
 const MAX_ABBREVIATION: usize = 512;
 /// The linker leaves the functions that it discards at address zero. None is taken to be larger.
 const MAX_DISCARDED_BYTES: u64 = 1 << 20;
@@ -47,7 +51,7 @@ const NEEDED_SECTIONS: [SectionId; 11] = [
     SectionId::DebugStrOffsets,
 ];
 
-/// Not used, but a package's index is checked against their sizes.
+/// These are not used, but a package's index is checked against their sizes.
 const INDEXED_SECTIONS: [SectionId; 4] = [
     SectionId::DebugLoc,
     SectionId::DebugLocLists,
@@ -72,12 +76,12 @@ impl DwarfSections {
             .chain(INDEXED_SECTIONS.into_iter().filter(|_| is_package))
         {
             if let Some(section) = name_of(id).and_then(|name| file.section(name)) {
-                let size = file.unpacked_size(section, DEBUG_INFO)?;
+                let size = file.unpacked_size(section, MAX_DEBUG_INFO)?;
                 total = total.saturating_add(size);
                 sections.push((id, section, size));
             }
         }
-        DEBUG_INFO.check(total)?;
+        MAX_DEBUG_INFO.check(total)?;
         let source = search.map(|search| &search.source);
         if let Some(source) = source.filter(|_| total > QUICKLY_READ_BYTES) {
             let seconds = sections.iter().map(|&(_, section, size)| {
@@ -99,7 +103,7 @@ impl DwarfSections {
             (sections.iter().map(|&(id, _, size)| (id, zeroed(size)))).collect();
         drop(allocating);
         for ((_, section, _), (_, bytes)) in sections.iter().zip(&mut loaded) {
-            file.read_section_into(section, Arc::make_mut(bytes), DEBUG_INFO)?;
+            file.read_section_into(section, Arc::make_mut(bytes), MAX_DEBUG_INFO)?;
         }
         let sections = Self(loaded);
         if has_long_abbreviation(sections.get(SectionId::DebugAbbrev).bytes()) {
@@ -118,6 +122,7 @@ fn has_long_abbreviation(table: &[u8]) -> bool {
     !table.chunks_exact(MAX_ABBREVIATION).all(has_end)
 }
 
+/// The DWARF of one image, which is parsed as lookups need it.
 pub(super) struct DebugInfo {
     units: Units,
     split_units: SplitUnits,
@@ -140,7 +145,8 @@ impl DebugInfo {
         })
     }
 
-    /// The frames at `address`, innermost first. `symbol` is the symbol table's name for it.
+    /// Returns the frames at `address`, innermost first. `symbol` is the symbol table's name for
+    /// it.
     pub fn frames(
         &self,
         address: u64,

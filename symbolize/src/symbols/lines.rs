@@ -7,16 +7,17 @@ use gimli::{AttributeValue, Dwarf, EndianSlice, LittleEndian, Reader as _, Secti
 
 use super::reader::Reader;
 
-/// Units may name twice the bytes of line tables that a file has, and this many more.
-const REPEATED_LINE_BYTES: usize = 8 << 20;
+/// Units may name twice the bytes of line tables that a file has, and this many more. Past that, a
+/// notice says so and names come from the symbol table.
+const MAX_REPEATED_LINE_BYTES: usize = 8 << 20;
 /// No attribute has this number, which takes one byte as `DW_AT_stmt_list` does.
 const UNUSED_ATTRIBUTE: u8 = 0x04;
 
-pub(super) fn most_named_bytes(dwarf: &Dwarf<Reader>) -> usize {
-    2 * dwarf.debug_line.reader().len() + REPEATED_LINE_BYTES
+pub(super) fn max_named_bytes(dwarf: &Dwarf<Reader>) -> usize {
+    2 * dwarf.debug_line.reader().len() + MAX_REPEATED_LINE_BYTES
 }
 
-/// The size of each unit's line table, summed.
+/// Returns the sum of the sizes of the line tables that the units name.
 pub(super) fn named_bytes(dwarf: &Dwarf<Reader>) -> usize {
     let mut units = dwarf.units();
     let sizes = std::iter::from_fn(|| units.next().ok()?).filter_map(|unit| {
@@ -34,7 +35,7 @@ pub(super) fn named_bytes(dwarf: &Dwarf<Reader>) -> usize {
     sizes.sum()
 }
 
-/// Takes the line tables from units that have no code, in a `.debug_abbrev`. dwz makes thousands of
+/// Edits a `.debug_abbrev` so that units without code name no line table. dwz makes thousands of
 /// those, and gives them one table.
 pub(super) fn unlink_units_without_code(abbreviations: &mut [u8]) {
     let mut input = EndianSlice::new(abbreviations, LittleEndian);

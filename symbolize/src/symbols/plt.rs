@@ -1,4 +1,4 @@
-//! PLT stubs have no symbols. Each is named after what the loader puts in its slot.
+//! Names PLT stubs, which have no symbols, after what the loader puts in their slots.
 
 use std::ops::Range;
 
@@ -13,23 +13,27 @@ use crate::limit::Limit;
 
 const STUB_SECTIONS: [&str; 4] = [".plt", ".plt.sec", ".plt.got", ".iplt"];
 const RELOCATION_SECTIONS: [&str; 2] = [".rela.plt", ".rela.dyn"];
-const RELOCATIONS: Limit = Limit::new("relocations", 256 << 20);
+/// A section of relocations is read whole. With a larger one, stubs have no names and a notice says
+/// so.
+const MAX_RELOCATIONS: Limit = Limit::new("relocations", 256 << 20);
 
+/// What a stub leads to.
 pub(super) enum Target<'a> {
     Symbol(&'a [u8]),
     /// The address of the function that picks an implementation.
     Resolver(u64),
 }
 
+/// The stubs of an image's procedure linkage table (PLT).
 #[derive(Default)]
 pub(super) struct Plt {
-    /// Sorted. Each with the address of its slot.
+    /// The stubs are sorted, and each has the address of its slot.
     stubs: Vec<(Range<u64>, u64)>,
     slots: HashMap<u64, Rela64<LE>>,
     symbols: RawSymbols,
 }
 
-/// The addresses of an image's PLT sections.
+/// Returns the addresses of an image's PLT sections.
 pub(super) fn sections(image: &Image) -> Vec<Range<u64>> {
     STUB_SECTIONS
         .iter()
@@ -49,7 +53,8 @@ impl Plt {
             .iter()
             .filter_map(|name| image.section(name))
         {
-            for relocation in records::<Rela64<LE>>(&image.read_section(section, RELOCATIONS)?) {
+            for relocation in records::<Rela64<LE>>(&image.read_section(section, MAX_RELOCATIONS)?)
+            {
                 let kind = relocation.r_type(LE, false);
                 if kind == arch::RESOLVER_SLOT || arch::SYMBOL_SLOTS.contains(&kind) {
                     slots.insert(relocation.r_offset.get(LE), *relocation);

@@ -6,9 +6,11 @@ use std::path::Path;
 
 use crate::error::{Error, Result};
 
-/// A damaged file can fail in a new way at every address.
+/// A damaged file can fail in a new way at every address. Past this many problems, a last one says
+/// that there are more.
 const MAX_PROBLEMS: usize = 8;
 
+/// The distinct problems of one module, as sentences for the user.
 #[derive(Default)]
 pub(super) struct Problems(pub RefCell<Vec<String>>);
 

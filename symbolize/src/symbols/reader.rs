@@ -7,6 +7,7 @@ use gimli::{EndianArcSlice, LittleEndian, ReaderOffsetId, Result};
 
 use super::budget::admit_read;
 
+/// A slice of a DWARF section, whose reads fail once the budget is spent.
 #[derive(Clone, Debug)]
 pub(super) struct Reader(EndianArcSlice<LittleEndian>);
 
@@ -26,7 +27,7 @@ impl Default for Reader {
     }
 }
 
-/// Leaves methods to the reader inside.
+/// Forwards methods to the inner reader.
 macro_rules! forward {
     ($(fn $name:ident($($receiver:ident)?; $($argument:ident: $type:ty),*) -> $result:ty;)*) => {$(
         #[inline]
@@ -40,21 +41,21 @@ impl gimli::Reader for Reader {
     type Endian = LittleEndian;
     type Offset = usize;
 
-    /// Each entry begins with one.
+    /// This is charged because each entry begins with such a number.
     #[inline]
     fn read_uleb128(&mut self) -> Result<u64> {
         admit_read()?;
         self.0.read_uleb128()
     }
 
-    /// Each row of a line table takes one.
+    /// This is charged because each row of a line table takes a byte.
     #[inline]
     fn read_u8(&mut self) -> Result<u8> {
         admit_read()?;
         self.0.read_u8()
     }
 
-    /// Before DWARF 5, a range is two of these.
+    /// This is charged because a range is two addresses before DWARF 5.
     #[inline]
     fn read_address(&mut self, size: u8) -> Result<u64> {
         admit_read()?;

@@ -4,15 +4,17 @@ use std::ops::Range;
 
 use crate::address::ModuleOffset;
 
+/// The function at an offset, with the functions that were inlined there.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Resolved {
     /// The offset of the function that holds the address, or of the part of it that does.
     pub function_start: ModuleOffset,
     pub function_size: u64,
-    /// Never empty. The innermost inlined function is first, and the real function last.
+    /// The innermost inlined function is first, and the real function is last. There is always one.
     pub frames: Vec<SourceFrame>,
 }
 
+/// A function, which may be inlined, and a place in its source.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct SourceFrame {
     pub function: String,
@@ -20,10 +22,11 @@ pub struct SourceFrame {
     pub line: Option<u32>,
 }
 
+/// A function's machine code, and the offsets that a disassembly of it needs names for.
 pub struct FunctionCode {
     pub bytes: Vec<u8>,
-    /// Of each instruction and each branch target, rising. Without DWARF, the first instruction
-    /// stands for all of the function.
+    /// The offsets of all instructions and branch targets, in rising order. Without DWARF, the
+    /// first instruction stands for all of the function.
     pub offsets: Vec<ModuleOffset>,
 }
 

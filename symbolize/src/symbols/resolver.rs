@@ -1,4 +1,4 @@
-//! From an offset to functions, files and lines.
+//! Looks an offset up in each of an image's sources of names.
 
 use std::cell::OnceCell;
 use std::fs::Metadata;
@@ -23,7 +23,8 @@ use crate::limit::Limit;
 use crate::runtimes::RUNTIMES;
 use crate::symbol_table::SymbolTable;
 
-const MINI_DEBUG_INFO: Limit = Limit::new("MiniDebugInfo", 128 << 20);
+/// This is unpacked in memory. A larger one is not read, and a notice says so.
+const MAX_MINI_DEBUG_INFO: Limit = Limit::new("MiniDebugInfo", 128 << 20);
 
 /// The names of one image. Each source of names is read at first use, which can take seconds.
 pub struct Symbols {
@@ -32,7 +33,7 @@ pub struct Symbols {
     wants_lines: bool,
     debug_file: OnceCell<Option<DebugFile>>,
     debug_info: OnceCell<Option<DebugInfo>>,
-    /// In the order of `TableKind::ALL`.
+    /// These are in the order of `TableKind::ALL`.
     tables: [OnceCell<SymbolTable>; TableKind::ALL.len()],
     plt_sections: OnceCell<Vec<Range<u64>>>,
     plt: OnceCell<Plt>,
@@ -116,12 +117,13 @@ impl Symbols {
         ))
     }
 
-    /// Why names or lines that the file seems to have were not used, so far. Each is listed once.
+    /// Returns why names or lines that the file seems to have were not used so far. Each reason is
+    /// listed once.
     pub fn problems(&mut self) -> &[String] {
         self.problems.0.get_mut()
     }
 
-    /// `None` unless the file has all of it, as code.
+    /// Returns the machine code of a function, if the file has all of it.
     pub fn function_code(
         &self,
         ModuleOffset(start): ModuleOffset,
@@ -138,7 +140,7 @@ impl Symbols {
         (bytes.len() as u64 == size).then_some(FunctionCode { bytes, offsets })
     }
 
-    /// Of the image's file, if it came from one.
+    /// Returns the metadata of the image's file, if it came from one.
     pub fn file_metadata(&self) -> Option<Metadata> {
         self.image.file_metadata()
     }
@@ -214,18 +216,18 @@ impl Symbols {
     }
 }
 
-/// The ELF file in `.gnu_debugdata`, which holds the symbols that are not exported.
+/// Returns the ELF file in `.gnu_debugdata`, which holds the symbols that are not exported.
 fn mini_debug_info(image: &Image) -> Result<Option<Image>> {
     let Some(section) = image.section(".gnu_debugdata") else {
         return Ok(None);
     };
-    let packed = image.read_section(section, MINI_DEBUG_INFO)?;
-    let kibibytes = (MINI_DEBUG_INFO.bytes >> 10) as u32;
+    let packed = image.read_section(section, MAX_MINI_DEBUG_INFO)?;
+    let kibibytes = (MAX_MINI_DEBUG_INFO.bytes >> 10) as u32;
     let mut bytes = Vec::new();
     lzma_rust2::XzReader::new_mem_limit(&packed[..], false, kibibytes)
-        .take(MINI_DEBUG_INFO.bytes + 1)
+        .take(MAX_MINI_DEBUG_INFO.bytes + 1)
         .read_to_end(&mut bytes)
-        .map_err(|_| Error::Malformed(MINI_DEBUG_INFO.what))?;
-    MINI_DEBUG_INFO.check(bytes.len() as u64)?;
+        .map_err(|_| Error::Malformed(MAX_MINI_DEBUG_INFO.what))?;
+    MAX_MINI_DEBUG_INFO.check(bytes.len() as u64)?;
     Image::from_bytes(bytes).map(Some)
 }

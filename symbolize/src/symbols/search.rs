@@ -1,4 +1,4 @@
-//! Where debug information may be, and whether a file that is there belongs to the build.
+//! Searches for separate debug files, and checks that they belong to the module's build.
 
 use std::collections::HashSet;
 use std::ffi::OsStr;
@@ -17,11 +17,14 @@ use crate::error::{Error, Result};
 use crate::limit::Limit;
 
 const SYSTEM_DIRECTORY: &str = "/usr/lib/debug";
-const LINK: Limit = Limit::new("debug link", 8 << 10);
+/// A link holds a path and an id. A larger one is not followed, and a notice says so.
+const MAX_LINK: Limit = Limit::new("debug link", 8 << 10);
 
-/// The surroundings in which debug files are looked for. Any call may take long.
+/// The caller's access to files, servers and memory, through which debug files are found. Any call
+/// may take long.
 pub trait DebugFileSource: Send + Sync {
-    /// Whatever is at `path`. A program in a container has two places to look, inside and outside.
+    /// Opens what is at `path`. For a program in a container there are two places to look, inside
+    /// and outside.
     fn open(&self, path: &Path) -> Vec<io::Result<File>>;
 
     /// Asks debuginfod servers for the debug file with this build id.
@@ -30,19 +33,19 @@ pub trait DebugFileSource: Send + Sync {
     /// How many more bytes this process may allocate.
     fn memory_left(&self) -> u64;
 
-    /// Called before a read that may take seconds, with an estimate.
+    /// This is called before a read that may take seconds, with an estimate.
     fn expect_delay(&self, estimate: Duration);
 
-    /// Called for each file that is going to be used, which may then stay open for long.
+    /// This is called for each file that is going to be used, which may then stay open for long.
     fn keep(&self, _image: &mut Image) {}
 }
 
 /// How to find the debug files of one module.
 #[derive(Clone)]
 pub struct Search {
-    /// Of the module, as its process saw it.
+    /// The path of the module, as its process saw it.
     pub path: PathBuf,
-    /// Searched before `/usr/lib/debug`.
+    /// These are searched before `/usr/lib/debug`.
     pub directories: Vec<PathBuf>,
     pub source: Arc<dyn DebugFileSource>,
 }
@@ -50,12 +53,12 @@ pub struct Search {
 /// A file that passed the check, and where it was found.
 pub(super) struct DebugFile {
     pub image: Image,
-    /// `None` for a download.
+    /// This is `None` for a download.
     pub path: Option<PathBuf>,
 }
 
 impl Search {
-    /// For a module that is no longer open: its file or its debug file. Adds to `refusals` why
+    /// Finds the file or the debug file of a module that is no longer open. Adds to `refusals` why
     /// files of other builds were not used.
     pub fn module(&self, build_id: &[u8], refusals: &mut Vec<String>) -> Option<Image> {
         let problems = Problems::default();
@@ -69,7 +72,7 @@ impl Search {
         found.map(|file| file.image)
     }
 
-    /// For a module that is no longer open: a file of this build that has its machine code.
+    /// Finds a file with the machine code of a module that is no longer open.
     pub fn program(&self, build_id: &[u8]) -> Option<Image> {
         let mut paths = vec![self.path.clone()];
         paths.extend(self.by_own_name());
@@ -83,7 +86,7 @@ impl Search {
         found.map(|file| file.image).find(has_code)
     }
 
-    /// The file that holds what was stripped from `image`. One with DWARF is preferred.
+    /// Finds the file that holds what was stripped from `image`. One with DWARF is preferred.
     pub(super) fn separate(
         &self,
         image: &Image,
@@ -118,7 +121,8 @@ impl Search {
             .or(without_dwarf)
     }
 
-    /// The file into which dwz moved what `file`, found at `path`, shares with others.
+    /// Finds the file into which dwz moved the DWARF that `file`, found at `path`, shares with
+    /// others.
     pub(super) fn supplement(
         &self,
         file: &Image,
@@ -145,19 +149,19 @@ impl Search {
         found.map(|file| file.image)
     }
 
-    /// Where a `.dwp` file may be.
+    /// Returns where a `.dwp` file may be.
     pub(super) fn package_paths(&self) -> Vec<PathBuf> {
         self.elsewhere(&self.path.with_added_extension("dwp"))
     }
 
-    /// Where a file that the build left at `path` may have been moved to.
+    /// Returns where a file that the build left at `path` may have been moved to.
     pub(super) fn elsewhere(&self, path: &Path) -> Vec<PathBuf> {
         let directories = (self.path.parent().into_iter()).chain(self.user_directories());
         let moved = directories.filter_map(|directory| Some(directory.join(path.file_name()?)));
         moved.collect()
     }
 
-    /// The files at `paths` that pass `check`. The others are noted, each with its reason.
+    /// Returns the files at `paths` that pass `check`. The others are noted, each with its reason.
     pub(super) fn all(
         &self,
         mut paths: Vec<PathBuf>,
@@ -219,7 +223,8 @@ impl Search {
         self.all_directories().map(|it| it.join(&name)).collect()
     }
 
-    /// An unstripped copy of the module, or a debug file that is named after it.
+    /// Returns where an unstripped copy of the module may be, or a debug file that is named after
+    /// it.
     fn by_own_name(&self) -> Vec<PathBuf> {
         let copies = (self.user_directories())
             .filter_map(|directory| Some(directory.join(self.path.file_name()?)));
@@ -241,7 +246,7 @@ impl Search {
     }
 }
 
-/// A build id as tools print it.
+/// Formats a build id as tools print it.
 pub fn hex(bytes: &[u8]) -> String {
     bytes.iter().map(|byte| format!("{byte:02x}")).collect()
 }
@@ -272,7 +277,7 @@ fn check_layout(file: &Image, image: &Image) -> Result<()> {
     }
 }
 
-/// `.gnu_debuglink`
+/// The contents of `.gnu_debuglink`.
 struct DebugLink {
     name: PathBuf,
     checksum: u32,
@@ -283,10 +288,10 @@ impl DebugLink {
         let Some(section) = image.section(".gnu_debuglink") else {
             return Ok(None);
         };
-        let bytes = image.read_section(section, LINK)?;
+        let bytes = image.read_section(section, MAX_LINK)?;
         let (name, checksum) = bytes
             .split_last_chunk()
-            .ok_or(Error::Malformed(LINK.what))?;
+            .ok_or(Error::Malformed(MAX_LINK.what))?;
         Ok(Some(Self {
             name: read_path(&mut EndianSlice::new(name, LittleEndian))?,
             checksum: u32::from_le_bytes(*checksum),
@@ -294,7 +299,8 @@ impl DebugLink {
     }
 }
 
-/// `.gnu_debugaltlink`, or DWARF 5's `.debug_sup`, which the supplement itself has too.
+/// The contents of `.gnu_debugaltlink`, or of DWARF 5's `.debug_sup`, which the supplement itself
+/// has too.
 struct SupplementLink {
     path: PathBuf,
     id: Vec<u8>,
@@ -306,7 +312,7 @@ impl SupplementLink {
         let Some(section) = standard.or_else(|| image.section(".gnu_debugaltlink")) else {
             return Ok(None);
         };
-        let bytes = image.read_section(section, LINK)?;
+        let bytes = image.read_section(section, MAX_LINK)?;
         let mut input = EndianSlice::new(&bytes, LittleEndian);
         if standard.is_some() {
             let (_version, _is_supplement) = (input.read_u16()?, input.read_u8()?);

@@ -17,15 +17,17 @@ use super::units::DwarfSections;
 use crate::elf::Image;
 use crate::error::{Error, Result};
 
-/// A `.dwo` belongs to one unit, but any number may name it.
+/// A `.dwo` belongs to one unit, but any number may name it and each would keep a copy. Further
+/// units do without it, and a notice says so.
 const MAX_READS_OF_A_FILE: u32 = 4;
 
+/// Loads the split units of one image as lookups ask for them.
 #[derive(Default)]
 pub(super) struct SplitUnits {
-    /// By device and inode.
+    /// How often each file was read, by its device and inode.
     reads: RefCell<HashMap<(u64, u64), u32>>,
     packages: OnceCell<Vec<DwarfPackage<Reader>>>,
-    /// A build has thousands of units, and the first that is missing stands for all.
+    /// Whether a missing unit was noted. A build has thousands, so the first stands for all.
     missing: OnceCell<()>,
 }
 

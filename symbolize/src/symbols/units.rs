@@ -16,7 +16,7 @@ use crate::error::{Error, Result};
 
 const REPEATED_LINES: Error = Error::Malformed("DWARF: too many units share a line table");
 
-/// An attribute and a form, in an abbreviation, by which a function's name may lie in another unit.
+/// With one of these pairs in an abbreviation, a function's name may lie in another unit.
 const OUTSIDE_REFERENCES: [(gimli::DwAt, gimli::DwForm); 4] = [
     (gimli::DW_AT_abstract_origin, gimli::DW_FORM_ref_addr),
     (gimli::DW_AT_abstract_origin, gimli::DW_FORM_indirect),
@@ -24,22 +24,23 @@ const OUTSIDE_REFERENCES: [(gimli::DwAt, gimli::DwForm); 4] = [
     (gimli::DW_AT_specification, gimli::DW_FORM_indirect),
 ];
 
+/// The compilation units of one file.
 pub(super) struct Units {
     sections: DwarfSections,
     supplement: Option<DwarfSections>,
-    /// In the order of the file.
+    /// These are in the order of the file.
     units: Vec<Unit>,
-    /// From `.debug_aranges`, sorted. Each with its unit's index.
+    /// The sorted ranges of `.debug_aranges`, each with its unit's index.
     ranges: Vec<(Range<u64>, usize)>,
-    /// Of the units that have a context of their own.
+    /// The size of the line tables of the units that have a context of their own.
     line_bytes: Cell<usize>,
-    /// `None` if it would repeat too many line tables.
+    /// The context for all units, or `None` if it would repeat too many line tables.
     whole: OnceCell<gimli::Result<Option<Context<Reader>>>>,
 }
 
 struct Unit {
     bytes: Range<usize>,
-    /// `None` if it shares its table, which is then better parsed once for all.
+    /// This is `None` if the unit shares its table, which is then better parsed once for all.
     abbreviations: Option<Range<usize>>,
     context: OnceCell<Option<Box<Context<Reader>>>>,
 }
@@ -76,7 +77,8 @@ impl Units {
         })
     }
 
-    /// For the unit at `address` alone, if the index has it and it can stand alone.
+    /// Returns a context for only the unit at `address`, if the index has that unit and it refers
+    /// to no other.
     pub fn alone(&self, address: u64) -> Option<&Context<Reader>> {
         let after = self.ranges.partition_point(|it| it.0.start <= address);
         let (range, index) = self.ranges[..after].last()?;
@@ -91,7 +93,7 @@ impl Units {
             if let Some(supplement) = &self.supplement {
                 dwarf.set_sup(supplement.dwarf()?);
             }
-            let is_modest = |it| lines::named_bytes(it) <= lines::most_named_bytes(it);
+            let is_modest = |it| lines::named_bytes(it) <= lines::max_named_bytes(it);
             let is_modest = is_modest(&dwarf) && dwarf.sup().is_none_or(is_modest);
             is_modest.then(|| Context::from_dwarf(dwarf)).transpose()
         };
@@ -125,7 +127,7 @@ impl Units {
         dwarf.populate_abbreviations_cache(gimli::AbbreviationsCacheStrategy::All);
         self.line_bytes
             .update(|sum| sum + lines::named_bytes(&dwarf));
-        (self.line_bytes.get() <= lines::most_named_bytes(&dwarf)).then_some(())?;
+        (self.line_bytes.get() <= lines::max_named_bytes(&dwarf)).then_some(())?;
         Context::from_dwarf(dwarf).ok().map(Box::new)
     }
 }
@@ -152,7 +154,7 @@ fn address_ranges(dwarf: &Dwarf<Reader>, units: &[Unit]) -> Result<Vec<(Range<u6
     Ok(ranges)
 }
 
-/// The sections of one file, in memory.
+/// The DWARF sections of one file, in memory.
 pub(super) struct DwarfSections(pub Vec<(SectionId, Arc<[u8]>)>);
 
 impl DwarfSections {

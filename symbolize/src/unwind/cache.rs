@@ -1,4 +1,4 @@
-//! A cache of fixed size, two entries to a set.
+//! A two-way set-associative cache of fixed size.
 
 use crate::address::ModuleOffset;
 
@@ -11,6 +11,7 @@ pub(super) struct Key {
     pub offset: ModuleOffset,
 }
 
+/// Maps places in images to small values. A new entry evicts the older one of its set.
 pub(super) struct Cache<T> {
     sets: Box<[[(Key, T); 2]]>,
 }

@@ -1,4 +1,4 @@
-//! The general case: any row of a table, DWARF expressions included.
+//! Evaluates the rows of unwind tables that do not fit a `Step`, including DWARF expressions.
 
 use foldhash::HashMap;
 use gimli::{
@@ -12,12 +12,13 @@ use crate::cfi::{self, Bytes};
 use crate::elf::Image;
 use crate::stack::{Arrival, End, Memory};
 
-/// Expressions can loop.
+/// Expressions can loop. One that takes more steps ends the stack as a bad table.
 const MAX_OPERATIONS: u32 = 256;
+/// Each cached row has a copy of its expressions. One with more bytes counts as a bad table.
 const MAX_EXPRESSION: usize = 256;
 const MAX_CACHED_ROWS: usize = 2048;
 
-/// The rows that were last used. Finding one runs its entry from the start.
+/// A cache of the rows that were last used, since finding one runs its entry from the start.
 #[derive(Default)]
 pub(super) struct Rows(HashMap<(u64, ModuleOffset), Option<Row>>);
 
@@ -37,7 +38,7 @@ impl Rows {
     }
 }
 
-/// A row with all that it refers to.
+/// A row of an unwind table, with copies of the expressions that it refers to.
 pub(super) struct Row {
     cfa: CfaRule<usize>,
     registers: Vec<(Register, RegisterRule<usize>)>,
@@ -103,7 +104,7 @@ impl Row {
         let switches_stack = stated_sp.is_some() || self.is_signal_trampoline;
         let sp = stated_sp.map_or(Ok(cfa), |rule| value(SP.into(), rule))?;
         let (ip, sp) = (ProcessAddress(ip), ProcessAddress(sp));
-        // `vfork` keeps its return address in a register, so the stack pointer may stay where it is.
+        // A return address in a register, as in `vfork`, lets the stack pointer stay where it is.
         let before = (frame.registers.sp(), frame.registers.ip());
         if (sp, ip) == before || sp < before.0 && !switches_stack {
             return Err(End::NoProgress);
@@ -125,6 +126,7 @@ impl Row {
     }
 }
 
+/// The frame that is being left, whose registers the row's rules refer to.
 struct Callee<'a, S> {
     row: &'a Row,
     registers: Registers,
@@ -199,6 +201,7 @@ impl<S: Memory> Callee<'_, S> {
     }
 }
 
+/// Makes gimli evaluate expressions without allocating.
 struct OnStack;
 
 impl<'a> EvaluationStorage<Bytes<'a>> for OnStack {

@@ -1,4 +1,4 @@
-//! How to get from a frame to its caller, in a form small enough to cache.
+//! Chooses how to get from a frame to its caller, in a form that is small enough to cache.
 
 use gimli::{Register, RegisterRule, UnwindContext};
 
@@ -9,21 +9,25 @@ use crate::runtimes::{RUNTIMES, RuntimeRule};
 use crate::stack::Place;
 use crate::symbol_table::function_start;
 
+/// How the frame at one place is left.
 #[derive(Clone, Copy, Default)]
 pub(super) enum Rule {
+    /// An unwind table or a runtime vouches for this step.
     Table(Step),
     /// The table's row does not fit a `Step`, and is kept apart.
     Evaluate,
-    /// Derived from machine code. Holds only if it leads to a return address.
+    /// This step was derived from machine code, and holds only if it leads to a return address.
     Code(Step),
-    /// The same, in a function that has realigned its stack. The value for the step's register is
-    /// this far above the stack pointer.
+    /// This is like `Code`, in a function that has realigned its stack. The base of the step is
+    /// saved this many bytes above the stack pointer.
     Realigned(u16, Step),
     /// The new thread, whose system call gave 0, has no caller. Its parent takes the step.
     AfterClone(Step),
-    /// Go's `systemstack`. Its caller is on a goroutine's stack, which a sample does not hold.
+    /// The caller is on another stack, which a sample may not hold.
     CallerOnOtherStack,
+    /// The frame is a signal trampoline, and the interrupted registers are on the stack.
     SignalReturn,
+    /// The frame is a thread's entry point.
     Outermost,
     BadTable,
     #[default]

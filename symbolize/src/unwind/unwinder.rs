@@ -12,10 +12,12 @@ use crate::elf::Image;
 use crate::runtimes::{Cursor, RUNTIMES};
 use crate::stack::{Arrival, End, Frame, Memory, Place};
 
-/// The most frames that one stack has.
+/// The most frames that one stack has. It bounds the time of a walk, even one that goes in a
+/// circle. A deeper stack keeps its innermost frames and ends with [`End::DepthLimit`].
 pub const MAX_FRAMES: usize = 8000;
 
-/// Holds about 2 MiB of caches, which serve any number of processes. Use one for each thread.
+/// Unwinds stacks. It holds about 2 MiB of caches, which serve any number of processes. Use one for
+/// each thread.
 pub struct Unwinder {
     rules: Cache<Rule>,
     return_addresses: Cache<bool>,
@@ -97,6 +99,7 @@ impl Unwinder {
     }
 }
 
+/// The unwinding of one stack. `registers` belong to the frame that it has reached.
 struct Walk<'a, M, S> {
     unwinder: &'a mut Unwinder,
     space: &'a AddressSpace<M>,
@@ -150,6 +153,7 @@ impl<M: Copy, S: Memory> Walk<'_, M, S> {
         }
     }
 
+    /// Applies the less common rules. It is not inlined, to keep the loop in `run` small.
     #[inline(never)]
     fn leave_image(&mut self, image: &Image, place: Place, rule: Rule) -> Result<Arrival, End> {
         match rule {
@@ -196,7 +200,7 @@ impl<M: Copy, S: Memory> Walk<'_, M, S> {
 
     fn leave_unmapped(&mut self, arrival: Arrival) -> Result<Arrival, End> {
         match arrival {
-            // A call to a bad address has pushed its return address and done nothing more.
+            // A call to a bad address has saved its return address and done nothing more.
             Arrival::Interrupted => self
                 .take_checked(Step::ON_ENTRY)
                 .map_err(|_| End::NoMapping),

@@ -2,8 +2,10 @@
 
 use object::elf;
 
+/// The architecture's name in messages.
 pub(crate) const NAME: &str = "x86-64";
 pub(crate) const MACHINE: u16 = elf::EM_X86_64;
+/// The size of a register and of a stack slot, in bytes.
 pub(crate) const WORD: u64 = 8;
 
 /// Relocations that fill a PLT stub's slot with the address of a symbol.

@@ -1,4 +1,4 @@
-//! Reading instructions from an image.
+//! Decodes the instructions of an image.
 
 use std::ops::Range;
 
@@ -11,13 +11,13 @@ const MAX_STRAIGHT_LINE: u64 = 256;
 const PLT_ENTRY: u64 = 16;
 const SHORT_PLT_ENTRY: u64 = 8;
 
-/// The instructions of `code`, up to the first that is invalid or cut off.
+/// Returns the instructions of `code`, up to the first that is invalid or cut off.
 pub(super) fn decode(code: &[u8], address: u64) -> impl Iterator<Item = Instruction> {
     let decoder = Decoder::with_ip(64, code, address, DecoderOptions::NONE);
     decoder.into_iter().take_while(|it| !it.is_invalid())
 }
 
-/// The address of each instruction, and of each place that one calls or jumps to directly.
+/// Returns the address of each instruction, and of each place that one calls or jumps to directly.
 pub(crate) fn instructions_and_targets(code: &[u8], address: u64) -> impl Iterator<Item = u64> {
     let target = |it: &Instruction| Some(it.near_branch_target()).filter(|&target| target != 0);
     decode(code, address).flat_map(move |it| std::iter::once(it.ip()).chain(target(&it)))
@@ -32,13 +32,13 @@ pub(super) fn ends_path(instruction: &Instruction) -> bool {
     ) || instruction.mnemonic() == Mnemonic::Hlt
 }
 
-/// The slot that a `jmp *slot(%rip)` goes through.
+/// Returns the slot that a `jmp *slot(%rip)` goes through.
 pub(super) fn jump_slot(instruction: &Instruction) -> Option<u64> {
     (instruction.code() == Code::Jmp_rm64 && instruction.is_ip_rel_memory_operand())
         .then(|| instruction.ip_rel_memory_address())
 }
 
-/// The end of the code that runs from `address` when no branch is taken.
+/// Returns the end of the code that runs from `address` when no branch is taken.
 pub(crate) fn straight_line_end(image: &dyn MachineCode, address: u64) -> u64 {
     let code = image.code(address, MAX_STRAIGHT_LINE);
     let mut end = address;
@@ -51,7 +51,7 @@ pub(crate) fn straight_line_end(image: &dyn MachineCode, address: u64) -> u64 {
     end
 }
 
-/// Where a function leads, if it only passes its arguments on with a jump.
+/// Returns where a function leads, if it only passes its arguments on with a jump.
 pub(crate) fn jump_target(image: &dyn MachineCode, function: &Range<u64>) -> Option<u64> {
     let size = function.end.saturating_sub(function.start);
     let code = image.code(function.start, size.min(MAX_STRAIGHT_LINE));
@@ -60,7 +60,7 @@ pub(crate) fn jump_target(image: &dyn MachineCode, function: &Range<u64>) -> Opt
     (jump.is_jmp_short_or_near() && !function.contains(&target)).then_some(target)
 }
 
-/// The stubs of a PLT section, each with the slot that it jumps through.
+/// Returns the stubs of a PLT section, each with the slot that it jumps through.
 pub(crate) fn plt_stubs(image: &dyn MachineCode, section: Range<u64>) -> Vec<(Range<u64>, u64)> {
     let code = image.code(section.start, section.end - section.start);
     let mut stubs: Vec<(Range<u64>, u64)> = Vec::new();

@@ -1,5 +1,5 @@
-//! Places that are known by their machine code: where threads begin, where signal handlers
-//! return to, and what follows a call.
+//! Recognizes places by their machine code: where threads begin, where signal handlers return to,
+//! and what follows a call.
 
 use iced_x86::{Instruction, Mnemonic, OpKind, Register};
 
@@ -13,7 +13,7 @@ const MAX_CALL: u64 = 8;
 /// How far from the `syscall` of a `clone` its child's code can reach.
 const CLONE_WINDOW: u64 = 48;
 
-/// What lies at `address`, in code that has no unwind tables.
+/// Returns the landmark at `address`, in code that has no unwind tables.
 pub(crate) fn landmark(image: &dyn MachineCode, address: u64) -> Option<Landmark> {
     if in_program_entry(image, address) {
         return Some(Landmark::Entry);
@@ -31,8 +31,10 @@ pub(crate) fn landmark(image: &dyn MachineCode, address: u64) -> Option<Landmark
     })
 }
 
-/// Some linkers give a library an entry point that is just its first function. A real one begins
-/// by clearing the frame pointer or by passing on the initial stack.
+/// Returns whether `address` is in the first code that a program runs.
+///
+/// Some linkers give a library an entry point that is just its first function. A real one begins by
+/// clearing the frame pointer or by passing on the initial stack.
 pub(crate) fn in_program_entry(image: &dyn MachineCode, address: u64) -> bool {
     let entry = image.entry_point();
     if address < entry || address >= straight_line_end(image, entry) {

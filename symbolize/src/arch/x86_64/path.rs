@@ -1,4 +1,5 @@
-//! What a run of instructions does to the registers and the stack, and the unwind rule that follows.
+//! Tracks what a run of instructions does to the registers and the stack, and derives an unwind
+//! rule from that.
 
 use iced_x86::{Code, Instruction, InstructionInfoFactory, Mnemonic, OpAccess, OpKind, Register};
 
@@ -8,18 +9,19 @@ use crate::arch::common::CodeRule;
 
 pub(super) const WORD: i64 = super::abi::WORD as i64;
 const MAX_STORES: usize = 64;
-/// In place of a register: the stack pointer once it is rounded down.
+/// This extra register number stands for the stack pointer after it was rounded down.
 const REALIGNED: u8 = 16;
-/// In place of a register: the stack pointer as it was saved on the stack before that.
+/// This one stands for the earlier stack pointer, which the function has saved on the stack.
 const RELOADED: u8 = 17;
 
-/// What a register held at the start, plus an offset.
+/// The value that a register held at the start of the path, plus an offset.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub(super) struct Sum {
     register: u8,
     offset: i64,
 }
 
+/// What is known about the contents of a register or a stack slot.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub(super) enum Value {
     Unknown,
@@ -47,6 +49,7 @@ impl Value {
     }
 }
 
+/// The state of the simulation after one sequence of instructions.
 #[derive(Clone)]
 pub(super) struct Path {
     pub ip: u64,
@@ -54,10 +57,11 @@ pub(super) struct Path {
     stores: Vec<(Sum, Value)>,
     /// The stack pointer at the latest call.
     called_at: Value,
-    /// It has made a call or a system call that may never return.
+    /// Whether the path has made a call or a system call that may never return.
     pub may_have_ended: bool,
-    /// Where `RELOADED` came from.
+    /// How far above the stack pointer `RELOADED` was read.
     reloaded_from: Option<u16>,
+    /// Whether the last instruction added one register to another, as a `switch` does.
     pub has_just_added: bool,
 }
 
@@ -214,7 +218,7 @@ impl Path {
             && !self.has_just_added
     }
 
-    /// The rule, for a path that began at the first instruction of a function.
+    /// Returns the rule for a path that began at the first instruction of a function.
     pub fn undo(&self, is_calling: bool) -> Option<Step> {
         let depth = |value| match value {
             Value::Is(Sum {
@@ -244,7 +248,7 @@ impl Path {
         })
     }
 
-    /// The rule, for a path that leaves with `pushed` bytes on top of the return address.
+    /// Returns the rule for a path that leaves with `pushed` bytes on top of the return address.
     pub fn finish(&self, pushed: i64) -> Option<CodeRule<Step>> {
         let slot = self.get(SP).plus(pushed);
         let Value::Is(at) = slot else { return None };

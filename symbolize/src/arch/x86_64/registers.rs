@@ -7,7 +7,7 @@ use crate::address::ProcessAddress;
 use crate::stack::{End, Memory};
 
 pub(crate) const REGISTER_COUNT: usize = 17;
-/// rax, which holds the result of a system call.
+/// The result of a system call is in rax.
 pub(super) const RESULT: u8 = 0;
 pub(super) const FP: u8 = 6;
 pub(crate) const SP: u8 = 7;
@@ -16,7 +16,7 @@ pub(super) const IP: u8 = 16;
 pub(crate) const RETURN_ADDRESS: u8 = IP;
 /// The rule for that column in a row that has none. There is no link register to fall back on.
 pub(crate) const UNSTATED_RETURN_ADDRESS: Option<RegisterRule<usize>> = None;
-/// rbx, rbp and r12 to r15.
+/// A function has to preserve rbx, rbp and r12 to r15.
 pub(super) const CALLEE_SAVED: [u8; 6] = [3, FP, 12, 13, 14, 15];
 
 /// Where `uc_mcontext` begins in a `ucontext_t`.
@@ -134,7 +134,7 @@ impl Registers {
         Ok(())
     }
 
-    /// Moves to the code that a signal interrupted, from the trampoline that its handler returns to.
+    /// Moves from a signal trampoline to the code that the signal interrupted.
     pub(crate) fn return_from_signal(&mut self, memory: &impl Memory) -> Result<(), End> {
         let mut address = self.sp().wrapping_add(MCONTEXT_OFFSET);
         for register in SIGCONTEXT {

@@ -1,8 +1,9 @@
-//! Unwind rules for code without tables: musl, the C runtime's stubs, lld's PLT, assembly.
+//! Derives unwind rules for code without tables: musl, the C runtime's stubs, lld's PLT and
+//! assembly.
 //!
-//! A function has to undo its frame before it returns. So we follow its instructions forward to a
-//! `ret`, with each register's value kept in terms of the registers at the start. Where the `ret`
-//! finds its address and where the pops find their values is the rule.
+//! A function has to undo its frame before it returns. So its instructions are followed forward to
+//! a `ret`, with each register's value kept in terms of the registers at the start. The places
+//! where the `ret` finds its address and the pops find their values make the rule.
 //!
 //! A function that never returns is followed from its first instruction instead, if a symbol tells
 //! where that is. Failing both, a jump through a register is taken for a tail call.
@@ -17,6 +18,8 @@ use super::registers::{FP, SP};
 use super::step::Step;
 use crate::arch::common::{CodeRule, MachineCode};
 
+/// One search follows this many instructions, since it runs on the capture path. Past it the code
+/// has no rule, and the stack is cut or goes on by a frame pointer.
 const MAX_INSTRUCTIONS: usize = 2000;
 const MAX_CALLEES: usize = 16;
 const READ_AHEAD: u64 = 1024;
@@ -24,7 +27,8 @@ const DIRECT_CALL: u64 = 5;
 /// `push slot(%rip)`, as the head of a PLT has before it jumps to the dynamic linker.
 const PUSH_SLOT: [u8; 2] = [0xff, 0x35];
 
-/// The rule for a thread that will go on at `address`, if its code shows one.
+/// Returns the rule for a thread that will go on at `address`, if its code shows one.
+/// `function_start` is called only if no `ret` is found, since it may read the symbol table.
 pub(crate) fn rule_from_code(
     image: &dyn MachineCode,
     address: u64,
@@ -68,6 +72,8 @@ pub(crate) fn rule_from_code(
         .or(by_tail_call)
 }
 
+/// Remembers which called functions were seen to return.
+///
 /// Assembly calls its own routines without making a frame. That looks like a path that has run past
 /// a call that never returns, unless the routine is seen to return.
 struct Callees {
@@ -101,22 +107,22 @@ impl Callees {
     }
 }
 
-/// The function that returns to `address`, if the call names it.
+/// Returns the function that returns to `address`, if the call names it.
 fn direct_callee(image: &dyn MachineCode, address: u64) -> Option<u64> {
     let code = image.code_before(address, DIRECT_CALL);
     let call = decode(&code, address.wrapping_sub(DIRECT_CALL)).next()?;
     (call.is_call_near() && call.next_ip() == address).then(|| call.near_branch_target())
 }
 
-/// Follows the branches from `start`, until `visit` makes something of an instruction and the state
-/// before it.
+/// Follows the branches from `start` until `visit` returns something. It gets each instruction with
+/// the state before it.
 fn explore<T>(
     image: &dyn MachineCode,
     start: Path,
     callees: &mut Callees,
     mut visit: impl FnMut(&Path, &Instruction) -> Option<T>,
 ) -> Option<T> {
-    let mut text = Text {
+    let mut reader = CodeReader {
         image,
         start: 0,
         bytes: Vec::new(),
@@ -127,7 +133,7 @@ fn explore<T>(
     let mut paths = VecDeque::from([start]);
     while let Some(mut path) = paths.pop_front() {
         while seen.len() < MAX_INSTRUCTIONS && seen.insert((path.ip, path.get(SP))) {
-            let Some(instruction) = text.at(path.ip) else {
+            let Some(instruction) = reader.at(path.ip) else {
                 break;
             };
             if let Some(found) = visit(&path, &instruction) {
@@ -157,7 +163,7 @@ fn explore<T>(
     None
 }
 
-/// For a return or a tail call, the bytes that then lie on top of the return address.
+/// If this is a return or a tail call, returns how many bytes lie on top of the return address.
 fn leaves_function(image: &dyn MachineCode, instruction: &Instruction) -> Option<i64> {
     if jump_slot(instruction).is_some() {
         let binds_lazily = image
@@ -168,13 +174,13 @@ fn leaves_function(image: &dyn MachineCode, instruction: &Instruction) -> Option
     matches!(instruction.code(), Code::Retnq | Code::Retnq_imm16).then_some(0)
 }
 
-struct Text<'a> {
+struct CodeReader<'a> {
     image: &'a dyn MachineCode,
     start: u64,
     bytes: Vec<u8>,
 }
 
-impl Text<'_> {
+impl CodeReader<'_> {
     fn at(&mut self, address: u64) -> Option<Instruction> {
         let skipped = address.wrapping_sub(self.start);
         if skipped.saturating_add(MAX_INSTRUCTION) > self.bytes.len() as u64 {

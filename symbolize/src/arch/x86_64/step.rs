@@ -13,16 +13,16 @@ use crate::stack::{End, Memory};
 /// sample. Past it the stack ends with [`End::NoRule`].
 const MAX_SCANNED_WORDS: u64 = 512;
 
-/// The common rule: `sp' = cfa_register + cfa_offset`, `ip' = *(sp' - 8)`.
+/// The common unwind rule: `sp' = cfa_register + cfa_offset`, `ip' = *(sp' - 8)`.
 #[derive(Clone, Copy)]
 pub(crate) struct Step {
     pub(super) cfa_register: u8,
     pub(super) cfa_offset: i32,
-    /// In the order of `CALLEE_SAVED`.
+    /// These are in the order of `CALLEE_SAVED`.
     pub(super) saved: [Saved; CALLEE_SAVED.len()],
 }
 
-/// Where the caller's value of a register is: an offset from `sp'`, or one of two marks.
+/// Where the caller's value of a register is: at an offset from `sp'`, unchanged, or lost.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) struct Saved(i16);
 
@@ -117,7 +117,8 @@ impl Step {
                 Saved::UNCHANGED => {}
                 Saved::LOST => registers.forget(register),
                 Saved(offset) => {
-                    // An epilogue has popped it, and perf's copy lacks what lies below the stack.
+                    // A slot below the stack pointer was popped by an epilogue. perf's copy lacks
+                    // such slots, and then the register already has the caller's value.
                     let slot = cfa.wrapping_add_signed(offset.into());
                     if slot >= registers.sp() || memory.read_u64(slot).is_some() {
                         registers.set_spilled(register, slot);

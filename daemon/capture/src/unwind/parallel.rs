@@ -1,7 +1,7 @@
 //! Unwinds a large batch on several threads, each taking whole CPUs' rings, before the merge.
 //!
-//! The shards only read, and see the mappings from before the batch. The merge then has the
-//! mappings of each sample's own moment, and unwinds the sample again if those are newer.
+//! The threads only read, and see the mappings from before the batch. The merge has the mappings of
+//! each sample's own moment, and unwinds the sample again if those are newer.
 
 use std::collections::VecDeque;
 use std::ops::Range;
@@ -18,12 +18,12 @@ use crate::process::mappings::CodeAt;
 use crate::process::tasks::Tasks;
 use crate::symbols::kallsyms::Kallsyms;
 
-/// Past this, the merge is the slower part. Each holds an unwinder's caches.
+/// With more threads than this, the merge is the slower part. Each holds an unwinder's caches.
 pub const MAX_UNWIND_THREADS: usize = 16;
-/// Less than this is not worth the start of a thread.
-const BYTES_PER_SHARD: u64 = 1 << 20;
+/// Less stack data than this is not worth the start of a thread.
+const MIN_BYTES_PER_THREAD: u64 = 1 << 20;
 
-/// What the shards read.
+/// The state of the capture that the unwinding threads read.
 #[derive(Clone, Copy)]
 pub struct ProcessView<'a> {
     pub tasks: &'a Tasks,
@@ -31,31 +31,34 @@ pub struct ProcessView<'a> {
     pub kernel: Option<&'a Kallsyms>,
 }
 
+/// Unwinds the stacks of a batch ahead of the merge, and keeps them until the merge takes them.
 pub struct ParallelUnwinder {
-    most: usize,
-    unwinders: Vec<StackWalker>,
-    by_cpu: Vec<Results>,
+    max_threads: usize,
+    walkers: Vec<StackWalker>,
+    by_cpu: Vec<RingStacks>,
 }
 
-/// One for each stack in a ring, in its order. `None` is left to the merge.
+/// The stacks of one ring, in its order. Those that are `None` are left to the merge.
 #[derive(Default)]
-struct Results {
-    stacks: VecDeque<Option<Unwound>>,
+struct RingStacks {
+    stacks: VecDeque<Option<StackEntry>>,
     frames: Vec<Frame>,
 }
 
-struct Unwound {
+struct StackEntry {
     space_version: u64,
+    /// The stack's id, if the recording already has it.
     known: Option<StackId>,
-    /// In [`Results::frames`]. Empty for a known stack.
+    /// The stack's part of [`RingStacks::frames`], which is empty if it is known.
     frames: Range<usize>,
     end: StackEnd,
 }
 
-/// A stack that a shard has unwound.
-pub struct Ahead<'a>(Unwound, &'a [Frame]);
+/// A stack that was unwound ahead of the merge.
+pub struct UnwoundStack<'a>(StackEntry, &'a [Frame]);
 
-impl Ahead<'_> {
+impl UnwoundStack<'_> {
+    /// Returns `None` if the process's mappings have changed since the stack was unwound.
     pub fn intern_if_current(self, code: CodeAt, lane: &mut Lane) -> Option<StackId> {
         let Self(stack, frames) = self;
         let intern = || lane.intern_stack(&frames[stack.frames], stack.end);
@@ -66,8 +69,9 @@ impl Ahead<'_> {
 impl ParallelUnwinder {
     pub fn new() -> Self {
         Self {
-            most: thread::available_parallelism().map_or(1, |it| it.get().min(MAX_UNWIND_THREADS)),
-            unwinders: Vec::new(),
+            max_threads: thread::available_parallelism()
+                .map_or(1, |it| it.get().min(MAX_UNWIND_THREADS)),
+            walkers: Vec::new(),
             by_cpu: Vec::new(),
         }
     }
@@ -75,40 +79,45 @@ impl ParallelUnwinder {
     pub fn unwind_ahead(&mut self, batch: &Batch, scene: ProcessView) {
         self.by_cpu.clear();
         let rings = || batch.backlogs().iter().filter(|it| it.holds_stacks());
-        let worth = rings().map(Backlog::bytes).sum::<u64>() / BYTES_PER_SHARD;
-        let count = self.most.min(rings().count()).min(worth as usize);
+        let worth = rings().map(Backlog::bytes).sum::<u64>() / MIN_BYTES_PER_THREAD;
+        let count = self.max_threads.min(rings().count()).min(worth as usize);
         if count < 2 {
             return;
         }
-        if self.unwinders.len() < count {
-            self.unwinders.resize_with(count, StackWalker::default);
+        if self.walkers.len() < count {
+            self.walkers.resize_with(count, StackWalker::default);
         }
         let cpus = rings().map(|it| usize::from(it.cpu()) + 1).max();
-        self.by_cpu.resize_with(cpus.unwrap_or(0), Results::default);
+        self.by_cpu
+            .resize_with(cpus.unwrap_or(0), RingStacks::default);
         let rings: HashMap<_, _> = rings().map(|it| (usize::from(it.cpu()), it)).collect();
         let jobs = (self.by_cpu.iter_mut().enumerate())
             .filter_map(|(cpu, results)| Some((*rings.get(&cpu)?, results)));
         let jobs = &Mutex::new(jobs);
         let horizon = batch.horizon();
         thread::scope(|scope| {
-            for stacks in &mut self.unwinders[..count] {
+            for walker in &mut self.walkers[..count] {
                 let work = move || {
                     let next_job = || jobs.lock().unwrap().next();
                     while let Some((ring, results)) = next_job() {
-                        *results = unwind_ring(ring, horizon, scene, stacks);
+                        *results = unwind_ring(ring, horizon, scene, walker);
                     }
                 };
-                // What no thread takes is left to the merge.
-                let _ = (thread::Builder::new().name("unwind".into())).spawn_scoped(scope, work);
+                let builder = thread::Builder::new().name("unwind".into());
+                if let Err(error) = builder.spawn_scoped(scope, work) {
+                    // The merge unwinds the rings that no thread takes.
+                    tracing::debug!(%error, "cannot start an unwinding thread");
+                }
             }
         });
     }
 
-    /// Call it for each of the batch's samples and waits, in order.
+    /// Returns the next stack of `cpu`. Call it for each of the batch's samples and waits, in
+    /// order.
     #[inline]
-    pub fn take(&mut self, cpu: u16) -> Option<Ahead<'_>> {
+    pub fn take(&mut self, cpu: u16) -> Option<UnwoundStack<'_>> {
         let results = self.by_cpu.get_mut(usize::from(cpu))?;
-        Some(Ahead(results.stacks.pop_front()??, &results.frames))
+        Some(UnwoundStack(results.stacks.pop_front()??, &results.frames))
     }
 }
 
@@ -116,10 +125,10 @@ fn unwind_ring(
     ring: &Backlog,
     horizon: Time,
     scene: ProcessView,
-    stacks: &mut StackWalker,
-) -> Results {
-    let mut results = Results::default();
-    // Kept for the whole ring, so that shards do not contend for one process's lock.
+    walker: &mut StackWalker,
+) -> RingStacks {
+    let mut results = RingStacks::default();
+    // Locks are kept for the whole ring, so that threads do not contend for one process's lock.
     let mut locked = HashMap::default();
     for (time, bytes) in ring.records().take_while(|&(time, _)| time <= horizon) {
         let (task, copy, addresses) = match Record::parse(bytes) {
@@ -141,12 +150,12 @@ fn unwind_ring(
         });
         results.stacks.push_back(code.map(|code| {
             let (frames, end) =
-                stacks.walk_sample(Some(code.at(time)), &copy, scene.kernel, addresses);
+                walker.walk_sample(Some(code.at(time)), &copy, scene.kernel, addresses);
             let (known, start) = (scene.lane.recent_stack(frames, end), results.frames.len());
             if known.is_none() {
                 results.frames.extend(frames);
             }
-            Unwound {
+            StackEntry {
                 space_version: code.space.version(),
                 known,
                 frames: start..results.frames.len(),

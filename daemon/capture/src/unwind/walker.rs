@@ -1,4 +1,4 @@
-//! From a probe's copy of a stack to a stack in the recording.
+//! Turns a probe's copy of a stack into the frames that a recording holds.
 
 use tracyd_ebpf::{RegisterWords, StackCopy};
 use tracyd_recording::{Frame, Lane, ModuleId, StackEnd, StackId};
@@ -25,6 +25,7 @@ enum AtZero {
     Damage,
 }
 
+/// Unwinds stacks for one thread, and reuses its buffers from one stack to the next.
 #[derive(Default)]
 pub struct StackWalker {
     unwinder: Unwinder,
@@ -33,8 +34,9 @@ pub struct StackWalker {
 }
 
 impl StackWalker {
-    /// With the kernel's frames above the program's, for a user who may see them. `code` is `None`
-    /// in the middle of an exec, when the registers and the mappings belong to different programs.
+    /// Unwinds a sample, and puts the kernel's frames at `addresses` above the program's if the
+    /// user may see them. `code` is `None` in the middle of an exec, when the registers and the
+    /// mappings belong to different programs.
     #[inline]
     pub fn walk_sample(
         &mut self,
@@ -51,7 +53,8 @@ impl StackWalker {
         (&self.frames, end)
     }
 
-    /// For a stack that may never be shown, and so is not worth naming.
+    /// Unwinds a thread at a signal. The caller interns the frames only if they are going to be
+    /// shown, since interned frames get symbolized.
     pub fn list(&mut self, code: Option<CodeAt>, copy: &StackCopy) -> (Vec<Frame>, StackEnd) {
         let end = self.walk_copy(code, copy, AtZero::Damage);
         (self.frames.clone(), end)

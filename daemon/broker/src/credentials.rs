@@ -1,10 +1,10 @@
-//! Whether a process belongs to one user alone.
+//! Checks whether a process belongs to one user alone.
 
 use procfs::FromRead;
 use procfs::process::Status;
 use tracyd_ebpf::Ids;
 
-/// The user and group of a process that has one of each, and no capabilities.
+/// Returns the user and group of a process that has one of each, and no capabilities.
 pub fn sole_ids(status: &Status) -> Option<Ids> {
     let (uid, gid) = (status.ruid, status.rgid);
     let is_plain = [status.euid, status.suid] == [uid; 2]
@@ -13,7 +13,7 @@ pub fn sole_ids(status: &Status) -> Option<Ids> {
     is_plain.then_some(Ids { uid, gid })
 }
 
-/// False for a process that has gone. It never waits for an exec.
+/// Returns false for a process that has gone. It never waits for an exec.
 pub(super) fn has_other_credentials(pid: u32, user: Ids) -> bool {
     let Ok(bytes) = std::fs::read(format!("/proc/{pid}/status")) else {
         return false;

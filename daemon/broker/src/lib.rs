@@ -1,5 +1,5 @@
-//! The one way to privilege. Requests go in and descriptors come out, so that everything which
-//! parses what a user controls can run without any.
+//! The only way to privileged operations. Requests go in and descriptors come out, so that all code
+//! which parses what a user controls can run without privilege.
 
 pub mod credentials;
 mod local;
@@ -23,6 +23,7 @@ pub use self::rpc::{BrokerClient, serve};
 pub use self::sideband::{RoutedSideband, SidebandRouter};
 pub use self::unprivileged::UnprivilegedBroker;
 
+/// The privileged operations that capture needs, done in this process or by the service.
 pub trait Broker: Send + Sync {
     /// Follows these processes and their descendants, and opens the list of all followed threads.
     fn follow(&self, pids: &[u32]) -> io::Result<File>;
@@ -63,7 +64,7 @@ pub trait Broker: Send + Sync {
     }
 }
 
-/// Where a session reads what the kernel saw.
+/// The descriptors from which a session reads the kernel's records.
 pub struct RingFds {
     pub rings: OwnedFd,
     pub events: [OwnedFd; 2],

@@ -15,16 +15,16 @@ use tracyd_sys::{host, perf};
 use crate::timers::Timers;
 use crate::{Broker, RingFds, SidebandRouter, UnprivilegedBroker};
 
-/// Holds a session's probes and timers, which stop when it is dropped.
+/// A broker that holds a session's probes and timers, which stop when it is dropped.
 pub struct LocalBroker {
     probes: Mutex<Probes>,
     timers: Option<Timers>,
-    /// Those of the first [`RingFds::sideband`].
+    /// The CPUs of the first [`RingFds::sideband`], in the same order.
     first_cpus: Vec<u32>,
 }
 
 impl LocalBroker {
-    /// A watcher has no period.
+    /// Loads the probes and starts the timers. The crash monitor has no period, and gets no timers.
     pub fn open(period_ns: Option<u64>, config: &Config) -> Result<(Self, RingFds)> {
         let probes = Probes::load(config)?;
         let timers = period_ns.map(Timers::start).transpose();

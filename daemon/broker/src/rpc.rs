@@ -37,11 +37,11 @@ enum BrokerRequest {
     ReopenCpu {
         cpu: u32,
     },
-    /// With the root directory.
+    /// Carries the root directory.
     OpenProgram {
         path: PathBuf,
     },
-    /// With the connection, if there is a greeting.
+    /// Carries the connection, if there is a greeting.
     ShareClient {
         pid: u32,
         port: u16,
@@ -49,13 +49,14 @@ enum BrokerRequest {
     },
 }
 
-/// A success comes with its descriptor.
+/// The answer to a request. It carries a descriptor if the request has succeeded.
 #[derive(Serialize, Deserialize)]
 struct BrokerResponse {
     errno: Option<i32>,
     message: String,
 }
 
+/// A broker that sends each request to the service, and waits for the answer.
 pub struct BrokerClient(Mutex<(Sender, Receiver)>);
 
 impl BrokerClient {
@@ -148,7 +149,8 @@ impl Broker for BrokerClient {
 /// Answers a [`BrokerClient`] until its socket closes.
 pub fn serve(socket: OwnedFd, broker: &dyn Broker) -> io::Result<()> {
     let (sender, receiver) = ipc::channel(socket);
-    // The service holds another descriptor of it, so dropping this one would tell the worker nothing.
+    // The service holds a second descriptor of the socket, so the worker would not notice a mere
+    // drop.
     let served = answer(&sender, receiver, broker);
     sender.close();
     served

@@ -1,8 +1,8 @@
 //! Passes a worker the records of mappings and names that are its session's.
 //!
-//! perf's rings hold those of every process, so the service keeps them. The worker sends one byte to
-//! ask, and gets a [`AnswerHeader`] and all of its records up to that moment. So they arrive no later than
-//! the samples that need them.
+//! perf's rings hold those of every process, so the service keeps them. The worker sends one byte
+//! to ask, and gets an [`AnswerHeader`] and all of its records up to that moment. So they arrive no
+//! later than the samples that need them.
 
 use std::collections::{BTreeMap, HashMap};
 use std::io::{self, ErrorKind, Read, Write};
@@ -24,7 +24,8 @@ use crate::credentials::has_other_credentials;
 
 /// The rings are read this often even if the worker does not ask, since ids get reused.
 const MAX_PAUSE_MS: u16 = 100;
-/// What may wait for a worker.
+/// This bounds the bytes that wait in the service for a slow worker. Further records are counted as
+/// lost, and the worker then reads the mappings from `/proc`.
 const MAX_BACKLOG: usize = 4 << 20;
 /// After this, a worker goes on without the answer, so that a stopped service stops no session.
 const ANSWER_TIMEOUT: Duration = Duration::from_millis(500);
@@ -32,15 +33,15 @@ const ANSWER_TIMEOUT: Duration = Duration::from_millis(500);
 #[derive(Default, FromBytes, Immutable, IntoBytes)]
 #[repr(C)]
 struct AnswerHeader {
-    /// Of the records that follow.
+    /// The size of the records that follow.
     bytes: u32,
-    /// Records that found the backlog full.
+    /// The number of records that found the backlog full.
     lost: u32,
-    /// Of the fullest ring, from 0 to 1.
+    /// How full the fullest ring was, from 0 to 1.
     fullness: f32,
 }
 
-/// The service's end. Dropping it ends its thread.
+/// The service's end, which filters the records for one worker. Dropping it ends its thread.
 pub struct SidebandRouter {
     filter: Arc<Mutex<Filter>>,
     socket: UnixStream,
@@ -101,7 +102,7 @@ impl Drop for SidebandRouter {
     }
 }
 
-/// Returns when the socket closes. It never waits long for the worker.
+/// Answers the worker until the socket closes. It never waits long for the worker.
 fn answer(mut socket: UnixStream, filter: &Mutex<Filter>) {
     tracyd_sys::process::favour_this_thread();
     let mut unsent = Vec::new();
@@ -139,7 +140,7 @@ impl Filter {
         let is_member = |pid| {
             self.members.contains(pid)
                 && !(self.only).is_some_and(|user| has_other_credentials(pid, user))
-                // It may have been expelled, and have exited, since the first look.
+                // The probes may have dropped it, and it may have exited, since the first check.
                 && self.members.contains(pid)
         };
         let mut verdicts = HashMap::new();
@@ -170,9 +171,9 @@ impl Filter {
     }
 }
 
-/// The worker's end.
+/// The worker's end, which asks the service for its records.
 pub struct RoutedSideband {
-    /// How many had a perf event at the start.
+    /// The number of CPUs that had a perf event at the start.
     pub cpus: usize,
     socket: UnixStream,
     /// The start of an answer that is still owed.
@@ -209,7 +210,7 @@ impl RoutedSideband {
         self.receive(bytes).inspect_err(report).unwrap_or(0.0)
     }
 
-    /// How many records were dropped or came too late, since the last call.
+    /// Returns how many records were dropped or came too late, since the last call.
     pub fn take_lost(&mut self) -> u64 {
         mem::take(&mut self.lost)
     }

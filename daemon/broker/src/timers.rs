@@ -22,7 +22,7 @@ const MIN_INTERVAL_NS: u64 = 32_000_000;
 const MAX_PERIOD_NS: u64 = 1 << 40;
 /// How many ticks of the first timer are tried as the moment of a restart.
 const CANDIDATE_TICKS: u64 = 12;
-/// The most ticks that are made up for, so that a long stall causes no burst.
+/// No more missed ticks than this are made up for, so that a long stall causes no burst.
 const MAX_OWED_TICKS: f64 = 8.0;
 
 /// The two sampling timers of each CPU, which stop when this is dropped.
@@ -123,7 +123,7 @@ struct Jitter {
     periods_ns: [u64; 2],
     started: u64,
     deadline: u64,
-    /// How far the timers were behind the rate when they started.
+    /// The number of ticks by which the timers were behind the rate when they started.
     owed_ticks: f64,
     random: Rng,
 }

@@ -8,6 +8,7 @@ use tracyd_sys::procfs::{ProcResource, open_resource};
 
 use crate::Broker;
 
+/// The broker of perf-only mode, which refuses every request that needs the probes.
 pub struct UnprivilegedBroker;
 
 impl Broker for UnprivilegedBroker {

@@ -1,10 +1,10 @@
-//! A map from ids that is read for every zone.
+//! A map from ids that is fast enough to be read for every zone.
 
 use foldhash::HashMap;
 
 const SLOT_BITS: u32 = 10;
 
-/// Keeps its latest finds in a small table, where each key has one slot to look at.
+/// A hash map with a direct-mapped cache of its latest lookups in front.
 pub struct CachedMap<V> {
     all: HashMap<u64, V>,
     latest: Box<[Option<(u64, V)>; 1 << SLOT_BITS]>,
@@ -51,7 +51,7 @@ impl<V: Copy> CachedMap<V> {
     }
 }
 
-/// Fibonacci hashing, which spreads evenly spaced keys best.
+/// Uses Fibonacci hashing, which spreads evenly spaced keys best.
 #[inline(always)]
 fn slot(key: u64) -> usize {
     (key.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> (u64::BITS - SLOT_BITS)) as usize

@@ -4,10 +4,11 @@ use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
 
-/// The sampling period of `stacks`. It is out of step with programs' round timers.
+/// The sampling period of `stacks`. It is not round, so it stays out of phase with programs'
+/// timers.
 pub const SNAPSHOT_PERIOD_NS: u64 = 487_000;
 
-/// Whether to merge a program's own Tracy events.
+/// The choice of whether to merge a program's own Tracy events.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum ClientMode {
@@ -19,20 +20,21 @@ pub enum ClientMode {
     Off,
 }
 
-/// Where to look. A worker has neither its caller's environment nor its directory.
+/// The places in which to look for debug files. They are passed on in full, since a worker has
+/// neither its caller's environment nor its directory.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct DebugOptions {
     pub directories: Vec<PathBuf>,
     pub debuginfod: Option<Servers>,
 }
 
-/// Which servers to ask, how, and where to keep their files.
+/// The debuginfod servers to ask, with the settings for asking and the cache for their files.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Servers {
-    /// As in `DEBUGINFOD_URLS`, with its `ima:` words.
+    /// The words of `DEBUGINFOD_URLS`, including its `ima:` policies.
     pub urls: Vec<String>,
     pub cache: PathBuf,
-    /// To connect, and then to begin the answer. This and the next two are 0 for no limit.
+    /// The time to connect, and then to begin the answer. This and the next two are 0 for no limit.
     pub timeout_s: u64,
     #[serde(default)]
     pub max_time_s: u64,
@@ -43,7 +45,7 @@ pub struct Servers {
 }
 
 impl Servers {
-    /// Each server's address, and whether the user accepts only signed files from it.
+    /// Lists each server's address, and whether the user accepts only signed files from it.
     pub fn each(&self) -> impl Iterator<Item = (&str, bool)> {
         let mut needs_signature = false;
         self.urls.iter().filter_map(move |word| {

@@ -1,4 +1,4 @@
-//! Users' text on its way to a terminal.
+//! Escapes users' text for a terminal, and formats counts.
 
 use std::borrow::Cow;
 
@@ -17,8 +17,8 @@ pub fn printable(text: &str) -> Cow<'_, str> {
     Cow::Owned(safe)
 }
 
-/// The same for JSON text, or a part of it, whose writer escapes only the ASCII controls. It still
-/// decodes to the same strings.
+/// Does the same for JSON text, or a part of it, whose writer escapes only the ASCII controls. The
+/// result still decodes to the same strings.
 pub fn printable_json(json: &str) -> Cow<'_, str> {
     let is_left = |character| character >= '\x7f' && is_active(character);
     if !json.contains(is_left) {
@@ -39,7 +39,7 @@ fn is_active(character: char) -> bool {
     character.is_control() || separates_or_reorders
 }
 
-/// A count with its noun, in the singular or the plural.
+/// Formats a count with its noun, in the singular or the plural.
 pub fn counted(count: u64, noun: &str) -> String {
     match count {
         1 => format!("1 {noun}"),

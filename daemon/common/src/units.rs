@@ -1,8 +1,8 @@
-//! Durations and sizes as people type them.
+//! Parses durations and sizes as people type them.
 
 use std::time::Duration;
 
-/// `10`, `10s`, `500ms`, `2m`, `1.5h`.
+/// Parses a time such as `10`, `10s`, `500ms`, `2m` or `1.5h`. A bare number is in seconds.
 pub fn parse_duration(text: &str) -> Result<Duration, String> {
     let scale = |unit: &str| match unit {
         "ns" => Some(1e-9),
@@ -19,7 +19,7 @@ pub fn parse_duration(text: &str) -> Result<Duration, String> {
     duration.ok_or_else(|| "expected a time above zero, such as 10, 10s, 500ms or 2m".to_owned())
 }
 
-/// `4096`, `256MiB`, `4G`, `1.5GB`. A letter alone is a power of 1024.
+/// Parses a size such as `4096`, `256MiB`, `4G` or `1.5GB`. A letter alone is a power of 1024.
 pub fn parse_size(text: &str) -> Result<u64, String> {
     let scale = |unit: &str| {
         if matches!(unit, "" | "b") {

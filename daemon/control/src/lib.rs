@@ -1,4 +1,5 @@
-//! How commands, the service and its workers talk.
+//! The messages that commands, the service and its workers exchange, and the selection of
+//! processes.
 
 mod messages;
 pub mod proof;
@@ -16,5 +17,6 @@ pub use self::messages::*;
 pub const DEFAULT_SOCKET: &str = "/run/tracyd/control.sock";
 pub const DEFAULT_ADDRESS: SocketAddr =
     SocketAddr::new(IpAddr::V4(Ipv4Addr::LOCALHOST), DEFAULT_PORT);
-/// For the service's sessions: past those that Tracy's clients take.
+/// The viewer ports of the service's sessions. They lie past those that Tracy's clients take. When
+/// all are taken, a command needs `--listen`, and a rule's session takes any free port.
 pub const SESSION_PORTS: Range<u16> = 8106..8606;

@@ -9,26 +9,29 @@ use tracyd_common::options::{ClientMode, DebugOptions};
 use tracyd_sys::credentials::Account;
 
 pub const DEFAULT_RATE: u32 = 1000;
-/// Beyond this, the timer's interrupts alone take half of a virtual machine's time.
+/// Beyond this, the timer's interrupts alone take half of a virtual machine's time. A higher rate
+/// is refused.
 pub const MAX_RATE: u32 = 25_000;
+/// A smaller buffer, file or store could hold no useful history, and is refused.
 pub const MIN_BUDGET: u64 = 1 << 20;
-/// The most processes that one call may name.
+/// Each process that a call names takes a descriptor in the service, so a call with more is
+/// refused. A unit or a cgroup may have any number.
 pub const MAX_PROCESSES: usize = 1000;
 
-/// The first message of a connection.
+/// A request to the service, which is the first message of a connection.
 #[derive(Debug, Serialize, Deserialize)]
 #[serde(tag = "method", content = "parameters")]
 pub enum Call {
-    /// With the viewers' listening socket, the exit helper's pipe if there is one, and a pidfd for
-    /// each process.
+    /// Starts a session. It carries the viewers' listening socket, the exit helper's pipe if there
+    /// is one, and a pidfd for each process.
     Record(Box<Job>),
-    /// With a pidfd.
+    /// Takes the stacks of the process whose pidfd it carries.
     Stacks {
         #[serde(default)]
         debug: DebugOptions,
     },
     Status {},
-    /// With the file to write.
+    /// Writes a session's history to the file that it carries.
     Save {
         session: u64,
     },
@@ -54,6 +57,7 @@ impl Call {
     }
 }
 
+/// The settings of one session.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Job {
     pub name: String,
@@ -62,11 +66,11 @@ pub struct Job {
     pub duration_ns: Option<u64>,
     pub buffer_bytes: u64,
     pub max_file_bytes: u64,
-    /// Every file of the session gets source text and machine code.
+    /// Whether every file of the session gets source text and machine code.
     #[serde(default)]
     pub embed_source: bool,
     pub client: ClientMode,
-    /// It goes on when the caller has left.
+    /// Whether the session goes on when the caller has left.
     pub background: bool,
     #[serde(rename = "has_guardian")]
     pub has_exit_helper: bool,
@@ -76,19 +80,19 @@ pub struct Job {
     pub owner: Option<Account>,
 }
 
-/// How the processes were chosen.
+/// The way in which a session's processes were chosen.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Selected {
-    /// One child of the caller, which waits to run the program.
+    /// The process is a child of the caller, and waits to run the program.
     Launched,
-    /// Each was named, so one that the caller may not profile is an error.
+    /// Each process was named, so one that the caller may not profile is an error.
     Listed,
-    /// Those that the caller may not profile are left out.
+    /// They matched a name, and those that the caller may not profile are left out.
     Matched,
-    /// As `Matched`, and processes that enter this directory later join.
+    /// They are treated as `Matched`, and processes that enter this cgroup later join.
     Cgroup(PathBuf),
-    /// A rule brings them, so the session waits a while for more when they have gone.
+    /// A rule chose them, so the session waits a while for more when they have gone.
     Rule,
 }
 
@@ -98,34 +102,34 @@ impl Job {
     }
 }
 
-/// To a session.
+/// A message to a session or another worker, from its caller or from the service.
 #[derive(Debug, Serialize, Deserialize)]
 #[serde(tag = "method", content = "parameters")]
 pub enum SessionCommand {
-    /// The start has succeeded. With the file to record to, if any.
+    /// Says that the start has succeeded. It carries the file to record to, if any.
     Begin {},
-    /// To a [`Reply::Question`]. `None` when nobody can be asked.
+    /// Answers a [`Reply::Question`]. `yes` is `None` when nobody can be asked.
     Answer {
         yes: Option<bool>,
     },
     Stop {},
     /// Asks for one [`Reply::Progress`].
     Progress {},
-    /// With the file to write, and the connection to reply on.
+    /// Carries the file to write the history to, and the connection to reply on.
     Save {},
-    /// With a viewer's connection.
+    /// Carries a viewer's connection.
     Viewer {},
-    /// To a relay, with a socket to a session.
+    /// Gives a relay the socket of a session that joins it.
     Subscriber {},
     Follow {
         pids: Vec<u32>,
     },
-    /// Perhaps a later release's.
+    /// A command that this release does not know.
     #[serde(other, deserialize_with = "ignore")]
     Unknown,
 }
 
-/// To a caller. `Done` or `Failed` is the last.
+/// A message to a caller. `Done` or `Failed` is the last.
 #[derive(Debug, Serialize, Deserialize)]
 #[serde(tag = "reply", content = "parameters")]
 pub enum Reply {
@@ -133,7 +137,7 @@ pub enum Reply {
         session: Option<u64>,
         shared_address: Option<SocketAddr>,
     },
-    /// With a file that the caller is to open. See [`crate::proof`].
+    /// Carries a file that the caller is to open. See [`crate::proof`].
     Prove {},
     /// The kernel cannot run the probes, or the caller is confined. It may do without the service.
     NoProbes {},
@@ -143,13 +147,14 @@ pub enum Reply {
     Question {
         text: String,
     },
-    /// `text` is left out after the first few. `hung_in` is a signal whose handler it is stuck in.
+    /// A process has crashed. `text` is left out after the first few. `hung_in` is a signal in
+    /// whose handler the process is stuck.
     Crashed {
         pid: u32,
         headline: String,
         text: Option<String>,
         hung_in: Option<i32>,
-        /// A descendant has ended as they often do, and has no `text`.
+        /// Whether this is a descendant's routine death, which has no `text`.
         #[serde(default)]
         is_routine: bool,
     },
@@ -164,13 +169,13 @@ pub enum Reply {
         json: String,
     },
     Status(Status),
-    /// With the crash's report, as JSON in a file.
+    /// Carries the crash's report, as JSON in a file.
     Stored(Stored),
     Done {},
     Failed {
         message: String,
     },
-    /// Perhaps a later release's.
+    /// A reply that this release does not know.
     #[serde(other, deserialize_with = "ignore")]
     Unknown,
 }
@@ -190,17 +195,20 @@ fn ignore<'de, D: Deserializer<'de>>(parameters: D) -> Result<(), D::Error> {
     IgnoredAny::deserialize(parameters).map(drop)
 }
 
+/// The state of the service, as far as the caller may see it.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Status {
     pub version: String,
-    /// Where a viewer gets the newest session that its user may see.
+    /// The address at which a viewer gets the newest session that its user may see.
     pub address: Option<SocketAddr>,
+    /// Whether the crash monitor runs, which means that rules are in force.
     pub watching: bool,
     pub sessions: Vec<SessionStatus>,
-    /// What `save_when` has kept.
+    /// The recordings that `save_when` has kept.
     pub saved: Vec<Stored>,
 }
 
+/// One session in the service's status.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct SessionStatus {
     pub id: u64,
@@ -217,6 +225,7 @@ pub struct SessionStatus {
     pub progress: Progress,
 }
 
+/// The running totals of a session.
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
 pub struct Progress {
     pub samples: u64,
@@ -231,14 +240,14 @@ pub struct Stored {
     pub id: String,
     pub unix_seconds: u64,
     pub pid: u32,
-    /// Who may read it, besides root and the tracyd group.
+    /// The user who may read it, besides root and the tracyd group.
     pub uid: u32,
-    /// Who started the process, and whose share of the store it takes.
+    /// The user who started the process, and whose share of the store it takes.
     pub real_uid: u32,
     pub exe: String,
     pub unit: Option<String>,
     pub headline: String,
-    /// How many more of the same program followed so closely that they were not stored.
+    /// The number of crashes of the same program that followed too closely to be stored.
     pub repeats: u64,
     pub recording: PathBuf,
 }

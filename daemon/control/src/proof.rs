@@ -26,11 +26,12 @@ const ENTRY: &str = "auxv";
 #[derive(Serialize, Deserialize)]
 #[serde(tag = "method", content = "parameters")]
 enum Answer {
-    /// With the open file, unless the caller was refused.
+    /// Carries the open file, unless the kernel refused to open it for the caller.
     Proof {},
 }
 
-/// Whether the caller may read a process. `process` is its directory in `/proc`.
+/// Asks the caller for a proof, and returns whether it may read the process. `process` is that
+/// one's directory in `/proc`.
 pub fn demand(process: &File, replies: &Sender, answers: &mut Receiver) -> io::Result<bool> {
     let stand_in = stand_in(process);
     let (process, flags) = (
@@ -45,7 +46,7 @@ pub fn demand(process: &File, replies: &Sender, answers: &mut Receiver) -> io::R
         .is_some_and(|file| proves(&file.into(), &wanted)))
 }
 
-/// The caller's part.
+/// Answers a demand, on the caller's side.
 pub fn give(wanted: &File, service: &Sender) -> io::Result<()> {
     // Whoever listens on the socket must not get any other file opened with the caller's rights.
     let is_auxv = fstatfs(wanted)?.filesystem_type() == PROC_SUPER_MAGIC
@@ -65,8 +66,8 @@ fn proves(given: &File, wanted: &File) -> bool {
         && given.read_exact_at(&mut [0], 0).is_ok()
 }
 
-/// A file's mount and inode, and its path, since procfs's inode numbers wrap around. The file's own
-/// file system is not asked, since it may hang or lie.
+/// Returns a file's mount and inode, and also its path, since procfs's inode numbers wrap around.
+/// The file's own file system is not asked, since it may hang or lie.
 fn identity(file: BorrowedFd) -> Option<([u64; 2], PathBuf)> {
     let info = fs::read_to_string(format!("/proc/self/fdinfo/{}", file.as_raw_fd())).ok()?;
     let number = |key: &str| {

@@ -11,7 +11,8 @@ use tracyd_sys::process::PidFd;
 
 use crate::{MAX_PROCESSES, Selected};
 
-/// Where systemd's hierarchy is: on a host with both cgroup versions, or with version 2 alone.
+/// The places where systemd's hierarchy may be, on hosts with both cgroup versions or with version
+/// 2 alone.
 const HIERARCHIES: [&str; 3] = [
     "/sys/fs/cgroup/unified",
     "/sys/fs/cgroup/systemd",
@@ -22,10 +23,11 @@ const PF_KTHREAD: u32 = 0x0020_0000;
 /// The kernel keeps this much of a process's name.
 const COMM_LENGTH: usize = 15;
 
+/// The processes that a session starts with.
 pub struct Selection {
-    /// For the session, and its file.
+    /// The name of the session, and of its default file.
     pub name: String,
-    /// Held, so that a reused id is noticed. Never empty.
+    /// There is at least one. Each is held by a pidfd, so that a reused id is noticed.
     pub processes: Vec<(u32, PidFd)>,
     pub how: Selected,
 }
@@ -53,7 +55,7 @@ impl Selection {
         })
     }
 
-    /// Every process whose executable, or whose own name, is `name`.
+    /// Selects every process whose executable, or whose own name, is `name`.
     pub fn of_name(name: &str) -> Result<Self> {
         let is_named = |process: &Process| {
             let is_name = |path: &Path| {
@@ -159,12 +161,13 @@ fn hold_living(pids: impl IntoIterator<Item = u32>) -> Result<Vec<(u32, PidFd)>>
     Ok(held)
 }
 
-/// A cgroup's directory.
+/// A cgroup, given by its directory.
 #[derive(Clone, Debug)]
 pub struct Cgroup(pub PathBuf);
 
 impl Cgroup {
-    /// `path` is a directory, or is as `/proc/PID/cgroup` and `systemctl status` show it.
+    /// Finds a cgroup by its directory, or by the path that `/proc/PID/cgroup` and `systemctl
+    /// status` show.
     pub fn at(path: &Path) -> Result<Self> {
         let relative = path.strip_prefix("/").unwrap_or(path);
         let mut candidates = [path.to_owned()]
@@ -180,7 +183,8 @@ impl Cgroup {
         Ok(Self(found.canonicalize()?))
     }
 
-    /// A system unit goes before a user's or a container's of the same name, which lies deeper.
+    /// Finds a unit's cgroup. A system unit wins over a user's or a container's of the same name,
+    /// which lies deeper.
     pub fn of_unit(unit: &str) -> Result<Self> {
         let has_suffix = UNIT_SUFFIXES.iter().any(|suffix| unit.ends_with(suffix));
         let unit = if has_suffix {
@@ -233,7 +237,7 @@ impl Cgroup {
             .then(|| Self::at(path.as_ref()).ok())?
     }
 
-    /// The processes in it and in the cgroups below it.
+    /// Lists the processes in it and in the cgroups below it.
     pub fn members(&self) -> Vec<u32> {
         let mut pids = Vec::new();
         let mut directories = vec![self.0.clone()];

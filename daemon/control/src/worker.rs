@@ -14,10 +14,11 @@ use crate::setting::duration;
 
 /// A rule's session outlasts its processes, so that a restarted one is covered from its exec on.
 pub const RULE_LINGER: Duration = Duration::from_secs(300);
-/// A worker that is well tells the service so at least this often.
+/// A healthy worker sends the service a message at least this often.
 pub const HEARTBEAT: Duration = Duration::from_secs(5);
 
-/// The first message to a worker. With its broker, the descriptors of its role, and its feeds.
+/// The first message to a worker. It carries the broker's socket, the descriptors of the role, and
+/// those of the rings.
 #[derive(Serialize, Deserialize)]
 pub struct WorkerConfig {
     pub account: Account,
@@ -25,32 +26,38 @@ pub struct WorkerConfig {
     pub role: Role,
 }
 
+/// The job that a worker does.
 #[derive(Serialize, Deserialize)]
 pub enum Role {
-    /// With the viewers' listener, then the caller and the exit helper if there are any.
+    /// Runs a session. Its descriptors are the viewers' listener, then the caller's connection and
+    /// the exit helper's pipe if there are any.
     Session(Box<SessionRole>),
-    /// With the caller.
+    /// Takes a process's stacks. Its descriptor is the caller's connection.
     Stacks { pid: u32, debug: DebugOptions },
     /// Watches every process for deaths by these signals, and perhaps for execs.
     CrashMonitor { signals: Vec<i32>, execs: bool },
-    /// Has no broker and no feeds. With a Tracy client's connection, its pidfd and a socket to a session.
+    /// Shares a Tracy client, without a broker or rings. Its descriptors are the client's
+    /// connection, its pidfd and a socket to the first session.
     Relay { greeting: Vec<u8> },
-    /// Has no descriptors. A caller proves that it is not confined by reading this process.
+    /// Only waits, without descriptors. A caller proves that it is not confined by reading this
+    /// process.
     Reference,
 }
 
+/// The settings of a worker that runs a session.
 #[derive(Serialize, Deserialize)]
 pub struct SessionRole {
     pub id: u64,
     pub job: Job,
     pub pids: Vec<u32>,
     pub shared_address: Option<SocketAddr>,
-    /// Besides root and the tracyd group.
+    /// The user who may view it, besides root and the tracyd group.
     pub viewer: Option<u32>,
-    /// For a session that a rule started, which has no caller.
+    /// This is set for a session that a rule started, which has no caller.
     pub policy: Option<RulePolicy>,
 }
 
+/// The occasions on which a rule's session saves its history.
 #[derive(Serialize, Deserialize)]
 pub struct RulePolicy {
     /// A death by one of these is kept, with the history that led to it.
@@ -59,7 +66,7 @@ pub struct RulePolicy {
     pub cool_down: Duration,
 }
 
-/// From a worker to the service.
+/// A message from a worker to the service.
 #[derive(Debug, Serialize, Deserialize)]
 #[serde(tag = "news", content = "parameters")]
 pub enum WorkerEvent {
@@ -70,7 +77,7 @@ pub enum WorkerEvent {
     Exec {
         pid: u32,
     },
-    /// With its report and a recording.
+    /// Carries the crash's report and a recording.
     Crash {
         pid: u32,
         info: ProcessInfo,
@@ -78,11 +85,11 @@ pub enum WorkerEvent {
         out_of_memory: bool,
         headline: String,
     },
-    /// With a recording of the seconds before this process's crash.
+    /// Carries a recording of the seconds before this process's crash.
     History {
         pid: u32,
     },
-    /// With a recording of the seconds around something slow.
+    /// Carries a recording of the seconds around a slow frame or zone.
     Slow {
         pid: u32,
         name: String,
@@ -90,6 +97,7 @@ pub enum WorkerEvent {
     },
 }
 
+/// The slow frames and zones at which a rule's session saves a recording.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct SaveWhen {
@@ -99,6 +107,7 @@ pub struct SaveWhen {
     pub zone_over: Option<ZoneOver>,
 }
 
+/// The name of a zone, and the duration past which it counts as slow.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct ZoneOver {
@@ -106,6 +115,7 @@ pub struct ZoneOver {
     pub time: Threshold,
 }
 
+/// A duration past which something counts as slow.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(into = "String")]
 pub struct Threshold(#[serde(deserialize_with = "duration")] pub Duration);
@@ -116,6 +126,7 @@ impl From<Threshold> for String {
     }
 }
 
+/// The facts about a process that rules match on.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct ProcessInfo {
     pub exe: String,
@@ -123,13 +134,13 @@ pub struct ProcessInfo {
     pub cgroup: String,
     pub uid: u32,
     pub real_uid: u32,
-    /// Its user and group, if they could ptrace it.
+    /// Its user and group, if that user could ptrace it.
     pub plain_user: Option<(u32, u32)>,
 }
 
 impl ProcessInfo {
-    /// Files and viewers know a user by uid alone, so a process that has been given some further
-    /// group does not count as that user's.
+    /// Clears `plain_user` if the process has a group that its user lacks, since files and viewers
+    /// know a user by uid alone.
     pub fn with_group_checked(mut self) -> Self {
         self.plain_user = self.plain_user.filter(|&(uid, gid)| match user::user(uid) {
             Some(user) => user::account(uid, user.gid.as_raw()).groups.contains(&gid),
@@ -138,7 +149,7 @@ impl ProcessInfo {
         self
     }
 
-    /// What only root could debug is root's.
+    /// Returns the user who owns its recordings. That is root if only root could debug it.
     pub fn owner(&self) -> u32 {
         self.plain_user.map_or(0, |(uid, _)| uid)
     }

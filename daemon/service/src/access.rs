@@ -1,4 +1,4 @@
-//! Who may see what.
+//! Decides which processes, sessions and crashes a user may see.
 
 use std::fs;
 
@@ -9,10 +9,11 @@ use tracyd_sys::user::{GROUP, group_id, sees_everything};
 
 use crate::config::Access;
 
+/// The extent of what a user may see through the service.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Rights {
     Everything,
-    /// What this user and group could ptrace.
+    /// Only what this user and group could ptrace.
     Own(Ids),
 }
 
@@ -38,10 +39,12 @@ impl Rights {
         }))
     }
 
+    /// Whether these rights extend to what `owner` owns.
     pub fn cover(self, owner: u32) -> bool {
         self.only().is_none_or(|own| own.uid == owner)
     }
 
+    /// Returns the user that the rights are limited to, if they are limited.
     pub fn only(self) -> Option<Ids> {
         match self {
             Self::Everything => None,
@@ -50,7 +53,8 @@ impl Rights {
     }
 }
 
-/// Yama's higher levels keep users from debugging even their own processes.
+/// Whether ordinary users are served. Yama's higher levels keep them from debugging even their own
+/// processes.
 pub fn is_open_to_all(access: Access) -> bool {
     let yama = fs::read_to_string("/proc/sys/kernel/yama/ptrace_scope")
         .ok()

@@ -1,4 +1,4 @@
-//! What the service keeps of the crashes and the slow stretches that its workers bring.
+//! Keeps the crashes and the recordings of slow stretches that workers bring.
 
 use std::collections::VecDeque;
 use std::fs::File;
@@ -20,8 +20,11 @@ use crate::store::{Store, unix_seconds};
 const CRASH_MESSAGE_ID: &str = "7c1f0e6b5d9a4b3f8e2a41c6d07b95e3";
 /// The crash monitor and a rule's session tell of one crash within this time, in either order.
 const SAME_CRASH_SECONDS: u64 = 30;
+/// Each history that waits for its crash holds a file in memory. Past this, the oldest is dropped
+/// and logged, and its crash is stored without history.
 const MAX_WAITING_HISTORIES: usize = 8;
 
+/// The service's two stores, of crashes and of saved recordings.
 pub struct Archive(Mutex<Stores>);
 
 struct Stores {
@@ -37,6 +40,7 @@ struct History {
     recording: File,
 }
 
+/// A crash as the crash monitor reports it, before it is stored.
 pub struct NewCrash {
     pub pid: u32,
     pub info: ProcessInfo,
@@ -47,7 +51,7 @@ pub struct NewCrash {
 }
 
 impl Stores {
-    /// If that fails, the crash keeps its own recording.
+    /// Replaces a crash's recording. If that fails, the crash keeps its own.
     fn put_history(&mut self, id: &str, recording: File, limits: &StoreLimits) {
         if let Err(error) = self.crashes.replace_recording(id, recording, limits) {
             let error = self.crashes.explain(&error);
@@ -75,7 +79,7 @@ impl Archive {
         })))
     }
 
-    /// `reader` may read it, besides root and the tracyd group.
+    /// Stores and logs a crash. `reader` may read it, besides root and the tracyd group.
     pub fn add_crash(&self, crash: NewCrash, reader: u32, limits: &StoreLimits) {
         let NewCrash {
             pid,

@@ -19,23 +19,27 @@ use tracyd_sys::ipc::Handover;
 use tracyd_sys::process::PidFd;
 use tracyd_sys::procfs::{ProcResource, open_resource};
 
+/// A broker that checks each of a worker's requests against the rights of its user.
 pub struct CheckedBroker {
     pub kernel: LocalBroker,
-    /// `None` for the crash monitor, which needs the records of every process.
+    /// This is `None` for the crash monitor, which needs the records of every process.
     pub router: Option<SidebandRouter>,
-    /// `None` for a user who may see every process.
+    /// This is `None` for a user who may see every process.
     pub only: Option<Ids>,
-    /// The processes that the caller meant, until they are followed.
+    /// The processes that the caller named, held until they are followed so that a reused id is
+    /// noticed.
     pub held: std::sync::Mutex<Vec<(u32, PidFd)>>,
     pub relays: Option<Box<dyn RelayStarter>>,
-    /// By a process's id or a file's path.
+    /// It tracks stuck opens by a process's id or by a file's path.
     pub timeout: FsTimeout<Result<u32, PathBuf>>,
     pub reopenings: std::sync::Mutex<Reopenings>,
 }
 
-/// Each perf event slows every exec on the host a little, so a worker must not hoard them.
+/// Each perf event slows every exec on the host a little, so a worker must not hoard them. Further
+/// requests fail until a CPU has come online.
 const MAX_REOPENINGS_PER_CPU: usize = 4;
 
+/// A worker's allowance of new perf events, for CPUs that come online.
 #[derive(Default)]
 pub struct Reopenings {
     /// The online CPUs when `left` was last granted.
@@ -59,7 +63,8 @@ impl Reopenings {
     }
 }
 
-/// This broker holds probes, so a hung mount must not keep it open. A worker's own patience is longer.
+/// This broker holds probes, so a hung mount must not keep it open. Past this, the open fails and
+/// the file's frames lack names. A worker's own timeout is longer.
 const OPEN_TIMEOUT: Duration = Duration::from_secs(5);
 
 impl CheckedBroker {
@@ -77,7 +82,7 @@ impl CheckedBroker {
     }
 }
 
-/// The service's relays of Tracy clients.
+/// A way to start or to join the relay of a Tracy client.
 pub trait RelayStarter: Send + Sync {
     fn share(
         &self,
@@ -195,12 +200,12 @@ impl Broker for CheckedBroker {
     }
 }
 
-/// Whose a process is, and which program it runs.
+/// The credentials of a process, and a fingerprint of the program that it runs.
 #[derive(PartialEq)]
 pub struct ProcessCreds {
     pub uid: u32,
-    /// The user who could ptrace it by user and group: it has one of each, has no capabilities and
-    /// is dumpable.
+    /// The user who could ptrace it. There is one only if it has a single user and group, has no
+    /// capabilities and is dumpable.
     pub plain_user: Option<Ids>,
     layout: (u64, u64),
 }
@@ -210,7 +215,7 @@ impl ProcessCreds {
         self.layout == other.layout
     }
 
-    /// `process` is its directory in `/proc`.
+    /// Reads them from `process`, which is a directory in `/proc`.
     pub fn of(process: &File) -> io::Result<Self> {
         // procfs takes only UTF-8, and a process may give itself any name.
         let read = |entry: &str| -> io::Result<(u32, String)> {
@@ -227,7 +232,7 @@ impl ProcessCreds {
         let (file_owner, status) = read("status")?;
         let status = Status::from_read(status.as_bytes()).map_err(io::Error::other)?;
         let stat = Stat::from_read(read("stat")?.1.as_bytes()).map_err(io::Error::other)?;
-        // It has given up its memory on its way out.
+        // A process without memory is exiting.
         if stat.vsize == 0 && stat.num_threads <= 1 {
             return Err(Errno::ESRCH.into());
         }

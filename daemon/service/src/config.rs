@@ -19,8 +19,10 @@ use tracyd_control::setting::{duration, scalar};
 use tracyd_control::worker::SaveWhen;
 use tracyd_control::{MAX_RATE, MIN_BUDGET};
 
+/// The service reads the file whole, so a larger one is refused.
 const MAX_FILE_BYTES: u64 = 1 << 20;
 
+/// The contents of the configuration file.
 #[derive(Debug, Default, Deserialize)]
 #[serde(deny_unknown_fields, default)]
 pub struct Config {
@@ -31,6 +33,7 @@ pub struct Config {
     rule: Vec<Spanned<Rule>>,
 }
 
+/// The users whom the service serves.
 #[derive(Clone, Copy, Debug, Default, PartialEq, ValueEnum)]
 pub enum Access {
     /// Every user, to their own processes.
@@ -40,14 +43,14 @@ pub enum Access {
     Group,
 }
 
-/// For each user but root, whose sessions are limited in memory only.
+/// The limits on each user. Root's sessions are limited in memory only.
 #[derive(Clone, Copy, Debug, Deserialize)]
 #[serde(deny_unknown_fields, default)]
 pub struct Limits {
     pub sessions: usize,
     #[serde(deserialize_with = "rate")]
     pub rate: u32,
-    /// Of one session's worker.
+    /// The memory of one worker. A worker that runs out ends, and is logged.
     #[serde(deserialize_with = "memory")]
     pub memory: u64,
 }
@@ -62,6 +65,7 @@ impl Default for Limits {
     }
 }
 
+/// The limits on each of the two stores. Past either, old entries are removed and logged.
 #[derive(Clone, Copy, Debug, Deserialize)]
 #[serde(deny_unknown_fields, default)]
 pub struct StoreLimits {
@@ -80,6 +84,7 @@ impl Default for StoreLimits {
     }
 }
 
+/// A `[[rule]]` of the file, which chooses processes and says what to do for them.
 #[derive(Clone, Debug, PartialEq, Deserialize)]
 #[serde(deny_unknown_fields, default)]
 pub struct Rule {
@@ -94,7 +99,7 @@ pub struct Rule {
     #[serde(deserialize_with = "user")]
     pub user: Option<u32>,
     pub crashes: bool,
-    /// Kept besides those that dump core.
+    /// Deaths by these signals are kept too, besides those that dump core.
     #[serde(deserialize_with = "signals")]
     pub signals: Vec<i32>,
     pub profile: bool,

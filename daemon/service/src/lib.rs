@@ -1,5 +1,5 @@
-//! `tracyd serve`: the privileged part. It checks access, loads probes, opens descriptors and keeps
-//! files, and leaves all that a user controls to workers.
+//! `tracyd serve`, the privileged part. It checks access, loads probes, opens descriptors and keeps
+//! files. It leaves the parsing of all that a user controls to workers.
 
 mod access;
 mod archive;
@@ -52,8 +52,10 @@ use self::workers::Workers;
 
 const DEFAULT_CONFIG: &str = "/etc/tracyd/tracyd.toml";
 const UPKEEP_INTERVAL: Duration = Duration::from_secs(5);
+/// A stuck worker must not keep the service from stopping. Past this, it is killed and logged.
 const STOP_TIMEOUT: Duration = Duration::from_secs(30);
 
+/// The settings that the service gets from its command line.
 pub struct Options {
     pub config: Option<PathBuf>,
     pub socket: PathBuf,
@@ -63,7 +65,7 @@ pub struct Options {
     pub worker_environment: Vec<(&'static str, OsString)>,
 }
 
-/// Without the default file, there are no rules.
+/// Reads the given file, or else the default one. If that is missing, there are no rules.
 fn read_config(given: Option<&Path>) -> Result<Config> {
     let default = Some(Path::new(DEFAULT_CONFIG)).filter(|path| path.exists());
     given
@@ -71,11 +73,12 @@ fn read_config(given: Option<&Path>) -> Result<Config> {
         .map_or_else(|| Ok(Config::default()), Config::read)
 }
 
-/// The number of rules.
+/// Validates the configuration, and returns the number of its rules.
 pub fn check(config: Option<&Path>) -> Result<usize> {
     Ok(read_config(config)?.rules().count())
 }
 
+/// Runs the service until it gets SIGTERM or SIGINT.
 pub fn serve(options: &Options) -> Result<()> {
     let activated = activation_socket()?.map(UnixListener::from);
     let caught = SigSet::from_iter([Signal::SIGTERM, Signal::SIGINT, Signal::SIGHUP]);
@@ -155,14 +158,14 @@ fn reload(service: &Service, options: &Options) {
     }
 }
 
-/// Nothing listens outside systemd.
+/// Reports to systemd. Outside systemd, it does nothing.
 fn notify(states: &[NotifyState]) {
     if let Err(error) = sd_notify::notify(states) {
         debug!("cannot notify systemd: {error}");
     }
 }
 
-/// Everyone may connect: each call is checked.
+/// Creates the control socket. Everyone may connect, since each call is checked.
 fn bind(path: &Path) -> Result<UnixListener> {
     ensure!(
         UnixStream::connect(path).is_err(),

@@ -18,14 +18,14 @@ use crate::workers::Workers;
 
 const START_TIMEOUT: Duration = Duration::from_secs(10);
 
-/// Ends when it is dropped.
+/// A running reference process, which ends when this is dropped.
 pub struct Reference {
     child: Child,
     channel: Sender,
 }
 
 impl Reference {
-    /// Returns when the process is `account`'s, and dumpable.
+    /// Starts the process, and returns when it runs as `account` and is dumpable.
     pub fn start(workers: &Workers, account: Account, memory_limit: u64) -> Result<Self> {
         let (child, mut socket) = workers.spawn("tracyd-reference")?;
         let channel = ipc::channel(socket.try_clone()?).0;
@@ -41,7 +41,7 @@ impl Reference {
         Ok(reference)
     }
 
-    /// Its directory in `/proc`.
+    /// Opens its directory in `/proc`.
     pub fn open(&self) -> Result<File> {
         Ok(File::open(format!("/proc/{}", self.child.id()))?)
     }
@@ -49,7 +49,8 @@ impl Reference {
 
 impl Drop for Reference {
     fn drop(&mut self) {
-        // The first suffices without CAP_KILL, and the second if its user has stopped it.
+        // Closing the channel works without CAP_KILL, and killing works even if its user has
+        // stopped it.
         self.channel.close();
         let _ = self.child.kill();
         let _ = self.child.wait();

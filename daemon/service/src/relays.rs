@@ -1,4 +1,4 @@
-//! The workers that hold connections to Tracy clients, one for each client.
+//! Starts and finds the relays, which are the workers that each hold one Tracy client's connection.
 
 use std::io::{self, ErrorKind};
 use std::os::fd::{AsFd, OwnedFd};
@@ -17,23 +17,25 @@ use crate::access::Rights;
 use crate::checked_broker::{AuthorizedProcess, ProcessCreds, RelayStarter};
 use crate::workers::{Launch, Worker, Workers};
 
-/// Past either, a session holds its connection itself.
+/// Each relay is a process. Past this limit or the next, a session holds its connection alone and
+/// says so.
 const MAX_RELAYS: usize = 256;
 const MAX_RELAYS_PER_USER: usize = 64;
 
 const NO_GROUP: u32 = 65534;
 
+/// The list of the running relays.
 #[derive(Clone, Default)]
 pub struct Relays(Arc<Mutex<Vec<RunningRelay>>>);
 
 struct RunningRelay {
-    /// As it was when the connection was made.
+    /// The client's process, with the credentials that it had when the connection was made.
     process: AuthorizedProcess,
     port: u16,
     worker: Arc<Worker>,
 }
 
-/// The relays, as one session's broker reaches them.
+/// One session's access to the relays, within its user's rights.
 pub struct SessionRelays {
     pub relays: Relays,
     pub workers: Workers,
@@ -90,7 +92,7 @@ impl SessionRelays {
     ) -> Result<()> {
         let mut all = self.relays.0.lock().unwrap();
         all.retain(|relay| !relay.worker.has_ended());
-        // An exec leaves the connection open, with nobody at its other end.
+        // An exec leaves the old program's connection open, with nobody at its other end.
         for relay in all.iter().filter(|relay| relay.is_of(&process)) {
             if !relay.process.creds.runs_same_program(&process.creds) {
                 let stopped = relay.worker.command(&SessionCommand::Stop {}, &[]);

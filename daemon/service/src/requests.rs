@@ -1,4 +1,4 @@
-//! The control socket: one call on each connection, from a peer that is not trusted.
+//! Serves the control socket. Each connection brings one call, from a peer that is not trusted.
 
 use std::collections::HashMap;
 use std::fs::File;
@@ -29,26 +29,31 @@ use crate::sessions::SessionEntry;
 use crate::state::Service;
 use crate::workers::Launch;
 
-/// Parsing may take 200 times as much memory.
+/// Parsing may take 200 times as much memory, so a longer call is refused.
 const MAX_CALL_BYTES: usize = 64 << 10;
-/// For a caller to make its call, and to take each reply.
+/// A caller has this long to make its call, and to take each reply.
 const TIMEOUT: Duration = Duration::from_secs(10);
+/// Each open call takes a thread, so a user's further calls are refused.
 const MAX_CONNECTIONS_PER_USER: usize = 16;
-/// Only root may call past this, since one person can have many ids.
+/// One person can have many user ids, so only root may call past this total.
 const MAX_CONNECTIONS: usize = 256;
+/// Past this, the session's worker is killed, and `detach` says so.
 const DETACH_TIMEOUT: Duration = Duration::from_secs(15);
+/// Past this, the worker is killed, and `stacks` says how to wait longer.
 const STACKS_TIMEOUT: Duration = Duration::from_secs(60);
+/// A session's name appears in the log and in `status`, so it is cut to this many characters.
 const MAX_NAME: usize = 100;
 
 pub fn accept(service: &Arc<Service>, listener: &UnixListener) {
     let mut open = HashMap::new();
     for socket in listener.incoming() {
         let Ok(socket) = socket else {
-            // Out of descriptors, which only time can mend.
+            // The service is out of descriptors, and can only wait for some to be closed.
             thread::sleep(Duration::from_millis(100));
             continue;
         };
-        // Closing a connection closes the sockets that were sent in it, and those may linger.
+        // Closing a connection closes the sockets that were sent in it, which blocks if they have
+        // SO_LINGER set.
         let _interruptions = keep_interrupting();
         admit(service, socket, &mut open);
     }
@@ -78,7 +83,8 @@ fn admit(service: &Arc<Service>, socket: UnixStream, open: &mut HashMap<u32, Arc
     }
 }
 
-/// Each open call holds a clone of its user's entry in `open`.
+/// Counts a new call against the limits. Each open call holds a clone of its user's entry in
+/// `open`.
 fn take_ticket(open: &mut HashMap<u32, Arc<()>>, uid: u32) -> Result<Arc<()>> {
     let calls = |tickets: &Arc<()>| Arc::strong_count(tickets) - 1;
     open.retain(|_, tickets| calls(tickets) > 0);
@@ -305,7 +311,8 @@ impl CallHandler<'_> {
 
     fn stacks(&mut self, debug: DebugOptions, descriptors: Vec<OwnedFd>) -> Result<Answered> {
         let held = self.admit(descriptors.into_iter().take(1), true)?;
-        // One more than sessions may take, so that a user at the limit can still look.
+        // The limit is one higher here, so that a user with all sessions in use can still take
+        // stacks.
         let _permit = self
             .service
             .sessions
@@ -376,7 +383,7 @@ impl CallHandler<'_> {
             .context("cannot learn whether you may read a process; a caller must answer `Prove`")
     }
 
-    /// The processes that the caller may profile, of which there is at least one.
+    /// Returns the processes that the caller may profile, of which there is at least one.
     fn admit(
         &mut self,
         handles: impl Iterator<Item = OwnedFd>,
@@ -388,7 +395,7 @@ impl CallHandler<'_> {
                 .context("a process has exited, or is outside the service's pid namespace")?;
             let process = File::open(format!("/proc/{pid}"));
             let found = process.and_then(|process| Ok((ProcessCreds::of(&process)?, process)));
-            // Only while it lives is the id its own.
+            // The id may belong to another process once this one has exited.
             let (creds, process) = found
                 .ok()
                 .filter(|_| !handle.has_exited())

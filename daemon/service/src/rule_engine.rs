@@ -1,4 +1,5 @@
-//! Applies the rules: keeps a crash monitor running, and a session for each rule and user that it matches.
+//! Applies the rules. It keeps a crash monitor running, and a session for each pair of a rule and a
+//! user whose processes match it.
 
 use std::collections::{BTreeSet, HashMap};
 use std::fs::File;
@@ -27,11 +28,12 @@ use crate::sessions::SessionEntry;
 use crate::state::Service;
 use crate::workers::{Launch, Worker};
 
-/// How soon a worker that has died is replaced.
+/// A worker that has died is replaced within this time.
 const REVIEW_INTERVAL: Duration = Duration::from_secs(2);
 const STOP_TIMEOUT: Duration = Duration::from_secs(15);
 const MONITOR_START_TIMEOUT: Duration = Duration::from_secs(60);
-/// Not in the tracyd group, which reads every stored crash.
+/// The crash monitor runs as this user, who is not in the tracyd group, since that reads every
+/// stored crash.
 const MONITOR_USER: &str = "tracyd-watcher";
 const NOBODY: u32 = 65534;
 
@@ -41,16 +43,18 @@ struct MonitorSettings {
     execs: bool,
 }
 
+/// A session that a rule has started for one user's processes.
 struct RuleSession {
     rule: Rule,
     user: Option<(u32, u32)>,
     worker: Arc<Worker>,
-    /// By pid, the start times of the processes that it was given.
+    /// The start time of each process that it was given, by pid.
     processes: HashMap<u32, u64>,
     last_given: Instant,
     serves_user: bool,
 }
 
+/// The state of the thread that starts and stops workers as the rules demand.
 pub struct RuleEngine {
     service: Arc<Service>,
     monitor: Option<(MonitorSettings, Arc<Worker>)>,
@@ -81,6 +85,7 @@ impl RuleEngine {
         }
     }
 
+    /// Brings the workers in line with the configuration, and replaces those that have died.
     fn review(&mut self, mut should_scan: bool) {
         let config = self.service.config();
         let wanted = config.rules().next().map(|_| MonitorSettings {
@@ -128,9 +133,9 @@ impl RuleEngine {
             session
                 .processes
                 .retain(|&pid, start| start_of(pid).is_some_and(|(now, _)| now == *start));
-            // One that was detached stays away until its processes run a program anew.
+            // A failed session is replaced. A detached one is not, until its processes exec again.
             should_scan |= session.worker.has_failed();
-            // An old one may have been on its way out when it was given a process.
+            // A session past its linger time may have been ending when it was given a process.
             let is_old = session.last_given.duration_since(session.worker.started) > RULE_LINGER;
             should_scan |= session.worker.has_ended()
                 && is_old
@@ -145,6 +150,7 @@ impl RuleEngine {
         }
     }
 
+    /// Gives a process to a session of each rule that profiles it.
     fn consider(&mut self, config: &Config, pid: u32) {
         if pid == std::process::id() || self.service.workers.includes(pid) {
             return;
@@ -183,7 +189,8 @@ impl RuleEngine {
                     session.last_given = Instant::now();
                     continue;
                 }
-                // It takes no order again. Left in place, it would cost a new session at each exec.
+                // Its channel is broken for good. Left in place, it would cause a new session at
+                // each exec.
                 self.sessions.swap_remove(index).worker.kill();
                 self.service.rules.request_scan();
             }
@@ -349,7 +356,7 @@ impl RuleEngine {
         Ok(worker)
     }
 
-    /// The same failure may come back every few seconds.
+    /// Logs a failure unless it is the same as the last, since it may recur every few seconds.
     fn complain(&mut self, what: &str, error: &anyhow::Error) {
         let problem = format!("{what}: {error:#}");
         if problem != self.last_problem {
@@ -407,7 +414,8 @@ fn on_monitor_event(service: &Service, event: WorkerEvent, files: Vec<OwnedFd>) 
     }
 }
 
-/// Where users may not debug even their own processes, their files are root's.
+/// Returns the user who may read `owner`'s files. Where users may not debug even their own
+/// processes, that is root.
 fn reader(config: &Config, owner: u32) -> u32 {
     if is_open_to_all(config.access) {
         owner
@@ -416,7 +424,7 @@ fn reader(config: &Config, owner: u32) -> u32 {
     }
 }
 
-/// When a process started, and its parent.
+/// Returns a process's start time and its parent.
 fn start_of(pid: u32) -> Option<(u64, u32)> {
     let stat = Process::new(pid.cast_signed())
         .and_then(|process| process.stat())

@@ -6,6 +6,7 @@ use std::time::Duration;
 
 const RELOAD_TIMEOUT: Duration = Duration::from_secs(20);
 
+/// A message to the rule engine.
 pub enum Input {
     /// The configuration has changed. The sender is dropped once it is in force.
     Reload(mpsc::Sender<()>),
@@ -15,6 +16,7 @@ pub enum Input {
     Stop,
 }
 
+/// The other threads' handle on the rule engine.
 pub struct RuleHandle {
     inbox: mpsc::SyncSender<Input>,
     is_watching: AtomicBool,
@@ -38,7 +40,8 @@ impl RuleHandle {
         self.is_watching.load(Ordering::Relaxed)
     }
 
-    /// Returns when the service's configuration is in force, or before systemd's patience ends.
+    /// Returns when the service's configuration is in force, or at the latest before systemd would
+    /// time out.
     pub fn reload(&self) {
         let (done, wait) = mpsc::channel();
         let _ = self.inbox.send(Input::Reload(done));

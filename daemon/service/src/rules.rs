@@ -1,4 +1,4 @@
-//! Which processes, and which deaths, a rule means.
+//! Matches processes and their deaths against a rule.
 
 use std::fs::{self, File};
 use std::io;
@@ -16,7 +16,7 @@ use tracyd_sys::procfs::stand_in;
 use crate::checked_broker::ProcessCreds;
 use crate::config::{Config, Rule};
 
-/// systemd's watchdog kills by SIGABRT, which is among them.
+/// The signals that dump core. systemd's watchdog kills by SIGABRT, which is among them.
 const CORE_SIGNALS: [i32; 10] = [
     SIGQUIT, SIGILL, SIGTRAP, SIGABRT, SIGBUS, SIGFPE, SIGSEGV, SIGXCPU, SIGXFSZ, SIGSYS,
 ];
@@ -84,7 +84,7 @@ impl Rule {
             && self.user.is_none_or(|uid| uid == info.uid)
     }
 
-    /// The signals whose deaths it keeps, besides kills for lack of memory.
+    /// Lists the signals whose deaths the rule keeps, besides kills for lack of memory.
     pub fn kept_signals(&self) -> impl Iterator<Item = i32> {
         CORE_SIGNALS
             .iter()

@@ -10,41 +10,43 @@ use tracyd_control::SessionStatus;
 use crate::access::Rights;
 use crate::workers::Worker;
 
-/// Each slows every context switch of the host a little.
+/// Each session slows every context switch of the host a little, so further ones are refused.
 const MAX_SESSIONS: usize = 128;
-/// Of those, the ones that only root and the rules may take.
+/// Only root and the rules may take this many of the sessions.
 const RESERVED_SESSIONS: usize = 64;
-/// And the ones that only root may take, since users can make rules start sessions.
+/// Only root may take this many of those, since users can make rules start sessions.
 const ROOTS_SESSIONS: usize = 8;
 
+/// The service's record of one running session.
 #[derive(Clone)]
 pub struct SessionEntry {
     pub id: u64,
     pub name: String,
     pub pids: Vec<u32>,
-    /// Who may see it, besides root and the tracyd group.
+    /// The user who may see it, besides root and the tracyd group.
     pub owner: u32,
-    /// Whose share it counts against. `None` for a rule's.
+    /// The user whose limit it counts against, or `None` for a rule's session.
     pub starter: Option<u32>,
-    /// An ordinary user started it.
+    /// Whether an ordinary user started it.
     pub is_restricted: bool,
     pub address: SocketAddr,
     pub rate: u32,
     pub worker: Arc<Worker>,
 }
 
+/// The table of the service's sessions.
 #[derive(Default)]
 pub struct Sessions(Mutex<State>);
 
 #[derive(Default)]
 struct State {
     running: BTreeMap<u64, SessionEntry>,
-    /// Sessions that are starting, and `stacks` calls.
+    /// The starter of each session that is starting, and of each `stacks` call.
     permits: HashMap<u64, Option<u32>>,
     last_id: u64,
 }
 
-/// Room for one worker, given back when dropped.
+/// A reservation for one worker, which is given back when dropped.
 pub struct SessionPermit<'a> {
     sessions: &'a Sessions,
     pub id: u64,
@@ -87,7 +89,7 @@ impl Sessions {
         state.running.is_empty() && state.permits.is_empty()
     }
 
-    /// Oldest first.
+    /// Lists the sessions that these rights cover, oldest first.
     pub fn visible(&self, rights: Rights) -> Vec<SessionEntry> {
         self.current()
             .running

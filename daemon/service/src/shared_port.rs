@@ -10,9 +10,10 @@ use std::thread::Thread;
 use anyhow::{Context, Result};
 use tracing::{debug, warn};
 
+/// The viewer port that all of the service's sessions share.
 pub struct SharedPort {
     address: SocketAddr,
-    /// The address was given, so the port is open all the time.
+    /// Whether the address was given, in which case the port is open all the time.
     pub is_fixed: bool,
     pub listener: Mutex<Option<Arc<TcpListener>>>,
     pub router: OnceLock<Thread>,
@@ -39,13 +40,13 @@ impl SharedPort {
         Ok(port)
     }
 
-    /// `None` while the port is closed.
+    /// Returns `None` while the port is closed.
     pub fn address(&self) -> Option<SocketAddr> {
         self.listener.lock().unwrap().as_ref()?.local_addr().ok()
     }
 
-    /// Opens the port for a session that has its seat, before a program that it starts can take
-    /// it. If another has the port, the service takes it as soon as it is free.
+    /// Opens the port for a session that is starting, before that session's program can take it. If
+    /// another process has the port, the service takes it as soon as it is free.
     pub fn open(&self) -> Option<SocketAddr> {
         if let Err(error) = self.listen() {
             debug!("cannot open the viewer port {} yet: {error}", self.address);

@@ -17,20 +17,22 @@ use serde::{Deserialize, Serialize};
 use tracing::warn;
 use tracyd_sys::ipc::{self, Sender};
 
+/// A handle on the thread that starts workers.
 pub struct Spawner {
     line: Mutex<(Sender, mpsc::Receiver<io::Result<Child>>)>,
     thread: JoinHandle<()>,
 }
 
-/// With the worker's standard input, which cannot be moved to that thread in any other way.
+/// A request for a worker. It carries the worker's standard input, since a socket is the only way
+/// to pass a descriptor to that thread.
 #[derive(Serialize, Deserialize)]
 struct Request {
-    /// What `ps` shows.
+    /// The name that `ps` shows.
     name: String,
 }
 
 impl Spawner {
-    /// To be called before the first call is accepted.
+    /// Starts the thread. Call it before the first call is accepted.
     pub fn start(environment: Vec<(&'static str, OsString)>) -> io::Result<Self> {
         let (ours, theirs) = UnixStream::pair()?;
         let (outbox, children) = mpsc::channel();
@@ -53,7 +55,7 @@ impl Spawner {
         Ok(Self { line, thread })
     }
 
-    /// A request that cannot be sent ends it.
+    /// Whether the thread has ended, as it does when a request cannot be sent.
     pub fn has_failed(&self) -> bool {
         self.thread.is_finished()
     }

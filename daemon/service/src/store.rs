@@ -24,13 +24,16 @@ const REPORT: &str = "report.json";
 const RECORDING: &str = "recording.tracyd";
 const UNFINISHED: &str = ".unfinished";
 
-/// Of one user's program within `BURST_SECONDS`. Further ones are only counted.
+/// A crash loop must not fill the disk, so only this many crashes of one user's program are stored
+/// within `BURST_SECONDS`. Further ones are logged, and counted in `repeats`.
 const MAX_BURST: usize = 5;
-/// The same, of all of one user's programs.
+/// This is the same limit for all of one user's programs together.
 const MAX_USER_BURST: usize = 60;
 const BURST_SECONDS: u64 = 60;
-/// The first of them stays, since it is the likeliest to show how a crash loop began.
+/// Past this many entries of one program, the second oldest is removed. The first stays, since it
+/// is the likeliest to show how a crash loop began.
 const MAX_PER_PROGRAM: usize = 20;
+/// The service lists all entries in memory. Past this, the user who has the most loses the oldest.
 const MAX_ENTRIES: usize = 10_000;
 const TOO_OLD: &str = "it is older than `store.max_age`";
 
@@ -47,14 +50,15 @@ struct Entry {
     has_unwritten_repeats: bool,
 }
 
+/// A directory of stored crashes or recordings, with its index in memory.
 pub struct Store {
     directory: PathBuf,
-    /// Oldest first.
+    /// The keys rise with time, so the oldest entry comes first.
     entries: BTreeMap<u64, Entry>,
     next: u64,
     /// Entries that cannot be read, each with when it last changed.
     unreadable: Vec<(PathBuf, SystemTime)>,
-    /// When the directory had last changed, as of the last look for removed entries.
+    /// The directory's modification time at the last check for removed entries.
     changed: Option<SystemTime>,
 }
 
@@ -66,7 +70,8 @@ pub fn unix_seconds() -> u64 {
 }
 
 impl Store {
-    /// Entries that it cannot read stay until they are too old: they may be a later release's.
+    /// Reads the index. Entries that it cannot read stay until they are too old, since they may be
+    /// a later release's.
     pub fn open(directory: PathBuf) -> io::Result<Self> {
         create_searchable(&directory)?;
         let mut found: Vec<(SystemTime, Entry)> = Vec::new();
@@ -139,7 +144,7 @@ impl Store {
         }
     }
 
-    /// The cause of a failed write, with its place and its fix.
+    /// Describes a failed write, with its place and its fix.
     pub fn explain(&self, error: &io::Error) -> String {
         let fix = match error.kind() {
             ErrorKind::Other => return error.to_string(),
@@ -162,7 +167,8 @@ impl Store {
         File::open(self.directory.join(&stored.id).join(REPORT))
     }
 
-    /// Fills in its id and its path. `None` if it came too soon after others, and was counted.
+    /// Stores an entry, and returns it with its id and its path. Returns `None` if it came too soon
+    /// after others, and was only counted.
     pub fn add(
         &mut self,
         mut stored: Stored,
@@ -284,7 +290,7 @@ impl Store {
             let place = self.directory.join(id);
             let repeats = counted(*repeats, "repeat");
             info!("removed {} ({exe}, {repeats}): {reason}", place.display());
-            // Renamed first, so that no half of it is ever seen.
+            // It is renamed first, so that no half of it is ever seen.
             let unfinished = self.directory.join(UNFINISHED);
             let _ = fs::remove_dir_all(&unfinished);
             let moved = fs::rename(&place, &unfinished);
@@ -330,7 +336,7 @@ impl Store {
     }
 }
 
-/// `None` for what is not named like an entry, and so is not the service's to remove.
+/// Returns `None` for what is not named like an entry, and so is not the service's to remove.
 fn unreadable_entry(path: PathBuf) -> Option<(PathBuf, SystemTime)> {
     let (seconds, rest) = path.file_name()?.to_str()?.split_once('-')?;
     let is_number = |text: &str| text.parse::<u64>().is_ok();
@@ -343,7 +349,7 @@ fn unreadable_entry(path: PathBuf) -> Option<(PathBuf, SystemTime)> {
     Some((path, changed))
 }
 
-/// Owners reach their files by name, and cannot list those of others.
+/// Creates a directory in which owners reach their files by name, but cannot list those of others.
 fn create_searchable(directory: &Path) -> io::Result<()> {
     DirBuilder::new()
         .recursive(true)

@@ -1,4 +1,4 @@
-//! The service's own viewer port, which leads to the newest session that a viewer's user may see.
+//! Passes each viewer on the service's own port to the newest session that its user may see.
 //!
 //! A viewer tries a closed port again and again, but gives up for good once it is refused. So one
 //! that has no session to see yet gets no answer until it has.
@@ -20,13 +20,14 @@ use tracyd_sys::user;
 use crate::access::Rights;
 use crate::state::Service;
 
-/// How soon the start or the end of a session is noticed, where that matters.
+/// The start or the end of a session is noticed within this time, where that matters.
 const CHECK_INTERVAL_MS: u16 = 100;
-/// Past this, the user who has the most viewers waiting loses the oldest.
+/// Each waiting viewer takes a descriptor. Past this, the user who has the most loses the oldest.
 const MAX_WAITING_VIEWERS: usize = 64;
-/// A line is logged no more often.
+/// The same line is logged at most once in this time.
 const LOG_INTERVAL: Duration = Duration::from_secs(10);
-/// Different lines in that time. More could crowd crashes out of the journal.
+/// Only this many different lines are logged in that time. More could crowd crashes out of the
+/// journal.
 const MAX_LOGGED: usize = 16;
 
 pub fn serve(service: &Arc<Service>) -> Result<()> {
@@ -48,16 +49,16 @@ pub fn serve(service: &Arc<Service>) -> Result<()> {
 
 struct ViewerRouter {
     service: Arc<Service>,
-    /// Oldest first.
+    /// The viewers that have no session yet, oldest first.
     waiting: Vec<PendingViewer>,
-    /// Those in which the waiting viewers have found nothing to see.
+    /// The sessions among which the waiting viewers have found none that they may see.
     sessions: Vec<u64>,
     logged: Vec<(Instant, String)>,
 }
 
 struct PendingViewer {
     socket: TcpStream,
-    /// `None` for one from another machine.
+    /// This is `None` for a viewer from another machine.
     uid: Option<u32>,
 }
 
@@ -80,7 +81,7 @@ impl ViewerRouter {
         let is_wanted = service.port.is_fixed || !service.sessions.is_empty();
         let listener = if is_wanted { slot.clone() } else { slot.take() };
         drop(slot);
-        // One that is closing still takes in a viewer who has just connected.
+        // A listener that is about to close still accepts a viewer that has just connected.
         match listener.as_ref().map(|listener| listener.accept()) {
             Some(Ok((socket, _))) => match tracyd_sys::netlink::local_user(&socket) {
                 Ok(uid) => self.greet(PendingViewer { socket, uid }),
@@ -97,7 +98,7 @@ impl ViewerRouter {
         }
     }
 
-    /// Forgets the viewers that hang up meanwhile.
+    /// Waits for a new viewer, and forgets those that hang up meanwhile.
     fn wait(&mut self, listener: Option<Arc<TcpListener>>) {
         let hang_up = PollFlags::from_bits_retain(libc::POLLRDHUP);
         let viewers = (self.waiting.iter()).map(|it| PollFd::new(it.socket.as_fd(), hang_up));
@@ -127,7 +128,7 @@ impl ViewerRouter {
         ));
     }
 
-    /// Gives back a visitor who has to wait.
+    /// Passes the viewer to a session, or gives it back if it has to wait.
     fn route(&mut self, pending: PendingViewer) -> Option<PendingViewer> {
         match hand_over(&self.service, &pending) {
             Ok(true) => {}
@@ -172,7 +173,7 @@ impl ViewerRouter {
     }
 }
 
-/// Returns whether there was a session for it.
+/// Passes the viewer to the newest session that it may see, and returns whether there was one.
 fn hand_over(service: &Service, pending: &PendingViewer) -> Result<bool> {
     let rights = match pending.uid {
         Some(uid) => {

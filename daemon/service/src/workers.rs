@@ -1,4 +1,4 @@
-//! Starts workers, gives each its broker, and sees each one end.
+//! Starts workers, serves each one's broker, and reaps them.
 
 use std::collections::BTreeMap;
 use std::ffi::OsString;
@@ -27,19 +27,21 @@ use crate::access::Rights;
 use crate::checked_broker::{CheckedBroker, RelayStarter};
 use crate::spawner::Spawner;
 
-/// A worker that does not take an order in this time is stuck.
+/// A worker that does not take a command in this time counts as stuck.
 const COMMAND_TIMEOUT: Duration = Duration::from_secs(2);
-/// Far above the heartbeat, since a busy host may starve a worker for a while.
+/// A worker that is silent for longer is killed and logged. This is far above the heartbeat, since
+/// a busy host may starve a worker for a while.
 const MAX_SILENCE: Duration = Duration::from_secs(120);
 const EXIT_TIMEOUT_MS: u16 = 10_000;
 const MAX_EVENT_BYTES: usize = 1 << 20;
 
+/// The service's handle on one worker process.
 pub struct Worker {
     pub pid: u32,
     pub started: Instant,
     handle: PidFd,
     commands: Sender,
-    /// The service's end.
+    /// The service's end of the broker's socket.
     broker: Mutex<Option<UnixStream>>,
     state: Mutex<State>,
     changed: Condvar,
@@ -53,19 +55,21 @@ struct State {
     outcome: Option<bool>,
 }
 
+/// All that is needed to start a worker.
 pub struct Launch<'a> {
-    /// What the log calls it.
+    /// The worker's name in the log.
     pub label: String,
     pub worker_config: WorkerConfig,
     pub rights: Rights,
     /// Only a session may reach the relays.
     pub relays: Option<Box<dyn RelayStarter>>,
     pub held: Vec<(u32, PidFd)>,
-    /// Those of its role.
+    /// The descriptors that its [`Role`] lists.
     pub descriptors: Vec<BorrowedFd<'a>>,
     pub on_event: Box<dyn Fn(WorkerEvent, Vec<OwnedFd>) + Send>,
 }
 
+/// The table of the running workers.
 #[derive(Clone)]
 pub struct Workers {
     running: Arc<Mutex<BTreeMap<u32, Arc<Worker>>>>,
@@ -130,7 +134,7 @@ impl Workers {
         Ok(worker)
     }
 
-    /// A process that waits for its [`WorkerConfig`] on this socket.
+    /// Starts a process that waits for its [`WorkerConfig`] on the returned socket.
     pub fn spawn(&self, name: &str) -> Result<(Child, UnixStream)> {
         ensure!(
             Capability::SetUid.is_held()? && Capability::SetGid.is_held()?,
@@ -164,7 +168,7 @@ impl Workers {
         }
     }
 
-    /// Lets each close its recording.
+    /// Stops all workers at once, and lets each close its recording.
     pub fn stop_all(&self, timeout: Duration) {
         thread::scope(|scope| {
             self.all()
@@ -179,7 +183,7 @@ impl Workers {
 }
 
 impl Worker {
-    /// Returns when its channel has closed.
+    /// Handles the worker's messages until its channel closes.
     fn read_events(
         &self,
         events: Receiver,
@@ -204,7 +208,8 @@ impl Worker {
         self.commands.close();
     }
 
-    /// Returns whether it ended well. On a hung mount it may never end, but it loses its probes.
+    /// Waits for the worker's exit, and returns whether it ended well. On a hung mount it may never
+    /// end, but it loses its probes.
     fn reap(&self, child: &mut Child, label: &str) -> bool {
         let mut exit = [PollFd::new(self.handle.as_fd(), PollFlags::POLLIN)];
         let _ = poll(&mut exit, EXIT_TIMEOUT_MS);
@@ -236,7 +241,8 @@ impl Worker {
         self.commands.close();
     }
 
-    /// Loads its probes, which stay attached until it closes its broker.
+    /// Loads the worker's probes and sends its configuration. The probes stay attached until it
+    /// closes its broker.
     fn configure(
         &self,
         worker_config: &WorkerConfig,
@@ -326,7 +332,7 @@ impl Worker {
             .has_started
     }
 
-    /// Returns whether it ended in time, by itself. Otherwise it is killed.
+    /// Tells the worker to stop, and returns whether it ended in time. Otherwise it is killed.
     pub fn stop(&self, timeout: Duration) -> bool {
         if let Err(error) = self.command(&SessionCommand::Stop {}, &[]) {
             debug!("cannot tell worker {} to stop: {error:#}", self.pid);

@@ -6,8 +6,9 @@
 #[cfg(target_env = "gnu")]
 const LARGE_BLOCK: i32 = 1 << 20;
 
-/// For a process that lasts. Left alone, glibc raises its thresholds to the largest block that was
-/// ever freed, such as unpacked DWARF, and each thread's arena then keeps twice that for good.
+/// Lowers the allocator's thresholds, for a long-running process. Otherwise glibc raises them to
+/// the largest block that was ever freed, such as unpacked DWARF, and each thread's arena then
+/// keeps twice that for good.
 pub fn keep_little_free_memory() {
     #[cfg(target_env = "gnu")]
     // SAFETY: the calls take no pointer, and only set thresholds.

@@ -1,4 +1,4 @@
-//! Who a thread, a process or a socket's peer is.
+//! Reads and changes the credentials of a thread, a process or a socket's peer.
 
 #![expect(unsafe_code, reason = "`SO_PEERGROUPS` has no safe wrapper")]
 
@@ -15,6 +15,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::errno::to_nix;
 
+/// A user id, with its primary and supplementary groups.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Account {
     pub uid: u32,
@@ -23,7 +24,7 @@ pub struct Account {
 }
 
 impl Account {
-    /// As it was when the peer connected.
+    /// Returns the credentials that the peer had when it connected.
     pub fn of_peer(socket: &UnixStream) -> nix::Result<Self> {
         const NGROUPS_MAX: usize = 65536;
         let credentials = getsockopt(socket, sockopt::PeerCredentials)?;
@@ -47,7 +48,7 @@ impl Account {
         })
     }
 
-    /// Makes the calling thread, and no other, reach files as this user does. Needs root.
+    /// Makes the calling thread, and no other, access files as this user does. It needs root.
     pub fn limit_thread_to_files(&self) -> nix::Result<()> {
         let (uid, gid) = (Uid::from_raw(self.uid), Gid::from_raw(self.gid));
         // libc's `setgroups` would change every thread.
@@ -61,14 +62,14 @@ impl Account {
         setfsuid(uid);
         // These calls report no error, only the value that was in force.
         if setfsgid(gid) == gid && setfsuid(uid) == uid {
-            // They leave CAP_SYS_PTRACE, which opens the links in every process's `/proc/PID`.
+            // Those calls keep CAP_SYS_PTRACE, which would open the links in any `/proc/PID`.
             drop_thread_capabilities()
         } else {
             Err(Errno::EPERM)
         }
     }
 
-    /// Makes the process this user's, for good.
+    /// Switches the whole process to this user, irreversibly.
     pub fn assume(&self) -> nix::Result<()> {
         let (uid, gid) = (Uid::from_raw(self.uid), Gid::from_raw(self.gid));
         setgroups(
@@ -84,6 +85,7 @@ impl Account {
     }
 }
 
+/// A capability that tracyd checks for, with its number in the kernel.
 #[derive(Clone, Copy)]
 pub enum Capability {
     Kill = 5,

@@ -1,4 +1,4 @@
-//! Descriptors that come from other processes.
+//! Receives file descriptors from other processes.
 
 #![expect(unsafe_code, reason = "systemd passes a descriptor by its number")]
 
@@ -35,7 +35,7 @@ pub fn receive(
     }
 }
 
-/// The socket that systemd passed, if it did. Call it once, before opening anything.
+/// Returns the socket that systemd passed, if any. Call it once, before opening anything.
 pub fn activation_socket() -> io::Result<Option<OwnedFd>> {
     // SAFETY: the descriptor was inherited, and this is the only place that takes it.
     Ok(sd_notify::listen_fds()?

@@ -41,6 +41,7 @@ pub fn open_in_root(root: &File, path: &Path) -> io::Result<File> {
     }
 }
 
+/// Creates a memfd that holds these bytes.
 pub fn memory_file(bytes: &[u8]) -> io::Result<File> {
     let mut file = File::from(memfd_create(c"tracyd", MFdFlags::MFD_CLOEXEC)?);
     file.write_all(bytes)?;
@@ -48,7 +49,7 @@ pub fn memory_file(bytes: &[u8]) -> io::Result<File> {
     Ok(file)
 }
 
-/// A path that leads to an open file.
+/// Returns the path under `/proc/self/fd` that leads to an open file.
 pub fn path_of(file: &File) -> PathBuf {
     format!("/proc/self/fd/{}", file.as_raw_fd()).into()
 }

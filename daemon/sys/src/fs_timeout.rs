@@ -1,5 +1,5 @@
-//! Waits for a file system only so long. A call on a hung mount cannot be called off, so it runs
-//! on a thread that may be left behind.
+//! File system calls with a timeout. A call on a hung mount cannot be cancelled, so it runs on a
+//! thread that may be left behind.
 
 use std::io::{self, ErrorKind};
 use std::sync::mpsc::{self, RecvTimeoutError};
@@ -7,15 +7,19 @@ use std::sync::{Arc, Mutex, Weak};
 use std::thread;
 use std::time::{Duration, Instant};
 
+/// A hung mount must not hold up a session. Past this, the user gets a notice and the file's frames
+/// lack names, until the file system answers.
 pub const FILE_TIMEOUT: Duration = Duration::from_secs(10);
-/// Waits are counted in these, so that a time in which this process was stopped does not count.
+/// A wait is made of steps of this length, so that the time in which this process was stopped does
+/// not count.
 const SLICE: Duration = Duration::from_millis(100);
 
-/// A place that runs out of time twice within this counts as recovered only after as long, since
-/// each try stalls whoever waits.
+/// A place that times out twice within this interval is reported as recovered only after as long
+/// again, since each retry stalls its caller.
 const REPEAT_INTERVAL: Duration = Duration::from_secs(600);
 
-/// The places that have a thread stuck in them. None gets another until that one returns.
+/// A circuit breaker for file system calls. A `Place`, such as a device, in which one thread is
+/// stuck gets no other until that one returns.
 pub struct FsTimeout<Place>(Mutex<Vec<TimedOutCall<Place>>>);
 
 struct TimedOutCall<Place> {
@@ -47,6 +51,7 @@ impl<Place> Default for FsTimeout<Place> {
 }
 
 impl<Place: PartialEq> FsTimeout<Place> {
+    /// Runs `work` on a thread of its own, and fails with `TimedOut` after `limit`.
     pub fn wait_for<T: Send + 'static>(
         &self,
         place: Place,

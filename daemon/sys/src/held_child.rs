@@ -18,7 +18,7 @@ pub struct HeldChild {
 }
 
 impl HeldChild {
-    /// Once released, the child calls `exec`, which returns only when it fails.
+    /// Forks the child. Once released, it calls `exec`, which returns only when it fails.
     pub fn fork(exec: impl FnOnce() -> io::Error) -> io::Result<Self> {
         assert_eq!(
             std::fs::read_dir("/proc/self/task")?.count(),
@@ -39,7 +39,7 @@ impl HeldChild {
             }),
             ForkResult::Child => {
                 drop(release);
-                // SAFETY: this is what the process had a moment ago.
+                // SAFETY: this restores the disposition that the process had a moment ago.
                 let _ = unsafe { signal(Signal::SIGCHLD, inherited) };
                 if released.read_exact(&mut [0]).is_ok() {
                     let code = exec().raw_os_error().unwrap_or(libc::EINVAL);
@@ -55,7 +55,7 @@ impl HeldChild {
         self.pid
     }
 
-    /// Returns when the program has started.
+    /// Lets the child run its program, and returns when that has started.
     pub fn release(mut self) -> io::Result<Child> {
         let child = Child {
             pid: self.pid,

@@ -1,4 +1,4 @@
-//! Facts about the machine.
+//! Reads the machine's CPUs and its limit on the sampling rate.
 
 use std::fs;
 use std::os::unix::fs::MetadataExt;
@@ -7,7 +7,7 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use nix::time::{ClockId, clock_getres};
 
-/// Where sysfs describes the CPUs.
+/// The directory in which sysfs describes the CPUs.
 pub const CPUS: &str = "/sys/devices/system/cpu";
 
 pub fn online_cpus() -> Result<Vec<u32>> {
@@ -21,16 +21,16 @@ pub fn online_cpus() -> Result<Vec<u32>> {
     Ok(cpus)
 }
 
-/// Each online CPU with a number that changes whenever it comes online: the inode of a directory
-/// that the kernel makes anew then.
+/// Lists each online CPU with a number that changes whenever it comes online. That is the inode of
+/// a directory that the kernel creates anew each time.
 pub fn cpu_lives() -> Vec<(u32, u64)> {
     let life = |cpu| fs::metadata(format!("{CPUS}/cpu{cpu}/topology")).map_or(0, |it| it.ino());
     let cpus = online_cpus().unwrap_or_default().into_iter();
     cpus.map(|cpu| (cpu, life(cpu))).collect()
 }
 
-/// `kernel.perf_event_max_sample_rate`, which the kernel also lowers by itself. It stops a timer
-/// that has had its share of one tick until the next.
+/// The value of `kernel.perf_event_max_sample_rate`, which the kernel also lowers by itself. The
+/// kernel throttles a timer that has used its share of one tick until the next tick.
 #[derive(Clone, Copy, PartialEq)]
 pub struct RateLimit {
     pub hertz: u64,
@@ -51,7 +51,8 @@ impl RateLimit {
         })
     }
 
-    /// The rate that leaves room for one more sample in a tick.
+    /// Returns the highest rate that leaves a margin of two samples in each tick. A session that
+    /// asks for more gets this rate and a notice.
     pub fn safe_rate(self) -> u64 {
         let with_room = self.hertz.saturating_sub(2 * self.ticks_per_second);
         with_room.max(self.hertz / 2).max(1)
@@ -66,7 +67,7 @@ impl RateLimit {
     }
 }
 
-/// The nearest to this sampling period that the kernel allows now.
+/// Returns the nearest sampling period that the kernel allows now.
 pub fn allowed_period(period_ns: u64) -> u64 {
     RateLimit::current().map_or(period_ns, |limit| period_ns.max(limit.shortest_period_ns()))
 }

@@ -1,5 +1,5 @@
-//! What tracyd was started with, and Rust's runtime changes before `main`: it ignores SIGPIPE, and
-//! opens `/dev/null` in place of a standard descriptor that is closed.
+//! Restores for a child the state that tracyd was started with. Rust's runtime changes it before
+//! `main`: it ignores SIGPIPE, and opens `/dev/null` in place of a closed standard descriptor.
 
 #![expect(
     unsafe_code,
@@ -35,7 +35,7 @@ extern "C" fn remember() {
     }
 }
 
-/// Has `command` start with what tracyd started with.
+/// Makes `command` start with the SIGPIPE disposition and the closed descriptors that tracyd had.
 pub fn pass_on(command: &mut Command) {
     let restore = || {
         if WAS_SIGPIPE_IGNORED.load(Ordering::Relaxed) {

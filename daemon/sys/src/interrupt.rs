@@ -1,4 +1,4 @@
-//! Ends the waits of one thread that take no time-out, but yield to a signal.
+//! Interrupts a thread's blocking calls that have no timeout, but return at a signal.
 
 #![expect(unsafe_code, reason = "it installs a signal handler")]
 

@@ -1,4 +1,5 @@
-//! JSON objects that each end in a NUL, over a Unix socket, with descriptors beside them.
+//! Messages between tracyd's processes. Each is a JSON object that ends in a NUL, sent over a Unix
+//! socket, and may carry file descriptors.
 
 use std::io::{self, ErrorKind, IoSlice, Write};
 use std::net::Shutdown;
@@ -14,12 +15,13 @@ use serde_json::{Map, Value};
 
 use crate::descriptors::{self, MAX_PER_MESSAGE};
 
-/// The stacks of many thousands of threads fit.
+/// This bounds a receiver's memory, and fits the stacks of many thousands of threads. A longer
+/// message is an error.
 const MAX_MESSAGE_BYTES: usize = 256 << 20;
-/// One for each CPU of any host.
+/// This allows one descriptor for each CPU of any host. A message with more is an error.
 const MAX_DESCRIPTORS: usize = 16384;
 
-/// A connection whose handshake is done, on its way to a relay.
+/// A connection to a Tracy client whose handshake is done, on its way to a relay.
 pub struct Handover<'a> {
     pub connection: BorrowedFd<'a>,
     pub greeting: Vec<u8>,
@@ -29,7 +31,7 @@ pub struct Handover<'a> {
 struct Envelope<T> {
     #[serde(flatten)]
     body: T,
-    /// How many were sent with it, or ahead of it.
+    /// The number of descriptors that were sent with the message, or ahead of it.
     #[serde(default, skip_serializing_if = "is_zero")]
     descriptors: usize,
 }
@@ -38,6 +40,7 @@ fn is_zero(count: &usize) -> bool {
     *count == 0
 }
 
+/// Splits a connected Unix socket into its two directions.
 pub fn channel(socket: impl Into<OwnedFd>) -> (Sender, Receiver) {
     let socket = Arc::new(UnixStream::from(socket.into()));
     let receiver = Receiver {
@@ -58,6 +61,7 @@ pub fn channel(socket: impl Into<OwnedFd>) -> (Sender, Receiver) {
     )
 }
 
+/// The sending half of a channel. Its clones may send from several threads.
 #[derive(Clone)]
 pub struct Sender {
     socket: Arc<UnixStream>,
@@ -69,7 +73,8 @@ impl Sender {
         self.send_with(message, &[])
     }
 
-    /// A failure may leave half a message, so it ends the channel.
+    /// Sends a message with descriptors. A failure may leave half a message, so it ends the
+    /// channel.
     pub fn send_with(&self, body: &impl Serialize, descriptors: &[BorrowedFd]) -> io::Result<()> {
         let mut bytes = serde_json::to_vec(&Envelope {
             body,
@@ -78,7 +83,7 @@ impl Sender {
         bytes.push(0);
         let _turn = self.turn.lock();
         let write = || {
-            // Each batch needs a byte to ride on, and JSON may begin with spaces.
+            // The kernel passes descriptors only with data, and JSON may begin with spaces.
             for batch in descriptors.chunks(MAX_PER_MESSAGE) {
                 let batch: Vec<_> = batch.iter().map(AsRawFd::as_raw_fd).collect();
                 let rights = [ControlMessage::ScmRights(&batch)];
@@ -95,7 +100,7 @@ impl Sender {
         write().inspect_err(|_| _ = self.socket.shutdown(Shutdown::Write))
     }
 
-    /// How long a send may wait for a peer that does not read.
+    /// Sets how long a send may wait for a peer that does not read.
     pub fn set_timeout(&self, timeout: Option<Duration>) -> io::Result<()> {
         self.socket.set_write_timeout(timeout)
     }
@@ -112,10 +117,11 @@ impl AsFd for Sender {
     }
 }
 
+/// The receiving half of a channel.
 pub struct Receiver {
     socket: Arc<UnixStream>,
     bytes: Vec<u8>,
-    /// So many of `bytes` are known to hold no NUL.
+    /// The length of the start of `bytes` that is known to hold no NUL.
     searched: usize,
     descriptors: Vec<OwnedFd>,
     max_bytes: usize,
@@ -124,7 +130,8 @@ pub struct Receiver {
 }
 
 impl Receiver {
-    /// For a peer that is not trusted. A read may bring the descriptors of the next message too.
+    /// Bounds what an untrusted peer may send. A read may bring the descriptors of the next message
+    /// too, so `max_descriptors` must allow for them.
     pub fn limit(
         mut self,
         max_bytes: usize,
@@ -136,7 +143,8 @@ impl Receiver {
         self
     }
 
-    /// `None` when the peer has closed the channel.
+    /// Returns the next message with its descriptors, or `None` when the peer has closed the
+    /// channel.
     pub fn receive<T: DeserializeOwned>(&mut self) -> io::Result<Option<(T, Vec<OwnedFd>)>> {
         let end = loop {
             if let Some(offset) = self.bytes[self.searched..]
@@ -205,7 +213,8 @@ impl Receiver {
         Ok(received > 0)
     }
 
-    /// Another holder of the socket may have left a time-out on it, which is not ours to obey.
+    /// Whether to read again. Another holder of the socket may have left a timeout on it, which
+    /// does not apply here.
     fn may_wait(&self, error: &io::Error) -> bool {
         error.kind() == ErrorKind::Interrupted
             || self.deadline.is_some()

@@ -1,4 +1,4 @@
-//! What the kernel calls a file that is mapped.
+//! Identifies a file in the way that `/proc/PID/maps` does.
 
 #![expect(unsafe_code, reason = "it maps a file")]
 
@@ -7,8 +7,8 @@ use std::num::NonZeroUsize;
 
 use nix::sys::mman::{MapFlags, ProtFlags, mmap, munmap};
 
-/// The device and the inode number that mappings of the file have. On btrfs and overlayfs, `stat`
-/// may give others.
+/// Returns the device and the inode number that mappings of the file have. On btrfs and overlayfs,
+/// `stat` may give others.
 pub fn mapped_as(file: &File) -> Option<((u32, u32), u64)> {
     let (length, protection) = (NonZeroUsize::MIN, ProtFlags::PROT_NONE);
     // SAFETY: a new mapping at an address of the kernel's choice aliases nothing.

@@ -1,10 +1,11 @@
-//! The mount through which a file was opened.
+//! Finds the mount through which a file was opened.
 
 use std::fs::File;
 use std::io;
 
 use rustix::fs::{AtFlags, StatxFlags, statx};
 
+/// The mount, device and inode of an open file.
 #[derive(Clone, Copy, PartialEq)]
 pub struct Place {
     pub mount: u64,
@@ -13,7 +14,7 @@ pub struct Place {
 }
 
 impl Place {
-    /// It asks no file server.
+    /// Uses only cached attributes, so it never waits for a file server.
     pub fn of(file: &File) -> io::Result<Self> {
         let flags = AtFlags::EMPTY_PATH | AtFlags::STATX_DONT_SYNC;
         let status = statx(file, c"", flags, StatxFlags::INO | StatxFlags::MNT_ID)?;

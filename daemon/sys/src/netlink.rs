@@ -26,10 +26,10 @@ const DATAGRAM_BYTES: usize = 32 << 10;
 /// A listening TCP socket.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Listener {
-    /// Where to connect. For a socket that is bound to every address, this is loopback.
+    /// The address to connect to. For a socket that is bound to every address, this is loopback.
     pub address: SocketAddr,
     pub inode: u64,
-    /// What its owner passed to `listen`.
+    /// The value that its owner passed to `listen`.
     pub backlog: u32,
 }
 
@@ -96,7 +96,7 @@ pub fn listeners(diag: OwnedFd) -> io::Result<Vec<Listener>> {
     Ok(listeners)
 }
 
-/// The user at the other end of a connection, or `None` if that end is on another machine.
+/// Returns the user at the other end of a connection, or `None` if that is on another machine.
 pub fn local_user(socket: &TcpStream) -> io::Result<Option<u32>> {
     let (peer, local) = (socket.peer_addr()?, socket.local_addr()?);
     // A local program may take any of the machine's addresses for its own end.
@@ -114,7 +114,7 @@ pub fn raise_loopback(route: OwnedFd) -> io::Result<()> {
     send(&mut route.into(), libc::RTM_NEWLINK, 0, &link)
 }
 
-/// The user who made the socket that connects `peer` to `local`.
+/// Returns the user who made the socket that connects `peer` to `local`.
 fn owner(peer: SocketAddr, local: SocketAddr) -> io::Result<u32> {
     let addresses = [peer, local].map(|address| address.ip().to_canonical());
     let family = match addresses[0] {

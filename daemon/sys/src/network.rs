@@ -25,14 +25,15 @@ use crate::errno::to_nix;
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(1);
 
-/// The kinds of socket that tracyd opens beside a process.
+/// A kind of socket that tracyd opens in a process's network namespace.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub enum SocketKind {
     TcpV4,
     TcpV6,
-    /// Netlink, to list sockets.
+    /// A netlink socket that lists other sockets.
     Diagnostics,
-    /// Netlink, to change interfaces. No peer can ask for one.
+    /// A netlink socket that changes interfaces. It cannot be deserialized, so no worker can ask
+    /// for one.
     #[serde(skip)]
     Route,
 }

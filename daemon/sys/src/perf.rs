@@ -1,4 +1,5 @@
-//! perf events: the sampling timer, the events that stand in for the probes, and their rings.
+//! Opens perf events and reads their ring buffers: the sampling timers, the sideband, and the
+//! events of perf-only mode.
 
 #![expect(
     unsafe_code,
@@ -48,11 +49,11 @@ pub fn open_sideband(cpu: u32) -> nix::Result<OwnedFd> {
     open(sideband_event(), EVERY_THREAD, cpu)
 }
 
-/// How an [`Inherited`] event samples.
+/// The settings with which an [`Inherited`] event samples.
 #[derive(Clone, Copy)]
 pub struct Sampling {
     pub period_ns: u64,
-    /// The numbers that perf has for the user registers to copy.
+    /// The user registers to copy, by perf's numbers.
     pub registers: &'static [u32],
     pub stack_bytes: u32,
     pub in_kernel: bool,
@@ -81,7 +82,7 @@ impl Inherited {
         Self::open(attributes, tid, cpu)
     }
 
-    /// Reports switches, starts and exits, besides mappings and names.
+    /// Opens an event that reports switches, starts and exits, besides mappings and names.
     pub fn tracer(tid: u32, cpu: u32) -> nix::Result<Self> {
         let mut attributes = sideband_event();
         attributes.set_task(1);
@@ -99,7 +100,7 @@ impl Inherited {
         Ok(Self(open(attributes, tid.cast_signed(), cpu)?.into()))
     }
 
-    /// Its records go to this ring of the same CPU from now on.
+    /// Sends its records to this ring of the same CPU from now on.
     pub fn write_to(&self, ring: &Ring) -> nix::Result<()> {
         // SAFETY: the argument is a descriptor, not a pointer.
         Errno::result(unsafe { ioctls::SET_OUTPUT(self.0.as_raw_fd(), ring.event.as_raw_fd()) })
@@ -116,7 +117,7 @@ impl Inherited {
         Errno::result(unsafe { ioctl(self.0.as_raw_fd(), 0) }).map(drop)
     }
 
-    /// How many of its records have found the ring full.
+    /// Returns how many of its records have found the ring full.
     pub fn lost(&self) -> io::Result<u64> {
         let mut value_and_lost = [0u64; 2];
         (&self.0).read_exact(value_and_lost.as_mut_bytes())?;
@@ -130,7 +131,7 @@ impl Inherited {
     }
 }
 
-/// An event that reports nothing, to carry a ring for [`Inherited`] events.
+/// Opens an event that reports nothing, but owns a ring for [`Inherited`] events.
 pub fn open_carrier(cpu: u32) -> nix::Result<OwnedFd> {
     open_silent(std::process::id(), cpu)
 }
@@ -181,7 +182,8 @@ fn open(mut attributes: perf_event_attr, tid: i32, cpu: u32) -> nix::Result<Owne
     Ok(unsafe { OwnedFd::from_raw_fd(fd) })
 }
 
-/// What the kernel lets any user lock for each CPU.
+/// The kernel lets any user lock this much for each CPU. Records that do not fit are counted as
+/// lost, and the mappings are then read from `/proc`.
 const RING_BYTES: usize = 512 << 10;
 
 pub const RING_REFUSED: &str =
@@ -204,7 +206,7 @@ impl Ring {
         Self::map_between(event, 0, RING_BYTES)
     }
 
-    /// `capacity` is a power of two.
+    /// Maps a ring of exactly `capacity` bytes, which is a power of two.
     pub fn map_exactly(event: OwnedFd, capacity: usize) -> nix::Result<Self> {
         Self::map_between(event, capacity, capacity)
     }
@@ -230,7 +232,7 @@ impl Ring {
         }
     }
 
-    /// Wakes those who wait on it when the ring is half full.
+    /// Returns a descriptor that becomes readable when the ring is half full.
     pub fn waker(&self) -> BorrowedFd<'_> {
         self.event.as_fd()
     }
@@ -273,7 +275,7 @@ impl Drop for Ring {
     }
 }
 
-/// The start of every record.
+/// The header with which every perf record starts.
 #[derive(FromBytes, Immutable, IntoBytes)]
 #[repr(C)]
 pub struct Header {

@@ -1,4 +1,4 @@
-//! Process descriptors, and a child that waits before it becomes its program.
+//! Handles on processes, and this process's priority and limits.
 
 #![expect(
     unsafe_code,
@@ -22,7 +22,7 @@ use tracing::debug;
 
 use crate::errno::to_nix;
 
-/// One process, whatever later gets its id.
+/// A handle on one process, which stays valid when another process reuses the id.
 pub struct PidFd(OwnedFd);
 
 impl PidFd {
@@ -39,8 +39,8 @@ impl PidFd {
         ) == Ok(1)
     }
 
-    /// `None` once the id is free again, for a process of another pid namespace, and for a
-    /// descriptor that is no pidfd.
+    /// Returns the process's id. That is `None` once the id is free again, for a process of another
+    /// pid namespace, and for a descriptor that is no pidfd.
     pub fn pid(&self) -> Option<u32> {
         let info = std::fs::read(format!("/proc/self/fdinfo/{}", self.0.as_raw_fd())).ok()?;
         let info = String::from_utf8_lossy(&info);
@@ -71,6 +71,7 @@ impl AsFd for PidFd {
     }
 }
 
+/// A child process that runs its program.
 pub struct Child {
     pub pid: u32,
     pub handle: PidFd,
@@ -90,7 +91,8 @@ fn to_pid(pid: u32) -> nix::Result<Pid> {
     positive.ok_or(Errno::EINVAL)
 }
 
-/// Lets the calling thread run ahead of the programs that it must keep up with, where allowed.
+/// Raises the calling thread's priority where that is allowed, so that it keeps up with the
+/// programs that it profiles.
 pub fn favour_this_thread() {
     const NICENESS: i32 = -20;
     // On Linux, `None` means the calling thread.
@@ -119,7 +121,8 @@ pub fn copy_limits(pid: u32) {
     }
 }
 
-/// Each module and process takes a descriptor.
+/// Raises the limit on open files to the hard one, since each module and process takes a
+/// descriptor.
 pub fn raise_descriptor_limit() {
     let raised = getrlimit(Resource::RLIMIT_NOFILE)
         .and_then(|(_, hard)| setrlimit(Resource::RLIMIT_NOFILE, hard, hard));
@@ -128,6 +131,7 @@ pub fn raise_descriptor_limit() {
     }
 }
 
+/// The advice for a user whose session has run out of descriptors.
 pub const MORE_DESCRIPTORS: &str = "raise `ulimit -Hn`, or the service's `LimitNOFILE`";
 
 pub fn is_out_of_descriptors(error: &io::Error) -> bool {

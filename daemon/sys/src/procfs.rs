@@ -1,4 +1,4 @@
-//! Opens the parts of one process, through its `/proc` directory.
+//! Opens the resources of one process, through its `/proc` directory.
 
 use std::collections::BTreeSet;
 use std::fs::{self, File};
@@ -16,7 +16,7 @@ use zerocopy::IntoBytes;
 use crate::fs::{memory_file, open_regular, path_of};
 use crate::network::SocketKind;
 
-/// Something of a process.
+/// A resource of a process that a broker can open.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum ProcResource {
     /// An entry of its `/proc` directory, from a short list.
@@ -35,7 +35,7 @@ pub enum ProcResource {
     Socket(SocketKind),
 }
 
-/// What may be read of a process or, under `task/N/`, of one of its threads.
+/// The entries that may be read of a process or, under `task/N/`, of one of its threads.
 const READABLE: [&str; 8] = [
     "comm",
     "environ",
@@ -47,8 +47,8 @@ const READABLE: [&str; 8] = [
     "timens_offsets",
 ];
 
-/// The `/proc` directory of another thread, if the first has exited. That one has no memory, files
-/// or namespaces to show, and older kernels give its entries to root.
+/// Returns the `/proc` directory of another thread, if the process's first thread has exited. That
+/// one has no memory, files or namespaces to show, and older kernels give its entries to root.
 pub fn stand_in(process: &File) -> Option<File> {
     let error = readlinkat(process, "exe").err()?;
     let stat = read_stat(process).ok()?;
@@ -68,6 +68,7 @@ pub fn stand_in(process: &File) -> Option<File> {
     threads.flatten().find_map(living)
 }
 
+/// Opens a resource of the process whose `/proc` directory is `process`.
 pub fn open_resource(process: &File, resource: &ProcResource) -> io::Result<File> {
     let stand_in = stand_in(process);
     let process = stand_in.as_ref().unwrap_or(process);

@@ -1,4 +1,5 @@
-//! Recovers what sudo took from the user's surroundings, for a program that is to run as that user.
+//! Recovers the environment and the limits that sudo replaced, for a program that is to run as the
+//! user who typed it.
 //!
 //! sudo stays as an ancestor of its command, and `/proc` shows the environment that it was given.
 
@@ -15,6 +16,7 @@ use crate::process::copy_limits;
 /// Processes that come and go could otherwise make a loop of parents.
 const MAX_ANCESTORS: usize = 256;
 
+/// A process's environment variables, by name.
 pub type Environment = BTreeMap<OsString, OsString>;
 
 /// The call of sudo that this process descends from.
@@ -26,7 +28,7 @@ pub struct Invocation {
 }
 
 impl Invocation {
-    /// `None` unless the nearest sudo among the ancestors was run by `uid`.
+    /// Returns `None` unless the nearest sudo among the ancestors was run by `uid`.
     pub fn find(uid: u32) -> Option<Self> {
         let parent = |it: &Process| Process::new(it.stat().ok()?.ppid).ok();
         let line = iter::successors(Process::myself().ok(), parent);
@@ -44,7 +46,7 @@ impl Invocation {
         })
     }
 
-    /// sudo changes these by its own policy.
+    /// Takes over the caller's limits and umask, which sudo changes by its own policy.
     pub fn restore_limits_and_umask(&self) {
         if let Some(caller) = &self.caller {
             copy_limits(caller.pid.cast_unsigned());
@@ -55,6 +57,7 @@ impl Invocation {
     }
 }
 
+/// Whether sudo sets this variable to describe its own call.
 pub fn is_its_own_variable(name: &OsStr) -> bool {
     ["UID", "GID", "USER", "COMMAND", "HOME", "TTY"]
         .iter()
@@ -71,7 +74,7 @@ fn environment_of(process: &Process) -> Option<Environment> {
     Some(assignments(&bytes))
 }
 
-/// The words of the form `NAME=VALUE`, among words that each end in a NUL.
+/// Parses the words of the form `NAME=VALUE`, among words that each end in a NUL.
 fn assignments(words: &[u8]) -> Environment {
     let pairs = words.split(|&byte| byte == 0).filter_map(|word| {
         let equals = word
@@ -84,8 +87,9 @@ fn assignments(words: &[u8]) -> Environment {
     pairs.collect()
 }
 
-/// The user's `original` variables, with those that were set on purpose on the way here: `typed`
-/// on sudo's command line, or changed since sudo had `given` them to its command.
+/// Returns the user's `original` variables, with those that were set on purpose on the way here.
+/// Those were `typed` on sudo's command line, or have changed since sudo had `given` them to its
+/// command.
 fn restore(
     mut original: Environment,
     given: &Environment,

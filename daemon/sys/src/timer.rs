@@ -1,4 +1,4 @@
-//! The processor's own timer, with which Tracy clients stamp their events.
+//! Reads the processor's cycle counter, with which Tracy clients stamp their events.
 
 #![expect(unsafe_code, reason = "it reads the processor's cycle counter")]
 

@@ -1,4 +1,4 @@
-//! The user for whom a session runs: under sudo, the one who typed it.
+//! The user for whom a session runs. Under sudo, that is the one who typed it.
 
 use std::ffi::CString;
 use std::fs::{File, Metadata};
@@ -15,12 +15,13 @@ use crate::credentials::Account;
 use crate::fs::open_regular;
 use crate::sudo::{self, Environment, Invocation};
 
-/// Its members may see every process.
+/// The members of this group may see every process.
 pub const GROUP: &str = "tracyd";
 
-/// No viewer takes a larger source file.
+/// No viewer takes a larger source file, so a larger one is left out.
 pub const MAX_SOURCE_BYTES: u64 = 256 << 10;
 
+/// The user on whose behalf a command runs programs and accesses files.
 #[derive(Clone, Debug)]
 pub enum Owner {
     /// The user that this process runs as.
@@ -133,7 +134,7 @@ pub fn user(uid: u32) -> Option<User> {
     User::from_uid(Uid::from_raw(uid)).ok().flatten()
 }
 
-/// With the groups that the user would get on logging in.
+/// Returns an account with the groups that the user would get on logging in.
 pub fn account(uid: u32, gid: u32) -> Account {
     let groups = user(uid)
         .and_then(|user| getgrouplist(&CString::new(user.name).ok()?, Gid::from_raw(gid)).ok());
@@ -144,6 +145,7 @@ pub fn account(uid: u32, gid: u32) -> Account {
     }
 }
 
+/// Returns the id of the tracyd group, if that exists.
 pub fn group_id() -> Option<u32> {
     Group::from_name(GROUP)
         .ok()
@@ -151,6 +153,7 @@ pub fn group_id() -> Option<u32> {
         .map(|group| group.gid.as_raw())
 }
 
+/// Whether the user is root, or a member of the tracyd group.
 pub fn sees_everything(uid: u32) -> bool {
     let is_member = |group| {
         user(uid).is_some_and(|user| account(uid, user.gid.as_raw()).groups.contains(&group))

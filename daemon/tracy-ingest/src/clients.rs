@@ -42,8 +42,9 @@ impl Clients {
         }
     }
 
-    /// Takes a process that has a thread named [`tracyd_program::PROFILER_THREAD`], or under [`ClientMode::On`] any
-    /// process. It never blocks, and a repeat does no harm.
+    /// Starts to look for a client in a process that has a thread named
+    /// [`tracyd_program::PROFILER_THREAD`], or under [`ClientMode::On`] in any process. It never
+    /// blocks, and a repeat does no harm.
     pub fn candidate(&self, target: Arc<dyn Target>) {
         if let Some(running) = &*self
             .discovery
@@ -69,7 +70,7 @@ impl Clients {
         self.has_candidates.load(Ordering::Relaxed)
     }
 
-    /// Drains every client up to now, and lets it go.
+    /// Reads every client's events up to now, and disconnects.
     pub fn finish(&self) {
         let running = (self
             .discovery

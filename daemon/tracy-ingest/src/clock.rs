@@ -13,7 +13,7 @@ use tracyd_sys::timer::cycle_counter;
 
 const SECOND: i64 = 1_000_000_000;
 
-/// At this count, the older half is thinned out.
+/// This bounds the memory of a long connection. At this count, the older half is thinned out.
 const MAX_ANCHORS: usize = 4096;
 
 /// Ticks before the first anchor are converted at a rate that is measured for this share of their
@@ -26,7 +26,7 @@ fn read(clock: ClockId) -> i64 {
     clock_gettime(clock).map_or(0, |time| time.tv_sec() * SECOND + time.tv_nsec())
 }
 
-/// One instant on both clocks.
+/// One instant, as read on the client's timer and on tracyd's clock.
 #[derive(Clone, Copy, Debug)]
 pub struct Anchor {
     pub ticks: i64,
@@ -41,8 +41,9 @@ pub enum Timer {
 }
 
 impl Timer {
-    /// The timer on which `ticks` were read after `earliest`, if there is one. A stock client uses
-    /// the first or, as its fallback, the second. `offset` is that of its time namespace.
+    /// Finds the timer on which `ticks` were read after `earliest`, if there is one. A stock client
+    /// uses the cycle counter or, as its fallback, the raw monotonic clock. `offset` is that of its
+    /// time namespace.
     pub fn identify(ticks: i64, tick_ns: f64, earliest: Time, offset: i64) -> Option<Self> {
         let system = |clock, offset| Self::System { clock, offset };
         let timers = [
@@ -70,7 +71,8 @@ impl Timer {
         Clock::new(last, rate(first, last))
     }
 
-    /// The tightest of `tries` readings: any one may be interrupted.
+    /// Reads both clocks `tries` times and keeps the quickest reading, since any one may be
+    /// interrupted.
     pub fn anchor(self, tries: usize) -> Anchor {
         let reading = |_| {
             let before = now();
@@ -91,11 +93,11 @@ fn rate(from: Anchor, to: Anchor) -> f64 {
     (to.time - from.time) as f64 / to.ticks.saturating_sub(from.ticks) as f64
 }
 
-/// A mapping that never decreases.
+/// A mapping from a client's ticks to time, which never decreases.
 pub struct Clock {
-    /// Rising on both clocks, and never empty.
+    /// They rise on both clocks, and there is at least one.
     anchors: Vec<Anchor>,
-    /// Nanoseconds a tick, before the first anchor and after the last.
+    /// The nanoseconds in a tick, before the first anchor and after the last.
     outer_rate: f64,
     /// The stretch between two anchors that the last conversion fell into.
     start: Anchor,
@@ -114,8 +116,8 @@ impl Clock {
         }
     }
 
-    /// To be called after events have arrived and before they are converted, so that they lie
-    /// between anchors.
+    /// Adds an anchor. Call it after events have arrived and before they are converted, so that
+    /// they lie between anchors.
     pub fn add(&mut self, anchor: Anchor) {
         let last = self.anchors[self.anchors.len() - 1];
         if anchor.ticks <= last.ticks || anchor.time <= last.time {

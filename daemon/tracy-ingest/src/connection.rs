@@ -1,4 +1,4 @@
-//! The life of one client's connection, on a thread of its own.
+//! Serves one client's connection from its handshake to its end, on a thread of its own.
 
 use std::io::{self, ErrorKind, Read, Write};
 use std::net::{SocketAddr, TcpStream};
@@ -29,22 +29,24 @@ const READ_SIZE: usize = 128 << 10;
 /// After this long without an answer to the handshake, the user is told.
 const HANDSHAKE_NOTICE: Duration = Duration::from_secs(5);
 
-/// How long a relay may take to greet a session.
+/// A relay may take this long to greet a session.
 const RELAY_TIMEOUT: Duration = Duration::from_secs(10);
-/// How long it may be silent while it passes on the last events of a program that has gone.
+/// A relay may be silent for this long while it passes on the last events of a program that has
+/// gone.
 const RELAY_LAG: Duration = Duration::from_millis(500);
 
-/// How long the news of a program's end may take.
+/// Capture may take this long to report a program's end.
 const DEATH_NOTICE: Duration = Duration::from_secs(2);
 
-/// How often a client of an unsupported version is checked for waiting at its exit.
+/// A client of an unsupported version is checked this often for waiting at its exit.
 const RELEASE_INTERVAL: Duration = Duration::from_millis(200);
 
+/// A Tracy client that has been found, and is to be served.
 pub struct Connection {
     pub context: Arc<ClientContext>,
     pub target: Arc<dyn Target>,
     pub address: SocketAddr,
-    /// Tracy's own client, and not another implementation.
+    /// Whether it is Tracy's own client, and not another implementation.
     pub is_stock: bool,
 }
 
@@ -114,7 +116,7 @@ impl Connection {
         }
     }
 
-    /// A share of the connection, if the service keeps it already.
+    /// Subscribes to the client's relay, if the service has one already.
     fn join(&self) -> Option<(UnixStream, Greeting)> {
         greeted(self.target.share_client(self.address.port(), None).ok()?).ok()
     }
@@ -151,7 +153,7 @@ impl Connection {
         }
     }
 
-    /// Joins anew whenever the relay has cut the session off.
+    /// Reads from a relay, and joins anew whenever that has cut the session off.
     fn follow(&self, first: (UnixStream, Greeting)) {
         let mut share = Some(first);
         while let Some((stream, greeting)) = share
@@ -213,7 +215,7 @@ impl Connection {
         }
     }
 
-    /// The client's timer, if tracyd can read it too, and the mapping of its ticks.
+    /// Returns the client's timer, if tracyd can read it too, and the mapping of its ticks.
     fn clock(&self, greeting: &Greeting) -> (Option<Timer>, Clock) {
         let welcome = &greeting.welcome;
         let tick_ns = Some(welcome.timer_mul).filter(|&mul| mul.is_finite() && mul > 0.0);
@@ -229,7 +231,8 @@ impl Connection {
         (None, Clock::new(Anchor { ticks, time }, tick_ns))
     }
 
-    /// `stream` must time out after [`FLUSH_INTERVAL`], and may trail the program by `lag`.
+    /// Reads the stream into the recording. `stream` must time out after [`FLUSH_INTERVAL`], and
+    /// may trail the program by `lag`.
     fn ingest(
         &self,
         mut stream: impl Read + Write,
@@ -263,7 +266,7 @@ impl Connection {
         }
         let ending = self.pump(&mut stream, &mut ingest, version, timer, lag);
         let ending = ending.inspect_err(|problem| self.tell(problem));
-        // A client that is let go discards its events from then on, and gives the signals back.
+        // After this query, a client discards its events and restores the signal handlers.
         send(&mut stream, version, &[Query::Terminate]);
         drop(stream);
         ingest.finish(tracyd_sys::now());
@@ -271,7 +274,7 @@ impl Connection {
         ending.unwrap_or(StreamEnd::Over)
     }
 
-    /// Returns when the client is to be let go.
+    /// Passes bytes and queries along until it is time to disconnect.
     fn pump(
         &self,
         stream: &mut (impl Read + Write),
@@ -360,7 +363,8 @@ fn lost(error: io::Error) -> String {
     format!("the connection to its Tracy client failed: {error}")
 }
 
-/// A client that cannot be written to has gone, or is not answering. Reading finds out which.
+/// Sends queries. If that fails, the client has gone or is not answering, and the next read finds
+/// out which.
 fn send(stream: &mut impl Write, version: Version, queries: &[Query]) {
     let packets = queries.iter().flat_map(|query| query.encode(version));
     if let Err(error) = stream.write_all(&packets.collect::<Vec<_>>()) {

@@ -15,8 +15,9 @@ use crate::signals;
 const START_UP: Duration = Duration::from_millis(50);
 const EXIT_CHECK_INTERVAL: Duration = Duration::from_millis(50);
 
+/// The decision whether to connect to a client.
 pub enum Consent {
-    /// The warning is for when the connection has been made.
+    /// The warning is to be shown once the connection has been made.
     Given {
         warning: Option<String>,
     },
@@ -25,7 +26,7 @@ pub enum Consent {
 
 const HARMLESS: Consent = Consent::Given { warning: None };
 
-/// It may wait for the user's answer, or for the program's exit.
+/// Decides whether to connect. It may wait for the user's answer, or for the program's exit.
 pub fn decide(context: &ClientContext, target: &dyn Target, is_stock: bool) -> Consent {
     let policy = context.policy;
     if !is_stock || process::has_preload(target) {
@@ -70,7 +71,7 @@ pub fn decide(context: &ClientContext, target: &dyn Target, is_stock: bool) -> C
     ))
 }
 
-/// What connecting would change for the program, if anything.
+/// Describes what connecting would change for the program, if anything.
 fn danger(target: &dyn Target) -> io::Result<Option<String>> {
     let Some(at_stake) = signals::at_stake(target)? else {
         return Ok(None);
@@ -89,7 +90,8 @@ fn danger(target: &dyn Target) -> io::Result<Option<String>> {
     Ok(signals::may_have_handler(target).then_some(danger))
 }
 
-/// The client keeps its events meanwhile, as it does without tracyd, and waits at the exit.
+/// Delays the connection until the program exits. The client keeps its events meanwhile, as it does
+/// without tracyd, and waits for a server at the exit.
 fn wait_for_exit(context: &ClientContext, target: &dyn Target, danger: &str) -> Consent {
     let is_exiting =
         || ClientThreads::of(target).is_ok_and(|it| it.symbol_workers + it.image_workers == 0);

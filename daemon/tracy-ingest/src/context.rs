@@ -9,18 +9,20 @@ use tracyd_program::Target;
 use tracyd_recording::{Event, Recording, Source, Time};
 use tracyd_sys::allocator;
 
-/// Further notices go only into the recording.
+/// Many clients must not flood the terminal, so further notices go only into the recording.
 const MAX_SHOWN_NOTICES: usize = 20;
 
 const TIDY_INTERVAL_NS: Time = 2_000_000_000;
 
+/// The facts that decide whether a session connects to a client.
 #[derive(Clone, Copy, Debug)]
 pub struct Policy {
     pub mode: ClientMode,
-    /// tracyd started the program, as `run` does, and did not attach to it.
+    /// Whether tracyd started the program, as `run` does, and did not attach to it.
     pub launched: bool,
 }
 
+/// The recording, the notifier and the end of the session that clients belong to.
 pub struct ClientContext {
     pub recording: Recording,
     pub policy: Policy,
@@ -51,13 +53,14 @@ impl ClientContext {
         drop(self.busy.write());
     }
 
-    /// When the session ended, once it has.
+    /// Returns the time at which the session ended, once it has.
     pub fn end(&self) -> Option<Time> {
         self.end.get().copied()
     }
 
-    /// The allocator keeps what one client's chunks have left for that client's thread, so a full
-    /// buffer that passes from client to client would outgrow its budget.
+    /// Returns free memory to the kernel now and then. The allocator keeps the memory of a client's
+    /// evicted chunks for that client's thread, so a full buffer would outgrow its budget as
+    /// clients take turns.
     pub fn tidy(&self, now: Time) {
         if let Ok(mut next) = self.next_tidy.try_lock()
             && now >= *next
@@ -69,12 +72,13 @@ impl ClientContext {
         }
     }
 
-    /// `None` if it is too late to connect.
+    /// Registers a connection for as long as the guard is held. Returns `None` if the session has
+    /// ended.
     pub fn enter(&self) -> Option<RwLockReadGuard<'_, ()>> {
         self.busy.read().ok().filter(|_| self.end().is_none())
     }
 
-    /// Tells whoever opens the recording. Returns the whole line.
+    /// Writes a note into the recording, and returns its whole text.
     pub fn note(&self, target: &dyn Target, text: &str) -> String {
         let line = format!("{} ({}): {text}", target.name(), target.pid());
         debug!("{line}");
@@ -83,7 +87,7 @@ impl ClientContext {
         line
     }
 
-    /// Tells the user now, and whoever opens the recording later.
+    /// Tells the user, and writes the same into the recording.
     pub fn tell(&self, target: &dyn Target, text: &str) {
         let text = &self.note(target, text);
         let mut told = self.told.lock().unwrap_or_else(PoisonError::into_inner);

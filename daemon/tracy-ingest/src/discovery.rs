@@ -1,4 +1,4 @@
-//! Watches candidates until their clients listen, on one thread for all.
+//! Polls processes until their clients listen, on one thread for all.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -16,24 +16,27 @@ use crate::context::ClientContext;
 use crate::find_port::{self, Listener, PORTS, Search};
 use crate::process::ClientThreads;
 
-/// The pause between two looks is this share of a candidate's age, within the bounds below.
+/// The pause between two polls is a candidate's age divided by this, within the bounds below.
 const AGE_PER_PAUSE: u32 = 4;
 const MIN_PAUSE: Duration = Duration::from_millis(2);
 const MAX_PAUSE: Duration = Duration::from_millis(500);
 
-/// A stock client listens within about 10 ms of naming its thread. After the first of these, an
-/// unusual port will do. After the second, it is said to have none.
+/// A stock client listens within about 10 ms of naming its thread. After this long, a port outside
+/// the usual range is accepted too.
 const USUAL_PORT_DELAY: Duration = Duration::from_millis(200);
+/// After this long, the user is told that the client has no port.
 const NO_PORT_DELAY: Duration = Duration::from_secs(3);
 
-/// How many listeners are remembered as tried. A program's next image inherits them.
+/// This many listeners are remembered as tried, since a process's next program inherits them.
 const MAX_CLAIMED: usize = 4096;
 
-/// Each takes a thread and about a megabyte.
+/// Each connection takes a thread and about a megabyte. Further clients give no zones, and the user
+/// gets a notice.
 const MAX_CONNECTIONS: usize = 1024;
 /// A worker's limit on memory counts whole stacks, and the usual ones would use it up.
 const CONNECTION_STACK_BYTES: usize = 256 << 10;
 
+/// The state of the thread that finds clients' ports and starts their connections.
 pub struct Discovery {
     context: Arc<ClientContext>,
     candidates: Vec<Candidate>,
@@ -45,20 +48,20 @@ struct Candidate {
     target: Arc<dyn Target>,
     since: Instant,
     next_look: Instant,
-    /// Once seen, the client's thread is taken to be there.
+    /// Whether the thread of a stock client has been seen. It is taken to stay.
     is_stock: bool,
     found: Vec<u64>,
-    /// When a client was seen, which may yet prove to be that of the process's next program.
+    /// The time at which a client was seen that may belong to the process's next program.
     in_doubt_since: Option<Time>,
-    /// Each of its clients has been found.
+    /// Whether each of its clients has been found.
     is_served: bool,
-    /// Why the last look failed.
+    /// The reason why the last poll failed.
     error: Option<io::Error>,
     is_reported: bool,
 }
 
 impl Discovery {
-    /// Returns when the sender is dropped.
+    /// Polls the targets that it receives, until their sender is dropped.
     pub fn run(context: Arc<ClientContext>, targets: Receiver<Arc<dyn Target>>) {
         let mut discovery = Self {
             context,
@@ -103,9 +106,10 @@ impl Discovery {
         });
     }
 
-    /// Returns whether to keep the candidate.
+    /// Polls a candidate, and returns whether to keep it.
     fn visit(&mut self, candidate: &mut Candidate) -> bool {
-        // Asked first, so that `is_alive` then covers the moment of the doubt.
+        // This is asked first, so that `is_alive` then covers the moment at which the client was
+        // seen.
         let must_wait = candidate.is_in_doubt();
         if !candidate.target.is_alive() {
             candidate.report_no_port(&self.context);
@@ -129,7 +133,7 @@ impl Discovery {
     }
 
     fn look(&mut self, candidate: &mut Candidate, age: Duration) -> io::Result<()> {
-        // Without `Mode::On`, capture has seen the client's own thread in this very program.
+        // Without `ClientMode::On`, capture has seen the client's own thread in this very program.
         let is_vouched_for =
             candidate.in_doubt_since.take().is_some() || self.context.policy.mode != ClientMode::On;
         let target = &*candidate.target;

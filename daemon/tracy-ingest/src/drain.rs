@@ -2,14 +2,16 @@
 
 use tracyd_recording::Time;
 
-/// At the session's end, a client is drained once it has sent nothing older for this long. It
-/// sleeps for 10 ms between looks at its queues.
+/// A client is drained once it has sent nothing from before the session's end for this long. It
+/// sleeps for 10 ms between checks of its queues.
 const QUIET_NS: Time = 50_000_000;
-/// One that is stopped or hung is let go after the first, and one with a backlog after the second.
+/// A stopped or hung client must not hold up the session's end. After this long, its queued events
+/// are lost, and the user gets a notice.
 const MAX_SILENCE_NS: Time = 1_000_000_000;
+/// The same happens after this long to a client that is still sending its backlog.
 const MAX_DRAIN_NS: Time = 10_000_000_000;
 
-/// Decides when a client that goes on has sent all that happened before the session's end.
+/// The test of whether a running client has sent all that happened before the session's end.
 pub struct Drain {
     deadline: Time,
     last_heard: Time,

@@ -2,8 +2,8 @@
 
 use crate::exit_helper::ExitHelper;
 
-/// What `run` adds to the program's environment. Clients wait for a server at their exit only if
-/// there is an exit helper to release them.
+/// Returns what `run` adds to the program's environment. Clients wait for a server at their exit
+/// only if there is an exit helper to release them.
 pub fn environment(exit_helper: Option<&ExitHelper>) -> Vec<(&'static str, String)> {
     let mut switches = vec![
         "TRACY_ONLY_LOCALHOST",

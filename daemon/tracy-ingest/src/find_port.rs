@@ -14,21 +14,21 @@ use crate::process;
 pub const PORTS: RangeInclusive<u16> = DEFAULT_PORT..=DEFAULT_PORT + 19;
 
 const _: () = assert!(tracyd_sys::preload::RESERVED_PORT == DEFAULT_PORT);
-/// What every stock client passes to `listen`. Servers pass far more.
+/// Every stock client passes this to `listen`. Servers pass far more.
 const STOCK_BACKLOG: u32 = 4;
 
-/// How far to believe that a listener is Tracy's.
+/// The kind of client to look for, which decides the listeners that count as Tracy's.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Search {
     /// A stock client, on one of [`PORTS`] or on the one in its environment.
     Stock,
-    /// The same, or else a port compiled into it.
+    /// A stock client, which may also have a port compiled into it.
     StockOnAnyPort,
     /// Another implementation, of which only the port is known.
     HomeMade,
 }
 
-/// The TCP listeners that are the process's own.
+/// Lists the TCP listeners that are the process's own.
 pub fn own(access: &dyn ProcessAccess) -> io::Result<Vec<Listener>> {
     let inodes = access.socket_inodes()?;
     if inodes.is_empty() {
@@ -39,11 +39,12 @@ pub fn own(access: &dyn ProcessAccess) -> io::Result<Vec<Listener>> {
     Ok(listeners)
 }
 
-/// The port that the process's environment gives to its client.
+/// Returns the port that the process's environment gives to its client.
 pub fn chosen_port(access: &dyn ProcessAccess) -> Option<u16> {
     process::variable(access, "TRACY_PORT")?.parse().ok()
 }
 
+/// Keeps the listeners that may be a Tracy client's.
 pub fn plausible(mut own: Vec<Listener>, search: Search, chosen: Option<u16>) -> Vec<Listener> {
     own.retain(|listener| search == Search::HomeMade || listener.backlog == STOCK_BACKLOG);
     if search == Search::StockOnAnyPort && chosen.is_none() && own.len() == 1 {

@@ -10,23 +10,24 @@ use tracyd_program::ProcessAccess;
 use tracyd_protocol::{HandshakeStatus, Hello, OnDemand, Version, Welcome, WelcomeFlags};
 use tracyd_recording::Time;
 
-/// How often a wait for the client asks whether to go on.
+/// A wait for the client checks this often whether to go on.
 const POLL_INTERVAL: Duration = Duration::from_millis(50);
 
-/// No release comes near it.
+/// Unknown versions are tried up to this number, which no release comes near.
 const MAX_PROTOCOL: u32 = 255;
 
+/// All that a client says in its handshake.
 #[derive(Clone)]
 pub struct Greeting {
     pub version: Version,
     pub welcome: Welcome,
     pub on_demand: Option<OnDemand>,
-    /// When the client sent it.
+    /// The time at which the client sent it.
     pub time: Time,
 }
 
 impl Greeting {
-    /// The client's time at the start of its stream.
+    /// Returns the client's time at the start of its stream.
     pub fn first_ticks(&self) -> i64 {
         (self.on_demand).map_or(self.welcome.init_end, |start| start.current_time)
     }
@@ -37,7 +38,8 @@ impl Greeting {
         self
     }
 
-    /// For the way to a relay and back: the protocol and the time, then what the client sent.
+    /// Encodes it for the way to a relay and back: the protocol and the time, then what the client
+    /// sent.
     pub fn encode(&self) -> Vec<u8> {
         let header = [self.version.number().into(), self.time];
         let mut bytes = header.map(u64::to_le_bytes).concat();
@@ -46,7 +48,7 @@ impl Greeting {
         bytes
     }
 
-    /// The reverse of [`encode`](Self::encode).
+    /// Decodes what [`encode`](Self::encode) wrote.
     pub fn read(
         stream: &mut impl Read,
         keep_waiting: &mut dyn FnMut() -> bool,
@@ -78,6 +80,7 @@ impl Greeting {
     }
 }
 
+/// The reason why a handshake has failed.
 #[derive(Debug, thiserror::Error)]
 pub enum Refusal {
     #[error(
@@ -95,7 +98,8 @@ pub enum Refusal {
     Io(#[from] io::Error),
 }
 
-/// Tries the versions in turn, since a refusal names none. Waits for as long as `patient` agrees.
+/// Tries the versions in turn, since a client that refuses one does not name its own. It waits for
+/// as long as `keep_waiting` returns true.
 pub fn connect(
     access: &dyn ProcessAccess,
     address: SocketAddr,
@@ -154,7 +158,8 @@ fn offer(
     Err(Refusal::Version)
 }
 
-/// A new network namespace has its loopback interface down, often only for a moment.
+/// Connects, with retries. A new network namespace has its loopback interface down, often only for
+/// a moment.
 fn reach(
     access: &dyn ProcessAccess,
     address: SocketAddr,

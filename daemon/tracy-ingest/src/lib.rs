@@ -1,6 +1,6 @@
-//! Toward a program's own Tracy client, tracyd is a Tracy server.
+//! Reads the events of a program's own Tracy client, toward which tracyd acts as a Tracy server.
 //!
-//! [`Clients`] finds each client's port and connects. From there, bytes pass through [`ingest`],
+//! [`Clients`] finds each client's port and connects. From there, bytes pass through [`decode`],
 //! which resolves names and times, and through the validator into a lane of the recording.
 
 mod clients;

@@ -1,4 +1,4 @@
-//! The memory of a client's process, in which its names lie.
+//! Reads names from the memory of a client's process.
 //!
 //! A stock client dereferences whatever address a query holds, and does so up to 10 ms later, by
 //! when a plugin may be gone. So names are read from outside where that is allowed. Otherwise only
@@ -15,6 +15,7 @@ use tracyd_program::Target;
 use crate::decode::AddressSpace;
 use crate::process;
 
+/// The address space of a stock client, which is its process's memory.
 pub struct StockMemory {
     target: Arc<dyn Target>,
     file: Option<File>,

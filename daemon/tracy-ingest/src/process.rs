@@ -1,4 +1,4 @@
-//! What a process's files under `/proc` say about its client.
+//! Reads what a process's files under `/proc` say about its client.
 
 use std::io::{self, Read};
 
@@ -8,13 +8,13 @@ use procfs::process::{MemoryMap, MemoryMaps};
 use tracyd_program::{PROFILER_THREAD, ProcessAccess};
 use tracyd_sys::{clock, preload};
 
-/// The threads that stock clients start, as far as they still run. A process may have several.
+/// The counts of the running threads that stock clients start. A process may have several clients.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct ClientThreads {
     pub profilers: usize,
-    /// A client's ends first when the program exits. A build without call stacks has none.
+    /// This thread ends first when the program exits. A build without call stacks has none.
     pub symbol_workers: usize,
-    /// A client's ends second. A build without frame images has none.
+    /// This thread ends second. A build without frame images has none.
     pub image_workers: usize,
     /// A client has one if it samples the program itself.
     pub samplers: usize,
@@ -52,7 +52,7 @@ pub fn read(access: &dyn ProcessAccess, file: &str) -> io::Result<String> {
     Ok(String::from_utf8_lossy(&bytes).into_owned())
 }
 
-/// A variable of the environment that the process started with.
+/// Reads a variable of the environment that the process started with.
 pub fn variable(access: &dyn ProcessAccess, name: &str) -> Option<String> {
     let environment = read(access, "environ").ok()?;
     let mut entries = environment.split('\0');
@@ -60,13 +60,13 @@ pub fn variable(access: &dyn ProcessAccess, name: &str) -> Option<String> {
     Some(value.to_owned())
 }
 
-/// In the order of their addresses.
+/// Lists the process's mappings, in the order of their addresses.
 pub fn mappings(access: &dyn ProcessAccess) -> io::Result<Vec<MemoryMap>> {
     let maps = MemoryMaps::from_read(read(access, "maps")?.as_bytes());
     Ok(maps.map_err(io::Error::other)?.0)
 }
 
-/// How far the monotonic clocks of its time namespace are ahead of tracyd's, in nanoseconds.
+/// Returns the nanoseconds by which the monotonic clock of its time namespace is ahead of tracyd's.
 pub fn clock_offset(access: &dyn ProcessAccess) -> Option<i64> {
     clock::clock_offset(&read(access, "timens_offsets").ok()?)?.checked_sub(*clock::CLOCK_OFFSET)
 }

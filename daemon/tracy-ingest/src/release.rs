@@ -14,13 +14,14 @@ use crate::handshake::{self, Refusal};
 use crate::local_process::LocalProcess;
 use crate::process::{self, ClientThreads};
 
-/// How long a client waits at its exit for the session, as with the preloaded library.
+/// A client may wait this long at its exit for the session to connect, as with the preloaded
+/// library.
 const STRANDED_AFTER: Duration = Duration::from_secs(5);
 
-/// How long one client may keep the others waiting.
+/// One client may keep the others waiting for this long.
 const RELEASE_TIMEOUT: Duration = Duration::from_secs(2);
 
-/// The listeners of a process whose threads do not show that it is still running.
+/// Lists the clients' listeners, unless the process's threads show that it is still running.
 fn waiting_at_exit(access: &dyn ProcessAccess, threads: ClientThreads) -> Vec<Listener> {
     if threads.symbol_workers >= threads.profilers {
         return Vec::new();
@@ -29,18 +30,19 @@ fn waiting_at_exit(access: &dyn ProcessAccess, threads: ClientThreads) -> Vec<Li
     find_port::plausible(own, Search::StockOnAnyPort, find_port::chosen_port(access))
 }
 
-/// What was done for one process.
+/// The record of the attempts to release one process's clients.
 #[derive(Default)]
 pub struct ClientReleaser {
     suspected: HashSet<u64>,
-    /// When each was last released.
+    /// The time at which each listener was last released, by inode.
     released: HashMap<u64, Instant>,
     used_up: HashSet<u64>,
     unserved_since: Option<Instant>,
 }
 
 impl ClientReleaser {
-    /// A session cannot reach every client, such as one of a process that has left it.
+    /// Releases a client that has waited too long while the session runs. A session cannot reach
+    /// every client, such as one of a process that it no longer follows.
     pub fn release_if_stranded(&mut self, local: &LocalProcess) {
         let threads = ClientThreads::of(local).unwrap_or_default();
         let is_unserved = threads.image_workers < threads.profilers
@@ -54,7 +56,8 @@ impl ClientReleaser {
         }
     }
 
-    /// An on-demand client waits anew after each connection, so it may need several.
+    /// Releases one waiting client. An on-demand client waits anew after each connection, so it may
+    /// need several calls.
     ///
     /// Nothing shows which of a process's clients waits, so they take turns, one at each call. A
     /// client must not begin its exit just after a connection: see docs/zones.md.

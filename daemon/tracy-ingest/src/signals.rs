@@ -1,4 +1,4 @@
-//! Whether connecting would replace a signal disposition that the program has set.
+//! Finds out whether connecting would replace a signal disposition that the program has set.
 
 use std::io::{self, Read, Seek, SeekFrom};
 
@@ -27,8 +27,8 @@ const HANDLER_MARK: &[u8] = b"/proc/self/task\0";
 /// Past this, a client is taken to have the handler.
 const MAX_SEARCHED_BYTES: u64 = 2 << 30;
 
-/// The signals that the program ignores or handles, among those that the client has yet to take.
-/// `None` if it has taken them all.
+/// Lists the signals that the program ignores or handles, among those that the client has yet to
+/// take. Returns `None` if it has taken them all.
 pub fn at_stake(target: &dyn Target) -> io::Result<Option<Vec<Signal>>> {
     let status = process::read(target, "status")?;
     let mask = |key| {
@@ -55,7 +55,7 @@ pub fn at_stake(target: &dyn Target) -> io::Result<Option<Vec<Signal>>> {
     Ok(Some(among(ignored | caught & !clients_own)))
 }
 
-/// False only if the client's code was found, and was built with `TRACY_NO_CRASH_HANDLER`.
+/// Returns false only if the client's code was found, and was built with `TRACY_NO_CRASH_HANDLER`.
 pub fn may_have_handler(target: &dyn Target) -> bool {
     let mut mappings = process::mappings(target).unwrap_or_default();
     mappings.retain(|map| map.inode != 0);

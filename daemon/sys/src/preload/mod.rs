@@ -1,4 +1,4 @@
-//! Has a program load the library of `daemon/sys/preload`, where it can.
+//! Makes a program load the library in `daemon/sys/preload`, where it can.
 
 #![expect(unsafe_code, reason = "it calls C code")]
 
@@ -14,7 +14,7 @@ use self::constants::PATH_PREFIX;
 pub use self::constants::{MARK_VARIABLE, RESERVED_PORT};
 
 pub const LIBRARY: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/preload.so"));
-/// Its name among a process's mappings.
+/// The library has this name among a process's mappings.
 pub const MAPPED_AS: &str = "/memfd:tracyd-preload";
 /// From this version on, every program has `dlsym`, which the library needs.
 const MIN_GLIBC: [u32; 2] = [2, 34];
@@ -28,8 +28,9 @@ unsafe extern "C" {
     ) -> c_int;
 }
 
-/// Call it right before the exec, since it leaves a descriptor open. `command` must have its whole
-/// environment set. `session` is the process whose end is the session's, if there is one.
+/// Adds the library to `command`, which must have its whole environment set. Call it right before
+/// the exec, since it leaves a descriptor open. `session` is the process with which the session
+/// ends, if there is one.
 pub fn add_to(command: &mut Command, session: Option<u32>) {
     let variable = |name: &str| command.get_envs().find(|it| it.0 == name)?.1;
     let text = |it: &OsStr| CString::new(it.as_bytes()).unwrap_or_default();

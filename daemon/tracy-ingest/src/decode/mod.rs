@@ -1,4 +1,5 @@
-//! One connection to a client, without sockets or clocks: bytes in, events and queries out.
+//! Decodes one client's stream, without sockets or clocks. Bytes go in, and events and queries come
+//! out.
 //!
 //! An event enters the lane only with its names. Where those have to be asked for, the answers
 //! come behind whatever the client has sent meanwhile. So frames are parked, and read ahead for
@@ -24,22 +25,24 @@ use self::translate::Translator;
 use crate::clock::{Anchor, Clock};
 use crate::validate::{Rule, Validator};
 
-/// Past either, parked events go on with stand-ins for their names.
+/// A client that does not answer must not fill the memory. Past this size or the next timeout,
+/// parked events go on with stand-ins for their names, which counts as a fault.
 const MAX_PARKED_BYTES: usize = 64 << 20;
 const ANSWER_TIMEOUT_NS: Time = 5_000_000_000;
 
-/// What a parked frame takes beyond its bytes.
+/// A parked frame takes this much memory beyond its bytes.
 const FRAME_OVERHEAD: usize = 64;
 
-/// A program that is exiting waits no longer for its client's next answer.
+/// A program that is exiting waits no longer than this for its client's next answer.
 const GOODBYE_TIMEOUT_NS: Time = 800_000_000;
 
-/// A client with a clock of its own can only be lined up roughly.
+/// An event further in the future is a fault, and is moved to the present. The margin is wide,
+/// since a client with a clock of its own can only be lined up roughly.
 const MAX_LEAD_NS: Time = 3_600_000_000_000;
 
 const LOSS_INTERVAL_NS: Time = 10_000_000_000;
 
-/// What the handshake has settled.
+/// The properties of a stream that its handshake has settled.
 pub struct IngestConfig {
     pub version: Version,
     pub on_demand: Option<OnDemand>,
@@ -47,7 +50,7 @@ pub struct IngestConfig {
     pub space: Box<dyn AddressSpace>,
 }
 
-/// After either of these, the rest of the stream is lost.
+/// An error after which the rest of a client's stream is lost.
 #[derive(Debug, thiserror::Error)]
 pub enum StreamError {
     #[error(transparent)]
@@ -56,6 +59,8 @@ pub enum StreamError {
     Item(#[from] DecodeError),
 }
 
+/// The decoder of one client's stream, which writes to a lane of the recording.
+///
 /// Call [`receive`](Self::receive) with what arrives, [`take_queries`](Self::take_queries) after
 /// it, and [`flush`](Self::flush) every 10 to 20 ms. [`finish`](Self::finish) ends the lane.
 pub struct Ingest {
@@ -66,9 +71,9 @@ pub struct Ingest {
 
 struct DecodedStream {
     translator: Translator,
-    /// Stands before the next item to translate.
+    /// The decoder's state before the next item to translate.
     decoder: Decoder,
-    /// Stands behind the parked frames.
+    /// The decoder's state after the last parked frame.
     lookahead: Decoder,
     parked: VecDeque<Vec<u8>>,
     /// How much of the first parked frame has been translated.
@@ -115,12 +120,13 @@ impl Ingest {
         }
     }
 
-    /// For a client that was built with `TRACY_IGNORE_MEMORY_FAULTS`.
+    /// Stops counting unpaired allocations as faults, for a client that was built with
+    /// `TRACY_IGNORE_MEMORY_FAULTS`.
     pub fn forgive_memory_faults(&mut self) {
         self.stream.translator.validator.memory().forgive_faults();
     }
 
-    /// To be called before [`receive`](Self::receive), where tracyd can read the client's timer.
+    /// Call this before [`receive`](Self::receive), where tracyd can read the client's timer.
     pub fn add_anchor(&mut self, anchor: Anchor) {
         self.stream.translator.clock.add(anchor);
     }
@@ -154,7 +160,8 @@ impl Ingest {
         queries
     }
 
-    /// A query whose answer shows that the client has run since: see [`is_settled`].
+    /// Returns the remaining queries, and one more whose answer shows that the client has run
+    /// since. See [`is_settled`].
     ///
     /// [`is_settled`]: Self::is_settled
     pub fn take_last_queries(&mut self) -> Vec<Query> {
@@ -185,7 +192,7 @@ impl Ingest {
         self.stream.parked.is_empty() && self.stream.translator.threads.is_settled()
     }
 
-    /// Whether the program is exiting, and only waits to be let go.
+    /// Whether the program is exiting, and only waits for tracyd to disconnect.
     pub fn is_done(&self) -> bool {
         let stream = &self.stream;
         let is_mute = stream.now >= stream.last_progress + GOODBYE_TIMEOUT_NS;
@@ -196,7 +203,7 @@ impl Ingest {
         self.stream.said_goodbye
     }
 
-    /// The time of the event that was translated last.
+    /// Returns the time of the event that was translated last.
     pub fn progress(&self) -> Time {
         self.stream.translator.time
     }
@@ -234,7 +241,8 @@ impl DecodedStream {
         Ok(())
     }
 
-    /// Leaves in `frame` what has to wait for a name. `is_new` unless the scout has seen it.
+    /// Translates items, and leaves in `frame` those that have to wait for a name. `is_new` is
+    /// false if the lookahead has seen them.
     fn translate(&mut self, frame: &mut &[u8], is_new: bool) -> Result<(), DecodeError> {
         let mut rest = *frame;
         loop {
@@ -259,7 +267,7 @@ impl DecodedStream {
         }
     }
 
-    /// Sees to the items that do not wait for their turn.
+    /// Handles the items that take effect as they arrive: answers, and the goodbye.
     fn take_note(&mut self, item: &Item) {
         let Translator { names, threads, .. } = &mut self.translator;
         match *item {
@@ -289,7 +297,7 @@ impl DecodedStream {
     fn resume(&mut self) {
         while let Some(frame) = self.parked.pop_front() {
             let mut rest = &frame[self.parked_offset..];
-            // The scout has reported any error already.
+            // The lookahead has reported any error already.
             if self.translate(&mut rest, false).is_ok() && !rest.is_empty() {
                 self.parked_offset = frame.len() - rest.len();
                 return self.parked.push_front(frame);

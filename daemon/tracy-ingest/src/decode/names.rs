@@ -12,33 +12,34 @@ use tracyd_recording::{Lane, Location, LocationId, NameId};
 
 use crate::validate::{Output, Rule};
 
-/// Their bytes always fit a socket's buffer, so sending never blocks.
+/// This many queries always fit a socket's buffer, so sending never blocks. Further ones wait.
 const MAX_QUERIES_IN_FLIGHT: usize = 1024;
 
-/// The most that the wire carries.
+/// The protocol carries no longer text. A longer name keeps its start, and counts as a fault.
 const MAX_TEXT_BYTES: usize = u16::MAX as usize;
 
-/// Past this, all is forgotten and resolved anew.
+/// Past this, the cache is emptied and names are resolved anew.
 const MAX_CACHE_BYTES: usize = 32 << 20;
 const ENTRY_BYTES: usize = 96;
 
-/// What all go by that the lane has no room for.
+/// All names and locations that the lane has no room for share this name.
 const SURPLUS: &str = "[too many names]";
 
-/// What a client's addresses point into. The defaults suit one for which they are mere ids.
+/// The memory that a client's addresses point into. The defaults suit a client whose addresses are
+/// mere ids.
 pub trait AddressSpace {
-    /// How many bytes were there to read, or `None` if the client has to be asked.
+    /// Returns how many bytes were there to read, or `None` if the client has to be asked.
     fn read(&self, _address: u64, _buffer: &mut [u8]) -> Option<usize> {
         None
     }
 
-    /// The addresses, in order, that the client can be asked for now. `None` for all.
+    /// Returns the ranges, in order, that the client can be asked about now, or `None` for all.
     fn safe_to_ask(&self) -> Option<Vec<Range<u64>>> {
         None
     }
 }
 
-/// For a home-made client, which looks its ids up.
+/// The address space of a home-made client, which looks its ids up and can be asked about any.
 pub struct Ids;
 
 impl AddressSpace for Ids {}
@@ -68,7 +69,8 @@ enum Want {
     Location(u64),
 }
 
-/// Each lookup gives `None` until the answer has come, and asks for it the first time.
+/// The cache of a client's strings and source locations. Each lookup gives `None` until the answer
+/// has come, and asks for it the first time.
 pub struct ClientNames {
     space: Box<dyn AddressSpace>,
     texts: HashMap<TextKey, Lookup<Arc<str>>>,
@@ -78,7 +80,7 @@ pub struct ClientNames {
     names: HashMap<TextKey, NameId>,
     bytes: usize,
     unsent: VecDeque<Want>,
-    /// Their answers have no key, and come in this order.
+    /// The answers about these have no key, and come in this order.
     asked_locations: VecDeque<u64>,
     asked_texts: foldhash::HashSet<TextKey>,
     stand_ins: u64,
@@ -225,7 +227,8 @@ impl ClientNames {
         Lookup::Known(String::from_utf8_lossy(text).into())
     }
 
-    /// Each has a number of its own, since an address would tell a viewer too much.
+    /// Makes a name for what cannot be resolved. Each is numbered, since an address would tell a
+    /// viewer too much about the program's layout.
     fn stand_in<T>(&mut self, why: Rule) -> Lookup<T> {
         self.faults.push(why);
         self.stand_ins += 1;
@@ -245,7 +248,7 @@ impl ClientNames {
         }
     }
 
-    /// Adds the queries to send now, after a fresh look at what is mapped.
+    /// Adds the queries to send now, after checking that their addresses are still mapped.
     pub fn take_queries(&mut self, queries: &mut Vec<Query>) {
         if self.unsent.is_empty() || self.in_flight() >= MAX_QUERIES_IN_FLIGHT {
             return;
@@ -323,7 +326,7 @@ impl ClientNames {
         }
     }
 
-    /// Only to be called while no event waits for a name.
+    /// Empties the cache if it is too large. Call it only while no event waits for a name.
     pub fn trim(&mut self) {
         if self.bytes > MAX_CACHE_BYTES {
             self.bytes = 0;

@@ -1,4 +1,4 @@
-//! What a client sends ahead of the event that it belongs to.
+//! Holds the payloads that a client sends ahead of the events that they belong to.
 
 use std::mem;
 
@@ -12,10 +12,11 @@ use tracyd_recording::{
 
 use crate::validate::{Output, Rule};
 
-/// The most frames that a viewer takes in one stack.
+/// A viewer takes no more frames in one stack. A deeper one keeps its innermost frames, and counts
+/// as a fault.
 const MAX_STACK_DEPTH: usize = 8191;
 
-/// Holds one payload, until its event takes it.
+/// A place for one payload, until its event takes it.
 pub struct Slot<T> {
     what: &'static str,
     value: T,
@@ -31,7 +32,7 @@ impl<T: Default> Slot<T> {
         }
     }
 
-    /// Gives the old value, to be overwritten in place.
+    /// Marks the slot as full, and returns the old value to be overwritten in place.
     pub fn fill(&mut self, out: &mut Output) -> &mut T {
         if mem::replace(&mut self.is_full, true) {
             out.fault(Rule::UnusedPayload { payload: self.what }, None);
@@ -75,7 +76,8 @@ impl DynamicLocation {
     }
 }
 
-/// To be cleared at each flush of the lane, which keeps these ids for no longer.
+/// A cache of the ids of dynamic locations. Clear it at each flush of the lane, which keeps these
+/// ids for no longer.
 #[derive(Default)]
 pub struct DynamicLocations(HashMap<DynamicLocation, LocationId>);
 
@@ -142,6 +144,7 @@ pub fn read_script(payload: ScriptFrames, slot: &mut Slot<Vec<SourceFrame>>, out
     *slot.fill(out) = frames.collect();
 }
 
+/// The interner of a client's stacks, which keeps the module of its script frames.
 #[derive(Default)]
 pub struct RawStacks {
     script_module: Option<(ModuleId, Hold)>,

@@ -1,4 +1,4 @@
-//! From a client's thread and fiber ids to the recording's threads, and their names.
+//! Maps a client's thread and fiber ids to the recording's threads, and asks for their names.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -16,18 +16,23 @@ const LOOKUP_INTERVAL_NS: Time = 1_000_000_000;
 /// A thread may name itself after its first event, so it is asked once more after this long.
 const RENAME_DELAY_NS: Time = 1_000_000_000;
 
-/// Past this, the threads that were looked up longest ago are forgotten.
+/// This bounds the threads that are known, past which the oldest are forgotten. It also bounds
+/// those that wait for their names, past which a thread keeps the kernel's name and counts as a
+/// fault.
 const MAX_THREADS: usize = 1 << 16;
+/// Each fiber stays in the recording for the connection's life. The zones of further ones go to
+/// their thread, and count as a fault.
 const MAX_FIBERS: usize = 1 << 20;
 const MAX_QUERIES_IN_FLIGHT: usize = 1024;
 
+/// The table of one client's threads and fibers.
 pub struct Threads {
     target: Arc<dyn Target>,
     recording: Recording,
     known: HashMap<u32, Known>,
     fibers: HashMap<u64, ThreadId>,
     unnamed: VecDeque<u32>,
-    /// With the time at which to ask again.
+    /// The threads that have been asked once, each with the time at which to ask again.
     named_once: VecDeque<(Time, u32)>,
     in_flight: usize,
     /// Threads that found no room in `unnamed`, since the last report.
@@ -54,7 +59,8 @@ impl Threads {
         }
     }
 
-    /// For an event without a time, which can only concern a thread that has had one with.
+    /// Looks a thread up for an event without a time. Such an event only concerns a thread that has
+    /// had a timed one.
     pub fn latest(&self, tid: u32) -> Option<ThreadId> {
         Some(self.known.get(&tid)?.thread)
     }
@@ -96,7 +102,7 @@ impl Threads {
         }
     }
 
-    /// A fiber goes by the address of its name. `None` if there are too many.
+    /// Looks a fiber up by the address of its name. Returns `None` if there are too many.
     pub fn fiber(&mut self, address: u64, name: Arc<str>) -> Option<ThreadId> {
         if self.fibers.len() >= MAX_FIBERS {
             return self.fibers.get(&address).copied();
@@ -112,7 +118,7 @@ impl Threads {
         Some(*self.fibers.entry(address).or_insert_with(add))
     }
 
-    /// With `last_chance`, nothing is left for later.
+    /// Adds the queries for names that are due. With `last_chance`, all are due.
     pub fn take_queries(&mut self, now: Time, last_chance: bool, queries: &mut Vec<Query>) {
         while self.in_flight < MAX_QUERIES_IN_FLIGHT {
             let is_due = |&mut (due, _): &mut (Time, u32)| last_chance || due <= now;
@@ -129,7 +135,7 @@ impl Threads {
         }
     }
 
-    /// A client answers this for any id, without touching memory.
+    /// Asks for a thread's name. A client answers this for any id, without touching memory.
     pub fn ask(&mut self, tid: u32, queries: &mut Vec<Query>) {
         self.in_flight += 1;
         queries.push(Query::ThreadString(tid.into()));
@@ -142,7 +148,7 @@ impl Threads {
     pub fn answer(&mut self, tid: u64, name: &[u8]) {
         self.in_flight = self.in_flight.saturating_sub(1);
         let name = String::from_utf8_lossy(name);
-        // What a client says when the program has named nothing tells less than the kernel's name.
+        // A client's default name for a thread tells less than the kernel's name.
         let is_default = matches!(&*name, "" | "Main thread") || name.parse() == Ok(tid);
         if let Some(thread) = self.latest(tid as u32).filter(|_| !is_default) {
             self.target.name_thread(thread, &name);

@@ -13,14 +13,15 @@ use crate::local_process::LocalProcess;
 use crate::process;
 use crate::release::ClientReleaser;
 
+/// The processes that the exit helper is responsible for.
 pub struct MarkedProcesses {
     mark: String,
-    /// The exit helper's own start. No process that is older is looked into.
+    /// The exit helper's own start time. No older process is examined.
     started: u64,
-    /// The process that started the exit helper, and the program.
+    /// The process that started both the exit helper and the program.
     session: i32,
     owner: u32,
-    /// With the time at which each started.
+    /// The start time of each process and the state of its release, by pid.
     marked: HashMap<i32, (u64, ClientReleaser)>,
     older: HashSet<i32>,
     older_listeners: Vec<u64>,
@@ -43,6 +44,7 @@ impl MarkedProcesses {
         self.marked.is_empty()
     }
 
+    /// Lists the processes anew, and visits each one that is marked.
     pub fn sweep(&mut self, visit: impl Fn(&LocalProcess, &mut ClientReleaser)) -> io::Result<()> {
         let (mut marked, older) = (mem::take(&mut self.marked), mem::take(&mut self.older));
         let is_session_there = Pid::parent().as_raw() == self.session && self.session > 1;

@@ -1,8 +1,8 @@
 //! A process that outlives the session, so that `TRACY_NO_EXIT` never keeps a program waiting.
 //!
-//! It watches the processes that inherited its mark in their environment. Once the session has
-//! closed a pipe, by ending or by dying, it releases each client that waits at its exit, and leaves
-//! with the last of those processes.
+//! It watches the processes that inherited its mark in their environment. The session closes a pipe
+//! when it ends or dies. From then on, the helper releases each client that waits at its exit, and
+//! it ends with the last of those processes.
 
 mod marked;
 
@@ -22,13 +22,14 @@ use self::marked::MarkedProcesses;
 use crate::local_process::LocalProcess;
 use crate::release::make_reachable;
 
-/// While the session lives, and after.
+/// The processes are listed this often while the session lives.
 const SESSION_SWEEP_MS: u16 = 1000;
 const FIRST_SWEEP_MS: u16 = 50;
 
+/// They are listed this often once it has ended.
 const SWEEP_INTERVAL: Duration = Duration::from_millis(250);
 
-/// The session's end. Dropping it sets the exit helper to work.
+/// The session's handle on the exit helper, which starts to release clients when this is dropped.
 pub struct ExitHelper {
     pid: u32,
     pipe: Option<ChildStdin>,
@@ -65,7 +66,7 @@ impl ExitHelper {
         })
     }
 
-    /// Whoever holds this is the session.
+    /// Returns the pipe whose closing tells the helper that the session has ended.
     pub fn into_pipe(self) -> Option<OwnedFd> {
         self.pipe.map(OwnedFd::from)
     }
@@ -75,10 +76,10 @@ impl ExitHelper {
     }
 }
 
-/// `owner` is the user that the program runs as. `older_listeners` has the inodes of the listeners
-/// that were there before the program.
+/// Runs the exit helper. `owner` is the user that the program runs as. `older_listeners` has the
+/// inodes of the listeners that were there before the program.
 pub fn main(owner: u32, older_listeners: Vec<u64>) -> io::Result<()> {
-    // It leaves by itself, and `pkill tracyd` must not leave clients waiting for ever.
+    // It ends by itself, and `pkill tracyd` must not leave clients waiting for ever.
     SigSet::from_iter([Signal::SIGHUP, Signal::SIGINT, Signal::SIGTERM]).thread_block()?;
     // A terminal may send this to a background process that logs.
     SigSet::from(Signal::SIGTTOU).thread_block()?;

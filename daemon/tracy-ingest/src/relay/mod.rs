@@ -1,7 +1,7 @@
 //! Holds one client's connection for the service, and shares it among sessions, its subscribers.
 //!
-//! Toward a subscriber the relay is the client: a greeting, then the client's items in its own version,
-//! encoded anew since times are deltas.
+//! Toward a subscriber, the relay acts as the client. It sends a greeting, and then the client's
+//! items in the client's version, encoded anew since times are deltas.
 
 mod queries;
 mod setup;
@@ -27,24 +27,27 @@ use crate::local_process::LocalProcess;
 use crate::process::ClientThreads;
 
 const READ_SIZE: usize = 64 << 10;
+/// Each subscriber has its own copy of the stream encoded. Further ones are refused, which is
+/// logged.
 const MAX_SUBSCRIBERS: usize = 128;
 
-/// Sessions that start with the program race for its client. Within these bounds, all of them get
-/// the stream from its start.
+/// Sessions that start with the program race for its client. Within this time and the next size,
+/// all of them get the stream from its start. Later ones begin where they join.
 const PROLOGUE_TIME: Duration = Duration::from_secs(1);
 const MAX_PROLOGUE_BYTES: usize = 4 << 20;
 
 /// A program that exits at once is held this long, so that the losers of that race can join.
 const MIN_HOLD: Duration = Duration::from_millis(200);
 
-/// How long a newcomer waits for a payload's event to pass.
+/// A new subscriber waits at most this long for the stream to be between two events.
 const MAX_ENTRY_WAIT: Duration = Duration::from_millis(500);
 
 /// The client is read no further ahead of the fastest subscriber.
 const MAX_LEAD_BYTES: usize = 1 << 20;
-/// Of all subscribers together. Past the first, frames are worth compressing. Past the second, the subscriber
-/// that is furthest behind is cut off.
+/// Past this backlog of all subscribers together, frames are worth compressing.
 const MAX_PLAIN_BYTES: usize = 4 << 20;
+/// This bounds the memory that slow subscribers take together. Past it, the slowest is cut off,
+/// tells its user and joins again.
 const MAX_BACKLOG_BYTES: usize = 64 << 20;
 
 /// Neither the stream nor the program's exit waits for a subscriber that has done nothing for this long.
@@ -52,13 +55,13 @@ const STALL: Duration = Duration::from_secs(2);
 /// Once the client has gone, what is left for such a subscriber is kept this long.
 const LINGER: Duration = Duration::from_secs(60);
 
-/// How often the times above are checked. A dead process's socket is empty after one such wait.
+/// The times above are checked this often. A dead process's socket is empty after one such wait.
 const TICK: Duration = Duration::from_millis(50);
 
-/// Call [`step`](Self::step) until [`is_done`](Self::is_done), and [`admit`](Self::admit) the first
-/// subscriber before.
+/// The state of a relay. [`admit`](Self::admit) the first subscriber, and then call
+/// [`step`](Self::step) until [`is_done`](Self::is_done).
 pub struct Relay {
-    /// `None` once the client has gone, or has been let go.
+    /// This is `None` once either side has disconnected.
     client: Option<TcpStream>,
     process: PidFd,
     has_exited: bool,
@@ -75,7 +78,7 @@ pub struct Relay {
     has_refused: bool,
 }
 
-/// Where the client's items go.
+/// The client's decoded stream, and all that receive its items.
 struct SharedStream {
     decoder: Decoder,
     setup: ClientSetup,
@@ -86,7 +89,7 @@ struct SharedStream {
 }
 
 impl Relay {
-    /// `greeting` is that of a [`Handover`](tracyd_sys::ipc::Handover).
+    /// Takes over a connection. `greeting` is that of a [`Handover`](tracyd_sys::ipc::Handover).
     pub fn new(client: TcpStream, mut greeting: &[u8], process: PidFd) -> io::Result<Self> {
         let greeting = Greeting::read(&mut greeting, &mut || false).map_err(io::Error::other)?;
         client.set_nonblocking(true)?;
@@ -115,7 +118,7 @@ impl Relay {
         })
     }
 
-    /// A subscriber that is refused finds its socket closed.
+    /// Adds a subscriber. One that is refused finds its socket closed.
     pub fn admit(&mut self, socket: UnixStream) {
         let has_room = self.stream.subscribers.len() + self.newcomers.len() < MAX_SUBSCRIBERS;
         self.has_refused |= !has_room;
@@ -125,12 +128,12 @@ impl Relay {
         }
     }
 
-    /// Lets the client go as soon as the subscribers have left.
+    /// Makes the relay disconnect from the client as soon as the subscribers have left.
     pub fn stop(&mut self) {
         self.is_stopping = true;
     }
 
-    /// A line for the log on each limit that has been passed.
+    /// Returns a line for the log on each limit that has been passed.
     pub fn passed_limits(&self) -> impl Iterator<Item = &'static str> {
         let limits = [
             (
@@ -156,7 +159,8 @@ impl Relay {
         self.client.is_none() && self.stream.subscribers.is_empty()
     }
 
-    /// Does what can be done now. Then waits for more, for `bell` or for `patience` to pass.
+    /// Does what can be done now. Then it waits for more, until `wake_up` is readable or `timeout`
+    /// has passed.
     pub fn step(&mut self, wake_up: BorrowedFd, timeout: Duration) {
         if self.wants_input() {
             self.read_client();
@@ -307,8 +311,8 @@ impl Relay {
     }
 }
 
-/// An on-demand client can, but one of Tracy 0.13 would wait for ever for a symbol worker that a
-/// build without call stacks lacks.
+/// Whether the client accepts another connection. An on-demand client does, but one of Tracy 0.13
+/// would wait for ever for a symbol worker that a build without call stacks lacks.
 fn can_reconnect(greeting: &Greeting, process: &PidFd) -> bool {
     let threads = || ClientThreads::of(&LocalProcess::open(process.pid()?, &[]).ok()?).ok();
     let lacks_worker = || threads().is_some_and(|it| it.symbol_workers < it.profilers);
@@ -316,7 +320,8 @@ fn can_reconnect(greeting: &Greeting, process: &PidFd) -> bool {
 }
 
 impl SharedStream {
-    /// False if the stream is broken. The subscribers get the bytes that break it, and name the fault.
+    /// Passes the received frames on, and returns false if the stream is broken. The subscribers
+    /// get the bytes that break it, and name the fault.
     fn accept(&mut self, frames: &mut FrameReader) -> bool {
         loop {
             let mut frame = match frames.next_frame() {
@@ -377,7 +382,8 @@ impl SharedStream {
         subscribers.chain(&mut self.prologue)
     }
 
-    /// Begins as an on-demand client does, so that ends without beginnings are no faults.
+    /// Makes the feed of a late subscriber. It begins as an on-demand client's stream does, so that
+    /// ends without beginnings are no faults.
     fn midway(&self, greeting: &Greeting) -> Feed {
         let unseen = greeting.on_demand.map_or(0, |start| start.frames);
         let mut feed = Feed::new(&greeting.clone().on_demand(OnDemand {

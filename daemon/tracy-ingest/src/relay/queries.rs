@@ -8,15 +8,18 @@ use std::net::TcpStream;
 use foldhash::HashMap;
 use tracyd_protocol::{Item, KeyedString, Query, Version};
 
-/// A session has a few thousand open at most.
+/// A session has a few thousand open at most. One that asks past this total is cut off, which is
+/// logged.
 const MAX_OPEN_QUERIES: usize = 1 << 18;
 
-/// The answers about source locations have no key.
+/// The subject of a query. The answers about source locations have none.
 type Key = Option<(KeyedString, u64)>;
 
+/// The queries that the client has yet to answer.
 pub struct Queries {
     version: Version,
-    /// Oldest first, and with subscribers that have left, since their answers still come.
+    /// The subscribers that wait for each answer, oldest first. Those that have left stay, since
+    /// their answers still come.
     askers: HashMap<Key, VecDeque<u64>>,
     open: usize,
     unsent: Vec<u8>,
@@ -34,7 +37,8 @@ impl Queries {
         }
     }
 
-    /// False for any query but one for a name. So no subscriber ends the connection for the others.
+    /// Queues a query, or returns false. Only queries for names pass, so that no subscriber ends
+    /// the connection for the others.
     pub fn ask(&mut self, subscriber: u64, query: Query) -> bool {
         let key = match query {
             Query::SourceLocation(_) => None,
@@ -59,7 +63,7 @@ impl Queries {
         self.unsent.extend(query.encode(self.version));
     }
 
-    /// The subscriber whose query the item answers, if any.
+    /// Returns the subscriber whose query the item answers, if any.
     #[inline(always)]
     pub fn asker(&mut self, item: &Item) -> Option<u64> {
         match *item {
@@ -84,7 +88,8 @@ impl Queries {
         !self.unsent.is_empty()
     }
 
-    /// A client that cannot be written to has gone, which reading finds out.
+    /// Writes what the socket takes. If that fails the client has gone, which the next read finds
+    /// out.
     pub fn send(&mut self, mut client: &TcpStream) {
         if self.has_unsent() {
             match client.write(&self.unsent) {

@@ -1,4 +1,4 @@
-//! What a client says once, and a session that joins later still needs.
+//! Keeps what a client says only once, for the sessions that join later.
 
 use std::collections::BTreeMap;
 use std::mem;
@@ -6,12 +6,13 @@ use std::mem;
 use foldhash::HashSet;
 use tracyd_protocol::Item;
 
-/// Past this, further set-up is not kept, and a later session reports its use as faults.
+/// This bounds the relay's memory, at about 838,000 locks. Further set-up is not kept, which is
+/// logged, and a later session reports its use as faults.
 const MAX_BYTES: usize = 128 << 20;
 const ENTRY_BYTES: usize = 160;
 const MAX_INTERRUPTED_THREADS: usize = 1024;
 
-/// In the order of the replay.
+/// The subject of a kept item. Items are replayed in the order of these variants.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 enum Key {
     AppInfo(u64),
@@ -27,20 +28,21 @@ enum Key {
     Fiber(u32),
 }
 
+/// The locks, contexts and settings that a client has announced so far.
 #[derive(Default)]
 pub struct ClientSetup {
-    /// The marks of the main frame set so far.
+    /// The number of marks in the main frame set so far.
     pub frames: u64,
     pub has_overflowed: bool,
-    /// Each with the string that goes before it.
+    /// The kept items, each with the string that goes before it.
     items: BTreeMap<Key, (Option<Vec<u8>>, Item<'static>)>,
     bytes: usize,
     app_infos: u64,
     string: Vec<u8>,
     thread: Option<u32>,
-    /// The last item was a payload, whose event is still to come.
+    /// Whether the last item was a payload, whose event is still to come.
     is_pending: bool,
-    /// The other threads of which that is so.
+    /// The other threads that are between a payload and its event.
     interrupted: HashSet<u32>,
 }
 

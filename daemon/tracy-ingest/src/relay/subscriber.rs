@@ -1,4 +1,4 @@
-//! One session's share of a client's stream.
+//! Sends a client's stream to one session, and reads that session's queries.
 
 use std::collections::VecDeque;
 use std::io::{ErrorKind, Read, Write};
@@ -28,7 +28,7 @@ impl Feed {
 
     #[inline(always)]
     pub fn push(&mut self, item: &Item) {
-        // What one version has decoded, it can encode.
+        // This cannot fail, since the item was decoded in the same version.
         let _ = self.writer.push(item);
     }
 
@@ -56,20 +56,21 @@ impl Feed {
         self.writer.consume(usize::MAX);
     }
 
-    /// Without the frame that is still open.
+    /// Returns the number of unsent bytes, without the frame that is still open.
     pub fn backlog(&self) -> usize {
         self.outbox.len() + self.writer.output().len()
     }
 }
 
+/// A session that receives a client's stream from a relay.
 pub struct Subscriber {
     pub id: u64,
     pub feed: Feed,
-    /// When it last asked or read, as far as its socket shows.
+    /// The time at which it last asked or read, as far as its socket shows.
     pub last_active: Instant,
     socket: UnixStream,
     is_full: bool,
-    /// The start of a query.
+    /// The start of a query whose rest has yet to come.
     inbox: Vec<u8>,
 }
 

@@ -7,10 +7,11 @@ use tracyd_recording::{Event, FrameMark, NameId, Time};
 use super::checker::Checker;
 use super::rule::Rule;
 
-/// How many frames back or ahead an image may belong. A stock client names up to 255 back, and
-/// compresses the image on another thread.
+/// An image may belong this many frames back or ahead, and is otherwise dropped as a fault. A stock
+/// client names up to 255 back, and compresses the image on another thread.
 const MAX_IMAGE_DISTANCE: u32 = 1 << 16;
 
+/// The position in the main frame set, and the frames that have an image.
 pub struct Frames {
     /// The client's numbers of the lane's first main frame, and of the current one.
     first: u64,

@@ -13,13 +13,18 @@ use super::checker::Checker;
 use super::output::Output;
 use super::rule::Rule;
 
-/// A time is given up between one and two of these after a later one has overtaken it.
+/// A GPU time that a later one has overtaken is awaited for between one and two of these. Its zone
+/// is then dropped, and counts as a fault.
 const TIMEOUT_NS: Time = 5_000_000_000;
 
-/// Of all contexts together. Past the first, times are given up at once.
+/// This bounds the events that wait in all contexts together. Past it, missing times are given up
+/// at once.
 const MAX_QUEUED: usize = 1 << 18;
+/// This bounds the open zones of all contexts together. Further ones are dropped, and count as a
+/// fault.
 const MAX_OPEN_ZONES: usize = 1 << 16;
 
+/// The queues of a client's GPU contexts.
 #[derive(Default)]
 pub struct Gpu {
     contexts: BTreeMap<u8, GpuContextState>,
@@ -38,10 +43,11 @@ struct GpuContextState {
     /// The begins whose ends have not arrived, by thread.
     open: HashMap<ThreadId, Vec<Position>>,
     open_count: usize,
-    /// The begins that have left the queue before their ends: the location, if the lane has it.
+    /// The begins that have left the queue before their ends. Each has its location, if the lane
+    /// took it.
     passed: HashMap<ThreadId, Vec<Option<LocationId>>>,
     newest_timed: Position,
-    /// `newest_timed` at the last expiry, and at the one before.
+    /// This and the next field are `newest_timed` at the last expiry, and at the one before.
     overtaken: Position,
     overdue: Position,
 }
@@ -49,7 +55,7 @@ struct GpuContextState {
 struct Entry {
     event: GpuEvent<'static>,
     timing: Timing,
-    /// Of a begin.
+    /// For a begin, the position of its end.
     end: Option<Position>,
     _ids: Hold,
 }
@@ -72,7 +78,7 @@ impl Checker<'_, Gpu> {
         }
     }
 
-    /// The name of a context, or of an annotation.
+    /// Names a context, or an annotation.
     pub fn name(&mut self, context: u8, event: GpuEvent) {
         match self.state.contexts.contains_key(&context) {
             true => _ = self.out.lane.push(&Event::Gpu { context, event }),
@@ -80,12 +86,12 @@ impl Checker<'_, Gpu> {
         }
     }
 
-    /// The only thread that can use the context, if it is bound to one.
+    /// Returns the only thread that can use the context, if it is bound to one.
     pub fn bound_thread(&self, context: u8) -> Option<ThreadId> {
         self.out.lane.state().gpu(context)?.thread
     }
 
-    /// Any event without text, after the context's creation.
+    /// Takes any event without text, after the context's creation.
     pub fn event(&mut self, number: u8, event: GpuEvent<'static>) {
         let out = &mut *self.out;
         let contexts = self.state.contexts.values();
@@ -221,7 +227,7 @@ impl GpuContextState {
         }
     }
 
-    /// `None` while it may still come.
+    /// Returns an entry's GPU time or the lack of one, or `None` while it may still come.
     fn settled_time(&mut self, position: Position) -> Option<Option<i64>> {
         let timing = self.entry(position)?.timing;
         match timing {
@@ -239,7 +245,7 @@ impl GpuContextState {
         }
     }
 
-    /// `None` if the front has to wait.
+    /// Writes the first entry to the lane, or returns `None` if it has to wait.
     fn release_front(&mut self, out: &mut Output) -> Option<()> {
         let context = self.number;
         let &Entry { mut event, end, .. } = self.queue.front()?;

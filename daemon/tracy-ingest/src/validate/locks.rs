@@ -7,9 +7,11 @@ use super::checker::Checker;
 use super::output::Output;
 use super::rule::Rule;
 
-/// A viewer counts the holds of a lock in one byte.
+/// A viewer counts the holds of a lock in one byte. Further holds are dropped, and count as a
+/// fault.
 const MAX_RECURSION: usize = 255;
 
+/// The locks that a client has announced.
 #[derive(Default)]
 pub struct Locks {
     announced: HashMap<u32, Lock>,
@@ -17,7 +19,7 @@ pub struct Locks {
 }
 
 struct Lock {
-    /// The lane's, which is never used twice.
+    /// Its number in the lane, which is never used twice.
     number: u32,
     /// Releases that are still to come, of holds that the lane does not have.
     spare_releases: u64,
@@ -60,7 +62,7 @@ impl Lock {
         self.push(out, release);
     }
 
-    /// The thread that holds it exclusively, and how often.
+    /// Returns the thread that holds it exclusively, and how often.
     fn owner(&self, out: &Output) -> Option<(ThreadId, usize)> {
         let mut holds = self.state(out).holders.iter().filter(|hold| !hold.shared);
         Some((holds.next()?.thread, 1 + holds.count()))
@@ -75,13 +77,13 @@ impl Locks {
     fn find(&mut self, out: &mut Output, id: u32) -> Option<&mut Lock> {
         let lock = self.announced.get_mut(&id);
         if lock.is_none() {
-            // An on-demand client repeats the last events of one that ends while it connects.
+            // An on-demand client repeats the last events of a lock that ends while it connects.
             out.unpaired(Rule::UnknownLock, None);
         }
         lock
     }
 
-    /// The lock of a timed event, if it allows the event, and the time that the event gets.
+    /// Returns the lock of a timed event, if it allows the event, and the time that the event gets.
     fn admit(
         &mut self,
         out: &mut Output,
@@ -104,7 +106,7 @@ impl Checker<'_, Locks> {
     pub fn announce(&mut self, id: u32, time: Time, location: LocationId, shared: bool) {
         let locks = &mut *self.state;
         if locks.announced.contains_key(&id) {
-            // An on-demand client repeats those that are announced while it connects.
+            // An on-demand client repeats the locks that are announced while it connects.
             return self.out.unpaired(Rule::LockAnnouncedTwice, Some(location));
         }
         let lock = Lock {

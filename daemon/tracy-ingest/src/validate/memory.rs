@@ -6,9 +6,11 @@ use tracyd_recording::{Event, MemoryEvent, NameId, StackId, ThreadId, Time};
 use super::checker::Checker;
 use super::rule::Rule;
 
-/// Each takes about 10 bytes. A table of 2^24 slots holds this many without growing.
+/// Each takes about 10 bytes, and a table of 2^24 slots holds this many without growing. Further
+/// allocations are dropped, and count as a fault.
 const MAX_LIVE_ALLOCATIONS: usize = 14_000_000;
 
+/// The live allocations of each of a client's pools.
 #[derive(Default)]
 pub struct Memory {
     pools: HashMap<Option<NameId>, Pool>,

@@ -28,8 +28,8 @@ use self::sections::Sections;
 pub use self::zones::Actor;
 use self::zones::Zones;
 
-/// Each module adds the methods for its kind of event. Events that no rule concerns go straight
-/// to `out.lane`.
+/// The checks of one client's events. It lends out a [`Checker`] for each kind of event. Events
+/// that no rule concerns go straight to `out.lane`.
 pub struct Validator {
     pub out: Output,
     zones: Zones,

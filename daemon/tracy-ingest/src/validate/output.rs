@@ -1,4 +1,4 @@
-//! Where checked events go, and where faults are counted.
+//! Writes checked events to the lane, and counts faults.
 
 use foldhash::HashMap;
 use tracyd_recording::{Event, Hold, Lane, LocationId, MAX_FAULT_KINDS, NameId, Time};
@@ -11,9 +11,11 @@ const FAULT_INTERVAL_NS: Time = 10_000_000_000;
 /// Clocks of different CPUs disagree by less, and that is not the program's fault.
 const SKEW_NS: Time = 100_000;
 
+/// A client's lane, with the counts of its faults.
 pub struct Output {
     pub lane: Lane,
-    /// The client records only while connected, so things end that tracyd never saw begin.
+    /// Whether the client records only while connected, so that things end that tracyd never saw
+    /// begin.
     pub joined_late: bool,
     forgiven: u64,
     /// The time of the last [`flush`](Self::flush).
@@ -39,7 +41,7 @@ impl Output {
     #[cold]
     pub fn fault(&mut self, rule: Rule, location: Option<LocationId>) {
         let mut place = (rule, location);
-        // The last kind is the one that says so.
+        // The last kind that fits counts all further ones.
         if self.repeats.len() >= MAX_FAULT_KINDS - 1 && !self.repeats.contains_key(&place) {
             let what = "kinds of fault";
             place = (Rule::TooMany { what }, None);
@@ -60,7 +62,7 @@ impl Output {
         });
     }
 
-    /// A fault, unless the event's beginning may lie before the connection.
+    /// Counts a fault, unless the event's beginning may lie before the connection.
     pub fn unpaired(&mut self, rule: Rule, location: Option<LocationId>) {
         match self.joined_late {
             true => self.forgiven += 1,
@@ -79,7 +81,7 @@ impl Output {
         }
     }
 
-    /// Whether something that may last for long can open. The last of the room is for zones.
+    /// Whether a lock or a section can open. The last of the lane's room is kept for zones.
     pub fn has_room_for(&mut self, what: &'static str) -> bool {
         let is_full = self.lane.state().is_full();
         if is_full {
@@ -88,7 +90,7 @@ impl Output {
         !is_full
     }
 
-    /// `time`, or `previous` if that is later.
+    /// Returns `time`, or `previous` if that is later.
     #[inline(always)]
     pub fn in_order(&mut self, time: Time, previous: Time, of: &'static str) -> Time {
         if time + SKEW_NS < previous {

@@ -3,6 +3,7 @@
 use std::fmt;
 use std::sync::Arc;
 
+/// A rule that a client's event has broken.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub enum Rule {
     ZoneOutlivesParent {
@@ -61,7 +62,7 @@ pub enum Rule {
     },
 }
 
-/// What happened, then what tracyd did about it.
+/// The text says what happened, and then what tracyd did about it.
 impl fmt::Display for Rule {
     #[rustfmt::skip]
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {

@@ -7,11 +7,14 @@ use super::checker::Checker;
 use super::output::Output;
 use super::rule::Rule;
 
+/// This bounds the leaves that wait for their enters. Further ones are dropped, and count as a
+/// fault.
 const MAX_EARLY_LEAVES: usize = 1 << 16;
 
+/// A client's open sections, and the leaves that came before their enters.
 #[derive(Default)]
 pub struct Sections {
-    /// From the client's numbers to the lane's, which are never 0 and never used twice.
+    /// This maps the client's numbers to the lane's, which are never 0 and never used twice.
     open: HashMap<u32, u32>,
     last_number: u32,
     left_early: HashMap<u32, Time>,

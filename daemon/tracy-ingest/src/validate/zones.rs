@@ -6,19 +6,21 @@ use tracyd_recording::{CompactZoneEvent, Event, LocationId, OpenZone, StackId, T
 use super::checker::Checker;
 use super::rule::Rule;
 
-/// How many of a thread's zones are remembered to have been ended for it.
+/// This many of a thread's zones are remembered to have been ended with their parents. The late end
+/// of a forgotten one counts as a further fault.
 const MAX_ENDED_EARLY: usize = 256;
 
-/// The thread of a zone event, and the number by which the C API names the zone: 0 in C++.
+/// The thread of a zone event, and the number by which the C API names the zone. That is 0 in C++.
 #[derive(Clone, Copy, Debug)]
 pub struct Actor {
     pub thread: ThreadId,
     pub zone: u32,
 }
 
+/// The state that checking zones needs beyond the lane's own.
 #[derive(Default)]
 pub struct Zones {
-    /// Only for threads that need more than the lane's own state.
+    /// Only threads with numbered or skipped zones have a ledger.
     ledgers: HashMap<ThreadId, Ledger>,
     uses_fibers: bool,
     /// Some fibers were not entered, and leaving them is no fault.
@@ -29,9 +31,10 @@ pub struct Zones {
 struct Ledger {
     /// The number of each open zone, outermost first.
     open: Vec<u32>,
-    /// Their own ends are still to come, and are no new fault.
+    /// The zones that were ended with their parents. Their own ends are still to come, and are no
+    /// new fault.
     ended_early: Vec<u32>,
-    /// Innermost zones that the lane had no room for.
+    /// The number of innermost zones that the lane had no room for.
     skipped: u64,
 }
 
@@ -44,8 +47,9 @@ impl Zones {
 }
 
 impl Checker<'_, Zones> {
-    /// Takes a thread's edges for as long as no rule concerns them, and returns where it stopped.
-    /// `read` gives the edge at a place, the number of its zone, and the next place.
+    /// Writes a thread's zone begins and ends for as long as no rule concerns them, and returns
+    /// where it stopped. `read` gives the event at a place, the number of its zone, and the next
+    /// place.
     #[inline(always)]
     pub fn push_valid<Place: Copy>(
         &mut self,
@@ -226,7 +230,8 @@ impl Checker<'_, Zones> {
         }
     }
 
-    /// Where the thread's zones go now, how many are open there, and the time of its last event.
+    /// Returns the thread or fiber that the thread's zones go to now, how many are open there, and
+    /// the time of its last event.
     #[inline(always)]
     fn track(&self, thread: ThreadId) -> (ThreadId, usize, Time) {
         let lane = self.out.lane.state();

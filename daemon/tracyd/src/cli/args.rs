@@ -1,4 +1,4 @@
-//! The command line.
+//! The commands and options, as clap parses them.
 
 use std::ffi::OsString;
 use std::net::SocketAddr;
@@ -24,6 +24,7 @@ pub struct Cli {
     pub verbose: u8,
 }
 
+/// The subcommand, with its own options.
 #[derive(Debug, Subcommand)]
 pub enum Command {
     /// Start a program and profile it, with all that it starts
@@ -131,6 +132,7 @@ pub enum Command {
     },
 }
 
+/// The options with which `attach` selects its processes.
 #[derive(Debug, Args)]
 #[group(required = true, multiple = false)]
 pub struct Subject {
@@ -148,6 +150,7 @@ pub struct Subject {
     pub cgroup: Option<PathBuf>,
 }
 
+/// The options that `run` and `attach` share.
 #[derive(Debug, Args)]
 pub struct RecordOptions {
     /// Samples per second of CPU time
@@ -183,6 +186,7 @@ pub struct RecordOptions {
     pub background: bool,
 }
 
+/// The option that names directories of debug files.
 #[derive(Debug, Args)]
 pub struct DebugDirs {
     /// Look for debug files here too; may be repeated
@@ -190,6 +194,7 @@ pub struct DebugDirs {
     pub directories: Vec<PathBuf>,
 }
 
+/// The option that chooses the viewer port.
 #[derive(Debug, Args)]
 pub struct Listen {
     /// Where viewers connect [default: 127.0.0.1:8086, or the next free port]

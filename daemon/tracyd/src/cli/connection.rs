@@ -10,6 +10,7 @@ use tracing::debug;
 use tracyd_control::{Call, DEFAULT_SOCKET, Reply, proof};
 use tracyd_sys::ipc::{self, Receiver, Sender};
 
+/// The command's end of a connection, on which it makes one call and reads the replies.
 pub struct ServiceConnection {
     pub sender: Sender,
     receiver: Receiver,
@@ -21,7 +22,7 @@ impl ServiceConnection {
         Self { sender, receiver }
     }
 
-    /// `None` where no service runs.
+    /// Connects to the service, or returns `None` where none runs.
     pub fn to_service() -> Result<Option<Self>> {
         let path = socket_path();
         match UnixStream::connect(&path) {
@@ -56,14 +57,14 @@ impl ServiceConnection {
 
     pub fn call(&mut self, call: &Call, descriptors: &[BorrowedFd]) -> Result<()> {
         debug!("calling {} on the service", call.method());
-        // A service that refuses at once has left its reason.
+        // A service that refuses at once has sent its reason before closing.
         self.sender.send_with(call, descriptors).or_else(|error| {
             self.next()
                 .and(Err(error).context("cannot reach the service"))
         })
     }
 
-    /// `None` after the last reply. A failure comes as an error.
+    /// Returns the next reply, or `None` after the last. A failure comes as an error.
     pub fn next(&mut self) -> Result<Option<(Reply, Vec<OwnedFd>)>> {
         loop {
             let received = self.receiver.receive();
@@ -71,7 +72,7 @@ impl ServiceConnection {
                 Some((Reply::Unknown, _)) => continue,
                 Some((Reply::Prove {}, mut files)) => {
                     let wanted = files.pop().context("the service sent no file to open")?;
-                    // A service that has given up has left its reason.
+                    // If this fails, the service's next reply says why.
                     let _ = proof::give(&wanted.into(), &self.sender);
                     continue;
                 }

@@ -10,7 +10,7 @@ use ureq::http::{HeaderName, HeaderValue};
 
 const DEFAULT_TIMEOUT_S: u64 = 90;
 
-/// Where this command looks for debug files.
+/// Collects the places in which this command looks for debug files.
 pub fn of_command(directories: &[PathBuf], owner: &Owner) -> Result<DebugOptions> {
     let absolute = |directory: &PathBuf| {
         let name = directory.display();
@@ -23,7 +23,7 @@ pub fn of_command(directories: &[PathBuf], owner: &Owner) -> Result<DebugOptions
     })
 }
 
-/// `None` if the user has named no server.
+/// Returns `None` if the user has named no server.
 fn servers(owner: &Owner) -> Result<Option<Servers>> {
     let urls = env::var("DEBUGINFOD_URLS").unwrap_or_default();
     let urls = Vec::from_iter(urls.split_whitespace().map(String::from));
@@ -60,7 +60,7 @@ fn cache(owner: &Owner) -> Result<PathBuf> {
         .context("debuginfod needs a cache; set DEBUGINFOD_CACHE_PATH, or unset DEBUGINFOD_URLS")
 }
 
-/// A negative number means no limit, as 0 does.
+/// Reads a limit from a variable. A negative number means no limit, as 0 does.
 fn limit(variable: &str) -> Result<Option<u64>> {
     let text = env::var(variable).unwrap_or_default();
     let number = (!text.trim().is_empty()).then(|| text.trim().parse::<i64>());
@@ -85,7 +85,7 @@ fn headers(owner: &Owner) -> Result<Vec<(String, String)>> {
         .with_context(|| format!("cannot use DEBUGINFOD_HEADERS_FILE, {}", path.display()))
 }
 
-/// An error quotes no line, since headers hold secrets.
+/// Parses `Name: value` lines. An error quotes no line, since headers hold secrets.
 fn parse_headers(text: &str) -> Result<Vec<(String, String)>> {
     let lines = (1..).zip(text.trim_start_matches('\u{feff}').lines());
     let headers = lines.filter(|(_, line)| !line.trim().is_empty());

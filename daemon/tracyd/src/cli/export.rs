@@ -1,4 +1,4 @@
-//! `export`.
+//! `export`, which converts a recording for another tool.
 
 use std::io::{self, IsTerminal};
 use std::path::{Path, PathBuf};
@@ -12,6 +12,7 @@ use super::output::write_result;
 use super::progress::while_reading;
 use super::read::{ensure_distinct, with_recording};
 
+/// The options of `export`.
 #[derive(Debug, Args)]
 pub struct ExportOptions {
     /// The recording

@@ -4,6 +4,7 @@ use clap::Args;
 use tracyd_common::units::parse_duration;
 use tracyd_report::Filter;
 
+/// The filters that `report`, `diff` and `export` share.
 #[derive(Debug, Args)]
 #[command(next_help_heading = "Filters")]
 pub struct FilterOptions {

@@ -106,7 +106,7 @@ pub fn command() -> Command {
         })
 }
 
-/// `share` is laid out as `/usr/share` is.
+/// Writes the man pages and completions under `share`, which is laid out as `/usr/share` is.
 pub fn write_support_files(share: &Path) -> Result<()> {
     let write = || -> io::Result<()> {
         let pages = share.join("man/man1");
@@ -123,7 +123,7 @@ pub fn write_support_files(share: &Path) -> Result<()> {
     write().with_context(|| format!("cannot write under {}", share.display()))
 }
 
-/// Completions would offer hidden commands.
+/// Leaves out the hidden commands, which completions would otherwise offer.
 fn public_command() -> Command {
     let all = command();
     let shown = all.get_subcommands().filter(|it| !it.is_hide_set());

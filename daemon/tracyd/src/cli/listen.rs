@@ -9,13 +9,16 @@ use tracyd_control::{DEFAULT_ADDRESS, SESSION_PORTS};
 use super::terminal::say;
 
 const DEFAULT_PORT: u16 = DEFAULT_ADDRESS.port();
+/// The search for a free port ends here, with the advice to use `--listen`.
 const MAX_PORTS_TRIED: u16 = 200;
 
+/// An open viewer port.
 pub struct Port {
     pub listener: TcpListener,
     pub address: Address,
 }
 
+/// The addresses at which viewers reach a session.
 pub struct Address {
     bound: SocketAddr,
     moved: bool,
@@ -24,7 +27,7 @@ pub struct Address {
 }
 
 impl Port {
-    /// The default moves to the next free port. One that was given does not.
+    /// Listens on the given address. Without one, it takes the first default port that is free.
     pub fn open(given: Option<SocketAddr>, in_service: bool) -> Result<Self> {
         let ports = if in_service {
             SESSION_PORTS

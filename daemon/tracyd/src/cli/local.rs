@@ -1,4 +1,4 @@
-//! A session in the command's own process, with the probes or else without.
+//! Runs a session in the command's own process, with the probes or else in perf-only mode.
 
 use std::net::TcpListener;
 use std::os::fd::OwnedFd;

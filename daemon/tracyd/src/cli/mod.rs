@@ -1,4 +1,4 @@
-//! The commands.
+//! Parses the command line, and runs the command.
 
 mod args;
 mod connection;

@@ -14,11 +14,12 @@ use tracyd_sys::user::Owner;
 
 use super::terminal::say;
 
+/// A program chooses its own name, so a default file name is cut to this many characters.
 const MAX_STEM: usize = 48;
-/// A recording holds the program's names and messages.
+/// Only its owner may read a recording, since it holds the program's names and messages.
 const PRIVATE: u32 = 0o600;
 
-/// The place of a recording, left as it was until the session has started.
+/// A recording's file, which is open but left as it was until the session has started.
 pub struct ReservedFile {
     file: File,
     pub path: PathBuf,
@@ -111,7 +112,8 @@ impl Drop for ReservedFile {
     }
 }
 
-/// Under sudo, a link there may be the work of a program that ran as the user.
+/// Follows a symbolic link only with the owner's rights. Under sudo, a program that ran as the user
+/// may have put it there.
 fn open_for(owner: &Owner, path: &Path, flags: OFlag, mode: u32) -> io::Result<File> {
     let open = |flags: OFlag| {
         // Only an open that may create is checked against `fs.protected_regular`.
@@ -166,7 +168,7 @@ fn file_stem(name: &str) -> String {
     }
 }
 
-/// The reader of the output has seen enough, as `head` does.
+/// The error for an output whose reader has closed it early, as `head` does.
 #[derive(Debug, thiserror::Error)]
 #[error("the output was closed")]
 pub struct ReaderLeft;

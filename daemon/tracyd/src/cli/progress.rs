@@ -8,11 +8,11 @@ use tracyd_recording::Recording;
 
 use super::terminal::{free_screen, print};
 
-/// Work that is done sooner shows nothing.
+/// The line is updated this often, so work that is done sooner shows nothing.
 const INTERVAL: Duration = Duration::from_millis(500);
 const ERASE_LINE: &str = "\r\x1b[K";
 
-/// `work` must not write to the terminal.
+/// Shows the progress while `work` runs, which must not write to the terminal.
 pub fn while_reading<T>(recordings: &[&Recording], work: impl FnOnce() -> T) -> T {
     let (working, done) = mpsc::channel::<()>();
     thread::scope(|scope| {

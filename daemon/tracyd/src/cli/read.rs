@@ -20,7 +20,8 @@ pub(super) fn ensure_distinct(recording: &Path, output: &Path) -> Result<()> {
     Ok(())
 }
 
-/// Damage may come to light on opening, or only when a chunk is read.
+/// Opens a recording for `work`. It prints warnings before and after, since damage may come to
+/// light only when a chunk is read.
 pub(super) fn with_recording<T>(
     path: &Path,
     work: impl FnOnce(&Recording) -> Result<T>,

@@ -1,4 +1,4 @@
-//! `run` and `attach`.
+//! `run` and `attach`, which choose the processes of a session and record them.
 
 use std::ffi::OsString;
 use std::io::{self, ErrorKind};
@@ -50,7 +50,7 @@ pub fn run(options: &RecordOptions, words: &[OsString]) -> Result<ExitCode> {
     let child = match held.release() {
         Ok(child) => child,
         Err(error) => {
-            // The statuses are a shell's.
+            // These exit statuses are the ones that a shell uses.
             let (status, fix) = match error.kind() {
                 ErrorKind::NotFound => (127, "check its name, or give its full path"),
                 _ if changes_user && error.raw_os_error() == Some(EPERM) => (
@@ -125,7 +125,7 @@ pub fn run(options: &RecordOptions, words: &[OsString]) -> Result<ExitCode> {
 }
 
 /// Replaces this process with the program, as its owner would have run it. `session` is the process
-/// whose end is the session's.
+/// with which the session ends.
 fn exec(
     words: &[OsString],
     owner: &Owner,
@@ -137,7 +137,7 @@ fn exec(
         Ok(environment) => environment,
         Err(error) => return error,
     };
-    // tracyd has that port. Without the variable, a client takes the next free one.
+    // tracyd listens on these ports. Without TRACY_PORT, a client takes the next free one.
     let own_ports = [Some(DEFAULT_ADDRESS), options.listen.address].map(|it| Some(it?.port()));
     let is_own = |port: &OsString| {
         own_ports

@@ -1,4 +1,5 @@
-//! The command's side of a session: it opens the file and the port, gives orders and prints replies.
+//! The command's side of a session. It opens the file and the port, sends commands and prints
+//! replies.
 
 use std::fs::File;
 use std::net::SocketAddr;
@@ -29,9 +30,11 @@ use super::terminal::{self, say};
 const CHECK_INTERVAL: Duration = Duration::from_millis(10);
 /// A signal to the whole job reaches the program too, and its last moments belong in the recording.
 const EXIT_GRACE: Duration = Duration::from_secs(1);
-/// A signal that comes this long after the order to stop is no echo of the first.
+/// A second signal ends the wait for the session only after this long, since a sooner one may be a
+/// duplicate of the first.
 const GIVE_UP_DELAY: Duration = Duration::from_secs(3);
 
+/// A command's handle on its session, whether that runs in the service or in this process.
 pub struct Recorder {
     commands: Sender,
     replies: mpsc::Receiver<Result<Option<Reply>>>,
@@ -39,11 +42,11 @@ pub struct Recorder {
     address: Address,
     reserved: Option<ReservedFile>,
     output: Option<(File, PathBuf)>,
-    /// In the service.
+    /// The session's id, if it runs in the service.
     pub session: Option<u64>,
 }
 
-/// How a recording ended.
+/// The way in which a recording ended.
 pub struct Ended {
     pub stop: Option<Stop>,
     /// The child is stuck in its handler for this signal.
@@ -135,7 +138,8 @@ impl Recorder {
         })
     }
 
-    /// The start has succeeded, so an earlier file may now be replaced.
+    /// Tells the session to record. The start has succeeded, so an earlier file may now be
+    /// replaced.
     pub fn begin(&mut self) -> Result<()> {
         self.output = self.reserved.take().map(ReservedFile::commit).transpose()?;
         let file = self.output.as_ref().map(|(file, _)| file.as_fd());
@@ -152,7 +156,7 @@ impl Recorder {
 
     /// Returns when the session has begun its file, or with the reason that it could not.
     pub fn confirm(&self) -> Result<()> {
-        // Orders are taken in turn.
+        // The session takes commands in order, so the answer to this one confirms `Begin`.
         let _ = self.commands.send(&SessionCommand::Progress {});
         loop {
             if self.signals.wait(Duration::ZERO).is_some() {
@@ -236,7 +240,7 @@ impl Recorder {
                 path.display()
             ));
         }
-        // Viewers are taking the rest.
+        // The session goes on until its viewers have received the rest.
         while let Ok(Ok(Some(reply))) = self.replies.recv() {
             show(reply, &self.commands);
         }
@@ -262,9 +266,11 @@ struct StartedSession {
 }
 
 impl StartedSession {
-    /// `None` if the service leaves the session to this command.
+    /// Waits for the session's start. Returns `None` if the service leaves the session to this
+    /// command.
     fn wait(mut connection: ServiceConnection, signals: &StopSignals) -> Result<Option<Self>> {
-        // Behind a blocked terminal, the session is the one to drop notices and count them.
+        // The queue is bounded, so that behind a blocked terminal the session drops notices and
+        // counts them.
         let (commands, (inbox, replies)) = (connection.sender.clone(), mpsc::sync_channel(64));
         thread::spawn(move || {
             loop {

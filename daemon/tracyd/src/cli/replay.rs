@@ -1,4 +1,4 @@
-//! `replay`.
+//! `replay`, which serves a recording to Tracy viewers.
 
 use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
@@ -16,8 +16,9 @@ use super::signals::StopSignals;
 use super::terminal::{Terminal, say};
 use crate::session::viewers::{root_and, serve_viewers};
 
-/// A viewer asks for a function's code only once, so none is served before the binaries are read.
-/// A hung mount or a slow download holds that up no longer than this.
+/// A viewer asks for a function's code only once, so none is served before the binaries are read. A
+/// hung mount or a slow download holds that up no longer than this. The user then gets a notice,
+/// and viewers that connect later get the rest.
 const MAX_RESTORE: Duration = Duration::from_secs(10);
 const POLL: Duration = Duration::from_millis(5);
 

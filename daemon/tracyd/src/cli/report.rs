@@ -1,4 +1,4 @@
-//! `report` and `diff`, which answer without a viewer.
+//! `report` and `diff`, which analyse recordings without a viewer.
 
 use std::io;
 use std::path::{Path, PathBuf};
@@ -17,6 +17,7 @@ use super::progress::while_reading;
 use super::read::with_recording;
 use super::terminal::has_color;
 
+/// The options of `report`.
 #[derive(Debug, Args)]
 pub struct ReportOptions {
     /// The recording
@@ -35,6 +36,7 @@ pub struct ReportOptions {
     filter: FilterOptions,
 }
 
+/// The options of `diff`.
 #[derive(Debug, Args)]
 #[command(override_usage = "tracyd diff [OPTIONS] <BEFORE> <AFTER>
        tracyd diff [OPTIONS] --before <FILE>... --after <FILE>...")]

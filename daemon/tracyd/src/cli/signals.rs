@@ -10,20 +10,22 @@ use nix::sys::signal::{SigSet, Signal};
 use nix::sys::signalfd::{SfdFlags, SignalFd};
 use procfs::process::Process;
 
+/// A signal that has asked tracyd to stop.
 #[derive(Clone, Copy)]
 pub struct Stop {
     pub signal: u8,
-    /// Then the rest of the foreground job got it too.
+    /// Whether the terminal sent it, in which case the rest of the foreground job got it too.
     pub from_terminal: bool,
 }
 
+/// The stop signals, blocked and read from a signalfd.
 pub struct StopSignals {
     set: SigSet,
     descriptor: SignalFd,
 }
 
 impl StopSignals {
-    /// Call it before starting any thread, and after starting every process.
+    /// Blocks the signals. Call it before starting any thread, and after starting every process.
     pub fn catch() -> Result<Self> {
         let mut set = SigSet::from_iter([Signal::SIGINT, Signal::SIGTERM]);
         let under_nohup =
@@ -31,7 +33,7 @@ impl StopSignals {
         if !under_nohup {
             set.add(Signal::SIGHUP);
         }
-        // A limit on file sizes then gives an error, which can be explained.
+        // With SIGXFSZ blocked, a limit on file sizes gives an error that can be explained.
         (set | Signal::SIGXFSZ).thread_block()?;
         let descriptor =
             SignalFd::with_flags(&set, SfdFlags::SFD_NONBLOCK | SfdFlags::SFD_CLOEXEC)?;
@@ -51,7 +53,7 @@ impl StopSignals {
         })
     }
 
-    /// From now on they end tracyd at once.
+    /// Unblocks the signals, which end tracyd at once from now on.
     pub fn release(self) {
         while self.wait(Duration::ZERO).is_some() {}
         let _ = self.set.thread_unblock();

@@ -1,4 +1,4 @@
-//! `stacks`.
+//! `stacks`, which shows where each thread of a process is.
 
 use std::os::fd::AsFd;
 use std::path::{Path, PathBuf};

@@ -14,13 +14,14 @@ const INTERVAL: Duration = Duration::from_millis(500);
 const SAVE_CURSOR: &str = "\x1b7";
 const RESTORE_CURSOR: &str = "\x1b8";
 const SCROLL_ALL: &str = "\x1b[r";
-/// Down a row and up again, which scrolls if the cursor is on the last one.
+/// This moves down a row and up again, which scrolls if the cursor is on the last one.
 const MAKE_ROOM: &str = "\x1bD\x1bM";
 
+/// The status line, which is erased when this is dropped.
 pub struct StatusLine {
     started: Instant,
     asked: Instant,
-    /// The row that is ours.
+    /// The row that the line occupies, while it is shown.
     row: Option<u16>,
 }
 

@@ -76,7 +76,7 @@ fn detail(symbol: &Symbol) -> Detail {
     }
 }
 
-/// Returns how many frames are better off, and says why any still have no name.
+/// Returns how many frames gained a name or lines, and says why any still have no name.
 fn improve(
     recording: &Recording,
     module: &Module,

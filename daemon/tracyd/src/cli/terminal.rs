@@ -19,7 +19,7 @@ pub fn print(text: &str) {
     let _ = io::stderr().write_all(text.as_bytes());
 }
 
-/// `None` without a terminal.
+/// Asks for a yes or a no. Returns `None` without a terminal.
 pub fn ask(question: &str) -> Option<bool> {
     if !(io::stdin().is_terminal() && io::stderr().is_terminal()) {
         return None;
@@ -38,8 +38,8 @@ fn is_capable(stream: &impl IsTerminal) -> bool {
     stream.is_terminal() && env::var_os("TERM").is_some_and(|name| name != "dumb")
 }
 
-/// The terminal's rows and columns, if passing text may be drawn on it now. It may not from the
-/// background, or while a program that reads single keys, such as a pager, has the screen.
+/// Returns the terminal's rows and columns, if transient text may be drawn on it now. It may not
+/// from the background, or while a program that reads single keys, such as a pager, has the screen.
 pub fn free_screen() -> Option<(u16, u16)> {
     let stderr = io::stderr();
     let is_free = is_capable(&stderr)
@@ -49,6 +49,7 @@ pub fn free_screen() -> Option<(u16, u16)> {
     size.filter(|&(rows, columns)| is_free && rows > 2 && columns > 0)
 }
 
+/// The notifier that uses this process's terminal.
 pub struct Terminal;
 
 impl Notifier for Terminal {

@@ -1,4 +1,5 @@
-//! The command that a session reports to. A stopped or vanished one holds nothing up.
+//! A session's connection to the command that started it. A stopped or vanished command never
+//! blocks the session.
 
 use std::io;
 use std::os::fd::OwnedFd;
@@ -12,14 +13,16 @@ use tracyd_common::notifier::Notifier;
 use tracyd_control::{Reply, SessionCommand};
 use tracyd_sys::ipc::{self, Receiver};
 
-/// Past this many unread replies, notices are only counted. They are in the recording too.
-/// As many again are reserved for the crashes that have more to say than a headline.
+/// This bounds the memory behind a command that does not read. Further notices are only counted,
+/// and are in the recording too. As many again are reserved for the crashes that have more to say
+/// than a headline.
 const MAX_UNREAD_REPLIES: usize = 1024;
 const MAX_COMMAND_BYTES: usize = 1 << 20;
 
-/// `None` when the channel has closed.
+/// A command with its descriptors, or `None` when the channel has closed.
 pub type Received = Option<(SessionCommand, Vec<OwnedFd>)>;
 
+/// The command that a session reports to, with a thread for each direction.
 pub struct Caller {
     outbox: mpsc::Sender<Reply>,
     counts: Arc<Counts>,
@@ -80,6 +83,7 @@ impl Caller {
         caller
     }
 
+    /// Queues a reply, or drops it if too many are unread.
     pub fn send(&self, reply: Reply) {
         let room = match &reply {
             Reply::Crashed { text, hung_in, .. } if text.is_some() || hung_in.is_some() => {
@@ -94,13 +98,13 @@ impl Caller {
         }
     }
 
-    /// For a reply that must not be dropped.
+    /// Queues a reply that must not be dropped.
     pub fn deliver(&self, reply: Reply) {
         self.counts.unread.fetch_add(1, Relaxed);
         let _ = self.outbox.send(reply);
     }
 
-    /// Sends the last reply, and waits until all have left.
+    /// Sends the last reply, and waits until all have been written.
     pub fn conclude(&self, outcome: anyhow::Result<()>) {
         self.deliver(Reply::from(outcome));
         if let Some(writer) = self.writer.lock().unwrap().take() {
@@ -123,12 +127,12 @@ impl Notifier for Caller {
     }
 }
 
-/// Passes on each order from a thread of its own, and then `None`.
+/// Passes on each command from a thread of its own, and then `None`.
 pub fn read_commands(receiver: Receiver, on_command: impl Fn(Received) + Send + 'static) {
     read_messages(receiver, move |message| on_command(message.ok().flatten()));
 }
 
-/// The last is the channel's end, or an error.
+/// Passes on each message from a thread of its own. The last is the channel's end, or an error.
 fn read_messages(receiver: Receiver, on_message: impl Fn(io::Result<Received>) + Send + 'static) {
     let mut receiver = receiver.limit(MAX_COMMAND_BYTES, 64, None);
     thread::spawn(move || {

@@ -1,4 +1,4 @@
-//! A recording's crashes, each once its frames have their names.
+//! Takes the crashes out of a recording, once their frames have names.
 
 use std::sync::Arc;
 
@@ -7,6 +7,7 @@ use tracyd_recording::{
     Crash, Frame, Lane, ModuleId, Recording, SessionInfo, Source, StackId, Thread, ThreadId,
 };
 
+/// A cursor that yields each of a recording's crashes once, when its frames have their names.
 #[derive(Default)]
 pub struct NewCrashes {
     last: Option<Arc<Crash>>,
@@ -41,7 +42,7 @@ pub fn is_named(recording: &Recording, crash: &Crash) -> bool {
     })
 }
 
-/// A finished recording of just this crash, which shows nothing of any other process.
+/// Makes a finished recording of just this crash, which shows nothing of any other process.
 pub fn isolate(source: &Recording, crash: &Crash, mut info: SessionInfo) -> Option<Recording> {
     let process = source.process(crash.process)?;
     (info.name, info.pid) = (process.name.to_string(), process.pid);

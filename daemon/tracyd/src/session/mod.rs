@@ -1,4 +1,4 @@
-//! One timeline over a set of processes: its sources, its recording and its viewers.
+//! A session, which ties the sources, the recording and the viewers of a set of processes together.
 
 pub mod caller;
 pub mod crashes;
@@ -26,17 +26,19 @@ use tracyd_tracy_ingest::{Clients, Policy};
 
 use self::viewers::{Audience, serve_viewers};
 
+/// The source of a session's samples.
 pub enum Sampler {
     Probes(RingFds),
-    /// With what to tell the user.
+    /// The text tells the user why there are no probes, and what the profile lacks.
     PerfOnly(Box<PerfOnly>, String),
 }
 
+/// All that is needed to start a session.
 pub struct SessionConfig {
     pub broker: Arc<dyn Broker>,
     pub sampler: Sampler,
     pub job: Job,
-    /// Never empty.
+    /// There is at least one process.
     pub pids: Vec<u32>,
     pub listener: TcpListener,
     pub owner: Owner,
@@ -44,6 +46,7 @@ pub struct SessionConfig {
     pub notices: Arc<dyn Notifier>,
 }
 
+/// A running session.
 pub struct Session {
     job: Job,
     recording: Recording,
@@ -51,7 +54,7 @@ pub struct Session {
     clients: Arc<Clients>,
     viewers: tracyd_tracy_server::Server,
     notices: Arc<dyn Notifier>,
-    /// Of the job's cgroup, when last seen.
+    /// The processes that were in the job's cgroup at the last check.
     members: HashSet<u32>,
 }
 
@@ -215,7 +218,7 @@ impl Session {
 
     /// Ends the recording and closes its file. Viewers go on until their server is finished too.
     fn finish(self, clients_released: impl FnOnce()) -> (tracyd_tracy_server::Server, Result<()>) {
-        // Clients come first, since their events wait for the kernel's word on new threads.
+        // Clients finish first, since their events wait for capture to report new threads.
         debug!("draining the Tracy clients");
         self.clients.finish();
         clients_released();
@@ -225,8 +228,8 @@ impl Session {
     }
 }
 
-/// Without a process's files, none of its stacks would mean anything. Its list of mappings is no
-/// test, since recent kernels show that to CAP_PERFMON too.
+/// Checks that each process's files can be read, since its stacks mean nothing without them. Its
+/// list of mappings is no test, since recent kernels show that to CAP_PERFMON too.
 fn check_readable(broker: &dyn Broker, pids: &[u32]) -> Result<()> {
     for &pid in pids {
         let is_denied = broker

@@ -1,5 +1,5 @@
-//! Runs a session from start to end, on orders. A command runs this on a thread of its own, and the
-//! service in a worker, so both behave alike.
+//! Runs a session from start to end, as its commands say. A command runs this on a thread of its
+//! own, and the service in a worker, so both behave alike.
 
 use std::fs::File;
 use std::net::SocketAddr;
@@ -23,18 +23,20 @@ use super::{Session, SessionConfig};
 const TICK: Duration = Duration::from_millis(25);
 /// Later crashes get one line each, so that a crash loop does not bury the first.
 const MAX_FULL_CRASHES: usize = 10;
-/// Each keeps its copy of the history in memory until it is written.
+/// Each save keeps its copy of the history in memory until it is written, so further ones are
+/// refused.
 const MAX_SAVES: usize = 4;
 const FILE_ADVICE: &str = "make room, choose another file with -o, or use --no-output";
 
+/// A command for a session, by its sender.
 pub enum Input {
     Caller(Received),
     Service(Received),
 }
 
-/// What the service adds to a session.
+/// The hooks through which a worker follows its session for the service.
 pub trait Supervisor {
-    /// Called many times a second.
+    /// This is called many times a second.
     fn tick(&mut self, recording: &Recording, progress: Progress);
 
     fn crashed(&mut self, recording: &Recording, crash: &Crash);
@@ -46,12 +48,13 @@ pub trait Supervisor {
     fn ended(&mut self, recording: &Recording);
 }
 
+/// The loop that drives one session.
 pub struct SessionRunner<'a> {
     pub inputs: mpsc::Receiver<Input>,
-    /// A rule's session has none.
+    /// A rule's session has no caller.
     pub caller: Option<Arc<Caller>>,
     pub supervisor: Option<&'a mut dyn Supervisor>,
-    /// Closing it sets the exit helper to work.
+    /// Closing this pipe makes the exit helper release the clients.
     pub exit_helper: Option<OwnedFd>,
     pub id: Option<u64>,
     pub shared_address: Option<SocketAddr>,
@@ -104,7 +107,8 @@ impl SessionRunner<'_> {
         Ok(())
     }
 
-    /// Returns when the processes have exited, when the time is up, or on an order.
+    /// Records until the processes have exited, the time is up or a command says to stop. Returns
+    /// which of these it was.
     fn record(&mut self, session: &mut Session, crashes: &mut Crashes) -> Result<&'static str> {
         let job = session.job().clone();
         let linger = match job.selection {
@@ -237,7 +241,7 @@ fn handle_service_command(
     }
 }
 
-/// Each save that is under way holds a clone of `saves`.
+/// Writes the history on another thread. Each save that is under way holds a clone of `saves`.
 fn save(recording: &Recording, file: File, asker: OwnedFd, saves: &Arc<()>) {
     let (asker, _) = ipc::channel(asker);
     if Arc::strong_count(saves) > MAX_SAVES {

@@ -11,7 +11,7 @@ use tracyd_common::notifier::Notifier;
 use tracyd_recording::Recording;
 use tracyd_sys::user::Owner;
 
-/// Whether a user may view a session.
+/// A test of whether a user may view a session.
 pub type Audience = Arc<dyn Fn(u32) -> bool + Send + Sync>;
 
 pub fn root_and(owner: &Owner) -> Audience {
@@ -19,7 +19,8 @@ pub fn root_and(owner: &Owner) -> Audience {
     Arc::new(move |uid| uid == 0 || uid == owner)
 }
 
-/// Viewers get what `read_source` gives for a path, unless the file is newer than the session.
+/// Starts the server. Viewers get what `read_source` gives for a path, unless the file is newer
+/// than the session.
 pub fn serve_viewers(
     listener: TcpListener,
     recording: &Recording,

@@ -6,14 +6,16 @@ use std::sync::Arc;
 use foldhash::HashMap;
 use tracyd_capture::Identity;
 
-/// So that one crash loop leaves room for other programs, and one user for others.
+/// Each waiting crash holds its stacks in memory. These limits let one crash loop leave room for
+/// other programs, and one user for others. Further crashes are counted in the log.
 const MAX_PER_PROGRAM: usize = 1000;
 const MAX_PER_USER: usize = 1500;
 const MAX_TOTAL: usize = 4000;
 
-/// A crash waits for as long as this is held.
+/// A place in the backlog, which is taken for as long as this is held.
 pub type Ticket = Arc<()>;
 
+/// The counts of the waiting crashes, by user and program.
 #[derive(Default)]
 pub struct Backlog {
     programs: HashMap<(u32, String), Ticket>,

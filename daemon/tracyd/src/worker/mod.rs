@@ -1,5 +1,5 @@
-//! A worker: a process without capabilities, under a memory limit, that does one job for the service.
-//! All that parses a program's files, stacks or sockets runs here.
+//! A worker is a process without capabilities, under a memory limit, that does one job for the
+//! service. All that parses a program's files, stacks or sockets runs here.
 
 mod backlog;
 mod crash_monitor;
@@ -31,7 +31,7 @@ use tracyd_sys::user::Owner;
 use self::session::SessionDescriptors;
 use crate::session::caller::Caller;
 
-/// Standard input is the channel to the service.
+/// Runs a worker. Its standard input is the channel to the service.
 pub fn main() -> Result<()> {
     // The service says when to stop. A limit on file sizes gives an error, which can be explained.
     SigSet::from_iter([
@@ -61,7 +61,7 @@ pub fn main() -> Result<()> {
         .assume()
         .context("cannot become the session's user; the service needs CAP_SETUID and CAP_SETGID")?;
     renounce_privilege().context("cannot give up privilege")?;
-    // That role has a stricter filter.
+    // The reference process applies a stricter filter itself.
     if !matches!(worker_config.role, Role::Reference) {
         seccomp::restrict_to_work()?;
         debug!(

@@ -5,7 +5,7 @@ use tracyd_common::notifier::Notifier;
 use tracyd_control::worker::WorkerEvent;
 use tracyd_sys::ipc::Sender;
 
-/// For a session that nobody watches.
+/// The notifier of a worker that has no caller to tell.
 pub struct ToService(pub Sender);
 
 impl Notifier for ToService {

@@ -28,7 +28,8 @@ pub fn run(
 
     let ((inbox, received), (waker, mut wake_ups)) = (mpsc::channel(), UnixStream::pair()?);
     wake_ups.set_nonblocking(true)?;
-    // The reader ends with the service, and a bell whose button has gone would ring for ever.
+    // The reading thread ends with the service, and a socket whose peer has closed would wake the
+    // relay without end.
     let _waker = waker.try_clone()?;
     read_commands(commands, move |command| {
         let _ = inbox.send(command);

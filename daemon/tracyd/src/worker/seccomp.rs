@@ -10,7 +10,8 @@ use seccompiler::{
     SeccompRule,
 };
 
-/// With any arguments. Some are only for the C library and the modules that it loads.
+/// These calls are allowed with any arguments. Some are only for the C library and the modules that
+/// it loads.
 #[rustfmt::skip]
 const FOR_WORK: &[c_long] = &[
     // Memory.
@@ -54,7 +55,7 @@ const PR_GET_AUXV: c_int = 0x4155_5856;
 /// A call is allowed if it has no rule, or if one of its rules holds.
 type Allowed = BTreeMap<c_long, Vec<SeccompRule>>;
 
-/// For every role that does any work. Call it before starting a thread.
+/// Applies the filter of every role that does any work. Call it before starting a thread.
 pub fn restrict_to_work() -> Result<()> {
     let own_pid = [u64::from(std::process::id())];
     let families = [AF_UNIX, AF_INET, AF_INET6, AF_NETLINK].map(|it| it as u64);
@@ -78,7 +79,7 @@ pub fn restrict_to_work() -> Result<()> {
     apply(allowed)
 }
 
-/// For a worker that its user may debug, and that only has to wait for its end.
+/// Applies the filter of a worker that its user may debug, and that only has to wait for its end.
 pub fn restrict_to_waiting() -> Result<()> {
     let mut allowed =
         with_any_arguments(&[SYS_close, SYS_dup2, SYS_exit_group, SYS_read, SYS_write]);

@@ -17,6 +17,7 @@ use crate::session::caller::{Caller, read_commands};
 use crate::session::runner::{Input, SessionRunner};
 use crate::session::{Sampler, SessionConfig};
 
+/// The broker and the descriptors that the service passes to a session.
 pub struct SessionDescriptors {
     pub broker: Arc<dyn Broker>,
     pub ring_fds: RingFds,
@@ -46,7 +47,7 @@ pub fn run(
         caller,
         exit_helper,
     } = parts;
-    // Bounded, since the caller could send orders without end.
+    // The queue is bounded, since the caller could send commands without end.
     let (inbox, inputs) = mpsc::sync_channel(64);
     let from_caller = inbox.clone();
     let caller = caller.map(|socket| {

@@ -1,4 +1,4 @@
-//! What a session does for the service: it shows its progress, and saves history as its rule asks.
+//! Reports a session's progress to the service, and saves its history as its rule asks.
 
 use std::os::fd::AsFd;
 use std::time::{Duration, Instant};
@@ -14,11 +14,15 @@ use super::trigger::Trigger;
 use crate::session::runner::Supervisor;
 
 const PROGRESS_INTERVAL: Duration = Duration::from_millis(500);
+/// An ending session sends heartbeats for this long at most. The service then kills it as silent.
 const MAX_ENDING: Duration = Duration::from_secs(3600);
+/// This much history is stored with a crash.
 const CRASH_HISTORY: Time = 30_000_000_000;
-/// In a crash loop, most crashes go without their history.
+/// Saving history is costly, so a session does it at most once in this time. In a crash loop, the
+/// other crashes are stored without history and counted in the log.
 const HISTORY_INTERVAL: Duration = Duration::from_secs(2);
 
+/// The supervisor of a session that runs in a worker.
 pub struct Reporter {
     events: Sender,
     kept_signals: Vec<i32>,
@@ -26,7 +30,7 @@ pub struct Reporter {
     progress: Progress,
     last_progress: Option<Instant>,
     last_history: Option<Instant>,
-    /// Crashes that the log has yet to hear of.
+    /// The number of crashes without history that have yet to be logged.
     without_history: u64,
 }
 
@@ -140,11 +144,13 @@ impl Supervisor for Reporter {
     }
 }
 
+/// Whether a rule with these signals keeps the crash.
 pub fn is_kept(crash: &Crash, signals: &[i32]) -> bool {
     crash.killer == Some(Killer::OutOfMemory) || signals.contains(&decisive_signal(crash, signals))
 }
 
-/// A handler may turn a signal that is not kept into one that is, as Tracy's does with SIGPIPE.
+/// Returns the signal that rules judge a crash by. A handler may turn a signal that is not kept
+/// into one that is, as Tracy's does with SIGPIPE.
 pub fn decisive_signal(crash: &Crash, signals: &[i32]) -> i32 {
     match crash.ending {
         tracyd_recording::Ending::Signal(last) if !signals.contains(&crash.signal) => last,

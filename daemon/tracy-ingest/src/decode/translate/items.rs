@@ -1,4 +1,4 @@
-//! What each kind of item needs, and what it becomes.
+//! Translates each kind of item that a client sends.
 
 use std::mem;
 
@@ -9,7 +9,7 @@ use super::Translator;
 use crate::decode::payloads::{self, RawStack};
 use crate::validate::Rule;
 
-/// The wire has one bit more than a viewer.
+/// The protocol has one bit more for a size than a viewer does, so larger sizes are clamped.
 const MAX_ALLOCATION: u64 = (1 << 47) - 1;
 
 impl Translator {
@@ -44,7 +44,7 @@ impl Translator {
         self.names.text(kind, address);
     }
 
-    /// `None`, with nothing changed, while the item waits for a name.
+    /// Translates one item. Returns `None`, with nothing changed, while the item waits for a name.
     #[rustfmt::skip]
     pub fn translate(&mut self, item: Item) -> Option<()> {
         let out = &mut self.validator.out;
@@ -274,9 +274,10 @@ impl Translator {
                 self.system_events += 1;
             }
             Item::ContextSwitch { .. } | Item::ThreadWakeup { .. } | Item::HwSample { .. } => self.system_events += 1,
-            // Every client describes the machine, unasked. That is no event of the program.
+            // Every client describes the machine without being asked, which is no event of the
+            // program.
             Item::TidToPid { .. } | Item::SysTime { .. } | Item::SysPower { .. } | Item::CpuTopology { .. } => {}
-            // These need no turn, and were seen to as they arrived.
+            // These were handled as they arrived.
             Item::KeepAlive | Item::Terminate | Item::Crash | Item::String { .. } | Item::SourceLocation { .. } => {}
             Item::SecondString(_) | Item::CallstackFrameSize { .. } | Item::CallstackFrame { .. }
             | Item::SymbolInformation { .. } | Item::SymbolCode { .. } | Item::SourceCode { .. } | Item::AckNoop

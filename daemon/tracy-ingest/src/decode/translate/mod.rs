@@ -20,7 +20,8 @@ use super::threads::Threads;
 use crate::clock::Clock;
 use crate::validate::{Actor, Rule, Validator};
 
-/// How many threads can be between a payload and its event.
+/// This bounds the threads that are between a payload and its event. A further thread's payload is
+/// dropped, and its event counts as a fault.
 const MAX_INTERRUPTED_THREADS: usize = 1024;
 
 /// A process's start is known only to a clock tick. Times further before it are a fault.
@@ -30,12 +31,13 @@ const START_SLACK_NS: Time = 1_000_000_000;
 #[derive(Default)]
 struct TranslationContext {
     tid: u32,
-    /// Looked up at the first event that has a time.
+    /// It is looked up at the first event that has a time.
     thread: Option<ThreadId>,
     zone: u32,
     stack: Option<RawStack>,
 }
 
+/// The state that turns one client's items into events.
 pub struct Translator {
     pub validator: Validator,
     pub names: ClientNames,
@@ -43,7 +45,7 @@ pub struct Translator {
     pub clock: Clock,
     /// The times that an event can have.
     pub span: RangeInclusive<Time>,
-    /// Of the last event that had one.
+    /// The time of the last event that had one.
     pub time: Time,
     target: Arc<dyn Target>,
     context: TranslationContext,
@@ -107,7 +109,8 @@ impl Translator {
         }
     }
 
-    /// Takes edges off `run` until one needs more than its time and a known location.
+    /// Translates the zone begins and ends in `run`, until one needs more than its time and a known
+    /// location. Returns the rest.
     #[inline(never)]
     pub fn zones<'a>(&mut self, run: ZoneRun<'a>) -> ZoneRun<'a> {
         let (Some(thread), 0) = (self.context.thread, self.context.zone) else {

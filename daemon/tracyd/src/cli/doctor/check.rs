@@ -6,7 +6,7 @@ use anyhow::{Context, Result};
 use tracyd_common::text::printable;
 use tracyd_sys::held_child::HeldChild;
 
-/// What a failure means.
+/// How much profiling depends on a checked feature.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Need {
     /// Nothing can be profiled without it.
@@ -14,10 +14,11 @@ pub enum Need {
     Optional,
 }
 
+/// The result of trying one feature.
 pub struct Check {
     pub feature: &'static str,
     pub need: Need,
-    /// A remark, or the cause and its fix.
+    /// A remark on success, or the cause of the failure and its fix.
     pub outcome: Result<String>,
 }
 
@@ -45,7 +46,7 @@ impl Check {
     }
 }
 
-/// A process to try things on. It exits when dropped.
+/// Starts a process to try things on, which exits when it is dropped.
 pub fn idle_child() -> Result<HeldChild> {
     HeldChild::fork(|| ErrorKind::Unsupported.into()).context("cannot start a process")
 }

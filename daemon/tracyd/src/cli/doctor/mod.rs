@@ -93,7 +93,7 @@ fn sampling_rate() -> Result<String> {
     Ok(format!("up to {highest} Hz"))
 }
 
-/// The kernel makes pages fault to see who uses them, and a probe cannot take a fault.
+/// NUMA balancing makes pages fault to see who uses them, and a probe cannot take a fault.
 fn numa_balancing() -> Result<String> {
     const BETWEEN_NODES: u32 = 1;
     let modes = fs::read_to_string("/proc/sys/kernel/numa_balancing").unwrap_or_default();

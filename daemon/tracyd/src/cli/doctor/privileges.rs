@@ -1,4 +1,4 @@
-//! Tries each privilege on something of this process's own.
+//! Tries each privilege on this process's own files and children.
 
 use std::fs::{File, Permissions};
 use std::io;
@@ -22,7 +22,7 @@ use super::check::{Check, Need, idle_child};
 
 const NOBODY: u32 = 65534;
 
-/// Forks, so it must run before any thread has started.
+/// Runs the checks. It forks, so it must run before any thread has started.
 pub fn checks() -> Vec<Check> {
     let [probes, perf_events] = [probes(), perf_events()].map(|it| it.map(|()| String::new()));
     let perf_only = (probes.is_err() || perf_events.is_err()).then(|| {
@@ -134,7 +134,7 @@ fn give_file() -> Result<()> {
     Ok(fchown(memory_file(&[])?, Some(NOBODY), Some(NOBODY))?)
 }
 
-/// A trial would take a process of another user.
+/// Only reads the capability, since trying it would need a process of another user.
 fn signal_others() -> Result<()> {
     ensure!(
         Capability::Kill.is_held()?,

@@ -5,6 +5,7 @@ use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::{Arc, Condvar, Mutex, MutexGuard};
 use std::time::Duration;
 
+use crate::event::Event;
 use crate::file::FileStream;
 use crate::interner::{Entry, Interner, Key, Kind};
 use crate::store::Store;
@@ -71,6 +72,11 @@ impl Recording {
 
     pub fn lane(&self, source: Source) -> Lane {
         Lane::new(self.clone(), source)
+    }
+
+    /// Adds a remark of tracyd's own, which reports list and the timeline shows.
+    pub fn note(&self, time: Time, text: &str) {
+        self.lane(Source::Daemon).push(&Event::Note { time, text });
     }
 
     pub fn cursor(&self) -> Cursor {

@@ -6,7 +6,7 @@ use tracing::debug;
 use tracyd_common::notifier::Notifier;
 use tracyd_common::options::ClientMode;
 use tracyd_program::Target;
-use tracyd_recording::{Event, Recording, Source, Time};
+use tracyd_recording::{Recording, Time};
 use tracyd_sys::allocator;
 
 /// Many clients must not flood the terminal, so further notices go only into the recording.
@@ -82,8 +82,7 @@ impl ClientContext {
     pub fn note(&self, target: &dyn Target, text: &str) -> String {
         let line = format!("{} ({}): {text}", target.name(), target.pid());
         debug!("{line}");
-        let (time, text) = (tracyd_sys::now(), &line);
-        (self.recording.lane(Source::Daemon)).push(&Event::Note { time, text });
+        self.recording.note(tracyd_sys::now(), &line);
         line
     }
 

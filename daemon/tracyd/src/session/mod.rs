@@ -19,7 +19,7 @@ use tracyd_common::notifier::Notifier;
 use tracyd_common::options::ClientMode;
 use tracyd_control::select::Cgroup;
 use tracyd_control::{Job, Progress, Selected};
-use tracyd_recording::{Event, Loss, Recording, Source};
+use tracyd_recording::{Loss, Recording};
 use tracyd_sys::procfs::ProcResource;
 use tracyd_sys::user::Owner;
 use tracyd_tracy_ingest::{Clients, Policy};
@@ -108,7 +108,7 @@ impl Session {
         }
         if let Some(text) = &remark {
             notices.tell(text);
-            (recording.lane(Source::Daemon)).push(&Event::Note { time: start, text });
+            recording.note(start, text);
         }
 
         let clients = Arc::new(Clients::new(

@@ -45,8 +45,10 @@ fn a_verbose_run_tells_each_step() {
     ];
     let process = Process::spawn(&mut tracyd(&sandbox).command(&args));
     process.success();
-    process.wait_for_stderr("the exit helper ends");
-    let stderr = process.stderr();
+    // The exit helper outlives the command.
+    let stderr = wait_for("the exit helper's last line", || {
+        Some(process.stderr()).filter(|it| it.contains("the exit helper ends"))
+    });
     assert_logged(
         &stderr,
         &[

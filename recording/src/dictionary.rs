@@ -250,3 +250,13 @@ pub struct Location {
     /// 0xRRGGBB, or 0 for none.
     pub color: u32,
 }
+
+impl Location {
+    /// The name that a zone at this place goes by: its own, or else its function's.
+    pub fn zone_name(&self) -> &Arc<str> {
+        match self.name.is_empty() {
+            true => &self.function,
+            false => &self.name,
+        }
+    }
+}

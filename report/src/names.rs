@@ -93,8 +93,7 @@ pub(crate) fn is_tracy_thread(name: &str) -> bool {
 
 pub(crate) fn zone_name(recording: &Recording, location: LocationId) -> Arc<str> {
     match recording.location(location) {
-        Some(location) if location.name.is_empty() => location.function,
-        Some(location) => location.name,
+        Some(location) => location.zone_name().clone(),
         None => UNKNOWN.into(),
     }
 }

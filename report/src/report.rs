@@ -11,7 +11,7 @@ use tracyd_recording::{
 
 use crate::frames::Frames;
 use crate::gpu::GpuZones;
-use crate::nesting::{MAX_NAMES, Nesting};
+use crate::named_zones::{MAX_NAMES, NamedZones};
 use crate::samples::SampleCounts;
 use crate::scheduling::Scheduling;
 use crate::zones::Zones;
@@ -106,7 +106,7 @@ impl From<FaultTotal> for Fault {
     fn from(total: FaultTotal) -> Self {
         let message = match &total.location {
             Some(place) => {
-                let name = [&place.name, &place.function][usize::from(place.name.is_empty())];
+                let name = place.zone_name();
                 format!("{}: {name} at {}:{}", total.rule, place.file, place.line)
             }
             None => total.rule.to_string(),
@@ -147,7 +147,7 @@ impl Report {
         let recording = scope.recording;
         let mut pass = Pass {
             scope,
-            nesting: Nesting::default(),
+            named_zones: NamedZones::default(),
             frames: Frames::default(),
             samples: SampleCounts::new(recording),
             scheduling: Scheduling::new(scope),
@@ -165,7 +165,7 @@ impl Report {
 
 struct Pass<'a> {
     scope: &'a Scope<'a>,
-    nesting: Nesting,
+    named_zones: NamedZones,
     frames: Frames,
     samples: SampleCounts,
     scheduling: Scheduling<'a>,
@@ -188,10 +188,10 @@ impl Pass<'_> {
                     if self.last_zone_thread.replace(thread) != Some(thread) {
                         self.scheduling.note_thread(thread);
                     }
-                    self.nesting.add(scope.recording, lane, origin, event);
+                    self.named_zones.add(scope.recording, lane, origin, event);
                 }
                 Event::ZoneEnd { .. } | Event::ZoneName { .. } => {
-                    if let Some(zone) = self.nesting.add(scope.recording, lane, origin, event) {
+                    if let Some(zone) = self.named_zones.add(scope.recording, lane, origin, event) {
                         self.zones.add(scope, zone);
                     }
                 }
@@ -249,7 +249,7 @@ impl Pass<'_> {
 
     fn finish(mut self) -> Report {
         let (recording, info) = (self.scope.recording, self.scope.recording.info());
-        for zone in self.nesting.close_all(recording.end_time()) {
+        for zone in self.named_zones.close_all(recording.end_time()) {
             self.zones.add(self.scope, zone);
         }
         let totals = recording.totals();
@@ -264,7 +264,7 @@ impl Pass<'_> {
         let losses = self.losses.into_iter().filter(|&(_, count)| count > 0);
         self.counts.faults = totals.faults;
         self.notes.sort_by_key(|note| note.time_ns);
-        if let count @ 1.. = self.nesting.unheeded {
+        if let count @ 1.. = self.named_zones.ignored_renames {
             self.counts.notes += 1;
             self.notes.push(Note {
                 time_ns: recording.end_time().saturating_sub(info.start),
@@ -290,7 +290,7 @@ impl Pass<'_> {
             threads,
             waits,
             waits_omitted,
-            zones: self.zones.finish(recording, &self.nesting.names.texts),
+            zones: self.zones.finish(recording, &self.named_zones.names.texts),
             frames: self.frames.finish(),
             zone: Explanation::of_zone(self.scope),
             slowest_frames: None,

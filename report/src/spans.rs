@@ -3,7 +3,7 @@
 use foldhash::HashMap;
 use tracyd_recording::{Event, Recording, Source, ThreadId, Time};
 
-use crate::nesting::{ClosedZone, Nesting};
+use crate::named_zones::{NamedZone, NamedZones};
 use crate::{NoMatch, read_all};
 
 /// From `start` up to, but without, `end`.
@@ -63,10 +63,10 @@ impl Spans {
             mut by_owner,
             mut fiber_runs,
         } = Self::default();
-        let mut nesting = Nesting::default();
-        let wanted = nesting.names.number(name.into());
-        let mut keep = |ClosedZone {
-                            name,
+        let mut named_zones = NamedZones::default();
+        let wanted = named_zones.names.number(name.into());
+        let mut keep = |NamedZone {
+                            data: name,
                             thread,
                             start,
                             end,
@@ -93,7 +93,7 @@ impl Spans {
                     } => (entered.insert(thread, (fiber, time)), thread, time),
                     Event::FiberLeave { time, thread } => (entered.remove(&thread), thread, time),
                     _ => {
-                        let closed = nesting.add(recording, batch.lane, batch.origin, event);
+                        let closed = named_zones.add(recording, batch.lane, batch.origin, event);
                         closed.into_iter().for_each(&mut keep);
                         continue;
                     }
@@ -105,12 +105,17 @@ impl Spans {
                 }
             }
         });
-        nesting
+        named_zones
             .close_all(recording.end_time())
             .into_iter()
             .for_each(keep);
         if by_owner.is_empty() {
-            let others = nesting.names.texts.iter().skip(1).map(|it| it.to_string());
+            let others = named_zones
+                .names
+                .texts
+                .iter()
+                .skip(1)
+                .map(|it| it.to_string());
             return Err(NoMatch::among("zone", name, others.collect()));
         }
         Ok(Self {

@@ -42,9 +42,15 @@ impl From<Blocked> for WeightedStack {
     }
 }
 
+/// The blocked time within a filter, and how the waits without a stack are to be given stacks.
+pub(crate) struct WaitShares {
+    pub total_ns: u128,
+    shares: HashMap<Stratum, BinaryHeap<Reverse<StackShare>>>,
+}
+
 /// A stack's estimated part of the waits without a stack, and how much of that it has been given.
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
-struct Share {
+struct StackShare {
     /// The ratio of the two times, in fixed point. Shares are ordered by it.
     progress: u128,
     stack: Option<StackId>,
@@ -52,7 +58,7 @@ struct Share {
     given_ns: u64,
 }
 
-impl Share {
+impl StackShare {
     fn give(&mut self, ns: u64) {
         add(&mut self.given_ns, ns);
         self.progress = (u128::from(self.given_ns) << 64) / u128::from(self.due_ns.max(1));
@@ -106,25 +112,34 @@ impl Scope<'_> {
         );
     }
 
-    /// Visits every wait with its stack, its span and its time within the filter. One whose stack
-    /// was not taken gets one of those that stand for it, so that each stack has about the time
-    /// that [`visit_stacks`](Self::visit_stacks) gives it.
-    pub(crate) fn visit_each_wait(
-        &self,
-        mut visit: impl FnMut(ThreadId, Option<StackId>, Span, u64),
-    ) {
-        let mut thinning = Thinning::default();
-        self.visit_blocks(|stretch, block, ns| _ = thinning.add(stretch, block, ns));
-        let mut shares = HashMap::<Stratum, BinaryHeap<Reverse<Share>>>::default();
+    /// Reads the recording once, to add up the blocked time and to share it among the stacks.
+    pub(crate) fn wait_shares(&self) -> WaitShares {
+        let (mut thinning, mut total_ns) = (Thinning::default(), 0);
+        self.visit_blocks(|stretch, block, ns| {
+            total_ns += u128::from(ns);
+            thinning.add(stretch, block, ns);
+        });
+        let mut shares = HashMap::<Stratum, BinaryHeap<Reverse<StackShare>>>::default();
         thinning.finish(|it| {
             let of_stratum = shares.entry((it.thread, it.waker, it.class)).or_default();
-            of_stratum.push(Reverse(Share {
+            of_stratum.push(Reverse(StackShare {
                 progress: 0,
                 stack: it.stack,
                 due_ns: it.total_ns,
                 given_ns: 0,
             }));
         });
+        WaitShares { total_ns, shares }
+    }
+
+    /// Visits every wait with its stack, its span and its time within the filter. One whose stack
+    /// was not taken gets one of those that stand for it, so that each stack has about the time
+    /// that [`visit_stacks`](Self::visit_stacks) gives it.
+    pub(crate) fn visit_each_wait(
+        &self,
+        WaitShares { mut shares, .. }: WaitShares,
+        mut visit: impl FnMut(ThreadId, Option<StackId>, Span, u64),
+    ) {
         self.visit_blocks(|stretch, block, ns| {
             let is_thinned = block.stack.is_none() && !block.was_found;
             let shares = is_thinned.then(|| shares.get_mut(&stratum(stretch, block)));

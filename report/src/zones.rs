@@ -8,7 +8,7 @@ use serde::Serialize;
 use tracyd_recording::{ProcessId, Recording, ThreadId};
 
 use crate::histogram::Histogram;
-use crate::nesting::ClosedZone;
+use crate::named_zones::NamedZone;
 use crate::processes::{self, Figures, InProcess, process_of};
 use crate::{Percentiles, Scope, add};
 
@@ -72,14 +72,14 @@ pub(crate) struct Zones {
 
 impl Zones {
     #[inline]
-    pub fn add(&mut self, scope: &Scope, zone: ClosedZone) {
+    pub fn add(&mut self, scope: &Scope, zone: NamedZone) {
         if !scope.has_zone(zone.thread, zone.start, zone.end) {
             return;
         }
         if self.last_thread.replace(zone.thread) != Some(zone.thread) {
             self.last_process = process_of(scope.recording, zone.thread);
         }
-        let key = (zone.name, self.last_process);
+        let key = (zone.data, self.last_process);
         let Tally(total, lengths) = self.tallies.entry(key).or_default();
         total.count += u64::from(zone.has_begin);
         add(&mut total.total_ns, zone.end - zone.start);

@@ -11,7 +11,7 @@ use super::schedule::Schedule;
 use crate::frames::Frames;
 use crate::gpu::GpuZones;
 use crate::histogram::Histogram;
-use crate::nesting::Nesting;
+use crate::named_zones::NamedZones;
 use crate::{Scope, add, read_all};
 
 /// Fewer frames are no unit of work.
@@ -53,7 +53,7 @@ struct Instances {
 impl Timings {
     pub fn read(scope: &Scope, schedule: &Schedule) -> Self {
         let (recording, mut found) = (scope.recording, Self::default());
-        let (mut nesting, mut zones) = (Nesting::default(), Vec::<Instances>::new());
+        let (mut named_zones, mut zones) = (NamedZones::default(), Vec::<Instances>::new());
         let (mut frames, mut gpu_zones) = (Frames::default(), GpuZones::default());
         read_all(
             recording
@@ -65,7 +65,7 @@ impl Timings {
                         gpu_zones.add(scope, (batch.lane, context), batch.origin, event);
                     }
                     frames.add(scope, batch, event);
-                    if let Some(zone) = nesting.add(recording, batch.lane, batch.origin, event)
+                    if let Some(zone) = named_zones.add(recording, batch.lane, batch.origin, event)
                         && zone.has_begin
                         && zone.has_end
                         && scope.has_zone(zone.thread, zone.start, zone.end)
@@ -74,8 +74,8 @@ impl Timings {
                         let [ready, blocked] = thread.map_or([0; 2], |it| {
                             [&it.ready, &it.blocked].map(|it| it.between(zone.start, zone.end))
                         });
-                        zones.resize_with(nesting.names.texts.len(), Instances::default);
-                        let all = &mut zones[zone.name];
+                        zones.resize_with(named_zones.names.texts.len(), Instances::default);
+                        let all = &mut zones[zone.data];
                         all.lengths
                             .add((zone.end - zone.start).saturating_sub(ready));
                         add(&mut all.ready_ns, ready);
@@ -96,7 +96,7 @@ impl Timings {
             ready_ns: 0,
             exposed_ns,
         };
-        for (name, instances) in nesting.names.texts.into_iter().zip(zones) {
+        for (name, instances) in named_zones.names.texts.into_iter().zip(zones) {
             insert(Measure::Zone, name, instances);
         }
         for (name, lengths) in gpu_zones.lengths() {

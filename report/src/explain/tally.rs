@@ -9,8 +9,8 @@ use serde::Serialize;
 use tracyd_recording::{Event, Recording, SampleKind, Stack, StackId, ThreadId};
 
 use crate::activity::{Activities, Activity, Stretch, Waker};
+use crate::named_zones::{NamedZone, NamedZones};
 use crate::names::{UNKNOWN, frame_lines, root_name, thread_name};
-use crate::nesting::{ClosedZone, Nesting};
 use crate::occupancy::Occupancy;
 use crate::processes::ProcessGroup;
 use crate::spans::Span;
@@ -122,8 +122,8 @@ pub(super) fn fill(
     groups_of: GroupsOf,
     subject: Option<&str>,
 ) -> Vec<Totals> {
-    let (mut activities, mut nesting) = (Activities::default(), Nesting::default());
-    let subject = subject.map(|name| nesting.names.number(name.into()));
+    let (mut activities, mut named_zones) = (Activities::default(), NamedZones::default());
+    let subject = subject.map(|name| named_zones.names.number(name.into()));
     let on_stretch = |tallies: &mut [Tally], stretch: Stretch, occupancy: &Occupancy| {
         let Stretch {
             thread, start, end, ..
@@ -132,9 +132,9 @@ pub(super) fn fill(
             tallies[group].add(&stretch, part, occupancy)
         });
     };
-    let on_zone = |tallies: &mut [Tally], zone: ClosedZone| {
-        let ClosedZone {
-            name,
+    let on_zone = |tallies: &mut [Tally], zone: NamedZone| {
+        let NamedZone {
+            data: name,
             thread,
             start,
             end,
@@ -171,7 +171,7 @@ pub(super) fn fill(
                         );
                     });
                 }
-                _ => match nesting.add(recording, lane, origin, event) {
+                _ => match named_zones.add(recording, lane, origin, event) {
                     Some(zone) => on_zone(&mut tallies, zone),
                     None => {
                         let visit = &mut |it| on_stretch(&mut tallies, it, &occupancy);
@@ -187,7 +187,7 @@ pub(super) fn fill(
     });
     let totals = tallies.into_iter();
     totals
-        .map(|it| Totals::new(recording, it, &nesting.names.texts))
+        .map(|it| Totals::new(recording, it, &named_zones.names.texts))
         .collect()
 }
 

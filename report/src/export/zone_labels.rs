@@ -6,7 +6,7 @@ use std::sync::Arc;
 use foldhash::HashMap;
 use tracyd_recording::{Event, Recording, Source, ThreadId, Time};
 
-use crate::nesting::{ClosedZone, Nesting};
+use crate::named_zones::{NamedZone, NamedZones};
 use crate::{Scope, WeightedStack, read_all};
 
 /// The zones are read once for each so many stacks, which take about 100 MB.
@@ -56,7 +56,7 @@ impl Labels {
         }
         (labels.moments.values_mut()).for_each(|moments| moments.sort_unstable());
 
-        let mut nesting = Nesting::default();
+        let mut named_zones = NamedZones::default();
         let is_client = |source| matches!(source, Source::Client { .. });
         read_all(recording.cursor().only(is_client), |batch| {
             for event in &batch.events {
@@ -67,14 +67,16 @@ impl Labels {
                     if let Event::FiberEnter { fiber, .. } = *event {
                         labels.hosts.insert(fiber, (thread, time));
                     }
-                } else if let Some(zone) = nesting.add(recording, batch.lane, batch.origin, event) {
+                } else if let Some(zone) =
+                    named_zones.add(recording, batch.lane, batch.origin, event)
+                {
                     labels.close(zone);
                 }
             }
         });
-        let still_open = nesting.close_all(recording.end_time());
+        let still_open = named_zones.close_all(recording.end_time());
         still_open.into_iter().for_each(|zone| labels.close(zone));
-        let names = nesting.names.texts;
+        let names = named_zones.names.texts;
         (labels.zones.into_iter()).map(move |zone| zone.map(|name| names[name].clone()))
     }
 
@@ -88,14 +90,14 @@ impl Labels {
     }
 
     /// Inner zones close first, so the first label stays.
-    fn close(&mut self, zone: ClosedZone) {
+    fn close(&mut self, zone: NamedZone) {
         let own = between(&self.moments, zone.thread, zone.start, zone.end);
         let hosted = self
             .hosts
             .get(&zone.thread)
             .map(|&(host, since)| between(&self.moments, host, since.max(zone.start), zone.end));
         for &(_, index) in own.iter().chain(hosted.unwrap_or_default()) {
-            self.zones[index].get_or_insert(zone.name);
+            self.zones[index].get_or_insert(zone.data);
         }
     }
 }

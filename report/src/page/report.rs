@@ -8,7 +8,7 @@ use super::{Page, Tone, percent, spread, time, woken_by};
 use crate::names::{UNKNOWN, is_tracy_thread};
 use crate::report::HISTORY;
 use crate::summary::{counted_loss, shortened};
-use crate::{Function, Percentiles, Report, Wait};
+use crate::{Function, InProcess, Percentiles, Report, Wait};
 
 const ROWS: usize = 15;
 const CALLERS: usize = 10;
@@ -164,34 +164,19 @@ impl Report {
     }
 
     fn write_timings(&self, page: &mut Page) {
-        let named = |name: &str, count: u64, what: &str| match count {
-            0 => name.to_owned(),
-            _ => format!("{name} ({count} {what})"),
-        };
+        let titles = [self.process_title(), "zone"];
         let zones = self.zones.iter().flat_map(|zone| {
-            zone.processes.iter().map(|it| Timing {
-                count: it.figures.count,
-                total_ns: it.figures.total_ns,
-                lengths: it.figures.lengths,
-                process: it.process.to_string(),
-                name: named(&zone.name, it.figures.partial, "partial"),
+            Timing::by_process(&zone.name, &zone.processes, "partial", |it| {
+                (it.count, it.total_ns, it.lengths, it.partial)
             })
         });
-        page.timings("Zones", [self.process_title(), "zone"], zones.collect());
+        page.timings("Zones", titles, zones.collect());
         let gpu_zones = self.gpu_zones.iter().flat_map(|zone| {
-            zone.processes.iter().map(|it| Timing {
-                count: it.figures.count,
-                total_ns: it.figures.total_ns,
-                lengths: it.figures.lengths,
-                process: it.process.to_string(),
-                name: named(&zone.name, it.figures.missing_times, "not timed"),
+            Timing::by_process(&zone.name, &zone.processes, "not timed", |it| {
+                (it.count, it.total_ns, it.lengths, it.missing_times)
             })
         });
-        page.timings(
-            "GPU zones",
-            [self.process_title(), "zone"],
-            gpu_zones.collect(),
-        );
+        page.timings("GPU zones", titles, gpu_zones.collect());
         let frames = self.frames.iter().map(|it| Timing {
             count: it.count,
             total_ns: it.total_ns,
@@ -273,6 +258,31 @@ struct Timing {
     lengths: Percentiles,
     process: String,
     name: String,
+}
+
+impl Timing {
+    /// Makes a row for each process of a zone. `figures` gives the count, the total, the lengths,
+    /// and the number of instances that have the `defect`.
+    fn by_process<T>(
+        name: &str,
+        processes: &[InProcess<T>],
+        defect: &str,
+        figures: fn(&T) -> (u64, u64, Percentiles, u64),
+    ) -> impl Iterator<Item = Self> {
+        processes.iter().map(move |it| {
+            let (count, total_ns, lengths, defective) = figures(&it.figures);
+            Self {
+                count,
+                total_ns,
+                lengths,
+                process: it.process.to_string(),
+                name: match defective {
+                    0 => name.into(),
+                    _ => format!("{name} ({defective} {defect})"),
+                },
+            }
+        })
+    }
 }
 
 impl Page {

@@ -186,12 +186,7 @@ impl ViewerNames {
         if !self.payloads.contains(&location) {
             if self.payloads.len() == MAX_LOCATIONS {
                 out.omissions.count(Omission::Locations);
-                let name = if location.name.is_empty() {
-                    location.function
-                } else {
-                    location.name
-                };
-                return Place::Shared(SHARED_LOCATION, name);
+                return Place::Shared(SHARED_LOCATION, location.zone_name().clone());
             }
             self.issue_file(&location.file);
             self.payloads.insert(location.clone());

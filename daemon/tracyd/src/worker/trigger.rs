@@ -5,16 +5,17 @@ use std::time::Duration;
 use foldhash::HashMap;
 use tracyd_control::worker::SaveWhen;
 use tracyd_recording::{
-    Cursor, Event, FrameMark, LaneId, LocationId, NameId, Next, Origin, Recording, Source,
-    ThreadId, Time,
+    Batch, Cursor, Event, FrameMark, LaneId, LocationId, NameId, Next, Origin, ProcessId,
+    Recording, Source, Time, ZonePairer,
 };
 
-/// What is saved around the slow stretch.
+/// So much of the history before and after a slow frame or zone is saved with it.
 const LEAD_IN: Time = 3_000_000_000;
 const AFTERMATH: Time = 1_000_000_000;
-/// So that a flood of zones cannot keep the session from its orders.
-const BATCHES_PER_CHECK: usize = 256;
+/// Bounds the work of one check, so that a flood of zones cannot delay the session's commands.
+const MAX_BATCHES_PER_CHECK: usize = 256;
 
+/// A frame or a zone that took too long, and the history that is to be saved for it.
 pub struct Slow {
     pub pid: u32,
     pub name: String,
@@ -23,85 +24,80 @@ pub struct Slow {
     save_at: Time,
 }
 
+/// Follows a live recording for a rule's `save_when`, and gives one save in each cool-down.
 pub struct Trigger {
-    when: SaveWhen,
     cool_down: Time,
     cursor: Option<Cursor>,
-    lanes: HashMap<LaneId, Open>,
+    detector: Detector,
     pending: Option<Slow>,
     quiet_until: Time,
     unsaved: u64,
 }
 
-/// When what is open on one lane began.
-#[derive(Default)]
-struct Open {
-    frames: HashMap<Option<NameId>, Time>,
-    zones: HashMap<ThreadId, Vec<OpenZone>>,
+/// Times frames and zones against a rule's limits.
+struct Detector {
+    when: SaveWhen,
+    /// The start of the current frame of each set.
+    frames: HashMap<LaneId, HashMap<Option<NameId>, Time>>,
+    /// Each zone has its location, and whether the name that it got at run time is the wanted one.
+    zones: ZonePairer<(LocationId, bool)>,
 }
 
-struct OpenZone {
+/// A frame or a zone that went past its limit.
+struct Overrun {
+    what: String,
+    process: Option<ProcessId>,
     start: Time,
-    location: LocationId,
-    /// Whether a name given at run time is the one looked for.
-    is_named: bool,
+    end: Time,
 }
 
 impl Trigger {
     pub fn new(when: SaveWhen, cool_down: Duration) -> Self {
-        let cool_down = cool_down.as_nanos().try_into().unwrap_or(Time::MAX);
         Self {
-            when,
-            cool_down,
+            cool_down: cool_down.as_nanos().try_into().unwrap_or(Time::MAX),
             cursor: None,
-            lanes: HashMap::default(),
+            detector: Detector {
+                when,
+                frames: HashMap::default(),
+                zones: ZonePairer::default(),
+            },
             pending: None,
             quiet_until: 0,
             unsaved: 0,
         }
     }
 
-    /// Gives something slow once its aftermath has been recorded too.
+    /// Returns a slow frame or zone once its aftermath has been recorded too.
     pub fn check(&mut self, recording: &Recording, now: Time) -> Option<Slow> {
-        let cursor = self.cursor.get_or_insert_with(|| {
-            recording
-                .cursor()
-                .only(|source| matches!(source, Source::Client { .. }))
-        });
-        for _ in 0..BATCHES_PER_CHECK {
+        let new_cursor = || recording.cursor().only(Source::may_have_zones);
+        let (cursor, info) = (self.cursor.get_or_insert_with(new_cursor), recording.info());
+        for _ in 0..MAX_BATCHES_PER_CHECK {
             let Next::Batch(batch) = cursor.next(Duration::ZERO) else {
                 break;
             };
-            let Source::Client { process, .. } = batch.source else {
-                continue;
-            };
-            if matches!(batch.origin, Origin::Gap | Origin::End) {
-                self.lanes.remove(&batch.lane);
-                continue;
-            }
-            let open = self.lanes.entry(batch.lane).or_default();
-            for event in &batch.events {
-                let Some((what, start, end)) = open.find_slow(event, &self.when, recording) else {
-                    continue;
-                };
-                if self.pending.is_none()
-                    && end >= self.quiet_until.max(recording.info().start)
-                    && let Some(process) = recording.process(process)
-                {
+            for overrun in self.detector.find_overruns(&batch, recording) {
+                let Overrun {
+                    what,
+                    process,
+                    start,
+                    end,
+                } = overrun;
+                if self.pending.is_none() && end >= self.quiet_until.max(info.start) {
+                    let process = process.and_then(|id| recording.process(id));
+                    let (pid, name) = process.map_or_else(
+                        || (info.pid, info.name.clone()),
+                        |it| (it.pid, it.name.to_string()),
+                    );
+                    let milliseconds = (end - start) as f64 / 1e6;
                     self.quiet_until = end.saturating_add(self.cool_down);
                     self.pending = Some(Slow {
-                        pid: process.pid,
-                        headline: format!(
-                            "{} ({}): {what} took {:.1} ms",
-                            process.name,
-                            process.pid,
-                            (end - start) as f64 / 1e6
-                        ),
-                        name: process.name.to_string(),
+                        pid,
+                        headline: format!("{name} ({pid}): {what} took {milliseconds:.1} ms"),
+                        name,
                         since: start.saturating_sub(LEAD_IN),
                         save_at: end.min(now).saturating_add(AFTERMATH),
                     });
-                } else if end >= recording.info().start {
+                } else if end >= info.start {
                     self.unsaved += 1;
                 }
             }
@@ -109,7 +105,7 @@ impl Trigger {
         self.pending.take_if(|slow| now >= slow.save_at)
     }
 
-    /// Once a cool-down is over, how many slow stretches it passed over.
+    /// Returns how many slow frames and zones a cool-down passed over, once it has ended.
     pub fn take_unsaved(&mut self, now: Time) -> u64 {
         match self.pending.is_none() && now >= self.quiet_until {
             true => std::mem::take(&mut self.unsaved),
@@ -118,71 +114,108 @@ impl Trigger {
     }
 }
 
-impl Open {
-    /// What this event ends, with its start and its end, if that was too slow.
-    fn find_slow(
+impl Detector {
+    fn find_overruns(&mut self, batch: &Batch, recording: &Recording) -> Vec<Overrun> {
+        if matches!(batch.origin, Origin::Gap | Origin::End) {
+            self.frames.remove(&batch.lane);
+        }
+        let overruns = batch.events.iter().filter_map(|event| match *event {
+            Event::Frame { time, set, mark } => self.slow_frame(batch, time, set, mark, recording),
+            _ => self.slow_zone(batch, event, recording),
+        });
+        overruns.collect()
+    }
+
+    fn slow_frame(
         &mut self,
-        event: &Event,
-        when: &SaveWhen,
+        batch: &Batch,
+        time: Time,
+        set: Option<NameId>,
+        mark: FrameMark,
         recording: &Recording,
-    ) -> Option<(String, Time, Time)> {
-        let exceeds = |start: Time, end: Time, limit: Duration| {
-            Duration::from_nanos(end.saturating_sub(start)) > limit
+    ) -> Option<Overrun> {
+        let limit = self.when.frame_over?;
+        let start = match mark {
+            FrameMark::End => self.frames.get_mut(&batch.lane)?.remove(&set)?,
+            _ => self
+                .frames
+                .entry(batch.lane)
+                .or_default()
+                .insert(set, time)?,
         };
-        match (*event, when.frame_over, &when.zone_over) {
-            (Event::Frame { time, set, mark }, Some(limit), _) => {
-                let start = if mark == FrameMark::End {
-                    self.frames.remove(&set)
-                } else {
-                    self.frames.insert(set, time)
-                };
-                let start = start
-                    .filter(|&start| mark != FrameMark::Start && exceeds(start, time, limit.0))?;
-                let name = set.and_then(|set| recording.name(set));
-                Some((
-                    name.map_or("a frame".into(), |name| format!("a frame of {name}")),
-                    start,
-                    time,
-                ))
+        (mark != FrameMark::Start && exceeds(start, time, limit.0)).then(|| Overrun {
+            what: (set.and_then(|set| recording.name(set)))
+                .map_or("a frame".into(), |name| format!("a frame of {name}")),
+            process: batch.source.process(),
+            start,
+            end: time,
+        })
+    }
+
+    fn slow_zone(
+        &mut self,
+        batch: &Batch,
+        event: &Event,
+        recording: &Recording,
+    ) -> Option<Overrun> {
+        let wanted = self.when.zone_over.as_ref()?;
+        if let Event::ZoneName { thread, name } = *event {
+            self.zones.innermost(batch.lane, thread)?.1 = name == wanted.name;
+            return None;
+        }
+        let zone = (self.zones).add(batch.lane, batch.origin, event, |location| {
+            (location, false)
+        });
+        let zone = zone.filter(|it| it.has_end && exceeds(it.start, it.end, wanted.time.0))?;
+        let (location, is_named) = zone.data;
+        (is_named || **recording.location(location)?.zone_name() == wanted.name).then(|| Overrun {
+            what: format!("the zone {}", wanted.name),
+            process: (batch.source.process())
+                .or_else(|| Some(recording.thread(zone.thread)?.process)),
+            start: zone.start,
+            end: zone.end,
+        })
+    }
+}
+
+fn exceeds(start: Time, end: Time, limit: Duration) -> bool {
+    Duration::from_nanos(end.saturating_sub(start)) > limit
+}
+
+#[cfg(test)]
+mod tests {
+    use tracyd_recording::{Location, Process, Thread, ThreadKind};
+
+    use super::*;
+
+    #[test]
+    #[rustfmt::skip]
+    fn slow_zones_and_frames_of_any_source_are_noticed() {
+        const MS: Time = 1_000_000;
+        let cases = [
+            ("frame_over = '50ms'", "game (1): a frame took 90.0 ms"),
+            ("zone_over = { name = 'tick', time = '50ms' }", "game (1): the zone tick took 70.0 ms"),
+        ];
+        for (when, headline) in cases {
+            let recording = Recording::new(Default::default(), 1 << 20);
+            let process = recording.add_process(Process::new(1, "game".into()));
+            let kind = ThreadKind::Profiled;
+            let thread = recording.add_thread(Thread { process, tid: 1, name: "main".into(), kind });
+            let mut lane = recording.lane(Source::Probes { process });
+            let location = lane.intern_location(&Location {
+                name: "".into(), function: "tick".into(), file: "".into(), line: 0, color: 0,
+            });
+            let begin = |time| Event::ZoneBegin { time, thread, location, stack: None };
+            let mark = |time| Event::Frame { time, set: None, mark: FrameMark::Boundary };
+            let end = Event::ZoneEnd { time: 80 * MS, thread };
+            // The outer zone has no end, so its length is unknown.
+            for event in [mark(0), begin(MS), begin(10 * MS), end, mark(90 * MS)] {
+                assert!(lane.push(&event));
             }
-            (
-                Event::ZoneBegin {
-                    time,
-                    thread,
-                    location,
-                    ..
-                },
-                _,
-                Some(_),
-            ) => {
-                self.zones.entry(thread).or_default().push(OpenZone {
-                    start: time,
-                    location,
-                    is_named: false,
-                });
-                None
-            }
-            (Event::ZoneName { thread, name }, _, Some(wanted)) => {
-                self.zones.get_mut(&thread)?.last_mut()?.is_named = name == wanted.name;
-                None
-            }
-            (Event::ZoneEnd { time, thread }, _, Some(wanted)) => {
-                let zones = self.zones.get_mut(&thread)?;
-                let zone = zones.pop();
-                if zones.is_empty() && self.zones.len() > 1024 {
-                    self.zones.remove(&thread);
-                }
-                let zone = zone.filter(|zone| exceeds(zone.start, time, wanted.time.0))?;
-                let place = recording.location(zone.location)?;
-                let name = if place.name.is_empty() {
-                    place.function
-                } else {
-                    place.name
-                };
-                (zone.is_named || *name == wanted.name)
-                    .then(|| (format!("the zone {}", wanted.name), zone.start, time))
-            }
-            _ => None,
+            drop(lane);
+            let mut trigger = Trigger::new(toml::from_str(when).unwrap(), Duration::ZERO);
+            assert_eq!(trigger.check(&recording, 2000 * MS).unwrap().headline, headline);
+            assert_eq!(trigger.take_unsaved(2000 * MS), 0);
         }
     }
 }

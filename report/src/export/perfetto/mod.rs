@@ -20,7 +20,7 @@ use crate::names::UNKNOWN;
 pub(super) fn write(scope: &Scope, out: &mut dyn Write) -> io::Result<()> {
     let mut trace = Trace::new(scope, out);
     let remarks = trace.track(None, "tracyd");
-    let (mut kernel, mut zones) = (kernel::Kernel::default(), zones::Zones::default());
+    let (mut kernel, mut zones) = (kernel::Kernel::default(), zones::ZoneSlices::default());
     let (mut gpus, mut series) = (gpu::Gpus::default(), Series::default());
     let mut samples = samples::Samples::new(scope);
     let mut cursor = scope.recording.cursor();
@@ -34,7 +34,7 @@ pub(super) fn write(scope: &Scope, out: &mut dyn Write) -> io::Result<()> {
         for event in &batch.events {
             kernel.add(&mut trace, event);
             samples.add(&mut trace, event);
-            zones.add(&mut trace, batch.lane, event);
+            zones.add(&mut trace, &batch, event);
             gpus.add(&mut trace, &batch, process, event);
             series.add(&mut trace, &batch, process, event);
             remark(&mut trace, remarks, event);

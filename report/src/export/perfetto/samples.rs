@@ -75,14 +75,13 @@ impl Samples {
     /// Samples the blocked time. Returns the time that each sample stands for.
     pub fn add_waits(&mut self, trace: &mut Trace) -> u64 {
         let scope = trace.scope;
-        let mut total_ns = 0;
-        scope.visit_each_wait(|_, _, _, ns| total_ns += u128::from(ns));
+        let shares = scope.wait_shares();
         let period_ns = scope.recording.info().sampling_period_ns;
-        let least_ns = u64::try_from(total_ns / MAX_WAIT_SAMPLES).unwrap_or(u64::MAX);
+        let least_ns = u64::try_from(shares.total_ns / MAX_WAIT_SAMPLES).unwrap_or(u64::MAX);
         let unit_ns = period_ns.max(least_ns).max(1);
         // Each stack carries its own remainder, or waits that take turns would pass theirs on.
         let mut repeats = HashMap::default();
-        scope.visit_each_wait(|thread, stack, span, ns| {
+        scope.visit_each_wait(shares, |thread, stack, span, ns| {
             let new = || SampleRepeats::new(unit_ns);
             let copies = repeats.entry(stack).or_insert_with(new).units(ns);
             self.write(trace, thread, stack, span, copies);

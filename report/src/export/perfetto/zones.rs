@@ -1,7 +1,7 @@
 //! Zones, as slices on their threads and fibers.
 
-use foldhash::{HashMap, HashSet};
-use tracyd_recording::{Event, LaneId, LocationId, ThreadId, Time};
+use foldhash::HashSet;
+use tracyd_recording::{Batch, Event, LaneId, LocationId, PairedZone, ThreadId, ZonePairer};
 
 use super::trace::{Kind, NAME_IID, SOURCE_LOCATION_IID, Trace, annotated, named};
 use crate::export::protobuf::message;
@@ -14,60 +14,50 @@ const SOURCE_LOCATIONS: u32 = 4;
 /// A zone's further texts and values are replaced by an ellipsis.
 const MAX_TEXT_BYTES: usize = 64 << 10;
 
-struct Open {
-    time: Time,
+/// What the export keeps about an open zone.
+struct Slice {
     location: LocationId,
-    /// One that it got as it ran, and that is not yet written.
+    /// A name that the zone got as it ran, and that is not yet written.
     name: Option<String>,
     text: String,
+    is_begun: bool,
 }
 
-/// A begin is written only when its zone, or one within it, has ended and passed the filter.
+/// Writes zones. A begin is written only when its zone, or one within it, has ended and passed the
+/// filter.
 #[derive(Default)]
-struct Nest {
-    open: Vec<Open>,
-    /// How many of the outermost have their begins written.
-    begun: usize,
-}
-
-#[derive(Default)]
-pub struct Zones {
-    nests: HashMap<(LaneId, ThreadId), Nest>,
+pub struct ZoneSlices {
+    pairer: ZonePairer<Slice>,
     interned: HashSet<LocationId>,
 }
 
-impl Zones {
-    pub fn add(&mut self, trace: &mut Trace, lane: LaneId, event: &Event) {
+impl ZoneSlices {
+    pub fn add(&mut self, trace: &mut Trace, batch: &Batch, event: &Event) {
+        let lane = batch.lane;
         match *event {
-            Event::ZoneBegin {
-                time,
-                thread,
-                location,
-                ..
-            } => (self.nests.entry((lane, thread)).or_default().open).push(Open {
-                time,
-                location,
-                name: None,
-                text: String::new(),
-            }),
             Event::ZoneName { thread, name } => {
-                if let Some(zone) = self.innermost(lane, thread) {
-                    zone.name = Some(name.into());
+                if let Some(slice) = self.pairer.innermost(lane, thread) {
+                    slice.name = Some(name.into());
                 }
             }
             Event::ZoneText { thread, text } => self.append(lane, thread, text),
             Event::ZoneValue { thread, value } => self.append(lane, thread, &value.to_string()),
-            Event::ZoneEnd { time, thread } => self.end(trace, lane, thread, time),
-            _ => {}
+            _ => {
+                let new_slice = |location| Slice {
+                    location,
+                    name: None,
+                    text: String::new(),
+                    is_begun: false,
+                };
+                if let Some(zone) = self.pairer.add(lane, batch.origin, event, new_slice) {
+                    self.write(trace, zone);
+                }
+            }
         }
     }
 
-    fn innermost(&mut self, lane: LaneId, thread: ThreadId) -> Option<&mut Open> {
-        self.nests.get_mut(&(lane, thread))?.open.last_mut()
-    }
-
     fn append(&mut self, lane: LaneId, thread: ThreadId, more: &str) {
-        let Some(Open { text, .. }) = self.innermost(lane, thread) else {
+        let Some(Slice { text, .. }) = self.pairer.innermost(lane, thread) else {
             return;
         };
         if text.len() < MAX_TEXT_BYTES {
@@ -77,40 +67,47 @@ impl Zones {
         }
     }
 
-    fn end(&mut self, trace: &mut Trace, lane: LaneId, thread: ThreadId, time: Time) {
-        let Some(Nest { open, begun }) = self.nests.get_mut(&(lane, thread)) else {
-            return;
-        };
-        let Some(start) = open.last().map(|zone| zone.time) else {
-            return;
-        };
-        let end = time.max(start.saturating_add(1));
-        if *begun < open.len() && trace.scope.overlap(thread, start, end) == 0 {
-            open.pop();
+    fn write(&mut self, trace: &mut Trace, zone: PairedZone<Slice>) {
+        let PairedZone {
+            data: mut slice,
+            lane,
+            thread,
+            start,
+            end,
+            ..
+        } = zone;
+        let least_end = end.max(start.saturating_add(1));
+        if !slice.is_begun && trace.scope.overlap(thread, start, least_end) == 0 {
             return;
         }
         let track = trace.thread_track(thread);
-        for zone in &mut open[*begun..] {
-            let id = u64::from(zone.location.0) + 1;
-            if self.interned.insert(zone.location) {
-                intern(trace, zone.location, id);
+        let outer = self.pairer.open_zones(lane, thread);
+        let begun = outer.iter().rposition(|zone| zone.data.is_begun);
+        let outer = outer[begun.map_or(0, |index| index + 1)..].iter_mut();
+        let outer = outer.map(|zone| (zone.start, &mut zone.data));
+        for (start, slice) in outer.chain((!slice.is_begun).then_some((start, &mut slice))) {
+            let id = u64::from(slice.location.0) + 1;
+            if self.interned.insert(slice.location) {
+                intern(trace, slice.location, id);
             }
-            let name = zone.name.take();
+            let name = slice.name.take();
             let begin = name.map_or_else(|| message().number(NAME_IID, id), |it| named(&it));
-            let begin = begin.number(SOURCE_LOCATION_IID, id);
-            trace.event(track, Kind::Begin, zone.time, begin);
+            trace.event(
+                track,
+                Kind::Begin,
+                start,
+                begin.number(SOURCE_LOCATION_IID, id),
+            );
+            slice.is_begun = true;
         }
         let mut details = message();
-        if let Some(Open { name, text, .. }) = open.pop() {
-            if let Some(name) = name {
-                details = annotated(details, "name", &name);
-            }
-            if !text.is_empty() {
-                details = annotated(details, "text", &text);
-            }
+        if let Some(name) = slice.name {
+            details = annotated(details, "name", &name);
         }
-        *begun = open.len();
-        trace.event(track, Kind::End, time.max(start), details);
+        if !slice.text.is_empty() {
+            details = annotated(details, "text", &slice.text);
+        }
+        trace.event(track, Kind::End, end, details);
     }
 }
 

@@ -1,12 +1,11 @@
 //! Keeping the latest crashes, which outlive the chunks that they came in.
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::VecDeque;
 use std::sync::Arc;
 
 use foldhash::HashSet;
 
-use crate::chunk::{Chunk, Content, Head};
-use crate::codec::{Decoder, MAX_LIST_LEN, Position};
+use crate::codec::MAX_LIST_LEN;
 use crate::interner::{Entries, Entry, Key, Kind};
 use crate::*;
 
@@ -14,8 +13,6 @@ use crate::*;
 pub const MAX_CRASHES: usize = 1000;
 /// What the kept crashes and their stacks may take together. The latest is kept at any size.
 pub const MAX_CRASH_BYTES: u64 = 64 << 20;
-/// A client that goes on for more chunks than this after a crash has not died of it.
-const MAX_CHUNKS_AFTER_CRASH: usize = 32;
 
 #[derive(Clone)]
 struct Kept {
@@ -160,64 +157,5 @@ impl Recording {
             is_routine: matches!(entries.get(key), Some(Entry::Crash(it)) if it.is_routine()),
             _hold: Arc::new(hold),
         }
-    }
-
-    /// The zones that each thread was in, outermost first, as far as the process's client has
-    /// delivered them. Those of a fiber go to the thread that ran it. It reads only the last chunks.
-    pub fn zones_at_crash(&self, crash: &Crash) -> BTreeMap<ThreadId, Vec<OpenZone>> {
-        let mut state = LaneState::default();
-        let (chunks, tail) = self.last_words(crash);
-        let contents = chunks.iter().map(|chunk| chunk.content());
-        for (index, content) in contents.chain(tail.map(Some)).enumerate() {
-            let Some(content) = content else {
-                return BTreeMap::new();
-            };
-            let checkpoint = (index == 0).then_some(&content.checkpoint);
-            for columns in checkpoint.into_iter().chain([&content.events]) {
-                let decoder = Decoder::new(columns, Position::default());
-                let mut is_before = true;
-                for event in decoder.known_events() {
-                    is_before = event.time().map_or(is_before, |time| time <= crash.time);
-                    if is_before {
-                        state.apply(&event);
-                    }
-                }
-            }
-        }
-        let zones_of = |thread| {
-            let own = state.thread(thread)?;
-            let fiber = own.fiber.and_then(|entered| state.thread(entered.fiber));
-            let zones = (own.zones.iter()).chain(fiber.into_iter().flat_map(|it| &it.zones));
-            Some((thread, zones.cloned().collect()))
-        };
-        let threads = crash.threads.iter();
-        threads.filter_map(|it| zones_of(it.thread)).collect()
-    }
-
-    /// The chunks of the process's last client, from the one that the crash falls in, and its tail.
-    fn last_words(&self, crash: &Crash) -> (Vec<Arc<Chunk>>, Option<Content>) {
-        let mut lane = None;
-        let mut is_its = |head: &Head| {
-            matches!(head.source, Source::Client { process, .. } if process == crash.process)
-                && *lane.get_or_insert(head.lane) == head.lane
-        };
-        let store = self.store();
-        let tail = store.tails.values().rev().find(|tail| is_its(&tail.head));
-        let tail = tail.map(|tail| tail.content.clone());
-        let sealed = store
-            .chunk_buffer
-            .from(0)
-            .rev()
-            .filter(|it| is_its(&it.head));
-        let mut chunks: Vec<_> = sealed.take(MAX_CHUNKS_AFTER_CRASH).cloned().collect();
-        drop(store);
-        let starts_before = |head: &Head| head.events > 0 && head.start <= crash.time;
-        match chunks.iter().position(|chunk| starts_before(&chunk.head)) {
-            Some(first) => chunks.truncate(first + 1),
-            None if chunks.last().is_none_or(|it| it.head.first_event == 0) => {}
-            None => return (Vec::new(), None),
-        }
-        chunks.reverse();
-        (chunks, tail)
     }
 }

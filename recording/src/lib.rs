@@ -9,6 +9,7 @@ mod chunk_buffer;
 mod codec;
 mod compact_zone;
 mod crash;
+mod crash_zones;
 mod crashes;
 mod cursor;
 mod dictionary;

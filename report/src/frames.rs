@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use serde::Serialize;
-use tracyd_recording::{Batch, Event, FrameMark, LaneId, NameId, Origin, ProcessId, Source, Time};
+use tracyd_recording::{Batch, Event, FrameMark, LaneId, NameId, Origin, ProcessId, Time};
 
 use crate::histogram::Histogram;
 use crate::names::UNKNOWN;
@@ -23,7 +23,8 @@ pub struct FrameSet {
 }
 
 pub(crate) struct MarkedSet {
-    pub process: ProcessId,
+    /// `None` if the lane is not that of one process.
+    pub process: Option<ProcessId>,
     pub pid: u32,
     pub name: Arc<str>,
     pub lengths: Histogram,
@@ -54,18 +55,19 @@ impl Frames {
                 .range_mut((batch.lane, None)..=(batch.lane, Some(NameId(u32::MAX))));
             of_lane.for_each(|(_, set)| set.open_since = None);
         }
-        let (&Event::Frame { time, set, mark }, Source::Client { process, .. }) =
-            (event, batch.source)
-        else {
+        let Event::Frame { time, set, mark } = *event else {
             return None;
         };
-        if batch.is_synthetic() || !scope.has_process(process) {
+        let process = batch.source.process();
+        if batch.is_synthetic() || process.is_some_and(|it| !scope.has_process(it)) {
             return None;
         }
         let (key, recording) = ((batch.lane, set), scope.recording);
         let set = self.sets.entry(key).or_insert_with(|| MarkedSet {
             process,
-            pid: recording.process(process).map_or(0, |it| it.pid),
+            pid: process
+                .and_then(|it| recording.process(it))
+                .map_or(0, |it| it.pid),
             name: set.map_or(Arc::default(), |id| {
                 recording.name(id).unwrap_or(UNKNOWN.into())
             }),

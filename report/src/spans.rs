@@ -1,5 +1,7 @@
 //! Stretches of time on threads, such as all the instances of one zone.
 
+use std::cmp::Reverse;
+
 use foldhash::HashMap;
 use tracyd_recording::{Event, Recording, Source, ThreadId, Time};
 
@@ -63,25 +65,21 @@ impl Spans {
             mut by_owner,
             mut fiber_runs,
         } = Self::default();
+        let mut by_lane = HashMap::<_, Vec<Span>>::default();
         let mut named_zones = NamedZones::default();
         let wanted = named_zones.names.number(name.into());
-        let mut keep = |NamedZone {
-                            data: name,
-                            thread,
-                            start,
-                            end,
-                            ..
-                        }| {
-            if name == wanted {
-                let spans = by_owner.entry(thread).or_default();
-                while spans.pop_if(|inner| inner.end > start).is_some() {}
-                spans.push(Span { start, end });
+        let mut keep = |zone: NamedZone| {
+            if zone.data == wanted {
+                let spans = by_lane.entry((zone.thread, zone.lane)).or_default();
+                while spans.pop_if(|inner| inner.end > zone.start).is_some() {}
+                spans.push(Span {
+                    start: zone.start,
+                    end: zone.end,
+                });
             }
         };
         let mut entered = HashMap::default();
-        let cursor = recording
-            .cursor()
-            .only(|it| matches!(it, Source::Client { .. }));
+        let cursor = recording.cursor().only(Source::may_have_zones);
         read_all(cursor, |batch| {
             for event in &batch.events {
                 let (left, thread, end) = match *event {
@@ -109,6 +107,9 @@ impl Spans {
             .close_all(recording.end_time())
             .into_iter()
             .for_each(keep);
+        for ((thread, _), spans) in by_lane {
+            merge(by_owner.entry(thread).or_default(), spans);
+        }
         if by_owner.is_empty() {
             let others = named_zones
                 .names
@@ -147,4 +148,15 @@ impl Spans {
                 .for_each(|(run, part)| visit_owner(fibers[run], part));
         }
     }
+}
+
+/// Adds the spans of another lane, and leaves out each span that begins within an earlier one.
+fn merge(spans: &mut Vec<Span>, more: Vec<Span>) {
+    if spans.is_empty() {
+        *spans = more;
+        return;
+    }
+    spans.extend(more);
+    spans.sort_by_key(|span| (span.start, Reverse(span.end)));
+    spans.dedup_by(|later, earlier| later.start < earlier.end);
 }

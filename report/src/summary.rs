@@ -1,7 +1,7 @@
 //! The few lines that end a run.
 
 use tracyd_common::text::{counted, printable};
-use tracyd_recording::{Recording, Source};
+use tracyd_recording::Recording;
 
 use crate::report::HISTORY;
 use crate::{Report, Scope};
@@ -16,16 +16,16 @@ const NEGLIGIBLE_DIVISOR: u64 = 100;
 const FEW_SWITCHES: u64 = 10;
 
 /// Zones, GPU zones, frames and messages.
-type ClientCounts = [u64; 4];
+type ProgramCounts = [u64; 4];
 
 impl Report {
     /// Whole lines, safe to print on a terminal.
     ///
-    /// It takes no time for the events of Tracy clients, which it only counts.
+    /// It only counts zones, frames and messages, so that it need not read a program's own lanes.
     pub fn summary(recording: &Recording) -> String {
-        let cursor = (recording.cursor()).only(|source| !matches!(source, Source::Client { .. }));
+        let cursor = (recording.cursor()).only(|source| source.process().is_none());
         let totals = recording.totals();
-        let of_clients = [
+        let of_programs = [
             totals.zones,
             totals.gpu_zones,
             totals.frames,
@@ -35,15 +35,15 @@ impl Report {
         if let evicted @ 1.. = recording.evicted_events() {
             report.losses.insert(HISTORY, evicted);
         }
-        report.summarize(of_clients)
+        report.summarize(of_programs)
     }
 
-    fn summarize(&self, of_clients: ClientCounts) -> String {
+    fn summarize(&self, of_programs: ProgramCounts) -> String {
         let seconds = self.session.duration_ns as f64 / 1e9;
         let mut lines = match self.losses.get(HISTORY) {
             None => vec![format!(
                 "{seconds:.2} s: {}",
-                self.contents_with(of_clients)
+                self.contents_with(of_programs)
             )],
             Some(older) => {
                 let samples = counted(self.session.samples, "sample");
@@ -128,7 +128,7 @@ impl Report {
         ])
     }
 
-    fn contents_with(&self, [zones, gpu_zones, frames, messages]: ClientCounts) -> String {
+    fn contents_with(&self, [zones, gpu_zones, frames, messages]: ProgramCounts) -> String {
         let mut samples = counted(self.samples.total, "sample");
         if self.samples.total > 0 {
             let guessed = match self.samples.by_frame_pointers {

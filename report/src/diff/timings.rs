@@ -55,35 +55,30 @@ impl Timings {
         let (recording, mut found) = (scope.recording, Self::default());
         let (mut named_zones, mut zones) = (NamedZones::default(), Vec::<Instances>::new());
         let (mut frames, mut gpu_zones) = (Frames::default(), GpuZones::default());
-        read_all(
-            recording
-                .cursor()
-                .only(|it| matches!(it, Source::Client { .. })),
-            |batch| {
-                for event in &batch.events {
-                    if let Event::Gpu { context, event } = *event {
-                        gpu_zones.add(scope, (batch.lane, context), batch.origin, event);
-                    }
-                    frames.add(scope, batch, event);
-                    if let Some(zone) = named_zones.add(recording, batch.lane, batch.origin, event)
-                        && zone.has_begin
-                        && zone.has_end
-                        && scope.has_zone(zone.thread, zone.start, zone.end)
-                    {
-                        let thread = schedule.threads.get(&zone.thread);
-                        let [ready, blocked] = thread.map_or([0; 2], |it| {
-                            [&it.ready, &it.blocked].map(|it| it.between(zone.start, zone.end))
-                        });
-                        zones.resize_with(named_zones.names.texts.len(), Instances::default);
-                        let all = &mut zones[zone.data];
-                        all.lengths
-                            .add((zone.end - zone.start).saturating_sub(ready));
-                        add(&mut all.ready_ns, ready);
-                        add(&mut all.exposed_ns, blocked);
-                    }
+        read_all(recording.cursor().only(Source::may_have_zones), |batch| {
+            for event in &batch.events {
+                if let Event::Gpu { context, event } = *event {
+                    gpu_zones.add(scope, (batch.lane, context), batch.origin, event);
                 }
-            },
-        );
+                frames.add(scope, batch, event);
+                if let Some(zone) = named_zones.add(recording, batch.lane, batch.origin, event)
+                    && zone.has_begin
+                    && zone.has_end
+                    && scope.has_zone(zone.thread, zone.start, zone.end)
+                {
+                    let thread = schedule.threads.get(&zone.thread);
+                    let [ready, blocked] = thread.map_or([0; 2], |it| {
+                        [&it.ready, &it.blocked].map(|it| it.between(zone.start, zone.end))
+                    });
+                    zones.resize_with(named_zones.names.texts.len(), Instances::default);
+                    let all = &mut zones[zone.data];
+                    all.lengths
+                        .add((zone.end - zone.start).saturating_sub(ready));
+                    add(&mut all.ready_ns, ready);
+                    add(&mut all.exposed_ns, blocked);
+                }
+            }
+        });
 
         let mut insert = |measure, name, instances: Instances| {
             if instances.lengths.count > 0 {

@@ -25,20 +25,17 @@ impl MarkedFrames {
     pub fn find(scope: &Scope, name: Option<&str>) -> Result<Self, NoMatch> {
         let (mut frames, mut spans) = (Frames::default(), BTreeMap::new());
         let cursor = scope.recording.cursor();
-        read_all(
-            cursor.only(|it| matches!(it, Source::Client { .. })),
-            |batch| {
-                for event in &batch.events {
-                    if let Some((key, number, span)) = frames.add(scope, batch, event) {
-                        spans
-                            .entry(key)
-                            .or_insert((number, Vec::new()))
-                            .1
-                            .push(span);
-                    }
+        read_all(cursor.only(Source::may_have_zones), |batch| {
+            for event in &batch.events {
+                if let Some((key, number, span)) = frames.add(scope, batch, event) {
+                    spans
+                        .entry(key)
+                        .or_insert((number, Vec::new()))
+                        .1
+                        .push(span);
                 }
-            },
-        );
+            }
+        });
         let named = spans
             .into_iter()
             .map(|(key, spans)| (&frames.sets[&key], spans));
@@ -75,7 +72,7 @@ impl MarkedFrames {
 /// Tracy does not tell which thread marks a frame, but that thread is on a CPU at every mark.
 fn marking_thread(
     scope: &Scope,
-    process: ProcessId,
+    process: Option<ProcessId>,
     pid: u32,
     frames: &[Span],
 ) -> Option<ThreadId> {
@@ -101,7 +98,11 @@ fn marking_thread(
     };
     read_stretches(recording, |_| {}, on_stretch);
 
-    threads.retain(|&id, _| recording.thread(id).is_some_and(|it| it.process == process));
+    threads.retain(|&id, _| {
+        recording
+            .thread(id)
+            .is_some_and(|it| process.is_none_or(|own| it.process == own))
+    });
     let most = threads.values().map(|it| it.marks).max()?;
     // The kernel fails to report a few switches.
     threads.retain(|_, it| it.marks * 100 >= most * 97);

@@ -4,7 +4,7 @@ use std::mem;
 use std::sync::Arc;
 
 use foldhash::HashMap;
-use tracyd_recording::{Event, Recording, Source, ThreadId, Time};
+use tracyd_recording::{Event, LaneId, Recording, Source, ThreadId, Time};
 
 use crate::named_zones::{NamedZone, NamedZones};
 use crate::{Scope, WeightedStack, read_all};
@@ -32,12 +32,20 @@ pub(super) fn visit_stacks(scope: &Scope, mut visit: impl FnMut(WeightedStack, O
     label(waiting);
 }
 
+#[derive(Clone, Copy)]
+struct Label {
+    name: usize,
+    lane: LaneId,
+    start: Time,
+}
+
 struct Labels {
     /// The times and indices of each thread's or fiber's stacks, in order.
     moments: HashMap<ThreadId, Vec<(Time, usize)>>,
     /// The thread that each running fiber is on, and since when.
     hosts: HashMap<ThreadId, (ThreadId, Time)>,
-    zones: Vec<Option<usize>>,
+    /// The innermost zone so far around each stack.
+    zones: Vec<Option<Label>>,
 }
 
 impl Labels {
@@ -57,8 +65,7 @@ impl Labels {
         (labels.moments.values_mut()).for_each(|moments| moments.sort_unstable());
 
         let mut named_zones = NamedZones::default();
-        let is_client = |source| matches!(source, Source::Client { .. });
-        read_all(recording.cursor().only(is_client), |batch| {
+        read_all(recording.cursor().only(Source::may_have_zones), |batch| {
             for event in &batch.events {
                 if let Event::FiberEnter { time, thread, .. } | Event::FiberLeave { time, thread } =
                     *event
@@ -77,7 +84,7 @@ impl Labels {
         let still_open = named_zones.close_all(recording.end_time());
         still_open.into_iter().for_each(|zone| labels.close(zone));
         let names = named_zones.names.texts;
-        (labels.zones.into_iter()).map(move |zone| zone.map(|name| names[name].clone()))
+        (labels.zones.into_iter()).map(move |zone| zone.map(|label| names[label.name].clone()))
     }
 
     /// The fiber keeps the stacks of this run, for its zones that end in a later one.
@@ -89,7 +96,7 @@ impl Labels {
         }
     }
 
-    /// Inner zones close first, so the first label stays.
+    /// Within a lane, inner zones close first. Among lanes, the inner zone is the one that began later.
     fn close(&mut self, zone: NamedZone) {
         let own = between(&self.moments, zone.thread, zone.start, zone.end);
         let hosted = self
@@ -97,7 +104,14 @@ impl Labels {
             .get(&zone.thread)
             .map(|&(host, since)| between(&self.moments, host, since.max(zone.start), zone.end));
         for &(_, index) in own.iter().chain(hosted.unwrap_or_default()) {
-            self.zones[index].get_or_insert(zone.data);
+            let label = &mut self.zones[index];
+            if label.is_none_or(|it| it.lane != zone.lane && it.start < zone.start) {
+                *label = Some(Label {
+                    name: zone.data,
+                    lane: zone.lane,
+                    start: zone.start,
+                });
+            }
         }
     }
 }

@@ -1,13 +1,13 @@
 //! Crashes. Each is a message with a stack on every one of its threads. The viewer has room for one
 //! crash of its own kind, which goes to the first of the gravest.
 
+use std::cell::LazyCell;
 use std::collections::{BTreeSet, VecDeque};
 
 use nix::libc;
 use tracyd_protocol::Item;
 use tracyd_recording::{
     Crash, CrashId, Event, Hold, Killer, MAX_CRASHES, Recording, Severity, Source, ThreadStack,
-    Time,
 };
 use tracyd_report::{CrashReport, ThreadsReport};
 
@@ -148,15 +148,12 @@ fn select(thread: Option<&ThreadStack>, t: &mut Timeline) {
 /// A cursor closes the zones of a lane that stops short at its last event. Those of a process that
 /// crashed lasted until it did.
 pub fn prolong_zones(closing: &mut [Event], source: Source, recording: &Recording) {
-    let (Source::Client { process, .. }, [_, ..]) = (source, &closing) else {
-        return;
-    };
-    let crashes = recording.crashes();
-    let crash = crashes.iter().rfind(|crash| crash.process == process);
-    let crash_time: Time = crash.map_or(0, |crash| crash.time);
+    let crashes = LazyCell::new(|| recording.crashes());
     for event in closing {
-        if let Event::ZoneEnd { time, .. } | Event::FiberLeave { time, .. } = event {
-            *time = crash_time.max(*time);
+        if let Event::ZoneEnd { time, thread } | Event::FiberLeave { time, thread } = event {
+            let process = (source.process()).or_else(|| Some(recording.thread(*thread)?.process));
+            let crash = crashes.iter().rfind(|crash| Some(crash.process) == process);
+            *time = crash.map_or(*time, |crash| crash.time.max(*time));
         }
     }
 }

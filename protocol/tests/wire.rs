@@ -1,7 +1,23 @@
 //! The codec against itself, against bytes assembled by hand, and against noise. Stock clients and
 //! Tracy's capture tool check it in the end-to-end tests.
 
+use std::cell::RefCell;
+use std::collections::BTreeSet;
+
+use proptest::prelude::*;
+use proptest::test_runner::{Config, RngSeed, TestRunner};
 use tracyd_protocol::*;
+
+/// Makes a runner of so many cases, which are the same in every run.
+fn runner(cases: u32) -> TestRunner {
+    TestRunner::new(Config {
+        cases,
+        rng_seed: RngSeed::Fixed(1),
+        failure_persistence: None,
+        max_shrink_iters: 2000,
+        ..Config::default()
+    })
+}
 
 fn decode(version: Version, bytes: &[u8]) -> Result<Vec<Item<'_>>, DecodeError> {
     Decoder::new(version).items(bytes).collect()
@@ -15,13 +31,6 @@ fn encode(version: Version, items: &[Item]) -> Result<Vec<u8>, EncodeError> {
     Ok(bytes)
 }
 
-/// Bytes that are mostly 0, so that lengths are short enough to be met.
-fn sparse_noise(rng: &mut fastrand::Rng, len: usize) -> Vec<u8> {
-    (0..len)
-        .map(|_| if rng.u8(..3) == 0 { rng.u8(..64) } else { 0 })
-        .collect()
-}
-
 #[test]
 fn each_version_has_tracys_number_of_types() {
     let known = |version, tag| decode(version, &[tag]) != Err(DecodeError::UnknownTag(tag));
@@ -31,31 +40,32 @@ fn each_version_has_tracys_number_of_types() {
 
 #[test]
 fn every_item_of_every_version_survives_a_round_trip() {
-    let mut rng = fastrand::Rng::with_seed(1);
-    for version in Version::ALL {
-        let mut never_decoded = Vec::new();
-        for tag in 0..=255 {
-            let mut outcome = Ok(());
-            let mut decoded = 0;
-            for _ in 0..300 {
-                let bytes = [vec![tag], sparse_noise(&mut rng, 400)].concat();
-                match Decoder::new(version).items(&bytes).next().unwrap() {
-                    Ok(item) => {
-                        let again = encode(version, &[item]).unwrap();
-                        assert_eq!(again[0], tag, "{version}: {item:?}");
-                        assert_eq!(decode(version, &again), Ok(vec![item]), "{version}");
-                        assert!(
-                            again.len() == 1 || decode(version, &again[..again.len() - 1]).is_err()
-                        );
-                        decoded += 1;
-                    }
-                    Err(error) => outcome = Err(error),
-                }
-            }
-            if let (0, Err(DecodeError::Malformed(kind))) = (decoded, outcome) {
-                never_decoded.push(kind);
+    // Most bytes are 0, so that lengths are short enough to be met.
+    let noise = prop::collection::vec(prop_oneof![2 => Just(0), 1 => 0..64u8], 400);
+    let decoded = RefCell::new(BTreeSet::new());
+    let outcome = runner(300).run(&noise, |noise| {
+        for version in Version::ALL {
+            for tag in 0..=255 {
+                let bytes = [&[tag], &noise[..]].concat();
+                let Some(Ok(item)) = Decoder::new(version).items(&bytes).next() else {
+                    continue;
+                };
+                let again = encode(version, &[item]).unwrap();
+                assert_eq!(again[0], tag, "{version}: {item:?}");
+                assert_eq!(decode(version, &again), Ok(vec![item]), "{version}");
+                assert!(again.len() == 1 || decode(version, &again[..again.len() - 1]).is_err());
+                decoded.borrow_mut().insert((version.number(), tag));
             }
         }
+        Ok(())
+    });
+    outcome.unwrap();
+    for version in Version::ALL {
+        let tags = (0..=255).filter(|&tag| !decoded.borrow().contains(&(version.number(), tag)));
+        let never_decoded = Vec::from_iter(tags.filter_map(|tag| match decode(version, &[tag]) {
+            Err(DecodeError::Malformed(kind)) => Some(kind),
+            _ => None,
+        }));
         let internal = [
             Kind::ExternalNameMetadata,
             Kind::SymbolCodeMetadata,
@@ -153,7 +163,7 @@ fn script_frames_read_back() {
 #[test]
 fn items_never_span_frames() {
     let mut rng = fastrand::Rng::with_seed(2);
-    let text = sparse_noise(&mut rng, Encoder::MAX_DATA_SIZE);
+    let text = Vec::from_iter((0..Encoder::MAX_DATA_SIZE).map(|_| rng.u8(..64)));
     let items: Vec<_> = (0..12)
         .map(|id| Item::SourceCode {
             id,
@@ -213,14 +223,14 @@ fn bad_frames_are_refused() {
 
 #[test]
 fn noise_ends_in_at_most_one_error() {
-    let mut rng = fastrand::Rng::with_seed(4);
-    for _ in 0..20_000 {
-        let bytes: Vec<u8> = (0..rng.usize(..200))
-            .map(|_| [rng.u8(..132), 0x7f, 0xff][rng.usize(..3)])
-            .collect();
-        let mut decoder = Decoder::new(rng.choice(Version::ALL).unwrap());
-        assert!(decoder.items(&bytes).skip_while(Result::is_ok).count() <= 1);
-    }
+    let noise = prop::collection::vec(prop_oneof![0..132u8, Just(0x7f), Just(0xff)], 0..200);
+    let version = prop::sample::select(Version::ALL.to_vec());
+    let outcome = runner(10_000).run(&(version, noise), |(version, bytes)| {
+        let mut decoder = Decoder::new(version);
+        prop_assert!(decoder.items(&bytes).skip_while(Result::is_ok).count() <= 1);
+        Ok(())
+    });
+    outcome.unwrap();
 }
 
 #[test]
@@ -284,7 +294,18 @@ fn greetings_survive_a_round_trip() {
 
 #[test]
 fn zones_are_the_same_by_every_way_in_and_out_of_a_frame() {
-    let mut rng = fastrand::Rng::with_seed(1);
+    // The delays have every width, and the longer lists fill several frames.
+    let delay = (0..40u32, any::<u64>()).prop_map(|(bits, noise)| (noise % (2 << bits)) as i64 - 1);
+    let events = prop::collection::vec((delay, any::<Option<u64>>()), 1..100_000);
+    let outcome = runner(4).run(&events, |events| {
+        relay_zones(&events);
+        Ok(())
+    });
+    outcome.unwrap();
+}
+
+/// Sends each begin or end after its delay, passes them through a relay, and checks what arrives.
+fn relay_zones(events: &[(i64, Option<u64>)]) {
     for (version, compresses) in Version::ALL
         .into_iter()
         .zip([true, false].into_iter().cycle())
@@ -292,10 +313,8 @@ fn zones_are_the_same_by_every_way_in_and_out_of_a_frame() {
         let (mut writer, mut relay) = (FrameWriter::new(version), FrameWriter::new(version));
         relay.compresses = compresses;
         let (mut sent, mut time) = (Vec::new(), 0);
-        for _ in 0..100_000 {
-            let longest = 1 << rng.u32(..40);
-            time += rng.i64(-1..longest);
-            let location = rng.bool().then(|| rng.u64(..));
+        for &(delay, location) in events {
+            time += delay;
             writer.push_edge(time, location);
             sent.push(
                 location.map_or(Item::ZoneEnd { time }, |location| Item::ZoneBegin {

@@ -1,3 +1,5 @@
+//! How long ids last, and that equal content shares one.
+
 use std::time::Duration;
 
 use tracyd_recording::*;

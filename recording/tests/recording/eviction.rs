@@ -1,40 +1,52 @@
+//! What a full buffer drops, and how readers learn of it.
+
+use std::cell::Cell;
+
+use proptest::prelude::*;
 use tracyd_recording::*;
 
 use crate::program::{self, Program};
 use crate::reading::{Reading, is_subsequence};
+use crate::runner;
 
 const BUFFER: u64 = 48 << 10;
 
 #[test]
 fn an_overtaken_reader_gets_valid_lanes_and_an_exact_count_of_the_rest() {
-    for seed in 0..16 {
-        println!("seed {seed}");
-        let mut rng = fastrand::Rng::with_seed(seed);
+    let batches = prop::sample::select(vec![0, 0, 0, 0, 1, 1, 2, 30]);
+    let successor = prop::option::weighted(0.08, any::<u64>());
+    let steps = prop::collection::vec((0..2usize, 0..600usize, successor, batches), 1..80);
+    let overtaken = Cell::new(0);
+    let outcome = runner(16).run(&(any::<[u64; 2]>(), steps), |(seeds, steps)| {
         let recording = program::recording(BUFFER / 2);
-        let mut live = [0, 1].map(|it| Program::new(&recording, 2 * seed + it));
+        let mut live = seeds.map(|seed| Program::new(&recording, seed));
         let mut all = Vec::new();
         let mut reading = Reading::new(&recording);
-        for _ in 0..50 {
-            let program = &mut live[rng.usize(..2)];
-            program.run(rng.usize(..600));
-            if rng.u8(..12) == 0 {
-                let ended = std::mem::replace(program, Program::new(&recording, rng.u64(..)));
+        for (index, count, successor, batches) in steps {
+            let program = &mut live[index];
+            program.run(count);
+            if let Some(seed) = successor {
+                let ended = std::mem::replace(program, Program::new(&recording, seed));
                 all.push((ended.lane.id(), ended.sent));
             }
-            reading.read([0, 0, 0, 0, 1, 1, 2, 30][rng.usize(..8)]);
+            reading.read(batches);
         }
         all.extend(live.map(|program| (program.lane.id(), program.sent)));
         recording.finish().unwrap();
         reading.read(usize::MAX);
+        overtaken.set(overtaken.get() + u32::from(!reading.missed.is_empty()));
         for reading in [reading, Reading::all(&recording)] {
             let sent: usize = all.iter().map(|(_, sent)| sent.len()).sum();
             assert_eq!(reading.accounted(), sent);
-            assert_eq!(Vec::from_iter(reading.missed.keys()), [&Loss::History]);
+            assert!(reading.missed.keys().all(|&cause| cause == Loss::History));
             for (lane, sent) in &all {
                 assert!(is_subsequence(reading.recorded(*lane), sent));
             }
         }
-    }
+        Ok(())
+    });
+    outcome.unwrap();
+    assert!(overtaken.get() >= 8, "too few readers were overtaken");
 }
 
 pub fn flood(lane: &mut Lane, bytes: usize) {

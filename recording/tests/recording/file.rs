@@ -1,15 +1,20 @@
+//! Writing files, and opening them in any state.
+
+use std::cell::Cell;
 use std::fs::{self, File};
 use std::io::Write;
 use std::os::unix::fs::FileExt;
 use std::thread;
 use std::time::{Duration, Instant};
 
+use proptest::prelude::*;
 use tempfile::NamedTempFile;
 use tracyd_recording::*;
 
 use crate::eviction::flood;
 use crate::program::{self, Program, add_module, add_process, add_thread, symbol};
 use crate::reading::{Reading, is_subsequence};
+use crate::runner;
 
 const FIRST_RECORD: usize = 12;
 const RECORD_HEADER: usize = 20;
@@ -26,7 +31,7 @@ pub fn open(file: &NamedTempFile) -> Recording {
     Recording::open(file.reopen().unwrap()).unwrap()
 }
 
-fn open_bytes(bytes: &[u8]) -> Result<Recording, Error> {
+pub fn open_bytes(bytes: &[u8]) -> Result<Recording, Error> {
     let mut file = tempfile::tempfile().unwrap();
     file.write_all(bytes).unwrap();
     Recording::open(file)
@@ -203,7 +208,7 @@ fn records(bytes: &[u8]) -> Vec<(usize, usize)> {
     std::iter::successors(at(FIRST_RECORD), |&(_, end)| at(end)).collect()
 }
 
-fn mend_checksums(record: &mut [u8]) {
+pub fn mend_checksums(record: &mut [u8]) {
     let (header, payload) = record.split_at_mut(RECORD_HEADER);
     header[12..16].copy_from_slice(&crc32fast::hash(payload).to_le_bytes());
     let checksum = crc32fast::hash(&header[..16]);
@@ -292,26 +297,33 @@ fn events_that_cannot_be_decoded_give_a_warning() {
 fn damage_behind_mended_checksums_causes_no_panic() {
     let (bytes, _) = small_file();
     let records = records(&bytes);
-    let mut events = 0;
-    for seed in 0..3000 {
-        let (mut rng, mut bytes) = (fastrand::Rng::with_seed(seed), bytes.clone());
-        for _ in 0..3 {
-            let (start, end) = records[rng.usize(..records.len())];
-            // The start of a payload holds counts and lengths.
-            let reach = if rng.bool() { 16 } else { usize::MAX };
-            let offset = RECORD_HEADER + rng.usize(..reach.min(end - start - RECORD_HEADER));
-            bytes[start + offset] = [0, 0xff, rng.u8(..)][rng.usize(..3)];
+    // The start of a payload holds counts and lengths, so half of the changes go there.
+    let reach = prop::sample::select(vec![16, usize::MAX]);
+    let byte = prop_oneof![Just(0), Just(0xff), any::<u8>()];
+    let change = (
+        prop::sample::select(records),
+        reach,
+        any::<prop::sample::Index>(),
+        byte,
+    );
+    let events = Cell::new(0);
+    let outcome = runner(3000).run(&prop::collection::vec(change, 1..=3), |changes| {
+        let mut bytes = bytes.clone();
+        for ((start, end), reach, offset, byte) in changes {
+            let offset = RECORD_HEADER + offset.index(reach.min(end - start - RECORD_HEADER));
+            bytes[start + offset] = byte;
             mend_checksums(&mut bytes[start..end]);
         }
-        let Ok(opened) = open_bytes(&bytes) else {
-            continue;
-        };
-        let mut cursor = opened.cursor();
-        while let Next::Batch(batch) = cursor.next(Duration::ZERO) {
-            events += batch.events.len();
+        if let Ok(opened) = open_bytes(&bytes) {
+            let mut cursor = opened.cursor();
+            while let Next::Batch(batch) = cursor.next(Duration::ZERO) {
+                events.set(events.get() + batch.events.len());
+            }
         }
-    }
-    assert!(events > 100_000, "the damage left too little to read");
+        Ok(())
+    });
+    outcome.unwrap();
+    assert!(events.get() > 100_000, "the damage left too little to read");
 }
 
 #[test]
@@ -376,7 +388,7 @@ fn a_sample_with_a_deep_stack_takes_at_most_six_bytes() {
             tick * 100_000 + rng.u64(..10_000),
             thread,
             stack,
-            None,
+            Some(tick as u16 / 100 % 8),
         ));
         for (frame, _) in recording.take_unresolved_frames(Duration::ZERO) {
             recording.set_symbol(frame, symbol(&format!("function_{}", frame.0)));

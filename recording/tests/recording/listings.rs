@@ -1,3 +1,5 @@
+//! The machine code and source text of sampled functions.
+
 use std::sync::Arc;
 
 use tracyd_recording::*;

@@ -1,26 +1,29 @@
+//! What a lane is given, a cursor yields.
+
 use std::thread;
 use std::time::Duration;
 
+use proptest::prelude::*;
 use tracyd_recording::*;
 
 use crate::program::{self, Program};
 use crate::reading::Reading;
+use crate::runner;
 
 const DEADLINE: Duration = Duration::from_secs(60);
 
 #[test]
 fn a_live_reader_gets_every_event_once_and_in_order() {
-    for seed in 0..8 {
-        println!("seed {seed}");
-        let mut rng = fastrand::Rng::with_seed(seed);
+    let steps = prop::collection::vec((0..2usize, 0..300usize, 0..3usize), 1..160);
+    let outcome = runner(8).run(&(any::<[u64; 2]>(), steps), |(seeds, steps)| {
         let recording = program::recording(1 << 30);
         // This makes chunks small, so that the reader is often within one as it is sealed.
         (recording.stream_to(tempfile::tempfile().unwrap(), MIN_FILE_SIZE)).unwrap();
-        let mut programs = [0, 1].map(|it| Program::new(&recording, 2 * seed + it));
+        let mut programs = seeds.map(|seed| Program::new(&recording, seed));
         let mut reading = Reading::new(&recording);
-        for _ in 0..80 {
-            programs[rng.usize(..2)].run(rng.usize(..300));
-            reading.read(rng.usize(..3));
+        for (index, count, batches) in steps {
+            programs[index].run(count);
+            reading.read(batches);
         }
         reading.read(usize::MAX);
         for program in &programs {
@@ -31,7 +34,9 @@ fn a_live_reader_gets_every_event_once_and_in_order() {
         reading.read(usize::MAX);
         assert!(reading.finished);
         assert_eq!(reading.accounted() as u64, recording.totals().events);
-    }
+        Ok(())
+    });
+    outcome.unwrap();
 }
 
 #[test]

@@ -1,8 +1,12 @@
 //! Comparisons of simulated runs.
 
+use std::cell::RefCell;
+use std::collections::BTreeSet;
 use std::ops::Range;
 
 use fastrand::Rng;
+use proptest::prelude::{any, prop};
+use proptest::test_runner::{Config, RngSeed, TestRunner};
 use tracyd_report::{Basis, DEFAULT_NOISE_PERCENT, Diff, Measure, Run, Scope, Side, Verdict};
 
 use self::Step::*;
@@ -410,23 +414,30 @@ fn the_rest_of_the_program_corrects_for_the_machine_and_the_page_says_so() {
 
 #[test]
 fn each_figure_has_the_sign_of_its_times_and_a_verdict_is_beyond_its_noise() {
-    let mut random = Rng::with_seed(2);
-    let mut verdicts = std::collections::BTreeSet::new();
-    for count in [1, 5].repeat(10) {
-        let [before, after] = [(); 2].map(|()| {
-            let ms = [(); 3].map(|()| 100.0 + 900.0 * random.f64());
-            five(&mut random, ms, 1.0..1.5, 1.0..1.05)
-        });
+    let config = Config {
+        cases: 20,
+        rng_seed: RngSeed::Fixed(1),
+        failure_persistence: None,
+        ..Config::default()
+    };
+    let side = || (prop::array::uniform3(100.0..1000.0), any::<u64>());
+    let cases = (prop::sample::select(vec![1, 5]), [side(), side()]);
+    let verdicts = RefCell::new(BTreeSet::new());
+    let outcome = TestRunner::new(config).run(&cases, |(count, sides)| {
+        let [before, after] =
+            sides.map(|(ms, seed)| five(&mut Rng::with_seed(seed), ms, 1.0..1.5, 1.0..1.05));
         for it in compare_sides(&before[..count], &after[..count]).changes {
             let difference = it.after_ns as f64 - it.before_ns as f64;
             assert!(it.change_percent * difference >= 0.0, "{it:?}");
             assert!(it.measured_percent * difference >= 0.0, "{it:?}");
             let is_beyond = it.change_percent.abs() >= it.noise_percent;
             assert!(is_beyond || it.verdict == Verdict::Unclear, "{it:?}");
-            verdicts.insert(it.verdict);
+            verdicts.borrow_mut().insert(it.verdict);
         }
-    }
-    assert_eq!(verdicts.len(), 3);
+        Ok(())
+    });
+    outcome.unwrap();
+    assert_eq!(verdicts.borrow().len(), 3);
 }
 
 #[test]

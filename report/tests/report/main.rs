@@ -5,6 +5,7 @@ mod explain;
 mod limits;
 mod processes;
 mod rivals;
+mod sources;
 
 use serde_json::{Value, json};
 use tracyd_recording::*;

@@ -7,3 +7,4 @@ mod port;
 mod property;
 mod queries;
 mod samples;
+mod sources;

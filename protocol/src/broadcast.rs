@@ -5,7 +5,8 @@ use crate::wire::{Reader, field_text, fit_field, put};
 
 const FORMAT: u16 = 3;
 
-/// Sent to UDP port [`DEFAULT_PORT`](crate::DEFAULT_PORT). Viewers forget it after 4 seconds.
+/// A client's announcement, which is sent to UDP port [`DEFAULT_PORT`](crate::DEFAULT_PORT).
+/// Viewers forget it after 4 seconds.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Broadcast {
     pub port: u16,

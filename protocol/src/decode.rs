@@ -1,10 +1,10 @@
-//! From the bytes of a frame to items.
+//! Decodes the bytes of a frame into items.
 
 use crate::item::{FrameMarkKind, HwSampleKind, KeyedString, PlotValue};
 use crate::wire::{LENGTH16_BIAS, Reader, References, Width};
 use crate::{Item, Kind, MessageMetadata, RawZones, ScriptFrames, Version, ZoneRun};
 
-/// After any of these, the rest of the stream cannot be decoded.
+/// An item could not be decoded, so the rest of the stream cannot be either.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum DecodeError {
     #[error("item type {0} does not exist in this protocol version")]
@@ -72,7 +72,7 @@ impl Decoder {
         run.rest
     }
 
-    /// Takes all the edges off the front of `frame`.
+    /// Takes all the plain begins and ends of zones off the front of `frame`.
     #[inline]
     pub fn raw_zones<'a>(&mut self, frame: &mut &'a [u8]) -> RawZones<'a> {
         let mut run = self.zones(frame);

@@ -1,4 +1,4 @@
-//! From items to the bytes of a frame.
+//! Encodes items as the bytes of a frame.
 
 use crate::item::{FrameMarkKind, HwSampleKind, KeyedString, PlotValue};
 use crate::wire::{LENGTH16_BIAS, References, TIME32_BIAS, TIME64_BIAS, put};

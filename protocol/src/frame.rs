@@ -5,7 +5,8 @@ use lz4_flex::block;
 use crate::wire::{Reader, put};
 use crate::{EncodeError, Encoder, Item, RawZones, Version};
 
-/// The most bytes that a frame decodes to.
+/// The most bytes that a frame decodes to, as Tracy's buffers fix it. A larger frame is an error
+/// that ends the connection.
 pub const MAX_FRAME_SIZE: usize = 256 * 1024;
 /// LZ4's bound for [`MAX_FRAME_SIZE`], and the size of the viewer's buffer.
 const MAX_BLOCK_SIZE: usize = MAX_FRAME_SIZE + MAX_FRAME_SIZE / 255 + 16;
@@ -13,7 +14,7 @@ const MAX_BLOCK_SIZE: usize = MAX_FRAME_SIZE + MAX_FRAME_SIZE / 255 + 16;
 const DICTIONARY_SIZE: usize = 64 * 1024;
 const WINDOW_SIZE: usize = DICTIONARY_SIZE + 2 * MAX_FRAME_SIZE;
 
-/// After either of these, the rest of the stream cannot be decoded.
+/// A frame could not be read, so the rest of the stream cannot be decoded either.
 #[derive(Debug, thiserror::Error)]
 pub enum FrameError {
     #[error("a frame claims {0} bytes, and the protocol allows {MAX_BLOCK_SIZE}")]
@@ -96,7 +97,8 @@ impl FrameReader {
 /// [`output`](Self::output), and [`consume`](Self::consume) what was sent.
 #[derive(Clone)]
 pub struct FrameWriter {
-    /// Without it, frames are larger, and next to free for both ends.
+    /// Whether frames are compressed. Uncompressed frames are larger, but cost both ends next to
+    /// nothing.
     pub compresses: bool,
     encoder: Encoder,
     open: Vec<u8>,
@@ -144,7 +146,8 @@ impl FrameWriter {
         }
     }
 
-    /// They must be of this version, and the last item must be the edge that came before them.
+    /// Copies zones as they were sent. They must be of this version, and the last item must be the
+    /// begin or end that came before them.
     #[inline]
     pub fn push_zones(&mut self, zones: RawZones) {
         if self.open.len() + zones.bytes.len() > MAX_FRAME_SIZE {

@@ -17,7 +17,7 @@ pub struct Hello {
 impl Hello {
     pub const SIZE: usize = 12;
 
-    /// `None` if the peer is not a Tracy viewer.
+    /// Returns `None` if the peer is not a Tracy viewer.
     pub fn decode(bytes: &[u8; Self::SIZE]) -> Option<Self> {
         Some(Self {
             protocol: Reader(bytes.strip_prefix(&MAGIC)?).u32()?,
@@ -49,6 +49,7 @@ impl HandshakeStatus {
     }
 }
 
+/// The flags of a [`Welcome`] say how the client was built.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct WelcomeFlags(pub u8);
 
@@ -75,6 +76,7 @@ impl std::ops::BitOr for WelcomeFlags {
     }
 }
 
+/// Tracy's number for the instruction set of the client's machine.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct CpuArch(pub u8);
 
@@ -93,22 +95,22 @@ pub struct Welcome {
     pub init_end: i64,
     /// The cost of an event, in ticks. Only before protocol 76.
     pub delay: u64,
-    /// In ticks.
+    /// This is in ticks.
     pub resolution: u64,
     /// When the program started, in seconds since 1970.
     pub epoch: u64,
     /// When its executable was written, in seconds since 1970.
     pub exec_time: u64,
     pub pid: u64,
-    /// In nanoseconds; 0 without sampling.
+    /// The period is in nanoseconds, and is 0 without sampling.
     pub sampling_period: i64,
     pub flags: WelcomeFlags,
     pub cpu_arch: CpuArch,
     pub cpu_manufacturer: [u8; 12],
     pub cpu_id: u32,
-    /// Cut to 63 bytes on the wire.
+    /// The name is cut to 63 bytes on the wire.
     pub program_name: String,
-    /// Cut to 1,023 bytes on the wire.
+    /// The text is cut to 1,023 bytes on the wire.
     pub host_info: String,
 }
 
@@ -121,7 +123,7 @@ impl Welcome {
         }
     }
 
-    /// `None` if there are fewer than [`size`](Self::size) bytes.
+    /// Returns `None` if there are fewer than [`size`](Self::size) bytes.
     pub fn decode(version: Version, bytes: &[u8]) -> Option<Self> {
         let mut r = Reader(bytes);
         Some(Self {
@@ -172,14 +174,14 @@ impl Welcome {
 pub struct OnDemand {
     /// Main frames that ended before.
     pub frames: u64,
-    /// In ticks.
+    /// This is in ticks.
     pub current_time: i64,
 }
 
 impl OnDemand {
     pub const SIZE: usize = 16;
 
-    /// `None` if there are fewer than [`SIZE`](Self::SIZE) bytes.
+    /// Returns `None` if there are fewer than [`SIZE`](Self::SIZE) bytes.
     pub fn decode(bytes: &[u8]) -> Option<Self> {
         let mut r = Reader(bytes);
         Some(Self {

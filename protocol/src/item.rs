@@ -144,6 +144,7 @@ pub enum KeyedString {
     ExternalThreadName,
 }
 
+/// The kind of a frame mark says whether a frame begins, ends, or both.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum FrameMarkKind {
     Continuous,
@@ -151,6 +152,7 @@ pub enum FrameMarkKind {
     End,
 }
 
+/// The kind of a hardware sample is the counter that caused it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum HwSampleKind {
     CpuCycle,
@@ -161,6 +163,7 @@ pub enum HwSampleKind {
     BranchMiss,
 }
 
+/// A point of a plot, in the type in which it is sent.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum PlotValue {
     Int(i64),
@@ -198,7 +201,7 @@ impl MessageMetadata {
         self.0 >> 4
     }
 
-    /// Viewers assert this.
+    /// Whether both parts are in range. A viewer aborts if they are not.
     pub fn is_valid(self) -> bool {
         self.source() <= 1 && self.severity() <= 5
     }
@@ -217,7 +220,7 @@ pub struct ScriptFrame<'a> {
 pub struct ScriptFrames<'a>(pub(crate) &'a [u8]);
 
 impl<'a> ScriptFrames<'a> {
-    /// The most that a viewer takes.
+    /// A viewer takes at most this many frames in one list.
     pub const MAX: usize = 64;
 
     /// Writes into `buffer` as many of `frames` as one payload holds.

@@ -3,7 +3,8 @@
 use crate::Version;
 use crate::wire::Reader;
 
-/// Every query but `Terminate` and `Disconnect` must get exactly one answer.
+/// A query is a viewer's request to a client. Every query but `Terminate` and `Disconnect` must get
+/// exactly one answer.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[rustfmt::skip]
 pub enum Query {

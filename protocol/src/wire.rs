@@ -9,7 +9,7 @@ pub const TIME64_BIAS: i64 = TIME32_BIAS + (1 << 32);
 /// Where the 16-bit form of a packed string length starts.
 pub const LENGTH16_BIAS: usize = 1 << 8;
 
-/// Of a packed time.
+/// The width in which a packed time is sent.
 #[derive(Clone, Copy)]
 pub enum Width {
     Short,

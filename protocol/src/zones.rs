@@ -7,13 +7,13 @@ use crate::{Kind, Version};
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct ZoneEdge {
     pub time: i64,
-    /// `None` for an end.
+    /// This is `None` for an end.
     pub location: Option<u64>,
-    /// Of the [`ZoneValidation`](crate::Item::ZoneValidation) directly before it, or 0.
+    /// The id of the [`ZoneValidation`](crate::Item::ZoneValidation) directly before it, or 0.
     pub id: u32,
 }
 
-/// The edges at the front of a frame, up to its first other or malformed item.
+/// The plain begins and ends at the front of a frame, up to its first other or malformed item.
 ///
 /// It is small enough for registers, and a copy is a place to come back to.
 #[derive(Clone, Copy, Debug)]
@@ -23,7 +23,7 @@ pub struct ZoneRun<'a> {
     pub(crate) rest: &'a [u8],
 }
 
-/// Edges as they were sent, to be passed on without encoding them anew.
+/// Plain begins and ends as they were sent, to be passed on without encoding them anew.
 #[derive(Clone, Copy, Debug)]
 pub struct RawZones<'a> {
     pub(crate) bytes: &'a [u8],
@@ -31,7 +31,7 @@ pub struct RawZones<'a> {
 }
 
 impl ZoneRun<'_> {
-    /// The first edge, and the run behind it.
+    /// Returns the first begin or end, and the run that follows it.
     #[inline(always)]
     pub fn split_first(self) -> Option<(ZoneEdge, Self)> {
         let (mut reader, mut id) = (Reader(self.rest), 0);

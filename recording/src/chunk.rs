@@ -11,19 +11,22 @@ use crate::codec::{Columns, Decoder, Encoder, Field, structs};
 use crate::file::read_chunk;
 use crate::{Hold, LaneId, Source, Time};
 
-/// The most bytes that one compressed block may expand to.
+/// Bounds the memory that a file can claim for one block. A larger block counts as damaged, and is
+/// skipped with a warning.
 pub(crate) const MAX_BLOCK_BYTES: usize = 64 << 20;
 /// What the store spends on a chunk, beside its bytes.
 const CHUNK_OVERHEAD: u64 = 384;
 const COMPRESSION_LEVEL: i32 = 1;
 
-/// 0 is the level's own value. Short matches in a column are chance: they cost time, and save
-/// less than coding the single bytes does. Times repeat even less than fields.
+/// The zstd parameters for one kind of block, where 0 keeps the level's own value. Short matches in
+/// a column are chance: they cost time, and save less than coding the single bytes does. Times
+/// repeat even less than fields.
 type Tuning = [CParameter; 2];
 const FOR_ANYTHING: Tuning = [CParameter::MinMatch(0), CParameter::HashLog(0)];
 const FOR_FIELDS: Tuning = [CParameter::MinMatch(7), CParameter::HashLog(0)];
 const FOR_TIMES: Tuning = [CParameter::MinMatch(7), CParameter::HashLog(8)];
 
+/// The head says whose events a chunk holds, and which of them.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) struct Head {
     /// Its place among the chunks of all lanes, in the order that they were sealed.
@@ -48,6 +51,7 @@ impl Head {
     }
 }
 
+/// The content of a chunk is its checkpoint and its events, before compression.
 #[derive(Clone, Default)]
 pub(crate) struct Content {
     pub checkpoint: Columns,
@@ -79,7 +83,7 @@ impl Content {
     }
 }
 
-/// The length, then the bytes: compressed, unless that makes them no shorter.
+/// Writes the length and then the bytes, which are compressed unless that makes them no shorter.
 pub(crate) fn put_block(bytes: &[u8], out: &mut Encoder) {
     put_tuned_block(bytes, FOR_ANYTHING, out);
 }
@@ -111,13 +115,15 @@ pub(crate) fn take_block(input: &mut Decoder) -> Option<Vec<u8>> {
     (len <= MAX_BLOCK_BYTES).then(|| zstd::bulk::decompress(stored, len).ok())?
 }
 
+/// A chunk is a sealed, compressed stretch of one lane.
 pub(crate) struct Chunk {
     pub head: Head,
     pub body: Body,
-    /// Of dictionary entries that the lane added while it wrote this chunk.
+    /// The size of the dictionary entries that the lane added while it wrote this chunk.
     pub interned_bytes: u64,
 }
 
+/// The body says where a chunk's compressed bytes are kept.
 pub(crate) enum Body {
     Memory { bytes: Box<[u8]>, hold: Arc<Hold> },
     File { file: Arc<File>, offset: u64 },
@@ -131,7 +137,7 @@ impl Chunk {
         }
     }
 
-    /// `None` when it is damaged.
+    /// Returns `None` if the chunk is damaged.
     pub fn content(&self) -> Option<Content> {
         Content::expand(&mut Decoder::of(&self.compressed()?))
     }

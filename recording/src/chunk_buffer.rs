@@ -1,4 +1,4 @@
-//! Chunks in order, and the choice of which one goes when there are too many.
+//! Keeps chunks in order, and chooses which one to evict when there are too many.
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::sync::Arc;
@@ -25,7 +25,8 @@ struct BufferedChunk {
     weight: u64,
 }
 
-/// Evicts from the lane that takes most room, so a flood costs only its own history.
+/// A buffer of chunks that evicts from the lane that takes most room, so that a flood costs only
+/// its own history.
 #[derive(Default)]
 pub(crate) struct ChunkBuffer {
     chunks: BTreeMap<u64, Arc<Chunk>>,
@@ -34,7 +35,7 @@ pub(crate) struct ChunkBuffer {
     ended: BTreeMap<u64, LaneId>,
     ended_weight: u64,
     pub bytes: u64,
-    /// The bytes, and those of the dictionary entries that came with the chunks.
+    /// This is `bytes` plus the size of the dictionary entries that came with the chunks.
     pub weight: u64,
 }
 

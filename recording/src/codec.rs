@@ -1,4 +1,5 @@
-//! Values as bytes. Times go in a column of their own: they are noise, and the rest repeats.
+//! Encodes values as bytes. Times go in a column of their own, because they are noise and the other
+//! fields repeat.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -6,6 +7,7 @@ use std::sync::Arc;
 use crate::interner::Key;
 use crate::*;
 
+/// Encoded values, in two columns that are compressed apart.
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Columns {
     pub fields: Vec<u8>,
@@ -17,7 +19,7 @@ impl Columns {
         self.fields.len() + self.times.len()
     }
 
-    /// Room for about as much as `other` holds.
+    /// Makes empty columns with room for about as much as `other` holds.
     pub fn with_room_for(other: &Self) -> Self {
         let room = |bytes: &[u8]| Vec::with_capacity(bytes.len() + bytes.len() / 8);
         Self {
@@ -50,11 +52,12 @@ pub(crate) struct Position {
 
 const RECENT_KEYS: usize = 256;
 
+/// An encoder appends values to columns, and notes the ids that they refer to.
 pub(crate) struct Encoder {
     pub columns: Columns,
     /// The ids that were written, with most repeats left out.
     pub keys: Vec<Key>,
-    /// Of the last zone's begin or end.
+    /// The thread of the last begin or end of a zone, which the short forms refer to.
     pub zone_thread: Option<ThreadId>,
     previous_time: Time,
     recent_keys: [u64; RECENT_KEYS],
@@ -104,6 +107,7 @@ impl Encoder {
     }
 }
 
+/// A decoder reads values from columns. It is cheap to copy, so a copy is a place to return to.
 #[derive(Clone, Copy)]
 pub(crate) struct Decoder<'a> {
     fields: &'a [u8],
@@ -122,7 +126,7 @@ impl<'a> Decoder<'a> {
         }
     }
 
-    /// For values that have no time column.
+    /// Makes a decoder for values that have no time column.
     pub fn of(fields: &'a [u8]) -> Self {
         Self {
             fields,
@@ -219,7 +223,8 @@ fn unzigzag(value: u64) -> i64 {
     (value >> 1) as i64 ^ -((value & 1) as i64)
 }
 
-/// Every value takes at least one byte, so a count in hostile input cannot outrun the input.
+/// A field is a value that can be encoded. Every value takes at least one byte, so a count in
+/// hostile input cannot outrun the input.
 pub(crate) trait Field<'a>: Sized {
     fn put(&self, out: &mut Encoder);
     fn take(input: &mut Decoder<'a>) -> Option<Self>;
@@ -394,7 +399,8 @@ impl<'a, T: Field<'a>, E: Field<'a>> Field<'a> for Result<T, E> {
     }
 }
 
-/// The most items in one list, such as the frames of a stack.
+/// Bounds what a file can make a reader allocate for one list. A longer list counts as damage, so
+/// writers cut stacks, and the threads and modules of a crash, to this length.
 pub(crate) const MAX_LIST_LEN: usize = 1 << 16;
 
 macro_rules! lists {
@@ -449,7 +455,7 @@ macro_rules! field {
     };
 }
 
-/// The fields in order.
+/// Encodes a struct as its fields in order.
 macro_rules! structs {
     ($($type:ident { $($field:ident),* })*) => {$(
         impl $crate::codec::Field<'_> for $type {
@@ -464,8 +470,8 @@ macro_rules! structs {
 }
 pub(crate) use structs;
 
-/// A tag byte, then the variant's fields in order. Tags and order are part of the file format.
-/// A variant after `|` stands for every unknown tag, so later variants must have no fields.
+/// Encodes an enum as a tag byte and then the variant's fields. Tags and order are part of the file
+/// format. A variant after `|` stands for every unknown tag, so later variants must have no fields.
 macro_rules! enums {
     ($trait:ident<$life:lifetime>; $($type:ty $(| $fallback:ident)? { $($tag:literal $variant:ident $({ $($field:ident),* })?),* $(,)? })*) => {$(
         impl<$life> $trait<$life> for $type {

@@ -14,7 +14,7 @@ const FIRST_BEGIN_AT: u8 = 64;
 #[derive(Clone, Copy, Debug)]
 pub struct CompactZoneEvent {
     pub time: Time,
-    /// `None` for an end.
+    /// This is `None` for an end.
     pub location: Option<LocationId>,
 }
 
@@ -39,7 +39,7 @@ impl Decoder<'_> {
         self.rest().first() >= Some(&END)
     }
 
-    /// The next event, if it has a short form, and the decoder behind it.
+    /// Returns the next event if it has a short form, and a decoder of what follows it.
     #[inline(always)]
     pub fn split_edge(mut self) -> Option<(CompactZoneEvent, Self)> {
         let location = match self.tag()? {
@@ -54,7 +54,7 @@ impl Decoder<'_> {
 }
 
 impl Encoder {
-    /// Of `zone_thread`.
+    /// Writes a begin or an end that belongs to `zone_thread`.
     #[inline(always)]
     pub fn edge(&mut self, edge: CompactZoneEvent) {
         self.time(edge.time);

@@ -2,9 +2,10 @@
 
 use crate::{ModuleId, ProcessId, StackId, TaskState, ThreadId, Time};
 
+/// A crash describes the death of one process, with the stacks of all its threads.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Crash {
-    /// Of the fault or the fatal signal.
+    /// The time of the fault or of the fatal signal.
     pub time: Time,
     pub process: ProcessId,
     /// The true cause, also when a handler then ended the process in some other way.
@@ -17,11 +18,11 @@ pub struct Crash {
     /// `None` for a fault, and for a signal that the process sent itself.
     pub killer: Option<Killer>,
     pub ending: Ending,
-    /// Of the crashed thread at the fault, by name.
+    /// The crashed thread's registers at the fault, by name.
     pub registers: Vec<(String, u64)>,
     /// At most one is marked as crashed.
     pub threads: Vec<ThreadStack>,
-    /// With the address at which each one's offset 0 lay.
+    /// Each module comes with the address at which its offset 0 lay.
     pub modules: Vec<(ModuleId, u64)>,
 }
 
@@ -39,6 +40,7 @@ impl Crash {
     }
 }
 
+/// A diagnosis is the likely cause of a fault, as far as its address shows one.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Diagnosis {
     NullPointer,
@@ -47,6 +49,7 @@ pub enum Diagnosis {
     StackOverflow,
 }
 
+/// The killer is whoever sent the fatal signal.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Killer {
     /// `pid` is 0 outside tracyd's pid namespace. `name` is empty where it is not to be shown.
@@ -56,10 +59,11 @@ pub enum Killer {
         name: String,
     },
     OutOfMemory,
-    /// As for a terminal's Ctrl-C, a timer or a resource limit.
+    /// The kernel sent it, as for a terminal's Ctrl-C, a timer or a resource limit.
     Kernel,
 }
 
+/// The ending says what finally became of a crashed process.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Ending {
     /// The signal that it died of in the end, which a handler may have raised.
@@ -94,6 +98,7 @@ pub enum NoStack {
     Moving,
 }
 
+/// A thread is blocked on this pthread mutex.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct MutexWait {
     /// The address of the pthread mutex.

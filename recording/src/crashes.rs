@@ -1,4 +1,4 @@
-//! Keeping the latest crashes, which outlive the chunks that they came in.
+//! Records crashes, which outlive the chunks that they came in.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -9,9 +9,11 @@ use crate::codec::MAX_LIST_LEN;
 use crate::interner::{Entries, Entry, Key, Kind};
 use crate::*;
 
-/// Older crashes count only in [`Totals::crashes`].
+/// Bounds the crashes that a session keeps. Past it, routine deaths make room first and then the
+/// oldest crashes, which count only in [`Totals::crashes`].
 pub const MAX_CRASHES: usize = 1000;
-/// What the kept crashes and their stacks may take together. The latest is kept at any size.
+/// Bounds the memory of the kept crashes and their stacks, as [`MAX_CRASHES`] does their number.
+/// The latest is kept at any size.
 pub const MAX_CRASH_BYTES: u64 = 64 << 20;
 
 #[derive(Clone)]
@@ -22,7 +24,7 @@ struct Kept {
     _hold: Arc<Hold>,
 }
 
-/// The oldest first.
+/// The crashes that a recording keeps, oldest first.
 #[derive(Clone, Default)]
 pub(crate) struct KeptCrashes {
     crashes: VecDeque<Kept>,
@@ -77,7 +79,7 @@ impl Crash {
     }
 }
 
-/// Of a crash and the entries that it names.
+/// Returns the size of a crash and of the entries that it names.
 fn weigh(entries: &Entries, crash: Key) -> u64 {
     let mut keys = HashSet::from_iter([crash]);
     if let Some(entry) = entries.get(crash) {
@@ -115,14 +117,14 @@ impl Lane {
 }
 
 impl Recording {
-    /// Up to [`MAX_CRASHES`], oldest first, also when the history around them has gone. Routine
-    /// deaths make room first, and then the oldest crashes.
+    /// Returns up to [`MAX_CRASHES`] crashes, oldest first, also when the history around them has
+    /// gone.
     pub fn crashes(&self) -> Vec<Arc<Crash>> {
         let crash = |id| self.crash(id);
         self.crash_ids().into_iter().filter_map(crash).collect()
     }
 
-    /// Those of [`crashes`](Self::crashes). Ids rise from one crash to the next.
+    /// Returns the ids of [`crashes`](Self::crashes). Ids rise from one crash to the next.
     pub fn crash_ids(&self) -> Vec<CrashId> {
         let store = self.store();
         store.crashes.keys().map(|key| CrashId(key.id)).collect()

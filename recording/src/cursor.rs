@@ -12,13 +12,15 @@ use crate::envelope::{Decoded, Skipped};
 use crate::store::{Store, Tail};
 use crate::*;
 
-/// Small enough for a batch to stay in the processor's cache.
+/// A batch has at most this many events, so that it stays in the processor's cache.
 const BATCH_EVENTS: u64 = 512;
-/// The most that a cursor tracks as open over all lanes. Past it, chunks count as damaged.
+/// Bounds the memory that a file can claim for open zones and locks, over all lanes. Past it,
+/// chunks count as damaged, and are skipped with a warning.
 const MAX_CURSOR_BYTES: usize = 512 << 20;
-/// Carries the loss of lanes of which nothing is left. No source writes it.
+/// This lane carries the count of the events of lanes that were evicted whole. No source writes it.
 pub const VANISHED_LANES: LaneId = LaneId(0);
 
+/// This is what a cursor yields when it is asked for more events.
 pub enum Next<'a> {
     Batch(Batch<'a>),
     /// Nothing new came within the time-out.
@@ -43,6 +45,7 @@ impl Batch<'_> {
     }
 }
 
+/// The origin says whether a batch was recorded, or why the cursor made it up.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Origin {
     Recorded,
@@ -65,29 +68,30 @@ pub struct Cursor {
     recording: Recording,
     wants: Option<Box<dyn Fn(Source) -> bool + Send>>,
     lanes: BTreeMap<LaneId, Reader>,
-    /// Of the lanes' states together.
+    /// The size of all the lanes' states together.
     state_bytes: usize,
     steps: VecDeque<Step>,
-    /// The run of the last batch, which that batch borrows.
+    /// The last batch borrows its events from this run.
     run: Run,
     next_sequence: u64,
-    /// Tails take turns, so that a busy one cannot hide the others.
+    /// The lanes' unsealed chunks take turns, so that a busy lane cannot hide the others.
     last_tail: LaneId,
-    /// As in [`Store`], but only as far as this cursor has accounted for them.
+    /// These two follow the counts in [`Store`], as far as this cursor has accounted for them.
     ended_events: u64,
     vanished_lanes: u64,
 }
 
+/// A cursor's progress on one lane.
 struct Reader {
     source: Source,
     state: LaneState,
     /// How many of the lane's events have been yielded or counted as lost.
     next_event: u64,
-    /// Where that is within its chunk.
+    /// The position of the next event within its chunk.
     position: Position,
-    /// Why events do not fit, if some turn out not to.
+    /// The cause under which events are counted if they do not fit `state`.
     cause: Loss,
-    /// For the ids in `state`.
+    /// This keeps the ids in `state` valid.
     hold: Option<Arc<Hold>>,
 }
 
@@ -98,6 +102,7 @@ enum Step {
     End(LaneId),
 }
 
+/// Encoded events of one lane that are still to be yielded.
 struct Run {
     lane: LaneId,
     source: Source,
@@ -105,7 +110,7 @@ struct Run {
     columns: Columns,
     position: Position,
     remaining: u64,
-    /// Of recorded events that could not be decoded or did not fit.
+    /// How many recorded events could not be decoded or did not fit.
     dropped: u64,
     skipped: Skipped,
     _hold: Option<Arc<Hold>>,
@@ -282,7 +287,8 @@ impl Cursor {
         time.max(self.recording.info().start)
     }
 
-    /// `content` has the events that the lane's reader has not seen.
+    /// Queues a chunk's events, after a gap and a checkpoint if events are missing before them.
+    /// `content` has only the events that the cursor has not seen.
     fn read(&mut self, head: Head, content: Content, hold: Option<Arc<Hold>>) {
         let Head { lane, source, .. } = head;
         let time = self.loss_time(head.start);

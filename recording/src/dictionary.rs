@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-/// Nanoseconds on CLOCK_MONOTONIC.
+/// A time is in nanoseconds on `CLOCK_MONOTONIC`.
 pub type Time = u64;
 
 macro_rules! ids {
@@ -38,7 +38,7 @@ pub struct SessionInfo {
     pub start: Time,
     /// The earliest time that any event may have: when the oldest process started.
     pub origin: Time,
-    /// `start` as nanoseconds since 1970.
+    /// This is `start` in nanoseconds since 1970.
     pub start_unix_ns: u64,
     pub sampling_period_ns: u64,
     /// A description of the machine, in lines such as `OS: Linux 6.1` and `Host: build-3`.
@@ -77,6 +77,7 @@ impl Arch {
     };
 }
 
+/// A logical CPU, with its place in the machine's topology.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Cpu {
     pub id: u32,
@@ -146,20 +147,24 @@ impl Process {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Thread {
     pub process: ProcessId,
-    /// As tracyd's pid namespace sees it; 0 for a fiber, or a task outside that namespace.
+    /// The id in tracyd's pid namespace. It is 0 for a fiber, and for a task outside that
+    /// namespace.
     pub tid: u32,
     pub name: Arc<str>,
     pub kind: ThreadKind,
 }
 
+/// The kind says whether a thread belongs to the session, or is a fiber.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum ThreadKind {
     Profiled,
-    /// Outside the session, and seen only where it wakes a profiled thread or competes with one.
+    /// The thread is outside the session, and is seen only where it wakes a profiled thread or
+    /// competes with one.
     Foreign,
     Fiber,
 }
 
+/// A module is a binary, a library or another range of code that frames lie in.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Module {
     pub path: Arc<str>,
@@ -167,6 +172,7 @@ pub struct Module {
     pub kind: ModuleKind,
 }
 
+/// The kind of a module says what the offsets of its frames mean.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum ModuleKind {
     /// Offsets are the ELF file's virtual addresses.
@@ -196,7 +202,7 @@ pub struct Symbol {
     pub frames: Vec<SourceFrame>,
 }
 
-/// An unknown file is empty, and an unknown line 0.
+/// A function with a place in its source. An unknown file is empty, and an unknown line is 0.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct SourceFrame {
     pub function: Arc<str>,
@@ -204,6 +210,7 @@ pub struct SourceFrame {
     pub line: u32,
 }
 
+/// A call stack, with the reason why it ends where it does.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Stack {
     /// Innermost first. Empty when not even the leaf is known.
@@ -239,15 +246,15 @@ impl StackEnd {
     }
 }
 
-/// A place in a program's source, as its Tracy client names it.
+/// A place in a program's source at which a zone or a lock is declared.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Location {
-    /// Empty when the zone goes by its function.
+    /// This is empty when the zone goes by its function.
     pub name: Arc<str>,
     pub function: Arc<str>,
     pub file: Arc<str>,
     pub line: u32,
-    /// 0xRRGGBB, or 0 for none.
+    /// The colour is 0xRRGGBB, or 0 for none.
     pub color: u32,
 }
 

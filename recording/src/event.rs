@@ -2,7 +2,8 @@
 
 use crate::{CrashId, LocationId, NameId, ProcessId, StackId, ThreadId, Time};
 
-/// Where a zone's `thread` is asked for, it is the fiber while the thread runs one.
+/// An event is one thing that happened in a session. While a thread runs a fiber, the `thread` of
+/// its zones is that fiber.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Event<'a> {
     /// The thread's stack at one moment. `kind` says what it measures, and in which unit `weight`
@@ -55,7 +56,8 @@ pub enum Event<'a> {
         time: Time,
         cpu: u16,
     },
-    /// Where a thread blocked: follows its switch, at the same time. It stands for `weight` waits.
+    /// The stack at which a thread blocked. It follows the thread's switch, at the same time, and
+    /// stands for `weight` waits.
     WaitStack {
         time: Time,
         thread: ThreadId,
@@ -74,7 +76,7 @@ pub enum Event<'a> {
         process: ProcessId,
         status: i32,
     },
-    /// Made by [`Lane::push_crash`](crate::Lane::push_crash). It may follow later events.
+    /// [`Lane::push_crash`](crate::Lane::push_crash) makes this event. It may follow later events.
     Crash {
         time: Time,
         crash: CrashId,
@@ -244,6 +246,7 @@ pub enum TaskState {
     Dead,
 }
 
+/// A frame mark says whether a frame begins, ends, or both.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum FrameMark {
     /// Ends one frame of a continuous set and begins the next.
@@ -252,6 +255,7 @@ pub enum FrameMark {
     End,
 }
 
+/// The severity is the level of a message.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Severity {
     Trace,
@@ -262,6 +266,7 @@ pub enum Severity {
     Fatal,
 }
 
+/// A lock event is one thing that happened to a lock.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum LockEvent<'a> {
     Announce {
@@ -296,6 +301,7 @@ pub enum LockEvent<'a> {
     },
 }
 
+/// A memory event is an allocation or a free in one of a program's pools.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum MemoryEvent {
     Alloc {
@@ -309,7 +315,8 @@ pub enum MemoryEvent {
     Discard,
 }
 
-/// `gpu_time` is in the context's own ticks.
+/// A GPU event is one thing that happened on a GPU context. `gpu_time` is in the context's own
+/// ticks.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum GpuEvent<'a> {
     /// `thread` is set for a context that is bound to one, as OpenGL's is. `api` is Tracy's number.
@@ -362,9 +369,10 @@ pub enum GpuEvent<'a> {
     },
 }
 
+/// A loss is the cause for which events are missing.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub enum Loss {
-    /// The kernel's buffer for these was full.
+    /// For this cause and the next four, the kernel's ring buffer was full.
     Samples,
     Switches,
     WaitStacks,

@@ -14,6 +14,8 @@ use crate::*;
 /// What the tables spend on an entry, beside its text and lists.
 const ENTRY_OVERHEAD: usize = 192;
 
+/// The kind of a dictionary entry. Each kind has ids of its own, and its number is its tag in a
+/// file.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub(crate) enum Kind {
     Process,
@@ -62,6 +64,7 @@ keys!(
     LocationId Location, NameId Name, CrashId Crash, ListingId Listing, SourceFileId SourceFile
 );
 
+/// An entry is the value that an id stands for.
 #[derive(Clone)]
 pub(crate) enum Entry {
     Process(Process),
@@ -205,6 +208,7 @@ struct Slot {
     holders: u64,
 }
 
+/// The dictionary's entries, with the indexes that find them by content.
 #[derive(Default)]
 pub(crate) struct Entries {
     slots: HashMap<Key, Slot>,
@@ -214,12 +218,13 @@ pub(crate) struct Entries {
     names: HashMap<Arc<str>, Key>,
     pub listings: ListingIndex,
     last_ids: [u32; Kind::SourceFile as usize + 1],
-    /// Those that their creator has not yet released.
+    /// The entries that their creator has not yet released.
     owned: HashSet<Key>,
     unresolved: BTreeSet<FrameId>,
     /// Frames whose symbol stands in for a better one.
     pub interim: HashSet<FrameId>,
-    /// While a file is written: the entries that changed since it last looked, each held once.
+    /// While a file is written, these are the entries that changed since its writer last looked.
+    /// Each is held once.
     pub changed: Option<HashSet<Key>>,
     pub bytes: u64,
 }
@@ -253,7 +258,7 @@ impl Entries {
         self.slots.keys().copied().collect()
     }
 
-    /// Adds or replaces an entry of a file, for good.
+    /// Adds or replaces an entry that was read from a file. Such an entry is never dropped.
     pub fn load(&mut self, id: u32, entry: Entry) {
         let (kind, holders) = (entry.kind(), u64::MAX / 2);
         if let Entry::Frame(.., Some(listing)) = entry {
@@ -382,6 +387,7 @@ impl Entries {
     }
 }
 
+/// The interner is the dictionary behind its lock.
 #[derive(Default)]
 pub(crate) struct Interner {
     entries: Mutex<Entries>,

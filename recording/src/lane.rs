@@ -15,12 +15,15 @@ use crate::*;
 
 /// With the delay of a flush and of the write, a killed daemon loses under a second.
 const MAX_CHUNK_AGE: Duration = Duration::from_millis(800);
-/// The most bytes of text or pixels in one event.
+/// Keeps the text or pixels of one event within a block. A larger event is dropped, and counted as
+/// [`Loss::ClientEvents`].
 pub const MAX_EVENT_BYTES: usize = 16 << 20;
-/// An edge takes up to 16 bytes, so a run overfills a chunk by a sixteenth at most.
+/// A compact zone event takes up to 16 bytes, so a run of them overfills a chunk by a sixteenth at
+/// most.
 const RUNS_PER_CHUNK: usize = 256;
 const MAX_CACHE_BYTES: u64 = 8 << 20;
-/// Of the names and places that a program can make a lane keep for its whole life.
+/// Bounds the names and locations that a program can make a lane keep for its whole life. Past it,
+/// the `try_` methods refuse new ones.
 const MAX_LASTING_BYTES: u64 = 32 << 20;
 const MAX_CACHE_AGE: Duration = Duration::from_secs(60);
 
@@ -39,7 +42,7 @@ pub struct Lane {
     recording: Recording,
     state: LaneState,
     draft: Draft,
-    /// Of what has not been published.
+    /// These count only what has not been published yet.
     totals: Totals,
     faults: Vec<FaultTotal>,
     refused: u64,
@@ -49,7 +52,7 @@ pub struct Lane {
     previous_cache: Option<KeySet>,
 }
 
-/// Holds each id once.
+/// A set of ids, each of which is held once.
 struct KeySet {
     keys: HashSet<Key>,
     hold: Arc<Hold>,
@@ -234,11 +237,10 @@ impl Lane {
         true
     }
 
-    /// Appends the edges that `next` gives on one thread, at a fraction of the cost of
+    /// Appends the begins and ends that `next` gives on one thread, at a fraction of the cost of
     /// [`push`](Self::push). `next` learns the thread's depth and its last time, and must end no
-    /// zone at depth 0.
-    ///
-    /// It may stop asking at any time, and never asks unless the last zone was this thread's.
+    /// zone at depth 0. The lane may stop asking at any time, and never asks unless the last zone
+    /// was this thread's.
     #[inline(always)]
     pub fn push_edges(
         &mut self,
@@ -295,7 +297,7 @@ impl Lane {
         self.cache.stacks.get(&end)?.get(frames).copied()
     }
 
-    /// `frames` are innermost first.
+    /// Returns the id of a stack, whose `frames` are innermost first.
     pub fn intern_stack(&mut self, frames: &[Frame], end: StackEnd) -> StackId {
         if let Some(id) = self.recent_stack(frames, end) {
             return id;
@@ -308,12 +310,12 @@ impl Lane {
         id
     }
 
-    /// For a place that the source caches, such as a static zone's.
+    /// Interns a location that the source caches, such as a static zone's.
     pub fn intern_location(&mut self, location: &Location) -> LocationId {
         self.intern(true, |entries| entries.intern_location(location))
     }
 
-    /// For a place that the program makes up as it runs, of which there may be no end.
+    /// Interns a location that the program makes up as it runs, of which there may be any number.
     pub fn intern_transient_location(&mut self, location: &Location) -> LocationId {
         if let Some(&id) = self.cache.locations.get(location) {
             return id;
@@ -327,12 +329,13 @@ impl Lane {
         self.intern(true, |entries| entries.intern_name(name))
     }
 
-    /// For a place that the program chose. `None` for a new one when the lane keeps too many.
+    /// Interns a location that the program chose. Returns `None` for a new one when the lane keeps
+    /// too many.
     pub fn try_intern_location(&mut self, location: &Location) -> Option<LocationId> {
         self.intern_if_room(|entries| entries.intern_location(location))
     }
 
-    /// The same, for a name.
+    /// Does for a name what [`try_intern_location`](Self::try_intern_location) does for a location.
     pub fn try_intern_name(&mut self, name: &str) -> Option<NameId> {
         self.intern_if_room(|entries| entries.intern_name(name))
     }
@@ -351,7 +354,7 @@ impl Lane {
         Some(id)
     }
 
-    /// A frame of a [`ModuleKind::Script`] module, already named, to put in a stack.
+    /// Returns a named frame of a [`ModuleKind::Script`] module, to put in a stack.
     pub fn script_frame(&mut self, module: ModuleId, source: &SourceFrame) -> Frame {
         let offset = u64::from(foldhash::quality::FixedState::default().hash_one(source) as u32);
         let mut frame = Frame { module, offset };

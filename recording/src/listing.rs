@@ -11,10 +11,12 @@ use crate::codec::{Decoder, Encoder, Field, MAX_LIST_LEN, structs};
 use crate::interner::{Entries, Entry, Key};
 use crate::*;
 
-/// No viewer asks for a larger function.
+/// No viewer asks for the code of a larger function, so such a function gets no listing.
 pub const MAX_LISTING_CODE: u64 = 128 << 10;
 /// Listings may take this part of the buffer, and source text as much again.
 const BUFFER_DIVISOR: u64 = 16;
+/// Caps the share of listings, and that of source text, in a large buffer. What finds no room is
+/// counted as [`Loss::Listings`].
 const MAX_SHARE_BYTES: u64 = 32 << 20;
 const MAX_INLINE_DEPTH: usize = 256;
 
@@ -26,7 +28,7 @@ pub struct Listing {
     code: Blob,
     texts: Vec<Arc<str>>,
     places: Vec<Place>,
-    /// By offset. One within the function holds until the next.
+    /// The rows are ordered by offset. A row within the function holds until the next.
     rows: Vec<Row>,
     files: Vec<SourceFileId>,
 }
@@ -48,6 +50,7 @@ struct Row {
     place: Option<u32>,
 }
 
+/// The text of a source file that a listing refers to.
 #[derive(Clone, Debug, PartialEq)]
 pub struct SourceFile {
     pub(crate) path: Arc<str>,
@@ -108,7 +111,7 @@ impl Listing {
 }
 
 impl SourceFile {
-    /// `None` when the file had changed since the program was built.
+    /// Returns `None` if the file had changed since the program was built.
     pub fn text(&self) -> Option<&[u8]> {
         self.text.as_ref().map(|text| &*text.0)
     }
@@ -118,6 +121,7 @@ impl SourceFile {
     }
 }
 
+/// A builder collects the names at a function's instructions into a [`Listing`].
 pub struct ListingBuilder {
     listing: Listing,
     texts: HashMap<Arc<str>, u32>,
@@ -201,7 +205,7 @@ fn index_of<T: Clone + Eq + std::hash::Hash>(
     })
 }
 
-/// Finds listings and source files by what they show, and weighs them.
+/// An index that finds listings and source files by what they show, and adds up their sizes.
 #[derive(Default)]
 pub(crate) struct ListingIndex {
     functions: HashMap<(ModuleId, u64), Key>,
@@ -272,7 +276,7 @@ impl Entries {
 }
 
 impl Recording {
-    /// Files that are begun from now on get the listings and source files. No others do.
+    /// Makes the files that are begun from now on include the listings and source files.
     pub fn embed_source(&self) {
         self.shared.embeds_source.store(true, Ordering::Relaxed);
     }
@@ -281,7 +285,7 @@ impl Recording {
         !self.shared.interner.lock().listings.functions.is_empty()
     }
 
-    /// Of the function that starts at this offset.
+    /// Returns the listing of the function that starts at this offset.
     pub fn listing(&self, module: ModuleId, start: u64) -> Option<Arc<Listing>> {
         let entries = self.shared.interner.lock();
         match entries.get(*entries.listings.functions.get(&(module, start))?)? {

@@ -11,7 +11,8 @@ use crate::interner::{Entry, Interner, Key, Kind};
 use crate::store::Store;
 use crate::*;
 
-/// Before compression. Larger chunks compress no better, and are a coarser unit to evict.
+/// This is a chunk's size before compression. Larger chunks compress no better, and are a coarser
+/// unit to evict.
 const MAX_CHUNK_BYTES: u64 = 256 << 10;
 const MIN_CHUNK_BYTES: u64 = 1 << 10;
 
@@ -21,10 +22,11 @@ pub struct Recording {
     pub(crate) shared: Arc<Shared>,
 }
 
+/// This is the state that all clones of a [`Recording`] share.
 pub(crate) struct Shared {
     pub info: SessionInfo,
     pub buffer_bytes: u64,
-    /// May be locked while `store` is, but not the other way round.
+    /// This may be locked while `store` is, but not the other way round.
     pub interner: Arc<Interner>,
     pub store: Mutex<Store>,
     /// Signalled when the store's version rises.
@@ -101,7 +103,7 @@ impl Recording {
         stream.map_or(Ok(()), |stream| stream.join(self))
     }
 
-    /// By all cursors together, as a sign of progress.
+    /// How many events all cursors together have read, as a sign of progress.
     pub fn events_read(&self) -> u64 {
         self.shared.events_read.load(Ordering::Relaxed)
     }
@@ -139,7 +141,7 @@ impl Recording {
         self.store().progress.totals.clone()
     }
 
-    /// Of the whole session, in the order that they first occurred.
+    /// The faults of the whole session, in the order that they first occurred.
     pub fn faults(&self) -> Vec<FaultTotal> {
         self.store().faults.clone()
     }
@@ -247,7 +249,7 @@ impl Recording {
         self.symbol(frame).is_some() && !self.shared.interner.lock().interim.contains(&frame)
     }
 
-    /// All that the dictionary holds, in no order.
+    /// Returns all the frames in the dictionary, in no order.
     pub fn frames(&self) -> Vec<(FrameId, Frame)> {
         let entries = self.shared.interner.lock();
         let frame = |key: Key| match entries.get(key)? {
@@ -257,14 +259,14 @@ impl Recording {
         entries.keys().into_iter().filter_map(frame).collect()
     }
 
-    /// All that the dictionary holds, in no order.
+    /// Returns all the stacks in the dictionary, in no order.
     pub fn stacks(&self) -> Vec<StackId> {
         let keys = self.shared.interner.lock().keys().into_iter();
         let stacks = keys.filter(|key| key.kind == Kind::Stack);
         stacks.map(|key| StackId(key.id)).collect()
     }
 
-    /// `None` until it has been set.
+    /// Returns `None` until the frame's symbol has been set.
     pub fn symbol(&self, frame: FrameId) -> Option<Arc<Symbol>> {
         match self.shared.interner.lock().get(frame)? {
             Entry::Frame(_, symbol, _) => symbol.clone(),

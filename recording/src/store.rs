@@ -11,7 +11,7 @@ use crate::crashes::KeptCrashes;
 use crate::interner::Interner;
 use crate::{FaultTotal, Hold, LaneId, Loss, Time, Totals};
 
-/// The most that waits for a slow disk. Past it, the file loses history.
+/// Bounds the memory of the chunks that wait for a slow disk. Past it, the file loses history.
 const MAX_OUTBOX_BYTES: u64 = 32 << 20;
 
 /// A chunk that its lane is still writing.
@@ -23,7 +23,7 @@ pub(crate) struct Tail {
 }
 
 impl Tail {
-    /// Its last chunk, were the lane to end now.
+    /// Returns the chunk that the lane would end with if it ended now.
     pub fn to_last_chunk(&self, sequence: u64) -> Chunk {
         Chunk {
             head: Head {
@@ -53,26 +53,27 @@ structs! {
     Progress { end_time, totals, trimmed }
 }
 
+/// The store holds the chunks of all lanes, and the session's totals.
 #[derive(Default)]
 pub(crate) struct Store {
     pub chunk_buffer: ChunkBuffer,
-    /// While a file is written: the chunks that its writer has yet to take.
+    /// While a file is written, these are the chunks that its writer has yet to take.
     pub outbox: Option<ChunkBuffer>,
     pub write_error: Option<io::Error>,
-    /// One for each lane that is open.
+    /// Each open lane has one tail.
     pub tails: BTreeMap<LaneId, Tail>,
     pub progress: Progress,
     pub faults: Vec<FaultTotal>,
     pub crashes: KeptCrashes,
     pub last_lane: u32,
     pub next_sequence: u64,
-    /// All the events of the lanes that have ended.
+    /// How many events the ended lanes had in all.
     pub ended_events: u64,
-    /// Those that have left memory to make room.
+    /// How many events have left memory to make room.
     pub evicted_events: u64,
     /// How many ended lanes have no chunk left.
     pub vanished_lanes: u64,
-    /// Rises whenever there is more to read.
+    /// This rises whenever there is more to read.
     pub version: u64,
     pub finished: bool,
     /// Whether a part of the file that this was read from is missing or unreadable.

@@ -6,9 +6,11 @@ use std::sync::Arc;
 use crate::codec::structs;
 use crate::{Location, Loss, ProcessId};
 
-/// Faults of further kinds count only in [`Totals::faults`].
+/// Bounds the list of faults, by rule and place. Faults of further kinds count only in
+/// [`Totals::faults`].
 pub const MAX_FAULT_KINDS: usize = 1024;
 
+/// The numbers of events of each kind in a whole session.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Totals {
     pub events: u64,
@@ -19,9 +21,10 @@ pub struct Totals {
     pub frames: u64,
     pub messages: u64,
     pub faults: u64,
-    /// With those that are no longer kept.
+    /// This includes the crashes that are no longer kept.
     pub crashes: u64,
-    /// As sources reported them. What a reader misses of the history, its cursor tells it.
+    /// These are the losses that sources reported. A cursor tells its reader what that misses of
+    /// the history.
     pub losses: BTreeMap<Loss, u64>,
 }
 

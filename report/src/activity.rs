@@ -7,6 +7,7 @@ use tracyd_recording::{
 
 use crate::read_all;
 
+/// The waker is whatever ended a thread's wait.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub enum Waker {
     Unseen,
@@ -14,14 +15,16 @@ pub enum Waker {
     Thread(ThreadId),
 }
 
+/// An activity is what a thread does between two scheduling events.
 #[derive(Clone, Copy, Debug)]
 pub(crate) enum Activity {
     Running,
-    /// In the queue of this CPU, where that is known.
+    /// The thread waits in the queue of this CPU, if that is known.
     Ready(Option<u16>),
     Blocked(Block),
 }
 
+/// The details of one wait in which a thread was blocked.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Block {
     pub waker: Waker,
@@ -32,6 +35,7 @@ pub(crate) struct Block {
     pub was_found: bool,
 }
 
+/// A stretch is a span of time in which one thread has one activity.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Stretch {
     pub thread: ThreadId,

@@ -6,7 +6,7 @@ use tracyd_recording::{FrameId, ModuleKind, Recording, StackId};
 use crate::names::{FrameLine, TRUNCATED, frame_lines, module_path};
 use crate::stacks::stack_of;
 
-/// The most frames of one stack in a report, and of the program's own frames in its outline.
+/// Bounds the size of one stack in a report. `[truncated]` stands for the further frames.
 const MAX_FRAMES: usize = 8192;
 const MAX_OUTLINED: usize = 5;
 
@@ -14,13 +14,14 @@ const RUNTIME_MODULES: [&str; 5] = ["libc.so", "libstdc++", "libc++", "libpthrea
 const RUNTIME_FUNCTIONS: [&str; 6] = ["std::", "core::", "alloc::", "__", "_start", "start_thread"];
 const RUNTIME_FILES: [&str; 2] = ["/rustc/", "/usr/include/"];
 
+/// A stack as a list of functions with their places.
 #[derive(Clone, Debug, Default, PartialEq, Serialize)]
 pub struct Callers {
     /// Innermost first.
     pub frames: Vec<FrameLine>,
     /// How many of `frames`, from the first on, are the kernel's.
     pub kernel_frames: usize,
-    /// Indexes of the few frames that tell most: the program's innermost, and what they called.
+    /// These index the few frames that tell most: the program's innermost, and what they called.
     #[serde(skip)]
     pub(crate) outline: Vec<usize>,
 }

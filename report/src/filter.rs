@@ -18,17 +18,18 @@ use crate::{add, read_all};
 /// The most names that an error suggests.
 const MAX_SUGGESTIONS: usize = 12;
 
-/// What is left empty lets all through. A thread must pass both lists.
+/// A filter chooses a part of a recording. A field that is left empty lets all through, and a
+/// thread must pass both lists.
 #[derive(Clone, Debug, Default, PartialEq, Serialize)]
 pub struct Filter {
-    /// Each a pid or a name.
+    /// Each item is a pid or a name.
     pub processes: Vec<String>,
-    /// Each a tid or a name.
+    /// Each item is a tid or a name.
     pub threads: Vec<String>,
-    /// From the start of the session.
+    /// Both times count from the start of the session.
     pub from_ns: Option<u64>,
     pub to_ns: Option<u64>,
-    /// Only what threads did while they were in a zone of this name.
+    /// This keeps only what threads did while they were in a zone of this name.
     pub zone: Option<String>,
     /// Stacks are those of waits, by their length, and not of samples.
     pub off_cpu: bool,
@@ -67,7 +68,7 @@ pub struct Scope<'a> {
     pub filter: Filter,
     pub(crate) range: Span,
     verdicts: RefCell<HashMap<ThreadId, bool>>,
-    /// Nothing is filtered out.
+    /// Whether nothing is filtered out.
     pub(crate) is_whole: bool,
     pub(crate) zone_spans: Option<Spans>,
 }
@@ -118,7 +119,7 @@ impl<'a> Scope<'a> {
         passes(&self.filter.processes, process.map(|it| (it.pid, it.name)))
     }
 
-    /// Never true of a thread outside the session.
+    /// Whether the thread passes the filter, which one outside the session never does.
     pub fn has_thread(&self, id: ThreadId) -> bool {
         let judge = || match self.recording.thread(id) {
             Some(thread) => {
@@ -174,8 +175,8 @@ impl<'a> Scope<'a> {
         Span { start, end }.within(self.range)
     }
 
-    /// Leaves out the time of which only some sources have events. A client's may begin before
-    /// the session, and each source's history makes room at its own pace.
+    /// Leaves out the time of which only some sources have events. A client's events may begin
+    /// before the session, and each source's history is evicted at its own pace.
     pub(crate) fn where_all_is_held(&self) -> Self {
         let mut start = self.range.start.max(self.recording.info().start);
         if self.recording.has_dropped_history() {

@@ -11,10 +11,11 @@ use crate::names::UNKNOWN;
 use crate::spans::Span;
 use crate::{Percentiles, Scope};
 
+/// The number and the lengths of the frames of one set.
 #[derive(Clone, Debug, PartialEq, Serialize)]
 pub struct FrameSet {
     pub pid: u32,
-    /// Empty for the program's main frames.
+    /// The name is empty for the program's main frames.
     pub name: Arc<str>,
     pub count: u64,
     pub total_ns: u64,
@@ -22,6 +23,7 @@ pub struct FrameSet {
     pub lengths: Percentiles,
 }
 
+/// The running sums of one set of frames.
 pub(crate) struct MarkedSet {
     /// `None` if the lane is not that of one process.
     pub process: Option<ProcessId>,
@@ -34,8 +36,10 @@ pub(crate) struct MarkedSet {
     open_since: Option<Time>,
 }
 
+/// A set of frames goes by its lane and its name.
 pub(crate) type SetKey = (LaneId, Option<NameId>);
 
+/// Turns frame marks into frames, and adds them up by set.
 #[derive(Default)]
 pub(crate) struct Frames {
     pub sets: BTreeMap<SetKey, MarkedSet>,

@@ -67,7 +67,7 @@ type Key = (usize, Option<ProcessId>);
 
 struct Pending {
     key: Key,
-    /// Of its begin and its end.
+    /// The GPU's times of its begin and its end.
     ticks: [Cell<Option<i64>>; 2],
 }
 
@@ -87,6 +87,7 @@ impl GpuContextState {
     }
 }
 
+/// Matches GPU zones with their times, and adds them up by name and process.
 #[derive(Default)]
 pub(crate) struct GpuZones {
     names: FrameNames,
@@ -144,14 +145,14 @@ impl GpuZones {
         }
     }
 
-    /// In all processes together.
+    /// Returns the lengths for each name, in all processes together.
     pub fn lengths(self) -> impl Iterator<Item = (Arc<str>, Histogram)> {
         let mut lengths = vec![Histogram::default(); self.names.texts.len()];
         (self.tallies.iter()).for_each(|(key, tally)| lengths[key.0].merge(&tally.1));
         self.names.texts.into_iter().zip(lengths)
     }
 
-    /// Longest first.
+    /// Returns the zones, longest first.
     pub fn finish(self, recording: &Recording) -> Vec<GpuZone> {
         let zones = processes::by_name(recording, &self.tallies).map(|(name, all, each)| GpuZone {
             name: self.names.texts[name].clone(),

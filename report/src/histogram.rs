@@ -4,12 +4,13 @@ use serde::Serialize;
 
 use crate::add;
 
-/// Up to this many are kept as they are. More are counted in buckets.
+/// Up to this many lengths are kept as they are. More are counted in buckets, which bounds the
+/// memory and makes percentiles true to 0.8%.
 const MAX_EXACT: usize = 1024;
 /// With 64 buckets to each doubling, a bucket's middle is within 0.8% of all in it.
 const BUCKET_BITS: u32 = 6;
 
-/// All zero where nothing was timed.
+/// The distribution of some lengths. All figures are zero if nothing was timed.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize)]
 pub struct Percentiles {
     pub min_ns: u64,
@@ -20,6 +21,7 @@ pub struct Percentiles {
     pub max_ns: u64,
 }
 
+/// A histogram collects lengths of time, and gives their percentiles.
 #[derive(Clone, Default)]
 pub(crate) struct Histogram {
     pub count: u64,

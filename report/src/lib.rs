@@ -60,7 +60,7 @@ fn read_all(mut cursor: Cursor, mut visit: impl FnMut(&Batch)) {
     }
 }
 
-/// Sums of a file's figures, which may be anything.
+/// Adds without overflow, since a file's figures may be anything.
 fn add(total: &mut u64, more: u64) {
     *total = total.saturating_add(more);
 }

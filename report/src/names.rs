@@ -7,13 +7,16 @@ use foldhash::HashMap;
 use serde::Serialize;
 use tracyd_recording::{FrameId, LocationId, Recording, SourceFrame, StackEnd, ThreadId};
 
-/// For time of which nothing more is known, and for what a damaged file has lost the name of.
+/// This stands for time of which nothing more is known, and for a name that a damaged file has
+/// lost.
 pub(crate) const UNKNOWN: &str = "[unknown]";
-/// For the functions of a stack or a frame that are past a limit.
+/// This stands for the functions of a stack or a frame that are past a limit.
 pub(crate) const TRUNCATED: &str = "[truncated]";
-/// The most functions shown for one frame: the real one and those inlined into it.
+/// Bounds the functions that are shown for one frame: the real one and those inlined into it.
+/// `[truncated]` stands for the innermost of more.
 const MAX_INLINED: usize = 255;
 
+/// One function of a stack, with its file and line.
 #[derive(Clone, Debug, PartialEq, Serialize)]
 pub struct FrameLine {
     pub function: Arc<str>,
@@ -40,7 +43,7 @@ pub(crate) fn root_name(end: StackEnd) -> Option<&'static str> {
     }
 }
 
-/// Innermost first, and never none.
+/// Returns a frame's functions, innermost first. There is always at least one.
 pub(crate) fn frame_lines(recording: &Recording, frame: FrameId) -> Vec<FrameLine> {
     let named = |name: &Arc<str>| match name.is_empty() {
         true => address_name(recording, frame),

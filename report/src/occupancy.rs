@@ -8,12 +8,13 @@ use tracyd_recording::{Event, Recording, ThreadId, ThreadKind, Time};
 use crate::activity::Activities;
 use crate::spans::Span;
 
-/// The most runs that are kept of one CPU. The start of a wait that outlasts them is unknown.
+/// Bounds the runs that are kept of one CPU. The start of a wait that outlasts them has an unknown
+/// reason.
 const MAX_RUNS: usize = 1 << 18;
 /// Old runs are looked for after this many new ones.
 const RUNS_PER_SWEEP: usize = 1 << 14;
 
-/// Pass each event to `add` after [`Activities`] has had it.
+/// The recent runs on each CPU. Pass each event to `add` after [`Activities`] has had it.
 #[derive(Default)]
 pub(crate) struct Occupancy {
     /// The start of each run, in order, and its thread if the CPU was not idle.

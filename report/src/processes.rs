@@ -13,8 +13,8 @@ use crate::names::UNKNOWN;
 
 /// Up to this many processes of one name each have rows of their own.
 const MAX_APART: usize = 8;
-/// Of more, the first does, and each that has at least this part of their time. The thousand
-/// compilers of a build are worth reading only together.
+/// Of more processes of one name, only the first has its own rows, and each that has at least this
+/// part of their time. The thousand compilers of a build are worth reading only together.
 const APART_DIVISOR: u64 = 10;
 
 /// The process that a row is about, or the many of one name that share it.
@@ -22,7 +22,7 @@ const APART_DIVISOR: u64 = 10;
 pub struct ProcessGroup {
     #[serde(rename = "process")]
     pub name: Arc<str>,
-    /// 0 for several, or for one that is unknown.
+    /// The pid is 0 for several processes, or for one that is unknown.
     pub pid: u32,
     pub process_count: u64,
 }
@@ -116,7 +116,7 @@ impl Grouping {
         self.indexes[&process]
     }
 
-    /// `None` where there is no other process to tell the thread's from.
+    /// Returns the thread's group, or `None` if there is no other process to tell it from.
     pub fn label(&self, recording: &Recording, thread: ThreadId) -> Option<&ProcessGroup> {
         let group = &self.groups[self.index(process_of(recording, thread))];
         let mut known = self.groups.iter().filter(|it| it.is_known());

@@ -1,6 +1,7 @@
 //! Weighs samples by time for the readers that can only count them.
 
-/// The most copies of one sample. A rate falls by less, but a file may claim any period.
+/// Bounds the copies of one sample, since a file may claim any period. A real rate falls by less.
+/// Past it, the sample weighs less than it should.
 const MAX_COPIES: u64 = 1024;
 
 /// Turns times into numbers of samples that each stand for one unit. What is left of one time goes
@@ -23,7 +24,8 @@ impl SampleRepeats {
         self.units(period_ns).min(MAX_COPIES)
     }
 
-    /// The same without a limit, for a caller that has bounded the sum of all times.
+    /// Works like [`copies`](Self::copies) without a limit, for a caller that has bounded the sum
+    /// of all times.
     pub(crate) fn units(&mut self, ns: u64) -> u64 {
         let ns = ns.saturating_add(self.carried_ns);
         self.carried_ns = ns % self.unit_ns;

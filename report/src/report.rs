@@ -20,11 +20,12 @@ use crate::{
     Wait, Zone, add, read_all,
 };
 
-/// The most notes that a report lists, and the most characters of each.
+/// Bounds the size of a report. It lists the first notes, each cut to `MAX_NOTE_CHARACTERS`, and
+/// `counts.notes` counts all.
 const MAX_NOTES: usize = 1000;
 const MAX_NOTE_CHARACTERS: usize = 4096;
 
-/// Serialises to the output of `tracyd report --json`. See docs/report.md.
+/// All the figures of a recording. It serialises to the output of `tracyd report --json`.
 #[derive(Clone, Debug, PartialEq, Serialize)]
 pub struct Report {
     pub session: Session,
@@ -41,25 +42,26 @@ pub struct Report {
     pub zones: Vec<Zone>,
     pub gpu_zones: Vec<GpuZone>,
     pub frames: Vec<FrameSet>,
-    /// Of the zone that the filter names.
+    /// The explanation of the zone that the filter names.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub zone: Option<Explanation>,
-    /// For the caller to fill in.
+    /// The caller fills this in, if it wants frames explained.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub slowest_frames: Option<Explanation>,
     pub counts: Counts,
     pub faults: Vec<Fault>,
     /// The oldest first.
     pub crashes: Vec<CrashReport>,
-    /// Older ones, which had to make room.
+    /// How many older crashes had to make room.
     pub crashes_omitted: u64,
-    /// By cause. A cause that lost nothing is left out.
+    /// The counts of lost events, by cause. A cause that lost nothing is left out.
     pub losses: BTreeMap<&'static str, u64>,
     pub notes: Vec<Note>,
     /// What is wrong with the file.
     pub warnings: Vec<String>,
 }
 
+/// What a report says of the session as a whole.
 #[derive(Clone, Debug, PartialEq, Serialize)]
 pub struct Session {
     pub name: String,
@@ -73,23 +75,25 @@ pub struct Session {
     pub zones: u64,
 }
 
+/// The numbers of events of each kind in the history that is kept.
 #[derive(Clone, Debug, Default, PartialEq, Serialize)]
 pub struct Counts {
     pub events: u64,
     pub frames: u64,
     pub messages: u64,
-    /// Points, of all plots.
+    /// The number of points in all plots.
     pub plots: u64,
     /// Locks that were announced, and how often they were obtained.
     pub locks: u64,
     pub lock_acquisitions: u64,
     pub allocations: u64,
     pub wakeups: u64,
-    /// With those that `notes` and `faults` have no room for.
+    /// These two include those that the lists have no room for.
     pub notes: u64,
     pub faults: u64,
 }
 
+/// A rule of Tracy's protocol that one client broke at one place.
 #[derive(Clone, Debug, PartialEq, Serialize)]
 pub struct Fault {
     pub pid: u32,
@@ -125,9 +129,10 @@ impl From<FaultTotal> for Fault {
     }
 }
 
+/// Something that tracyd recorded for the reader to know.
 #[derive(Clone, Debug, PartialEq, Serialize)]
 pub struct Note {
-    /// From the start of the session.
+    /// This counts from the start of the session.
     pub time_ns: u64,
     pub text: String,
 }

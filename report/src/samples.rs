@@ -13,12 +13,14 @@ use crate::names::{FrameNames, UNKNOWN, module_path, root_name};
 use crate::processes::{Grouping, ProcessGroup, process_of};
 use crate::stacks::stack_of;
 
-/// The most functions that a report lists.
+/// Keeps a report short. It lists only so many of the hottest functions, and of the hottest
+/// callers.
 const MAX_FUNCTIONS: usize = 100;
-/// The most functions of one stack that are counted, inlined ones included. It is twice as many
-/// frames as the deepest stack that is copied can hold.
+/// Bounds the work for one stack, at twice as many functions as the deepest stack that is copied
+/// has frames. A deeper one is counted in `samples.cut`.
 const MAX_DEPTH: usize = 1 << 17;
 
+/// How many samples there are, and how complete their stacks are.
 #[derive(Clone, Debug, Default, PartialEq, Serialize)]
 pub struct Samples {
     pub total: u64,
@@ -35,14 +37,16 @@ pub struct Samples {
     pub cut: Vec<CutStacks>,
 }
 
+/// The number of stacks that were cut in one module for one reason.
 #[derive(Clone, Debug, PartialEq, Serialize)]
 pub struct CutStacks {
     pub reason: &'static str,
-    /// Of the last frame that was found.
+    /// The module of the last frame that was found.
     pub module: Arc<str>,
     pub count: u64,
 }
 
+/// The CPU time of one function in one group of processes.
 #[derive(Clone, Debug, Default, PartialEq, Serialize)]
 pub struct Function {
     pub function: Arc<str>,
@@ -84,7 +88,7 @@ impl SampleCounts {
         add(ns, self.period_ns.saturating_mul(weight));
     }
 
-    /// In the order of their ids.
+    /// Yields the stacks in the order of their ids.
     fn stacks(&self, recording: &Recording) -> impl Iterator<Item = (ThreadId, Stack, (u64, u64))> {
         let mut counts: Vec<_> = self.counts.iter().collect();
         counts.sort_unstable();
@@ -141,7 +145,7 @@ impl SampleCounts {
 #[derive(Default)]
 struct Rows {
     names: FrameNames,
-    /// Into `functions`, by the group and the number of the name.
+    /// These index `functions`, by the group and the number of the name.
     indexes: HashMap<(usize, usize), usize>,
     /// With each function, the last stack that counted it, since a recursive one counts once.
     functions: Vec<(Function, usize)>,

@@ -11,9 +11,11 @@ use crate::names::UNKNOWN;
 use crate::waits::{Waits, tid};
 use crate::{ProcessGroup, Scope, Wait, add};
 
-/// The most groups of waits that a report lists.
+/// Bounds the size of a report. It lists the longest groups of waits, and `waits_omitted` counts
+/// the others.
 const MAX_WAITS: usize = 1000;
 
+/// How long one thread ran, waited for a CPU and was blocked.
 #[derive(Clone, Debug, Default, PartialEq, Serialize)]
 pub struct ThreadTimes {
     pub process: Arc<str>,
@@ -30,6 +32,7 @@ pub struct ThreadTimes {
     pub estimated_ns: u64,
 }
 
+/// Adds up the scheduling events of a report, by thread and by wait.
 pub(crate) struct Scheduling<'a> {
     activities: Activities,
     totals: Totals<'a>,

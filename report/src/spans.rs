@@ -8,7 +8,7 @@ use tracyd_recording::{Event, Recording, Source, ThreadId, Time};
 use crate::named_zones::{NamedZone, NamedZones};
 use crate::{NoMatch, read_all};
 
-/// From `start` up to, but without, `end`.
+/// A span is the time from `start` up to, but without, `end`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) struct Span {
     pub start: Time,
@@ -43,9 +43,10 @@ impl Span {
     }
 }
 
+/// Spans on threads and fibers, with the times at which threads ran those fibers.
 #[derive(Clone, Default)]
 pub(crate) struct Spans {
-    /// Ordered and disjoint, for each thread or fiber.
+    /// Each thread's or fiber's spans are ordered and disjoint.
     pub by_owner: HashMap<ThreadId, Vec<Span>>,
     /// When each thread ran a fiber, and which.
     fiber_runs: HashMap<ThreadId, (Vec<Span>, Vec<ThreadId>)>,
@@ -59,7 +60,7 @@ impl Spans {
         }
     }
 
-    /// A zone that lies in another of the same name is left out.
+    /// Finds all instances of a zone. One that lies in another of the same name is left out.
     pub fn of_zone(recording: &Recording, name: &str) -> Result<Self, NoMatch> {
         let Self {
             mut by_owner,

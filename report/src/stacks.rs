@@ -18,14 +18,14 @@ use crate::{Scope, add, read_all};
 #[derive(Clone, Copy, Debug)]
 pub struct WeightedStack {
     pub thread: ThreadId,
-    /// `None` for waits that no stack stands for.
+    /// This is `None` for waits that no stack stands for.
     pub stack: Option<StackId>,
-    /// Of the sample, or the begin of the (first) wait.
+    /// The time of the sample, or the begin of the first wait.
     pub time: Time,
     pub count: u64,
     /// The CPU time that the sample stands for, or the blocked time within the filter.
     pub total_ns: u64,
-    /// [`Waker::Unseen`] for a sample.
+    /// A sample has [`Waker::Unseen`].
     pub waker: Waker,
 }
 
@@ -65,7 +65,7 @@ impl StackShare {
     }
 }
 
-/// One that the file has lost is empty and cut.
+/// Returns the stack, or an empty and unreadable one if the file has lost it.
 pub(crate) fn stack_of(recording: &Recording, id: StackId) -> Stack {
     recording.stack(id).unwrap_or_else(|| Stack {
         frames: Arc::default(),

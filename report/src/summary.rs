@@ -15,11 +15,11 @@ const NAME_CHARACTERS: usize = 100;
 const NEGLIGIBLE_DIVISOR: u64 = 100;
 const FEW_SWITCHES: u64 = 10;
 
-/// Zones, GPU zones, frames and messages.
+/// The numbers of zones, GPU zones, frames and messages.
 type ProgramCounts = [u64; 4];
 
 impl Report {
-    /// Whole lines, safe to print on a terminal.
+    /// Returns whole lines that are safe to print on a terminal.
     ///
     /// It only counts zones, frames and messages, so that it need not read a program's own lanes.
     pub fn summary(recording: &Recording) -> String {

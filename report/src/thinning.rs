@@ -28,7 +28,7 @@ pub(crate) struct Blocked {
     pub time: Time,
     pub count: u64,
     pub total_ns: u64,
-    /// These waits had no stack of their own.
+    /// Whether these waits had no stack of their own.
     pub is_estimate: bool,
 }
 
@@ -40,6 +40,7 @@ pub(crate) fn stratum(stretch: &Stretch, block: Block) -> Stratum {
     (stretch.thread, block.waker, class)
 }
 
+/// Collects the waits that have no stack, and the stacks that stand for them.
 #[derive(Default)]
 pub(crate) struct Thinning {
     /// The first time, the count and the total of the waits without a stack.

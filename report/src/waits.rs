@@ -12,6 +12,7 @@ use crate::names::thread_name;
 use crate::thinning::{Blocked, Thinning};
 use crate::{Callers, ProcessGroup, add};
 
+/// The waits of one thread that have the same waker and the same stack.
 #[derive(Clone, Debug, PartialEq, Serialize)]
 pub struct Wait {
     pub process: Arc<str>,
@@ -20,19 +21,21 @@ pub struct Wait {
     pub tid: u32,
     /// A thread's name, `[interrupt]`, or empty when no wake-up was seen.
     pub waker: Arc<str>,
-    /// 0 unless the waker is a thread.
+    /// This is 0 unless the waker is a thread.
     pub waker_tid: u32,
     pub count: u64,
     pub total_ns: u64,
     /// The part of `total_ns` in waits whose own stack was not taken, because there were so many.
     pub estimated_ns: u64,
-    /// Empty for the waits that have no stack.
+    /// This is empty for the waits that have no stack.
     #[serde(flatten)]
     pub stack: Callers,
 }
 
+/// Waits are grouped by thread, waker and stack.
 pub(crate) type WaitKey = (ThreadId, Waker, Option<StackId>);
 
+/// The sums of one group of waits.
 #[derive(Clone, Copy, Default)]
 pub(crate) struct WaitTotal {
     pub count: u64,
@@ -71,6 +74,7 @@ pub(crate) fn tid(recording: &Recording, thread: ThreadId) -> u32 {
     recording.thread(thread).map_or(0, |thread| thread.tid)
 }
 
+/// Adds up waits by group.
 #[derive(Default)]
 pub(crate) struct Waits {
     thinning: Thinning,
@@ -97,7 +101,7 @@ impl Waits {
         );
     }
 
-    /// Longest first.
+    /// Returns the groups, longest first.
     pub fn finish(mut self) -> Vec<(WaitKey, WaitTotal)> {
         std::mem::take(&mut self.thinning).finish(|wait| self.count(wait));
         let mut waits = Vec::from_iter(self.totals);

@@ -25,14 +25,14 @@ pub struct Zone {
 /// How often some zones ran, and for how long.
 #[derive(Clone, Debug, Default, PartialEq, Serialize)]
 pub struct ZoneFigures {
-    /// Of zones whose begin is in the recording.
+    /// This counts the zones whose begin is in the recording.
     pub count: u64,
     pub total_ns: u64,
-    /// Without the zones within it.
+    /// The time outside the zones within them.
     pub self_ns: u64,
     /// How often a zone's begin or end is missing. `total_ns` has the part that is known.
     pub partial: u64,
-    /// Of those that are not partial.
+    /// The lengths of those that are not partial.
     #[serde(flatten)]
     pub lengths: Percentiles,
 }
@@ -61,9 +61,10 @@ impl Figures for Tally {
     }
 }
 
+/// Adds up zones by name and process.
 #[derive(Default)]
 pub(crate) struct Zones {
-    /// By the number of the name.
+    /// The key is the number of the name, and the process.
     tallies: HashMap<(usize, Option<ProcessId>), Tally>,
     /// Zones come in runs of one thread.
     last_thread: Option<ThreadId>,
@@ -90,7 +91,7 @@ impl Zones {
         }
     }
 
-    /// Longest first.
+    /// Returns the zones, longest first.
     pub fn finish(self, recording: &Recording, names: &[Arc<str>]) -> Vec<Zone> {
         let zones = processes::by_name(recording, &self.tallies).map(|(name, all, each)| Zone {
             name: names[name].clone(),

@@ -15,7 +15,8 @@ use crate::stream::{Stream, earliest_welcome};
 
 /// How often an idle stream looks for new events, and the most that this adds to their delay.
 const IDLE_MILLISECONDS: u8 = 10;
-/// After its last event, a viewer's queries count as progress for this long.
+/// After its last event, a viewer's queries count as progress for this long. Then it counts as
+/// stalled, so that it cannot keep a session from ending.
 const QUERY_TIME: Duration = Duration::from_secs(120);
 
 /// What the server and its connections tell each other.

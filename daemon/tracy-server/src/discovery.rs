@@ -12,7 +12,7 @@ pub const INTERVAL: Duration = Duration::from_secs(1);
 /// Reaches every viewer on this machine, which a datagram to 127.0.0.1 does not.
 const LOOPBACK_BROADCAST: Ipv4Addr = Ipv4Addr::new(127, 255, 255, 255);
 
-/// Takes the entry off the lists when dropped.
+/// An announcer broadcasts a session to viewers, and takes it off their lists when it is dropped.
 pub struct Announcer {
     socket: UdpSocket,
     target: SocketAddr,
@@ -25,7 +25,7 @@ pub struct Announcer {
 }
 
 impl Announcer {
-    /// `None` for a listener that only IPv6 reaches, which viewers do not discover.
+    /// Returns `None` for a listener that only IPv6 reaches, which viewers do not discover.
     pub fn new(listener: SocketAddr, recording: &Recording) -> io::Result<Option<Self>> {
         let source = match listener.ip().to_canonical() {
             IpAddr::V4(address) => address,

@@ -10,8 +10,9 @@ use tracyd_sys::netlink::local_user;
 
 use crate::Options;
 
-/// The oldest makes room for a new one.
+/// Bounds the descriptors that silent connections can take. Past it, the oldest is closed.
 const MAX_WAITING: usize = 64;
+/// A connection that has not said hello after this long is closed.
 const HELLO_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// A peer that may view the session, and speaks a version that tracyd does.
@@ -21,6 +22,7 @@ pub struct Viewer {
     pub version: Version,
 }
 
+/// The connections whose hello has not arrived yet, oldest first.
 #[derive(Default)]
 pub struct PendingHandshakes(VecDeque<PendingViewer>);
 
@@ -52,7 +54,8 @@ impl PendingHandshakes {
         self.0.iter().map(|pending| &pending.socket)
     }
 
-    /// The verdicts on those who have now said hello. A refusal is a sentence for the user.
+    /// Admits or refuses each connection that has now said hello. A refusal is a sentence for the
+    /// user.
     pub fn admit(&mut self, options: &Options) -> Vec<Result<Viewer, String>> {
         let mut verdicts = Vec::new();
         for mut pending in std::mem::take(&mut self.0) {

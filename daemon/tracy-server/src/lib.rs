@@ -18,6 +18,7 @@ pub use self::stream::{Stream, UnknownQuery};
 /// recording names, and may block: that holds up one viewer.
 pub type Sources = Arc<dyn Fn(&str) -> Option<Vec<u8>> + Send + Sync>;
 
+/// The options say who may view a session, and how the server reaches files and the user.
 #[derive(Clone)]
 pub struct Options {
     /// Whether a user of this machine may view the session. Peers on other machines have no user,

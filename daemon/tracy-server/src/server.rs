@@ -19,15 +19,18 @@ use crate::discovery::{self, Announcer};
 use crate::handshake::{PendingHandshakes, Viewer};
 use crate::{Options, Stream};
 
+/// Bounds the threads and the memory that viewers take. A further viewer is refused, with a notice.
 pub const MAX_VIEWERS: usize = 16;
-/// How long `finish` waits while no viewer takes anything.
+/// `finish` gives up, with a notice, when no viewer has taken anything for this long.
 const STALL_TIME: Duration = Duration::from_secs(10);
 const FINISH_POLL: Duration = Duration::from_millis(5);
-/// Few enough that each has its chance to say hello before it is the oldest.
+/// So few connections are accepted at a time that each can say hello before it is the oldest.
 const ACCEPTS_PER_TURN: usize = 16;
-/// After a failure that trying again at once would repeat, such as a lack of descriptors.
+/// The acceptor pauses this long after a failure that would repeat at once, such as a lack of
+/// descriptors.
 const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
-/// Peers cannot flood the user: in each period a refusal is told once, and only so many are.
+/// So that peers cannot flood the user, a refusal is told once in each period, and at most
+/// `MAX_REFUSALS` different ones are.
 const REFUSAL_PERIOD: Duration = Duration::from_secs(60);
 const MAX_REFUSALS: usize = 16;
 
@@ -123,7 +126,8 @@ impl Server {
 
     fn stop_accepting(&mut self) {
         if let Some((ring, thread)) = self.acceptor.take() {
-            // Not just a drop: a child that was forked and has not yet executed holds it too.
+            // Dropping the socket is not enough, since a forked child holds it too until it
+            // executes.
             let _ = ring.shutdown(std::net::Shutdown::Write);
             // A panic has been printed, and the session matters more than its port.
             let _ = thread.join();
@@ -146,7 +150,7 @@ struct Acceptor {
     handed_over: mpsc::Receiver<TcpStream>,
     handshakes: PendingHandshakes,
     announcer: Option<Announcer>,
-    /// When each was last told.
+    /// When the user was last told of each refusal.
     refusals: HashMap<String, Instant>,
 }
 

@@ -1,4 +1,4 @@
-//! Opening a file, whatever state it is in.
+//! Opens a file, whatever state it is in.
 
 use std::collections::BTreeMap;
 use std::fs::File;
@@ -18,7 +18,8 @@ use crate::interner::Entry;
 use crate::store::Progress;
 use crate::{Error, FaultTotal, Recording, SessionInfo};
 
-/// A file's dictionary may take this much memory, and `DICTIONARY_RATIO` times the file's size.
+/// Keeps a small file from expanding to fill the memory. A file is refused if its dictionary takes
+/// more than this plus `DICTIONARY_RATIO` times the file's size.
 const DICTIONARY_BYTES: u64 = 256 << 20;
 const DICTIONARY_RATIO: u64 = 128;
 /// What a kept text takes beyond its bytes.
@@ -115,7 +116,7 @@ fn read_preamble(file: &File) -> Result<Preamble, Error> {
     payload.and_then(parse).ok_or(Error::DamagedHeader)
 }
 
-/// The compressed content of the chunk at `offset`, unless the file has changed there.
+/// Returns the compressed content of the chunk at `offset`, unless the file has changed there.
 pub(crate) fn read_chunk(file: &File, offset: u64, head: &Head) -> Option<Vec<u8>> {
     let payload = Header::read(file, offset).ok()??.payload(file).ok()??;
     let mut input = Decoder::of(&payload);
@@ -128,7 +129,8 @@ struct Loader {
     recording: Recording,
     /// The names and files of symbols, each of which many frames share.
     texts: HashSet<Arc<str>>,
-    /// Of those and of source files' paths, which both stay when their entry is replaced.
+    /// The size of `texts` and of source files' paths, which both stay when their entry is
+    /// replaced.
     text_bytes: u64,
     chunks: BTreeMap<u64, (Head, u64)>,
     progress: Progress,

@@ -8,10 +8,12 @@ use crate::chunk::MAX_BLOCK_BYTES;
 
 const MARKER: &[u8; 3] = b"\xf7tr";
 pub(super) const HEADER_BYTES: u64 = 20;
+/// Bounds what a reader allocates for one record. A larger record counts as damaged, and is skipped
+/// with a warning.
 const MAX_PAYLOAD_BYTES: u32 = 2 * MAX_BLOCK_BYTES as u32;
 const SEARCH_WINDOW_BYTES: u64 = 4096;
 
-/// Readers skip kinds that they do not know.
+/// The kinds of record. A reader skips and counts those that it does not know.
 pub(super) mod kind {
     pub const SESSION: u8 = 1;
     pub const PROGRESS: u8 = 2;
@@ -20,7 +22,7 @@ pub(super) mod kind {
     pub const CHUNK: u8 = 5;
     /// Ends a segment's records. What follows is left from an earlier round.
     pub const STOP: u8 = 6;
-    /// As `STOP`, in a file that was closed.
+    /// Takes the place of `STOP` in a file that was closed.
     pub const CLOSE: u8 = 7;
 }
 
@@ -35,11 +37,12 @@ pub(super) fn append(out: &mut Vec<u8>, kind: u8, segment: u32, payload: &[u8]) 
     out.extend(payload);
 }
 
+/// The header gives a record's kind, length and checksum.
 #[derive(Clone, Copy)]
 pub(super) struct Header {
     pub offset: u64,
     pub kind: u8,
-    /// Counts on when the ring wraps.
+    /// The number of the segment, which keeps rising when the ring wraps.
     pub segment: u32,
     len: u32,
     checksum: u32,
@@ -63,7 +66,7 @@ impl Header {
         is_intact.then_some(header)
     }
 
-    /// `None` if there is no intact header at `offset`.
+    /// Returns `None` if there is no intact header at `offset`.
     pub fn read(file: &File, offset: u64) -> io::Result<Option<Self>> {
         let bytes = read_exactly(file, offset, HEADER_BYTES)?;
         Ok(bytes.and_then(|bytes| Self::parse(&bytes, offset)))
@@ -93,14 +96,14 @@ impl Header {
         self.offset + HEADER_BYTES + u64::from(self.len)
     }
 
-    /// `None` if it is cut or damaged.
+    /// Returns `None` if the payload is cut or damaged.
     pub fn payload(&self, file: &File) -> io::Result<Option<Vec<u8>>> {
         let bytes = read_exactly(file, self.offset + HEADER_BYTES, self.len.into())?;
         Ok(bytes.filter(|bytes| crc32fast::hash(bytes) == self.checksum))
     }
 }
 
-/// `None` if the file ends first.
+/// Returns `None` if the file ends first.
 pub(super) fn read_exactly(file: &File, offset: u64, len: u64) -> io::Result<Option<Vec<u8>>> {
     let mut bytes = vec![0; len as usize];
     match file.read_exact_at(&mut bytes, offset) {

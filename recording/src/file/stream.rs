@@ -1,4 +1,4 @@
-//! Writing a recording: all at once, or from a thread that follows it.
+//! Writes a recording to a file, either all at once or from a thread that follows it.
 
 use std::fs::File;
 use std::sync::atomic::Ordering;
@@ -14,7 +14,7 @@ use crate::{Error, Recording, lock, wait_while};
 
 /// How long a new symbol or name may wait for its write.
 const CHANGE_DELAY: Duration = Duration::from_millis(150);
-/// Large enough for a saved buffer to fit in one segment.
+/// This is large enough for a saved buffer to fit in one segment.
 const UNLIMITED_SIZE: u64 = 1 << 60;
 
 pub(crate) struct FileStream {
@@ -55,7 +55,8 @@ impl Recording {
         Ok(())
     }
 
-    /// Why streaming stopped, once. The session goes on in memory, and the file still opens.
+    /// Returns once why the file stopped growing. The session goes on in memory, and the file still
+    /// opens.
     pub fn take_write_error(&self) -> Option<Error> {
         self.store().write_error.take().map(Error::Write)
     }
@@ -65,7 +66,7 @@ impl Recording {
         self.save_since(file, 0)
     }
 
-    /// As [`save_to`](Self::save_to), without the chunks that end before `since`.
+    /// Works like [`save_to`](Self::save_to), but leaves out the chunks that end before `since`.
     pub fn save_since(&self, file: File, since: crate::Time) -> Result<(), Error> {
         let mut writer = Writer::new(file, self, UNLIMITED_SIZE)?;
         let store = self.store();
@@ -103,7 +104,8 @@ impl Recording {
     }
 }
 
-/// Lets go of the recording between rounds, so that dropping it ends the thread.
+/// Writes the file until the recording is finished, and returns whether it wrote all. It lets go of
+/// the recording between rounds, so that dropping the recording ends the thread.
 fn follow(shared: &Weak<Shared>, mut writer: Writer) -> bool {
     while let Some(shared) = shared.upgrade() {
         let outcome = match write_news(&shared, &mut writer) {
@@ -122,7 +124,7 @@ fn follow(shared: &Weak<Shared>, mut writer: Writer) -> bool {
     false
 }
 
-/// Returns whether that was the last.
+/// Writes what is new, and returns whether the recording is finished.
 fn write_news(shared: &Shared, writer: &mut Writer) -> io::Result<bool> {
     let mut store = wait_while(&shared.sealed, lock(&shared.store), CHANGE_DELAY, |store| {
         !store.finished && store.outbox.as_ref().is_some_and(|it| it.bytes == 0)

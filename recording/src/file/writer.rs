@@ -22,9 +22,10 @@ const MIN_SEGMENTS: u64 = 4;
 /// Smaller files get fewer segments, since each repeats a part of the dictionary.
 const GOOD_SEGMENT_BYTES: u64 = 4 << 20;
 const DICTIONARY_RECORD_BYTES: usize = 1 << 20;
-/// Kept free in each segment for the record that ends it.
+/// So much is kept free in each segment for the record that ends it.
 const CLOSING_BYTES: u64 = HEADER_BYTES + 10;
-/// The most frames that are kept for the sake of names that have yet to come.
+/// Bounds the frames that are held in memory until their names come. Further frames keep their
+/// module and offset in the file, until `tracyd symbolize` names them.
 const MAX_UNNAMED_FRAMES: usize = 1 << 18;
 const MIN_RESERVE_BYTES: u64 = 1 << 20;
 /// Listings and source files together may take this part of a segment.
@@ -51,7 +52,7 @@ impl Unit {
 #[derive(Clone, Copy)]
 enum Item<'a> {
     Chunk(&'a Chunk),
-    /// Written even if the segment has them already.
+    /// These entries are written even if the segment has them already.
     Entries(&'a [Key]),
     Progress,
     Faults,
@@ -61,13 +62,15 @@ enum Item<'a> {
 #[derive(Default)]
 struct Optional {
     due: Vec<Key>,
-    /// In the current segment.
+    /// How much they take of the current segment.
     bytes: u64,
     left_out: u64,
-    /// By any one segment.
+    /// The most that any one segment has left out.
     most_left_out: u64,
 }
 
+/// A writer lays out one file. A chunk or a crash that no segment has room for is left out, and
+/// counts as lost history or as an omitted crash.
 pub(super) struct Writer {
     file: File,
     interner: Arc<Interner>,
@@ -85,7 +88,7 @@ pub(super) struct Writer {
     reserve: ChunkBuffer,
     reserve_bytes: u64,
     segment_of_reserved: HashMap<u64, u32>,
-    /// These move on in the same way.
+    /// Crashes move on to a new segment in the same way.
     crashes: KeptCrashes,
     segment_of_crash: HashMap<Key, u32>,
     embeds_source: bool,
@@ -145,7 +148,8 @@ impl Writer {
         })
     }
 
-    /// Comes before the chunks that it counts, so that a cut file knows what it lacks.
+    /// Writes the totals. They come before the chunks that they count, so that a cut file knows
+    /// what it lacks.
     pub fn write_progress(&mut self, mut now: Progress, faults: Vec<FaultTotal>) -> io::Result<()> {
         now.trimmed = self.progress.trimmed;
         self.progress = now;
@@ -180,7 +184,7 @@ impl Writer {
         self.crashes.latest()
     }
 
-    /// Writes those that it has not seen.
+    /// Writes the crashes that are not yet in the file.
     pub fn write_crashes(&mut self, crashes: KeptCrashes) -> io::Result<()> {
         let seen: HashSet<_> = self.crashes.keys().collect();
         let kept: HashSet<_> = crashes.keys().collect();
@@ -195,7 +199,8 @@ impl Writer {
         Ok(())
     }
 
-    /// The latest first, while the segment is less than half full.
+    /// Copies the crashes of an overwritten segment, latest first, while the new segment is less
+    /// than half full.
     fn rescue_crashes(&mut self, overwritten: u32) -> io::Result<()> {
         let is_overwritten = |key: &Key| self.segment_of_crash.get(key) == Some(&overwritten);
         let rescued: Vec<_> = self.crashes.keys().filter(is_overwritten).collect();
@@ -388,7 +393,8 @@ impl Writer {
         }
     }
 
-    /// As the file is to have it. Locking for each keeps sources from waiting behind a large batch.
+    /// Returns an entry as the file is to have it. Locking for each keeps sources from waiting
+    /// behind a large batch.
     fn entry(&self, key: Key) -> Option<Entry> {
         match self.interner.lock().get(key)?.clone() {
             entry if self.embeds_source => Some(entry),

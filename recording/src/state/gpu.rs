@@ -5,21 +5,23 @@ use std::collections::BTreeMap;
 use super::{ITEM_BYTES, Room};
 use crate::{GpuEvent, LocationId, StackId, ThreadId, Time};
 
-/// The most zones that may be open on one context.
+/// Bounds the search for a context's innermost zone. A further begin is refused, and counted as
+/// lost.
 pub const MAX_OPEN_GPU_ZONES: usize = 4096;
-/// Mostly the bits of its queries.
+/// The size of a context, most of which is the bits of its queries.
 const CONTEXT_BYTES: usize = 9 << 10;
 
+/// The state of one GPU context.
 #[derive(Clone, Debug, PartialEq)]
 pub struct GpuState {
-    /// Set for a context that is bound to one thread.
+    /// This is set for a context that is bound to one thread.
     pub thread: Option<ThreadId>,
     pub calibrated: bool,
     pub tick_ns: f32,
     pub name: Option<Box<str>>,
     pub last_time: Time,
     pub last_gpu_time: i64,
-    /// Of all threads, in the order that they began.
+    /// The open zones of all threads, in the order that they began.
     pub zones: Vec<OpenGpuZone>,
     creation: GpuEvent<'static>,
     last_calibration: Option<Calibration>,
@@ -37,6 +39,7 @@ struct Calibration {
     since_creation_ns: i64,
 }
 
+/// A GPU zone that has begun on the CPU and not ended there.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct OpenGpuZone {
     pub time: Time,

@@ -5,9 +5,11 @@ use std::collections::BTreeMap;
 use super::{ITEM_BYTES, Room, name_len};
 use crate::{LocationId, LockEvent, ThreadId, Time};
 
-/// The most waiters of one lock, and the most holds on it, recursive ones included.
+/// Bounds the search through a lock's waiters, and through its holds, recursive ones included. A
+/// further wait or hold is refused, and counted as lost.
 pub const MAX_LOCK_USERS: usize = 4096;
 
+/// The state of one announced lock.
 #[derive(Clone, Debug, PartialEq)]
 pub struct LockState {
     pub announced: Time,
@@ -20,6 +22,7 @@ pub struct LockState {
     pub holders: Vec<LockUser>,
 }
 
+/// A thread that waits for a lock or holds it.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct LockUser {
     pub time: Time,

@@ -17,7 +17,8 @@ use crate::{
 use settings::Settings;
 use threads::Threads;
 
-/// The most that one lane may have open, counted as 64 bytes for each thing plus its text.
+/// Bounds the memory of what one lane has open, counted as 64 bytes for each thing plus its text.
+/// An event that would open more is refused, and counted as lost.
 pub const MAX_STATE_BYTES: usize = 32 << 20;
 const ITEM_BYTES: usize = 64;
 
@@ -58,6 +59,7 @@ fn name_len(name: &Option<Box<str>>) -> usize {
     name.as_deref().map_or(0, str::len)
 }
 
+/// A section that has been entered and not left.
 #[derive(Clone, Debug, PartialEq)]
 pub struct OpenSection {
     pub time: Time,
@@ -65,6 +67,7 @@ pub struct OpenSection {
     pub text: Box<str>,
 }
 
+/// The last mark of one set of frames.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct FrameSet {
     pub last_time: Time,
@@ -79,7 +82,7 @@ pub struct LaneState {
     gpus: BTreeMap<u8, GpuState>,
     sections: BTreeMap<u32, OpenSection>,
     frame_sets: BTreeMap<Option<NameId>, FrameSet>,
-    /// By CPU: its thread, and since when.
+    /// For each CPU, this has the thread that runs there, and since when.
     running: Vec<Option<(ThreadId, Time)>>,
     settings: Settings,
     last_time: Time,
@@ -157,7 +160,8 @@ impl LaneState {
         applied.is_some()
     }
 
-    /// Applies up to `most` edges from `next`, and returns how many zones began and ended.
+    /// Applies up to `most` begins and ends from `next`, and returns how many zones began and
+    /// ended.
     #[inline(always)]
     pub(crate) fn follow_edges(
         &mut self,

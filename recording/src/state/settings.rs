@@ -16,9 +16,11 @@ enum Subject {
     Parameter(u32),
 }
 
-/// App info is a log, of which later readers get only this much.
+/// App info is a log that every checkpoint repeats, so only this much is kept. Later app info goes
+/// when its history does.
 const MAX_APP_INFO_BYTES: usize = 256 << 10;
 
+/// The latest event about each subject, in encoded form.
 #[derive(Clone, Default)]
 pub(super) struct Settings {
     encoded: BTreeMap<Subject, Columns>,

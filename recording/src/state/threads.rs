@@ -9,9 +9,10 @@ use crate::{Event, LocationId, StackId, ThreadId, Time};
 const IDLE_THREADS: usize = 4096;
 const THREAD_BYTES: usize = 4 * ITEM_BYTES;
 
+/// The zones that are open on one thread or fiber, and the fiber that it runs.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct ThreadState {
-    /// Of its last zone or fiber event.
+    /// The time of its last zone or fiber event.
     pub last_time: Time,
     /// Outermost first.
     pub zones: Vec<OpenZone>,
@@ -28,6 +29,7 @@ impl ThreadState {
     }
 }
 
+/// A zone that has begun and not ended.
 #[derive(Clone, Debug, PartialEq)]
 pub struct OpenZone {
     pub time: Time,
@@ -50,6 +52,7 @@ impl OpenZone {
     }
 }
 
+/// The fiber that a thread is running.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct EnteredFiber {
     pub time: Time,
@@ -57,6 +60,7 @@ pub struct EnteredFiber {
     pub group: i32,
 }
 
+/// The state of each of a lane's threads.
 #[derive(Clone, Default)]
 pub(super) struct Threads {
     states: Vec<(ThreadId, ThreadState)>,

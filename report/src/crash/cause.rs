@@ -6,7 +6,8 @@ use super::signals::fault_meaning;
 use super::{CrashReport, DiagnosisReport, EndingReport, KillerReport};
 
 impl CrashReport {
-    /// One line without its end, safe to print on a terminal: who died, of what, and where.
+    /// Says who died, of what, and where, in one line without a line break that is safe to print on
+    /// a terminal.
     pub fn headline(&self) -> String {
         let mut line = format!("{} (pid {}) {}", self.process, self.pid, self.cause());
         let crashed = self.threads.iter().find(|thread| thread.crashed);

@@ -16,18 +16,19 @@ pub use threads::{CrashFrame, MutexReport, ThreadReport, ThreadsReport};
 use crate::names::{UNKNOWN, zone_name};
 use threads::CrashStacks;
 
-/// The most zones that are listed for a thread: the innermost.
+/// Keeps a thread's list of zones readable. The innermost are listed, and the rest are counted as
+/// `[N more]`.
 const MAX_ZONES: usize = 64;
 
-/// Serialises to a crash object. See docs/crashes.md.
+/// The report of one crash. It serialises to the crash object that the manual describes.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct CrashReport {
     pub pid: u32,
     pub process: Arc<str>,
     pub unix_ns: u64,
-    /// Such as `SIGSEGV`.
+    /// The name of the signal, such as `SIGSEGV`.
     pub signal: String,
-    /// Such as `SEGV_MAPERR`.
+    /// The name of the signal's code, such as `SEGV_MAPERR`.
     pub code: String,
     pub address: Option<Hex>,
     pub diagnosis: Option<DiagnosisReport>,
@@ -37,11 +38,11 @@ pub struct CrashReport {
     #[serde(skip)]
     pub is_routine: bool,
     pub registers: Vec<Register>,
-    /// The crashed one first.
+    /// The crashed thread comes first.
     pub threads: Vec<ThreadReport>,
-    /// As in [`ThreadsReport`].
+    /// These are cycles of thread ids, as in [`ThreadsReport`].
     pub deadlocks: Vec<Vec<u32>>,
-    /// By address.
+    /// The modules are ordered by address.
     pub modules: Vec<ModuleReport>,
 }
 
@@ -64,6 +65,7 @@ impl TryFrom<String> for Hex {
     }
 }
 
+/// The likely cause of a fault, as JSON has it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum DiagnosisReport {
@@ -72,6 +74,7 @@ pub enum DiagnosisReport {
     StackOverflow,
 }
 
+/// The sender of the fatal signal, as JSON has it.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(tag = "kind", rename_all = "snake_case")]
 pub enum KillerReport {
@@ -80,6 +83,7 @@ pub enum KillerReport {
     Kernel,
 }
 
+/// What finally became of the process, as JSON has it.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(tag = "kind", rename_all = "snake_case")]
 pub enum EndingReport {
@@ -88,28 +92,31 @@ pub enum EndingReport {
     Hung,
 }
 
+/// One register of the crashed thread.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Register {
     pub name: String,
     pub value: Hex,
 }
 
+/// A binary or a library that the crashed process had loaded.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct ModuleReport {
     pub path: Arc<str>,
-    /// In hexadecimal; empty when it has none.
+    /// The build id is in hexadecimal, and is empty if the module has none.
     pub build_id: String,
     /// Where its offset 0 lay.
     pub base: Hex,
 }
 
 impl CrashReport {
-    /// Has the names and the client's zones that the recording has by now.
+    /// Reports a crash with the names and zones that the recording has by now.
     pub fn of(recording: &Recording, crash: &Crash) -> Self {
         Self::sharing(&mut CrashStacks::new(recording), crash)
     }
 
-    /// The oldest first. They share one limit on frames, which the latest use first.
+    /// Reports all crashes, oldest first. They share one limit on frames, which the latest use
+    /// first.
     pub(crate) fn all(recording: &Recording) -> Vec<Self> {
         let mut stacks = CrashStacks::new(recording);
         let crashes = recording.crashes().into_iter().rev();
@@ -147,7 +154,7 @@ impl CrashReport {
         }
     }
 
-    /// Enough for [`cause`](Self::cause), at little cost.
+    /// Reports enough for [`cause`](Self::cause), at little cost.
     pub fn without_threads(recording: &Recording, crash: &Crash) -> Self {
         let (info, process) = (recording.info(), recording.process(crash.process));
         let register = |(name, value): &(String, u64)| Register {

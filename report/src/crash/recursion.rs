@@ -1,12 +1,12 @@
-//! Finding the stretches of a stack that repeat.
+//! Finds the stretches of a stack that repeat.
 
-/// The most frames in one round of a recursion. It bounds the work for each frame.
+/// Bounds the work for each frame. A recursion with more frames in one round is not collapsed.
 const MAX_PERIOD: usize = 64;
 const MIN_ROUNDS: usize = 3;
 /// Fewer frames than this are quicker read than explained.
 const MIN_HIDDEN: usize = 4;
 
-/// `period` frames from `start`, which occur `rounds` times in a row.
+/// A stretch of `period` frames from `start`, which occurs `rounds` times in a row.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(super) struct Run {
     pub start: usize,

@@ -55,7 +55,7 @@ pub(super) fn code_name(signal: i32, code: i32) -> String {
     name.into()
 }
 
-/// `None` for a signal that no instruction caused.
+/// Returns `None` for a signal that no instruction caused.
 pub(super) fn fault_meaning(signal: &str, code: &str) -> Option<&'static str> {
     let fault = FAULTS.iter().find(|it| (it.0, it.2) == (signal, code));
     fault.map(|&(.., meaning)| meaning)

@@ -11,7 +11,8 @@ use super::{CrashFrame, CrashReport, ThreadReport, ThreadsReport};
 
 const REGISTERS_PER_LINE: usize = 3;
 const THREADS_PER_LINE: usize = 4;
-/// Of a stack that is still longer with its recursion collapsed, the middle is left out.
+/// A stack that has more lines than these two, with its recursion collapsed, is shown without its
+/// middle, which is counted.
 const INNER_LINES: usize = 96;
 const OUTER_LINES: usize = 32;
 
@@ -22,7 +23,7 @@ impl CrashReport {
         humantime::format_rfc3339_seconds(time).to_string()
     }
 
-    /// Whole lines, safe to print on a terminal.
+    /// Returns whole lines that are safe to print on a terminal.
     pub fn text(&self) -> String {
         let mut page = Page::new(&self.threads);
         page.line(self.headline());
@@ -61,7 +62,7 @@ impl CrashReport {
 }
 
 impl ThreadsReport {
-    /// Whole lines, safe to print on a terminal.
+    /// Returns whole lines that are safe to print on a terminal.
     pub fn text(&self) -> String {
         let mut page = Page::new(&self.threads);
         page.deadlocks(&self.deadlocks);

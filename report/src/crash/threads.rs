@@ -9,12 +9,12 @@ use tracyd_recording::{FrameId, NoStack, Recording, StackEnd, StackId, TaskState
 use super::Hex;
 use crate::names::{frame_lines, module_path, thread_name};
 
-/// The most frames in the distinct stacks of one report. Further stacks keep their innermost
-/// `FRAMES_PAST_LIMIT`, and count as truncated.
+/// Bounds the memory for the distinct stacks of one report. Further stacks keep their innermost
+/// `FRAMES_PAST_LIMIT` frames, and are marked as truncated.
 const MAX_FRAMES: usize = 1 << 21;
 const FRAMES_PAST_LIMIT: usize = 64;
 
-/// Serialises to the output of `tracyd stacks --json`.
+/// The stacks of a process's threads. It serialises to the output of `tracyd stacks --json`.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct ThreadsReport {
     pub threads: Vec<ThreadReport>,
@@ -22,22 +22,25 @@ pub struct ThreadsReport {
     pub deadlocks: Vec<Vec<u32>>,
 }
 
+/// One thread with its stack, its zones and what it waits for.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct ThreadReport {
     pub tid: u32,
     pub name: Arc<str>,
     pub crashed: bool,
-    /// Such as `running` or `sleeping`. `None` in a process that is dying.
+    /// The state is a word such as `running` or `sleeping`, and is `None` in a process that is
+    /// dying.
     pub state: Option<String>,
     pub waits_for: Option<MutexReport>,
-    /// The Tracy zones that were open, innermost first.
+    /// The zones that were open, innermost first.
     pub zones: Vec<Arc<str>>,
     /// Innermost first.
     pub frames: Arc<[CrashFrame]>,
-    /// `complete`, or why there are no further frames, or none at all.
+    /// This is `complete`, or says why there are no further frames, or none at all.
     pub stack_end: String,
 }
 
+/// The mutex that a thread waits for, and its owner.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct MutexReport {
     pub mutex: Hex,
@@ -45,6 +48,7 @@ pub struct MutexReport {
     pub owner: Option<u32>,
 }
 
+/// One function of a thread's stack, with its source line and its address.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct CrashFrame {
     pub function: Arc<str>,
@@ -93,7 +97,7 @@ impl ThreadsReport {
 
 type Frames = (Arc<[CrashFrame]>, &'static str);
 
-/// Expands each stack once.
+/// A cache that expands each stack once, and counts the frames against `MAX_FRAMES`.
 pub(super) struct CrashStacks<'a> {
     pub recording: &'a Recording,
     known: HashMap<StackId, Frames>,

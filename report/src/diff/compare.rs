@@ -25,7 +25,7 @@ pub(super) struct Comparison<'a> {
     noise: Noise,
 }
 
-/// One tally for each run of each side.
+/// The tallies of one thing, with one for each run of each side.
 type Tallies = [Vec<Tally>; 2];
 
 impl<'a> Comparison<'a> {
@@ -42,7 +42,8 @@ impl<'a> Comparison<'a> {
         }
     }
 
-    /// One amount of each run, for one unit of work. It is given the run's side and index too.
+    /// Takes one amount from each run, for one unit of work. `amount` is given the run's side and
+    /// index too.
     pub fn series(&self, amount: impl Fn(&Run, usize, usize) -> Amount) -> Series {
         Series([0, 1].map(|side| {
             let per_unit = |(index, run): (usize, &&Run)| {
@@ -98,7 +99,7 @@ impl<'a> Comparison<'a> {
         changes
     }
 
-    /// `None` per second, where wall time says nothing.
+    /// Returns `None` if the basis is a second, where wall time says nothing.
     pub fn wall(&self) -> Option<Change> {
         let total_ns: f64 = self.runs().map(|it| it.wall(self.basis).ns).sum();
         let series = self.series(|run, _, _| run.wall(self.basis));

@@ -18,7 +18,7 @@ const SIGPIPE: i32 = 13;
 /// How the processes of one run ended.
 #[derive(Default)]
 pub(super) struct Ending {
-    /// That of the process that the user named. `None` if it outlived the recording.
+    /// The exit of the process that the user named, or `None` if it outlived the recording.
     pub main: Option<Exit>,
     /// The other processes that died of a signal, once for each program and signal.
     deaths: BTreeMap<(Arc<str>, Status), Exit>,

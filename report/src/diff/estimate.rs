@@ -31,7 +31,7 @@ pub(super) struct Amount {
 }
 
 impl Amount {
-    /// For one of so many units of work.
+    /// Divides the amount among so many units of work.
     pub fn per(self, units: f64) -> Self {
         Self {
             ns: self.ns / units,
@@ -230,7 +230,7 @@ impl Noise {
     }
 }
 
-/// Zero if there are no values.
+/// Returns zero if there are no values.
 pub(super) fn mean(values: impl IntoIterator<Item = f64>) -> f64 {
     let add = |(sum, count), value| (sum + value, count + 1.0);
     let (sum, count) = values.into_iter().fold((0.0, 0.0), add);

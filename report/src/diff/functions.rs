@@ -15,7 +15,8 @@ use crate::names::{FrameNames, TRUNCATED, UNKNOWN, root_name, thread_name};
 use crate::stacks::stack_of;
 use crate::{Callers, Scope, Waker, WeightedStack};
 
-/// The most functions of one stack that are compared, from the innermost on.
+/// Bounds the work for one stack. So many functions are compared, from the innermost on, and
+/// `[truncated]` stands for the rest.
 const MAX_PATH: usize = 8192;
 
 /// The time of some samples or waits, and their number.
@@ -35,7 +36,7 @@ impl Tally {
     }
 }
 
-/// What a time is of, in terms that hold across recordings.
+/// A key says what a time was spent on, in terms that hold across recordings.
 pub(super) type Key = (ProcessRole, Arc<str>, Measure);
 
 /// The sampled or the blocked time of one run.

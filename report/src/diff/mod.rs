@@ -32,12 +32,12 @@ use crate::{Filter, Scope};
 pub const DEFAULT_NOISE_PERCENT: f64 = 60.0;
 /// A change of less than this part of all the time is never flagged.
 const LEAST_IMPACT: f64 = 0.01;
-/// The most changes within the noise that are listed.
+/// Keeps the output short. Of the changes within the noise, only so many of the largest are listed.
 const MAX_UNCLEAR: usize = 100;
 /// A time that is new counts as having grown by this factor, since JSON has no infinity.
 const MAX_GROWTH: f64 = 1000.0;
 
-/// Serialises to the output of `tracyd diff --json`.
+/// The result of a comparison. It serialises to the output of `tracyd diff --json`.
 #[derive(Clone, Debug, PartialEq, Serialize)]
 pub struct Diff {
     pub filter: Filter,
@@ -49,7 +49,7 @@ pub struct Diff {
     pub after: Runs,
     /// How much the functions that did not change on their own moved together.
     pub common_percent: f64,
-    /// The slower, then the faster, then the unclear.
+    /// The slower come first, then the faster, and then the unclear.
     pub changes: Vec<Change>,
     /// If the wall time is slower, the waits that grew with it. The likeliest cause comes first.
     pub waits: Vec<Change>,
@@ -68,7 +68,7 @@ pub enum Side {
 #[derive(Clone, Debug, Default, PartialEq, Serialize)]
 pub struct Runs {
     pub count: usize,
-    /// Those whose program ended, in a recording that does not say how.
+    /// How many runs had a program that ended, in a recording that does not say how.
     pub without_status: usize,
     /// All the wall time, and the part of it that was lost to waiting for a CPU.
     pub wall_ns: u64,
@@ -94,14 +94,14 @@ pub enum Basis {
 pub struct Change {
     pub measure: Measure,
     pub name: Arc<str>,
-    /// For functions and waits, if there are several processes.
+    /// Functions and waits have this if there are several processes.
     pub process: Option<ProcessRole>,
-    /// Of a typical run. For zones and frames, that run's median.
+    /// The time in a typical run. For zones and frames, it is that run's median.
     pub before_ns: u64,
     pub after_ns: u64,
-    /// From `before_ns` to `after_ns`.
+    /// The change from `before_ns` to `after_ns`.
     pub measured_percent: f64,
-    /// The same, without any part that is put down to the machine's speed.
+    /// The same change, without any part that is put down to the machine's speed.
     pub change_percent: f64,
     /// The largest change in that direction that noise could explain.
     pub noise_percent: f64,
@@ -267,7 +267,7 @@ impl Runs {
     }
 }
 
-/// With two decimals.
+/// Returns a percentage with two decimals.
 fn percent(part: f64, whole: f64) -> f64 {
     (part / whole.max(1.0) * 1e4).round() / 100.0
 }

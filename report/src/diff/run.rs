@@ -28,9 +28,9 @@ pub struct Run {
     pub(super) ending: Ending,
     /// The time that is compared.
     pub(super) covered: Span,
-    /// Neither a time range nor lost history cuts it.
+    /// Whether neither a time range nor lost history cuts the run.
     pub(super) is_whole: bool,
-    /// From the first to the last activity of its threads. It is empty without switches.
+    /// The span from the first to the last activity of its threads. It is empty without switches.
     active: Span,
     delay_ns: f64,
 }

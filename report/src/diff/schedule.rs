@@ -30,7 +30,7 @@ pub(super) struct Schedule {
 /// The time that one thread spent off the CPU.
 #[derive(Default)]
 pub(super) struct ThreadSchedule {
-    /// False for a thread that the filter leaves out, or that belongs to a Tracy client.
+    /// This is false for a thread that the filter leaves out, or that belongs to a Tracy client.
     pub is_compared: bool,
     pub ready: Stretches,
     pub blocked: Stretches,
@@ -80,7 +80,7 @@ pub(super) fn is_compared(scope: &Scope, thread: ThreadId) -> bool {
 #[derive(Default)]
 pub(super) struct Stretches {
     pub total_ns: f64,
-    /// In order, each with the time in those before it.
+    /// The stretches are in order, each with the total time of those before it.
     kept: Vec<(Span, u64)>,
 }
 
@@ -99,7 +99,7 @@ impl Stretches {
         })
     }
 
-    /// Known only in a recording that has zones.
+    /// Returns the time between two moments. It is known only in a recording that has zones.
     pub fn between(&self, start: Time, end: Time) -> u64 {
         self.before(end).saturating_sub(self.before(start))
     }

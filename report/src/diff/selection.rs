@@ -12,7 +12,7 @@ pub struct FailedRun {
     pub side: Side,
     /// The name that the recording was added under.
     pub recording: String,
-    /// Such as `game crashed: stack overflow (SIGSEGV)`.
+    /// A phrase such as `game crashed: stack overflow (SIGSEGV)`.
     pub reason: String,
 }
 

@@ -28,7 +28,7 @@ const INSTANCE_DEVIATION: f64 = 0.25;
 pub(super) struct Timings {
     pub by_name: BTreeMap<(Measure, Arc<str>), Timing>,
     pub main_frames: u64,
-    /// Of the zone that the filter names.
+    /// The timing of the zone that the filter names.
     pub chosen_zone: Option<Timing>,
 }
 

@@ -13,6 +13,7 @@ use crate::{NoMatch, Scope, add, read_all};
 /// The client's clock and the kernel's agree at least this well.
 const CLOCK_SLACK_NS: u64 = 20_000;
 
+/// The frames of one set, with the thread that marks them.
 pub(super) struct MarkedFrames {
     pub name: Arc<str>,
     pub thread: ThreadId,
@@ -106,7 +107,8 @@ fn marking_thread(
     let most = threads.values().map(|it| it.marks).max()?;
     // The kernel fails to report a few switches.
     threads.retain(|_, it| it.marks * 100 >= most * 97);
-    // One that always runs is there by chance. Failing that sign, the main thread is likeliest.
+    // A thread that always runs is on a CPU at the marks by chance. If that does not decide, the
+    // main thread is likeliest.
     let likeliest = threads.into_iter().max_by_key(|(id, it)| {
         let is_main = recording.thread(*id).is_some_and(|it| it.tid == pid);
         (it.running_ns < all.length() / 10 * 8, is_main, it.marks)

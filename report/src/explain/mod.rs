@@ -20,7 +20,7 @@ use crate::spans::{Span, Spans};
 use crate::waits::tid;
 use crate::{NoMatch, Percentiles, Scope, add};
 
-/// The most instances that are explained one by one.
+/// Bounds the instances that are explained one by one, since each has a tally of its own.
 pub const MAX_SLOWEST: usize = 100;
 const SLOWEST_ZONES: usize = 3;
 
@@ -30,26 +30,30 @@ const TYPICAL: usize = 1;
 const SLOW: usize = 2;
 const SINGLES: usize = 3;
 
+/// An explanation says where the time of a zone or of frames went, and how the slow ones differ.
 #[derive(Clone, Debug, PartialEq, Serialize)]
 pub struct Explanation {
-    /// Of the zone or the frame set. Empty for main frames.
+    /// The name of the zone or the frame set. It is empty for main frames.
     pub name: Arc<str>,
     #[serde(flatten)]
     pub lengths: Percentiles,
     pub all: Breakdown,
-    /// The middle half by length.
+    /// The typical instances are the middle half by length.
     pub typical: Breakdown,
-    /// Those far above the typical ones or, if there are none, the slowest twentieth.
+    /// The slow instances are those far above the typical ones or, if there are none, the slowest
+    /// twentieth.
     pub slow: Breakdown,
     /// The slowest first.
     pub slowest: Vec<Instance>,
 }
 
+/// An instance is one slow frame, or one slow pass through a zone.
 #[derive(Clone, Debug, PartialEq, Serialize)]
 pub struct Instance {
     /// A frame's number in the viewer, or from 1 among the zones of the thread.
     pub number: u64,
-    /// From the start of the session. A client may have buffered it before.
+    /// This counts from the start of the session, and is negative if a client buffered the instance
+    /// before.
     pub start_ns: i64,
     pub thread: Arc<str>,
     pub tid: u32,
@@ -68,7 +72,7 @@ pub struct WaitedFor {
 }
 
 impl Explanation {
-    /// `None` unless the filter names a zone.
+    /// Returns `None` unless the filter names a zone.
     pub fn of_zone(scope: &Scope) -> Option<Self> {
         let (name, spans) = scope
             .filter

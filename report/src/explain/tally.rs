@@ -18,7 +18,7 @@ use crate::stacks::stack_of;
 use crate::waits::{WaitKey, WaitTotal, Waits};
 use crate::{Callers, Wait, add, read_all};
 
-/// The most entries in each list of a breakdown.
+/// Keeps an explanation short. Each list of a breakdown has only so many of its largest entries.
 const MAX_ENTRIES: usize = 20;
 /// Less than this part of the difference from the typical is not worth a mention.
 const LEAST_EXCESS: f64 = 0.05;
@@ -31,7 +31,7 @@ pub struct Breakdown {
     pub running_ns: u64,
     pub ready_ns: u64,
     pub blocked_ns: u64,
-    /// Before the session, in a gap, or in a fiber that no thread ran.
+    /// The time before the session, in a gap, or in a fiber that no thread ran.
     pub unknown_ns: u64,
     /// The functions that were sampled, each with its most frequent stack.
     pub running: Vec<Share>,
@@ -43,6 +43,7 @@ pub struct Breakdown {
     pub excess: Vec<Excess>,
 }
 
+/// A share is the time of one function, one competing thread or one zone in a breakdown.
 #[derive(Clone, Debug, PartialEq, Serialize)]
 pub struct Share {
     pub name: Arc<str>,
@@ -54,6 +55,7 @@ pub struct Share {
     pub stack: Option<Callers>,
 }
 
+/// A part is the kind of time that an [`Excess`] is of.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Part {
@@ -63,6 +65,7 @@ pub enum Part {
     Zone,
 }
 
+/// An excess is something that took longer in a group of instances than in the typical ones.
 #[derive(Clone, Debug, PartialEq, Serialize)]
 pub struct Excess {
     pub part: Part,
@@ -71,13 +74,14 @@ pub struct Excess {
     /// The name of the process of the thread that had the CPU.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub process: Option<Arc<str>>,
-    /// Both for one instance.
+    /// This time and the next are for one instance.
     pub mean_ns: u64,
     pub typical_ns: u64,
     #[serde(flatten)]
     pub stack: Option<Callers>,
 }
 
+/// The running sums of one group of instances, by id.
 #[derive(Default)]
 pub(super) struct Tally {
     pub count: u64,
@@ -191,8 +195,8 @@ pub(super) fn fill(
         .collect()
 }
 
-/// By a name, and for a thread that of its process: a time, and the stack that has most of it with
-/// that stack's time.
+/// Times by name and, for a thread, by the name of its process. Each comes with the stack that has
+/// most of it, and that stack's time.
 type ByName = BTreeMap<(Arc<str>, Option<Arc<str>>), (u64, Option<(u64, StackId)>)>;
 
 /// A finished tally, with names in place of ids.

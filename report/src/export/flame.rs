@@ -9,9 +9,10 @@ use tracyd_common::text::printable;
 use super::folded::Folded;
 use crate::Scope;
 
-/// A box narrower than one such part of the whole is left out.
+/// Bounds the size of the graph. A box narrower than one such part of the whole is left out, and
+/// its time stays in its caller.
 const PARTS: u64 = 10_000;
-/// So that inferno's sums cannot overflow, whatever a file claims.
+/// Weights are capped so that inferno's sums cannot overflow, whatever a file claims.
 const MAX_WEIGHT: u64 = 1 << 50;
 
 pub(super) fn write(scope: &Scope, folded: &Folded, out: &mut dyn Write) -> io::Result<()> {

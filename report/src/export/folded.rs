@@ -12,13 +12,15 @@ use crate::names::{FrameNames, thread_name};
 use crate::processes::Grouping;
 use crate::{SampleRepeats, Scope, add};
 
+/// The distinct stacks of a recording, each with its weight.
 pub(super) struct Folded {
-    /// Distinct, and those that begin alike are together.
+    /// The lines are distinct, and those that begin alike are together.
     pub lines: Vec<Line>,
-    /// Fit to stand between semicolons.
+    /// The names are escaped, so that they can stand between semicolons.
     pub texts: Vec<String>,
 }
 
+/// One distinct stack with its weight.
 pub(super) struct Line {
     /// The numbers of the names, all innermost first, with the thread's last.
     frames: Vec<Rc<[usize]>>,
@@ -27,7 +29,7 @@ pub(super) struct Line {
 }
 
 impl Line {
-    /// The thread, then outermost first.
+    /// Yields the thread's name, and then the functions from the outermost on.
     pub fn names(&self) -> impl Iterator<Item = usize> {
         let outermost_first = self.frames.iter().rev();
         outermost_first.flat_map(|names| names.iter().rev().copied())

@@ -54,6 +54,7 @@ impl Entry {
     }
 }
 
+/// A format that a recording can be exported to.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Format {
     Folded,
@@ -68,7 +69,8 @@ pub struct Export<'a> {
     content: Content,
 }
 
-/// Profiles take memory for each distinct stack. A timeline is read while it is written.
+/// What an export holds until it is written. A profile takes memory for each distinct stack, but a
+/// timeline is read while it is written.
 enum Content {
     Folded(Folded),
     Svg(Folded),
@@ -104,7 +106,7 @@ impl<'a> Export<'a> {
     }
 }
 
-/// That of a wait which has none is empty and cut.
+/// Returns the stack, or an empty and truncated one for a wait that has none.
 fn stack_or_cut(recording: &Recording, id: Option<StackId>) -> Stack {
     let cut = || Stack {
         frames: Default::default(),

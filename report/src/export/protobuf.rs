@@ -3,11 +3,12 @@
 use prost::encoding::{WireType, bytes, double, encode_key, encode_varint, uint64};
 use tracyd_common::text::printable;
 
+/// The encoded fields of one protobuf message.
 #[derive(Default)]
 pub(super) struct Message(pub Vec<u8>);
 
 impl Message {
-    /// For any integer, boolean or enumeration that is not negative.
+    /// Appends any integer, boolean or enumeration that is not negative.
     pub fn number(mut self, field: u32, value: impl Into<u64>) -> Self {
         uint64::encode(field, &value.into(), &mut self.0);
         self

@@ -12,7 +12,7 @@ use crate::{Scope, WeightedStack, read_all};
 /// The zones are read once for each so many stacks, which take about 100 MB.
 const STACKS_PER_PASS: usize = 1 << 20;
 
-/// As [`Scope::visit_stacks`], with the name of the zone.
+/// Works like [`Scope::visit_stacks`], and also passes the name of the zone.
 pub(super) fn visit_stacks(scope: &Scope, mut visit: impl FnMut(WeightedStack, Option<Arc<str>>)) {
     let recording = scope.recording;
     if recording.totals().zones == 0 {

@@ -12,7 +12,7 @@ const UNCHANGED_ROWS: usize = 10;
 const TOO_LITTLE: &str = "too little to compare; record for longer, or with a higher --rate";
 
 impl Diff {
-    /// Whole lines, safe to print on a terminal.
+    /// Returns whole lines that are safe to print on a terminal.
     pub fn text(&self, has_color: bool) -> String {
         let mut page = Page::new(has_color);
         for run in &self.failed_runs {

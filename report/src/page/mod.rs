@@ -132,7 +132,7 @@ impl Page {
     }
 }
 
-/// With three digits.
+/// Formats a time with three significant digits.
 fn time(ns: u64) -> String {
     let (value, unit) = match ns {
         0 => return "0".into(),

@@ -17,7 +17,7 @@ const WAITS_OFF_CPU: usize = 30;
 const CRASHES: usize = 5;
 
 impl Report {
-    /// Whole lines, safe to print on a terminal.
+    /// Returns whole lines that are safe to print on a terminal.
     pub fn text(&self, has_color: bool) -> String {
         let mut page = Page::new(has_color);
         let session = &self.session;

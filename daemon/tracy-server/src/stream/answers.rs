@@ -12,16 +12,20 @@ use crate::Sources;
 /// The viewer asks for a thread's name once, and a thread names itself just after it starts. So does
 /// a child that runs another program.
 const NAMING_TIME_NS: u64 = 1_000_000_000;
-/// How long a frame waits for its symbol before it goes by module and offset.
+/// A frame waits this long for its symbol. Then it is shown by module and offset, and counted,
+/// until the viewer connects again.
 const SYMBOL_TIMEOUT_NS: u64 = 120_000_000_000;
-/// How long a sampled function waits for its listing. The viewer asks for its code only once.
+/// A sampled function waits this long for its listing. Then it has no code until the viewer
+/// connects again, since a viewer asks only once.
 const LISTING_TIMEOUT_NS: u64 = 3_000_000_000;
-/// A real viewer has fewer queries open, and asks nothing more while all of those are held. That
-/// only delays its names, where an early answer would leave a frame without one for good.
+/// Bounds the queries that wait for a better answer. Further ones are answered at once. A real
+/// viewer has fewer open, and asks nothing more while all are held. That only delays its names,
+/// where an early answer would leave a frame without one for good.
 const MAX_HELD: usize = 8192;
 const RETRY_INTERVAL_NS: u64 = 20_000_000;
 const MAX_PATH_SIZE: usize = 4096;
 
+/// Answers one viewer's queries, and holds back those whose answer may yet improve.
 pub struct Answers {
     sources: Sources,
     /// Queries whose answer may yet improve, each with the time when it is answered regardless.
@@ -41,7 +45,7 @@ impl Answers {
         }
     }
 
-    /// `now` is `None` once the recording is complete.
+    /// Answers or holds a query. `now` is `None` once the recording is complete.
     pub fn handle(&mut self, query: Query, now: Option<Time>, t: &mut Timeline) {
         match now.and_then(|now| deadline(query, now, t).filter(|&deadline| deadline > now)) {
             Some(deadline) if self.held.len() < MAX_HELD => self.held.push((query, deadline)),

@@ -8,9 +8,10 @@ use tracyd_recording::{
     Frame, Listing, MAX_LISTING_CODE, ModuleId, Recording, SourceFrame, Symbol,
 };
 
+/// The functions that one viewer knows, by which its queries for machine code are answered.
 #[derive(Default)]
 pub struct Code {
-    /// By the address of each function that the viewer was told of.
+    /// The functions that the viewer was told of, by address.
     functions: BTreeMap<u64, Function>,
     /// Where sent code branches to, each with the address of a function that does.
     targets: HashMap<u64, u64>,

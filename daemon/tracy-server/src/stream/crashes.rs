@@ -1,5 +1,5 @@
-//! Crashes. Each is a message with a stack on every one of its threads. The viewer has room for one
-//! crash of its own kind, which goes to the first of the gravest.
+//! Shows crashes. Each is a message with a stack on every one of its threads. The viewer has a
+//! dialog for only one crash, which goes to the first of the most severe.
 
 use std::cell::LazyCell;
 use std::collections::{BTreeSet, VecDeque};
@@ -17,16 +17,18 @@ use super::threads::TrackId;
 use super::timeline::Timeline;
 
 const CRASH_COLOR: u32 = 0xff_40_40;
-/// Bounds what one crash adds to the output. Further threads go without their stacks.
+/// Bounds what one crash adds to the output. Further threads go without their stacks, and are
+/// counted.
 const MAX_FRAMES: usize = 1 << 20;
 
+/// The crashes that are still to be shown to one viewer.
 #[derive(Default)]
 pub struct Crashes {
-    /// They wait for room in the output.
+    /// These crashes wait for room in the output.
     due: VecDeque<(CrashId, Hold)>,
-    /// The latest that were ever due.
+    /// The latest crashes that were ever due, so that none is shown twice.
     seen: BTreeSet<CrashId>,
-    /// Of the one that the viewer has.
+    /// The severity of the crash that the viewer's dialog shows.
     gravest: CrashSeverity,
 }
 
@@ -35,7 +37,7 @@ enum CrashSeverity {
     /// Ctrl-C, which is not worth the viewer's dialog.
     #[default]
     Interrupted,
-    /// Such as the SIGPIPE or SIGTERM that ends a helper process.
+    /// A signal ended the process, as SIGPIPE or SIGTERM ends a child that is no longer needed.
     Ended,
     Failed,
 }
@@ -62,7 +64,8 @@ impl Crashes {
         }
     }
 
-    /// Adds those whose events left the history before this viewer read them. Whether any are due.
+    /// Adds the crashes whose events left the history before this viewer read them. Returns whether
+    /// any crash is due.
     pub fn catch_up(&mut self, recording: &Recording) -> bool {
         if recording.has_dropped_history() || recording.is_finished() {
             (recording.crash_ids().into_iter()).for_each(|id| self.add(id, recording));
@@ -71,7 +74,7 @@ impl Crashes {
     }
 }
 
-/// Whether one was due.
+/// Shows the next crash, and returns whether one was due.
 pub fn show_next(t: &mut Timeline) -> bool {
     let Some((id, _hold)) = t.crashes.due.pop_front() else {
         return false;

@@ -17,9 +17,10 @@ const MAIN: u64 = 0;
 /// A client's image is at most 255 frames late.
 const REMEMBERED_IMAGES: usize = 1024;
 
+/// The frame sets of one lane, as the viewer knows them.
 #[derive(Default)]
 pub struct FrameSets {
-    /// By name, and whether one frame's end is the next one's start.
+    /// The key is the name, and whether one frame's end is the next one's start.
     sets: HashMap<(Option<NameId>, bool), FrameSet>,
     /// The latest main frames that have an image.
     images: BTreeSet<u32>,

@@ -16,6 +16,8 @@ const OPENGL: u8 = 1;
 const LATER_APIS: [&str; 5] = ["Metal", "Custom", "CUDA", "Rocprof", "WebGPU"];
 const FIRST_LATER_API: u8 = 6;
 
+/// The GPU contexts of one lane, as the viewer knows them. The viewer holds 256, and the events of
+/// further ones are counted.
 #[derive(Default)]
 pub struct Gpus(HashMap<u8, GpuContextState>);
 
@@ -24,8 +26,8 @@ struct GpuContextState {
     id: u8,
     is_bound: bool,
     clock: GpuClock,
-    /// Why the viewer gets no more of it. A zone cannot be left out by halves: its queries would
-    /// stay busy.
+    /// Why the viewer gets no more events of this context. A zone cannot be left out in part, since
+    /// its queries would stay busy.
     failure: Option<Omission>,
     /// The open zones of each thread, or of all threads if the context is bound.
     open: HashMap<Option<ThreadId>, Vec<OpenZone>>,

@@ -8,7 +8,8 @@ const WRAP_THRESHOLD: i64 = 1 << 31;
 /// Below this, none of the viewer's sums overflows.
 const MAX_MAGNITUDE: f64 = (1u64 << 62) as f64;
 
-/// Times are relative to the start of the timeline.
+/// A model of the viewer's clock for one GPU context. Its times are relative to the start of the
+/// timeline.
 #[derive(Clone, Copy, Default)]
 pub struct GpuClock {
     tick_ns: f64,
@@ -39,7 +40,7 @@ impl GpuClock {
         self.is_calibrated
     }
 
-    /// `None`, with no change, for a calibration that gives no slope.
+    /// Returns `None`, and changes nothing, for a calibration that gives no slope.
     pub fn calibrate(&mut self, ticks: i64, time: Ticks, cpu_delta_ns: i64) -> Option<()> {
         let slope = cpu_delta_ns as f64 / (self.nanoseconds(ticks)? - self.anchor?.0) as f64;
         slope.is_finite().then(|| {

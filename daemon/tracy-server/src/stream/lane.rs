@@ -22,7 +22,7 @@ use super::sections::Sections;
 use super::timeline::Timeline;
 use super::zones::{self, Zones};
 
-/// Number, memory, percentage and watt.
+/// The viewer's formats are number, memory, percentage and watt.
 const PLOT_FORMATS: u8 = 4;
 /// The kind of parameter after integer and boolean.
 const TRIGGER: u8 = 2;
@@ -33,6 +33,7 @@ pub struct Kernel {
     pub samples: Samples,
 }
 
+/// Translates the events of one lane for one viewer.
 pub struct Lane {
     source: Source,
     /// Tells this lane's plots, frame sets and pools from another's.

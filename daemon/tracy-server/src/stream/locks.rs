@@ -9,12 +9,13 @@ use super::output::{Output, Ticks};
 use super::threads::TrackId;
 use super::timeline::Timeline;
 
-/// The viewer takes 64 threads for each lock. The last stands in for all that come later: it
-/// shows when they hold the lock, but not when they wait.
+/// The viewer takes 64 threads for each lock. The last stands for all that come later: it shows
+/// when they hold the lock, but their waits are only counted.
 const MAX_NAMED_USERS: usize = 63;
 /// How deep the viewer lets a lock be held.
 const MAX_HOLDS: u32 = u8::MAX as u32;
 
+/// The locks of one lane, as the viewer knows them.
 #[derive(Default)]
 pub struct Locks(HashMap<u32, Lock>);
 
@@ -29,7 +30,7 @@ struct Lock {
 #[derive(Default)]
 struct User {
     tid: u32,
-    /// For the exclusive hold, and for a shared one.
+    /// Whether it waits for the exclusive hold, and whether for a shared one.
     is_waiting: [bool; 2],
     shared_holds: u32,
 }

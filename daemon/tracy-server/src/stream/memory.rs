@@ -11,15 +11,17 @@ use super::omissions::Omission;
 use super::output::Ticks;
 use super::timeline::Timeline;
 
-/// The most live addresses that are kept for one viewer, which fails on an allocation of one of
-/// them and on a free of any other.
+/// Bounds the live addresses that are kept for one viewer, which fails on an allocation of one of
+/// them and on a free of any other. Further allocations are counted.
 const MAX_LIVE_ALLOCATIONS: usize = 7_000_000;
 const MAX_SIZE: u64 = (1 << 47) - 1;
 const DEFAULT_POOL: &str = "Default allocator";
 
+/// The memory pools of one lane, as the viewer knows them.
 #[derive(Default)]
 pub struct Pools(HashMap<Option<NameId>, Pool>);
 
+/// One memory pool, with the addresses that the viewer takes to be live.
 pub struct Pool {
     /// `None` for the viewer's default pool, which the first lane to allocate gets.
     title: Option<u64>,
@@ -74,7 +76,7 @@ impl Pool {
         self.latest = time;
         match event {
             MemoryEvent::Alloc { address, size } => {
-                // Its free fell into a gap.
+                // The free of the earlier allocation at this address was lost in a gap.
                 if self.live.remove(&address) {
                     self.free(thread, address, None, t);
                 }

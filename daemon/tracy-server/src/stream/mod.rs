@@ -45,7 +45,7 @@ use crate::Sources;
 
 /// With this much unsent, the stream makes no more.
 const MAX_OUTPUT_SIZE: usize = 256 * 1024;
-/// More than a real viewer's credits allow.
+/// With this much unanswered, the stream reads no more. It is more than a real viewer has open.
 const MAX_INPUT_SIZE: usize = 8192 * Query::SIZE;
 /// How much of the recording is read between two looks at the queries.
 const BATCHES_PER_TURN: usize = 64;
@@ -53,18 +53,19 @@ const BATCHES_PER_TURN: usize = 64;
 const KEEP_ALIVE_NS: u64 = 1_000_000_000;
 const OMISSION_UPDATE_NS: u64 = 10_000_000_000;
 
+/// A viewer sent a query of a type that its protocol does not have.
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
 #[error("it sent query type {0}, which Tracy does not have")]
 pub struct UnknownQuery(u8);
 
-/// All that follows a viewer's hello.
+/// A stream makes all the bytes that answer a viewer's hello.
 ///
 /// In a loop: pass what arrived to [`receive`](Self::receive), call [`advance`](Self::advance),
 /// send [`output`](Self::output) and [`consume`](Self::consume) what was sent, until
 /// [`is_done`](Self::is_done). A stream that is not consumed stops reading the recording, and its
 /// viewer is later told what it missed.
 pub struct Stream {
-    /// `None` once all events are out.
+    /// This is `None` once all events are in the output.
     cursor: Option<Cursor>,
     timeline: Timeline,
     lanes: HashMap<LaneId, Lane>,
@@ -179,7 +180,7 @@ impl Stream {
         self.output().len() < MAX_OUTPUT_SIZE
     }
 
-    /// Whether queries are left.
+    /// Answers queries while there is room, and returns whether any are left.
     fn answer_queries(&mut self, now: Option<Time>) -> Result<bool, UnknownQuery> {
         let version = self.timeline.out.writer.version();
         let mut answered = 0;
@@ -196,7 +197,7 @@ impl Stream {
         Ok(self.input.len() >= Query::SIZE)
     }
 
-    /// Whether events are left.
+    /// Translates events while there is room, and returns whether any are left.
     fn read_events(&mut self) -> bool {
         for _ in 0..BATCHES_PER_TURN {
             while self.has_room() && self.kernel.samples.send_next(&mut self.timeline) {}
@@ -229,7 +230,7 @@ impl Stream {
                 .entry(batch.lane)
                 .or_insert_with(|| Lane::new(batch.source, t));
             lane.handle_all(&batch.events, &mut self.kernel, t);
-            // It carried a fiber only to open or close that fiber's zones.
+            // tracyd's own track entered a fiber only to open or close that fiber's zones.
             t.threads.leave_fiber(TrackId::DAEMON, 0, &mut t.out);
             if batch.origin == Origin::End
                 && let Some(lane) = self.lanes.remove(&batch.lane)

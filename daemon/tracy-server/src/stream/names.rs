@@ -13,13 +13,15 @@ use super::omissions::Omission;
 use super::output::{MAX_TEXT_SIZE, Output, clip};
 
 /// The viewer has two tables of locations, each just under 2^15 long: one for those that it asks
-/// for by id, and one for those that come with each zone.
+/// for by id, and one for those that come with each zone. Further locations share one entry and are
+/// counted, but their zones keep their names.
 const MAX_LOCATIONS: usize = 32_760;
-/// Three of these fit in one payload.
+/// Three texts of this size fit in one payload. A longer one is cut.
 const MAX_PAYLOAD_TEXT_SIZE: usize = 20_000;
 /// Keeps the ids of plots, frame sets and pools apart from those of plain strings.
 const FIRST_TITLE: u64 = 1 << 40;
-/// Of the names of plots, frame sets, pools and parameters, which outlast their clients.
+/// Bounds the names of plots, frame sets, pools and parameters, which outlast their clients. The
+/// events of further ones are counted.
 const MAX_TITLE_BYTES: usize = 64 << 20;
 const TITLE_OVERHEAD: usize = 128;
 const SHARED_LOCATION: u64 = 1;
@@ -42,7 +44,8 @@ impl Place {
     }
 }
 
-/// The viewer merges two plots, or two frame sets, that have the same title.
+/// The kind of thing that a title names. The viewer merges two of one kind that have the same
+/// title.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub enum TitleKind {
     Plot,
@@ -50,6 +53,7 @@ pub enum TitleKind {
     Pool,
 }
 
+/// The strings, titles and locations that one viewer has been given ids for.
 pub struct ViewerNames {
     strings: Vec<Arc<str>>,
     string_ids: HashMap<Arc<str>, u64>,
@@ -100,7 +104,7 @@ impl ViewerNames {
         Some(())
     }
 
-    /// An id for `name`, which gets `owner` added if another lane has it already.
+    /// Issues an id for `name`, which gets `owner` added if another lane has it already.
     pub fn issue_title(
         &mut self,
         kind: TitleKind,
@@ -127,7 +131,7 @@ impl ViewerNames {
         Some(id)
     }
 
-    /// Keeps a title for what the viewer shows without an id. Whether it was free.
+    /// Reserves a title for what the viewer shows without an id. Returns whether it was free.
     pub fn reserve_title(&mut self, kind: TitleKind, name: &str) -> bool {
         self.taken_titles.insert((kind, name.into()))
     }
@@ -159,7 +163,7 @@ impl ViewerNames {
         }
     }
 
-    /// For locks, whose locations cannot come as payloads.
+    /// Returns the id of a lock's location, which cannot be sent as a payload.
     pub fn place_by_id(&mut self, id: LocationId, recording: &Recording, out: &mut Output) -> u64 {
         let issued = self.recent(id);
         let issued = issued.or_else(|| self.issue_location(id, &look_up(id, recording)));

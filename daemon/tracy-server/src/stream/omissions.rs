@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 
+/// An omission is a cause for which a viewer is not shown something.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Omission {
     OldSections,
@@ -81,6 +82,7 @@ impl Omission {
     }
 }
 
+/// The count of each cause of omission, and how much of it the viewer was told.
 #[derive(Default)]
 pub struct Omissions {
     counts: BTreeMap<Omission, Count>,

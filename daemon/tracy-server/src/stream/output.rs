@@ -8,17 +8,19 @@ use tracyd_recording::Time;
 
 use super::omissions::{Omission, Omissions};
 
-/// The viewer keeps times in 48 bits, with a sign: 39 hours. The margin is for the nanoseconds
-/// that keep samples apart.
+/// The viewer keeps times in 48 bits with a sign, which is 39 hours. Later events are counted. The
+/// margin is for the nanoseconds that keep samples apart.
 pub const MAX_SPAN_NS: u64 = (1 << 47) - (1 << 32);
-/// The longest string of every version.
+/// The longest string that every version of the protocol carries. A longer one is cut.
 pub const MAX_TEXT_SIZE: usize = u16::MAX as usize;
-/// The viewer numbers strings and stacks in 24 bits. The margin is for names and symbols.
+/// The viewer numbers strings and stacks in 24 bits, and the margin is for names and symbols. A
+/// marker stands for each further one, and those are counted.
 const MAX_DISTINCT: u32 = 12_000_000;
 
 /// Time as the viewer gets it: the recording's nanoseconds, within what it can show.
 pub type Ticks = i64;
 
+/// The output encodes items for one viewer, and keeps their times on its timeline.
 pub struct Output {
     pub writer: FrameWriter,
     pub omissions: Omissions,
@@ -80,7 +82,7 @@ impl Output {
         None
     }
 
-    /// `found`, counting its absence as an event whose counterpart is missing.
+    /// Returns `found`, and counts its absence as an event whose counterpart is missing.
     pub fn paired<T>(&mut self, found: Option<T>) -> Option<T> {
         found.or_else(|| self.omit(Omission::Unpaired))
     }

@@ -10,18 +10,19 @@ use tracyd_recording::{Process, ProcessId, Recording, Time};
 
 use super::names::UNKNOWN;
 
-/// How many processes get addresses of their own, beside the first. The viewer asks for the names
-/// and the code of each anew, which would take hours for the thousands of processes of a build.
+/// So many processes beside the first get addresses of their own, and the rest share one set. The
+/// viewer asks for the names and the code of each anew, which would take hours for the thousands of
+/// processes of a build.
 const MAX_OWN_SPACES: usize = 16;
 
 /// A set of made-up addresses. A function has a row in the viewer's statistics for each.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub enum Space {
-    /// For the session's first process, and for all stacks that are not samples.
+    /// This is for the session's first process, and for all stacks that are not samples.
     #[default]
     First,
     Own(ProcessId),
-    /// For the processes that came too late for one of their own.
+    /// This is for the processes that came too late for a space of their own.
     Shared,
 }
 
@@ -41,10 +42,10 @@ pub struct Processes {
 }
 
 struct Sampled {
-    /// For when the recording has forgotten it.
+    /// A copy of the process, for when the recording has dropped it.
     first_seen_as: Option<Process>,
     met_at: Time,
-    /// `None` while it has only waited.
+    /// This is `None` while the process has only waited.
     space: Option<Space>,
 }
 

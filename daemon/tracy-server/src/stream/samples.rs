@@ -16,7 +16,8 @@ use super::threads::TrackId;
 use super::timeline::Timeline;
 
 /// Copies of wait stacks stand for waits that have none, so the switches bound them, whatever a
-/// file claims. Weights are estimates, which is why the bound is generous.
+/// file claims. Further copies are counted. Weights are estimates, which is why the bound is
+/// generous.
 const WAIT_COPIES_PER_SWITCH: u64 = 2;
 const SPARE_WAIT_COPIES: u64 = 4096;
 
@@ -24,11 +25,11 @@ const SPARE_WAIT_COPIES: u64 = 4096;
 pub struct Samples {
     /// The time that the viewer takes each sample for.
     unit_ns: u64,
-    /// The time that each sample stands for now.
+    /// The sampling period that holds now.
     pub period_ns: u64,
     repeats: HashMap<TrackId, SampleRepeats>,
     wait_copies_left: u64,
-    /// Their stacks are valid only until the cursor moves on.
+    /// The copies that wait for room. Their stacks are valid only until the cursor moves on.
     due: VecDeque<Copies>,
 }
 
@@ -65,7 +66,8 @@ impl Samples {
         let (time, track) = (place(time, t)?, t.actor(thread));
         let count = self.copies(track, self.period_ns.saturating_mul(weight)) as Ticks;
         (count > 0).then_some(())?;
-        // They lie in the time for which the sample stands, as far as the thread's run reaches.
+        // The copies lie in the time for which the sample stands, as far as the thread's run
+        // reaches.
         let since = t.threads[track].run_start.max(t.threads[track].sample_time);
         let step = ((time - since) / count).clamp(1, self.unit_ns as Ticks);
         self.add(thread, stack, false, (time, step, count), t)

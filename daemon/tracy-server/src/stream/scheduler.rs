@@ -15,7 +15,8 @@ use super::timeline::Timeline;
 /// The viewer's "no reason", since reasons are particular to Windows.
 const NO_REASON: u8 = 100;
 
-/// What the viewer was told of who runs where.
+/// The scheduler follows what the viewer was told of who runs where. The viewer holds 256 CPUs, and
+/// the events of further ones are counted.
 pub struct Scheduler {
     /// Who runs on each CPU, and since when.
     running: [Option<(TrackId, Ticks)>; 256],

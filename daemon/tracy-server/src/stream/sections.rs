@@ -7,6 +7,7 @@ use super::omissions::Omission;
 use super::output::{Output, Ticks};
 use super::timeline::Timeline;
 
+/// The sections of one lane, as the viewer knows them.
 #[derive(Default)]
 pub struct Sections {
     /// The viewer's id and the start of each open section.

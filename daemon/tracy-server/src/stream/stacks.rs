@@ -1,7 +1,8 @@
 //! Stacks as made-up addresses, and the names behind them.
 //!
-//! An address is the number of a 4 GiB range of one module in one [`Space`], then the low half of the offset. The
-//! viewer tells kernel frames by the top bit, so their ranges count down from the top.
+//! An address is the number of a 4 GiB range of one module in one [`Space`], and then the low half
+//! of the offset. The viewer tells kernel frames by the top bit, so their ranges count down from
+//! the top.
 
 use std::sync::Arc;
 
@@ -18,9 +19,12 @@ use super::omissions::Omission;
 use super::output::{DistinctCounter, MAX_TEXT_SIZE, Output, clip};
 use super::processes::{Processes, Space, StackContext};
 
-/// What fits in a payload.
+/// So many frames fit in a payload. A deeper stack is cut, and ends in `[truncated]`.
 const MAX_DEPTH: usize = u16::MAX as usize / 8;
+/// The protocol counts the functions of a frame in one byte. Further inlined ones are left out.
 const MAX_INLINED: usize = u8::MAX as usize;
+/// Bounds the memory for the addresses that a viewer may ask about. Past it, a marker stands for
+/// each new stack, and those are counted.
 const MAX_ADDRESSES: usize = 1 << 21;
 /// The most frames in the cache of translated stacks.
 const MAX_CACHED_FRAMES: usize = 1 << 21;

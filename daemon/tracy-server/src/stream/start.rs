@@ -15,9 +15,11 @@ const YOUNG_PROGRAM_NS: u64 = 5 * SECOND;
 const CLIENT_ARRIVAL_NS: u64 = SECOND;
 /// A client's threads take turns, so a later batch may hold earlier events.
 const DISORDER_NS: u64 = SECOND;
-/// Leaves a live viewer three of its 39 hours.
+/// A new viewer gets at most this much history, which leaves it three of its 39 hours for live
+/// events.
 const MAX_HISTORY_NS: u64 = 36 * 3600 * SECOND;
-/// The viewer takes a time of 0 for none, and times are signed.
+/// The range in which a timeline may start. The viewer takes a time of 0 for none, and its times
+/// are signed.
 const TIMES: (Time, Time) = (1, 1 << 62);
 
 /// When to welcome a viewer at the earliest: once it is known whether a client kept events from

@@ -13,10 +13,12 @@ use super::names::UNKNOWN;
 use super::omissions::Omission;
 use super::output::{Output, Ticks};
 
-// The viewer numbers threads in 16 bits, which these three limits share with a stand-in for each CPU.
+// The viewer numbers threads in 16 bits, which these three limits share with a placeholder for each
+// CPU. Further threads of the session share tracks, further foreign threads are shown as the
+// placeholder, and both are counted.
 const MAX_OWN_TRACKS: usize = 60_000;
 const MAX_FOREIGN_TRACKS: usize = 5_000;
-/// For threads, and as many for fibers.
+/// Threads past the limit share this many tracks, and fibers as many again.
 const SHARED_TRACKS: u32 = 128;
 /// Threads first show in about the order of their ids, so the latest are enough to remember.
 const MAX_REMEMBERED: usize = 1 << 16;
@@ -24,6 +26,7 @@ const MAX_REMEMBERED: usize = 1 << 16;
 const FIRST_MADE_UP_TID: u32 = 1 << 30;
 const PAST_THE_LIMIT: &str = "[past the viewer's limit of threads]";
 
+/// The index of a track in [`Threads`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct TrackId(u32);
 
@@ -34,11 +37,12 @@ impl TrackId {
     pub const LOCK_USERS: Self = Self(1);
 }
 
+/// A track is what the viewer takes for one thread or fiber.
 #[derive(Default)]
 pub struct Track {
     /// The id on the wire.
     pub tid: u32,
-    /// `None` for a track that stands for no single thread.
+    /// This is `None` for a track that stands for no single thread.
     thread: Option<(ThreadId, ProcessId)>,
     first_name: Arc<str>,
     /// Its process as it was first seen, unless that is the session's first.
@@ -48,14 +52,14 @@ pub struct Track {
     is_fiber: bool,
     /// The thread that runs this fiber, or the fiber that this thread runs.
     partner: Option<TrackId>,
-    /// A fiber's group; a thread's, until the viewer knows the thread and can be told.
+    /// The group of a fiber, or that of a thread until the viewer knows the thread and can be told.
     pub group: Option<i32>,
     pub is_known: bool,
 
     pub open_zones: u32,
     /// The depth of each open zone that has text, and a hash of all that text.
     pub zone_texts: Vec<(u32, u64)>,
-    /// Whose the open zones are.
+    /// The thread that the open zones belong to, which matters on a shared track.
     pub zone_owner: Option<ThreadId>,
     /// The latest begin or end of a zone, or of a fiber's turn.
     pub zone_time: Ticks,
@@ -66,12 +70,13 @@ pub struct Track {
     pub schedule_time: Ticks,
 }
 
+/// The tracks of one viewer.
 pub struct Threads {
     tracks: Vec<Track>,
     by_thread: HashMap<ThreadId, TrackId>,
     by_tid: HashMap<u32, TrackId>,
     shared: HashMap<(bool, u32), TrackId>,
-    /// By CPU, for the threads of other programs that find no room.
+    /// Each CPU has a placeholder for the threads of other programs that find no room.
     stand_ins: HashMap<u8, TrackId>,
     first_process: Option<ProcessId>,
     recent: Option<(ThreadId, TrackId)>,
@@ -166,7 +171,7 @@ impl Threads {
         (!self[track].is_fiber).then_some(track)
     }
 
-    /// The track for a thread that is woken, unless a stand-in takes its place.
+    /// The track for a thread that is woken, unless a placeholder stands for it.
     pub fn woken(
         &mut self,
         id: ThreadId,
@@ -203,7 +208,8 @@ impl Threads {
         (!self.is_first_process(process, recording)).then_some(process)
     }
 
-    /// A later process may get the first one's pid. The recording of a watcher names none.
+    /// A later process may get the first one's pid. The crash monitor's recording names no first
+    /// process.
     fn is_first_process(&mut self, id: ProcessId, recording: &Recording) -> bool {
         (recording.process(id)).is_none_or(|process| {
             [0, process.pid].contains(&recording.info().pid)
@@ -211,7 +217,7 @@ impl Threads {
         })
     }
 
-    /// `None` for a foreign thread that finds no room.
+    /// Returns `None` for a foreign thread that finds no room.
     fn find(&mut self, id: ThreadId, recording: &Recording, out: &mut Output) -> Option<TrackId> {
         if let Some(&track) = self.by_thread.get(&id) {
             return Some(track);

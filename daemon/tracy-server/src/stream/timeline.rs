@@ -14,6 +14,7 @@ use super::threads::{Threads, TrackId};
 
 const DAEMON_MESSAGE_COLOR: u32 = 0xff_b0_40;
 
+/// The timeline is the part of one viewer's state that all lanes share.
 pub struct Timeline {
     pub recording: Recording,
     pub out: Output,
@@ -68,7 +69,8 @@ impl Timeline {
         self.threads[track].tid
     }
 
-    /// Leaves `stack` for the next event, by way of `carrier`. Whether there was one.
+    /// Sends `stack` for the next event to take, by way of `carrier`. Returns whether there was
+    /// one.
     #[inline]
     pub fn park_stack(&mut self, stack: Option<StackId>, carrier: Item) -> bool {
         if let Some(stack) = stack {

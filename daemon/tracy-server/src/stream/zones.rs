@@ -13,6 +13,7 @@ use super::output::Ticks;
 use super::threads::TrackId;
 use super::timeline::Timeline;
 
+/// Sends the zones of one lane, and hides those that the viewer has no place for.
 #[derive(Default)]
 pub struct Zones {
     /// How many of a thread's innermost open zones were not sent.
@@ -20,7 +21,7 @@ pub struct Zones {
 }
 
 impl Zones {
-    /// `time` is `None` past the end of the timeline.
+    /// Sends a begin. `time` is `None` past the end of the timeline.
     #[inline]
     pub fn begin(
         &mut self,

@@ -9,14 +9,16 @@ use tracyd_recording::{Batch, Event, GpuEvent, LaneId, LocationId, ProcessId, Th
 use super::trace::{Trace, Track};
 use crate::names::zone_name;
 
-/// How many zones of one context may overlap.
+/// Bounds the tracks of one context. A zone that overlaps this many others is left out, and counted
+/// on the `tracyd` track.
 const MAX_ROWS: usize = 256;
-/// A time further than this from the recording is a driver's garbage.
+/// A time further than this from the recording is a driver's garbage. Its zone is left out, and
+/// counted on the `tracyd` track.
 const MAX_STRAY_NS: u64 = 60_000_000_000;
 
 struct Zone {
     location: LocationId,
-    /// Of its begin and its end.
+    /// The times of its begin and its end.
     times: [Cell<Option<Time>>; 2],
 }
 
@@ -37,6 +39,7 @@ struct GpuContextState {
     crowded_out: u64,
 }
 
+/// Writes GPU zones as slices, on tracks of their contexts.
 #[derive(Default)]
 pub struct Gpus {
     contexts: HashMap<(LaneId, u8), GpuContextState>,
@@ -133,7 +136,7 @@ impl GpuContextState {
         (earliest..=latest).contains(&time).then_some(time)
     }
 
-    /// `None` until the zone has both its times.
+    /// Writes the zone. Returns `None` until it has both its times.
     fn place(
         &mut self,
         trace: &mut Trace,

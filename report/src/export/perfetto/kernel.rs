@@ -7,12 +7,13 @@ use super::trace::{FTRACE_EVENTS, Trace};
 use crate::export::protobuf::{Message, message};
 use crate::names::thread_name;
 
-// Of `FtraceEvent`.
+// These are fields of `FtraceEvent`.
 const SCHED_SWITCH: u32 = 4;
 const SCHED_WAKING: u32 = 20;
 
 const IDLE_TID: u32 = 0;
 
+/// Writes switches and wake-ups as ftrace events.
 #[derive(Default)]
 pub struct Kernel {
     /// What each CPU runs, if anything, and since when.

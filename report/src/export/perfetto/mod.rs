@@ -81,7 +81,7 @@ fn remark(trace: &mut Trace, mut track: Track, event: &Event) {
 #[derive(Default)]
 struct Series {
     plots: HashMap<(LaneId, NameId), Track>,
-    /// With the start of the frame that is under way.
+    /// Each track comes with the start of the frame that is under way.
     frames: HashMap<(LaneId, Option<NameId>), (Track, Option<Time>)>,
 }
 

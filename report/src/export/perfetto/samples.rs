@@ -12,7 +12,7 @@ use crate::names::{FrameNames, UNKNOWN};
 use crate::spans::Span;
 use crate::{SampleRepeats, Scope};
 
-// Of `InternedData`.
+// These are fields of `InternedData`.
 const FUNCTION_NAMES: u32 = 5;
 const FRAMES: u32 = 6;
 const CALLSTACKS: u32 = 7;
@@ -24,6 +24,7 @@ const USER_MODE: u32 = 2;
 /// About the most samples for blocked time. Past that, each stands for more than a sampling period.
 const MAX_WAIT_SAMPLES: u128 = 1 << 20;
 
+/// Writes samples and waits as perf samples.
 pub struct Samples {
     period_ns: u64,
     repeats: SampleRepeats,

@@ -9,7 +9,7 @@ use crate::Scope;
 use crate::export::protobuf::{Message, message};
 use crate::names::thread_name;
 
-// Of `TracePacket`.
+// These are fields of `TracePacket`.
 pub const FTRACE_EVENTS: u32 = 1;
 pub const TIMESTAMP: u32 = 8;
 const SEQUENCE_ID: u32 = 10;
@@ -22,7 +22,7 @@ pub const PERF_SAMPLE: u32 = 66;
 const STATE_CLEARED: u32 = 1;
 const NEEDS_STATE: u32 = 2;
 
-// Of `TrackEvent`.
+// These are fields of `TrackEvent`.
 const ANNOTATIONS: u32 = 4;
 const TYPE: u32 = 9;
 pub const NAME_IID: u32 = 10;
@@ -31,7 +31,7 @@ const NAME: u32 = 23;
 pub const SOURCE_LOCATION_IID: u32 = 34;
 pub const DOUBLE_COUNTER_VALUE: u32 = 44;
 
-// Of `TrackDescriptor`.
+// These are fields of `TrackDescriptor`.
 const UUID: u32 = 1;
 const TRACK_NAME: u32 = 2;
 const PROCESS: u32 = 3;
@@ -39,9 +39,10 @@ const THREAD: u32 = 4;
 const PARENT_UUID: u32 = 5;
 const COUNTER: u32 = 8;
 
-/// Above every id that Linux gives a thread.
+/// This is above every id that Linux gives a thread.
 const FIRST_MADE_UP_ID: u32 = 1 << 30;
 
+/// The type of a track event, by Perfetto's numbers.
 #[derive(Clone, Copy)]
 pub enum Kind {
     Begin = 1,
@@ -50,9 +51,11 @@ pub enum Kind {
     Counter = 4,
 }
 
+/// The id of a track in the trace.
 #[derive(Clone, Copy)]
 pub struct Track(u64);
 
+/// A trace that is being written, with the tracks that it has declared.
 pub struct Trace<'a> {
     pub scope: &'a Scope<'a>,
     pub recording: &'a Recording,

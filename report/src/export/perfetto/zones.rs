@@ -7,11 +7,11 @@ use super::trace::{Kind, NAME_IID, SOURCE_LOCATION_IID, Trace, annotated, named}
 use crate::export::protobuf::message;
 use crate::names::zone_name;
 
-// Of `InternedData`.
+// These are fields of `InternedData`.
 const EVENT_NAMES: u32 = 2;
 const SOURCE_LOCATIONS: u32 = 4;
 
-/// A zone's further texts and values are replaced by an ellipsis.
+/// Bounds the memory for the texts and values of one open zone. An ellipsis replaces further ones.
 const MAX_TEXT_BYTES: usize = 64 << 10;
 
 /// What the export keeps about an open zone.

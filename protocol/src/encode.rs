@@ -1,8 +1,8 @@
 //! Encodes items as the bytes of a frame.
 
 use crate::item::{FrameMarkKind, HwSampleKind, KeyedString, PlotValue};
-use crate::wire::{LENGTH16_BIAS, References, TIME32_BIAS, TIME64_BIAS, put};
-use crate::{Item, Kind, MAX_FRAME_SIZE, RawZones, Version};
+use crate::wire::{LENGTH16_BIAS, MAX_FRAME_SIZE, References, TIME32_BIAS, TIME64_BIAS, put};
+use crate::{Item, Kind, RawZones, Version};
 
 /// Why an item was not encoded. The stream is as it was before.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]

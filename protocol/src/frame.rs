@@ -2,12 +2,9 @@
 
 use lz4_flex::block;
 
-use crate::wire::{Reader, put};
+use crate::wire::{MAX_FRAME_SIZE, Reader, put};
 use crate::{EncodeError, Encoder, Item, RawZones, Version};
 
-/// The most bytes that a frame decodes to, as Tracy's buffers fix it. A larger frame is an error
-/// that ends the connection.
-pub const MAX_FRAME_SIZE: usize = 256 * 1024;
 /// LZ4's bound for [`MAX_FRAME_SIZE`], and the size of the viewer's buffer.
 const MAX_BLOCK_SIZE: usize = MAX_FRAME_SIZE + MAX_FRAME_SIZE / 255 + 16;
 /// How far back a match reaches, across frames.

@@ -25,7 +25,7 @@ mod zones;
 pub use broadcast::Broadcast;
 pub use decode::{DecodeError, Decoder, Items};
 pub use encode::{EncodeError, Encoder};
-pub use frame::{FrameError, FrameReader, FrameWriter, MAX_FRAME_SIZE};
+pub use frame::{FrameError, FrameReader, FrameWriter};
 pub use handshake::{CpuArch, HandshakeStatus, Hello, OnDemand, Welcome, WelcomeFlags, refuse};
 pub use item::{
     FrameMarkKind, HwSampleKind, Item, KeyedString, MessageMetadata, PlotValue, ScriptFrame,
@@ -33,6 +33,7 @@ pub use item::{
 };
 pub use query::Query;
 pub use version::{Kind, Version};
+pub use wire::MAX_FRAME_SIZE;
 pub use zones::{RawZones, ZoneEdge, ZoneRun};
 
 /// The first TCP port that a client tries, and the UDP port on which viewers hear broadcasts.

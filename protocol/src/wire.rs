@@ -2,6 +2,10 @@
 
 use crate::Version;
 
+/// The most bytes that a frame decodes to, as Tracy's buffers fix it. A larger frame is an error
+/// that ends the connection.
+pub const MAX_FRAME_SIZE: usize = 256 * 1024;
+
 /// Where the 32-bit form of a packed time starts.
 pub const TIME32_BIAS: i64 = 1 << 16;
 /// Where the 64-bit form of a packed time starts, unless it is negative.

@@ -1,30 +1,16 @@
 //! A stretch of one lane that can be read on its own: a checkpoint, then events.
 
 use std::borrow::Cow;
-use std::cell::RefCell;
 use std::fs::File;
 use std::sync::Arc;
 
-use zstd::zstd_safe::CParameter;
-
-use crate::codec::{Columns, Decoder, Encoder, Field, structs};
-use crate::file::read_chunk;
+use crate::block::{FOR_FIELDS, FOR_TIMES, put_tuned_block, take_block};
+use crate::codec::{Columns, Decoder, Encoder, structs};
+use crate::record::Header;
 use crate::{Hold, LaneId, Source, Time};
 
-/// Bounds the memory that a file can claim for one block. A larger block counts as damaged, and is
-/// skipped with a warning.
-pub(crate) const MAX_BLOCK_BYTES: usize = 64 << 20;
 /// What the store spends on a chunk, beside its bytes.
 const CHUNK_OVERHEAD: u64 = 384;
-const COMPRESSION_LEVEL: i32 = 1;
-
-/// The zstd parameters for one kind of block, where 0 keeps the level's own value. Short matches in
-/// a column are chance: they cost time, and save less than coding the single bytes does. Times
-/// repeat even less than fields.
-type Tuning = [CParameter; 2];
-const FOR_ANYTHING: Tuning = [CParameter::MinMatch(0), CParameter::HashLog(0)];
-const FOR_FIELDS: Tuning = [CParameter::MinMatch(7), CParameter::HashLog(0)];
-const FOR_TIMES: Tuning = [CParameter::MinMatch(7), CParameter::HashLog(8)];
 
 /// The head says whose events a chunk holds, and which of them.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -83,38 +69,6 @@ impl Content {
     }
 }
 
-/// Writes the length and then the bytes, which are compressed unless that makes them no shorter.
-pub(crate) fn put_block(bytes: &[u8], out: &mut Encoder) {
-    put_tuned_block(bytes, FOR_ANYTHING, out);
-}
-
-fn put_tuned_block(bytes: &[u8], tuning: Tuning, out: &mut Encoder) {
-    thread_local! {
-        static COMPRESSOR: RefCell<Option<zstd::bulk::Compressor<'static>>> =
-            RefCell::new(zstd::bulk::Compressor::new(COMPRESSION_LEVEL).ok());
-    }
-    let compress = |compressor: &RefCell<Option<zstd::bulk::Compressor>>| {
-        let mut compressor = compressor.borrow_mut();
-        let compressor = compressor.as_mut()?;
-        for parameter in tuning {
-            compressor.set_parameter(parameter).ok()?;
-        }
-        compressor.compress(bytes).ok()
-    };
-    let compressed = COMPRESSOR.try_with(compress).ok().flatten();
-    let shorter = compressed.as_deref().filter(|it| it.len() < bytes.len());
-    (bytes.len() as u64).put(out);
-    shorter.unwrap_or(bytes).put(out);
-}
-
-pub(crate) fn take_block(input: &mut Decoder) -> Option<Vec<u8>> {
-    let (len, stored) = (input.take::<u32>()? as usize, input.take::<&[u8]>()?);
-    if stored.len() == len {
-        return Some(stored.to_vec());
-    }
-    (len <= MAX_BLOCK_BYTES).then(|| zstd::bulk::decompress(stored, len).ok())?
-}
-
 /// A chunk is a sealed, compressed stretch of one lane.
 pub(crate) struct Chunk {
     pub head: Head,
@@ -155,4 +109,11 @@ impl Chunk {
             Body::File { .. } => None,
         }
     }
+}
+
+/// Returns the compressed content of the chunk at `offset`, unless the file has changed there.
+fn read_chunk(file: &File, offset: u64, head: &Head) -> Option<Vec<u8>> {
+    let payload = Header::read(file, offset).ok()??.payload(file).ok()??;
+    let mut input = Decoder::of(&payload);
+    (input.take::<Head>()? == *head).then(|| input.rest().to_vec())
 }

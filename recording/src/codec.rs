@@ -4,8 +4,13 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use crate::interner::Key;
-use crate::*;
+use crate::key::Key;
+use crate::{
+    Crash, CrashId, Diagnosis, Ending, Event, Frame, FrameId, FrameMark, GpuEvent, Killer, LaneId,
+    ListingId, Location, LocationId, LockEvent, Loss, MemoryEvent, Module, ModuleId, ModuleKind,
+    MutexWait, NameId, NoStack, ProcessId, SampleKind, Severity, Source, SourceFileId, SourceFrame,
+    Stack, StackEnd, StackId, Symbol, TaskState, Thread, ThreadId, ThreadKind, ThreadStack, Time,
+};
 
 /// Encoded values, in two columns that are compressed apart.
 #[derive(Clone, Debug, Default)]

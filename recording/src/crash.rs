@@ -1,5 +1,6 @@
 //! How a process died, and where each of its threads was.
 
+use crate::key::Key;
 use crate::{ModuleId, ProcessId, StackId, TaskState, ThreadId, Time};
 
 /// A crash describes the death of one process, with the stacks of all its threads.
@@ -105,4 +106,29 @@ pub struct MutexWait {
     pub mutex: u64,
     /// `None` when the owner is no longer a thread of this process.
     pub owner: Option<ThreadId>,
+}
+
+impl Crash {
+    pub(crate) fn parts(&self, mut visit: impl FnMut(Key)) {
+        visit(self.process.into());
+        for thread in &self.threads {
+            visit(thread.thread.into());
+            let stack = thread.stack.ok().map(Key::from);
+            let owner = thread.waits_for.and_then(|wait| wait.owner).map(Key::from);
+            stack.into_iter().chain(owner).for_each(&mut visit);
+        }
+        (self.modules.iter()).for_each(|&(module, _)| visit(module.into()));
+    }
+
+    pub(crate) fn bytes(&self) -> usize {
+        let killer = match &self.killer {
+            Some(Killer::Process { name, .. }) => name.len(),
+            _ => 0,
+        };
+        let names: usize = self.registers.iter().map(|(name, _)| name.len()).sum();
+        let lists = size_of_val(&*self.registers)
+            + size_of_val(&*self.threads)
+            + size_of_val(&*self.modules);
+        size_of::<Self>() + killer + names + lists
+    }
 }

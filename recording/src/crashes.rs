@@ -1,83 +1,15 @@
 //! Records crashes, which outlive the chunks that they came in.
 
-use std::collections::VecDeque;
 use std::sync::Arc;
 
 use foldhash::HashSet;
 
 use crate::codec::MAX_LIST_LEN;
-use crate::interner::{Entries, Entry, Key, Kind};
-use crate::*;
-
-/// Bounds the crashes that a session keeps. Past it, routine deaths make room first and then the
-/// oldest crashes, which count only in [`Totals::crashes`].
-pub const MAX_CRASHES: usize = 1000;
-/// Bounds the memory of the kept crashes and their stacks, as [`MAX_CRASHES`] does their number.
-/// The latest is kept at any size.
-pub const MAX_CRASH_BYTES: u64 = 64 << 20;
-
-#[derive(Clone)]
-struct Kept {
-    key: Key,
-    bytes: u64,
-    is_routine: bool,
-    _hold: Arc<Hold>,
-}
-
-/// The crashes that a recording keeps, oldest first.
-#[derive(Clone, Default)]
-pub(crate) struct KeptCrashes {
-    crashes: VecDeque<Kept>,
-    bytes: u64,
-}
-
-impl KeptCrashes {
-    pub fn keys(&self) -> impl DoubleEndedIterator<Item = Key> {
-        self.crashes.iter().map(|kept| kept.key)
-    }
-
-    pub fn latest(&self) -> Option<Key> {
-        self.keys().next_back()
-    }
-
-    fn push(&mut self, kept: Kept) {
-        self.bytes += kept.bytes;
-        self.crashes.push_back(kept);
-        while self.crashes.len() > MAX_CRASHES
-            || (self.bytes > MAX_CRASH_BYTES && self.crashes.len() > 1)
-        {
-            // A script's pipelines must not push out a real crash.
-            let mut earlier = self.crashes.range(..self.crashes.len() - 1);
-            let index = earlier.position(|it| it.is_routine).unwrap_or(0);
-            self.bytes -= self.crashes.remove(index).map_or(0, |it| it.bytes);
-        }
-    }
-}
-
-impl Crash {
-    pub(crate) fn parts(&self, mut visit: impl FnMut(Key)) {
-        visit(self.process.into());
-        for thread in &self.threads {
-            visit(thread.thread.into());
-            let stack = thread.stack.ok().map(Key::from);
-            let owner = thread.waits_for.and_then(|wait| wait.owner).map(Key::from);
-            stack.into_iter().chain(owner).for_each(&mut visit);
-        }
-        (self.modules.iter()).for_each(|&(module, _)| visit(module.into()));
-    }
-
-    pub(crate) fn bytes(&self) -> usize {
-        let killer = match &self.killer {
-            Some(Killer::Process { name, .. }) => name.len(),
-            _ => 0,
-        };
-        let names: usize = self.registers.iter().map(|(name, _)| name.len()).sum();
-        let lists = size_of_val(&*self.registers)
-            + size_of_val(&*self.threads)
-            + size_of_val(&*self.modules);
-        size_of::<Self>() + killer + names + lists
-    }
-}
+use crate::entry::Entry;
+use crate::interner::Entries;
+use crate::kept_crashes::Kept;
+use crate::key::{Key, Kind};
+use crate::{Crash, CrashId, Event, Lane, Recording};
 
 /// Returns the size of a crash and of the entries that it names.
 fn weigh(entries: &Entries, crash: Key) -> u64 {
@@ -132,10 +64,7 @@ impl Recording {
 
     /// Takes it out of [`crashes`](Self::crashes), so that it lasts no longer than its history.
     pub fn forget_crash(&self, id: CrashId) {
-        let kept = &mut self.store().crashes;
-        let index = kept.crashes.iter().rposition(|it| it.key == id.into());
-        let forgotten = index.and_then(|index| kept.crashes.remove(index));
-        kept.bytes -= forgotten.map_or(0, |it| it.bytes);
+        self.store().crashes.remove(id.into());
     }
 
     pub(crate) fn keep_loaded_crashes(&self) {

@@ -10,7 +10,7 @@ use crate::chunk::{Chunk, Content, Head};
 use crate::codec::{Columns, Decoder, Encoder, Position};
 use crate::envelope::{Decoded, Skipped};
 use crate::store::{Store, Tail};
-use crate::*;
+use crate::{Event, Hold, LaneId, LaneState, Loss, Recording, Source, Time, wait_while};
 
 /// A batch has at most this many events, so that it stays in the processor's cache.
 const BATCH_EVENTS: u64 = 512;
@@ -142,8 +142,15 @@ impl Run {
     }
 }
 
+impl Recording {
+    /// Makes a cursor that starts at the oldest events that are kept.
+    pub fn cursor(&self) -> Cursor {
+        Cursor::new(self.clone())
+    }
+}
+
 impl Cursor {
-    pub(crate) fn new(recording: Recording) -> Self {
+    fn new(recording: Recording) -> Self {
         Self {
             recording,
             wants: None,

@@ -9,6 +9,7 @@ pub type Time = u64;
 
 macro_rules! ids {
     ($($name:ident),*) => {$(
+        /// An id that stands for one thing of this kind in a whole recording.
         #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
         pub struct $name(pub u32);
     )*};

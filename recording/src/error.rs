@@ -1,3 +1,5 @@
+//! The errors of reading and writing a file.
+
 use std::io;
 
 use crate::{FORMAT_VERSION, MIN_FILE_SIZE};

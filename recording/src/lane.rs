@@ -9,9 +9,15 @@ use foldhash::{HashMap, HashSet};
 
 use crate::chunk::{Body, Chunk, Content, Head};
 use crate::codec::{Columns, Encoder, Field};
-use crate::interner::{Entries, Entry, Key, Kind};
+use crate::entry::Entry;
+use crate::interner::Entries;
+use crate::key::{Key, Kind};
 use crate::store::{Store, Tail};
-use crate::*;
+use crate::{
+    CompactZoneEvent, Event, FaultTotal, Frame, FrameMark, GpuEvent, Hold, LaneId, LaneState,
+    Location, LocationId, Loss, ModuleId, NameId, Recording, SampleKind, Source, SourceFrame,
+    StackEnd, StackId, Symbol, ThreadId, Time, Totals,
+};
 
 /// With the delay of a flush and of the write, a killed daemon loses under a second.
 const MAX_CHUNK_AGE: Duration = Duration::from_millis(800);
@@ -140,8 +146,20 @@ impl Draft {
     }
 }
 
+impl Recording {
+    /// Opens a new lane, through which one source appends its events.
+    pub fn lane(&self, source: Source) -> Lane {
+        Lane::new(self.clone(), source)
+    }
+
+    /// Adds a remark of tracyd's own, which reports list and the timeline shows.
+    pub fn note(&self, time: Time, text: &str) {
+        self.lane(Source::Daemon).push(&Event::Note { time, text });
+    }
+}
+
 impl Lane {
-    pub(crate) fn new(recording: Recording, source: Source) -> Self {
+    fn new(recording: Recording, source: Source) -> Self {
         let mut store = recording.store();
         store.last_lane += 1;
         let head = Head {

@@ -4,6 +4,7 @@
 //! reports read them through [`Cursor`]s. A reader never slows a source: one that falls behind the
 //! buffer is told how much it missed.
 
+mod block;
 mod chunk;
 mod chunk_buffer;
 mod codec;
@@ -13,15 +14,22 @@ mod crash_zones;
 mod crashes;
 mod cursor;
 mod dictionary;
+mod entry;
 mod envelope;
 mod error;
 mod event;
 mod event_codec;
 mod file;
 mod interner;
+mod kept_crashes;
+mod key;
 mod lane;
+mod layout;
 mod listing;
+mod listing_index;
+mod listing_store;
 mod pairing;
+mod record;
 mod recording;
 mod state;
 mod store;
@@ -32,14 +40,15 @@ use std::time::Duration;
 
 pub use compact_zone::CompactZoneEvent;
 pub use crash::*;
-pub use crashes::{MAX_CRASH_BYTES, MAX_CRASHES};
 pub use cursor::{Batch, Cursor, Next, Origin, VANISHED_LANES};
 pub use dictionary::*;
 pub use error::Error;
 pub use event::*;
-pub use file::{FORMAT_VERSION, MIN_FILE_SIZE};
-pub use interner::{Hold, Key};
+pub use interner::Hold;
+pub use kept_crashes::{MAX_CRASH_BYTES, MAX_CRASHES};
+pub use key::Key;
 pub use lane::{Lane, MAX_EVENT_BYTES};
+pub use layout::{FORMAT_VERSION, MIN_FILE_SIZE};
 pub use listing::{Listing, ListingBuilder, MAX_LISTING_CODE, SourceFile};
 pub use pairing::{BegunZone, PairedZone, ZonePairer};
 pub use recording::Recording;

@@ -3,34 +3,31 @@
 //! A frame holds its function's [`Listing`], and that holds the text of its files.
 
 use std::sync::Arc;
-use std::sync::atomic::Ordering;
 
 use foldhash::HashMap;
 
 use crate::codec::{Decoder, Encoder, Field, MAX_LIST_LEN, structs};
-use crate::interner::{Entries, Entry, Key};
-use crate::*;
+use crate::key::Key;
+use crate::{ModuleId, SourceFileId, SourceFrame, Symbol};
 
 /// No viewer asks for the code of a larger function, so such a function gets no listing.
 pub const MAX_LISTING_CODE: u64 = 128 << 10;
-/// Listings may take this part of the buffer, and source text as much again.
-const BUFFER_DIVISOR: u64 = 16;
 /// Caps the share of listings, and that of source text, in a large buffer. What finds no room is
 /// counted as [`Loss::Listings`].
-const MAX_SHARE_BYTES: u64 = 32 << 20;
+pub(crate) const MAX_SHARE_BYTES: u64 = 32 << 20;
 const MAX_INLINE_DEPTH: usize = 256;
 
 /// One function's machine code, with the names at its instructions and where it branches to.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Listing {
-    module: ModuleId,
-    start: u64,
+    pub(crate) module: ModuleId,
+    pub(crate) start: u64,
     code: Blob,
     texts: Vec<Arc<str>>,
     places: Vec<Place>,
     /// The rows are ordered by offset. A row within the function holds until the next.
     rows: Vec<Row>,
-    files: Vec<SourceFileId>,
+    pub(crate) files: Vec<SourceFileId>,
 }
 
 /// A line of a function. `function` and `file` index the texts, and `caller` the places.
@@ -54,12 +51,12 @@ struct Row {
 #[derive(Clone, Debug, PartialEq)]
 pub struct SourceFile {
     pub(crate) path: Arc<str>,
-    text: Option<Blob>,
+    pub(crate) text: Option<Blob>,
 }
 
 /// Bytes that may be more than a list has room for.
 #[derive(Clone, Debug, PartialEq)]
-struct Blob(Box<[u8]>);
+pub(crate) struct Blob(pub Box<[u8]>);
 
 impl Listing {
     pub fn code(&self) -> &[u8] {
@@ -123,7 +120,7 @@ impl SourceFile {
 
 /// A builder collects the names at a function's instructions into a [`Listing`].
 pub struct ListingBuilder {
-    listing: Listing,
+    pub(crate) listing: Listing,
     texts: HashMap<Arc<str>, u32>,
     places: HashMap<Place, u32>,
     text_bytes: u64,
@@ -182,7 +179,7 @@ impl ListingBuilder {
         index_of(text.clone(), &mut self.texts, &mut self.listing.texts)
     }
 
-    fn fits_lists(&self) -> bool {
+    pub(crate) fn fits_lists(&self) -> bool {
         let it = &self.listing;
         let lengths = [
             it.texts.len(),
@@ -203,171 +200,6 @@ fn index_of<T: Clone + Eq + std::hash::Hash>(
         list.push(item.clone());
         list.len() as u32 - 1
     })
-}
-
-/// An index that finds listings and source files by what they show, and adds up their sizes.
-#[derive(Default)]
-pub(crate) struct ListingIndex {
-    functions: HashMap<(ModuleId, u64), Key>,
-    files: HashMap<Arc<str>, Key>,
-    listing_bytes: u64,
-    file_bytes: u64,
-}
-
-impl ListingIndex {
-    pub fn add(&mut self, key: Key, entry: &Entry) {
-        match entry {
-            Entry::Listing(listing) => {
-                self.listing_bytes += entry.bytes();
-                self.functions.insert((listing.module, listing.start), key);
-            }
-            Entry::SourceFile(file) => {
-                self.file_bytes += entry.bytes();
-                // A viewer has one text for a path. A program that was rebuilt brings a later one.
-                let known = self.files.entry(file.path.clone()).or_insert(key);
-                if file.text.is_some() {
-                    *known = key;
-                }
-            }
-            _ => {}
-        }
-    }
-
-    pub fn remove(&mut self, key: Key, entry: &Entry) {
-        match entry {
-            Entry::Listing(listing) => {
-                self.listing_bytes -= entry.bytes();
-                self.functions.remove(&(listing.module, listing.start));
-            }
-            Entry::SourceFile(file) => {
-                self.file_bytes -= entry.bytes();
-                if self.files.get(&file.path) == Some(&key) {
-                    self.files.remove(&file.path);
-                }
-            }
-            _ => {}
-        }
-    }
-}
-
-impl Entries {
-    fn source_file(&self, path: &str) -> Option<(Key, &Arc<SourceFile>)> {
-        let key = *self.listings.files.get(path)?;
-        match self.get(key)? {
-            Entry::SourceFile(file) => Some((key, file)),
-            _ => None,
-        }
-    }
-
-    /// Makes the frame hold the listing, unless it is gone or holds one already.
-    fn attach(&mut self, frame: FrameId, listing: Key) {
-        // A file's frame may name a listing that the file had no room for.
-        if let Some(Entry::Frame(_, _, held)) = self.get(frame)
-            && held.is_none_or(|it| self.get(it).is_none())
-        {
-            self.retain(listing);
-            self.update(frame.into(), |entry| {
-                if let Entry::Frame(_, _, slot) = entry {
-                    *slot = Some(ListingId(listing.id));
-                }
-            });
-        }
-    }
-}
-
-impl Recording {
-    /// Makes the files that are begun from now on include the listings and source files.
-    pub fn embed_source(&self) {
-        self.shared.embeds_source.store(true, Ordering::Relaxed);
-    }
-
-    pub fn has_listings(&self) -> bool {
-        !self.shared.interner.lock().listings.functions.is_empty()
-    }
-
-    /// Returns the listing of the function that starts at this offset.
-    pub fn listing(&self, module: ModuleId, start: u64) -> Option<Arc<Listing>> {
-        let entries = self.shared.interner.lock();
-        match entries.get(*entries.listings.functions.get(&(module, start))?)? {
-            Entry::Listing(listing) => Some(listing.clone()),
-            _ => None,
-        }
-    }
-
-    pub fn source_file(&self, path: &str) -> Option<Arc<SourceFile>> {
-        let entries = self.shared.interner.lock();
-        entries.source_file(path).map(|(_, file)| file.clone())
-    }
-
-    /// How many more bytes listings may take.
-    pub fn listing_room(&self) -> u64 {
-        let used = self.shared.interner.lock().listings.listing_bytes;
-        self.listing_share().saturating_sub(used)
-    }
-
-    /// Keeps a function's listing for as long as `frame` is kept. Returns false if it has none.
-    pub fn share_listing(&self, frame: FrameId, module: ModuleId, start: u64) -> bool {
-        let mut entries = self.shared.interner.lock();
-        let listing = entries.listings.functions.get(&(module, start)).copied();
-        listing.map(|key| entries.attach(frame, key)).is_some()
-    }
-
-    /// Keeps a new listing for as long as `frame` is kept. Returns false for lack of room.
-    pub fn add_listing(
-        &self,
-        frame: FrameId,
-        mut builder: ListingBuilder,
-        files: Vec<SourceFileId>,
-    ) -> bool {
-        builder.listing.files = files;
-        let fits_lists = builder.fits_lists();
-        let entry = Entry::Listing(Arc::new(builder.listing.clone()));
-        if !fits_lists || entry.bytes() > self.listing_room() {
-            return false;
-        }
-        let mut entries = self.shared.interner.lock();
-        let key = entries.insert(entry);
-        entries.retain(key);
-        entries.attach(frame, key);
-        entries.release(key);
-        true
-    }
-
-    /// Adds a source file to `hold`, or returns `None` for lack of room. A `text` of `None`
-    /// records that the file has changed since the program was built.
-    pub fn add_source_file(
-        &self,
-        path: &Arc<str>,
-        text: Option<Vec<u8>>,
-        hold: &Hold,
-    ) -> Option<SourceFileId> {
-        let file = Arc::new(SourceFile {
-            path: path.clone(),
-            text: text.map(|text| Blob(text.into())),
-        });
-        let mut entries = self.shared.interner.lock();
-        let key = match entries.source_file(path) {
-            Some((key, known)) if *known == file => key,
-            _ => {
-                let entry = Entry::SourceFile(file);
-                let fits = entries.listings.file_bytes + entry.bytes() <= self.listing_share();
-                fits.then(|| entries.insert(entry))?
-            }
-        };
-        hold.add_locked(&mut entries, [key]);
-        Some(SourceFileId(key.id))
-    }
-
-    /// Adds a source file to `hold`. Returns false if it is gone.
-    pub fn hold_source_file(&self, file: SourceFileId, hold: &Hold) -> bool {
-        let mut entries = self.shared.interner.lock();
-        hold.add_locked(&mut entries, [file.into()]);
-        entries.get(file).is_some()
-    }
-
-    fn listing_share(&self) -> u64 {
-        (self.shared.buffer_bytes / BUFFER_DIVISOR).min(MAX_SHARE_BYTES)
-    }
 }
 
 structs! {

@@ -3,13 +3,18 @@
 use std::mem;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::{Arc, Condvar, Mutex, MutexGuard};
+use std::thread::JoinHandle;
 use std::time::Duration;
 
-use crate::event::Event;
-use crate::file::FileStream;
-use crate::interner::{Entry, Interner, Key, Kind};
+use crate::entry::Entry;
+use crate::interner::Interner;
+use crate::key::{Key, Kind};
 use crate::store::Store;
-use crate::*;
+use crate::{
+    Crash, CrashId, Error, FaultTotal, Frame, FrameId, Hold, Location, LocationId, Module,
+    ModuleId, NameId, Process, ProcessId, SessionInfo, Stack, StackId, Symbol, Thread, ThreadId,
+    Time, Totals, lock,
+};
 
 /// This is a chunk's size before compression. Larger chunks compress no better, and are a coarser
 /// unit to evict.
@@ -33,7 +38,8 @@ pub(crate) struct Shared {
     pub changed: Condvar,
     /// Signalled when there is work for the file's writer.
     pub sealed: Condvar,
-    pub stream: Mutex<Option<FileStream>>,
+    /// The thread that writes the file. It returns whether it wrote all.
+    pub stream: Mutex<Option<JoinHandle<bool>>>,
     pub chunk_bytes: AtomicU64,
     pub events_read: AtomicU64,
     pub embeds_source: AtomicBool,
@@ -72,19 +78,6 @@ impl Recording {
         Self { shared }
     }
 
-    pub fn lane(&self, source: Source) -> Lane {
-        Lane::new(self.clone(), source)
-    }
-
-    /// Adds a remark of tracyd's own, which reports list and the timeline shows.
-    pub fn note(&self, time: Time, text: &str) {
-        self.lane(Source::Daemon).push(&Event::Note { time, text });
-    }
-
-    pub fn cursor(&self) -> Cursor {
-        Cursor::new(self.clone())
-    }
-
     /// Ends the lanes that are still open, at their last flush, and closes the file. Symbols and
     /// names that are set afterwards do not reach it.
     pub fn finish(&self) -> Result<(), Error> {
@@ -100,7 +93,16 @@ impl Recording {
         self.shared.sealed.notify_all();
         drop(store);
         let stream = lock(&self.shared.stream).take();
-        stream.map_or(Ok(()), |stream| stream.join(self))
+        match stream.map(JoinHandle::join) {
+            None | Some(Ok(true)) => Ok(()),
+            _ => Err(self.take_write_error().unwrap_or(Error::Incomplete)),
+        }
+    }
+
+    /// Returns once why the file stopped growing. The session goes on in memory, and the file still
+    /// opens.
+    pub fn take_write_error(&self) -> Option<Error> {
+        self.store().write_error.take().map(Error::Write)
     }
 
     /// How many events all cursors together have read, as a sign of progress.

@@ -7,8 +7,8 @@ use std::sync::Arc;
 use crate::chunk::{Body, Chunk, Content, Head};
 use crate::chunk_buffer::ChunkBuffer;
 use crate::codec::structs;
-use crate::crashes::KeptCrashes;
 use crate::interner::Interner;
+use crate::kept_crashes::KeptCrashes;
 use crate::{FaultTotal, Hold, LaneId, Loss, Time, Totals};
 
 /// Bounds the memory of the chunks that wait for a slow disk. Past it, the file loses history.

@@ -2,7 +2,6 @@
 
 use std::cell::RefCell;
 use std::collections::BTreeSet;
-use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -13,10 +12,7 @@ use tracyd_recording::{
 };
 
 use crate::spans::{Span, Spans};
-use crate::{add, read_all};
-
-/// The most names that an error suggests.
-const MAX_SUGGESTIONS: usize = 12;
+use crate::{NoMatch, add, read_all};
 
 /// A filter chooses a part of a recording. A field that is left empty lets all through, and a
 /// thread must pass both lists.
@@ -34,32 +30,6 @@ pub struct Filter {
     /// Stacks are those of waits, by their length, and not of samples.
     pub off_cpu: bool,
 }
-
-/// A filter asks for something that the recording does not have.
-#[derive(Debug, PartialEq)]
-pub struct NoMatch(pub(crate) String);
-
-impl NoMatch {
-    pub(crate) fn among(what: &str, wanted: &str, known: BTreeSet<String>) -> Self {
-        let (count, lowercase) = (known.len(), wanted.to_lowercase());
-        let mut known = Vec::from_iter(known);
-        known.sort_by_cached_key(|name| !name.to_lowercase().contains(&lowercase));
-        let listed = known[..count.min(MAX_SUGGESTIONS)].join(", ");
-        Self(match count {
-            0 => format!("no {what} matches \"{wanted}\": the recording has none"),
-            1..=MAX_SUGGESTIONS => format!("no {what} matches \"{wanted}\"; there are: {listed}"),
-            _ => format!("no {what} matches \"{wanted}\"; among the {count} are: {listed}"),
-        })
-    }
-}
-
-impl fmt::Display for NoMatch {
-    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
-        out.write_str(&self.0)
-    }
-}
-
-impl std::error::Error for NoMatch {}
 
 /// A [`Filter`] applied to one recording.
 #[derive(Clone)]

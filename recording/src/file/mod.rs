@@ -1,17 +1,5 @@
-//! The file: a header, then a ring of segments that each stand alone. See docs/file-format.md.
+//! Reads and writes the file: a header, then a ring of segments that each stand alone.
 
 mod reader;
-mod record;
 mod stream;
 mod writer;
-
-pub(crate) use reader::read_chunk;
-pub(crate) use stream::FileStream;
-
-const MAGIC: &[u8; 8] = b"\x89TRACYD\n";
-/// The version that this release writes. It rises only when an older reader would misread a file,
-/// and not for an addition that such a reader can skip.
-pub const FORMAT_VERSION: u32 = 2;
-/// The least `max_size` of a file.
-pub const MIN_FILE_SIZE: u64 = 256 << 10;
-const MAX_SEGMENTS: u64 = 16;

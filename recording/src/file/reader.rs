@@ -9,12 +9,13 @@ use std::sync::Arc;
 use foldhash::{HashMap, HashSet};
 use serde::de::IgnoredAny;
 
-use super::record::{Header, kind, read_exactly};
-use super::{FORMAT_VERSION, MAGIC, MAX_SEGMENTS};
-use crate::chunk::{Body, Chunk, Content, Head, take_block};
+use crate::block::take_block;
+use crate::chunk::{Body, Chunk, Content, Head};
 use crate::codec::Decoder;
+use crate::entry::Entry;
 use crate::envelope::Skipped;
-use crate::interner::Entry;
+use crate::layout::{FORMAT_VERSION, MAGIC, MAX_SEGMENTS};
+use crate::record::{Header, kind, read_exactly};
 use crate::store::Progress;
 use crate::{Error, FaultTotal, Recording, SessionInfo};
 
@@ -114,13 +115,6 @@ fn read_preamble(file: &File) -> Result<Preamble, Error> {
     };
     let payload = header.payload(file).map_err(Error::Read)?;
     payload.and_then(parse).ok_or(Error::DamagedHeader)
-}
-
-/// Returns the compressed content of the chunk at `offset`, unless the file has changed there.
-pub(crate) fn read_chunk(file: &File, offset: u64, head: &Head) -> Option<Vec<u8>> {
-    let payload = Header::read(file, offset).ok()??.payload(file).ok()??;
-    let mut input = Decoder::of(&payload);
-    (input.take::<Head>()? == *head).then(|| input.rest().to_vec())
 }
 
 struct Loader {

@@ -3,7 +3,7 @@
 use std::fs::File;
 use std::sync::atomic::Ordering;
 use std::sync::{Arc, Weak};
-use std::thread::{self, JoinHandle};
+use std::thread::{self};
 use std::time::Duration;
 use std::{io, mem};
 
@@ -16,20 +16,6 @@ use crate::{Error, Recording, lock, wait_while};
 const CHANGE_DELAY: Duration = Duration::from_millis(150);
 /// This is large enough for a saved buffer to fit in one segment.
 const UNLIMITED_SIZE: u64 = 1 << 60;
-
-pub(crate) struct FileStream {
-    /// Returns whether it wrote all.
-    thread: JoinHandle<bool>,
-}
-
-impl FileStream {
-    pub fn join(self, recording: &Recording) -> Result<(), Error> {
-        match self.thread.join() {
-            Ok(true) => Ok(()),
-            _ => Err(recording.take_write_error().unwrap_or(Error::Incomplete)),
-        }
-    }
-}
 
 impl Recording {
     /// Replaces the content of `file` with the buffer's, and appends from then on, until
@@ -51,14 +37,8 @@ impl Recording {
         (store.chunk_buffer.from(0)).for_each(|chunk| outbox.push(chunk.clone()));
         store.outbox = Some(outbox);
         self.shared.interner.lock().changed = Some(Default::default());
-        *stream = Some(FileStream { thread });
+        *stream = Some(thread);
         Ok(())
-    }
-
-    /// Returns once why the file stopped growing. The session goes on in memory, and the file still
-    /// opens.
-    pub fn take_write_error(&self) -> Option<Error> {
-        self.store().write_error.take().map(Error::Write)
     }
 
     /// Replaces the content of `file` with what the buffer holds now.

@@ -8,13 +8,16 @@ use std::sync::atomic::Ordering;
 
 use foldhash::{HashMap, HashSet};
 
-use super::record::{self, HEADER_BYTES, kind};
-use super::{FORMAT_VERSION, MAGIC, MAX_SEGMENTS, MIN_FILE_SIZE};
-use crate::chunk::{Chunk, put_block};
+use crate::block::put_block;
+use crate::chunk::Chunk;
 use crate::chunk_buffer::ChunkBuffer;
 use crate::codec::{Encoder, Field};
-use crate::crashes::KeptCrashes;
-use crate::interner::{Entry, Interner, Key};
+use crate::entry::Entry;
+use crate::interner::Interner;
+use crate::kept_crashes::KeptCrashes;
+use crate::key::Key;
+use crate::layout::{FORMAT_VERSION, MAGIC, MAX_SEGMENTS, MIN_FILE_SIZE};
+use crate::record::{self, HEADER_BYTES, kind};
 use crate::store::Progress;
 use crate::{Error, FaultTotal, Loss, Recording};
 

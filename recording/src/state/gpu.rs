@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use super::{ITEM_BYTES, Room};
+use super::room::{ITEM_BYTES, Room};
 use crate::{GpuEvent, LocationId, StackId, ThreadId, Time};
 
 /// Bounds the search for a context's innermost zone. A further begin is refused, and counted as

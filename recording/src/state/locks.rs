@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use super::{ITEM_BYTES, Room, name_len};
+use super::room::{ITEM_BYTES, Room, name_len};
 use crate::{LocationId, LockEvent, ThreadId, Time};
 
 /// Bounds the search through a lock's waiters, and through its holds, recursive ones included. A

@@ -2,6 +2,7 @@
 
 mod gpu;
 mod locks;
+mod room;
 mod settings;
 mod threads;
 
@@ -9,55 +10,15 @@ use std::collections::BTreeMap;
 
 pub use gpu::{GpuState, MAX_OPEN_GPU_ZONES, OpenGpuZone};
 pub use locks::{LockState, LockUser, MAX_LOCK_USERS};
+pub use room::MAX_STATE_BYTES;
 pub use threads::{EnteredFiber, OpenZone, ThreadState};
 
 use crate::{
     CompactZoneEvent, Event, FrameMark, GpuEvent, LockEvent, NameId, TaskState, ThreadId, Time,
 };
+use room::{ITEM_BYTES, Room};
 use settings::Settings;
 use threads::Threads;
-
-/// Bounds the memory of what one lane has open, counted as 64 bytes for each thing plus its text.
-/// An event that would open more is refused, and counted as lost.
-pub const MAX_STATE_BYTES: usize = 32 << 20;
-const ITEM_BYTES: usize = 64;
-
-type Emit<'a> = &'a mut dyn FnMut(Event);
-
-/// The share of [`MAX_STATE_BYTES`] that is in use.
-#[derive(Clone, Copy, Default)]
-struct Room {
-    used: usize,
-}
-
-impl Room {
-    #[inline]
-    fn take(&mut self, bytes: usize) -> Option<()> {
-        self.exchange(0, bytes)
-    }
-
-    #[inline]
-    fn give_back(&mut self, bytes: usize) {
-        self.used -= bytes;
-    }
-
-    #[inline]
-    fn exchange(&mut self, old: usize, new: usize) -> Option<()> {
-        let used = self.used - old + new;
-        (used <= MAX_STATE_BYTES).then(|| self.used = used)
-    }
-
-    fn rename(&mut self, slot: &mut Option<Box<str>>, name: &str) -> Option<()> {
-        self.exchange(name_len(slot), name.len())?;
-        *slot = Some(name.into());
-        Some(())
-    }
-}
-
-#[inline]
-fn name_len(name: &Option<Box<str>>) -> usize {
-    name.as_deref().map_or(0, str::len)
-}
 
 /// A section that has been entered and not left.
 #[derive(Clone, Debug, PartialEq)]
@@ -253,7 +214,7 @@ impl LaneState {
     /// What `before` has announced is not announced again, and nothing reopens before it closed.
     ///
     /// [closed]: Self::close
-    pub(crate) fn reopen(&self, before: &Self, emit: Emit) {
+    pub(crate) fn reopen(&self, before: &Self, emit: &mut dyn FnMut(Event)) {
         for (&lock, old) in &before.locks {
             if !self.locks.get(&lock).is_some_and(|new| new.is_same(old)) {
                 let time = old.last_time;
@@ -298,7 +259,7 @@ impl LaneState {
 
     /// Emits the events that close all that is open, each at `earliest` or at its own last event.
     /// Locks and GPU contexts stay announced.
-    pub(crate) fn close(&self, earliest: Time, emit: Emit) {
+    pub(crate) fn close(&self, earliest: Time, emit: &mut dyn FnMut(Event)) {
         self.threads.close(earliest, emit);
         for (&lock, state) in &self.locks {
             state.close(earliest, &mut |event| emit(Event::Lock { lock, event }));

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use super::{Emit, ITEM_BYTES, Room};
+use super::room::{ITEM_BYTES, Room};
 use crate::codec::{Columns, Decoder, Encoder, Position};
 use crate::{Event, NameId};
 
@@ -49,7 +49,7 @@ impl Settings {
         Some(())
     }
 
-    pub fn reopen(&self, before: &Self, emit: Emit) {
+    pub fn reopen(&self, before: &Self, emit: &mut dyn FnMut(Event)) {
         for (subject, columns) in &self.encoded {
             let old = before.encoded.get(subject);
             if old.is_none_or(|old| old.fields != columns.fields)

@@ -2,7 +2,7 @@
 
 use foldhash::HashMap;
 
-use super::{Emit, ITEM_BYTES, Room, name_len};
+use super::room::{ITEM_BYTES, Room, name_len};
 use crate::{Event, LocationId, StackId, ThreadId, Time};
 
 /// Threads with nothing open are remembered up to about this many.
@@ -180,7 +180,7 @@ impl Threads {
         Some(())
     }
 
-    pub fn reopen(&self, before: &Self, emit: Emit) {
+    pub fn reopen(&self, before: &Self, emit: &mut dyn FnMut(Event)) {
         let closed_at = |thread| before.get(thread).map_or(0, |state| state.last_time);
         for (thread, state) in self.sorted() {
             for zone in &state.zones {
@@ -211,7 +211,7 @@ impl Threads {
         }
     }
 
-    pub fn close(&self, earliest: Time, emit: Emit) {
+    pub fn close(&self, earliest: Time, emit: &mut dyn FnMut(Event)) {
         for (thread, state) in self.sorted() {
             let time = state.last_time.max(earliest);
             if state.fiber.is_some() {

@@ -1,6 +1,7 @@
 //! Crashes and the stacks of live threads, as data that stands alone and as text.
 
 mod cause;
+mod hex;
 mod recursion;
 mod signals;
 mod text;
@@ -11,6 +12,7 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 use tracyd_recording::{Crash, Diagnosis, Ending, Killer, ModuleId, ModuleKind, Recording};
 
+pub use hex::Hex;
 pub use threads::{CrashFrame, MutexReport, ThreadReport, ThreadsReport};
 
 use crate::names::{UNKNOWN, zone_name};
@@ -44,25 +46,6 @@ pub struct CrashReport {
     pub deadlocks: Vec<Vec<u32>>,
     /// The modules are ordered by address.
     pub modules: Vec<ModuleReport>,
-}
-
-/// An address or a register. It serialises as `"0x1f"`, since JSON's numbers lose the low bits.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
-#[serde(into = "String", try_from = "String")]
-pub struct Hex(pub u64);
-
-impl From<Hex> for String {
-    fn from(hex: Hex) -> Self {
-        format!("{:#x}", hex.0)
-    }
-}
-
-impl TryFrom<String> for Hex {
-    type Error = std::num::ParseIntError;
-
-    fn try_from(text: String) -> Result<Self, Self::Error> {
-        u64::from_str_radix(text.trim_start_matches("0x"), 16).map(Self)
-    }
 }
 
 /// The likely cause of a fault, as JSON has it.

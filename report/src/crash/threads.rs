@@ -6,7 +6,7 @@ use foldhash::HashMap;
 use serde::{Deserialize, Serialize};
 use tracyd_recording::{FrameId, NoStack, Recording, StackEnd, StackId, TaskState, ThreadStack};
 
-use super::Hex;
+use super::hex::Hex;
 use crate::names::{frame_lines, module_path, thread_name};
 
 /// Bounds the memory for the distinct stacks of one report. Further stacks keep their innermost

@@ -4,6 +4,7 @@
 //! the runs of one side, or by an assumed noise if there is only one pair. docs/diff.md has the
 //! reasoning.
 
+mod change;
 mod compare;
 mod ending;
 mod estimate;
@@ -14,13 +15,13 @@ mod schedule;
 mod selection;
 mod timings;
 
-use std::sync::Arc;
-
 use serde::Serialize;
 
+use self::change::percent;
+pub use self::change::{Basis, Change, Measure, Side, Verdict};
 use self::compare::Comparison;
 use self::ending::Status;
-use self::estimate::{Amount, Estimate};
+use self::estimate::Amount;
 pub use self::roles::ProcessRole;
 pub use self::run::Run;
 pub use self::selection::FailedRun;
@@ -30,12 +31,8 @@ use crate::{Filter, Scope};
 /// How much longer unchanged code may take in one run than in another. Code that waits for memory
 /// comes close to this on a shared machine.
 pub const DEFAULT_NOISE_PERCENT: f64 = 60.0;
-/// A change of less than this part of all the time is never flagged.
-const LEAST_IMPACT: f64 = 0.01;
 /// Keeps the output short. Of the changes within the noise, only so many of the largest are listed.
 const MAX_UNCLEAR: usize = 100;
-/// A time that is new counts as having grown by this factor, since JSON has no infinity.
-const MAX_GROWTH: f64 = 1000.0;
 
 /// The result of a comparison. It serialises to the output of `tracyd diff --json`.
 #[derive(Clone, Debug, PartialEq, Serialize)]
@@ -56,14 +53,6 @@ pub struct Diff {
     pub failed_runs: Vec<FailedRun>,
 }
 
-/// The recordings from before the change, or those from after it.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize)]
-#[serde(rename_all = "snake_case")]
-pub enum Side {
-    Before,
-    After,
-}
-
 /// The runs of one side that were compared. The times are a typical run's, for one unit of work.
 #[derive(Clone, Debug, Default, PartialEq, Serialize)]
 pub struct Runs {
@@ -77,90 +66,6 @@ pub struct Runs {
     pub unknown_ns: u64,
     /// Whether that is most of the time of some run.
     pub is_mostly_unknown: bool,
-}
-
-/// The unit of work that the times of functions are divided by.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize)]
-#[serde(rename_all = "snake_case")]
-pub enum Basis {
-    Zone,
-    Frame,
-    Run,
-    Second,
-}
-
-/// One time, before and after. The percentages are of `before_ns`.
-#[derive(Clone, Debug, PartialEq, Serialize)]
-pub struct Change {
-    pub measure: Measure,
-    pub name: Arc<str>,
-    /// Functions and waits have this if there are several processes.
-    pub process: Option<ProcessRole>,
-    /// The time in a typical run. For zones and frames, it is that run's median.
-    pub before_ns: u64,
-    pub after_ns: u64,
-    /// The change from `before_ns` to `after_ns`.
-    pub measured_percent: f64,
-    /// The same change, without any part that is put down to the machine's speed.
-    pub change_percent: f64,
-    /// The largest change in that direction that noise could explain.
-    pub noise_percent: f64,
-    pub verdict: Verdict,
-    /// The time at stake, by which changes are sorted.
-    #[serde(skip)]
-    weight: f64,
-}
-
-/// The kind of time that a [`Change`] is of.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
-#[serde(rename_all = "snake_case")]
-pub enum Measure {
-    Everything,
-    Wall,
-    FunctionSelf,
-    FunctionTotal,
-    Wait,
-    Zone,
-    GpuZone,
-    Frame,
-}
-
-/// Whether a [`Change`] is beyond its noise, and in which direction.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
-#[serde(rename_all = "snake_case")]
-pub enum Verdict {
-    Slower,
-    Faster,
-    Unclear,
-}
-
-impl Change {
-    /// `share` is its part of all the time before or after, whichever is more.
-    fn new(measure: Measure, name: Arc<str>, estimate: Estimate, share: f64) -> Self {
-        let Estimate { before, after, .. } = estimate;
-        let relative = estimate.change.abs() / before.max(after).max(1.0);
-        let verdict = match estimate.change > 0.0 {
-            _ if !estimate.is_beyond_noise() || share * relative < LEAST_IMPACT => Verdict::Unclear,
-            true => Verdict::Slower,
-            false => Verdict::Faster,
-        };
-        let percent = |ns| percent(ns, before.max(after / MAX_GROWTH));
-        Self {
-            measure,
-            name,
-            process: None,
-            before_ns: before.round() as u64,
-            after_ns: after.round() as u64,
-            measured_percent: percent(after - before),
-            change_percent: percent(estimate.change),
-            noise_percent: percent(estimate.margin),
-            verdict,
-            weight: match verdict {
-                Verdict::Unclear => share,
-                _ => relative * share.sqrt(),
-            },
-        }
-    }
 }
 
 impl Diff {
@@ -265,9 +170,4 @@ impl Runs {
             ..Self::default()
         }
     }
-}
-
-/// Returns a percentage with two decimals.
-fn percent(part: f64, whole: f64) -> f64 {
-    (part / whole.max(1.0) * 1e4).round() / 100.0
 }

@@ -7,7 +7,7 @@ use std::rc::Rc;
 use foldhash::{HashMap, HashSet};
 use tracyd_common::text::printable;
 
-use super::{Entry, stack_or_cut};
+use super::entry::{Entry, stack_or_cut};
 use crate::names::{FrameNames, thread_name};
 use crate::processes::Grouping;
 use crate::{SampleRepeats, Scope, add};

@@ -1,5 +1,6 @@
 //! A recording in the formats of other tools.
 
+mod entry;
 mod flame;
 mod folded;
 mod perfetto;
@@ -8,51 +9,10 @@ mod protobuf;
 mod zone_labels;
 
 use std::io::{self, Write};
-use std::rc::Rc;
-
-use tracyd_recording::{Frame, FrameId, Recording, Stack, StackEnd, StackId};
 
 use self::folded::Folded;
 use self::pprof::Pprof;
-use crate::names::{FrameNames, TRUNCATED, root_name};
-use crate::stacks::stack_of;
 use crate::{NoMatch, Scope};
-
-/// What an export lists for a stack.
-#[derive(Clone, Copy, PartialEq, Eq, Hash)]
-enum Entry {
-    Frame(FrameId),
-    /// Stands outermost, and says that callers are or may be missing, or why there are none.
-    Caveat(&'static str),
-}
-
-impl Entry {
-    /// Innermost first.
-    fn all_of(stack: &Stack) -> impl DoubleEndedIterator<Item = Self> {
-        let caveat = match stack.end {
-            StackEnd::Complete => None,
-            StackEnd::CompleteByFramePointers => Some("[by frame pointers]"),
-            end => root_name(end).or(Some(TRUNCATED)),
-        };
-        let frames = stack.frames.iter().copied().map(Self::Frame);
-        frames.chain(caveat.map(Self::Caveat))
-    }
-
-    fn place(self, recording: &Recording) -> Option<Frame> {
-        match self {
-            Self::Frame(id) => recording.frame(id),
-            Self::Caveat(_) => None,
-        }
-    }
-
-    /// Innermost first.
-    fn functions(self, recording: &Recording, names: &mut FrameNames) -> Rc<[usize]> {
-        match self {
-            Self::Frame(id) => names.of_frame(recording, id),
-            Self::Caveat(text) => [names.number(text.into())].into(),
-        }
-    }
-}
 
 /// A format that a recording can be exported to.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -104,13 +64,4 @@ impl<'a> Export<'a> {
             Content::Perfetto => perfetto::write(self.scope, out),
         }
     }
-}
-
-/// Returns the stack, or an empty and truncated one for a wait that has none.
-fn stack_or_cut(recording: &Recording, id: Option<StackId>) -> Stack {
-    let cut = || Stack {
-        frames: Default::default(),
-        end: StackEnd::Truncated,
-    };
-    id.map_or_else(cut, |id| stack_of(recording, id))
 }

@@ -9,8 +9,9 @@ use flate2::write::GzEncoder;
 use foldhash::HashMap;
 use tracyd_recording::{ModuleId, Recording, StackId, ThreadId};
 
+use super::entry::{Entry, stack_or_cut};
 use super::protobuf::{Message, message};
-use super::{Entry, stack_or_cut, zone_labels};
+use super::zone_labels;
 use crate::names::{FrameLine, UNKNOWN, frame_lines, thread_name};
 use crate::processes::Grouping;
 use crate::{ProcessGroup, Scope, Waker, add};

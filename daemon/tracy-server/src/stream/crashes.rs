@@ -2,15 +2,12 @@
 //! dialog for only one crash, which goes to the first of the most severe.
 
 use std::cell::LazyCell;
-use std::collections::{BTreeSet, VecDeque};
 
-use nix::libc;
 use tracyd_protocol::Item;
-use tracyd_recording::{
-    Crash, CrashId, Event, Hold, Killer, MAX_CRASHES, Recording, Severity, Source, ThreadStack,
-};
+use tracyd_recording::{Crash, Event, Recording, Severity, Source, ThreadStack};
 use tracyd_report::{CrashReport, ThreadsReport};
 
+use super::crash_queue::CrashSeverity;
 use super::omissions::Omission;
 use super::output::{MAX_TEXT_SIZE, Ticks, clip};
 use super::threads::TrackId;
@@ -20,59 +17,6 @@ const CRASH_COLOR: u32 = 0xff_40_40;
 /// Bounds what one crash adds to the output. Further threads go without their stacks, and are
 /// counted.
 const MAX_FRAMES: usize = 1 << 20;
-
-/// The crashes that are still to be shown to one viewer.
-#[derive(Default)]
-pub struct Crashes {
-    /// These crashes wait for room in the output.
-    due: VecDeque<(CrashId, Hold)>,
-    /// The latest crashes that were ever due, so that none is shown twice.
-    seen: BTreeSet<CrashId>,
-    /// The severity of the crash that the viewer's dialog shows.
-    gravest: CrashSeverity,
-}
-
-#[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
-enum CrashSeverity {
-    /// Ctrl-C, which is not worth the viewer's dialog.
-    #[default]
-    Interrupted,
-    /// A signal ended the process, as SIGPIPE or SIGTERM ends a child that is no longer needed.
-    Ended,
-    Failed,
-}
-
-impl CrashSeverity {
-    fn of(crash: &Crash) -> Self {
-        match (crash.signal, &crash.killer) {
-            (libc::SIGINT, Some(Killer::Kernel)) => Self::Interrupted,
-            (_, Some(Killer::OutOfMemory)) => Self::Failed,
-            (libc::SIGSEGV | libc::SIGBUS | libc::SIGILL | libc::SIGFPE, _) => Self::Failed,
-            (libc::SIGABRT | libc::SIGTRAP | libc::SIGSYS, _) => Self::Failed,
-            _ => Self::Ended,
-        }
-    }
-}
-
-impl Crashes {
-    pub fn add(&mut self, id: CrashId, recording: &Recording) {
-        if self.seen.insert(id) {
-            self.due.push_back((id, recording.hold(id)));
-        }
-        if self.seen.len() > 2 * MAX_CRASHES {
-            self.seen.pop_first();
-        }
-    }
-
-    /// Adds the crashes whose events left the history before this viewer read them. Returns whether
-    /// any crash is due.
-    pub fn catch_up(&mut self, recording: &Recording) -> bool {
-        if recording.has_dropped_history() || recording.is_finished() {
-            (recording.crash_ids().into_iter()).for_each(|id| self.add(id, recording));
-        }
-        !self.due.is_empty()
-    }
-}
 
 /// Shows the next crash, and returns whether one was due.
 pub fn show_next(t: &mut Timeline) -> bool {

@@ -2,6 +2,7 @@
 
 mod answers;
 mod code;
+mod crash_queue;
 mod crashes;
 mod frames;
 mod gpu;

@@ -4,7 +4,7 @@ use foldhash::HashSet;
 use tracyd_protocol::{Item, Kind, MessageMetadata};
 use tracyd_recording::{Recording, Severity, StackId, ThreadId};
 
-use super::crashes::Crashes;
+use super::crash_queue::Crashes;
 use super::names::ViewerNames;
 use super::omissions::Omission;
 use super::output::{Output, Ticks};

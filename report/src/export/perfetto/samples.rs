@@ -6,8 +6,8 @@ use foldhash::{HashMap, HashSet};
 use tracyd_recording::{Event, ModuleId, SampleKind, StackId, ThreadId, Time};
 
 use super::trace::{PERF_SAMPLE, TIMESTAMP, Trace};
+use crate::export::entry::{Entry, stack_or_cut};
 use crate::export::protobuf::message;
-use crate::export::{Entry, stack_or_cut};
 use crate::names::{FrameNames, UNKNOWN};
 use crate::spans::Span;
 use crate::{SampleRepeats, Scope};

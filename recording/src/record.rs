@@ -4,17 +4,17 @@ use std::fs::File;
 use std::io;
 use std::os::unix::fs::FileExt;
 
-use crate::chunk::MAX_BLOCK_BYTES;
+use crate::block::MAX_BLOCK_BYTES;
 
 const MARKER: &[u8; 3] = b"\xf7tr";
-pub(super) const HEADER_BYTES: u64 = 20;
+pub(crate) const HEADER_BYTES: u64 = 20;
 /// Bounds what a reader allocates for one record. A larger record counts as damaged, and is skipped
 /// with a warning.
 const MAX_PAYLOAD_BYTES: u32 = 2 * MAX_BLOCK_BYTES as u32;
 const SEARCH_WINDOW_BYTES: u64 = 4096;
 
 /// The kinds of record. A reader skips and counts those that it does not know.
-pub(super) mod kind {
+pub(crate) mod kind {
     pub const SESSION: u8 = 1;
     pub const PROGRESS: u8 = 2;
     pub const FAULTS: u8 = 3;
@@ -26,7 +26,7 @@ pub(super) mod kind {
     pub const CLOSE: u8 = 7;
 }
 
-pub(super) fn append(out: &mut Vec<u8>, kind: u8, segment: u32, payload: &[u8]) {
+pub(crate) fn append(out: &mut Vec<u8>, kind: u8, segment: u32, payload: &[u8]) {
     let start = out.len();
     out.extend(MARKER);
     out.push(kind);
@@ -39,7 +39,7 @@ pub(super) fn append(out: &mut Vec<u8>, kind: u8, segment: u32, payload: &[u8]) 
 
 /// The header gives a record's kind, length and checksum.
 #[derive(Clone, Copy)]
-pub(super) struct Header {
+pub(crate) struct Header {
     pub offset: u64,
     pub kind: u8,
     /// The number of the segment, which keeps rising when the ring wraps.
@@ -104,7 +104,7 @@ impl Header {
 }
 
 /// Returns `None` if the file ends first.
-pub(super) fn read_exactly(file: &File, offset: u64, len: u64) -> io::Result<Option<Vec<u8>>> {
+pub(crate) fn read_exactly(file: &File, offset: u64, len: u64) -> io::Result<Option<Vec<u8>>> {
     let mut bytes = vec![0; len as usize];
     match file.read_exact_at(&mut bytes, offset) {
         Ok(()) => Ok(Some(bytes)),

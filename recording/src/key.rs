@@ -1,0 +1,56 @@
+//! Keys, which stand for the id of a dictionary entry of any kind.
+
+use crate::{
+    CrashId, FrameId, ListingId, LocationId, ModuleId, NameId, ProcessId, SourceFileId, StackId,
+    ThreadId,
+};
+
+/// The kind of a dictionary entry. Each kind has ids of its own, and its number is its tag in a
+/// file.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub(crate) enum Kind {
+    Process,
+    Thread,
+    Module,
+    Frame,
+    Stack,
+    Location,
+    Name,
+    Crash,
+    Listing,
+    SourceFile,
+}
+
+/// An id of any kind.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub struct Key {
+    pub(crate) kind: Kind,
+    pub(crate) id: u32,
+}
+
+impl Key {
+    pub(crate) fn is_frame(self) -> bool {
+        self.kind == Kind::Frame
+    }
+
+    /// Whether what refers to it is still of use without it.
+    pub(crate) fn is_optional(self) -> bool {
+        matches!(self.kind, Kind::Listing | Kind::SourceFile)
+    }
+}
+
+macro_rules! keys {
+    ($($type:ident $kind:ident),*) => {$(
+        impl From<$type> for Key {
+            #[inline]
+            fn from(id: $type) -> Self {
+                Self { kind: Kind::$kind, id: id.0 }
+            }
+        }
+    )*};
+}
+
+keys!(
+    ProcessId Process, ThreadId Thread, ModuleId Module, FrameId Frame, StackId Stack,
+    LocationId Location, NameId Name, CrashId Crash, ListingId Listing, SourceFileId SourceFile
+);

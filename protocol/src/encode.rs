@@ -76,7 +76,7 @@ impl Encoder {
 
     /// As [`encode`](Self::encode) does, but in one write for the usual form.
     #[inline(always)]
-    pub(crate) fn edge(&mut self, time: i64, location: Option<u64>, out: &mut Vec<u8>) {
+    pub(crate) fn put_plain_zone(&mut self, time: i64, location: Option<u64>, out: &mut Vec<u8>) {
         let (kind, len) = match location {
             Some(_) => (Kind::ZoneBegin16, 11),
             None => (Kind::ZoneEnd16, 3),

@@ -135,9 +135,9 @@ impl FrameWriter {
 
     /// A quicker way to push a zone's begin without a stack or, without a `location`, its end.
     #[inline(always)]
-    pub fn push_edge(&mut self, time: i64, location: Option<u64>) {
+    pub fn push_plain_zone(&mut self, time: i64, location: Option<u64>) {
         let before = self.open.len();
-        self.encoder.edge(time, location, &mut self.open);
+        self.encoder.put_plain_zone(time, location, &mut self.open);
         if self.open.len() > MAX_FRAME_SIZE {
             self.close_frame(before);
         }

@@ -34,7 +34,7 @@ pub use item::{
 pub use query::Query;
 pub use version::{Kind, Version};
 pub use wire::MAX_FRAME_SIZE;
-pub use zones::{RawZones, ZoneEdge, ZoneRun};
+pub use zones::{PlainZoneEvent, RawZones, ZoneRun};
 
 /// The first TCP port that a client tries, and the UDP port on which viewers hear broadcasts.
 pub const DEFAULT_PORT: u16 = 8086;

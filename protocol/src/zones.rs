@@ -5,7 +5,7 @@ use crate::{Kind, Version};
 
 /// The begin or the end of a zone that has a static location and no call stack.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct ZoneEdge {
+pub struct PlainZoneEvent {
     pub time: i64,
     /// This is `None` for an end.
     pub location: Option<u64>,
@@ -33,7 +33,7 @@ pub struct RawZones<'a> {
 impl ZoneRun<'_> {
     /// Returns the first begin or end, and the run that follows it.
     #[inline(always)]
-    pub fn split_first(self) -> Option<(ZoneEdge, Self)> {
+    pub fn split_first(self) -> Option<(PlainZoneEvent, Self)> {
         let (mut reader, mut id) = (Reader(self.rest), 0);
         let mut kind = self.version.kind(reader.u8()?)?;
         if kind == Kind::ZoneValidation {
@@ -56,6 +56,9 @@ impl ZoneRun<'_> {
             (delta, if begins { Some(reader.u64()?) } else { None })
         };
         let (time, rest) = (self.time.wrapping_add(delta), reader.0);
-        Some((ZoneEdge { time, location, id }, Self { time, rest, ..self }))
+        Some((
+            PlainZoneEvent { time, location, id },
+            Self { time, rest, ..self },
+        ))
     }
 }

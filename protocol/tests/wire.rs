@@ -315,7 +315,7 @@ fn relay_zones(events: &[(i64, Option<u64>)]) {
         let (mut sent, mut time) = (Vec::new(), 0);
         for &(delay, location) in events {
             time += delay;
-            writer.push_edge(time, location);
+            writer.push_plain_zone(time, location);
             sent.push(
                 location.map_or(Item::ZoneEnd { time }, |location| Item::ZoneBegin {
                     time,

@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use crate::block::{FOR_FIELDS, FOR_TIMES, put_tuned_block, take_block};
 use crate::codec::{Columns, Decoder, Encoder, structs};
-use crate::record::Header;
+use crate::record::RecordHeader;
 use crate::{Hold, LaneId, Source, Time};
 
 /// What the store spends on a chunk, beside its bytes.
@@ -14,7 +14,7 @@ const CHUNK_OVERHEAD: u64 = 384;
 
 /// The head says whose events a chunk holds, and which of them.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub(crate) struct Head {
+pub(crate) struct ChunkHead {
     /// Its place among the chunks of all lanes, in the order that they were sealed.
     pub sequence: u64,
     pub lane: LaneId,
@@ -28,10 +28,10 @@ pub(crate) struct Head {
 }
 
 structs! {
-    Head { sequence, lane, source, first_event, events, start, ends_lane }
+    ChunkHead { sequence, lane, source, first_event, events, start, ends_lane }
 }
 
-impl Head {
+impl ChunkHead {
     pub fn end_event(&self) -> u64 {
         self.first_event.saturating_add(self.events)
     }
@@ -71,7 +71,7 @@ impl Content {
 
 /// A chunk is a sealed, compressed stretch of one lane.
 pub(crate) struct Chunk {
-    pub head: Head,
+    pub head: ChunkHead,
     pub body: Body,
     /// The size of the dictionary entries that the lane added while it wrote this chunk.
     pub interned_bytes: u64,
@@ -112,8 +112,11 @@ impl Chunk {
 }
 
 /// Returns the compressed content of the chunk at `offset`, unless the file has changed there.
-fn read_chunk(file: &File, offset: u64, head: &Head) -> Option<Vec<u8>> {
-    let payload = Header::read(file, offset).ok()??.payload(file).ok()??;
+fn read_chunk(file: &File, offset: u64, head: &ChunkHead) -> Option<Vec<u8>> {
+    let payload = RecordHeader::read(file, offset)
+        .ok()??
+        .payload(file)
+        .ok()??;
     let mut input = Decoder::of(&payload);
-    (input.take::<Head>()? == *head).then(|| input.rest().to_vec())
+    (input.take::<ChunkHead>()? == *head).then(|| input.rest().to_vec())
 }

@@ -12,7 +12,7 @@ use crate::chunk::Chunk;
 const ENDED_SHARES: u64 = 2;
 
 #[derive(Default)]
-struct Row {
+struct LaneChunks {
     chunks: VecDeque<BufferedChunk>,
     weight: u64,
     /// The sequence number of the chunk that ended the lane.
@@ -30,7 +30,7 @@ struct BufferedChunk {
 #[derive(Default)]
 pub(crate) struct ChunkBuffer {
     chunks: BTreeMap<u64, Arc<Chunk>>,
-    rows: HashMap<LaneId, Row>,
+    lanes: HashMap<LaneId, LaneChunks>,
     by_weight: BTreeSet<(u64, LaneId)>,
     ended: BTreeMap<u64, LaneId>,
     ended_weight: u64,
@@ -43,15 +43,15 @@ impl ChunkBuffer {
     pub fn push(&mut self, chunk: Arc<Chunk>) {
         let (head, bytes) = (chunk.head, chunk.bytes());
         let (sequence, weight) = (head.sequence, bytes + chunk.interned_bytes);
-        let mut row = self.take_row(head.lane);
-        row.chunks.push_back(BufferedChunk {
+        let mut queue = self.take_lane(head.lane);
+        queue.chunks.push_back(BufferedChunk {
             sequence,
             bytes,
             weight,
         });
-        row.weight += weight;
-        row.ended_at = head.ends_lane.then_some(sequence);
-        self.put_row(head.lane, row);
+        queue.weight += weight;
+        queue.ended_at = head.ends_lane.then_some(sequence);
+        self.put_lane(head.lane, queue);
         self.bytes += bytes;
         self.weight += weight;
         self.chunks.insert(sequence, chunk);
@@ -63,10 +63,10 @@ impl ChunkBuffer {
             Some((_, &oldest)) if self.ended_weight > ENDED_SHARES * heaviest_weight => oldest,
             _ => heaviest,
         };
-        let mut row = self.take_row(lane);
-        let oldest = row.chunks.pop_front()?;
-        row.weight -= oldest.weight;
-        self.put_row(lane, row);
+        let mut queue = self.take_lane(lane);
+        let oldest = queue.chunks.pop_front()?;
+        queue.weight -= oldest.weight;
+        self.put_lane(lane, queue);
         self.bytes -= oldest.bytes;
         self.weight -= oldest.weight;
         self.chunks.remove(&oldest.sequence)
@@ -77,28 +77,28 @@ impl ChunkBuffer {
     }
 
     pub fn has(&self, lane: LaneId) -> bool {
-        self.rows.contains_key(&lane)
+        self.lanes.contains_key(&lane)
     }
 
-    fn take_row(&mut self, lane: LaneId) -> Row {
-        let row = self.rows.remove(&lane).unwrap_or_default();
-        self.by_weight.remove(&(row.weight, lane));
-        if let Some(sequence) = row.ended_at {
+    fn take_lane(&mut self, lane: LaneId) -> LaneChunks {
+        let queue = self.lanes.remove(&lane).unwrap_or_default();
+        self.by_weight.remove(&(queue.weight, lane));
+        if let Some(sequence) = queue.ended_at {
             self.ended.remove(&sequence);
-            self.ended_weight -= row.weight;
+            self.ended_weight -= queue.weight;
         }
-        row
+        queue
     }
 
-    fn put_row(&mut self, lane: LaneId, row: Row) {
-        if row.chunks.is_empty() {
+    fn put_lane(&mut self, lane: LaneId, queue: LaneChunks) {
+        if queue.chunks.is_empty() {
             return;
         }
-        self.by_weight.insert((row.weight, lane));
-        if let Some(sequence) = row.ended_at {
+        self.by_weight.insert((queue.weight, lane));
+        if let Some(sequence) = queue.ended_at {
             self.ended.insert(sequence, lane);
-            self.ended_weight += row.weight;
+            self.ended_weight += queue.weight;
         }
-        self.rows.insert(lane, row);
+        self.lanes.insert(lane, queue);
     }
 }

@@ -35,13 +35,13 @@ impl CompactZoneEvent {
 }
 
 impl Decoder<'_> {
-    pub fn is_at_edge(&self) -> bool {
+    pub fn is_at_compact_zone(&self) -> bool {
         self.rest().first() >= Some(&END)
     }
 
     /// Returns the next event if it has a short form, and a decoder of what follows it.
     #[inline(always)]
-    pub fn split_edge(mut self) -> Option<(CompactZoneEvent, Self)> {
+    pub fn split_compact_zone(mut self) -> Option<(CompactZoneEvent, Self)> {
         let location = match self.tag()? {
             END => None,
             tag @ FIRST_BEGIN_AT.. => Some(LocationId((tag - FIRST_BEGIN_AT).into())),
@@ -56,9 +56,9 @@ impl Decoder<'_> {
 impl Encoder {
     /// Writes a begin or an end that belongs to `zone_thread`.
     #[inline(always)]
-    pub fn edge(&mut self, edge: CompactZoneEvent) {
-        self.time(edge.time);
-        let Some(location) = edge.location else {
+    pub fn put_compact_zone(&mut self, compact: CompactZoneEvent) {
+        self.time(compact.time);
+        let Some(location) = compact.location else {
             return self.columns.fields.push(END);
         };
         if location.0 <= u32::from(u8::MAX - FIRST_BEGIN_AT) {

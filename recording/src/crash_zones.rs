@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use foldhash::HashMap;
 
-use crate::chunk::{Chunk, Content, Head};
+use crate::chunk::{Chunk, ChunkHead, Content};
 use crate::codec::{Decoder, Position};
 use crate::crash::Crash;
 use crate::dictionary::{LaneId, ThreadId, Time};
@@ -55,7 +55,7 @@ impl Recording {
         // Of the process's lanes from one kind of source, only the latest counts. An earlier one
         // ended with its connection or at an exec, and left its zones open.
         let mut latest = HashMap::default();
-        let mut is_wanted = |&Head { lane, source, .. }: &Head| match source.process() {
+        let mut is_wanted = |&ChunkHead { lane, source, .. }: &ChunkHead| match source.process() {
             Some(process) if process != crash.process => false,
             Some(_) => *latest.entry(mem::discriminant(&source)).or_insert(lane) == lane,
             None => source.may_have_zones(),

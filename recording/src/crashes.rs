@@ -7,8 +7,8 @@ use foldhash::HashSet;
 use crate::codec::MAX_LIST_LEN;
 use crate::entry::Entry;
 use crate::interner::Entries;
-use crate::kept_crashes::Kept;
-use crate::key::{Key, Kind};
+use crate::kept_crashes::KeptCrash;
+use crate::key::{EntryKind, Key};
 use crate::{Crash, CrashId, Event, Lane, Recording};
 
 /// Returns the size of a crash and of the entries that it names.
@@ -69,7 +69,7 @@ impl Recording {
 
     pub(crate) fn keep_loaded_crashes(&self) {
         let mut keys = self.shared.interner.lock().keys();
-        keys.retain(|key| key.kind == Kind::Crash);
+        keys.retain(|key| key.kind == EntryKind::Crash);
         keys.sort_unstable();
         for key in keys {
             let kept = self.hold_crash(|_| key);
@@ -77,12 +77,12 @@ impl Recording {
         }
     }
 
-    fn hold_crash(&self, find: impl FnOnce(&mut Entries) -> Key) -> Kept {
+    fn hold_crash(&self, find: impl FnOnce(&mut Entries) -> Key) -> KeptCrash {
         let hold = self.empty_hold();
         let mut entries = self.shared.interner.lock();
         let key = find(&mut entries);
         hold.add_locked(&mut entries, [key]);
-        Kept {
+        KeptCrash {
             key,
             bytes: weigh(&entries, key),
             is_routine: matches!(entries.get(key), Some(Entry::Crash(it)) if it.is_routine()),

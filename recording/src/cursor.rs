@@ -6,14 +6,14 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
-use crate::chunk::{Chunk, Content, Head};
+use crate::chunk::{Chunk, ChunkHead, Content};
 use crate::codec::{Columns, Decoder, Encoder, Position};
 use crate::envelope::{Decoded, Skipped};
 use crate::store::{Store, Tail};
 use crate::{Event, Hold, LaneId, LaneState, Loss, Recording, Source, Time, wait_while};
 
 /// A batch has at most this many events, so that it stays in the processor's cache.
-const BATCH_EVENTS: u64 = 512;
+const MAX_BATCH_EVENTS: u64 = 512;
 /// Bounds the memory that a file can claim for open zones and locks, over all lanes. Past it,
 /// chunks count as damaged, and are skipped with a warning.
 const MAX_CURSOR_BYTES: usize = 512 << 20;
@@ -67,12 +67,12 @@ pub enum Origin {
 pub struct Cursor {
     recording: Recording,
     wants: Option<Box<dyn Fn(Source) -> bool + Send>>,
-    lanes: BTreeMap<LaneId, Reader>,
+    lanes: BTreeMap<LaneId, LaneReader>,
     /// The size of all the lanes' states together.
     state_bytes: usize,
     steps: VecDeque<Step>,
     /// The last batch borrows its events from this run.
-    run: Run,
+    run: PendingEvents,
     next_sequence: u64,
     /// The lanes' unsealed chunks take turns, so that a busy lane cannot hide the others.
     last_tail: LaneId,
@@ -82,7 +82,7 @@ pub struct Cursor {
 }
 
 /// A cursor's progress on one lane.
-struct Reader {
+struct LaneReader {
     source: Source,
     state: LaneState,
     /// How many of the lane's events have been yielded or counted as lost.
@@ -97,13 +97,13 @@ struct Reader {
 
 /// Work that is due, each part once the earlier ones have changed the lane's state.
 enum Step {
-    Read(Head, Content, Option<Arc<Hold>>),
-    Yield(Run),
+    Read(ChunkHead, Content, Option<Arc<Hold>>),
+    Yield(PendingEvents),
     End(LaneId),
 }
 
 /// Encoded events of one lane that are still to be yielded.
-struct Run {
+struct PendingEvents {
     lane: LaneId,
     source: Source,
     origin: Origin,
@@ -116,7 +116,7 @@ struct Run {
     _hold: Option<Arc<Hold>>,
 }
 
-impl Run {
+impl PendingEvents {
     fn synthetic(
         lane: LaneId,
         source: Source,
@@ -157,7 +157,7 @@ impl Cursor {
             lanes: BTreeMap::new(),
             state_bytes: 0,
             steps: VecDeque::new(),
-            run: Run::synthetic(VANISHED_LANES, Source::Daemon, Origin::Gap, |_| {}),
+            run: PendingEvents::synthetic(VANISHED_LANES, Source::Daemon, Origin::Gap, |_| {}),
             next_sequence: 0,
             last_tail: VANISHED_LANES,
             ended_events: 0,
@@ -206,7 +206,7 @@ impl Cursor {
         let run = &mut self.run;
         let count = match run.origin {
             Origin::End => run.remaining,
-            _ => run.remaining.min(BATCH_EVENTS),
+            _ => run.remaining.min(MAX_BATCH_EVENTS),
         };
         run.remaining -= count;
         (self.recording.shared.events_read).fetch_add(count, Ordering::Relaxed);
@@ -216,9 +216,10 @@ impl Cursor {
         let mut decoder = Decoder::new(&run.columns, run.position);
         let (mut left, unknown_before) = (count, run.skipped.unknown);
         while left > 0 {
-            if decoder.is_at_edge()
+            if decoder.is_at_compact_zone()
                 && let Some(reader) = &mut reader
-                && let taken @ 1.. = take_edges(&mut decoder, &mut reader.state, left, &mut events)
+                && let taken @ 1.. =
+                    take_compact_zones(&mut decoder, &mut reader.state, left, &mut events)
             {
                 left -= taken;
                 continue;
@@ -264,7 +265,7 @@ impl Cursor {
             if cause == Loss::Damage {
                 self.recording.store().report_unreadable_chunk();
             }
-            self.run = Run::synthetic(lane, reader.source, Origin::Gap, |emit| {
+            self.run = PendingEvents::synthetic(lane, reader.source, Origin::Gap, |emit| {
                 emit(Event::Loss { time, cause, count });
             });
         }
@@ -273,7 +274,7 @@ impl Cursor {
     #[cold]
     fn report_skipped(&mut self) {
         let Skipped { unknown, partial } = mem::take(&mut self.run.skipped);
-        let Run { lane, source, .. } = self.run;
+        let PendingEvents { lane, source, .. } = self.run;
         let time = self.loss_time(self.state(lane).map_or(0, LaneState::last_time));
         self.recording.store().warn_once(
             "some events are unknown to this tracyd, in whole or in part; use a newer tracyd",
@@ -282,7 +283,7 @@ impl Cursor {
             (Loss::UnknownEvents, unknown),
             (Loss::PartlyUnknownEvents, partial),
         ];
-        let losses = Run::synthetic(lane, source, Origin::Skipped, |emit| {
+        let losses = PendingEvents::synthetic(lane, source, Origin::Skipped, |emit| {
             for (cause, count) in counts.into_iter().filter(|&(_, count)| count > 0) {
                 emit(Event::Loss { time, cause, count });
             }
@@ -296,13 +297,13 @@ impl Cursor {
 
     /// Queues a chunk's events, after a gap and a checkpoint if events are missing before them.
     /// `content` has only the events that the cursor has not seen.
-    fn read(&mut self, head: Head, content: Content, hold: Option<Arc<Hold>>) {
-        let Head { lane, source, .. } = head;
+    fn read(&mut self, head: ChunkHead, content: Content, hold: Option<Arc<Hold>>) {
+        let ChunkHead { lane, source, .. } = head;
         let time = self.loss_time(head.start);
         let reader = self.lanes.entry(lane).or_insert_with(|| {
             let state = LaneState::default();
             self.state_bytes += state.bytes();
-            Reader {
+            LaneReader {
                 source,
                 state,
                 next_event: 0,
@@ -317,7 +318,7 @@ impl Cursor {
             reader.position = Position::default();
         }
         let missed = head.first_event.saturating_sub(reader.next_event);
-        let recorded = Run {
+        let recorded = PendingEvents {
             lane,
             source,
             origin: Origin::Recorded,
@@ -340,11 +341,11 @@ impl Cursor {
             for event in Decoder::new(&content.checkpoint, Position::default()).known_events() {
                 resumed.apply(&event);
             }
-            let checkpoint = Run::synthetic(lane, source, Origin::Checkpoint, |emit| {
+            let checkpoint = PendingEvents::synthetic(lane, source, Origin::Checkpoint, |emit| {
                 resumed.reopen(&reader.state, emit);
             });
             self.steps.push_front(Step::Yield(checkpoint));
-            self.run = Run::synthetic(lane, source, Origin::Gap, |emit| {
+            self.run = PendingEvents::synthetic(lane, source, Origin::Gap, |emit| {
                 reader.state.close(0, emit);
                 emit(Event::Loss { time, cause, count });
             });
@@ -359,19 +360,19 @@ impl Cursor {
         };
         self.state_bytes -= reader.state.bytes();
         self.ended_events = self.ended_events.saturating_add(reader.next_event);
-        self.run = Run::synthetic(lane, reader.source, Origin::End, |emit| {
+        self.run = PendingEvents::synthetic(lane, reader.source, Origin::End, |emit| {
             reader.state.close(reader.state.last_time(), emit);
         });
         self.run._hold = reader.hold;
         true
     }
 
-    fn is_wanted(&self, head: &Head) -> bool {
+    fn is_wanted(&self, head: &ChunkHead) -> bool {
         self.wants.as_ref().is_none_or(|wants| wants(head.source))
     }
 
     /// Where the lane's reader stands within this chunk.
-    fn position_in(&self, head: &Head) -> Position {
+    fn position_in(&self, head: &ChunkHead) -> Position {
         let reader = self.lanes.get(&head.lane);
         let within = reader.filter(|reader| reader.next_event > head.first_event);
         within.map_or(Position::default(), |reader| reader.position)
@@ -438,7 +439,7 @@ impl Cursor {
             count: store.ended_events - self.ended_events,
         };
         self.ended_events = store.ended_events;
-        self.run = Run::synthetic(VANISHED_LANES, Source::Daemon, Origin::Gap, |emit| {
+        self.run = PendingEvents::synthetic(VANISHED_LANES, Source::Daemon, Origin::Gap, |emit| {
             emit(loss);
         });
         true
@@ -446,12 +447,12 @@ impl Cursor {
 
     fn queue_tail(&mut self, store: &Store) -> bool {
         let read_up_to = |lane| self.lanes.get(&lane).map_or(0, |it| it.next_event);
-        let has_news = |tail: &&Tail| {
+        let has_unread = |tail: &&Tail| {
             self.is_wanted(&tail.head) && tail.head.end_event() > read_up_to(tail.head.lane)
         };
         let later = store.tails.range(self.last_tail..).skip(1);
         let mut in_turn = later.chain(&store.tails).map(|(_, tail)| tail);
-        let Some(tail) = in_turn.find(has_news) else {
+        let Some(tail) = in_turn.find(has_unread) else {
             return false;
         };
         let content = Content {
@@ -470,7 +471,7 @@ impl Cursor {
 
 /// Decodes up to `most` events that have a short form and fit `state`. Returns how many.
 #[inline(never)]
-fn take_edges(
+fn take_compact_zones(
     decoder: &mut Decoder,
     state: &mut LaneState,
     most: u64,
@@ -480,12 +481,12 @@ fn take_edges(
         return 0;
     };
     let mut place = *decoder;
-    let (begun, ended) = state.follow_edges(thread, most as usize, |depth, _| {
-        let (edge, next) = place.split_edge()?;
-        (edge.location.is_some() || depth > 0).then_some(())?;
-        events.push(edge.on(thread));
+    let (begun, ended) = state.apply_compact_zones(thread, most as usize, |depth, _| {
+        let (compact, next) = place.split_compact_zone()?;
+        (compact.location.is_some() || depth > 0).then_some(())?;
+        events.push(compact.on(thread));
         place = next;
-        Some(edge)
+        Some(compact)
     });
     *decoder = place;
     begun + ended

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use crate::codec::{Decoder, Encoder, Field};
 use crate::envelope::Decoded;
-use crate::key::{Key, Kind};
+use crate::key::{EntryKind, Key};
 use crate::{
     Crash, Frame, Listing, ListingId, Location, Module, Process, SourceFile, SourceFrame, Stack,
     Symbol, Thread,
@@ -29,18 +29,18 @@ pub(crate) enum Entry {
 }
 
 impl Entry {
-    pub fn kind(&self) -> Kind {
+    pub fn kind(&self) -> EntryKind {
         match self {
-            Self::Process(_) => Kind::Process,
-            Self::Thread(_) => Kind::Thread,
-            Self::Module(_) => Kind::Module,
-            Self::Frame(..) => Kind::Frame,
-            Self::Stack(_) => Kind::Stack,
-            Self::Location(_) => Kind::Location,
-            Self::Name(_) => Kind::Name,
-            Self::Crash(_) => Kind::Crash,
-            Self::Listing(_) => Kind::Listing,
-            Self::SourceFile(_) => Kind::SourceFile,
+            Self::Process(_) => EntryKind::Process,
+            Self::Thread(_) => EntryKind::Thread,
+            Self::Module(_) => EntryKind::Module,
+            Self::Frame(..) => EntryKind::Frame,
+            Self::Stack(_) => EntryKind::Stack,
+            Self::Location(_) => EntryKind::Location,
+            Self::Name(_) => EntryKind::Name,
+            Self::Crash(_) => EntryKind::Crash,
+            Self::Listing(_) => EntryKind::Listing,
+            Self::SourceFile(_) => EntryKind::SourceFile,
         }
     }
 

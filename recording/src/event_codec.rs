@@ -42,7 +42,7 @@ impl Encoder {
             _ => return codec::LongForm::put(event, self),
         };
         match self.zone_thread.replace(thread) == Some(thread) && stack.is_none() {
-            true => self.edge(CompactZoneEvent { time, location }),
+            true => self.put_compact_zone(CompactZoneEvent { time, location }),
             false => codec::LongForm::put(event, self),
         }
     }
@@ -74,10 +74,10 @@ impl<'a> Decoder<'a> {
         if self.is_at_envelope() {
             return self.take_envelope(codec::LongForm::take);
         }
-        if self.is_at_edge() {
-            let edge;
-            (edge, *self) = self.split_edge()?;
-            return Some(Decoded::Whole(edge.on(self.zone_thread?)));
+        if self.is_at_compact_zone() {
+            let compact;
+            (compact, *self) = self.split_compact_zone()?;
+            return Some(Decoded::Whole(compact.on(self.zone_thread?)));
         }
         let event = match self.rest().first()? {
             &SAMPLE | SAMPLE_ON_CPU..=LAST_SAMPLE_ON => self.take_short_sample()?,

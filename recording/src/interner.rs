@@ -8,7 +8,7 @@ use foldhash::{HashMap, HashSet};
 
 use crate::codec::MAX_LIST_LEN;
 use crate::entry::Entry;
-use crate::key::{Key, Kind};
+use crate::key::{EntryKind, Key};
 use crate::listing_index::ListingIndex;
 use crate::{
     Frame, FrameId, Location, LocationId, NameId, Stack, StackEnd, StackId, Symbol, lock,
@@ -29,7 +29,7 @@ pub(crate) struct Entries {
     locations: HashMap<Location, Key>,
     names: HashMap<Arc<str>, Key>,
     pub listings: ListingIndex,
-    last_ids: [u32; Kind::SourceFile as usize + 1],
+    last_ids: [u32; EntryKind::SourceFile as usize + 1],
     /// The entries that their creator has not yet released.
     owned: HashSet<Key>,
     unresolved: BTreeSet<FrameId>,
@@ -75,7 +75,7 @@ impl Entries {
         let (kind, holders) = (entry.kind(), u64::MAX / 2);
         if let Entry::Frame(.., Some(listing)) = entry {
             // The file may lack that listing, and a new one must not take its id.
-            let last = &mut self.last_ids[Kind::Listing as usize];
+            let last = &mut self.last_ids[EntryKind::Listing as usize];
             *last = listing.0.max(*last);
         }
         self.bytes += entry.bytes();

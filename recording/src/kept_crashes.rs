@@ -16,7 +16,7 @@ pub const MAX_CRASH_BYTES: u64 = 64 << 20;
 
 /// One crash, with a hold on the entries that it names.
 #[derive(Clone)]
-pub(crate) struct Kept {
+pub(crate) struct KeptCrash {
     pub key: Key,
     pub bytes: u64,
     pub is_routine: bool,
@@ -26,7 +26,7 @@ pub(crate) struct Kept {
 /// The crashes that a recording keeps, oldest first.
 #[derive(Clone, Default)]
 pub(crate) struct KeptCrashes {
-    crashes: VecDeque<Kept>,
+    crashes: VecDeque<KeptCrash>,
     bytes: u64,
 }
 
@@ -45,7 +45,7 @@ impl KeptCrashes {
         self.bytes -= removed.map_or(0, |it| it.bytes);
     }
 
-    pub fn push(&mut self, kept: Kept) {
+    pub fn push(&mut self, kept: KeptCrash) {
         self.bytes += kept.bytes;
         self.crashes.push_back(kept);
         while self.crashes.len() > MAX_CRASHES

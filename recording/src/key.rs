@@ -8,7 +8,7 @@ use crate::{
 /// The kind of a dictionary entry. Each kind has ids of its own, and its number is its tag in a
 /// file.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
-pub(crate) enum Kind {
+pub(crate) enum EntryKind {
     Process,
     Thread,
     Module,
@@ -24,18 +24,18 @@ pub(crate) enum Kind {
 /// An id of any kind.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub struct Key {
-    pub(crate) kind: Kind,
+    pub(crate) kind: EntryKind,
     pub(crate) id: u32,
 }
 
 impl Key {
     pub(crate) fn is_frame(self) -> bool {
-        self.kind == Kind::Frame
+        self.kind == EntryKind::Frame
     }
 
     /// Whether what refers to it is still of use without it.
     pub(crate) fn is_optional(self) -> bool {
-        matches!(self.kind, Kind::Listing | Kind::SourceFile)
+        matches!(self.kind, EntryKind::Listing | EntryKind::SourceFile)
     }
 }
 
@@ -44,7 +44,7 @@ macro_rules! keys {
         impl From<$type> for Key {
             #[inline]
             fn from(id: $type) -> Self {
-                Self { kind: Kind::$kind, id: id.0 }
+                Self { kind: EntryKind::$kind, id: id.0 }
             }
         }
     )*};

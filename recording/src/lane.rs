@@ -7,11 +7,11 @@ use std::time::{Duration, Instant};
 
 use foldhash::{HashMap, HashSet};
 
-use crate::chunk::{Body, Chunk, Content, Head};
+use crate::chunk::{Body, Chunk, ChunkHead, Content};
 use crate::codec::{Columns, Encoder, Field};
 use crate::entry::Entry;
 use crate::interner::Entries;
-use crate::key::{Key, Kind};
+use crate::key::{EntryKind, Key};
 use crate::store::{Store, Tail};
 use crate::{
     CompactZoneEvent, Event, FaultTotal, Frame, FrameMark, GpuEvent, Hold, LaneId, LaneState,
@@ -103,7 +103,7 @@ impl Cache {
 
 /// The chunk being written.
 struct Draft {
-    head: Head,
+    head: ChunkHead,
     events: Encoder,
     held: KeySet,
     /// Stacks come at a high rate and are held by the cache, so they are held here in batches.
@@ -114,7 +114,7 @@ struct Draft {
 }
 
 impl Draft {
-    fn new(recording: &Recording, head: Head, state: &LaneState) -> (Self, Tail) {
+    fn new(recording: &Recording, head: ChunkHead, state: &LaneState) -> (Self, Tail) {
         let mut checkpoint = Encoder::default();
         head.source.put(&mut checkpoint);
         checkpoint.columns.fields.clear();
@@ -162,7 +162,7 @@ impl Lane {
     fn new(recording: Recording, source: Source) -> Self {
         let mut store = recording.store();
         store.last_lane += 1;
-        let head = Head {
+        let head = ChunkHead {
             sequence: 0,
             lane: LaneId(store.last_lane),
             source,
@@ -260,7 +260,7 @@ impl Lane {
     /// zone at depth 0. The lane may stop asking at any time, and never asks unless the last zone
     /// was this thread's.
     #[inline(always)]
-    pub fn push_edges(
+    pub fn push_compact_zones(
         &mut self,
         thread: ThreadId,
         mut next: impl FnMut(usize, Time) -> Option<CompactZoneEvent>,
@@ -270,11 +270,13 @@ impl Lane {
             return;
         }
         let most = draft.full_at / RUNS_PER_CHUNK;
-        let (begun, ended) = self.state.follow_edges(thread, most, |depth, last_time| {
-            let edge = next(depth, last_time)?;
-            draft.events.edge(edge);
-            Some(edge)
-        });
+        let (begun, ended) = self
+            .state
+            .apply_compact_zones(thread, most, |depth, last_time| {
+                let compact = next(depth, last_time)?;
+                draft.events.put_compact_zone(compact);
+                Some(compact)
+            });
         draft.head.events += begun + ended;
         self.totals.zones += begun;
         self.settle();
@@ -427,7 +429,7 @@ impl Lane {
                 continue;
             }
             match key.kind {
-                Kind::Stack => draft.stacks_to_hold.push(key),
+                EntryKind::Stack => draft.stacks_to_hold.push(key),
                 _ => draft.held.hold.add(key),
             }
         }
@@ -493,11 +495,11 @@ impl Lane {
     #[cold]
     fn seal(&mut self, ends_lane: bool) {
         self.publish();
-        let head = Head {
+        let head = ChunkHead {
             ends_lane,
             ..self.draft.head
         };
-        let next_head = Head {
+        let next_head = ChunkHead {
             first_event: head.end_event(),
             events: 0,
             start: self.state.last_time(),

@@ -39,7 +39,7 @@ pub(crate) fn append(out: &mut Vec<u8>, kind: u8, segment: u32, payload: &[u8]) 
 
 /// The header gives a record's kind, length and checksum.
 #[derive(Clone, Copy)]
-pub(crate) struct Header {
+pub(crate) struct RecordHeader {
     pub offset: u64,
     pub kind: u8,
     /// The number of the segment, which keeps rising when the ring wraps.
@@ -48,7 +48,7 @@ pub(crate) struct Header {
     checksum: u32,
 }
 
-impl Header {
+impl RecordHeader {
     fn parse(bytes: &[u8], offset: u64) -> Option<Self> {
         let ([first, segment, len, checksum, own_checksum], _) = bytes.as_chunks::<4>() else {
             return None;

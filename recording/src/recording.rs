@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use crate::entry::Entry;
 use crate::interner::Interner;
-use crate::key::{Key, Kind};
+use crate::key::{EntryKind, Key};
 use crate::store::Store;
 use crate::{
     Crash, CrashId, Error, FaultTotal, Frame, FrameId, Hold, Location, LocationId, Module,
@@ -264,7 +264,7 @@ impl Recording {
     /// Returns all the stacks in the dictionary, in no order.
     pub fn stacks(&self) -> Vec<StackId> {
         let keys = self.shared.interner.lock().keys().into_iter();
-        let stacks = keys.filter(|key| key.kind == Kind::Stack);
+        let stacks = keys.filter(|key| key.kind == EntryKind::Stack);
         stacks.map(|key| StackId(key.id)).collect()
     }
 

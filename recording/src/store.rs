@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::io;
 use std::sync::Arc;
 
-use crate::chunk::{Body, Chunk, Content, Head};
+use crate::chunk::{Body, Chunk, ChunkHead, Content};
 use crate::chunk_buffer::ChunkBuffer;
 use crate::codec::structs;
 use crate::interner::Interner;
@@ -12,12 +12,12 @@ use crate::kept_crashes::KeptCrashes;
 use crate::{FaultTotal, Hold, LaneId, Loss, Time, Totals};
 
 /// Bounds the memory of the chunks that wait for a slow disk. Past it, the file loses history.
-const MAX_OUTBOX_BYTES: u64 = 32 << 20;
+const MAX_WRITE_QUEUE_BYTES: u64 = 32 << 20;
 
 /// A chunk that its lane is still writing.
 #[derive(Clone)]
 pub(crate) struct Tail {
-    pub head: Head,
+    pub head: ChunkHead,
     pub content: Content,
     pub hold: Arc<Hold>,
 }
@@ -26,7 +26,7 @@ impl Tail {
     /// Returns the chunk that the lane would end with if it ended now.
     pub fn to_last_chunk(&self, sequence: u64) -> Chunk {
         Chunk {
-            head: Head {
+            head: ChunkHead {
                 sequence,
                 ends_lane: true,
                 ..self.head
@@ -58,7 +58,7 @@ structs! {
 pub(crate) struct Store {
     pub chunk_buffer: ChunkBuffer,
     /// While a file is written, these are the chunks that its writer has yet to take.
-    pub outbox: Option<ChunkBuffer>,
+    pub write_queue: Option<ChunkBuffer>,
     pub write_error: Option<io::Error>,
     /// Each open lane has one tail.
     pub tails: BTreeMap<LaneId, Tail>,
@@ -108,9 +108,9 @@ impl Store {
             self.ended_events += chunk.head.end_event();
         }
         let chunk = Arc::new(chunk);
-        if let Some(outbox) = &mut self.outbox {
-            outbox.push(chunk.clone());
-            while outbox.bytes > MAX_OUTBOX_BYTES && outbox.evict().is_some() {}
+        if let Some(write_queue) = &mut self.write_queue {
+            write_queue.push(chunk.clone());
+            while write_queue.bytes > MAX_WRITE_QUEUE_BYTES && write_queue.evict().is_some() {}
         }
         self.chunk_buffer.push(chunk);
     }
@@ -135,12 +135,12 @@ mod limits {
     #[test]
     fn what_waits_for_a_slow_disk_is_bounded() {
         let mut store = Store {
-            outbox: Some(ChunkBuffer::default()),
+            write_queue: Some(ChunkBuffer::default()),
             ..Store::default()
         };
         for first_event in 0..40 {
             let (lane, source) = (LaneId(1), crate::Source::Daemon);
-            let head = Head {
+            let head = ChunkHead {
                 sequence: 0,
                 lane,
                 source,
@@ -160,8 +160,11 @@ mod limits {
                 interned_bytes: 0,
             });
         }
-        let outbox = store.outbox.unwrap();
-        assert!(outbox.bytes <= MAX_OUTBOX_BYTES);
-        assert_eq!(outbox.from(0).next_back().unwrap().head.first_event, 39);
+        let write_queue = store.write_queue.unwrap();
+        assert!(write_queue.bytes <= MAX_WRITE_QUEUE_BYTES);
+        assert_eq!(
+            write_queue.from(0).next_back().unwrap().head.first_event,
+            39
+        );
     }
 }

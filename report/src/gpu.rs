@@ -10,7 +10,7 @@ use serde::Serialize;
 use tracyd_recording::{GpuEvent, LaneId, Origin, ProcessId, Recording, ThreadId};
 
 use crate::histogram::Histogram;
-use crate::names::FrameNames;
+use crate::names::NameTable;
 use crate::processes::{self, Figures, InProcess, process_of};
 use crate::{Percentiles, Scope};
 
@@ -37,9 +37,9 @@ pub struct GpuZoneFigures {
 
 /// How many began, and the lengths of those that were timed.
 #[derive(Default)]
-struct Tally(u64, Histogram);
+struct GpuZoneTally(u64, Histogram);
 
-impl Tally {
+impl GpuZoneTally {
     fn finish(self) -> GpuZoneFigures {
         let Self(count, lengths) = self;
         GpuZoneFigures {
@@ -51,7 +51,7 @@ impl Tally {
     }
 }
 
-impl Figures for Tally {
+impl Figures for GpuZoneTally {
     fn total_ns(&self) -> u64 {
         self.1.total_ns
     }
@@ -63,10 +63,10 @@ impl Figures for Tally {
 }
 
 /// The number of a name, and a process.
-type Key = (usize, Option<ProcessId>);
+type GpuZoneKey = (usize, Option<ProcessId>);
 
 struct Pending {
-    key: Key,
+    key: GpuZoneKey,
     /// The GPU's times of its begin and its end.
     ticks: [Cell<Option<i64>>; 2],
 }
@@ -90,8 +90,8 @@ impl GpuContextState {
 /// Matches GPU zones with their times, and adds them up by name and process.
 #[derive(Default)]
 pub(crate) struct GpuZones {
-    names: FrameNames,
-    tallies: HashMap<Key, Tally>,
+    names: NameTable,
+    tallies: HashMap<GpuZoneKey, GpuZoneTally>,
     contexts: HashMap<(LaneId, u8), GpuContextState>,
 }
 
@@ -137,7 +137,7 @@ impl GpuZones {
                     && begin <= end
                 {
                     let elapsed_ns = end.abs_diff(begin) as f64 * context.tick_ns;
-                    let Tally(_, lengths) = self.tallies.entry(zone.key).or_default();
+                    let GpuZoneTally(_, lengths) = self.tallies.entry(zone.key).or_default();
                     lengths.add(elapsed_ns.round() as u64);
                 }
             }
@@ -157,7 +157,7 @@ impl GpuZones {
         let zones = processes::by_name(recording, &self.tallies).map(|(name, all, each)| GpuZone {
             name: self.names.texts[name].clone(),
             figures: all.finish(),
-            processes: InProcess::list(each, Tally::finish),
+            processes: InProcess::list(each, GpuZoneTally::finish),
         });
         let mut zones = Vec::from_iter(zones);
         zones.sort_by_key(|zone| Reverse(zone.figures.total_ns));

@@ -2,7 +2,7 @@
 
 use tracyd_recording::{Event, LaneId, Origin, PairedZone, Recording, Time, ZonePairer};
 
-use crate::names::FrameNames;
+use crate::names::NameTable;
 
 /// Bounds the memory for a program that puts ids in the names of its zones. Past this many names,
 /// a zone that is renamed as it runs goes by its place in the source, and a note counts those.
@@ -14,7 +14,7 @@ pub(crate) type NamedZone = PairedZone<usize>;
 /// Turns events into whole zones with their names.
 #[derive(Default)]
 pub(crate) struct NamedZones {
-    pub names: FrameNames,
+    pub names: NameTable,
     /// How many renames were ignored because of [`MAX_NAMES`].
     pub ignored_renames: u64,
     pairer: ZonePairer<usize>,

@@ -103,14 +103,14 @@ pub(crate) fn zone_name(recording: &Recording, location: LocationId) -> Arc<str>
 
 /// Gives each distinct name a number, from 0 up, so that names compare and index cheaply.
 #[derive(Default)]
-pub(crate) struct FrameNames {
+pub(crate) struct NameTable {
     pub texts: Vec<Arc<str>>,
     numbers: HashMap<Arc<str>, usize>,
     of_frames: HashMap<FrameId, Rc<[usize]>>,
     of_zones: HashMap<LocationId, usize>,
 }
 
-impl FrameNames {
+impl NameTable {
     pub fn find(&self, name: &str) -> Option<usize> {
         self.numbers.get(name).copied()
     }

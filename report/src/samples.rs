@@ -9,7 +9,7 @@ use serde::Serialize;
 use tracyd_recording::{Hold, Recording, Stack, StackEnd, StackId, ThreadId};
 
 use crate::add;
-use crate::names::{FrameNames, UNKNOWN, module_path, root_name};
+use crate::names::{NameTable, UNKNOWN, module_path, root_name};
 use crate::processes::{Grouping, ProcessGroup, process_of};
 use crate::stacks::stack_of;
 
@@ -144,7 +144,7 @@ impl SampleCounts {
 /// The time of each function in each group of processes.
 #[derive(Default)]
 struct Rows {
-    names: FrameNames,
+    names: NameTable,
     /// These index `functions`, by the group and the number of the name.
     indexes: HashMap<(usize, usize), usize>,
     /// With each function, the last stack that counted it, since a recursive one counts once.

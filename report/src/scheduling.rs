@@ -35,18 +35,18 @@ pub struct ThreadTimes {
 /// Adds up the scheduling events of a report, by thread and by wait.
 pub(crate) struct Scheduling<'a> {
     activities: Activities,
-    totals: Totals<'a>,
+    totals: ThreadTotals<'a>,
     held_stacks: HashSet<StackId>,
 }
 
-struct Totals<'a> {
+struct ThreadTotals<'a> {
     scope: &'a Scope<'a>,
     threads: HashMap<ThreadId, ThreadTimes>,
     waits: Waits,
     hold: Hold,
 }
 
-impl Totals<'_> {
+impl ThreadTotals<'_> {
     fn of(&mut self, thread: ThreadId) -> &mut ThreadTimes {
         self.threads.entry(thread).or_insert_with(|| {
             self.hold.add(thread);
@@ -75,7 +75,7 @@ impl Totals<'_> {
 
 impl<'a> Scheduling<'a> {
     pub fn new(scope: &'a Scope) -> Self {
-        let totals = Totals {
+        let totals = ThreadTotals {
             scope,
             threads: HashMap::default(),
             waits: Waits::default(),

@@ -38,16 +38,16 @@ pub struct ZoneFigures {
 }
 
 #[derive(Default)]
-struct Tally(ZoneFigures, Histogram);
+struct ZoneTally(ZoneFigures, Histogram);
 
-impl Tally {
+impl ZoneTally {
     fn finish(self) -> ZoneFigures {
         let lengths = self.1.percentiles();
         ZoneFigures { lengths, ..self.0 }
     }
 }
 
-impl Figures for Tally {
+impl Figures for ZoneTally {
     fn total_ns(&self) -> u64 {
         self.0.total_ns
     }
@@ -65,7 +65,7 @@ impl Figures for Tally {
 #[derive(Default)]
 pub(crate) struct Zones {
     /// The key is the number of the name, and the process.
-    tallies: HashMap<(usize, Option<ProcessId>), Tally>,
+    tallies: HashMap<(usize, Option<ProcessId>), ZoneTally>,
     /// Zones come in runs of one thread.
     last_thread: Option<ThreadId>,
     last_process: Option<ProcessId>,
@@ -81,7 +81,7 @@ impl Zones {
             self.last_process = process_of(scope.recording, zone.thread);
         }
         let key = (zone.data, self.last_process);
-        let Tally(total, lengths) = self.tallies.entry(key).or_default();
+        let ZoneTally(total, lengths) = self.tallies.entry(key).or_default();
         total.count += u64::from(zone.has_begin);
         add(&mut total.total_ns, zone.end - zone.start);
         add(&mut total.self_ns, zone.self_ns);
@@ -96,7 +96,7 @@ impl Zones {
         let zones = processes::by_name(recording, &self.tallies).map(|(name, all, each)| Zone {
             name: names[name].clone(),
             figures: all.finish(),
-            processes: InProcess::list(each, Tally::finish),
+            processes: InProcess::list(each, ZoneTally::finish),
         });
         let mut zones = Vec::from_iter(zones);
         zones.sort_by_key(|zone| Reverse(zone.figures.total_ns));

@@ -38,7 +38,7 @@ const MAX_REFUSALS: usize = 16;
 pub struct Server {
     shared: Arc<Shared>,
     /// Each viewer's thread holds a clone.
-    seats: Arc<()>,
+    permits: Arc<()>,
     handovers: mpsc::Sender<TcpStream>,
     /// A byte written here wakes the acceptor, and closing it ends the acceptor.
     acceptor: Option<(UnixStream, JoinHandle<()>)>,
@@ -57,8 +57,8 @@ impl Server {
         options: Options,
     ) -> io::Result<Self> {
         listener.set_nonblocking(true)?;
-        let (bell, ring) = UnixStream::pair()?;
-        bell.set_nonblocking(true)?;
+        let (wake_receiver, wake_sender) = UnixStream::pair()?;
+        wake_receiver.set_nonblocking(true)?;
         let announcer = match options.announce {
             true => Announcer::new(listener.local_addr()?, &recording)?,
             false => None,
@@ -68,12 +68,12 @@ impl Server {
             options,
             signals: Signals::default(),
         });
-        let (seats, (handovers, handed_over)) = (Arc::new(()), mpsc::channel());
+        let (permits, (handovers, handed_over)) = (Arc::new(()), mpsc::channel());
         let acceptor = Acceptor {
             shared: shared.clone(),
-            seats: Arc::downgrade(&seats),
+            permits: Arc::downgrade(&permits),
             listener,
-            bell,
+            wake_receiver,
             handed_over,
             handshakes: PendingHandshakes::default(),
             announcer,
@@ -84,9 +84,9 @@ impl Server {
             .spawn(|| acceptor.run())?;
         Ok(Self {
             shared,
-            seats,
+            permits,
             handovers,
-            acceptor: Some((ring, thread)),
+            acceptor: Some((wake_sender, thread)),
         })
     }
 
@@ -97,11 +97,11 @@ impl Server {
             .map_err(|_| ErrorKind::BrokenPipe)?;
         self.acceptor
             .iter()
-            .try_for_each(|(ring, _)| (&*ring).write_all(&[0]))
+            .try_for_each(|(wake_sender, _)| (&*wake_sender).write_all(&[0]))
     }
 
     pub fn viewers(&self) -> usize {
-        Arc::strong_count(&self.seats) - 1
+        Arc::strong_count(&self.permits) - 1
     }
 
     /// Call once the recording is finished. Closes the port, and waits until the viewers have all
@@ -125,10 +125,10 @@ impl Server {
     }
 
     fn stop_accepting(&mut self) {
-        if let Some((ring, thread)) = self.acceptor.take() {
+        if let Some((wake_sender, thread)) = self.acceptor.take() {
             // Dropping the socket is not enough, since a forked child holds it too until it
             // executes.
-            let _ = ring.shutdown(std::net::Shutdown::Write);
+            let _ = wake_sender.shutdown(std::net::Shutdown::Write);
             // A panic has been printed, and the session matters more than its port.
             let _ = thread.join();
         }
@@ -144,9 +144,9 @@ impl Drop for Server {
 
 struct Acceptor {
     shared: Arc<Shared>,
-    seats: std::sync::Weak<()>,
+    permits: std::sync::Weak<()>,
     listener: TcpListener,
-    bell: UnixStream,
+    wake_receiver: UnixStream,
     handed_over: mpsc::Receiver<TcpStream>,
     handshakes: PendingHandshakes,
     announcer: Option<Announcer>,
@@ -158,10 +158,10 @@ impl Acceptor {
     fn run(mut self) {
         loop {
             // Read first, so that a viewer that connected before the end is still served.
-            let is_closed = matches!(self.bell.read(&mut [0; 64]), Ok(0));
+            let is_closed = matches!(self.wake_receiver.read(&mut [0; 64]), Ok(0));
             self.accept();
             for verdict in self.handshakes.admit(&self.shared.options) {
-                if let Err(refusal) = verdict.and_then(|viewer| self.seat(viewer)) {
+                if let Err(refusal) = verdict.and_then(|viewer| self.start_viewer(viewer)) {
                     self.tell_refusal(refusal);
                 }
             }
@@ -193,18 +193,18 @@ impl Acceptor {
     }
 
     fn wait(&self) {
-        let fds = [self.listener.as_fd(), self.bell.as_fd()].into_iter();
+        let fds = [self.listener.as_fd(), self.wake_receiver.as_fd()].into_iter();
         let fds = fds.chain(self.handshakes.sockets().map(AsFd::as_fd));
         let mut fds: Vec<_> = fds.map(|fd| PollFd::new(fd, PollFlags::POLLIN)).collect();
         // Whatever ends the wait, the loop looks at everything.
         let _ = poll(&mut fds, discovery::INTERVAL.as_millis() as u16);
     }
 
-    fn seat(&mut self, viewer: Viewer) -> Result<(), String> {
-        let Some(seat) = self
-            .seats
+    fn start_viewer(&mut self, viewer: Viewer) -> Result<(), String> {
+        let Some(permit) = self
+            .permits
             .upgrade()
-            .filter(|seat| Arc::strong_count(seat) <= MAX_VIEWERS + 1)
+            .filter(|permit| Arc::strong_count(permit) <= MAX_VIEWERS + 1)
         else {
             let reason = format!("{MAX_VIEWERS} are connected, which is the limit; close one");
             return Err(tracyd_protocol::refuse(
@@ -219,7 +219,7 @@ impl Acceptor {
         let shared = self.shared.clone();
         let spawned = thread::Builder::new().name("viewer".into()).spawn(move || {
             serve(viewer, &shared);
-            drop(seat);
+            drop(permit);
         });
         spawned
             .map(drop)

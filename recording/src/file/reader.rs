@@ -10,18 +10,18 @@ use foldhash::{HashMap, HashSet};
 use serde::de::IgnoredAny;
 
 use crate::block::take_block;
-use crate::chunk::{Body, Chunk, Content, Head};
+use crate::chunk::{Body, Chunk, ChunkHead, Content};
 use crate::codec::Decoder;
 use crate::entry::Entry;
 use crate::envelope::Skipped;
 use crate::layout::{FORMAT_VERSION, MAGIC, MAX_SEGMENTS};
-use crate::record::{Header, kind, read_exactly};
+use crate::record::{RecordHeader, kind, read_exactly};
 use crate::store::Progress;
 use crate::{Error, FaultTotal, Recording, SessionInfo};
 
 /// Keeps a small file from expanding to fill the memory. A file is refused if its dictionary takes
 /// more than this plus `DICTIONARY_RATIO` times the file's size.
-const DICTIONARY_BYTES: u64 = 256 << 20;
+const MAX_DICTIONARY_BYTES: u64 = 256 << 20;
 const DICTIONARY_RATIO: u64 = 128;
 /// What a kept text takes beyond its bytes.
 const TEXT_OVERHEAD: usize = 48;
@@ -59,7 +59,7 @@ impl Recording {
         for slot in 0..MAX_SEGMENTS {
             let start = first_offset.saturating_add(segment_bytes.saturating_mul(slot));
             if start < file_bytes {
-                let first = Header::read(&loader.file, start).map_err(Error::Read)?;
+                let first = RecordHeader::read(&loader.file, start).map_err(Error::Read)?;
                 let end = start.saturating_add(segment_bytes).min(file_bytes);
                 segments.push((first.map(|header| header.segment), start..end));
             }
@@ -98,7 +98,7 @@ fn read_preamble(file: &File) -> Result<Preamble, Error> {
         Some(version) if version > FORMAT_VERSION => return Err(Error::NewerFormat(version)),
         _ => return Err(Error::DamagedHeader),
     }
-    let header = Header::read(file, 12).map_err(Error::Read)?;
+    let header = RecordHeader::read(file, 12).map_err(Error::Read)?;
     let header = (header.filter(|it| it.kind == kind::SESSION)).ok_or(Error::DamagedHeader)?;
     let parse = |payload: Vec<u8>| {
         let (info, segment_bytes) = payload.split_last_chunk()?;
@@ -126,7 +126,7 @@ struct Loader {
     /// The size of `texts` and of source files' paths, which both stay when their entry is
     /// replaced.
     text_bytes: u64,
-    chunks: BTreeMap<u64, (Head, u64)>,
+    chunks: BTreeMap<u64, (ChunkHead, u64)>,
     progress: Progress,
     faults: Vec<FaultTotal>,
     damaged_bytes: u64,
@@ -139,7 +139,7 @@ struct Loader {
 impl Loader {
     fn read_segment(&mut self, Range { mut start, end }: Range<u64>) -> Result<(), Error> {
         let mut number = 0;
-        while let Some(header) = Header::find(&self.file, start, end).map_err(Error::Read)?
+        while let Some(header) = RecordHeader::find(&self.file, start, end).map_err(Error::Read)?
             && header.segment >= number
             && header.end() <= end
         {
@@ -149,7 +149,7 @@ impl Loader {
             if !self.read_record(header).map_err(Error::Read)? {
                 self.note_damage(header.offset..start);
             }
-            let allowed = DICTIONARY_BYTES + DICTIONARY_RATIO.saturating_mul(self.file_bytes);
+            let allowed = MAX_DICTIONARY_BYTES + DICTIONARY_RATIO.saturating_mul(self.file_bytes);
             if self.recording.buffered_bytes().max(self.text_bytes) > allowed {
                 return Err(Error::DictionaryTooLarge(allowed));
             }
@@ -169,12 +169,12 @@ impl Loader {
     }
 
     /// Returns whether the record is intact.
-    fn read_record(&mut self, header: Header) -> io::Result<bool> {
+    fn read_record(&mut self, header: RecordHeader) -> io::Result<bool> {
         let payload = header.payload(&self.file)?;
         Ok(payload.and_then(|it| self.load(header, &it)).is_some())
     }
 
-    fn load(&mut self, header: Header, payload: &[u8]) -> Option<()> {
+    fn load(&mut self, header: RecordHeader, payload: &[u8]) -> Option<()> {
         let mut input = Decoder::of(payload);
         match header.kind {
             kind::PROGRESS => {
@@ -186,7 +186,7 @@ impl Loader {
             kind::FAULTS => self.faults = Decoder::of(&take_block(&mut input)?).take()?,
             kind::DICTIONARY => self.load_entries(&take_block(&mut input)?)?,
             kind::CHUNK => {
-                let head = (input.take::<Head>()).filter(|it| it.sequence < u64::MAX)?;
+                let head = (input.take::<ChunkHead>()).filter(|it| it.sequence < u64::MAX)?;
                 self.chunks.insert(head.sequence, (head, header.offset));
                 // A cursor reports the blocks if they are damaged.
                 if Content::skip(&mut input).is_none() {
@@ -211,7 +211,7 @@ impl Loader {
     fn load_entries(&mut self, bytes: &[u8]) -> Option<()> {
         let (mut input, mut id) = (Decoder::of(bytes), 0u32);
         let mut entries = self.recording.shared.interner.lock();
-        let most = entries.bytes + DICTIONARY_BYTES;
+        let most = entries.bytes + MAX_DICTIONARY_BYTES;
         while !input.rest().is_empty() {
             id = id.wrapping_add(input.take()?);
             let Some(mut entry) = self.skipped_entries.count(Entry::take(&mut input)?) else {

@@ -33,9 +33,9 @@ impl Recording {
             .name("file-writer".into())
             .spawn(move || follow(&shared, writer))
             .map_err(Error::Write)?;
-        let mut outbox = ChunkBuffer::default();
-        (store.chunk_buffer.from(0)).for_each(|chunk| outbox.push(chunk.clone()));
-        store.outbox = Some(outbox);
+        let mut write_queue = ChunkBuffer::default();
+        (store.chunk_buffer.from(0)).for_each(|chunk| write_queue.push(chunk.clone()));
+        store.write_queue = Some(write_queue);
         self.shared.interner.lock().changed = Some(Default::default());
         *stream = Some(thread);
         Ok(())
@@ -88,13 +88,13 @@ impl Recording {
 /// the recording between rounds, so that dropping the recording ends the thread.
 fn follow(shared: &Weak<Shared>, mut writer: Writer) -> bool {
     while let Some(shared) = shared.upgrade() {
-        let outcome = match write_news(&shared, &mut writer) {
+        let outcome = match write_pending(&shared, &mut writer) {
             Ok(false) => continue,
             Ok(true) => writer.close(),
             Err(error) => Err(error),
         };
         let mut store = lock(&shared.store);
-        store.outbox = None;
+        store.write_queue = None;
         store.write_error = outcome.err();
         let mut entries = shared.interner.lock();
         let changed = entries.changed.take().unwrap_or_default();
@@ -105,21 +105,27 @@ fn follow(shared: &Weak<Shared>, mut writer: Writer) -> bool {
 }
 
 /// Writes what is new, and returns whether the recording is finished.
-fn write_news(shared: &Shared, writer: &mut Writer) -> io::Result<bool> {
+fn write_pending(shared: &Shared, writer: &mut Writer) -> io::Result<bool> {
     let mut store = wait_while(&shared.sealed, lock(&shared.store), CHANGE_DELAY, |store| {
-        !store.finished && store.outbox.as_ref().is_some_and(|it| it.bytes == 0)
+        !store.finished && store.write_queue.as_ref().is_some_and(|it| it.bytes == 0)
     });
-    let outbox = store.outbox.as_mut().map(mem::take).unwrap_or_default();
+    let write_queue = store
+        .write_queue
+        .as_mut()
+        .map(mem::take)
+        .unwrap_or_default();
     let finished = store.finished;
     let crashes = (store.crashes.latest() != writer.latest_crash()).then(|| store.crashes.clone());
-    let is_due = finished || outbox.bytes > 0 || crashes.is_some();
+    let is_due = finished || write_queue.bytes > 0 || crashes.is_some();
     let progress = is_due.then(|| (store.progress.clone(), store.faults.clone()));
     drop(store);
 
     if let Some((progress, faults)) = progress {
         writer.write_progress(progress, faults)?;
     }
-    outbox.from(0).try_for_each(|it| writer.write_chunk(it))?;
+    write_queue
+        .from(0)
+        .try_for_each(|it| writer.write_chunk(it))?;
     crashes.map_or(Ok(()), |it| writer.write_crashes(it))?;
     let changed = shared.interner.lock().changed.as_mut().map(mem::take);
     let changed = changed.unwrap_or_default();

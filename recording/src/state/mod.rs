@@ -30,7 +30,7 @@ pub struct OpenSection {
 
 /// The last mark of one set of frames.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub struct FrameSet {
+pub struct FrameSetState {
     pub last_time: Time,
     pub last_mark: FrameMark,
 }
@@ -42,7 +42,7 @@ pub struct LaneState {
     locks: BTreeMap<u32, LockState>,
     gpus: BTreeMap<u8, GpuState>,
     sections: BTreeMap<u32, OpenSection>,
-    frame_sets: BTreeMap<Option<NameId>, FrameSet>,
+    frame_sets: BTreeMap<Option<NameId>, FrameSetState>,
     /// For each CPU, this has the thread that runs there, and since when.
     running: Vec<Option<(ThreadId, Time)>>,
     settings: Settings,
@@ -76,7 +76,7 @@ impl LaneState {
         self.sections.get(&section)
     }
 
-    pub fn frame_set(&self, set: Option<NameId>) -> Option<&FrameSet> {
+    pub fn frame_set(&self, set: Option<NameId>) -> Option<&FrameSetState> {
         self.frame_sets.get(&set)
     }
 
@@ -124,7 +124,7 @@ impl LaneState {
     /// Applies up to `most` begins and ends from `next`, and returns how many zones began and
     /// ended.
     #[inline(always)]
-    pub(crate) fn follow_edges(
+    pub(crate) fn apply_compact_zones(
         &mut self,
         thread: ThreadId,
         most: usize,
@@ -134,8 +134,8 @@ impl LaneState {
             return (0, 0);
         };
         let most = most.min((MAX_STATE_BYTES - self.room.used) / ITEM_BYTES);
-        let (depth, mut last_time, mut edges) = (state.zones.len(), state.last_time, 0);
-        while edges < most
+        let (depth, mut last_time, mut applied) = (state.zones.len(), state.last_time, 0);
+        while applied < most
             && let Some(CompactZoneEvent { time, location }) = next(state.zones.len(), last_time)
         {
             if let Some(location) = location {
@@ -143,14 +143,14 @@ impl LaneState {
             } else if let Some(name) = state.zones.pop().expect("a zone is open").name {
                 self.room.give_back(name.len());
             }
-            (last_time, edges) = (last_time.max(time), edges + 1);
+            (last_time, applied) = (last_time.max(time), applied + 1);
         }
         state.last_time = last_time;
         state.trim();
         self.last_time = self.last_time.max(last_time);
         self.room.used = self.room.used + state.zones.len() * ITEM_BYTES - depth * ITEM_BYTES;
-        let begun = (edges + state.zones.len() - depth) / 2;
-        (begun as u64, (edges - begun) as u64)
+        let begun = (applied + state.zones.len() - depth) / 2;
+        (begun as u64, (applied - begun) as u64)
     }
 
     fn apply_other(&mut self, event: &Event) -> Option<()> {
@@ -173,7 +173,7 @@ impl LaneState {
                     _ => {}
                 }
                 let (last_time, last_mark) = (time, mark);
-                let state = FrameSet {
+                let state = FrameSetState {
                     last_time,
                     last_mark,
                 };

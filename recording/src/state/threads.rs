@@ -6,7 +6,7 @@ use super::room::{ITEM_BYTES, Room, name_len};
 use crate::{Event, LocationId, StackId, ThreadId, Time};
 
 /// Threads with nothing open are remembered up to about this many.
-const IDLE_THREADS: usize = 4096;
+const MAX_IDLE_THREADS: usize = 4096;
 const THREAD_BYTES: usize = 4 * ITEM_BYTES;
 
 /// The zones that are open on one thread or fiber, and the fiber that it runs.
@@ -107,7 +107,7 @@ impl Threads {
     #[cold]
     fn add(&mut self, thread: ThreadId, room: &mut Room) -> Option<usize> {
         let len = self.states.len();
-        if len >= self.len_after_pruning + IDLE_THREADS {
+        if len >= self.len_after_pruning + MAX_IDLE_THREADS {
             self.states
                 .retain(|(_, state)| !state.zones.is_empty() || state.fiber.is_some());
             self.indexes = self.states.iter().map(|(id, _)| *id).zip(0..).collect();

@@ -25,7 +25,7 @@ impl CrashReport {
 
     /// Returns whole lines that are safe to print on a terminal.
     pub fn text(&self) -> String {
-        let mut page = Page::new(&self.threads);
+        let mut page = CrashPage::new(&self.threads);
         page.line(self.headline());
         let address = (self.address).map_or(String::new(), |it| format!(", address {:#x}", it.0));
         let (signal, code, time) = (&self.signal, &self.code, self.time());
@@ -64,19 +64,19 @@ impl CrashReport {
 impl ThreadsReport {
     /// Returns whole lines that are safe to print on a terminal.
     pub fn text(&self) -> String {
-        let mut page = Page::new(&self.threads);
+        let mut page = CrashPage::new(&self.threads);
         page.deadlocks(&self.deadlocks);
         page.groups(self.threads.iter().collect());
         page.text
     }
 }
 
-struct Page<'a> {
+struct CrashPage<'a> {
     text: String,
     by_tid: HashMap<u32, &'a ThreadReport>,
 }
 
-impl<'a> Page<'a> {
+impl<'a> CrashPage<'a> {
     fn new(threads: &'a [ThreadReport]) -> Self {
         Self {
             text: String::new(),

@@ -8,7 +8,7 @@ use super::estimate::Estimate;
 use super::roles::ProcessRole;
 
 /// A change of less than this part of all the time is never flagged.
-const LEAST_IMPACT: f64 = 0.01;
+const MIN_IMPACT: f64 = 0.01;
 
 /// A time that is new counts as having grown by this factor, since JSON has no infinity.
 const MAX_GROWTH: f64 = 1000.0;
@@ -82,7 +82,7 @@ impl Change {
         let Estimate { before, after, .. } = estimate;
         let relative = estimate.change.abs() / before.max(after).max(1.0);
         let verdict = match estimate.change > 0.0 {
-            _ if !estimate.is_beyond_noise() || share * relative < LEAST_IMPACT => Verdict::Unclear,
+            _ if !estimate.is_beyond_noise() || share * relative < MIN_IMPACT => Verdict::Unclear,
             true => Verdict::Slower,
             false => Verdict::Faster,
         };

@@ -8,14 +8,14 @@ use super::functions::{Key, Profile, Tally};
 use super::{Basis, Change, Measure, Run, Verdict};
 
 /// With fewer samples in all runs together, a function is not judged.
-const LEAST_SAMPLES: f64 = 50.0;
+const MIN_SAMPLES: f64 = 50.0;
 /// Waits and wall time are measured exactly, and are judged once they add up to this.
-const LEAST_TIMED_NS: f64 = 50e6;
+const MIN_TIMED_NS: f64 = 50e6;
 /// The chance of a false alarm for the CPU time, and for the wall time, which mostly repeats it.
 const FALSE_ALARMS: f64 = 0.01;
 const FALSE_WALL_ALARMS: f64 = 0.001;
 /// A wait is named if it grew by at least this part of what the wall time did.
-const LEAST_CAUSE: f64 = 0.2;
+const MIN_CAUSE: f64 = 0.2;
 const MAX_CAUSES: usize = 3;
 
 /// The runs before and after, at least one of each, which all can be measured in `basis`.
@@ -69,7 +69,7 @@ impl<'a> Comparison<'a> {
         let mut all = Tally::default();
         tallies.for_each(|it| all.add(it));
         let is_timed = self.runs().all(|it| it.filter.off_cpu);
-        all.count >= LEAST_SAMPLES || (is_timed && all.amount.ns >= LEAST_TIMED_NS)
+        all.count >= MIN_SAMPLES || (is_timed && all.amount.ns >= MIN_TIMED_NS)
     }
 
     pub fn functions(&self) -> Vec<Change> {
@@ -104,7 +104,7 @@ impl<'a> Comparison<'a> {
         let total_ns: f64 = self.runs().map(|it| it.wall(self.basis).ns).sum();
         let series = self.series(|run, _, _| run.wall(self.basis));
         let is_known = series.0.iter().flatten().all(|it| it.ns > 0.0);
-        (self.basis != Basis::Second && is_known && total_ns >= LEAST_TIMED_NS).then(|| {
+        (self.basis != Basis::Second && is_known && total_ns >= MIN_TIMED_NS).then(|| {
             let noise = Noise {
                 false_alarms: FALSE_WALL_ALARMS,
                 ..self.noise
@@ -122,7 +122,7 @@ impl<'a> Comparison<'a> {
             false => self.everything().typical(),
         };
         let unexplained = (after - before) - (cpu_after - cpu_before);
-        if wall.verdict != Verdict::Slower || unexplained < LEAST_CAUSE * (after - before) {
+        if wall.verdict != Verdict::Slower || unexplained < MIN_CAUSE * (after - before) {
             return Vec::new();
         }
         let joined = self.join(|it| &it.waits);
@@ -136,7 +136,7 @@ impl<'a> Comparison<'a> {
                 .iter()
                 .map(|it| 2.0 * it.on_own_threads_ns - it.amount.ns);
             let excess = estimate.after - estimate.before * after / before.max(1.0);
-            if estimate.change >= LEAST_CAUSE * (after - before) {
+            if estimate.change >= MIN_CAUSE * (after - before) {
                 let change = change_of(key, has_roles, estimate, 1.0);
                 causes.push((own.sum::<f64>() > 0.0, excess, change));
             }

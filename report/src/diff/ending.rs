@@ -17,7 +17,7 @@ const SIGPIPE: i32 = 13;
 
 /// How the processes of one run ended.
 #[derive(Default)]
-pub(super) struct Ending {
+pub(super) struct RunEnding {
     /// The exit of the process that the user named, or `None` if it outlived the recording.
     pub main: Option<Exit>,
     /// The other processes that died of a signal, once for each program and signal.
@@ -43,7 +43,7 @@ pub(super) enum Status {
     Unknown,
 }
 
-impl Ending {
+impl RunEnding {
     pub fn add(&mut self, recording: &Recording, event: &Event) {
         match *event {
             Event::ProcessExit {

@@ -11,7 +11,7 @@ use super::estimate::Amount;
 use super::roles::{ProcessRole, Roles};
 use super::schedule::{Schedule, is_compared};
 use crate::callers::is_kernel;
-use crate::names::{FrameNames, TRUNCATED, UNKNOWN, root_name, thread_name};
+use crate::names::{NameTable, TRUNCATED, UNKNOWN, root_name, thread_name};
 use crate::stacks::stack_of;
 use crate::{Callers, Scope, Waker, WeightedStack};
 
@@ -86,7 +86,7 @@ impl<'a> StackTallies<'a> {
 
     /// The time in each function itself, and in it and all that it calls.
     pub fn by_function(&self) -> Profile {
-        let (mut profile, mut names) = (Profile::default(), FrameNames::default());
+        let (mut profile, mut names) = (Profile::default(), NameTable::default());
         let mut functions = BTreeMap::<_, Tally>::new();
         for ((role, place), tally) in &self.tallies {
             profile.all.add(tally);
@@ -110,7 +110,7 @@ impl<'a> StackTallies<'a> {
     }
 
     /// The numbers of its functions, innermost first, and at least one. `None` if it has no stack.
-    fn path(&self, place: Place, names: &mut FrameNames) -> Option<Vec<usize>> {
+    fn path(&self, place: Place, names: &mut NameTable) -> Option<Vec<usize>> {
         let (recording, Place::Stack(id)) = (self.recording, place) else {
             return None;
         };

@@ -3,7 +3,7 @@
 use tracyd_recording::{Event, Time};
 
 use super::Basis;
-use super::ending::{Ending, Status};
+use super::ending::{RunEnding, Status};
 use super::estimate::Amount;
 use super::functions::{LostSamples, Profile, StackTallies};
 use super::roles::Roles;
@@ -25,7 +25,7 @@ pub struct Run {
     /// The CPU time of lost samples that is missing from `functions`.
     pub(super) lost_ns: f64,
     pub(super) timings: Timings,
-    pub(super) ending: Ending,
+    pub(super) ending: RunEnding,
     /// The time that is compared.
     pub(super) covered: Span,
     /// Whether neither a time range nor lost history cuts the run.
@@ -39,7 +39,7 @@ impl Run {
     /// `name` stands for the recording in messages.
     pub fn read(name: &str, scope: &Scope) -> Self {
         let (recording, scope) = (scope.recording, &scope.where_all_is_held());
-        let (mut ending, mut lost) = (Ending::default(), LostSamples::default());
+        let (mut ending, mut lost) = (RunEnding::default(), LostSamples::default());
         let mut roles = Roles::new(recording);
         let schedule = Schedule::read(scope, |event| {
             ending.add(recording, event);

@@ -9,7 +9,7 @@ use crate::names::{is_tracy_thread, thread_name};
 use crate::spans::Span;
 
 /// Shorter stretches off the CPU are not taken out of zones, which bounds how many are kept.
-const LEAST_STRETCH_NS: u64 = 20_000;
+const MIN_STRETCH_NS: u64 = 20_000;
 /// A run is cut into this many slices, to see which threads wanted a CPU at the same time.
 const SLICES: usize = 4096;
 
@@ -87,7 +87,7 @@ pub(super) struct Stretches {
 impl Stretches {
     fn push(&mut self, span: Span, is_wanted: bool) {
         self.total_ns += span.length() as f64;
-        if is_wanted && span.length() >= LEAST_STRETCH_NS {
+        if is_wanted && span.length() >= MIN_STRETCH_NS {
             self.kept.push((span, self.before(Time::MAX)));
         }
     }

@@ -15,7 +15,7 @@ use crate::named_zones::NamedZones;
 use crate::{Scope, add, read_all};
 
 /// Fewer frames are no unit of work.
-const LEAST_FRAMES: u64 = 10;
+const MIN_FRAMES: u64 = 10;
 /// About what it costs to time a zone.
 const RESOLUTION_NS: f64 = 100.0;
 /// The error of a median is read off this many standard errors away, to notice a second mode.
@@ -107,7 +107,7 @@ impl Timings {
             }
             insert(Measure::Frame, name, whole(set.lengths, total_ns));
         }
-        if found.main_frames < LEAST_FRAMES {
+        if found.main_frames < MIN_FRAMES {
             found.main_frames = 0;
         }
         let chosen = |name: &str| found.by_name.get(&(Measure::Zone, name.into())).copied();

@@ -13,7 +13,7 @@ use tracyd_recording::{Recording, ThreadId};
 
 use self::frames::MarkedFrames;
 pub use self::tally::{Breakdown, Excess, Part, Share};
-use self::tally::{Tally, Totals, fill};
+use self::tally::{GroupTally, GroupTotals, fill};
 use crate::histogram::Histogram;
 use crate::names::thread_name;
 use crate::spans::{Span, Spans};
@@ -152,7 +152,7 @@ impl Subject<'_> {
         };
 
         let mut tallies: Vec<_> = (0..SINGLES + longest.len())
-            .map(|_| Tally::default())
+            .map(|_| GroupTally::default())
             .collect();
         for (owner, index, span) in self.instances(scope) {
             for group in groups(owner, index) {
@@ -172,7 +172,7 @@ impl Subject<'_> {
             self.is_zone.then_some(&*self.name),
         );
 
-        let compared = |group: &Totals| group.breakdown(recording, Some(&totals[TYPICAL]));
+        let compared = |group: &GroupTotals| group.breakdown(recording, Some(&totals[TYPICAL]));
         let singles = totals[SINGLES..]
             .iter()
             .zip(waited_for(recording, &totals[SINGLES..]));
@@ -233,14 +233,14 @@ impl Classes {
     }
 }
 
-fn waited_for(recording: &Recording, singles: &[Totals]) -> Vec<Option<WaitedFor>> {
+fn waited_for(recording: &Recording, singles: &[GroupTotals]) -> Vec<Option<WaitedFor>> {
     if singles.iter().all(|it| it.handoff.is_none()) {
         return vec![None; singles.len()];
     }
     let mut by_waker: HashMap<_, Vec<_>> = HashMap::default();
     let mut tallies = Vec::new();
     for (group, single) in singles.iter().enumerate() {
-        tallies.push(Tally::default());
+        tallies.push(GroupTally::default());
         if let Some((waker, wait)) = single.handoff {
             (tallies[group].count, tallies[group].total_ns) = (1, wait.length());
             by_waker.entry(waker).or_default().push((group, wait));

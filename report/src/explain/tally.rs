@@ -21,7 +21,7 @@ use crate::{Callers, Wait, add, read_all};
 /// Keeps an explanation short. Each list of a breakdown has only so many of its largest entries.
 const MAX_ENTRIES: usize = 20;
 /// Less than this part of the difference from the typical is not worth a mention.
-const LEAST_EXCESS: f64 = 0.05;
+const MIN_EXCESS: f64 = 0.05;
 
 /// What the instances of a group did, all together. Each list has the longest first.
 #[derive(Clone, Debug, Default, PartialEq, Serialize)]
@@ -83,7 +83,7 @@ pub struct Excess {
 
 /// The running sums of one group of instances, by id.
 #[derive(Default)]
-pub(super) struct Tally {
+pub(super) struct GroupTally {
     pub count: u64,
     pub total_ns: u64,
     /// The longest wait that a thread ended, with that thread.
@@ -95,7 +95,7 @@ pub(super) struct Tally {
     zones: HashMap<usize, u64>,
 }
 
-impl Tally {
+impl GroupTally {
     fn add(&mut self, stretch: &Stretch, part: Span, occupancy: &Occupancy) {
         match stretch.activity {
             Activity::Running => add(&mut self.running_ns, part.length()),
@@ -122,13 +122,13 @@ pub(super) type GroupsOf<'a> = &'a dyn Fn(ThreadId, Span, &mut dyn FnMut(usize, 
 /// Reads the recording once. `subject` is left out of the zones.
 pub(super) fn fill(
     recording: &Recording,
-    mut tallies: Vec<Tally>,
+    mut tallies: Vec<GroupTally>,
     groups_of: GroupsOf,
     subject: Option<&str>,
-) -> Vec<Totals> {
+) -> Vec<GroupTotals> {
     let (mut activities, mut named_zones) = (Activities::default(), NamedZones::default());
     let subject = subject.map(|name| named_zones.names.number(name.into()));
-    let on_stretch = |tallies: &mut [Tally], stretch: Stretch, occupancy: &Occupancy| {
+    let on_stretch = |tallies: &mut [GroupTally], stretch: Stretch, occupancy: &Occupancy| {
         let Stretch {
             thread, start, end, ..
         } = stretch;
@@ -136,7 +136,7 @@ pub(super) fn fill(
             tallies[group].add(&stretch, part, occupancy)
         });
     };
-    let on_zone = |tallies: &mut [Tally], zone: NamedZone| {
+    let on_zone = |tallies: &mut [GroupTally], zone: NamedZone| {
         let NamedZone {
             data: name,
             thread,
@@ -191,7 +191,7 @@ pub(super) fn fill(
     });
     let totals = tallies.into_iter();
     totals
-        .map(|it| Totals::new(recording, it, &named_zones.names.texts))
+        .map(|it| GroupTotals::new(recording, it, &named_zones.names.texts))
         .collect()
 }
 
@@ -200,7 +200,7 @@ pub(super) fn fill(
 type ByName = BTreeMap<(Arc<str>, Option<Arc<str>>), (u64, Option<(u64, StackId)>)>;
 
 /// A finished tally, with names in place of ids.
-pub(super) struct Totals {
+pub(super) struct GroupTotals {
     pub handoff: Option<(ThreadId, Span)>,
     count: u64,
     total_ns: u64,
@@ -211,8 +211,8 @@ pub(super) struct Totals {
     waits: Vec<(WaitKey, WaitTotal)>,
 }
 
-impl Totals {
-    fn new(recording: &Recording, tally: Tally, zone_names: &[Arc<str>]) -> Self {
+impl GroupTotals {
+    fn new(recording: &Recording, tally: GroupTally, zone_names: &[Arc<str>]) -> Self {
         let (mut functions, mut rivals) = (ByName::new(), ByName::new());
         for (stack, ns) in tally.samples {
             let Stack { frames, end } = stack_of(recording, stack);
@@ -289,7 +289,7 @@ impl Totals {
     fn excess(&self, recording: &Recording, typical: &Self) -> Vec<Excess> {
         let means = |own: u64, usual: u64| (own / self.count.max(1), usual / typical.count.max(1));
         let (length, typical_length) = means(self.total_ns, typical.total_ns);
-        let least = (length.saturating_sub(typical_length) as f64 * LEAST_EXCESS) as u64;
+        let least = (length.saturating_sub(typical_length) as f64 * MIN_EXCESS) as u64;
         let notable = |own, usual| {
             Some(means(own, usual)).filter(|&(own, usual)| own.saturating_sub(usual) > least)
         };

@@ -4,18 +4,18 @@ use std::rc::Rc;
 
 use tracyd_recording::{Frame, FrameId, Recording, Stack, StackEnd, StackId};
 
-use crate::names::{FrameNames, TRUNCATED, root_name};
+use crate::names::{NameTable, TRUNCATED, root_name};
 use crate::stacks::stack_of;
 
 /// What an export lists for a stack.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
-pub(super) enum Entry {
+pub(super) enum StackEntry {
     Frame(FrameId),
     /// Stands outermost, and says that callers are or may be missing, or why there are none.
     Caveat(&'static str),
 }
 
-impl Entry {
+impl StackEntry {
     /// Innermost first.
     pub fn all_of(stack: &Stack) -> impl DoubleEndedIterator<Item = Self> {
         let caveat = match stack.end {
@@ -35,7 +35,7 @@ impl Entry {
     }
 
     /// Innermost first.
-    pub fn functions(self, recording: &Recording, names: &mut FrameNames) -> Rc<[usize]> {
+    pub fn functions(self, recording: &Recording, names: &mut NameTable) -> Rc<[usize]> {
         match self {
             Self::Frame(id) => names.of_frame(recording, id),
             Self::Caveat(text) => [names.number(text.into())].into(),

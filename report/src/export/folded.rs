@@ -7,8 +7,8 @@ use std::rc::Rc;
 use foldhash::{HashMap, HashSet};
 use tracyd_common::text::printable;
 
-use super::entry::{Entry, stack_or_cut};
-use crate::names::{FrameNames, thread_name};
+use super::entry::{StackEntry, stack_or_cut};
+use crate::names::{NameTable, thread_name};
 use crate::processes::Grouping;
 use crate::{SampleRepeats, Scope, add};
 
@@ -56,11 +56,11 @@ impl Folded {
             of_name.insert(grouping.label(recording, thread));
         }
 
-        let mut names = FrameNames::default();
+        let mut names = NameTable::default();
         let mut lines = Vec::new();
         for ((thread, stack), weight) in weights {
             let stack = stack_or_cut(recording, stack);
-            let entries = Entry::all_of(&stack);
+            let entries = StackEntry::all_of(&stack);
             let mut frames = Vec::from_iter(entries.map(|it| it.functions(recording, &mut names)));
             let mut root = thread_name(recording, thread);
             if let Some(process) = grouping.label(recording, thread)

@@ -9,7 +9,7 @@ use flate2::write::GzEncoder;
 use foldhash::HashMap;
 use tracyd_recording::{ModuleId, Recording, StackId, ThreadId};
 
-use super::entry::{Entry, stack_or_cut};
+use super::entry::{StackEntry, stack_or_cut};
 use super::protobuf::{Message, message};
 use super::zone_labels;
 use crate::names::{FrameLine, UNKNOWN, frame_lines, thread_name};
@@ -59,7 +59,7 @@ impl Pprof {
     }
 
     pub fn write(&self, scope: &Scope, out: &mut dyn Write) -> io::Result<()> {
-        let mut writer = Writer {
+        let mut writer = ProfileWriter {
             recording: scope.recording,
             pending: message(),
             strings: HashMap::default(),
@@ -97,22 +97,22 @@ impl Pprof {
 
 /// What a location stands for. Where there are several processes, each is the root of its stacks.
 #[derive(Clone, PartialEq, Eq, Hash)]
-enum Place {
-    Entry(Entry),
+enum LocationKey {
+    StackEntry(StackEntry),
     Process(ProcessGroup),
 }
 
 /// Adds each string, function, location and mapping when it is first used.
-struct Writer<'a> {
+struct ProfileWriter<'a> {
     recording: &'a Recording,
     pending: Message,
     strings: HashMap<Arc<str>, u64>,
     functions: HashMap<(u64, u64), u64>,
-    locations: HashMap<Place, u64>,
+    locations: HashMap<LocationKey, u64>,
     mappings: HashMap<ModuleId, u64>,
 }
 
-impl Writer<'_> {
+impl ProfileWriter<'_> {
     fn header(&mut self, scope: &Scope) {
         self.string("");
         let (counted, timed) = match scope.filter.off_cpu {
@@ -146,8 +146,8 @@ impl Writer<'_> {
     fn sample(&mut self, group: &Group, values: &[u64; 2], root: Option<&ProcessGroup>) {
         let recording = self.recording;
         let stack = stack_or_cut(recording, group.stack);
-        let places = Entry::all_of(&stack).map(Place::Entry);
-        let places = places.chain(root.cloned().map(Place::Process));
+        let places = StackEntry::all_of(&stack).map(LocationKey::StackEntry);
+        let places = places.chain(root.cloned().map(LocationKey::Process));
         let locations = Vec::from_iter(places.map(|it| self.location(it)));
         let mut sample = message().packed(1, &locations).packed(2, values);
 
@@ -174,23 +174,23 @@ impl Writer<'_> {
         self.put(SAMPLE, sample);
     }
 
-    fn location(&mut self, place: Place) -> u64 {
+    fn location(&mut self, place: LocationKey) -> u64 {
         if let Some(&id) = self.locations.get(&place) {
             return id;
         }
         let id = self.locations.len() as u64 + 1;
         self.locations.insert(place.clone(), id);
         let mut location = message().number(1, id);
-        if let Place::Entry(entry) = place
+        if let LocationKey::StackEntry(entry) = place
             && let Some(frame) = entry.place(self.recording)
         {
             let mapping = self.mapping(frame.module);
             location = location.number(2, mapping).number(3, frame.offset);
         }
         let lines = match place {
-            Place::Entry(Entry::Frame(frame)) => frame_lines(self.recording, frame),
-            Place::Entry(Entry::Caveat(text)) => vec![FrameLine::bare(text.into())],
-            Place::Process(process) => vec![FrameLine::bare(format!("[{process}]").into())],
+            LocationKey::StackEntry(StackEntry::Frame(frame)) => frame_lines(self.recording, frame),
+            LocationKey::StackEntry(StackEntry::Caveat(text)) => vec![FrameLine::bare(text.into())],
+            LocationKey::Process(process) => vec![FrameLine::bare(format!("[{process}]").into())],
         };
         for line in lines {
             let function = self.function(&line);

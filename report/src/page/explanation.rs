@@ -9,7 +9,7 @@ use crate::{Breakdown, Explanation, Instance, Part};
 
 const ENTRIES: usize = 5;
 /// What takes less than this part of the time is left to the JSON.
-const LEAST_SHOWN: u64 = 50;
+const MIN_SHOWN_DIVISOR: u64 = 50;
 
 impl Page {
     pub(super) fn zone(&mut self, zone: &Explanation, only_waits: bool) {
@@ -137,7 +137,7 @@ impl Page {
 
     fn parts(&mut self, depth: usize, group: &Breakdown, most: usize, only_waits: bool) {
         let mut entry = |ns: u64, what: String, stack| {
-            if ns >= group.total_ns / LEAST_SHOWN {
+            if ns >= group.total_ns / MIN_SHOWN_DIVISOR {
                 self.entry(depth, &time(ns), &what, stack);
             }
         };

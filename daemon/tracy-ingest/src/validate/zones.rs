@@ -62,7 +62,7 @@ impl Checker<'_, Zones> {
             Some(ledger) if ledger.skipped > 0 || ledger.open.len() != depth => return place,
             ledger => ledger.map(|ledger| &mut ledger.open),
         };
-        self.out.lane.push_edges(thread, |depth, previous| {
+        self.out.lane.push_compact_zones(thread, |depth, previous| {
             let (edge, zone, next) = read(place).filter(|(edge, ..)| edge.time >= previous)?;
             match (&mut numbers, edge.location) {
                 (None, location) => {

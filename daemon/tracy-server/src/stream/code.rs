@@ -12,14 +12,14 @@ use tracyd_recording::{
 #[derive(Default)]
 pub struct Code {
     /// The functions that the viewer was told of, by address.
-    functions: BTreeMap<u64, Function>,
+    functions: BTreeMap<u64, KnownFunction>,
     /// Where sent code branches to, each with the address of a function that does.
     targets: HashMap<u64, u64>,
     /// The innermost address of the program in each stack.
     leaves: HashSet<u64>,
 }
 
-struct Function {
+struct KnownFunction {
     module: ModuleId,
     start: u64,
     size: u64,
@@ -34,7 +34,7 @@ impl Code {
     /// The viewer is told that `frame`, at `address`, lies in this function.
     pub fn add_function(&mut self, address: u64, frame: Frame, (start, size): (u64, u64)) {
         if (1..=MAX_LISTING_CODE).contains(&size) {
-            let function = self.functions.entry(start).or_insert(Function {
+            let function = self.functions.entry(start).or_insert(KnownFunction {
                 module: frame.module,
                 start: frame.offset - (address - start),
                 size,
@@ -89,7 +89,11 @@ impl Code {
         })
     }
 
-    fn listing(&self, address: u64, recording: &Recording) -> Option<(&Function, Arc<Listing>)> {
+    fn listing(
+        &self,
+        address: u64,
+        recording: &Recording,
+    ) -> Option<(&KnownFunction, Arc<Listing>)> {
         let function = self.functions.get(&address)?;
         Some((
             function,

@@ -7,13 +7,13 @@ use tracyd_recording::{Crash, CrashId, Hold, Killer, MAX_CRASHES, Recording};
 
 /// The crashes that are still to be shown to one viewer.
 #[derive(Default)]
-pub struct Crashes {
+pub struct CrashQueue {
     /// These crashes wait for room in the output.
     pub due: VecDeque<(CrashId, Hold)>,
     /// The latest crashes that were ever due, so that none is shown twice.
     seen: BTreeSet<CrashId>,
     /// The severity of the crash that the viewer's dialog shows.
-    pub gravest: CrashSeverity,
+    pub most_severe: CrashSeverity,
 }
 
 /// The severity decides which crash gets the viewer's one dialog.
@@ -39,7 +39,7 @@ impl CrashSeverity {
     }
 }
 
-impl Crashes {
+impl CrashQueue {
     pub fn add(&mut self, id: CrashId, recording: &Recording) {
         if self.seen.insert(id) {
             self.due.push_back((id, recording.hold(id)));

@@ -44,8 +44,8 @@ fn show(crash: &Crash, time: Ticks, t: &mut Timeline) {
     let mut threads = Vec::from_iter(&crash.threads);
     threads.sort_by_cached_key(|thread| (!thread.crashed, !is_main(thread)));
 
-    if CrashSeverity::of(crash) > t.crashes.gravest {
-        t.crashes.gravest = CrashSeverity::of(crash);
+    if CrashSeverity::of(crash) > t.crashes.most_severe {
+        t.crashes.most_severe = CrashSeverity::of(crash);
         report_crash(time, threads.first().copied(), &reason, t);
     }
     if threads.is_empty() {

@@ -30,7 +30,7 @@ struct GpuContextState {
     /// its queries would stay busy.
     failure: Option<Omission>,
     /// The open zones of each thread, or of all threads if the context is bound.
-    open: HashMap<Option<ThreadId>, Vec<OpenZone>>,
+    open: HashMap<Option<ThreadId>, Vec<SentGpuZone>>,
     zones: u64,
     /// The viewer takes a zone's first time for its start, so an end that the GPU reports first
     /// waits for it. These are the zones without a start, by the start's query.
@@ -39,7 +39,7 @@ struct GpuContextState {
     early_ends: HashMap<u16, u16>,
 }
 
-struct OpenZone {
+struct SentGpuZone {
     number: u64,
     query: u16,
     tid: u32,
@@ -136,7 +136,7 @@ impl GpuContextState {
                 self.zones += 1;
                 let number = self.zones;
                 self.open_zones(thread)
-                    .push(OpenZone { number, query, tid });
+                    .push(SentGpuZone { number, query, tid });
                 self.unstarted.insert(
                     query,
                     Unstarted {
@@ -246,7 +246,7 @@ impl GpuContextState {
         Some(())
     }
 
-    fn open_zones(&mut self, thread: ThreadId) -> &mut Vec<OpenZone> {
+    fn open_zones(&mut self, thread: ThreadId) -> &mut Vec<SentGpuZone> {
         self.open
             .entry((!self.is_bound).then_some(thread))
             .or_default()

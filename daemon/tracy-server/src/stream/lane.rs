@@ -16,11 +16,11 @@ use super::locks::Locks;
 use super::memory::Pools;
 use super::names::{TitleKind, UNKNOWN};
 use super::omissions::Omission;
-use super::samples::Samples;
+use super::samples::SampleQueue;
 use super::scheduler::Scheduler;
 use super::sections::Sections;
 use super::timeline::Timeline;
-use super::zones::{self, Zones};
+use super::zones::{self, ZoneSender};
 
 /// The viewer's formats are number, memory, percentage and watt.
 const PLOT_FORMATS: u8 = 4;
@@ -30,15 +30,15 @@ const TRIGGER: u8 = 2;
 /// What the viewer keeps once for the whole machine, whichever lane tells of it.
 pub struct Kernel {
     pub scheduler: Scheduler,
-    pub samples: Samples,
+    pub samples: SampleQueue,
 }
 
 /// Translates the events of one lane for one viewer.
-pub struct Lane {
+pub struct LaneTranslator {
     source: Source,
     /// Tells this lane's plots, frame sets and pools from another's.
     owner: String,
-    zones: Zones,
+    zones: ZoneSender,
     frames: FrameSets,
     locks: Locks,
     pools: Pools,
@@ -49,7 +49,7 @@ pub struct Lane {
     parameters: HashSet<u32>,
 }
 
-impl Lane {
+impl LaneTranslator {
     pub fn new(source: Source, t: &Timeline) -> Self {
         let process = source.process().and_then(|id| t.recording.process(id));
         Self {
@@ -57,7 +57,7 @@ impl Lane {
             owner: process.map_or("tracyd".into(), |process| {
                 format!("{} {}", process.name, process.pid)
             }),
-            zones: Zones::default(),
+            zones: ZoneSender::default(),
             frames: FrameSets::default(),
             locks: Locks::default(),
             pools: Pools::default(),

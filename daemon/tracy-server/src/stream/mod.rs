@@ -35,9 +35,9 @@ use tracyd_recording::{
 };
 
 use self::answers::Answers;
-use self::lane::{Kernel, Lane};
+use self::lane::{Kernel, LaneTranslator};
 use self::output::{Output, Ticks};
-use self::samples::Samples;
+use self::samples::SampleQueue;
 use self::scheduler::Scheduler;
 pub use self::start::earliest_welcome;
 use self::threads::TrackId;
@@ -69,7 +69,7 @@ pub struct Stream {
     /// This is `None` once all events are in the output.
     cursor: Option<Cursor>,
     timeline: Timeline,
-    lanes: HashMap<LaneId, Lane>,
+    lanes: HashMap<LaneId, LaneTranslator>,
     kernel: Kernel,
     answers: Answers,
     input: Vec<u8>,
@@ -106,7 +106,7 @@ impl Stream {
             lanes: HashMap::default(),
             kernel: Kernel {
                 scheduler: Scheduler::default(),
-                samples: Samples::new(welcome.sampling_period as u64),
+                samples: SampleQueue::new(welcome.sampling_period as u64),
             },
             answers: Answers::new(sources),
             input: Vec::new(),
@@ -229,7 +229,7 @@ impl Stream {
             let lane = self
                 .lanes
                 .entry(batch.lane)
-                .or_insert_with(|| Lane::new(batch.source, t));
+                .or_insert_with(|| LaneTranslator::new(batch.source, t));
             lane.handle_all(&batch.events, &mut self.kernel, t);
             // tracyd's own track entered a fiber only to open or close that fiber's zones.
             t.threads.leave_fiber(TrackId::DAEMON, 0, &mut t.out);
@@ -243,7 +243,7 @@ impl Stream {
     }
 
     fn report_omissions(&mut self, updates: bool) {
-        for line in self.timeline.out.omissions.take_news(updates) {
+        for line in self.timeline.out.omissions.take_unreported(updates) {
             self.timeline
                 .say(self.timeline.out.latest, Severity::Warning, &line);
         }

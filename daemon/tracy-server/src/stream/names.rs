@@ -78,7 +78,7 @@ impl Default for ViewerNames {
             titles: Vec::new(),
             title_bytes: 0,
             taken_titles: HashSet::from_iter([(TitleKind::FrameSet, "Frame".into())]),
-            locations: vec![stand_in("[past the viewer's limit of locations]")],
+            locations: vec![placeholder("[past the viewer's limit of locations]")],
             location_ids: HashMap::default(),
             payloads: HashSet::default(),
             recent: CachedMap::default(),
@@ -225,7 +225,7 @@ impl ViewerNames {
             file,
             line,
             color,
-        } = known.cloned().unwrap_or_else(|| stand_in(UNKNOWN));
+        } = known.cloned().unwrap_or_else(|| placeholder(UNKNOWN));
         self.issue_file(&file);
         Item::SourceLocation {
             name: if name.is_empty() {
@@ -255,10 +255,12 @@ impl ViewerNames {
 pub const UNKNOWN: &str = "[unknown]";
 
 fn look_up(id: LocationId, recording: &Recording) -> Location {
-    recording.location(id).unwrap_or_else(|| stand_in(UNKNOWN))
+    recording
+        .location(id)
+        .unwrap_or_else(|| placeholder(UNKNOWN))
 }
 
-fn stand_in(function: &str) -> Location {
+fn placeholder(function: &str) -> Location {
     Location {
         name: "".into(),
         function: function.into(),

@@ -105,14 +105,15 @@ impl Omissions {
     }
 
     /// A line for each cause that was never reported or, with `updates`, whose total has grown.
-    pub fn take_news(&mut self, updates: bool) -> Vec<String> {
+    pub fn take_unreported(&mut self, updates: bool) -> Vec<String> {
         let due = |count: &Count| count.reported == 0 || updates && count.reported < count.total;
-        let news = self.counts.iter_mut().filter(|(_, count)| due(count));
-        news.map(|(cause, count)| {
-            count.reported = count.total;
-            line(*cause, count)
-        })
-        .collect()
+        let unreported = self.counts.iter_mut().filter(|(_, count)| due(count));
+        unreported
+            .map(|(cause, count)| {
+                count.reported = count.total;
+                line(*cause, count)
+            })
+            .collect()
     }
 
     pub fn totals(&self) -> impl Iterator<Item = String> {

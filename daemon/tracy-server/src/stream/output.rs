@@ -179,7 +179,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_full_census_admits_only_what_it_has_seen() {
+    fn a_full_counter_admits_only_what_it_has_seen() {
         let mut distinct = DistinctCounter {
             distinct: MAX_DISTINCT - 1,
             ..DistinctCounter::default()

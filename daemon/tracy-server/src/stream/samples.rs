@@ -22,7 +22,7 @@ const WAIT_COPIES_PER_SWITCH: u64 = 2;
 const SPARE_WAIT_COPIES: u64 = 4096;
 
 /// Turns samples and wait stacks into copies, and keeps those until the output has room.
-pub struct Samples {
+pub struct SampleQueue {
     /// The time that the viewer takes each sample for.
     unit_ns: u64,
     /// The sampling period that holds now.
@@ -44,7 +44,7 @@ struct Copies {
     count: Ticks,
 }
 
-impl Samples {
+impl SampleQueue {
     pub fn new(unit_ns: u64) -> Self {
         Self {
             unit_ns,

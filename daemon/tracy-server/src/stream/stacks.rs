@@ -45,8 +45,8 @@ pub struct ViewerStacks {
     distinct: DistinctCounter,
     ranges: HashMap<(Space, ModuleId, u32), u32>,
     range_spaces: HashMap<u32, Space>,
-    origins: HashMap<u64, (Space, Origin)>,
-    markers: HashMap<(Space, Origin), u64>,
+    origins: HashMap<u64, (Space, AddressOwner)>,
+    markers: HashMap<(Space, AddressOwner), u64>,
     /// The address that stands for a function inlined in a symbol, or without a known start.
     derived: HashMap<(u64, Arc<str>), u64>,
     /// How many of each function's addresses stand for functions inlined in it.
@@ -56,7 +56,7 @@ pub struct ViewerStacks {
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
-enum Origin {
+enum AddressOwner {
     Frame(FrameId),
     Process(ProcessId),
     Marker(&'static str),
@@ -123,7 +123,7 @@ impl ViewerStacks {
         let mut addresses = self.translate(id, context.space, depth, recording);
         if let Some(process) = context.root {
             // A process has one root, although it may wait before it gets a space.
-            addresses.push(self.spare_address_for(Space::First, Origin::Process(process)));
+            addresses.push(self.spare_address_for(Space::First, AddressOwner::Process(process)));
         }
         let addresses: Box<[_]> = addresses.into_iter().map(u64::to_le_bytes).collect();
         out.send(Item::CallstackPayload(&addresses));
@@ -170,7 +170,8 @@ impl ViewerStacks {
         };
         let range = self.range(space, frame.module, (frame.offset >> 32) as u32, recording);
         let address = range | u64::from(frame.offset as u32);
-        self.origins.insert(address, (space, Origin::Frame(id)));
+        self.origins
+            .insert(address, (space, AddressOwner::Frame(id)));
         address
     }
 
@@ -209,10 +210,10 @@ impl ViewerStacks {
     }
 
     fn marker(&mut self, space: Space, text: &'static str) -> u64 {
-        self.spare_address_for(space, Origin::Marker(text))
+        self.spare_address_for(space, AddressOwner::Marker(text))
     }
 
-    fn spare_address_for(&mut self, space: Space, origin: Origin) -> u64 {
+    fn spare_address_for(&mut self, space: Space, origin: AddressOwner) -> u64 {
         if let Some(&address) = self.markers.get(&(space, origin)) {
             return address;
         }
@@ -230,14 +231,14 @@ impl ViewerStacks {
 
     /// Whether the recording may yet learn the names for `address`.
     pub fn is_unresolved(&self, address: u64, recording: &Recording) -> bool {
-        matches!(self.origins.get(&address), Some(&(_, Origin::Frame(id)))
+        matches!(self.origins.get(&address), Some(&(_, AddressOwner::Frame(id)))
             if recording.symbol(id).is_none() && recording.frame(id).is_some())
     }
 
     /// When the process whose root frame is at `address` was first sampled.
     pub fn process_met_at(&self, address: u64) -> Option<Time> {
         match self.origins.get(&address)? {
-            &(_, Origin::Process(process)) => self.processes.met_at(process),
+            &(_, AddressOwner::Process(process)) => self.processes.met_at(process),
             _ => None,
         }
     }
@@ -308,11 +309,11 @@ impl ViewerStacks {
         let space = self.space_of(address);
         let nameless = |text: &str, symbol| vec![Function::without_source(text, symbol)];
         let frame = match self.origins.get(&address).map(|it| it.1) {
-            Some(Origin::Frame(id)) => recording
+            Some(AddressOwner::Frame(id)) => recording
                 .frame(id)
                 .map(|frame| (frame, recording.symbol(id).unwrap_or_default())),
-            Some(Origin::Marker(text)) => return (UNKNOWN.into(), nameless(text, address)),
-            Some(Origin::Process(process)) => {
+            Some(AddressOwner::Marker(text)) => return (UNKNOWN.into(), nameless(text, address)),
+            Some(AddressOwner::Process(process)) => {
                 let label = self.processes.label(process, recording);
                 let mut root = Function::without_source(&label, address);
                 root.source.file = NO_SOURCE.into();

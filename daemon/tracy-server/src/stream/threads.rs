@@ -77,7 +77,7 @@ pub struct Threads {
     by_tid: HashMap<u32, TrackId>,
     shared: HashMap<(bool, u32), TrackId>,
     /// Each CPU has a placeholder for the threads of other programs that find no room.
-    stand_ins: HashMap<u8, TrackId>,
+    placeholders: HashMap<u8, TrackId>,
     first_process: Option<ProcessId>,
     recent: Option<(ThreadId, TrackId)>,
     own: usize,
@@ -107,7 +107,7 @@ impl Default for Threads {
             by_thread: HashMap::default(),
             by_tid: HashMap::default(),
             shared: HashMap::default(),
-            stand_ins: HashMap::default(),
+            placeholders: HashMap::default(),
             first_process: None,
             recent: None,
             own: 0,
@@ -166,7 +166,7 @@ impl Threads {
     ) -> Option<TrackId> {
         let track = self.find(id, recording, out).unwrap_or_else(|| {
             out.omissions.count(Omission::ForeignThreads);
-            self.stand_in(cpu)
+            self.placeholder(cpu)
         });
         (!self[track].is_fiber).then_some(track)
     }
@@ -182,15 +182,15 @@ impl Threads {
             .filter(|&track| !self[track].is_fiber)
     }
 
-    fn stand_in(&mut self, cpu: u8) -> TrackId {
-        if let Some(&track) = self.stand_ins.get(&cpu) {
+    fn placeholder(&mut self, cpu: u8) -> TrackId {
+        if let Some(&track) = self.placeholders.get(&cpu) {
             return track;
         }
         let track = self.add(Track {
             first_name: PAST_THE_LIMIT.into(),
             ..Track::default()
         });
-        self.stand_ins.insert(cpu, track);
+        self.placeholders.insert(cpu, track);
         track
     }
 

@@ -4,7 +4,7 @@ use foldhash::HashSet;
 use tracyd_protocol::{Item, Kind, MessageMetadata};
 use tracyd_recording::{Recording, Severity, StackId, ThreadId};
 
-use super::crash_queue::Crashes;
+use super::crash_queue::CrashQueue;
 use super::names::ViewerNames;
 use super::omissions::Omission;
 use super::output::{Output, Ticks};
@@ -21,7 +21,7 @@ pub struct Timeline {
     pub threads: Threads,
     pub names: ViewerNames,
     pub stacks: ViewerStacks,
-    pub crashes: Crashes,
+    pub crashes: CrashQueue,
     pub issued: Issued,
     /// Frame sets whose names the viewer has yet to ask for. It would end without them, and then
     /// never show those sets.
@@ -49,7 +49,7 @@ impl Timeline {
             threads: Threads::default(),
             names: ViewerNames::default(),
             stacks: ViewerStacks::default(),
-            crashes: Crashes::default(),
+            crashes: CrashQueue::default(),
             issued: Issued::default(),
             nameless_frame_sets: HashSet::default(),
         }

@@ -15,12 +15,12 @@ use super::timeline::Timeline;
 
 /// Sends the zones of one lane, and hides those that the viewer has no place for.
 #[derive(Default)]
-pub struct Zones {
+pub struct ZoneSender {
     /// How many of a thread's innermost open zones were not sent.
     hidden: HashMap<ThreadId, u64>,
 }
 
-impl Zones {
+impl ZoneSender {
     /// Sends a begin. `time` is `None` past the end of the timeline.
     #[inline]
     pub fn begin(
@@ -140,7 +140,7 @@ pub fn send_run<'a, 'e>(
         if owner != thread || time < previous || t.out.is_past_end(time) {
             break;
         }
-        t.out.writer.push_edge(time as Ticks, location);
+        t.out.writer.push_plain_zone(time as Ticks, location);
         (events, depth, previous) = (rest, next_depth, time);
     }
     (track.open_zones, track.zone_time) = (depth, previous as Ticks);

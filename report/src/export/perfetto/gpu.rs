@@ -16,22 +16,22 @@ const MAX_ROWS: usize = 256;
 /// counted on the `tracyd` track.
 const MAX_STRAY_NS: u64 = 60_000_000_000;
 
-struct Zone {
+struct GpuSlice {
     location: LocationId,
     /// The times of its begin and its end.
     times: [Cell<Option<Time>>; 2],
 }
 
 #[derive(Default)]
-struct GpuContextState {
+struct GpuTracks {
     name: Option<String>,
     tick_ns: f64,
     /// One instant, on the CPU's clock and in ticks.
     anchor: (Time, i64),
     is_bound: bool,
     /// `None` stands for a zone that is left out.
-    open: HashMap<Option<ThreadId>, Vec<Option<Rc<Zone>>>>,
-    queries: HashMap<u16, (Rc<Zone>, usize)>,
+    open: HashMap<Option<ThreadId>, Vec<Option<Rc<GpuSlice>>>>,
+    queries: HashMap<u16, (Rc<GpuSlice>, usize)>,
     /// A GPU's zones need not nest, so each takes the first track that is free from its start on.
     /// Perfetto shows tracks of one name as one.
     rows: Vec<(Track, Time)>,
@@ -41,13 +41,13 @@ struct GpuContextState {
 
 /// Writes GPU zones as slices, on tracks of their contexts.
 #[derive(Default)]
-pub struct Gpus {
-    contexts: HashMap<(LaneId, u8), GpuContextState>,
+pub struct GpuSlices {
+    contexts: HashMap<(LaneId, u8), GpuTracks>,
     begun: u64,
     placed: u64,
 }
 
-impl Gpus {
+impl GpuSlices {
     /// A line for each cause for which zones were left out.
     pub fn omissions(&self) -> impl Iterator<Item = String> {
         let crowded_out: u64 = self.contexts.values().map(|it| it.crowded_out).sum();
@@ -100,7 +100,7 @@ impl Gpus {
                 let is_wanted = !batch.is_synthetic() && trace.scope.has(thread, time);
                 let zone = is_wanted.then(|| {
                     let times = Default::default();
-                    Rc::new(Zone { location, times })
+                    Rc::new(GpuSlice { location, times })
                 });
                 self.begun += u64::from(is_wanted);
                 context
@@ -127,7 +127,7 @@ impl Gpus {
     }
 }
 
-impl GpuContextState {
+impl GpuTracks {
     fn cpu_time(&self, trace: &Trace, ticks: i64) -> Option<Time> {
         let elapsed = ticks.checked_sub(self.anchor.1)? as f64 * self.tick_ns;
         let time = self.anchor.0.checked_add_signed(elapsed.round() as i64)?;
@@ -142,7 +142,7 @@ impl GpuContextState {
         trace: &mut Trace,
         process: Option<ProcessId>,
         id: u8,
-        zone: &Zone,
+        zone: &GpuSlice,
     ) -> Option<()> {
         let (start, end) = (zone.times[0].get()?, zone.times[1].get()?);
         let free = self.rows.iter().position(|&(_, until)| until <= start);

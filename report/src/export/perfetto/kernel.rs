@@ -15,12 +15,12 @@ const IDLE_TID: u32 = 0;
 
 /// Writes switches and wake-ups as ftrace events.
 #[derive(Default)]
-pub struct Kernel {
+pub struct FtraceEvents {
     /// What each CPU runs, if anything, and since when.
     running: HashMap<u16, (Option<ThreadId>, Time)>,
 }
 
-impl Kernel {
+impl FtraceEvents {
     pub fn add(&mut self, trace: &mut Trace, event: &Event) {
         match *event {
             Event::Switch {

@@ -12,7 +12,7 @@ use std::time::Duration;
 use foldhash::HashMap;
 use tracyd_recording::{Batch, Event, FrameMark, LaneId, NameId, Next, Origin, ProcessId, Time};
 
-use self::trace::{DOUBLE_COUNTER_VALUE, Kind, Trace, Track, annotated, named};
+use self::trace::{DOUBLE_COUNTER_VALUE, Trace, Track, TrackEventType, annotated, named};
 use super::protobuf::message;
 use crate::Scope;
 use crate::names::UNKNOWN;
@@ -20,9 +20,12 @@ use crate::names::UNKNOWN;
 pub(super) fn write(scope: &Scope, out: &mut dyn Write) -> io::Result<()> {
     let mut trace = Trace::new(scope, out);
     let remarks = trace.track(None, "tracyd");
-    let (mut kernel, mut zones) = (kernel::Kernel::default(), zones::ZoneSlices::default());
-    let (mut gpus, mut series) = (gpu::Gpus::default(), Series::default());
-    let mut samples = samples::Samples::new(scope);
+    let (mut kernel, mut zones) = (
+        kernel::FtraceEvents::default(),
+        zones::ZoneSlices::default(),
+    );
+    let (mut gpus, mut series) = (gpu::GpuSlices::default(), Series::default());
+    let mut samples = samples::PerfSamples::new(scope);
     let mut cursor = scope.recording.cursor();
     while trace.outcome.is_ok()
         && let Next::Batch(batch) = cursor.next(Duration::ZERO)
@@ -45,7 +48,7 @@ pub(super) fn write(scope: &Scope, out: &mut dyn Write) -> io::Result<()> {
     for text in gpus.omissions().chain(unit) {
         trace.event(
             remarks,
-            Kind::Instant,
+            TrackEventType::Instant,
             scope.recording.end_time(),
             named(&text),
         );
@@ -73,7 +76,7 @@ fn remark(trace: &mut Trace, mut track: Track, event: &Event) {
         _ => return,
     };
     if let Some(time) = event.time().filter(|&time| trace.scope.has_time(time)) {
-        trace.event(track, Kind::Instant, time, details);
+        trace.event(track, TrackEventType::Instant, time, details);
     }
 }
 
@@ -94,7 +97,7 @@ impl Series {
                 let track = *(self.plots.entry((batch.lane, plot)))
                     .or_insert_with(|| trace.counter_track(process, &name(plot)));
                 let value = message().double(DOUBLE_COUNTER_VALUE, value);
-                trace.event(track, Kind::Counter, time, value);
+                trace.event(track, TrackEventType::Counter, time, value);
             }
             Event::Frame { time, set, mark } if !batch.is_synthetic() => {
                 let (track, start) = self.frames.entry((batch.lane, set)).or_insert_with(|| {

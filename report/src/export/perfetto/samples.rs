@@ -6,9 +6,9 @@ use foldhash::{HashMap, HashSet};
 use tracyd_recording::{Event, ModuleId, SampleKind, StackId, ThreadId, Time};
 
 use super::trace::{PERF_SAMPLE, TIMESTAMP, Trace};
-use crate::export::entry::{Entry, stack_or_cut};
+use crate::export::entry::{StackEntry, stack_or_cut};
 use crate::export::protobuf::message;
-use crate::names::{FrameNames, UNKNOWN};
+use crate::names::{NameTable, UNKNOWN};
 use crate::spans::Span;
 use crate::{SampleRepeats, Scope};
 
@@ -25,7 +25,7 @@ const USER_MODE: u32 = 2;
 const MAX_WAIT_SAMPLES: u128 = 1 << 20;
 
 /// Writes samples and waits as perf samples.
-pub struct Samples {
+pub struct PerfSamples {
     period_ns: u64,
     repeats: SampleRepeats,
     /// Each thread's CPU, and the time of its last sample or of its arrival there.
@@ -33,7 +33,7 @@ pub struct Samples {
     stacks: InternedStacks,
 }
 
-impl Samples {
+impl PerfSamples {
     pub fn new(scope: &Scope) -> Self {
         let period_ns = scope.recording.info().sampling_period_ns;
         Self {
@@ -120,10 +120,10 @@ impl Samples {
 struct InternedStacks {
     callstacks: HashSet<Option<StackId>>,
     /// Outermost first.
-    frames: HashMap<Entry, Arc<[u64]>>,
+    frames: HashMap<StackEntry, Arc<[u64]>>,
     frame_count: u64,
     modules: HashSet<Option<ModuleId>>,
-    names: FrameNames,
+    names: NameTable,
 }
 
 impl InternedStacks {
@@ -134,7 +134,7 @@ impl InternedStacks {
         }
         let stack = stack_or_cut(trace.recording, id);
         let mut callstack = message();
-        for entry in Entry::all_of(&stack).rev() {
+        for entry in StackEntry::all_of(&stack).rev() {
             let ids = self.frame(trace, entry);
             callstack = ids.iter().fold(callstack, |it, &id| it.number(2, id));
         }
@@ -142,7 +142,7 @@ impl InternedStacks {
         number
     }
 
-    fn frame(&mut self, trace: &mut Trace, entry: Entry) -> Arc<[u64]> {
+    fn frame(&mut self, trace: &mut Trace, entry: StackEntry) -> Arc<[u64]> {
         if let Some(known) = self.frames.get(&entry) {
             return known.clone();
         }

@@ -44,7 +44,7 @@ const FIRST_MADE_UP_ID: u32 = 1 << 30;
 
 /// The type of a track event, by Perfetto's numbers.
 #[derive(Clone, Copy)]
-pub enum Kind {
+pub enum TrackEventType {
     Begin = 1,
     End = 2,
     Instant = 3,
@@ -98,7 +98,7 @@ impl<'a> Trace<'a> {
         self.packet(message().message(INTERNED_DATA, data));
     }
 
-    pub fn event(&mut self, track: Track, kind: Kind, time: Time, details: Message) {
+    pub fn event(&mut self, track: Track, kind: TrackEventType, time: Time, details: Message) {
         let event = details
             .number(TYPE, kind as u32)
             .number(TRACK_UUID, track.0);
@@ -107,8 +107,8 @@ impl<'a> Trace<'a> {
     }
 
     pub fn slice(&mut self, track: Track, start: Time, end: Time, name: &str) {
-        self.event(track, Kind::Begin, start, named(name));
-        self.event(track, Kind::End, end, message());
+        self.event(track, TrackEventType::Begin, start, named(name));
+        self.event(track, TrackEventType::End, end, message());
     }
 
     /// What reaches past the filter's time range is cut there.

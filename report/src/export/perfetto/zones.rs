@@ -3,7 +3,7 @@
 use foldhash::HashSet;
 use tracyd_recording::{Batch, Event, LaneId, LocationId, PairedZone, ThreadId, ZonePairer};
 
-use super::trace::{Kind, NAME_IID, SOURCE_LOCATION_IID, Trace, annotated, named};
+use super::trace::{NAME_IID, SOURCE_LOCATION_IID, Trace, TrackEventType, annotated, named};
 use crate::export::protobuf::message;
 use crate::names::zone_name;
 
@@ -94,7 +94,7 @@ impl ZoneSlices {
             let begin = name.map_or_else(|| message().number(NAME_IID, id), |it| named(&it));
             trace.event(
                 track,
-                Kind::Begin,
+                TrackEventType::Begin,
                 start,
                 begin.number(SOURCE_LOCATION_IID, id),
             );
@@ -107,7 +107,7 @@ impl ZoneSlices {
         if !slice.text.is_empty() {
             details = annotated(details, "text", &slice.text);
         }
-        trace.event(track, Kind::End, end, details);
+        trace.event(track, TrackEventType::End, end, details);
     }
 }
 

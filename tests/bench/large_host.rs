@@ -70,7 +70,7 @@ pub fn fed_with_recorded_events() {
     println!("{CPUS} CPUs' rings, fed for {SECONDS} s. Medians of {ROUNDS} rounds.\n");
     println!(
         "| Records | Fed, a second | Refused by a full ring, % | In the merge, µs each | \
-         On other threads, µs each | Ceiling with {MAX_UNWIND_THREADS} shards, a second |\n|---|---|---|---|---|---|"
+         On other threads, µs each | Ceiling with {MAX_UNWIND_THREADS} unwinding threads, a second |\n|---|---|---|---|---|---|"
     );
     for work in &works {
         let [mut refused, mut serial, mut parallel]: [Rounds; 3] = Default::default();

@@ -15,6 +15,7 @@ use procfs::process::Process;
 /// A process that is reaped before the meter stops may have run this much longer than is counted.
 const INTERVAL: Duration = Duration::from_millis(10);
 
+/// The CPU time and memory that a group of processes used.
 #[derive(Clone, Copy, Default)]
 pub struct Usage {
     pub seconds: f64,

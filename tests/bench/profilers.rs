@@ -10,6 +10,7 @@ use tracyd_test_support::{Program, Sandbox, Tracyd};
 use crate::measure::{BINARY, cpu_time};
 use crate::samply::{SAMPLY, with_low_paranoia};
 
+/// The profilers that a benchmark compares.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Profiler {
     Nothing,
@@ -92,6 +93,7 @@ impl Load {
     }
 }
 
+/// The measurements from one run of the program under one profiler.
 #[derive(Default)]
 pub struct Run {
     pub program_seconds: f64,

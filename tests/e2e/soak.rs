@@ -30,7 +30,7 @@ const LOAD: &str = r#"
     done &
     ./client_cases flood $0; wait"#;
 
-/// Of the service and each of its workers: its anonymous KiB, descriptors and threads.
+/// Measures the anonymous KiB, descriptors and threads of the service and of each worker.
 const USAGE: &str = r#"for pid in $(pgrep -f 'tracyd (serve|worke[r])'); do
     set -- $(awk '/^RssAnon|^Threads/ { print $2 }' /proc/$pid/status 2>/dev/null)
     echo $pid $1 $(ls /proc/$pid/fd 2>/dev/null | wc -l) $2

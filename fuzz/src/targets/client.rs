@@ -10,7 +10,7 @@ use tracyd_test_simulation::client::{Client, START, recording, view};
 use tracyd_tracy_ingest::clock::{Anchor, Clock};
 use tracyd_tracy_ingest::decode::{AddressSpace, Ids, IngestConfig};
 
-use super::split;
+use super::input::split;
 
 const FRAME_MARKER: &[u8] = b"<F>";
 

@@ -15,7 +15,7 @@ use tracyd_control::worker::WorkerEvent;
 use tracyd_control::{Call, Reply, SessionCommand};
 use tracyd_sys::ipc::channel;
 
-use super::memory_file;
+use super::input::memory_file;
 
 /// Low, so that inputs pass it.
 const MAX_MESSAGE_BYTES: usize = 2000;

@@ -8,7 +8,7 @@ use std::io::Write;
 
 use tracyd_symbolize::{JitFunctions, MapLine, MapTail, PerfMap, ProcessAddress};
 
-use super::{memory_file, split};
+use super::input::{memory_file, split};
 
 const PIECE_MARKER: &[u8] = b"<W>";
 const LONG_MARKER: &[u8] = b"<L>";

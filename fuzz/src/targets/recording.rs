@@ -13,7 +13,8 @@ use tracyd_recording::{FORMAT_VERSION, Recording};
 use tracyd_report::{Diff, Explanation, Export, Filter, Format, Report, Scope};
 use tracyd_test_simulation::client::view;
 
-use super::{memory_file, scene, split};
+use super::input::{memory_file, split};
+use super::scene;
 
 const MAGIC: &[u8] = b"\x89TRACYD\n";
 const RECORD_MARKER: &[u8] = b"<R>";

@@ -137,7 +137,7 @@ fn attach_covers_five_thousand_threads_under_low_limits() {
     crowd(5000);
 }
 
-/// Its open descriptors, and its own memory in KiB.
+/// Counts a process's open descriptors, and its anonymous memory in KiB.
 fn footprint(process: &Process) -> (usize, u64) {
     let pid = process.pid();
     let status = fs::read_to_string(format!("/proc/{pid}/status")).unwrap();

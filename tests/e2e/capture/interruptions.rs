@@ -14,10 +14,10 @@ use crate::helpers::ledger::{checked_rounds, ledger};
 use crate::helpers::processes::{signal, stop};
 use crate::helpers::profile::{text, tracyd};
 
-/// Its status shows even when tracyd is no longer there to take it.
+/// A shell prints the program's status, since tracyd may no longer be there to collect it.
 const WRAPPER: &str = r#""$0"; echo "status $?""#;
 
-/// A second is promised, and the benchmark measures that.
+/// The manual promises a loss of one second at most. The benchmark measures that more exactly.
 const MAX_LOST: Duration = Duration::from_secs(4);
 
 /// The ids of the eBPF programs that a process holds.
@@ -55,9 +55,9 @@ enum Victim {
 struct Trial {
     victim: Victim,
     program: PathBuf,
-    /// From the command's start, or else once the file has names.
+    /// The delay counts from the command's start. `None` waits until the file has symbols.
     delay: Option<Duration>,
-    /// Without one, the victim is killed.
+    /// How long the victim is stopped. With `None` it is killed.
     pause: Option<Duration>,
 }
 
@@ -196,7 +196,7 @@ fn two_hundred_kills_and_stops_at_random_moments() {
     let run_one = |seed: u64| {
         let mut random = fastrand::Rng::with_seed(seed);
         let mut up_to = |ms| Duration::from_millis(random.u64(0..ms));
-        // Every fourth falls into the start.
+        // One trial in four strikes while tracyd is still starting.
         let delay = up_to(if seed % 8 < 2 { 800 } else { 6000 });
         let pause = (seed % 2 == 1).then(|| up_to(3000));
         let trial = Trial {

@@ -220,7 +220,7 @@ fn perfetto_weighs_waits_by_their_time_also_where_stacks_were_thinned() {
     assert!(asleep.map(|it| it.count).sum::<u64>() > samples * 8 / 10);
 }
 
-/// Rivals go by their threads' names, so each test gives its own.
+/// The report lists competing threads by name, so each test uses a name of its own.
 fn rival(sandbox: &Sandbox, name: &str) -> Process {
     start(sandbox, &known(), &[name, "0"])
 }

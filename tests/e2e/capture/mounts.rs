@@ -95,7 +95,7 @@ fn the_service_keeps_no_mount_busy() {
     let script = format!("{RUN}; echo gone; read line");
     let session = service.record(FIRST_USER, "run", "own", &["sh", "-c", &script]);
     session.wait_for_stdout("gone");
-    // The watcher opens the files of a program that lasts.
+    // The crash monitor opens the files of a program that lasts.
     let lasting = "ulimit -c 0; mkfifo input; disk/listed <>input & sleep 2.5
         kill -SEGV $!; wait; umount disk";
     service.shell(lasting);

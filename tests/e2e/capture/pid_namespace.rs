@@ -40,7 +40,7 @@ fn only_crash(profile: &Profile, pid: u64) -> &Value {
     crash
 }
 
-/// Of `crash null`, after some work.
+/// This checks a recording of `crash null`, which works for a while and then crashes.
 #[track_caller]
 fn assert_worked_and_crashed(profile: &Profile, pid: u64) {
     let crashed = &threads(only_crash(profile, pid))[0];

@@ -7,8 +7,9 @@ use tracyd_recording::Recording;
 use tracyd_report::{Export, Format, Report, Scope};
 use tracyd_test_support::{PROTOCOLS, Sandbox, StrictViewer};
 
+use crate::fuzz_targets::input::memory_file;
 use crate::fuzz_targets::recording::saved;
-use crate::fuzz_targets::{TARGETS, memory_file, scene};
+use crate::fuzz_targets::{TARGETS, scene};
 use crate::helpers::profile::{text, tracyd};
 use crate::helpers::refusals::assert_refused;
 

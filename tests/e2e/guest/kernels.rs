@@ -1,4 +1,4 @@
-//! Other kernels, real systemd, and all that is host-wide.
+//! Sampling, stacks and crashes on other kernels, and events that affect the whole host.
 
 use tracyd_test_support::{Guest, Kernel, Machine};
 

@@ -56,7 +56,7 @@ impl Host {
         serde_json::from_str(&self.step(script)).unwrap()
     }
 
-    /// As alice sees it, who can read its recording too.
+    /// This is what the user alice sees, who must also be able to read the recording.
     #[track_caller]
     fn crash_of(&mut self, unit: &str) -> Value {
         let crashes = self.json("as alice tracyd crashes --json");

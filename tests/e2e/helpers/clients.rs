@@ -25,7 +25,7 @@ pub fn on_demand() -> PathBuf {
     cases(StockClient::latest().define("TRACY_ON_DEMAND")).build()
 }
 
-/// Without a crash handler or call stacks, and on the fallback timer.
+/// A build that has no crash handler and no call stacks, and uses Tracy's fallback timer.
 pub fn lean() -> PathBuf {
     let defines = [
         "TRACY_NO_CRASH_HANDLER",
@@ -41,12 +41,13 @@ pub fn flooding() -> PathBuf {
     program.flags(&["-O2"]).build()
 }
 
-/// What a viewer shows that opens the recording afterwards.
+/// Replays the recording, and returns what a viewer shows of it.
 pub fn replay(tracyd: &Tracyd, recording: &Path) -> Model {
     let session = tracyd.replay(recording);
     StrictViewer::new(83).connect(session.address).finish()
 }
 
+/// The count of the entry with this name in one of the report's lists, or 0.
 pub fn count(report: &Value, list: &str, name: &str) -> u64 {
     let mut entries = report[list].as_array().unwrap().iter();
     let entry = entries.find(|entry| entry["name"] == name);

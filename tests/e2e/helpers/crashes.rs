@@ -15,6 +15,7 @@ pub fn functions(thread: &Value) -> Vec<&str> {
         .collect()
 }
 
+/// Asserts that every thread of a crash of `crash.c` is listed with its stack.
 #[track_caller]
 pub fn assert_whole(crash: &Value, thread_count: usize) {
     let count = |function| {

@@ -10,6 +10,7 @@ use self::Share::*;
 /// The machines of the guest suite on which a test runs.
 #[derive(Clone, Copy)]
 pub enum Share {
+    /// On all four machines.
     AllMachines,
     /// With one CPU on one kernel, and with eight on the other.
     EachKernel,
@@ -22,6 +23,7 @@ pub enum Share {
     OldestKernel,
     /// Once, mostly on the newest kernel. For tests that ask nothing of it that others do not.
     AnyMachine,
+    /// On no machine, for this reason.
     LeftOut(&'static str),
 }
 
@@ -104,6 +106,9 @@ pub const PLAN: &[(&str, Share)] = &[
     ("ingest::exit_helper::", OldestKernel),
     ("ingest::real_programs::", AnyMachine),
     ("ingest::versions::", AnyMachine),
+    ("service::access::", OldestKernel),
+    ("service::access::a_process_that_becomes_privileged", EachKernel),
+    ("service::access::other_users_tasks_have_no_names", EachKernel),
     ("service::bad_peers::", AnyMachine),
     ("service::clients::", AnyMachine),
     ("service::clients::a_kept_program_ends", OldestKernel),
@@ -119,8 +124,6 @@ pub const PLAN: &[(&str, Share)] = &[
     ("service::rules::a_rule_profiles_each_start", RATE),
     ("service::rules::a_slow_", RATE),
     ("service::sessions::", OldestKernel),
-    ("service::sessions::a_process_that_becomes_privileged", EachKernel),
-    ("service::sessions::other_users_tasks_have_no_names", EachKernel),
     ("service::storage::", AnyMachine),
     ("service::workers::", AnyMachine),
     ("viewer::peers::", OldestKernel),
@@ -130,14 +133,16 @@ pub const PLAN: &[(&str, Share)] = &[
     ("viewer::timeline::viewers_that_come_late", EachKernel),
 ];
 
+/// Looks a test up in the plan by its full name.
 pub fn share(test: &str) -> Share {
     let entries = PLAN.iter().filter(|(start, _)| test.starts_with(start));
     entries.max_by_key(|(start, _)| start.len()).unwrap().1
 }
 
+/// Whether the plan runs this test on this machine.
 pub fn belongs_on(test: &str, kernel: Kernel, cpus: u32) -> bool {
     let (is_oldest, has_several) = (matches!(kernel, Kernel::Oldest), cpus > 1);
-    // By its name, so that a test keeps its machines when others are added.
+    // The name decides, so that a test keeps its machines when others are added.
     let lot = test.bytes().fold(0, |sum, byte| sum ^ byte);
     let is_odd = lot % 2 == 1;
     let is_its_turn = has_several == (is_odd == is_oldest);

@@ -10,7 +10,7 @@ pub fn signal(pid: u32, signal: Signal) {
     kill(Pid::from_raw(pid as i32), signal).unwrap();
 }
 
-/// Returns when all of its threads have stopped.
+/// Stops a process, and returns when all of its threads have stopped.
 pub fn stop(pid: u32) {
     signal(pid, Signal::SIGSTOP);
     let has_stopped = |thread: fs::DirEntry| {
@@ -26,7 +26,7 @@ pub fn stop(pid: u32) {
     });
 }
 
-/// Empty once the process is gone.
+/// Reads one field of `/proc/PID/status`. It is empty once the process is gone.
 pub fn status(pid: u32, key: &str) -> String {
     let status = fs::read_to_string(format!("/proc/{pid}/status")).unwrap_or_default();
     let mut lines = status.lines();

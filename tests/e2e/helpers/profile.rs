@@ -1,4 +1,4 @@
-//! What many tests do with a profile.
+//! Starts tracyd and test programs, and reads the profile that results.
 
 use std::path::{Path, PathBuf};
 
@@ -11,7 +11,7 @@ pub fn tracyd(sandbox: &Sandbox) -> Tracyd<'_> {
     Tracyd::new(BINARY, sandbox)
 }
 
-/// Built as programs are shipped.
+/// A program that is built as programs are shipped: optimized, and without frame pointers.
 pub fn optimized(source: &str) -> Program {
     Program::new(source).flags(&["-O2", "-fomit-frame-pointer"])
 }
@@ -27,6 +27,7 @@ pub fn text(path: &Path) -> &str {
     path.to_str().unwrap()
 }
 
+/// A recording's JSON report and its folded stacks.
 pub struct Profile {
     pub report: Value,
     pub stacks: Vec<FoldedStack>,

@@ -2,6 +2,7 @@
 
 use tracyd_test_support::Output;
 
+/// Asserts that a command failed with a single line, which has all these words.
 #[track_caller]
 pub fn assert_refused(output: &Output, words: &[&str]) {
     assert!(!output.status.success(), "{output:?}");
@@ -12,6 +13,7 @@ pub fn assert_refused(output: &Output, words: &[&str]) {
     );
 }
 
+/// Asserts that a command failed, and printed these words among any others.
 #[track_caller]
 pub fn assert_fails_with(output: &Output, words: &str) {
     assert!(

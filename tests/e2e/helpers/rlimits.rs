@@ -2,5 +2,5 @@
 
 pub const MEMORY_CAP: &str = "--data=1073741824";
 
-/// A session takes a few for each CPU before it opens any file.
+/// This cannot be much lower, since a session needs a few descriptors for each CPU.
 pub const FEW_DESCRIPTORS: &str = "--nofile=900";

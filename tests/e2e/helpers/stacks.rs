@@ -30,7 +30,7 @@ impl Stacks {
         found.unwrap_or_else(|| panic!("no thread {name} in {:#}", self.0))
     }
 
-    /// The thread has a whole stack, which passes through `function`.
+    /// Asserts that the thread has a whole stack, which passes through `function`.
     #[track_caller]
     pub fn assert_in(&self, name: &str, function: &str) -> &Value {
         let thread = self.thread(name);
@@ -54,7 +54,7 @@ impl Stacks {
         );
     }
 
-    /// Of the `states` mode.
+    /// Checks the threads that the program has in its `states` mode.
     #[track_caller]
     pub fn assert_all_states(&self) {
         assert_eq!(self.assert_in("cruncher", "crunch")["state"], "running");

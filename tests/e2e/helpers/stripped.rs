@@ -6,7 +6,7 @@ use tracyd_test_support::{Sandbox, Session, few_samples};
 
 use super::profile::{Profile, optimized, passes_through, text, tracyd};
 
-/// All have one build id.
+/// Builds a program whose hot function has this name. Every such build has the same build id.
 pub fn named(function: &str) -> PathBuf {
     let flags = [&*format!("-DNAME={function}"), "-Wl,--build-id=0x7e57ab1e"];
     optimized("named.c").flags(&flags).build()

@@ -10,7 +10,7 @@ pub fn run(sandbox: &Sandbox, program: &str, args: &[&str]) -> Profile {
     Profile::read(&tracyd, tracyd.run(&["-F", "499"], program, args).finish())
 }
 
-/// Every sample in `function`, of which there are some, is as expected.
+/// Asserts that `function` has samples, and that each of them is as expected.
 #[track_caller]
 pub fn assert_all_in(
     profile: &Profile,

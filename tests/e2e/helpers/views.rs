@@ -16,6 +16,7 @@ struct Row {
     ns: f64,
 }
 
+/// The stacks and times that the report, each export and the viewer show for one recording.
 pub struct Views {
     pub report: Value,
     period_ns: f64,

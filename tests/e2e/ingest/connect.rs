@@ -295,7 +295,7 @@ fn a_home_made_client_that_omits_a_string_is_named_and_goes_on() {
         Item::AppInfo { time: 1 },
         Item::SingleString(b"build 7"),
         Item::AppInfo { time: 2 },
-        // Its welcome asks that this be forgiven.
+        // The client's welcome has a flag that asks the server to ignore this.
         Item::MemFree {
             time: 3,
             thread: 1,

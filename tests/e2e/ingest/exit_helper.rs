@@ -14,7 +14,7 @@ use crate::helpers::processes::{signal, status};
 use crate::helpers::profile::tracyd;
 
 /// Runs a shell line, in which "$0" is the program, and returns the exit helper's pid.
-fn run_guarded(sandbox: &Sandbox, program: &Path, line: &str) -> (Session, u32) {
+fn run_with_exit_helper(sandbox: &Sandbox, program: &Path, line: &str) -> (Session, u32) {
     let line = format!("echo helper $TRACYD_GUARDIAN; {line}");
     let args = ["-c", &line, program.to_str().unwrap()];
     let session = tracyd(sandbox).run(&[], "sh", &args);
@@ -38,7 +38,7 @@ fn the_exit_helper_releases_clients_after_tracyd_is_killed() {
     let line = r#""$0" outlive go && "$0" ticks 1; echo status $?"#;
     for program in [plain(), on_demand(), lean(), without_loader()] {
         let sandbox = Sandbox::enter();
-        let (session, exit_helper) = run_guarded(&sandbox, &program, line);
+        let (session, exit_helper) = run_with_exit_helper(&sandbox, &program, line);
         session.wait_for_stdout("ready");
         signal(exit_helper, Signal::SIGTERM);
         session.signal(Signal::SIGKILL);
@@ -53,7 +53,7 @@ fn the_exit_helper_releases_clients_after_tracyd_is_killed() {
 fn the_exit_helper_releases_a_descendant_that_outlives_the_program() {
     let line = r#"(until [ -e go ]; do sleep 0.1; done; "$0" ticks 1; echo status $?) &"#;
     let sandbox = Sandbox::enter();
-    let (session, exit_helper) = run_guarded(&sandbox, &without_loader(), line);
+    let (session, exit_helper) = run_with_exit_helper(&sandbox, &without_loader(), line);
     session.success();
     fs::write(sandbox.path("go"), "").unwrap();
     wait_for_exit_status(&session);
@@ -70,7 +70,7 @@ fn the_exit_helper_releases_two_clients_of_one_process_and_one_without_a_first_t
         library.display()
     );
     let sandbox = Sandbox::enter();
-    let (session, exit_helper) = run_guarded(&sandbox, &plain(), &line);
+    let (session, exit_helper) = run_with_exit_helper(&sandbox, &plain(), &line);
     session.success();
     fs::write(sandbox.path("go"), "").unwrap();
     wait_for_exit_status(&session);
@@ -80,7 +80,8 @@ fn the_exit_helper_releases_two_clients_of_one_process_and_one_without_a_first_t
 #[test]
 fn a_client_in_a_namespace_without_loopback_still_exits() {
     let sandbox = Sandbox::enter();
-    let (session, exit_helper) = run_guarded(&sandbox, &plain(), r#"unshare -n "$0" ticks 3"#);
+    let (session, exit_helper) =
+        run_with_exit_helper(&sandbox, &plain(), r#"unshare -n "$0" ticks 3"#);
     let report = tracyd(&sandbox).report(&session.finish());
     assert_eq!(count(&report, "zones", "tick"), 3);
     wait_until_gone(exit_helper);

@@ -217,7 +217,7 @@ fn a_truncated_binary_or_a_fifo_costs_only_names() {
 }
 
 #[test]
-#[ignore = "long: waits out the patience with a file system"]
+#[ignore = "long: waits out the timeout for a file system"]
 fn a_hung_mount_in_place_of_debug_files_delays_only_their_names() {
     beside_a_healthy_session("", |sandbox, service, _| {
         prepare_named(sandbox, service);
@@ -230,7 +230,7 @@ fn a_hung_mount_in_place_of_debug_files_delays_only_their_names() {
 }
 
 #[test]
-#[ignore = "long: waits out the patience with a file system"]
+#[ignore = "long: waits out the timeout for a file system"]
 fn a_program_on_a_hung_mount_keeps_no_other_crash_from_being_stored() {
     let crash = optimized("crash.c").build();
     beside_a_healthy_session("", |sandbox, service, _| {

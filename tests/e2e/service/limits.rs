@@ -1,4 +1,4 @@
-//! Real programs go past the limits of the service, whose workers' memory is capped.
+//! Real programs and callers go past the limits of the service, whose workers' memory is capped.
 
 use std::fs::{self, File};
 use std::io::{Read, Write};
@@ -18,7 +18,7 @@ use crate::helpers::users::FIRST_USER;
 
 const CAPPED_SERVICE: &str = "[limits]\nmemory = '1GiB'\n";
 
-/// Of the notes that the file has so far. A report lists only the first thousand.
+/// Counts matching notes in the file so far. A report lists only the first thousand.
 fn count_notes(session: &Session, words: &str) -> usize {
     let recording = Recording::open(File::open(&session.recording).unwrap()).unwrap();
     let (mut cursor, mut count) = (recording.cursor(), 0);
@@ -129,7 +129,7 @@ fn clients_of_many_users_past_those_that_are_kept_are_named() {
 }
 
 #[test]
-#[ignore = "long: waits out the patience with names"]
+#[ignore = "long: waits out the timeout for symbols"]
 fn a_crash_whose_names_never_come_is_stored_without_them() {
     let program = optimized("crash.c").build();
     let sandbox = Sandbox::enter();

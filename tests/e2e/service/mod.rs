@@ -1,5 +1,6 @@
 //! The system service, its workers and its control socket.
 
+mod access;
 mod bad_peers;
 mod clients;
 mod confinement;

@@ -92,14 +92,14 @@ fn a_look_alike_gets_no_names_from_a_file_that_its_user_cannot_read() {
     let sandbox = Sandbox::enter();
     sandbox.copy(&program);
     let service = Service::start(BINARY, &sandbox, ALL_CRASHES);
-    // Both files are the first of a new tmpfs. The watcher looks only when the second has gone.
+    // Both files are the first of a new tmpfs. The crash monitor looks only when the second has gone.
     service.shell(
         r#"mkdir bin; mount -t tmpfs none bin; install -m 600 crash bin/crash
-        watcher=$(pgrep -f 'tracyd worke[r]'); kill -STOP $watcher
+        monitor=$(pgrep -f 'tracyd worke[r]'); kill -STOP $monitor
         unshare --mount sh -ec "mount -t tmpfs none bin; strip -o stripped crash; cp stripped bin/crash
             [ \$(stat -c %i bin/crash) = $(stat -c %i bin/crash) ]; ulimit -c 0
             setpriv --reuid 60001 --regid 60001 --clear-groups bin/crash null || :"
-        kill -CONT $watcher"#,
+        kill -CONT $monitor"#,
     );
     let crash = &service.crashes(FIRST_USER, 1)[0];
     assert!(!crash.to_string().contains("write_to_null"), "{crash}");
@@ -119,13 +119,13 @@ fn a_look_alike_in_another_btrfs_subvolume_gets_no_names() {
         install -m 700 ../crash secret/crash; install -m 700 -o 60001 ../crash own/crash
         [ $(stat -c %i secret/crash) = $(stat -c %i fake/crash) ]"#,
     );
-    // The watcher looks only when the process has gone.
+    // The crash monitor looks only when the process has gone.
     let names_after = |count: usize, setup: &str, program: &str| {
         service.shell(&format!(
-            "watcher=$(pgrep -f 'tracyd worke[r]'); kill -STOP $watcher; ulimit -c 0
+            "monitor=$(pgrep -f 'tracyd worke[r]'); kill -STOP $monitor; ulimit -c 0
             unshare --mount sh -ec '{setup}
                 exec setpriv --reuid 60001 --regid 60001 --clear-groups env {program} null' || :
-            kill -CONT $watcher"
+            kill -CONT $monitor"
         ));
         let crashes = service.crashes(FIRST_USER, count);
         let is_named = |crash: &&Value| crash.to_string().contains("write_to_null");

@@ -89,7 +89,7 @@ fn a_dead_worker_ends_only_its_session() {
 }
 
 #[test]
-#[ignore = "long: waits out the patience of `detach`"]
+#[ignore = "long: waits out the timeout of `detach`"]
 fn a_hung_worker_is_listed_and_can_be_detached() {
     let hang = |service: &Service, _: &Session, id: &str, worker: &str| {
         service.shell(&format!("kill -STOP {worker}"));
@@ -188,7 +188,7 @@ fn a_session_whose_capture_stands_still_ends_with_what_it_has() {
 }
 
 #[test]
-#[ignore = "long: waits out the patience of `stacks`, and of the service's stop"]
+#[ignore = "long: waits out the timeout of `stacks`, and of the service's stop"]
 fn a_hung_worker_holds_up_neither_stacks_nor_the_stop_for_ever() {
     let sandbox = Sandbox::enter();
     let service = Service::start(BINARY, &sandbox, "");

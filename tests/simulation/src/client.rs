@@ -21,6 +21,7 @@ use tracyd_tracy_server::Stream;
 /// The time of a client's tick 0. A tick is a nanosecond.
 pub const START: Time = 1_000_000_000_000;
 
+/// Makes an empty recording that starts at [`START`].
 pub fn recording(buffer_bytes: u64) -> Recording {
     let info = SessionInfo {
         start: START,
@@ -30,14 +31,15 @@ pub fn recording(buffer_bytes: u64) -> Recording {
     Recording::new(info, buffer_bytes)
 }
 
-struct Imagined {
+/// The process of a simulated client. It has no files and no sockets.
+struct SimulatedProcess {
     recording: Recording,
     process: ProcessId,
     module: ModuleId,
     threads: Mutex<HashMap<u32, ThreadId>>,
 }
 
-impl ProcessAccess for Imagined {
+impl ProcessAccess for SimulatedProcess {
     fn open_proc(&self, _: &str) -> io::Result<File> {
         Err(Unsupported.into())
     }
@@ -55,7 +57,7 @@ impl ProcessAccess for Imagined {
     }
 }
 
-impl Target for Imagined {
+impl Target for SimulatedProcess {
     fn process(&self) -> ProcessId {
         self.process
     }
@@ -107,12 +109,14 @@ impl Target for Imagined {
     }
 }
 
+/// A simulated Tracy client that is joined to an [`Ingest`].
+///
 /// The string with the id 7 is "s7". The location with the id 7 is named "s7", and is at line 7.
 pub struct Client {
     pub ingest: Ingest,
     pub writer: FrameWriter,
     pub now: Time,
-    /// What tracyd has asked, and has no answer to.
+    /// The queries that the client has not answered yet.
     pub asked: Vec<Query>,
 }
 
@@ -139,7 +143,7 @@ impl Client {
 
     pub fn set_up(recording: &Recording, setup: IngestConfig) -> Self {
         let version = setup.version;
-        let target = Imagined {
+        let target = SimulatedProcess {
             recording: recording.clone(),
             process: recording.add_process(Process::new(1, "imagined".into())),
             module: recording.add_module(Module {

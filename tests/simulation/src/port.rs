@@ -12,16 +12,20 @@ use tracyd_tracy_server::{Options, Server};
 
 use crate::scene::*;
 
+/// The user whom the server allows, beside root.
 pub const OWNER: u32 = 1000;
 
+/// A user whom the server refuses.
 pub const STRANGER: u32 = 1001;
 
+/// A running server, with its address and the notices that it has given.
 pub struct Port {
     pub server: Server,
     pub address: SocketAddr,
     pub notices: Notifier,
 }
 
+/// Collects the notices that a server would print for its user.
 #[derive(Clone, Default)]
 pub struct Notifier(Arc<Mutex<Vec<String>>>);
 
@@ -41,6 +45,7 @@ impl Notifier {
     }
 }
 
+/// Starts a server for the scene at `address`.
 pub fn open(scene: &Scene, address: &str) -> Port {
     let (listener, notices) = (TcpListener::bind(address).unwrap(), Notifier::default());
     let (address, log) = (listener.local_addr().unwrap(), notices.clone());
@@ -67,6 +72,7 @@ pub fn connect_as(uid: u32, address: SocketAddr) -> TcpStream {
     connect.join().unwrap()
 }
 
+/// Sends a viewer's hello, and returns the server's answer.
 pub fn greet(mut socket: &TcpStream, protocol: u32) -> Option<HandshakeStatus> {
     socket.set_read_timeout(Some(DEADLINE)).unwrap();
     socket.write_all(&Hello { protocol }.encode()).unwrap();

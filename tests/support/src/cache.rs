@@ -10,7 +10,7 @@ use std::process::Command;
 
 use crate::sandbox::on_host_network;
 
-/// How a test fails that needs a new entry where the cache is read-only, as in a guest.
+/// A test panics with this text if it needs a new entry in a read-only cache, as in a guest.
 pub const CACHE_IS_CLOSED: &str = "cannot write to the test cache";
 
 /// Returns the directory for `key`, which `fill` populates once among all threads and processes.

@@ -8,7 +8,8 @@ use std::thread::{self, JoinHandle};
 use tempfile::TempDir;
 
 use crate::cache::{cached, run, tool};
-use crate::{DEADLINE, Process, Sandbox, keep_waiting, wait_for};
+use crate::timing::{DEADLINE, keep_waiting, wait_for};
+use crate::{Process, Sandbox};
 
 const HANDSHAKE_SIZE: usize = 12;
 const QUERY_SIZE: usize = 13;
@@ -121,6 +122,7 @@ impl Capture {
     }
 }
 
+/// What Tracy's capture tool counted in a stream.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Captured {
     pub zones: u64,

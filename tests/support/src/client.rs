@@ -42,7 +42,7 @@ impl StockClient {
         self
     }
 
-    /// For floods. It takes several times as long to compile.
+    /// Optimizes the client, for tests that flood it. It then takes several times as long to compile.
     pub fn optimized(mut self) -> Self {
         self.optimized = true;
         self

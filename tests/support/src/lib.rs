@@ -16,13 +16,9 @@ pub mod readers;
 mod recorded;
 mod sandbox;
 mod service;
+mod timing;
 mod tracyd;
 mod viewer;
-
-use std::path::Path;
-use std::sync::LazyLock;
-use std::thread;
-use std::time::{Duration, Instant};
 
 pub use cache::CACHE_IS_CLOSED;
 pub use capture::{Capture, CaptureTool, Captured};
@@ -35,46 +31,6 @@ pub use program::Program;
 pub use recorded::last_sample_in;
 pub use sandbox::Sandbox;
 pub use service::Service;
+pub use timing::{DEADLINE, few_samples, past_the_start, wait_for};
 pub use tracyd::{FoldedStack, Session, Tracyd};
 pub use viewer::{Connection, Rejection, StrictViewer, model};
-
-/// How long anything may take before a test fails. It only has to catch hangs.
-pub const DEADLINE: Duration = Duration::from_secs(120);
-
-static IS_IN_GUEST: LazyLock<bool> = LazyLock::new(|| Path::new("/guest/agent").exists());
-
-/// A lower bound on a count of samples. In a guest most ticks of the timer never come, to perf as
-/// to tracyd, since a virtual CPU's clock runs on while it waits for a real one.
-pub fn few_samples(on_host: u64) -> u64 {
-    on_host.div_ceil(if *IS_IN_GUEST { 25 } else { 1 })
-}
-
-/// How long a program must run for its start to be a small part of its samples.
-pub fn past_the_start(seconds_on_host: u64) -> u64 {
-    seconds_on_host * if *IS_IN_GUEST { 10 } else { 1 }
-}
-
-/// Polls until `probe` gives a value, and panics with `what` at the deadline.
-#[track_caller]
-pub fn wait_for<T>(what: &str, probe: impl FnMut() -> Option<T>) -> T {
-    match poll(DEADLINE, probe) {
-        Some(value) => value,
-        None => panic!("gave up waiting for {what}"),
-    }
-}
-
-/// In a guest all takes longer, and polling itself is costly.
-fn keep_waiting(on_host: Duration) -> Duration {
-    on_host * if *IS_IN_GUEST { 4 } else { 1 }
-}
-
-fn poll<T>(limit: Duration, mut probe: impl FnMut() -> Option<T>) -> Option<T> {
-    let start = Instant::now();
-    loop {
-        let value = probe();
-        if value.is_some() || start.elapsed() > keep_waiting(limit) {
-            return value;
-        }
-        thread::sleep(keep_waiting(Duration::from_millis(10)));
-    }
-}

@@ -1,18 +1,17 @@
 //! Child processes that cannot outlive their test.
 
-use std::fmt;
-use std::fs;
 use std::io::Write;
 use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::process::{Child, Command, ExitStatus, Stdio};
 use std::time::Duration;
+use std::{fmt, fs};
 
 use nix::sys::signal::{Signal, kill, killpg};
 use nix::sys::wait::{Id, WaitPidFlag, WaitStatus, waitid};
 use nix::unistd::Pid;
 use tempfile::NamedTempFile;
 
-use crate::{DEADLINE, poll};
+use crate::timing::{DEADLINE, poll};
 
 /// A child that leads its own process group. Dropping it kills the group.
 ///
@@ -168,6 +167,7 @@ impl Drop for Process {
     }
 }
 
+/// The status and output of a process that has ended.
 #[derive(Debug)]
 pub struct Output {
     pub status: ExitStatus,

@@ -14,12 +14,14 @@ use tempfile::TempDir;
 
 use crate::Process;
 
-/// Opened before any thread leaves it.
+/// The host's network namespace, which is opened before any thread leaves it.
 static HOST_NETWORK: LazyLock<File> =
     LazyLock::new(|| File::open("/proc/thread-self/ns/net").unwrap());
 
-/// While it lives, the thread that made it, and the threads and processes that this one starts,
-/// see only a loopback interface of their own. Port 8086 is free there, and no broadcast leaves.
+/// A scratch directory and a network namespace for one test.
+///
+/// While it lives, the thread that made it and all that this thread starts see only a loopback
+/// interface of their own. Port 8086 is free there, and no broadcast leaves.
 pub struct Sandbox {
     dir: TempDir,
     bound_to_thread: PhantomData<std::sync::MutexGuard<'static, ()>>,

@@ -7,19 +7,21 @@ use std::process::Command;
 
 use serde_json::Value;
 
-use crate::{Output, Process, Sandbox, Session, wait_for};
+use crate::timing::wait_for;
+use crate::{Output, Process, Sandbox, Session};
 
 /// The shell is the namespace's init, and outlives the service.
 const START: &str = r#""$0" serve "$@" --config tracyd.toml --state-dir state & echo "service $!"; wait $!
     echo "status $?"; while :; do sleep 1000; done"#;
 
+/// A running `tracyd serve`, and a way to start programs in its namespaces.
 pub struct Service<'a> {
     sandbox: &'a Sandbox,
     /// A copy that every user may run.
     pub binary: PathBuf,
-    /// Its log is on stderr.
+    /// The service's log is on this process's stderr.
     pub process: Process,
-    /// As seen from outside.
+    /// This id is valid outside the service's pid namespace.
     init: u32,
 }
 

@@ -9,8 +9,10 @@ use std::sync::atomic::{AtomicU32, Ordering};
 
 use serde_json::Value;
 
-use crate::{Output, Process, Sandbox, wait_for};
+use crate::timing::wait_for;
+use crate::{Output, Process, Sandbox};
 
+/// Runs commands of one `tracyd` binary in a sandbox.
 pub struct Tracyd<'a> {
     binary: PathBuf,
     sandbox: &'a Sandbox,
@@ -136,6 +138,7 @@ impl DerefMut for Session {
     }
 }
 
+/// One line of `export --format folded`: a stack and its count.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct FoldedStack {
     pub thread: String,

@@ -100,9 +100,9 @@ fn the_first_of_the_gravest_is_the_viewers_crash_and_the_rest_go_on() {
             "restart",
         );
         client.flush();
-        for monitor in &mut watchers {
-            assert_eq!(monitor.settle().crash.as_ref().map(|it| it.thread), shown);
-            assert!(!monitor.stream.is_done());
+        for watcher in &mut watchers {
+            assert_eq!(watcher.settle().crash.as_ref().map(|it| it.thread), shown);
+            assert!(!watcher.stream.is_done());
         }
     }
     scene.finish([kernel, client]);
@@ -118,7 +118,7 @@ fn the_first_of_the_gravest_is_the_viewers_crash_and_the_rest_go_on() {
 fn a_fibers_late_zones_keep_their_times() {
     let scene = Scene::new();
     let (mut kernel, mut client) = (scene.kernel(), scene.client());
-    let mut monitor = scene.watch(83);
+    let mut watcher = scene.watch(83);
     let (thread, fiber) = (scene.main, scene.thread(0, "job", ThreadKind::Fiber));
     push(
         &mut client,
@@ -130,13 +130,13 @@ fn a_fibers_late_zones_keep_their_times() {
         }],
     );
     client.flush();
-    monitor.settle();
+    watcher.settle();
     let crash = fault(&scene, &mut kernel, thread, &[0x100]);
     kernel.push_crash(crash);
-    assert_eq!(monitor.settle().crash.as_ref().unwrap().thread, 100);
+    assert_eq!(watcher.settle().crash.as_ref().unwrap().thread, 100);
     begin(&mut client, START + 20, fiber, "decode");
     scene.finish([kernel, client]);
-    let time = monitor.finish().zones_named("decode")[0].time;
+    let time = watcher.finish().zones_named("decode")[0].time;
     assert_eq!((time.start, time.end), (20, Some(500)));
     assert_eq!(
         Report::of(&scene.recording).crashes[0].threads[0].zones,

@@ -1,4 +1,4 @@
-//! Past each of the viewer's limits, its stream says so and goes on.
+//! Past each limit of the viewer or of a crash report, the stream says so and goes on.
 
 use tracyd_recording::*;
 use tracyd_report::{CrashReport, ThreadsReport};
@@ -209,19 +209,19 @@ fn a_crash_lists_the_innermost_zones() {
 #[test]
 fn frames_whose_names_come_too_late_are_counted() {
     let scene = Scene::new();
-    let (mut kernel, mut monitor) = (scene.kernel(), scene.watch(83));
+    let (mut kernel, mut watcher) = (scene.kernel(), scene.watch(83));
     let (time, thread) = (START + 1, scene.main);
     let stack = scene.stack(&mut kernel, &[0x100, 0x200], StackEnd::Complete);
     push(&mut kernel, &[Event::cpu_sample(time, thread, stack, None)]);
     kernel.flush();
     for (seconds, is_told) in [(2, false), (100, false), (125, true)] {
-        monitor.now = START + seconds * SECOND;
-        monitor.settle();
-        monitor.now += SECOND;
-        assert_eq!(told(monitor.settle(), "came too late").is_some(), is_told);
+        watcher.now = START + seconds * SECOND;
+        watcher.settle();
+        watcher.now += SECOND;
+        assert_eq!(told(watcher.settle(), "came too late").is_some(), is_told);
     }
     scene.finish([kernel]);
-    assert_eq!(told(&monitor.finish(), "came too late"), Some(2));
+    assert_eq!(told(&watcher.finish(), "came too late"), Some(2));
 }
 
 #[test]
@@ -261,8 +261,8 @@ fn stacks_past_the_last_address_are_counted() {
         push(&mut kernel, &[sample]);
     }
     scene.finish([kernel]);
-    let mut monitor = scene.watch(83).without_queries();
-    let (model, shown) = (monitor.settle(), (1u64 << 21).div_ceil(DEPTH));
+    let mut watcher = scene.watch(83).without_queries();
+    let (model, shown) = (watcher.settle(), (1u64 << 21).div_ceil(DEPTH));
     assert_eq!(model.samples().count(), 270);
     assert_eq!(told(model, "replaced by a marker"), Some(270 - shown));
 }

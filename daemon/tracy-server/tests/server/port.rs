@@ -160,7 +160,7 @@ fn idle_and_foreign_connections_keep_no_viewer_out() {
         Some(HandshakeStatus::NotAvailable)
     );
     viewers.pop();
-    wait_for("a free seat", || {
+    wait_for("room for a viewer", || {
         (port.server.viewers() < MAX_VIEWERS).then_some(())
     });
     StrictViewer::new(83).connect(port.address);

@@ -319,8 +319,8 @@ fn any_recording_gives_a_stream_that_the_viewer_accepts() {
             }
         }
         scene.finish(lanes);
-        for monitor in watchers {
-            let model = monitor.finish();
+        for watcher in watchers {
+            let model = watcher.finish();
             zones += model.counts.zones;
             gaps += u64::from(told(&model, "left the history").is_some());
         }

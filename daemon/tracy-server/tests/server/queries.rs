@@ -87,20 +87,20 @@ fn answers_wait_for_symbols_and_for_a_new_threads_name() {
                 .map(|sample| sample.stack.functions().concat()),
         )
     };
-    let mut monitor = scene.watch(83);
+    let mut watcher = scene.watch(83);
     sample(START + 1, 0x110);
-    assert_eq!(functions(monitor.settle()), [""]);
+    assert_eq!(functions(watcher.settle()), [""]);
 
     scene.resolve();
     scene.recording.rename_thread(scene.main, "renderer");
-    monitor.now += 2 * SECOND;
-    assert_eq!(functions(monitor.settle()), ["f1"]);
-    assert_eq!(monitor.settle().thread("renderer").id, 100);
+    watcher.now += 2 * SECOND;
+    assert_eq!(functions(watcher.settle()), ["f1"]);
+    assert_eq!(watcher.settle().thread("renderer").id, 100);
 
-    sample(monitor.now, 0x210);
-    monitor.settle();
-    monitor.now += 600 * SECOND;
-    assert_eq!(functions(monitor.settle()), ["f1", "game+0x210"]);
+    sample(watcher.now, 0x210);
+    watcher.settle();
+    watcher.now += 600 * SECOND;
+    assert_eq!(functions(watcher.settle()), ["f1", "game+0x210"]);
 }
 
 #[test]

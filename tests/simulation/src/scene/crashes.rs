@@ -6,6 +6,7 @@ use tracyd_recording::*;
 use super::constants::START;
 use super::recording::Scene;
 
+/// The time of every crash that [`fault`] makes.
 pub const AT: Time = START + 500;
 
 pub fn at_stack(thread: ThreadId, stack: Result<StackId, NoStack>) -> ThreadStack {

@@ -34,7 +34,7 @@ pub fn begin(lane: &mut Lane, time: Time, thread: ThreadId, name: &str) {
     );
 }
 
-/// One that lasts 10 ns.
+/// Writes a zone that lasts 10 ns.
 pub fn zone(lane: &mut Lane, time: Time, thread: ThreadId, name: &str) {
     begin(lane, time, thread, name);
     push(

@@ -9,6 +9,7 @@ use tracyd_tracy_server::Stream;
 use super::constants::{SECOND, SOURCE_FILE, START, sources};
 use super::watcher::Watcher;
 
+/// A recording under construction. It starts with one process, one thread and one module.
 pub struct Scene {
     pub recording: Recording,
     pub process: ProcessId,

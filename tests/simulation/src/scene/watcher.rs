@@ -5,6 +5,7 @@ use tracyd_test_support::StrictViewer;
 use tracyd_test_support::model::Model;
 use tracyd_tracy_server::Stream;
 
+/// A strict viewer and the server's stream to it, on a clock that the test sets.
 pub struct Watcher {
     pub stream: Stream,
     pub(super) viewer: StrictViewer,
@@ -12,7 +13,7 @@ pub struct Watcher {
 }
 
 impl Watcher {
-    /// For when the answers would take the viewer gigabytes.
+    /// Makes the viewer ask nothing, for tests whose answers would take gigabytes.
     pub fn without_queries(self) -> Self {
         let viewer = self.viewer.credits(0);
         Self { viewer, ..self }

@@ -12,12 +12,14 @@ use nix::unistd::mkfifo;
 /// What a terminal in the guest buffers, less the length that goes first.
 const MAX_SCRIPT: usize = 4000;
 
+/// The status and output of one script that ran in a guest.
 pub struct Reply {
     pub status: i32,
     pub stdout: Vec<u8>,
     pub stderr: Vec<u8>,
 }
 
+/// A pair of FIFOs that carries scripts to a guest and brings their replies back.
 pub struct Channel {
     requests: File,
     replies: File,

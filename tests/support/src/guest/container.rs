@@ -8,7 +8,7 @@ use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 
 use super::packages::Tools;
-use crate::{DEADLINE, poll};
+use crate::timing::{DEADLINE, poll};
 
 /// How `/proc/self/cgroup` names each hierarchy that systemd manages, and where it may be.
 const HIERARCHIES: [(&str, &str); 3] = [

@@ -24,9 +24,10 @@ pub(crate) use self::packages::Apt;
 pub use self::packages::Kernel;
 use self::packages::Tools;
 use self::root::{Debian, Tree};
-use crate::{Output, Process, poll};
+use crate::timing::poll;
+use crate::{Output, Process};
 
-/// For a boot or a step. Emulation is many times slower than the host.
+/// How long a boot or a step may take. Emulation is many times slower than the host.
 const STEP_DEADLINE: Duration = Duration::from_secs(600);
 /// Ends a guest whose test was killed.
 const MAX_LIFE: &str = "1h";
@@ -85,7 +86,7 @@ impl Machine {
         Self { cpus, ..self }
     }
 
-    /// Empty places for [`Guest::add_cpu`].
+    /// Leaves this many empty CPU sockets for [`Guest::add_cpu`].
     pub fn spare_cpus(self, spare_cpus: u32) -> Self {
         Self { spare_cpus, ..self }
     }
@@ -215,7 +216,7 @@ fn prepare() -> (Tools, TempDir, Command) {
 
 /// A running machine. Dropping it ends it, and prints its console if the test has failed.
 pub struct Guest {
-    // In the order in which they must go.
+    // The fields are dropped in this order, which matters.
     process: Process,
     channel: Channel,
     _file_server: Option<Process>,

@@ -14,6 +14,7 @@ pub const SUITE: &str = "bookworm";
 pub const MIRROR: &str = "http://deb.debian.org/debian";
 pub const KEYRING: &str = "/usr/share/keyrings/debian-archive-keyring.gpg";
 
+/// The kernels that a guest can boot.
 #[derive(Clone, Copy, Debug, Hash)]
 pub enum Kernel {
     /// 6.1, the oldest that tracyd supports.
@@ -31,7 +32,7 @@ impl Kernel {
             "inet_diag",
             "tcp_diag",
             "overlay",
-            // For the host's files.
+            // These are needed to mount the host's files.
             "virtio_ring",
             "virtio",
             "virtio_pci_legacy_dev",

@@ -17,7 +17,7 @@ const DISK_SIZE: &str = "2G";
 pub struct Debian(PathBuf);
 
 impl Debian {
-    /// Takes minutes the first time.
+    /// Returns the cached root, which takes minutes to build the first time.
     pub fn build(tools: &Tools) -> Self {
         Self(cached(
             "guest-debian",
@@ -139,7 +139,7 @@ impl Tree {
     }
 }
 
-/// In another process, for the reason that [`crate::Sandbox::copy`] gives.
+/// Copies in another process, for the reason that [`crate::Sandbox::copy`] gives.
 fn copy(from: &Path, to: &Path) {
     run(Command::new("cp").arg("-RL").arg(from).arg(to));
 }

@@ -5,8 +5,9 @@ use std::process::Command;
 
 use super::packages::Tools;
 use super::root::Tree;
+use crate::Process;
 use crate::cache::{cache_dir, target_dir};
-use crate::{Process, wait_for};
+use crate::timing::wait_for;
 
 const SOCKET: &str = "share.sock";
 
@@ -51,7 +52,7 @@ pub fn serve(
     server
 }
 
-/// Each comes after those that it may lie in.
+/// Lists the directories to share, parents before their children.
 fn directories() -> Vec<PathBuf> {
     let checkout = Path::new(env!("CARGO_MANIFEST_DIR")).ancestors().nth(2);
     let mut all = Vec::from(["/etc", "/usr"].map(PathBuf::from));

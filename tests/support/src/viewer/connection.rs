@@ -6,10 +6,13 @@ use std::thread::{self, JoinHandle};
 use std::time::Instant;
 
 use super::model::Model;
-use super::{Checked, Rejection, StrictViewer};
-use crate::{DEADLINE, keep_waiting, wait_for};
+use super::rejection::{Checked, Rejection};
+use super::strict::StrictViewer;
+use crate::timing::{DEADLINE, keep_waiting, wait_for};
 
-/// Reads only while one of its methods runs, so in between it is a viewer that has stalled.
+/// A strict viewer that is connected over TCP.
+///
+/// It reads only while one of its methods runs, so in between it acts as a stalled viewer.
 pub struct Connection {
     viewer: StrictViewer,
     socket: TcpStream,

@@ -6,12 +6,13 @@ use std::sync::Arc;
 use foldhash::{HashMap, HashSet};
 use tracyd_protocol::{CpuArch, Item, KeyedString, Query, Version, Welcome, WelcomeFlags};
 
-use super::Checked;
-use super::context::{Slots, text};
 use super::model::{
-    Address, Frame, Location, LocationFields, LocationUse, Model, Stack, Symbol, Text,
+    Address, Frame, Location, LocationFields, LocationIndex, LocationUse, Model, Stack, Symbol,
+    Text,
 };
+use super::payloads::{Slots, text};
 use super::queries::{Answers, Queries};
+use super::rejection::Checked;
 
 const MAX_STATIC_LOCATIONS: usize = 32_765;
 const MAX_DYNAMIC_LOCATIONS: usize = 32_767;
@@ -21,9 +22,7 @@ const MAX_CODE_SIZE: u32 = 128 * 1024;
 const FRAMES_ASKED_ONCE_SINCE: u32 = 76;
 const SOURCES_NEED_CODE_TRANSFER_SINCE: u32 = 82;
 
-/// An index into [`Model::locations`].
-pub type LocationIndex = usize;
-
+/// The strings, locations and frames that the viewer has asked for, with their answers.
 pub struct Dictionary {
     pub queries: Queries,
     repeats_frames: bool,

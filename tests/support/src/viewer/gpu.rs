@@ -3,14 +3,15 @@
 use foldhash::HashMap;
 use tracyd_protocol::Item;
 
-use super::Checked;
 use super::context::{Context, INT48_LIMIT};
 use super::model::{GpuContext, GpuZone, Span};
+use super::rejection::Checked;
 
 const UNKNOWN: &str = "the GPU context was not created";
 /// A timestamp this far before the previous one is taken for a counter that wrapped.
 const WRAP_THRESHOLD: i64 = 1 << 31;
 
+/// Checks GPU events, and keeps the state of each context.
 #[derive(Default)]
 pub struct Gpu(HashMap<u8, State>);
 

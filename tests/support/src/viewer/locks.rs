@@ -3,13 +3,14 @@
 use foldhash::{HashMap, HashSet};
 use tracyd_protocol::Item;
 
-use super::Checked;
 use super::context::Context;
 use super::model::{Lock, LockAction, LockEvent, Span};
+use super::rejection::Checked;
 
 const MAX_THREADS_PER_LOCK: usize = 64;
 const UNKNOWN: &str = "the lock was not announced";
 
+/// Checks lock events, and keeps the state of each lock.
 #[derive(Default)]
 pub struct Locks(HashMap<u32, State>);
 

@@ -3,12 +3,13 @@
 use foldhash::HashMap;
 use tracyd_protocol::{Item, WelcomeFlags};
 
-use super::Checked;
 use super::context::{Context, INT48_LIMIT};
 use super::model::{Allocation, Pool, Span, Stack};
+use super::rejection::Checked;
 
 const FORGIVES_ALLOCATIONS_SINCE: u32 = 82;
 
+/// Checks memory events, and keeps the state of each pool.
 #[derive(Default)]
 pub struct Memory(HashMap<u64, State>);
 

@@ -7,6 +7,7 @@ use std::sync::{Arc, OnceLock};
 
 use tracyd_protocol::{MessageMetadata, OnDemand, Welcome};
 
+/// Everything that the viewer has taken from a stream.
 #[derive(Debug, Default)]
 pub struct Model {
     pub protocol: u32,
@@ -36,7 +37,7 @@ pub struct Model {
     pub crash: Option<Crash>,
     /// Every file that was asked for, and its text if the peer had it.
     pub sources: BTreeMap<String, Option<String>>,
-    /// By address.
+    /// The key is the address of the symbol.
     pub symbols: BTreeMap<u64, Symbol>,
 }
 
@@ -139,6 +140,7 @@ fn named<'a, T>(
     }
 }
 
+/// How many events of each kind have arrived.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Counts {
     pub zones: u64,
@@ -220,6 +222,7 @@ impl Location {
     }
 }
 
+/// A source location, and how many zones began there.
 #[derive(Debug)]
 pub struct LocationUse {
     pub location: Location,
@@ -230,6 +233,7 @@ pub struct LocationUse {
 /// The frames at one address, once its query is answered.
 pub(super) type Address = Arc<OnceLock<Vec<Frame>>>;
 
+/// A call stack, innermost address first.
 #[derive(Clone)]
 pub struct Stack(pub(super) Arc<[Address]>);
 
@@ -259,6 +263,7 @@ impl fmt::Debug for Stack {
     }
 }
 
+/// One function in a call stack.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Frame {
     /// 0 for a script's frame. Bit 63 marks the kernel.
@@ -271,6 +276,7 @@ pub struct Frame {
     pub inlined: bool,
 }
 
+/// A stretch of the timeline. It has no end while it is open.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Span {
     pub start: i64,
@@ -292,12 +298,13 @@ impl Span {
     }
 }
 
+/// The track of a thread or a fiber.
 #[derive(Debug, Default)]
 pub struct Thread {
     pub id: u64,
     pub name: Text,
     pub group: i32,
-    /// In the order of their beginnings.
+    /// The zones are in the order in which they began.
     pub zones: Vec<Zone>,
     pub samples: Vec<Sample>,
     pub wait_stacks: Vec<Sample>,
@@ -305,6 +312,7 @@ pub struct Thread {
     pub fiber_runs: Vec<(Span, u64)>,
 }
 
+/// A timed region of code on a track.
 #[derive(Debug)]
 pub struct Zone {
     pub time: Span,
@@ -323,12 +331,14 @@ impl Zone {
     }
 }
 
+/// A call stack at one moment.
 #[derive(Debug)]
 pub struct Sample {
     pub time: i64,
     pub stack: Stack,
 }
 
+/// When a thread ran and when it was woken.
 #[derive(Debug, Default)]
 pub struct Schedule {
     pub pid: Option<u64>,
@@ -347,13 +357,15 @@ pub struct Run {
     pub state: Option<u8>,
 }
 
+/// The moment at which a thread became ready to run.
 #[derive(Debug)]
 pub struct Wakeup {
     pub time: i64,
-    /// The waker's, from protocol 74.
+    /// The CPU of the waking thread. Protocols before 74 lack it.
     pub cpu: u8,
 }
 
+/// A series of frames, as a program's frame marks delimit them.
 #[derive(Debug)]
 pub struct FrameSet {
     pub name: Text,
@@ -362,6 +374,7 @@ pub struct FrameSet {
     pub frames: Vec<Span>,
 }
 
+/// A screenshot that belongs to a frame.
 #[derive(Debug)]
 pub struct Image {
     /// An index into the unnamed frame set.
@@ -372,6 +385,7 @@ pub struct Image {
     pub data: Vec<u8>,
 }
 
+/// A line in the viewer's list of messages.
 #[derive(Debug)]
 pub struct Message {
     pub time: i64,
@@ -382,6 +396,7 @@ pub struct Message {
     pub stack: Option<Stack>,
 }
 
+/// A named series of values over time.
 #[derive(Debug, Default)]
 pub struct Plot {
     pub name: Text,
@@ -389,6 +404,7 @@ pub struct Plot {
     pub points: Vec<(i64, f64)>,
 }
 
+/// How a plot is drawn.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct PlotConfig {
     pub format: u8,
@@ -397,6 +413,7 @@ pub struct PlotConfig {
     pub color: u32,
 }
 
+/// An instrumented lock and its history.
 #[derive(Debug)]
 pub struct Lock {
     pub location: Location,
@@ -412,6 +429,7 @@ impl Lock {
     }
 }
 
+/// One thing that a thread did with a lock.
 #[derive(Debug)]
 pub struct LockEvent {
     pub time: i64,
@@ -421,6 +439,7 @@ pub struct LockEvent {
     pub mark: Option<Location>,
 }
 
+/// What a thread can do with a lock.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum LockAction {
     Wait,
@@ -428,12 +447,14 @@ pub enum LockAction {
     Release,
 }
 
+/// A memory pool and its allocations.
 #[derive(Debug)]
 pub struct Pool {
     pub name: Text,
     pub allocations: Vec<Allocation>,
 }
 
+/// One block of memory in a pool.
 #[derive(Debug)]
 pub struct Allocation {
     pub address: u64,
@@ -444,6 +465,7 @@ pub struct Allocation {
     pub free_stack: Option<Stack>,
 }
 
+/// A labelled part of the timeline that belongs to no thread.
 #[derive(Debug)]
 pub struct Section {
     pub time: Span,
@@ -451,6 +473,7 @@ pub struct Section {
     pub text: String,
 }
 
+/// The track of one GPU queue.
 #[derive(Debug, Default)]
 pub struct GpuContext {
     pub name: String,
@@ -462,6 +485,7 @@ pub struct GpuContext {
     pub notes: BTreeMap<(u16, i64), f64>,
 }
 
+/// A timed region of work on a GPU.
 #[derive(Debug)]
 pub struct GpuZone {
     pub location: Location,
@@ -474,6 +498,7 @@ pub struct GpuZone {
     pub stack: Option<Stack>,
 }
 
+/// A setting of the program that the viewer offers to change.
 #[derive(Debug)]
 pub struct Parameter {
     pub index: u32,
@@ -482,6 +507,7 @@ pub struct Parameter {
     pub value: i32,
 }
 
+/// The crash that the viewer shows.
 #[derive(Debug)]
 pub struct Crash {
     pub time: i64,
@@ -489,3 +515,6 @@ pub struct Crash {
     pub text: Text,
     pub stack: Option<Stack>,
 }
+
+/// An index into [`Model::locations`].
+pub type LocationIndex = usize;

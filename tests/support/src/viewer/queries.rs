@@ -5,12 +5,12 @@ use std::collections::VecDeque;
 use foldhash::HashMap;
 use tracyd_protocol::{Query, Version};
 
-use super::Checked;
+use super::rejection::Checked;
 
 /// From this protocol, all queries wait for the end of the frame, where urgent ones go first.
 const BATCHED_SINCE: u32 = 82;
 
-/// All that an answer tells about its query.
+/// The kind of query that an answer belongs to, as far as the answer itself says.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Answers {
     Exactly(Query),
@@ -30,6 +30,7 @@ impl From<Query> for Answers {
     }
 }
 
+/// The queries that wait to be sent or to be answered.
 pub struct Queries {
     version: Version,
     credits: usize,

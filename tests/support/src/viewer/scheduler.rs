@@ -3,12 +3,13 @@
 use foldhash::HashMap;
 use tracyd_protocol::{Item, KeyedString};
 
-use super::Checked;
 use super::context::{Context, MAX_THREADS};
 use super::model::{Run, Sample, Schedule, Span, Wakeup};
+use super::rejection::Checked;
 
 const IDLE: u32 = 0;
 
+/// Checks samples, context switches and wake-ups.
 #[derive(Default)]
 pub struct Scheduler {
     /// The thread on each CPU that has had one, and since when.

@@ -3,16 +3,18 @@
 use foldhash::{HashMap, HashSet};
 use tracyd_protocol::{FrameMarkKind, Item, KeyedString};
 
-use super::Checked;
-use super::context::{Context, text};
+use super::context::Context;
 use super::model::{FrameSet, Image, Model, Parameter, Plot, PlotConfig, Section, Span};
+use super::payloads::text;
+use super::rejection::Checked;
 
 /// Ids of frame sets with this bit belong to vertical sync.
 const VSYNC: u64 = 1 << 63;
 const FORGIVES_FRAME_ENDS_SINCE: u32 = 66;
-/// Number, memory, percentage and watt.
+/// A plot is formatted as a number, as memory, as a percentage or in watts.
 const PLOT_FORMATS: u8 = 4;
 
+/// Checks frames, plots, sections and parameters.
 #[derive(Default)]
 pub struct Series {
     frame_sets: Namesakes,
@@ -49,7 +51,7 @@ impl Namesakes {
 impl Series {
     pub fn new(cx: &mut Context) -> Checked<Self> {
         let mut frames = vec![0, cx.time(cx.model.welcome.init_end)?];
-        // It draws its last frame at once, and asserts that the latest time is not 0.
+        // The viewer draws its last frame at once, and asserts that the latest time is not 0.
         require!(frames[1] != 0, "the welcome's start-up takes no time");
         if let Some(on_demand) = cx.model.on_demand {
             frames.push(cx.time(on_demand.current_time)?);

@@ -1,12 +1,14 @@
 //! Each bad stream must be rejected for its own reason.
 
-use tracyd_protocol::Item::*;
+use items::*;
+use tracyd_protocol::Item::{self, *};
 use tracyd_protocol::{
-    Encoder, FrameMarkKind, FrameWriter, HandshakeStatus, Item, KeyedString, OnDemand, PlotValue,
-    Query, Version, Welcome, WelcomeFlags,
+    Encoder, FrameMarkKind, FrameWriter, HandshakeStatus, KeyedString, OnDemand, PlotValue, Query,
+    Version, Welcome, WelcomeFlags,
 };
 
-use super::{Checked, StrictViewer};
+use super::rejection::Checked;
+use super::strict::StrictViewer;
 use crate::PROTOCOLS;
 
 const BEGIN: Item = zone(20, 1);
@@ -30,7 +32,6 @@ mod items {
     pub fn switch(time: i64, cpu: u8, old_thread: u32, new_thread: u32) -> Item<'static> { ContextSwitch { time, old_thread, new_thread, cpu, reason: 100, state: 104, previous_c_state: 0, new_priority: 0, old_priority: 0 } }
     pub fn thread_name(id: u64) -> Item<'static> { String { kind: KeyedString::ThreadName, id, text: b"name" } }
 }
-use items::*;
 
 /// A viewer in memory, and a client that sends what it is told to.
 struct Pair {

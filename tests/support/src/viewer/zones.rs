@@ -3,12 +3,13 @@
 use foldhash::HashMap;
 use tracyd_protocol::{Item, KeyedString};
 
-use super::Checked;
 use super::context::Context;
 use super::model::{Crash, Message, Model, Span, Zone};
+use super::rejection::Checked;
 
 const FIRST_FIBER_TRACK: u64 = 1 << 32;
 
+/// Checks zones, messages and crashes, and keeps the open zones of each track.
 #[derive(Default)]
 pub struct Zones {
     tracks: HashMap<u64, Track>,

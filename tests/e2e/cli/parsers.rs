@@ -2,10 +2,13 @@
 
 use std::fs;
 
-use fastrand::Rng;
+use proptest::collection::vec;
+use proptest::prelude::{Just, Strategy, any};
+use proptest::prop_oneof;
+use proptest::sample::{Index, select};
 use tracyd_recording::Recording;
 use tracyd_report::{Export, Format, Report, Scope};
-use tracyd_test_support::{PROTOCOLS, Sandbox, StrictViewer};
+use tracyd_test_support::{PROTOCOLS, Sandbox, StrictViewer, for_all};
 
 use crate::fuzz_targets::input::memory_file;
 use crate::fuzz_targets::recording::saved;
@@ -13,37 +16,67 @@ use crate::fuzz_targets::{TARGETS, scene};
 use crate::helpers::profile::{text, tracyd};
 use crate::helpers::refusals::assert_refused;
 
-const MUTANTS: u64 = 400;
+const MUTANTS: u32 = 400;
 
-fn mutate(input: &mut Vec<u8>, random: &mut Rng) {
-    let start = random.usize(..input.len());
-    let end = input.len().min(start + random.usize(1..=8));
-    match random.u8(..8) {
-        0 => input[start..end].fill(0xff),
-        1 => input[start..end].fill(0),
-        2 if start > 0 => _ = input.drain(start..end),
-        3 => {
-            let (copy, to) = (input[start..end].to_vec(), random.usize(..input.len()));
+/// What is done to a few bytes of an input.
+#[derive(Clone, Debug)]
+enum Change {
+    FlipBit(u8),
+    SetFirst(u8),
+    Fill(u8),
+    Remove,
+    CopyTo(Index),
+}
+
+/// A place in the input, a length, and the change to the bytes there.
+type Mutation = (Index, usize, Change);
+
+fn mutations() -> impl Strategy<Value = Vec<Mutation>> {
+    let change = prop_oneof![
+        3 => (0..8u8).prop_map(Change::FlipBit),
+        1 => any::<u8>().prop_map(Change::SetFirst),
+        2 => select(vec![0, 0xff]).prop_map(Change::Fill),
+        1 => Just(Change::Remove),
+        1 => any::<Index>().prop_map(Change::CopyTo),
+    ];
+    vec((any::<Index>(), 1..=8usize, change), 1..4)
+}
+
+fn mutate(input: &mut Vec<u8>, (place, length, change): Mutation) {
+    let start = place.index(input.len());
+    let end = input.len().min(start + length);
+    match change {
+        Change::FlipBit(bit) => input[start] ^= 1 << bit,
+        Change::SetFirst(byte) => input[start] = byte,
+        Change::Fill(byte) => input[start..end].fill(byte),
+        // The first byte stays, so that the input is never empty.
+        Change::Remove => _ = input.drain(start.max(1)..end),
+        Change::CopyTo(place) => {
+            let (copy, to) = (input[start..end].to_vec(), place.index(input.len()));
             input.splice(to..to, copy);
         }
-        4 => input[start] = random.u8(..),
-        _ => input[start] ^= 1 << random.u8(..8),
     }
 }
 
 #[test]
 fn every_fuzz_target_takes_its_seeds_and_their_mutants() {
     for target in TARGETS {
+        println!("{}", target.name);
         let (seeds, mut deep) = ((target.seeds)(), 0);
-        for number in 0..MUTANTS {
-            println!("{} {number}", target.name);
-            let mut random = Rng::with_seed(number);
-            let mut input = seeds[number as usize % seeds.len()].clone();
-            if number as usize >= seeds.len() {
-                (0..random.u8(1..4)).for_each(|_| mutate(&mut input, &mut random));
-            }
-            deep += u64::from((target.run)(&input) > 0);
+        for seed in &seeds {
+            (target.run)(seed);
         }
+        for_all(
+            MUTANTS,
+            (0..seeds.len(), mutations()),
+            |(seed, mutations)| {
+                let mut input = seeds[seed].clone();
+                for mutation in mutations {
+                    mutate(&mut input, mutation);
+                }
+                deep += u32::from((target.run)(&input) > 0);
+            },
+        );
         assert!(deep > MUTANTS / 20, "{}: only {deep} got deep", target.name);
     }
 }

@@ -117,8 +117,4 @@ impl Chaos {
         (0..count).for_each(|_| self.event(&mut items));
         items
     }
-
-    pub fn version(&mut self) -> Version {
-        Version::ALL[self.random.usize(..Version::ALL.len())]
-    }
 }

@@ -1,15 +1,51 @@
 //! Whatever a recording holds, and wherever a viewer joins or stalls, its stream is accepted.
 
 use fastrand::Rng;
+use proptest::collection::vec;
+use proptest::prelude::{Strategy, any};
+use proptest::sample::{Index, select};
 use tracyd_recording::*;
 use tracyd_test_simulation::scene::*;
-use tracyd_test_support::PROTOCOLS;
+use tracyd_test_support::{PROTOCOLS, for_all};
 
-const SEEDS: u64 = 140;
+const CASES: u32 = 140;
 
-const EVENTS: usize = 4000;
+/// One event, and what happens after it.
+#[derive(Debug)]
+struct Step {
+    lane: usize,
+    /// [`Dice`] makes the event from this. Shrinking drops whole steps, which is what helps.
+    event_seed: u64,
+    then: Then,
+}
 
-/// Few ids, so that events meet.
+#[derive(Debug)]
+enum Then {
+    Nothing,
+    ViewerJoins,
+    ClientIsReplaced,
+    ViewerReads(Index),
+}
+
+fn steps() -> impl Strategy<Value = Vec<Step>> {
+    let then = (0..2000u32, any::<Index>()).prop_map(|(kind, viewer)| match kind {
+        0..1990 => Then::Nothing,
+        1990 => Then::ViewerJoins,
+        1991 => Then::ClientIsReplaced,
+        _ => Then::ViewerReads(viewer),
+    });
+    let step = (0..3usize, any::<u64>().no_shrink(), then);
+    vec(
+        step.prop_map(|(lane, event_seed, then)| Step {
+            lane,
+            event_seed,
+            then,
+        }),
+        0..8000,
+    )
+}
+
+/// Makes arbitrary events. It uses few distinct ids, so that events often refer to the same things.
 struct Dice<'a> {
     rng: Rng,
     scene: &'a Scene,
@@ -267,11 +303,10 @@ impl<'a> Dice<'a> {
 fn any_recording_gives_a_stream_that_the_viewer_accepts() {
     let long_text = "é".repeat(40_000);
     let (mut zones, mut gaps) = (0, 0);
-    for seed in 0..SEEDS {
-        println!("seed {seed}");
-        let mut rng = Rng::with_seed(seed);
-        let protocol = PROTOCOLS[seed as usize % PROTOCOLS.len()];
-        let scene = Scene::with(START, rng.choice([16 << 10, 1 << 20, 64 << 20]).unwrap());
+    let buffer_sizes = select(vec![16 << 10, 1 << 20, 64 << 20]);
+    let sessions = (select(PROTOCOLS.to_vec()), buffer_sizes, steps());
+    for_all(CASES, sessions, |(protocol, buffer_bytes, steps)| {
+        let scene = Scene::with(START, buffer_bytes);
         let kinds = [
             ThreadKind::Profiled,
             ThreadKind::Fiber,
@@ -283,7 +318,7 @@ fn any_recording_gives_a_stream_that_the_viewer_accepts() {
             .map(|index| scene.thread(index / 2, "thread", kinds[index as usize % 5]))
             .collect();
         let mut dice = Dice {
-            rng: rng.fork(),
+            rng: Rng::with_seed(0),
             scene: &scene,
             threads,
             long_text: &long_text,
@@ -291,14 +326,15 @@ fn any_recording_gives_a_stream_that_the_viewer_accepts() {
         };
         let mut lanes = [scene.kernel(), scene.client(), scene.client()];
         let mut watchers = vec![scene.watch(protocol)];
-        for _ in 0..EVENTS {
-            let lane = &mut lanes[rng.usize(..3)];
+        for step in steps {
+            dice.rng.seed(step.event_seed);
+            let lane = &mut lanes[step.lane];
             let event = dice.event(lane);
             if let Event::Switch { time, cpu, to, .. } = event
-                && rng.bool()
+                && dice.rng.bool()
             {
-                let since = dice.time().saturating_sub(rng.u64(..100_000));
-                let thread = to.filter(|_| rng.u8(..4) > 0);
+                let since = dice.time().saturating_sub(dice.rng.u64(..100_000));
+                let thread = to.filter(|_| dice.rng.u8(..4) > 0);
                 lane.push(&Event::FoundRunning {
                     time,
                     cpu,
@@ -307,26 +343,25 @@ fn any_recording_gives_a_stream_that_the_viewer_accepts() {
                 });
             }
             lane.push(&event);
-            match rng.u32(..2000) {
-                0 => watchers.push(scene.watch(protocol)),
-                1 => *lane = scene.client(),
-                2..10 => {
+            match step.then {
+                Then::Nothing => {}
+                Then::ViewerJoins => watchers.push(scene.watch(protocol)),
+                Then::ClientIsReplaced => *lane = scene.client(),
+                Then::ViewerReads(viewer) => {
                     lane.flush();
-                    let index = rng.usize(..watchers.len());
-                    watchers[index].settle();
+                    viewer.get_mut(&mut watchers).settle();
                 }
-                _ => {}
             }
         }
         scene.finish(lanes);
         for watcher in watchers {
             let model = watcher.finish();
             zones += model.counts.zones;
-            gaps += u64::from(told(&model, "left the history").is_some());
+            gaps += u32::from(told(&model, "left the history").is_some());
         }
-    }
+    });
     assert!(
-        zones > 100 * SEEDS && gaps > SEEDS / 4,
+        zones > 100 * u64::from(CASES) && gaps > CASES / 4,
         "{zones} zones, {gaps} gaps"
     );
 }

@@ -8,5 +8,6 @@ mod fuzz_targets;
 mod guest;
 mod helpers;
 mod ingest;
+mod repository;
 mod service;
 mod viewer;

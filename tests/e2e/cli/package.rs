@@ -4,7 +4,7 @@ use std::fs::{self, Permissions};
 use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 
-use tracyd_test_support::{Package, Process, Sandbox, Tracyd, install_from_git, make};
+use tracyd_test_support::{Package, Process, Sandbox, Tracyd, checkout, install_from_git, make};
 
 use crate::helpers::profile::{BINARY, Profile, optimized, passes_through, text, tracyd};
 
@@ -43,6 +43,13 @@ fn make_install_follows_the_prefix_and_uninstall_leaves_only_the_configuration()
     assert!(!unit.contains("/usr/"), "{unit}");
     let installed = sandbox.spawn(root.join("opt/tools/bin/tracyd"), &["--version"]);
     assert!(installed.success().stdout.starts_with("tracyd "));
+    let manuals = [
+        checkout().join("docs"),
+        root.join("opt/tools/share/doc/tracyd/docs"),
+    ];
+    sandbox
+        .spawn("diff", &["-r", text(&manuals[0]), text(&manuals[1])])
+        .success();
 
     let config = root.join("etc/tracyd/tracyd.toml");
     assert_eq!(read(&config), CONFIG);

@@ -60,10 +60,15 @@ fn a_crashing_client_is_drained_let_go_and_shown() {
         );
         let viewer = StrictViewer::new(protocol).connect(session.address);
         session.send_line("");
-        assert_shows_crash(&viewer.finish());
+        let model = viewer.finish();
+        assert_shows_crash(&model);
+        // Tracy 0.10 installs its handler, which aborts, also without a server. On a starved
+        // machine that handler takes so long that it counts as hung.
+        let (has_handler, cause) = (protocol == 64, &model.crash.as_ref().unwrap().text);
+        let tells_of_handler = cause.contains("aborted") || cause.contains("hung");
+        assert_eq!(tells_of_handler, has_handler, "{protocol}: {cause:?}");
         let output = session.wait();
-        // Tracy 0.10 installs its handler, which aborts, also without a server.
-        let status = if protocol == 64 { 134 } else { 139 };
+        let status = if has_handler { 134 } else { 139 };
         assert_eq!(output.status.code(), Some(status), "{output:?}");
         assert!(
             output.stderr.contains("last known zones: doomed"),

@@ -106,6 +106,7 @@ pub const PLAN: &[(&str, Share)] = &[
     ("ingest::exit_helper::", OldestKernel),
     ("ingest::real_programs::", AnyMachine),
     ("ingest::versions::", AnyMachine),
+    ("repository::", NO_KERNEL),
     ("service::access::", OldestKernel),
     ("service::access::a_process_that_becomes_privileged", EachKernel),
     ("service::access::other_users_tasks_have_no_names", EachKernel),

@@ -26,7 +26,7 @@ pub use capture::{Capture, CaptureTool, Captured};
 pub use client::{PROTOCOLS, StockClient};
 pub use everything::Everything;
 pub use guest::{Guest, Kernel, Machine};
-pub use package::{Package, checkout, install_from_git, make};
+pub use package::{Package, checkout, install_from_git, linked_crates, make};
 pub use process::{Output, Process};
 pub use program::Program;
 pub use property::for_all;

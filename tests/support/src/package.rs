@@ -1,4 +1,4 @@
-//! The ways to install tracyd.
+//! The checkout, and the ways to build and install tracyd from it.
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -22,6 +22,17 @@ pub fn make(goal: &str, binary: &str) -> Command {
         .current_dir(checkout())
         .args([goal, &format!("TRACYD={binary}")]);
     command
+}
+
+/// Names every crate that is linked into a package of the workspace, and the package itself.
+pub fn linked_crates(package: &str) -> Vec<String> {
+    let tree = run(tool(env!("CARGO"))
+        .current_dir(checkout())
+        .args(["tree", "--locked", "--edges", "normal", "--prefix", "none"])
+        .args(["--package", package]));
+    let tree = String::from_utf8(tree).unwrap();
+    let names = tree.lines().filter_map(|line| line.split(' ').next());
+    names.map(str::to_owned).collect()
 }
 
 /// What `make package` gives. Dropping it removes the file.

@@ -1,0 +1,4 @@
+//! Checks of the repository as a whole, which belong to no single crate.
+
+mod dependencies;
+mod links;

@@ -1,7 +1,6 @@
 //! Starting, listing, saving and ending sessions through the service.
 
 use std::fs::{self};
-use std::io::Read;
 use std::os::unix::fs::MetadataExt;
 
 use tracyd_test_support::{Program, Sandbox, Service, StockClient, StrictViewer, wait_for};

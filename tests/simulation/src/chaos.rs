@@ -1,9 +1,7 @@
 //! A client that sends anything.
 
 use fastrand::Rng;
-use tracyd_protocol::{
-    FrameMarkKind, Item, MessageMetadata, PlotValue, ScriptFrame, ScriptFrames, Version,
-};
+use tracyd_protocol::{FrameMarkKind, Item, MessageMetadata, PlotValue, ScriptFrame, ScriptFrames};
 
 /// Makes items with few distinct ids, so that they often fit together and often clash.
 pub struct Chaos {

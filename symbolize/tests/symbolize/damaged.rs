@@ -5,7 +5,12 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use object::{Object, ObjectSection};
+use proptest::collection::vec;
+use proptest::prelude::{Strategy, any};
+use proptest::sample::{Index, select};
+use proptest::{option, prop_oneof};
 use tracyd_symbolize::{AddressSpace, End, Image, ModuleOffset, Symbols, Unwinder};
+use tracyd_test_support::for_all;
 
 use crate::build::{Binary, load};
 use crate::names::CPP_STEP;
@@ -162,7 +167,7 @@ fn a_discarded_function_lends_its_name_to_no_other_code() {
 
 #[test]
 fn random_damage_never_panics() {
-    const ROUNDS: u64 = 1500;
+    const ROUNDS: u32 = 1500;
     let mut unwinder = Unwinder::new();
     let (mut named, mut opened) = (0, 0);
     for command in [
@@ -182,23 +187,26 @@ fn random_damage_never_panics() {
             .filter(|it| it.1 >= 8);
         parts.extend(sections.map(|(start, size)| start as usize..(start + size) as usize));
         let code = file.section_by_name(".text").unwrap().address() - 0x100;
-        for seed in 0..ROUNDS {
-            let mut random = fastrand::Rng::with_seed(seed);
-            let Ok(image) = Image::from_bytes(damage(&good, &parts, &mut random)) else {
-                continue;
+        let addresses = || code..code + 0x600;
+        let cases = (
+            damage(&parts, good.len()),
+            vec(addresses(), 64),
+            vec(addresses(), 40),
+        );
+        for_all(ROUNDS, cases, |(damage, stack, starts)| {
+            let Ok(image) = Image::from_bytes(damage.applied_to(&good)) else {
+                return;
             };
             let (image, mut space) = (Arc::new(image), AddressSpace::new());
             load(&mut space, &image, 0, 'e');
             let mut symbols = Symbols::new(&image);
-            let mut address = || code + random.u64(..0x600);
-            let stack: Vec<_> = (0..64).map(|_| address()).collect();
-            for _ in 0..40 {
-                let registers = registers_at(address(), &[(6, STACK + 64)]);
+            for address in starts {
+                let registers = registers_at(address, &[(6, STACK + 64)]);
                 unwinder.unwind(&space, registers, &Words(&stack), &mut Vec::new());
-                named += u64::from(symbols.resolve(ModuleOffset(address())).is_some());
+                named += u32::from(symbols.resolve(ModuleOffset(address)).is_some());
             }
             opened += 1;
-        }
+        });
     }
     assert!(
         opened > ROUNDS && named > 10 * opened,
@@ -206,20 +214,38 @@ fn random_damage_never_panics() {
     );
 }
 
-fn damage(good: &[u8], parts: &[Range<usize>], random: &mut fastrand::Rng) -> Vec<u8> {
-    let mut bytes = good.to_vec();
-    for _ in 0..random.usize(1..12) {
-        let part = random.choice(parts).unwrap();
-        let at = random.usize(part.start..=part.end - 8);
-        let extremes = [0, u64::MAX, u64::MAX - 7, 1 << 63, 1 << 31, random.u64(..)];
-        match random.bool() {
-            true => bytes[at] = random.u8(..),
-            false => bytes[at & !7..][..8]
-                .copy_from_slice(&random.choice(extremes).unwrap().to_le_bytes()),
+/// Bytes to overwrite in a file, by their offset, and the length to cut it to.
+#[derive(Debug)]
+struct Damage {
+    writes: Vec<(usize, Vec<u8>)>,
+    length: Option<usize>,
+}
+
+impl Damage {
+    fn applied_to(&self, good: &[u8]) -> Vec<u8> {
+        let mut bytes = good.to_vec();
+        for (at, new) in &self.writes {
+            bytes[*at..][..new.len()].copy_from_slice(new);
         }
+        bytes.truncate(self.length.unwrap_or(good.len()));
+        bytes
     }
-    if random.u8(..10) == 0 {
-        bytes.truncate(random.usize(..bytes.len()));
-    }
-    bytes
+}
+
+/// Overwrites single bytes and whole words. Each part is hit as often as any other, however small.
+fn damage(parts: &[Range<usize>], size: usize) -> impl Strategy<Value = Damage> {
+    let place = (select(parts.to_vec()), any::<Index>());
+    let place = place.prop_map(|(part, at)| part.start + at.index(part.len() - 7));
+    let extreme = select(vec![0, u64::MAX, u64::MAX - 7, 1 << 63, 1 << 31]);
+    let write = prop_oneof![
+        6 => (place.clone(), any::<u8>()).prop_map(|(at, byte)| (at, vec![byte])),
+        5 => (place.clone(), extreme).prop_map(word),
+        1 => (place, any::<u64>()).prop_map(word),
+    ];
+    (vec(write, 1..12), option::weighted(0.1, 0..size))
+        .prop_map(|(writes, length)| Damage { writes, length })
+}
+
+fn word((at, value): (usize, u64)) -> (usize, Vec<u8>) {
+    (at & !7, value.to_le_bytes().into())
 }

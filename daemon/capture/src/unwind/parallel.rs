@@ -110,6 +110,12 @@ impl ParallelUnwinder {
                 }
             }
         });
+        let unwound = self.by_cpu.iter().flat_map(|it| &it.stacks).flatten();
+        tracing::debug!(
+            threads = count,
+            stacks = unwound.count(),
+            "unwound in parallel"
+        );
     }
 
     /// Returns the next stack of `cpu`. Call it for each of the batch's samples and waits, in

@@ -157,6 +157,9 @@ impl Clock {
 
 #[cfg(test)]
 mod tests {
+    use proptest::collection::vec;
+    use tracyd_test_support::for_all;
+
     use super::*;
 
     #[test]
@@ -170,20 +173,22 @@ mod tests {
             ticks,
             time: truth(ticks),
         };
-        let mut random = fastrand::Rng::with_seed(1);
-        let mut clock = Clock::new(anchor(0), 1.0 / 3.0);
-        let (mut ticks, mut previous) = (0, 0);
-        while ticks < 3600 * 3 * SECOND {
-            let step = random.i64(1..SECOND);
-            clock.add(anchor(ticks + step));
-            for event in [ticks, ticks + step / 2, ticks + step - 1] {
-                let time = clock.convert(event);
-                assert!(time >= previous && time.abs_diff(truth(event)) < 100);
-                previous = time;
+        // The steps between anchors repeat until the hour is over.
+        for_all(8, vec(SECOND / 1000..SECOND, 10..1000), |steps| {
+            let mut clock = Clock::new(anchor(0), 1.0 / 3.0);
+            let (mut ticks, mut previous, mut steps) = (0, 0, steps.iter().cycle());
+            while ticks < 3600 * 3 * SECOND {
+                let step = steps.next().unwrap();
+                clock.add(anchor(ticks + step));
+                for event in [ticks, ticks + step / 2, ticks + step - 1] {
+                    let time = clock.convert(event);
+                    assert!(time >= previous && time.abs_diff(truth(event)) < 100);
+                    previous = time;
+                }
+                ticks += step;
             }
-            ticks += step;
-        }
-        assert!(clock.anchors.len() <= MAX_ANCHORS);
+            assert!(clock.anchors.len() <= MAX_ANCHORS);
+        });
     }
 
     #[test]

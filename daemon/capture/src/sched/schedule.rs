@@ -206,11 +206,38 @@ pub fn task_state(SchedState(bits): SchedState) -> TaskState {
 
 #[cfg(test)]
 mod tests {
+    use std::cell::Cell;
+
+    use proptest::array::uniform2;
+    use proptest::collection::vec;
+    use proptest::prelude::{Strategy, proptest};
+    use proptest::test_runner::{Config, RngSeed};
+
     use super::*;
+
+    /// The kind of input, its CPU, and two threads, of which either may be the idle task.
+    type Input = (u8, u16, [Option<ThreadId>; 2]);
+
+    fn inputs() -> impl Strategy<Value = Vec<Input>> {
+        let thread = (0..6u32).prop_map(|id| (id > 0).then_some(ThreadId(id)));
+        vec((0..4u8, 0..3u16, uniform2(thread)), 0..400)
+    }
 
     #[test]
     fn any_input_gives_a_consistent_record() {
-        let mut random = fastrand::Rng::with_seed(1);
+        let config = Config {
+            cases: 120,
+            rng_seed: RngSeed::Fixed(1),
+            failure_persistence: None,
+            ..Config::default()
+        };
+        let switches = Cell::new(0);
+        proptest!(config, |(inputs in inputs())| switches.set(switches.get() + check(&inputs)));
+        assert!(switches.get() > 10_000);
+    }
+
+    /// Checks each event against the threads that run, and returns the number of switches.
+    fn check(inputs: &[Input]) -> u32 {
         let mut schedule = Schedule::default();
         let mut running = [None; 3];
         let mut switches = 0;
@@ -224,19 +251,15 @@ mod tests {
             Event::Wakeup { thread, .. } => assert!(!running.contains(&Some(thread))),
             other => panic!("{other:?}"),
         };
-        for time in 0..20_000 {
-            let [first, second] = [(); 2]
-                .map(|()| random.u32(0..6))
-                .map(|id| (id > 0).then_some(ThreadId(id)));
-            let cpu = random.u16(0..3);
-            match (random.u8(0..4), first) {
+        for (time, &(kind, cpu, [first, second])) in (0..).zip(inputs) {
+            match (kind, first) {
                 (0, Some(thread)) => schedule.wake(time, cpu, thread, second, out),
                 (1, Some(thread)) => schedule.end(time, thread, None, out),
                 (2, _) => schedule.assume_running(time, cpu, first, out),
                 _ => schedule.switch(time, cpu, first, second, TaskState::Sleeping, out),
             }
         }
-        assert!(switches > 10_000);
+        switches
     }
 
     #[test]

@@ -19,3 +19,7 @@ mod service {
     mod clients;
     mod limits;
 }
+
+mod viewer {
+    mod peers;
+}

@@ -114,7 +114,7 @@ pub const PLAN: &[(&str, Share)] = &[
     ("service::clients::", AnyMachine),
     ("service::clients::a_kept_program_ends", OldestKernel),
     ("service::clients::attaching_twice_gives_zones", OldestKernel),
-    ("service::confinement::", OldestKernel),
+    ("service::confinement::", EachKernel),
     ("service::control::", OldestKernel),
     ("service::limits::", AnyMachine),
     ("service::limits::a_caller_that_stalls", OldestKernel),

@@ -1,10 +1,10 @@
-// Whose a dying process is. By the time that the watcher looks, /proc no longer knows.
+// Whose a dying process is. By the time that the crash monitor looks, /proc no longer knows.
 #pragma once
 #include "access.h"
 
 static __attribute__((noinline)) void send_identity(void *ring, struct task_struct *task)
 {
-	if (!config.is_watching)
+	if (!config.follows_all)
 		return;
 	struct identity_record *record = bpf_ringbuf_reserve(ring, sizeof(*record), 0);
 	if (!record)

@@ -164,7 +164,7 @@ INLINE bool is_watched(struct task_struct *task)
 SEC("tp_btf/task_newtask") int task_newtask(u64 *arguments)
 {
 	struct task_struct *task = (void *)arguments[0], *creator = bpf_get_current_task_btf();
-	bool follow = config.is_watching ? is_watched(task) : stays_followed(creator);
+	bool follow = config.follows_all ? is_watched(task) : stays_followed(creator);
 	if (task->tgid != creator->tgid)
 		set_followed(task, visible_id(task), follow);
 	if (!follow)
@@ -187,7 +187,7 @@ SEC("tp_btf/sched_process_exec") int sched_process_exec(u64 *arguments)
 	return 0;
 }
 
-// A watcher holds the files of a process this old, and must let go before they block an unmount.
+// A crash monitor holds the files of a process this old, and must let go before they block an unmount.
 #define WATCHER_OPENS_FILES_NS 500000000ull
 
 SEC("tp_btf/sched_process_exit") int sched_process_exit(u64 *arguments)
@@ -198,8 +198,8 @@ SEC("tp_btf/sched_process_exit") int sched_process_exit(u64 *arguments)
 		return 0;
 	note_exit(task);
 	bool is_last = !signal->live.counter;
-	// A session sees a thread end as it leaves its CPU for good.
-	if (!is_last && !config.is_watching)
+	// Where switches are traced, a thread ends as it leaves its CPU for good.
+	if (!is_last && config.traces_switches)
 		return 0;
 	struct task_record record;
 	describe_task(&record, is_last ? PROCESS_EXIT : THREAD_EXIT, task);
@@ -247,7 +247,7 @@ SEC("iter/task") int adopt(struct bpf_iter__task *context)
 		u32 pid = visible_id(task->group_leader);
 		if (!is_watched(task) || !may_follow(task))
 			return 0;
-		if (!config.is_watching && !bpf_map_lookup_elem(&wanted, &pid) && !is_followed(task->real_parent))
+		if (!config.follows_all && !bpf_map_lookup_elem(&wanted, &pid) && !is_followed(task->real_parent))
 			return 0;
 		set_followed(task, pid, 1);
 	}

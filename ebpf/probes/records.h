@@ -19,9 +19,10 @@ struct config {
 	u32 uid;
 	u32 gid;
 	u32 is_restricted;
-	// Every process is followed, and the scheduler is not traced.
-	u16 is_watching;
-	u16 wakes_at_exec;
+	u8 follows_all;
+	u8 traces_switches;
+	u8 wakes_reader;
+	u8 wakes_at_exec;
 };
 const volatile struct config config = {};
 

@@ -52,10 +52,10 @@ INLINE void count_rare_loss(enum loss kind)
 		__sync_fetch_and_add(&ring->lost[kind], 1);
 }
 
-// A session's reader polls. A watcher sleeps until something is urgent, or much is waiting.
+// A session's reader polls. A crash monitor sleeps until something is urgent, or much is waiting.
 INLINE void send_event(struct header *header, u64 size, bool is_urgent)
 {
-	bool wakes = config.is_watching &&
+	bool wakes = config.wakes_reader &&
 		     (is_urgent || bpf_ringbuf_query(&events, RINGBUF_WAITING_BYTES) > config.events_bytes / 4);
 	if (bpf_ringbuf_output(&events, header, size, wakes ? RINGBUF_FORCE_WAKEUP : RINGBUF_NO_WAKEUP))
 		count_rare_loss(LOST_LIFECYCLE);

@@ -317,9 +317,9 @@ INLINE void note_sender(struct task_struct *target, u32 number, void *info)
 	} else {
 		record.uid = bpf_get_current_uid_gid();
 		describe_foreign_task(&record.sender, sender->group_leader);
-		// The watcher's report goes to the process's user.
+		// The crash monitor's report goes to the process's user.
 		u32 reader = target->real_cred->euid.val;
-		if (config.is_watching && reader && reader != sender->real_cred->euid.val)
+		if (config.follows_all && reader && reader != sender->real_cred->euid.val)
 			__builtin_memset(record.sender.name, 0, sizeof(record.sender.name));
 	}
 	bpf_ringbuf_output(&last_stacks, &record, sizeof(record), 0);

@@ -40,7 +40,7 @@ INLINE void set_bit(struct map *bits, u32 id, bool value)
 INLINE void set_followed(struct task_struct *task, u32 pid, bool follow)
 {
 	set_bit(&followed, task->tgid, follow);
-	if (!config.is_watching)
+	if (!config.follows_all)
 		set_bit(&members, pid, follow);
 }
 

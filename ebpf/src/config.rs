@@ -1,64 +1,71 @@
 //! What one set of probes is for.
 
-use std::fs;
 use std::hash::{BuildHasher, RandomState};
-use std::io;
 use std::os::unix::fs::MetadataExt;
+use std::{fs, io};
 
 use zerocopy::{Immutable, IntoBytes};
 
-use crate::rings::RINGS_PER_CPU;
+use crate::rings::ring_capacity;
 
-/// All rings together take this much, while each stays within the two sizes below.
-const RING_BUDGET: usize = 256 << 20;
-const MIN_RING_BYTES: usize = 2 << 20;
-const MAX_RING_BYTES: usize = 8 << 20;
-
-pub(crate) fn ring_capacity(cpus: usize) -> usize {
-    let share = RING_BUDGET / RINGS_PER_CPU / cpus;
-    1 << share.clamp(MIN_RING_BYTES, MAX_RING_BYTES).ilog2()
-}
-
+/// The choices with which one set of probes is loaded.
 pub struct Config {
     /// The process that reads the rings, which is never followed.
     pub reader_pid: u32,
     /// Follow only what this user could ptrace, and show no other task's name.
     pub only: Option<Ids>,
-    pub watch: Option<Watch>,
+    /// Follow every process without being asked, and report whose each dying one is.
+    pub follows_all: bool,
+    /// Take samples and trace context switches.
+    pub samples: bool,
+    pub wakeups: Wakeups,
+    /// One bit for each signal whose deaths are captured. The kernel's own SIGKILL always is.
+    kept_signals: u64,
 }
 
+/// A user and a group.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Ids {
     pub uid: u32,
     pub gid: u32,
 }
 
-/// Follow every process, without samples or switches, and wake the reader only when it matters.
-#[derive(Clone, Copy)]
-pub struct Watch {
-    signals: u64,
-    execs: bool,
-}
-
-impl Watch {
-    /// Captures the deaths by these signals, and by the kernel's SIGKILL. With `execs`, each exec
-    /// wakes the reader.
-    pub fn new(signals: &[i32], execs: bool) -> Self {
-        Self {
-            signals: signals
-                .iter()
-                .fold(0, |bits, signal| bits | 1 << ((signal - 1) & 63)),
-            execs,
-        }
-    }
+/// When the probes wake their reader.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Wakeups {
+    /// The reader polls.
+    Never,
+    /// At a crash, at the exit of a lasting process, and when many records wait.
+    Urgent,
+    UrgentAndExecs,
 }
 
 impl Config {
+    /// The probes of a session.
     pub fn new(reader_pid: u32) -> Self {
         Self {
             reader_pid,
             only: None,
-            watch: None,
+            follows_all: false,
+            samples: true,
+            wakeups: Wakeups::Never,
+            kept_signals: u64::MAX,
+        }
+    }
+
+    /// The probes of the crash monitor, which captures the deaths by these signals.
+    pub fn crash_monitor(reader_pid: u32, signals: &[i32], execs: bool) -> Self {
+        Self {
+            reader_pid,
+            only: None,
+            follows_all: true,
+            samples: false,
+            wakeups: if execs {
+                Wakeups::UrgentAndExecs
+            } else {
+                Wakeups::Urgent
+            },
+            kept_signals: (signals.iter()).fold(0, |bits, signal| bits | 1 << ((signal - 1) & 63)),
         }
     }
 }
@@ -79,23 +86,25 @@ pub(crate) struct ProbeConfig {
     uid: u32,
     gid: u32,
     is_restricted: u32,
-    is_watching: u16,
-    wakes_at_exec: u16,
+    follows_all: u8,
+    traces_switches: u8,
+    wakes_reader: u8,
+    wakes_at_exec: u8,
 }
 
 impl ProbeConfig {
     pub fn new(config: &Config, cpus: usize) -> io::Result<Self> {
-        // A watcher runs all the time, so it keeps its memory small.
-        let (ring_bytes, events_bytes, last_stacks_bytes) = match config.watch {
-            Some(_) => (0, 1 << 20, 16 << 20),
-            None => (ring_capacity(cpus) as u64, 4 << 20, 32 << 20),
+        // Probes that take no samples run all the time, so their memory is kept small.
+        let (ring_bytes, events_bytes, last_stacks_bytes) = match config.samples {
+            false => (0, 1 << 20, 16 << 20),
+            true => (ring_capacity(cpus) as u64, 4 << 20, 32 << 20),
         };
         let random = RandomState::new();
         Ok(Self {
             key_mask: random.hash_one(0),
             key_multiplier: random.hash_one(1) | 1,
             ring_bytes,
-            kept_signals: config.watch.map_or(u64::MAX, |watch| watch.signals),
+            kept_signals: config.kept_signals,
             events_bytes,
             last_stacks_bytes,
             pid_namespace: fs::metadata("/proc/self/ns/pid")?.ino() as u32,
@@ -103,8 +112,10 @@ impl ProbeConfig {
             uid: config.only.map_or(0, |ids| ids.uid),
             gid: config.only.map_or(0, |ids| ids.gid),
             is_restricted: config.only.is_some().into(),
-            is_watching: config.watch.is_some().into(),
-            wakes_at_exec: config.watch.is_some_and(|watch| watch.execs).into(),
+            follows_all: config.follows_all.into(),
+            traces_switches: config.samples.into(),
+            wakes_reader: (config.wakeups != Wakeups::Never).into(),
+            wakes_at_exec: (config.wakeups == Wakeups::UrgentAndExecs).into(),
         })
     }
 }

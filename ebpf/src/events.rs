@@ -24,7 +24,7 @@ impl Events {
         })
     }
 
-    /// These wake a watcher that waits on them by edge-triggered epoll.
+    /// These wake a crash monitor that waits on them by edge-triggered epoll.
     pub fn wakers(&self) -> [BorrowedFd<'_>; 2] {
         [self.lifecycle.as_fd(), self.last_stacks.as_fd()]
     }

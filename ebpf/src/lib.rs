@@ -6,6 +6,7 @@
 mod btf;
 mod config;
 mod events;
+mod foreign;
 mod host;
 mod inspect;
 mod load;
@@ -16,13 +17,14 @@ mod signal;
 mod stack;
 mod x86_64;
 
-pub use config::{Config, Ids, Watch};
+pub use config::{Config, Ids, Wakeups};
 pub use events::Events;
+pub use foreign::Foreign;
 pub use host::present_cpus;
 pub use inspect::ThreadSnapshot;
 pub use load::{Error, Probes};
 pub use members::Members;
-pub use record::{Foreign, Record, SchedState, Task, TaskKey};
+pub use record::{Record, SchedState, Task, TaskKey};
 pub use rings::{Backlog, Feeder, Losses, Rings};
 pub use signal::{Owner, Sender, SentSignal, SignalFacts, SignalPhase};
 pub use stack::StackCopy;

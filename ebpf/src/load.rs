@@ -31,7 +31,7 @@ const TRACEPOINTS: [&str; 9] = [
     "sched_wakeup_new",
     "sched_migrate_task",
 ];
-/// A watcher has none of these.
+/// These are loaded only with [`Config::samples`].
 const FOR_PROFILES: [&str; 5] = [
     "sample",
     "sched_switch",
@@ -123,7 +123,7 @@ impl Probes {
         let btf = btf.map_err(|error| Error::NoBtf(error.to_string()))?;
         let create = || create_maps(loader, config, &btf);
         let mut ebpf = attempt("create the probes' maps", create)?;
-        let is_needed = |name: &str| config.watch.is_none() || !FOR_PROFILES.contains(&name);
+        let is_needed = |name: &str| config.samples || !FOR_PROFILES.contains(&name);
         thread::scope(|scope| {
             let btf = &btf;
             let loads: Vec<_> = (ebpf.programs_mut())
@@ -140,7 +140,7 @@ impl Probes {
         Ok(Self(ebpf))
     }
 
-    /// The program to set on each sampling perf event. A watcher has none.
+    /// The program to set on each sampling perf event. A crash monitor has none.
     pub fn sampler(&self) -> BorrowedFd<'_> {
         let descriptor = self
             .0
@@ -162,7 +162,7 @@ impl Probes {
         ])
     }
 
-    /// A watcher has none.
+    /// A crash monitor has none.
     pub fn members(&self) -> io::Result<Members> {
         Members::open(self.map_descriptor("members")?)
     }
@@ -291,18 +291,18 @@ fn verify(name: &str, program: &mut Program, btf: &Btf) -> Result<(), Error> {
 }
 
 fn create_maps(loader: EbpfLoader<'static>, config: &Config, btf: &Btf) -> Result<Ebpf, Cause> {
-    // A watcher's rings take no room, so it has them for CPUs that may be plugged in later.
-    let cpus = match config.watch {
-        Some(_) => aya::util::nr_cpus().map_err(|(_, error)| error)?,
-        None => host::present_cpus()?,
+    // Without samples the rings take no room, so CPUs that may be plugged in later get them too.
+    let cpus = match config.samples {
+        false => aya::util::nr_cpus().map_err(|(_, error)| error)?,
+        true => host::present_cpus()?,
     };
-    let is_watching = config.watch.is_some();
+    let follows_all = config.follows_all;
     let config = ProbeConfig::new(config, cpus)?;
     let faults = (REMEMBERED_FAULTS + cpus * LRU_RESERVE_PER_CPU) as u32;
     let object = with_value_size("rings", ring_stride(config.ring_bytes as usize) as u32)?;
     // Borrows the locals above for no longer than they live.
     let mut loader: EbpfLoader = loader;
-    if is_watching {
+    if follows_all {
         loader.map_max_entries("members", 1);
     }
     Ok(loader

@@ -5,6 +5,7 @@ use std::num::NonZeroU64;
 
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes, KnownLayout};
 
+use crate::foreign::{Foreign, task_name};
 use crate::{Owner, SentSignal, SignalFacts, SignalPhase, StackCopy};
 
 /// Names one task for its whole life. A later task may get the same key.
@@ -62,13 +63,13 @@ pub enum Record<'a> {
     Exec(Task),
     /// The last thread of a process is leaving.
     ProcessExit(Task),
-    /// Any other thread is. Only a watcher is told.
+    /// Any other thread is. Only a crash monitor is told.
     ThreadExit(Task),
     /// The process has become one that the session's user may not see.
     ProcessLeft {
         pid: u32,
     },
-    /// Of a process that may be dying. Only a watcher is told.
+    /// Of a process that may be dying. Only a crash monitor is told.
     Owner(Owner<'a>),
     SignalSent(SentSignal),
     Signal {
@@ -306,28 +307,4 @@ impl Task {
     pub fn is_newly_followed(&self) -> bool {
         self.header.flags & TASK_NEWLY_FOLLOWED != 0
     }
-}
-
-/// A task outside the session. Its ids are 0 when it is outside tracyd's pid namespace too.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, FromBytes, Immutable, KnownLayout)]
-#[repr(C)]
-pub struct Foreign {
-    pub pid: u32,
-    pub tid: u32,
-    name: [u8; 16],
-    process_name: [u8; 16],
-}
-
-impl Foreign {
-    pub fn name(&self) -> Cow<'_, str> {
-        task_name(&self.name)
-    }
-
-    pub fn process_name(&self) -> Cow<'_, str> {
-        task_name(&self.process_name)
-    }
-}
-
-pub(crate) fn task_name(name: &[u8]) -> Cow<'_, str> {
-    String::from_utf8_lossy(name.split(|&byte| byte == 0).next().unwrap_or_default())
 }

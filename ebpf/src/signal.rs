@@ -2,8 +2,8 @@
 
 use zerocopy::FromBytes;
 
-use crate::record::task_name;
-use crate::{Foreign, Ids};
+use crate::Ids;
+use crate::foreign::{Foreign, task_name};
 
 const ON_OWN_STACK: u32 = 1;
 const HANDLER_REENTRANT: u32 = 2;

@@ -9,7 +9,7 @@ use std::time::Duration;
 use nix::sys::signal::Signal;
 use nix::time::{ClockId, clock_gettime};
 use tracyd_broker::LocalBroker;
-use tracyd_capture::{Capture, DebugFiles, MAX_UNWIND_THREADS, Merge};
+use tracyd_capture::{Capture, CaptureOptions, DebugFiles, MAX_UNWIND_THREADS, Merge, Sampling};
 use tracyd_common::notifier::Notifier;
 use tracyd_common::options::DebugOptions;
 use tracyd_ebpf::{Config, Feeder, Record, Rings, Task};
@@ -152,12 +152,11 @@ fn feed(sandbox: &Sandbox, work: &Work, recorded: &Recorded) -> [f64; 3] {
         recording: recording.clone(),
         debug_files: DebugFiles::new(DebugOptions::default(), Owner::of_command().unwrap()),
         notices: Arc::new(Printed),
-        period_ns: None,
         tasks: twins.collect(),
-        held: None,
-        on_program: Box::new(|_, _| {}),
-        watch: None,
-        owner: None,
+        options: CaptureOptions {
+            sampling: Sampling::Profile { period_ns: None },
+            ..CaptureOptions::default()
+        },
     })
     .unwrap();
 

@@ -7,15 +7,13 @@
 use std::collections::{BTreeMap, HashMap};
 use std::io::{self, ErrorKind, Read, Write};
 use std::net::Shutdown;
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::sync::{Arc, Mutex};
-use std::time::Duration;
 use std::{mem, thread};
 
 use nix::poll::{PollFd, PollFlags, poll};
 use perf_event_open_sys::bindings::{PERF_RECORD_COMM, PERF_RECORD_LOST, PERF_RECORD_MMAP2};
-use tracing::debug;
 use tracyd_ebpf::{Ids, Members};
 use tracyd_sys::perf::{self, Ring};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
@@ -27,8 +25,6 @@ const MAX_PAUSE_MS: u16 = 100;
 /// This bounds the bytes that wait in the service for a slow worker. Further records are counted as
 /// lost, and the worker then reads the mappings from `/proc`.
 const MAX_BACKLOG: usize = 4 << 20;
-/// After this, a worker goes on without the answer, so that a stopped service stops no session.
-const ANSWER_TIMEOUT: Duration = Duration::from_millis(500);
 
 #[derive(Default, FromBytes, Immutable, IntoBytes)]
 #[repr(C)]
@@ -178,6 +174,10 @@ pub struct RoutedSideband {
     socket: UnixStream,
     /// The start of an answer that is still owed.
     partial: Option<Vec<u8>>,
+    /// Capture has gone on without that answer.
+    is_late: bool,
+    records: Vec<u8>,
+    fullness: f32,
     lost: u64,
 }
 
@@ -185,29 +185,40 @@ impl RoutedSideband {
     pub fn open(socket: OwnedFd) -> io::Result<Self> {
         let (mut socket, mut cpus) = (UnixStream::from(socket), 0u32);
         socket.read_exact(cpus.as_mut_bytes())?;
-        socket.set_read_timeout(Some(ANSWER_TIMEOUT))?;
+        socket.set_nonblocking(true)?;
         Ok(Self {
             cpus: cpus as usize,
             socket,
             partial: None,
+            is_late: false,
+            records: Vec::new(),
+            fullness: 0.0,
             lost: 0,
         })
     }
 
-    /// Appends all waiting records to `bytes`, and returns how full the fullest ring was.
-    pub fn drain_into(&mut self, bytes: &mut Vec<u8>) -> f32 {
-        if self.partial.is_some() {
-            let mut overdue = [PollFd::new(self.socket.as_fd(), PollFlags::POLLIN)];
-            if poll(&mut overdue, 0u8) != Ok(1) {
-                return 0.0;
-            }
-            let before = bytes.len();
-            let _ = self.receive(bytes);
+    /// Asks for all records up to now, unless the service still owes an answer. It never blocks.
+    pub fn ask(&mut self) {
+        if self.is_late && self.receive() {
             // Samples have been unwound without these.
-            self.lost += perf::split(&bytes[before..]).count() as u64;
+            self.lost += perf::split(&self.records).count() as u64;
         }
-        let report = |error: &io::Error| debug!("no mappings came from the service: {error}");
-        self.receive(bytes).inspect_err(report).unwrap_or(0.0)
+        if self.partial.is_none() {
+            self.is_late = false;
+            self.partial = self.socket.write_all(&[0]).ok().map(|()| Vec::new());
+        }
+    }
+
+    /// Whether the answer to the last [`ask`](Self::ask) has yet to come. It never blocks.
+    pub fn is_awaited(&mut self) -> bool {
+        !self.is_late && self.partial.is_some() && !self.receive()
+    }
+
+    /// Appends the records that have come to `bytes`, and returns how full the fullest ring was.
+    pub fn drain_into(&mut self, bytes: &mut Vec<u8>) -> f32 {
+        self.is_late = self.partial.is_some();
+        bytes.append(&mut self.records);
+        mem::take(&mut self.fullness)
     }
 
     /// Returns how many records were dropped or came too late, since the last call.
@@ -215,27 +226,30 @@ impl RoutedSideband {
         mem::take(&mut self.lost)
     }
 
-    /// Asks unless an answer is owed, and waits for it.
-    fn receive(&mut self, bytes: &mut Vec<u8>) -> io::Result<f32> {
-        if self.partial.is_none() {
-            self.socket.write_all(&[0])?;
-        }
-        let answer = self.partial.get_or_insert_default();
-        loop {
-            let missing = match AnswerHeader::read_from_prefix(answer) {
-                Ok((head, records)) if records.len() == head.bytes as usize => {
-                    bytes.extend(records);
-                    self.lost += u64::from(head.lost);
-                    self.partial = None;
-                    return Ok(head.fullness);
-                }
-                Ok((head, records)) => head.bytes as usize - records.len(),
-                Err(_) => size_of::<AnswerHeader>() - answer.len(),
-            };
-            if (&self.socket).take(missing as u64).read_to_end(answer)? == 0 {
-                return Err(ErrorKind::UnexpectedEof.into());
+    /// Reads what has come of the owed answer. Returns whether no more is to come.
+    fn receive(&mut self) -> bool {
+        let Some(answer) = &mut self.partial else {
+            return true;
+        };
+        let outcome = (&self.socket).read_to_end(answer);
+        match AnswerHeader::read_from_prefix(answer) {
+            Ok((head, records)) if records.len() == head.bytes as usize => {
+                self.records.extend(records);
+                self.lost += u64::from(head.lost);
+                self.fullness = head.fullness;
             }
+            _ if outcome.is_err_and(|error| error.kind() == ErrorKind::WouldBlock) => return false,
+            // The service has gone.
+            _ => {}
         }
+        self.partial = None;
+        true
+    }
+}
+
+impl AsFd for RoutedSideband {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.socket.as_fd()
     }
 }
 
@@ -263,6 +277,8 @@ mod tests {
         parent.send_line("");
         parent.success();
         let mut bytes = Vec::new();
+        routed.ask();
+        tracyd_test_support::wait_for("the answer", || (!routed.is_awaited()).then_some(()));
         routed.drain_into(&mut bytes);
         let text = String::from_utf8_lossy(&bytes);
         assert!(text.contains("/member") && !text.contains("stranger"));

@@ -1,18 +1,20 @@
 //! Turns the kernel's records into the recording's events.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use tracyd_ebpf::{Foreign, Record, SignalFacts, SignalPhase, StackCopy, TaskKey};
 use tracyd_recording::{
-    self as recorded, Event, Loss, StackId, TaskState, ThreadId, ThreadKind, Time,
+    self as recorded, Event, Loss, StackEnd, StackId, TaskState, ThreadId, ThreadKind, Time,
 };
 
 use crate::crash::assembler::CrashAssembler;
 use crate::crash::fault::Snapshot;
-use crate::crash::host_events::{HostEvent, OnHostEvent};
 use crate::input::merge::Batch;
-use crate::input::record::Input;
+use crate::input::record::{Input, Sink};
 use crate::input::sideband::Sideband;
+use crate::io_pool::{JobQueue, OVERDUE_AFTER};
+use crate::options::{CaptureOptions, OnCrash, OnExec, Sampling};
 use crate::process::tasks::{Tasks, Thread};
 use crate::rate_control::PeriodEstimator;
 use crate::sched::foreign::ForeignThreads;
@@ -22,20 +24,28 @@ use crate::symbols::kallsyms::Kallsyms;
 use crate::unwind::parallel::{ParallelUnwinder, ProcessView};
 use crate::unwind::walker::StackWalker;
 
+/// Passes each record to the part of capture that it concerns.
 pub struct Dispatcher {
     pub timeline: Timeline,
     pub tasks: Tasks,
     pub crashes: CrashAssembler,
     /// Samples of threads whose start went unrecorded.
     pub stray_samples: u64,
-    /// Samples whose stacks found no room. Their time is in the recording, as unknown.
+    /// Samples whose stacks found no room, or whose files were overdue. Their time is in the recording, as unknown.
     pub lost_samples: u64,
+    /// Wait stacks that could not be unwound, since their files were overdue.
+    pub lost_wait_stacks: u64,
     pub mappings_were_lost: bool,
+    /// How long a sample waits for a file of its process to open.
+    pub timeout: Duration,
     /// While the kernel may be holding the timers back.
     pub estimator: Option<PeriodEstimator>,
     /// For users who may see the kernel's frames.
-    pub kernel: Option<Arc<Kallsyms>>,
-    on_host_event: Option<OnHostEvent>,
+    kernel: Option<Arc<Kallsyms>>,
+    /// Without context switches, no record shows a process's last thread leaving its CPU.
+    has_switches: bool,
+    on_exec: Option<(OnExec, Arc<JobQueue>)>,
+    on_crash: Option<OnCrash>,
     foreign_threads: ForeignThreads,
     unknown_thread: Option<ThreadId>,
     stacks: StackWalker,
@@ -43,15 +53,24 @@ pub struct Dispatcher {
 }
 
 impl Dispatcher {
-    pub fn new(timeline: Timeline, tasks: Tasks, on_host_event: Option<OnHostEvent>) -> Self {
+    pub fn new(
+        timeline: Timeline,
+        tasks: Tasks,
+        kernel: Option<Arc<Kallsyms>>,
+        options: &mut CaptureOptions,
+    ) -> Self {
         let foreign_threads = ForeignThreads::new(timeline.lane.recording().clone());
         Self {
+            on_exec: (options.on_exec.take()).map(|it| (it, tasks.context.pool.queue())),
+            on_crash: options.on_crash.take(),
+            has_switches: options.sampling != Sampling::Off,
             timeline,
             tasks,
             stray_samples: 0,
             lost_samples: 0,
-            kernel: None,
-            on_host_event,
+            lost_wait_stacks: 0,
+            timeout: OVERDUE_AFTER,
+            kernel,
             crashes: CrashAssembler::default(),
             mappings_were_lost: false,
             estimator: None,
@@ -62,47 +81,31 @@ impl Dispatcher {
         }
     }
 
-    pub fn handle_all(&mut self, batch: Batch) {
+    /// Call it once for each batch, before the batch is drained.
+    pub fn unwind_ahead(&mut self, batch: &Batch) {
         let scene = ProcessView {
             tasks: &self.tasks,
             lane: &self.timeline.lane,
             kernel: self.kernel.as_deref(),
         };
-        self.parallel.unwind_ahead(&batch, scene);
-        batch.drain(|time, input| self.handle(time, input));
+        self.parallel.unwind_ahead(batch, scene);
     }
 
-    #[inline]
-    pub fn handle(&mut self, time: Time, input: Input) {
-        self.timeline.time = self.timeline.time.max(time);
-        match input {
-            Input::Probe { cpu, record } => self.handle_probe(cpu, record),
-            Input::Unsampled { task } => {
-                if let Some(thread) = self.tasks.threads.get(&task) {
-                    self.timeline.unknown_sample(thread.id);
-                }
-            }
-            Input::Unattributed { periods } => self.add_unattributed_samples(periods),
-            Input::Exited { pid, status } => self.tasks.exit(&mut self.timeline, pid, status),
-            Input::Sideband(Sideband::Mapped { pid, code }) => self.tasks.map(time, pid, &code),
-            Input::Sideband(Sideband::Renamed { pid, tid, name }) => {
-                self.tasks.rename(pid, tid, &name)
-            }
-            Input::Sideband(Sideband::ExecBegan { pid, .. }) => self.tasks.begin_exec(time, pid),
-            Input::Sideband(Sideband::Lost { count }) => {
-                self.timeline.lose(Loss::Mappings, count);
-                self.mappings_were_lost = true;
-            }
-        }
+    pub fn review_crashes(&mut self) {
+        (self.crashes).review(&mut self.tasks, &mut self.timeline, false);
     }
 
-    pub fn review_crashes(&mut self, session_ends: bool) {
-        self.crashes.review(
-            &mut self.tasks,
-            &mut self.timeline,
-            &mut self.stacks,
-            session_ends,
-        );
+    /// Records the crashes that are still open. It may block.
+    pub fn finish_crashes(&mut self) {
+        (self.crashes).review(&mut self.tasks, &mut self.timeline, true);
+        self.tell_crashes();
+    }
+
+    /// Whether the files that a process has mapped are open, or are not worth waiting for.
+    fn has_files(&self, pid: u32, timeout: Duration) -> bool {
+        (self.tasks.processes.get(&pid)).is_none_or(|it| {
+            !(it.loader.queue.is_busy() && it.loader.queue.is_worth_waiting_for(timeout))
+        })
     }
 
     fn handle_probe(&mut self, cpu: u16, record: Record) {
@@ -128,11 +131,11 @@ impl Dispatcher {
                 task,
                 stack,
                 weight,
-            } => {
-                if let Some((thread, stack)) = self.unwind(cpu, task, &stack, &[]) {
-                    self.timeline.wait(thread, stack, weight);
-                }
-            }
+            } => match self.unwind(cpu, task, &stack, &[]) {
+                Some((thread, Some(stack))) => self.timeline.wait(thread, stack, weight),
+                Some((_, None)) => self.lost_wait_stacks += 1,
+                None => {}
+            },
             Record::Switch {
                 from,
                 to,
@@ -191,15 +194,15 @@ impl Dispatcher {
             Record::Start(task) => self.tasks.start(&mut self.timeline, &task),
             Record::Exec(task) => {
                 self.tasks.finish_exec(&mut self.timeline, &task);
-                self.tell(HostEvent::Exec { pid: task.pid });
+                if let Some((on_exec, queue)) = &self.on_exec {
+                    let (on_exec, pid) = (on_exec.clone(), task.pid);
+                    queue.push(move || on_exec(pid));
+                }
             }
             Record::ProcessExit(task) => {
-                if task.is_kept_death() {
-                    self.tasks.open_files(self.timeline.time, task.pid);
-                }
                 self.crashes.exited(&self.tasks, &mut self.timeline, &task);
                 (self.tasks).exit(&mut self.timeline, task.pid, Some(task.exit_status()));
-                if self.on_host_event.is_some() {
+                if !self.has_switches {
                     self.tasks.end_thread(&mut self.timeline, task.key(), None);
                 }
             }
@@ -255,13 +258,17 @@ impl Dispatcher {
             estimator.sample(self.timeline.time, cpu);
         }
         match self.unwind(cpu, task, copy, kernel) {
-            Some((thread, stack)) => self.timeline.sample(cpu, thread, stack),
+            Some((thread, Some(stack))) => self.timeline.sample(cpu, thread, stack),
+            Some((thread, None)) => {
+                self.lost_samples += 1;
+                self.timeline.unknown_sample(thread);
+            }
             // A thread that was already exiting when it was listed has no stack to lose.
             None => self.stray_samples += u64::from(copy.registers().is_some()),
         }
     }
 
-    /// `None` for a task that is not known.
+    /// Gives `None` for a task that is not known, and no stack while its mappings are out of date.
     #[inline]
     fn unwind(
         &mut self,
@@ -269,10 +276,14 @@ impl Dispatcher {
         task: TaskKey,
         copy: &StackCopy,
         addresses: &[u64],
-    ) -> Option<(ThreadId, StackId)> {
+    ) -> Option<(ThreadId, Option<StackId>)> {
         let ahead = self.parallel.take(cpu);
         let thread = self.tasks.threads.get_mut(&task)?;
         let process = self.tasks.processes.get(&thread.pid)?;
+        if process.loader.queue.is_busy() {
+            thread.has_history |= !process.in_exec;
+            return Some((thread.id, None));
+        }
         let code = process.program.code.read().unwrap();
         let space = (!process.in_exec).then_some(code.at(self.timeline.time));
         thread.has_history |= space.is_some();
@@ -283,22 +294,25 @@ impl Dispatcher {
             let (frames, end) = self.stacks.walk_sample(space, copy, kernel, addresses);
             lane.intern_stack(frames, end)
         });
-        Some((thread.id, stack))
+        Some((thread.id, Some(stack)))
     }
 
     fn signal(&mut self, task: TaskKey, moment: SignalPhase, facts: SignalFacts, copy: &StackCopy) {
         let Some(&Thread { id, pid, .. }) = self.tasks.threads.get(&task) else {
             return;
         };
-        self.tasks.open_files(self.timeline.time, pid);
         let Some(process) = self.tasks.processes.get(&pid) else {
             return;
         };
-        let code = process.program.code.read().unwrap();
-        let frames = self.stacks.list(
-            (!process.in_exec).then_some(code.at(self.timeline.time)),
-            copy,
-        );
+        let frames = if process.loader.queue.is_busy() {
+            (Vec::new(), StackEnd::Unknown)
+        } else {
+            let code = process.program.code.read().unwrap();
+            (self.stacks).list(
+                (!process.in_exec).then_some(code.at(self.timeline.time)),
+                copy,
+            )
+        };
         let snapshot = Snapshot::new(self.timeline.time, facts, copy, frames);
         self.crashes
             .captured(&self.tasks, &self.timeline, pid, id, moment, snapshot);
@@ -307,13 +321,9 @@ impl Dispatcher {
     /// Passes on the crashes that have been recorded since the last call.
     pub fn tell_crashes(&mut self) {
         for (id, identity) in std::mem::take(&mut self.crashes.recorded) {
-            self.tell(HostEvent::Crash { id, identity });
-        }
-    }
-
-    fn tell(&self, host_event: HostEvent) {
-        if let Some(on_host_event) = &self.on_host_event {
-            on_host_event(host_event);
+            if let Some(on_crash) = &self.on_crash {
+                on_crash(id, identity);
+            }
         }
     }
 
@@ -327,5 +337,50 @@ impl Dispatcher {
             .get(&task)
             .map(|thread| thread.id)
             .or_else(|| self.foreign_threads.known(task))
+    }
+}
+
+impl Sink for Dispatcher {
+    #[inline]
+    fn is_ready(&mut self, record: &Record) -> bool {
+        let pid_of = |task| self.tasks.threads.get(task).map(|thread| thread.pid);
+        let dying = match record {
+            Record::Sample { task, .. } | Record::Wait { task, .. } => {
+                return self.tasks.context.pool.is_idle()
+                    || pid_of(task).is_none_or(|pid| self.has_files(pid, self.timeout));
+            }
+            Record::Signal { task, .. } => pid_of(task),
+            Record::ProcessExit(task) if task.is_kept_death() => Some(task.pid),
+            _ => None,
+        };
+        // A crash's stacks are worth more than the samples that the pause may cost.
+        dying.is_none_or(|pid| {
+            self.tasks.open_files(self.timeline.time, pid);
+            self.has_files(pid, OVERDUE_AFTER)
+        })
+    }
+
+    #[inline]
+    fn take(&mut self, time: Time, input: Input) {
+        self.timeline.time = self.timeline.time.max(time);
+        match input {
+            Input::Probe { cpu, record } => self.handle_probe(cpu, record),
+            Input::Unsampled { task } => {
+                if let Some(thread) = self.tasks.threads.get(&task) {
+                    self.timeline.unknown_sample(thread.id);
+                }
+            }
+            Input::Unattributed { periods } => self.add_unattributed_samples(periods),
+            Input::Exited { pid, status } => self.tasks.exit(&mut self.timeline, pid, status),
+            Input::Sideband(Sideband::Mapped { pid, code }) => self.tasks.map(time, pid, code),
+            Input::Sideband(Sideband::Renamed { pid, tid, name }) => {
+                self.tasks.rename(pid, tid, &name)
+            }
+            Input::Sideband(Sideband::ExecBegan { pid, .. }) => self.tasks.begin_exec(time, pid),
+            Input::Sideband(Sideband::Lost { count }) => {
+                self.timeline.lose(Loss::Mappings, count);
+                self.mappings_were_lost = true;
+            }
+        }
     }
 }

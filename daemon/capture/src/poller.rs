@@ -1,43 +1,61 @@
-//! The capture thread: it drains the rings, and now and then accounts for what they lost.
+//! The capture thread, which drains the ring buffers in rounds.
+//!
+//! It calls neither the broker nor a file system. When a record needs a file that is still being
+//! opened, the round pauses there, and the later records stay in their rings. The round goes on
+//! without the file if that is overdue, and much sooner if the rings are filling up.
 
-use std::mem;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::mpsc::{Receiver, RecvTimeoutError};
-use std::thread::Thread;
-use std::time::Duration;
+use std::sync::mpsc::{Receiver, Sender, TryRecvError};
+use std::thread::{self, Thread};
+use std::time::{Duration, Instant};
+use std::{io, mem};
 
 use anyhow::Result;
-use nix::sys::epoll::{Epoll, EpollEvent};
+use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags};
 use tracyd_common::notifier::Notifier;
-use tracyd_ebpf::Losses;
+use tracyd_ebpf::Task;
 use tracyd_recording::{Event, Loss, Time};
 use tracyd_sys::host::RateLimit;
-use tracyd_sys::process;
 
 use crate::dispatch::Dispatcher;
 use crate::input::merge::Merge;
-use crate::input::missed_probes::MissedProbes;
+use crate::inspect::{self, Inspection};
+use crate::io_pool::{JobQueue, OVERDUE_AFTER};
+use crate::losses::LossCounter;
+use crate::options::{CaptureOptions, Sampling};
 use crate::process::program::SessionContext;
 use crate::rate_control::{Load, RateController};
 
-const POLL_INTERVAL: Duration = Duration::from_millis(10);
-/// Used while some ring fills further than `BUSY_FULLNESS` between two polls.
-const BUSY_POLL_INTERVAL: Duration = Duration::from_millis(1);
+const POLL_INTERVAL_MS: u16 = 10;
+/// This interval holds while some ring fills further than [`BUSY_FULLNESS`] between two rounds.
+const BUSY_POLL_INTERVAL_MS: u16 = 1;
 const BUSY_FULLNESS: f32 = 0.1;
-/// Records younger than this wait for the next poll, in case an older one is still being written.
+/// How long a capture that waits to be woken sleeps at most, and how long just after a wake-up.
+const SLEEP_INTERVALS_MS: [u16; 2] = [1000, 100];
+/// Records younger than this wait for the next round, in case an older one is still being written.
 const SETTLING_TIME: Time = 500_000;
 const UPKEEP_INTERVAL: Time = 100_000_000;
-const CPU_CHECK_INTERVAL: Time = 500_000_000;
-/// How long a crash monitor sleeps when nothing wakes it, and just after something has.
-const WATCH_INTERVALS_MS: [u16; 2] = [1000, 100];
 
+/// A round that has paused looks at the rings this often.
+const PAUSE_CHECK_INTERVAL_MS: u16 = 5;
+/// From this fullness of any ring on, a round pauses only for [`HURRIED_TIMEOUT`].
+const HURRIED_FULLNESS: f32 = 0.25;
+/// A healthy open is far quicker than this, also on a busy machine.
+const HURRIED_TIMEOUT: Duration = Duration::from_millis(100);
+
+/// What other threads ask of the capture thread.
 pub enum Command {
     Follow(Vec<u32>),
+    /// The reply is dropped if the process is not known.
+    Inspect {
+        pid: u32,
+        reply: Sender<Receiver<io::Result<Inspection>>>,
+    },
     Stop,
 }
 
-/// The poller's ties to other threads.
+/// The capture thread's ties to other threads.
 pub struct PollerContext {
     pub symbolizer: Thread,
     pub context: Arc<SessionContext>,
@@ -45,100 +63,155 @@ pub struct PollerContext {
     pub any_alive: Arc<AtomicBool>,
 }
 
+/// The state of the capture thread.
 pub struct Poller {
     merge: Merge,
     dispatcher: Dispatcher,
     shared: PollerContext,
-    /// A crash monitor sleeps on this, and calls the naming thread itself.
-    alarm: Option<Epoll>,
+    sleeps_until_woken: bool,
+    epoll: Epoll,
+    /// Takes the calls to the broker that concern no single process.
+    broker_queue: Arc<JobQueue>,
+    notice_queue: Arc<JobQueue>,
+    /// The processes to follow with the next list of tasks, if one is needed.
+    to_follow: Option<Vec<u32>>,
+    task_list: Option<Receiver<Result<Vec<Task>>>>,
     rate: Option<RateController>,
-    /// A period, and when the timers got it. The rings may hold samples from before.
+    /// Gives the time at which the timers got a new period, and that period.
+    timer_change: Option<Receiver<Option<(Time, u64)>>>,
+    /// A period for the recording, and since when it holds. The rings may have earlier samples.
     next_period: Option<(Time, u64)>,
-    /// Of the rings for stacks, since the last upkeep.
+    /// The highest fullness of a ring for stacks since the last upkeep.
     highest_fullness: f32,
-    /// Those that are in the recording.
-    losses: Losses,
-    /// Switches that found their ring full, less the gaps that have been put down to them.
-    unmatched_switches: u64,
-    missed_probes: MissedProbes,
+    losses: LossCounter,
     next_upkeep: Time,
-    next_cpu_check: Time,
-    cpu_problem: String,
 }
 
 impl Poller {
-    /// `period_ns` is the one that was asked for.
     pub fn new(
         mut merge: Merge,
         dispatcher: Dispatcher,
-        period_ns: Option<u64>,
         shared: PollerContext,
+        options: &CaptureOptions,
     ) -> Result<Self> {
-        let watched = merge.bpf().filter(|_| dispatcher.tasks.is_watching);
         let first_period = shared.context.recording.info().sampling_period_ns;
+        let rate = match options.sampling {
+            Sampling::Profile { period_ns } => period_ns,
+            Sampling::Off | Sampling::Snapshot => None,
+        };
         Ok(Self {
-            alarm: watched.map(|bpf| bpf.alarm()).transpose()?,
-            rate: period_ns
-                .map(|asked| RateController::new(asked, first_period, merge.samples_in_kernel())),
-            missed_probes: MissedProbes::start(shared.context.broker.clone())?,
+            epoll: epoll(&mut merge, &shared.context, options.sleeps_until_woken)?,
+            sleeps_until_woken: options.sleeps_until_woken,
+            broker_queue: shared.context.pool.queue(),
+            notice_queue: shared.context.pool.queue(),
+            to_follow: None,
+            task_list: None,
+            rate: rate.map(|it| RateController::new(it, first_period, merge.samples_in_kernel())),
+            timer_change: None,
+            next_period: None,
+            highest_fullness: 0.0,
+            losses: LossCounter::default(),
+            next_upkeep: 0,
             merge,
             dispatcher,
             shared,
-            next_period: None,
-            highest_fullness: 0.0,
-            losses: Losses::default(),
-            unmatched_switches: 0,
-            next_upkeep: 0,
-            next_cpu_check: 0,
-            cpu_problem: String::new(),
         })
     }
 
     pub fn run(mut self, commands: &Receiver<Command>) {
-        process::favour_this_thread();
+        tracyd_sys::process::favour_this_thread();
         let mut was_woken = false;
         loop {
-            let fullness = self.poll(tracyd_sys::now() - SETTLING_TIME);
-            let pause = if let Some(alarm) = &self.alarm {
+            let fullness = self.round(tracyd_sys::now() - SETTLING_TIME);
+            if !self.obey(commands) {
+                break;
+            }
+            if self.sleeps_until_woken {
                 self.shared.symbolizer.unpark();
-                was_woken = alarm.wait(
-                    &mut [EpollEvent::empty(); 16],
-                    WATCH_INTERVALS_MS[usize::from(was_woken)],
-                ) != Ok(0);
-                Duration::from_nanos(if was_woken { 2 * SETTLING_TIME } else { 0 })
+                was_woken = self.sleep(SLEEP_INTERVALS_MS[usize::from(was_woken)]);
+                if was_woken {
+                    thread::sleep(Duration::from_nanos(2 * SETTLING_TIME));
+                }
             } else if fullness > BUSY_FULLNESS {
-                BUSY_POLL_INTERVAL
+                self.sleep(BUSY_POLL_INTERVAL_MS);
             } else {
-                POLL_INTERVAL
-            };
-            match commands.recv_timeout(pause) {
-                Ok(Command::Follow(pids)) if self.follow_queued(&pids, commands) => {}
-                Err(RecvTimeoutError::Timeout) => {}
-                Ok(_) | Err(RecvTimeoutError::Disconnected) => break,
+                self.sleep(POLL_INTERVAL_MS);
+            }
+            if !self.obey(commands) {
+                break;
             }
         }
-        (self.next_upkeep, self.next_cpu_check, self.rate) = (0, 0, None);
-        self.missed_probes.finish();
+        self.finish();
+    }
+
+    /// Returns whether to go on.
+    fn obey(&mut self, commands: &Receiver<Command>) -> bool {
+        let goes_on = loop {
+            match commands.try_recv() {
+                Ok(Command::Follow(pids)) => self.to_follow.get_or_insert_default().extend(pids),
+                Ok(Command::Inspect { pid, reply }) => {
+                    // Whoever asked may have stopped waiting.
+                    inspect::start(&self.dispatcher.tasks, pid).map(|it| reply.send(it));
+                }
+                Err(TryRecvError::Empty) => break true,
+                Ok(Command::Stop) | Err(TryRecvError::Disconnected) => break false,
+            }
+        };
+        self.ask_for_task_list();
+        goes_on
+    }
+
+    /// After the last round no ring is left to drain, so this may wait for the queues.
+    fn finish(mut self) {
+        (self.next_upkeep, self.rate) = (0, None);
+        let horizon = tracyd_sys::now();
+        if let Some(bpf) = self.merge.bpf() {
+            let broker = &self.shared.context.broker;
+            bpf.hotplug.check(Time::MAX, broker, &self.broker_queue);
+            (self.losses).ask_for_missed_probes(Time::MAX, broker, &self.broker_queue);
+        }
         self.merge.finish();
-        self.poll(tracyd_sys::now());
-        self.dispatcher.review_crashes(true);
-        self.dispatcher.tell_crashes();
+        self.round(horizon);
+        self.broker_queue.wait();
+        (self.dispatcher.tasks.busy_queues().iter()).for_each(|queue| queue.wait());
+        self.take_reopened_cpus();
+        self.losses.record(&mut self.merge, &mut self.dispatcher);
+        self.dispatcher.finish_crashes();
+        self.tell_problems();
+        self.dispatcher.timeline.lane.flush();
+        self.notice_queue.wait();
         self.shared.context.advance_to(Time::MAX);
     }
 
-    fn poll(&mut self, horizon: Time) -> f32 {
+    /// Returns whether something ended the sleep early.
+    fn sleep(&self, milliseconds: u16) -> bool {
+        self.epoll
+            .wait(&mut [EpollEvent::empty(); 16], milliseconds)
+            != Ok(0)
+    }
+
+    /// Handles all records up to `horizon`. Returns how full the fullest ring was.
+    fn round(&mut self, horizon: Time) -> f32 {
+        let began = Instant::now();
         if let Some(bpf) = self.merge.bpf() {
             (self.dispatcher.crashes).set_lost(bpf.rings.losses().last_stacks);
         }
+        self.take_timer_change();
+        self.merge.begin_round();
+        while self.awaits_broker(began) {
+            self.sleep(PAUSE_CHECK_INTERVAL_MS);
+        }
+        self.merge.collect();
+        self.take_task_list();
         if let Some((time, period_ns)) = self.next_period.take_if(|(time, _)| *time <= horizon) {
-            self.drain(time);
+            self.drain(time, began);
             let timeline = &mut self.dispatcher.timeline;
             timeline.time = timeline.time.max(time);
             let time = timeline.time;
             timeline.push(Event::SamplingPeriod { time, period_ns });
             self.merge.set_period(period_ns);
         }
-        let fullness = self.drain(horizon);
+        let fullness = self.drain(horizon, began);
         if horizon >= self.next_upkeep {
             self.next_upkeep = horizon + UPKEEP_INTERVAL;
             self.upkeep(horizon);
@@ -149,11 +222,39 @@ impl Poller {
         fullness
     }
 
-    fn drain(&mut self, horizon: Time) -> f32 {
+    /// How long a call may take before the round that `began` goes on without its result.
+    fn timeout(&mut self, began: Instant) -> Duration {
+        match self.merge.fullness() > HURRIED_FULLNESS || began.elapsed() > OVERDUE_AFTER {
+            true => HURRIED_TIMEOUT,
+            false => OVERDUE_AFTER,
+        }
+    }
+
+    /// Samples need the mappings that the service routes, and the list of newly followed threads.
+    fn awaits_broker(&mut self, began: Instant) -> bool {
+        let timeout = self.timeout(began);
+        let awaits_list =
+            self.task_list.is_some() && self.broker_queue.is_worth_waiting_for(timeout);
+        awaits_list || (self.merge.awaits_sideband() && began.elapsed() < timeout)
+    }
+
+    fn drain(&mut self, horizon: Time, began: Instant) -> f32 {
+        let mut collected = Instant::now();
+        self.dispatcher.timeout = self.timeout(began);
         let batch = self.merge.batch(horizon);
         self.highest_fullness = self.highest_fullness.max(batch.stack_fullness());
         let fullness = batch.fullness();
-        self.dispatcher.handle_all(batch);
+        self.dispatcher.unwind_ahead(&batch);
+        let mut is_done = batch.drain(&mut self.dispatcher);
+        while !is_done {
+            self.sleep(PAUSE_CHECK_INTERVAL_MS);
+            if collected.elapsed().as_millis() >= PAUSE_CHECK_INTERVAL_MS.into() {
+                self.merge.collect_during_pause();
+                collected = Instant::now();
+            }
+            self.dispatcher.timeout = self.timeout(began);
+            is_done = self.merge.batch(horizon).drain(&mut self.dispatcher);
+        }
         fullness
     }
 
@@ -161,80 +262,82 @@ impl Poller {
         let timeline = &mut self.dispatcher.timeline;
         timeline.time = timeline.time.max(horizon);
         self.shared.context.recording.advance_to(timeline.time);
-        let stray_samples = mem::take(&mut self.dispatcher.stray_samples);
-        let lost = self.record_losses(stray_samples);
-        let Dispatcher {
-            timeline,
-            tasks,
-            mappings_were_lost,
-            ..
-        } = &mut self.dispatcher;
-        tasks.forget_exited(timeline);
-        tasks.open_files_of_lasting(horizon);
-        tasks.sweep_mappings(horizon);
-        tasks.modules.close_idle(horizon, tasks.is_watching);
-        let mappings_were_lost = tasks.modules.has_recovered()
-            | mem::take(mappings_were_lost)
+        if let Some(bpf) = self.merge.bpf() {
+            let broker = &self.shared.context.broker;
+            bpf.hotplug.check(horizon, broker, &self.broker_queue);
+            (self.losses).ask_for_missed_probes(horizon, broker, &self.broker_queue);
+        }
+        let has_strays = self.dispatcher.stray_samples > 0;
+        let lost = self.losses.record(&mut self.merge, &mut self.dispatcher);
+        (self.dispatcher.tasks).upkeep(&mut self.dispatcher.timeline, horizon);
+        let mappings_were_lost = self.dispatcher.tasks.modules.has_recovered()
+            | mem::take(&mut self.dispatcher.mappings_were_lost)
             | self.merge.is_out_of_date()
-            | self.check_cpus(horizon);
+            | self.take_reopened_cpus();
         if mappings_were_lost {
             self.dispatcher.tasks.reread_mappings(horizon);
         }
         let tasks_were_lost = lost.lifecycle > 0 || self.dispatcher.tasks.any_lost_exec(horizon);
-        if mappings_were_lost || stray_samples > 0 || tasks_were_lost {
-            self.follow(&[]);
+        if mappings_were_lost || has_strays || tasks_were_lost {
+            self.to_follow.get_or_insert_default();
+            self.ask_for_task_list();
         }
-        self.review_pace(lost.samples);
-        for problem in mem::take(&mut self.dispatcher.tasks.modules.problems) {
-            self.tell(&problem);
-        }
-        self.dispatcher.review_crashes(false);
+        self.review_rate(lost.samples);
+        self.tell_problems();
+        self.dispatcher.review_crashes();
         (self.shared.any_alive).store(self.dispatcher.tasks.any_alive(), Ordering::Relaxed);
     }
 
-    /// Returns what the rings have lost since the last call.
-    fn record_losses(&mut self, stray_samples: u64) -> Losses {
-        let mut total = self.merge.losses();
-        total.lifecycle += self.missed_probes.count();
-        let lost = total.since(mem::replace(&mut self.losses, total));
-        // Without the probes, the time of lost samples follows from their threads' switches.
-        let in_rings = self.merge.bpf().map_or(0, |_| lost.samples);
-        (self.dispatcher).add_unattributed_samples(in_rings + stray_samples);
-        let samples = lost.samples + stray_samples + mem::take(&mut self.dispatcher.lost_samples);
-        let timeline = &mut self.dispatcher.timeline;
-        timeline.lose(Loss::Samples, samples);
-        timeline.lose(Loss::Switches, lost.switches);
-        // A full ring is counted at once, and the gap that it leaves shows only later.
-        self.unmatched_switches += lost.switches;
-        let missed = mem::take(&mut timeline.missed_switches);
-        let matched = missed.min(self.unmatched_switches);
-        self.unmatched_switches -= matched;
-        timeline.lose(Loss::UnreportedSwitches, missed - matched);
-        timeline.lose(Loss::WaitStacks, lost.wait_stacks);
-        timeline.lose(Loss::Lifecycle, lost.lifecycle);
-        lost
+    /// Each list walks all of the host's tasks, so one serves all the requests that have come.
+    fn ask_for_task_list(&mut self) {
+        let Some(mut pids) = self.to_follow.take_if(|_| self.task_list.is_none()) else {
+            return;
+        };
+        pids.sort_unstable();
+        pids.dedup();
+        tracing::debug!(?pids, "listing the followed threads anew");
+        self.dispatcher.tasks.expect_list();
+        let broker = &self.shared.context.broker;
+        self.task_list = Some(self.merge.start_following(pids, broker, &self.broker_queue));
+        self.take_task_list();
+    }
+
+    fn take_task_list(&mut self) {
+        let Some(list) = take_result(&mut self.task_list) else {
+            return;
+        };
+        match list {
+            Ok(list) => {
+                self.merge.note_list(&list);
+                (self.dispatcher.tasks).reconcile(&mut self.dispatcher.timeline, &list);
+            }
+            Err(error) => self.notify(format!("cannot follow new processes: {error:#}")),
+        }
     }
 
     /// Returns whether a CPU has run for a while without its perf events.
-    fn check_cpus(&mut self, now: Time) -> bool {
-        let Some(bpf) = self.merge.bpf().filter(|_| now >= self.next_cpu_check) else {
+    fn take_reopened_cpus(&mut self) -> bool {
+        let Some(bpf) = self.merge.bpf() else {
             return false;
         };
-        self.next_cpu_check = now + CPU_CHECK_INTERVAL;
         let with_rings = bpf.rings.cpus();
-        let cpus = match bpf.reopen_cpus(&*self.shared.context.broker) {
-            Ok(cpus) if cpus.is_empty() => return false,
-            Ok(cpus) => cpus,
-            Err(error) => {
-                let problem = format!("cannot sample a CPU that has come online: {error:#}");
-                if problem != mem::replace(&mut self.cpu_problem, problem.clone()) {
-                    self.tell(&problem);
-                }
+        let cpus = match bpf.take_reopened_cpus() {
+            None => return false,
+            Some(Ok(cpus)) => cpus,
+            Some(Err(problem)) => {
+                self.tell(&format!(
+                    "cannot sample a CPU that has come online: {problem}"
+                ));
                 return false;
             }
         };
-        if self.alarm.is_some() {
-            self.alarm = bpf.alarm().ok().or(self.alarm.take());
+        match epoll(
+            &mut self.merge,
+            &self.shared.context,
+            self.sleeps_until_woken,
+        ) {
+            Ok(epoll) => self.epoll = epoll,
+            Err(error) => tracing::debug!("the new CPUs cannot wake capture: {error}"),
         }
         let effect = match cpus.iter().all(|&cpu| cpu < with_rings) {
             true => "and its samples until now are missing",
@@ -247,54 +350,78 @@ impl Poller {
         true
     }
 
-    fn review_pace(&mut self, lost_samples: u64) {
-        let Some(rate) = self.rate.as_mut().filter(|_| self.next_period.is_none()) else {
+    fn review_rate(&mut self, lost_samples: u64) {
+        let is_changing = self.next_period.is_some() || self.timer_change.is_some();
+        let Some(rate) = self.rate.as_mut().filter(|_| !is_changing) else {
             return;
         };
         let load = Load {
             fullness: mem::take(&mut self.highest_fullness),
             lost_samples,
         };
-        let broker = &self.shared.context.broker;
-        let set_timers = |period_ns| broker.set_period(period_ns).is_ok();
-        let limit = RateLimit::current().ok();
-        let change = rate.review(load, limit, &mut self.dispatcher.estimator, set_timers);
-        self.next_period = change
-            .period_ns
-            .map(|period_ns| (tracyd_sys::now(), period_ns));
+        match rate.weigh(load, RateLimit::current().ok()) {
+            // Without the probes, the timers keep their period.
+            Some(period_ns) if self.merge.bpf().is_some() => {
+                let broker = self.shared.context.broker.clone();
+                self.timer_change = Some(self.broker_queue.call(move || {
+                    let outcome = broker.set_period(period_ns);
+                    tracing::debug!(period_ns, ?outcome, "changing the sampling period");
+                    outcome.ok().map(|()| (tracyd_sys::now(), period_ns))
+                }));
+            }
+            _ => self.state_period(None),
+        }
+    }
+
+    fn take_timer_change(&mut self) {
+        if let Some(change) = take_result(&mut self.timer_change) {
+            self.state_period(change);
+        }
+    }
+
+    fn state_period(&mut self, timer_change: Option<(Time, u64)>) {
+        let Some(rate) = &mut self.rate else { return };
+        let (time, timer_ns) = timer_change.unzip();
+        let change = rate.conclude(timer_ns, &mut self.dispatcher.estimator);
+        let time = time.unwrap_or_else(tracyd_sys::now);
+        self.next_period = change.period_ns.map(|period_ns| (time, period_ns));
         if let Some(remark) = &change.remark {
             self.tell(remark);
         }
     }
 
+    fn tell_problems(&mut self) {
+        for problem in self.dispatcher.tasks.take_problems() {
+            self.tell(&problem);
+        }
+    }
+
+    /// Tells the user now, and whoever reads the recording later.
     fn tell(&mut self, text: &str) {
-        self.shared.notices.tell(text);
+        self.notify(text.into());
         self.dispatcher.timeline.note(text);
     }
 
-    /// Each call walks all of the host's tasks, so one serves all orders that wait. Returns whether
-    /// to go on.
-    fn follow_queued(&mut self, first: &[u32], commands: &Receiver<Command>) -> bool {
-        let mut pids = first.to_vec();
-        let goes_on = commands.try_iter().all(|command| match command {
-            Command::Follow(more) => {
-                pids.extend(more);
-                true
-            }
-            Command::Stop => false,
-        });
-        pids.sort_unstable();
-        pids.dedup();
-        self.follow(&pids);
-        goes_on
+    fn notify(&self, text: String) {
+        let notices = self.shared.notices.clone();
+        self.notice_queue.push(move || notices.tell(&text));
     }
+}
 
-    fn follow(&mut self, pids: &[u32]) {
-        match self.merge.follow(&*self.shared.context.broker, pids) {
-            Ok(list) => (self.dispatcher.tasks).reconcile(&mut self.dispatcher.timeline, &list),
-            Err(error) => {
-                (self.shared.notices).tell(&format!("cannot follow new processes: {error:#}"));
-            }
-        }
+/// Takes the result of a call, if that has returned.
+fn take_result<T>(call: &mut Option<Receiver<T>>) -> Option<T> {
+    let result = call.as_ref()?.try_recv();
+    call.take_if(|_| !matches!(result, Err(TryRecvError::Empty)));
+    result.ok()
+}
+
+/// Collects all that ends the capture thread's sleep.
+fn epoll(merge: &mut Merge, context: &SessionContext, probes_wake: bool) -> nix::Result<Epoll> {
+    let epoll = Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC)?;
+    let inputs = merge.bpf().map(|bpf| bpf.wakers(probes_wake));
+    for waker in inputs.into_iter().flatten().chain([context.pool.waker()]) {
+        let edge = EpollEvent::new(EpollFlags::EPOLLIN | EpollFlags::EPOLLET, 0);
+        epoll.add(waker, edge)?;
     }
+    Ok(epoll)
 }

@@ -47,6 +47,9 @@ pub struct RateController {
     calm_reviews: u32,
     has_thinned: bool,
     limit: Option<RateLimit>,
+    /// These two pass from the beginning of a review to its end.
+    is_new_limit: bool,
+    lost_samples: u64,
     told: Told,
     /// Running time is no measure of the period where the kernel's part of it gives no samples.
     can_measure: bool,
@@ -71,37 +74,40 @@ impl RateController {
             calm_reviews: 0,
             has_thinned: false,
             limit: None,
+            is_new_limit: false,
+            lost_samples: 0,
             told: Told::Nothing,
             can_measure,
         }
     }
 
-    /// `set_timers` returns whether it worked. `meter` is set while the real period is in doubt.
-    pub fn review(
-        &mut self,
-        load: Load,
-        limit: Option<RateLimit>,
-        estimator: &mut Option<PeriodEstimator>,
-        set_timers: impl FnOnce(u64) -> bool,
-    ) -> Change {
-        let stated_before = self.stated_ns;
-        let is_new_limit = mem::replace(&mut self.limit, limit) != limit;
-        if is_new_limit {
+    /// Begins a review. Returns the period that the timers should get, if that is a new one.
+    pub fn weigh(&mut self, load: Load, limit: Option<RateLimit>) -> Option<u64> {
+        self.is_new_limit = mem::replace(&mut self.limit, limit) != limit;
+        if self.is_new_limit {
             self.told = Told::Nothing;
         }
-        self.weigh(load);
+        self.lost_samples = load.lost_samples;
+        self.count_halvings(load);
         let shortest = limit.map_or(0, RateLimit::shortest_period_ns);
-        let wanted = self.asked_ns.max(shortest) << self.halvings;
-        let is_new_period = wanted != self.timer_ns && set_timers(wanted);
-        if is_new_period {
-            self.timer_ns = wanted;
-        }
-        if is_new_period || is_new_limit {
-            let is_in_doubt = limit.is_some_and(|limit| limit.may_stop(self.timer_ns));
+        Some(self.asked_ns.max(shortest) << self.halvings).filter(|&it| it != self.timer_ns)
+    }
+
+    /// Ends the review. `timer_ns` is the period that the timers have got, if they have a new one.
+    /// `estimator` is set while the real period is in doubt.
+    pub fn conclude(
+        &mut self,
+        timer_ns: Option<u64>,
+        estimator: &mut Option<PeriodEstimator>,
+    ) -> Change {
+        let (stated_before, is_new_period) = (self.stated_ns, timer_ns.is_some());
+        self.timer_ns = timer_ns.unwrap_or(self.timer_ns);
+        if is_new_period || self.is_new_limit {
+            let is_in_doubt = (self.limit).is_some_and(|limit| limit.may_stop(self.timer_ns));
             *estimator = (is_in_doubt && self.can_measure).then(PeriodEstimator::default);
             self.stated_ns = self.timer_ns;
         }
-        let measured = (estimator.as_mut()).and_then(|it| it.period_ns(load.lost_samples));
+        let measured = (estimator.as_mut()).and_then(|it| it.period_ns(self.lost_samples));
         if let Some(real) = measured
             && real.abs_diff(self.stated_ns) > self.stated_ns / TOLERANCE_DIVISOR
         {
@@ -152,7 +158,7 @@ impl RateController {
         })
     }
 
-    fn weigh(&mut self, load: Load) {
+    fn count_halvings(&mut self, load: Load) {
         let is_behind = load.fullness > BEHIND_FULLNESS;
         self.was_behind = (self.was_behind << 1 | u16::from(is_behind)) & RECENT_REVIEWS;
         self.calm_reviews = (self.calm_reviews + 1) * u32::from(load.fullness < CALM_FULLNESS);
@@ -203,6 +209,19 @@ mod tests {
     use super::*;
 
     const MS: u64 = 1_000_000;
+
+    impl RateController {
+        fn review(
+            &mut self,
+            load: Load,
+            limit: Option<RateLimit>,
+            estimator: &mut Option<PeriodEstimator>,
+            set_timers: impl FnOnce(u64) -> bool,
+        ) -> Change {
+            let timer_ns = self.weigh(load, limit).filter(|&it| set_timers(it));
+            self.conclude(timer_ns, estimator)
+        }
+    }
 
     fn load(fullness: f32) -> Load {
         Load {

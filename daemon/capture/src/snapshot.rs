@@ -1,81 +1,89 @@
-//! Every thread of one process, right now. Like a session, it needs no privilege.
+//! The stacks of all threads of one process, right now, for `tracyd stacks`.
+//!
+//! A thread that is off its CPU is read where it stands. One that runs is caught by the sampler.
 
 use std::io::ErrorKind;
 use std::sync::Arc;
 use std::thread;
 use std::time::{Duration, Instant};
 
-use anyhow::{Context as _, Result, anyhow, ensure};
+use anyhow::{Context, Result, anyhow, ensure};
 use foldhash::HashMap;
 use tracyd_broker::{Broker, RingFds};
 use tracyd_common::notifier::Notifier;
 use tracyd_common::options::SNAPSHOT_PERIOD_NS;
-use tracyd_ebpf::Record;
-use tracyd_recording::{NoStack, Recording, Source, StackId, TaskState, ThreadId, ThreadStack};
+use tracyd_recording::{
+    Cursor, Event, Hold, Lane, Next, NoStack, Recording, Source, StackEnd, StackId, TaskState,
+    ThreadId, ThreadStack,
+};
 
-use crate::files::copies::FileCopies;
-use crate::input::merge::{Merge, follow};
-use crate::input::record::Input;
-use crate::input::sideband::Sideband;
-use crate::inspect::off_cpu_stacks;
-use crate::process::modules::Modules;
-use crate::process::program::SessionContext;
-use crate::process::tasks::Tasks;
-use crate::sched::timeline::Timeline;
-use crate::symbols::symbolizer::{Images, Symbolizer};
-use crate::unwind::walker::StackWalker;
-use crate::{DebugFiles, session_info};
+use crate::capture::{Capture, CaptureConfig};
+use crate::input::merge::Merge;
+use crate::options::{CaptureOptions, Sampling, Scope};
+use crate::process::program::Program;
+use crate::session_info::session_info;
+use crate::symbols::debug_files::DebugFiles;
 
 const PAUSE: Duration = Duration::from_millis(2);
-/// A thread is given up on after both this long and this many rounds.
+/// A thread that never holds still is given up after both this long and [`MIN_ROUNDS`].
 const TIMEOUT: Duration = Duration::from_millis(300);
 const MIN_ROUNDS: usize = 8;
-/// The recording only lends its dictionary.
 const BUFFER_BYTES: u64 = 256 << 20;
 
-/// A thread that is off its CPU is read where it stands. One that runs is caught by the sampler.
+/// The threads of a process, with the recording that names their stacks.
+pub struct Snapshot {
+    pub recording: Recording,
+    pub threads: Vec<ThreadStack>,
+    _stacks: Hold,
+}
+
+/// Runs a short capture of one process.
 pub fn snapshot(
     broker: Arc<dyn Broker>,
     ring_fds: RingFds,
     pid: u32,
     debug_files: Arc<DebugFiles>,
     notices: Arc<dyn Notifier>,
-) -> Result<(Recording, Vec<ThreadStack>)> {
+) -> Result<Snapshot> {
     let start = tracyd_sys::now();
-    let merge = Merge::open(ring_fds, start)?;
-    let mut listed = follow(&*broker, &[pid])?;
-    listed.retain(|task| task.pid == pid);
+    let mut merge = Merge::open(ring_fds, start)?;
+    let tasks = merge.follow(&*broker, &[pid])?;
     let info = session_info(pid.to_string(), pid, start, start, SNAPSHOT_PERIOD_NS)?;
     let recording = Recording::new(info, BUFFER_BYTES);
-    let images = Arc::new(Images::default());
-    let mut watch = Watch {
-        tasks: Tasks::new(
-            Arc::new(SessionContext::new(broker.clone(), recording.clone())),
-            Modules::new(
-                broker.clone(),
-                debug_files.owner().clone(),
-                recording.clone(),
-                images.clone(),
-                // A snapshot is over in a moment.
-                Arc::new(FileCopies::new(0)),
-            ),
-            Box::new(|_, _| {}),
-        ),
-        timeline: Timeline::new(recording.lane(Source::Kernel), start),
-        stacks: StackWalker::default(),
-        seen: HashMap::default(),
-        merge,
-        broker,
+    let mut finder = StackFinder {
         pid,
+        program: None,
+        cursor: recording.cursor(),
+        lane: recording.lane(Source::Daemon),
+        hold: recording.empty_hold(),
+        seen: HashMap::default(),
     };
-    watch.tasks.reconcile(&mut watch.timeline, &listed);
-    let threads = until_all_are_seen(|| watch.round())?;
+    let capture = Capture::start(CaptureConfig {
+        broker,
+        merge,
+        recording: recording.clone(),
+        debug_files,
+        notices,
+        tasks,
+        options: CaptureOptions {
+            scope: Scope::Process(pid),
+            sampling: Sampling::Snapshot,
+            ..CaptureOptions::default()
+        },
+    })?;
+    let threads = until_all_are_seen(|| finder.round(&capture));
+    capture.finish();
+    let threads = threads?;
+    ensure!(
+        !finder.program.is_some_and(|it| it.was_replaced()),
+        "process {pid} is just starting another program; try again"
+    );
     ensure!(!threads.is_empty(), "process {pid} has exited");
-    for problem in &watch.tasks.modules.problems {
-        notices.tell(problem);
-    }
-    Symbolizer::start(recording.clone(), images, debug_files, notices, false)?.finish();
-    Ok((recording, threads))
+    Ok(Snapshot {
+        recording,
+        threads,
+        _stacks: finder.hold,
+    })
 }
 
 fn until_all_are_seen(
@@ -95,36 +103,43 @@ fn until_all_are_seen(
     }
 }
 
-struct Watch {
-    broker: Arc<dyn Broker>,
+/// Joins the stacks of sleeping threads with the samples of running ones.
+struct StackFinder {
     pid: u32,
-    merge: Merge,
-    tasks: Tasks,
-    timeline: Timeline,
-    stacks: StackWalker,
+    /// The program that the first round found.
+    program: Option<Arc<Program>>,
+    cursor: Cursor,
+    lane: Lane,
+    hold: Hold,
     /// Where each thread last was, for when it is moving in the final round.
     seen: HashMap<ThreadId, (Option<TaskState>, StackId)>,
 }
 
-impl Watch {
-    fn round(&mut self) -> Result<Vec<ThreadStack>> {
-        let (pid, lane) = (self.pid, &mut self.timeline.lane);
-        let threads = off_cpu_stacks(&*self.broker, pid, &self.tasks, &mut self.stacks, lane);
-        let mut threads = threads
+impl StackFinder {
+    fn round(&mut self, capture: &Capture) -> Result<Vec<ThreadStack>> {
+        let Some(inspection) = capture.inspect(self.pid) else {
+            return Ok(Vec::new());
+        };
+        let inspection = inspection
             .map_err(|error| match error.kind() {
                 ErrorKind::PermissionDenied => {
                     anyhow!("not permitted; run tracyd with sudo, or give it CAP_SYS_PTRACE")
                 }
                 _ => error.into(),
             })
-            .with_context(|| format!("cannot read process {pid}"))?;
+            .with_context(|| format!("cannot read process {}", self.pid))?;
+        self.program.get_or_insert(inspection.program.clone());
+        let mut threads = inspection.intern(&mut self.lane);
         threads.retain(|thread| thread.stack != Err(NoStack::Exited));
-        self.take_samples()?;
+        self.take_samples();
         for thread in &mut threads {
             match (thread.stack, self.seen.get(&thread.thread)) {
-                (Ok(stack), _) => _ = self.seen.insert(thread.thread, (thread.state, stack)),
+                (Ok(stack), _) => {
+                    self.hold.add(stack);
+                    self.seen.insert(thread.thread, (thread.state, stack));
+                }
                 (Err(_), Some(&(state, stack))) => {
-                    (thread.state, thread.stack) = (state, Ok(stack));
+                    (thread.state, thread.stack) = (state, Ok(stack))
                 }
                 (Err(_), None) => {}
             }
@@ -132,47 +147,17 @@ impl Watch {
         Ok(threads)
     }
 
-    fn take_samples(&mut self) -> Result<()> {
-        let (pid, tasks, timeline) = (self.pid, &mut self.tasks, &mut self.timeline);
-        let mut has_execed = false;
-        self.merge
-            .batch(tracyd_sys::now())
-            .drain(|time, input| match input {
-                Input::Probe { record, .. } => match record {
-                    Record::Sample { task, stack, .. } => {
-                        let known = tasks.threads.get(&task).zip(tasks.processes.get(&pid));
-                        if let Some((thread, process)) = known {
-                            let code = process.program.code.read().unwrap();
-                            let (frames, end) =
-                                self.stacks
-                                    .walk_sample(Some(code.at(time)), &stack, None, &[]);
-                            let stack = timeline.lane.intern_stack(frames, end);
-                            self.seen.insert(thread.id, (Some(TaskState::Ready), stack));
-                        }
-                    }
-                    // Its key may be that of a thread which has ended since it was listed.
-                    Record::Start(task)
-                        if (tasks.threads.get(&task.key()))
-                            .is_some_and(|it| it.tid != task.tid) =>
-                    {
-                        tasks.threads.remove(&task.key());
-                    }
-                    _ => {}
-                },
-                Input::Sideband(Sideband::Mapped { pid, code }) => tasks.map(time, pid, &code),
-                Input::Sideband(Sideband::ExecBegan { pid: other, .. }) => {
-                    has_execed |= other == pid
+    fn take_samples(&mut self) {
+        let recording = self.lane.recording();
+        while let Next::Batch(batch) = self.cursor.next(Duration::ZERO) {
+            for event in &batch.events {
+                if let Event::Sample { thread, stack, .. } = *event
+                    && (recording.stack(stack)).is_some_and(|it| it.end != StackEnd::Unknown)
+                {
+                    self.seen.insert(thread, (Some(TaskState::Ready), stack));
                 }
-                Input::Sideband(_)
-                | Input::Exited { .. }
-                | Input::Unsampled { .. }
-                | Input::Unattributed { .. } => {}
-            });
-        ensure!(
-            !has_execed,
-            "process {pid} is just starting another program; try again"
-        );
-        Ok(())
+            }
+        }
     }
 }
 

@@ -11,7 +11,7 @@ use nix::libc::{
 };
 use tracyd_control::select::unit_name;
 use tracyd_control::worker::ProcessInfo;
-use tracyd_sys::procfs::stand_in;
+use tracyd_sys::procfs::{cgroup_path, stand_in};
 
 use crate::checked_broker::ProcessCreds;
 use crate::config::{Config, Rule};
@@ -31,19 +31,11 @@ pub fn process_info(pid: u32) -> io::Result<ProcessInfo> {
     let exe = readlinkat(&process, "exe")?;
     let exe = exe.to_string_lossy();
     let cgroups = read("cgroup")?;
-    let hierarchy = |name: &str| {
-        cgroups
-            .lines()
-            .find_map(|line| line.split_once(':')?.1.strip_prefix(name))
-    };
     let creds = ProcessCreds::of(&process)?;
     let info = ProcessInfo {
         exe: exe.strip_suffix(" (deleted)").unwrap_or(&exe).into(),
         name: read("comm")?.trim_end_matches('\n').into(),
-        cgroup: hierarchy(":")
-            .or(hierarchy("name=systemd:"))
-            .unwrap_or_default()
-            .into(),
+        cgroup: cgroup_path(&cgroups).unwrap_or_default().into(),
         uid: creds.uid,
         real_uid: creds.uid,
         plain_user: creds.plain_user.map(|user| (user.uid, user.gid)),

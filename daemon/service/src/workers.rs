@@ -18,7 +18,6 @@ use tracyd_broker::LocalBroker;
 use tracyd_common::options::SNAPSHOT_PERIOD_NS;
 use tracyd_control::worker::{Role, WorkerConfig, WorkerEvent};
 use tracyd_control::{Progress, SessionCommand};
-use tracyd_ebpf::Watch;
 use tracyd_sys::credentials::Capability;
 use tracyd_sys::ipc::{self, Receiver, Sender};
 use tracyd_sys::process::PidFd;
@@ -251,22 +250,21 @@ impl Worker {
         descriptors: Vec<BorrowedFd>,
         relays: Option<Box<dyn RelayStarter>>,
     ) -> Result<()> {
-        let (period_ns, watch) = match &worker_config.role {
-            Role::Session(session) => (Some(session.job.period_ns()), None),
+        let session = tracyd_ebpf::Config::new(self.pid);
+        let (period_ns, mut config) = match &worker_config.role {
+            Role::Session(role) => (Some(role.job.period_ns()), session),
             Role::Relay { .. } | Role::Reference => {
                 return self.send_config(worker_config, &descriptors);
             }
-            Role::Stacks { .. } => (Some(SNAPSHOT_PERIOD_NS), None),
-            Role::CrashMonitor { signals, execs } => (None, Some(Watch::new(signals, *execs))),
+            Role::Stacks { .. } => (Some(SNAPSHOT_PERIOD_NS), session),
+            Role::CrashMonitor { signals, execs } => (
+                None,
+                tracyd_ebpf::Config::crash_monitor(self.pid, signals, *execs),
+            ),
         };
-        let config = tracyd_ebpf::Config {
-            reader_pid: self.pid,
-            only: rights.only(),
-            watch,
-        };
+        config.only = rights.only();
         let (kernel, mut ring_fds) = LocalBroker::open(period_ns, &config)?;
-        let router = watch
-            .is_none()
+        let router = (!config.follows_all)
             .then(|| kernel.router(&mut ring_fds, rights.only()))
             .transpose()?;
         tracyd_sys::allocator::return_free_memory();

@@ -36,7 +36,8 @@ pub enum ProcResource {
 }
 
 /// The entries that may be read of a process or, under `task/N/`, of one of its threads.
-const READABLE: [&str; 8] = [
+const READABLE: [&str; 9] = [
+    "cgroup",
     "comm",
     "environ",
     "maps",
@@ -87,6 +88,12 @@ pub fn open_resource(process: &File, resource: &ProcResource) -> io::Result<File
             .open_in(&open_at(process, "ns/net", OFlag::O_RDONLY)?)?
             .into()),
     }
+}
+
+/// Finds the path in the text of `/proc/PID/cgroup`: that of version 2, or else systemd's own.
+pub fn cgroup_path(text: &str) -> Option<&str> {
+    let hierarchy = |name| (text.lines()).find_map(|it| it.split_once(':')?.1.strip_prefix(name));
+    hierarchy(":").or_else(|| hierarchy("name=systemd:"))
 }
 
 fn is_readable(entry: &str) -> bool {

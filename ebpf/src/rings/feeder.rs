@@ -1,16 +1,17 @@
 //! Writes recorded records to rings in plain memory, to try the reader at a larger host's rate.
 
 use std::fs::File;
-use std::io;
 use std::os::fd::AsFd;
-use std::slice;
 use std::sync::atomic::Ordering;
+use std::{io, slice};
 
 use nix::sys::memfd::{MFdFlags, memfd_create};
 
-use super::{Control, RING_OVERHEAD, RINGS_PER_CPU, Rings, SCHED_RING, STACK_RING, ring_stride};
+use super::{
+    Control, RING_OVERHEAD, RINGS_PER_CPU, Rings, SCHED_RING, STACK_RING, ring_capacity,
+    ring_stride,
+};
 use crate::Record;
-use crate::config::ring_capacity;
 use crate::record::retarget;
 use crate::stack::MAX_RECORD_BYTES;
 

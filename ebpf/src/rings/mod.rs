@@ -28,6 +28,16 @@ const RING_OVERHEAD: usize = size_of::<Control>() + MAX_RECORD_BYTES;
 /// Room goes back to the probe in pieces of this size, a power of two.
 const RELEASE_BYTES: u64 = 64 << 10;
 
+/// All rings together take this much, while each stays within the two sizes below.
+const RING_BUDGET: usize = 256 << 20;
+const MIN_RING_BYTES: usize = 2 << 20;
+const MAX_RING_BYTES: usize = 8 << 20;
+
+pub(crate) fn ring_capacity(cpus: usize) -> usize {
+    let share = RING_BUDGET / RINGS_PER_CPU / cpus;
+    1 << share.clamp(MIN_RING_BYTES, MAX_RING_BYTES).ilog2()
+}
+
 /// A ring without capacity only counts losses.
 pub(crate) fn ring_stride(capacity: usize) -> usize {
     if capacity == 0 {

@@ -168,23 +168,23 @@ fn a_rules_stopped_worker_is_replaced_by_one_session() {
 }
 
 #[test]
-#[ignore = "long: waits out the 30 s that capture may stand still"]
-fn a_session_whose_capture_stands_still_ends_with_what_it_has() {
+fn capture_goes_on_while_the_service_is_stopped_and_a_program_starts() {
     let sandbox = Sandbox::enter();
-    let program = ledger(None);
+    let program = optimized("listed.c").build();
     let service = Service::start(BINARY, &sandbox, "");
-    let script = r#""$0"; sleep 0.1; read line"#;
+    let script = r#"mkfifo input; "$0" <input & exec 3>input; read line; sleep 0.1; read line"#;
     let session = service.record(0, "run", "out", &["sh", "-c", script, text(&program)]);
-    wait_for("names", || last_sample_in(&session.recording, "add_up"));
+    wait_for("names", || last_sample_in(&session.recording, "hot"));
     service.signal("STOP");
     session.send_line("");
-    session.wait_for_stderr("waiting for sh to exit");
+    session.wait_for_stderr("slow to open");
+    let since = tracyd_sys::now();
+    wait_for("a later sample", || {
+        last_sample_in(&session.recording, "hot").filter(|&time| time > since)
+    });
     service.signal("CONT");
     session.send_line("");
-    let ended = session.wait();
-    assert!(!ended.status.success(), "{ended:?}");
-    assert_eq!(ended.stderr.matches("stood still").count(), 1, "{ended:?}");
-    assert!(last_sample_in(&session.recording, "add_up").is_some());
+    session.success();
 }
 
 #[test]

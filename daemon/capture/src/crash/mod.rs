@@ -2,4 +2,4 @@
 
 pub mod assembler;
 pub mod fault;
-pub mod host_events;
+pub mod identity;

@@ -15,7 +15,7 @@ const MAX_COPY_BYTES: u64 = 64 << 20;
 const MAX_COPY_TIME: Duration = Duration::from_millis(250);
 pub const SESSION_COPY_BYTES: u64 = 256 << 20;
 /// A crash monitor has the files of the whole host, for as long as that runs.
-pub const MONITOR_COPY_BYTES: u64 = 64 << 20;
+pub const HOST_COPY_BYTES: u64 = 64 << 20;
 
 pub struct FileCopies {
     max_bytes: u64,

@@ -1,108 +1,88 @@
-//! What is read beside the probes' rings: their rare records, and perf's of mappings and names.
+//! The input of a capture with probes: their rings, their lifecycle records, and perf's sideband.
 
 use std::collections::VecDeque;
-use std::os::fd::OwnedFd;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
 use anyhow::{Context, Result};
-use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags};
-use tracyd_broker::{Broker, RingFds, RoutedSideband};
+use tracyd_broker::{RingFds, RoutedSideband};
 use tracyd_ebpf::{Events, Rings};
 use tracyd_recording::Time;
-use tracyd_sys::{host, perf};
+use tracyd_sys::perf;
 
-use super::record::OwnedRecord;
+use super::hotplug::Hotplug;
+use super::owned_record::OwnedRecord;
 use super::sideband::{self, Sideband};
 
+/// The readers of all that the probes and their perf events write.
 pub struct BpfInput {
     pub rings: Rings,
     /// The last search for descendants was still finding some when it stopped.
     pub has_more_to_follow: bool,
+    pub hotplug: Hotplug,
+    /// Set where the service reads perf's rings, and passes on this session's records.
+    pub routed: Option<RoutedSideband>,
     events: Events,
-    /// Empty where the service relays their records.
+    /// Empty where `routed` is set.
     sideband: Vec<perf::Ring>,
-    routed: Option<RoutedSideband>,
     sideband_bytes: Vec<u8>,
-    /// When the sideband was opened.
-    cpus: Vec<(u32, u64)>,
 }
 
 impl BpfInput {
     pub fn open(mut ring_fds: RingFds) -> Result<Self> {
         let socket = ring_fds.sideband.pop_if(|_| ring_fds.is_routed);
         let routed = socket.map(RoutedSideband::open).transpose()?;
-        let mut cpus = host::cpu_lives();
-        if cpus.len()
-            > routed
-                .as_ref()
-                .map_or(ring_fds.sideband.len(), |it| it.cpus)
-        {
-            cpus.clear();
-        }
+        let cpus = (routed.as_ref()).map_or(ring_fds.sideband.len(), |it| it.cpus);
         Ok(Self {
             rings: Rings::open(ring_fds.rings).context("cannot map the probes' rings")?,
-            events: Events::open(ring_fds.events).context("cannot map the probes' events")?,
-            sideband: (ring_fds.sideband.into_iter().map(map)).collect::<Result<_>>()?,
-            routed,
-            sideband_bytes: Vec::new(),
             has_more_to_follow: false,
-            cpus,
+            hotplug: Hotplug::new(cpus),
+            routed,
+            events: Events::open(ring_fds.events).context("cannot map the probes' events")?,
+            sideband: map_all(ring_fds.sideband)?,
+            sideband_bytes: Vec::new(),
         })
     }
 
-    /// Something that a crash monitor can sleep on.
-    pub fn alarm(&self) -> nix::Result<Epoll> {
-        let alarm = Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC)?;
-        let wakers = self.sideband.iter().map(perf::Ring::waker);
-        for waker in wakers.chain(self.events.wakers()) {
-            let edge = EpollEvent::new(EpollFlags::EPOLLIN | EpollFlags::EPOLLET, 0);
-            alarm.add(waker, edge)?;
-        }
-        Ok(alarm)
+    /// The descriptors that signal the service's answers, and with `probes_wake` urgent records too.
+    pub fn wakers(&self, probes_wake: bool) -> Vec<BorrowedFd<'_>> {
+        let rings = self.sideband.iter().map(perf::Ring::waker);
+        let probes = rings.chain(self.events.wakers()).filter(|_| probes_wake);
+        probes.chain(self.routed.iter().map(AsFd::as_fd)).collect()
     }
 
-    /// A CPU that goes offline, as all but one do in a suspend, loses its perf events for good.
-    /// Opens them anew if any has come online, and returns those.
-    pub fn reopen_cpus(&mut self, broker: &dyn Broker) -> Result<Vec<u32>> {
-        let cpus = host::cpu_lives();
-        let new = cpus.iter().filter(|life| !self.cpus.contains(life));
-        let new: Vec<u32> = new.map(|&(cpu, _)| cpu).collect();
-        if !new.is_empty() {
-            let mut sideband = Vec::new();
-            for &(cpu, _) in &cpus {
-                let event = broker.reopen_cpu(cpu)?;
-                if self.routed.is_none() {
-                    sideband.push(map(event)?);
+    /// See [`Hotplug::take_reopened`].
+    pub fn take_reopened_cpus(&mut self) -> Option<Result<Vec<u32>, String>> {
+        self.hotplug.take_reopened(|events| {
+            if self.routed.is_none() {
+                let old = std::mem::replace(&mut self.sideband, map_all(events)?);
+                for mut ring in old {
+                    ring.drain_into(&mut self.sideband_bytes);
                 }
             }
-            self.drain_sideband();
-            (self.sideband, self.cpus) = (sideband, cpus);
-        }
-        Ok(new)
+            Ok(())
+        })
     }
 
-    /// Returns how full the fullest of perf's rings was.
+    /// Copies the lifecycle and sideband records. Returns how full the fullest of perf's rings was.
     pub fn collect(&mut self, owned: &mut VecDeque<(Time, OwnedRecord)>) -> f32 {
         (self.events)
             .drain(|time, bytes| owned.push_back((time, OwnedRecord::Probe(bytes.into()))));
-        let fullness = self.drain_sideband();
+        let drain = |ring: &mut perf::Ring| ring.drain_into(&mut self.sideband_bytes);
+        let mut fullness = self.sideband.iter_mut().map(drain).fold(0.0, f32::max);
+        if let Some(routed) = &mut self.routed {
+            fullness = routed.drain_into(&mut self.sideband_bytes);
+            if let count @ 1.. = routed.take_lost() {
+                owned.push_back((0, OwnedRecord::Sideband(Sideband::Lost { count })));
+            }
+        }
         let records = sideband::parse(&self.sideband_bytes);
         owned.extend(records.map(|(time, record)| (time, OwnedRecord::Sideband(record))));
         self.sideband_bytes.clear();
-        if let Some(count @ 1..) = self.routed.as_mut().map(RoutedSideband::take_lost) {
-            owned.push_back((0, OwnedRecord::Sideband(Sideband::Lost { count })));
-        }
         fullness
-    }
-
-    fn drain_sideband(&mut self) -> f32 {
-        if let Some(routed) = &mut self.routed {
-            return routed.drain_into(&mut self.sideband_bytes);
-        }
-        let drain = |ring: &mut perf::Ring| ring.drain_into(&mut self.sideband_bytes);
-        self.sideband.iter_mut().map(drain).fold(0.0, f32::max)
     }
 }
 
-fn map(event: OwnedFd) -> Result<perf::Ring> {
-    perf::Ring::map(event).context(perf::RING_REFUSED)
+fn map_all(events: Vec<OwnedFd>) -> Result<Vec<perf::Ring>> {
+    let map = |event| perf::Ring::map(event).context(perf::RING_REFUSED);
+    events.into_iter().map(map).collect()
 }

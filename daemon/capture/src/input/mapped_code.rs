@@ -57,6 +57,11 @@ impl MappedCode {
         path.strip_suffix(" (deleted)").unwrap_or(&path).into()
     }
 
+    /// False for the memory of a JIT.
+    pub fn has_file(&self) -> bool {
+        self.file.inode != 0 || self.is_vdso()
+    }
+
     pub fn is_vdso(&self) -> bool {
         self.path == Path::new(VDSO)
     }

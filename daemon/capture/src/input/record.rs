@@ -1,10 +1,11 @@
 //! The kernel's records, whether they come from the probes or from perf alone.
 
 use tracyd_ebpf::{Record, TaskKey};
+use tracyd_recording::Time;
 
-use super::perf_only::PerfRecord;
 use super::sideband::Sideband;
 
+/// One record, as the merge passes it on.
 pub enum Input<'a> {
     Probe {
         cpu: u16,
@@ -26,13 +27,10 @@ pub enum Input<'a> {
     },
 }
 
-/// A record that was copied out of its ring, unlike the many that are read in place.
-pub(crate) enum OwnedRecord {
-    Probe(Box<[u8]>),
-    Sideband(Sideband),
-    PerfOnly(PerfRecord),
-    /// Without the probes, this CPU's ring for switches was full from here on.
-    Gap {
-        cpu: u16,
-    },
+/// Takes the merge's records.
+pub trait Sink {
+    /// Whether the record can be taken now. If not, it is offered again later.
+    fn is_ready(&mut self, record: &Record) -> bool;
+
+    fn take(&mut self, time: Time, input: Input);
 }

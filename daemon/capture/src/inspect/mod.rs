@@ -8,16 +8,19 @@ mod mutex;
 mod x86_64;
 
 use std::io::{self, Read};
+use std::sync::{Arc, mpsc};
 
 use foldhash::HashMap;
 use tracyd_broker::Broker;
 use tracyd_ebpf::{TaskKey, ThreadSnapshot};
+use tracyd_program::Target;
 use tracyd_recording::{
-    Lane, MutexWait, NoStack, StackEnd, StackId, TaskState, ThreadId, ThreadStack,
+    Frame, Hold, Lane, MutexWait, NoStack, StackEnd, TaskState, ThreadId, ThreadStack,
 };
 
 use self::memory::LiveMemory;
-use crate::process::mappings::CodeAt;
+use crate::process::mappings::{Code, CodeAt};
+use crate::process::program::Program;
 use crate::process::tasks::Tasks;
 use crate::sched::schedule::task_state;
 use crate::unwind::walker::StackWalker;
@@ -25,36 +28,72 @@ use crate::unwind::walker::StackWalker;
 /// Each attempt reads only the threads that moved during the one before, and so is shorter.
 const ATTEMPTS: usize = 4;
 
-/// Lists every thread that `tasks` knows of a process, by thread id. One that is on a CPU, or that
-/// keeps waking, comes with [`NoStack::Moving`].
+/// Every known thread of a process, by thread id. One that is on a CPU, or that keeps waking, comes
+/// with [`NoStack::Moving`].
 ///
-/// All the mutex waits in the result held at one instant, so a cycle of them is a deadlock.
-pub fn off_cpu_stacks(
-    broker: &dyn Broker,
-    pid: u32,
-    tasks: &Tasks,
-    stacks: &mut StackWalker,
-    lane: &mut Lane,
-) -> io::Result<Vec<ThreadStack>> {
-    let Some(process) = tasks.processes.get(&pid) else {
-        return Ok(Vec::new());
-    };
+/// All the mutex waits in it held at one instant, so a cycle of them is a deadlock.
+pub struct Inspection {
+    pub program: Arc<Program>,
+    threads: Vec<Inspected>,
+    /// These keep the ids of the modules and of the threads valid.
+    _holds: (Code, Hold),
+}
+
+impl Inspection {
+    /// Puts the stacks in the recording.
+    pub fn intern(self, lane: &mut Lane) -> Vec<ThreadStack> {
+        let intern = |thread: &Inspected| ThreadStack {
+            thread: thread.id,
+            crashed: false,
+            state: Some(thread.state),
+            stack: match &thread.stack {
+                Ok((frames, end)) => Ok(lane.intern_stack(frames, *end)),
+                Err(reason) => Err(*reason),
+            },
+            waits_for: thread.waits_for,
+        };
+        self.threads.iter().map(intern).collect()
+    }
+}
+
+/// Inspects a process as a job of its queue. Returns `None` if the process is not known.
+pub fn start(tasks: &Tasks, pid: u32) -> Option<mpsc::Receiver<io::Result<Inspection>>> {
+    let process = tasks.processes.get(&pid)?;
     let mut threads: Vec<Inspected> = (tasks.threads.iter())
         .filter(|(_, thread)| thread.pid == pid)
         .map(|(&key, thread)| Inspected::new(key, thread.tid, thread.id))
         .collect();
     threads.sort_by_key(|thread| thread.tid);
+    let hold = tasks.context.recording.empty_hold();
+    threads.iter().for_each(|thread| hold.add(thread.id));
+    let (program, in_exec) = (process.program.clone(), process.in_exec);
+    let broker = tasks.context.broker.clone();
+    Some(process.loader.queue.call(move || {
+        let code = program.code.read().unwrap().clone();
+        let mapped = (!in_exec).then_some(code.at(tracyd_sys::now()));
+        read_stacks(&*broker, program.pid(), mapped, &mut threads)?;
+        Ok(Inspection {
+            program,
+            threads,
+            _holds: (code, hold),
+        })
+    }))
+}
 
+fn read_stacks(
+    broker: &dyn Broker,
+    pid: u32,
+    code: Option<CodeAt>,
+    threads: &mut [Inspected],
+) -> io::Result<()> {
     let mut before = ThreadScan::at(broker, pid)?;
-    let code = process.program.code.read().unwrap();
     let mut reader = Reader {
         memory: LiveMemory::open(broker, pid, before.0.values().map(|it| it.tid))?,
-        code: (!process.in_exec).then_some(code.at(tracyd_sys::now())),
+        code,
         owners: (threads.iter())
-            .filter_map(|thread| Some((before.find(thread)?.own_tid, thread.found.thread)))
+            .filter_map(|thread| Some((before.find(thread)?.own_tid, thread.id)))
             .collect(),
-        stacks,
-        lane,
+        stacks: StackWalker::default(),
     };
     for _ in 0..ATTEMPTS {
         let readings: Vec<Option<Reading>> = (threads.iter())
@@ -70,7 +109,7 @@ pub fn off_cpu_stacks(
         }
         before = after;
     }
-    Ok(threads.into_iter().map(|thread| thread.found).collect())
+    Ok(())
 }
 
 /// One pass of the kernel over a process's threads.
@@ -95,23 +134,26 @@ impl ThreadScan {
 struct Inspected {
     key: TaskKey,
     tid: u32,
-    found: ThreadStack,
+    id: ThreadId,
+    state: TaskState,
+    stack: Result<(Vec<Frame>, StackEnd), NoStack>,
+    waits_for: Option<MutexWait>,
 }
 
 impl Inspected {
-    fn new(key: TaskKey, tid: u32, thread: ThreadId) -> Self {
-        let found = ThreadStack {
-            thread,
-            crashed: false,
-            state: Some(TaskState::Ready),
+    fn new(key: TaskKey, tid: u32, id: ThreadId) -> Self {
+        Self {
+            key,
+            tid,
+            id,
+            state: TaskState::Ready,
             stack: Err(NoStack::Moving),
             waits_for: None,
-        };
-        Self { key, tid, found }
+        }
     }
 
     fn is_moving(&self) -> bool {
-        self.found.stack == Err(NoStack::Moving)
+        self.stack == Err(NoStack::Moving)
     }
 
     fn update(
@@ -125,15 +167,15 @@ impl Inspected {
             .is_some_and(|(before, after)| before.stood_still_until(after));
         match reading {
             Some(reading) if stood_still => {
-                self.found.state = Some(reading.state);
-                self.found.stack = Ok(reading.stack);
-                self.found.waits_for = reading.waits_for;
+                self.state = reading.state;
+                self.stack = Ok(reading.stack);
+                self.waits_for = reading.waits_for;
             }
             _ if after.is_none() && self.is_moving() => {
-                self.found.state = Some(TaskState::Dead);
-                self.found.stack = Err(NoStack::Exited);
+                self.state = TaskState::Dead;
+                self.stack = Err(NoStack::Exited);
             }
-            _ if !stood_still => self.found.waits_for = None,
+            _ if !stood_still => self.waits_for = None,
             _ => {}
         }
     }
@@ -142,7 +184,7 @@ impl Inspected {
 /// What memory said of a thread, which is true if the thread stood still.
 struct Reading {
     state: TaskState,
-    stack: StackId,
+    stack: (Vec<Frame>, StackEnd),
     waits_for: Option<MutexWait>,
 }
 
@@ -151,8 +193,7 @@ struct Reader<'a> {
     code: Option<CodeAt<'a>>,
     /// By the ids that the program itself sees, which are those in its mutexes.
     owners: HashMap<u32, ThreadId>,
-    stacks: &'a mut StackWalker,
-    lane: &'a mut Lane,
+    stacks: StackWalker,
 }
 
 impl Reader<'_> {
@@ -162,11 +203,9 @@ impl Reader<'_> {
         }
         self.memory.forget();
         let stack = match self.code.zip(thread.registers()) {
-            None => self.lane.intern_stack(&[], StackEnd::NoUserContext),
-            Some(_) if thread.is_32_bit() => self.lane.intern_stack(&[], StackEnd::NoUnwindRule),
-            Some((code, registers)) => {
-                (self.stacks).unwind(self.lane, code, registers, &self.memory, false)
-            }
+            None => (Vec::new(), StackEnd::NoUserContext),
+            Some(_) if thread.is_32_bit() => (Vec::new(), StackEnd::NoUnwindRule),
+            Some((code, registers)) => self.stacks.walk_live(code, registers, &self.memory),
         };
         let state = task_state(thread.state());
         let waits_for = x86_64::futex_call(thread, &self.memory)

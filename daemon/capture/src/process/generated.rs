@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use tracyd_recording::{Frame, Time};
 
-use super::modules::OpenModule;
+use super::open_module::OpenModule;
 use crate::symbols::perf_map::JitMap;
 
 /// How many forks back a function keeps its name.

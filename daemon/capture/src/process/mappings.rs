@@ -8,8 +8,7 @@ use tracyd_recording::{Frame, ModuleId, Time};
 use tracyd_symbolize::{AddressSpace, FileOffset, Mapping, ModuleOffset, ProcessAddress};
 
 use super::generated::Generated;
-use super::modules::{Modules, OpenModule, Reader};
-use crate::files::root::Root;
+use super::open_module::OpenModule;
 use crate::input::mapped_code::MappedCode;
 
 /// The offset of a program's first generated code. Other offsets are relative to it, so that none
@@ -60,18 +59,30 @@ impl Code {
         }
     }
 
-    /// The code of a child that was forked at `start`.
-    pub fn fork(&self, modules: &Modules, pid: u32, root: Option<&Arc<Root>>, start: Time) -> Self {
-        let mut child = Self {
-            start,
-            ..self.clone()
-        };
-        child.generated = child.generated.map(|parent| {
-            let mut own = modules.generated(pid, root, start, parent.map.base());
+    /// The code of a child that was forked at `start`. If the parent has generated code, `generate`
+    /// makes the child's module for that, given the address of its offset 0.
+    pub fn forked(parent: Self, start: Time, generate: impl FnOnce(u64) -> Generated) -> Self {
+        let generated = parent.generated.map(|parent| {
+            let mut own = generate(parent.map.base());
             own.inherit(parent, start);
             own
         });
-        child
+        Self {
+            start,
+            generated,
+            ..parent
+        }
+    }
+
+    pub fn has_generated(&self) -> bool {
+        self.generated.is_some()
+    }
+
+    /// Unless the program has a module for generated code, gives what it takes to make one for this
+    /// mapping: the program's start, and the address of the module's offset 0.
+    pub fn needs_generated(&self, code: &MappedCode) -> Option<(Time, u64)> {
+        let base = code.start.wrapping_sub(FIRST_GENERATED_OFFSET);
+        (!self.has_generated()).then_some((self.start, base))
     }
 
     /// The program had exited or made way for another by `time`.
@@ -85,25 +96,19 @@ impl Code {
         CodeAt { code: self, time }
     }
 
+    /// Adds a mapping of `module`, or without one, of generated code. `generated` is the module
+    /// that [`needs_generated`](Self::needs_generated) has asked for.
     pub fn map(
         &mut self,
-        modules: &mut Modules,
-        pid: u32,
-        root: Option<&Arc<Root>>,
-        reader: Reader,
         code: &MappedCode,
-        time: Time,
+        module: Option<Arc<OpenModule>>,
+        generated: Option<Generated>,
     ) {
-        let opened = modules.open(pid, root, reader, code, time);
-        let (module, file_offset) = match opened.filter(|module| !module.anonymous) {
-            Some(module) => (module, code.file_offset),
-            None => {
-                let Generated { module, map, .. } = self.generated.get_or_insert_with(|| {
-                    let base = code.start.wrapping_sub(FIRST_GENERATED_OFFSET);
-                    modules.generated(pid, root, self.start, base)
-                });
-                (module.clone(), code.start.wrapping_sub(map.base()))
-            }
+        self.generated = self.generated.take().or(generated);
+        let (module, file_offset) = match (module, &self.generated) {
+            (Some(module), _) => (module, code.file_offset),
+            (None, Some(it)) => (it.module.clone(), code.start.wrapping_sub(it.map.base())),
+            (None, None) => return,
         };
         if self.executable.is_none() && code.file.inode != 0 {
             self.executable = Some(code.label().into());

@@ -1,8 +1,11 @@
 //! The profiled processes: their threads, mappings and modules.
 
 pub mod generated;
+pub mod loader;
+pub mod mapped_file;
 pub mod mappings;
 pub mod modules;
+pub mod open_module;
 pub mod program;
 pub mod prune;
 pub mod tasks;

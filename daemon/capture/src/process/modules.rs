@@ -1,25 +1,22 @@
 //! The files behind executable mappings, each opened once for all processes that map it.
 
 use std::fs::File;
-use std::io;
-use std::os::unix::fs::MetadataExt;
-use std::sync::Arc;
-use std::time::SystemTime;
+use std::sync::{Arc, Mutex, OnceLock};
+use std::{io, mem};
 
 use foldhash::HashMap;
-use nix::sys::stat::makedev;
-use tracyd_broker::Broker;
-use tracyd_recording::{Module, ModuleId, ModuleKind, Recording, Time};
+use tracyd_recording::{Module, ModuleKind, Time};
 use tracyd_symbolize::Image;
-use tracyd_sys::fs::{memory_file, open_in_root};
+use tracyd_sys::fs::memory_file;
 use tracyd_sys::fs_timeout::{FILE_TIMEOUT, FsTimeout};
-use tracyd_sys::mapping::mapped_as;
 use tracyd_sys::preload;
 use tracyd_sys::process::{MORE_DESCRIPTORS, is_out_of_descriptors};
-use tracyd_sys::procfs::ProcResource;
 use tracyd_sys::user::Owner;
 
 use super::generated::Generated;
+use super::mapped_file::{FileVersion, Reader, open_file};
+use super::open_module::OpenModule;
+use super::program::SessionContext;
 use crate::files::copies::FileCopies;
 use crate::files::root::{Root, is_on_lasting_mount};
 use crate::files::vdso::own_vdso;
@@ -31,38 +28,6 @@ use crate::symbols::symbolizer::{Images, Origin};
 const IDLE_TIME: Time = 10_000_000_000;
 /// Past this many modules, idle ones are closed at once.
 const MANY_MODULES: usize = 512;
-
-pub struct OpenModule {
-    pub id: ModuleId,
-    pub image: Option<Arc<Image>>,
-    /// No ELF file is behind it: it holds code that the program made.
-    pub anonymous: bool,
-    images: Arc<Images>,
-}
-
-impl Drop for OpenModule {
-    fn drop(&mut self) {
-        self.images.retire(self.id);
-    }
-}
-
-/// Who gets to see the names in a mapped file.
-#[derive(Clone, Copy, PartialEq, Eq, Hash)]
-pub enum Reader {
-    /// Its broker opens only what its user may see.
-    Session,
-    /// The process's user, if known, who may read less than the crash monitor's broker opens.
-    User(Option<u32>),
-}
-
-impl Reader {
-    fn may_see(self, file_owner: u32) -> bool {
-        match self {
-            Self::Session => true,
-            Self::User(uid) => uid.is_some_and(|uid| uid == 0 || uid == file_owner),
-        }
-    }
-}
 
 /// The subvolumes of btrfs share a device and reuse inode numbers, so those alone tell no file.
 #[derive(PartialEq, Eq, Hash)]
@@ -89,119 +54,122 @@ impl Cached {
 
 enum Backing {
     /// Keeps the inode number from being reused, and shows a file that was rewritten in place.
-    Open(Arc<File>, Version),
+    Open(Arc<File>, FileVersion),
     /// The file's mount may be unmounted, so each new mapping has to open the file to compare it.
-    Removable(Version),
+    Removable(FileVersion),
     Unreadable,
 }
 
-/// The time of creation tells apart two files that had the same inode.
-#[derive(Clone, Copy, PartialEq)]
-struct Version(u64, i64, i64, Option<SystemTime>);
-
-impl Version {
-    fn of(file: &File) -> io::Result<Self> {
-        file.metadata()
-            .map(|it| Self(it.len(), it.mtime(), it.mtime_nsec(), it.created().ok()))
-    }
-}
-
+/// The open modules of a capture. Its methods may block, unless they say otherwise.
 pub struct Modules {
-    broker: Arc<dyn Broker>,
+    pub context: Arc<SessionContext>,
     owner: Owner,
-    recording: Recording,
     images: Arc<Images>,
     copies: Arc<FileCopies>,
-    files: HashMap<Key, Cached>,
-    vdso: Option<Arc<OpenModule>>,
-    preload: Option<Arc<OpenModule>>,
+    /// Each file has a lock of its own, which is held while the file is opened.
+    files: Mutex<HashMap<Key, Arc<Mutex<Option<Cached>>>>>,
+    vdso: OnceLock<Arc<OpenModule>>,
+    preload: OnceLock<Arc<OpenModule>>,
     follower: Option<FollowerThread>,
-    /// By device.
+    /// Gives up on each device separately.
     timeout: FsTimeout<(u32, u32)>,
-    /// For the user, about files that could not be read.
-    pub problems: Vec<String>,
+    problems: Mutex<Vec<String>>,
 }
 
 impl Modules {
     pub fn new(
-        broker: Arc<dyn Broker>,
+        context: &Arc<SessionContext>,
         owner: Owner,
-        recording: Recording,
         images: Arc<Images>,
         copies: Arc<FileCopies>,
     ) -> Self {
         Self {
-            broker,
+            context: context.clone(),
             owner,
-            recording,
             images,
             copies,
-            files: HashMap::default(),
-            vdso: None,
-            preload: None,
+            files: Mutex::default(),
+            vdso: OnceLock::new(),
+            preload: OnceLock::new(),
             follower: None,
             timeout: FsTimeout::default(),
-            problems: Vec::new(),
+            problems: Mutex::default(),
         }
     }
 
     /// The module of a mapping, or `None` when no file is behind it. `root` is the process's root
-    /// directory as last seen, which still serves when the process is gone.
+    /// directory as last seen.
     pub fn open(
-        &mut self,
+        &self,
         pid: u32,
         root: Option<&Arc<Root>>,
         reader: Reader,
         code: &MappedCode,
         time: Time,
     ) -> Option<Arc<OpenModule>> {
-        if code.is_vdso() {
-            if self.vdso.is_none() {
-                self.vdso = Some(self.add_file(VDSO, own_vdso().ok(), None));
-            }
-            return self.vdso.clone();
-        }
-        // Each process has a copy of its own, which only privilege could open.
-        if code.label() == preload::MAPPED_AS {
-            if self.preload.is_none() {
-                let file = memory_file(preload::LIBRARY).ok();
-                let image = file.and_then(|it| Image::open(Arc::new(it)).ok());
-                self.preload = Some(self.add_file(preload::MAPPED_AS, image, None));
-            }
-            return self.preload.clone();
-        }
-        if code.file.inode == 0 {
+        if !code.has_file() {
             return None;
+        }
+        let path = code.label();
+        if let Some(module) = self.own_copy(&path) {
+            return Some(module);
         }
         let key = Key {
             file: code.file,
-            path: code.label(),
+            path: path.clone(),
             root: root.map(|it| (it.place.device, it.place.inode)),
             reader,
         };
-        // The version of a removable file, and whether the module serves if the file does not open.
-        let (known, is_fallback) = match self.files.get_mut(&key) {
-            Some(cached) => match &cached.backing {
-                Backing::Open(file, version)
-                    if Version::of(file).is_ok_and(|it| it == *version) =>
-                {
-                    cached.last_used = time;
-                    return Some(cached.module.clone());
-                }
-                Backing::Open(..) => (None, false),
-                // A program that maps the file keeps its inode number from being reused.
-                Backing::Removable(version) => (Some(*version), cached.is_mapped()),
-                Backing::Unreadable => (None, true),
-            },
-            None => (None, false),
+        let entry = self.files.lock().unwrap().entry(key).or_default().clone();
+        let cached = &mut *entry.lock().unwrap();
+        let is_current = cached.as_ref().is_some_and(|it| {
+            matches!(&it.backing, Backing::Open(file, version)
+                if FileVersion::of(file).is_ok_and(|now| now == *version))
+        });
+        if !is_current
+            && let Some(opened) = self.open_anew(pid, root, reader, code, cached.as_ref())
+        {
+            *cached = Some(opened);
+        }
+        let cached = cached.as_mut()?;
+        cached.last_used = time;
+        Some(cached.module.clone())
+    }
+
+    /// Every process has its own mapping of these two, and tracyd has the same bytes at hand.
+    fn own_copy(&self, path: &str) -> Option<Arc<OpenModule>> {
+        let library = || Image::open(Arc::new(memory_file(preload::LIBRARY).ok()?)).ok();
+        let module = match path {
+            VDSO => (self.vdso).get_or_init(|| self.add_file(path, own_vdso().ok(), None)),
+            preload::MAPPED_AS => {
+                (self.preload).get_or_init(|| self.add_file(path, library(), None))
+            }
+            _ => return None,
         };
-        let path = &key.path;
-        let (broker, own_root, mapped) = (self.broker.clone(), root.cloned(), code.clone());
+        Some(module.clone())
+    }
+
+    /// Returns `None` if the `cached` module still serves.
+    fn open_anew(
+        &self,
+        pid: u32,
+        root: Option<&Arc<Root>>,
+        reader: Reader,
+        code: &MappedCode,
+        cached: Option<&Cached>,
+    ) -> Option<Cached> {
+        let (known, serves_on_failure) = match cached.map(|it| (&it.backing, it.is_mapped())) {
+            // A program that maps the file keeps its inode number from being reused.
+            Some((Backing::Removable(version), is_mapped)) => (Some(*version), is_mapped),
+            Some((Backing::Unreadable, _)) => (None, true),
+            Some((Backing::Open(..), _)) | None => (None, false),
+        };
+        let (broker, own_root, mapped) = (self.context.broker.clone(), root.cloned(), code.clone());
         let (owner, copies) = (self.owner.clone(), self.copies.clone());
         let opened = (self.timeout).wait_for(code.file.device, FILE_TIMEOUT, move || {
             let root = own_root.as_deref();
             let file = Arc::new(open_file(&*broker, &owner, pid, root, reader, &mapped)?);
-            let version = Version::of(&file)?;
+            let version = FileVersion::of(&file)?;
             if known == Some(version) {
                 return Ok(None);
             }
@@ -212,12 +180,12 @@ impl Modules {
             image.iter_mut().for_each(|image| copies.make(image));
             Ok(Some((image, Backing::Removable(version))))
         });
-        let (module, backing) = match (opened, is_fallback) {
-            (Ok(Some((image, backing))), _) => (self.add_opened(path, image, root), backing),
-            (Ok(None), _) | (Err(_), true) => {
-                let cached = self.files.get_mut(&key)?;
-                cached.last_used = time;
-                return Some(cached.module.clone());
+        let path = &code.label();
+        let (module, backing) = match (opened, serves_on_failure) {
+            (Ok(None), _) | (Err(_), true) => return None,
+            (Ok(Some((image, backing))), _) => {
+                tracing::debug!(pid, path, "opened a module");
+                (self.add_opened(path, image, root), backing)
             }
             (Err(error), false) => {
                 let fix = match error.kind() {
@@ -228,21 +196,27 @@ impl Modules {
                          one also CAP_CHECKPOINT_RESTORE or CAP_SYS_ADMIN"
                     }
                 };
-                self.problems.push(format!(
+                self.report(format!(
                     "cannot open {path} ({error}), so stacks end in it, without names; {fix}"
                 ));
                 (self.add_file(path, None, None), Backing::Unreadable)
             }
         };
-        self.files.insert(
-            key,
-            Cached {
-                module: module.clone(),
-                backing,
-                last_used: time,
-            },
-        );
-        Some(module)
+        Some(Cached {
+            module,
+            backing,
+            last_used: 0,
+        })
+    }
+
+    /// Keeps a message for the user. This never blocks.
+    pub fn report(&self, problem: String) {
+        self.problems.lock().unwrap().push(problem);
+    }
+
+    /// This never blocks.
+    pub fn take_problems(&self) -> Vec<String> {
+        mem::take(&mut self.problems.lock().unwrap())
     }
 
     /// From now on, the perf map of each program is read while it is written.
@@ -260,8 +234,15 @@ impl Modules {
         start: Time,
         base: u64,
     ) -> Generated {
-        let session_start = self.recording.info().start;
-        let writer = Writer::new(&*self.broker, &self.owner, pid, root, start, session_start);
+        let session_start = self.context.recording.info().start;
+        let writer = Writer::new(
+            &*self.context.broker,
+            &self.owner,
+            pid,
+            root,
+            start,
+            session_start,
+        );
         let map = JitMap::new(writer, base, self.follower.as_ref().map(|it| &it.0));
         let module = self.add("[anonymous]", None, true);
         self.images.add(module.id, Origin::Jit(map.clone()));
@@ -269,31 +250,39 @@ impl Modules {
     }
 
     /// Whether a file system has answered after all, so that its files are worth another try.
+    /// This never blocks.
     pub fn has_recovered(&self) -> bool {
         self.timeout.take_recovered()
     }
 
-    pub fn close_idle(&mut self, time: Time, at_once: bool) {
-        let grace = if at_once || self.files.len() > MANY_MODULES {
-            0
-        } else {
-            IDLE_TIME
-        };
+    /// Closes the modules that nothing has mapped for a while, or with `at_once` all such.
+    pub fn close_idle(&self, time: Time, at_once: bool) {
         // Such a file may be a debug file, which is closed with its module.
         let is_any_mount_busy = self.copies.any_left_open();
-        self.files.retain(|_, cached| {
+        let mut files = self.files.lock().unwrap();
+        let grace = match at_once || files.len() > MANY_MODULES {
+            true => 0,
+            false => IDLE_TIME,
+        };
+        let is_idle = |cached: &mut Cached| {
             if cached.is_mapped() {
                 cached.last_used = time;
-                return true;
-            } else if is_any_mount_busy && matches!(cached.backing, Backing::Removable(_)) {
                 return false;
             }
-            time < cached.last_used + grace
-        });
+            let holds_mount = is_any_mount_busy && matches!(cached.backing, Backing::Removable(_));
+            holds_mount || cached.last_used + grace <= time
+        };
+        let idle = Vec::from_iter(files.extract_if(|_, entry| {
+            // An entry that is shared is being opened.
+            Arc::get_mut(entry).is_some_and(|it| it.get_mut().unwrap().as_mut().is_none_or(is_idle))
+        }));
+        // Closing a file can hang as opening one can, so the lock goes first.
+        drop(files);
+        drop(idle);
     }
 
     fn add_opened(
-        &mut self,
+        &self,
         path: &str,
         image: tracyd_symbolize::Result<Image>,
         root: Option<&Arc<Root>>,
@@ -303,7 +292,7 @@ impl Modules {
             return self.add(path, None, true);
         }
         let image = image.inspect_err(|error| {
-            self.problems.push(format!(
+            self.report(format!(
                 "cannot read {path} ({error}), so stacks end in it, without names"
             ));
         });
@@ -326,7 +315,7 @@ impl Modules {
     }
 
     fn add(&self, path: &str, image: Option<Image>, anonymous: bool) -> Arc<OpenModule> {
-        let id = self.recording.add_module(Module {
+        let id = self.context.recording.add_module(Module {
             path: path.into(),
             build_id: image
                 .as_ref()
@@ -346,44 +335,4 @@ impl Modules {
             images: self.images.clone(),
         })
     }
-}
-
-fn open_file(
-    broker: &dyn Broker,
-    owner: &Owner,
-    pid: u32,
-    root: Option<&Root>,
-    reader: Reader,
-    code: &MappedCode,
-) -> io::Result<File> {
-    // By now the range or the path may hold another file.
-    let FileId { device, inode } = code.file;
-    let checked = |file: File| match file.metadata()?.ino() == inode
-        || mapped_as(&file).is_some_and(|it| it.1 == inode)
-    {
-        true => Ok(file),
-        false => Err(io::Error::other("it was replaced")),
-    };
-    // Only the numbers of `stat` tell one file. Those of a mapping repeat in the subvolumes of btrfs
-    // and in the layers of overlayfs.
-    let is_safe = |file: &File| {
-        let number = makedev(device.0.into(), device.1.into());
-        file.metadata().is_ok_and(|it| {
-            (it.dev(), it.ino()) == (number, inode)
-                || (reader.may_see(it.uid()) && mapped_as(file).is_some_and(|it| it.0 == device))
-        })
-    };
-    // On a mount of its own, a program chooses both the path and the inode number. So a file that
-    // may be another is opened without privilege.
-    let by_path = |root: &File| match broker.open_program(root, &code.path).and_then(checked)? {
-        file if is_safe(&file) => Ok(file),
-        _ => (owner.with_own_rights(|| open_in_root(root, &code.path))).and_then(checked),
-    };
-    let (start, end) = (code.start, code.end);
-    (broker
-        .open(pid, &ProcResource::Mapping { start, end })
-        .and_then(checked))
-    .or_else(|_| by_path(&broker.open(pid, &ProcResource::Root)?))
-    .or_else(|error| root.map_or(Err(error), |root| by_path(&*root.open()?)))
-    .or_else(|error| by_path(&File::open("/")?).or(Err(error)))
 }

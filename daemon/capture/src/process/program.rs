@@ -21,6 +21,8 @@ use tracyd_sys::network::{self, SocketKind};
 use tracyd_sys::procfs::ProcResource;
 
 use super::mappings::Code;
+use super::prune::Pruner;
+use crate::io_pool::{IoPool, JobQueue};
 
 /// A client's events may arrive this long after their thread has ended.
 const ENDED_THREAD_MEMORY: Time = 60_000_000_000;
@@ -32,19 +34,21 @@ const MAX_CATCH_UP: Duration = Duration::from_secs(2);
 pub struct SessionContext {
     pub broker: Arc<dyn Broker>,
     pub recording: Recording,
+    pub pool: Arc<IoPool>,
     /// The capture thread has handled all that happened until then.
     captured_until: Mutex<Time>,
     advanced: Condvar,
 }
 
 impl SessionContext {
-    pub fn new(broker: Arc<dyn Broker>, recording: Recording) -> Self {
-        Self {
+    pub fn new(broker: Arc<dyn Broker>, recording: Recording, pool: Arc<IoPool>) -> Arc<Self> {
+        Arc::new(Self {
             broker,
+            captured_until: Mutex::new(recording.info().start),
             recording,
-            captured_until: Mutex::new(0),
+            pool,
             advanced: Condvar::new(),
-        }
+        })
     }
 
     pub fn captured_until(&self) -> Time {
@@ -66,12 +70,17 @@ impl SessionContext {
     }
 }
 
+/// What a process runs from its fork or exec to its next exec or its exit.
 pub struct Program {
     context: Arc<SessionContext>,
     process: ProcessId,
     pid: u32,
     alive: AtomicBool,
+    replaced: AtomicBool,
+    /// The queue of its process, whose jobs are the only ones to change `code`.
+    queue: Arc<JobQueue>,
     pub code: RwLock<Code>,
+    pub pruner: Mutex<Pruner>,
     threads: Mutex<Threads>,
     _process: Hold,
 }
@@ -96,26 +105,38 @@ impl Program {
         context: &Arc<SessionContext>,
         process: ProcessId,
         pid: u32,
-        code: Code,
+        queue: &Arc<JobQueue>,
+        start: Time,
     ) -> Arc<Self> {
         Arc::new(Self {
             context: context.clone(),
             process,
             pid,
             alive: AtomicBool::new(true),
-            code: RwLock::new(code),
+            replaced: AtomicBool::new(false),
+            queue: queue.clone(),
+            code: RwLock::new(Code::new(start)),
+            pruner: Mutex::default(),
             threads: Mutex::default(),
             _process: context.recording.hold(process),
         })
     }
 
-    pub fn broker(&self) -> &dyn Broker {
-        &*self.context.broker
+    /// The program was gone by `time`.
+    pub fn end(self: &Arc<Self>, time: Time) {
+        self.alive.store(false, Ordering::Release);
+        let this = self.clone();
+        (self.queue).run_in_order(move || this.code.read().unwrap().end(time));
     }
 
-    pub fn end(&self) {
-        self.alive.store(false, Ordering::Release);
-        self.code.read().unwrap().end(tracyd_sys::now());
+    /// The process began to execute another program at `time`.
+    pub fn replace(self: &Arc<Self>, time: Time) {
+        self.replaced.store(true, Ordering::Release);
+        self.end(time);
+    }
+
+    pub fn was_replaced(&self) -> bool {
+        self.replaced.load(Ordering::Acquire)
     }
 
     pub fn add_thread(&self, own_tid: u32, start: Time, id: ThreadId) {
@@ -276,7 +297,8 @@ impl Target for Program {
     }
 
     fn share_client(&self, port: u16, handover: Option<Handover>) -> io::Result<OwnedFd> {
-        self.broker()
+        self.context
+            .broker
             .share_client(self.living_pid()?, port, handover)
     }
 
@@ -302,6 +324,7 @@ impl Target for Program {
         }
         // A library may have been loaded a moment ago.
         self.context.wait_until_captured(time);
+        self.queue.wait();
         locate_all()
     }
 }

@@ -12,10 +12,12 @@ const SLACK: usize = 256;
 /// For stacks that were taken before the maps were read, and are still on their way.
 const DELAY: Time = 500_000_000;
 
+/// Decides when to read a program's maps anew, and drops what those no longer show.
 #[derive(Default)]
 pub struct Pruner {
     mappings: usize,
     left_by_last: usize,
+    is_reading_maps: bool,
     /// When it is due, and all that has been mapped since the maps were read.
     pending: Option<(Time, Vec<Range<u64>>)>,
 }
@@ -29,13 +31,15 @@ impl Pruner {
         }
     }
 
-    pub fn wants_maps(&self) -> bool {
-        self.pending.is_none() && self.mappings > 2 * self.left_by_last + SLACK
+    /// Whether to read the maps now, and then call [`begin`](Self::begin).
+    pub fn take_request_for_maps(&mut self) -> bool {
+        let is_crowded = self.pending.is_none() && self.mappings > 2 * self.left_by_last + SLACK;
+        is_crowded && !std::mem::replace(&mut self.is_reading_maps, true)
     }
 
     /// `maps` is empty if they could not be read.
     pub fn begin(&mut self, maps: &[MappedCode]) {
-        self.left_by_last = self.mappings;
+        (self.left_by_last, self.is_reading_maps) = (self.mappings, false);
         let live = maps.iter().map(|it| it.start..it.end).collect();
         self.pending = (!maps.is_empty()).then(|| (tracyd_sys::now() + DELAY, live));
     }
@@ -44,8 +48,8 @@ impl Pruner {
         self.pending.as_ref().is_some_and(|(due, _)| *due <= time)
     }
 
-    pub fn finish(&mut self, code: &mut Code) {
-        let Some((_, mut live)) = self.pending.take() else {
+    pub fn finish(&mut self, code: &mut Code, time: Time) {
+        let Some((_, mut live)) = self.pending.take_if(|(due, _)| *due <= time) else {
             return;
         };
         live.sort_unstable_by_key(|range| range.start);

@@ -18,46 +18,16 @@ use tracyd_recording::{
     Cursor, Event, FrameId, Hold, Lane, Loss, MAX_LISTING_CODE, ModuleId, Next, Recording,
     SampleKind, Source, SourceFileId, StackId,
 };
-use tracyd_symbolize::Symbols;
 use tracyd_sys::user::{MAX_SOURCE_BYTES, Owner};
 
 use super::function::{Function, Unlisted, innermost_of_program, may_name};
+use super::shared_symbols::SharedSymbols;
 
 const PAUSE: Duration = Duration::from_millis(100);
 /// The CPU time of one round, and of all that is done after the session's end.
 const ROUND_TIME: Duration = Duration::from_millis(100);
 /// How long the end of a session waits for that, on a busy machine or a hung mount.
 const MAX_FINISH: Duration = Duration::from_secs(2);
-const GIVE_WAY: Duration = Duration::from_millis(1);
-
-/// A module's debug information, which is read once for names and listings. Names go first.
-pub struct SharedSymbols {
-    symbols: Mutex<Symbols>,
-    is_wanted: AtomicBool,
-}
-
-impl SharedSymbols {
-    pub fn new(symbols: Symbols) -> Arc<Self> {
-        Arc::new(Self {
-            symbols: Mutex::new(symbols),
-            is_wanted: AtomicBool::new(false),
-        })
-    }
-
-    pub fn lock(&self) -> MutexGuard<'_, Symbols> {
-        self.is_wanted.store(true, Ordering::Relaxed);
-        let symbols = lock(&self.symbols);
-        self.is_wanted.store(false, Ordering::Relaxed);
-        symbols
-    }
-
-    pub fn lock_last(&self) -> MutexGuard<'_, Symbols> {
-        while self.is_wanted.load(Ordering::Relaxed) {
-            thread::sleep(GIVE_WAY);
-        }
-        lock(&self.symbols)
-    }
-}
 
 /// How the naming side lends its modules. It keeps none while no [`Annotator`] runs.
 #[derive(Default)]

@@ -10,8 +10,8 @@ use tracyd_recording::{
 };
 use tracyd_symbolize::ModuleOffset;
 
-use super::annotate::SharedSymbols;
-use super::symbolizer::to_symbol;
+use super::batch::to_symbol;
+use super::shared_symbols::SharedSymbols;
 
 /// A listing takes about this many times the size of its code.
 const LISTING_FACTOR: u64 = 8;

@@ -6,7 +6,7 @@ use std::sync::{Arc, Mutex, PoisonError};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
-use super::symbolizer::Batch;
+use super::batch::Batch;
 
 /// `T` is what the work keeps from one batch to the next.
 pub struct ModuleWorker<T> {

@@ -12,10 +12,10 @@ use foldhash::{HashMap, HashSet};
 use tracyd_recording::{FrameId, Module, ModuleId, ModuleKind, Recording};
 use tracyd_symbolize::{ModuleOffset, Symbols};
 
-use super::annotate::SharedSymbols;
+use super::batch::to_symbol;
 use super::debug_files::DebugFiles;
 use super::function::{Function, innermost_of_program, may_name};
-use super::symbolizer::to_symbol;
+use super::shared_symbols::SharedSymbols;
 use crate::files::vdso::own_vdso;
 use crate::input::mapped_code::VDSO;
 

@@ -9,16 +9,19 @@ use std::time::{Duration, Instant};
 use foldhash::HashMap;
 use nix::time::{ClockId, clock_gettime};
 use tracyd_common::notifier::Notifier;
-use tracyd_recording::{Event, FrameId, ModuleId, Recording, Source, SourceFrame, Symbol};
-use tracyd_symbolize::{Image, ModuleOffset, Resolved, Search, Symbols};
+use tracyd_recording::{Event, FrameId, ModuleId, Recording, Source, Symbol};
+use tracyd_symbolize::{Image, ModuleOffset, Search, Symbols};
 use tracyd_sys::allocator::return_free_memory;
 
-use super::annotate::{Catalog, SharedSymbols};
+use super::annotate::Catalog;
+use super::batch::{Batch, to_symbol};
 use super::debug_files::{DebugFiles, Delay};
 use super::kallsyms::Kallsyms;
 use super::module_worker::ModuleWorker;
 use super::perf_map::{JitMap, JitNames};
+use super::shared_symbols::SharedSymbols;
 use crate::files::root::Root;
+use crate::options::CaptureOptions;
 
 /// The end of a session may have to sit this out.
 const IDLE_WAIT: Duration = Duration::from_millis(20);
@@ -31,14 +34,11 @@ const MAX_THREADS: usize = 64;
 /// How long frames wait for a large file or a download, before the symbol table names them. For a
 /// file that is expected to take longer, they do not wait.
 const TIMEOUT: Duration = Duration::from_secs(1);
-/// How long a crash monitor keeps what it has parsed of a module.
+/// How long a lazy capture keeps what it has parsed of a module.
 const KEEPING_TIME: Duration = Duration::from_secs(60);
 /// By then the listings have let go of a retired module too.
 const TIDY_DELAY: Duration = Duration::from_secs(10);
 const PERF_MAP_INTERVAL: Duration = Duration::from_millis(250);
-
-/// Frames of one module, each with its offset.
-pub type Batch = Vec<(FrameId, u64)>;
 
 /// Where a module's names come from.
 pub enum Origin {
@@ -77,13 +77,12 @@ pub struct Symbolizer {
 }
 
 impl Symbolizer {
-    /// A crash monitor is idle nearly always, so its thread works `only_on_call`.
     pub fn start(
         recording: Recording,
         images: Arc<Images>,
         files: Arc<DebugFiles>,
         notices: Arc<dyn Notifier>,
-        only_on_call: bool,
+        options: &CaptureOptions,
     ) -> std::io::Result<Self> {
         let finishing = Arc::new(AtomicBool::new(false));
         let is_finishing = finishing.clone();
@@ -96,7 +95,8 @@ impl Symbolizer {
             }),
             images,
             modules: HashMap::default(),
-            only_on_call,
+            sleeps_until_woken: options.sleeps_until_woken,
+            drops_idle_symbols: options.opens_lazily,
             freed_at: None,
         };
         let thread = thread::Builder::new()
@@ -105,7 +105,7 @@ impl Symbolizer {
         Ok(Self { finishing, thread })
     }
 
-    /// Unparking it is the call.
+    /// Unpark this thread to start a pass, where it sleeps until woken.
     pub fn thread(&self) -> thread::Thread {
         self.thread.thread().clone()
     }
@@ -139,7 +139,8 @@ struct BatchScheduler {
     shared: Arc<Shared>,
     images: Arc<Images>,
     modules: HashMap<ModuleId, ModuleNames>,
-    only_on_call: bool,
+    sleeps_until_woken: bool,
+    drops_idle_symbols: bool,
     /// Since when the allocator may hold what the names of a module took.
     freed_at: Option<Instant>,
 }
@@ -164,14 +165,14 @@ impl BatchScheduler {
         let (mut is_busy, mut dispatched) = (false, Instant::now());
         while !finishing.load(Ordering::Acquire) {
             let mut wait = if is_busy { BUSY_WAIT } else { IDLE_WAIT };
-            if self.only_on_call && !is_busy {
+            if self.sleeps_until_woken && !is_busy {
                 thread::park_timeout(KEEPING_TIME);
                 wait = Duration::ZERO;
             }
             let has_frames = self.take_news(wait);
             if has_frames
                 || is_busy
-                || self.only_on_call
+                || self.sleeps_until_woken
                 || dispatched.elapsed() > PERF_MAP_INTERVAL / 2
             {
                 (is_busy, dispatched) = (self.dispatch(), Instant::now());
@@ -265,11 +266,11 @@ impl BatchScheduler {
         let mut free_threads = MAX_THREADS.saturating_sub(busy.sum());
         let mut any_work = false;
         self.modules.retain(|&id, module| {
-            let has_work = module.dispatch(&self.shared, &mut free_threads, self.only_on_call);
+            let has_work =
+                module.dispatch(&self.shared, &mut free_threads, self.drops_idle_symbols);
             any_work |= has_work;
             let is_done = module.is_retired && !has_work;
-            // A crash monitor also drops the names of modules that stay.
-            if is_done || self.only_on_call {
+            if is_done || self.drops_idle_symbols {
                 self.freed_at.get_or_insert_with(Instant::now);
             }
             if is_done {
@@ -297,10 +298,10 @@ impl ModuleNames {
         &mut self,
         shared: &Arc<Shared>,
         free_threads: &mut usize,
-        is_watcher: bool,
+        drops_idle_symbols: bool,
     ) -> bool {
         let (worker, is_settled) = match &mut self.kind {
-            Kind::Elf(names) => return names.dispatch(shared, free_threads, is_watcher),
+            Kind::Elf(names) => return names.dispatch(shared, free_threads, drops_idle_symbols),
             Kind::Jit { worker, is_settled } => (worker, is_settled),
             Kind::Kallsyms(worker) => return name_in_kernel(worker, shared, free_threads),
         };
@@ -317,7 +318,7 @@ impl ModuleNames {
         {
             return false;
         }
-        let (shared, is_last) = (shared.clone(), self.is_retired || is_watcher);
+        let (shared, is_last) = (shared.clone(), self.is_retired);
         *is_settled = self.is_retired;
         worker.start(free_threads, move |names, batch| {
             let owner = shared.files.owner();
@@ -394,14 +395,14 @@ impl ElfNames {
         &mut self,
         shared: &Arc<Shared>,
         free_threads: &mut usize,
-        is_watcher: bool,
+        drops_idle_symbols: bool,
     ) -> bool {
         if !self.full.has_work() {
             self.owed = None;
             *self.delay.lock().unwrap() = None;
             self.quick.waiting.clear();
             self.quick.peek(|parsed| parsed.symbols = None);
-            if is_watcher && self.full.idle_time() >= KEEPING_TIME {
+            if drops_idle_symbols && self.full.idle_time() >= KEEPING_TIME {
                 self.full.peek(|parsed| parsed.symbols = None);
             }
             return self.quick.is_busy();
@@ -470,18 +471,5 @@ impl Parsed {
                 shared.recording.set_interim_symbol(id, to_symbol(found));
             }
         }
-    }
-}
-
-pub fn to_symbol(resolved: Resolved) -> Symbol {
-    let frames = resolved.frames.into_iter().map(|frame| SourceFrame {
-        function: frame.function.into(),
-        file: frame.file.unwrap_or_default().into(),
-        line: frame.line.unwrap_or(0),
-    });
-    Symbol {
-        function_start: resolved.function_start.0,
-        function_size: resolved.function_size,
-        frames: frames.collect(),
     }
 }

@@ -150,7 +150,9 @@ fn unwind_ring(
             _ => continue,
         };
         let code = scene.tasks.threads.get(&task).and_then(|thread| {
-            let process = scene.tasks.processes.get(&thread.pid)?;
+            // A queue that is idle stays so until the merge goes on, so no writer can contend.
+            let process = scene.tasks.processes.get(&thread.pid);
+            let process = process.filter(|it| !it.loader.queue.is_busy())?;
             let lock = || process.program.code.read().unwrap();
             Some(locked.entry(thread.pid).or_insert_with(lock))
         });

@@ -1,7 +1,7 @@
 //! Turns a probe's copy of a stack into the frames that a recording holds.
 
 use tracyd_ebpf::{RegisterWords, StackCopy};
-use tracyd_recording::{Frame, Lane, ModuleId, StackEnd, StackId};
+use tracyd_recording::{Frame, ModuleId, StackEnd};
 use tracyd_symbolize::{End, Memory, ProcessAddress, Registers, Unwinder};
 
 use crate::process::mappings::CodeAt;
@@ -60,18 +60,15 @@ impl StackWalker {
         (self.frames.clone(), end)
     }
 
-    /// `is_truncated` says that `memory` may end short of the stack's top.
-    #[inline]
-    pub fn unwind(
+    /// Unwinds a thread that is off its CPU, from its process's live memory.
+    pub fn walk_live(
         &mut self,
-        lane: &mut Lane,
         code: CodeAt,
         registers: RegisterWords,
         memory: &impl Memory,
-        is_truncated: bool,
-    ) -> StackId {
-        let end = self.walk(code, registers, memory, is_truncated, AtZero::Fiber);
-        lane.intern_stack(&self.frames, end)
+    ) -> (Vec<Frame>, StackEnd) {
+        let end = self.walk(code, registers, memory, false, AtZero::Fiber);
+        (self.frames.clone(), end)
     }
 
     #[inline]

@@ -29,14 +29,14 @@ pub fn print(pid: u32, as_json: bool, directories: &[PathBuf]) -> Result<()> {
             Some(SNAPSHOT_PERIOD_NS),
             &tracyd_ebpf::Config::new(std::process::id()),
         )?;
-        let (recording, threads) = snapshot(
+        let snapshot = snapshot(
             Arc::new(broker),
             ring_fds,
             pid,
             DebugFiles::new(debug, owner),
             Arc::new(Terminal),
         )?;
-        let report = ThreadsReport::of(&recording, &threads);
+        let report = ThreadsReport::of(&snapshot.recording, &snapshot.threads);
         return write_result(stdout, |out| {
             if as_json {
                 write_json(out, &report)

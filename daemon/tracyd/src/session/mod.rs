@@ -14,7 +14,7 @@ use std::sync::Arc;
 use anyhow::{Context, Result, ensure};
 use tracing::debug;
 use tracyd_broker::{Broker, RingFds};
-use tracyd_capture::{Capture, DebugFiles, Merge, PerfOnly};
+use tracyd_capture::{Capture, CaptureOptions, DebugFiles, Merge, PerfOnly, Sampling};
 use tracyd_common::notifier::Notifier;
 use tracyd_common::options::ClientMode;
 use tracyd_control::select::Cgroup;
@@ -123,16 +123,20 @@ impl Session {
             recording: recording.clone(),
             debug_files: DebugFiles::new(job.debug.clone(), setup.owner.clone()),
             notices: notices.clone(),
-            period_ns: Some(job.period_ns()),
             tasks,
-            held: launched.then(|| name.clone()),
-            on_program: Box::new(move |program, has_client_thread| {
-                if has_client_thread || mode == ClientMode::On {
-                    finder.candidate(program);
-                }
-            }),
-            watch: None,
-            owner: Some(setup.owner.clone()),
+            options: CaptureOptions {
+                sampling: Sampling::Profile {
+                    period_ns: Some(job.period_ns()),
+                },
+                held: launched.then(|| name.clone()),
+                owner: Some(setup.owner.clone()),
+                on_program: Some(Box::new(move |program, has_client_thread| {
+                    if has_client_thread || mode == ClientMode::On {
+                        finder.candidate(program);
+                    }
+                })),
+                ..CaptureOptions::default()
+            },
         })?;
         let viewers = serve_viewers(
             setup.listener,

@@ -165,7 +165,7 @@ impl SessionRunner<'_> {
             }
             ensure!(
                 session.capture.is_keeping_up(),
-                "capture has stood still for {} s, probably on a hung mount or a stopped service; the recording has what came before",
+                "capture has stood still for {} s, probably on a hung mount; the recording has what came before",
                 MAX_STALL.as_secs()
             );
             self.tell_crashes(&recording, crashes);

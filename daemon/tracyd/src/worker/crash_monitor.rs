@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail};
 use tracyd_broker::{Broker, RingFds};
-use tracyd_capture::{Capture, HostEvent, Identity, session_info};
+use tracyd_capture::{Capture, CaptureOptions, Identity, Sampling, Scope, session_info};
 use tracyd_common::notifier::Notifier;
 use tracyd_control::worker::{HEARTBEAT, ProcessInfo, WorkerEvent};
 use tracyd_control::{Progress, SessionCommand};
@@ -68,23 +68,24 @@ pub fn run(
             ToService(events.clone()).tell(&text);
         }
     };
-    let on_host_event = move |host_event| match host_event {
-        HostEvent::Exec { pid } if execs => _ = exec_events.send(&WorkerEvent::Exec { pid }),
-        HostEvent::Exec { .. } => {}
-        HostEvent::Crash { id, identity } => {
-            if let Some(crash) = holder.crash(id).filter(|it| is_kept(it, &kept_signals))
-                && let Some(_ticket) = entrance.lock().unwrap().admit(&identity)
-            {
-                let _ = inbox.send(Some(Pending {
-                    crash,
-                    identity,
-                    since: Instant::now(),
-                    _hold: holder.hold(id),
-                    _ticket,
-                }));
-            }
-            holder.forget_crash(id);
+    let on_exec = move |pid| {
+        if let Err(error) = exec_events.send(&WorkerEvent::Exec { pid }) {
+            tracing::debug!(pid, "cannot tell the service of an exec: {error}");
         }
+    };
+    let on_crash = move |id, identity| {
+        if let Some(crash) = holder.crash(id).filter(|it| is_kept(it, &kept_signals))
+            && let Some(_ticket) = entrance.lock().unwrap().admit(&identity)
+        {
+            let _ = inbox.send(Some(Pending {
+                crash,
+                identity,
+                since: Instant::now(),
+                _hold: holder.hold(id),
+                _ticket,
+            }));
+        }
+        holder.forget_crash(id);
     };
     let mut capture = Capture::start(tracyd_capture::CaptureConfig {
         broker,
@@ -92,12 +93,16 @@ pub fn run(
         recording: recording.clone(),
         debug_files: tracyd_capture::DebugFiles::new(Default::default(), Owner::Current),
         notices: Arc::new(Silent),
-        period_ns: None,
         tasks,
-        held: None,
-        on_program: Box::new(|_, _| {}),
-        watch: Some(Box::new(on_host_event)),
-        owner: None,
+        options: CaptureOptions {
+            scope: Scope::Host,
+            sampling: Sampling::Off,
+            opens_lazily: true,
+            sleeps_until_woken: true,
+            on_exec: execs.then(|| Arc::new(on_exec) as _),
+            on_crash: Some(Box::new(on_crash)),
+            ..CaptureOptions::default()
+        },
     })?;
     let hand_over = |pending: Pending| {
         if !is_named(&recording, &pending.crash) {

@@ -109,8 +109,9 @@ pub fn main() -> Result<()> {
                 DebugFiles::new(debug, Owner::Current),
                 caller.clone(),
             );
-            caller.conclude(snapshot.and_then(|(recording, threads)| {
-                let report = tracyd_report::ThreadsReport::of(&recording, &threads);
+            caller.conclude(snapshot.and_then(|snapshot| {
+                let report =
+                    tracyd_report::ThreadsReport::of(&snapshot.recording, &snapshot.threads);
                 caller.deliver(Reply::Stacks {
                     text: report.text(),
                     json: serde_json::to_string_pretty(&report)?,

@@ -2,13 +2,12 @@
 //!
 //! Each thread gets three perf events on each CPU, which whatever it starts inherits: two timers that
 //! take turns to copy the top of its stack, and one that reports its switches, starts, exits and
-//! mappings. Their records are put in the probes' terms, so the same tracker and unwinder take them.
+//! mappings. Their records are put in the probes' terms, so the same dispatcher and unwinder take them.
 
 mod alternation;
 mod charged_time;
 mod cpu_time;
 mod procs;
-mod records;
 mod task_table;
 
 use std::collections::VecDeque;
@@ -25,9 +24,9 @@ use tracyd_sys::perf::{self, Inherited, Ring, Sampling};
 
 use self::alternation::Alternation;
 use self::procs::ProcessTree;
-pub use self::records::PerfRecord;
 pub use self::task_table::TaskTable;
-use super::record::OwnedRecord;
+use super::owned_record::OwnedRecord;
+use super::perf_record;
 
 /// Each sample takes this much of its ring, however shallow its stack.
 const STACK_BYTES: u32 = 32 << 10;
@@ -199,7 +198,7 @@ impl PerfOnly {
                 channel.may_have_lost |=
                     fullness + mem::replace(&mut it.last_fullness, fullness) > 0.5;
                 fullest = fullest.max(fullness);
-                let records = records::parse(&self.bytes, it.cpu as u16);
+                let records = perf_record::parse(&self.bytes, it.cpu as u16);
                 owned.extend(records.map(|(time, record)| (time, OwnedRecord::PerfOnly(record))));
                 if has_switches
                     && fullness > FULL

@@ -11,7 +11,7 @@ use tracyd_sys::perf;
 use super::charged_time::ChargedTime;
 use super::cpu_time::CpuTime;
 use super::procs;
-use super::records::{ForkRecord, PerfRecord, What};
+use crate::input::perf_record::{ForkRecord, PerfRecord, What};
 use crate::input::record::Input;
 use crate::input::sideband::Sideband;
 

@@ -1,5 +1,6 @@
 //! The thread that reads a session's perf maps while they are written.
 
+use std::ffi::OsString;
 use std::os::fd::AsFd;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Condvar, Mutex, Weak, mpsc};
@@ -13,7 +14,6 @@ use tracyd_sys::process;
 use tracyd_sys::user::Owner;
 
 use super::leftovers::Leftovers;
-use super::map::JitMap;
 
 /// Capture waits this long for a scan at most. It then goes by what has been read.
 const MAX_WAIT: Duration = Duration::from_millis(20);
@@ -22,10 +22,16 @@ const FREE_WAIT: Duration = Duration::from_millis(2);
 /// How long the start of a session waits for the maps that are there already to be noted.
 const MAX_SCAN: Duration = Duration::from_millis(100);
 
+/// A perf map that the thread keeps up to date.
+pub trait Followed: Send + Sync {
+    /// Takes a step of a scan if one is due, and returns when the next one is.
+    fn poll(&self, changed_files: &[OsString]) -> Time;
+}
+
 /// What the thread shares with the maps that it follows.
 pub struct Follower {
     pub(super) leftovers: Leftovers,
-    added: Mutex<Vec<Weak<JitMap>>>,
+    added: Mutex<Vec<Weak<dyn Followed>>>,
     wake: EventFd,
     is_stopped: AtomicBool,
     /// When capture may wait again.
@@ -73,8 +79,8 @@ impl Drop for FollowerThread {
 }
 
 impl Follower {
-    pub(super) fn follow(&self, map: &Arc<JitMap>) {
-        self.added.lock().unwrap().push(Arc::downgrade(map));
+    pub(super) fn follow(&self, map: Weak<dyn Followed>) {
+        self.added.lock().unwrap().push(map);
         self.wake();
     }
 
@@ -108,7 +114,7 @@ impl Follower {
             maps.append(&mut self.added.lock().unwrap());
             let mut next_scan = Time::MAX;
             maps.retain(|map| {
-                let next = map.upgrade().map(|map| map.follow(&changed_files));
+                let next = map.upgrade().map(|map| map.poll(&changed_files));
                 next_scan = next_scan.min(next.unwrap_or(Time::MAX));
                 next.is_some()
             });

@@ -1,6 +1,6 @@
 //! One program's perf map, as capture, the follower and the naming threads share it.
 
-use std::ffi::OsStr;
+use std::ffi::OsString;
 use std::path::Path;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, OnceLock, RwLock};
@@ -9,7 +9,7 @@ use tracyd_recording::Time;
 use tracyd_symbolize::{JitFunctions, JitKey, ProcessAddress};
 use tracyd_sys::user::Owner;
 
-use super::follower::Follower;
+use super::follower::{Followed, Follower};
 use super::reader::{Reader, ScanContext, Writer};
 
 /// The time between two scans of a map grows with the time since it last changed.
@@ -48,7 +48,7 @@ impl JitMap {
             end: Time::MAX.into(),
             problem: OnceLock::new(),
         });
-        follower.inspect(|it| it.follow(&map));
+        follower.inspect(|it| it.follow(Arc::<Self>::downgrade(&map)));
         map
     }
 
@@ -96,10 +96,14 @@ impl JitMap {
         self.end.fetch_min(time, Ordering::Relaxed);
     }
 
+    pub fn is_followed(&self) -> bool {
+        self.follower.is_some()
+    }
+
     /// Whether the follower has the file open and keeps up with it.
     pub fn is_current(&self) -> bool {
         let oldest = tracyd_sys::now().saturating_sub(2 * SCAN_INTERVALS.1);
-        self.follower.is_some()
+        self.is_followed()
             && self.is_open.load(Ordering::Acquire)
             && self.known_until.load(Ordering::Acquire) > oldest
     }
@@ -108,21 +112,6 @@ impl JitMap {
     pub fn read_all(&self, owner: &Owner) {
         let (mut reader, now) = (self.reader.lock().unwrap(), tracyd_sys::now());
         while !self.step(&mut reader, owner) || reader.scanned_at < now.min(self.ended_at()) {}
-    }
-
-    /// Takes a step if one is due, and returns when the next one is.
-    pub(super) fn follow(&self, changed_files: &[impl AsRef<OsStr>]) -> Time {
-        let is_own = |name: &_| Some(AsRef::as_ref(name)) == self.path().file_name();
-        if changed_files.iter().any(is_own) {
-            self.ask_for_scan();
-        }
-        if self.next_scan.load(Ordering::Acquire) <= tracyd_sys::now()
-            && let Ok(mut reader) = self.reader.try_lock()
-        {
-            // The follower's thread has only the owner's rights already.
-            self.step(&mut reader, &Owner::Current);
-        }
-        self.next_scan.load(Ordering::Acquire)
     }
 
     fn ask_for_scan(&self) {
@@ -173,5 +162,21 @@ impl JitMap {
             follower.announce_scan();
         }
         true
+    }
+}
+
+impl Followed for JitMap {
+    fn poll(&self, changed_files: &[OsString]) -> Time {
+        let is_own = |name: &OsString| Some(&**name) == self.path().file_name();
+        if changed_files.iter().any(is_own) {
+            self.ask_for_scan();
+        }
+        if self.next_scan.load(Ordering::Acquire) <= tracyd_sys::now()
+            && let Ok(mut reader) = self.reader.try_lock()
+        {
+            // The follower's thread has only the owner's rights already.
+            self.step(&mut reader, &Owner::Current);
+        }
+        self.next_scan.load(Ordering::Acquire)
     }
 }

@@ -9,7 +9,7 @@ use tracyd_recording::{FrameId, Recording, SourceFrame, Symbol};
 use tracyd_sys::user::Owner;
 
 use super::map::JitMap;
-use crate::symbols::symbolizer::Batch;
+use crate::symbols::batch::Batch;
 
 /// The most frames that are tried again when the map grows.
 const MAX_UNNAMED: usize = 1 << 18;
@@ -53,6 +53,8 @@ impl JitNames {
         recording: &Recording,
         owner: &Owner,
     ) -> Option<String> {
+        // Nothing would read a later line of a map that is not followed.
+        let is_last = is_last || !self.map.is_followed();
         if is_last || !self.map.is_current() {
             self.map.read_all(owner);
         }

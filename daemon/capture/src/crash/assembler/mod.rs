@@ -1,6 +1,8 @@
 //! Gathers the threads of a dying process into one crash.
 
+use std::io;
 use std::sync::Arc;
+use std::sync::mpsc::{Receiver, TryRecvError};
 
 use foldhash::HashMap;
 use tracyd_ebpf::{Owner, REGISTER_NAMES, Sender, SentSignal, SignalPhase, Task};
@@ -10,12 +12,11 @@ use tracyd_recording::{
 };
 
 use super::fault::{Snapshot, frames_of};
-use super::host_events::Identity;
-use crate::inspect;
+use super::identity::Identity;
+use crate::inspect::{self, Inspection};
 use crate::process::program::Program;
 use crate::process::tasks::Tasks;
 use crate::sched::timeline::Timeline;
-use crate::unwind::walker::StackWalker;
 
 /// How long a process may take to die, or to get through Tracy's handler, before it is reported.
 const TIMEOUT: Time = 2_000_000_000;
@@ -35,6 +36,7 @@ struct PendingCrash {
     /// The crash in the recording, until it has been passed on.
     recorded: Option<CrashId>,
     is_reported: bool,
+    inspection: Option<Receiver<io::Result<Inspection>>>,
 }
 
 struct Fault {
@@ -112,6 +114,8 @@ impl CrashAssembler {
                 may_be_hung: true,
             });
         }
+        // An inspection from before this moment would not show the thread as it is now.
+        case.inspection = None;
         let death = case
             .death
             .get_or_insert_with(|| Death::new(tasks, timeline, pid, lost_before));
@@ -140,14 +144,9 @@ impl CrashAssembler {
         }
     }
 
-    /// Reports the processes that take too long, and forgets what can no longer matter.
-    pub fn review(
-        &mut self,
-        tasks: &mut Tasks,
-        timeline: &mut Timeline,
-        stacks: &mut StackWalker,
-        session_ends: bool,
-    ) {
+    /// Reports the processes that take too long, and forgets what can no longer matter. Only
+    /// when the session ends may it block.
+    pub fn review(&mut self, tasks: &mut Tasks, timeline: &mut Timeline, session_ends: bool) {
         let now = timeline.time;
         self.cases.retain(|_, case| {
             let pid = case.program.pid();
@@ -161,15 +160,16 @@ impl CrashAssembler {
             match &mut case.death {
                 _ if case.is_reported => {}
                 Some(death) if session_ends || !is_there || is_due(death) => {
-                    death.was_overdue = true;
                     // It is writing a core file, or some thread is stuck in the kernel.
                     let is_whole = death.threads.iter().all(|(_, last)| last.is_some());
-                    let stuck = if is_whole {
-                        Vec::new()
-                    } else {
-                        case.look(tasks, timeline, stacks)
+                    let stuck = match is_whole || !is_there {
+                        true => Some(Vec::new()),
+                        false => case.inspect(tasks, timeline, session_ends),
                     };
-                    case.conclude(timeline, None, false, self.lost[0], &stuck);
+                    if let Some((stuck, death)) = stuck.zip(case.death.as_mut()) {
+                        death.was_overdue = true;
+                        case.conclude(timeline, None, false, self.lost[0], &stuck);
+                    }
                 }
                 Some(_) => {}
                 None => {
@@ -178,7 +178,7 @@ impl CrashAssembler {
                             tasks.threads_of(pid).map(|thread| thread.id).collect();
                         case.faults.retain(|thread, _| living.contains(thread));
                     }
-                    if has_client && case.report_if_hung(tasks, timeline, stacks) {
+                    if has_client && case.report_if_hung(tasks, timeline, session_ends) {
                         tasks.give_up_on(pid);
                     }
                 }
@@ -202,6 +202,7 @@ impl CrashAssembler {
             is_reported: false,
             identity: Identity::default(),
             recorded: None,
+            inspection: None,
         };
         let case = self.cases.entry(program.process()).or_insert_with(new);
         if !Arc::ptr_eq(&case.program, program) {
@@ -380,18 +381,15 @@ impl PendingCrash {
         })
     }
 
-    fn report_if_hung(
-        &mut self,
-        tasks: &Tasks,
-        timeline: &mut Timeline,
-        stacks: &mut StackWalker,
-    ) -> bool {
+    fn report_if_hung(&mut self, tasks: &Tasks, timeline: &mut Timeline, may_block: bool) -> bool {
         let now = timeline.time;
         let is_due = |fault: &Fault| fault.may_be_hung && fault.snapshot.time + TIMEOUT < now;
         if !self.faults.values().flatten().any(is_due) {
             return false;
         }
-        let threads = self.look(tasks, timeline, stacks);
+        let Some(threads) = self.inspect(tasks, timeline, may_block) else {
+            return false;
+        };
         let recording = timeline.lane.recording();
         let mut hung: Vec<Cause> = Vec::new();
         for thread in &threads {
@@ -436,15 +434,31 @@ impl PendingCrash {
         true
     }
 
-    /// The threads as they are now. None is listed if the process has just gone.
-    fn look(
-        &self,
+    /// Starts an inspection, or gives the threads that one has found. None is listed if the process
+    /// has just gone, or if its queue is overdue.
+    fn inspect(
+        &mut self,
         tasks: &Tasks,
         timeline: &mut Timeline,
-        stacks: &mut StackWalker,
-    ) -> Vec<ThreadStack> {
-        let (broker, pid) = (self.program.broker(), self.program.pid());
-        inspect::off_cpu_stacks(broker, pid, tasks, stacks, &mut timeline.lane).unwrap_or_default()
+        may_block: bool,
+    ) -> Option<Vec<ThreadStack>> {
+        let pid = self.program.pid();
+        let queue = &tasks.processes.get(&pid)?.loader.queue;
+        let inspection = self
+            .inspection
+            .take()
+            .or_else(|| inspect::start(tasks, pid))?;
+        if may_block {
+            queue.wait();
+        }
+        match inspection.try_recv() {
+            Ok(Ok(inspection)) => Some(inspection.intern(&mut timeline.lane)),
+            Err(TryRecvError::Empty) if !queue.is_overdue() => {
+                self.inspection = Some(inspection);
+                None
+            }
+            Ok(Err(_)) | Err(_) => Some(Vec::new()),
+        }
     }
 
     fn describe(
@@ -511,3 +525,6 @@ impl PendingCrash {
         }
     }
 }
+
+#[cfg(test)]
+mod tests;

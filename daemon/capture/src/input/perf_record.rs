@@ -6,19 +6,27 @@ use perf_event_open_sys::bindings::{
     PERF_RECORD_MISC_SWITCH_OUT_PREEMPT, PERF_RECORD_SAMPLE, PERF_RECORD_SWITCH,
     PERF_SAMPLE_REGS_ABI_32, PERF_SAMPLE_REGS_ABI_NONE,
 };
-use tracyd_ebpf::{PERF_REGISTERS, RegisterWords, StackCopy};
+use tracyd_ebpf::{PERF_REGISTERS, RegisterWords, StackCopy, TaskKey};
 use tracyd_recording::Time;
 use tracyd_sys::perf::{self, Header};
 use zerocopy::FromBytes;
 
 use crate::input::sideband::{self, Sideband};
 
+/// A record of the perf-only mode.
 pub struct PerfRecord {
     pub(super) cpu: u16,
     /// Of the thread that was running.
     pub(super) tid: u32,
     pub(super) event_id: u64,
     pub(super) what: What,
+}
+
+impl PerfRecord {
+    /// The thread whose stack this record has, if it is a sample.
+    pub(super) fn sampled_task(&self) -> Option<TaskKey> {
+        TaskKey::new(self.tid.into()).filter(|_| matches!(self.what, What::Sample(_)))
+    }
 }
 
 pub(super) enum What {

@@ -1,35 +1,37 @@
 //! The session's processes and threads, through fork, exec and exit.
 
 use std::collections::VecDeque;
+use std::mem;
 use std::sync::Arc;
 
 use foldhash::{HashMap, HashSet};
 use tracyd_ebpf::{Task, TaskKey};
 use tracyd_program::PROFILER_THREAD;
 use tracyd_recording::{self as recorded, Event, ProcessId, TaskState, ThreadId, ThreadKind, Time};
-use tracyd_sys::process::{MORE_DESCRIPTORS, is_out_of_descriptors};
-use tracyd_sys::procfs::ProcResource;
 
-use super::mappings::Code;
-use super::modules::{Modules, Reader};
+use super::loader::Loader;
+use super::mapped_file::Reader;
+use super::modules::Modules;
 use super::program::{Program, SessionContext};
-use super::prune::Pruner;
-use crate::files::root::Root;
 use crate::input::mapped_code::MappedCode;
+use crate::io_pool::JobQueue;
+use crate::options::{CaptureOptions, OnProgram, Scope};
 use crate::sched::schedule::task_state;
 use crate::sched::timeline::Timeline;
 
 /// An exiting process still frees its memory, and its threads still have to leave their CPUs.
 const EXIT_TIME: Time = 2_000_000_000;
 
-/// A crash monitor opens no file of a process this young, unless it crashes: most are gone by then.
-/// The probes have the same figure.
+/// A lazy capture opens no file of a process this young, unless it crashes, since most are gone by
+/// then. The probes have the same figure.
 const SHORT_LIFE: Time = 500_000_000;
+/// Past this many mappings, even a young process's files are opened, to bound the list.
 const MAX_UNOPENED: usize = 256;
 
 /// The record of an exec's end is taken for lost after this long.
 const MAX_EXEC: Time = 2_000_000_000;
 
+/// A followed thread.
 pub struct Thread {
     pub id: ThreadId,
     pub pid: u32,
@@ -41,8 +43,10 @@ pub struct Thread {
     start_time: Time,
 }
 
+/// A followed process.
 pub struct Process {
     pub program: Arc<Program>,
+    pub loader: Arc<Loader>,
     /// Between two programs, or not yet released to run its first.
     pub in_exec: bool,
     /// A thread's name shows that its program has a Tracy client.
@@ -53,50 +57,105 @@ pub struct Process {
     start_time: Time,
     met_at: Time,
     exec_began: Option<Time>,
-    root: Option<Arc<Root>>,
-    /// When it started its program. Unknown during an exec.
+    /// Its user when it started its program. That is unknown during an exec.
     uid: Option<u32>,
-    /// Mappings that a crash monitor has not looked into yet.
+    /// The mappings whose files a lazy capture has not opened yet.
     unopened: Option<Vec<MappedCode>>,
-    prune: Pruner,
     threads: HashSet<TaskKey>,
     exited: bool,
     has_status: bool,
     is_hung: bool,
+    /// The user has been told that its queue is overdue.
+    is_reported_overdue: bool,
 }
 
 impl Process {
+    fn reader(&self, scope: Scope) -> Reader {
+        match scope {
+            Scope::Host => Reader::User(self.uid),
+            Scope::Process(_) | Scope::Descendants => Reader::Session,
+        }
+    }
+
     fn has_lost_exec(&self, time: Time) -> bool {
         !self.exited && (self.exec_began).is_some_and(|began| began + MAX_EXEC < time)
     }
 }
 
-/// Is told of a program that may have a Tracy client, and whether a thread's name says so.
-pub type OnProgram = Box<dyn Fn(&Arc<Program>, bool) + Send + Sync>;
-
+/// The table of a capture's processes and threads.
 pub struct Tasks {
     pub threads: HashMap<TaskKey, Thread>,
     pub processes: HashMap<u32, Process>,
-    pub modules: Modules,
-    pub is_watching: bool,
+    pub modules: Arc<Modules>,
+    pub context: Arc<SessionContext>,
+    scope: Scope,
+    opens_lazily: bool,
+    on_program: Option<OnProgram>,
     by_tid: HashMap<u32, TaskKey>,
     /// When each exited, its pid, and which process had that.
     exited: VecDeque<(Time, u32, ProcessId)>,
-    context: Arc<SessionContext>,
-    on_program: OnProgram,
+    /// While a list of tasks is on its way, the threads of which records have told since it was
+    /// asked for. The list may be out of date on these.
+    newer_than_list: Option<HashSet<TaskKey>>,
+    closing_queue: Arc<JobQueue>,
+    /// Mappings that were dropped, since too many waited to be opened.
+    pub dropped_mappings: u64,
 }
 
 impl Tasks {
-    pub fn new(context: Arc<SessionContext>, modules: Modules, on_program: OnProgram) -> Self {
+    pub fn new(
+        context: Arc<SessionContext>,
+        modules: Modules,
+        options: &mut CaptureOptions,
+    ) -> Self {
         Self {
             threads: HashMap::default(),
             processes: HashMap::default(),
-            modules,
+            modules: modules.into(),
+            scope: options.scope,
+            opens_lazily: options.opens_lazily,
+            on_program: options.on_program.take(),
             by_tid: HashMap::default(),
-            is_watching: false,
             exited: VecDeque::new(),
+            newer_than_list: None,
+            closing_queue: context.pool.queue(),
+            dropped_mappings: 0,
             context,
-            on_program,
+        }
+    }
+
+    /// The queues of the processes whose files are being opened.
+    pub fn busy_queues(&self) -> Vec<Arc<JobQueue>> {
+        let queues = self.processes.values().map(|it| &it.loader.queue);
+        queues.filter(|it| it.is_busy()).cloned().collect()
+    }
+
+    /// Takes the messages for the user about files that could not be read.
+    pub fn take_problems(&mut self) -> Vec<String> {
+        let mut problems = self.modules.take_problems();
+        for (pid, process) in &mut self.processes {
+            if process.loader.queue.is_overdue()
+                && !mem::replace(&mut process.is_reported_overdue, true)
+            {
+                problems.push(format!(
+                    "the files of process {pid} are slow to open, and its stacks are unknown \
+                     meanwhile; check its mounts, and that the service is not stopped"
+                ));
+            }
+        }
+        problems
+    }
+
+    /// Does the work that no record prompts. Call it a few times a second.
+    pub fn upkeep(&mut self, timeline: &mut Timeline, time: Time) {
+        self.forget_exited(timeline);
+        self.open_files_of_lasting(time);
+        for (&pid, process) in self.processes.iter().filter(|(_, it)| !it.exited) {
+            (process.loader).prune(&process.program, || self.tids(pid), time);
+        }
+        if !self.closing_queue.is_busy() {
+            let (modules, at_once) = (self.modules.clone(), self.opens_lazily);
+            (self.closing_queue).push(move || modules.close_idle(time, at_once));
         }
     }
 
@@ -124,9 +183,9 @@ impl Tasks {
 
     /// Takes in a child that waits to run the program `name`.
     pub fn add_held(&mut self, timeline: &mut Timeline, task: &Task, name: &str) {
-        let root = self.open_root(task.pid);
-        self.add_process(timeline, task, name, Code::new(timeline.time), root)
-            .in_exec = true;
+        let process = self.add_process(timeline, task, name, timeline.time);
+        process.in_exec = true;
+        process.loader.locate(&process.program);
         self.add_thread(timeline, task, name, task_state(task.state()));
     }
 
@@ -135,9 +194,15 @@ impl Tasks {
         self.processes.values().any(|it| it.has_lost_exec(time))
     }
 
+    /// Call it before asking for a list, if records may be handled before that list comes.
+    pub fn expect_list(&mut self) {
+        self.newer_than_list = Some(HashSet::default());
+    }
+
     /// Brings the tables in line with a list of all followed threads.
     pub fn reconcile(&mut self, timeline: &mut Timeline, list: &[Task]) {
-        for task in list {
+        let newer = self.newer_than_list.take().unwrap_or_default();
+        for task in list.iter().filter(|task| !newer.contains(&task.key())) {
             if (self.processes.get(&task.pid)).is_some_and(|it| it.has_lost_exec(timeline.time)) {
                 self.finish_exec(timeline, task);
             }
@@ -151,18 +216,16 @@ impl Tasks {
             }
         }
         let listed: HashSet<u32> = list.iter().map(|task| task.pid).collect();
-        let gone: Vec<u32> = self
-            .processes
-            .keys()
-            .filter(|pid| !listed.contains(pid))
-            .copied()
-            .collect();
+        let gone = (self.processes.iter())
+            .filter(|(pid, it)| !listed.contains(pid) && it.threads.is_disjoint(&newer));
+        let gone: Vec<u32> = gone.map(|(&pid, _)| pid).collect();
         for pid in gone {
             self.mark_exited(timeline.time, pid);
         }
     }
 
     pub fn start(&mut self, timeline: &mut Timeline, task: &Task) {
+        self.note_change(task.key());
         if self
             .threads
             .get(&task.key())
@@ -174,37 +237,31 @@ impl Tasks {
     }
 
     pub fn begin_exec(&mut self, time: Time, pid: u32) {
-        // A list overtakes the rings. An exec from before it may have ended unrecorded, and the
-        // mappings that were read then are already the new program's.
+        // A list of tasks can be newer than unread records. If the process was first met after this
+        // exec, the mappings that were read then are already the new program's.
         let process = self.processes.get_mut(&pid);
         if let Some(process) = process.filter(|process| process.met_at <= time) {
-            process.program.code.read().unwrap().end(time);
-            process.program.end();
-            process.program = Program::new(&self.context, process.id, pid, Code::new(time));
+            process.program.replace(time);
+            let queue = &process.loader.queue;
+            process.program = Program::new(&self.context, process.id, pid, queue, time);
             (process.in_exec, process.exec_began) = (true, Some(time));
-            process.unopened = self.is_watching.then(Vec::new);
+            process.unopened = self.opens_lazily.then(Vec::new);
             process.uid = None;
             process.has_client = false;
-            process.prune = Pruner::default();
         }
     }
 
     pub fn finish_exec(&mut self, timeline: &mut Timeline, task: &Task) {
-        let (key, name, root) = (
-            task.key(),
-            task.name(),
-            if self.is_watching {
-                None
-            } else {
-                self.open_root(task.pid)
-            },
-        );
+        let (key, name) = (task.key(), task.name());
+        self.note_change(key);
         let Some(process) = self.processes.get_mut(&task.pid) else {
             return;
         };
         (process.in_exec, process.exec_began) = (false, None);
         process.uid = Some(task.uid);
-        process.root = root.or(process.root.take());
+        if !self.opens_lazily {
+            process.loader.locate(&process.program);
+        }
         let program = process.program.clone();
         self.context.recording.rename_process(process.id, &name);
         match self.threads.get(&key) {
@@ -219,49 +276,40 @@ impl Tasks {
                 self.insert_thread(task, id);
             }
         }
-        (self.on_program)(&program, false);
+        self.tell_of_program(&program, false);
     }
 
-    pub fn map(&mut self, time: Time, pid: u32, mapped: &MappedCode) {
+    pub fn map(&mut self, time: Time, pid: u32, mapped: MappedCode) {
         let Some(process) = self.processes.get_mut(&pid) else {
             return;
         };
         if let Some(unopened) = &mut process.unopened {
-            unopened.push(mapped.clone());
+            unopened.push(mapped);
             if unopened.len() > MAX_UNOPENED {
                 self.open_files(time, pid);
             }
         } else {
-            let mut code = process.program.code.write().unwrap();
-            let reader = match self.is_watching {
-                true => Reader::User(process.uid),
-                false => Reader::Session,
-            };
-            let root = process.root.as_ref();
-            code.map(&mut self.modules, pid, root, reader, mapped, time);
-            process.prune.note(mapped, &code);
+            let reader = process.reader(self.scope);
+            let is_taken = process.loader.map(&process.program, reader, mapped, time);
+            self.dropped_mappings += u64::from(!is_taken);
         }
     }
 
-    /// Does for one process what a crash monitor has put off.
+    /// Starts to open the files of one process, if a lazy capture has put that off.
     pub fn open_files(&mut self, time: Time, pid: u32) {
-        let Some(unopened) = self
-            .processes
-            .get_mut(&pid)
-            .and_then(|process| process.unopened.take())
-        else {
+        let Some(process) = self.processes.get_mut(&pid) else {
             return;
         };
-        if let (Some(root), Some(process)) = (self.open_root(pid), self.processes.get_mut(&pid)) {
-            process.root = Some(root);
-        }
-        for mapped in &unopened {
-            self.map(time, pid, mapped);
+        if let Some(unopened) = process.unopened.take() {
+            process.loader.locate(&process.program);
+            for mapped in unopened {
+                self.map(time, pid, mapped);
+            }
         }
     }
 
     /// The files of a lasting process may be replaced, or lie in a mount namespace that ends with it.
-    pub fn open_files_of_lasting(&mut self, time: Time) {
+    fn open_files_of_lasting(&mut self, time: Time) {
         let is_due = |it: &Process| {
             it.unopened.is_some() && !it.exited && !it.in_exec && it.start_time + SHORT_LIFE < time
         };
@@ -279,7 +327,10 @@ impl Tasks {
     /// The probes have stopped following it.
     pub fn expel(&mut self, timeline: &mut Timeline, pid: u32) {
         if self.processes.contains_key(&pid) {
-            self.modules.problems.push(format!("process {pid} became privileged or not dumpable, and has left the session; use sudo to follow it"));
+            self.modules.report(format!(
+                "process {pid} became privileged or not dumpable, and has left the session; use \
+                 sudo to follow it"
+            ));
             self.remove_process(timeline, pid);
         }
     }
@@ -293,31 +344,22 @@ impl Tasks {
             .map(|(&pid, _)| pid)
             .collect();
         for pid in pids {
+            self.open_files(time, pid);
             self.read_mappings(time, pid);
         }
     }
 
-    pub fn sweep_mappings(&mut self, time: Time) {
-        let mut crowded = Vec::new();
-        for (&pid, process) in self.processes.iter_mut().filter(|(_, it)| !it.exited) {
-            if process.prune.is_due(time) {
-                (process.prune).finish(&mut process.program.code.write().unwrap());
-            }
-            crowded.extend(process.prune.wants_maps().then_some(pid));
-        }
-        for pid in crowded {
-            let maps = self.list_mappings(pid);
-            (self.processes.entry(pid)).and_modify(|it| it.prune.begin(&maps));
-        }
-    }
-
     pub fn rename(&mut self, pid: u32, tid: u32, name: &str) {
-        let thread = self.by_tid.get(&tid).and_then(|key| self.threads.get(key));
-        if let Some((thread, process)) = thread.zip(self.processes.get_mut(&pid)) {
+        let Some(&key) = self.by_tid.get(&tid) else {
+            return;
+        };
+        self.note_change(key);
+        if let Some((thread, process)) = self.threads.get(&key).zip(self.processes.get_mut(&pid)) {
             process.program.rename_from_kernel(thread.id, name);
             if name == PROFILER_THREAD {
                 process.has_client = true;
-                (self.on_program)(&process.program, true);
+                let program = process.program.clone();
+                self.tell_of_program(&program, true);
             }
         }
     }
@@ -336,13 +378,10 @@ impl Tasks {
         }
     }
 
-    /// A list overtakes the rings, so the key may be a later thread's by now.
+    /// The thread has left its CPU for the last time. A list of tasks can be newer than unread
+    /// records, so the key may already be a later thread's.
     pub fn left_for_good(&mut self, timeline: &mut Timeline, key: TaskKey) {
-        if self
-            .threads
-            .get(&key)
-            .is_some_and(|it| it.start_time <= timeline.time)
-        {
+        if (self.threads.get(&key)).is_none_or(|it| it.start_time <= timeline.time) {
             self.end_thread(timeline, key, None);
         }
     }
@@ -353,6 +392,7 @@ impl Tasks {
         key: TaskKey,
         successor: Option<ThreadId>,
     ) {
+        self.note_change(key);
         let Some(thread) = self.threads.remove(&key) else {
             return;
         };
@@ -373,7 +413,7 @@ impl Tasks {
     }
 
     /// Drops the exited processes whose last records were lost.
-    pub fn forget_exited(&mut self, timeline: &mut Timeline) {
+    fn forget_exited(&mut self, timeline: &mut Timeline) {
         while let Some((_, pid, id)) = self
             .exited
             .pop_front_if(|(exit, ..)| *exit + EXIT_TIME < timeline.time)
@@ -389,6 +429,9 @@ impl Tasks {
     }
 
     fn add(&mut self, timeline: &mut Timeline, task: &Task, state: TaskState) {
+        if matches!(self.scope, Scope::Process(pid) if pid != task.pid) {
+            return;
+        }
         let name = task.name();
         if self
             .processes
@@ -401,26 +444,24 @@ impl Tasks {
                 .processes
                 .get(&task.parent_pid)
                 .filter(|_| task.parent_pid != task.pid);
-            let start = task.process_start_time;
-            let inherited = parent.map(|it| {
-                let code = it.program.code.read().unwrap();
-                let code = code.fork(&self.modules, task.pid, it.root.as_ref(), start);
-                (code, it.root.clone())
-            });
-            let unopened = parent
-                .filter(|_| self.is_watching)
+            let unopened = (parent.filter(|_| self.opens_lazily))
                 .map(|it| it.unopened.clone().unwrap_or_default());
-            let is_fork = inherited.is_some();
-            let (code, root) =
-                inherited.unwrap_or_else(|| (Code::new(start), self.open_root(task.pid)));
-            let process = self.add_process(timeline, task, &name, code, root);
+            let parent = parent.map(|it| (it.loader.clone(), it.program.clone()));
+            let start = task.process_start_time;
+            let process = self.add_process(timeline, task, &name, start);
             process.unopened = unopened;
-            let program = process.program.clone();
+            let (loader, program) = (process.loader.clone(), process.program.clone());
             self.add_thread(timeline, task, &name, state);
-            if !is_fork {
-                self.read_mappings(timeline.time, task.pid);
+            match &parent {
+                Some((parent_loader, parent)) => {
+                    loader.inherit(&program, (parent_loader, parent), start)
+                }
+                None => {
+                    loader.locate(&program);
+                    self.read_mappings(timeline.time, task.pid);
+                }
             }
-            (self.on_program)(&program, false);
+            self.tell_of_program(&program, false);
         }
         // A new thread has its creator's name, which says nothing of it.
         if task.parent_pid == 0 {
@@ -433,28 +474,29 @@ impl Tasks {
         timeline: &mut Timeline,
         task: &Task,
         name: &str,
-        code: Code,
-        root: Option<Arc<Root>>,
+        start: Time,
     ) -> &mut Process {
         self.remove_process(timeline, task.pid);
         let id = self
             .context
             .recording
             .add_process(recorded::Process::new(task.pid, name.into()));
+        tracing::trace!(pid = task.pid, name, "following a process");
+        let loader = Loader::new(task.pid, self.modules.clone());
         self.processes.entry(task.pid).or_insert(Process {
-            program: Program::new(&self.context, id, task.pid, code),
+            program: Program::new(&self.context, id, task.pid, &loader.queue, start),
+            loader,
             in_exec: false,
             id,
             start_time: task.process_start_time,
             met_at: task.time(),
             exec_began: None,
-            root,
             uid: Some(task.uid),
             threads: HashSet::default(),
             exited: false,
             has_status: false,
             unopened: None,
-            prune: Pruner::default(),
+            is_reported_overdue: false,
             is_hung: false,
             has_client: false,
             may_prove_a_crash: false,
@@ -501,7 +543,8 @@ impl Tasks {
             ..
         } = task;
         process.threads.insert(task.key());
-        if !self.is_watching {
+        // Only the readers of Tracy clients look a program's threads up.
+        if self.on_program.is_some() {
             process.program.add_thread(own_tid, start_time, id);
         }
         self.by_tid.insert(tid, task.key());
@@ -526,7 +569,7 @@ impl Tasks {
             .filter(|process| !process.exited)
         {
             process.exited = true;
-            process.program.end();
+            process.program.end(tracyd_sys::now());
             self.exited.push_back((time, pid, process.id));
         }
     }
@@ -535,58 +578,36 @@ impl Tasks {
         let Some(process) = self.processes.remove(&pid) else {
             return;
         };
-        process.program.end();
+        process.program.end(tracyd_sys::now());
         for key in process.threads {
             self.end_thread(timeline, key, None);
         }
         self.context.recording.release(process.id);
     }
 
-    fn read_mappings(&mut self, time: Time, pid: u32) {
-        for mapped in &self.list_mappings(pid) {
-            self.map(time, pid, mapped);
+    fn read_mappings(&self, time: Time, pid: u32) {
+        if let Some(process) = self.processes.get(&pid) {
+            let reader = process.reader(self.scope);
+            (process.loader).read_mappings(&process.program, reader, self.tids(pid), time);
         }
     }
 
-    fn list_mappings(&mut self, pid: u32) -> Vec<MappedCode> {
-        // The first thread may have exited, and its entry then shows no mappings.
-        let tids: Vec<u32> = self.threads_of(pid).map(|thread| thread.tid).collect();
-        let entries = tids.iter().map(|tid| format!("task/{tid}/maps"));
-        let read = |entry: String| {
-            self.context
-                .broker
-                .open(pid, &ProcResource::Proc(entry))
-                .and_then(MappedCode::list)
-        };
-        let mut mappings = Vec::new();
-        for entry in ["maps".to_owned()].into_iter().chain(entries) {
-            match read(entry) {
-                Ok(list) => mappings.extend(list),
-                Err(error) if error.kind() == std::io::ErrorKind::PermissionDenied => {
-                    let fix = "run tracyd with sudo, or give it CAP_SYS_PTRACE";
-                    self.modules.problems.push(format!(
-                        "not permitted to read the mappings of process {pid}; {fix}"
-                    ));
-                    break;
-                }
-                Err(error) if is_out_of_descriptors(&error) => {
-                    self.modules.problems.push(format!(
-                        "cannot read the mappings of process {pid} ({error}); {MORE_DESCRIPTORS}"
-                    ));
-                    break;
-                }
-                // It is exiting.
-                Err(_) => {}
-            }
-            if !mappings.is_empty() {
-                break;
-            }
-        }
-        mappings
+    fn tids(&self, pid: u32) -> Vec<u32> {
+        self.threads_of(pid).map(|thread| thread.tid).collect()
     }
 
-    fn open_root(&self, pid: u32) -> Option<Arc<Root>> {
-        let directory = self.context.broker.open(pid, &ProcResource::Root);
-        directory.and_then(Root::new).ok().map(Arc::new)
+    fn note_change(&mut self, key: TaskKey) {
+        if let Some(newer) = &mut self.newer_than_list {
+            newer.insert(key);
+        }
+    }
+
+    fn tell_of_program(&self, program: &Arc<Program>, has_client: bool) {
+        if let Some(on_program) = &self.on_program {
+            on_program(program.clone(), has_client);
+        }
     }
 }
+
+#[cfg(test)]
+mod tests;

@@ -1,0 +1,201 @@
+//! Starts and ends the threads of one capture.
+
+use std::io;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender, TryRecvError};
+use std::thread;
+use std::time::{Duration, Instant};
+
+use anyhow::Result;
+use tracyd_broker::Broker;
+use tracyd_common::notifier::Notifier;
+use tracyd_ebpf::Task;
+use tracyd_recording::{Recording, Source, Time};
+use tracyd_sys::user::Owner;
+
+use crate::dispatch::Dispatcher;
+use crate::files::copies::{FileCopies, HOST_COPY_BYTES, SESSION_COPY_BYTES};
+use crate::input::merge::Merge;
+use crate::inspect::Inspection;
+use crate::io_pool::IoPool;
+use crate::options::{CaptureOptions, Sampling, Scope};
+use crate::poller::{Command, Poller, PollerContext};
+use crate::process::modules::Modules;
+use crate::process::program::SessionContext;
+use crate::process::tasks::Tasks;
+use crate::sched::timeline::Timeline;
+use crate::symbols::annotate::Annotator;
+use crate::symbols::debug_files::DebugFiles;
+use crate::symbols::kallsyms::Kallsyms;
+use crate::symbols::symbolizer::{Images, Symbolizer};
+
+/// The unwinder reads machine code from the files that were too large to copy. If the mount of such
+/// a file hangs, capture stands still, and it is given up after this long.
+pub const MAX_STALL: Duration = Duration::from_secs(30);
+/// A longer pause between two checks on capture means that the whole process was stopped.
+const MAX_CHECK_INTERVAL: Duration = Duration::from_secs(6);
+
+/// What a capture reads from and writes to.
+pub struct CaptureConfig {
+    pub broker: Arc<dyn Broker>,
+    /// Open it before the tasks are listed. Until then, perf drops the names that threads take.
+    pub merge: Merge,
+    pub recording: Recording,
+    pub debug_files: Arc<DebugFiles>,
+    pub notices: Arc<dyn Notifier>,
+    /// The result of [`Merge::follow`].
+    pub tasks: Vec<Task>,
+    pub options: CaptureOptions,
+}
+
+/// A running capture, which appends the kernel's events to a recording until it is finished.
+pub struct Capture {
+    commands: Sender<Command>,
+    any_alive: Arc<AtomicBool>,
+    /// Closes when the capture thread ends, also by a panic.
+    ended: Receiver<()>,
+    progress: Progress,
+    symbolizer: Symbolizer,
+    annotator: Option<Annotator>,
+    context: Arc<SessionContext>,
+}
+
+/// What the last check on the capture thread saw.
+struct Progress {
+    captured_until: Time,
+    checked: Instant,
+    stalled_for: Duration,
+}
+
+impl Capture {
+    /// Returns once the files of the listed tasks are open, or overdue.
+    pub fn start(config: CaptureConfig) -> Result<Self> {
+        let CaptureConfig {
+            broker,
+            merge,
+            recording,
+            debug_files,
+            notices,
+            tasks: listed,
+            mut options,
+        } = config;
+        tracing::debug!(threads = listed.len(), scope = ?options.scope, sampling = ?options.sampling, "capture starts");
+        let is_profile = matches!(options.sampling, Sampling::Profile { .. });
+        let images = Arc::new(Images::default());
+        let kernel = (is_profile.then(|| broker.kernel_symbols().ok()).flatten())
+            .and_then(|symbols| Kallsyms::new(symbols, &recording))
+            .map(|kernel| images.kernel.get_or_init(|| kernel.into()).clone());
+        let copies = Arc::new(FileCopies::new(match options.scope {
+            // A snapshot is over in a moment.
+            Scope::Process(_) => 0,
+            Scope::Descendants => SESSION_COPY_BYTES,
+            Scope::Host => HOST_COPY_BYTES,
+        }));
+        debug_files.keep_in(copies.clone());
+        let context = SessionContext::new(broker, recording.clone(), IoPool::new()?);
+        let reader = options.owner.clone().unwrap_or(Owner::Current);
+        let mut modules = Modules::new(&context, reader, images.clone(), copies);
+        if is_profile {
+            modules.follow_perf_maps(debug_files.owner().clone())?;
+        }
+
+        let mut tasks = Tasks::new(context.clone(), modules, &mut options);
+        let mut timeline = Timeline::new(recording.lane(Source::Kernel), recording.info().start);
+        match (&options.held, listed.first()) {
+            (Some(name), Some(task)) => tasks.add_held(&mut timeline, task, name),
+            _ => tasks.reconcile(&mut timeline, &listed),
+        }
+        let loading = tasks.busy_queues();
+
+        let annotate = |owner| Annotator::start(recording.clone(), images.listings.clone(), owner);
+        let annotator = options.owner.clone().map(annotate).transpose()?;
+        let symbolizer =
+            Symbolizer::start(recording, images, debug_files, notices.clone(), &options)?;
+        let any_alive = Arc::new(AtomicBool::new(true));
+        let shared = PollerContext {
+            symbolizer: symbolizer.thread(),
+            context: context.clone(),
+            notices,
+            any_alive: any_alive.clone(),
+        };
+        let dispatcher = Dispatcher::new(timeline, tasks, kernel, &mut options);
+        let poller = Poller::new(merge, dispatcher, shared, &options)?;
+        let ((commands, inbox), (running, ended)) = (mpsc::channel(), mpsc::channel());
+        let run = move || {
+            let _running: Sender<()> = running;
+            poller.run(&inbox);
+        };
+        thread::Builder::new().name("capture".into()).spawn(run)?;
+        loading.iter().for_each(|queue| queue.wait());
+        Ok(Self {
+            commands,
+            any_alive,
+            ended,
+            progress: Progress {
+                captured_until: 0,
+                checked: Instant::now(),
+                stalled_for: Duration::ZERO,
+            },
+            symbolizer,
+            annotator,
+            context,
+        })
+    }
+
+    /// Takes in more processes, with their descendants.
+    pub fn follow(&self, pids: Vec<u32>) {
+        self.send(Command::Follow(pids));
+    }
+
+    /// Reads the stacks of a process's threads that are off their CPUs. `None` if it has gone.
+    pub(crate) fn inspect(&self, pid: u32) -> Option<io::Result<Inspection>> {
+        let (reply, started) = mpsc::channel();
+        self.send(Command::Inspect { pid, reply });
+        started.recv().ok()?.recv().ok()
+    }
+
+    /// Whether any followed process lived a moment ago.
+    pub fn any_alive(&self) -> bool {
+        self.any_alive.load(Ordering::Relaxed) && self.ended.try_recv() == Err(TryRecvError::Empty)
+    }
+
+    /// False once capture has stood still for [`MAX_STALL`]. Call it every few seconds at least.
+    pub fn is_keeping_up(&mut self) -> bool {
+        let (last, captured_until) = (&self.progress, self.context.captured_until());
+        let stalled_for = match captured_until == last.captured_until {
+            true => last.stalled_for + last.checked.elapsed().min(MAX_CHECK_INTERVAL),
+            false => Duration::ZERO,
+        };
+        self.progress = Progress {
+            captured_until,
+            checked: Instant::now(),
+            stalled_for,
+        };
+        stalled_for < MAX_STALL
+    }
+
+    /// Records all that has happened so far, and no more.
+    pub fn stop(&self) {
+        self.send(Command::Stop);
+    }
+
+    /// Stops, and waits until every frame has its names.
+    pub fn finish(mut self) {
+        self.stop();
+        while self.is_keeping_up()
+            && self.ended.recv_timeout(Duration::from_secs(1)) == Err(RecvTimeoutError::Timeout)
+        {
+        }
+        self.symbolizer.finish();
+        if let Some(annotator) = self.annotator {
+            annotator.finish();
+        }
+    }
+
+    fn send(&self, command: Command) {
+        // A capture thread that has ended needs no command.
+        let _ = self.commands.send(command);
+        self.context.pool.wake();
+    }
+}

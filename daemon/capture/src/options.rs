@@ -1,0 +1,63 @@
+//! The choices that make a capture a profile, a snapshot or the crash monitor.
+
+use std::sync::Arc;
+
+use tracyd_program::Target;
+use tracyd_recording::CrashId;
+use tracyd_sys::user::Owner;
+
+use crate::crash::identity::Identity;
+
+/// How a capture behaves. The choices are independent, but the probes must be loaded to match.
+#[derive(Default)]
+pub struct CaptureOptions {
+    pub scope: Scope,
+    pub sampling: Sampling,
+    /// Opens a process's files only once it has lasted a while or crashes, and keeps nothing of
+    /// them for longer than needed.
+    pub opens_lazily: bool,
+    /// Sleeps until the probes report something urgent, in place of polling the rings.
+    pub sleeps_until_woken: bool,
+    /// The name of the program that the only task waits to run, if it does.
+    pub held: Option<String>,
+    /// The user with whose rights source files are read. Without one, no source or code is kept.
+    pub owner: Option<Owner>,
+    pub on_program: Option<OnProgram>,
+    pub on_exec: Option<OnExec>,
+    pub on_crash: Option<OnCrash>,
+}
+
+/// Which of the processes that the probes report are captured.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub enum Scope {
+    /// One process, without its descendants.
+    Process(u32),
+    /// The followed processes and their descendants, all of which the session's user may see.
+    #[default]
+    Descendants,
+    /// Every process on the host. Each crash is reported to the user of its process.
+    Host,
+}
+
+/// What the samples are for.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub enum Sampling {
+    /// There are no samples and no context switches.
+    #[default]
+    Off,
+    /// They catch the running threads of a snapshot, so they need only the program's own frames.
+    Snapshot,
+    /// They make a profile, with kernel frames and with the names that JIT code had at the time.
+    /// With the period that was asked for, the rate adapts to the load and to the kernel's limit.
+    Profile { period_ns: Option<u64> },
+}
+
+/// Gets each program that starts, and again with `true` when it shows a Tracy client's thread.
+/// It must not block.
+pub type OnProgram = Box<dyn Fn(Arc<dyn Target>, bool) + Send + Sync>;
+
+/// Gets the id of each process that has executed a program. It may block.
+pub type OnExec = Arc<dyn Fn(u32) + Send + Sync>;
+
+/// Gets each crash as it enters the recording. It must not block.
+pub type OnCrash = Box<dyn Fn(CrashId, Identity) + Send>;

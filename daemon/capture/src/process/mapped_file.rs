@@ -1,0 +1,102 @@
+//! Finds and opens the very file that is behind a mapping.
+
+use std::fs::File;
+use std::io;
+use std::os::unix::fs::MetadataExt;
+
+use nix::sys::stat::makedev;
+use rustix::fs::{AtFlags, StatxFlags, StatxTimestamp, statx};
+use tracyd_broker::Broker;
+use tracyd_sys::fs::open_in_root;
+use tracyd_sys::mapping::mapped_as;
+use tracyd_sys::procfs::ProcResource;
+use tracyd_sys::user::Owner;
+
+use crate::files::root::Root;
+use crate::input::mapped_code::{FileId, MappedCode};
+
+/// Who gets to see the names in a mapped file.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub enum Reader {
+    /// The session's user, for whom the broker opens only what they may see.
+    Session,
+    /// The process's user, if known, who may read less than the crash monitor's broker opens.
+    User(Option<u32>),
+}
+
+impl Reader {
+    fn may_see(self, file_owner: u32) -> bool {
+        match self {
+            Self::Session => true,
+            Self::User(uid) => uid.is_some_and(|uid| uid == 0 || uid == file_owner),
+        }
+    }
+}
+
+/// A file's size and times, which show that it was rewritten or that its inode was reused.
+#[derive(Clone, Copy, PartialEq)]
+pub struct FileVersion {
+    size: u64,
+    modified: (i64, u32),
+    created: (i64, u32),
+}
+
+impl FileVersion {
+    /// This asks no file server, so it cannot hang.
+    pub fn of(file: &File) -> io::Result<Self> {
+        let wanted = StatxFlags::SIZE | StatxFlags::MTIME | StatxFlags::BTIME;
+        let status = statx(
+            file,
+            "",
+            AtFlags::EMPTY_PATH | AtFlags::STATX_DONT_SYNC,
+            wanted,
+        )?;
+        let time = |time: StatxTimestamp| (time.tv_sec, time.tv_nsec);
+        Ok(Self {
+            size: status.stx_size,
+            modified: time(status.stx_mtime),
+            created: time(status.stx_btime),
+        })
+    }
+}
+
+/// Opens the mapping's file, or failing that, the same file by its path.
+pub fn open_file(
+    broker: &dyn Broker,
+    owner: &Owner,
+    pid: u32,
+    root: Option<&Root>,
+    reader: Reader,
+    code: &MappedCode,
+) -> io::Result<File> {
+    // By now the range or the path may hold another file.
+    let FileId { device, inode } = code.file;
+    let checked = |file: File| match file.metadata()?.ino() == inode
+        || mapped_as(&file).is_some_and(|it| it.1 == inode)
+    {
+        true => Ok(file),
+        false => Err(io::Error::other("it was replaced")),
+    };
+    // Only the numbers of `stat` tell one file. Those of a mapping repeat in the subvolumes of btrfs
+    // and in the layers of overlayfs.
+    let is_safe = |file: &File| {
+        let number = makedev(device.0.into(), device.1.into());
+        file.metadata().is_ok_and(|it| {
+            (it.dev(), it.ino()) == (number, inode)
+                || (reader.may_see(it.uid()) && mapped_as(file).is_some_and(|it| it.0 == device))
+        })
+    };
+    // On a mount of its own, a program chooses both the path and the inode number. So a file that
+    // may be another is opened without privilege.
+    let by_path = |root: &File| match broker.open_program(root, &code.path).and_then(checked)? {
+        file if is_safe(&file) => Ok(file),
+        _ => (owner.with_own_rights(|| open_in_root(root, &code.path))).and_then(checked),
+    };
+    let (start, end) = (code.start, code.end);
+    (broker
+        .open(pid, &ProcResource::Mapping { start, end })
+        .and_then(checked))
+    .or_else(|_| by_path(&broker.open(pid, &ProcResource::Root)?))
+    .or_else(|error| root.map_or(Err(error), |root| by_path(&*root.open()?)))
+    .or_else(|error| by_path(&File::open("/")?).or(Err(error)))
+}

@@ -6,7 +6,8 @@
 #define DUMPABLE_BY_USER 1
 #define MM_DUMPABLE_BITS 3
 
-// Where kernels keep whether a process is dumpable. Without any of them, none counts as dumpable.
+// Kernel versions keep the dumpable flag in one of these places. With none of them, no process
+// counts as dumpable.
 #pragma clang attribute push(__attribute__((preserve_access_index)), apply_to = record)
 struct mm_struct___word {
 	unsigned long flags;
@@ -78,7 +79,8 @@ static __attribute__((noinline)) void expel(struct task_struct *task)
 	send_event(&record.header, sizeof(record), 0);
 }
 
-// Asked before anything of a task's memory, registers or program is recorded.
+// Whether the task is followed and may still be. Call it before recording anything of a task's
+// memory, registers or program.
 INLINE bool stays_followed(struct task_struct *task)
 {
 	if (!is_followed(task))

@@ -7,7 +7,7 @@
 // What the records say that a CPU runs.
 enum occupant { NOBODY, NAMED_TASK, OTHER_TASKS };
 
-// It fills one cache line, so that no two CPUs share one.
+// The state of one CPU. It fills a cache line, so that no two CPUs share one.
 struct cpu_state {
 	// A bit for each followed thread in this CPU's queue, by its id. Unlike a count, this cannot
 	// drift. Where a shared bit is cleared early, the rest of a wait is charged to other programs
@@ -43,7 +43,7 @@ INLINE void mark_waiting(struct cpu_state *cpu, struct task_struct *task, u64 ti
 	__sync_fetch_and_or(&cpu->waiting, waiting_bit(task));
 }
 
-// Returns whether it was marked.
+// Returns whether the task was marked as waiting.
 INLINE bool unmark_waiting(struct cpu_state *cpu, struct task_struct *task)
 {
 	if (!cpu || !(cpu->waiting & waiting_bit(task)))
@@ -82,7 +82,8 @@ INLINE void lose_switch(struct ring *ring, u64 time)
 	}
 }
 
-// Other tasks leave half of a ring to the followed ones.
+// Tasks outside the session may fill only half of a ring, so that followed ones keep room. Past
+// that, they are not told apart.
 INLINE bool has_room_for_others(struct ring *ring)
 {
 	return ring_has_room(ring, config.ring_bytes / 2);

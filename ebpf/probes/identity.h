@@ -1,4 +1,5 @@
-// Whose a dying process is. By the time that the crash monitor looks, /proc no longer knows.
+// Sends the credentials and the cgroup of a dying process. By the time that the crash monitor
+// looks, /proc no longer has them.
 #pragma once
 #include "access.h"
 

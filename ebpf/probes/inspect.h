@@ -2,7 +2,7 @@
 #pragma once
 #include "stacks.h"
 
-// Beside the flags of a stack.
+// This flag shares its field with the STACK_ flags.
 #define THREAD_ON_CPU 0x100
 
 struct thread_record {

@@ -110,7 +110,7 @@ struct task_struct {
 	struct task_struct *group_leader;
 	struct pid *thread_pid;
 	u64 start_time;
-	// Wider in most kernels, where this is its low byte.
+	// This field is wider in most kernels, and the probes read its low byte.
 	u8 on_cpu;
 	unsigned long nvcsw;
 	unsigned long nivcsw;
@@ -176,7 +176,8 @@ static void (*const bpf_ringbuf_submit_dynptr)(struct bpf_dynptr *, u64 flags) =
 static void (*const bpf_ringbuf_discard_dynptr)(struct bpf_dynptr *, u64 flags) = (void *)200;
 static void *(*const bpf_dynptr_data)(struct bpf_dynptr *, u32 offset, u32 size) = (void *)203;
 
-// The one sum that the verifier allows on any two pointers. It gives a plain number.
+// Subtraction is the only arithmetic that the verifier allows on any two pointers. It gives a plain
+// number.
 INLINE u64 bytes_between(const volatile void *low, const volatile void *high)
 {
 	u64 bytes = (u64)high;

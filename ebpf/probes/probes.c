@@ -38,7 +38,8 @@ INLINE u16 compact_state(u32 state)
 	return state && !(state & STATE_BITS) ? TASK_UNINTERRUPTIBLE : state & STATE_BITS;
 }
 
-// Its memory is still the one in use. A global function, so that the verifier goes through it once.
+// Sends the stack of the task that is leaving the CPU, whose memory is still mapped. It is a global
+// function so that the verifier goes through it once.
 __attribute__((noinline)) int send_wait_stack(u64 time, u32 weight)
 {
 	struct task_struct *task = bpf_get_current_task_btf();
@@ -83,7 +84,7 @@ SEC("tp_btf/sched_switch") int sched_switch(u64 *arguments)
 		return 0;
 	// Older kernels pass the state of a sleep that a pending signal has called off.
 	bool is_ready = preempted || !from->__state;
-	// How a foreign task sleeps is not for every user to know.
+	// A restricted session may not learn a foreign task's state.
 	if (!from_followed && config.is_restricted)
 		state = TASK_INTERRUPTIBLE;
 	struct header header = { bpf_ktime_get_ns(), 0, SWITCH, is_ready ? 0 : compact_state(state) };
@@ -135,7 +136,7 @@ SEC("tp_btf/sched_wakeup_new") int sched_wakeup_new(u64 *arguments)
 
 #define TASK_WAKING 0x200
 
-// It may interrupt `sched_waking`, so it writes to the other ring.
+// This probe may interrupt `sched_waking`, so it writes to the ring for stacks.
 SEC("tp_btf/sched_migrate_task") int sched_migrate_task(u64 *arguments)
 {
 	struct task_struct *task = (void *)arguments[0];
@@ -187,7 +188,8 @@ SEC("tp_btf/sched_process_exec") int sched_process_exec(u64 *arguments)
 	return 0;
 }
 
-// A crash monitor holds the files of a process this old, and must let go before they block an unmount.
+// The crash monitor holds the files of a process this old. Such an exit wakes it, so that it closes
+// them before they block an unmount.
 #define WATCHER_OPENS_FILES_NS 500000000ull
 
 SEC("tp_btf/sched_process_exit") int sched_process_exit(u64 *arguments)

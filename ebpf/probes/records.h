@@ -3,7 +3,7 @@
 #include "kernel.h"
 
 struct config {
-	// Scramble task addresses into keys, so that no kernel address leaves the kernel.
+	// These two scramble task addresses into keys, so that no kernel address leaves the kernel.
 	u64 key_mask;
 	u64 key_multiplier;
 	u64 ring_bytes;
@@ -13,9 +13,10 @@ struct config {
 	u32 last_stacks_bytes;
 	// The inode of the pid namespace whose numbers the records carry.
 	u32 pid_namespace;
-	// Never followed, even as a descendant: tracyd would profile its own profiling.
+	// The reader's process is never followed, even as a descendant: tracyd would profile its
+	// own profiling.
 	u32 own_pid;
-	// Of the user to whose processes a restricted session keeps.
+	// A restricted session follows only the processes of this user and group.
 	u32 uid;
 	u32 gid;
 	u32 is_restricted;
@@ -57,8 +58,11 @@ struct header {
 };
 
 #define REGISTER_COUNT 17
+// At most this many pages of a stack are copied, since each copy takes time in a probe and room in
+// a ring. A deeper stack is marked as truncated.
 #define REGION_PAGES 256
 #define REGION_BYTES (REGION_PAGES * PAGE_SIZE)
+// The same limit, for a signal stack.
 #define SIGNAL_STACK_BYTES (32 * PAGE_SIZE)
 
 // A copied range of stack. `holes` has a bit for each of its pages that was unreadable.
@@ -72,9 +76,11 @@ struct region {
 #define STACK_TRUNCATED 2
 #define STACK_32_BIT 4
 
+// A sample has at most 127 kernel frames, which is the kernel's default limit. Outer ones are cut.
 #define KERNEL_STACK_BYTES (127 * sizeof(u64))
 
-// Followed by the bytes of both regions, and then the addresses of the kernel's frames.
+// A sample or a wait. It is followed by the bytes of both regions, and then by the addresses of the
+// kernel's frames.
 struct stack_record {
 	struct header header;
 	u64 task;
@@ -94,16 +100,16 @@ struct stack_record {
 struct signal_facts {
 	u32 number;
 	int code;
-	// Of a fault; for a signal that was sent, the sender's pid and uid.
+	// The address of a fault. For a signal that was sent, it holds the sender's pid and uid.
 	u64 address;
 	u64 blocked;
-	// 0 where it is unknown.
+	// The top of the thread's stack, or 0 if it is unknown.
 	u64 stack_top;
 	u32 group_exit_code;
 	u32 flags;
 };
 
-// Followed by the bytes of both regions, which are whole pages.
+// A thread at a signal. It is followed by the bytes of both regions, which are whole pages.
 struct signal_record {
 	struct header header;
 	u64 task;
@@ -120,18 +126,20 @@ struct foreign_task {
 	char process_name[16];
 };
 
-// One more than are shown: a name there tells that the path goes on.
+// The record has a fixed size, so a deeper cgroup path keeps only its innermost 16 levels. A name
+// in the 17th shows that the path was cut.
 #define CGROUP_LEVELS 17
 #define CGROUP_NAME_BYTES 256
 
-// Its flags are 1 if this user and group could ptrace the process.
+// The credentials of a dying process. The header's flags are 1 if this user and group could ptrace
+// it.
 struct identity_record {
 	struct header header;
 	u32 pid;
 	u32 uid;
 	u32 gid;
 	u32 real_uid;
-	// Innermost first.
+	// The names in the cgroup's path, innermost first.
 	char cgroup[CGROUP_LEVELS][CGROUP_NAME_BYTES];
 };
 
@@ -180,7 +188,7 @@ struct task_record {
 	u32 parent_pid;
 	// The scheduler's state for a found task, the wait status for an exit.
 	u32 status;
-	// The effective one.
+	// The effective user.
 	u32 uid;
 	char name[16];
 };

@@ -21,7 +21,7 @@ struct ring {
 
 // The loader sets the sizes of both maps.
 struct map rings SEC("maps") = { MAP_ARRAY, sizeof(u32), 0, 0, MAP_MMAPABLE };
-// Rare records, from any context.
+// All CPUs share this buffer for starts, execs and exits, which any context may write.
 struct map events SEC("maps") = { MAP_RINGBUF };
 
 INLINE struct ring *own_ring(enum ring_kind kind)

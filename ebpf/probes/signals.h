@@ -18,13 +18,14 @@
 #define SI_USER 0
 #define SI_QUEUE -1
 #define SI_TKILL -6
-// In place of a pointer to the details.
+// The kernel passes this in place of a pointer to the details of a signal that it sends itself.
 #define SEND_SIG_PRIV 1
 
 // Crashes have a buffer to themselves, so that no flood of samples displaces one.
 struct map last_stacks SEC("maps") = { MAP_RINGBUF };
 
-// Some runtimes fault all the time. A process gets a burst of stacks, and then one per interval.
+// Some runtimes fault all the time. So a process gets a burst of stacks, and then one per interval.
+// Further faults keep only their registers.
 #define FAULT_INTERVAL_NS 100000000ull
 #define FAULT_BURST 16
 
@@ -60,7 +61,8 @@ INLINE bool is_kept(u32 number)
 	return number && (config.kept_signals & SIGNAL_BIT(number));
 }
 
-// What may never become a crash leaves most of the buffer to what is one.
+// Records that may never become a crash use only a quarter of the buffer, and leave the rest to
+// real ones.
 INLINE bool has_spare_room(void)
 {
 	return bpf_ringbuf_query(&last_stacks, RINGBUF_WAITING_BYTES) < config.last_stacks_bytes / 4;
@@ -295,12 +297,14 @@ INLINE void note_sender(struct task_struct *target, u32 number, void *info)
 	bool is_fatal = (signal->flags & SIGNAL_GROUP_EXIT) && signal->group_exit_code == number;
 	if (!is_fatal && (is_self || !(SIGNAL_BIT(number) & CORE_SIGNALS) || !has_spare_room()))
 		return;
-	// Through memory, since the verifier takes it for a pointer even when it is a small number.
+	// `info` is copied through memory, since the verifier takes it for a pointer even when it
+	// is a small number.
 	u64 address;
 	bpf_probe_read_kernel(&address, sizeof(address), &info);
 	struct signal_details details;
 	bpf_probe_read_kernel(&details, sizeof(details), (void *)address);
-	// This may be the OOM killer. Noted like a fault, it has the threads captured all the same.
+	// This may be the OOM killer. Noting it like a fault has the threads captured, even if
+	// SIGKILL is not a kept signal.
 	if (is_fatal && number == SIGKILL && address == SEND_SIG_PRIV)
 		spend_fault_budget(target, bpf_ktime_get_ns());
 	if (!is_kept(number) && !fault_budget(target))

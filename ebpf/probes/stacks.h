@@ -2,11 +2,14 @@
 #pragma once
 #include "access.h"
 
-// A stack top further above the stack pointer than this belongs to some other stack.
+// A stack top further above the stack pointer than this belongs to some other stack, so the top
+// counts as unknown.
 #define LARGEST_STACK (64ull << 20)
-// Copied where the top is unknown, as for fibers and goroutines.
+// This much is copied where the top is unknown, as for fibers and goroutines. Frames beyond it are
+// cut.
 #define UNKNOWN_STACK_BYTES (16 * PAGE_SIZE)
-// The entry point's own words: the argument count, or a thread's start routine.
+// The copy includes the entry point's words above the top: the argument count, or a thread's start
+// routine.
 #define ABOVE_STACK_TOP 16
 
 struct range {
@@ -17,7 +20,7 @@ struct range {
 struct stack_plan {
 	struct range signal_stack;
 	struct range stack;
-	// 0 where it is unknown.
+	// The top of the stack, or 0 if it is unknown.
 	u64 top;
 	u16 flags;
 };
@@ -111,7 +114,8 @@ INLINE bool send_stack(struct ring *ring, enum kind kind, u64 time, struct task_
 		plan.flags = read_user_registers(task, record->registers);
 		plan_stack(&plan, task, record->registers[STACK_POINTER]);
 	}
-	// It would be cut anyway, and is more likely a fiber's than that deep.
+	// A truncated stack is copied only in small part, since it is more likely a fiber's than
+	// really that deep.
 	if ((plan.flags & STACK_TRUNCATED) && plan.stack.size > UNKNOWN_STACK_BYTES)
 		plan.stack.size = UNKNOWN_STACK_BYTES;
 	u64 signal_bytes = plan.signal_stack.size;

@@ -5,7 +5,8 @@
 // One bit per process id. Every fork writes its child's bit, so a reused id inherits nothing,
 // unless the kernel skips that probe. The daemon counts such skips.
 struct map followed SEC("maps") = { MAP_ARRAY, sizeof(u32), sizeof(u64), PID_LIMIT / 64, 0 };
-// The same by the ids of tracyd's pid namespace, which perf's records have. The service reads it.
+// The same bits, by the ids of tracyd's pid namespace, which perf's records have. The service's
+// sideband router reads them.
 struct map members SEC("maps") = { MAP_ARRAY, sizeof(u32), sizeof(u64), PID_LIMIT / 64, 0 };
 
 INLINE u64 *word_of(struct map *bits, u32 id)
@@ -36,7 +37,7 @@ INLINE void set_bit(struct map *bits, u32 id, bool value)
 		__sync_fetch_and_and(word, ~bit_of(id));
 }
 
-// `pid` is the process's visible id.
+// `pid` is the process's id in tracyd's pid namespace.
 INLINE void set_followed(struct task_struct *task, u32 pid, bool follow)
 {
 	set_bit(&followed, task->tgid, follow);
@@ -52,7 +53,7 @@ INLINE u64 task_key(struct task_struct *task)
 
 INLINE struct upid *id_at_level(struct pid *pid, u64 level)
 {
-	// Through a plain address, since a relocation cannot hold a variable index.
+	// The index is added to a plain address, since a relocation cannot hold a variable index.
 	u64 first = (u64)&pid->numbers[0];
 	return (struct upid *)(first + level * __builtin_preserve_type_info(*(struct upid *)0, 1));
 }

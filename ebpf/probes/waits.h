@@ -4,10 +4,12 @@
 #include "rings.h"
 
 #define WINDOW_SHIFT 27 // about 134 ms
-// In each window, the chance halves whenever a place's count of waits doubles past this.
+// A stack for every wait would flood the rings. In each window, this many waits of a thread at one
+// depth get one, and then the chance halves whenever their count doubles.
 #define FREE_WAITS 32
-// It also halves whenever a CPU has kept this many more.
+// The chance also halves for each 2^this stacks that a CPU has kept in the window.
 #define CPU_WAITS_SHIFT 8
+// The chance never falls below 1 in 2^this, which bounds the weight of one stack.
 #define LARGEST_WEIGHT_SHIFT 20
 #define WAIT_COUNTERS 4096
 
@@ -16,7 +18,8 @@ struct wait_counter {
 	u32 count;
 };
 
-// By thread and stack depth, which tells most places apart. Those that share one are only thinned sooner.
+// Waits are counted by thread and stack depth, which tells most call sites apart. Those that share
+// a counter only lose their stacks sooner.
 struct map wait_counters SEC("maps") = { MAP_ARRAY, sizeof(u32), sizeof(struct wait_counter), WAIT_COUNTERS };
 
 INLINE u32 count_in_window(struct wait_counter *counter, u64 time)
@@ -32,7 +35,7 @@ INLINE u32 bit_length(u32 value)
 	u32 length = 0;
 #pragma unroll
 	for (u32 step = 16; step; step /= 2) {
-		// Without branches, of which the verifier would follow every combination.
+		// This avoids branches, of which the verifier would follow every combination.
 		u32 shift = (-(u64)(value >> step) >> 63) * step;
 		value >>= shift;
 		length += shift;
@@ -40,7 +43,7 @@ INLINE u32 bit_length(u32 value)
 	return length + value;
 }
 
-// Random enough for a time in nanoseconds, and quicker than a call into the kernel.
+// Hashes a time in nanoseconds. That is random enough, and quicker than a call into the kernel.
 INLINE u32 scramble(u64 value)
 {
 	value *= 0x9e3779b97f4a7c15ull;

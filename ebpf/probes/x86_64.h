@@ -1,4 +1,4 @@
-// All that the probes know of x86-64.
+// The parts of the probes that are specific to x86-64.
 #pragma once
 #include "records.h"
 
@@ -27,7 +27,8 @@ struct saved_registers {
 	})
 #define LOAD_ACQUIRE(place) (*(volatile u64 *)&(place))
 
-// Read in place, since a copy would take a third of the stack that a probe may use.
+// The registers are read in place, since a copy would take a third of the stack that a probe may
+// use.
 INLINE volatile struct saved_registers *user_registers(struct task_struct *task)
 {
 	return bpf_task_pt_regs(task);

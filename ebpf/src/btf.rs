@@ -47,6 +47,7 @@ const ENUM64: u32 = 19;
 /// Stands in for each type that is left out, since a probe is attached by a type's number.
 const VOID_POINTER: [u32; 3] = [0, POINTER << 24, 0];
 
+/// The types of a BTF file, split up but not decoded.
 pub(crate) struct KernelTypes<'a> {
     header: Header,
     /// Each begins with its name, its kind and count, and its size or the type that it refers to.
@@ -55,7 +56,7 @@ pub(crate) struct KernelTypes<'a> {
 }
 
 impl<'a> KernelTypes<'a> {
-    /// `bytes` are aligned for words.
+    /// `bytes` must be aligned to four bytes.
     pub fn parse(bytes: &'a [u8]) -> Option<Self> {
         let (header, _) = Header::read_from_prefix(bytes).ok()?;
         let body = bytes.get(header.length as usize..)?;
@@ -91,7 +92,8 @@ impl<'a> KernelTypes<'a> {
         })
     }
 
-    /// Of its structures and enumerations, without the suffix that tells variants apart.
+    /// Lists the names of the structures, unions, enumerations and typedefs, without the `___`
+    /// suffix that tells variants apart.
     pub fn names(&self) -> impl Iterator<Item = &str> {
         let named = self
             .types

@@ -1,4 +1,4 @@
-//! What one set of probes is for.
+//! The options with which the probes are loaded.
 
 use std::hash::{BuildHasher, RandomState};
 use std::os::unix::fs::MetadataExt;
@@ -14,7 +14,7 @@ pub struct Config {
     pub reader_pid: u32,
     /// Follow only what this user could ptrace, and show no other task's name.
     pub only: Option<Ids>,
-    /// Follow every process without being asked, and report whose each dying one is.
+    /// Follow every process without being asked, and report the credentials of each dying one.
     pub follows_all: bool,
     /// Take samples and trace context switches.
     pub samples: bool,
@@ -35,7 +35,8 @@ pub struct Ids {
 pub enum Wakeups {
     /// The reader polls.
     Never,
-    /// At a crash, at the exit of a lasting process, and when many records wait.
+    /// The probes wake it at a crash, at the exit of a process that was not short-lived, and when
+    /// many records wait.
     Urgent,
     UrgentAndExecs,
 }
@@ -94,7 +95,8 @@ pub(crate) struct ProbeConfig {
 
 impl ProbeConfig {
     pub fn new(config: &Config, cpus: usize) -> io::Result<Self> {
-        // Probes that take no samples run all the time, so their memory is kept small.
+        // Probes that take no samples run all the time, so their memory is kept small. Records that
+        // find a buffer full are counted as lost, and crash stacks get shorter before that.
         let (ring_bytes, events_bytes, last_stacks_bytes) = match config.samples {
             false => (0, 1 << 20, 16 << 20),
             true => (ring_capacity(cpus) as u64, 4 << 20, 32 << 20),

@@ -9,9 +9,11 @@ use zerocopy::FromBytes;
 
 use crate::record::Header;
 
+/// The reader of the two BPF ring buffers: one for starts, execs and exits, and one for crashes.
 pub struct Events {
     lifecycle: RingBuf<MapData>,
-    /// Large and nearly always empty, so it is mapped only to be read.
+    /// The buffer for crashes is large and nearly always empty, so it is mapped only while it is
+    /// read.
     last_stacks: OwnedFd,
 }
 
@@ -51,7 +53,7 @@ fn map(descriptor: OwnedFd) -> io::Result<RingBuf<MapData>> {
 }
 
 fn drain(ring: &mut RingBuf<MapData>, take: &mut impl FnMut(u64, &[u8])) {
-    // Writers may keep pace for ever.
+    // One call reads at most this much, since the writers may keep pace for ever.
     const MAX_BYTES: usize = 64 << 20;
     let mut bytes = 0;
     while bytes < MAX_BYTES

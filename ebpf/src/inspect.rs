@@ -8,6 +8,7 @@ use crate::{SchedState, TaskKey};
 
 const ON_CPU: u16 = 0x100;
 
+/// One thread's scheduler state and saved registers, as the `inspect` iterator saw them.
 #[derive(Clone, Copy, Debug, FromBytes, Immutable, KnownLayout)]
 #[repr(C)]
 pub struct ThreadSnapshot {
@@ -15,9 +16,9 @@ pub struct ThreadSnapshot {
     switches: u64,
     registers: RegisterWords,
     syscall: i64,
-    /// In tracyd's pid namespace.
+    /// The thread's id in tracyd's pid namespace.
     pub tid: u32,
-    /// In the thread's own pid namespace.
+    /// The thread's id in its own pid namespace.
     pub own_tid: u32,
     state: u16,
     flags: u16,
@@ -48,7 +49,8 @@ impl ThreadSnapshot {
         self.flags & IS_32_BIT != 0
     }
 
-    /// In DWARF order. `None` for a thread that is on a CPU, or that the kernel runs for the program.
+    /// Returns the registers in DWARF order, or `None` for a thread that is on a CPU or that the
+    /// kernel runs for the program.
     pub fn registers(&self) -> Option<RegisterWords> {
         (self.flags & (ON_CPU | NO_USER_CONTEXT) == 0).then_some(self.registers)
     }
@@ -58,7 +60,7 @@ impl ThreadSnapshot {
         (self.flags == 0 && self.syscall >= 0).then_some(self.syscall)
     }
 
-    /// Whether the thread was off every CPU from this glimpse until a later one.
+    /// Whether the thread was off every CPU from this snapshot until a later one.
     pub fn stood_still_until(&self, later: &Self) -> bool {
         !self.is_on_cpu()
             && !later.is_on_cpu()

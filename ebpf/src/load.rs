@@ -19,7 +19,8 @@ use crate::{Config, Members, Task, host};
 
 const OBJECT: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/probes.o"));
 
-/// The scheduler's are attached last, so that they never meet a task that went unannounced.
+/// The scheduler's probes are attached last, so that they never meet a task whose start was not
+/// recorded.
 const TRACEPOINTS: [&str; 9] = [
     "task_newtask",
     "sched_process_exec",
@@ -42,15 +43,19 @@ const FOR_PROFILES: [&str; 5] = [
 
 /// The size of the `wanted` map.
 const WANTED_PER_PASS: usize = 1024;
-/// Each pass reaches at least one more generation of descendants.
+/// Each pass reaches at least one more generation of descendants. The limit keeps a program that
+/// forks without end from holding up the call; the caller then searches again later.
 const ADOPTION_PASSES: usize = 64;
-/// Of threads, and of processes.
+/// The probes' maps have a fixed size, and remember handled faults for this many threads and as
+/// many processes. Past that the oldest is forgotten, and is not named as a crash's cause.
 const REMEMBERED_FAULTS: usize = 1024;
 /// On Linux 6.1 each CPU sets this many entries aside, and a CPU that finds none evicts live ones.
 const LRU_RESERVE_PER_CPU: usize = 128;
-/// Half of the kernel's buffer. For a record that overflows that, a probe would be run twice.
+/// A read takes half of the kernel's buffer, since the iterator would run twice for a record that
+/// overflows it.
 const ITERATOR_READ_SIZE: usize = 16 << 10;
 
+/// The reason why the probes could not be loaded or used.
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
     #[error(
@@ -79,7 +84,7 @@ pub enum Error {
 }
 
 impl Error {
-    /// Whether no privilege or limit would mend it.
+    /// Whether the kernel itself is the cause, so that no privilege or higher limit would help.
     pub fn is_of_kernel(&self) -> bool {
         !matches!(self, Self::NotPermitted | Self::NoThread(_))
     }
@@ -114,7 +119,8 @@ impl Probes {
         if host::can_lock_up() {
             return Err(Error::LocksUp);
         }
-        // A new loader reads the kernel's types too, and keeps them to itself.
+        // `EbpfLoader::new` reads the kernel's BTF too and does not share it, so the two reads run
+        // in parallel.
         let (loader, btf) = thread::scope(|scope| {
             let loader = start(scope, EbpfLoader::new)?;
             let btf = kernel_types();
@@ -149,12 +155,12 @@ impl Probes {
         descriptor.expect("the sampler was loaded").as_fd()
     }
 
-    /// For [`crate::Rings::open`].
+    /// Returns the descriptor for [`crate::Rings::open`].
     pub fn rings(&self) -> io::Result<OwnedFd> {
         self.map_descriptor("rings")
     }
 
-    /// For [`crate::Events::open`].
+    /// Returns the descriptors for [`crate::Events::open`].
     pub fn events(&self) -> io::Result<[OwnedFd; 2]> {
         Ok([
             self.map_descriptor("events")?,
@@ -162,7 +168,7 @@ impl Probes {
         ])
     }
 
-    /// A crash monitor has none.
+    /// Returns the set of followed processes. A crash monitor's is empty.
     pub fn members(&self) -> io::Result<Members> {
         Members::open(self.map_descriptor("members")?)
     }
@@ -300,7 +306,7 @@ fn create_maps(loader: EbpfLoader<'static>, config: &Config, btf: &Btf) -> Resul
     let config = ProbeConfig::new(config, cpus)?;
     let faults = (REMEMBERED_FAULTS + cpus * LRU_RESERVE_PER_CPU) as u32;
     let object = with_value_size("rings", ring_stride(config.ring_bytes as usize) as u32)?;
-    // Borrows the locals above for no longer than they live.
+    // This shortens the loader's lifetime, so that it can borrow the locals above.
     let mut loader: EbpfLoader = loader;
     if follows_all {
         loader.map_max_entries("members", 1);

@@ -5,8 +5,9 @@ use std::os::fd::OwnedFd;
 
 use aya::maps::{Array, Map, MapData};
 
-/// A bit for each process id. It is set before a child first runs, and outlasts its process until a
-/// fork takes the id again. Holding it does not keep the probes attached.
+/// The set of followed processes, with a bit for each process id. A bit is set before a child first
+/// runs, and stays until a fork takes the id again. Holding the set does not keep the probes
+/// attached.
 pub struct Members(Array<MapData, u64>);
 
 impl Members {

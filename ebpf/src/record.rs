@@ -11,6 +11,7 @@ use crate::{Owner, SentSignal, SignalFacts, SignalPhase, StackCopy};
 /// Names one task for its whole life. A later task may get the same key.
 pub type TaskKey = NonZeroU64;
 
+/// One record from the probes, which borrows its stack from the ring.
 #[derive(Debug)]
 pub enum Record<'a> {
     /// `kernel` has the addresses of the kernel's frames, innermost first.
@@ -61,15 +62,15 @@ pub enum Record<'a> {
     Start(Task),
     /// The new program is mapped, and about to run.
     Exec(Task),
-    /// The last thread of a process is leaving.
+    /// The last thread of a process is exiting.
     ProcessExit(Task),
-    /// Any other thread is. Only a crash monitor is told.
+    /// A thread other than the last is exiting. Only a crash monitor gets this.
     ThreadExit(Task),
     /// The process has become one that the session's user may not see.
     ProcessLeft {
         pid: u32,
     },
-    /// Of a process that may be dying. Only a crash monitor is told.
+    /// The credentials of a process that may be dying. Only a crash monitor gets this.
     Owner(Owner<'a>),
     SignalSent(SentSignal),
     Signal {
@@ -196,6 +197,7 @@ impl<'a> Record<'a> {
     }
 }
 
+/// The fields with which every record begins.
 #[derive(Clone, Copy, Debug, FromBytes, Immutable, IntoBytes, KnownLayout)]
 #[repr(C)]
 pub(crate) struct Header {
@@ -234,7 +236,7 @@ pub struct Task {
     /// The process that created it, in a [`Record::Start`].
     pub parent_pid: u32,
     status: u32,
-    /// Its effective user. Only the probes set it.
+    /// The effective user. Only the probes set it.
     pub uid: u32,
     name: [u8; 16],
 }
@@ -284,22 +286,22 @@ impl Task {
         task_name(&self.name)
     }
 
-    /// Of a listed task.
+    /// The scheduler's state of a task that comes from a list.
     pub fn state(&self) -> SchedState {
         SchedState(self.status as u16)
     }
 
-    /// Of a [`Record::ProcessExit`], as `wait` reports it.
+    /// The status of a [`Record::ProcessExit`], as `wait` reports it.
     pub fn exit_status(&self) -> i32 {
         self.status.cast_signed()
     }
 
-    /// Of a [`Record::ProcessExit`].
+    /// Whether the OOM killer had chosen the process of a [`Record::ProcessExit`].
     pub fn was_out_of_memory(&self) -> bool {
         self.header.flags & TASK_OUT_OF_MEMORY != 0
     }
 
-    /// Of a [`Record::ProcessExit`]: it died of a signal that these probes capture.
+    /// Whether the process of a [`Record::ProcessExit`] died of a signal that these probes capture.
     pub fn is_kept_death(&self) -> bool {
         self.header.flags & TASK_DEATH_KEPT != 0
     }

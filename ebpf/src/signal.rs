@@ -13,29 +13,30 @@ const OUT_OF_MEMORY: u32 = 8;
 const SENT_BY_KERNEL: u16 = 1;
 const SENT_BY_ITSELF: u16 = 2;
 
-/// When a thread was captured.
+/// The point in a signal's handling at which a thread was captured.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum SignalPhase {
     /// A handler is about to get a fault. Past a process's budget, only the registers come, and
     /// only if the thread then dies.
     HandledFault,
-    /// It takes a signal whose action is to end the process.
+    /// The thread takes a signal whose action is to end the process.
     FatalSignal,
-    /// It is ended with the rest of its process.
+    /// The thread is killed with the rest of its process.
     Killed,
-    /// It has had a fault at some time, and exits the process. Only the registers come.
+    /// The thread has had a fault at some time, and exits the process. Only the registers come.
     ExitAfterFault,
 }
 
+/// The details of a signal, and the signal state of the thread that takes it.
 #[derive(Clone, Copy, Debug, FromBytes)]
 #[repr(C)]
 pub struct SignalFacts {
     pub number: i32,
     pub code: i32,
-    /// Of a fault.
+    /// The address of a fault.
     pub address: u64,
     blocked: u64,
-    /// 0 where it is unknown.
+    /// The top of the thread's stack, or 0 if it is unknown.
     pub stack_top: u64,
     /// The process's wait status, once that is settled.
     pub exit_status: i32,
@@ -68,6 +69,7 @@ impl SignalFacts {
     }
 }
 
+/// The origin of a signal: the kernel, the receiving process itself, or another process.
 #[derive(Clone, Copy, Debug)]
 pub enum Sender {
     Kernel,
@@ -75,6 +77,7 @@ pub enum Sender {
     Process { process: Foreign, uid: u32 },
 }
 
+/// A signal that may end the process `pid`, as seen when it was sent.
 #[derive(Clone, Copy, Debug)]
 pub struct SentSignal {
     pub pid: u32,
@@ -101,14 +104,14 @@ impl SentSignal {
     }
 }
 
-/// Whose a process is.
+/// The credentials and the cgroup of a process.
 #[derive(Clone, Copy, Debug)]
 pub struct Owner<'a> {
     pub pid: u32,
     pub ids: Ids,
-    /// Who started it, also when it is setuid.
+    /// The user who started the process, also when it is setuid.
     pub real_uid: u32,
-    /// That user and group could ptrace it.
+    /// Whether the user and group in `ids` could ptrace the process.
     pub is_plain: bool,
     cgroup_names: &'a [u8],
 }
@@ -128,7 +131,7 @@ impl<'a> Owner<'a> {
     /// How [`cgroup`](Self::cgroup) begins when the outer levels are missing.
     pub const CUT_CGROUP: &'static str = "/…";
 
-    /// Its path in the version 2 hierarchy.
+    /// Returns the process's path in the cgroup v2 hierarchy.
     pub fn cgroup(&self) -> String {
         const NAME_BYTES: usize = 256;
         let mut names = self.cgroup_names.rchunks(NAME_BYTES).map(task_name);

@@ -32,6 +32,7 @@ struct RegionLayout {
     holes: [u8; REGION_PAGES / 8],
 }
 
+/// A thread's registers and the bytes of its stack, as the kernel copied them.
 #[derive(Clone, Copy, Debug)]
 pub struct StackCopy<'a> {
     flags: u16,
@@ -41,7 +42,7 @@ pub struct StackCopy<'a> {
 }
 
 impl<'a> StackCopy<'a> {
-    /// Of a thread that has no user context.
+    /// The empty copy of a thread that has no user context.
     pub const NONE: Self = Self {
         flags: NO_USER_CONTEXT,
         registers: &NO_REGISTERS,
@@ -80,7 +81,8 @@ impl<'a> StackCopy<'a> {
         })
     }
 
-    /// In DWARF order. `None` for a thread that is exiting, or that the kernel runs for the program.
+    /// Returns the registers in DWARF order, or `None` for a thread that is exiting or that the
+    /// kernel runs for the program.
     pub fn registers(&self) -> Option<RegisterWords> {
         (self.flags & NO_USER_CONTEXT == 0).then_some(*self.registers)
     }
@@ -94,8 +96,8 @@ impl<'a> StackCopy<'a> {
         !self.stack.bytes.is_empty()
     }
 
-    /// Another CPU wrote the copy. Each frame tells where the next one is, so an unwinder that
-    /// starts without this waits for memory at every frame.
+    /// Brings the copy, which another CPU wrote, into this one's cache. Each frame tells where the
+    /// next one is, so the unwinder would otherwise wait for memory at every frame.
     #[inline]
     pub fn prefetch(&self) {
         const MAX_BYTES: usize = 16 << 10;

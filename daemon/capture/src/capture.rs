@@ -30,8 +30,8 @@ use crate::symbols::debug_files::DebugFiles;
 use crate::symbols::kallsyms::Kallsyms;
 use crate::symbols::symbolizer::{Images, Symbolizer};
 
-/// The unwinder reads machine code from the files that were too large to copy. If the mount of such
-/// a file hangs, capture stands still, and it is given up after this long.
+/// The unwinder reads machine code from files that were too large to copy, so a hung mount can
+/// stall the capture thread. After this long without progress, the session ends without it.
 pub const MAX_STALL: Duration = Duration::from_secs(30);
 /// A longer pause between two checks on capture means that the whole process was stopped.
 const MAX_CHECK_INTERVAL: Duration = Duration::from_secs(6);
@@ -39,7 +39,7 @@ const MAX_CHECK_INTERVAL: Duration = Duration::from_secs(6);
 /// What a capture reads from and writes to.
 pub struct CaptureConfig {
     pub broker: Arc<dyn Broker>,
-    /// Open it before the tasks are listed. Until then, perf drops the names that threads take.
+    /// Open the merge before the tasks are listed. Until then, perf drops thread renames.
     pub merge: Merge,
     pub recording: Recording,
     pub debug_files: Arc<DebugFiles>,
@@ -87,7 +87,7 @@ impl Capture {
             .and_then(|symbols| Kallsyms::new(symbols, &recording))
             .map(|kernel| images.kernel.get_or_init(|| kernel.into()).clone());
         let copies = Arc::new(FileCopies::new(match options.scope {
-            // A snapshot is over in a moment.
+            // A snapshot is too short to keep a mount busy.
             Scope::Process(_) => 0,
             Scope::Descendants => SESSION_COPY_BYTES,
             Scope::Host => HOST_COPY_BYTES,
@@ -143,7 +143,7 @@ impl Capture {
         })
     }
 
-    /// Takes in more processes, with their descendants.
+    /// Follows more processes, with their descendants.
     pub fn follow(&self, pids: Vec<u32>) {
         self.send(Command::Follow(pids));
     }
@@ -155,7 +155,7 @@ impl Capture {
         started.recv().ok()?.recv().ok()
     }
 
-    /// Whether any followed process lived a moment ago.
+    /// Whether any followed process was alive at the capture thread's last check.
     pub fn any_alive(&self) -> bool {
         self.any_alive.load(Ordering::Relaxed) && self.ended.try_recv() == Err(TryRecvError::Empty)
     }
@@ -175,12 +175,12 @@ impl Capture {
         stalled_for < MAX_STALL
     }
 
-    /// Records all that has happened so far, and no more.
+    /// Asks the capture thread to record the events up to now and then to end.
     pub fn stop(&self) {
         self.send(Command::Stop);
     }
 
-    /// Stops, and waits until every frame has its names.
+    /// Stops, and waits until every frame is symbolized.
     pub fn finish(mut self) {
         self.stop();
         while self.is_keeping_up()

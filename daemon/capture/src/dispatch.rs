@@ -31,16 +31,17 @@ pub struct Dispatcher {
     pub crashes: CrashAssembler,
     /// Samples of threads whose start went unrecorded.
     pub stray_samples: u64,
-    /// Samples whose stacks found no room, or whose files were overdue. Their time is in the recording, as unknown.
+    /// Samples whose stacks did not fit in the ring, or whose files were overdue. Their time is in
+    /// the recording, as unknown.
     pub lost_samples: u64,
     /// Wait stacks that could not be unwound, since their files were overdue.
     pub lost_wait_stacks: u64,
     pub mappings_were_lost: bool,
     /// How long a sample waits for a file of its process to open.
     pub timeout: Duration,
-    /// While the kernel may be holding the timers back.
+    /// Set while the kernel may be throttling the sampling timers.
     pub estimator: Option<PeriodEstimator>,
-    /// For users who may see the kernel's frames.
+    /// Set if the session's user may see kernel frames.
     kernel: Option<Arc<Kallsyms>>,
     /// Without context switches, no record shows a process's last thread leaving its CPU.
     has_switches: bool,
@@ -224,7 +225,7 @@ impl Dispatcher {
         let stand_in = self.foreign_threads.known_stand_in(cpu).filter(is_running);
         let leaving = self.thread(from, None).or(stand_in);
         if let Some(thread) = from.and_then(|task| self.tasks.threads.get_mut(&task)) {
-            // At first it may have been running since before the session.
+            // At its first switch, the thread may have been running since before the session.
             let had_left = std::mem::replace(&mut thread.has_left_a_cpu, true);
             self.timeline.missed_switches +=
                 u64::from(had_left && !self.timeline.is_running(cpu, thread.id));
@@ -235,7 +236,7 @@ impl Dispatcher {
         }
     }
 
-    /// Records so many sampling periods of CPU time whose thread is unknown.
+    /// Records `count` sampling periods of CPU time whose thread is unknown.
     pub fn add_unattributed_samples(&mut self, count: u64) {
         if count == 0 {
             return;

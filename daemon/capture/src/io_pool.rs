@@ -18,7 +18,7 @@ pub const OVERDUE_AFTER: Duration = Duration::from_secs(2);
 
 /// Each job that hangs takes a thread. Further queues wait for a free one.
 const MAX_THREADS: usize = 64;
-/// A worker's limit on memory counts whole stacks.
+/// The threads' stacks are small, since a worker's memory limit counts them in full.
 const STACK_BYTES: usize = 512 << 10;
 const IDLE_THREAD_LIFE: Duration = Duration::from_secs(5);
 
@@ -153,7 +153,7 @@ impl JobQueue {
         job: impl FnOnce() -> T + Send + 'static,
     ) -> mpsc::Receiver<T> {
         let (sender, result) = mpsc::sync_channel(1);
-        // Whoever asked may have stopped waiting.
+        // The caller may have stopped waiting.
         self.push(move || _ = sender.send(job()));
         result
     }

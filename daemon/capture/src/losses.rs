@@ -19,7 +19,7 @@ const MISSED_PROBES_INTERVAL: Time = 1_000_000_000;
 #[derive(Default)]
 pub struct LossCounter {
     recorded: Losses,
-    /// Switches that found their ring full, less the gaps that have been put down to them.
+    /// Switches lost to a full ring that have not yet been matched with a gap in the schedule.
     unmatched_switches: u64,
     /// How often the kernel has skipped a lifecycle probe, perhaps for a task outside the session.
     missed_probes: Arc<AtomicU64>,

@@ -18,7 +18,8 @@ pub struct CaptureOptions {
     pub opens_lazily: bool,
     /// Sleeps until the probes report something urgent, in place of polling the rings.
     pub sleeps_until_woken: bool,
-    /// The name of the program that the only task waits to run, if it does.
+    /// Set if the only task is a child that is held before its exec. It is the name of the program
+    /// to run.
     pub held: Option<String>,
     /// The user with whose rights source files are read. Without one, no source or code is kept.
     pub owner: Option<Owner>,
@@ -45,19 +46,20 @@ pub enum Sampling {
     /// There are no samples and no context switches.
     #[default]
     Off,
-    /// They catch the running threads of a snapshot, so they need only the program's own frames.
+    /// Samples catch the running threads of a snapshot, and have no kernel frames.
     Snapshot,
-    /// They make a profile, with kernel frames and with the names that JIT code had at the time.
-    /// With the period that was asked for, the rate adapts to the load and to the kernel's limit.
+    /// Samples make a profile, with kernel frames and with the names that JIT code had at the time.
+    /// If `period_ns`, the requested period, is set, the rate adapts to the load and to the
+    /// kernel's limit.
     Profile { period_ns: Option<u64> },
 }
 
-/// Gets each program that starts, and again with `true` when it shows a Tracy client's thread.
-/// It must not block.
+/// A callback for each program that starts. It is called again with `true` when a thread's name
+/// shows a Tracy client. It must not block.
 pub type OnProgram = Box<dyn Fn(Arc<dyn Target>, bool) + Send + Sync>;
 
-/// Gets the id of each process that has executed a program. It may block.
+/// A callback for the id of each process that has executed a program. It may block.
 pub type OnExec = Arc<dyn Fn(u32) + Send + Sync>;
 
-/// Gets each crash as it enters the recording. It must not block.
+/// A callback for each crash as it enters the recording. It must not block.
 pub type OnCrash = Box<dyn Fn(CrashId, Identity) + Send>;

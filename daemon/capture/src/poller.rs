@@ -28,7 +28,8 @@ use crate::process::program::SessionContext;
 use crate::rate_control::{Load, RateController};
 
 const POLL_INTERVAL_MS: u16 = 10;
-/// This interval holds while some ring fills further than [`BUSY_FULLNESS`] between two rounds.
+/// The capture thread polls this often while some ring fills further than [`BUSY_FULLNESS`] between
+/// two rounds.
 const BUSY_POLL_INTERVAL_MS: u16 = 1;
 const BUSY_FULLNESS: f32 = 0.1;
 /// How long a capture that waits to be woken sleeps at most, and how long just after a wake-up.
@@ -55,7 +56,7 @@ pub enum Command {
     Stop,
 }
 
-/// The capture thread's ties to other threads.
+/// What the capture thread shares with other threads.
 pub struct PollerContext {
     pub symbolizer: Thread,
     pub context: Arc<SessionContext>,
@@ -144,13 +145,13 @@ impl Poller {
         self.finish();
     }
 
-    /// Returns whether to go on.
+    /// Carries out the waiting commands. Returns false if the capture is to end.
     fn obey(&mut self, commands: &Receiver<Command>) -> bool {
         let goes_on = loop {
             match commands.try_recv() {
                 Ok(Command::Follow(pids)) => self.to_follow.get_or_insert_default().extend(pids),
                 Ok(Command::Inspect { pid, reply }) => {
-                    // Whoever asked may have stopped waiting.
+                    // The caller may have stopped waiting.
                     inspect::start(&self.dispatcher.tasks, pid).map(|it| reply.send(it));
                 }
                 Err(TryRecvError::Empty) => break true,
@@ -230,7 +231,8 @@ impl Poller {
         }
     }
 
-    /// Samples need the mappings that the service routes, and the list of newly followed threads.
+    /// Whether the round must still wait for the routed mappings or for the list of newly followed
+    /// threads, both of which samples need.
     fn awaits_broker(&mut self, began: Instant) -> bool {
         let timeout = self.timeout(began);
         let awaits_list =
@@ -415,7 +417,7 @@ fn take_result<T>(call: &mut Option<Receiver<T>>) -> Option<T> {
     result.ok()
 }
 
-/// Collects all that ends the capture thread's sleep.
+/// Creates an epoll instance over all that may wake the capture thread.
 fn epoll(merge: &mut Merge, context: &SessionContext, probes_wake: bool) -> nix::Result<Epoll> {
     let epoll = Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC)?;
     let inputs = merge.bpf().map(|bpf| bpf.wakers(probes_wake));

@@ -8,18 +8,23 @@ use std::mem;
 use tracyd_recording::Time;
 use tracyd_sys::host::RateLimit;
 
-/// Capture is behind when a ring gets this full, and calm while none gets half as full as that at
-/// which wait stacks are dropped.
+/// Capture counts as behind when a ring gets fuller than this.
 const BEHIND_FULLNESS: f32 = 0.5;
+/// Capture counts as calm below this, which is half the fullness at which wait stacks are dropped.
 const CALM_FULLNESS: f32 = 0.125;
-/// The rate halves when capture is behind in this many of the last 10 reviews, so a hiccup is free.
+/// The rate halves when capture is behind in this many of the last 10 reviews, so that a brief
+/// backlog changes nothing.
 const REVIEWS_BEHIND: u32 = 3;
 const RECENT_REVIEWS: u16 = (1 << 10) - 1;
-/// It doubles again after this many calm reviews in a row.
+/// The rate doubles again after this many calm reviews in a row.
 const CALM_REVIEWS: u32 = 50;
+/// The rate halves at most this often, so that a profile keeps some samples. If capture is still
+/// behind, the rings fill and samples are counted as lost.
 const MAX_HALVINGS: u32 = 6;
-/// A measured period needs this many samples, and is stated if it is off by this part.
+/// Measuring the period takes at least this many samples.
 const MIN_MEASURED: u64 = 32;
+/// A measured period is recorded if it differs from the recorded one by more than one part in this
+/// many.
 const TOLERANCE_DIVISOR: u64 = 20;
 
 /// How capture fared since the last review, about 100 ms ago.
@@ -29,6 +34,7 @@ pub struct Load {
     pub lost_samples: u64,
 }
 
+/// The outcome of a review: a new period for the recording, a notice for the user, both or neither.
 #[derive(Default)]
 pub struct Change {
     /// What samples stand for from now on.
@@ -36,13 +42,15 @@ pub struct Change {
     pub remark: Option<String>,
 }
 
+/// Reviews the load and the kernel's limit about ten times a second, and chooses the sampling
+/// period.
 pub struct RateController {
     asked_ns: u64,
     timer_ns: u64,
-    /// In the recording.
+    /// The period that the recording states.
     stated_ns: u64,
     halvings: u32,
-    /// A bit for each review, the latest lowest.
+    /// A bit for each recent review that found capture behind, the latest lowest.
     was_behind: u16,
     calm_reviews: u32,
     has_thinned: bool,
@@ -51,11 +59,11 @@ pub struct RateController {
     is_new_limit: bool,
     lost_samples: u64,
     told: Told,
-    /// Running time is no measure of the period where the kernel's part of it gives no samples.
+    /// Whether the real period can be measured. It cannot if time in the kernel gives no samples.
     can_measure: bool,
 }
 
-/// What the user has heard of the rate that the limit leaves.
+/// What the user has been told of the rate that the kernel's limit allows.
 #[derive(PartialEq)]
 enum Told {
     Nothing,
@@ -131,7 +139,7 @@ impl RateController {
         })
     }
 
-    /// Speaks once for each limit, and once more if measuring then shows another rate.
+    /// Returns a notice once for each limit, and once more if measuring then shows another rate.
     fn remark_on_limit(&mut self, is_measuring: bool) -> Option<String> {
         let limit = self.limit.filter(|_| self.told != Told::All)?;
         let (setting, most) = (RateLimit::SETTING, limit.hertz);

@@ -1,6 +1,7 @@
 //! The stacks of all threads of one process, right now, for `tracyd stacks`.
 //!
-//! A thread that is off its CPU is read where it stands. One that runs is caught by the sampler.
+//! The stack of a thread that is off its CPU is read from the live process. A running thread is
+//! sampled.
 
 use std::io::ErrorKind;
 use std::sync::Arc;
@@ -25,7 +26,8 @@ use crate::session_info::session_info;
 use crate::symbols::debug_files::DebugFiles;
 
 const PAUSE: Duration = Duration::from_millis(2);
-/// A thread that never holds still is given up after both this long and [`MIN_ROUNDS`].
+/// A thread that keeps waking may never give a stack. After both this long and [`MIN_ROUNDS`], it
+/// is listed without one, with the reason.
 const TIMEOUT: Duration = Duration::from_millis(300);
 const MIN_ROUNDS: usize = 8;
 const BUFFER_BYTES: u64 = 256 << 20;

@@ -1,4 +1,5 @@
-//! All that this side of tracyd may know of a process, since it runs without privilege.
+//! The interface through which the unprivileged code that reads Tracy clients reaches a profiled
+//! process.
 
 use std::fs::File;
 use std::io;
@@ -12,22 +13,23 @@ use tracyd_sys::ipc::Handover;
 /// The name that a stock client gives to the thread that serves its port.
 pub const PROFILER_THREAD: &str = "Tracy Profiler";
 
-/// What it takes to find a process's Tracy client and to reach it.
+/// Gives the access to a process that it takes to find its Tracy client and to connect to it.
 pub trait ProcessAccess {
     /// Opens a file under the process's `/proc/PID`, or the directory `task`.
     fn open_proc(&self, file: &str) -> io::Result<File>;
 
-    /// Its sockets, without those that its parent holds too: children inherit Tracy's listener.
+    /// Lists the inodes of the process's sockets. Those that its parent holds too are left out,
+    /// since children inherit Tracy's listener.
     fn socket_inodes(&self) -> io::Result<Vec<u64>>;
 
-    /// A `NETLINK_SOCK_DIAG` socket in its network namespace.
+    /// Opens a `NETLINK_SOCK_DIAG` socket in the process's network namespace.
     fn socket_diag(&self) -> io::Result<OwnedFd>;
 
     /// Connects from inside its network namespace, and gives up within a second.
     fn connect(&self, address: SocketAddr) -> io::Result<TcpStream>;
 }
 
-/// One program image of a session's process.
+/// A program that a session's process runs, from its fork or exec to its next exec or its exit.
 pub trait Target: ProcessAccess + Send + Sync {
     fn process(&self) -> ProcessId;
 
@@ -50,14 +52,14 @@ pub trait Target: ProcessAccess + Send + Sync {
     /// briefly, and makes up a thread for an id that the kernel never reported.
     fn thread(&self, tid: u32, time: Time) -> ThreadId;
 
-    /// A name from the client wins over the kernel's.
+    /// Sets a thread's name from the Tracy client, which takes precedence over the kernel's.
     fn name_thread(&self, thread: ThreadId, name: &str);
 
     /// Places addresses, each inside an instruction, in the mappings that held at `time`.
     fn frames(&self, addresses: &[u64], time: Time) -> Vec<Frame>;
 
-    /// A socket to the relay of its client on `port`. A handover starts that relay. Only the
-    /// service has relays.
+    /// Opens a socket to the relay of the process's client on `port`. A handover starts that relay.
+    /// Only the service has relays.
     fn share_client(&self, _port: u16, _handover: Option<Handover>) -> io::Result<OwnedFd> {
         Err(io::ErrorKind::Unsupported.into())
     }

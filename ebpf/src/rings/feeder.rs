@@ -1,4 +1,4 @@
-//! Writes recorded records to rings in plain memory, to try the reader at a larger host's rate.
+//! Replays records into rings in plain memory, to test the reader at a larger host's rate.
 
 use std::fs::File;
 use std::os::fd::AsFd;
@@ -15,7 +15,7 @@ use crate::Record;
 use crate::record::retarget;
 use crate::stack::MAX_RECORD_BYTES;
 
-/// Stands in for the probes of every CPU.
+/// Writes to rings as the probes of every CPU would.
 pub struct Feeder(Rings);
 
 impl Feeder {
@@ -45,8 +45,8 @@ impl Feeder {
             return false;
         }
         let offset = size_of::<Control>() + head as usize % capacity;
-        // SAFETY: LARGEST_RECORD bytes follow any offset below the capacity, and the reader leaves
-        // them alone until the head passes them.
+        // SAFETY: MAX_RECORD_BYTES bytes follow any offset below the capacity, and the reader
+        // leaves them alone until the head passes them.
         let room = unsafe {
             slice::from_raw_parts_mut(self.0.ring(index).add(offset).as_ptr(), record.len())
         };

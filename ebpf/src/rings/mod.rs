@@ -28,7 +28,8 @@ const RING_OVERHEAD: usize = size_of::<Control>() + MAX_RECORD_BYTES;
 /// Room goes back to the probe in pieces of this size, a power of two.
 const RELEASE_BYTES: u64 = 64 << 10;
 
-/// All rings together take this much, while each stays within the two sizes below.
+/// The rings are locked kernel memory, so all together take this much, while each stays within the
+/// two sizes below. A record that finds its ring full is counted as lost.
 const RING_BUDGET: usize = 256 << 20;
 const MIN_RING_BYTES: usize = 2 << 20;
 const MAX_RING_BYTES: usize = 8 << 20;
@@ -80,6 +81,7 @@ impl Losses {
     }
 }
 
+/// A mapping of all CPUs' rings, two for each: one for stacks and one for scheduling.
 pub struct Rings {
     memory: NonNull<c_void>,
     count: usize,
@@ -192,7 +194,7 @@ impl Backlog<'_> {
         (self.index / RINGS_PER_CPU) as u16
     }
 
-    /// It has the samples and waits of its CPU.
+    /// Whether this is the ring with its CPU's samples and waits.
     pub fn holds_stacks(&self) -> bool {
         self.index % RINGS_PER_CPU == STACK_RING
     }
@@ -201,7 +203,7 @@ impl Backlog<'_> {
         self.head - self.tail
     }
 
-    /// From 0 to 1.
+    /// How full the ring is, from 0 to 1.
     pub fn fullness(&self) -> f32 {
         self.bytes() as f32 / self.capacity as f32
     }
@@ -226,7 +228,7 @@ impl Backlog<'_> {
     fn record_at(&self, position: u64) -> Option<(u64, &[u8])> {
         let offset = (position & (self.capacity - 1)) as usize;
         let written = ((self.head - position) as usize).min(MAX_RECORD_BYTES);
-        // SAFETY: the offset is below the capacity, and LARGEST_RECORD bytes follow that.
+        // SAFETY: the offset is below the capacity, and MAX_RECORD_BYTES bytes follow that.
         let start = unsafe { self.data.add(offset) }.as_ptr();
         if written < size_of::<Header>() {
             return None;
@@ -240,13 +242,14 @@ impl Backlog<'_> {
         Some((header.time, unsafe { slice::from_raw_parts(start, size) }))
     }
 
-    /// Is done with the oldest record.
+    /// Removes the oldest record.
     #[inline]
     pub fn pop(&mut self) {
         if let Some((_, record)) = self.peek() {
             let before = self.tail;
             self.tail += record.len() as u64;
-            // The probe reads the tail for each record, so each store takes that line from its CPU.
+            // The tail is stored seldom, since the probe reads it for each record and each store
+            // takes that cache line from its CPU.
             if (self.tail ^ before) >= RELEASE_BYTES {
                 self.release();
             }

@@ -11,9 +11,10 @@ use tracyd_recording::{Diagnosis, Frame, Recording, StackEnd, StackId, Time};
 const NULL_RANGE: u64 = 64 << 10;
 /// How far from the stack pointer a push, a call or a stack probe may reach.
 const STACK_REACH: u64 = 4096;
-/// Enough frames to recognise a stack by.
+/// Two stacks are matched by this many innermost frames.
 const RECOGNISABLE_FRAMES: usize = 4;
 
+/// The registers and the unwound stack of one thread at a signal.
 #[derive(Clone)]
 pub struct Snapshot {
     pub time: Time,
@@ -21,7 +22,7 @@ pub struct Snapshot {
     pub registers: RegisterWords,
     pub frames: Vec<Frame>,
     pub end: StackEnd,
-    /// Only its registers came.
+    /// The probe sent only registers, and no stack memory.
     lacks_memory: bool,
     pub diagnosis: Option<Diagnosis>,
 }
@@ -64,13 +65,14 @@ impl Snapshot {
         !later.end.is_complete() && self.seems_unfinished_at(later)
     }
 
-    /// A frame that a signal interrupted keeps its exact address, which no caller has.
+    /// Whether `frames` show a handler that has interrupted this stack. An interrupted frame keeps
+    /// its exact address, which no caller's frame has.
     pub fn is_interrupted_in(&self, frames: &[Frame]) -> bool {
         self.position_in(frames)
             .is_some_and(|position| position > 0)
     }
 
-    /// Takes the callers that it lacks from a later stack of the same thread.
+    /// Fills in the callers that this snapshot lacks from a later stack of the same thread.
     pub fn completed_from(&self, later: &Snapshot) -> Self {
         match self
             .position_in(&later.frames)
@@ -94,7 +96,8 @@ impl Snapshot {
             .rposition(|window| window == innermost)
     }
 
-    /// A handler of SIGPIPE or SIGTRAP that exits is how some programs mean to end.
+    /// Whether an exit from this signal's handler counts as a crash. Some programs end on purpose
+    /// from a handler of SIGPIPE or SIGTRAP.
     pub fn may_explain_an_exit(&self) -> bool {
         matches!(
             self.facts.number,
@@ -102,7 +105,8 @@ impl Snapshot {
         )
     }
 
-    /// Judges by registers alone, for when the stack cannot be followed.
+    /// Whether the handler still seems to run at `later`. It uses only registers and the signal
+    /// mask, for when the stack cannot be unwound.
     fn seems_unfinished_at(&self, later: &Snapshot) -> bool {
         let is_deeper = later.registers[STACK_POINTER].saturating_add(MIN_SIGNAL_FRAME_BYTES)
             < self.registers[STACK_POINTER];

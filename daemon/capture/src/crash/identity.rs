@@ -1,9 +1,9 @@
-//! Whose process has crashed.
+//! The credentials, executable and cgroup of a crashed process.
 
 use tracyd_ebpf::Ids;
 
-/// The owner and the place of a process when it died. If the kernel's record was lost, the process
-/// counts as root's.
+/// The credentials, executable and cgroup that a process had when it died. If the kernel's record
+/// was lost, the process counts as root's.
 #[derive(Clone, Debug, Default)]
 pub struct Identity {
     pub exe: String,

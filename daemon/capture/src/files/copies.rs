@@ -10,13 +10,16 @@ use std::time::{Duration, Instant};
 
 use tracyd_symbolize::Image;
 
+/// Copies take memory, so a larger file stays open until its programs have gone.
 const MAX_COPY_BYTES: u64 = 64 << 20;
-/// Capture waits for the copy of a module.
+/// A process's samples wait for the copy of its module. If that takes longer, the file stays open.
 const MAX_COPY_TIME: Duration = Duration::from_millis(250);
+/// A session's copies take at most this much memory together. Further files stay open.
 pub const SESSION_COPY_BYTES: u64 = 256 << 20;
-/// A crash monitor has the files of the whole host, for as long as that runs.
+/// The crash monitor's budget is smaller, since it runs for as long as the host does.
 pub const HOST_COPY_BYTES: u64 = 64 << 20;
 
+/// Replaces open files by copies in memory, within a budget.
 pub struct FileCopies {
     max_bytes: u64,
     copies: Mutex<Vec<(Weak<Vec<u8>>, u64)>>,
@@ -33,7 +36,7 @@ impl FileCopies {
         }
     }
 
-    /// Makes the image let go of its file, if there is room and time for that.
+    /// Replaces the image's file by a copy, if there is room and time for that.
     pub fn make(&self, image: &mut Image) {
         let Some((file, size)) = image.file() else {
             return;
@@ -57,7 +60,7 @@ impl FileCopies {
         let mut copies = self.copies.lock().unwrap();
         copies.retain(|(copy, _)| copy.strong_count() > 0);
         let left = (self.max_bytes).saturating_sub(copies.iter().map(|it| it.1).sum());
-        // Under a memory limit, names and history come first.
+        // Under a memory limit, symbols and recorded events come first.
         left.min(MAX_COPY_BYTES).min(super::memory::left() / 8)
     }
 }

@@ -9,7 +9,8 @@ use procfs::{Current, Meminfo};
 
 const CGROUPS: &str = "/sys/fs/cgroup";
 
-/// The least that its own limit, its cgroups and the machine leave.
+/// The bytes left under the tightest of `RLIMIT_DATA`, the cgroups' limits and the machine's
+/// memory.
 pub fn left() -> u64 {
     let on_machine = Meminfo::current().ok().and_then(|it| it.mem_available);
     let limits = [under_own_limit(), in_cgroups(), on_machine];
@@ -31,7 +32,7 @@ fn in_cgroups() -> Option<u64> {
         .min()
 }
 
-/// The page cache is not counted, since it makes room.
+/// The page cache does not count as used, since the kernel can reclaim it.
 fn in_cgroup(directory: &Path) -> Option<u64> {
     let read = |name| fs::read_to_string(directory.join(name)).ok();
     let limit: u64 = read("memory.max")?.trim().parse().ok()?;

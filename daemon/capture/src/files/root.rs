@@ -13,10 +13,11 @@ use tracyd_sys::mount::Place;
 const DIRECTORY: OFlag = (OFlag::O_PATH.union(OFlag::O_DIRECTORY)).union(OFlag::O_CLOEXEC);
 const MAX_CHROOT_DEPTH: usize = 64;
 
+/// A handle from which a process's root directory can be opened, also after the process has gone.
 pub struct Root {
     /// The root of the process's mount namespace, which nobody unmounts.
     top: Arc<File>,
-    /// From there to the root of a process that is in a chroot.
+    /// The path from `top` to the process's root, if the process is in a chroot.
     path: Option<PathBuf>,
     pub place: Place,
 }
@@ -55,7 +56,8 @@ impl Root {
         root.open().is_ok().then_some(root)
     }
 
-    /// For a short use. A chroot is not found once it has been unmounted.
+    /// Opens the directory, which keeps its mount busy until it is dropped. A chroot is not found
+    /// once it has been unmounted.
     pub fn open(&self) -> io::Result<Arc<File>> {
         let Some(path) = &self.path else {
             return Ok(self.top.clone());

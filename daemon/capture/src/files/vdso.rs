@@ -7,7 +7,7 @@ use tracyd_symbolize::Image;
 
 use crate::input::mapped_code::MappedCode;
 
-/// Every 64-bit process has the same one.
+/// Reads tracyd's own vDSO, which is the same in every 64-bit process.
 pub fn own_vdso() -> anyhow::Result<Image> {
     let mut maps = MappedCode::list(File::open("/proc/self/maps")?)?;
     let vdso = maps

@@ -19,7 +19,8 @@ pub struct BpfInput {
     /// The last search for descendants was still finding some when it stopped.
     pub has_more_to_follow: bool,
     pub hotplug: Hotplug,
-    /// Set where the service reads perf's rings, and passes on this session's records.
+    /// Set if the service's sideband router reads perf's rings and passes on this session's
+    /// records.
     pub routed: Option<RoutedSideband>,
     events: Events,
     /// Empty where `routed` is set.
@@ -43,7 +44,8 @@ impl BpfInput {
         })
     }
 
-    /// The descriptors that signal the service's answers, and with `probes_wake` urgent records too.
+    /// The descriptors to wait on: the sideband router's socket, and with `probes_wake` the rings
+    /// too.
     pub fn wakers(&self, probes_wake: bool) -> Vec<BorrowedFd<'_>> {
         let rings = self.sideband.iter().map(perf::Ring::waker);
         let probes = rings.chain(self.events.wakers()).filter(|_| probes_wake);

@@ -9,6 +9,7 @@ use procfs::process::{MMPermissions, MMapPath, MemoryMaps};
 
 pub const VDSO: &str = "[vdso]";
 
+/// The device and inode numbers by which the kernel identifies a mapped file.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub struct FileId {
     pub device: (u32, u32),
@@ -57,7 +58,8 @@ impl MappedCode {
         path.strip_suffix(" (deleted)").unwrap_or(&path).into()
     }
 
-    /// False for the memory of a JIT.
+    /// Whether an ELF image may be behind the mapping. It is false for anonymous memory, such as a
+    /// JIT's.
     pub fn has_file(&self) -> bool {
         self.file.inode != 0 || self.is_vdso()
     }

@@ -16,7 +16,7 @@ use crate::input::sideband::{self, Sideband};
 /// A record of the perf-only mode.
 pub struct PerfRecord {
     pub(super) cpu: u16,
-    /// Of the thread that was running.
+    /// The id of the thread that was running.
     pub(super) tid: u32,
     pub(super) event_id: u64,
     pub(super) what: What,
@@ -29,6 +29,7 @@ impl PerfRecord {
     }
 }
 
+/// The kind of a [`PerfRecord`], with the data of that kind.
 pub(super) enum What {
     Sample(Box<Sample>),
     SwitchIn,
@@ -38,6 +39,7 @@ pub(super) enum What {
     Sideband(Sideband),
 }
 
+/// The body of a `PERF_RECORD_FORK` or a `PERF_RECORD_EXIT`.
 #[derive(FromBytes)]
 #[repr(C)]
 pub(super) struct ForkRecord {
@@ -47,6 +49,7 @@ pub(super) struct ForkRecord {
     pub parent_tid: u32,
 }
 
+/// A timer's sample, with the registers and the stack that perf copied.
 #[derive(Default)]
 pub(super) struct Sample {
     /// The period of the timer that took the sample.
@@ -109,7 +112,7 @@ fn parse_other(header: &Header, body: &[u8]) -> Option<What> {
         PERF_RECORD_SWITCH => Some(What::SwitchIn),
         PERF_RECORD_FORK => fork().map(What::Start),
         PERF_RECORD_EXIT => fork().map(What::Exit),
-        // The events' own counts are read instead.
+        // Losses are read from the events' own counters instead.
         PERF_RECORD_LOST => None,
         _ => sideband::parse_one(header, body).map(What::Sideband),
     }
@@ -130,7 +133,7 @@ fn parse_sample(header: &Header, mut body: &[u8]) -> Option<Sample> {
     if abi == u64::from(PERF_SAMPLE_REGS_ABI_NONE) {
         return Some(sample);
     }
-    // They come in the order of their numbers.
+    // The registers come in the order of perf's numbers for them.
     let (values, rest) = RegisterWords::read_from_prefix(body).ok()?;
     let place = |number| PERF_REGISTERS.iter().filter(|&&it| it < number).count();
     sample.registers = Some(PERF_REGISTERS.map(|number| values[place(number)]));

@@ -16,11 +16,12 @@ pub enum Input<'a> {
     Unsampled {
         task: TaskKey,
     },
-    /// So many periods of CPU time, of which not even the thread is known.
+    /// Some periods of CPU time were used by an unknown thread.
     Unattributed {
         periods: u64,
     },
-    /// Without the probes, the status is known only until the parent has collected it.
+    /// Without the probes, a process has exited. Its status is unknown if the parent has already
+    /// collected it.
     Exited {
         pid: u32,
         status: Option<i32>,

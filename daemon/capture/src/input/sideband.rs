@@ -12,6 +12,7 @@ use zerocopy::FromBytes;
 
 use super::mapped_code::{FileId, MappedCode};
 
+/// A perf record that is no sample, but tells of a new mapping, a new name or an exec.
 pub enum Sideband {
     Mapped {
         pid: u32,

@@ -11,9 +11,11 @@ use tracyd_sys::procfs::ProcResource;
 use zerocopy::{FromBytes, IntoBytes};
 
 const WINDOW_BYTES: usize = 4096;
-/// A frame's saved registers are read after its return address, which lies above them.
+/// A read starts this far below its address, since the unwinder reads a frame's return address
+/// first and then the registers that are saved below it.
 const LOOK_BACK: u64 = 256;
 
+/// Reads a running process's memory through `/proc`, and caches the last range.
 pub struct LiveMemory {
     /// `None` when no thread is left.
     file: Option<File>,
@@ -22,7 +24,7 @@ pub struct LiveMemory {
 }
 
 impl LiveMemory {
-    /// Goes through any of these threads, since the process's first may have exited.
+    /// Opens the memory through any of these threads, since the process's first may have exited.
     pub fn open(
         broker: &dyn Broker,
         pid: u32,

@@ -25,7 +25,8 @@ use crate::process::tasks::Tasks;
 use crate::sched::schedule::task_state;
 use crate::unwind::walker::StackWalker;
 
-/// Each attempt reads only the threads that moved during the one before, and so is shorter.
+/// An inspection makes this many attempts. Each reads only the threads that ran during the one
+/// before, and so is shorter.
 const ATTEMPTS: usize = 4;
 
 /// Every known thread of a process, by thread id. One that is on a CPU, or that keeps waking, comes
@@ -181,7 +182,7 @@ impl Inspected {
     }
 }
 
-/// What memory said of a thread, which is true if the thread stood still.
+/// What was read of a thread, which is valid only if the thread did not run meanwhile.
 struct Reading {
     state: TaskState,
     stack: (Vec<Frame>, StackEnd),
@@ -191,7 +192,8 @@ struct Reading {
 struct Reader<'a> {
     memory: LiveMemory,
     code: Option<CodeAt<'a>>,
-    /// By the ids that the program itself sees, which are those in its mutexes.
+    /// The threads by their ids in the program's own pid namespace, which are the ids in its
+    /// mutexes.
     owners: HashMap<u32, ThreadId>,
     stacks: StackWalker,
 }

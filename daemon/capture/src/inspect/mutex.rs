@@ -22,9 +22,10 @@ const CONTENDED: u32 = 2;
 const CEILING: u32 = 0xfff8_0000;
 /// Stands in `owner` while a robust mutex's new owner repairs what the dead one left.
 const INCONSISTENT: u32 = i32::MAX as u32;
-/// No thread id reaches it, and so no count of threads.
+/// Every thread id, and so every count of threads, is below this.
 const PID_LIMIT: u32 = 4 << 20;
 
+/// The arguments of the futex system call in which a thread waits.
 pub struct FutexCall {
     pub address: u64,
     pub operation: i32,

@@ -1,4 +1,4 @@
-//! All that inspection knows of x86-64.
+//! The parts of inspection that are specific to x86-64.
 
 use nix::libc::{FUTEX_CMD_MASK, FUTEX_WAIT_BITSET, SYS_futex, SYS_restart_syscall};
 use tracyd_ebpf::ThreadSnapshot;

@@ -1,4 +1,4 @@
-//! The code that one program makes at run time, and that which it has from before its fork.
+//! The JIT code of one program, including what it inherited at its fork.
 
 use std::sync::Arc;
 
@@ -7,10 +7,11 @@ use tracyd_recording::{Frame, Time};
 use super::open_module::OpenModule;
 use crate::symbols::perf_map::JitMap;
 
-/// How many forks back a function keeps its name.
+/// JIT code keeps its name through this many forks, and after more shows its address. Each ancestor
+/// keeps its map in memory and may be searched for each frame.
 const MAX_ANCESTORS: usize = 8;
-/// A line may be dated this much too early. Code that was replaced so shortly before a fork may
-/// have been replaced after it, so the child does not inherit its name.
+/// A perf map's line may be dated this much too early. Code that was replaced so shortly before a
+/// fork may have been replaced after it, so the child does not inherit its name.
 const DATING_ERROR: Time = 20_000_000;
 
 /// The module of one program's generated code, with the map that names it.
@@ -18,7 +19,8 @@ const DATING_ERROR: Time = 20_000_000;
 pub struct Generated {
     pub module: Arc<OpenModule>,
     pub map: Arc<JitMap>,
-    /// The parent first, each with the time when its child was forked. Offsets are alike in all.
+    /// The ancestors' modules, the parent's first, each with the time when its child was forked.
+    /// All use the same offsets.
     ancestors: Vec<(Arc<OpenModule>, Arc<JitMap>, Time)>,
 }
 

@@ -67,7 +67,7 @@ impl Loader {
     ) {
         let (sender, copies) = mpsc::sync_channel(1);
         let (source, parent) = (parent_loader.clone(), parent.clone());
-        // A map of generated code takes a call to the broker.
+        // Making the child's module for generated code takes a call to the broker.
         let may_block = source.queue.is_busy() || parent.code.read().unwrap().has_generated();
         parent_loader.queue.run_in_order(move || {
             let recorded = source.modules.context.recording.process(parent.process());

@@ -15,7 +15,7 @@ use tracyd_sys::user::Owner;
 use crate::files::root::Root;
 use crate::input::mapped_code::{FileId, MappedCode};
 
-/// Who gets to see the names in a mapped file.
+/// The user who will see a mapped file's symbols, which decides how the file may be opened.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub enum Reader {
     /// The session's user, for whom the broker opens only what they may see.
@@ -77,8 +77,8 @@ pub fn open_file(
         true => Ok(file),
         false => Err(io::Error::other("it was replaced")),
     };
-    // Only the numbers of `stat` tell one file. Those of a mapping repeat in the subvolumes of btrfs
-    // and in the layers of overlayfs.
+    // Only the device and inode from `stat` identify a file. Those of a mapping repeat across the
+    // subvolumes of btrfs and the layers of overlayfs.
     let is_safe = |file: &File| {
         let number = makedev(device.0.into(), device.1.into());
         file.metadata().is_ok_and(|it| {

@@ -85,7 +85,7 @@ impl Code {
         (!self.has_generated()).then_some((self.start, base))
     }
 
-    /// The program had exited or made way for another by `time`.
+    /// Notes that the program had exited or been replaced by `time`.
     pub fn end(&self, time: Time) {
         if let Some(generated) = &self.generated {
             generated.map.end(time);
@@ -143,7 +143,8 @@ impl Code {
         self.modules.retain(|id, _| mapped.contains(id));
     }
 
-    /// In the order that they were loaded.
+    /// Lists the mapped files with their base addresses, in the order in which they were first
+    /// opened.
     pub fn module_addresses(&self) -> Vec<(ModuleId, u64)> {
         let files = self
             .modules

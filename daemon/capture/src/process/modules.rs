@@ -29,7 +29,8 @@ const IDLE_TIME: Time = 10_000_000_000;
 /// Past this many modules, idle ones are closed at once.
 const MANY_MODULES: usize = 512;
 
-/// The subvolumes of btrfs share a device and reuse inode numbers, so those alone tell no file.
+/// Identifies a cached module. Device and inode are not enough, since the subvolumes of btrfs share
+/// a device and reuse inode numbers.
 #[derive(PartialEq, Eq, Hash)]
 struct Key {
     file: FileId,
@@ -71,7 +72,7 @@ pub struct Modules {
     vdso: OnceLock<Arc<OpenModule>>,
     preload: OnceLock<Arc<OpenModule>>,
     follower: Option<FollowerThread>,
-    /// Gives up on each device separately.
+    /// Times out opens, separately for each device.
     timeout: FsTimeout<(u32, u32)>,
     problems: Mutex<Vec<String>>,
 }
@@ -136,7 +137,7 @@ impl Modules {
         Some(cached.module.clone())
     }
 
-    /// Every process has its own mapping of these two, and tracyd has the same bytes at hand.
+    /// Returns the module of the vDSO or the preload library, both made from tracyd's own bytes.
     fn own_copy(&self, path: &str) -> Option<Arc<OpenModule>> {
         let library = || Image::open(Arc::new(memory_file(preload::LIBRARY).ok()?)).ok();
         let module = match path {
@@ -149,7 +150,7 @@ impl Modules {
         Some(module.clone())
     }
 
-    /// Returns `None` if the `cached` module still serves.
+    /// Opens the mapping's file. Returns `None` if the `cached` module is still valid.
     fn open_anew(
         &self,
         pid: u32,
@@ -257,7 +258,7 @@ impl Modules {
 
     /// Closes the modules that nothing has mapped for a while, or with `at_once` all such.
     pub fn close_idle(&self, time: Time, at_once: bool) {
-        // Such a file may be a debug file, which is closed with its module.
+        // A file that was left open may be a debug file, which is closed with its module.
         let is_any_mount_busy = self.copies.any_left_open();
         let mut files = self.files.lock().unwrap();
         let grace = match at_once || files.len() > MANY_MODULES {
@@ -276,7 +277,7 @@ impl Modules {
             // An entry that is shared is being opened.
             Arc::get_mut(entry).is_some_and(|it| it.get_mut().unwrap().as_mut().is_none_or(is_idle))
         }));
-        // Closing a file can hang as opening one can, so the lock goes first.
+        // Closing a file can hang as opening one can, so the lock is released first.
         drop(files);
         drop(idle);
     }

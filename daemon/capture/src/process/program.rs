@@ -24,7 +24,8 @@ use super::mappings::Code;
 use super::prune::Pruner;
 use crate::io_pool::{IoPool, JobQueue};
 
-/// A client's events may arrive this long after their thread has ended.
+/// A thread is remembered for this long after its end, since a Tracy client's events may arrive
+/// late. Later events go to a thread that is named by its id.
 const ENDED_THREAD_MEMORY: Time = 60_000_000_000;
 /// How far a client's times may be from the kernel's.
 const CLOCK_SLACK: Time = 100_000;
@@ -77,7 +78,7 @@ pub struct Program {
     pid: u32,
     alive: AtomicBool,
     replaced: AtomicBool,
-    /// The queue of its process, whose jobs are the only ones to change `code`.
+    /// The queue of the program's process. Only its jobs change `code`.
     queue: Arc<JobQueue>,
     pub code: RwLock<Code>,
     pub pruner: Mutex<Pruner>,
@@ -85,7 +86,7 @@ pub struct Program {
     _process: Hold,
 }
 
-/// By the ids that the program itself sees.
+/// A program's threads, by their ids in its own pid namespace.
 #[derive(Default)]
 struct Threads {
     lifetimes: HashMap<u32, VecDeque<Lifetime>>,
@@ -122,14 +123,14 @@ impl Program {
         })
     }
 
-    /// The program was gone by `time`.
+    /// Notes that the program was gone by `time`.
     pub fn end(self: &Arc<Self>, time: Time) {
         self.alive.store(false, Ordering::Release);
         let this = self.clone();
         (self.queue).run_in_order(move || this.code.read().unwrap().end(time));
     }
 
-    /// The process began to execute another program at `time`.
+    /// Notes that the process began to execute another program at `time`.
     pub fn replace(self: &Arc<Self>, time: Time) {
         self.replaced.store(true, Ordering::Release);
         self.end(time);
@@ -176,7 +177,8 @@ impl Program {
         }
     }
 
-    /// The kernel's names are cut at 15 bytes, so they yield to a client's.
+    /// Renames a thread, unless a Tracy client has named it: the kernel's names are cut at 15
+    /// bytes.
     pub fn rename_from_kernel(&self, thread: ThreadId, name: &str) {
         let threads = self.threads.lock().unwrap();
         if !threads.named_by_client.contains(&thread) {
@@ -200,7 +202,7 @@ impl Program {
         self.context.broker.open(self.living_pid()?, &part)
     }
 
-    /// Once it has ended, its id may be another process's.
+    /// Fails once the program has ended, since its pid may then be another process's.
     fn living_pid(&self) -> io::Result<u32> {
         match self.is_alive() {
             true => Ok(self.pid),
@@ -281,7 +283,7 @@ impl Target for Program {
         if let Some((id, _)) = self.find_thread(tid, time) {
             return id;
         }
-        // It ended before the session began.
+        // The thread ended before the session began, or has been forgotten.
         let recording = &self.context.recording;
         let name = tid.to_string().into();
         let id = recording.add_thread(Thread {

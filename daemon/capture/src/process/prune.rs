@@ -7,9 +7,11 @@ use tracyd_recording::Time;
 use super::mappings::Code;
 use crate::input::mapped_code::MappedCode;
 
-/// The maps are read anew at this many mappings more than twice those that the last sweep left.
+/// The kernel reports no unmapping, so mappings pile up. At this many more than twice those that
+/// the last pruning left, the maps are read anew and the files of dead mappings are closed.
 const SLACK: usize = 256;
-/// For stacks that were taken before the maps were read, and are still on their way.
+/// Pruning waits this long after the maps were read, for earlier stacks that are still in the
+/// rings.
 const DELAY: Time = 500_000_000;
 
 /// Decides when to read a program's maps anew, and drops what those no longer show.
@@ -18,12 +20,13 @@ pub struct Pruner {
     mappings: usize,
     left_by_last: usize,
     is_reading_maps: bool,
-    /// When it is due, and all that has been mapped since the maps were read.
+    /// When the next pruning is due, and the ranges to keep: those in the maps, and all mapped
+    /// since.
     pending: Option<(Time, Vec<Range<u64>>)>,
 }
 
 impl Pruner {
-    /// `code` has taken in `mapped`.
+    /// Call it after `mapped` has been added to `code`.
     pub fn note(&mut self, mapped: &MappedCode, code: &Code) {
         self.mappings = code.space.mapping_count();
         if let Some((_, live)) = &mut self.pending {
@@ -37,7 +40,7 @@ impl Pruner {
         is_crowded && !std::mem::replace(&mut self.is_reading_maps, true)
     }
 
-    /// `maps` is empty if they could not be read.
+    /// Schedules a pruning. `maps` is empty if they could not be read.
     pub fn begin(&mut self, maps: &[MappedCode]) {
         (self.left_by_last, self.is_reading_maps) = (self.mappings, false);
         let live = maps.iter().map(|it| it.start..it.end).collect();

@@ -7,14 +7,16 @@ use foldhash::HashMap;
 use tracyd_ebpf::{Foreign, TaskKey};
 use tracyd_recording::{Process, ProcessId, Recording, Thread, ThreadId, ThreadKind};
 
-/// No record tells when one ends, so all are forgotten at this count.
+/// No record tells when a foreign task ends, so all are forgotten at this count.
 const MAX_REMEMBERED: usize = 4096;
 const OTHERS: &str = "[other programs]";
 
+/// Gives the tasks outside the session their threads and processes in the recording.
 pub struct ForeignThreads {
     recording: Recording,
     threads: HashMap<TaskKey, (Foreign, ThreadId)>,
-    /// By pid and name, since all outside tracyd's pid namespace have pid 0, and ids are reused.
+    /// The key is the pid and the name, since pids are reused, and are 0 outside tracyd's pid
+    /// namespace.
     processes: HashMap<(u32, Arc<str>), ProcessId>,
     /// By CPU, the thread that stands for the tasks that are not told apart.
     stand_ins: HashMap<u16, ThreadId>,

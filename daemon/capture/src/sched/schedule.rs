@@ -6,6 +6,7 @@ use foldhash::HashMap;
 use tracyd_ebpf::SchedState;
 use tracyd_recording::{Event, TaskState, ThreadId, Time};
 
+/// Tracks which thread runs on each CPU, and emits the switches that keep the recording consistent.
 #[derive(Default)]
 pub struct Schedule {
     running: Vec<Option<ThreadId>>,
@@ -70,7 +71,7 @@ impl Schedule {
         self.running.get(usize::from(cpu)).copied().flatten()
     }
 
-    /// `thread` is seen on `cpu`, whether or not a switch brought it there.
+    /// Notes that `thread` runs on `cpu`, whether or not a switch brought it there.
     #[inline]
     pub fn assume_running(
         &mut self,
@@ -189,7 +190,7 @@ impl Schedule {
     }
 }
 
-/// The kernel's bits are in `include/linux/sched.h`.
+/// Translates the kernel's state bits, which `include/linux/sched.h` defines.
 pub fn task_state(SchedState(bits): SchedState) -> TaskState {
     const NO_LOAD: u16 = 0x400;
     match bits.trailing_zeros() {

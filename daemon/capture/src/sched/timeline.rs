@@ -5,6 +5,7 @@ use tracyd_recording::{Event, Lane, Loss, StackEnd, StackId, TaskState, ThreadId
 
 use super::schedule::Schedule;
 
+/// Writes the kernel's events to the recording, each at the current `time`.
 pub struct Timeline {
     pub lane: Lane,
     pub time: Time,
@@ -53,7 +54,7 @@ impl Timeline {
         self.push(Event::cpu_sample(self.time, thread, stack, Some(cpu)));
     }
 
-    /// Stands for one period of the thread's CPU time, of which no stack is known.
+    /// Records one period of the thread's CPU time, of which no stack is known.
     pub fn unknown_sample(&mut self, thread: ThreadId) {
         let (time, stack) = (self.time, self.lane.intern_stack(&[], StackEnd::Unknown));
         self.push(Event::cpu_sample(time, thread, stack, None));
@@ -77,7 +78,7 @@ impl Timeline {
         self.schedule.mark_foreign(self.time, cpu);
     }
 
-    /// Follows the thread's switch, at the same time.
+    /// Records where a thread blocked. Call it right after the thread's switch, at the same time.
     pub fn wait(&mut self, thread: ThreadId, stack: StackId, weight: u32) {
         self.push(Event::WaitStack {
             time: self.time,

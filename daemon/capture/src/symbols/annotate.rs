@@ -1,7 +1,8 @@
 //! Keeps the code, lines and source text of sampled functions, for the viewer's symbol view.
 //!
-//! A thread of its own reads the samples back from the recording, once their frames have names.
-//! So neither capture nor names wait for it, even while a source file lies on a hung mount.
+//! A thread of its own reads the samples back from the recording, once their frames are symbolized.
+//! So neither capture nor the symbolizer waits for it, even while a source file lies on a hung
+//! mount.
 
 use std::cmp::Reverse;
 use std::path::Path;
@@ -24,12 +25,14 @@ use super::function::{Function, Unlisted, innermost_of_program, may_name};
 use super::shared_symbols::SharedSymbols;
 
 const PAUSE: Duration = Duration::from_millis(100);
-/// The CPU time of one round, and of all that is done after the session's end.
+/// A round takes at most this much CPU time, so that the last one cannot hold up the session's end.
+/// Functions that the last round has not reached count as lost listings.
 const ROUND_TIME: Duration = Duration::from_millis(100);
-/// How long the end of a session waits for that, on a busy machine or a hung mount.
+/// The end of a session waits this long for the last round, which a busy machine or a hung mount
+/// may delay. It then goes on without the remaining listings.
 const MAX_FINISH: Duration = Duration::from_secs(2);
 
-/// How the naming side lends its modules. It keeps none while no [`Annotator`] runs.
+/// Passes the symbolizer's modules to the [`Annotator`]. It keeps none while no annotator runs.
 #[derive(Default)]
 pub struct Catalog(Mutex<Option<CatalogUpdate>>);
 
@@ -46,7 +49,7 @@ impl Catalog {
         }
     }
 
-    /// All of the module's frames have their names.
+    /// Notes that all of the module's frames are symbolized.
     pub fn retire(&self, module: ModuleId) {
         if let Some(update) = &mut *lock(&self.0) {
             update.retired.push(module);
@@ -58,6 +61,7 @@ impl Catalog {
     }
 }
 
+/// The handle of the thread that adds listings and source files to the recording.
 pub struct Annotator {
     finishing: Arc<AtomicBool>,
     thread: Thread,
@@ -87,7 +91,8 @@ impl Annotator {
             .name("listings".into())
             .spawn(move || {
                 worker.run();
-                // Freeing their debug information takes long, and nobody needs to wait for that.
+                // Freeing the modules' debug information takes long, so it comes after the end is
+                // signalled.
                 let modules = mem::take(&mut worker.modules);
                 drop((worker, running, modules));
             })?;
@@ -98,7 +103,7 @@ impl Annotator {
         })
     }
 
-    /// Call when every frame has its names.
+    /// Runs the last round. Call it once every frame is symbolized.
     pub fn finish(self) {
         self.finishing.store(true, Ordering::Release);
         self.thread.unpark();
@@ -112,7 +117,7 @@ struct Worker {
     catalog: Arc<Catalog>,
     owner: Owner,
     finishing: Arc<AtomicBool>,
-    /// Of this round, in CPU time.
+    /// The thread's CPU time at which this round ends.
     deadline: Duration,
     modules: HashMap<ModuleId, Module>,
     /// Innermost frames that have yet to be looked at, with their samples.
@@ -142,7 +147,8 @@ impl Worker {
 
     fn round(&mut self, is_last: bool) {
         self.deadline = cpu_time() + ROUND_TIME;
-        // In this order: a module is retired after its samples.
+        // The catalog is taken first, so that all samples of a retired module are read in this
+        // round.
         let update = self.catalog.take();
         self.read_samples();
         for (id, symbols) in update.added {

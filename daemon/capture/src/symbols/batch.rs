@@ -1,4 +1,4 @@
-//! Frames on their way to a symbol.
+//! Batches of frames to symbolize, and the conversion of the results.
 
 use tracyd_recording::{FrameId, SourceFrame, Symbol};
 use tracyd_symbolize::Resolved;

@@ -17,6 +17,7 @@ use super::shared_symbols::SharedSymbols;
 const LISTING_FACTOR: u64 = 8;
 const READABLE_BY_ALL: u32 = 0o004;
 
+/// The range of offsets that one function takes in its module.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub struct Function {
     pub module: ModuleId,
@@ -24,6 +25,7 @@ pub struct Function {
     pub size: u64,
 }
 
+/// The reason why a function has no listing.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Unlisted {
     NoRoom,
@@ -32,7 +34,8 @@ pub enum Unlisted {
 }
 
 impl Function {
-    /// Its listing, if that is likely to fit in `recording`, and the paths of its source files.
+    /// Builds the function's listing, if that is likely to fit in `recording`, and returns it with
+    /// the paths of its source files.
     pub fn read(
         self,
         symbols: &SharedSymbols,
@@ -66,7 +69,8 @@ impl Function {
     }
 }
 
-/// Kernel code is never listed, and code without a file cannot be.
+/// Returns a stack's innermost frame outside the kernel, if that lies in an ELF file. Only such
+/// code gets listings.
 pub fn innermost_of_program(recording: &Recording, stack: StackId) -> Option<FrameId> {
     for &id in &*recording.stack(stack)?.frames {
         match recording.module(recording.frame(id)?.module)?.kind {
@@ -77,7 +81,8 @@ pub fn innermost_of_program(recording: &Recording, stack: StackId) -> Option<Fra
     None
 }
 
-/// Profiles get passed on, so a user's program must not draw another's private file into one.
+/// Whether a source file that `binary` names may be recorded. Recordings get shared, so one user's
+/// program must not pull another's private file into one.
 pub fn may_name(binary: &Metadata, source: &Metadata) -> bool {
     [0, source.uid()].contains(&binary.uid()) || source.mode() & READABLE_BY_ALL != 0
 }

@@ -7,20 +7,23 @@ use std::sync::OnceLock;
 
 use tracyd_recording::{Frame, Module, ModuleId, ModuleKind, Recording, SourceFrame, Symbol};
 
-/// `_stext` is among the first lines, and the kernel is slow to write the rest.
+/// The search for `_stext` reads only this much, since it is among the first lines and the kernel
+/// is slow to write the rest.
 const BYTES_BEFORE_TEXT: [u64; 2] = [4 << 10, 256 << 10];
 const ADDRESS_DIGITS: usize = 16;
-/// A gap this long after a symbol is no longer its function.
+/// An address this far past a symbol no longer belongs to its function.
 const MAX_FUNCTION_BYTES: u64 = 1 << 20;
-/// The probes take no more. A stack of this many ends in the frame at [`CUT`].
+/// The probes copy at most this many kernel frames, which is the kernel's default limit. In a stack
+/// of this many, the last is replaced by the marker [`CUT`].
 const MAX_FRAMES: usize = 127;
 const CUT: u64 = u64::MAX;
 
+/// Symbolizes kernel frames from `/proc/kallsyms`.
 pub struct Kallsyms {
     pub module: ModuleId,
     start: u64,
     symbols: File,
-    /// Read at first use, on a naming thread.
+    /// The table is read at first use, on one of the symbolizer's threads.
     table: OnceLock<Table>,
 }
 

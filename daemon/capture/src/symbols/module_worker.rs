@@ -1,5 +1,5 @@
-//! Work on one module's names, on a thread that lasts only while there is some. A slow disk, a
-//! large file or a silent server so delays no other module.
+//! Symbolizes one module's frames on a thread that lasts only while there is work. So a slow disk,
+//! a large file or a silent server delays no other module.
 
 use std::mem;
 use std::sync::{Arc, Mutex, PoisonError};
@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 
 use super::batch::Batch;
 
-/// `T` is what the work keeps from one batch to the next.
+/// Runs the batches of one module, one at a time. `T` is the state that is kept between them.
 pub struct ModuleWorker<T> {
     pub waiting: Batch,
     kept: Arc<Mutex<T>>,
@@ -66,13 +66,13 @@ impl<T: Send + 'static> ModuleWorker<T> {
             .spawn(move || on_thread())
         {
             Ok(job) => self.job = Some(job),
-            // At a limit on tasks or memory, names that come in turn are better than none.
+            // At a limit on tasks or memory, symbolizing on this thread is better than not at all.
             Err(_) => run(),
         }
         self.last_busy = Instant::now();
     }
 
-    /// What the work keeps, unless it is running.
+    /// Passes the kept state to `look`, unless a batch is running.
     pub fn peek<R>(&mut self, look: impl FnOnce(&mut T) -> R) -> Option<R> {
         let is_idle = !self.is_busy();
         is_idle.then(|| look(&mut self.kept.lock().unwrap_or_else(PoisonError::into_inner)))

@@ -19,6 +19,7 @@ use super::shared_symbols::SharedSymbols;
 use crate::files::vdso::own_vdso;
 use crate::input::mapped_code::VDSO;
 
+/// Adds the missing listings to a replayed recording, and reads its source files.
 pub struct Restorer {
     recording: Recording,
     files: Arc<DebugFiles>,
@@ -29,7 +30,8 @@ pub struct Restorer {
 /// What the recording has in one module.
 #[derive(Default)]
 struct Wanted {
-    /// Those that lack a listing, each with a frame and the number of stacks that end in it.
+    /// The functions that lack a listing, each with a frame and the number of stacks that end in
+    /// it.
     functions: HashMap<Function, (FrameId, usize)>,
     /// For each source file, an offset that is said to lie in it.
     files: HashMap<Arc<str>, u64>,
@@ -68,7 +70,7 @@ impl Restorer {
         missing
     }
 
-    /// The text of a source file, and what the file is, unless it is newer than its binary.
+    /// Returns the text and the metadata of a source file, unless it is newer than its binary.
     pub fn read_source(&self, path: &str) -> Option<(Vec<u8>, Metadata)> {
         let binary = self.sources.lock().unwrap().get(path)?.clone();
         let (text, source) = self.files.owner().read_source(Path::new(path)).ok()?;
@@ -76,7 +78,8 @@ impl Restorer {
         (is_current && may_name(&binary, &source)).then_some((text, source))
     }
 
-    /// The dictionary is enough for this, where counting samples would read the whole file.
+    /// Finds what each module lacks. It counts the dictionary's stacks, since counting samples
+    /// would read the whole file.
     fn wanted(&self) -> HashMap<ModuleId, Wanted> {
         let (recording, mut modules) = (&self.recording, HashMap::<_, Wanted>::default());
         let mut leaves = HashMap::<_, usize>::default();

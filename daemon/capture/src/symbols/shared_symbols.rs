@@ -9,7 +9,8 @@ use tracyd_symbolize::Symbols;
 
 const GIVE_WAY: Duration = Duration::from_millis(1);
 
-/// A module's debug information, which is read once for names and listings. Names go first.
+/// A module's debug information, which the symbolizer and the annotator share. The symbolizer gets
+/// the lock first.
 pub struct SharedSymbols {
     symbols: Mutex<Symbols>,
     is_wanted: AtomicBool,

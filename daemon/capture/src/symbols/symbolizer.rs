@@ -1,4 +1,4 @@
-//! Gives frames their names, on threads of their own: capture never waits for debug information.
+//! Symbolizes frames on threads of its own, so that capture never waits for debug information.
 
 use std::mem;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -23,11 +23,13 @@ use super::shared_symbols::SharedSymbols;
 use crate::files::root::Root;
 use crate::options::CaptureOptions;
 
-/// The end of a session may have to sit this out.
+/// An idle symbolizer waits this long for new frames. The wait is short, since it may delay the end
+/// of a session.
 const IDLE_WAIT: Duration = Duration::from_millis(20);
 const BUSY_WAIT: Duration = Duration::from_millis(5);
 const FINAL_WAIT: Duration = Duration::from_millis(1);
-/// The end of a session waits while names take CPU time, and this long when they take next to none.
+/// The end of a session waits while symbolization uses CPU time. After this long with next to none,
+/// a file system is taken to hang, and the remaining frames stay unnamed, with a notice.
 const MAX_STANDSTILL: Duration = Duration::from_secs(15);
 /// The most modules that are worked on at once.
 const MAX_THREADS: usize = 64;
@@ -36,7 +38,8 @@ const MAX_THREADS: usize = 64;
 const TIMEOUT: Duration = Duration::from_secs(1);
 /// How long a lazy capture keeps what it has parsed of a module.
 const KEEPING_TIME: Duration = Duration::from_secs(60);
-/// By then the listings have let go of a retired module too.
+/// Free memory goes back to the system this long after a module is dropped. By then the annotator
+/// has dropped it too.
 const TIDY_DELAY: Duration = Duration::from_secs(10);
 const PERF_MAP_INTERVAL: Duration = Duration::from_millis(250);
 
@@ -45,13 +48,13 @@ pub enum Origin {
     Elf {
         image: Arc<Image>,
         path: Arc<str>,
-        /// Of the process that mapped it.
+        /// The root directory of the process that mapped the file.
         root: Option<Arc<Root>>,
     },
     Jit(Arc<JitMap>),
 }
 
-/// How the capture side hands over the images of its modules.
+/// Tells the symbolizer of the modules that capture opens and closes.
 #[derive(Default)]
 pub struct Images {
     pub listings: Arc<Catalog>,
@@ -65,12 +68,13 @@ impl Images {
         self.added.lock().unwrap().push((module, origin));
     }
 
-    /// No new frame will lie in this module.
+    /// Notes that no new frame will lie in this module.
     pub fn retire(&self, module: ModuleId) {
         self.retired.lock().unwrap().push(module);
     }
 }
 
+/// The handle of the thread that hands the recording's new frames to each module's worker.
 pub struct Symbolizer {
     finishing: Arc<AtomicBool>,
     thread: JoinHandle<()>,
@@ -105,12 +109,12 @@ impl Symbolizer {
         Ok(Self { finishing, thread })
     }
 
-    /// Unpark this thread to start a pass, where it sleeps until woken.
+    /// Returns the symbolizer's thread. With `sleeps_until_woken`, unpark it to start a pass.
     pub fn thread(&self) -> thread::Thread {
         self.thread.thread().clone()
     }
 
-    /// Returns when every frame so far has its names, or a hung mount keeps the rest.
+    /// Returns when every frame so far is symbolized, or when a hung mount holds up the rest.
     pub fn finish(self) {
         self.finishing.store(true, Ordering::Release);
         self.thread.thread().unpark();
@@ -141,7 +145,7 @@ struct BatchScheduler {
     modules: HashMap<ModuleId, ModuleNames>,
     sleeps_until_woken: bool,
     drops_idle_symbols: bool,
-    /// Since when the allocator may hold what the names of a module took.
+    /// When a module's symbols were dropped, if the allocator may still hold their memory.
     freed_at: Option<Instant>,
 }
 
@@ -207,7 +211,8 @@ impl BatchScheduler {
     /// Returns whether there were new frames.
     fn take_news(&mut self, wait: Duration) -> bool {
         let recording = &self.shared.recording;
-        // In this order: a module is added before its frames, and retired after them.
+        // The order of these three reads matters: a module is added before its frames, and retired
+        // after them.
         let retired = mem::take(&mut *self.images.retired.lock().unwrap());
         let frames = recording.take_unresolved_frames(wait);
         for (id, origin) in mem::take(&mut *self.images.added.lock().unwrap()) {
@@ -352,9 +357,9 @@ struct ElfNames {
     search: Search,
     delay: Arc<Delay>,
     full: ModuleWorker<Parsed>,
-    /// Stands in with the symbol table while `full` is slow.
+    /// Gives interim names from the symbol table while `full` is slow.
     quick: ModuleWorker<Parsed>,
-    /// The frames that `full` may still owe, and since when.
+    /// The frames that `full` may not have symbolized yet, and since when they wait.
     owed: Option<(Batch, Instant)>,
 }
 

@@ -18,17 +18,20 @@ use crate::process::program::Program;
 use crate::process::tasks::Tasks;
 use crate::sched::timeline::Timeline;
 
-/// How long a process may take to die, or to get through Tracy's handler, before it is reported.
+/// A process may take this long to die, or to get through Tracy's crash handler. Either can hang,
+/// so the crash is then reported with the threads as they are.
 const TIMEOUT: Time = 2_000_000_000;
-/// A thread that keeps running in its handler is looked at again for this long.
+/// A thread whose stack cannot be read, since it keeps running, is inspected again for this long
+/// after its fault.
 const HANG_WATCH: Time = 10_000_000_000;
-/// The thread that frees a process's memory may say only afterwards that it had a fault.
+/// The thread that frees a process's memory may report its fault only afterwards, so the session
+/// waits this long for it. Past that, the death counts as a plain exit.
 const MAX_EXIT: Time = 30_000_000_000;
 
 /// What is known of a process that has had a fault or a fatal signal.
 struct PendingCrash {
     program: Arc<Program>,
-    /// The latest of each signal, oldest first.
+    /// Each thread's latest handled fault of each signal, oldest first.
     faults: HashMap<ThreadId, Vec<Fault>>,
     senders: Vec<SentSignal>,
     death: Option<Death>,
@@ -46,12 +49,13 @@ struct Fault {
 
 struct Death {
     since: Time,
-    /// Every thread that it had then, and each one's last state.
+    /// The process's threads when it began to die, each with its last snapshot.
     threads: Vec<(ThreadId, Option<(SignalPhase, Snapshot)>)>,
     index: HashMap<ThreadId, usize>,
     hold: Hold,
     lost_before: u64,
-    /// Looking at its threads walks all of the host's tasks, so that is done once.
+    /// The threads have been inspected after `TIMEOUT`. That walks all of the host's tasks, so it
+    /// is done only once.
     was_overdue: bool,
 }
 
@@ -60,6 +64,7 @@ struct Cause {
     snapshot: Snapshot,
 }
 
+/// Joins the signal and exit records of each dying process into one crash in the recording.
 #[derive(Default)]
 pub struct CrashAssembler {
     cases: HashMap<ProcessId, PendingCrash>,
@@ -144,8 +149,8 @@ impl CrashAssembler {
         }
     }
 
-    /// Reports the processes that take too long, and forgets what can no longer matter. Only
-    /// when the session ends may it block.
+    /// Reports the processes that take too long to die, and forgets those that are gone. It blocks
+    /// only if `session_ends`.
     pub fn review(&mut self, tasks: &mut Tasks, timeline: &mut Timeline, session_ends: bool) {
         let now = timeline.time;
         self.cases.retain(|_, case| {
@@ -160,7 +165,7 @@ impl CrashAssembler {
             match &mut case.death {
                 _ if case.is_reported => {}
                 Some(death) if session_ends || !is_there || is_due(death) => {
-                    // It is writing a core file, or some thread is stuck in the kernel.
+                    // The process is writing a core file, or some thread is stuck in the kernel.
                     let is_whole = death.threads.iter().all(|(_, last)| last.is_some());
                     let stuck = match is_whole || !is_there {
                         true => Some(Vec::new()),
@@ -303,7 +308,8 @@ impl PendingCrash {
         let signal = match (&cause, ending) {
             (Some(cause), _) => cause.snapshot.facts.number,
             (None, Ending::Signal(signal)) => signal,
-            // The thread that had the fault may exit after the one that takes itself for the last.
+            // The thread that had the fault may exit after the one that reported the process's
+            // exit.
             (None, _) => return self.death = Some(death),
         };
         self.is_reported = true;
@@ -343,7 +349,7 @@ impl PendingCrash {
             ending,
             threads,
         );
-        // A large victim can take so long to free its memory that it is reported before its exit.
+        // An OOM victim can take so long to free its memory that it is reported before its exit.
         if out_of_memory || death.captured().any(|(.., it)| it.facts.is_out_of_memory()) {
             crash.killer = Some(Killer::OutOfMemory);
         }
@@ -353,8 +359,8 @@ impl PendingCrash {
     /// The earliest fault whose handler had not finished when the process ended.
     fn handled_cause(&self, death: &Death, ending: Ending, fatal: Option<&Cause>) -> Option<Cause> {
         let unfinished = death.captured().flat_map(|(thread, moment, last)| {
-            // A bystander in a handler is no cause when some other thread has a fault of its own,
-            // or when all is well.
+            // A thread that was merely killed inside a handler is not the cause if another thread
+            // has a fatal fault, or if the process exits with 0.
             let is_bystander = moment == SignalPhase::Killed;
             let is_irrelevant = is_bystander
                 && (ending == Ending::Exit(0)
@@ -414,7 +420,7 @@ impl PendingCrash {
             }
         }
         let Some(cause) = hung.iter().min_by_key(|cause| cause.snapshot.time) else {
-            // Those of threads that were not listed.
+            // The faults of threads that the inspection did not list expire too.
             self.faults
                 .values_mut()
                 .flatten()
@@ -434,8 +440,8 @@ impl PendingCrash {
         true
     }
 
-    /// Starts an inspection, or gives the threads that one has found. None is listed if the process
-    /// has just gone, or if its queue is overdue.
+    /// Starts an inspection, and returns `None` until it has finished. The list is empty if the
+    /// process has just gone, or if its queue is overdue.
     fn inspect(
         &mut self,
         tasks: &Tasks,

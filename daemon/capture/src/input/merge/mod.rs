@@ -28,7 +28,8 @@ pub fn follow(broker: &dyn Broker, pids: &[u32]) -> std::io::Result<Vec<Task>> {
     Ok(Task::list(&bytes).collect())
 }
 
-/// While a round has paused, no more records are copied past this many. Each may hold a stack.
+/// During a pause, copying stops at this many records, since each may hold a stack. Later ones stay
+/// in their rings.
 const MAX_OWNED_IN_PAUSE: usize = 4096;
 
 /// Reads the kernel's rings in rounds.
@@ -49,7 +50,7 @@ enum Source {
 }
 
 impl Merge {
-    /// Nothing gets a time before `start`.
+    /// Reads the probes' rings. No record gets a time before `start`.
     pub fn open(ring_fds: RingFds, start: Time) -> Result<Self> {
         Ok(Self::of(
             Source::Probes(BpfInput::open(ring_fds)?.into()),
@@ -57,7 +58,7 @@ impl Merge {
         ))
     }
 
-    /// Does with perf's own samples and records what it can without the probes.
+    /// Reads only perf's own samples and records, for the perf-only mode.
     pub fn without_probes(perf_only: PerfOnly, start: Time) -> Self {
         Self::of(Source::PerfOnly(perf_only.into()), start)
     }
@@ -71,7 +72,7 @@ impl Merge {
         }
     }
 
-    /// Reads these in place of the probes' own rings.
+    /// Reads `rings` in place of the probes' own.
     pub fn with_rings(mut self, rings: Rings) -> Self {
         if let Some(bpf) = self.bpf() {
             bpf.rings = rings;
@@ -96,7 +97,8 @@ impl Merge {
         Ok(tasks)
     }
 
-    /// Does the same without waiting for the broker. Pass the result to [`note_list`](Self::note_list).
+    /// Starts [`follow`](Self::follow) without waiting for the broker. Pass the result to
+    /// [`note_list`](Self::note_list).
     pub(crate) fn start_following(
         &mut self,
         pids: Vec<u32>,
@@ -127,21 +129,21 @@ impl Merge {
         }
     }
 
-    /// The time that each sample stands for from now on.
+    /// Sets the time that each sample stands for from now on.
     pub(crate) fn set_period(&mut self, period_ns: u64) {
         if let Source::PerfOnly(perf_only) = &mut self.source {
             perf_only.task_table.cpu_time.set_period(period_ns);
         }
     }
 
-    /// The next batch is the last.
+    /// Marks the next batch as the last.
     pub(crate) fn finish(&mut self) {
         if let Source::PerfOnly(perf_only) = &mut self.source {
             perf_only.task_table.is_ending = true;
         }
     }
 
-    /// Too slow to ask at every poll.
+    /// Returns the totals of lost records. This is too slow to call in every round.
     pub fn losses(&mut self) -> Losses {
         match &mut self.source {
             Source::Probes(bpf) => bpf.rings.losses(),
@@ -157,7 +159,7 @@ impl Merge {
         }
     }
 
-    /// Asks the service for the sideband, where that routes it.
+    /// Asks the service's sideband router for its records, if there is one.
     pub(crate) fn begin_round(&mut self) {
         if let Some(routed) = self.bpf().and_then(|bpf| bpf.routed.as_mut()) {
             routed.ask();
@@ -222,7 +224,7 @@ impl<'a> Batch<'a> {
         self.horizon
     }
 
-    /// They may go on past the horizon.
+    /// The unread records of each ring, which may go on past the horizon.
     pub fn backlogs(&self) -> &[Backlog<'a>] {
         &self.backlogs
     }
@@ -232,7 +234,7 @@ impl<'a> Batch<'a> {
         (self.backlogs.iter().map(Backlog::fullness)).fold(self.perf_fullness, f32::max)
     }
 
-    /// The same, of the probes' rings for stacks.
+    /// How full the fullest of the probes' rings for stacks is, from 0 to 1.
     pub fn stack_fullness(&self) -> f32 {
         let rings = self.backlogs.iter().filter(|it| it.holds_stacks());
         rings.map(Backlog::fullness).fold(0.0, f32::max)

@@ -12,7 +12,7 @@ use tracyd_sys::host;
 /// By how much each timer's rate exceeds the session's, in thousandths. Loops of a round length
 /// drift against either within one turn.
 const EXCESSES: [Range<u64>; 2] = [40..80, 100..140];
-/// The mean length of a turn, in periods and at least in nanoseconds.
+/// A turn lasts this many periods on average, and at least `MIN_TURN_NS`.
 const TURN_PERIODS: u64 = 32;
 const MIN_TURN_NS: u64 = 32_000_000;
 /// The kernel visits every thread for a change of turn, so turns last this many times as long as
@@ -41,13 +41,13 @@ impl Alternation {
         }
     }
 
-    /// The nearest to this period at which the kernel allows the faster timer too.
+    /// Lengthens `period_ns`, if need be, so that the kernel allows the faster timer too.
     pub fn allowed_period(period_ns: u64) -> u64 {
         let shortest = host::allowed_period(0);
         period_ns.max(shortest * (1000 + EXCESSES[1].end) / 1000)
     }
 
-    /// The other timer has taken over. That took `cost_ns` of CPU time.
+    /// Notes that the other timer has taken over, which took `cost_ns` of CPU time.
     pub fn changed(&mut self, now: Time, cost_ns: u64) {
         let mean = self.turn_ns.max(cost_ns * TURN_TO_CHANGE);
         self.running = 1 - self.running;

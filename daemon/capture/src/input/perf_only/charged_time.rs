@@ -12,14 +12,15 @@ use super::procs::{self, ProcessTree};
 const MIN_PAUSE: Time = 100_000_000;
 const PAUSE_PER_READING: u64 = 200;
 
-/// A lower bound of the session's CPU time. Each doubt lowers it, so it never invents time.
+/// A lower bound of the session's CPU time, read from `/proc`. It errs low, so it never invents
+/// time.
 #[derive(Default)]
 pub struct ChargedTime {
     /// The processes that the user named, with their start times. They count until they are reaped.
     roots: HashMap<u32, u64>,
     /// What they and their descendants had used before the session.
     earlier_ns: u64,
-    /// When it was read, and the session's CPU time by then.
+    /// The time of the last reading, and the session's CPU time by then.
     reading: Option<(Time, u64)>,
     next_reading: Time,
 }

@@ -9,8 +9,8 @@ use fastrand::Rng;
 use foldhash::HashMap;
 use tracyd_recording::Time;
 
-/// Both timers together hold less than two periods that they have yet to fire for. What a thread
-/// has run beyond this many has no samples coming.
+/// The two timers together can be less than two periods short of firing. So running time beyond
+/// this many periods will never get a sample.
 const PENDING_PERIODS: i64 = 3;
 /// The chance of dropping a sample is the surplus of samples over this. A larger number spreads the
 /// drops more evenly over a loop's phases, and a smaller one keeps the total closer.
@@ -19,7 +19,7 @@ const SURPLUS_DIVISOR: f64 = 16.0;
 /// A callback for the time and the thread of each period that has no sample.
 pub(super) type OnUnsampled<'a> = &'a mut dyn FnMut(Time, u32);
 
-/// The running time of all threads, against their samples. Call `advance` before each record.
+/// Compares each thread's running time with its samples. Call `advance` before each record.
 pub struct CpuTime {
     /// The period that the timers were chosen for, and what a sample stands for now.
     first_period_ns: u64,
@@ -54,7 +54,7 @@ impl CpuTime {
         }
     }
 
-    /// The kernel holds the timers back, so that a sample stands for this long.
+    /// Sets the time that a sample stands for, which grows when the kernel throttles the timers.
     pub fn set_period(&mut self, period_ns: u64) {
         self.period_ns = period_ns;
     }
@@ -77,7 +77,7 @@ impl CpuTime {
         }
     }
 
-    /// `tid` is `None` when no followed thread runs there.
+    /// Notes that `cpu` runs `tid` from `time` on. `None` means no followed thread.
     pub(super) fn switch(&mut self, time: Time, cpu: u16, tid: Option<u32>) {
         self.gaps.remove(&cpu);
         self.count_until(time, cpu);
@@ -88,7 +88,7 @@ impl CpuTime {
         self.next_check = self.next_check.min(self.deadline(cpu));
     }
 
-    /// Nothing tells who runs on `cpu` during `gap`, so only samples count there.
+    /// Notes that the switches on `cpu` are missing during `gap`, so that only samples count there.
     pub(super) fn lose_track(&mut self, gap: Range<Time>, cpu: u16) {
         self.switch(gap.start, cpu, None);
         self.gaps.insert(cpu, gap.end);

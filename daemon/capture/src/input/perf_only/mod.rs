@@ -28,24 +28,29 @@ pub use self::task_table::TaskTable;
 use super::owned_record::OwnedRecord;
 use super::perf_record;
 
-/// Each sample takes this much of its ring, however shallow its stack.
+/// perf copies this much of a stack, and outer frames are cut. It is small because each sample
+/// takes this much of its ring, however shallow its stack.
 const STACK_BYTES: u32 = 32 << 10;
-/// For samples. The rings are as large as the limit on locked memory lets all of them be.
+/// The rings for samples are as large as the limit on locked memory allows, up to this. A sample
+/// that finds its ring full is counted as lost.
 const MAX_RING_BYTES: usize = 8 << 20;
+/// Below this size a ring would hold too few samples, so the session is refused.
 const MIN_RING_BYTES: usize = 128 << 10;
 /// The ring for the other records is this much smaller.
 const TRACE_DIVISOR: usize = 4;
 /// A ring that is fuller than this may have had no room for a record with a long path.
 const FULL: f32 = 0.85;
-/// Each pass covers the threads that uncovered ones started during the pass before.
+/// An attach lists the threads at most this often, since threads without events may start others
+/// meanwhile. A thread that starts during the last pass may lack samples.
 const PASSES: usize = 4;
 
+/// The perf events and rings of the perf-only mode, which takes the place of the probes.
 pub struct PerfOnly {
     pub(crate) task_table: TaskTable,
     pub(crate) in_kernel: bool,
     period_ns: u64,
     alternation: Alternation,
-    /// For samples and for the other records.
+    /// The first channel has the samples, and the second all other records.
     channels: [Channel; 2],
     bytes: Vec<u8>,
     is_out_of_date: bool,
@@ -54,11 +59,12 @@ pub struct PerfOnly {
 #[derive(Default)]
 struct Channel {
     rings: Vec<CpuRing>,
-    /// Each with the number of its timer, where there are two.
+    /// The events, each with the index of its timer, or 0 if it takes no samples.
     events: Vec<(usize, Inherited)>,
     lost: u64,
     lost_by_ended_events: u64,
-    /// The kernel tells of a loss only with the next record, which may never come.
+    /// Set when a ring was so full that the events' loss counts must be read. The kernel reports a
+    /// loss only with the next record, which may never come.
     may_have_lost: bool,
 }
 
@@ -109,7 +115,7 @@ impl PerfOnly {
         self.period_ns
     }
 
-    /// What the probes would have added.
+    /// Lists, for the user, what this mode lacks compared with the probes.
     pub fn gaps(&self) -> String {
         let in_kernel = match self.in_kernel {
             true => "",
@@ -194,7 +200,7 @@ impl PerfOnly {
             for it in &mut channel.rings {
                 self.bytes.clear();
                 let fullness = it.ring.drain_into(&mut self.bytes);
-                // What was read last time held its room until it had been copied.
+                // The records of the last read took up room until they had been copied.
                 channel.may_have_lost |=
                     fullness + mem::replace(&mut it.last_fullness, fullness) > 0.5;
                 fullest = fullest.max(fullness);
@@ -211,7 +217,8 @@ impl PerfOnly {
         fullest
     }
 
-    /// The few starts, exits and mappings among the lost records count as switches.
+    /// Returns the totals of lost records. The few starts, exits and mappings among them count as
+    /// switches.
     pub(crate) fn losses(&mut self) -> Losses {
         let before = self.channels[1].lost;
         let [samples, switches] = self.channels.each_mut().map(Channel::count_lost);
@@ -223,7 +230,8 @@ impl PerfOnly {
         }
     }
 
-    /// A thread that slipped through an attach never reports its exit.
+    /// Whether the threads must be listed anew. That is also so when all processes seem gone, since
+    /// a thread that an attach has missed never reports its exit.
     pub(crate) fn is_out_of_date(&mut self) -> bool {
         let mut processes = self.task_table.processes().peekable();
         let are_all_gone = processes.peek().is_some() && !processes.any(procs::is_alive);
@@ -232,7 +240,7 @@ impl PerfOnly {
 }
 
 impl Channel {
-    /// `None` if so much memory may not be locked.
+    /// Maps a ring for each CPU. Returns `None` if so much memory may not be locked.
     fn open(cpus: u32, capacity: usize) -> Result<Option<Self>> {
         let mut channel = Self::default();
         for cpu in 0..cpus {

@@ -27,7 +27,7 @@ impl ProcessTree {
         Ok(Self(children))
     }
 
-    /// These and their descendants, without tracyd and those that its user may not debug.
+    /// Returns `roots` and their descendants, without tracyd and those that its user may not debug.
     pub fn of(&self, roots: &[u32]) -> HashSet<u32> {
         let (mut found, mut due) = (HashSet::default(), roots.to_vec());
         while let Some(pid) = due.pop() {
@@ -55,7 +55,7 @@ impl ProcessTree {
 
 /// The CPU time of a process and of the children that it has reaped. `/proc` rounds it down.
 pub struct Usage {
-    /// In ticks since the boot. It tells the process from a later one with its id.
+    /// The start time, in ticks since the boot. It tells the process from a later one with its id.
     pub start: u64,
     pub least_ns: u64,
     pub most_ns: u64,
@@ -91,7 +91,7 @@ pub fn thread_ids(pid: u32) -> Vec<u32> {
     ids_in(&format!("/proc/{pid}/task")).unwrap_or_default()
 }
 
-/// Those that have not exited.
+/// Lists the threads of a process that have not exited.
 pub fn threads(pid: u32) -> Vec<Task> {
     let Some(process) = read::<Stat>(&format!("/proc/{pid}/stat")) else {
         return Vec::new();
@@ -124,7 +124,8 @@ pub fn own_id(pid: u32, tid: u32) -> u32 {
     innermost.map_or(tid, i32::cast_unsigned)
 }
 
-/// `/proc` counts from the boot, with the time that the machine has slept.
+/// Converts a start time to the recording's clock. `/proc` counts from the boot, including the time
+/// that the machine has slept.
 fn start_time(stat: &Stat) -> Time {
     let since_boot = clock_gettime(ClockId::CLOCK_BOOTTIME).map_or(Duration::ZERO, Duration::from);
     let start = stat.starttime * (1_000_000_000 / procfs::ticks_per_second());

@@ -1,4 +1,5 @@
-//! Who is followed, which the probes would know in the kernel. It puts perf's records in their terms.
+//! Tracks the followed threads in the perf-only mode, and translates perf's records into the
+//! probes'.
 
 use std::os::fd::OwnedFd;
 
@@ -16,11 +17,12 @@ use crate::input::record::Input;
 use crate::input::sideband::Sideband;
 
 const READY: SchedState = SchedState(0);
-/// perf tells no kind of sleep from another.
+/// perf does not distinguish kinds of sleep.
 const ASLEEP: SchedState = SchedState(1);
 /// A thread inherits its events up to this long before the record of its start.
 const MAX_FORK: Time = 100_000_000;
 
+/// The followed threads of the perf-only mode. With probes, the kernel keeps this set.
 pub struct TaskTable {
     pub cpu_time: CpuTime,
     pub(super) charged_time: ChargedTime,
@@ -35,10 +37,11 @@ struct Member {
     task: Task,
     /// Its registers are still those of its previous program.
     in_exec: bool,
-    /// A thread that starts during an attach may inherit an event and get one of its own too. This
-    /// has the one that counts, by CPU and by its period if it samples.
+    /// The id of the event that counts, by CPU and, for a timer, by period. A thread that starts
+    /// during an attach may inherit an event and get one of its own too.
     events: HashMap<(u16, Option<u64>), u64>,
-    /// From [`perf::open_uninherited`] once it has started a thread, and when that was opened.
+    /// An event from [`perf::open_uninherited`], with the time when it was opened. A thread gets
+    /// one once it has started another.
     uninherited: Option<(Time, OwnedFd)>,
 }
 
@@ -57,7 +60,7 @@ impl TaskTable {
         self.living.keys().copied()
     }
 
-    /// Takes in the threads that `/proc` has now. Those that were known keep their description.
+    /// Adds the threads that `/proc` has now. Those that were known keep their description.
     pub(super) fn list(&mut self, found: impl Iterator<Item = Task>) -> Vec<Task> {
         // The last records of a thread that has just gone are still to come.
         let before = std::mem::take(&mut self.living);
@@ -157,7 +160,7 @@ impl TaskTable {
             What::Sideband(Sideband::ExecBegan { pid, name }) => self.exec(time, pid, name, out),
             What::Sideband(sideband) => {
                 match (&sideband, member) {
-                    // The last that an exec maps.
+                    // The vDSO is the last thing that an exec maps.
                     (Sideband::Mapped { code, .. }, Some(member)) => {
                         member.in_exec &= !code.is_vdso()
                     }
@@ -173,7 +176,7 @@ impl TaskTable {
         }
     }
 
-    /// The switches on `cpu` are missing from `time` on, until its ring was drained.
+    /// Notes that the switches on `cpu` are missing from `time` until its ring was drained.
     pub(crate) fn lose_track(&mut self, time: Time, cpu: u16, out: &mut dyn FnMut(Time, Input)) {
         self.cpu_time.advance(time, &mut unsampled(out));
         self.cpu_time.lose_track(time..tracyd_sys::now(), cpu);
@@ -181,7 +184,7 @@ impl TaskTable {
         out(time, Input::Probe { cpu, record });
     }
 
-    /// Every record up to `horizon` has been translated.
+    /// Reports the unsampled time. Call it once every record up to `horizon` has been translated.
     pub(crate) fn end_batch(&mut self, horizon: Time, out: &mut dyn FnMut(Time, Input)) {
         self.cpu_time.advance(horizon, &mut unsampled(out));
         if self.is_ending {
@@ -201,7 +204,7 @@ impl TaskTable {
 
     fn start(&mut self, time: Time, fork: &ForkRecord, out: &mut dyn FnMut(Input)) {
         match self.threads.get(&fork.tid) {
-            // A list has overtaken the rings.
+            // A list from `/proc` is newer than this record, and already has the thread.
             Some(known) if known.task.time() >= time => return,
             Some(_) => self.exit(time, fork.tid, out),
             None => {}
@@ -220,7 +223,8 @@ impl TaskTable {
         tell(Record::Start(self.add(task, false)), out);
     }
 
-    /// Either thread may be gone by now, and then needs nothing.
+    /// Keeps the kernel from swapping the timers of a new thread and its creator. Errors are
+    /// ignored, since either thread may be gone by now.
     fn keep_timers_apart(&mut self, time: Time, fork: &ForkRecord) {
         let creator = self.threads.get_mut(&fork.parent_tid);
         let held = creator.and_then(|creator| {

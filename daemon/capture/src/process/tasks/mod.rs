@@ -19,7 +19,8 @@ use crate::options::{CaptureOptions, OnProgram, Scope};
 use crate::sched::schedule::task_state;
 use crate::sched::timeline::Timeline;
 
-/// An exiting process still frees its memory, and its threads still have to leave their CPUs.
+/// An exited process is kept for this long, since it still frees its memory and its threads have
+/// yet to leave their CPUs.
 const EXIT_TIME: Time = 2_000_000_000;
 
 /// A lazy capture opens no file of a process this young, unless it crashes, since most are gone by
@@ -47,11 +48,12 @@ pub struct Thread {
 pub struct Process {
     pub program: Arc<Program>,
     pub loader: Arc<Loader>,
-    /// Between two programs, or not yet released to run its first.
+    /// The process is in the middle of an exec, or is held before its first.
     pub in_exec: bool,
     /// A thread's name shows that its program has a Tracy client.
     pub has_client: bool,
-    /// Although it has exited, a thread has yet to say how. It is kept, and waited for.
+    /// The process has exited, but a thread may still report a fault. So the session keeps it and
+    /// waits.
     pub may_prove_a_crash: bool,
     pub id: ProcessId,
     start_time: Time,
@@ -92,10 +94,10 @@ pub struct Tasks {
     opens_lazily: bool,
     on_program: Option<OnProgram>,
     by_tid: HashMap<u32, TaskKey>,
-    /// When each exited, its pid, and which process had that.
+    /// The exited processes, oldest first, each with the time of its exit and its pid.
     exited: VecDeque<(Time, u32, ProcessId)>,
-    /// While a list of tasks is on its way, the threads of which records have told since it was
-    /// asked for. The list may be out of date on these.
+    /// The threads that records have changed since a list of tasks was requested, while that list
+    /// is on its way. The list may be out of date on these.
     newer_than_list: Option<HashSet<TaskKey>>,
     closing_queue: Arc<JobQueue>,
     /// Mappings that were dropped, since too many waited to be opened.
@@ -174,14 +176,14 @@ impl Tasks {
         keys.filter_map(|key| self.threads.get(key))
     }
 
-    /// The process has crashed and will never exit, so the session does not wait for that.
+    /// Stops the session from waiting for a process that has crashed and will never exit.
     pub fn give_up_on(&mut self, pid: u32) {
         if let Some(process) = self.processes.get_mut(&pid) {
             process.is_hung = true;
         }
     }
 
-    /// Takes in a child that waits to run the program `name`.
+    /// Adds a child that is held before it executes the program `name`.
     pub fn add_held(&mut self, timeline: &mut Timeline, task: &Task, name: &str) {
         let process = self.add_process(timeline, task, name, timeline.time);
         process.in_exec = true;
@@ -210,7 +212,8 @@ impl Tasks {
                 Some(thread) if thread.start_time == task.start_time => {
                     self.rename(task.pid, task.tid, &task.name())
                 }
-                // The records of the end of one and the start of the other are still to come.
+                // The key has been reused, and the records of the old thread's end and the new
+                // one's start are still to come.
                 Some(_) => {}
                 None => self.add(timeline, task, task_state(task.state())),
             }
@@ -269,7 +272,7 @@ impl Tasks {
                 self.context.recording.rename_thread(thread.id, &name);
                 program.add_thread(task.own_tid, timeline.time, thread.id);
             }
-            // What it did so far stays under its old name.
+            // The thread gets a new id, so that its earlier events keep the old name.
             _ => {
                 let id = self.announce_thread(timeline, task, &name, TaskState::Ready);
                 self.end_thread(timeline, key, id);
@@ -308,7 +311,8 @@ impl Tasks {
         }
     }
 
-    /// The files of a lasting process may be replaced, or lie in a mount namespace that ends with it.
+    /// Opens the files of processes older than `SHORT_LIFE`. By the time of a crash, those may have
+    /// been replaced, or lie in a mount namespace that has ended.
     fn open_files_of_lasting(&mut self, time: Time) {
         let is_due = |it: &Process| {
             it.unopened.is_some() && !it.exited && !it.in_exec && it.start_time + SHORT_LIFE < time
@@ -324,7 +328,7 @@ impl Tasks {
         }
     }
 
-    /// The probes have stopped following it.
+    /// Removes a process that the probes have stopped following.
     pub fn expel(&mut self, timeline: &mut Timeline, pid: u32) {
         if self.processes.contains_key(&pid) {
             self.modules.report(format!(
@@ -366,7 +370,7 @@ impl Tasks {
 
     pub fn exit(&mut self, timeline: &mut Timeline, pid: u32, status: Option<i32>) {
         self.mark_exited(timeline.time, pid);
-        // Two threads that leave at once may both take themselves for the last.
+        // Two threads that exit at once may both report the process's exit.
         let process = self.processes.get_mut(&pid).filter(|it| !it.has_status);
         if let Some((process, status)) = process.zip(status) {
             process.has_status = true;

@@ -23,12 +23,13 @@ use crate::files::root::{Root, is_on_lasting_mount};
 /// How long a slow read is expected to take, if one has begun. It is zero for a download.
 pub type Delay = Mutex<Option<Duration>>;
 
-/// A program chooses the paths, so all are opened with the owner's rights.
+/// Finds and opens a session's debug files. A program chooses the paths, so all are opened with the
+/// rights of the session's owner.
 pub struct DebugFiles {
     directories: Vec<PathBuf>,
     debuginfod: Option<Arc<Debuginfod>>,
     owner: Owner,
-    /// By directory.
+    /// Times out opens, separately for each directory.
     timeout: FsTimeout<PathBuf>,
     copies: OnceLock<Arc<FileCopies>>,
 }
@@ -45,8 +46,8 @@ impl DebugFiles {
         })
     }
 
-    /// For the module that a process with this root sees at `path`. `delay` is set before
-    /// a download or a long read.
+    /// Prepares the search for the debug files of the module that a process with this root sees at
+    /// `path`. `delay` is set before a download or a long read.
     pub fn search(
         self: &Arc<Self>,
         path: &str,
@@ -61,7 +62,8 @@ impl DebugFiles {
         }
     }
 
-    /// From now on, files are copied there so as to keep no mount busy.
+    /// From now on, files on removable mounts are replaced by `copies`, so as to keep no mount
+    /// busy.
     pub(crate) fn keep_in(&self, copies: Arc<FileCopies>) {
         let _ = self.copies.set(copies);
     }

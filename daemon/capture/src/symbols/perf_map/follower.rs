@@ -15,11 +15,12 @@ use tracyd_sys::user::Owner;
 
 use super::leftovers::Leftovers;
 
-/// Capture waits this long for a scan at most. It then goes by what has been read.
+/// The capture thread waits at most this long for a scan, since its rings fill meanwhile. It then
+/// uses the lines that have been read.
 const MAX_WAIT: Duration = Duration::from_millis(20);
-/// After a wait of more than this, capture does not wait for ten times as long.
+/// After a longer wait than this, the capture thread does not wait again for ten times the excess.
 const FREE_WAIT: Duration = Duration::from_millis(2);
-/// How long the start of a session waits for the maps that are there already to be noted.
+/// The start of a session waits at most this long for the scan of the maps that already exist.
 const MAX_SCAN: Duration = Duration::from_millis(100);
 
 /// A perf map that the thread keeps up to date.
@@ -39,7 +40,7 @@ pub struct Follower {
     looked: Condvar,
 }
 
-/// Ends the thread when it is dropped.
+/// The handle of the thread that reads perf maps. Dropping it ends the thread.
 pub struct FollowerThread(pub Arc<Follower>);
 
 impl FollowerThread {

@@ -24,8 +24,8 @@ const MAX_SNAPSHOTS: usize = 8192;
 /// is needed.
 const KEEPING_TIME: Time = 1_000_000_000;
 
-/// How the maps in tracyd's own `/tmp` ended at the session's start and whenever a writer closed
-/// one, and how each followed map ended when it was read.
+/// Remembers where perf maps ended: those in tracyd's own `/tmp` at the session's start and
+/// whenever a writer closed one, and each followed map whenever it was read.
 pub struct Leftovers {
     inotify: Option<Inotify>,
     /// Oldest first.
@@ -41,7 +41,8 @@ pub struct Snapshot {
     pub tail: MapTail,
 }
 
-/// The time of creation tells apart two files that had the same inode.
+/// A file's device, inode and time of creation. The time tells apart two files that had the same
+/// inode.
 #[derive(Clone, Copy, PartialEq)]
 pub struct FileIdentity(u64, u64, Option<SystemTime>);
 
@@ -63,7 +64,7 @@ impl Leftovers {
     pub fn scan(&self) {
         let events =
             AddWatchFlags::IN_CREATE | AddWatchFlags::IN_CLOSE_WRITE | AddWatchFlags::IN_MOVED_TO;
-        // Without the watch, fewer lines of a map from before its program can be believed.
+        // Without the watch, fewer lines can be trusted in a map that is older than its program.
         let _ = self
             .inotify
             .as_ref()

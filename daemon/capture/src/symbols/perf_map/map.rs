@@ -1,4 +1,4 @@
-//! One program's perf map, as capture, the follower and the naming threads share it.
+//! One program's perf map, as the capture thread, the follower and the symbolizer share it.
 
 use std::ffi::OsString;
 use std::path::Path;
@@ -16,7 +16,8 @@ use super::reader::{Reader, ScanContext, Writer};
 const SCAN_INTERVALS: (Time, Time) = (2_000_000, 250_000_000);
 const QUIET_TIME_PER_INTERVAL: u64 = 64;
 
-/// Turns the offsets of one program's generated code into those of its frames, and names these.
+/// The functions of one program's perf map over time. It gives each address a frame offset for the
+/// code that was there at a given time, and names those offsets.
 pub struct JitMap {
     writer: Writer,
     /// An address minus its offset in the module.
@@ -24,7 +25,7 @@ pub struct JitMap {
     follower: Option<Arc<Follower>>,
     functions: RwLock<JitFunctions>,
     reader: Mutex<Reader>,
-    /// `functions` is as good as it gets for the times before this.
+    /// `functions` will learn no more about the times before this.
     known_until: AtomicU64,
     /// When the follower is to scan again.
     next_scan: AtomicU64,
@@ -86,7 +87,7 @@ impl JitMap {
         self.functions.read().unwrap().name(key).map(Arc::from)
     }
 
-    /// Rises whenever an offset may have got a name.
+    /// Returns a count that rises whenever an offset may have got a name.
     pub fn changes(&self) -> u64 {
         self.functions.read().unwrap().changes()
     }

@@ -11,9 +11,11 @@ use tracyd_sys::user::Owner;
 use super::map::JitMap;
 use crate::symbols::batch::Batch;
 
-/// The most frames that are tried again when the map grows.
+/// At most this many frames are tried again when the map grows, which bounds memory and work.
+/// Further ones keep their addresses, with a notice.
 const MAX_UNNAMED: usize = 1 << 18;
-/// A JIT may run a function just before it writes the line, and a viewer keeps the first answer.
+/// A frame waits this long for its line before it gets an empty symbol. A JIT may run a function
+/// just before it writes the line, and a viewer keeps the first answer.
 const MAX_WAIT_FOR_LINE: Duration = Duration::from_millis(200);
 
 /// The frames of one module that a [`JitMap`] has yet to name.
@@ -91,7 +93,8 @@ impl JitNames {
     }
 }
 
-/// It has no extent, since the frames of one function need not have neighbouring offsets.
+/// Makes a symbol without a range, since the frames of one function need not have neighbouring
+/// offsets.
 fn symbol(function: Arc<str>) -> Symbol {
     Symbol {
         frames: vec![SourceFrame {

@@ -25,7 +25,7 @@ use crate::files::root::Root;
 
 /// A file's times come from a clock that lags by up to a few ticks of the scheduler.
 const FILE_CLOCK_LAG: Duration = Duration::from_millis(20);
-/// A line that is dated no better than this leaves the code that it replaces unknown meanwhile.
+/// If a line's time is more uncertain than this, its addresses have no name during that interval.
 const MAX_DOUBT: Time = 50_000_000;
 /// A rewrite counts as complete when the file has not changed for this long.
 const REWRITE_PAUSE: Time = 100_000_000;
@@ -35,6 +35,7 @@ const REOPEN_INTERVAL: Time = 250_000_000;
 const COMPARISON_NS_PER_BYTE: u64 = 100;
 /// A large map is read in several steps, so that other maps have their turn.
 const PIECES_PER_STEP: usize = 16;
+/// A program can write a map without end, so a larger one is read no further, with a notice.
 const MAX_MAP_BYTES: u64 = 2 << 30;
 
 /// The program that may write a map.
@@ -45,7 +46,7 @@ pub struct Writer {
     pub start: Time,
     /// `start` on the clock of files.
     start_date: SystemTime,
-    /// Whether it started during the session.
+    /// Whether the program started during the session.
     is_new: bool,
 }
 
@@ -84,7 +85,7 @@ impl Writer {
         }
     }
 
-    /// One whose map is never found.
+    /// Makes a writer whose map is never found.
     #[cfg(test)]
     pub fn without_root() -> Self {
         Self {
@@ -158,7 +159,7 @@ pub struct ScanContext<'a> {
     pub functions: &'a RwLock<JitFunctions>,
     /// `None` if the map is not followed. Its lines then have no times, and the later one holds.
     pub leftovers: Option<&'a Leftovers>,
-    /// When the program ended. What is written later is another's.
+    /// When the program ended. Later lines belong to another program.
     pub end: Time,
 }
 
@@ -167,7 +168,8 @@ struct OpenMap {
     identity: FileIdentity,
     /// The size and the time of modification at the last scan.
     stamp: Option<(u64, SystemTime)>,
-    /// When to compare all of it, if it has changed since the last comparison.
+    /// When to compare the whole file with what was read, if it has changed since the last
+    /// comparison.
     comparison_due: Option<Time>,
     compared_at: Time,
 }
@@ -175,7 +177,8 @@ struct OpenMap {
 struct Scan {
     began: Time,
     size: u64,
-    /// From the previous scan to the file's last change.
+    /// The interval in which the new lines were written: from the previous scan to the file's last
+    /// change.
     written: Range<Time>,
 }
 
@@ -184,7 +187,7 @@ impl Reader {
         self.open.is_some()
     }
 
-    /// Returns whether the scan is complete. It is after an error, too.
+    /// Takes one step, and returns whether the scan is complete. A failed read also completes it.
     pub fn step(&mut self, context: &ScanContext) -> (bool, Result<()>) {
         let (scan, mut result) = match self.scan.take() {
             Some(scan) => (scan, Ok(())),
@@ -274,7 +277,8 @@ impl Reader {
             open.compared_at = scan.began;
             is_rewritten = is_rewritten || !open.map.has_same_content()?;
         }
-        // A program that wrote and added nothing has repeated an earlier one's lines.
+        // If the program has written to the file without making it longer, it has rewritten an
+        // earlier program's lines.
         is_rewritten |= open.map.has_only_skipped(size)
             && date > context.writer.start_date
             && scan.began > self.changed_at + REWRITE_PAUSE;
@@ -290,7 +294,8 @@ impl Reader {
         self.is_in_rewrite = true;
     }
 
-    /// Returns whether there is more. A line that finds no room goes to `result`.
+    /// Reads some lines, and returns whether there are more. If a line finds no room, the error
+    /// goes to `result`.
     fn read_piece(
         &mut self,
         scan: &Scan,
@@ -305,7 +310,7 @@ impl Reader {
             let written = match context.leftovers {
                 None => 0..0,
                 Some(_) if line.is_last => end..end,
-                // The first scan finds the past, of which only the outcome matters.
+                // The first scan reads old lines, whose times do not matter.
                 Some(_) if start > 0 && end - start > MAX_DOUBT => start..end,
                 // Old code is dead before its place is reused, so an early date does least harm.
                 Some(_) => start..start,

@@ -15,9 +15,10 @@ use tracyd_symbolize::hex;
 
 const SHARED_NAME: &str = "debuginfo";
 const OWN_NAME: &str = "debuginfo-tracyd";
-/// Past this, the oldest of tracyd's own downloads leave the cache.
+/// Nothing else may ever clean the cache, so past this size tracyd removes the oldest of its own
+/// downloads.
 const MAX_OWN_BYTES: u64 = 4 << 30;
-/// The file that says for how many seconds a miss is remembered, and the time without it.
+/// This file in the cache says for how many seconds a miss is remembered.
 const MISS_SETTING: &str = "cache_miss_s";
 const DEFAULT_MISS_S: u64 = 600;
 
@@ -78,7 +79,7 @@ impl<'a> Entry<'a> {
             // Without the link, another client only downloads the file again.
             let _ = fs::hard_link(own, self.directory.join(SHARED_NAME));
         }
-        // Its size may not have been stated, and others may have come meanwhile.
+        // The server may not have stated the size, and other downloads may have ended meanwhile.
         make_room(self.cache, 0)?;
         Ok(file)
     }

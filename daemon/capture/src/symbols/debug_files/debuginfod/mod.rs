@@ -21,9 +21,13 @@ use ureq::tls::{RootCerts, TlsConfig};
 
 use self::cache::Entry;
 
+/// A larger download fails with a notice, so that a server cannot fill the disk.
 const MAX_FILE_BYTES: u64 = 2 << 30;
+/// A longer download fails with a notice, unless the user has set another limit. A server may
+/// otherwise trickle for ever.
 const MAX_TRANSFER: Duration = Duration::from_secs(600);
-/// How long the end of a session waits for downloads.
+/// The end of a session waits this long for downloads. It then gives a notice, and leaves the rest
+/// to `tracyd symbolize`.
 const FINAL_TIMEOUT: Duration = Duration::from_secs(10);
 /// The pauses before a server that has failed a request gets it again.
 const RETRY_PAUSES: [Duration; 2] = [Duration::from_millis(100), Duration::from_millis(500)];
@@ -73,7 +77,8 @@ impl Debuginfod {
         self.deadline.get_or_init(|| Instant::now() + FINAL_TIMEOUT);
     }
 
-    /// The transfer has a thread of its own, since a read from a server cannot be called off.
+    /// Finds a debug file in the cache or downloads it. The transfer has a thread of its own, since
+    /// a read from a server cannot be cancelled.
     pub fn debug_file(self: &Arc<Self>, build_id: &[u8]) -> io::Result<Option<File>> {
         let (client, build_id) = (self.clone(), build_id.to_vec());
         let (sender, outcome) = mpsc::channel();

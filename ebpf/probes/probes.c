@@ -155,7 +155,7 @@ SEC("tp_btf/sched_migrate_task") int sched_migrate_task(u64 *arguments)
 	return 0;
 }
 
-INLINE bool is_watched(struct task_struct *task)
+INLINE bool is_followable(struct task_struct *task)
 {
 	u32 pid = visible_id(task->group_leader);
 	return pid && pid != config.own_pid && !(task->flags & PF_KTHREAD);
@@ -165,7 +165,7 @@ INLINE bool is_watched(struct task_struct *task)
 SEC("tp_btf/task_newtask") int task_newtask(u64 *arguments)
 {
 	struct task_struct *task = (void *)arguments[0], *creator = bpf_get_current_task_btf();
-	bool follow = config.follows_all ? is_watched(task) : stays_followed(creator);
+	bool follow = config.follows_all ? is_followable(task) : stays_followed(creator);
 	if (task->tgid != creator->tgid)
 		set_followed(task, visible_id(task), follow);
 	if (!follow)
@@ -190,7 +190,7 @@ SEC("tp_btf/sched_process_exec") int sched_process_exec(u64 *arguments)
 
 // The crash monitor holds the files of a process this old. Such an exit wakes it, so that it closes
 // them before they block an unmount.
-#define WATCHER_OPENS_FILES_NS 500000000ull
+#define LAZY_OPEN_AGE_NS 500000000ull
 
 SEC("tp_btf/sched_process_exit") int sched_process_exit(u64 *arguments)
 {
@@ -209,7 +209,7 @@ SEC("tp_btf/sched_process_exit") int sched_process_exit(u64 *arguments)
 	record.header.flags = signal->oom_mm ? TASK_OUT_OF_MEMORY : 0;
 	if (is_kept(record.status & 0x7f))
 		record.header.flags |= TASK_DEATH_KEPT;
-	bool has_open_files = record.header.time - record.process_start_time > WATCHER_OPENS_FILES_NS;
+	bool has_open_files = record.header.time - record.process_start_time > LAZY_OPEN_AGE_NS;
 	send_event(&record.header, sizeof(record),
 		   is_last && (has_open_files || record.header.flags || fault_budget(task)));
 	return 0;
@@ -247,7 +247,7 @@ SEC("iter/task") int adopt(struct bpf_iter__task *context)
 	bool known = stays_followed(task);
 	if (!known) {
 		u32 pid = visible_id(task->group_leader);
-		if (!is_watched(task) || !may_follow(task))
+		if (!is_followable(task) || !may_follow(task))
 			return 0;
 		if (!config.follows_all && !bpf_map_lookup_elem(&wanted, &pid) && !is_followed(task->real_parent))
 			return 0;

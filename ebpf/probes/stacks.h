@@ -4,7 +4,7 @@
 
 // A stack top further above the stack pointer than this belongs to some other stack, so the top
 // counts as unknown.
-#define LARGEST_STACK (64ull << 20)
+#define MAX_STACK_BYTES (64ull << 20)
 // This much is copied where the top is unknown, as for fibers and goroutines. Frames beyond it are
 // cut.
 #define UNKNOWN_STACK_BYTES (16 * PAGE_SIZE)
@@ -56,7 +56,7 @@ INLINE void plan_stack(struct stack_plan *plan, struct task_struct *task, u64 sp
 	// The first thread of a program has its control block elsewhere, perhaps above a fiber's stack.
 	u64 to_thread_top = task->flags & PF_FORKNOEXEC ? thread_pointer(task) - sp : ~0ull;
 	u64 depth = to_process_top < to_thread_top ? to_process_top : to_thread_top;
-	if (depth > LARGEST_STACK) {
+	if (depth > MAX_STACK_BYTES) {
 		depth = UNKNOWN_STACK_BYTES;
 		plan->flags |= STACK_TRUNCATED;
 	} else {

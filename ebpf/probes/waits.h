@@ -10,7 +10,7 @@
 // The chance also halves for each 2^this stacks that a CPU has kept in the window.
 #define CPU_WAITS_SHIFT 8
 // The chance never falls below 1 in 2^this, which bounds the weight of one stack.
-#define LARGEST_WEIGHT_SHIFT 20
+#define MAX_WEIGHT_SHIFT 20
 #define WAIT_COUNTERS 4096
 
 struct wait_counter {
@@ -61,7 +61,7 @@ INLINE u32 wait_weight(struct ring *ring, struct task_struct *task, u64 time)
 	u32 count = count_in_window(own, time);
 	own->count = count + 1;
 	u32 shift = bit_length(count / FREE_WAITS) + (count_in_window(kept, time) >> CPU_WAITS_SHIFT);
-	u32 weight = 1u << (shift < LARGEST_WEIGHT_SHIFT ? shift : LARGEST_WEIGHT_SHIFT);
+	u32 weight = 1u << (shift < MAX_WEIGHT_SHIFT ? shift : MAX_WEIGHT_SHIFT);
 	if (scramble(time + count) & (weight - 1))
 		return 0;
 	kept->count++;

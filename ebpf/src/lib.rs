@@ -26,6 +26,6 @@ pub use load::{Error, Probes};
 pub use members::Members;
 pub use record::{Record, SchedState, Task, TaskKey};
 pub use rings::{Backlog, Feeder, Losses, Rings};
-pub use signal::{Owner, Sender, SentSignal, SignalFacts, SignalPhase};
+pub use signal::{ProcessOwner, Sender, SentSignal, SignalFacts, SignalPhase};
 pub use stack::StackCopy;
 pub use x86_64::*;

@@ -6,7 +6,7 @@ use std::num::NonZeroU64;
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes, KnownLayout};
 
 use crate::foreign::{Foreign, task_name};
-use crate::{Owner, SentSignal, SignalFacts, SignalPhase, StackCopy};
+use crate::{ProcessOwner, SentSignal, SignalFacts, SignalPhase, StackCopy};
 
 /// Names one task for its whole life. A later task may get the same key.
 pub type TaskKey = NonZeroU64;
@@ -71,10 +71,10 @@ pub enum Record<'a> {
         pid: u32,
     },
     /// The credentials of a process that may be dying. Only a crash monitor gets this.
-    Owner(Owner<'a>),
+    ProcessOwner(ProcessOwner<'a>),
     SignalSent(SentSignal),
     Signal {
-        moment: SignalPhase,
+        phase: SignalPhase,
         task: TaskKey,
         facts: SignalFacts,
         stack: StackCopy<'a>,
@@ -112,11 +112,11 @@ impl<'a> Record<'a> {
     pub fn parse(bytes: &'a [u8]) -> Option<(u64, Self)> {
         let (header, body) = Header::read_from_prefix(bytes).ok()?;
         let task = || Task::read_from_bytes(bytes).ok();
-        let signal = |moment| {
+        let signal = |phase| {
             let (task, rest) = u64::read_from_prefix(body).ok()?;
             let (facts, rest) = SignalFacts::read_from_prefix(rest).ok()?;
             Some(Self::Signal {
-                moment,
+                phase,
                 task: TaskKey::new(task)?,
                 facts,
                 stack: StackCopy::parse(header.flags, rest)?,
@@ -185,7 +185,7 @@ impl<'a> Record<'a> {
             PROCESS_EXIT => Self::ProcessExit(task()?),
             THREAD_EXIT => Self::ThreadExit(task()?),
             PROCESS_LEFT => Self::ProcessLeft { pid: task()?.pid },
-            IDENTITY => Self::Owner(Owner::parse(header.flags, body)?),
+            IDENTITY => Self::ProcessOwner(ProcessOwner::parse(header.flags, body)?),
             SIGNAL_SENT => Self::SignalSent(SentSignal::parse(header.flags, body)?),
             HANDLED_FAULT => signal(SignalPhase::HandledFault)?,
             FATAL_SIGNAL => signal(SignalPhase::FatalSignal)?,

@@ -106,7 +106,7 @@ impl SentSignal {
 
 /// The credentials and the cgroup of a process.
 #[derive(Clone, Copy, Debug)]
-pub struct Owner<'a> {
+pub struct ProcessOwner<'a> {
     pub pid: u32,
     pub ids: Ids,
     /// The user who started the process, also when it is setuid.
@@ -116,7 +116,7 @@ pub struct Owner<'a> {
     cgroup_names: &'a [u8],
 }
 
-impl<'a> Owner<'a> {
+impl<'a> ProcessOwner<'a> {
     pub(crate) fn parse(flags: u16, bytes: &'a [u8]) -> Option<Self> {
         let ([pid, uid, gid, real_uid], cgroup_names) = <[u32; 4]>::read_from_prefix(bytes).ok()?;
         Some(Self {

@@ -5,11 +5,11 @@ use std::time::Duration;
 
 use tracyd_ebpf::{Foreign, Record, SignalFacts, SignalPhase, StackCopy, TaskKey};
 use tracyd_recording::{
-    self as recorded, Event, Loss, StackEnd, StackId, TaskState, ThreadId, ThreadKind, Time,
+    self as recorded, Event, Loss, StackId, TaskState, ThreadId, ThreadKind, Time,
 };
 
 use crate::crash::assembler::CrashAssembler;
-use crate::crash::fault::Snapshot;
+use crate::crash::fault::ThreadAtSignal;
 use crate::input::merge::Batch;
 use crate::input::record::{Input, Sink};
 use crate::input::sideband::Sideband;
@@ -84,12 +84,12 @@ impl Dispatcher {
 
     /// Call it once for each batch, before the batch is drained.
     pub fn unwind_ahead(&mut self, batch: &Batch) {
-        let scene = ProcessView {
+        let view = ProcessView {
             tasks: &self.tasks,
             lane: &self.timeline.lane,
             kernel: self.kernel.as_deref(),
         };
-        self.parallel.unwind_ahead(batch, scene);
+        self.parallel.unwind_ahead(batch, view);
     }
 
     pub fn review_crashes(&mut self) {
@@ -165,7 +165,7 @@ impl Dispatcher {
                 foreign,
                 since,
             } => {
-                let thread = self.foreign_threads.meet(task, foreign);
+                let thread = self.foreign_threads.add_or_find(task, foreign);
                 self.timeline.found_running(cpu, thread, since);
             }
             Record::Migration {
@@ -209,14 +209,14 @@ impl Dispatcher {
             }
             Record::ThreadExit(task) => self.tasks.end_thread(&mut self.timeline, task.key(), None),
             Record::ProcessLeft { pid } => self.tasks.expel(&mut self.timeline, pid),
-            Record::Owner(owner) => self.crashes.identified(&self.tasks, &owner),
+            Record::ProcessOwner(owner) => self.crashes.identified(&self.tasks, &owner),
             Record::SignalSent(signal) => self.crashes.sent(&self.tasks, signal),
             Record::Signal {
-                moment,
+                phase,
                 task,
                 facts,
                 stack,
-            } => self.signal(task, moment, facts, &stack),
+            } => self.signal(task, phase, facts, &stack),
         }
     }
 
@@ -232,7 +232,7 @@ impl Dispatcher {
         }
         self.timeline.switch(cpu, leaving, to, state);
         if let (Some(task), TaskState::Dead) = (from, state) {
-            self.tasks.left_for_good(&mut self.timeline, task);
+            self.tasks.end_at_last_switch(&mut self.timeline, task);
         }
     }
 
@@ -298,25 +298,20 @@ impl Dispatcher {
         Some((thread.id, Some(stack)))
     }
 
-    fn signal(&mut self, task: TaskKey, moment: SignalPhase, facts: SignalFacts, copy: &StackCopy) {
+    fn signal(&mut self, task: TaskKey, phase: SignalPhase, facts: SignalFacts, copy: &StackCopy) {
         let Some(&Thread { id, pid, .. }) = self.tasks.threads.get(&task) else {
             return;
         };
         let Some(process) = self.tasks.processes.get(&pid) else {
             return;
         };
-        let frames = if process.loader.queue.is_busy() {
-            (Vec::new(), StackEnd::Unknown)
-        } else {
-            let code = process.program.code.read().unwrap();
-            (self.stacks).list(
-                (!process.in_exec).then_some(code.at(self.timeline.time)),
-                copy,
-            )
-        };
-        let snapshot = Snapshot::new(self.timeline.time, facts, copy, frames);
+        // If its files are overdue, the mappings so far still give a part of the stack.
+        let code = process.program.code.read().unwrap();
+        let mapped = (!process.in_exec).then_some(code.at(self.timeline.time));
+        let frames = self.stacks.list(mapped, copy);
+        let state = ThreadAtSignal::new(self.timeline.time, facts, copy, frames);
         self.crashes
-            .captured(&self.tasks, &self.timeline, pid, id, moment, snapshot);
+            .captured(&self.tasks, &self.timeline, pid, id, phase, state);
     }
 
     /// Passes on the crashes that have been recorded since the last call.
@@ -331,7 +326,7 @@ impl Dispatcher {
     fn thread(&mut self, task: Option<TaskKey>, foreign: Option<Foreign>) -> Option<ThreadId> {
         let task = task?;
         if let Some(foreign) = foreign {
-            return Some(self.foreign_threads.meet(task, foreign));
+            return Some(self.foreign_threads.add_or_find(task, foreign));
         }
         self.tasks
             .threads

@@ -38,6 +38,8 @@ struct PoolState {
     waiting: VecDeque<Arc<JobQueue>>,
     threads: usize,
     idle_threads: usize,
+    /// When a thread last took a queue from `waiting`.
+    last_taken: Option<Instant>,
 }
 
 /// Jobs that run one after another on an [`IoPool`].
@@ -54,8 +56,13 @@ struct QueueState {
     jobs: VecDeque<Job>,
     /// When the queue last moved on, or `None` while it is idle.
     progressed: Option<Instant>,
+    waits_for_thread: bool,
     wakes_when_idle: bool,
 }
+
+/// The first place in a queue, kept for a job that is not known yet. The queue counts as busy, but
+/// takes no thread until this is dropped.
+pub struct Reservation(Arc<JobQueue>);
 
 impl IoPool {
     pub fn new() -> io::Result<Arc<Self>> {
@@ -93,6 +100,7 @@ impl IoPool {
     }
 
     fn schedule(self: &Arc<Self>, queue: Arc<JobQueue>) {
+        queue.state.lock().unwrap().waits_for_thread = true;
         let mut state = self.state.lock().unwrap();
         state.waiting.push_back(queue);
         if state.waiting.len() <= state.idle_threads || state.threads == MAX_THREADS {
@@ -128,6 +136,7 @@ impl IoPool {
                 state.threads -= 1;
                 return;
             };
+            state.last_taken = Some(Instant::now());
             drop(state);
             queue.run_jobs();
         }
@@ -139,12 +148,16 @@ impl JobQueue {
         let mut state = self.state.lock().unwrap();
         state.jobs.push_back(Box::new(job));
         if state.progressed.is_none() {
-            state.progressed = Some(Instant::now());
-            self.is_busy.store(true, Ordering::Release);
-            self.pool.busy_queues.fetch_add(1, Ordering::Release);
+            self.become_busy(&mut state);
             drop(state);
             self.pool.schedule(self.clone());
         }
+    }
+
+    /// Only a queue that has had no job yet can be reserved.
+    pub fn reserve(self: &Arc<Self>) -> Reservation {
+        self.become_busy(&mut self.state.lock().unwrap());
+        Reservation(self.clone())
     }
 
     /// Pushes a job whose result is wanted.
@@ -182,29 +195,49 @@ impl JobQueue {
     }
 
     pub fn is_overdue(&self) -> bool {
-        self.is_busy() && (self.state.lock().unwrap()).has_stood_still_for(OVERDUE_AFTER)
+        self.is_busy() && self.standstill(&self.state.lock().unwrap()) >= Some(OVERDUE_AFTER)
     }
 
     /// Whether the queue is busy, and has moved on within `timeout`. If so, it wakes the capture
     /// thread when it is done.
     pub fn is_worth_waiting_for(&self, timeout: Duration) -> bool {
         let mut state = self.state.lock().unwrap();
-        state.wakes_when_idle = state.progressed.is_some() && !state.has_stood_still_for(timeout);
+        state.wakes_when_idle = self.standstill(&state).is_some_and(|it| it < timeout);
         state.wakes_when_idle
     }
 
     /// Blocks until the queue is idle or overdue.
     pub fn wait(&self) {
         let mut state = self.state.lock().unwrap();
-        while let Some(progressed) = state.progressed
-            && let Some(left) = OVERDUE_AFTER.checked_sub(progressed.elapsed())
+        while let Some(left) = self
+            .standstill(&state)
+            .and_then(|it| OVERDUE_AFTER.checked_sub(it))
         {
             state = self.became_idle.wait_timeout(state, left).unwrap().0;
         }
     }
 
+    fn become_busy(&self, state: &mut QueueState) {
+        state.progressed = Some(Instant::now());
+        self.is_busy.store(true, Ordering::Release);
+        self.pool.busy_queues.fetch_add(1, Ordering::Release);
+    }
+
+    /// For how long a busy queue has not moved on. One that waits for a thread moves on with the line.
+    fn standstill(&self, state: &QueueState) -> Option<Duration> {
+        let line_moved =
+            (state.waits_for_thread).then(|| self.pool.state.lock().unwrap().last_taken);
+        Some(
+            state
+                .progressed?
+                .max(line_moved.flatten().or(state.progressed)?)
+                .elapsed(),
+        )
+    }
+
     fn run_jobs(&self) {
         let mut state = self.state.lock().unwrap();
+        state.waits_for_thread = false;
         while let Some(job) = state.jobs.pop_front() {
             state.progressed = Some(Instant::now());
             drop(state);
@@ -224,15 +257,36 @@ impl JobQueue {
     }
 }
 
-impl QueueState {
-    fn has_stood_still_for(&self, time: Duration) -> bool {
-        self.progressed.is_some_and(|it| it.elapsed() >= time)
+impl Reservation {
+    pub fn fill(self, job: impl FnOnce() + Send + 'static) {
+        self.0.state.lock().unwrap().jobs.push_front(Box::new(job));
+    }
+}
+
+impl Drop for Reservation {
+    fn drop(&mut self) {
+        self.0.pool.schedule(self.0.clone());
     }
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn reserved_queues_take_no_thread_and_run_the_reserved_job_first() {
+        let pool = IoPool::new().unwrap();
+        let (done, order) = mpsc::channel();
+        let queues = Vec::from_iter((0..2 * MAX_THREADS).map(|_| pool.queue()));
+        let mut reservations = Vec::from_iter(queues.iter().map(JobQueue::reserve));
+        let later = done.clone();
+        queues[0].push(move || later.send("second").unwrap());
+        assert_eq!(pool.queue().call(|| 7).recv(), Ok(7));
+        reservations
+            .swap_remove(0)
+            .fill(move || done.send("first").unwrap());
+        assert!(order.iter().eq(["first", "second"]));
+    }
 
     #[test]
     fn a_job_that_hangs_holds_up_only_its_own_queue() {

@@ -71,6 +71,8 @@ pub struct Poller {
     shared: PollerContext,
     sleeps_until_woken: bool,
     epoll: Epoll,
+    /// A pause in the last round may have taken a wake-up from the probes.
+    has_paused: bool,
     /// Takes the calls to the broker that concern no single process.
     broker_queue: Arc<JobQueue>,
     notice_queue: Arc<JobQueue>,
@@ -103,6 +105,7 @@ impl Poller {
         Ok(Self {
             epoll: epoll(&mut merge, &shared.context, options.sleeps_until_woken)?,
             sleeps_until_woken: options.sleeps_until_woken,
+            has_paused: false,
             broker_queue: shared.context.pool.queue(),
             notice_queue: shared.context.pool.queue(),
             to_follow: None,
@@ -124,12 +127,13 @@ impl Poller {
         let mut was_woken = false;
         loop {
             let fullness = self.round(tracyd_sys::now() - SETTLING_TIME);
-            if !self.obey(commands) {
+            if !self.handle_commands(commands) {
                 break;
             }
             if self.sleeps_until_woken {
                 self.shared.symbolizer.unpark();
-                was_woken = self.sleep(SLEEP_INTERVALS_MS[usize::from(was_woken)]);
+                was_woken = mem::take(&mut self.has_paused)
+                    || self.sleep(SLEEP_INTERVALS_MS[usize::from(was_woken)]);
                 if was_woken {
                     thread::sleep(Duration::from_nanos(2 * SETTLING_TIME));
                 }
@@ -138,7 +142,7 @@ impl Poller {
             } else {
                 self.sleep(POLL_INTERVAL_MS);
             }
-            if !self.obey(commands) {
+            if !self.handle_commands(commands) {
                 break;
             }
         }
@@ -146,7 +150,7 @@ impl Poller {
     }
 
     /// Carries out the waiting commands. Returns false if the capture is to end.
-    fn obey(&mut self, commands: &Receiver<Command>) -> bool {
+    fn handle_commands(&mut self, commands: &Receiver<Command>) -> bool {
         let goes_on = loop {
             match commands.try_recv() {
                 Ok(Command::Follow(pids)) => self.to_follow.get_or_insert_default().extend(pids),
@@ -191,6 +195,11 @@ impl Poller {
             != Ok(0)
     }
 
+    fn pause(&mut self) {
+        self.has_paused = true;
+        self.sleep(PAUSE_CHECK_INTERVAL_MS);
+    }
+
     /// Handles all records up to `horizon`. Returns how full the fullest ring was.
     fn round(&mut self, horizon: Time) -> f32 {
         let began = Instant::now();
@@ -200,7 +209,7 @@ impl Poller {
         self.take_timer_change();
         self.merge.begin_round();
         while self.awaits_broker(began) {
-            self.sleep(PAUSE_CHECK_INTERVAL_MS);
+            self.pause();
         }
         self.merge.collect();
         self.take_task_list();
@@ -249,7 +258,7 @@ impl Poller {
         self.dispatcher.unwind_ahead(&batch);
         let mut is_done = batch.drain(&mut self.dispatcher);
         while !is_done {
-            self.sleep(PAUSE_CHECK_INTERVAL_MS);
+            self.pause();
             if collected.elapsed().as_millis() >= PAUSE_CHECK_INTERVAL_MS.into() {
                 self.merge.collect_during_pause();
                 collected = Instant::now();
@@ -313,7 +322,10 @@ impl Poller {
                 self.merge.note_list(&list);
                 (self.dispatcher.tasks).reconcile(&mut self.dispatcher.timeline, &list);
             }
-            Err(error) => self.notify(format!("cannot follow new processes: {error:#}")),
+            Err(error) => {
+                self.dispatcher.tasks.expect_no_list();
+                self.notify(format!("cannot follow new processes: {error:#}"));
+            }
         }
     }
 
@@ -361,7 +373,7 @@ impl Poller {
             fullness: mem::take(&mut self.highest_fullness),
             lost_samples,
         };
-        match rate.weigh(load, RateLimit::current().ok()) {
+        match rate.begin_review(load, RateLimit::current().ok()) {
             // Without the probes, the timers keep their period.
             Some(period_ns) if self.merge.bpf().is_some() => {
                 let broker = self.shared.context.broker.clone();
@@ -384,7 +396,7 @@ impl Poller {
     fn state_period(&mut self, timer_change: Option<(Time, u64)>) {
         let Some(rate) = &mut self.rate else { return };
         let (time, timer_ns) = timer_change.unzip();
-        let change = rate.conclude(timer_ns, &mut self.dispatcher.estimator);
+        let change = rate.end_review(timer_ns, &mut self.dispatcher.estimator);
         let time = time.unwrap_or_else(tracyd_sys::now);
         self.next_period = change.period_ns.map(|period_ns| (time, period_ns));
         if let Some(remark) = &change.remark {

@@ -90,7 +90,7 @@ impl RateController {
     }
 
     /// Begins a review. Returns the period that the timers should get, if that is a new one.
-    pub fn weigh(&mut self, load: Load, limit: Option<RateLimit>) -> Option<u64> {
+    pub fn begin_review(&mut self, load: Load, limit: Option<RateLimit>) -> Option<u64> {
         self.is_new_limit = mem::replace(&mut self.limit, limit) != limit;
         if self.is_new_limit {
             self.told = Told::Nothing;
@@ -103,7 +103,7 @@ impl RateController {
 
     /// Ends the review. `timer_ns` is the period that the timers have got, if they have a new one.
     /// `estimator` is set while the real period is in doubt.
-    pub fn conclude(
+    pub fn end_review(
         &mut self,
         timer_ns: Option<u64>,
         estimator: &mut Option<PeriodEstimator>,
@@ -226,8 +226,8 @@ mod tests {
             estimator: &mut Option<PeriodEstimator>,
             set_timers: impl FnOnce(u64) -> bool,
         ) -> Change {
-            let timer_ns = self.weigh(load, limit).filter(|&it| set_timers(it));
-            self.conclude(timer_ns, estimator)
+            let timer_ns = self.begin_review(load, limit).filter(|&it| set_timers(it));
+            self.end_review(timer_ns, estimator)
         }
     }
 

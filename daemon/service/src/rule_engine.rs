@@ -398,7 +398,10 @@ fn on_monitor_event(service: &Service, event: WorkerEvent, files: Vec<OwnedFd>) 
                     reader,
                     &config.store,
                 );
-            } else if info.cgroup.starts_with(tracyd_ebpf::Owner::CUT_CGROUP) {
+            } else if info
+                .cgroup
+                .starts_with(tracyd_ebpf::ProcessOwner::CUT_CGROUP)
+            {
                 warn!(
                     "no rule keeps the crash of process {pid}, but its cgroup is so deep that rules see only {}",
                     info.cgroup

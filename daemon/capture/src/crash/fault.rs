@@ -16,7 +16,7 @@ const RECOGNISABLE_FRAMES: usize = 4;
 
 /// The registers and the unwound stack of one thread at a signal.
 #[derive(Clone)]
-pub struct Snapshot {
+pub struct ThreadAtSignal {
     pub time: Time,
     pub facts: SignalFacts,
     pub registers: RegisterWords,
@@ -27,7 +27,7 @@ pub struct Snapshot {
     pub diagnosis: Option<Diagnosis>,
 }
 
-impl Snapshot {
+impl ThreadAtSignal {
     pub fn new(
         time: Time,
         facts: SignalFacts,
@@ -53,9 +53,10 @@ impl Snapshot {
     }
 
     /// Whether `later`, of the same thread, shows this signal's handler at work or just done.
-    pub fn is_cause_of(&self, later: &Snapshot) -> bool {
-        let place =
-            |it: &Snapshot| [STACK_POINTER, INSTRUCTION_POINTER].map(|index| it.registers[index]);
+    pub fn is_cause_of(&self, later: &ThreadAtSignal) -> bool {
+        let place = |it: &ThreadAtSignal| {
+            [STACK_POINTER, INSTRUCTION_POINTER].map(|index| it.registers[index])
+        };
         // A handler that raises the signal anew returns to the same place, and dies of it there.
         let is_repeat =
             [later.facts.number, later.facts.exit_status & 0x7f].contains(&self.facts.number);
@@ -73,7 +74,7 @@ impl Snapshot {
     }
 
     /// Fills in the callers that this snapshot lacks from a later stack of the same thread.
-    pub fn completed_from(&self, later: &Snapshot) -> Self {
+    pub fn completed_from(&self, later: &ThreadAtSignal) -> Self {
         match self
             .position_in(&later.frames)
             .filter(|_| self.lacks_memory)
@@ -107,7 +108,7 @@ impl Snapshot {
 
     /// Whether the handler still seems to run at `later`. It uses only registers and the signal
     /// mask, for when the stack cannot be unwound.
-    fn seems_unfinished_at(&self, later: &Snapshot) -> bool {
+    fn seems_unfinished_at(&self, later: &ThreadAtSignal) -> bool {
         let is_deeper = later.registers[STACK_POINTER].saturating_add(MIN_SIGNAL_FRAME_BYTES)
             < self.registers[STACK_POINTER];
         let failed = later.facts.exit_status != 0;

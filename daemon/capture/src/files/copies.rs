@@ -42,7 +42,8 @@ impl FileCopies {
             return;
         };
         let file = Arc::downgrade(file);
-        let copy = (size <= self.room()).then(|| image.copy_file(Instant::now() + MAX_COPY_TIME));
+        let reserved = self.reserve(size);
+        let copy = (reserved.as_ref()).map(|_| image.copy_file(Instant::now() + MAX_COPY_TIME));
         match copy {
             Some(Ok(copy)) => self.copies.lock().unwrap().push((copy, size)),
             _ => self.open.lock().unwrap().push(file),
@@ -56,11 +57,15 @@ impl FileCopies {
         !open.is_empty()
     }
 
-    fn room(&self) -> u64 {
+    /// Several threads copy at once, so the room counts as taken for as long as the result lives.
+    fn reserve(&self, size: u64) -> Option<Arc<Vec<u8>>> {
         let mut copies = self.copies.lock().unwrap();
         copies.retain(|(copy, _)| copy.strong_count() > 0);
         let left = (self.max_bytes).saturating_sub(copies.iter().map(|it| it.1).sum());
         // Under a memory limit, symbols and recorded events come first.
-        left.min(MAX_COPY_BYTES).min(super::memory::left() / 8)
+        let reserved =
+            (size <= left.min(MAX_COPY_BYTES).min(super::memory::left() / 8)).then(Arc::default)?;
+        copies.push((Arc::downgrade(&reserved), size));
+        Some(reserved)
     }
 }

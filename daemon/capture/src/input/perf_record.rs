@@ -19,18 +19,18 @@ pub struct PerfRecord {
     /// The id of the thread that was running.
     pub(super) tid: u32,
     pub(super) event_id: u64,
-    pub(super) what: What,
+    pub(super) event: PerfEvent,
 }
 
 impl PerfRecord {
     /// The thread whose stack this record has, if it is a sample.
     pub(super) fn sampled_task(&self) -> Option<TaskKey> {
-        TaskKey::new(self.tid.into()).filter(|_| matches!(self.what, What::Sample(_)))
+        TaskKey::new(self.tid.into()).filter(|_| matches!(self.event, PerfEvent::Sample(_)))
     }
 }
 
 /// The kind of a [`PerfRecord`], with the data of that kind.
-pub(super) enum What {
+pub(super) enum PerfEvent {
     Sample(Box<Sample>),
     SwitchIn,
     SwitchOut { is_preempted: bool },
@@ -76,7 +76,7 @@ impl Sample {
 /// A sample begins with this, and every other record ends with it.
 #[derive(FromBytes)]
 #[repr(C)]
-struct Identity {
+struct SampleId {
     pid: u32,
     tid: u32,
     time: Time,
@@ -85,36 +85,39 @@ struct Identity {
 
 pub(super) fn parse(bytes: &[u8], cpu: u16) -> impl Iterator<Item = (Time, PerfRecord)> {
     perf::split(bytes).filter_map(move |(header, body)| {
-        let (identity, what) = if header.kind == PERF_RECORD_SAMPLE {
-            let (identity, body) = Identity::read_from_prefix(body).ok()?;
-            (identity, What::Sample(parse_sample(&header, body)?.into()))
+        let (identity, event) = if header.kind == PERF_RECORD_SAMPLE {
+            let (identity, body) = SampleId::read_from_prefix(body).ok()?;
+            (
+                identity,
+                PerfEvent::Sample(parse_sample(&header, body)?.into()),
+            )
         } else {
-            let (body, identity) = Identity::read_from_suffix(body).ok()?;
+            let (body, identity) = SampleId::read_from_suffix(body).ok()?;
             (identity, parse_other(&header, body)?)
         };
         let record = PerfRecord {
             cpu,
             tid: identity.tid,
             event_id: identity.event_id,
-            what,
+            event,
         };
         Some((identity.time, record))
     })
 }
 
-fn parse_other(header: &Header, body: &[u8]) -> Option<What> {
+fn parse_other(header: &Header, body: &[u8]) -> Option<PerfEvent> {
     let has = |flag: u32| u32::from(header.misc) & flag != 0;
     let fork = || Some(ForkRecord::read_from_prefix(body).ok()?.0);
     match header.kind {
-        PERF_RECORD_SWITCH if has(PERF_RECORD_MISC_SWITCH_OUT) => Some(What::SwitchOut {
+        PERF_RECORD_SWITCH if has(PERF_RECORD_MISC_SWITCH_OUT) => Some(PerfEvent::SwitchOut {
             is_preempted: has(PERF_RECORD_MISC_SWITCH_OUT_PREEMPT),
         }),
-        PERF_RECORD_SWITCH => Some(What::SwitchIn),
-        PERF_RECORD_FORK => fork().map(What::Start),
-        PERF_RECORD_EXIT => fork().map(What::Exit),
+        PERF_RECORD_SWITCH => Some(PerfEvent::SwitchIn),
+        PERF_RECORD_FORK => fork().map(PerfEvent::Start),
+        PERF_RECORD_EXIT => fork().map(PerfEvent::Exit),
         // Losses are read from the events' own counters instead.
         PERF_RECORD_LOST => None,
-        _ => sideband::parse_one(header, body).map(What::Sideband),
+        _ => sideband::parse_one(header, body).map(PerfEvent::Sideband),
     }
 }
 

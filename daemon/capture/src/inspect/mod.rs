@@ -88,7 +88,7 @@ fn read_stacks(
     threads: &mut [Inspected],
 ) -> io::Result<()> {
     let mut before = ThreadScan::at(broker, pid)?;
-    let mut reader = Reader {
+    let mut reader = StackReader {
         memory: LiveMemory::open(broker, pid, before.0.values().map(|it| it.tid))?,
         code,
         owners: (threads.iter())
@@ -189,7 +189,7 @@ struct Reading {
     waits_for: Option<MutexWait>,
 }
 
-struct Reader<'a> {
+struct StackReader<'a> {
     memory: LiveMemory,
     code: Option<CodeAt<'a>>,
     /// The threads by their ids in the program's own pid namespace, which are the ids in its
@@ -198,7 +198,7 @@ struct Reader<'a> {
     stacks: StackWalker,
 }
 
-impl Reader<'_> {
+impl StackReader<'_> {
     fn read(&mut self, thread: &ThreadSnapshot) -> Option<Reading> {
         if thread.is_on_cpu() {
             return None;

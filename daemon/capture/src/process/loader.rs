@@ -4,14 +4,14 @@
 //! the queue is idle, the address space is that of the last record that capture has handled.
 
 use std::io::{self, ErrorKind};
-use std::sync::{Arc, Mutex, mpsc};
+use std::sync::{Arc, Mutex};
 
 use tracyd_program::Target;
 use tracyd_recording::Time;
 use tracyd_sys::process::{MORE_DESCRIPTORS, is_out_of_descriptors};
 use tracyd_sys::procfs::{ProcResource, cgroup_path};
 
-use super::mapped_file::Reader;
+use super::mapped_file::Audience;
 use super::mappings::Code;
 use super::modules::Modules;
 use super::program::Program;
@@ -65,31 +65,28 @@ impl Loader {
         (parent_loader, parent): (&Arc<Self>, &Arc<Program>),
         start: Time,
     ) {
-        let (sender, copies) = mpsc::sync_channel(1);
-        let (source, parent) = (parent_loader.clone(), parent.clone());
         // Making the child's module for generated code takes a call to the broker.
-        let may_block = source.queue.is_busy() || parent.code.read().unwrap().has_generated();
-        parent_loader.queue.run_in_order(move || {
-            let recorded = source.modules.context.recording.process(parent.process());
-            let (code, cgroup) = (
-                parent.code.read().unwrap().clone(),
-                recorded.and_then(|it| it.cgroup),
-            );
-            // The receiver is in the child's queue, which outlives this job.
-            let _ = sender.send((code, source.root(), cgroup));
-        });
+        let may_block =
+            parent_loader.queue.is_busy() || parent.code.read().unwrap().has_generated();
+        let reservation = may_block.then(|| self.queue.reserve());
+        let (source, parent) = (parent_loader.clone(), parent.clone());
         let (this, program) = (self.clone(), program.clone());
-        self.run(may_block, move || {
-            let Ok((code, root, cgroup)) = copies.recv() else {
-                return;
-            };
-            if let Some(cgroup) = cgroup {
-                (this.modules.context.recording).set_process_cgroup(program.process(), &cgroup);
+        parent_loader.queue.run_in_order(move || {
+            let recording = &source.modules.context.recording;
+            if let Some(cgroup) = recording.process(parent.process()).and_then(|it| it.cgroup) {
+                recording.set_process_cgroup(program.process(), &cgroup);
             }
-            let generate = |base| this.modules.generated(this.pid, root.as_ref(), start, base);
-            let code = Code::forked(code, start, generate);
-            *program.code.write().unwrap() = code;
-            *this.root.lock().unwrap() = root;
+            let (code, root) = (parent.code.read().unwrap().clone(), source.root());
+            let take_over = move || {
+                let generate = |base| this.modules.generated(this.pid, root.as_ref(), start, base);
+                let code = Code::forked(code, start, generate);
+                *program.code.write().unwrap() = code;
+                *this.root.lock().unwrap() = root;
+            };
+            match reservation {
+                Some(reservation) => reservation.fill(take_over),
+                None => take_over(),
+            }
         });
     }
 
@@ -97,7 +94,7 @@ impl Loader {
     pub fn map(
         self: &Arc<Self>,
         program: &Arc<Program>,
-        reader: Reader,
+        audience: Audience,
         mapped: MappedCode,
         time: Time,
     ) -> bool {
@@ -107,7 +104,11 @@ impl Loader {
         // A JIT makes many mappings, and only its first needs any call.
         let may_block = mapped.has_file() || !program.code.read().unwrap().has_generated();
         let (this, program) = (self.clone(), program.clone());
-        self.run(may_block, move || this.add(&program, reader, &mapped, time));
+        let add = move || this.add(&program, audience, &mapped, time);
+        match may_block {
+            true => self.queue.push(add),
+            false => self.queue.run_in_order(add),
+        }
         true
     }
 
@@ -115,14 +116,14 @@ impl Loader {
     pub fn read_mappings(
         self: &Arc<Self>,
         program: &Arc<Program>,
-        reader: Reader,
+        audience: Audience,
         tids: Vec<u32>,
         time: Time,
     ) {
         let (this, program) = (self.clone(), program.clone());
         self.queue.push(move || {
             for mapped in this.list_mappings(&tids) {
-                this.add(&program, reader, &mapped, time);
+                this.add(&program, audience, &mapped, time);
                 this.queue.note_progress();
             }
         });
@@ -153,21 +154,16 @@ impl Loader {
         }
     }
 
-    fn run(&self, may_block: bool, job: impl FnOnce() + Send + 'static) {
-        match may_block {
-            true => self.queue.push(job),
-            false => self.queue.run_in_order(job),
-        }
-    }
-
     fn root(&self) -> Option<Arc<Root>> {
         self.root.lock().unwrap().clone()
     }
 
     /// The capture thread reads the address space, so no call that may block holds its lock.
-    fn add(&self, program: &Program, reader: Reader, mapped: &MappedCode, time: Time) {
+    fn add(&self, program: &Program, audience: Audience, mapped: &MappedCode, time: Time) {
         let (pid, root) = (program.pid(), self.root());
-        let module = self.modules.open(pid, root.as_ref(), reader, mapped, time);
+        let module = self
+            .modules
+            .open(pid, root.as_ref(), audience, mapped, time);
         let module = module.filter(|module| !module.anonymous);
         let needed = (module.is_none())
             .then(|| program.code.read().unwrap().needs_generated(mapped))

@@ -17,14 +17,14 @@ use crate::input::mapped_code::{FileId, MappedCode};
 
 /// The user who will see a mapped file's symbols, which decides how the file may be opened.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
-pub enum Reader {
+pub enum Audience {
     /// The session's user, for whom the broker opens only what they may see.
     Session,
     /// The process's user, if known, who may read less than the crash monitor's broker opens.
     User(Option<u32>),
 }
 
-impl Reader {
+impl Audience {
     fn may_see(self, file_owner: u32) -> bool {
         match self {
             Self::Session => true,
@@ -66,7 +66,7 @@ pub fn open_file(
     owner: &Owner,
     pid: u32,
     root: Option<&Root>,
-    reader: Reader,
+    audience: Audience,
     code: &MappedCode,
 ) -> io::Result<File> {
     // By now the range or the path may hold another file.
@@ -83,7 +83,7 @@ pub fn open_file(
         let number = makedev(device.0.into(), device.1.into());
         file.metadata().is_ok_and(|it| {
             (it.dev(), it.ino()) == (number, inode)
-                || (reader.may_see(it.uid()) && mapped_as(file).is_some_and(|it| it.0 == device))
+                || (audience.may_see(it.uid()) && mapped_as(file).is_some_and(|it| it.0 == device))
         })
     };
     // On a mount of its own, a program chooses both the path and the inode number. So a file that

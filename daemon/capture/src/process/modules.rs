@@ -14,15 +14,15 @@ use tracyd_sys::process::{MORE_DESCRIPTORS, is_out_of_descriptors};
 use tracyd_sys::user::Owner;
 
 use super::generated::Generated;
-use super::mapped_file::{FileVersion, Reader, open_file};
+use super::mapped_file::{Audience, FileVersion, open_file};
 use super::open_module::OpenModule;
 use super::program::SessionContext;
 use crate::files::copies::FileCopies;
 use crate::files::root::{Root, is_on_lasting_mount};
 use crate::files::vdso::own_vdso;
 use crate::input::mapped_code::{FileId, MappedCode, VDSO};
-use crate::symbols::perf_map::{FollowerThread, JitMap, Writer};
-use crate::symbols::symbolizer::{Images, Origin};
+use crate::symbols::perf_map::{FollowerThread, JitMap, MapWriter};
+use crate::symbols::symbolizer::{Images, SymbolOrigin};
 
 /// How long a module that nothing maps stays open, for the next run of a short program.
 const IDLE_TIME: Time = 10_000_000_000;
@@ -38,7 +38,7 @@ struct Key {
     /// The device and inode of the directory that the path starts from.
     root: Option<((u32, u32), u64)>,
     /// A look-alike in another mount namespace can match all of the above.
-    reader: Reader,
+    audience: Audience,
 }
 
 struct Cached {
@@ -104,7 +104,7 @@ impl Modules {
         &self,
         pid: u32,
         root: Option<&Arc<Root>>,
-        reader: Reader,
+        audience: Audience,
         code: &MappedCode,
         time: Time,
     ) -> Option<Arc<OpenModule>> {
@@ -119,7 +119,7 @@ impl Modules {
             file: code.file,
             path: path.clone(),
             root: root.map(|it| (it.place.device, it.place.inode)),
-            reader,
+            audience,
         };
         let entry = self.files.lock().unwrap().entry(key).or_default().clone();
         let cached = &mut *entry.lock().unwrap();
@@ -128,7 +128,7 @@ impl Modules {
                 if FileVersion::of(file).is_ok_and(|now| now == *version))
         });
         if !is_current
-            && let Some(opened) = self.open_anew(pid, root, reader, code, cached.as_ref())
+            && let Some(opened) = self.open_anew(pid, root, audience, code, cached.as_ref())
         {
             *cached = Some(opened);
         }
@@ -155,7 +155,7 @@ impl Modules {
         &self,
         pid: u32,
         root: Option<&Arc<Root>>,
-        reader: Reader,
+        audience: Audience,
         code: &MappedCode,
         cached: Option<&Cached>,
     ) -> Option<Cached> {
@@ -169,7 +169,7 @@ impl Modules {
         let (owner, copies) = (self.owner.clone(), self.copies.clone());
         let opened = (self.timeout).wait_for(code.file.device, FILE_TIMEOUT, move || {
             let root = own_root.as_deref();
-            let file = Arc::new(open_file(&*broker, &owner, pid, root, reader, &mapped)?);
+            let file = Arc::new(open_file(&*broker, &owner, pid, root, audience, &mapped)?);
             let version = FileVersion::of(&file)?;
             if known == Some(version) {
                 return Ok(None);
@@ -236,7 +236,7 @@ impl Modules {
         base: u64,
     ) -> Generated {
         let session_start = self.context.recording.info().start;
-        let writer = Writer::new(
+        let writer = MapWriter::new(
             &*self.context.broker,
             &self.owner,
             pid,
@@ -246,7 +246,7 @@ impl Modules {
         );
         let map = JitMap::new(writer, base, self.follower.as_ref().map(|it| &it.0));
         let module = self.add("[anonymous]", None, true);
-        self.images.add(module.id, Origin::Jit(map.clone()));
+        self.images.add(module.id, SymbolOrigin::Jit(map.clone()));
         Generated::new(module, map)
     }
 
@@ -310,7 +310,7 @@ impl Modules {
         if let Some(image) = module.image.clone() {
             let (path, root) = (path.into(), root.cloned());
             self.images
-                .add(module.id, Origin::Elf { image, path, root });
+                .add(module.id, SymbolOrigin::Elf { image, path, root });
         }
         module
     }

@@ -36,7 +36,7 @@ impl ForeignThreads {
         self.threads.get(&task).map(|&(_, id)| id)
     }
 
-    pub fn meet(&mut self, task: TaskKey, foreign: Foreign) -> ThreadId {
+    pub fn add_or_find(&mut self, task: TaskKey, foreign: Foreign) -> ThreadId {
         match self.threads.get(&task) {
             Some(&(known, id)) if known == foreign => return id,
             Some(&(_, earlier)) => self.recording.release(earlier),

@@ -312,7 +312,7 @@ impl Worker {
         {
             return known;
         }
-        let binary = module.symbols.lock_last().file_metadata();
+        let binary = module.symbols.lock_with_low_priority().file_metadata();
         let source = self.owner.read_source(Path::new(&**path));
         let is_too_large = |error: &io::Error| error.kind() == io::ErrorKind::FileTooLarge;
         if source.as_ref().is_err_and(is_too_large) {

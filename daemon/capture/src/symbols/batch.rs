@@ -4,7 +4,7 @@ use tracyd_recording::{FrameId, SourceFrame, Symbol};
 use tracyd_symbolize::Resolved;
 
 /// Frames of one module, each with its offset.
-pub type Batch = Vec<(FrameId, u64)>;
+pub type FrameBatch = Vec<(FrameId, u64)>;
 
 /// Puts the symbolizer's answer in the recording's terms.
 pub fn to_symbol(resolved: Resolved) -> Symbol {

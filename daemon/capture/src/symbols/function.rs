@@ -48,7 +48,9 @@ impl Function {
         } else if size * LISTING_FACTOR > recording.listing_room() {
             return Err(Unlisted::NoRoom);
         }
-        let code = symbols.lock_last().function_code(ModuleOffset(start), size);
+        let code = symbols
+            .lock_with_low_priority()
+            .function_code(ModuleOffset(start), size);
         let code = code.ok_or(Unlisted::Unreadable)?;
         let mut builder = ListingBuilder::new(self.module, start, code.bytes);
         let mut paths = BTreeSet::new();
@@ -56,7 +58,9 @@ impl Function {
             if is_late() {
                 return Err(Unlisted::NoTime);
             }
-            let resolved = symbols.lock_last().resolve(ModuleOffset(offset));
+            let resolved = symbols
+                .lock_with_low_priority()
+                .resolve(ModuleOffset(offset));
             let symbol = resolved.map(to_symbol).unwrap_or_default();
             if !builder.add(offset, &symbol) {
                 return Err(Unlisted::NoRoom);

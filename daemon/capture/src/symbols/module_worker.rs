@@ -6,11 +6,11 @@ use std::sync::{Arc, Mutex, PoisonError};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
-use super::batch::Batch;
+use super::batch::FrameBatch;
 
 /// Runs the batches of one module, one at a time. `T` is the state that is kept between them.
 pub struct ModuleWorker<T> {
-    pub waiting: Batch,
+    pub waiting: FrameBatch,
     kept: Arc<Mutex<T>>,
     job: Option<JoinHandle<()>>,
     last_busy: Instant,
@@ -19,7 +19,7 @@ pub struct ModuleWorker<T> {
 impl<T: Send + 'static> ModuleWorker<T> {
     pub fn new(kept: T) -> Self {
         Self {
-            waiting: Batch::new(),
+            waiting: FrameBatch::new(),
             kept: Arc::new(Mutex::new(kept)),
             job: None,
             last_busy: Instant::now(),
@@ -47,7 +47,7 @@ impl<T: Send + 'static> ModuleWorker<T> {
     pub fn start(
         &mut self,
         free_threads: &mut usize,
-        work: impl Fn(&mut T, Batch) + Send + Sync + 'static,
+        work: impl Fn(&mut T, FrameBatch) + Send + Sync + 'static,
     ) {
         if self.is_busy() || *free_threads == 0 {
             return;

@@ -31,7 +31,7 @@ impl SharedSymbols {
         symbols
     }
 
-    pub fn lock_last(&self) -> MutexGuard<'_, Symbols> {
+    pub fn lock_with_low_priority(&self) -> MutexGuard<'_, Symbols> {
         while self.is_wanted.load(Ordering::Relaxed) {
             thread::sleep(GIVE_WAY);
         }

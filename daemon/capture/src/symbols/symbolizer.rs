@@ -9,12 +9,12 @@ use std::time::{Duration, Instant};
 use foldhash::HashMap;
 use nix::time::{ClockId, clock_gettime};
 use tracyd_common::notifier::Notifier;
-use tracyd_recording::{Event, FrameId, ModuleId, Recording, Source, Symbol};
+use tracyd_recording::{FrameId, ModuleId, Recording, Symbol};
 use tracyd_symbolize::{Image, ModuleOffset, Search, Symbols};
 use tracyd_sys::allocator::return_free_memory;
 
 use super::annotate::Catalog;
-use super::batch::{Batch, to_symbol};
+use super::batch::{FrameBatch, to_symbol};
 use super::debug_files::{DebugFiles, Delay};
 use super::kallsyms::Kallsyms;
 use super::module_worker::ModuleWorker;
@@ -44,7 +44,7 @@ const TIDY_DELAY: Duration = Duration::from_secs(10);
 const PERF_MAP_INTERVAL: Duration = Duration::from_millis(250);
 
 /// Where a module's names come from.
-pub enum Origin {
+pub enum SymbolOrigin {
     Elf {
         image: Arc<Image>,
         path: Arc<str>,
@@ -59,12 +59,12 @@ pub enum Origin {
 pub struct Images {
     pub listings: Arc<Catalog>,
     pub kernel: OnceLock<Arc<Kallsyms>>,
-    added: Mutex<Vec<(ModuleId, Origin)>>,
+    added: Mutex<Vec<(ModuleId, SymbolOrigin)>>,
     retired: Mutex<Vec<ModuleId>>,
 }
 
 impl Images {
-    pub fn add(&self, module: ModuleId, origin: Origin) {
+    pub fn add(&self, module: ModuleId, origin: SymbolOrigin) {
         self.added.lock().unwrap().push((module, origin));
     }
 
@@ -90,7 +90,7 @@ impl Symbolizer {
     ) -> std::io::Result<Self> {
         let finishing = Arc::new(AtomicBool::new(false));
         let is_finishing = finishing.clone();
-        let dispatcher = BatchScheduler {
+        let scheduler = BatchScheduler {
             shared: Arc::new(Shared {
                 recording,
                 files,
@@ -105,7 +105,7 @@ impl Symbolizer {
         };
         let thread = thread::Builder::new()
             .name("names".into())
-            .spawn(move || dispatcher.run(&is_finishing))?;
+            .spawn(move || scheduler.run(&is_finishing))?;
         Ok(Self { finishing, thread })
     }
 
@@ -134,8 +134,7 @@ impl Shared {
     /// Tells the user now, and whoever reads the recording later.
     fn tell(&self, text: &str) {
         self.notices.tell(text);
-        let time = self.recording.end_time();
-        (self.recording.lane(Source::Daemon)).push(&Event::Note { time, text });
+        self.recording.note(self.recording.end_time(), text);
     }
 }
 
@@ -173,7 +172,7 @@ impl BatchScheduler {
                 thread::park_timeout(KEEPING_TIME);
                 wait = Duration::ZERO;
             }
-            let has_frames = self.take_news(wait);
+            let has_frames = self.take_new_frames(wait);
             if has_frames
                 || is_busy
                 || self.sleeps_until_woken
@@ -186,7 +185,7 @@ impl BatchScheduler {
             }
         }
         self.shared.files.hurry();
-        self.take_news(Duration::ZERO);
+        self.take_new_frames(Duration::ZERO);
         self.modules
             .values_mut()
             .for_each(|module| module.is_retired = true);
@@ -209,7 +208,7 @@ impl BatchScheduler {
     }
 
     /// Returns whether there were new frames.
-    fn take_news(&mut self, wait: Duration) -> bool {
+    fn take_new_frames(&mut self, wait: Duration) -> bool {
         let recording = &self.shared.recording;
         // The order of these three reads matters: a module is added before its frames, and retired
         // after them.
@@ -217,14 +216,14 @@ impl BatchScheduler {
         let frames = recording.take_unresolved_frames(wait);
         for (id, origin) in mem::take(&mut *self.images.added.lock().unwrap()) {
             let kind = match origin {
-                Origin::Elf { image, path, root } => Kind::Elf(Box::new(ElfNames::new(
+                SymbolOrigin::Elf { image, path, root } => Kind::Elf(Box::new(ElfNames::new(
                     id,
                     image,
                     &path,
                     root,
                     &self.shared.files,
                 ))),
-                Origin::Jit(map) => Kind::Jit {
+                SymbolOrigin::Jit(map) => Kind::Jit {
                     worker: ModuleWorker::new(JitNames::new(map)),
                     is_settled: false,
                 },
@@ -360,7 +359,7 @@ struct ElfNames {
     /// Gives interim names from the symbol table while `full` is slow.
     quick: ModuleWorker<Parsed>,
     /// The frames that `full` may not have symbolized yet, and since when they wait.
-    owed: Option<(Batch, Instant)>,
+    owed: Option<(FrameBatch, Instant)>,
 }
 
 struct Parsed {
@@ -392,7 +391,7 @@ impl ElfNames {
         self.full.waiting.push((id, offset));
         let (owed, _) = self
             .owed
-            .get_or_insert_with(|| (Batch::new(), Instant::now()));
+            .get_or_insert_with(|| (FrameBatch::new(), Instant::now()));
         owed.push((id, offset));
     }
 
@@ -443,7 +442,7 @@ impl Parsed {
         }
     }
 
-    fn name(&mut self, batch: Batch, image: &Arc<Image>, search: &Search, shared: &Shared) {
+    fn name(&mut self, batch: FrameBatch, image: &Arc<Image>, search: &Search, shared: &Shared) {
         let symbols = self.symbols.get_or_insert_with(|| {
             let mut symbols = Symbols::with_search(image, search.clone());
             // The first lookup reads the files, which listings of other modules must not wait for.
@@ -467,7 +466,13 @@ impl Parsed {
         }
     }
 
-    fn name_for_now(&mut self, batch: Batch, image: &Arc<Image>, search: &Search, shared: &Shared) {
+    fn name_for_now(
+        &mut self,
+        batch: FrameBatch,
+        image: &Arc<Image>,
+        search: &Search,
+        shared: &Shared,
+    ) {
         let load =
             || SharedSymbols::new(Symbols::with_search(image, search.clone()).without_lines());
         let mut symbols = self.symbols.get_or_insert_with(load).lock();

@@ -76,7 +76,7 @@ impl ParallelUnwinder {
         }
     }
 
-    pub fn unwind_ahead(&mut self, batch: &Batch, scene: ProcessView) {
+    pub fn unwind_ahead(&mut self, batch: &Batch, view: ProcessView) {
         self.by_cpu.clear();
         let rings = || batch.backlogs().iter().filter(|it| it.holds_stacks());
         let worth = rings().map(Backlog::bytes).sum::<u64>() / MIN_BYTES_PER_THREAD;
@@ -100,7 +100,7 @@ impl ParallelUnwinder {
                 let work = move || {
                     let next_job = || jobs.lock().unwrap().next();
                     while let Some((ring, results)) = next_job() {
-                        *results = unwind_ring(ring, horizon, scene, walker);
+                        *results = unwind_ring(ring, horizon, view, walker);
                     }
                 };
                 let builder = thread::Builder::new().name("unwind".into());
@@ -130,7 +130,7 @@ impl ParallelUnwinder {
 fn unwind_ring(
     ring: &Backlog,
     horizon: Time,
-    scene: ProcessView,
+    view: ProcessView,
     walker: &mut StackWalker,
 ) -> RingStacks {
     let mut results = RingStacks::default();
@@ -149,17 +149,17 @@ fn unwind_ring(
             Some((_, Record::Wait { task, stack, .. })) => (task, stack, &[][..]),
             _ => continue,
         };
-        let code = scene.tasks.threads.get(&task).and_then(|thread| {
+        let code = view.tasks.threads.get(&task).and_then(|thread| {
             // A queue that is idle stays so until the merge goes on, so no writer can contend.
-            let process = scene.tasks.processes.get(&thread.pid);
+            let process = view.tasks.processes.get(&thread.pid);
             let process = process.filter(|it| !it.loader.queue.is_busy())?;
             let lock = || process.program.code.read().unwrap();
             Some(locked.entry(thread.pid).or_insert_with(lock))
         });
         results.stacks.push_back(code.map(|code| {
             let (frames, end) =
-                walker.walk_sample(Some(code.at(time)), &copy, scene.kernel, addresses);
-            let (known, start) = (scene.lane.recent_stack(frames, end), results.frames.len());
+                walker.walk_sample(Some(code.at(time)), &copy, view.kernel, addresses);
+            let (known, start) = (view.lane.recent_stack(frames, end), results.frames.len());
             if known.is_none() {
                 results.frames.extend(frames);
             }

@@ -5,13 +5,13 @@ use std::sync::Arc;
 use std::sync::mpsc::{Receiver, TryRecvError};
 
 use foldhash::HashMap;
-use tracyd_ebpf::{Owner, REGISTER_NAMES, Sender, SentSignal, SignalPhase, Task};
+use tracyd_ebpf::{ProcessOwner, REGISTER_NAMES, Sender, SentSignal, SignalPhase, Task};
 use tracyd_program::Target;
 use tracyd_recording::{
     Crash, CrashId, Ending, Hold, Killer, NoStack, ProcessId, ThreadId, ThreadStack, Time,
 };
 
-use super::fault::{Snapshot, frames_of};
+use super::fault::{ThreadAtSignal, frames_of};
 use super::identity::Identity;
 use crate::inspect::{self, Inspection};
 use crate::process::program::Program;
@@ -23,7 +23,7 @@ use crate::sched::timeline::Timeline;
 const TIMEOUT: Time = 2_000_000_000;
 /// A thread whose stack cannot be read, since it keeps running, is inspected again for this long
 /// after its fault.
-const HANG_WATCH: Time = 10_000_000_000;
+const MAX_HANG_CHECK_TIME: Time = 10_000_000_000;
 /// The thread that frees a process's memory may report its fault only afterwards, so the session
 /// waits this long for it. Past that, the death counts as a plain exit.
 const MAX_EXIT: Time = 30_000_000_000;
@@ -43,14 +43,14 @@ struct PendingCrash {
 }
 
 struct Fault {
-    snapshot: Snapshot,
+    state: ThreadAtSignal,
     may_be_hung: bool,
 }
 
 struct Death {
     since: Time,
     /// The process's threads when it began to die, each with its last snapshot.
-    threads: Vec<(ThreadId, Option<(SignalPhase, Snapshot)>)>,
+    threads: Vec<(ThreadId, Option<(SignalPhase, ThreadAtSignal)>)>,
     index: HashMap<ThreadId, usize>,
     hold: Hold,
     lost_before: u64,
@@ -61,13 +61,13 @@ struct Death {
 
 struct Cause {
     thread: ThreadId,
-    snapshot: Snapshot,
+    state: ThreadAtSignal,
 }
 
 /// Joins the signal and exit records of each dying process into one crash in the recording.
 #[derive(Default)]
 pub struct CrashAssembler {
-    cases: HashMap<ProcessId, PendingCrash>,
+    pending: HashMap<ProcessId, PendingCrash>,
     /// How many stacks the kernel has had no room for, as of the last poll and of the one before.
     lost: [u64; 2],
     pub recorded: Vec<(CrashId, Identity)>,
@@ -78,9 +78,9 @@ impl CrashAssembler {
         self.lost = [lost, self.lost[0]];
     }
 
-    pub fn identified(&mut self, tasks: &Tasks, owner: &Owner) {
-        if let Some(case) = self.case(tasks, owner.pid) {
-            case.identity = Identity {
+    pub fn identified(&mut self, tasks: &Tasks, owner: &ProcessOwner) {
+        if let Some(pending_crash) = self.pending_crash(tasks, owner.pid) {
+            pending_crash.identity = Identity {
                 exe: String::new(),
                 cgroup: owner.cgroup(),
                 uid: owner.ids.uid,
@@ -91,10 +91,11 @@ impl CrashAssembler {
     }
 
     pub fn sent(&mut self, tasks: &Tasks, signal: SentSignal) {
-        if let Some(case) = self.case(tasks, signal.pid) {
-            case.senders
+        if let Some(pending_crash) = self.pending_crash(tasks, signal.pid) {
+            pending_crash
+                .senders
                 .retain(|earlier| earlier.number != signal.number);
-            case.senders.push(signal);
+            pending_crash.senders.push(signal);
         }
     }
 
@@ -104,47 +105,48 @@ impl CrashAssembler {
         timeline: &Timeline,
         pid: u32,
         thread: ThreadId,
-        moment: SignalPhase,
-        snapshot: Snapshot,
+        phase: SignalPhase,
+        state: ThreadAtSignal,
     ) {
         let lost_before = self.lost[1];
-        let Some(case) = self.case(tasks, pid) else {
+        let Some(pending_crash) = self.pending_crash(tasks, pid) else {
             return;
         };
-        if moment == SignalPhase::HandledFault {
-            let faults = case.faults.entry(thread).or_default();
-            faults.retain(|earlier| earlier.snapshot.facts.number != snapshot.facts.number);
+        if phase == SignalPhase::HandledFault {
+            let faults = pending_crash.faults.entry(thread).or_default();
+            faults.retain(|earlier| earlier.state.facts.number != state.facts.number);
             return faults.push(Fault {
-                snapshot,
+                state,
                 may_be_hung: true,
             });
         }
         // An inspection from before this moment would not show the thread as it is now.
-        case.inspection = None;
-        let death = case
+        pending_crash.inspection = None;
+        let death = pending_crash
             .death
             .get_or_insert_with(|| Death::new(tasks, timeline, pid, lost_before));
-        *death.slot(thread) = Some((moment, snapshot));
+        *death.slot(thread) = Some((phase, state));
     }
 
     pub fn exited(&mut self, tasks: &Tasks, timeline: &mut Timeline, exit: &Task) {
         let (status, [lost, lost_before]) = (exit.exit_status(), self.lost);
         let is_by_signal = status & 0x7f != 0;
-        let has_case = tasks
+        let is_pending = tasks
             .processes
             .get(&exit.pid)
-            .is_some_and(|process| self.cases.contains_key(&process.id));
+            .is_some_and(|process| self.pending.contains_key(&process.id));
         // A crash monitor captures only the deaths that it wants.
-        let is_by_signal = is_by_signal && (has_case || exit.is_kept_death());
-        if (has_case || is_by_signal)
-            && let Some(case) = self.case(tasks, exit.pid)
+        let is_by_signal = is_by_signal && (is_pending || exit.is_kept_death());
+        if (is_pending || is_by_signal)
+            && let Some(pending_crash) = self.pending_crash(tasks, exit.pid)
         {
             if is_by_signal {
-                case.death
+                pending_crash
+                    .death
                     .get_or_insert_with(|| Death::new(tasks, timeline, exit.pid, lost_before));
             }
-            case.conclude(timeline, Some(status), exit.was_out_of_memory(), lost, &[]);
-            let recorded = case.take_recorded();
+            pending_crash.conclude(timeline, Some(status), exit.was_out_of_memory(), lost, &[]);
+            let recorded = pending_crash.take_recorded();
             self.recorded.extend(recorded);
         }
     }
@@ -153,51 +155,54 @@ impl CrashAssembler {
     /// only if `session_ends`.
     pub fn review(&mut self, tasks: &mut Tasks, timeline: &mut Timeline, session_ends: bool) {
         let now = timeline.time;
-        self.cases.retain(|_, case| {
-            let pid = case.program.pid();
+        self.pending.retain(|_, pending_crash| {
+            let pid = pending_crash.program.pid();
             let process = tasks
                 .processes
                 .get(&pid)
-                .filter(|it| Arc::ptr_eq(&it.program, &case.program));
+                .filter(|it| Arc::ptr_eq(&it.program, &pending_crash.program));
             let has_client = process.is_some_and(|process| process.has_client);
             let is_there = process.is_some();
             let is_due = |death: &Death| !death.was_overdue && death.since + TIMEOUT < now;
-            match &mut case.death {
-                _ if case.is_reported => {}
+            match &mut pending_crash.death {
+                _ if pending_crash.is_reported => {}
                 Some(death) if session_ends || !is_there || is_due(death) => {
                     // The process is writing a core file, or some thread is stuck in the kernel.
                     let is_whole = death.threads.iter().all(|(_, last)| last.is_some());
                     let stuck = match is_whole || !is_there {
                         true => Some(Vec::new()),
-                        false => case.inspect(tasks, timeline, session_ends),
+                        false => pending_crash.inspect(tasks, timeline, session_ends),
                     };
-                    if let Some((stuck, death)) = stuck.zip(case.death.as_mut()) {
+                    if let Some((stuck, death)) = stuck.zip(pending_crash.death.as_mut()) {
                         death.was_overdue = true;
-                        case.conclude(timeline, None, false, self.lost[0], &stuck);
+                        pending_crash.conclude(timeline, None, false, self.lost[0], &stuck);
                     }
                 }
                 Some(_) => {}
                 None => {
-                    if !case.faults.is_empty() {
+                    if !pending_crash.faults.is_empty() {
                         let living: foldhash::HashSet<ThreadId> =
                             tasks.threads_of(pid).map(|thread| thread.id).collect();
-                        case.faults.retain(|thread, _| living.contains(thread));
+                        pending_crash
+                            .faults
+                            .retain(|thread, _| living.contains(thread));
                     }
-                    if has_client && case.report_if_hung(tasks, timeline, session_ends) {
+                    if has_client && pending_crash.report_if_hung(tasks, timeline, session_ends) {
                         tasks.give_up_on(pid);
                     }
                 }
             }
             if let Some(process) = tasks.processes.get_mut(&pid).filter(|_| is_there) {
-                let is_open = |death: &Death| !case.is_reported && now < death.since + MAX_EXIT;
-                process.may_prove_a_crash = case.death.as_ref().is_some_and(is_open);
+                let is_open =
+                    |death: &Death| !pending_crash.is_reported && now < death.since + MAX_EXIT;
+                process.may_prove_a_crash = pending_crash.death.as_ref().is_some_and(is_open);
             }
-            self.recorded.extend(case.take_recorded());
+            self.recorded.extend(pending_crash.take_recorded());
             is_there
         });
     }
 
-    fn case(&mut self, tasks: &Tasks, pid: u32) -> Option<&mut PendingCrash> {
+    fn pending_crash(&mut self, tasks: &Tasks, pid: u32) -> Option<&mut PendingCrash> {
         let program = &tasks.processes.get(&pid)?.program;
         let new = || PendingCrash {
             program: program.clone(),
@@ -209,11 +214,11 @@ impl CrashAssembler {
             recorded: None,
             inspection: None,
         };
-        let case = self.cases.entry(program.process()).or_insert_with(new);
-        if !Arc::ptr_eq(&case.program, program) {
-            *case = new();
+        let pending_crash = self.pending.entry(program.process()).or_insert_with(new);
+        if !Arc::ptr_eq(&pending_crash.program, program) {
+            *pending_crash = new();
         }
-        Some(case)
+        Some(pending_crash)
     }
 }
 
@@ -234,7 +239,7 @@ impl Death {
         death
     }
 
-    fn slot(&mut self, thread: ThreadId) -> &mut Option<(SignalPhase, Snapshot)> {
+    fn slot(&mut self, thread: ThreadId) -> &mut Option<(SignalPhase, ThreadAtSignal)> {
         let index = *self.index.entry(thread).or_insert_with(|| {
             self.hold.add(thread);
             self.threads.push((thread, None));
@@ -243,10 +248,9 @@ impl Death {
         &mut self.threads[index].1
     }
 
-    fn captured(&self) -> impl Iterator<Item = (ThreadId, SignalPhase, &Snapshot)> {
+    fn captured(&self) -> impl Iterator<Item = (ThreadId, SignalPhase, &ThreadAtSignal)> {
         self.threads.iter().filter_map(|(thread, last)| {
-            last.as_ref()
-                .map(|(moment, snapshot)| (*thread, *moment, snapshot))
+            last.as_ref().map(|(phase, state)| (*thread, *phase, state))
         })
     }
 }
@@ -286,7 +290,7 @@ impl PendingCrash {
         };
         let fatal = death
             .captured()
-            .filter(|(_, moment, _)| *moment == SignalPhase::FatalSignal)
+            .filter(|(_, phase, _)| *phase == SignalPhase::FatalSignal)
             .min_by_key(|(.., it)| it.time);
         let settled = death
             .captured()
@@ -300,13 +304,13 @@ impl PendingCrash {
             0 => Ending::Exit(status >> 8),
             signal => Ending::Signal(signal),
         };
-        let fatal = fatal.map(|(thread, _, snapshot)| Cause {
+        let fatal = fatal.map(|(thread, _, state)| Cause {
             thread,
-            snapshot: snapshot.clone(),
+            state: state.clone(),
         });
         let cause = self.handled_cause(&death, ending, fatal.as_ref()).or(fatal);
         let signal = match (&cause, ending) {
-            (Some(cause), _) => cause.snapshot.facts.number,
+            (Some(cause), _) => cause.state.facts.number,
             (None, Ending::Signal(signal)) => signal,
             // The thread that had the fault may exit after the one that reported the process's
             // exit.
@@ -322,9 +326,7 @@ impl PendingCrash {
             stuck.iter().map(|it| (it.thread, it)).collect();
         let threads = death.threads.iter().map(|(thread, last)| {
             let stack = match (last, stuck.get(thread)) {
-                (Some((_, snapshot)), _) => {
-                    Ok(timeline.lane.intern_stack(&snapshot.frames, snapshot.end))
-                }
+                (Some((_, state)), _) => Ok(timeline.lane.intern_stack(&state.frames, state.end)),
                 (None, Some(stuck)) => stuck.stack.or(Err(NoStack::Stuck)),
                 (None, None) => Err(missing),
             };
@@ -358,13 +360,13 @@ impl PendingCrash {
 
     /// The earliest fault whose handler had not finished when the process ended.
     fn handled_cause(&self, death: &Death, ending: Ending, fatal: Option<&Cause>) -> Option<Cause> {
-        let unfinished = death.captured().flat_map(|(thread, moment, last)| {
+        let unfinished = death.captured().flat_map(|(thread, phase, last)| {
             // A thread that was merely killed inside a handler is not the cause if another thread
             // has a fatal fault, or if the process exits with 0.
-            let is_bystander = moment == SignalPhase::Killed;
+            let is_bystander = phase == SignalPhase::Killed;
             let is_irrelevant = is_bystander
                 && (ending == Ending::Exit(0)
-                    || fatal.is_some_and(|it| it.snapshot.fault_address().is_some()));
+                    || fatal.is_some_and(|it| it.state.fault_address().is_some()));
             let faults = self
                 .faults
                 .get(&thread)
@@ -372,25 +374,28 @@ impl PendingCrash {
                 .into_iter()
                 .flatten();
             let faults = faults
-                .map(|fault| &fault.snapshot)
+                .map(|fault| &fault.state)
                 .filter(move |fault| fault.is_cause_of(last));
             faults.map(move |fault| (thread, fault, last))
         });
-        let explains =
-            |fault: &Snapshot| matches!(ending, Ending::Signal(_)) || fault.may_explain_an_exit();
+        let explains = |fault: &ThreadAtSignal| {
+            matches!(ending, Ending::Signal(_)) || fault.may_explain_an_exit()
+        };
         let (thread, fault, last) = unfinished
             .filter(|(_, fault, _)| explains(fault))
             .min_by_key(|(_, fault, _)| fault.time)?;
         Some(Cause {
             thread,
-            snapshot: fault.completed_from(last),
+            state: fault.completed_from(last),
         })
     }
 
     fn report_if_hung(&mut self, tasks: &Tasks, timeline: &mut Timeline, may_block: bool) -> bool {
         let now = timeline.time;
-        let is_due = |fault: &Fault| fault.may_be_hung && fault.snapshot.time + TIMEOUT < now;
+        let is_due = |fault: &Fault| fault.may_be_hung && fault.state.time + TIMEOUT < now;
         if !self.faults.values().flatten().any(is_due) {
+            // An inspection that was begun for an earlier fault says nothing of a later one.
+            self.inspection = None;
             return false;
         }
         let Some(threads) = self.inspect(tasks, timeline, may_block) else {
@@ -407,31 +412,32 @@ impl PendingCrash {
                 .flatten()
                 .filter(|fault| is_due(fault))
             {
-                fault.may_be_hung = frames.is_none() && now < fault.snapshot.time + HANG_WATCH;
+                fault.may_be_hung =
+                    frames.is_none() && now < fault.state.time + MAX_HANG_CHECK_TIME;
                 if frames
                     .as_ref()
-                    .is_some_and(|frames| fault.snapshot.is_interrupted_in(frames))
+                    .is_some_and(|frames| fault.state.is_interrupted_in(frames))
                 {
                     hung.push(Cause {
                         thread: thread.thread,
-                        snapshot: fault.snapshot.clone(),
+                        state: fault.state.clone(),
                     });
                 }
             }
         }
-        let Some(cause) = hung.iter().min_by_key(|cause| cause.snapshot.time) else {
+        let Some(cause) = hung.iter().min_by_key(|cause| cause.state.time) else {
             // The faults of threads that the inspection did not list expire too.
             self.faults
                 .values_mut()
                 .flatten()
-                .for_each(|it| it.may_be_hung &= now < it.snapshot.time + HANG_WATCH);
+                .for_each(|it| it.may_be_hung &= now < it.state.time + MAX_HANG_CHECK_TIME);
             return false;
         };
         self.is_reported = true;
         let crash = self.describe(
             timeline,
             now,
-            cause.snapshot.facts.number,
+            cause.state.facts.number,
             Some(cause),
             Ending::Hung,
             threads,
@@ -476,28 +482,28 @@ impl PendingCrash {
         ending: Ending,
         mut threads: Vec<ThreadStack>,
     ) -> Crash {
-        if let Some(Cause { thread, snapshot }) = cause
+        if let Some(Cause { thread, state }) = cause
             && let Some(crashed) = threads.iter_mut().find(|it| it.thread == *thread)
         {
             crashed.crashed = true;
-            crashed.stack = Ok(timeline.lane.intern_stack(&snapshot.frames, snapshot.end));
+            crashed.stack = Ok(timeline.lane.intern_stack(&state.frames, state.end));
         }
         threads.sort_by_key(|it| (!it.crashed, it.thread));
-        let snapshot = cause.map(|cause| &cause.snapshot);
-        let registers = snapshot.into_iter().flat_map(|it| {
+        let state = cause.map(|cause| &cause.state);
+        let registers = state.into_iter().flat_map(|it| {
             REGISTER_NAMES
                 .map(String::from)
                 .into_iter()
                 .zip(it.registers)
         });
         Crash {
-            time: snapshot.map_or(time, |it| it.time),
+            time: state.map_or(time, |it| it.time),
             process: self.program.process(),
             signal,
-            code: snapshot.map_or(0, |it| it.facts.code),
-            address: snapshot.and_then(Snapshot::fault_address),
-            diagnosis: snapshot.and_then(|it| it.diagnosis),
-            killer: self.killer(signal, snapshot),
+            code: state.map_or(0, |it| it.facts.code),
+            address: state.and_then(ThreadAtSignal::fault_address),
+            diagnosis: state.and_then(|it| it.diagnosis),
+            killer: self.killer(signal, state),
             ending,
             registers: registers.collect(),
             threads,
@@ -505,14 +511,14 @@ impl PendingCrash {
         }
     }
 
-    fn killer(&self, signal: i32, snapshot: Option<&Snapshot>) -> Option<Killer> {
+    fn killer(&self, signal: i32, state: Option<&ThreadAtSignal>) -> Option<Killer> {
         let sender = self
             .senders
             .iter()
             .find(|sent| sent.number == signal)
             .map(|sent| sent.sender);
-        match (sender, snapshot.map(|it| it.facts.sender())) {
-            (Some(Sender::Kernel), _) if snapshot.is_none_or(|it| it.fault_address().is_none()) => {
+        match (sender, state.map(|it| it.facts.sender())) {
+            (Some(Sender::Kernel), _) if state.is_none_or(|it| it.fault_address().is_none()) => {
                 Some(Killer::Kernel)
             }
             // The signal that was delivered is not the one that another process once sent.

@@ -52,16 +52,9 @@ impl Scene {
         let mut facts = SignalFacts::new_zeroed();
         facts.number = signal;
         let stack = (self.frames(offsets), StackEnd::Complete);
-        let snapshot = Snapshot::new(self.timeline.time, facts, &StackCopy::NONE, stack);
+        let state = ThreadAtSignal::new(self.timeline.time, facts, &StackCopy::NONE, stack);
         let thread = self.threads[thread];
-        (self.assembler).captured(
-            &self.tasks,
-            &self.timeline,
-            FIRST_ID,
-            thread,
-            phase,
-            snapshot,
-        );
+        (self.assembler).captured(&self.tasks, &self.timeline, FIRST_ID, thread, phase, state);
         (self.assembler).review(&mut self.tasks, &mut self.timeline, false);
     }
 

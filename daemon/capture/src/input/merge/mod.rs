@@ -37,14 +37,14 @@ const MAX_OWNED_IN_PAUSE: usize = 4096;
 /// A round is `begin_round`, `collect` once the sideband is no longer awaited, and then a `batch`,
 /// repeated until one has been drained whole.
 pub struct Merge {
-    source: Source,
+    source: KernelInput,
     owned: VecDeque<(Time, OwnedRecord)>,
     /// How full the fullest of perf's rings was when they were last copied.
     perf_fullness: f32,
     latest: Time,
 }
 
-enum Source {
+enum KernelInput {
     Probes(Box<BpfInput>),
     PerfOnly(Box<PerfOnly>),
 }
@@ -53,17 +53,17 @@ impl Merge {
     /// Reads the probes' rings. No record gets a time before `start`.
     pub fn open(ring_fds: RingFds, start: Time) -> Result<Self> {
         Ok(Self::of(
-            Source::Probes(BpfInput::open(ring_fds)?.into()),
+            KernelInput::Probes(BpfInput::open(ring_fds)?.into()),
             start,
         ))
     }
 
     /// Reads only perf's own samples and records, for the perf-only mode.
     pub fn without_probes(perf_only: PerfOnly, start: Time) -> Self {
-        Self::of(Source::PerfOnly(perf_only.into()), start)
+        Self::of(KernelInput::PerfOnly(perf_only.into()), start)
     }
 
-    fn of(source: Source, start: Time) -> Self {
+    fn of(source: KernelInput, start: Time) -> Self {
         Self {
             source,
             owned: VecDeque::new(),
@@ -82,16 +82,16 @@ impl Merge {
 
     pub(crate) fn bpf(&mut self) -> Option<&mut BpfInput> {
         match &mut self.source {
-            Source::Probes(bpf) => Some(bpf),
-            Source::PerfOnly(_) => None,
+            KernelInput::Probes(bpf) => Some(bpf),
+            KernelInput::PerfOnly(_) => None,
         }
     }
 
     /// Follows processes, and lists the threads of all that are followed.
     pub fn follow(&mut self, broker: &dyn Broker, pids: &[u32]) -> Result<Vec<Task>> {
         let tasks = match &mut self.source {
-            Source::Probes(_) => follow(broker, pids)?,
-            Source::PerfOnly(perf_only) => perf_only.follow(pids)?,
+            KernelInput::Probes(_) => follow(broker, pids)?,
+            KernelInput::PerfOnly(perf_only) => perf_only.follow(pids)?,
         };
         self.note_list(&tasks);
         Ok(tasks)
@@ -105,7 +105,7 @@ impl Merge {
         broker: &Arc<dyn Broker>,
         queue: &Arc<JobQueue>,
     ) -> mpsc::Receiver<Result<Vec<Task>>> {
-        let Source::PerfOnly(perf_only) = &mut self.source else {
+        let KernelInput::PerfOnly(perf_only) = &mut self.source else {
             let broker = broker.clone();
             return queue.call(move || Ok(follow(&*broker, &pids)?));
         };
@@ -124,21 +124,21 @@ impl Merge {
 
     pub(crate) fn samples_in_kernel(&self) -> bool {
         match &self.source {
-            Source::Probes(_) => true,
-            Source::PerfOnly(perf_only) => perf_only.in_kernel,
+            KernelInput::Probes(_) => true,
+            KernelInput::PerfOnly(perf_only) => perf_only.in_kernel,
         }
     }
 
     /// Sets the time that each sample stands for from now on.
     pub(crate) fn set_period(&mut self, period_ns: u64) {
-        if let Source::PerfOnly(perf_only) = &mut self.source {
+        if let KernelInput::PerfOnly(perf_only) = &mut self.source {
             perf_only.task_table.cpu_time.set_period(period_ns);
         }
     }
 
     /// Marks the next batch as the last.
     pub(crate) fn finish(&mut self) {
-        if let Source::PerfOnly(perf_only) = &mut self.source {
+        if let KernelInput::PerfOnly(perf_only) = &mut self.source {
             perf_only.task_table.is_ending = true;
         }
     }
@@ -146,16 +146,16 @@ impl Merge {
     /// Returns the totals of lost records. This is too slow to call in every round.
     pub fn losses(&mut self) -> Losses {
         match &mut self.source {
-            Source::Probes(bpf) => bpf.rings.losses(),
-            Source::PerfOnly(perf_only) => perf_only.losses(),
+            KernelInput::Probes(bpf) => bpf.rings.losses(),
+            KernelInput::PerfOnly(perf_only) => perf_only.losses(),
         }
     }
 
     /// Whether the threads and their mappings must be listed anew, although no record says so.
     pub fn is_out_of_date(&mut self) -> bool {
         match &mut self.source {
-            Source::Probes(bpf) => std::mem::take(&mut bpf.has_more_to_follow),
-            Source::PerfOnly(perf_only) => perf_only.is_out_of_date(),
+            KernelInput::Probes(bpf) => std::mem::take(&mut bpf.has_more_to_follow),
+            KernelInput::PerfOnly(perf_only) => perf_only.is_out_of_date(),
         }
     }
 
@@ -173,8 +173,8 @@ impl Merge {
     /// Copies the records that are not read in place.
     pub(crate) fn collect(&mut self) {
         self.perf_fullness = match &mut self.source {
-            Source::Probes(bpf) => bpf.collect(&mut self.owned),
-            Source::PerfOnly(perf_only) => perf_only.collect(&mut self.owned),
+            KernelInput::Probes(bpf) => bpf.collect(&mut self.owned),
+            KernelInput::PerfOnly(perf_only) => perf_only.collect(&mut self.owned),
         };
         self.owned.make_contiguous().sort_by_key(|(time, _)| *time);
     }
@@ -195,8 +195,8 @@ impl Merge {
     /// The records up to `horizon`, a moment that was past when the round began.
     pub(crate) fn batch(&mut self, horizon: Time) -> Batch<'_> {
         let (backlogs, task_table) = match &mut self.source {
-            Source::Probes(bpf) => (bpf.rings.backlogs().collect(), None),
-            Source::PerfOnly(perf_only) => (Vec::new(), Some(&mut perf_only.task_table)),
+            KernelInput::Probes(bpf) => (bpf.rings.backlogs().collect(), None),
+            KernelInput::PerfOnly(perf_only) => (Vec::new(), Some(&mut perf_only.task_table)),
         };
         Batch {
             horizon,

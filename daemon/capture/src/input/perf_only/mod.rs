@@ -133,8 +133,11 @@ impl PerfOnly {
         let known: Vec<u32> = self.task_table.processes().collect();
         let (mut tree, mut covered) = (ProcessTree::now()?, HashSet::default());
         for _ in 0..PASSES {
-            let heirs = tree.of(&known);
-            let new = tree.of(pids).into_iter().filter(|it| !heirs.contains(it));
+            let covered_by_inheritance = tree.of(&known);
+            let new = tree
+                .of(pids)
+                .into_iter()
+                .filter(|it| !covered_by_inheritance.contains(it));
             let mut threads: Vec<u32> = new.flat_map(procs::thread_ids).collect();
             threads.retain(|&tid| covered.insert(tid));
             if threads.is_empty() {

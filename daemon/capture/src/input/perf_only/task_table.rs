@@ -12,7 +12,7 @@ use tracyd_sys::perf;
 use super::charged_time::ChargedTime;
 use super::cpu_time::CpuTime;
 use super::procs;
-use crate::input::perf_record::{ForkRecord, PerfRecord, What};
+use crate::input::perf_record::{ForkRecord, PerfEvent, PerfRecord};
 use crate::input::record::Input;
 use crate::input::sideband::Sideband;
 
@@ -98,8 +98,8 @@ impl TaskTable {
     ) {
         self.cpu_time.advance(time, &mut unsampled(out));
         let out = &mut |input: Input| out(time, input);
-        let timer = match &record.what {
-            What::Sample(sample) => Some(sample.period_ns),
+        let timer = match &record.event {
+            PerfEvent::Sample(sample) => Some(sample.period_ns),
             _ => None,
         };
         let cpu = record.cpu;
@@ -122,8 +122,8 @@ impl TaskTable {
                 to_others: false,
             },
         };
-        match record.what {
-            What::Sample(sample) => {
+        match record.event {
+            PerfEvent::Sample(sample) => {
                 let period_ns = sample.period_ns;
                 if member.is_some() && !self.cpu_time.sample(time, cpu, record.tid, period_ns) {
                     return;
@@ -143,11 +143,11 @@ impl TaskTable {
                 };
                 out(Input::Probe { cpu, record });
             }
-            What::SwitchIn => {
+            PerfEvent::SwitchIn => {
                 self.cpu_time.switch(time, cpu, member.map(|_| record.tid));
                 out(switch(None, Some(key), READY));
             }
-            What::SwitchOut { is_preempted } => {
+            PerfEvent::SwitchOut { is_preempted } => {
                 self.cpu_time.switch(time, cpu, None);
                 out(switch(
                     Some(key),
@@ -155,10 +155,12 @@ impl TaskTable {
                     if is_preempted { READY } else { ASLEEP },
                 ));
             }
-            What::Start(fork) => self.start(time, &fork, out),
-            What::Exit(fork) => self.exit(time, fork.tid, out),
-            What::Sideband(Sideband::ExecBegan { pid, name }) => self.exec(time, pid, name, out),
-            What::Sideband(sideband) => {
+            PerfEvent::Start(fork) => self.start(time, &fork, out),
+            PerfEvent::Exit(fork) => self.exit(time, fork.tid, out),
+            PerfEvent::Sideband(Sideband::ExecBegan { pid, name }) => {
+                self.exec(time, pid, name, out)
+            }
+            PerfEvent::Sideband(sideband) => {
                 match (&sideband, member) {
                     // The vDSO is the last thing that an exec maps.
                     (Sideband::Mapped { code, .. }, Some(member)) => {
@@ -214,10 +216,10 @@ impl TaskTable {
         (task.parent_pid, task.own_tid) = (fork.parent_pid, procs::own_id(fork.pid, fork.tid));
         let sibling = self.living.get(&fork.pid).into_iter().flatten().next();
         let creator = self.threads.get(&fork.parent_tid);
-        if let Some(kindred) = creator.or_else(|| self.threads.get(sibling?)) {
-            task.set_name(&kindred.task.name());
-            if kindred.task.pid == fork.pid {
-                task.process_start_time = kindred.task.process_start_time;
+        if let Some(related) = creator.or_else(|| self.threads.get(sibling?)) {
+            task.set_name(&related.task.name());
+            if related.task.pid == fork.pid {
+                task.process_start_time = related.task.process_start_time;
             }
         }
         tell(Record::Start(self.add(task, false)), out);

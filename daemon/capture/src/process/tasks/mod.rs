@@ -10,7 +10,7 @@ use tracyd_program::PROFILER_THREAD;
 use tracyd_recording::{self as recorded, Event, ProcessId, TaskState, ThreadId, ThreadKind, Time};
 
 use super::loader::Loader;
-use super::mapped_file::Reader;
+use super::mapped_file::Audience;
 use super::modules::Modules;
 use super::program::{Program, SessionContext};
 use crate::input::mapped_code::MappedCode;
@@ -72,10 +72,10 @@ pub struct Process {
 }
 
 impl Process {
-    fn reader(&self, scope: Scope) -> Reader {
+    fn audience(&self, scope: Scope) -> Audience {
         match scope {
-            Scope::Host => Reader::User(self.uid),
-            Scope::Process(_) | Scope::Descendants => Reader::Session,
+            Scope::Host => Audience::User(self.uid),
+            Scope::Process(_) | Scope::Descendants => Audience::Session,
         }
     }
 
@@ -201,6 +201,10 @@ impl Tasks {
         self.newer_than_list = Some(HashSet::default());
     }
 
+    pub fn expect_no_list(&mut self) {
+        self.newer_than_list = None;
+    }
+
     /// Brings the tables in line with a list of all followed threads.
     pub fn reconcile(&mut self, timeline: &mut Timeline, list: &[Task]) {
         let newer = self.newer_than_list.take().unwrap_or_default();
@@ -292,8 +296,8 @@ impl Tasks {
                 self.open_files(time, pid);
             }
         } else {
-            let reader = process.reader(self.scope);
-            let is_taken = process.loader.map(&process.program, reader, mapped, time);
+            let audience = process.audience(self.scope);
+            let is_taken = process.loader.map(&process.program, audience, mapped, time);
             self.dropped_mappings += u64::from(!is_taken);
         }
     }
@@ -384,7 +388,7 @@ impl Tasks {
 
     /// The thread has left its CPU for the last time. A list of tasks can be newer than unread
     /// records, so the key may already be a later thread's.
-    pub fn left_for_good(&mut self, timeline: &mut Timeline, key: TaskKey) {
+    pub fn end_at_last_switch(&mut self, timeline: &mut Timeline, key: TaskKey) {
         if (self.threads.get(&key)).is_none_or(|it| it.start_time <= timeline.time) {
             self.end_thread(timeline, key, None);
         }
@@ -591,8 +595,8 @@ impl Tasks {
 
     fn read_mappings(&self, time: Time, pid: u32) {
         if let Some(process) = self.processes.get(&pid) {
-            let reader = process.reader(self.scope);
-            (process.loader).read_mappings(&process.program, reader, self.tids(pid), time);
+            let audience = process.audience(self.scope);
+            (process.loader).read_mappings(&process.program, audience, self.tids(pid), time);
         }
     }
 

@@ -92,7 +92,8 @@ impl Kernel {
             }
             Step::EndThread if actor.tid != actor.pid => {
                 self.threads.remove(&actor.tid);
-                self.tasks.left_for_good(&mut self.timeline, actor.key());
+                self.tasks
+                    .end_at_last_switch(&mut self.timeline, actor.key());
             }
             Step::EndProcess if actor.pid != FIRST_ID => {
                 self.threads.retain(|_, it| it.pid != actor.pid);
@@ -101,7 +102,8 @@ impl Kernel {
                 }
                 self.tasks.exit(&mut self.timeline, actor.pid, Some(0));
                 for thread in siblings {
-                    self.tasks.left_for_good(&mut self.timeline, thread.key());
+                    self.tasks
+                        .end_at_last_switch(&mut self.timeline, thread.key());
                 }
             }
             Step::TakeList => {

@@ -29,12 +29,12 @@ const KEEPING_TIME: Time = 1_000_000_000;
 pub struct Leftovers {
     inotify: Option<Inotify>,
     /// Oldest first.
-    snapshots: Mutex<VecDeque<Snapshot>>,
+    snapshots: Mutex<VecDeque<MapState>>,
 }
 
 /// The end of one map at one time.
 #[derive(Clone)]
-pub struct Snapshot {
+pub struct MapState {
     pub file: FileIdentity,
     pub taken: Time,
     pub modified: SystemTime,
@@ -94,10 +94,10 @@ impl Leftovers {
         names
     }
 
-    pub fn add(&self, snapshot: Snapshot) {
+    pub fn add(&self, snapshot: MapState) {
         let mut snapshots = self.snapshots.lock().unwrap();
         let is_old =
-            |it: &Snapshot| it.file == snapshot.file && it.taken + KEEPING_TIME < snapshot.taken;
+            |it: &MapState| it.file == snapshot.file && it.taken + KEEPING_TIME < snapshot.taken;
         if let Some(last_old) = snapshots.iter().rfind(|it| is_old(it)).map(|it| it.taken) {
             snapshots.retain(|it| !is_old(it) || it.taken == last_old);
         }
@@ -111,21 +111,21 @@ impl Leftovers {
     pub fn find(
         &self,
         file: FileIdentity,
-        is_wanted: impl Fn(&Snapshot) -> bool,
-    ) -> Option<Snapshot> {
+        is_wanted: impl Fn(&MapState) -> bool,
+    ) -> Option<MapState> {
         let snapshots = self.snapshots.lock().unwrap();
         let found = (snapshots.iter()).rfind(|it| it.file == file && is_wanted(it));
         found.cloned()
     }
 
     fn note(&self, name: &OsStr) {
-        if let Ok(snapshot) = Snapshot::take(name) {
+        if let Ok(snapshot) = MapState::take(name) {
             self.add(snapshot);
         }
     }
 }
 
-impl Snapshot {
+impl MapState {
     fn take(name: &OsStr) -> io::Result<Self> {
         let file = open_in_root(&File::open(DIRECTORY)?, Path::new(name))?;
         let metadata = file.metadata()?;

@@ -10,7 +10,7 @@ use tracyd_symbolize::{JitFunctions, JitKey, ProcessAddress};
 use tracyd_sys::user::Owner;
 
 use super::follower::{Followed, Follower};
-use super::reader::{Reader, ScanContext, Writer};
+use super::reader::{MapReader, MapWriter, ScanContext};
 
 /// The time between two scans of a map grows with the time since it last changed.
 const SCAN_INTERVALS: (Time, Time) = (2_000_000, 250_000_000);
@@ -19,12 +19,12 @@ const QUIET_TIME_PER_INTERVAL: u64 = 64;
 /// The functions of one program's perf map over time. It gives each address a frame offset for the
 /// code that was there at a given time, and names those offsets.
 pub struct JitMap {
-    writer: Writer,
+    writer: MapWriter,
     /// An address minus its offset in the module.
     base: u64,
     follower: Option<Arc<Follower>>,
     functions: RwLock<JitFunctions>,
-    reader: Mutex<Reader>,
+    reader: Mutex<MapReader>,
     /// `functions` will learn no more about the times before this.
     known_until: AtomicU64,
     /// When the follower is to scan again.
@@ -36,7 +36,7 @@ pub struct JitMap {
 }
 
 impl JitMap {
-    pub fn new(writer: Writer, base: u64, follower: Option<&Arc<Follower>>) -> Arc<Self> {
+    pub fn new(writer: MapWriter, base: u64, follower: Option<&Arc<Follower>>) -> Arc<Self> {
         let map = Arc::new(Self {
             writer,
             base,
@@ -124,7 +124,7 @@ impl JitMap {
     }
 
     /// Returns whether that completed a scan.
-    fn step(&self, reader: &mut Reader, owner: &Owner) -> bool {
+    fn step(&self, reader: &mut MapReader, owner: &Owner) -> bool {
         let end = self.ended_at();
         self.next_scan.store(Time::MAX, Ordering::Release);
         if reader.scanned_at >= end {

@@ -13,4 +13,4 @@ mod reader;
 pub use self::follower::FollowerThread;
 pub use self::map::JitMap;
 pub use self::names::JitNames;
-pub use self::reader::Writer;
+pub use self::reader::MapWriter;

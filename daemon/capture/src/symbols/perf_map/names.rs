@@ -9,7 +9,7 @@ use tracyd_recording::{FrameId, Recording, SourceFrame, Symbol};
 use tracyd_sys::user::Owner;
 
 use super::map::JitMap;
-use crate::symbols::batch::Batch;
+use crate::symbols::batch::FrameBatch;
 
 /// At most this many frames are tried again when the map grows, which bounds memory and work.
 /// Further ones keep their addresses, with a notice.
@@ -23,7 +23,7 @@ pub struct JitNames {
     map: Arc<JitMap>,
     /// The map's count of changes when `unnamed` were last tried.
     changes: u64,
-    unnamed: Batch,
+    unnamed: FrameBatch,
     /// Unnamed frames that have no symbol yet, each with the time when it first missed.
     awaited: VecDeque<(FrameId, Instant)>,
     has_failed: bool,
@@ -35,7 +35,7 @@ impl JitNames {
         Self {
             map,
             changes: 0,
-            unnamed: Batch::new(),
+            unnamed: FrameBatch::new(),
             awaited: VecDeque::new(),
             has_failed: false,
             has_overflowed: false,
@@ -50,7 +50,7 @@ impl JitNames {
     /// With `is_last`, no frame is left without a symbol.
     pub fn name(
         &mut self,
-        mut frames: Batch,
+        mut frames: FrameBatch,
         is_last: bool,
         recording: &Recording,
         owner: &Owner,
@@ -109,12 +109,12 @@ fn symbol(function: Arc<str>) -> Symbol {
 #[cfg(test)]
 mod limits {
     use super::*;
-    use crate::symbols::perf_map::Writer;
+    use crate::symbols::perf_map::MapWriter;
 
     #[test]
     fn too_many_frames_without_a_map_are_told_of_once() {
         let recording = Recording::new(Default::default(), 1 << 20);
-        let mut names = JitNames::new(JitMap::new(Writer::without_root(), 0, None));
+        let mut names = JitNames::new(JitMap::new(MapWriter::without_root(), 0, None));
         let mut name = |count| {
             let frames = vec![(FrameId(1), 0); count];
             names.name(frames, false, &recording, &Owner::Current)

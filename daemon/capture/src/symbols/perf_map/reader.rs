@@ -20,7 +20,7 @@ use tracyd_sys::fs::open_in_root;
 use tracyd_sys::procfs::ProcResource;
 use tracyd_sys::user::Owner;
 
-use super::leftovers::{DIRECTORY, FileIdentity, Leftovers, Snapshot};
+use super::leftovers::{DIRECTORY, FileIdentity, Leftovers, MapState};
 use crate::files::root::Root;
 
 /// A file's times come from a clock that lags by up to a few ticks of the scheduler.
@@ -39,7 +39,7 @@ const PIECES_PER_STEP: usize = 16;
 const MAX_MAP_BYTES: u64 = 2 << 30;
 
 /// The program that may write a map.
-pub struct Writer {
+pub struct MapWriter {
     root: Option<Arc<Root>>,
     pub path: PathBuf,
     uid: u32,
@@ -50,7 +50,7 @@ pub struct Writer {
     is_new: bool,
 }
 
-impl Writer {
+impl MapWriter {
     /// `start` is the time of the program's fork or exec.
     pub fn new(
         broker: &dyn Broker,
@@ -141,7 +141,7 @@ impl Writer {
 
 /// Brings a program's [`JitFunctions`] up to date, in scans of one or more steps each.
 #[derive(Default)]
-pub struct Reader {
+pub struct MapReader {
     open: Option<OpenMap>,
     /// The scan that is under way.
     scan: Option<Scan>,
@@ -154,7 +154,7 @@ pub struct Reader {
 
 /// What a step of a scan needs besides the reader.
 pub struct ScanContext<'a> {
-    pub writer: &'a Writer,
+    pub writer: &'a MapWriter,
     pub owner: &'a Owner,
     pub functions: &'a RwLock<JitFunctions>,
     /// `None` if the map is not followed. Its lines then have no times, and the later one holds.
@@ -182,7 +182,7 @@ struct Scan {
     written: Range<Time>,
 }
 
-impl Reader {
+impl MapReader {
     pub fn has_map(&self) -> bool {
         self.open.is_some()
     }
@@ -328,7 +328,7 @@ impl Reader {
         if let Some((open, leftovers)) = self.open.as_ref().zip(context.leftovers)
             && let Some((_, modified)) = open.stamp.filter(|_| self.changed_at == scan.began)
         {
-            leftovers.add(Snapshot {
+            leftovers.add(MapState {
                 file: open.identity,
                 taken: tracyd_sys::now(),
                 modified,

@@ -95,6 +95,9 @@ INLINE void copy_pages(struct bpf_dynptr *out, u32 offset, struct region *region
 }
 
 // As the buffer fills, stacks keep fewer of their frames, so that every thread keeps some.
+// A stack keeps 32 KiB from half full, 8 KiB from three quarters, and only registers from seven
+// eighths. In a full buffer, threads have no stack, and a crash may lack its sender and count as
+// root's.
 INLINE u64 affordable_pages(void)
 {
 	u64 waiting = bpf_ringbuf_query(&last_stacks, RINGBUF_WAITING_BYTES);

@@ -122,6 +122,7 @@ INLINE bool send_stack(struct ring *ring, enum kind kind, u64 time, struct task_
 	u64 size = sizeof(*record) + signal_bytes + plan.stack.size;
 	OPAQUE(signal_bytes);
 	// The last eighth of a ring is for the small records that say whose samples were lost.
+	// Once that is full too, the time of lost samples goes to a thread named `[unknown]`.
 	if (signal_bytes > SIGNAL_STACK_BYTES || !ring_has_room(ring, size + KERNEL_STACK_BYTES + config.ring_bytes / 8))
 		return 0;
 	long kernel_bytes = 0;

@@ -12,6 +12,7 @@ use crate::add;
 use crate::names::UNKNOWN;
 
 /// Up to this many processes of one name each have rows of their own.
+/// More would crowd a report, so they share rows.
 const MAX_APART: usize = 8;
 /// Of more processes of one name, only the first has its own rows, and each that has at least this
 /// part of their time. The thousand compilers of a build are worth reading only together.

@@ -20,6 +20,7 @@ use crate::limit::Limit;
 
 /// This bounds the memory for the live functions of one process. Past it, further lines only end
 /// the functions that they overlap.
+/// A notice says so. Each function counts as 192 bytes plus its name.
 const MAX_FUNCTIONS: Limit = Limit::new("JIT names", 64 << 20);
 /// After this much change, the versions that had ended by the previous compaction are forgotten. A
 /// sample from before then gets no name.

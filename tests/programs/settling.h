@@ -3,7 +3,8 @@
 
 #if defined TRACY_ON_DEMAND && CLIENT_PROTOCOL >= 76
 // Such a client that exits just after a disconnection keeps this private flag set, and then spins
-// for ever at the next handshake: see docs/zones.md. An explicit instantiation may name it.
+// for ever at the next handshake: see docs/reference/clients.md. An explicit instantiation may
+// name it.
 bool is_settling();
 template <auto flag> struct Peek {
     friend bool is_settling() { return TracyIsConnected || tracy::GetProfiler().*flag; }

@@ -30,8 +30,9 @@ use crate::symbols::debug_files::DebugFiles;
 use crate::symbols::kallsyms::Kallsyms;
 use crate::symbols::symbolizer::{Images, Symbolizer};
 
-/// The unwinder reads machine code from files that were too large to copy, so a hung mount can
-/// stall the capture thread. After this long without progress, the session ends without it.
+/// The unwinder reads unwind tables and machine code from open files that were not copied, so a
+/// hung mount can stall the capture thread. After this long without progress, the session ends
+/// without it.
 pub const MAX_STALL: Duration = Duration::from_secs(30);
 /// A longer pause between two checks on capture means that the whole process was stopped.
 const MAX_CHECK_INTERVAL: Duration = Duration::from_secs(6);

@@ -1,6 +1,6 @@
 //! The capture thread, which drains the ring buffers in rounds.
 //!
-//! It calls neither the broker nor a file system. When a record needs a file that is still being
+//! It neither calls the broker nor opens a file. When a record needs a file that is still being
 //! opened, the round pauses there, and the later records stay in their rings. The round goes on
 //! without the file if that is overdue, and much sooner if the rings are filling up.
 

@@ -1,4 +1,4 @@
-//! What a command and the service say to each other. `docs/control.md` describes it.
+//! What a command and the service say to each other. `docs/reference/control.md` describes it.
 
 use std::net::SocketAddr;
 use std::path::PathBuf;

@@ -34,6 +34,7 @@ const BURST_SECONDS: u64 = 60;
 /// is the likeliest to show how a crash loop began.
 const MAX_PER_PROGRAM: usize = 20;
 /// The service lists all entries in memory. Past this, the user who has the most loses the oldest.
+/// Each removal is logged. An entry that cannot be read goes only by age.
 const MAX_ENTRIES: usize = 10_000;
 const TOO_OLD: &str = "it is older than `store.max_age`";
 

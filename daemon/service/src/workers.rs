@@ -27,6 +27,7 @@ use crate::checked_broker::{CheckedBroker, RelayStarter};
 use crate::spawner::Spawner;
 
 /// A worker that does not take a command in this time counts as stuck.
+/// The rule engine must not be held up, so it kills such a worker and logs that.
 const COMMAND_TIMEOUT: Duration = Duration::from_secs(2);
 /// A worker that is silent for longer is killed and logged. This is far above the heartbeat, since
 /// a busy host may starve a worker for a while.

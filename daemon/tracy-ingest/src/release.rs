@@ -60,7 +60,7 @@ impl ClientReleaser {
     /// need several calls.
     ///
     /// Nothing shows which of a process's clients waits, so they take turns, one at each call. A
-    /// client must not begin its exit just after a connection: see docs/zones.md.
+    /// client must not begin its exit just after a connection: see docs/reference/clients.md.
     pub fn release_if_waiting(&mut self, access: &dyn ProcessAccess) {
         let threads = ClientThreads::of(access).unwrap_or_default();
         let may_be_running = threads.image_workers >= threads.profilers;

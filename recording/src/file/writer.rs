@@ -21,6 +21,9 @@ use crate::record::{self, HEADER_BYTES, kind};
 use crate::store::Progress;
 use crate::{Error, FaultTotal, Loss, Recording};
 
+/// A file has this many segments or more, so that overwriting one keeps most of the history. A
+/// chunk or a crash must fit in one segment with its names, and is otherwise counted as lost
+/// history or as an omitted crash.
 const MIN_SEGMENTS: u64 = 4;
 /// Smaller files get fewer segments, since each repeats a part of the dictionary.
 const GOOD_SEGMENT_BYTES: u64 = 4 << 20;

@@ -91,6 +91,7 @@ impl LaneState {
     }
 
     /// Whether an event that opens something may be refused for lack of room.
+    /// The last 128 KiB take no locks or sections.
     pub fn is_full(&self) -> bool {
         self.room.used + (128 << 10) > MAX_STATE_BYTES
     }

@@ -1,8 +1,8 @@
 //! What got slower or faster between two sets of recordings.
 //!
 //! Each recording is reduced to a [`Run`]. Then each time is judged by how much it varies among
-//! the runs of one side, or by an assumed noise if there is only one pair. docs/diff.md has the
-//! reasoning.
+//! the runs of one side, or by an assumed noise if there is only one pair. docs/guide/diff.md has
+//! the reasoning.
 
 mod change;
 mod compare;

@@ -14,6 +14,8 @@ const ROWS: usize = 15;
 const CALLERS: usize = 10;
 const WAITS: usize = 5;
 const WAITS_OFF_CPU: usize = 30;
+/// So that a crash loop does not bury the profile, only this many of the latest crashes are
+/// printed. The others are counted, and the JSON has them all.
 const CRASHES: usize = 5;
 
 impl Report {

@@ -1,4 +1,5 @@
-//! Real programs go past the limits of docs/limits.md, while tracyd's memory is capped.
+//! Real programs go past tracyd's limits, while its memory is capped. docs/reference/limits.md
+//! lists those that a user can hit.
 
 use std::fs;
 use std::io::{Read, Write};

@@ -34,6 +34,7 @@ const ANSWER_TIMEOUT_NS: Time = 5_000_000_000;
 const FRAME_OVERHEAD: usize = 64;
 
 /// A program that is exiting waits no longer than this for its client's next answer.
+/// Names that are still missing then get stand-ins, which counts as a fault.
 const GOODBYE_TIMEOUT_NS: Time = 800_000_000;
 
 /// An event further in the future is a fault, and is moved to the present. The margin is wide,

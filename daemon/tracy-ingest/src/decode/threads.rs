@@ -23,6 +23,7 @@ const MAX_THREADS: usize = 1 << 16;
 /// Each fiber stays in the recording for the connection's life. The zones of further ones go to
 /// their thread, and count as a fault.
 const MAX_FIBERS: usize = 1 << 20;
+/// This many queries always fit a socket's buffer, so sending never blocks. Further ones wait.
 const MAX_QUERIES_IN_FLIGHT: usize = 1024;
 
 /// The table of one client's threads and fibers.

@@ -10,6 +10,8 @@ use tracyd_protocol::Item;
 /// logged, and a later session reports its use as faults.
 const MAX_BYTES: usize = 128 << 20;
 const ENTRY_BYTES: usize = 160;
+/// This bounds the threads that are remembered to be between a payload and its event, as the
+/// decoder's limit does. Further ones are not remembered.
 const MAX_INTERRUPTED_THREADS: usize = 1024;
 
 /// The subject of a kept item. Items are replayed in the order of these variants.

@@ -1,4 +1,4 @@
-//! The rules that a client can break. `docs/zones.md` says what to change for each.
+//! The rules that a client can break. `docs/reference/clients.md` says what to change for each.
 
 use std::fmt;
 use std::sync::Arc;

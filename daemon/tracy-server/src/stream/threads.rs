@@ -19,6 +19,7 @@ use super::output::{Output, Ticks};
 const MAX_OWN_TRACKS: usize = 60_000;
 const MAX_FOREIGN_TRACKS: usize = 5_000;
 /// Threads past the limit share this many tracks, and fibers as many again.
+/// A zone that would overlap another thread's on a shared track is left out.
 const SHARED_TRACKS: u32 = 128;
 /// Threads first show in about the order of their ids, so the latest are enough to remember.
 const MAX_REMEMBERED: usize = 1 << 16;

@@ -8,6 +8,8 @@ use tracyd_common::options::{DebugOptions, Servers};
 use tracyd_sys::user::{self, Owner};
 use ureq::http::{HeaderName, HeaderValue};
 
+/// A debuginfod server has this long to connect and to answer, as with elfutils. Past it, the
+/// download fails with a notice.
 const DEFAULT_TIMEOUT_S: u64 = 90;
 
 /// Collects the places in which this command looks for debug files.

@@ -26,6 +26,7 @@ use crate::session::crashes::{is_named, isolate};
 const BUFFER_BYTES: u64 = 1 << 20;
 const NAMING_POLL: Duration = Duration::from_millis(10);
 /// A crash is worth more without names than not at all.
+/// After this long, it is logged and stored with the names that it has.
 const MAX_NAMING: Duration = Duration::from_secs(20);
 
 struct Pending {

@@ -172,7 +172,7 @@ fn capture_goes_on_while_the_service_is_stopped_and_a_program_starts() {
     let sandbox = Sandbox::enter();
     let program = optimized("listed.c").build();
     let service = Service::start(BINARY, &sandbox, "");
-    let script = r#"mkfifo input; "$0" <input & exec 3>input; read line; sleep 3; read line"#;
+    let script = r#"mkfifo input; "$0" <input & exec 3>input; read line; head -n 1"#;
     let session = service.record(0, "run", "out", &["sh", "-c", script, text(&program)]);
     wait_for("names", || last_sample_in(&session.recording, "hot"));
     service.signal("STOP");

@@ -66,7 +66,7 @@ install: $(if $(SUDO_USER),,$(BUILD))
 	sed -i 's|/usr/|$(PREFIX)/|' '$(ROOT)/lib/systemd/system/tracyd.service'
 	install -D -m 644 systemd/tracyd.sysusers '$(ROOT)/lib/sysusers.d/tracyd.conf'
 	test -e '$(CONFIG)' || install -D -m 644 systemd/tracyd.toml '$(CONFIG)'
-	install -D -m 644 -t '$(ROOT)/share/doc/tracyd' README.md CHANGELOG.md
+	install -D -m 644 -t '$(ROOT)/share/doc/tracyd' README.md CHANGELOG.md CONTRIBUTING.md
 	find docs -type f | while read -r file; do \
 		install -D -m 644 "$$file" '$(ROOT)/share/doc/tracyd/'"$$file" || exit 1; \
 	done

@@ -20,8 +20,6 @@ mod sched;
 mod session_info;
 mod snapshot;
 mod symbols;
-#[cfg(test)]
-mod testing;
 mod unwind;
 
 pub use self::capture::{Capture, CaptureConfig, MAX_STALL};

@@ -73,6 +73,8 @@ pub struct Poller {
     epoll: Epoll,
     /// A pause in the last round may have taken a wake-up from the probes.
     has_paused: bool,
+    /// The last round has left files for a later upkeep to close.
+    owes_upkeep: bool,
     /// Takes the calls to the broker that concern no single process.
     broker_queue: Arc<JobQueue>,
     notice_queue: Arc<JobQueue>,
@@ -106,6 +108,7 @@ impl Poller {
             epoll: epoll(&mut merge, &shared.context, options.sleeps_until_woken)?,
             sleeps_until_woken: options.sleeps_until_woken,
             has_paused: false,
+            owes_upkeep: false,
             broker_queue: shared.context.pool.queue(),
             notice_queue: shared.context.pool.queue(),
             to_follow: None,
@@ -133,7 +136,7 @@ impl Poller {
             if self.sleeps_until_woken {
                 self.shared.symbolizer.unpark();
                 was_woken = mem::take(&mut self.has_paused)
-                    || self.sleep(SLEEP_INTERVALS_MS[usize::from(was_woken)]);
+                    || self.sleep(SLEEP_INTERVALS_MS[usize::from(was_woken || self.owes_upkeep)]);
                 if was_woken {
                     thread::sleep(Duration::from_nanos(2 * SETTLING_TIME));
                 }
@@ -222,6 +225,7 @@ impl Poller {
             self.merge.set_period(period_ns);
         }
         let fullness = self.drain(horizon, began);
+        self.owes_upkeep = horizon < self.next_upkeep || !self.shared.context.pool.is_idle();
         if horizon >= self.next_upkeep {
             self.next_upkeep = horizon + UPKEEP_INTERVAL;
             self.upkeep(horizon);

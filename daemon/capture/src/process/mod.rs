@@ -9,3 +9,5 @@ pub mod open_module;
 pub mod program;
 pub mod prune;
 pub mod tasks;
+#[cfg(test)]
+pub mod testing;

@@ -207,14 +207,10 @@ pub fn task_state(SchedState(bits): SchedState) -> TaskState {
 
 #[cfg(test)]
 mod tests {
-    use std::cell::Cell;
-
+    use super::*;
     use proptest::array::uniform2;
     use proptest::collection::vec;
     use proptest::prelude::{Strategy, proptest};
-    use proptest::test_runner::{Config, RngSeed};
-
-    use super::*;
 
     /// The kind of input, its CPU, and two threads, of which either may be the idle task.
     type Input = (u8, u16, [Option<ThreadId>; 2]);
@@ -226,15 +222,9 @@ mod tests {
 
     #[test]
     fn any_input_gives_a_consistent_record() {
-        let config = Config {
-            cases: 120,
-            rng_seed: RngSeed::Fixed(1),
-            failure_persistence: None,
-            ..Config::default()
-        };
-        let switches = Cell::new(0);
-        proptest!(config, |(inputs in inputs())| switches.set(switches.get() + check(&inputs)));
-        assert!(switches.get() > 10_000);
+        let mut switches = 0;
+        tracyd_test_support::for_all(120, inputs(), |inputs| switches += check(&inputs));
+        assert!(switches > 10_000);
     }
 
     /// Checks each event against the threads that run, and returns the number of switches.

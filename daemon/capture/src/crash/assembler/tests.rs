@@ -4,10 +4,11 @@ use nix::libc::{SIGABRT, SIGKILL, SIGSEGV};
 use proptest::prelude::*;
 use tracyd_ebpf::{SchedState, SignalFacts, StackCopy};
 use tracyd_recording::{Frame, Module, ModuleId, ModuleKind, StackEnd};
+use tracyd_test_support::for_all;
 use zerocopy::FromZeros;
 
 use super::*;
-use crate::testing::{FIRST_ID, empty_table, seeded, task};
+use crate::process::testing::{FIRST_ID, empty_table, task};
 
 struct Scene {
     tasks: Tasks,
@@ -84,15 +85,10 @@ fn reports() -> impl Strategy<Value = Vec<(usize, bool)>> {
     numbered.prop_map(Vec::from_iter).prop_shuffle()
 }
 
-proptest! {
-    #![proptest_config(seeded())]
-
-    #[test]
-    fn a_death_is_one_crash_with_the_true_fault_and_every_thread(
-        reports in reports(),
-        has_handler in any::<bool>(),
-        exit_is_seen in any::<bool>(),
-    ) {
+#[test]
+fn a_death_is_one_crash_with_the_true_fault_and_every_thread() {
+    let cases = (reports(), any::<bool>(), any::<bool>());
+    for_all(200, cases, |(reports, has_handler, exit_is_seen)| {
         const FAULT: usize = 100;
         const HANDLER: usize = 101;
         let mut scene = Scene::new(reports.len());
@@ -102,34 +98,45 @@ proptest! {
         }
         for &(thread, arrives) in &reports {
             match thread {
-                0 if has_handler => scene.capture(0, SignalPhase::FatalSignal, fatal, &[HANDLER, FAULT]),
+                0 if has_handler => {
+                    scene.capture(0, SignalPhase::FatalSignal, fatal, &[HANDLER, FAULT])
+                }
                 0 => scene.capture(0, SignalPhase::FatalSignal, fatal, &[FAULT]),
                 _ if arrives => scene.capture(thread, SignalPhase::Killed, SIGKILL, &[thread]),
                 _ => {}
             }
         }
         let crashes = scene.finish(exit_is_seen.then_some(fatal));
-        let [crash] = &crashes[..] else { panic!("{crashes:?}") };
-        prop_assert_eq!((crash.signal, crash.ending), (SIGSEGV, Ending::Signal(fatal)));
-        prop_assert_eq!(crash.threads.len(), reports.len());
-        let crashed = crash.threads.iter().filter(|it| it.crashed).map(|it| it.thread);
-        prop_assert_eq!(Vec::from_iter(crashed), [scene.threads[0]]);
+        let [crash] = &crashes[..] else {
+            panic!("{crashes:?}")
+        };
+        assert_eq!(
+            (crash.signal, crash.ending),
+            (SIGSEGV, Ending::Signal(fatal))
+        );
+        assert_eq!(crash.threads.len(), reports.len());
+        let crashed = crash
+            .threads
+            .iter()
+            .filter(|it| it.crashed)
+            .map(|it| it.thread);
+        assert_eq!(Vec::from_iter(crashed), [scene.threads[0]]);
         for (thread, arrives) in reports {
             let expected = scene.frames(&[if thread == 0 { FAULT } else { thread }]);
-            prop_assert_eq!(scene.stack_of(crash, thread), arrives.then_some(expected));
+            assert_eq!(scene.stack_of(crash, thread), arrives.then_some(expected));
         }
-    }
+    });
+}
 
-    #[test]
-    fn faults_that_a_handler_has_dealt_with_are_no_crash(
-        faults in prop::collection::vec(0..3usize, 1..10),
-        code in 0..3,
-    ) {
+#[test]
+fn faults_that_a_handler_has_dealt_with_are_no_crash() {
+    let cases = (prop::collection::vec(0..3usize, 1..10), 0..3);
+    for_all(200, cases, |(faults, code)| {
         let mut scene = Scene::new(3);
         for &thread in &faults {
             scene.capture(thread, SignalPhase::HandledFault, SIGSEGV, &[thread]);
         }
         scene.capture(faults[0], SignalPhase::ExitAfterFault, 0, &[100]);
-        prop_assert!(scene.finish(Some(code << 8)).is_empty());
-    }
+        assert!(scene.finish(Some(code << 8)).is_empty());
+    });
 }

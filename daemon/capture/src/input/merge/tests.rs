@@ -2,9 +2,9 @@
 
 use proptest::prelude::*;
 use tracyd_ebpf::Feeder;
+use tracyd_test_support::for_all;
 
 use super::*;
-use crate::testing::seeded;
 
 const CPUS: u16 = 3;
 const LAST_TIME: Time = 100;
@@ -74,35 +74,47 @@ fn merge(
     sink.taken
 }
 
-proptest! {
-    #![proptest_config(seeded())]
-
-    #[test]
-    fn each_record_comes_once_and_in_order_of_time(
-        mut records in prop::collection::vec((0..LAST_TIME, 0..=CPUS), 0..80),
-        horizons in prop::collection::vec(0..LAST_TIME, 0..5),
-        refusals in prop::collection::vec(any::<bool>(), 0..80),
-    ) {
+#[test]
+fn each_record_comes_once_and_in_order_of_time() {
+    let cases = (
+        prop::collection::vec((0..LAST_TIME, 0..=CPUS), 0..80),
+        prop::collection::vec(0..LAST_TIME, 0..5),
+        prop::collection::vec(any::<bool>(), 0..80),
+    );
+    for_all(200, cases, |(mut records, horizons, refusals)| {
         records.sort_by_key(|&(time, _)| time);
         let mut taken = merge(&records, horizons, refusals);
-        prop_assert!(taken.is_sorted_by_key(|&(time, _)| time));
+        assert!(taken.is_sorted_by_key(|&(time, _)| time));
         taken.sort_unstable();
-        prop_assert_eq!(taken, Vec::from_iter(records.iter().map(|it| it.0).zip(1..)));
-    }
+        assert_eq!(
+            taken,
+            Vec::from_iter(records.iter().map(|it| it.0).zip(1..))
+        );
+    });
+}
 
-    #[test]
-    fn a_late_record_keeps_its_place_in_its_ring_and_time_never_runs_back(
-        records in prop::collection::vec((0..LAST_TIME, 0..CPUS), 0..80),
-        refusals in prop::collection::vec(any::<bool>(), 0..80),
-    ) {
+#[test]
+fn a_late_record_keeps_its_place_in_its_ring_and_time_never_runs_back() {
+    let cases = (
+        prop::collection::vec((0..LAST_TIME, 0..CPUS), 0..80),
+        prop::collection::vec(any::<bool>(), 0..80),
+    );
+    for_all(200, cases, |(records, refusals)| {
         let taken = merge(&records, Vec::new(), refusals);
-        prop_assert_eq!(taken.len(), records.len());
-        prop_assert!(taken.is_sorted_by_key(|&(time, _)| time));
+        assert_eq!(taken.len(), records.len());
+        assert!(taken.is_sorted_by_key(|&(time, _)| time));
         let written = |serial: u64| records[serial as usize - 1];
-        prop_assert!(taken.iter().all(|&(time, serial)| time >= written(serial).0));
+        assert!(
+            taken
+                .iter()
+                .all(|&(time, serial)| time >= written(serial).0)
+        );
         for cpu in 0..CPUS {
-            let serials = taken.iter().map(|it| it.1).filter(|&it| written(it).1 == cpu);
-            prop_assert!(serials.is_sorted_by(|a, b| a < b));
+            let serials = taken
+                .iter()
+                .map(|it| it.1)
+                .filter(|&it| written(it).1 == cpu);
+            assert!(serials.is_sorted_by(|a, b| a < b));
         }
-    }
+    });
 }

@@ -6,9 +6,10 @@ use std::time::Duration;
 use proptest::prelude::*;
 use proptest::sample::Index;
 use tracyd_recording::Next;
+use tracyd_test_support::for_all;
 
 use super::*;
-use crate::testing::{FIRST_ID, empty_table, seeded, task};
+use crate::process::testing::{FIRST_ID, empty_table, task};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 enum Step {
@@ -153,21 +154,23 @@ impl Kernel {
     }
 }
 
-proptest! {
-    #![proptest_config(seeded())]
-
-    #[test]
-    fn a_list_that_comes_late_undoes_no_record(steps in steps(0.0)) {
+#[test]
+fn a_list_that_comes_late_undoes_no_record() {
+    let cases = steps(0.0);
+    for_all(200, cases, |steps| {
         let mut kernel = Kernel::new();
         for step in steps {
             kernel.step(step);
             kernel.assert_table_is_true();
         }
         kernel.assert_recording_agrees();
-    }
+    });
+}
 
-    #[test]
-    fn a_fresh_list_makes_up_for_lost_records(steps in steps(0.3)) {
+#[test]
+fn a_fresh_list_makes_up_for_lost_records() {
+    let cases = steps(0.3);
+    for_all(200, cases, |steps| {
         let mut kernel = Kernel::new();
         steps.into_iter().for_each(|step| kernel.step(step));
         let list = Vec::from_iter(kernel.threads.values().copied());
@@ -177,5 +180,5 @@ proptest! {
         kernel.tasks.forget_exited(&mut kernel.timeline);
         kernel.assert_table_is_true();
         kernel.assert_recording_agrees();
-    }
+    });
 }

@@ -1,8 +1,7 @@
-//! What the unit tests of capture share.
+//! A task table for the unit tests, with processes that do not exist.
 
 use std::sync::Arc;
 
-use proptest::test_runner::{Config, RngSeed};
 use tracyd_broker::UnprivilegedBroker;
 use tracyd_ebpf::{SchedState, Task};
 use tracyd_recording::{Recording, Source, Time};
@@ -18,14 +17,6 @@ use crate::sched::timeline::Timeline;
 
 /// Linux gives out no id this high, so `/proc` has nothing on the tests' processes.
 pub const FIRST_ID: u32 = 1 << 23;
-
-pub fn seeded() -> Config {
-    Config {
-        rng_seed: RngSeed::Fixed(1),
-        failure_persistence: None,
-        ..Config::with_cases(200)
-    }
-}
 
 pub fn empty_table() -> (Tasks, Timeline) {
     let recording = Recording::new(Default::default(), 16 << 20);

@@ -1,14 +1,13 @@
 //! GPU zones by name. Their times come later than they do, each under the number of a query.
 
-use std::cell::Cell;
 use std::cmp::Reverse;
-use std::rc::Rc;
 use std::sync::Arc;
 
 use foldhash::HashMap;
 use serde::Serialize;
-use tracyd_recording::{GpuEvent, LaneId, Origin, ProcessId, Recording, ThreadId};
+use tracyd_recording::{GpuEvent, LaneId, Origin, ProcessId, Recording};
 
+use crate::gpu_pairer::GpuPairer;
 use crate::histogram::Histogram;
 use crate::names::NameTable;
 use crate::processes::{self, Figures, InProcess, process_of};
@@ -65,26 +64,10 @@ impl Figures for GpuZoneTally {
 /// The number of a name, and a process.
 type GpuZoneKey = (usize, Option<ProcessId>);
 
-struct Pending {
-    key: GpuZoneKey,
-    /// The GPU's times of its begin and its end.
-    ticks: [Cell<Option<i64>>; 2],
-}
-
 #[derive(Default)]
-struct GpuContextState {
+struct TimedContext {
     tick_ns: f64,
-    is_bound: bool,
-    /// `None` stands for a zone whose begin is not in the recording.
-    open: HashMap<Option<ThreadId>, Vec<Option<Rc<Pending>>>>,
-    queries: HashMap<u16, (Rc<Pending>, usize)>,
-}
-
-impl GpuContextState {
-    fn open_on(&mut self, thread: ThreadId) -> &mut Vec<Option<Rc<Pending>>> {
-        let thread = (!self.is_bound).then_some(thread);
-        self.open.entry(thread).or_default()
-    }
+    zones: GpuPairer<GpuZoneKey, i64>,
 }
 
 /// Matches GPU zones with their times, and adds them up by name and process.
@@ -92,7 +75,7 @@ impl GpuContextState {
 pub(crate) struct GpuZones {
     names: NameTable,
     tallies: HashMap<GpuZoneKey, GpuZoneTally>,
-    contexts: HashMap<(LaneId, u8), GpuContextState>,
+    contexts: HashMap<(LaneId, u8), TimedContext>,
 }
 
 impl GpuZones {
@@ -102,42 +85,30 @@ impl GpuZones {
         match event {
             GpuEvent::Context {
                 tick_ns, thread, ..
-            } => (context.tick_ns, context.is_bound) = (tick_ns.into(), thread.is_some()),
-            GpuEvent::ZoneBegin { time, thread, .. }
-                if !(is_recorded && scope.has_zone(thread, time, time)) =>
-            {
-                context.open_on(thread).push(None)
-            }
+            } => (context.tick_ns, context.zones.is_bound) = (tick_ns.into(), thread.is_some()),
             GpuEvent::ZoneBegin {
+                time,
                 thread,
                 query,
                 location,
                 ..
             } => {
-                let name = self.names.of_zone(scope.recording, location);
-                let key = (name, process_of(scope.recording, thread));
-                self.tallies.entry(key).or_default().0 += 1;
-                let ticks = Default::default();
-                let zone = Rc::new(Pending { key, ticks });
-                context.queries.insert(query, (zone.clone(), 0));
-                context.open_on(thread).push(Some(zone));
+                let key = (is_recorded && scope.has_zone(thread, time, time)).then(|| {
+                    let name = self.names.of_zone(scope.recording, location);
+                    let key = (name, process_of(scope.recording, thread));
+                    self.tallies.entry(key).or_default().0 += 1;
+                    key
+                });
+                context.zones.begin(thread, query, key);
             }
-            GpuEvent::ZoneEnd { thread, query, .. } => {
-                if let Some(Some(zone)) = context.open_on(thread).pop() {
-                    context.queries.insert(query, (zone, 1));
-                }
-            }
+            GpuEvent::ZoneEnd { thread, query, .. } => context.zones.end(thread, query),
             GpuEvent::Time { query, gpu_time } => {
-                let answered = context.queries.remove(&query).filter(|_| is_recorded);
-                let Some((zone, side)) = answered else {
-                    return;
-                };
-                zone.ticks[side].set(Some(gpu_time));
-                if let [Some(begin), Some(end)] = zone.ticks.each_ref().map(Cell::get)
+                if let Some((key, begin, end)) =
+                    context.zones.time(query, is_recorded.then_some(gpu_time))
                     && begin <= end
                 {
                     let elapsed_ns = end.abs_diff(begin) as f64 * context.tick_ns;
-                    let GpuZoneTally(_, lengths) = self.tallies.entry(zone.key).or_default();
+                    let GpuZoneTally(_, lengths) = self.tallies.entry(key).or_default();
                     lengths.add(elapsed_ns.round() as u64);
                 }
             }

@@ -9,6 +9,7 @@ mod export;
 mod filter;
 mod frames;
 mod gpu;
+mod gpu_pairer;
 mod histogram;
 mod named_zones;
 mod names;

@@ -1,12 +1,10 @@
 //! GPU zones, moved to the CPU's clock.
 
-use std::cell::Cell;
-use std::rc::Rc;
-
 use foldhash::HashMap;
-use tracyd_recording::{Batch, Event, GpuEvent, LaneId, LocationId, ProcessId, ThreadId, Time};
+use tracyd_recording::{Batch, Event, GpuEvent, LaneId, LocationId, ProcessId, Time};
 
 use super::trace::{Trace, Track};
+use crate::gpu_pairer::GpuPairer;
 use crate::names::zone_name;
 
 /// Bounds the tracks of one context. A zone that overlaps this many others is left out, and counted
@@ -16,22 +14,13 @@ const MAX_ROWS: usize = 256;
 /// counted on the `tracyd` track.
 const MAX_STRAY_NS: u64 = 60_000_000_000;
 
-struct GpuSlice {
-    location: LocationId,
-    /// The times of its begin and its end.
-    times: [Cell<Option<Time>>; 2],
-}
-
 #[derive(Default)]
 struct GpuTracks {
     name: Option<String>,
     tick_ns: f64,
     /// One instant, on the CPU's clock and in ticks.
     anchor: (Time, i64),
-    is_bound: bool,
-    /// `None` stands for a zone that is left out.
-    open: HashMap<Option<ThreadId>, Vec<Option<Rc<GpuSlice>>>>,
-    queries: HashMap<u16, (Rc<GpuSlice>, usize)>,
+    zones: GpuPairer<LocationId, Time>,
     /// A GPU's zones need not nest, so each takes the first track that is free from its start on.
     /// Perfetto shows tracks of one name as one.
     rows: Vec<(Track, Time)>,
@@ -74,7 +63,6 @@ impl GpuSlices {
             return;
         };
         let context = self.contexts.entry((batch.lane, id)).or_default();
-        let owner = |thread| (!context.is_bound).then_some(thread);
         match event {
             GpuEvent::Context {
                 time,
@@ -83,7 +71,7 @@ impl GpuSlices {
                 thread,
                 ..
             } => {
-                (context.tick_ns, context.is_bound) = (tick_ns.into(), thread.is_some());
+                (context.tick_ns, context.zones.is_bound) = (tick_ns.into(), thread.is_some());
                 context.anchor = (time, gpu_time);
             }
             GpuEvent::Calibration { time, gpu_time, .. } | GpuEvent::Sync { time, gpu_time } => {
@@ -98,28 +86,18 @@ impl GpuSlices {
                 ..
             } => {
                 let is_wanted = !batch.is_synthetic() && trace.scope.has(thread, time);
-                let zone = is_wanted.then(|| {
-                    let times = Default::default();
-                    Rc::new(GpuSlice { location, times })
-                });
                 self.begun += u64::from(is_wanted);
                 context
-                    .open
-                    .entry(owner(thread))
-                    .or_default()
-                    .push(zone.clone());
-                context.queries.extend(zone.map(|zone| (query, (zone, 0))));
+                    .zones
+                    .begin(thread, query, is_wanted.then_some(location));
             }
-            GpuEvent::ZoneEnd { thread, query, .. } => {
-                if let Some(Some(zone)) = context.open.entry(owner(thread)).or_default().pop() {
-                    context.queries.insert(query, (zone, 1));
-                }
-            }
+            GpuEvent::ZoneEnd { thread, query, .. } => context.zones.end(thread, query),
             GpuEvent::Time { query, gpu_time } => {
-                let answered = context.queries.remove(&query);
-                if let Some((zone, side)) = answered.filter(|_| !batch.is_synthetic()) {
-                    zone.times[side].set(context.cpu_time(trace, gpu_time));
-                    self.placed += u64::from(context.place(trace, process, id, &zone).is_some());
+                let time = context
+                    .cpu_time(trace, gpu_time)
+                    .filter(|_| !batch.is_synthetic());
+                if let Some(zone) = context.zones.time(query, time) {
+                    self.placed += u64::from(context.place(trace, process, id, zone).is_some());
                 }
             }
             GpuEvent::AnnotationName { .. } | GpuEvent::Annotation { .. } => {}
@@ -136,15 +114,14 @@ impl GpuTracks {
         (earliest..=latest).contains(&time).then_some(time)
     }
 
-    /// Writes the zone. Returns `None` until it has both its times.
+    /// Writes the zone. Returns `None` if it is left out.
     fn place(
         &mut self,
         trace: &mut Trace,
         process: Option<ProcessId>,
         id: u8,
-        zone: &GpuSlice,
+        (location, start, end): (LocationId, Time, Time),
     ) -> Option<()> {
-        let (start, end) = (zone.times[0].get()?, zone.times[1].get()?);
         let free = self.rows.iter().position(|&(_, until)| until <= start);
         let row = free.unwrap_or(self.rows.len());
         if end < start || row == MAX_ROWS {
@@ -157,7 +134,7 @@ impl GpuTracks {
                 .push((trace.track(process, &format!("GPU: {name}")), end));
         }
         self.rows[row].1 = end;
-        let name = zone_name(trace.recording, zone.location);
+        let name = zone_name(trace.recording, location);
         trace.slice(self.rows[row].0, start, end, &name);
         Some(())
     }

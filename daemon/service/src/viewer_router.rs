@@ -67,8 +67,12 @@ impl ViewerRouter {
         let service = self.service.clone();
         let sessions = service.sessions.visible(Rights::Everything);
         let sessions: Vec<u64> = sessions.iter().map(|session| session.id).collect();
-        if !sessions.is_empty() {
-            let _ = service.port.listen();
+        // Another program may have the port, so this is tried at every step.
+        if !sessions.is_empty()
+            && let Err(error) = service.port.listen()
+            && sessions != self.sessions
+        {
+            tracing::debug!("cannot listen on the shared viewer port: {error}");
         }
         if sessions != self.sessions {
             self.sessions = sessions;

@@ -200,8 +200,9 @@ impl Worker {
                     Event::Sample {
                         stack,
                         kind: SampleKind::CpuTime,
+                        weight,
                         ..
-                    } => *stacks.entry(stack).or_default() += 1,
+                    } => *stacks.entry(stack).or_default() += u64::from(weight),
                     Event::Crash { crash, .. } => {
                         let crash = self.recording.crash(crash);
                         for thread in crash.iter().flat_map(|crash| &crash.threads) {

@@ -8,10 +8,11 @@ mod marked;
 
 use std::ffi::OsString;
 use std::os::fd::{AsFd, OwnedFd};
+use std::os::unix::fs::FileTypeExt;
 use std::os::unix::process::CommandExt;
 use std::process::{ChildStdin, Command, Stdio};
 use std::time::Duration;
-use std::{io, mem, thread};
+use std::{fs, io, mem, thread};
 
 use nix::poll::{PollFd, PollFlags, poll};
 use nix::sys::signal::{SigSet, Signal};
@@ -42,8 +43,9 @@ impl ExitHelper {
         let older_listeners =
             LocalProcess::open(std::process::id(), &[]).and_then(|own| own.listeners());
         let older_listeners = older_listeners.iter().flatten();
-        // A reader of tracyd's output waits for all who hold it, so only a log is worth that.
-        let stderr = match log_environment.is_empty() {
+        // The reader of a pipe would wait for the exit helper, which lives as long as any descendant.
+        let is_pipe = fs::metadata("/proc/self/fd/2").is_ok_and(|it| it.file_type().is_fifo());
+        let stderr = match log_environment.is_empty() || is_pipe {
             true => Stdio::null(),
             false => Stdio::inherit(),
         };

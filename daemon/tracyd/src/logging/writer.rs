@@ -1,10 +1,13 @@
 //! Writes each event to the journal, or else to standard error.
 
+use std::fs::{self, File};
 use std::io::{self, Write};
 use std::os::fd::AsFd;
+use std::os::unix::fs::{FileTypeExt, OpenOptionsExt};
+use std::sync::LazyLock;
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use nix::libc::PIPE_BUF;
+use nix::libc::{O_NOCTTY, O_NONBLOCK, PIPE_BUF};
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use tracing::{Event, Level, Subscriber};
 use tracing_subscriber::layer::{Context, Layer};
@@ -20,6 +23,7 @@ pub struct Writer {
     has_journal: bool,
     is_service: bool,
     dropped: AtomicU64,
+    non_blocking: LazyLock<Option<File>>,
 }
 
 impl Writer {
@@ -28,6 +32,7 @@ impl Writer {
             has_journal,
             is_service,
             dropped: AtomicU64::new(0),
+            non_blocking: LazyLock::new(reopen_stderr),
         }
     }
 
@@ -45,13 +50,27 @@ impl Writer {
         line.push('\n');
         // The standard library's lock is bypassed, since a blocked thread may hold it.
         let stderr = io::stderr();
-        let mut room = [PollFd::new(stderr.as_fd(), PollFlags::POLLOUT)];
+        let target = self
+            .non_blocking
+            .as_ref()
+            .map_or(stderr.as_fd(), AsFd::as_fd);
+        let mut room = [PollFd::new(target, PollFlags::POLLOUT)];
         let is_written = poll(&mut room, PollTimeout::ZERO) == Ok(1)
-            && nix::unistd::write(&stderr, line.as_bytes()).is_ok();
+            && nix::unistd::write(target, line.as_bytes()).is_ok();
         if !is_written {
             self.dropped.fetch_add(dropped + 1, Ordering::Relaxed);
         }
     }
+}
+
+/// A terminal or a shared pipe can block a write although `poll` has just seen room. Setting the flag
+/// on standard error itself would change it for the profiled program too.
+fn reopen_stderr() -> Option<File> {
+    const PATH: &str = "/proc/self/fd/2";
+    let kind = fs::metadata(PATH).ok()?.file_type();
+    let mut options = File::options();
+    options.write(true).custom_flags(O_NONBLOCK | O_NOCTTY);
+    (kind.is_char_device() || kind.is_fifo()).then(|| options.open(PATH).ok())?
 }
 
 impl<S: Subscriber> Layer<S> for Writer {

@@ -58,12 +58,15 @@ impl FollowerThread {
         let run = move || {
             // A line is dated by when it is seen, so this has to run ahead of the programs.
             process::favour_this_thread();
-            let _ = owner.with_own_rights(|| {
+            let ran = owner.with_own_rights(|| {
                 shared.leftovers.scan();
                 drop(scanning);
                 shared.run();
                 Ok(())
             });
+            if let Err(error) = ran {
+                tracing::debug!("cannot follow perf maps as their user: {error}");
+            }
             shared.is_stopped.store(true, Ordering::Release);
         };
         thread::Builder::new().name("perf maps".into()).spawn(run)?;

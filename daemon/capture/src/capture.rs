@@ -56,14 +56,14 @@ pub struct Capture {
     any_alive: Arc<AtomicBool>,
     /// Closes when the capture thread ends, also by a panic.
     ended: Receiver<()>,
-    progress: Progress,
+    progress: LastCheck,
     symbolizer: Symbolizer,
     annotator: Option<Annotator>,
     context: Arc<SessionContext>,
 }
 
 /// What the last check on the capture thread saw.
-struct Progress {
+struct LastCheck {
     captured_until: Time,
     checked: Instant,
     stalled_for: Duration,
@@ -133,7 +133,7 @@ impl Capture {
             commands,
             any_alive,
             ended,
-            progress: Progress {
+            progress: LastCheck {
                 captured_until: 0,
                 checked: Instant::now(),
                 stalled_for: Duration::ZERO,
@@ -168,7 +168,7 @@ impl Capture {
             true => last.stalled_for + last.checked.elapsed().min(MAX_CHECK_INTERVAL),
             false => Duration::ZERO,
         };
-        self.progress = Progress {
+        self.progress = LastCheck {
             captured_until,
             checked: Instant::now(),
             stalled_for,

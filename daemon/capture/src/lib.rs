@@ -1,7 +1,7 @@
 //! The kernel as a source of events: samples, context switches, crashes and the lives of threads.
 //!
 //! The capture thread polls the ring buffers, merges their records by time, unwinds each sample
-//! against the mappings of its moment, and appends to the recording. Other threads call the broker,
+//! against the mappings that held then, and appends to the recording. Other threads call the broker,
 //! open files and symbolize. Nothing here needs privilege.
 
 mod capture;

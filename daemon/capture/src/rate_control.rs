@@ -153,13 +153,13 @@ impl RateController {
             return None;
         }
         let (real, asked) = (hertz(self.stated_ns >> self.halvings), hertz(self.asked_ns));
-        let is_news = self.told != Told::Estimate(real);
+        let is_new = self.told != Told::Estimate(real);
         self.told = if is_measuring {
             Told::Estimate(real)
         } else {
             Told::All
         };
-        (is_news && real < asked).then(|| {
+        (is_new && real < asked).then(|| {
             format!(
                 "{setting} is {most}, so tracyd samples at {real} Hz, not {asked}; raise it with sysctl"
             )

@@ -8,7 +8,7 @@ use std::sync::Arc;
 
 use nix::fcntl::{OFlag, OpenHow, ResolveFlag, openat, openat2};
 use nix::sys::stat::Mode;
-use tracyd_sys::mount::Place;
+use tracyd_sys::mount::MountLocation;
 
 const DIRECTORY: OFlag = (OFlag::O_PATH.union(OFlag::O_DIRECTORY)).union(OFlag::O_CLOEXEC);
 const MAX_CHROOT_DEPTH: usize = 64;
@@ -19,12 +19,12 @@ pub struct Root {
     top: Arc<File>,
     /// The path from `top` to the process's root, if the process is in a chroot.
     path: Option<PathBuf>,
-    pub place: Place,
+    pub place: MountLocation,
 }
 
 impl Root {
     pub fn new(directory: File) -> io::Result<Self> {
-        let place = Place::of(&directory)?;
+        let place = MountLocation::of(&directory)?;
         // A chroot that cannot be reached from above has to stay open.
         Ok(Self::of_chroot(&directory, place).unwrap_or_else(|| Self {
             top: Arc::new(directory),
@@ -33,7 +33,7 @@ impl Root {
         }))
     }
 
-    fn of_chroot(directory: &File, place: Place) -> Option<Self> {
+    fn of_chroot(directory: &File, place: MountLocation) -> Option<Self> {
         let (mut top, mut reached) = (None, place);
         for _ in 0..MAX_CHROOT_DEPTH {
             let above = openat(
@@ -43,7 +43,7 @@ impl Root {
                 Mode::empty(),
             );
             let above = File::from(above.ok()?);
-            match Place::of(&above).ok()? {
+            match MountLocation::of(&above).ok()? {
                 same if same == reached => break,
                 other => (top, reached) = (Some(above), other),
             }
@@ -63,7 +63,7 @@ impl Root {
             return Ok(self.top.clone());
         };
         let directory = open_directory(&self.top, path)?;
-        match Place::of(&directory)? == self.place {
+        match MountLocation::of(&directory)? == self.place {
             true => Ok(Arc::new(directory)),
             false => Err(ErrorKind::NotFound.into()),
         }
@@ -73,7 +73,7 @@ impl Root {
 /// Whether the file is on the mount of `/` or `/usr`, as tracyd or the process sees them. Any other
 /// may be unmounted while the system runs.
 pub fn is_on_lasting_mount(file: &File, root: Option<&Root>) -> bool {
-    let mount = |file: &File| Place::of(file).ok().map(|it| it.mount);
+    let mount = |file: &File| MountLocation::of(file).ok().map(|it| it.mount);
     let (wanted, own) = (mount(file), File::open("/").ok());
     let mut tops = root.map(|it| &*it.top).into_iter().chain(&own);
     tops.any(|top| {

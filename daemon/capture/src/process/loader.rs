@@ -41,18 +41,32 @@ impl Loader {
         })
     }
 
-    /// Looks up the process's root directory and its cgroup, which may change before an exec.
-    pub fn locate(self: &Arc<Self>, program: &Arc<Program>) {
-        let (this, program) = (self.clone(), program.clone());
+    pub fn open_root(self: &Arc<Self>) {
+        let this = self.clone();
         self.queue.push(move || {
-            let context = &this.modules.context;
-            let open = |resource| context.broker.open(this.pid, &resource);
-            match open(ProcResource::Root).and_then(Root::new) {
+            let root = this
+                .modules
+                .context
+                .broker
+                .open(this.pid, &ProcResource::Root);
+            match root.and_then(Root::new) {
                 Ok(root) => *this.root.lock().unwrap() = Some(root.into()),
                 Err(error) => tracing::trace!(pid = this.pid, "cannot open its root: {error}"),
             }
-            let cgroups = open(ProcResource::Proc("cgroup".into())).and_then(io::read_to_string);
-            if let Some(cgroup) = cgroups.as_deref().ok().and_then(cgroup_path) {
+        });
+    }
+
+    /// Puts the process's cgroup in the recording.
+    pub fn read_cgroup(&self, program: &Arc<Program>) {
+        let (context, program) = (self.modules.context.clone(), program.clone());
+        self.queue.push(move || {
+            let file = (context.broker).open(program.pid(), &ProcResource::Proc("cgroup".into()));
+            if let Some(cgroup) = file
+                .and_then(io::read_to_string)
+                .as_deref()
+                .ok()
+                .and_then(cgroup_path)
+            {
                 (context.recording).set_process_cgroup(program.process(), cgroup);
             }
         });
@@ -100,6 +114,15 @@ impl Loader {
     ) -> bool {
         if self.queue.waiting_jobs() >= MAX_WAITING_JOBS {
             return false;
+        }
+        // Short programs map the same few files, and a thread's wake-up would cost more than they do.
+        if !self.queue.is_busy()
+            && let Some(module) =
+                (self.modules).find_open(self.root().as_ref(), audience, &mapped, time)
+            && !module.anonymous
+        {
+            program.map(&mapped, Some(module), None);
+            return true;
         }
         // A JIT makes many mappings, and only its first needs any call.
         let may_block = mapped.has_file() || !program.code.read().unwrap().has_generated();
@@ -170,9 +193,7 @@ impl Loader {
             .flatten();
         let generated =
             needed.map(|(start, base)| self.modules.generated(pid, root.as_ref(), start, base));
-        let mut code = program.code.write().unwrap();
-        code.map(mapped, module, generated);
-        program.pruner.lock().unwrap().note(mapped, &code);
+        program.map(mapped, module, generated);
     }
 
     fn list_mappings(&self, tids: &[u32]) -> Vec<MappedCode> {

@@ -32,13 +32,24 @@ const MANY_MODULES: usize = 512;
 /// Identifies a cached module. Device and inode are not enough, since the subvolumes of btrfs share
 /// a device and reuse inode numbers.
 #[derive(PartialEq, Eq, Hash)]
-struct Key {
+struct ModuleKey {
     file: FileId,
     path: String,
     /// The device and inode of the directory that the path starts from.
     root: Option<((u32, u32), u64)>,
     /// A look-alike in another mount namespace can match all of the above.
     audience: Audience,
+}
+
+impl ModuleKey {
+    fn of(root: Option<&Arc<Root>>, audience: Audience, code: &MappedCode) -> Self {
+        Self {
+            file: code.file,
+            path: code.label(),
+            root: root.map(|it| (it.place.device, it.place.inode)),
+            audience,
+        }
+    }
 }
 
 struct Cached {
@@ -48,6 +59,16 @@ struct Cached {
 }
 
 impl Cached {
+    fn is_current(&self) -> bool {
+        matches!(&self.backing, Backing::Open(file, version)
+            if FileVersion::of(file).is_ok_and(|now| now == *version))
+    }
+
+    fn use_at(&mut self, time: Time) -> Arc<OpenModule> {
+        self.last_used = time;
+        self.module.clone()
+    }
+
     fn is_mapped(&self) -> bool {
         Arc::strong_count(&self.module) > 1
     }
@@ -68,7 +89,7 @@ pub struct Modules {
     images: Arc<Images>,
     copies: Arc<FileCopies>,
     /// Each file has a lock of its own, which is held while the file is opened.
-    files: Mutex<HashMap<Key, Arc<Mutex<Option<Cached>>>>>,
+    files: Mutex<HashMap<ModuleKey, Arc<Mutex<Option<Cached>>>>>,
     vdso: OnceLock<Arc<OpenModule>>,
     preload: OnceLock<Arc<OpenModule>>,
     follower: Option<FollowerThread>,
@@ -111,30 +132,41 @@ impl Modules {
         if !code.has_file() {
             return None;
         }
-        let path = code.label();
-        if let Some(module) = self.own_copy(&path) {
+        if let Some(module) = self.own_copy(&code.label()) {
             return Some(module);
         }
-        let key = Key {
-            file: code.file,
-            path: path.clone(),
-            root: root.map(|it| (it.place.device, it.place.inode)),
-            audience,
-        };
-        let entry = self.files.lock().unwrap().entry(key).or_default().clone();
+        let entry = (self.files.lock().unwrap())
+            .entry(ModuleKey::of(root, audience, code))
+            .or_default()
+            .clone();
         let cached = &mut *entry.lock().unwrap();
-        let is_current = cached.as_ref().is_some_and(|it| {
-            matches!(&it.backing, Backing::Open(file, version)
-                if FileVersion::of(file).is_ok_and(|now| now == *version))
-        });
-        if !is_current
+        if !cached.as_ref().is_some_and(Cached::is_current)
             && let Some(opened) = self.open_anew(pid, root, audience, code, cached.as_ref())
         {
             *cached = Some(opened);
         }
-        let cached = cached.as_mut()?;
-        cached.last_used = time;
-        Some(cached.module.clone())
+        Some(cached.as_mut()?.use_at(time))
+    }
+
+    /// Gives what [`open`](Self::open) would, if that is at hand. This never blocks.
+    pub fn find_open(
+        &self,
+        root: Option<&Arc<Root>>,
+        audience: Audience,
+        code: &MappedCode,
+        time: Time,
+    ) -> Option<Arc<OpenModule>> {
+        if code.is_vdso() {
+            return self.vdso.get().cloned();
+        }
+        let entry = self
+            .files
+            .lock()
+            .unwrap()
+            .get(&ModuleKey::of(root, audience, code))?
+            .clone();
+        let mut cached = entry.try_lock().ok()?;
+        Some(cached.as_mut().filter(|it| it.is_current())?.use_at(time))
     }
 
     /// Returns the module of the vDSO or the preload library, both made from tracyd's own bytes.

@@ -20,8 +20,11 @@ use tracyd_sys::ipc::Handover;
 use tracyd_sys::network::{self, SocketKind};
 use tracyd_sys::procfs::ProcResource;
 
+use super::generated::Generated;
 use super::mappings::Code;
+use super::open_module::OpenModule;
 use super::prune::Pruner;
+use crate::input::mapped_code::MappedCode;
 use crate::io_pool::{IoPool, JobQueue};
 
 /// A thread is remembered for this long after its end, since a Tracy client's events may arrive
@@ -82,13 +85,13 @@ pub struct Program {
     queue: Arc<JobQueue>,
     pub code: RwLock<Code>,
     pub pruner: Mutex<Pruner>,
-    threads: Mutex<Threads>,
+    threads: Mutex<ThreadLifetimes>,
     _process: Hold,
 }
 
 /// A program's threads, by their ids in its own pid namespace.
 #[derive(Default)]
-struct Threads {
+struct ThreadLifetimes {
     lifetimes: HashMap<u32, VecDeque<Lifetime>>,
     ended: VecDeque<(Time, u32)>,
     named_by_client: HashSet<ThreadId>,
@@ -134,6 +137,18 @@ impl Program {
     pub fn replace(self: &Arc<Self>, time: Time) {
         self.replaced.store(true, Ordering::Release);
         self.end(time);
+    }
+
+    /// See [`Code::map`].
+    pub fn map(
+        &self,
+        mapped: &MappedCode,
+        module: Option<Arc<OpenModule>>,
+        generated: Option<Generated>,
+    ) {
+        let mut code = self.code.write().unwrap();
+        code.map(mapped, module, generated);
+        self.pruner.lock().unwrap().note(mapped, &code);
     }
 
     pub fn was_replaced(&self) -> bool {

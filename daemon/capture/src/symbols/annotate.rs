@@ -202,7 +202,10 @@ impl Worker {
                         kind: SampleKind::CpuTime,
                         weight,
                         ..
-                    } => *stacks.entry(stack).or_default() += u64::from(weight),
+                    } => {
+                        let total: &mut u64 = stacks.entry(stack).or_default();
+                        *total = total.saturating_add(weight);
+                    }
                     Event::Crash { crash, .. } => {
                         let crash = self.recording.crash(crash);
                         for thread in crash.iter().flat_map(|crash| &crash.threads) {

@@ -24,13 +24,13 @@ pub struct Kallsyms {
     start: u64,
     symbols: File,
     /// The table is read at first use, on one of the symbolizer's threads.
-    table: OnceLock<Table>,
+    table: OnceLock<KernelSymbols>,
 }
 
 impl Kallsyms {
     /// `None` where `/proc/kallsyms` hides the addresses from tracyd.
     pub fn new(symbols: File, recording: &Recording) -> Option<Self> {
-        let find_start = |bytes| Table::read(&symbols, bytes).address_of("_stext");
+        let find_start = |bytes| KernelSymbols::read(&symbols, bytes).address_of("_stext");
         let start = BYTES_BEFORE_TEXT.into_iter().find_map(find_start);
         let start = start.filter(|&address| address != 0)?;
         let module = recording.add_module(Module {
@@ -61,7 +61,7 @@ impl Kallsyms {
         if offset == CUT {
             return named("[more kernel frames]", CUT);
         }
-        let table = (self.table).get_or_init(|| Table::read(&self.symbols, u64::MAX));
+        let table = (self.table).get_or_init(|| KernelSymbols::read(&self.symbols, u64::MAX));
         let address = offset.wrapping_add(self.start);
         let after = table.functions.partition_point(|it| it.0 <= address);
         let Some((start, name)) = table.functions[..after]
@@ -87,13 +87,13 @@ fn named(function: &str, function_start: u64) -> Symbol {
     }
 }
 
-struct Table {
+struct KernelSymbols {
     text: String,
     /// Addresses in order, each with the place of its name.
     functions: Vec<(u64, Range<usize>)>,
 }
 
-impl Table {
+impl KernelSymbols {
     fn read(mut symbols: &File, max_bytes: u64) -> Self {
         let mut text = String::new();
         // What was read before an error is still right.

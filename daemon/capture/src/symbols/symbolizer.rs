@@ -91,7 +91,7 @@ impl Symbolizer {
         let finishing = Arc::new(AtomicBool::new(false));
         let is_finishing = finishing.clone();
         let scheduler = BatchScheduler {
-            shared: Arc::new(Shared {
+            shared: Arc::new(SymbolizerContext {
                 recording,
                 files,
                 notices,
@@ -123,14 +123,14 @@ impl Symbolizer {
     }
 }
 
-struct Shared {
+struct SymbolizerContext {
     recording: Recording,
     files: Arc<DebugFiles>,
     notices: Arc<dyn Notifier>,
     listings: Arc<Catalog>,
 }
 
-impl Shared {
+impl SymbolizerContext {
     /// Tells the user now, and whoever reads the recording later.
     fn tell(&self, text: &str) {
         self.notices.tell(text);
@@ -139,7 +139,7 @@ impl Shared {
 }
 
 struct BatchScheduler {
-    shared: Arc<Shared>,
+    shared: Arc<SymbolizerContext>,
     images: Arc<Images>,
     modules: HashMap<ModuleId, ModuleNames>,
     sleeps_until_woken: bool,
@@ -149,11 +149,11 @@ struct BatchScheduler {
 }
 
 struct ModuleNames {
-    kind: Kind,
+    kind: SymbolWorker,
     is_retired: bool,
 }
 
-enum Kind {
+enum SymbolWorker {
     Elf(Box<ElfNames>),
     Jit {
         worker: ModuleWorker<JitNames>,
@@ -216,14 +216,10 @@ impl BatchScheduler {
         let frames = recording.take_unresolved_frames(wait);
         for (id, origin) in mem::take(&mut *self.images.added.lock().unwrap()) {
             let kind = match origin {
-                SymbolOrigin::Elf { image, path, root } => Kind::Elf(Box::new(ElfNames::new(
-                    id,
-                    image,
-                    &path,
-                    root,
-                    &self.shared.files,
-                ))),
-                SymbolOrigin::Jit(map) => Kind::Jit {
+                SymbolOrigin::Elf { image, path, root } => SymbolWorker::Elf(Box::new(
+                    ElfNames::new(id, image, &path, root, &self.shared.files),
+                )),
+                SymbolOrigin::Jit(map) => SymbolWorker::Jit {
                     worker: ModuleWorker::new(JitNames::new(map)),
                     is_settled: false,
                 },
@@ -231,7 +227,8 @@ impl BatchScheduler {
             self.modules.insert(id, ModuleNames::new(kind));
         }
         if let Some(kernel) = self.images.kernel.get() {
-            let names = || ModuleNames::new(Kind::Kallsyms(ModuleWorker::new(kernel.clone())));
+            let names =
+                || ModuleNames::new(SymbolWorker::Kallsyms(ModuleWorker::new(kernel.clone())));
             self.modules.entry(kernel.module).or_insert_with(names);
         }
         for &(id, frame) in &frames {
@@ -240,9 +237,9 @@ impl BatchScheduler {
                 .get_mut(&frame.module)
                 .map(|module| &mut module.kind)
             {
-                Some(Kind::Elf(names)) => names.add(id, frame.offset),
-                Some(Kind::Jit { worker, .. }) => worker.waiting.push((id, frame.offset)),
-                Some(Kind::Kallsyms(worker)) => worker.waiting.push((id, frame.offset)),
+                Some(SymbolWorker::Elf(names)) => names.add(id, frame.offset),
+                Some(SymbolWorker::Jit { worker, .. }) => worker.waiting.push((id, frame.offset)),
+                Some(SymbolWorker::Kallsyms(worker)) => worker.waiting.push((id, frame.offset)),
                 None => recording.set_symbol(id, Symbol::default()),
             }
         }
@@ -261,11 +258,11 @@ impl BatchScheduler {
             .modules
             .values_mut()
             .map(|module| match &mut module.kind {
-                Kind::Elf(names) => {
+                SymbolWorker::Elf(names) => {
                     usize::from(names.full.is_busy()) + usize::from(names.quick.is_busy())
                 }
-                Kind::Jit { worker, .. } => usize::from(worker.is_busy()),
-                Kind::Kallsyms(worker) => usize::from(worker.is_busy()),
+                SymbolWorker::Jit { worker, .. } => usize::from(worker.is_busy()),
+                SymbolWorker::Kallsyms(worker) => usize::from(worker.is_busy()),
             });
         let mut free_threads = MAX_THREADS.saturating_sub(busy.sum());
         let mut any_work = false;
@@ -293,21 +290,23 @@ fn cpu_time_of_others() -> Duration {
 }
 
 impl ModuleNames {
-    fn new(kind: Kind) -> Self {
+    fn new(kind: SymbolWorker) -> Self {
         let is_retired = false;
         Self { kind, is_retired }
     }
 
     fn dispatch(
         &mut self,
-        shared: &Arc<Shared>,
+        shared: &Arc<SymbolizerContext>,
         free_threads: &mut usize,
         drops_idle_symbols: bool,
     ) -> bool {
         let (worker, is_settled) = match &mut self.kind {
-            Kind::Elf(names) => return names.dispatch(shared, free_threads, drops_idle_symbols),
-            Kind::Jit { worker, is_settled } => (worker, is_settled),
-            Kind::Kallsyms(worker) => return name_in_kernel(worker, shared, free_threads),
+            SymbolWorker::Elf(names) => {
+                return names.dispatch(shared, free_threads, drops_idle_symbols);
+            }
+            SymbolWorker::Jit { worker, is_settled } => (worker, is_settled),
+            SymbolWorker::Kallsyms(worker) => return name_in_kernel(worker, shared, free_threads),
         };
         if worker.is_busy() || *free_threads == 0 {
             return true;
@@ -337,7 +336,7 @@ impl ModuleNames {
 /// Returns whether any work is left.
 fn name_in_kernel(
     worker: &mut ModuleWorker<Arc<Kallsyms>>,
-    shared: &Shared,
+    shared: &SymbolizerContext,
     free_threads: &mut usize,
 ) -> bool {
     if !worker.waiting.is_empty() {
@@ -397,7 +396,7 @@ impl ElfNames {
 
     fn dispatch(
         &mut self,
-        shared: &Arc<Shared>,
+        shared: &Arc<SymbolizerContext>,
         free_threads: &mut usize,
         drops_idle_symbols: bool,
     ) -> bool {
@@ -442,7 +441,13 @@ impl Parsed {
         }
     }
 
-    fn name(&mut self, batch: FrameBatch, image: &Arc<Image>, search: &Search, shared: &Shared) {
+    fn name(
+        &mut self,
+        batch: FrameBatch,
+        image: &Arc<Image>,
+        search: &Search,
+        shared: &SymbolizerContext,
+    ) {
         let symbols = self.symbols.get_or_insert_with(|| {
             let mut symbols = Symbols::with_search(image, search.clone());
             // The first lookup reads the files, which listings of other modules must not wait for.
@@ -471,7 +476,7 @@ impl Parsed {
         batch: FrameBatch,
         image: &Arc<Image>,
         search: &Search,
-        shared: &Shared,
+        shared: &SymbolizerContext,
     ) {
         let load =
             || SharedSymbols::new(Symbols::with_search(image, search.clone()).without_lines());

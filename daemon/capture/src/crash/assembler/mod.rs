@@ -80,6 +80,8 @@ impl CrashAssembler {
 
     pub fn identified(&mut self, tasks: &Tasks, owner: &ProcessOwner) {
         if let Some(pending_crash) = self.pending_crash(tasks, owner.pid) {
+            let process = pending_crash.program.process();
+            (tasks.context.recording).set_process_cgroup(process, &owner.cgroup());
             pending_crash.identity = Identity {
                 exe: String::new(),
                 cgroup: owner.cgroup(),

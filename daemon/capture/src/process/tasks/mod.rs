@@ -67,6 +67,8 @@ pub struct Process {
     exited: bool,
     has_status: bool,
     is_hung: bool,
+    /// Its cgroup is read at the first upkeep of each program. Until then it has its parent's.
+    has_cgroup: bool,
     /// The user has been told that its queue is overdue.
     is_reported_overdue: bool,
 }
@@ -155,6 +157,15 @@ impl Tasks {
         for (&pid, process) in self.processes.iter().filter(|(_, it)| !it.exited) {
             (process.loader).prune(&process.program, || self.tids(pid), time);
         }
+        for process in self
+            .processes
+            .values_mut()
+            .filter(|it| !it.exited && it.unopened.is_none())
+        {
+            if !mem::replace(&mut process.has_cgroup, true) {
+                process.loader.read_cgroup(&process.program);
+            }
+        }
         if !self.closing_queue.is_busy() {
             let (modules, at_once) = (self.modules.clone(), self.opens_lazily);
             (self.closing_queue).push(move || modules.close_idle(time, at_once));
@@ -187,7 +198,7 @@ impl Tasks {
     pub fn add_held(&mut self, timeline: &mut Timeline, task: &Task, name: &str) {
         let process = self.add_process(timeline, task, name, timeline.time);
         process.in_exec = true;
-        process.loader.locate(&process.program);
+        process.loader.open_root();
         self.add_thread(timeline, task, name, task_state(task.state()));
     }
 
@@ -265,9 +276,9 @@ impl Tasks {
             return;
         };
         (process.in_exec, process.exec_began) = (false, None);
-        process.uid = Some(task.uid);
+        (process.uid, process.has_cgroup) = (Some(task.uid), false);
         if !self.opens_lazily {
-            process.loader.locate(&process.program);
+            process.loader.open_root();
         }
         let program = process.program.clone();
         self.context.recording.rename_process(process.id, &name);
@@ -308,7 +319,7 @@ impl Tasks {
             return;
         };
         if let Some(unopened) = process.unopened.take() {
-            process.loader.locate(&process.program);
+            process.loader.open_root();
             for mapped in unopened {
                 self.map(time, pid, mapped);
             }
@@ -465,7 +476,7 @@ impl Tasks {
                     loader.inherit(&program, (parent_loader, parent), start)
                 }
                 None => {
-                    loader.locate(&program);
+                    loader.open_root();
                     self.read_mappings(timeline.time, task.pid);
                 }
             }
@@ -506,6 +517,7 @@ impl Tasks {
             unopened: None,
             is_reported_overdue: false,
             is_hung: false,
+            has_cgroup: false,
             has_client: false,
             may_prove_a_crash: false,
         })

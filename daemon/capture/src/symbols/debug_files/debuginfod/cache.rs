@@ -23,12 +23,12 @@ const MISS_SETTING: &str = "cache_miss_s";
 const DEFAULT_MISS_S: u64 = 600;
 
 /// The place of one build id in the cache.
-pub struct Entry<'a> {
+pub struct CacheEntry<'a> {
     cache: &'a Path,
     directory: PathBuf,
 }
 
-impl<'a> Entry<'a> {
+impl<'a> CacheEntry<'a> {
     pub fn new(cache: &'a Path, build_id: &[u8]) -> Self {
         let directory = cache.join(hex(build_id));
         Self { cache, directory }
@@ -132,7 +132,7 @@ mod limits {
     #[test]
     fn the_oldest_own_file_makes_room_in_the_cache() {
         let cache = tempfile::tempdir().unwrap();
-        let entries = [1, 2, 3].map(|id| Entry::new(cache.path(), &[id]));
+        let entries = [1, 2, 3].map(|id| CacheEntry::new(cache.path(), &[id]));
         for (second, entry) in (1..).zip(&entries) {
             let file = entry.new_file(0).unwrap();
             file.as_file().set_len(MAX_OWN_BYTES / 2 + 1).unwrap();

@@ -19,7 +19,7 @@ use tracyd_sys::user::Owner;
 use ureq::Agent;
 use ureq::tls::{RootCerts, TlsConfig};
 
-use self::cache::Entry;
+use self::cache::CacheEntry;
 
 /// A larger download fails with a notice, so that a server cannot fill the disk.
 const MAX_FILE_BYTES: u64 = 2 << 30;
@@ -105,7 +105,7 @@ impl Debuginfod {
     }
 
     fn fetch(&self, build_id: &[u8]) -> Result<Option<File>> {
-        let entry = Entry::new(&self.servers.cache, build_id);
+        let entry = CacheEntry::new(&self.servers.cache, build_id);
         let cached = entry.open();
         if cached.is_some() || entry.was_missed_lately(None) {
             return Ok(cached);
@@ -134,7 +134,7 @@ impl Debuginfod {
         &self,
         url: &str,
         build_id: &[u8],
-        entry: &Entry,
+        entry: &CacheEntry,
         is_shared: bool,
     ) -> Result<Option<File>> {
         let url = format!(

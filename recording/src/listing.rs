@@ -24,7 +24,7 @@ pub struct Listing {
     pub(crate) start: u64,
     code: Blob,
     texts: Vec<Arc<str>>,
-    places: Vec<Place>,
+    places: Vec<ListedLine>,
     /// The rows are ordered by offset. A row within the function holds until the next.
     rows: Vec<Row>,
     pub(crate) files: Vec<SourceFileId>,
@@ -32,7 +32,7 @@ pub struct Listing {
 
 /// A line of a function. `function` and `file` index the texts, and `caller` the places.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-struct Place {
+struct ListedLine {
     function: u32,
     file: u32,
     line: u32,
@@ -122,7 +122,7 @@ impl SourceFile {
 pub struct ListingBuilder {
     pub(crate) listing: Listing,
     texts: HashMap<Arc<str>, u32>,
-    places: HashMap<Place, u32>,
+    places: HashMap<ListedLine, u32>,
     text_bytes: u64,
 }
 
@@ -149,7 +149,7 @@ impl ListingBuilder {
     pub fn add(&mut self, offset: u64, symbol: &Symbol) -> bool {
         let mut caller = None;
         for frame in symbol.frames.iter().rev() {
-            let place = Place {
+            let place = ListedLine {
                 function: self.text(&frame.function),
                 file: self.text(&frame.file),
                 line: frame.line,
@@ -204,7 +204,7 @@ fn index_of<T: Clone + Eq + std::hash::Hash>(
 
 structs! {
     Listing { module, start, code, texts, places, rows, files }
-    Place { function, file, line, caller }
+    ListedLine { function, file, line, caller }
     Row { offset, function_start, function_size, place }
     SourceFile { path, text }
 }

@@ -87,10 +87,10 @@ impl<'a> Entry<'a> {
     ) -> Option<&'c UnwindTableRow<usize>> {
         let (table, fde) = (self.table, &self.fde);
         match table.format {
-            Format::EhFrame => {
+            CfiSection::EhFrame => {
                 fde.unwind_info_for_address(&table.as_eh(), &table.bases, context, address)
             }
-            Format::DebugFrame => {
+            CfiSection::DebugFrame => {
                 fde.unwind_info_for_address(&table.as_debug(), &table.bases, context, address)
             }
         }
@@ -108,7 +108,7 @@ impl<'a> Entry<'a> {
 }
 
 #[derive(Clone, Copy)]
-enum Format {
+enum CfiSection {
     EhFrame,
     DebugFrame,
 }
@@ -121,7 +121,7 @@ enum Index {
 }
 
 struct Table {
-    format: Format,
+    format: CfiSection,
     bytes: Vec<u8>,
     bases: BaseAddresses,
     index: Index,
@@ -137,7 +137,7 @@ impl Table {
         let bases = BaseAddresses::default().set_eh_frame(section.address);
         Self::indexed(
             image,
-            Format::EhFrame,
+            CfiSection::EhFrame,
             image.read_section(section, MAX_TABLE)?,
             bases,
         )
@@ -150,7 +150,13 @@ impl Table {
             return Ok(None);
         };
         let bytes = image.read_section(section, MAX_TABLE)?;
-        Self::indexed(image, Format::DebugFrame, bytes, BaseAddresses::default()).map(Some)
+        Self::indexed(
+            image,
+            CfiSection::DebugFrame,
+            bytes,
+            BaseAddresses::default(),
+        )
+        .map(Some)
     }
 
     fn through_header(image: &Image) -> Result<Option<Self>> {
@@ -170,7 +176,7 @@ impl Table {
             .filter(|it| it.address == address);
         let size = section.map_or(MAX_TABLE.bytes, |section| section.size);
         Ok(Some(Self {
-            format: Format::EhFrame,
+            format: CfiSection::EhFrame,
             bytes: image.read_loaded(address, size, MAX_TABLE)?,
             bases: bases.set_eh_frame(address),
             index: Index::Header(header),
@@ -179,7 +185,7 @@ impl Table {
 
     fn indexed(
         image: &Image,
-        format: Format,
+        format: CfiSection,
         bytes: Vec<u8>,
         bases: BaseAddresses,
     ) -> Result<Self> {
@@ -191,8 +197,8 @@ impl Table {
             index,
         };
         let mut starts = match format {
-            Format::EhFrame => list_entries(&table.as_eh(), &table.bases)?,
-            Format::DebugFrame => list_entries(&table.as_debug(), &table.bases)?,
+            CfiSection::EhFrame => list_entries(&table.as_eh(), &table.bases)?,
+            CfiSection::DebugFrame => list_entries(&table.as_debug(), &table.bases)?,
         };
         // The entries of functions that the linker discarded remain, at 0 or -1.
         starts.retain(|&(start, _)| start != 0 && image.is_code(start));
@@ -220,10 +226,10 @@ impl Table {
             }
         };
         let fde = match self.format {
-            Format::EhFrame => {
+            CfiSection::EhFrame => {
                 (self.as_eh()).fde_from_offset(&self.bases, offset.into(), EhFrame::cie_from_offset)
             }
-            Format::DebugFrame => (self.as_debug()).fde_from_offset(
+            CfiSection::DebugFrame => (self.as_debug()).fde_from_offset(
                 &self.bases,
                 offset.into(),
                 DebugFrame::cie_from_offset,

@@ -89,11 +89,11 @@ struct Version {
     since: u64,
     /// The difference between a key and its address.
     shift: u64,
-    code: Code,
+    code: JitCode,
 }
 
 #[derive(Clone)]
-enum Code {
+enum JitCode {
     Listed(Arc<JitFunction>),
     /// The next line that covers it names it.
     Unlisted,
@@ -117,7 +117,7 @@ impl JitFunctions {
             return address.into();
         };
         match versions[..versions.partition_point(|it| it.since <= time)].last() {
-            Some(version) if !matches!(version.code, Code::Unknown) => {
+            Some(version) if !matches!(version.code, JitCode::Unknown) => {
                 JitKey(address.0 + version.shift)
             }
             _ => JitKey(UNKNOWN),
@@ -210,17 +210,19 @@ impl JitFunctions {
         self.changes += 1;
         self.compaction.added_bytes += FUNCTION_BYTES + name.len();
         self.cover(&addresses);
-        let code = Code::Listed(function.clone());
+        let code = JitCode::Listed(function.clone());
         let mut shifts = Vec::new();
         for (_, extent) in self.extents.range_mut(addresses.clone()) {
             match extent.latest().code.clone() {
-                Code::Unlisted => extent.amend(&code),
-                Code::Listed(old) if old.listed >= written.end => extent.amend(&code),
-                Code::Listed(old) if old.listed >= written.start => extent.amend(&Code::Unknown),
-                Code::Listed(_) if !written.is_empty() => {
-                    extent.push(written.start, u64::MAX, Code::Unknown)
+                JitCode::Unlisted => extent.amend(&code),
+                JitCode::Listed(old) if old.listed >= written.end => extent.amend(&code),
+                JitCode::Listed(old) if old.listed >= written.start => {
+                    extent.amend(&JitCode::Unknown)
                 }
-                Code::Listed(_) | Code::Unknown => {}
+                JitCode::Listed(_) if !written.is_empty() => {
+                    extent.push(written.start, u64::MAX, JitCode::Unknown)
+                }
+                JitCode::Listed(_) | JitCode::Unknown => {}
             }
             let latest = extent.latest();
             shifts.push(latest.code.is(&code).then_some(latest.shift));
@@ -238,13 +240,13 @@ impl JitFunctions {
     /// Ends `function` wherever it is still live.
     fn end(&mut self, function: &Arc<JitFunction>, time: u64) {
         let (code, shift) = (
-            Code::Listed(function.clone()),
+            JitCode::Listed(function.clone()),
             self.new_shift(&function.addresses),
         );
         for (_, extent) in self.extents.range_mut(function.addresses.clone()) {
             match extent.latest().code.is(&code) {
-                true if function.listed >= time => extent.amend(&Code::Unlisted),
-                true => extent.push(time, shift, Code::Unlisted),
+                true if function.listed >= time => extent.amend(&JitCode::Unlisted),
+                true => extent.push(time, shift, JitCode::Unlisted),
                 false => {}
             }
             self.compaction.added_bytes += EXTENT_BYTES;
@@ -272,7 +274,7 @@ impl JitFunctions {
                 versions: vec![Version {
                     since: 0,
                     shift: 0,
-                    code: Code::Unlisted,
+                    code: JitCode::Unlisted,
                 }],
             };
             start = self.extents.entry(start).or_insert_with(gap).end;
@@ -339,13 +341,13 @@ impl Extent {
         &self.versions[self.versions.len() - 1]
     }
 
-    fn push(&mut self, time: u64, shift: u64, code: Code) {
+    fn push(&mut self, time: u64, shift: u64, code: JitCode) {
         let since = time.max(self.latest().since);
         self.versions.push(Version { since, shift, code });
     }
 
     /// Corrects the history: what was taken for the latest code has been `code` all along.
-    fn amend(&mut self, code: &Code) {
+    fn amend(&mut self, code: &JitCode) {
         let old = self.latest().code.clone();
         let versions = self.versions.iter_mut().rev();
         for version in versions.take_while(|it| it.code.is(&old)) {
@@ -358,7 +360,7 @@ impl Extent {
     }
 }
 
-impl Code {
+impl JitCode {
     fn function(&self) -> Option<&Arc<JitFunction>> {
         match self {
             Self::Listed(function) => Some(function),

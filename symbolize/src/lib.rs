@@ -7,7 +7,7 @@
 //! [`JitFunctions`], which names JIT code.
 //!
 //! - The caller supplies files and memory. This crate opens no path and maps no file.
-//! - Files are untrusted. A damaged or enormous one costs its module its names or its tables.
+//! - Files are untrusted. A damaged or enormous one only lacks symbols or unwind tables.
 //! - A stack that stops short says why, with an [`End`].
 //!
 //! Three kinds of number locate code, and each has a type: [`ProcessAddress`], [`ModuleOffset`] and

@@ -19,7 +19,7 @@ use crate::samply;
 const RATE: &str = "1000";
 const FIRST_STACK_ROUNDS: usize = 5;
 /// The peers show nothing while they record, so they get the shortest recording that has samples.
-const GLIMPSES_MS: [u64; 7] = [10, 20, 40, 80, 160, 320, 640];
+const CHECKS_MS: [u64; 7] = [10, 20, 40, 80, 160, 320, 640];
 /// tracyd treats a program that has just started differently.
 const AGE: Duration = Duration::from_secs(5);
 const REPORT_ROUNDS: usize = 3;
@@ -74,7 +74,7 @@ fn first_in_viewer(sandbox: &Sandbox, pid: &str, function: &str) -> (f64, Stack)
 
 /// The time of the shortest recording that gives a stack.
 fn snapshot(mut attempt: impl FnMut(Duration) -> Option<f64>) -> f64 {
-    let mut lengths = GLIMPSES_MS.map(Duration::from_millis).into_iter();
+    let mut lengths = CHECKS_MS.map(Duration::from_millis).into_iter();
     lengths.find_map(&mut attempt).expect("a stack")
 }
 

@@ -262,10 +262,10 @@ mod tests {
     use crate::{Broker, LocalBroker};
 
     #[test]
-    fn a_worker_gets_the_records_of_an_exited_child_and_none_of_a_stranger() {
+    fn a_worker_gets_the_records_of_an_exited_child_and_none_of_an_outsider() {
         let sandbox = Sandbox::enter();
         sandbox
-            .spawn("sh", &["-c", "cp /bin/true member; cp /bin/true stranger"])
+            .spawn("sh", &["-c", "cp /bin/true member; cp /bin/true outsider"])
             .success();
         let parent = sandbox.spawn("sh", &["-c", "read line; ./member; :"]);
         let (broker, mut ring_fds) =
@@ -273,7 +273,7 @@ mod tests {
         let _router = broker.router(&mut ring_fds, None).unwrap();
         let mut routed = RoutedSideband::open(ring_fds.sideband.pop().unwrap()).unwrap();
         broker.follow(&[parent.pid()]).unwrap();
-        sandbox.spawn("sh", &["-c", "./stranger"]).success();
+        sandbox.spawn("sh", &["-c", "./outsider"]).success();
         parent.send_line("");
         parent.success();
         let mut bytes = Vec::new();
@@ -281,7 +281,7 @@ mod tests {
         tracyd_test_support::wait_for("the answer", || (!routed.is_awaited()).then_some(()));
         routed.drain_into(&mut bytes);
         let text = String::from_utf8_lossy(&bytes);
-        assert!(text.contains("/member") && !text.contains("stranger"));
+        assert!(text.contains("/member") && !text.contains("outsider"));
         assert!(ring_fds.sideband.is_empty());
     }
 }

@@ -27,13 +27,13 @@ const MAX_OWED_TICKS: f64 = 8.0;
 
 /// The two sampling timers of each CPU, which stop when this is dropped.
 pub(super) struct Timers {
-    shared: Arc<Mutex<Shared>>,
+    shared: Arc<Mutex<TimerState>>,
     shortest_period_ns: u64,
     /// Tells the thread that its deadline has changed. Dropping it ends the thread.
     changes: Sender<()>,
 }
 
-struct Shared {
+struct TimerState {
     by_cpu: BTreeMap<u32, [OwnedFd; 2]>,
     jitter: Jitter,
 }
@@ -41,7 +41,7 @@ struct Shared {
 impl Timers {
     /// Starts the thread that varies the periods. `open_cpu` adds the timers.
     pub fn start(period_ns: u64) -> io::Result<Self> {
-        let shared = Arc::new(Mutex::new(Shared {
+        let shared = Arc::new(Mutex::new(TimerState {
             by_cpu: BTreeMap::new(),
             jitter: Jitter::new(
                 host::allowed_period(period_ns),
@@ -84,7 +84,7 @@ impl Drop for Timers {
     }
 }
 
-impl Shared {
+impl TimerState {
     fn restart(&mut self) -> nix::Result<()> {
         let periods_ns = self.jitter.draw_periods();
         let mut timers = (self.by_cpu.values()).flat_map(|pair| pair.iter().zip(periods_ns));
@@ -94,7 +94,7 @@ impl Shared {
     }
 }
 
-fn keep_jittering(shared: &Mutex<Shared>, changed: &Receiver<()>) {
+fn keep_jittering(shared: &Mutex<TimerState>, changed: &Receiver<()>) {
     process::favour_this_thread();
     loop {
         let pause = {

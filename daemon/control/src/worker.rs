@@ -68,7 +68,7 @@ pub struct RulePolicy {
 
 /// A message from a worker to the service.
 #[derive(Debug, Serialize, Deserialize)]
-#[serde(tag = "news", content = "parameters")]
+#[serde(tag = "event", content = "parameters")]
 pub enum WorkerEvent {
     Alive(Progress),
     Notice {

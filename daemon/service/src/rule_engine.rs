@@ -23,7 +23,7 @@ use tracyd_sys::user;
 use crate::access::{Rights, is_open_to_all};
 use crate::archive::NewCrash;
 use crate::config::{Config, Rule};
-use crate::rule_handle::Input;
+use crate::rule_handle::RuleInput;
 use crate::sessions::SessionEntry;
 use crate::state::Service;
 use crate::workers::{Launch, Worker};
@@ -63,7 +63,7 @@ pub struct RuleEngine {
 }
 
 impl RuleEngine {
-    pub fn run(service: Arc<Service>, inputs: &mpsc::Receiver<Input>) {
+    pub fn run(service: Arc<Service>, inputs: &mpsc::Receiver<RuleInput>) {
         let mut rule_engine = Self {
             service,
             monitor: None,
@@ -73,9 +73,11 @@ impl RuleEngine {
         let mut last_review = Instant::now();
         loop {
             match inputs.recv_timeout(REVIEW_INTERVAL) {
-                Ok(Input::Reload(_done)) => rule_engine.review(true),
-                Ok(Input::Exec { pid }) => rule_engine.consider(&rule_engine.service.config(), pid),
-                Ok(Input::Stop) => return,
+                Ok(RuleInput::Reload(_done)) => rule_engine.review(true),
+                Ok(RuleInput::Exec { pid }) => {
+                    rule_engine.consider(&rule_engine.service.config(), pid)
+                }
+                Ok(RuleInput::Stop) => return,
                 Err(_) => {}
             }
             if last_review.elapsed() >= REVIEW_INTERVAL {

@@ -7,7 +7,7 @@ use std::time::Duration;
 const RELOAD_TIMEOUT: Duration = Duration::from_secs(20);
 
 /// A message to the rule engine.
-pub enum Input {
+pub enum RuleInput {
     /// The configuration has changed. The sender is dropped once it is in force.
     Reload(mpsc::Sender<()>),
     Exec {
@@ -18,13 +18,13 @@ pub enum Input {
 
 /// The other threads' handle on the rule engine.
 pub struct RuleHandle {
-    inbox: mpsc::SyncSender<Input>,
+    inbox: mpsc::SyncSender<RuleInput>,
     is_watching: AtomicBool,
     needs_scan: AtomicBool,
 }
 
 impl RuleHandle {
-    pub fn new() -> (Self, mpsc::Receiver<Input>) {
+    pub fn new() -> (Self, mpsc::Receiver<RuleInput>) {
         let (inbox, inputs) = mpsc::sync_channel(4096);
         (
             Self {
@@ -44,7 +44,7 @@ impl RuleHandle {
     /// time out.
     pub fn reload(&self) {
         let (done, wait) = mpsc::channel();
-        let _ = self.inbox.send(Input::Reload(done));
+        let _ = self.inbox.send(RuleInput::Reload(done));
         let _ = wait.recv_timeout(RELOAD_TIMEOUT);
     }
 
@@ -54,7 +54,7 @@ impl RuleHandle {
 
     /// Reports an exec without blocking. If the inbox is full, a scan finds the process.
     pub fn report_exec(&self, pid: u32) {
-        if self.inbox.try_send(Input::Exec { pid }).is_err() {
+        if self.inbox.try_send(RuleInput::Exec { pid }).is_err() {
             self.request_scan();
         }
     }
@@ -69,6 +69,6 @@ impl RuleHandle {
     }
 
     pub fn stop(&self) {
-        let _ = self.inbox.send(Input::Stop);
+        let _ = self.inbox.send(RuleInput::Stop);
     }
 }

@@ -45,7 +45,7 @@ struct EntryFile {
     stored: Stored,
 }
 
-struct Entry {
+struct StoreEntry {
     stored: Stored,
     bytes: u64,
     has_unwritten_repeats: bool,
@@ -55,7 +55,7 @@ struct Entry {
 pub struct Store {
     directory: PathBuf,
     /// The keys rise with time, so the oldest entry comes first.
-    entries: BTreeMap<u64, Entry>,
+    entries: BTreeMap<u64, StoreEntry>,
     next: u64,
     /// Entries that cannot be read, each with when it last changed.
     unreadable: Vec<(PathBuf, SystemTime)>,
@@ -75,7 +75,7 @@ impl Store {
     /// a later release's.
     pub fn open(directory: PathBuf) -> io::Result<Self> {
         create_searchable(&directory)?;
-        let mut found: Vec<(SystemTime, Entry)> = Vec::new();
+        let mut found: Vec<(SystemTime, StoreEntry)> = Vec::new();
         let mut unreadable = Vec::new();
         for path in fs::read_dir(&directory)?
             .flatten()
@@ -100,7 +100,7 @@ impl Store {
                     .unwrap_or(UNIX_EPOCH);
                 Some((
                     written,
-                    Entry {
+                    StoreEntry {
                         stored,
                         bytes: size_on_disk(&path),
                         has_unwritten_repeats: false,
@@ -133,7 +133,7 @@ impl Store {
         if std::mem::replace(&mut self.changed, changed) == changed && changed.is_some() {
             return;
         }
-        let is_gone = |_: &u64, entry: &mut Entry| {
+        let is_gone = |_: &u64, entry: &mut StoreEntry| {
             matches!(
                 self.directory.join(&entry.stored.id).try_exists(),
                 Ok(false)
@@ -178,11 +178,12 @@ impl Store {
         limits: &StoreLimits,
     ) -> io::Result<Option<Stored>> {
         self.forget_removed();
-        let is_recent = |it: &&mut Entry| {
+        let is_recent = |it: &&mut StoreEntry| {
             it.stored.real_uid == stored.real_uid
                 && it.stored.unix_seconds.abs_diff(stored.unix_seconds) < BURST_SECONDS
         };
-        let mut recent: Vec<&mut Entry> = self.entries.values_mut().filter(is_recent).collect();
+        let mut recent: Vec<&mut StoreEntry> =
+            self.entries.values_mut().filter(is_recent).collect();
         let user_count = recent.len();
         recent.retain(|it| it.stored.exe == stored.exe);
         if recent.len() >= MAX_BURST || user_count >= MAX_USER_BURST {
@@ -224,7 +225,7 @@ impl Store {
         write().inspect_err(|_| _ = fs::remove_dir_all(&unfinished))?;
         self.entries.insert(
             self.next,
-            Entry {
+            StoreEntry {
                 stored: stored.clone(),
                 bytes: size_on_disk(&place),
                 has_unwritten_repeats: false,
@@ -552,7 +553,7 @@ mod tests {
             };
             store.entries.insert(
                 key,
-                Entry {
+                StoreEntry {
                     stored,
                     bytes: 1,
                     has_unwritten_repeats: false,

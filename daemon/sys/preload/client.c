@@ -18,8 +18,8 @@
 // How long an exit waits for a client to listen, for tracyd to connect, and for the last events.
 #define LISTEN_MS 1000
 #define CONNECT_MS 5000
-#define SHORTEST_FLUSH_MS 200
-#define LONGEST_FLUSH_MS 2000
+#define MIN_FLUSH_MS 200
+#define MAX_FLUSH_MS 2000
 // A client has nothing queued after this long without sending. It reports the load every 100 ms.
 #define QUIET_MS 60
 
@@ -68,8 +68,8 @@ static void flush_at_exit(void *unused)
 	while (!has_connected && now_ms() - start < (has_listened ? CONNECT_MS : LISTEN_MS) && !is_session_over())
 		usleep(2000);
 	start = now_ms();
-	for (long now = start; has_connected && now - start < LONGEST_FLUSH_MS && !is_session_over(); now = now_ms()) {
-		if (now - start > SHORTEST_FLUSH_MS && !is_sending && now - last_sent > QUIET_MS)
+	for (long now = start; has_connected && now - start < MAX_FLUSH_MS && !is_session_over(); now = now_ms()) {
+		if (now - start > MIN_FLUSH_MS && !is_sending && now - last_sent > QUIET_MS)
 			break;
 		usleep(2000);
 	}

@@ -12,7 +12,7 @@
 #include <unistd.h>
 
 // The lowest free number from here on is unlikely to be one that a program expects to be closed.
-#define LOWEST_DESCRIPTOR 200
+#define MIN_DESCRIPTOR 200
 // A script's interpreter may be a script.
 #define MAX_INTERPRETERS 4
 #define MAX_SEGMENTS 32
@@ -133,7 +133,7 @@ int tracyd_open_preload(const char *file, const char *search_path, const void *i
 	// A security module may forbid code in such a file, and the loader would complain of that.
 	void *code = mmap(NULL, size, PROT_READ | PROT_EXEC, MAP_PRIVATE, copy, 0);
 	if (code != MAP_FAILED && !munmap(code, size) && write(copy, image, size) == (ssize_t)size)
-		inherited = fcntl(copy, F_DUPFD, LOWEST_DESCRIPTOR);
+		inherited = fcntl(copy, F_DUPFD, MIN_DESCRIPTOR);
 	close(copy);
 	return inherited;
 }

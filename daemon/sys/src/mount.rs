@@ -7,13 +7,13 @@ use rustix::fs::{AtFlags, StatxFlags, statx};
 
 /// The mount, device and inode of an open file.
 #[derive(Clone, Copy, PartialEq)]
-pub struct Place {
+pub struct MountLocation {
     pub mount: u64,
     pub device: (u32, u32),
     pub inode: u64,
 }
 
-impl Place {
+impl MountLocation {
     /// Uses only cached attributes, so it never waits for a file server.
     pub fn of(file: &File) -> io::Result<Self> {
         let flags = AtFlags::EMPTY_PATH | AtFlags::STATX_DONT_SYNC;

@@ -36,7 +36,7 @@ const MAX_REFUSALS: usize = 16;
 
 /// Serves a recording to viewers until it is finished or dropped. Dropping it cuts them off.
 pub struct Server {
-    shared: Arc<Shared>,
+    shared: Arc<ServerState>,
     /// Each viewer's thread holds a clone.
     permits: Arc<()>,
     handovers: mpsc::Sender<TcpStream>,
@@ -44,7 +44,7 @@ pub struct Server {
     acceptor: Option<(UnixStream, JoinHandle<()>)>,
 }
 
-struct Shared {
+struct ServerState {
     recording: Recording,
     options: Options,
     signals: Signals,
@@ -63,7 +63,7 @@ impl Server {
             true => Announcer::new(listener.local_addr()?, &recording)?,
             false => None,
         };
-        let shared = Arc::new(Shared {
+        let shared = Arc::new(ServerState {
             recording,
             options,
             signals: Signals::default(),
@@ -143,7 +143,7 @@ impl Drop for Server {
 }
 
 struct Acceptor {
-    shared: Arc<Shared>,
+    shared: Arc<ServerState>,
     permits: std::sync::Weak<()>,
     listener: TcpListener,
     wake_receiver: UnixStream,
@@ -242,9 +242,9 @@ fn serve(
         address,
         version,
     }: Viewer,
-    shared: &Shared,
+    shared: &ServerState,
 ) {
-    let Shared {
+    let ServerState {
         recording,
         options,
         signals,

@@ -121,7 +121,7 @@ pub fn seeds() -> Vec<Vec<u8>> {
         (4, "ShareClient", r#"{"pid":1,"port":2,"greeting":[3]}"#),
     ];
     let seed = |(listener, name, parameters): (u8, &str, &str)| {
-        let key = ["method", "method", "reply", "news", "method"][listener as usize];
+        let key = ["method", "method", "reply", "event", "method"][listener as usize];
         let text = format!(r#"{{"{key}":"{name}","parameters":{parameters},"descriptors":1}}"#);
         [&[listener], text.as_bytes(), b"\0"].concat()
     };

@@ -18,7 +18,7 @@ use crate::{
 };
 use room::{ITEM_BYTES, Room};
 use settings::Settings;
-use threads::Threads;
+use threads::ThreadStates;
 
 /// A section that has been entered and not left.
 #[derive(Clone, Debug, PartialEq)]
@@ -38,7 +38,7 @@ pub struct FrameSetState {
 /// Follows a lane's events. It checks that they nest and pair, but not their times.
 #[derive(Clone, Default)]
 pub struct LaneState {
-    threads: Threads,
+    threads: ThreadStates,
     locks: BTreeMap<u32, LockState>,
     gpus: BTreeMap<u8, GpuState>,
     sections: BTreeMap<u32, OpenSection>,

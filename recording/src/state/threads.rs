@@ -62,7 +62,7 @@ pub struct EnteredFiber {
 
 /// The state of each of a lane's threads.
 #[derive(Clone, Default)]
-pub(super) struct Threads {
+pub(super) struct ThreadStates {
     states: Vec<(ThreadId, ThreadState)>,
     indexes: HashMap<ThreadId, usize>,
     /// Events come in runs of one thread, which this finds without hashing.
@@ -70,7 +70,7 @@ pub(super) struct Threads {
     len_after_pruning: usize,
 }
 
-impl Threads {
+impl ThreadStates {
     #[inline]
     fn index(&self, thread: ThreadId) -> Option<usize> {
         match self.states.get(self.last_index) {

@@ -51,12 +51,12 @@ pub(super) struct Profile {
 /// The samples or the waits of one run, by stack.
 pub(super) struct StackTallies<'a> {
     recording: &'a Recording,
-    tallies: BTreeMap<(ProcessRole, Place), Tally>,
+    tallies: BTreeMap<(ProcessRole, FramePlace), Tally>,
 }
 
 /// Where a time was spent, as far as that is known.
 #[derive(Clone, Copy, PartialEq, Eq, Hash, PartialOrd, Ord)]
-enum Place {
+enum FramePlace {
     Stack(StackId),
     Thread(ThreadId),
 }
@@ -71,7 +71,9 @@ impl<'a> StackTallies<'a> {
                 is_compared(&scope, it.thread).then(|| roles.of_thread(it.thread))
             });
             let Some(role) = role else { return };
-            let place = it.stack.map_or(Place::Thread(it.thread), Place::Stack);
+            let place = it
+                .stack
+                .map_or(FramePlace::Thread(it.thread), FramePlace::Stack);
             let tally = tallies.entry((role.clone(), place)).or_default();
             tally.add(&match off_cpu {
                 true => tally_of_wait(&it, schedule),
@@ -110,8 +112,8 @@ impl<'a> StackTallies<'a> {
     }
 
     /// The numbers of its functions, innermost first, and at least one. `None` if it has no stack.
-    fn path(&self, place: Place, names: &mut NameTable) -> Option<Vec<usize>> {
-        let (recording, Place::Stack(id)) = (self.recording, place) else {
+    fn path(&self, place: FramePlace, names: &mut NameTable) -> Option<Vec<usize>> {
+        let (recording, FramePlace::Stack(id)) = (self.recording, place) else {
             return None;
         };
         let stack = Some(stack_of(recording, id)).filter(|it| it.end != StackEnd::Unknown)?;
@@ -139,10 +141,10 @@ impl<'a> StackTallies<'a> {
         profile
     }
 
-    fn wait_name(&self, place: Place) -> String {
+    fn wait_name(&self, place: FramePlace) -> String {
         let callers = match place {
-            Place::Stack(id) => Callers::of(self.recording, Some(id)),
-            Place::Thread(id) => return format!("thread {}", thread_name(self.recording, id)),
+            FramePlace::Stack(id) => Callers::of(self.recording, Some(id)),
+            FramePlace::Thread(id) => return format!("thread {}", thread_name(self.recording, id)),
         };
         let user = (callers.outline.iter()).filter(|&&it| it >= callers.kernel_frames);
         let names = Vec::from_iter(user.map(|&it| &*callers.frames[it].function));

@@ -2,7 +2,7 @@
 
 use gimli::UnwindContext;
 
-use super::cache::{Cache, Key};
+use super::cache::{Cache, CacheKey};
 use super::evaluate::Rows;
 use super::rule::Rule;
 use crate::address::{ModuleOffset, ProcessAddress};
@@ -65,7 +65,7 @@ impl Unwinder {
 
     #[inline]
     fn rule(&mut self, image: &Image, place: Place) -> Rule {
-        let key = Key {
+        let key = CacheKey {
             image: image.id() << 1 | u64::from(place.after_call),
             offset: place.offset,
         };
@@ -80,7 +80,7 @@ impl Unwinder {
     ) -> Option<(&'a Image, ModuleOffset)> {
         let region = space.region(address.wrapping_sub(1))?;
         let (image, offset) = (region.image.as_deref()?, region.offset(address));
-        let key = Key {
+        let key = CacheKey {
             image: image.id(),
             offset,
         };

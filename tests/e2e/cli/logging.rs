@@ -1,8 +1,8 @@
 //! The log that `-v` and `TRACYD_LOG` turn on.
 
-use std::io::Write;
+use std::fs;
+use std::io::{self, Write};
 use std::process::Stdio;
-use std::{fs, io};
 
 use nix::fcntl::{FcntlArg, fcntl};
 use tracyd_test_support::{Output, Process, Sandbox, Service, wait_for};
@@ -148,4 +148,15 @@ fn a_log_that_nobody_reads_stalls_nothing() {
         .unwrap();
     wait_for("the report", || child.try_wait().unwrap());
     assert!(child.wait().unwrap().success());
+}
+
+#[test]
+fn a_log_keeps_no_pipeline_open_for_a_program_that_lives_on() {
+    let sandbox = Sandbox::enter();
+    let daemon = "timeout 200 sh -c 'until [ -e go ]; do sleep 0.1; done' >/dev/null 2>&1 &";
+    let script = r#""$0" -v run --no-output -- sh -c "$1" 2>&1 | cat; touch go; sleep 0.5"#;
+    let printed = sandbox
+        .spawn("sh", &["-c", script, BINARY, daemon])
+        .success();
+    assert_logged(&printed.stdout, &["the session ends"]);
 }

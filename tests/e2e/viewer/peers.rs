@@ -3,7 +3,7 @@
 use std::net::SocketAddr;
 
 use tracyd_protocol::HandshakeStatus;
-use tracyd_test_simulation::port::{OWNER, STRANGER, connect_as, greet, open};
+use tracyd_test_simulation::port::{OTHER_USER, OWNER, connect_as, greet, open};
 use tracyd_test_simulation::scene::*;
 use tracyd_test_support::Sandbox;
 
@@ -24,7 +24,7 @@ fn local_peers_are_served_by_their_user() {
         );
         for _ in 0..3 {
             assert_eq!(
-                greet(&connect_as(STRANGER, address), 83),
+                greet(&connect_as(OTHER_USER, address), 83),
                 Some(HandshakeStatus::NotAvailable)
             );
         }

@@ -16,7 +16,7 @@ use crate::scene::*;
 pub const OWNER: u32 = 1000;
 
 /// A user whom the server refuses.
-pub const STRANGER: u32 = 1001;
+pub const OTHER_USER: u32 = 1001;
 
 /// A running server, with its address and the notices that it has given.
 pub struct Port {

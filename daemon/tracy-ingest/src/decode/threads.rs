@@ -27,7 +27,7 @@ const MAX_FIBERS: usize = 1 << 20;
 const MAX_QUERIES_IN_FLIGHT: usize = 1024;
 
 /// The table of one client's threads and fibers.
-pub struct Threads {
+pub struct ClientThreadTable {
     target: Arc<dyn Target>,
     recording: Recording,
     known: HashMap<u32, Known>,
@@ -46,7 +46,7 @@ struct Known {
     _hold: Hold,
 }
 
-impl Threads {
+impl ClientThreadTable {
     pub fn new(target: Arc<dyn Target>, recording: Recording) -> Self {
         Self {
             target,
@@ -157,7 +157,7 @@ impl Threads {
     }
 }
 
-impl Drop for Threads {
+impl Drop for ClientThreadTable {
     fn drop(&mut self) {
         for &fiber in self.fibers.values() {
             self.recording.release(fiber);

@@ -13,14 +13,14 @@ use tracyd_protocol::{Item, KeyedString, Query, Version};
 const MAX_OPEN_QUERIES: usize = 1 << 18;
 
 /// The subject of a query. The answers about source locations have none.
-type Key = Option<(KeyedString, u64)>;
+type QuerySubject = Option<(KeyedString, u64)>;
 
 /// The queries that the client has yet to answer.
 pub struct Queries {
     version: Version,
     /// The subscribers that wait for each answer, oldest first. Those that have left stay, since
     /// their answers still come.
-    askers: HashMap<Key, VecDeque<u64>>,
+    askers: HashMap<QuerySubject, VecDeque<u64>>,
     open: usize,
     unsent: Vec<u8>,
     pub has_refused: bool,
@@ -73,7 +73,7 @@ impl Queries {
         }
     }
 
-    fn settle(&mut self, key: Key) -> Option<u64> {
+    fn settle(&mut self, key: QuerySubject) -> Option<u64> {
         let Entry::Occupied(mut askers) = self.askers.entry(key) else {
             return None;
         };

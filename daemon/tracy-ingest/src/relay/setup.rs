@@ -16,7 +16,7 @@ const MAX_INTERRUPTED_THREADS: usize = 1024;
 
 /// The subject of a kept item. Items are replayed in the order of these variants.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-enum Key {
+enum SetupKey {
     AppInfo(u64),
     Parameter(u32),
     Plot(u64),
@@ -37,7 +37,7 @@ pub struct ClientSetup {
     pub frames: u64,
     pub has_overflowed: bool,
     /// The kept items, each with the string that goes before it.
-    items: BTreeMap<Key, (Option<Vec<u8>>, Item<'static>)>,
+    items: BTreeMap<SetupKey, (Option<Vec<u8>>, Item<'static>)>,
     bytes: usize,
     app_infos: u64,
     string: Vec<u8>,
@@ -96,42 +96,42 @@ impl ClientSetup {
             Item::FrameMark { name: 0, .. } => self.frames += 1,
             Item::AppInfo { time } => {
                 self.app_infos += 1;
-                self.keep_with_string(Key::AppInfo(self.app_infos), Item::AppInfo { time });
+                self.keep_with_string(SetupKey::AppInfo(self.app_infos), Item::AppInfo { time });
             }
-            Item::ParamSetup { index, name, kind, value } => self.keep(Key::Parameter(index), None, Item::ParamSetup { index, name, kind, value }),
-            Item::PlotConfig { name, format, step, fill, color } => self.keep(Key::Plot(name), None, Item::PlotConfig { name, format, step, fill, color }),
-            Item::SectionSetup { category } => self.keep_with_string(Key::Section(category), Item::SectionSetup { category }),
+            Item::ParamSetup { index, name, kind, value } => self.keep(SetupKey::Parameter(index), None, Item::ParamSetup { index, name, kind, value }),
+            Item::PlotConfig { name, format, step, fill, color } => self.keep(SetupKey::Plot(name), None, Item::PlotConfig { name, format, step, fill, color }),
+            Item::SectionSetup { category } => self.keep_with_string(SetupKey::Section(category), Item::SectionSetup { category }),
 
-            Item::LockAnnounce { id, time, location, shared } => self.keep(Key::Lock(id), None, Item::LockAnnounce { id, time, location, shared }),
-            Item::LockName { id } if self.items.contains_key(&Key::Lock(id)) => self.keep_with_string(Key::LockName(id), Item::LockName { id }),
+            Item::LockAnnounce { id, time, location, shared } => self.keep(SetupKey::Lock(id), None, Item::LockAnnounce { id, time, location, shared }),
+            Item::LockName { id } if self.items.contains_key(&SetupKey::Lock(id)) => self.keep_with_string(SetupKey::LockName(id), Item::LockName { id }),
             Item::LockTerminate { id, .. } => {
-                self.forget(Key::Lock(id));
-                self.forget(Key::LockName(id));
+                self.forget(SetupKey::Lock(id));
+                self.forget(SetupKey::LockName(id));
             }
 
-            Item::GpuNewContext { cpu_time, gpu_time, thread, period, context, calibrated, api } if !self.items.contains_key(&Key::Gpu(context)) => {
-                self.keep(Key::Gpu(context), None, Item::GpuNewContext { cpu_time, gpu_time, thread, period, context, calibrated, api });
+            Item::GpuNewContext { cpu_time, gpu_time, thread, period, context, calibrated, api } if !self.items.contains_key(&SetupKey::Gpu(context)) => {
+                self.keep(SetupKey::Gpu(context), None, Item::GpuNewContext { cpu_time, gpu_time, thread, period, context, calibrated, api });
             }
             // A calibration is relative to the one before, so the context begins at the latest.
             Item::GpuCalibration { gpu_time: gpu, cpu_time: cpu, context, .. } | Item::GpuTimeSync { gpu_time: gpu, cpu_time: cpu, context } => {
-                if let Some((_, Item::GpuNewContext { cpu_time, gpu_time, .. })) = self.items.get_mut(&Key::Gpu(context)) {
+                if let Some((_, Item::GpuNewContext { cpu_time, gpu_time, .. })) = self.items.get_mut(&SetupKey::Gpu(context)) {
                     (*cpu_time, *gpu_time) = (cpu, gpu);
                 }
             }
-            Item::GpuContextName { context } => self.keep_with_string(Key::GpuName(context), Item::GpuContextName { context }),
-            Item::GpuAnnotationName { note, context } => self.keep_with_string(Key::GpuAnnotation(context, note), Item::GpuAnnotationName { note, context }),
+            Item::GpuContextName { context } => self.keep_with_string(SetupKey::GpuName(context), Item::GpuContextName { context }),
+            Item::GpuAnnotationName { note, context } => self.keep_with_string(SetupKey::GpuAnnotation(context, note), Item::GpuAnnotationName { note, context }),
 
-            Item::FiberEnter { time, fiber, thread, group } => self.keep(Key::Fiber(thread), None, Item::FiberEnter { time, fiber, thread, group }),
-            Item::FiberLeave { thread, .. } => self.forget(Key::Fiber(thread)),
+            Item::FiberEnter { time, fiber, thread, group } => self.keep(SetupKey::Fiber(thread), None, Item::FiberEnter { time, fiber, thread, group }),
+            Item::FiberLeave { thread, .. } => self.forget(SetupKey::Fiber(thread)),
             _ => {}
         }
     }
 
-    fn keep_with_string(&mut self, key: Key, item: Item<'static>) {
+    fn keep_with_string(&mut self, key: SetupKey, item: Item<'static>) {
         self.keep(key, Some(self.string.clone()), item);
     }
 
-    fn keep(&mut self, key: Key, string: Option<Vec<u8>>, item: Item<'static>) {
+    fn keep(&mut self, key: SetupKey, string: Option<Vec<u8>>, item: Item<'static>) {
         self.forget(key);
         if self.bytes < MAX_BYTES {
             self.bytes += cost(string.as_deref());
@@ -141,7 +141,7 @@ impl ClientSetup {
         }
     }
 
-    fn forget(&mut self, key: Key) {
+    fn forget(&mut self, key: SetupKey) {
         if let Some((string, _)) = self.items.remove(&key) {
             self.bytes -= cost(string.as_deref());
         }

@@ -27,7 +27,7 @@ const MAX_OPEN_ZONES: usize = 1 << 16;
 /// The queues of a client's GPU contexts.
 #[derive(Default)]
 pub struct Gpu {
-    contexts: BTreeMap<u8, GpuContextState>,
+    contexts: BTreeMap<u8, ValidatedContext>,
     next_expiry: Time,
 }
 
@@ -35,9 +35,9 @@ pub struct Gpu {
 type Position = u64;
 
 #[derive(Default)]
-struct GpuContextState {
+struct ValidatedContext {
     number: u8,
-    queue: VecDeque<Entry>,
+    queue: VecDeque<HeldEvent>,
     front: Position,
     awaited: HashMap<u16, Position>,
     /// The begins whose ends have not arrived, by thread.
@@ -52,7 +52,7 @@ struct GpuContextState {
     overdue: Position,
 }
 
-struct Entry {
+struct HeldEvent {
     event: GpuEvent<'static>,
     timing: Timing,
     /// For a begin, the position of its end.
@@ -145,12 +145,12 @@ impl Gpu {
     }
 }
 
-impl GpuContextState {
+impl ValidatedContext {
     fn back(&self) -> Position {
         self.front + self.queue.len() as Position
     }
 
-    fn entry(&mut self, position: Position) -> Option<&mut Entry> {
+    fn entry(&mut self, position: Position) -> Option<&mut HeldEvent> {
         (self.queue).get_mut(position.checked_sub(self.front)? as usize)
     }
 
@@ -209,7 +209,7 @@ impl GpuContextState {
             }
             self.awaited.insert(query, position);
         }
-        self.queue.push_back(Entry {
+        self.queue.push_back(HeldEvent {
             event,
             timing: query.map_or(Timing::Absent, Timing::Awaited),
             end: None,
@@ -248,7 +248,7 @@ impl GpuContextState {
     /// Writes the first entry to the lane, or returns `None` if it has to wait.
     fn release_front(&mut self, out: &mut Output) -> Option<()> {
         let context = self.number;
-        let &Entry { mut event, end, .. } = self.queue.front()?;
+        let &HeldEvent { mut event, end, .. } = self.queue.front()?;
         let own_time = self.settled_time(self.front)?;
         let time = match &mut event {
             &mut GpuEvent::ZoneBegin {

@@ -10,7 +10,7 @@ use tracyd_recording::{
 
 /// The functions that one viewer knows, by which its queries for machine code are answered.
 #[derive(Default)]
-pub struct Code {
+pub struct ServedCode {
     /// The functions that the viewer was told of, by address.
     functions: BTreeMap<u64, KnownFunction>,
     /// Where sent code branches to, each with the address of a function that does.
@@ -26,7 +26,7 @@ struct KnownFunction {
     is_leaf: bool,
 }
 
-impl Code {
+impl ServedCode {
     pub fn add_leaf(&mut self, address: u64) {
         self.leaves.insert(address);
     }

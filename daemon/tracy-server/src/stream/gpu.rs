@@ -19,10 +19,10 @@ const FIRST_LATER_API: u8 = 6;
 /// The GPU contexts of one lane, as the viewer knows them. The viewer holds 256, and the events of
 /// further ones are counted.
 #[derive(Default)]
-pub struct Gpus(HashMap<u8, GpuContextState>);
+pub struct Gpus(HashMap<u8, AnnouncedContext>);
 
 #[derive(Default)]
-struct GpuContextState {
+struct AnnouncedContext {
     id: u8,
     is_bound: bool,
     clock: GpuClock,
@@ -58,11 +58,11 @@ impl Gpus {
             let created = if is_late {
                 Err(Omission::TooLate)
             } else {
-                GpuContextState::create(event, t)
+                AnnouncedContext::create(event, t)
             };
-            created.unwrap_or_else(|cause| GpuContextState {
+            created.unwrap_or_else(|cause| AnnouncedContext {
                 failure: Some(cause),
-                ..GpuContextState::default()
+                ..AnnouncedContext::default()
             })
         });
         context.failure = context.failure.or(is_late.then_some(Omission::TooLate));
@@ -73,7 +73,7 @@ impl Gpus {
     }
 }
 
-impl GpuContextState {
+impl AnnouncedContext {
     fn create(event: GpuEvent, t: &mut Timeline) -> Result<Self, Omission> {
         let GpuEvent::Context {
             time,

@@ -27,7 +27,7 @@ const TITLE_OVERHEAD: usize = 128;
 const SHARED_LOCATION: u64 = 1;
 
 /// How a zone tells the viewer its location.
-pub enum Place {
+pub enum ZoneLocation {
     Id(u64),
     /// The payload was sent.
     Payload,
@@ -35,7 +35,7 @@ pub enum Place {
     Shared(u64, Arc<str>),
 }
 
-impl Place {
+impl ZoneLocation {
     pub fn id(&self) -> Option<u64> {
         match *self {
             Self::Id(id) | Self::Shared(id, _) => Some(id),
@@ -152,13 +152,18 @@ impl ViewerNames {
     }
 
     #[inline]
-    pub fn place(&mut self, id: LocationId, recording: &Recording, out: &mut Output) -> Place {
+    pub fn place(
+        &mut self,
+        id: LocationId,
+        recording: &Recording,
+        out: &mut Output,
+    ) -> ZoneLocation {
         if let Some(issued) = self.recent(id) {
-            return Place::Id(issued);
+            return ZoneLocation::Id(issued);
         }
         let location = look_up(id, recording);
         match self.issue_location(id, &location) {
-            Some(issued) => Place::Id(issued),
+            Some(issued) => ZoneLocation::Id(issued),
             None => self.place_past_ids(location, out),
         }
     }
@@ -186,11 +191,11 @@ impl ViewerNames {
         Some(issued)
     }
 
-    fn place_past_ids(&mut self, location: Location, out: &mut Output) -> Place {
+    fn place_past_ids(&mut self, location: Location, out: &mut Output) -> ZoneLocation {
         if !self.payloads.contains(&location) {
             if self.payloads.len() == MAX_LOCATIONS {
                 out.omissions.count(Omission::Locations);
-                return Place::Shared(SHARED_LOCATION, location.zone_name().clone());
+                return ZoneLocation::Shared(SHARED_LOCATION, location.zone_name().clone());
             }
             self.issue_file(&location.file);
             self.payloads.insert(location.clone());
@@ -211,7 +216,7 @@ impl ViewerNames {
             file,
             name,
         });
-        Place::Payload
+        ZoneLocation::Payload
     }
 
     /// The answer to a query for a location.

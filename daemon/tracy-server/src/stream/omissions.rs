@@ -12,7 +12,7 @@ pub enum Omission {
     OldTriggers,
     OldWaitStacks,
     Locations,
-    Threads,
+    Tracks,
     ThreadZones,
     ForeignThreads,
     LockUsers,
@@ -45,7 +45,7 @@ impl Omission {
                 "wait stacks not sent: Tracy 0.12 and 0.13 would count them as CPU time; use Tracy 0.14 or `tracyd report --off-cpu`"
             }
             Self::Locations => "events share one source location: the viewer holds no more",
-            Self::Threads => "threads share tracks: the viewer holds no more threads",
+            Self::Tracks => "threads share tracks: the viewer holds no more threads",
             Self::ThreadZones => "zones not sent: another thread was using their shared track",
             Self::ForeignThreads => {
                 "switches to other programs' threads shown without their names: the viewer holds no more threads"

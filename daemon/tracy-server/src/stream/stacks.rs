@@ -13,7 +13,7 @@ use tracyd_recording::{
     Time,
 };
 
-use super::code::Code;
+use super::code::ServedCode;
 use super::names::{UNKNOWN, ViewerNames};
 use super::omissions::Omission;
 use super::output::{DistinctCounter, MAX_TEXT_SIZE, Output, clip};
@@ -38,7 +38,7 @@ const FIRST_SPARE_ADDRESS: u64 = 0x1000;
 
 /// The stacks, addresses and symbols that one viewer was given.
 pub struct ViewerStacks {
-    pub code: Code,
+    pub code: ServedCode,
     processes: Processes,
     cache: HashMap<(StackId, StackContext), Box<[[u8; 8]]>>,
     cached_frames: usize,
@@ -65,7 +65,7 @@ enum AddressOwner {
 impl Default for ViewerStacks {
     fn default() -> Self {
         Self {
-            code: Code::default(),
+            code: ServedCode::default(),
             processes: Processes::default(),
             cache: HashMap::default(),
             cached_frames: 0,

@@ -27,7 +27,7 @@ const MAX_REMEMBERED: usize = 1 << 16;
 const FIRST_MADE_UP_TID: u32 = 1 << 30;
 const PAST_THE_LIMIT: &str = "[past the viewer's limit of threads]";
 
-/// The index of a track in [`Threads`].
+/// The index of a track in [`Tracks`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct TrackId(u32);
 
@@ -72,7 +72,7 @@ pub struct Track {
 }
 
 /// The tracks of one viewer.
-pub struct Threads {
+pub struct Tracks {
     tracks: Vec<Track>,
     by_thread: HashMap<ThreadId, TrackId>,
     by_tid: HashMap<u32, TrackId>,
@@ -87,7 +87,7 @@ pub struct Threads {
     sharing: BTreeSet<ThreadId>,
 }
 
-impl Index<TrackId> for Threads {
+impl Index<TrackId> for Tracks {
     type Output = Track;
 
     fn index(&self, id: TrackId) -> &Track {
@@ -95,13 +95,13 @@ impl Index<TrackId> for Threads {
     }
 }
 
-impl IndexMut<TrackId> for Threads {
+impl IndexMut<TrackId> for Tracks {
     fn index_mut(&mut self, id: TrackId) -> &mut Track {
         &mut self.tracks[id.0 as usize]
     }
 }
 
-impl Default for Threads {
+impl Default for Tracks {
     fn default() -> Self {
         let mut threads = Self {
             tracks: Vec::new(),
@@ -125,7 +125,7 @@ impl Default for Threads {
     }
 }
 
-impl Threads {
+impl Tracks {
     /// The track for a thread's events.
     #[inline]
     pub fn track(&mut self, id: ThreadId, recording: &Recording, out: &mut Output) -> TrackId {
@@ -268,7 +268,7 @@ impl Threads {
         if self.sharing.insert(id)
             && (self.sharing.len() <= MAX_REMEMBERED || self.sharing.pop_first() != Some(id))
         {
-            out.omissions.count(Omission::Threads);
+            out.omissions.count(Omission::Tracks);
         }
         let key = (is_fiber, id.0 % SHARED_TRACKS);
         if let Some(&track) = self.shared.get(&key) {

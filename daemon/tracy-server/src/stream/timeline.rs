@@ -10,7 +10,7 @@ use super::omissions::Omission;
 use super::output::{Output, Ticks};
 use super::processes::StackContext;
 use super::stacks::ViewerStacks;
-use super::threads::{Threads, TrackId};
+use super::threads::{TrackId, Tracks};
 
 const DAEMON_MESSAGE_COLOR: u32 = 0xff_b0_40;
 
@@ -18,7 +18,7 @@ const DAEMON_MESSAGE_COLOR: u32 = 0xff_b0_40;
 pub struct Timeline {
     pub recording: Recording,
     pub out: Output,
-    pub threads: Threads,
+    pub threads: Tracks,
     pub names: ViewerNames,
     pub stacks: ViewerStacks,
     pub crashes: CrashQueue,
@@ -46,7 +46,7 @@ impl Timeline {
         Self {
             recording,
             out,
-            threads: Threads::default(),
+            threads: Tracks::default(),
             names: ViewerNames::default(),
             stacks: ViewerStacks::default(),
             crashes: CrashQueue::default(),

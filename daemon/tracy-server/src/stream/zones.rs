@@ -7,7 +7,7 @@ use foldhash::quality::FixedState;
 use tracyd_protocol::Item;
 use tracyd_recording::{Event, LocationId, StackId, ThreadId, Time};
 
-use super::names::Place;
+use super::names::ZoneLocation;
 use super::omissions::Omission;
 use super::output::Ticks;
 use super::threads::TrackId;
@@ -64,7 +64,7 @@ impl ZoneSender {
             },
             None => Item::ZoneBeginAlloc { time, callstack },
         });
-        if let Place::Shared(_, name) = place {
+        if let ZoneLocation::Shared(_, name) = place {
             t.out.send_with_text(&name, Item::ZoneName);
         }
         t.threads.introduced(id, &mut t.out);

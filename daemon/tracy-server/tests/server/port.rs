@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use tracyd_protocol::{Broadcast, HandshakeStatus, Hello, Query, Version};
 use tracyd_recording::*;
-use tracyd_test_simulation::port::{OWNER, STRANGER, connect_as, greet, open};
+use tracyd_test_simulation::port::{OTHER_USER, OWNER, connect_as, greet, open};
 use tracyd_test_simulation::scene::*;
 use tracyd_test_support::{CaptureTool, Captured, DEADLINE, Sandbox, StrictViewer, wait_for};
 use tracyd_tracy_server::MAX_VIEWERS;
@@ -124,7 +124,7 @@ fn a_connection_from_elsewhere_gets_the_same_checks() {
     assert_eq!(greet(&owner, 83), Some(HandshakeStatus::Welcome));
 
     // The kernel says that a closed socket is root's.
-    let mut closed = connect_as(STRANGER, service.local_addr().unwrap());
+    let mut closed = connect_as(OTHER_USER, service.local_addr().unwrap());
     closed.write_all(&Hello { protocol: 83 }.encode()).unwrap();
     drop(closed);
     hand_over();

@@ -101,7 +101,7 @@ pub enum Command {
         #[arg(long)]
         json: bool,
     },
-    /// Write the history that a session of the service holds now
+    /// Write what one of the service's running sessions has recorded so far
     Save {
         session: u64,
         #[arg(short, long, value_name = "FILE")]

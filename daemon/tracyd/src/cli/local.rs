@@ -14,7 +14,7 @@ use tracyd_sys::user::Owner;
 
 use super::connection::ServiceConnection;
 use crate::session::caller::Caller;
-use crate::session::runner::{Input, SessionRunner};
+use crate::session::runner::{RunnerInput, SessionRunner};
 use crate::session::viewers::root_and;
 use crate::session::{Sampler, SessionConfig};
 
@@ -29,7 +29,7 @@ pub fn start_here(
     let (ours, theirs) = UnixStream::pair()?;
     let (inbox, inputs) = mpsc::channel();
     let caller = Caller::new(theirs.into(), move |command| {
-        _ = inbox.send(Input::Caller(command))
+        _ = inbox.send(RunnerInput::Caller(command))
     });
     let config = SessionConfig {
         broker,

@@ -10,7 +10,7 @@ use tracyd_common::text::printable;
 const MAX_VALUE_CHARS: usize = 4096;
 
 /// An event's values. None holds a newline, so none can add a line or a journal field.
-pub struct Entry {
+pub struct LogEntry {
     /// The message, followed by the ordinary fields as `name=value`.
     pub message: String,
     pub journal_fields: Vec<(&'static str, String)>,
@@ -23,7 +23,7 @@ struct Collector {
     journal_fields: Vec<(&'static str, String)>,
 }
 
-impl Entry {
+impl LogEntry {
     pub fn of(event: &Event) -> Self {
         let mut collector = Collector::default();
         event.record(&mut collector);

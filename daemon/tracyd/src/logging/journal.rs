@@ -9,7 +9,7 @@ use std::{env, io};
 use nix::sys::stat::fstat;
 use tracing::Level;
 
-use super::entry::Entry;
+use super::entry::LogEntry;
 
 /// systemd puts the device and inode of the journal's stream here.
 pub const VARIABLE: &str = "JOURNAL_STREAM";
@@ -24,7 +24,7 @@ fn names_stderr(stream: &str) -> bool {
     fstat(io::stderr()).is_ok_and(|file| stream == format!("{}:{}", file.st_dev, file.st_ino))
 }
 
-pub fn send(level: Level, entry: &Entry, may_wait: bool) -> io::Result<()> {
+pub fn send(level: Level, entry: &LogEntry, may_wait: bool) -> io::Result<()> {
     let socket = UnixDatagram::unbound()?;
     socket.set_nonblocking(!may_wait)?;
     socket
@@ -32,7 +32,7 @@ pub fn send(level: Level, entry: &Entry, may_wait: bool) -> io::Result<()> {
         .map(drop)
 }
 
-fn encode(level: Level, entry: &Entry) -> String {
+fn encode(level: Level, entry: &LogEntry) -> String {
     let priority = match level {
         Level::ERROR => 3,
         Level::WARN => 4,
@@ -61,7 +61,7 @@ mod tests {
     impl<S: tracing::Subscriber> Layer<S> for Encoder {
         fn on_event(&self, event: &tracing::Event, _: Context<S>) {
             self.0
-                .send(encode(*event.metadata().level(), &Entry::of(event)))
+                .send(encode(*event.metadata().level(), &LogEntry::of(event)))
                 .unwrap();
         }
     }

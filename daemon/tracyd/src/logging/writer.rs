@@ -12,7 +12,7 @@ use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use tracing::{Event, Level, Subscriber};
 use tracing_subscriber::layer::{Context, Layer};
 
-use super::entry::Entry;
+use super::entry::LogEntry;
 use super::journal;
 
 /// The layer that writes the log.
@@ -75,7 +75,7 @@ fn reopen_stderr() -> Option<File> {
 
 impl<S: Subscriber> Layer<S> for Writer {
     fn on_event(&self, event: &Event, _: Context<S>) {
-        let (level, entry) = (*event.metadata().level(), Entry::of(event));
+        let (level, entry) = (*event.metadata().level(), LogEntry::of(event));
         let is_ordinary = self.is_service && level <= Level::INFO;
         if self.has_journal && journal::send(level, &entry, is_ordinary).is_ok() {
             return;

@@ -29,7 +29,7 @@ const MAX_SAVES: usize = 4;
 const FILE_ADVICE: &str = "make room, choose another file with -o, or use --no-output";
 
 /// A command for a session, by its sender.
-pub enum Input {
+pub enum RunnerInput {
     Caller(Received),
     Service(Received),
 }
@@ -50,7 +50,7 @@ pub trait Supervisor {
 
 /// The loop that drives one session.
 pub struct SessionRunner<'a> {
-    pub inputs: mpsc::Receiver<Input>,
+    pub inputs: mpsc::Receiver<RunnerInput>,
     /// A rule's session has no caller.
     pub caller: Option<Arc<Caller>>,
     pub supervisor: Option<&'a mut dyn Supervisor>,
@@ -126,12 +126,14 @@ impl SessionRunner<'_> {
                 duration.saturating_sub(began.elapsed())
             });
             match self.inputs.recv_timeout(remaining.min(TICK)) {
-                Ok(Input::Caller(None)) if job.background && began.is_some() => self.caller = None,
+                Ok(RunnerInput::Caller(None)) if job.background && began.is_some() => {
+                    self.caller = None
+                }
                 Ok(
-                    Input::Caller(None | Some((SessionCommand::Stop {}, _)))
-                    | Input::Service(None | Some((SessionCommand::Stop {}, _))),
+                    RunnerInput::Caller(None | Some((SessionCommand::Stop {}, _)))
+                    | RunnerInput::Service(None | Some((SessionCommand::Stop {}, _))),
                 ) => return Ok("it was told to stop"),
-                Ok(Input::Caller(Some((SessionCommand::Begin {}, mut descriptors))))
+                Ok(RunnerInput::Caller(Some((SessionCommand::Begin {}, mut descriptors))))
                     if began.is_none() =>
                 {
                     began = Some(Instant::now());
@@ -140,15 +142,15 @@ impl SessionRunner<'_> {
                             .map_err(|error| anyhow!("{error}; {FILE_ADVICE}"))?;
                     }
                 }
-                Ok(Input::Caller(Some((SessionCommand::Progress {}, _)))) => {
+                Ok(RunnerInput::Caller(Some((SessionCommand::Progress {}, _)))) => {
                     if let Some(caller) = &self.caller {
                         caller.send(Reply::Progress(session.progress()));
                     }
                 }
-                Ok(Input::Service(Some((command, descriptors)))) => {
+                Ok(RunnerInput::Service(Some((command, descriptors)))) => {
                     handle_service_command(session, command, descriptors, &saves)
                 }
-                Ok(Input::Caller(Some(_))) | Err(_) => {}
+                Ok(RunnerInput::Caller(Some(_))) | Err(_) => {}
             }
             if began.is_some_and(|began| began.elapsed() >= duration) {
                 return Ok("its time is up");

@@ -14,7 +14,7 @@ use tracyd_sys::user::{Owner, sees_everything};
 use super::notifier::ToService;
 use super::supervisor::Reporter;
 use crate::session::caller::{Caller, read_commands};
-use crate::session::runner::{Input, SessionRunner};
+use crate::session::runner::{RunnerInput, SessionRunner};
 use crate::session::{Sampler, SessionConfig};
 
 /// The broker and the descriptors that the service passes to a session.
@@ -52,11 +52,11 @@ pub fn run(
     let from_caller = inbox.clone();
     let caller = caller.map(|socket| {
         Caller::new(socket, move |command| {
-            _ = from_caller.send(Input::Caller(command))
+            _ = from_caller.send(RunnerInput::Caller(command))
         })
     });
     read_commands(commands, move |command| {
-        _ = inbox.send(Input::Service(command))
+        _ = inbox.send(RunnerInput::Service(command))
     });
     let notices: Arc<dyn Notifier> = match &caller {
         Some(caller) if !job.background => caller.clone(),

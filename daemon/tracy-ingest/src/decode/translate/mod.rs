@@ -16,7 +16,7 @@ use tracyd_recording::{
 
 use super::names::ClientNames;
 use super::payloads::{DynamicLocation, DynamicLocations, RawStack, RawStacks, Slot};
-use super::threads::Threads;
+use super::threads::ClientThreadTable;
 use crate::clock::Clock;
 use crate::validate::{Actor, Rule, Validator};
 
@@ -41,7 +41,7 @@ struct TranslationContext {
 pub struct Translator {
     pub validator: Validator,
     pub names: ClientNames,
-    pub threads: Threads,
+    pub threads: ClientThreadTable,
     pub clock: Clock,
     /// The times that an event can have.
     pub span: RangeInclusive<Time>,
@@ -71,7 +71,7 @@ impl Translator {
     ) -> Self {
         let recording = validator.out.lane.recording();
         Self {
-            threads: Threads::new(target.clone(), recording.clone()),
+            threads: ClientThreadTable::new(target.clone(), recording.clone()),
             span: recording.info().origin..=validator.out.now,
             time: 0,
             validator,

@@ -215,6 +215,7 @@ impl Poller {
             self.pause();
         }
         self.merge.collect();
+        self.dispatcher.tasks.gone_by_now = self.merge.exited_processes().collect();
         self.take_task_list();
         if let Some((time, period_ns)) = self.next_period.take_if(|(time, _)| *time <= horizon) {
             self.drain(time, began);

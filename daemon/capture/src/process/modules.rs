@@ -156,8 +156,10 @@ impl Modules {
         code: &MappedCode,
         time: Time,
     ) -> Option<Arc<OpenModule>> {
-        if code.is_vdso() {
-            return self.vdso.get().cloned();
+        match &*code.label() {
+            VDSO => return self.vdso.get().cloned(),
+            preload::MAPPED_AS => return self.preload.get().cloned(),
+            _ => {}
         }
         let entry = self
             .files

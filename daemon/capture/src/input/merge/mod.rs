@@ -179,6 +179,17 @@ impl Merge {
         self.owned.make_contiguous().sort_by_key(|(time, _)| *time);
     }
 
+    /// The processes whose exit is among the copied records.
+    pub(crate) fn exited_processes(&self) -> impl Iterator<Item = u32> {
+        self.owned.iter().filter_map(|(_, owned)| match owned {
+            OwnedRecord::Probe(bytes) => match Record::parse(bytes)? {
+                (_, Record::ProcessExit(task)) => Some(task.pid),
+                _ => None,
+            },
+            _ => None,
+        })
+    }
+
     /// Keeps the smaller rings from filling while a round has paused.
     pub(crate) fn collect_during_pause(&mut self) {
         if self.owned.len() < MAX_OWNED_IN_PAUSE {

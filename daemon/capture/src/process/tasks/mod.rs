@@ -104,6 +104,8 @@ pub struct Tasks {
     closing_queue: Arc<JobQueue>,
     /// Mappings that were dropped, since too many waited to be opened.
     pub dropped_mappings: u64,
+    /// The processes whose exit is still to be handled. `/proc` has nothing on them any more.
+    pub gone_by_now: HashSet<u32>,
 }
 
 impl Tasks {
@@ -124,6 +126,7 @@ impl Tasks {
             newer_than_list: None,
             closing_queue: context.pool.queue(),
             dropped_mappings: 0,
+            gone_by_now: HashSet::default(),
             context,
         }
     }
@@ -277,7 +280,7 @@ impl Tasks {
         };
         (process.in_exec, process.exec_began) = (false, None);
         (process.uid, process.has_cgroup) = (Some(task.uid), false);
-        if !self.opens_lazily {
+        if !self.opens_lazily && !self.gone_by_now.contains(&task.pid) {
             process.loader.open_root();
         }
         let program = process.program.clone();

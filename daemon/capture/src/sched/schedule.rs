@@ -210,7 +210,7 @@ mod tests {
     use super::*;
     use proptest::array::uniform2;
     use proptest::collection::vec;
-    use proptest::prelude::{Strategy, proptest};
+    use proptest::prelude::Strategy;
 
     /// The kind of input, its CPU, and two threads, of which either may be the idle task.
     type Input = (u8, u16, [Option<ThreadId>; 2]);

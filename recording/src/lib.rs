@@ -33,10 +33,8 @@ mod record;
 mod recording;
 mod state;
 mod store;
+mod sync;
 mod totals;
-
-use std::sync::{Condvar, Mutex, MutexGuard, PoisonError};
-use std::time::Duration;
 
 pub use compact_zone::CompactZoneEvent;
 pub use crash::*;
@@ -55,17 +53,4 @@ pub use recording::Recording;
 pub use state::*;
 pub use totals::{FaultTotal, MAX_FAULT_KINDS, Totals};
 
-/// A panic in one source or reader must not keep the file from being closed.
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}
-
-fn wait_while<'a, T>(
-    signal: &Condvar,
-    guard: MutexGuard<'a, T>,
-    timeout: Duration,
-    condition: impl FnMut(&mut T) -> bool,
-) -> MutexGuard<'a, T> {
-    let waited = signal.wait_timeout_while(guard, timeout, condition);
-    waited.unwrap_or_else(PoisonError::into_inner).0
-}
+use sync::{lock, wait_while};

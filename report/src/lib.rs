@@ -17,6 +17,7 @@ mod no_match;
 mod occupancy;
 mod page;
 mod processes;
+mod reading;
 mod repeats;
 mod report;
 mod samples;
@@ -27,10 +28,6 @@ mod summary;
 mod thinning;
 mod waits;
 mod zones;
-
-use std::time::Duration;
-
-use tracyd_recording::{Batch, Cursor, Next};
 
 pub use activity::Waker;
 pub use callers::Callers;
@@ -56,14 +53,4 @@ pub use stacks::WeightedStack;
 pub use waits::Wait;
 pub use zones::{Zone, ZoneFigures};
 
-/// Reads all that there is now. It does not wait for more of a live recording.
-fn read_all(mut cursor: Cursor, mut visit: impl FnMut(&Batch)) {
-    while let Next::Batch(batch) = cursor.next(Duration::ZERO) {
-        visit(&batch);
-    }
-}
-
-/// Adds without overflow, since a file's figures may be anything.
-fn add(total: &mut u64, more: u64) {
-    *total = total.saturating_add(more);
-}
+use reading::{add, read_all};

@@ -7,7 +7,7 @@ use std::{io, slice};
 
 use nix::sys::memfd::{MFdFlags, memfd_create};
 
-use super::{
+use super::reader::{
     Control, RING_OVERHEAD, RINGS_PER_CPU, Rings, SCHED_RING, STACK_RING, ring_capacity,
     ring_stride,
 };

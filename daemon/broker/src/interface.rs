@@ -1,0 +1,84 @@
+//! What every broker offers.
+
+use std::fs::File;
+use std::io;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::path::Path;
+
+use anyhow::Context;
+use tracyd_sys::fs::open_in_root;
+use tracyd_sys::ipc::Handover;
+use tracyd_sys::procfs::ProcResource;
+
+/// The privileged operations that capture needs, done in this process or by the service.
+pub trait Broker: Send + Sync {
+    /// Follows these processes and their descendants, and opens the list of all followed threads.
+    fn follow(&self, pids: &[u32]) -> io::Result<File>;
+
+    /// Opens the list of a followed process's threads, with their states and saved registers.
+    fn inspect(&self, pid: u32) -> io::Result<File>;
+
+    /// Opens [`tracyd_ebpf::Probes::skipped_runs`], as 8 bytes.
+    fn skipped_probes(&self) -> io::Result<File> {
+        Err(io::ErrorKind::Unsupported.into())
+    }
+
+    fn open(&self, pid: u32, part: &ProcResource) -> io::Result<File>;
+
+    /// Opens `/proc/kallsyms`, for a user who may see every process.
+    fn kernel_symbols(&self) -> io::Result<File>;
+
+    /// Sets the timers' period. It never becomes shorter than the one that they were opened with.
+    fn set_period(&self, period_ns: u64) -> io::Result<()>;
+
+    /// Gives a CPU that has come online new timers, and returns a new one of [`RingFds::sideband`].
+    /// Where that is routed, the router gets the event, and the result is an empty file.
+    fn reopen_cpu(&self, cpu: u32) -> io::Result<OwnedFd>;
+
+    /// Opens a program or a library by its path under a [`ProcResource::Root`], whose process may be gone.
+    fn open_program(&self, root: &File, path: &Path) -> io::Result<File> {
+        open_in_root(root, path)
+    }
+
+    /// A socket to the relay of a process's Tracy client. A handover starts that relay.
+    fn share_client(
+        &self,
+        _pid: u32,
+        _port: u16,
+        _handover: Option<Handover>,
+    ) -> io::Result<OwnedFd> {
+        Err(io::ErrorKind::Unsupported.into())
+    }
+}
+
+/// The descriptors from which a session reads the kernel's records.
+pub struct RingFds {
+    pub rings: OwnedFd,
+    pub events: [OwnedFd; 2],
+    /// One perf event for each CPU, or the socket of a [`SidebandRouter`].
+    pub sideband: Vec<OwnedFd>,
+    pub is_routed: bool,
+}
+
+impl RingFds {
+    pub fn descriptors(&self) -> impl Iterator<Item = BorrowedFd<'_>> {
+        [&self.rings]
+            .into_iter()
+            .chain(&self.events)
+            .chain(&self.sideband)
+            .map(AsFd::as_fd)
+    }
+
+    pub fn from_descriptors(
+        mut all: impl Iterator<Item = OwnedFd>,
+        is_routed: bool,
+    ) -> anyhow::Result<Self> {
+        let mut take = || all.next().context("the service passed too few descriptors");
+        Ok(Self {
+            rings: take()?,
+            events: [take()?, take()?],
+            sideband: all.collect(),
+            is_routed,
+        })
+    }
+}

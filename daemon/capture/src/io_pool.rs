@@ -269,6 +269,13 @@ impl Drop for Reservation {
     }
 }
 
+/// Takes the result of a call, if that has returned.
+pub fn take_result<T>(call: &mut Option<mpsc::Receiver<T>>) -> Option<T> {
+    let result = call.as_ref()?.try_recv();
+    call.take_if(|_| !matches!(result, Err(mpsc::TryRecvError::Empty)));
+    result.ok()
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

@@ -21,7 +21,7 @@ use tracyd_sys::host::RateLimit;
 use crate::dispatch::Dispatcher;
 use crate::input::merge::Merge;
 use crate::inspect::{self, Inspection};
-use crate::io_pool::{JobQueue, OVERDUE_AFTER};
+use crate::io_pool::{JobQueue, OVERDUE_AFTER, take_result};
 use crate::losses::LossCounter;
 use crate::options::{CaptureOptions, Sampling};
 use crate::process::program::SessionContext;
@@ -173,11 +173,7 @@ impl Poller {
     fn finish(mut self) {
         (self.next_upkeep, self.rate) = (0, None);
         let horizon = tracyd_sys::now();
-        if let Some(bpf) = self.merge.bpf() {
-            let broker = &self.shared.context.broker;
-            bpf.hotplug.check(Time::MAX, broker, &self.broker_queue);
-            (self.losses).ask_for_missed_probes(Time::MAX, broker, &self.broker_queue);
-        }
+        self.start_checks_due_by(Time::MAX);
         self.merge.finish();
         self.round(horizon);
         self.broker_queue.wait();
@@ -274,15 +270,20 @@ impl Poller {
         fullness
     }
 
+    /// Looks for new CPUs, and asks the broker how many probes the kernel has skipped.
+    fn start_checks_due_by(&mut self, time: Time) {
+        if let Some(bpf) = self.merge.bpf() {
+            let broker = &self.shared.context.broker;
+            bpf.hotplug.check(time, broker, &self.broker_queue);
+            (self.losses).ask_for_missed_probes(time, broker, &self.broker_queue);
+        }
+    }
+
     fn upkeep(&mut self, horizon: Time) {
         let timeline = &mut self.dispatcher.timeline;
         timeline.time = timeline.time.max(horizon);
         self.shared.context.recording.advance_to(timeline.time);
-        if let Some(bpf) = self.merge.bpf() {
-            let broker = &self.shared.context.broker;
-            bpf.hotplug.check(horizon, broker, &self.broker_queue);
-            (self.losses).ask_for_missed_probes(horizon, broker, &self.broker_queue);
-        }
+        self.start_checks_due_by(horizon);
         let has_strays = self.dispatcher.stray_samples > 0;
         let lost = self.losses.record(&mut self.merge, &mut self.dispatcher);
         (self.dispatcher.tasks).upkeep(&mut self.dispatcher.timeline, horizon);
@@ -425,13 +426,6 @@ impl Poller {
         let notices = self.shared.notices.clone();
         self.notice_queue.push(move || notices.tell(&text));
     }
-}
-
-/// Takes the result of a call, if that has returned.
-fn take_result<T>(call: &mut Option<Receiver<T>>) -> Option<T> {
-    let result = call.as_ref()?.try_recv();
-    call.take_if(|_| !matches!(result, Err(TryRecvError::Empty)));
-    result.ok()
 }
 
 /// Creates an epoll instance over all that may wake the capture thread.

@@ -11,7 +11,7 @@ use tracyd_broker::Broker;
 use tracyd_recording::Time;
 use tracyd_sys::host;
 
-use crate::io_pool::JobQueue;
+use crate::io_pool::{JobQueue, take_result};
 
 const CHECK_INTERVAL: Time = 500_000_000;
 
@@ -66,8 +66,7 @@ impl Hotplug {
         &mut self,
         install: impl FnOnce(Vec<OwnedFd>) -> anyhow::Result<()>,
     ) -> Option<Result<Vec<u32>, String>> {
-        let reopened = self.reopening.as_ref()?.try_recv().ok()?;
-        self.reopening = None;
+        let reopened = take_result(&mut self.reopening)?;
         let installed = (reopened.map_err(anyhow::Error::from))
             .and_then(|it| install(it.sideband).map(|()| it.cpus));
         match installed {

@@ -545,6 +545,8 @@ enums! { LongForm<'a>;
         35 SwitchGap { time, cpu },
         36 Sample { time, thread, stack, kind, weight, cpu },
         // Outside an envelope, 0 and the tags from 37 on are taken. A new event goes inside one.
+        37 ZoneCut { thread },
+        38 Untimed { time, location },
     }
 }
 
@@ -579,7 +581,8 @@ enums! { Field<'a>;
     Loss | Other {
         0 Samples, 1 Switches, 2 WaitStacks, 3 Lifecycle, 4 Mappings,
         5 ClientSystemEvents, 6 ClientEvents, 7 History, 8 Damage, 9 Listings,
-        10 UnreportedSwitches, 11 UnknownEvents, 12 PartlyUnknownEvents, 255 Other,
+        10 UnreportedSwitches, 11 UnknownEvents, 12 PartlyUnknownEvents, 13 ProbeHits,
+        255 Other,
     }
     ThreadKind { 0 Profiled, 1 Foreign, 2 Fiber }
     ModuleKind { 0 Elf, 1 Anonymous, 2 Kernel, 3 Script }

@@ -88,7 +88,7 @@ pub enum Event<'a> {
         location: LocationId,
         stack: Option<StackId>,
     },
-    /// This and the next four concern the thread's innermost open zone.
+    /// This and the next five concern the thread's innermost open zone.
     ZoneEnd {
         time: Time,
         thread: ThreadId,
@@ -108,6 +108,15 @@ pub enum Event<'a> {
     ZoneColor {
         thread: ThreadId,
         color: u32,
+    },
+    /// The zone's real end is unknown. The end that follows is the last time at which it was open.
+    ZoneCut {
+        thread: ThreadId,
+    },
+    /// Some calls of the probed function at `location` have no zone, from about `time` on.
+    Untimed {
+        time: Time,
+        location: LocationId,
     },
     /// `set` is `None` for the program's main frames.
     Frame {
@@ -391,6 +400,8 @@ pub enum Loss {
     Listings,
     /// Switches that must have happened, although the kernel reported none and no buffer was full.
     UnreportedSwitches,
+    /// The kernel's ring buffer had no room for an entry or an exit of a probed function.
+    ProbeHits,
     /// A later release wrote events that this one does not know, so the cursor skipped them.
     UnknownEvents,
     /// The cursor yielded these events, but without the fields that a later release has added.
@@ -430,6 +441,7 @@ impl Event<'_> {
             | Self::ZoneBegin { time, .. }
             | Self::ZoneEnd { time, .. }
             | Self::Frame { time, .. }
+            | Self::Untimed { time, .. }
             | Self::Message { time, .. }
             | Self::AppInfo { time, .. }
             | Self::Plot { time, .. }
@@ -447,6 +459,7 @@ impl Event<'_> {
             | Self::ZoneName { .. }
             | Self::ZoneValue { .. }
             | Self::ZoneColor { .. }
+            | Self::ZoneCut { .. }
             | Self::FrameImage { .. }
             | Self::PlotConfig { .. }
             | Self::SectionSetup { .. }

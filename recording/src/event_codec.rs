@@ -38,7 +38,9 @@ impl Encoder {
                 thread.put(self);
                 return stack.put(self);
             }
-            Event::Sample { .. } => return self.put_in_envelope(event),
+            Event::Sample { .. } | Event::ZoneCut { .. } | Event::Untimed { .. } => {
+                return self.put_in_envelope(event);
+            }
             _ => return codec::LongForm::put(event, self),
         };
         match self.zone_thread.replace(thread) == Some(thread) && stack.is_none() {

@@ -344,6 +344,7 @@ fn key(cause: Loss) -> &'static str {
         Loss::ClientEvents => "client_events",
         Loss::History => HISTORY,
         Loss::Listings => "listings",
+        Loss::ProbeHits => "probe_hits",
         Loss::Damage => "damaged_events",
         Loss::UnknownEvents => "unknown_events",
         Loss::PartlyUnknownEvents => "partly_unknown_events",

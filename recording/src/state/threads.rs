@@ -150,7 +150,9 @@ impl ThreadStates {
 
     pub fn apply(&mut self, event: &Event, room: &mut Room) -> Option<()> {
         match *event {
-            Event::ZoneText { thread, .. } | Event::ZoneValue { thread, .. } => {
+            Event::ZoneText { thread, .. }
+            | Event::ZoneValue { thread, .. }
+            | Event::ZoneCut { thread } => {
                 self.innermost(thread)?;
             }
             Event::ZoneName { thread, name } => {

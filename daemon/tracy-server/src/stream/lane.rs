@@ -126,6 +126,8 @@ impl LaneTranslator {
             | Event::ProcessExit { .. }
             | Event::Migration { .. }
             | Event::SwitchGap { .. } => {}
+            // Every zone has an end in the viewer, and a note tells of calls that were not timed.
+            Event::ZoneCut { .. } | Event::Untimed { .. } => {}
             Event::Crash { crash, .. } => t.crashes.add(crash, &t.recording),
 
             Event::ZoneText { thread, text } => {
@@ -374,6 +376,7 @@ fn describe_loss(cause: Loss) -> &'static str {
         Loss::Listings => {
             "sampled functions or source files not kept for the symbol view: no room or time"
         }
+        Loss::ProbeHits => "entries or exits of timed functions lost: the kernel's buffer was full",
         Loss::Damage => "events lost: the file is damaged",
         Loss::UnknownEvents => "events skipped: they need a newer tracyd",
         Loss::PartlyUnknownEvents => "events shown only in part: the rest needs a newer tracyd",

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use crate::block::{FOR_FIELDS, FOR_TIMES, put_tuned_block, take_block};
 use crate::codec::{Columns, Decoder, Encoder, structs};
 use crate::record::RecordHeader;
-use crate::{Hold, LaneId, Source, Time};
+use crate::{Hold, LaneId, ProcessId, Source, Time};
 
 /// What the store spends on a chunk, beside its bytes.
 const CHUNK_OVERHEAD: u64 = 384;
@@ -31,7 +31,14 @@ structs! {
     ChunkHead { sequence, lane, source, first_event, events, start, ends_lane }
 }
 
+/// A group of lanes is those of one process that the probes write, if the flag is set, or the others.
+pub(crate) type LaneGroup = (ProcessId, bool);
+
 impl ChunkHead {
+    pub fn group(&self) -> Option<LaneGroup> {
+        Some((self.source.process()?, self.source.is_probes()))
+    }
+
     pub fn end_event(&self) -> u64 {
         self.first_event.saturating_add(self.events)
     }

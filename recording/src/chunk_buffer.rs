@@ -6,7 +6,7 @@ use std::sync::Arc;
 use foldhash::HashMap;
 
 use crate::LaneId;
-use crate::chunk::Chunk;
+use crate::chunk::{Chunk, LaneGroup};
 
 /// All ended lanes together may weigh this many times the heaviest lane.
 const ENDED_SHARES: u64 = 2;
@@ -17,6 +17,7 @@ struct LaneChunks {
     weight: u64,
     /// The sequence number of the chunk that ended the lane.
     ended_at: Option<u64>,
+    group: Option<LaneGroup>,
 }
 
 struct BufferedChunk {
@@ -32,6 +33,7 @@ pub(crate) struct ChunkBuffer {
     chunks: BTreeMap<u64, Arc<Chunk>>,
     lanes: HashMap<LaneId, LaneChunks>,
     by_weight: BTreeSet<(u64, LaneId)>,
+    by_group: BTreeSet<(LaneGroup, LaneId)>,
     ended: BTreeMap<u64, LaneId>,
     ended_weight: u64,
     pub bytes: u64,
@@ -50,6 +52,7 @@ impl ChunkBuffer {
             weight,
         });
         queue.weight += weight;
+        queue.group = head.group();
         queue.ended_at = head.ends_lane.then_some(sequence);
         self.put_lane(head.lane, queue);
         self.bytes += bytes;
@@ -80,9 +83,17 @@ impl ChunkBuffer {
         self.lanes.contains_key(&lane)
     }
 
+    pub fn lanes_of(&self, group: LaneGroup) -> impl Iterator<Item = LaneId> {
+        let lanes = (group, LaneId(0))..=(group, LaneId(u32::MAX));
+        self.by_group.range(lanes).map(|&(_, lane)| lane)
+    }
+
     fn take_lane(&mut self, lane: LaneId) -> LaneChunks {
         let queue = self.lanes.remove(&lane).unwrap_or_default();
         self.by_weight.remove(&(queue.weight, lane));
+        if let Some(group) = queue.group {
+            self.by_group.remove(&(group, lane));
+        }
         if let Some(sequence) = queue.ended_at {
             self.ended.remove(&sequence);
             self.ended_weight -= queue.weight;
@@ -95,6 +106,7 @@ impl ChunkBuffer {
             return;
         }
         self.by_weight.insert((queue.weight, lane));
+        self.by_group.extend(queue.group.map(|group| (group, lane)));
         if let Some(sequence) = queue.ended_at {
             self.ended.insert(sequence, lane);
             self.ended_weight += queue.weight;

@@ -11,11 +11,13 @@ use crate::codec::{Decoder, Position};
 use crate::crash::Crash;
 use crate::dictionary::{LaneId, ThreadId, Time};
 use crate::recording::Recording;
-use crate::state::{LaneState, OpenZone};
+use crate::state::{LaneState, OpenZone, ThreadState};
 
 /// Bounds what is read for one crash. A lane that goes on for more chunks than this after the crash
 /// gives no zones, since its program has not died of it.
 const MAX_CHUNKS_AFTER_CRASH: usize = 32;
+/// Bounds it too. Only this many of the process's latest lanes of probes give zones.
+const MAX_PROBE_LANES: usize = 256;
 
 /// The last events of one lane.
 #[derive(Default)]
@@ -29,22 +31,17 @@ impl Recording {
     /// The zones that each thread was in, outermost first, as far as their sources have delivered
     /// them. Those of a fiber go to the thread that ran it. It reads only the last chunks.
     pub fn zones_at_crash(&self, crash: &Crash) -> BTreeMap<ThreadId, Vec<OpenZone>> {
-        let mut found = BTreeMap::<_, Vec<OpenZone>>::new();
-        let threads = BTreeSet::from_iter(crash.threads.iter().map(|it| it.thread));
         let lanes = self.lane_ends(crash).into_values();
-        for state in lanes.filter_map(|lane| lane.state_at(crash.time)) {
-            for &thread in &threads {
-                let Some(own) = state.thread(thread) else {
-                    continue;
-                };
-                let fiber = own.fiber.and_then(|entered| state.thread(entered.fiber));
-                let more = (own.zones.iter()).chain(fiber.into_iter().flat_map(|it| &it.zones));
-                let zones = found.entry(thread).or_default();
-                let has_other_lane = !zones.is_empty();
-                zones.extend(more.cloned());
-                if has_other_lane {
-                    zones.sort_by_key(|zone| zone.time);
-                }
+        let states = Vec::from_iter(lanes.filter_map(|lane| lane.state_at(crash.time)));
+        let of_thread = |thread| states.iter().filter_map(move |state| state.thread(thread));
+        let mut found = BTreeMap::new();
+        for thread in crash.threads.iter().map(|it| it.thread) {
+            // A fiber that one lane entered may have zones in another lane too.
+            let fibers = of_thread(thread).filter_map(|it| Some(it.fiber?.fiber));
+            let own = by_time(of_thread(thread));
+            let of_fibers = by_time(BTreeSet::from_iter(fibers).into_iter().flat_map(of_thread));
+            if of_thread(thread).next().is_some() {
+                found.insert(thread, [own, of_fibers].concat());
             }
         }
         found
@@ -54,9 +51,14 @@ impl Recording {
     fn lane_ends(&self, crash: &Crash) -> BTreeMap<LaneId, LaneEnd> {
         // Of the process's lanes from one kind of source, only the latest counts. An earlier one
         // ended with its connection or at an exec, and left its zones open.
-        let mut latest = HashMap::default();
+        // The probes write several lanes at once, and cut their zones at an exec.
+        let (mut latest, mut of_probes) = (HashMap::default(), BTreeSet::new());
         let mut is_wanted = |&ChunkHead { lane, source, .. }: &ChunkHead| match source.process() {
             Some(process) if process != crash.process => false,
+            Some(_) if source.is_probes() => {
+                of_probes.contains(&lane)
+                    || (of_probes.len() < MAX_PROBE_LANES && of_probes.insert(lane))
+            }
             Some(_) => *latest.entry(mem::discriminant(&source)).or_insert(lane) == lane,
             None => source.may_have_zones(),
         };
@@ -72,6 +74,12 @@ impl Recording {
         }
         lanes
     }
+}
+
+fn by_time<'a>(states: impl Iterator<Item = &'a ThreadState>) -> Vec<OpenZone> {
+    let mut zones = Vec::from_iter(states.flat_map(|it| it.zones.iter().cloned()));
+    zones.sort_by_key(|zone| zone.time);
+    zones
 }
 
 impl LaneEnd {

@@ -66,7 +66,7 @@ pub enum Origin {
 /// [`LaneState::apply`] demands, and each event is either yielded or counted in a loss.
 pub struct Cursor {
     recording: Recording,
-    wants: Option<Box<dyn Fn(Source) -> bool + Send>>,
+    wants: Option<Arc<dyn Fn(Source) -> bool + Send + Sync>>,
     lanes: BTreeMap<LaneId, LaneReader>,
     /// The size of all the lanes' states together.
     state_bytes: usize,
@@ -79,6 +79,7 @@ pub struct Cursor {
     /// These two follow the counts in [`Store`], as far as this cursor has accounted for them.
     ended_events: u64,
     vanished_lanes: u64,
+    idle_version: u64,
 }
 
 /// A cursor's progress on one lane.
@@ -113,7 +114,7 @@ struct PendingEvents {
     /// How many recorded events could not be decoded or did not fit.
     dropped: u64,
     skipped: Skipped,
-    _hold: Option<Arc<Hold>>,
+    hold: Option<Arc<Hold>>,
 }
 
 impl PendingEvents {
@@ -137,7 +138,7 @@ impl PendingEvents {
             remaining,
             dropped: 0,
             skipped: Skipped::default(),
-            _hold: None,
+            hold: None,
         }
     }
 }
@@ -162,13 +163,36 @@ impl Cursor {
             last_tail: VANISHED_LANES,
             ended_events: 0,
             vanished_lanes: 0,
+            idle_version: 0,
         }
     }
 
     /// Skips the lanes of other sources, and [`VANISHED_LANES`].
-    pub fn only(mut self, wants: impl Fn(Source) -> bool + Send + 'static) -> Self {
-        self.wants = Some(Box::new(wants));
+    pub fn only(mut self, wants: impl Fn(Source) -> bool + Send + Sync + 'static) -> Self {
+        self.wants = Some(Arc::new(wants));
         self
+    }
+
+    /// Makes a new cursor for the probes' lanes among those that this one reads.
+    pub(crate) fn probes_only(&self) -> Self {
+        let wants = self.wants.clone();
+        let is_wanted = move |source| wants.as_ref().is_none_or(|wants| wants(source));
+        (self.recording.cursor()).only(move |source| source.is_probes() && is_wanted(source))
+    }
+
+    pub(crate) fn recording(&self) -> &Recording {
+        &self.recording
+    }
+
+    /// The store's version when the cursor last found nothing to read.
+    pub(crate) fn idle_version(&self) -> u64 {
+        self.idle_version
+    }
+
+    /// What keeps the ids of the last batch valid after the cursor has moved on.
+    pub(crate) fn hold(&self) -> Option<Arc<Hold>> {
+        let of_lane = || self.lanes.get(&self.run.lane)?.hold.clone();
+        self.run.hold.clone().or_else(of_lane)
     }
 
     /// What is open on a lane after the batches so far.
@@ -331,7 +355,7 @@ impl Cursor {
             remaining: head.end_event().saturating_sub(reader.next_event) - missed,
             dropped: 0,
             skipped: Skipped::default(),
-            _hold: None,
+            hold: None,
         };
         self.steps.push_front(Step::Yield(recorded));
         if missed > 0 {
@@ -349,7 +373,7 @@ impl Cursor {
                 reader.state.close(0, emit);
                 emit(Event::Loss { time, cause, count });
             });
-            self.run._hold = previous_hold;
+            self.run.hold = previous_hold;
         }
         reader.next_event = reader.next_event.max(head.end_event());
     }
@@ -363,7 +387,7 @@ impl Cursor {
         self.run = PendingEvents::synthetic(lane, reader.source, Origin::End, |emit| {
             reader.state.close(reader.state.last_time(), emit);
         });
-        self.run._hold = reader.hold;
+        self.run.hold = reader.hold;
         true
     }
 
@@ -405,6 +429,7 @@ impl Cursor {
             return Some(Next::Finished);
         }
         let version = store.version;
+        self.idle_version = version;
         let changed = &recording.shared.changed;
         let store = wait_while(changed, store, timeout, |store| store.version == version);
         (store.version == version).then_some(Next::Idle)

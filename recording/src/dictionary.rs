@@ -99,7 +99,7 @@ pub enum Source {
     /// tracyd's own notes and losses.
     Daemon,
     /// The zones and frames that tracyd's probes time in one process. They are ordered and scoped
-    /// as a client's are.
+    /// as a client's are. A process may have several such lanes at once, whose zones may cross.
     Probes { process: ProcessId },
     /// Only a later release knows this source. Its events are read like any others.
     Other { process: Option<ProcessId> },
@@ -113,6 +113,10 @@ impl Source {
             Self::Other { process } => process,
             Self::Kernel | Self::Daemon => None,
         }
+    }
+
+    pub fn is_probes(self) -> bool {
+        matches!(self, Self::Probes { .. })
     }
 
     /// Whether a reader of zones or frames must read the lane. Only the kernel's, which is large

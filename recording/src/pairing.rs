@@ -12,8 +12,11 @@ use crate::event::Event;
 pub struct BegunZone<T> {
     pub data: T,
     pub start: Time,
+    /// Its number in the order in which zones began.
+    number: u64,
     inner_ns: u64,
     has_begin: bool,
+    is_cut: bool,
 }
 
 /// A zone that has ended. `T` is what the reader kept about it.
@@ -26,11 +29,12 @@ pub struct PairedZone<T> {
     pub start: Time,
     /// This is never before `start`.
     pub end: Time,
-    /// The part of its length that lies outside the zones of the same lane within it.
+    /// The part of its length in which no zone that began later was open on its thread. Zones of
+    /// other lanes count if the events come from a [`MergedCursor`](crate::MergedCursor).
     pub self_ns: u64,
     /// Whether its begin was recorded, and not restored from a checkpoint.
     pub has_begin: bool,
-    /// Whether its end was recorded, and not made up at a gap or at the end of the lane.
+    /// Whether its end was recorded, and neither cut nor made up at a gap or at the end of the lane.
     pub has_end: bool,
 }
 
@@ -39,18 +43,62 @@ pub struct PairedZone<T> {
 /// Pass each event to [`add`](Self::add). When the cursor has no more, [`close_all`](Self::close_all)
 /// ends the zones that a live recording still has open.
 pub struct ZonePairer<T> {
-    open: HashMap<(LaneId, ThreadId), Vec<BegunZone<T>>>,
-    /// The last thread's zones are kept outside `open`, since events come in runs of one thread.
+    threads: HashMap<ThreadId, OpenZones<T>>,
+    /// The last lane's zones on the last thread are kept apart, since events come in such runs.
     current: Vec<BegunZone<T>>,
     current_key: Option<(LaneId, ThreadId)>,
+    /// The zones of the other lanes on that thread.
+    others: OpenZones<T>,
+    begun: u64,
+}
+
+/// The zones that are open on one thread.
+struct OpenZones<T> {
+    /// No list is empty.
+    lanes: Vec<(LaneId, Vec<BegunZone<T>>)>,
+    /// Up to this time, each lane's zones have been told what those of other lanes cover.
+    counted_until: Time,
+}
+
+impl<T> Default for OpenZones<T> {
+    fn default() -> Self {
+        Self {
+            lanes: Vec::new(),
+            counted_until: 0,
+        }
+    }
+}
+
+impl<T> OpenZones<T> {
+    /// Of the innermost zones of the lanes, only the one that began last was spending time of its
+    /// own until `time`.
+    #[inline(never)]
+    fn count_cover(&mut self, current: &mut [BegunZone<T>], time: Time) {
+        let order = |zone: &BegunZone<T>| (zone.start, zone.number);
+        let tops = self.lanes.iter().filter_map(|it| it.1.last());
+        let Some(last) = tops.chain(current.last()).map(order).max() else {
+            return;
+        };
+        let covered_ns = time.saturating_sub(self.counted_until.max(last.0));
+        self.counted_until = self.counted_until.max(time);
+        let tops = self.lanes.iter_mut().filter_map(|it| it.1.last_mut());
+        for zone in tops
+            .chain(current.last_mut())
+            .filter(|it| order(it) != last)
+        {
+            zone.inner_ns = zone.inner_ns.saturating_add(covered_ns);
+        }
+    }
 }
 
 impl<T> Default for ZonePairer<T> {
     fn default() -> Self {
         Self {
-            open: HashMap::default(),
+            threads: HashMap::default(),
             current: Vec::new(),
             current_key: None,
+            others: OpenZones::default(),
+            begun: 0,
         }
     }
 }
@@ -74,21 +122,28 @@ impl<T> ZonePairer<T> {
                 location,
                 ..
             } => {
+                self.begun += 1;
                 let zone = BegunZone {
                     data: make_data(location),
                     start: time,
+                    number: self.begun,
                     inner_ns: 0,
                     has_begin: is_recorded,
+                    is_cut: false,
                 };
-                self.select((lane, thread)).push(zone);
+                self.select_at((lane, thread), time).push(zone);
                 None
             }
             Event::ZoneEnd { time, thread } => close(
-                self.select((lane, thread)),
+                self.select_at((lane, thread), time),
                 (lane, thread),
                 time,
                 is_recorded,
             ),
+            Event::ZoneCut { thread } => {
+                self.select((lane, thread)).last_mut()?.is_cut = true;
+                None
+            }
             _ => None,
         }
     }
@@ -107,10 +162,23 @@ impl<T> ZonePairer<T> {
     pub fn close_all(&mut self, time: Time) -> Vec<PairedZone<T>> {
         self.switch_to(None);
         let mut closed = Vec::new();
-        for (key, mut open) in self.open.drain() {
-            closed.extend(std::iter::from_fn(|| close(&mut open, key, time, false)));
+        for (thread, mut open) in self.threads.drain() {
+            open.count_cover(&mut [], time);
+            for (lane, mut zones) in open.lanes {
+                let key = (lane, thread);
+                closed.extend(std::iter::from_fn(|| close(&mut zones, key, time, false)));
+            }
         }
         closed
+    }
+
+    #[inline(always)]
+    fn select_at(&mut self, key: (LaneId, ThreadId), time: Time) -> &mut Vec<BegunZone<T>> {
+        self.select(key);
+        if !self.others.lanes.is_empty() {
+            self.others.count_cover(&mut self.current, time);
+        }
+        &mut self.current
     }
 
     #[inline(always)]
@@ -123,12 +191,21 @@ impl<T> ZonePairer<T> {
 
     #[inline(never)]
     fn switch_to(&mut self, key: Option<(LaneId, ThreadId)>) {
-        let next = key.and_then(|key| self.open.remove(&key));
-        let open = mem::replace(&mut self.current, next.unwrap_or_default());
-        if let Some(previous) = mem::replace(&mut self.current_key, key)
-            && !open.is_empty()
-        {
-            self.open.insert(previous, open);
+        let previous = mem::replace(&mut self.current_key, key);
+        if let Some((lane, _)) = previous.filter(|_| !self.current.is_empty()) {
+            self.others.lanes.push((lane, mem::take(&mut self.current)));
+        }
+        let [from, to] = [previous, key].map(|key| key.map(|(_, thread)| thread));
+        if from != to {
+            let next = to.and_then(|thread| self.threads.remove(&thread));
+            let left = mem::replace(&mut self.others, next.unwrap_or_default());
+            if let Some(thread) = from.filter(|_| !left.lanes.is_empty()) {
+                self.threads.insert(thread, left);
+            }
+        }
+        let (lanes, lane) = (&mut self.others.lanes, key.map(|(lane, _)| lane));
+        if let Some(index) = lanes.iter().position(|it| Some(it.0) == lane) {
+            self.current = lanes.swap_remove(index).1;
         }
     }
 }
@@ -153,6 +230,6 @@ fn close<T>(
         end: zone.start + length,
         self_ns: length.saturating_sub(zone.inner_ns),
         has_begin: zone.has_begin,
-        has_end,
+        has_end: has_end && !zone.is_cut,
     })
 }

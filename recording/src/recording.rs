@@ -12,8 +12,8 @@ use crate::key::{EntryKind, Key};
 use crate::store::Store;
 use crate::{
     Crash, CrashId, Error, FaultTotal, Frame, FrameId, Hold, Location, LocationId, Module,
-    ModuleId, NameId, Process, ProcessId, SessionInfo, Stack, StackId, Symbol, Thread, ThreadId,
-    Time, Totals, lock,
+    ModuleId, NameId, Process, ProcessId, SessionInfo, Source, Stack, StackId, Symbol, Thread,
+    ThreadId, Time, Totals, lock,
 };
 
 /// This is a chunk's size before compression. Larger chunks compress no better, and are a coarser
@@ -43,6 +43,7 @@ pub(crate) struct Shared {
     pub chunk_bytes: AtomicU64,
     pub events_read: AtomicU64,
     pub embeds_source: AtomicBool,
+    pub has_probes: AtomicBool,
 }
 
 macro_rules! getters {
@@ -71,6 +72,7 @@ impl Recording {
             stream: Mutex::default(),
             events_read: AtomicU64::new(0),
             embeds_source: AtomicBool::new(false),
+            has_probes: AtomicBool::new(false),
             chunk_bytes: (buffer_bytes / 16)
                 .clamp(MIN_CHUNK_BYTES, MAX_CHUNK_BYTES)
                 .into(),
@@ -133,10 +135,23 @@ impl Recording {
         self.store().evicted_events
     }
 
-    /// Records that the session has lasted until `time`, even if nothing happened.
+    /// Records that the session has lasted until `time`, even if nothing happened. The probes' lanes
+    /// must have been flushed up to then, since live readers let a client's zones pass up to `time`.
     pub fn advance_to(&self, time: Time) {
-        let progress = &mut self.store().progress;
-        progress.end_time = progress.end_time.max(time);
+        let mut store = self.store();
+        store.horizon = store.horizon.max(time);
+        store.progress.end_time = store.progress.end_time.max(time);
+    }
+
+    /// Whether it has had a lane of [`Source::Probes`].
+    pub fn has_probes(&self) -> bool {
+        self.shared.has_probes.load(Ordering::Acquire)
+    }
+
+    pub(crate) fn note_source(&self, source: Source) {
+        if source.is_probes() {
+            self.shared.has_probes.store(true, Ordering::Release);
+        }
     }
 
     pub fn totals(&self) -> Totals {

@@ -9,7 +9,7 @@ use crate::chunk_buffer::ChunkBuffer;
 use crate::codec::structs;
 use crate::interner::Interner;
 use crate::kept_crashes::KeptCrashes;
-use crate::{FaultTotal, Hold, LaneId, Loss, Time, Totals};
+use crate::{FaultTotal, Hold, LaneId, Loss, ProcessId, Time, Totals};
 
 /// Bounds the memory of the chunks that wait for a slow disk. Past it, the file loses history.
 const MAX_WRITE_QUEUE_BYTES: u64 = 32 << 20;
@@ -63,6 +63,8 @@ pub(crate) struct Store {
     /// Each open lane has one tail.
     pub tails: BTreeMap<LaneId, Tail>,
     pub progress: Progress,
+    /// The probes' lanes have published their events up to this time.
+    pub horizon: Time,
     pub faults: Vec<FaultTotal>,
     pub crashes: KeptCrashes,
     pub last_lane: u32,
@@ -88,6 +90,23 @@ impl Store {
             true => Loss::Damage,
             false => Loss::History,
         }
+    }
+
+    /// A process's lanes that are still written, either those of the probes or the others.
+    pub fn open_lanes_of(
+        &self,
+        process: ProcessId,
+        of_probes: bool,
+    ) -> impl Iterator<Item = LaneId> {
+        let heads = self.tails.values().map(|tail| &tail.head);
+        let wanted = move |head: &&ChunkHead| head.group() == Some((process, of_probes));
+        heads.filter(wanted).map(|head| head.lane)
+    }
+
+    /// Gives those lanes, and the ones that have chunks. A lane may come twice.
+    pub fn lanes_of(&self, process: ProcessId, of_probes: bool) -> impl Iterator<Item = LaneId> {
+        (self.chunk_buffer.lanes_of((process, of_probes)))
+            .chain(self.open_lanes_of(process, of_probes))
     }
 
     pub fn report_unreadable_chunk(&mut self) {

@@ -282,6 +282,7 @@ impl Loader {
         let mut events_by_lane = HashMap::default();
         for (head, offset) in self.chunks.into_values() {
             events_by_lane.insert(head.lane, head.end_event());
+            self.recording.note_source(head.source);
             let file = self.file.clone();
             store.chunk_buffer.push(Arc::new(Chunk {
                 head,

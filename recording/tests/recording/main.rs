@@ -7,6 +7,7 @@ mod file;
 mod growth;
 mod limits;
 mod listings;
+mod merging;
 mod program;
 mod reading;
 mod round_trip;

@@ -150,6 +150,8 @@ impl Program {
             7 => Event::ZoneText { thread, text },
             8 => Event::ZoneName { thread, name: text },
             9 => Event::ZoneValue { thread, value: wide },
+            10 if small == 0 => Event::ZoneCut { thread },
+            10 if small == 1 => Event::Untimed { time, location },
             10 => Event::ZoneColor { thread, color: small },
             11 => frame(None, FrameMark::Boundary),
             12 => frame(Some(name), FrameMark::Start),

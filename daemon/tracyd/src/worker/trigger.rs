@@ -208,10 +208,11 @@ mod tests {
             let begin = |time| Event::ZoneBegin { time, thread, location, stack: None };
             let mark = |time| Event::Frame { time, set: None, mark: FrameMark::Boundary };
             let end = Event::ZoneEnd { time: 80 * MS, thread };
-            // The outer zone has no end, so its length is unknown.
+            // The outer zone is cut, so its length is unknown.
             for event in [mark(0), begin(MS), begin(10 * MS), end, mark(90 * MS)] {
                 assert!(lane.push(&event));
             }
+            lane.cut_open_zones(900 * MS);
             drop(lane);
             let mut trigger = Trigger::new(toml::from_str(when).unwrap(), Duration::ZERO);
             assert_eq!(trigger.check(&recording, 2000 * MS).unwrap().headline, headline);

@@ -1,10 +1,8 @@
 //! Shows crashes. Each is a message with a stack on every one of its threads. The viewer has a
 //! dialog for only one crash, which goes to the first of the most severe.
 
-use std::cell::LazyCell;
-
 use tracyd_protocol::Item;
-use tracyd_recording::{Crash, Event, Recording, Severity, Source, ThreadStack};
+use tracyd_recording::{Crash, Severity, ThreadStack};
 use tracyd_report::{CrashReport, ThreadsReport};
 
 use super::crash_queue::CrashSeverity;
@@ -90,17 +88,4 @@ fn report_crash(time: Ticks, thread: Option<&ThreadStack>, reason: &str, t: &mut
 fn select(thread: Option<&ThreadStack>, t: &mut Timeline) {
     let track = thread.map_or(TrackId::DAEMON, |it| t.track(it.thread));
     t.threads.select(track, t.out.clamp(0), &mut t.out);
-}
-
-/// A cursor closes the zones of a lane that stops short at its last event. Those of a process that
-/// crashed lasted until it did.
-pub fn prolong_zones(closing: &mut [Event], source: Source, recording: &Recording) {
-    let crashes = LazyCell::new(|| recording.crashes());
-    for event in closing {
-        if let Event::ZoneEnd { time, thread } | Event::FiberLeave { time, thread } = event {
-            let process = (source.process()).or_else(|| Some(recording.thread(*thread)?.process));
-            let crash = crashes.iter().rfind(|crash| Some(crash.process) == process);
-            *time = crash.map_or(*time, |crash| crash.time.max(*time));
-        }
-    }
 }

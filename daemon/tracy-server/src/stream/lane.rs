@@ -8,7 +8,9 @@ use std::sync::Arc;
 
 use foldhash::{HashMap, HashSet};
 use tracyd_protocol::{Item, PlotValue, Version};
-use tracyd_recording::{Event, LocationId, Loss, NameId, SampleKind, Severity, Source, Time};
+use tracyd_recording::{
+    Batch, Event, LaneId, LocationId, Loss, NameId, SampleKind, Severity, Source, Time,
+};
 
 use super::frames::FrameSets;
 use super::gpu::Gpus;
@@ -27,18 +29,19 @@ const PLOT_FORMATS: u8 = 4;
 /// The kind of parameter after integer and boolean.
 const TRIGGER: u8 = 2;
 
-/// What the viewer keeps once for the whole machine, whichever lane tells of it.
-pub struct Kernel {
+/// What the viewer keeps once, whichever lane tells of it.
+pub struct Shared {
+    pub zones: ZoneSender,
     pub scheduler: Scheduler,
     pub samples: SampleQueue,
 }
 
 /// Translates the events of one lane for one viewer.
 pub struct LaneTranslator {
+    lane: LaneId,
     source: Source,
     /// Tells this lane's plots, frame sets and pools from another's.
     owner: String,
-    zones: ZoneSender,
     frames: FrameSets,
     locks: Locks,
     pools: Pools,
@@ -50,14 +53,14 @@ pub struct LaneTranslator {
 }
 
 impl LaneTranslator {
-    pub fn new(source: Source, t: &Timeline) -> Self {
+    pub fn new(&Batch { lane, source, .. }: &Batch, t: &Timeline) -> Self {
         let process = source.process().and_then(|id| t.recording.process(id));
         Self {
+            lane,
             source,
             owner: process.map_or("tracyd".into(), |process| {
                 format!("{} {}", process.name, process.pid)
             }),
-            zones: ZoneSender::default(),
             frames: FrameSets::default(),
             locks: Locks::default(),
             pools: Pools::default(),
@@ -68,9 +71,9 @@ impl LaneTranslator {
         }
     }
 
-    pub fn handle_all(&mut self, mut events: &[Event], kernel: &mut Kernel, t: &mut Timeline) {
+    pub fn handle_all(&mut self, mut events: &[Event], shared: &mut Shared, t: &mut Timeline) {
         while let Some(&event) = events.split_off_first() {
-            if self.handle(event, kernel, t).is_some()
+            if self.handle(event, shared, t).is_some()
                 && let Event::ZoneBegin { thread, .. } | Event::ZoneEnd { thread, .. } = event
             {
                 events = zones::send_run(thread, events, t);
@@ -78,16 +81,20 @@ impl LaneTranslator {
         }
     }
 
-    fn handle(&mut self, event: Event, kernel: &mut Kernel, t: &mut Timeline) -> Option<()> {
-        let Kernel { scheduler, samples } = kernel;
+    fn handle(&mut self, event: Event, shared: &mut Shared, t: &mut Timeline) -> Option<()> {
+        let Shared {
+            zones,
+            scheduler,
+            samples,
+        } = shared;
         match event {
             Event::ZoneBegin {
                 time,
                 thread,
                 location,
                 stack,
-            } => (self.zones).begin(t.out.place(time), thread, location, stack, t)?,
-            Event::ZoneEnd { time, thread } => self.zones.end(t.out.place(time), thread, t)?,
+            } => zones.begin(t.out.place(time), thread, location, stack, t)?,
+            Event::ZoneEnd { time, thread } => zones.end(t.out.place(time), thread, t)?,
             Event::Sample {
                 time,
                 thread,
@@ -131,16 +138,16 @@ impl LaneTranslator {
             Event::Crash { crash, .. } => t.crashes.add(crash, &t.recording),
 
             Event::ZoneText { thread, text } => {
-                let track = self.zones.select(thread, t)?;
+                let track = zones.select(thread, t)?;
                 zones::admit_joined(track, text, t)?;
                 t.out.send_with_text(text, Item::ZoneText);
             }
             Event::ZoneName { thread, name } => {
-                self.zones.select(thread, t)?;
+                zones.select(thread, t)?;
                 t.out.send_with_text(name, Item::ZoneName);
             }
             Event::ZoneValue { thread, value } => {
-                let track = self.zones.select(thread, t)?;
+                let track = zones.select(thread, t)?;
                 // The viewer keeps a value as text.
                 zones::admit_joined(track, value, t)?;
                 t.out
@@ -148,7 +155,7 @@ impl LaneTranslator {
                     .then(|| t.out.send(Item::ZoneValue { value }))?;
             }
             Event::ZoneColor { thread, color } => {
-                self.zones.select(thread, t)?;
+                zones.select(thread, t)?;
                 t.out.send(Item::ZoneColor { color });
             }
             Event::FiberEnter {
@@ -159,11 +166,13 @@ impl LaneTranslator {
             } => {
                 let (time, thread, fiber) = (t.out.place(time)?, t.track(thread), t.track(fiber));
                 t.threads.set_fiber_group(fiber, group);
-                t.threads.enter_fiber(thread, fiber, time, &mut t.out)?;
+                t.threads
+                    .switch_fiber(self.lane, thread, Some(fiber), time, &mut t.out)?;
             }
             Event::FiberLeave { time, thread } => {
                 let (time, thread) = (t.out.place(time)?, t.track(thread));
-                t.threads.leave_fiber(thread, time, &mut t.out)?;
+                t.threads
+                    .switch_fiber(self.lane, thread, None, time, &mut t.out)?;
             }
             Event::ThreadGroup { thread, group } => t.set_group(thread, group)?,
 

@@ -24,24 +24,24 @@ mod timeline;
 mod zones;
 
 use std::collections::BTreeMap;
-use std::time::Duration;
 
 use foldhash::HashMap;
 use tracyd_protocol::{
     CpuArch, FrameWriter, HandshakeStatus, Item, Query, Version, Welcome, WelcomeFlags,
 };
 use tracyd_recording::{
-    Arch, Cursor, LaneId, Next, Origin, Recording, SessionInfo, Severity, Time,
+    Arch, Batch, LaneId, MergedCursor, Origin, Recording, SessionInfo, Severity, Status, Time,
 };
 
 use self::answers::Answers;
-use self::lane::{Kernel, LaneTranslator};
+use self::lane::{LaneTranslator, Shared};
 use self::output::{Output, Ticks};
 use self::samples::SampleQueue;
 use self::scheduler::Scheduler;
 pub use self::start::earliest_welcome;
 use self::threads::TrackId;
 use self::timeline::Timeline;
+use self::zones::ZoneSender;
 use crate::Sources;
 
 /// With this much unsent, the stream makes no more.
@@ -67,10 +67,10 @@ pub struct UnknownQuery(u8);
 /// viewer is later told what it missed.
 pub struct Stream {
     /// This is `None` once all events are in the output.
-    cursor: Option<Cursor>,
+    cursor: Option<MergedCursor>,
     timeline: Timeline,
     lanes: HashMap<LaneId, LaneTranslator>,
-    kernel: Kernel,
+    shared: Shared,
     answers: Answers,
     input: Vec<u8>,
     next_keep_alive: Time,
@@ -101,10 +101,17 @@ impl Stream {
             });
         }
         Self {
-            cursor: Some(recording.cursor()),
+            cursor: Some(
+                recording
+                    .cursor()
+                    .merged()
+                    .nested()
+                    .with_zones_until_crash(),
+            ),
             timeline: Timeline::new(recording, out),
             lanes: HashMap::default(),
-            kernel: Kernel {
+            shared: Shared {
+                zones: ZoneSender::default(),
                 scheduler: Scheduler::default(),
                 samples: SampleQueue::new(welcome.sampling_period as u64),
             },
@@ -134,7 +141,7 @@ impl Stream {
         let live_now = (!self.timeline.recording.is_finished()).then_some(now);
         let has_queries = self.answer_queries(live_now)?;
         self.answers.retry(live_now, &mut self.timeline);
-        let has_events = self.read_events();
+        let has_events = self.read_events(live_now);
         if self.cursor.is_some() {
             let is_due = self.next_omission_update <= now;
             if is_due {
@@ -199,9 +206,9 @@ impl Stream {
     }
 
     /// Translates events while there is room, and returns whether any are left.
-    fn read_events(&mut self) -> bool {
+    fn read_events(&mut self, now: Option<Time>) -> bool {
         for _ in 0..BATCHES_PER_TURN {
-            while self.has_room() && self.kernel.samples.send_next(&mut self.timeline) {}
+            while self.has_room() && self.shared.samples.send_next(&mut self.timeline) {}
             if !self.has_room() {
                 break;
             }
@@ -209,34 +216,17 @@ impl Stream {
                 continue;
             }
             let t = &mut self.timeline;
-            let mut batch = match self
-                .cursor
-                .as_mut()
-                .map(|cursor| cursor.next(Duration::ZERO))
-            {
-                Some(Next::Batch(batch)) => batch,
-                Some(_) if t.crashes.catch_up(&t.recording) => continue,
-                Some(Next::Idle) | None => return false,
-                Some(Next::Finished) => {
+            let (lanes, shared) = (&mut self.lanes, &mut self.shared);
+            let mut visit = |batch: &Batch| translate(batch, lanes, shared, t);
+            match self.cursor.as_mut().map(|it| it.read(now, &mut visit)) {
+                Some(Status::Busy) => {}
+                Some(_) if t.crashes.catch_up(&t.recording) => {}
+                Some(Status::Idle) | None => return false,
+                Some(Status::Finished) => {
                     self.cursor = None;
                     self.report_omissions(true);
                     return false;
                 }
-            };
-            if batch.origin == Origin::End {
-                crashes::prolong_zones(&mut batch.events, batch.source, &t.recording);
-            }
-            let lane = self
-                .lanes
-                .entry(batch.lane)
-                .or_insert_with(|| LaneTranslator::new(batch.source, t));
-            lane.handle_all(&batch.events, &mut self.kernel, t);
-            // tracyd's own track entered a fiber only to open or close that fiber's zones.
-            t.threads.leave_fiber(TrackId::DAEMON, 0, &mut t.out);
-            if batch.origin == Origin::End
-                && let Some(lane) = self.lanes.remove(&batch.lane)
-            {
-                lane.end(t);
             }
         }
         self.cursor.is_some()
@@ -247,6 +237,23 @@ impl Stream {
             self.timeline
                 .say(self.timeline.out.latest, Severity::Warning, &line);
         }
+    }
+}
+
+fn translate(
+    batch: &Batch,
+    lanes: &mut HashMap<LaneId, LaneTranslator>,
+    shared: &mut Shared,
+    t: &mut Timeline,
+) {
+    let lane = (lanes.entry(batch.lane)).or_insert_with(|| LaneTranslator::new(batch, t));
+    lane.handle_all(&batch.events, shared, t);
+    // tracyd's own track entered a fiber only to open or close that fiber's zones.
+    t.threads.leave_fiber(TrackId::DAEMON, 0, &mut t.out);
+    if batch.origin == Origin::End
+        && let Some(lane) = lanes.remove(&batch.lane)
+    {
+        lane.end(t);
     }
 }
 

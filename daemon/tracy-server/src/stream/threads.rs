@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use foldhash::HashMap;
 use tracyd_protocol::Item;
-use tracyd_recording::{Process, ProcessId, Recording, Thread, ThreadId, ThreadKind};
+use tracyd_recording::{LaneId, Process, ProcessId, Recording, Thread, ThreadId, ThreadKind};
 
 use super::names::UNKNOWN;
 use super::omissions::Omission;
@@ -53,6 +53,8 @@ pub struct Track {
     is_fiber: bool,
     /// The thread that runs this fiber, or the fiber that this thread runs.
     partner: Option<TrackId>,
+    /// The lane that last made this thread enter a fiber.
+    fiber_lane: Option<LaneId>,
     /// The group of a fiber, or that of a thread until the viewer knows the thread and can be told.
     pub group: Option<i32>,
     pub is_known: bool,
@@ -327,7 +329,8 @@ impl Tracks {
                 partner: Some(_),
                 ..
             } => {
-                self.leave_fiber(track, time, out);
+                // Earlier zones of the fiber may still come, so its time must not move on.
+                self.leave_fiber(track, 0, out);
                 track
             }
         };
@@ -356,7 +359,29 @@ impl Tracks {
         }
     }
 
-    pub fn enter_fiber(
+    /// Makes a thread enter a fiber, or with `None`, leave one. A client and the probes each have
+    /// their own fibers, and their switches are not in order with each other. So one lane's switch
+    /// never sets the time of the other's fiber.
+    pub fn switch_fiber(
+        &mut self,
+        lane: LaneId,
+        thread: TrackId,
+        fiber: Option<TrackId>,
+        time: Ticks,
+        out: &mut Output,
+    ) -> Option<()> {
+        let is_own = self[thread].fiber_lane.is_none_or(|it| it == lane);
+        let Some(fiber) = fiber else {
+            return is_own.then(|| self.leave_fiber(thread, time, out))?;
+        };
+        if !is_own {
+            self.leave_fiber(thread, 0, out);
+        }
+        self[thread].fiber_lane = Some(lane);
+        self.enter_fiber(thread, fiber, time, out)
+    }
+
+    fn enter_fiber(
         &mut self,
         thread: TrackId,
         fiber: TrackId,

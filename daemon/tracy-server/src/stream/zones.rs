@@ -1,4 +1,4 @@
-//! The zones of one lane.
+//! The zones of all lanes, which the cursor has nested on each thread.
 
 use std::hash::{BuildHasher, Hash};
 
@@ -13,7 +13,7 @@ use super::output::Ticks;
 use super::threads::TrackId;
 use super::timeline::Timeline;
 
-/// Sends the zones of one lane, and hides those that the viewer has no place for.
+/// Sends zones, and hides those that the viewer has no place for.
 #[derive(Default)]
 pub struct ZoneSender {
     /// How many of a thread's innermost open zones were not sent.

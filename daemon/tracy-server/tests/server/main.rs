@@ -3,6 +3,7 @@
 mod crashes;
 mod events;
 mod limits;
+mod nesting;
 mod port;
 mod property;
 mod queries;

@@ -23,7 +23,7 @@ struct Step {
 enum Then {
     Nothing,
     ViewerJoins,
-    ClientIsReplaced,
+    LaneIsReplaced,
     ViewerReads(Index),
 }
 
@@ -31,10 +31,10 @@ fn steps() -> impl Strategy<Value = Vec<Step>> {
     let then = (0..2000u32, any::<Index>()).prop_map(|(kind, viewer)| match kind {
         0..1990 => Then::Nothing,
         1990 => Then::ViewerJoins,
-        1991 => Then::ClientIsReplaced,
+        1991 => Then::LaneIsReplaced,
         _ => Then::ViewerReads(viewer),
     });
-    let step = (0..3usize, any::<u64>().no_shrink(), then);
+    let step = (0..5usize, any::<u64>().no_shrink(), then);
     vec(
         step.prop_map(|(lane, event_seed, then)| Step {
             lane,
@@ -130,6 +130,8 @@ impl<'a> Dice<'a> {
             12 => self.pick(&[
                 Event::ZoneText { thread, text },
                 Event::ZoneName { thread, name: text },
+                Event::ZoneCut { thread },
+                Event::Untimed { time, location },
                 Event::ZoneValue {
                     thread,
                     value: time,
@@ -304,62 +306,85 @@ fn any_recording_gives_a_stream_that_the_viewer_accepts() {
     let long_text = "é".repeat(40_000);
     let (mut zones, mut gaps) = (0, 0);
     let buffer_sizes = select(vec![16 << 10, 1 << 20, 64 << 20]);
-    let sessions = (select(PROTOCOLS.to_vec()), buffer_sizes, steps());
-    for_all(CASES, sessions, |(protocol, buffer_bytes, steps)| {
-        let scene = Scene::with(START, buffer_bytes);
-        let kinds = [
-            ThreadKind::Profiled,
-            ThreadKind::Fiber,
-            ThreadKind::Profiled,
-            ThreadKind::Fiber,
-            ThreadKind::Foreign,
-        ];
-        let threads = (0..150)
-            .map(|index| scene.thread(index / 2, "thread", kinds[index as usize % 5]))
-            .collect();
-        let mut dice = Dice {
-            rng: Rng::with_seed(0),
-            scene: &scene,
-            threads,
-            long_text: &long_text,
-            now: START,
-        };
-        let mut lanes = [scene.kernel(), scene.client(), scene.client()];
-        let mut watchers = vec![scene.watch(protocol)];
-        for step in steps {
-            dice.rng.seed(step.event_seed);
-            let lane = &mut lanes[step.lane];
-            let event = dice.event(lane);
-            if let Event::Switch { time, cpu, to, .. } = event
-                && dice.rng.bool()
-            {
-                let since = dice.time().saturating_sub(dice.rng.u64(..100_000));
-                let thread = to.filter(|_| dice.rng.u8(..4) > 0);
-                lane.push(&Event::FoundRunning {
-                    time,
-                    cpu,
-                    thread,
-                    since,
-                });
-            }
-            lane.push(&event);
-            match step.then {
-                Then::Nothing => {}
-                Then::ViewerJoins => watchers.push(scene.watch(protocol)),
-                Then::ClientIsReplaced => *lane = scene.client(),
-                Then::ViewerReads(viewer) => {
-                    lane.flush();
-                    viewer.get_mut(&mut watchers).settle();
+    let sessions = (
+        select(PROTOCOLS.to_vec()),
+        buffer_sizes,
+        any::<bool>(),
+        steps(),
+    );
+    for_all(
+        CASES,
+        sessions,
+        |(protocol, buffer_bytes, has_probes, steps)| {
+            let scene = Scene::with(START, buffer_bytes);
+            let kinds = [
+                ThreadKind::Profiled,
+                ThreadKind::Fiber,
+                ThreadKind::Profiled,
+                ThreadKind::Fiber,
+                ThreadKind::Foreign,
+            ];
+            let threads = (0..150)
+                .map(|index| scene.thread(index / 2, "thread", kinds[index as usize % 5]))
+                .collect();
+            let mut dice = Dice {
+                rng: Rng::with_seed(0),
+                scene: &scene,
+                threads,
+                long_text: &long_text,
+                now: START,
+            };
+            let open_lane = |index| match index {
+                3.. if has_probes => scene.recording.lane(Source::Probes {
+                    process: scene.process,
+                }),
+                _ => scene.client(),
+            };
+            let mut lanes = [
+                scene.kernel(),
+                open_lane(1),
+                open_lane(2),
+                open_lane(3),
+                open_lane(4),
+            ];
+            let mut watchers = vec![scene.watch(protocol)];
+            for step in steps {
+                dice.rng.seed(step.event_seed);
+                let lane = &mut lanes[step.lane];
+                let event = dice.event(lane);
+                if let Event::Switch { time, cpu, to, .. } = event
+                    && dice.rng.bool()
+                {
+                    let since = dice.time().saturating_sub(dice.rng.u64(..100_000));
+                    let thread = to.filter(|_| dice.rng.u8(..4) > 0);
+                    lane.push(&Event::FoundRunning {
+                        time,
+                        cpu,
+                        thread,
+                        since,
+                    });
+                }
+                lane.push(&event);
+                match step.then {
+                    Then::Nothing => {}
+                    Then::ViewerJoins => watchers.push(scene.watch(protocol)),
+                    Then::LaneIsReplaced => *lane = open_lane(step.lane),
+                    Then::ViewerReads(viewer) => {
+                        lane.flush();
+                        let watcher = viewer.get_mut(&mut watchers);
+                        watcher.now += dice.rng.u64(..SECOND / 5);
+                        watcher.settle();
+                    }
                 }
             }
-        }
-        scene.finish(lanes);
-        for watcher in watchers {
-            let model = watcher.finish();
-            zones += model.counts.zones;
-            gaps += u32::from(told(&model, "left the history").is_some());
-        }
-    });
+            scene.finish(lanes);
+            for watcher in watchers {
+                let model = watcher.finish();
+                zones += model.counts.zones;
+                gaps += u32::from(told(&model, "left the history").is_some());
+            }
+        },
+    );
     assert!(
         zones > 100 * u64::from(CASES) && gaps > CASES / 4,
         "{zones} zones, {gaps} gaps"

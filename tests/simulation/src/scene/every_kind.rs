@@ -248,6 +248,11 @@ pub fn every_kind(
                 time: t + 97,
                 section: 0,
             },
+            Event::Untimed {
+                time: t + 98,
+                location,
+            },
+            Event::ZoneCut { thread },
             Event::ZoneEnd {
                 time: t + 950,
                 thread,

@@ -17,7 +17,7 @@ use crate::scheduling::Scheduling;
 use crate::zones::Zones;
 use crate::{
     CrashReport, Explanation, Filter, FrameSet, Function, GpuZone, Samples, Scope, ThreadTimes,
-    Wait, Zone, add, read_all,
+    Wait, Zone, add,
 };
 
 /// Bounds the size of a report. It lists the first notes, each cut to `MAX_NOTE_CHARACTERS`, and
@@ -163,7 +163,7 @@ impl Report {
             notes: Vec::new(),
             last_zone_thread: None,
         };
-        read_all(cursor, |batch| pass.add(batch));
+        cursor.merged().read_all(|batch| pass.add(batch));
         pass.finish()
     }
 }
@@ -195,7 +195,11 @@ impl Pass<'_> {
                     }
                     self.named_zones.add(scope.recording, lane, origin, event);
                 }
-                Event::ZoneEnd { .. } | Event::ZoneName { .. } => {
+                Event::Untimed { time, location } => {
+                    let name = self.named_zones.names.of_zone(scope.recording, location);
+                    self.zones.add_untimed(scope, batch, time, name);
+                }
+                Event::ZoneEnd { .. } | Event::ZoneName { .. } | Event::ZoneCut { .. } => {
                     if let Some(zone) = self.named_zones.add(scope.recording, lane, origin, event) {
                         self.zones.add(scope, zone);
                     }

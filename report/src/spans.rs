@@ -3,7 +3,7 @@
 use std::cmp::Reverse;
 
 use foldhash::HashMap;
-use tracyd_recording::{Event, Recording, Source, ThreadId, Time};
+use tracyd_recording::{Event, LaneId, Recording, Source, ThreadId, Time};
 
 use crate::named_zones::{NamedZone, NamedZones};
 use crate::{NoMatch, read_all};
@@ -48,9 +48,12 @@ impl Span {
 pub(crate) struct Spans {
     /// Each thread's or fiber's spans are ordered and disjoint.
     pub by_owner: HashMap<ThreadId, Vec<Span>>,
-    /// When each thread ran a fiber, and which.
-    fiber_runs: HashMap<ThreadId, (Vec<Span>, Vec<ThreadId>)>,
+    /// Each lane has its own fibers, whose runs on a thread may overlap those of another lane's.
+    fiber_runs: HashMap<ThreadId, HashMap<LaneId, FiberRuns>>,
 }
+
+/// When one thread ran a fiber, and which.
+type FiberRuns = (Vec<Span>, Vec<ThreadId>);
 
 impl Spans {
     pub fn on_thread(thread: ThreadId, spans: Vec<Span>) -> Self {
@@ -89,8 +92,14 @@ impl Spans {
                         thread,
                         fiber,
                         ..
-                    } => (entered.insert(thread, (fiber, time)), thread, time),
-                    Event::FiberLeave { time, thread } => (entered.remove(&thread), thread, time),
+                    } => (
+                        entered.insert((batch.lane, thread), (fiber, time)),
+                        thread,
+                        time,
+                    ),
+                    Event::FiberLeave { time, thread } => {
+                        (entered.remove(&(batch.lane, thread)), thread, time)
+                    }
                     _ => {
                         let closed = named_zones.add(recording, batch.lane, batch.origin, event);
                         closed.into_iter().for_each(&mut keep);
@@ -98,7 +107,9 @@ impl Spans {
                     }
                 };
                 if let Some((fiber, start)) = left {
-                    let (runs, fibers) = fiber_runs.entry(thread).or_default();
+                    let (runs, fibers) = (fiber_runs.entry(thread).or_default())
+                        .entry(batch.lane)
+                        .or_default();
                     runs.push(Span { start, end });
                     fibers.push(fiber);
                 }
@@ -144,7 +155,12 @@ impl Spans {
             }
         };
         visit_owner(thread, time);
-        if let Some((runs, fibers)) = self.fiber_runs.get(&thread) {
+        for (runs, fibers) in self
+            .fiber_runs
+            .get(&thread)
+            .into_iter()
+            .flat_map(HashMap::values)
+        {
             time.parts(runs)
                 .for_each(|(run, part)| visit_owner(fibers[run], part));
         }

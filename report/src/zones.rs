@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use foldhash::HashMap;
 use serde::Serialize;
-use tracyd_recording::{ProcessId, Recording, ThreadId};
+use tracyd_recording::{Batch, ProcessId, Recording, ThreadId, Time};
 
 use crate::histogram::Histogram;
 use crate::named_zones::NamedZone;
@@ -32,6 +32,9 @@ pub struct ZoneFigures {
     pub self_ns: u64,
     /// How often a zone's begin or end is missing. `total_ns` has the part that is known.
     pub partial: u64,
+    /// Whether some calls of a probed function have no zone, so that the count and the totals are
+    /// too low. `partial` is then at least 1.
+    pub calls_missing: bool,
     /// The lengths of those that are not partial.
     #[serde(flatten)]
     pub lengths: Percentiles,
@@ -43,7 +46,12 @@ struct ZoneTally(ZoneFigures, Histogram);
 impl ZoneTally {
     fn finish(self) -> ZoneFigures {
         let lengths = self.1.percentiles();
-        ZoneFigures { lengths, ..self.0 }
+        let partial = self.0.partial.max(self.0.calls_missing.into());
+        ZoneFigures {
+            lengths,
+            partial,
+            ..self.0
+        }
     }
 }
 
@@ -55,10 +63,16 @@ impl Figures for ZoneTally {
     fn merge(&mut self, other: &Self) {
         self.0.count += other.0.count;
         self.0.partial += other.0.partial;
+        self.0.calls_missing |= other.0.calls_missing;
         add(&mut self.0.total_ns, other.0.total_ns);
         add(&mut self.0.self_ns, other.0.self_ns);
         self.1.merge(&other.1);
     }
+}
+
+/// Whether the calls that the batch's process did not time from `time` on may lie in the scope.
+pub(crate) fn is_untimed_in(scope: &Scope, batch: &Batch, time: Time) -> bool {
+    time < scope.range.end && (batch.source.process()).is_none_or(|it| scope.has_process(it))
 }
 
 /// Adds up zones by name and process.
@@ -88,6 +102,14 @@ impl Zones {
         match zone.has_begin && zone.has_end {
             true => lengths.add(zone.end - zone.start),
             false => total.partial += 1,
+        }
+    }
+
+    /// Marks the zone of this name in the batch's process as missing calls from `time` on.
+    pub fn add_untimed(&mut self, scope: &Scope, batch: &Batch, time: Time, name: usize) {
+        if is_untimed_in(scope, batch, time) {
+            let key = (name, batch.source.process());
+            self.tallies.entry(key).or_default().0.calls_missing = true;
         }
     }
 

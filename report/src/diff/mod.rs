@@ -15,6 +15,9 @@ mod schedule;
 mod selection;
 mod timings;
 
+use std::collections::BTreeSet;
+use std::sync::Arc;
+
 use serde::Serialize;
 
 use self::change::percent;
@@ -51,6 +54,8 @@ pub struct Diff {
     /// If the wall time is slower, the waits that grew with it. The likeliest cause comes first.
     pub waits: Vec<Change>,
     pub failed_runs: Vec<FailedRun>,
+    /// The zones that lack some calls in any run. Only their single calls are compared.
+    pub calls_missing: BTreeSet<Arc<str>>,
 }
 
 /// The runs of one side that were compared. The times are a typical run's, for one unit of work.
@@ -98,6 +103,9 @@ impl Diff {
             changes: Vec::new(),
             waits: Vec::new(),
             failed_runs,
+            calls_missing: (sides.iter().flatten())
+                .flat_map(|it| it.timings.calls_missing.iter().cloned())
+                .collect(),
         };
         if sides.iter().all(|runs| !runs.is_empty()) {
             diff.compare(&Comparison::new(sides, diff.basis, noise_percent));
@@ -116,7 +124,15 @@ impl Diff {
         [self.before_ns, self.after_ns] = typical(&|it| it.functions.all.amount.ns);
         [self.before.unknown_ns, self.after.unknown_ns] = typical(&Run::unknown_ns);
 
-        let mut changes = comparison.functions();
+        // The time within a zone that lacks calls is too low, unless it is taken for each call.
+        let lacks_calls = |zone: &str| self.calls_missing.contains(zone);
+        let is_too_low =
+            self.basis != Basis::Zone && self.filter.zone.as_deref().is_some_and(lacks_calls);
+        let mut changes = if is_too_low {
+            Vec::new()
+        } else {
+            comparison.functions()
+        };
         let is_unchanged =
             |it: &&Change| it.measure == Measure::FunctionSelf && it.verdict == Verdict::Unclear;
         let unchanged = || changes.iter().filter(is_unchanged);
@@ -133,7 +149,9 @@ impl Diff {
             for ((runs, own_ns), delay_ns) in sides.into_iter().zip(delays) {
                 (runs.wall_ns, runs.delay_ns) = (own_ns.saturating_add(delay_ns), delay_ns);
             }
-            self.waits = comparison.waits_behind(&wall);
+            if !is_too_low {
+                self.waits = comparison.waits_behind(&wall);
+            }
             changes.push(wall);
         }
         if !self.filter.off_cpu {

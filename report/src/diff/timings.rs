@@ -1,6 +1,6 @@
 //! The lengths of one run's zones, GPU zones and frames.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use tracyd_recording::{Event, Source};
@@ -12,6 +12,8 @@ use crate::frames::Frames;
 use crate::gpu::GpuZones;
 use crate::histogram::Histogram;
 use crate::named_zones::NamedZones;
+use crate::names::zone_name;
+use crate::zones::is_untimed_in;
 use crate::{Scope, add, read_all};
 
 /// Fewer frames are no unit of work.
@@ -30,6 +32,8 @@ pub(super) struct Timings {
     pub main_frames: u64,
     /// The timing of the zone that the filter names.
     pub chosen_zone: Option<Timing>,
+    /// The zones of probed functions that had calls which were not timed.
+    pub calls_missing: BTreeSet<Arc<str>>,
 }
 
 /// The instances of one zone, or one set of frames. A zone's length is without its `ready_ns`.
@@ -59,6 +63,11 @@ impl Timings {
             for event in &batch.events {
                 if let Event::Gpu { context, event } = *event {
                     gpu_zones.add(scope, (batch.lane, context), batch.origin, event);
+                }
+                if let Event::Untimed { time, location } = *event
+                    && is_untimed_in(scope, batch, time)
+                {
+                    found.calls_missing.insert(zone_name(recording, location));
                 }
                 frames.add(scope, batch, event);
                 if let Some(zone) = named_zones.add(recording, batch.lane, batch.origin, event)

@@ -7,7 +7,7 @@ use foldhash::HashMap;
 use tracyd_recording::{Event, LaneId, Recording, Source, ThreadId, Time};
 
 use crate::named_zones::{NamedZone, NamedZones};
-use crate::{Scope, WeightedStack, read_all};
+use crate::{Scope, WeightedStack};
 
 /// The zones are read once for each so many stacks, which take about 100 MB.
 const STACKS_PER_PASS: usize = 1 << 20;
@@ -42,8 +42,8 @@ struct Label {
 struct Labels {
     /// The times and indices of each thread's or fiber's stacks, in order.
     moments: HashMap<ThreadId, Vec<(Time, usize)>>,
-    /// The thread that each running fiber is on, and since when.
-    hosts: HashMap<ThreadId, (ThreadId, Time)>,
+    /// The thread that each running fiber is on, as which lane tells it, and since when.
+    hosts: HashMap<ThreadId, (ThreadId, LaneId, Time)>,
     /// The innermost zone so far around each stack.
     zones: Vec<Option<Label>>,
 }
@@ -65,14 +65,15 @@ impl Labels {
         (labels.moments.values_mut()).for_each(|moments| moments.sort_unstable());
 
         let mut named_zones = NamedZones::default();
-        read_all(recording.cursor().only(Source::may_have_zones), |batch| {
+        let cursor = recording.cursor().only(Source::may_have_zones);
+        cursor.merged().read_all(|batch| {
             for event in &batch.events {
                 if let Event::FiberEnter { time, thread, .. } | Event::FiberLeave { time, thread } =
                     *event
                 {
-                    labels.leave_fiber(thread, time);
+                    labels.leave_fiber(thread, batch.lane, time);
                     if let Event::FiberEnter { fiber, .. } = *event {
-                        labels.hosts.insert(fiber, (thread, time));
+                        labels.hosts.insert(fiber, (thread, batch.lane, time));
                     }
                 } else if let Some(zone) =
                     named_zones.add(recording, batch.lane, batch.origin, event)
@@ -88,9 +89,11 @@ impl Labels {
     }
 
     /// The fiber keeps the stacks of this run, for its zones that end in a later one.
-    fn leave_fiber(&mut self, thread: ThreadId, time: Time) {
-        let left = self.hosts.extract_if(|_, (host, _)| *host == thread);
-        for (fiber, (_, since)) in left {
+    fn leave_fiber(&mut self, thread: ThreadId, lane: LaneId, time: Time) {
+        let left = self
+            .hosts
+            .extract_if(|_, host| (host.0, host.1) == (thread, lane));
+        for (fiber, (.., since)) in left {
             let run = between(&self.moments, thread, since, time).to_vec();
             self.moments.entry(fiber).or_default().extend(run);
         }
@@ -102,7 +105,7 @@ impl Labels {
         let hosted = self
             .hosts
             .get(&zone.thread)
-            .map(|&(host, since)| between(&self.moments, host, since.max(zone.start), zone.end));
+            .map(|&(host, _, since)| between(&self.moments, host, since.max(zone.start), zone.end));
         for &(_, index) in own.iter().chain(hosted.unwrap_or_default()) {
             let label = &mut self.zones[index];
             if label.is_none_or(|it| it.lane != zone.lane && it.start < zone.start) {

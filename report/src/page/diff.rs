@@ -121,6 +121,18 @@ impl Diff {
                 "A recording does not say whether its program failed. Record it with `tracyd run`.",
             );
         }
+        for zone in self.calls_missing.iter().take(UNCHANGED_ROWS) {
+            say(&format!(
+                "Some calls of {} were not timed, so its count and its total are not compared.",
+                shortened(zone)
+            ));
+        }
+        if let more @ 1.. = self.calls_missing.len().saturating_sub(UNCHANGED_ROWS) {
+            say(&format!(
+                "The same goes for {}.",
+                counted(more as u64, "more zone")
+            ));
+        }
         say(&match (before.count, after.count) {
             (1, 1) => "One pair shows only large changes. For smaller ones, give several \
                        recordings to --before and --after."

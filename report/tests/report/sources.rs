@@ -202,3 +202,95 @@ fn a_report_counts_the_samples_of_a_kind_that_it_does_not_know() {
         "{page}"
     );
 }
+
+#[test]
+#[rustfmt::skip]
+fn a_crash_has_the_zones_of_all_probes_since_the_last_exec() {
+    let session = Session::new(1 << 20);
+    let [thread, fiber] = [ThreadKind::Profiled, ThreadKind::Fiber].map(|it| session.thread(7, "main", it));
+    let probes = || session.recording.lane(PROBES(session.process));
+    let (mut kernel, mut before) = (session.recording.lane(Source::Kernel), probes());
+    let [shell, main, query, job] = ["shell", "main", "query", "job"].map(|name| place(&mut kernel, name, 1));
+    push_all(&mut before, [begin(1, thread, shell)]);
+    before.cut_open_zones(5);
+    drop(before);
+    let (mut functions, mut pairs) = (probes(), probes());
+    let enter = Event::FiberEnter { time: 20, thread, fiber, group: 0 };
+    push_all(&mut functions, [begin(10, thread, main), enter, begin(40, fiber, job)]);
+    push_all(&mut pairs, [begin(30, fiber, query)]);
+    drop((functions, pairs));
+    let stack = kernel.intern_stack(&[], StackEnd::Complete);
+    kernel.push_crash(crash(&session, thread, stack, 100));
+    assert_eq!(session.report()["crashes"][0]["threads"][0]["zones"], json!(["job", "query", "main"]));
+}
+
+#[test]
+#[rustfmt::skip]
+fn exports_of_two_lanes_are_those_of_one_lane_with_the_same_zones() {
+    let [one, two] = [0, 1].map(|second| {
+        let session = Session::new(1 << 20);
+        let thread = session.thread(7, "main", ThreadKind::Profiled);
+        let mut lanes = [CLIENT(session.process), PROBES(session.process), Source::Kernel].map(|it| session.recording.lane(it));
+        let [a, b, c] = ["a", "b", "c"].map(|name| place(&mut lanes[0], name, 1));
+        let end = |time| Event::ZoneEnd { time, thread };
+        let text = Event::ZoneText { thread, text: "of a" };
+        let events = [(0, begin(10, thread, a)), (second, begin(20, thread, b)), (0, begin(30, thread, c)), (0, end(40)), (second, end(50)), (0, text), (0, end(60))];
+        events.into_iter().for_each(|(lane, event)| push_all(&mut lanes[lane], [event]));
+        let stack = session.stack(&mut lanes[2], &[(1, &["update"])], StackEnd::Complete);
+        push_all(&mut lanes[2], (0..70).map(|time| Event::cpu_sample(time, thread, stack, None)));
+        drop(lanes);
+        session.recording.finish().unwrap();
+        session.recording
+    });
+    for format in [Format::Pprof, Format::Perfetto] {
+        assert!(export(&Scope::whole(&one), format) == export(&Scope::whole(&two), format), "{format:?}");
+    }
+}
+
+/// Has 400 ms of samples, and `calls` zones `tick` of 10 ms, which are all cut or all whole. Then
+/// `tick` and `hot` are let go.
+#[rustfmt::skip]
+fn let_go_after(calls: u64, are_cut: bool) -> Recording {
+    let session = Session::new(1 << 20);
+    let thread = session.thread(7, "main", ThreadKind::Profiled);
+    let [mut kernel, mut lane] = [Source::Kernel, PROBES(session.process)].map(|it| session.recording.lane(it));
+    let stack = session.stack(&mut kernel, &[(1, &["update"])], StackEnd::Complete);
+    push_all(&mut kernel, (0..400).map(|ms| Event::cpu_sample(ms * MS, thread, stack, None)));
+    let [tick, hot] = ["tick", "hot"].map(|name| place(&mut lane, name, 1));
+    for time in (0..calls).map(|call| call * 10 * MS) {
+        let (cut, end) = (are_cut.then_some(Event::ZoneCut { thread }), Event::ZoneEnd { time: time + 10 * MS, thread });
+        push_all(&mut lane, [Some(begin(time, thread, tick)), cut, Some(end)].into_iter().flatten());
+    }
+    push_all(&mut lane, [tick, hot].map(|location| Event::Untimed { time: calls * 10 * MS, location }));
+    drop((kernel, lane));
+    session.recording.finish().unwrap();
+    session.recording
+}
+
+#[test]
+#[rustfmt::skip]
+fn cut_zones_and_untimed_calls_are_partial() {
+    let figures = |recording| {
+        let report = serde_json::to_value(Report::of(recording)).unwrap();
+        columns(&report["zones"], &["name", "count", "partial", "calls_missing", "max_ns"])
+    };
+    let [whole, cut] = [false, true].map(|are_cut| let_go_after(3, are_cut));
+    assert_eq!(figures(&whole), json!([["tick", 3, 1, true, 10 * MS], ["hot", 0, 1, true, 0]]));
+    assert_eq!(figures(&cut)[0], json!(["tick", 3, 3, true, 0]));
+    assert_eq!(Report::within(&within_zone(&cut, "tick")).samples.total, 30);
+    assert!(Report::of(&whole).text(false).contains("hot"));
+}
+
+#[test]
+fn a_diff_does_not_judge_the_total_of_a_zone_that_lacks_calls() {
+    for are_cut in [false, true] {
+        let [before, after] = [4, 40].map(|calls| let_go_after(calls, are_cut));
+        let [before, after] = [&before, &after].map(|it| within_zone(it, "tick"));
+        let diff = Diff::between(&before, &after, DEFAULT_NOISE_PERCENT);
+        assert_eq!(diff.regressions(0.0).next(), None);
+        assert!(
+            diff.text(false)
+                .contains("Some calls of tick were not timed")
+        );
+    }
+}

@@ -7,10 +7,9 @@ mod trace;
 mod zones;
 
 use std::io::{self, Write};
-use std::time::Duration;
 
 use foldhash::HashMap;
-use tracyd_recording::{Batch, Event, FrameMark, LaneId, NameId, Next, Origin, ProcessId, Time};
+use tracyd_recording::{Batch, Event, FrameMark, LaneId, NameId, Origin, ProcessId, Status, Time};
 
 use self::trace::{DOUBLE_COUNTER_VALUE, Trace, Track, TrackEventType, annotated, named};
 use super::protobuf::message;
@@ -22,26 +21,27 @@ pub(super) fn write(scope: &Scope, out: &mut dyn Write) -> io::Result<()> {
     let remarks = trace.track(None, "tracyd");
     let (mut kernel, mut zones) = (
         kernel::FtraceEvents::default(),
-        zones::ZoneSlices::default(),
+        zones::ZoneSlices::new(scope.recording),
     );
     let (mut gpus, mut series) = (gpu::GpuSlices::default(), Series::default());
     let mut samples = samples::PerfSamples::new(scope);
-    let mut cursor = scope.recording.cursor();
-    while trace.outcome.is_ok()
-        && let Next::Batch(batch) = cursor.next(Duration::ZERO)
-    {
-        let process = batch.source.process();
-        if process.is_some_and(|process| !scope.has_process(process)) {
-            continue;
-        }
-        for event in &batch.events {
-            kernel.add(&mut trace, event);
-            samples.add(&mut trace, event);
-            zones.add(&mut trace, &batch, event);
-            gpus.add(&mut trace, &batch, process, event);
-            series.add(&mut trace, &batch, process, event);
-            remark(&mut trace, remarks, event);
-        }
+    let mut cursor = scope.recording.cursor().merged().nested();
+    let mut status = Status::Busy;
+    while trace.outcome.is_ok() && status == Status::Busy {
+        status = cursor.read(None, &mut |batch| {
+            let process = batch.source.process();
+            if process.is_some_and(|process| !scope.has_process(process)) {
+                return;
+            }
+            for event in &batch.events {
+                kernel.add(&mut trace, event);
+                samples.add(&mut trace, event);
+                zones.add(&mut trace, batch, event);
+                gpus.add(&mut trace, batch, process, event);
+                series.add(&mut trace, batch, process, event);
+                remark(&mut trace, remarks, event);
+            }
+        });
     }
     let unit_ns = scope.filter.off_cpu.then(|| samples.add_waits(&mut trace));
     let unit = unit_ns.map(|ns| format!("each sample stands for {ns} ns of blocked time"));

@@ -1,7 +1,9 @@
 //! Zones, as slices on their threads and fibers.
 
 use foldhash::HashSet;
-use tracyd_recording::{Batch, Event, LaneId, LocationId, PairedZone, ThreadId, ZonePairer};
+use tracyd_recording::{
+    Batch, Event, LaneId, LocationId, PairedZone, Recording, ThreadId, ZonePairer,
+};
 
 use super::trace::{NAME_IID, SOURCE_LOCATION_IID, Trace, TrackEventType, annotated, named};
 use crate::export::protobuf::message;
@@ -25,15 +27,28 @@ struct Slice {
 
 /// Writes zones. A begin is written only when its zone, or one within it, has ended and passed the
 /// filter.
-#[derive(Default)]
 pub struct ZoneSlices {
+    /// Whether the cursor nests the zones of several lanes, which then pair as if they were of one.
+    is_nested: bool,
     pairer: ZonePairer<Slice>,
     interned: HashSet<LocationId>,
 }
 
 impl ZoneSlices {
+    pub fn new(recording: &Recording) -> Self {
+        Self {
+            is_nested: recording.has_probes(),
+            pairer: ZonePairer::default(),
+            interned: HashSet::default(),
+        }
+    }
+
     pub fn add(&mut self, trace: &mut Trace, batch: &Batch, event: &Event) {
-        let lane = batch.lane;
+        let lane = if self.is_nested {
+            LaneId(0)
+        } else {
+            batch.lane
+        };
         match *event {
             Event::ZoneName { thread, name } => {
                 if let Some(slice) = self.pairer.innermost(lane, thread) {

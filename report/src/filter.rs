@@ -125,6 +125,19 @@ impl<'a> Scope<'a> {
         total.min(span.length())
     }
 
+    /// The part of `span` from the first to the last moment that passes the time range and the zone.
+    pub(crate) fn extent(&self, thread: ThreadId, span: Span) -> Span {
+        let span = span.within(self.range);
+        let Some(spans) = &self.zone_spans else {
+            return span;
+        };
+        let (mut start, mut end) = (span.end, span.start);
+        spans.visit(thread, span, |_, _, part| {
+            (start, end) = (start.min(part.start), end.max(part.end));
+        });
+        Span { start, end }.within(span)
+    }
+
     /// A zone counts whole if it begins in the time range, and lies within the filter's zone.
     #[inline]
     pub fn has_zone(&self, thread: ThreadId, start: Time, end: Time) -> bool {

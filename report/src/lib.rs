@@ -1,6 +1,7 @@
 //! Summaries and exports of a recording.
 
 mod activity;
+mod busy;
 mod callers;
 mod crash;
 mod diff;
@@ -11,6 +12,7 @@ mod frames;
 mod gpu;
 mod gpu_pairer;
 mod histogram;
+mod hot_path;
 mod named_zones;
 mod names;
 mod no_match;
@@ -26,10 +28,12 @@ mod spans;
 mod stacks;
 mod summary;
 mod thinning;
+mod variety;
 mod waits;
 mod zones;
 
 pub use activity::Waker;
+pub use busy::{BusyStretch, BusyThread, Edge};
 pub use callers::Callers;
 pub use crash::*;
 pub use diff::{
@@ -42,6 +46,7 @@ pub use filter::{Filter, Scope};
 pub use frames::FrameSet;
 pub use gpu::{GpuZone, GpuZoneFigures};
 pub use histogram::Percentiles;
+pub use hot_path::{HotFrame, HotPath};
 pub use names::FrameLine;
 pub use no_match::NoMatch;
 pub use processes::{InProcess, ProcessGroup};

@@ -16,7 +16,7 @@ use crate::samples::SampleCounts;
 use crate::scheduling::Scheduling;
 use crate::zones::Zones;
 use crate::{
-    CrashReport, Explanation, Filter, FrameSet, Function, GpuZone, Samples, Scope, ThreadTimes,
+    BusyThread, CrashReport, Explanation, Filter, FrameSet, Function, GpuZone, Samples, Scope, ThreadTimes,
     Wait, Zone, add,
 };
 
@@ -39,6 +39,9 @@ pub struct Report {
     /// The longest first.
     pub waits: Vec<Wait>,
     pub waits_omitted: u64,
+    /// The thread with the longest stretch first.
+    pub busy_stretches: Vec<BusyThread>,
+    pub busy_threads_omitted: u64,
     pub zones: Vec<Zone>,
     pub gpu_zones: Vec<GpuZone>,
     pub frames: Vec<FrameSet>,
@@ -211,7 +214,11 @@ impl Pass<'_> {
                     kind: SampleKind::CpuTime,
                     weight,
                     ..
-                } if scope.has(thread, time) => self.samples.add(thread, stack, weight),
+                } if scope.has(thread, time) => {
+                    self.samples.add(thread, stack, weight);
+                    let ns = self.samples.period_ns.saturating_mul(weight);
+                    self.scheduling.add_sample(thread, stack, ns);
+                }
                 Event::SamplingPeriod { period_ns, .. } => self.samples.period_ns = period_ns,
                 Event::Gpu { context, event } => {
                     (self.gpu_zones).add(scope, (lane, context), origin, event);
@@ -269,7 +276,7 @@ impl Pass<'_> {
         }
         let (mut samples, samples_by_thread, [functions, callers]) = self.samples.finish(recording);
         samples.lost = self.losses.get(&Loss::Samples).copied().unwrap_or(0);
-        let (threads, waits, waits_omitted) = self.scheduling.finish(&samples_by_thread);
+        let scheduling = self.scheduling.finish(&samples_by_thread);
         let losses = self.losses.into_iter().filter(|&(_, count)| count > 0);
         self.counts.faults = totals.faults;
         self.notes.sort_by_key(|note| note.time_ns);
@@ -296,9 +303,11 @@ impl Pass<'_> {
             filter: self.scope.filter.clone(),
             functions,
             callers,
-            threads,
-            waits,
-            waits_omitted,
+            threads: scheduling.threads,
+            waits: scheduling.waits,
+            waits_omitted: scheduling.waits_omitted,
+            busy_stretches: scheduling.busy_stretches,
+            busy_threads_omitted: scheduling.busy_threads_omitted,
             zones: self.zones.finish(recording, &self.named_zones.names.texts),
             frames: self.frames.finish(),
             zone: Explanation::of_zone(self.scope),

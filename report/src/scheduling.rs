@@ -7,6 +7,7 @@ use serde::Serialize;
 use tracyd_recording::{Event, Hold, LaneId, Origin, StackId, ThreadId, ThreadKind};
 
 use crate::activity::{Activities, Activity, Stretch};
+use crate::busy::{BusyStretches, BusyThread};
 use crate::names::UNKNOWN;
 use crate::waits::{Waits, tid};
 use crate::{ProcessGroup, Scope, Wait, add};
@@ -32,7 +33,16 @@ pub struct ThreadTimes {
     pub estimated_ns: u64,
 }
 
-/// Adds up the scheduling events of a report, by thread and by wait.
+/// The lists of a report that come from scheduling events.
+pub(crate) struct SchedulingLists {
+    pub threads: Vec<ThreadTimes>,
+    pub waits: Vec<Wait>,
+    pub waits_omitted: u64,
+    pub busy_stretches: Vec<BusyThread>,
+    pub busy_threads_omitted: u64,
+}
+
+/// Adds up the scheduling events of a report, by thread, by wait and by busy stretch.
 pub(crate) struct Scheduling<'a> {
     activities: Activities,
     totals: ThreadTotals<'a>,
@@ -43,6 +53,7 @@ struct ThreadTotals<'a> {
     scope: &'a Scope<'a>,
     threads: HashMap<ThreadId, ThreadTimes>,
     waits: Waits,
+    busy: BusyStretches<'a>,
     hold: Hold,
 }
 
@@ -55,12 +66,11 @@ impl ThreadTotals<'_> {
     }
 
     fn add(&mut self, stretch: Stretch) {
-        let ns @ 1.. = self
-            .scope
-            .overlap(stretch.thread, stretch.start, stretch.end)
-        else {
+        let ns = (self.scope).overlap(stretch.thread, stretch.start, stretch.end);
+        self.busy.add(&stretch, ns);
+        if ns == 0 {
             return;
-        };
+        }
         let times = self.of(stretch.thread);
         match stretch.activity {
             Activity::Running => add(&mut times.running_ns, ns),
@@ -79,6 +89,7 @@ impl<'a> Scheduling<'a> {
             scope,
             threads: HashMap::default(),
             waits: Waits::default(),
+            busy: BusyStretches::new(scope),
             hold: scope.recording.empty_hold(),
         };
         Self {
@@ -91,6 +102,11 @@ impl<'a> Scheduling<'a> {
     /// Lists the thread, whether or not it is ever switched.
     pub fn note_thread(&mut self, thread: ThreadId) {
         self.totals.of(thread);
+    }
+
+    /// The sample must pass the filter, and the caller holds its ids.
+    pub fn add_sample(&mut self, thread: ThreadId, stack: StackId, ns: u64) {
+        self.totals.busy.add_sample(thread, stack, ns);
     }
 
     pub fn add(&mut self, lane: LaneId, origin: Origin, event: &Event) {
@@ -114,14 +130,12 @@ impl<'a> Scheduling<'a> {
             }
             _ => {}
         }
+        self.totals.busy.before(lane, event);
         (self.activities).add(lane, origin, event, &mut |it| self.totals.add(it));
+        self.totals.busy.after(lane, origin, event);
     }
 
-    /// Returns the profiled threads, their longest waits, and how many groups were left out.
-    pub fn finish(
-        mut self,
-        samples: &HashMap<ThreadId, u64>,
-    ) -> (Vec<ThreadTimes>, Vec<Wait>, u64) {
+    pub fn finish(mut self, samples: &HashMap<ThreadId, u64>) -> SchedulingLists {
         let (scope, recording) = (self.totals.scope, self.totals.scope.recording);
         self.activities
             .finish(recording, &mut |it| self.totals.add(it));
@@ -153,9 +167,16 @@ impl<'a> Scheduling<'a> {
             }
         });
 
-        let omitted = waits.len().saturating_sub(MAX_WAITS) as u64;
+        let waits_omitted = waits.len().saturating_sub(MAX_WAITS) as u64;
         let longest = waits.into_iter().take(MAX_WAITS);
         let waits = longest.map(|(key, total)| Wait::new(recording, key, total));
-        (threads.collect(), waits.collect(), omitted)
+        let (busy_stretches, busy_threads_omitted) = self.totals.busy.finish();
+        SchedulingLists {
+            threads: threads.collect(),
+            waits: waits.collect(),
+            waits_omitted,
+            busy_stretches,
+            busy_threads_omitted,
+        }
     }
 }

@@ -1,5 +1,6 @@
 //! Reports, explanations and comparisons as text for people.
 
+mod busy;
 mod diff;
 mod explanation;
 mod report;
@@ -9,9 +10,15 @@ use std::fmt::Write;
 use tracyd_common::text::printable;
 
 use crate::summary::shortened;
-use crate::{Callers, Filter, Percentiles};
+use crate::{Callers, Filter, FrameLine, HotPath, Percentiles};
 
 const INDENT: &str = "  ";
+/// The functions of a hot path that have at least this percentage of the samples say what was done.
+/// Those further in say how a part of it was done.
+const COMMON_PERCENT: u64 = 80;
+/// The page shows only so many of the innermost functions of either kind.
+const COMMON_FRAMES: usize = 10;
+const PARTIAL_FRAMES: usize = 3;
 
 #[derive(Clone, Copy)]
 enum Tone {
@@ -97,17 +104,27 @@ impl Page {
         self.line(depth, Tone::Plain, &format!("{time:>8}  {what}"));
         let Some(stack) = stack else { return };
         for &index in &stack.outline {
-            let frame = &stack.frames[index];
-            let place = match frame.file.rsplit('/').next() {
-                _ if index < stack.kernel_frames => "[kernel]".into(),
-                Some(file) if frame.line > 0 => format!("{file}:{}", frame.line),
-                _ => String::new(),
-            };
-            self.line(
-                depth + 6,
-                Tone::Faint,
-                &format!("{}  {place}", shortened(&frame.function)),
-            );
+            let frame = frame_text(&stack.frames[index], index < stack.kernel_frames);
+            self.line(depth + 6, Tone::Faint, &frame);
+        }
+    }
+
+    /// The inner functions of a path, each with its share of the samples. Of the kernel's, it shows
+    /// only the innermost.
+    fn hot_path(&mut self, depth: usize, path: &HotPath) {
+        let frames = path.frames.iter().enumerate();
+        let frames = frames.filter(|&(index, _)| index == 0 || index >= path.kernel_frames);
+        let (common, partial): (Vec<_>, Vec<_>) =
+            frames.partition(|(_, it)| it.total_ns >= path.sampled_ns / 100 * COMMON_PERCENT);
+        for (frames, most) in [(partial, PARTIAL_FRAMES), (common, COMMON_FRAMES)] {
+            for &(index, frame) in frames.iter().take(most) {
+                let share = percent(frame.total_ns, path.sampled_ns);
+                let frame = frame_text(&frame.place, index < path.kernel_frames);
+                self.line(depth, Tone::Faint, &format!("{share:>6}  {frame}"));
+            }
+            if frames.len() > most {
+                self.line(depth + 4, Tone::Faint, "...");
+            }
         }
     }
 
@@ -130,6 +147,15 @@ impl Page {
             self.line(0, Tone::Plain, &format!("Only {}", parts.join(", ")));
         }
     }
+}
+
+fn frame_text(frame: &FrameLine, in_kernel: bool) -> String {
+    let place = match frame.file.rsplit('/').next() {
+        _ if in_kernel => "[kernel]".into(),
+        Some(file) if frame.line > 0 => format!("{file}:{}", frame.line),
+        _ => String::new(),
+    };
+    format!("{}  {place}", shortened(&frame.function))
 }
 
 /// Formats a time with three significant digits.

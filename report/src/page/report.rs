@@ -34,6 +34,7 @@ impl Report {
             _ => {
                 self.write_functions(&mut page);
                 self.write_threads(&mut page);
+                self.write_busy_stretches(&mut page);
                 self.write_waits(&mut page);
                 self.write_timings(&mut page);
             }

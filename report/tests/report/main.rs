@@ -1,5 +1,6 @@
 //! Reports of small sessions whose figures are easy to work out.
 
+mod busy;
 mod diff;
 mod explain;
 mod limits;
@@ -137,6 +138,7 @@ fn an_empty_recording_has_every_key() {
     for key in [
         "threads",
         "waits",
+        "busy_stretches",
         "zones",
         "gpu_zones",
         "faults",

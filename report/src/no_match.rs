@@ -17,6 +17,9 @@ impl NoMatch {
         known.sort_by_cached_key(|name| !name.to_lowercase().contains(&lowercase));
         let listed = known[..count.min(MAX_SUGGESTIONS)].join(", ");
         Self(match count {
+            0 if what == "zone" => format!(
+                "no zone matches \"{wanted}\": the recording has none; time a function with --zone-at of `run` or `attach`, or mark zones with a Tracy client"
+            ),
             0 => format!("no {what} matches \"{wanted}\": the recording has none"),
             1..=MAX_SUGGESTIONS => format!("no {what} matches \"{wanted}\"; there are: {listed}"),
             _ => format!("no {what} matches \"{wanted}\"; among the {count} are: {listed}"),

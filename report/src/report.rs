@@ -16,8 +16,8 @@ use crate::samples::SampleCounts;
 use crate::scheduling::Scheduling;
 use crate::zones::Zones;
 use crate::{
-    BusyThread, CrashReport, Explanation, Filter, FrameSet, Function, GpuZone, Samples, Scope, ThreadTimes,
-    Wait, Zone, add,
+    BusyThread, CrashReport, Explanation, Filter, FrameSet, Function, GpuZone, Samples, Scope,
+    ThreadTimes, Wait, Zone, add,
 };
 
 /// Bounds the size of a report. It lists the first notes, each cut to `MAX_NOTE_CHARACTERS`, and
@@ -344,6 +344,7 @@ impl Report {
 }
 
 pub(crate) const HISTORY: &str = "history";
+pub(crate) const PROBE_HITS: &str = "probe_hits";
 
 fn key(cause: Loss) -> &'static str {
     match cause {
@@ -357,7 +358,7 @@ fn key(cause: Loss) -> &'static str {
         Loss::ClientEvents => "client_events",
         Loss::History => HISTORY,
         Loss::Listings => "listings",
-        Loss::ProbeHits => "probe_hits",
+        Loss::ProbeHits => PROBE_HITS,
         Loss::Damage => "damaged_events",
         Loss::UnknownEvents => "unknown_events",
         Loss::PartlyUnknownEvents => "partly_unknown_events",

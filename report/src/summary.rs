@@ -1,14 +1,15 @@
 //! The few lines that end a run.
 
 use tracyd_common::text::{counted, printable};
-use tracyd_recording::Recording;
+use tracyd_recording::{Recording, Source};
 
-use crate::report::HISTORY;
+use crate::report::{HISTORY, PROBE_HITS};
 use crate::{Report, Scope};
 
 const FUNCTIONS_SHOWN: usize = 5;
 const FAULTS_SHOWN: usize = 5;
 const CRASHES_SHOWN: usize = 5;
+const PARTIAL_ZONES_SHOWN: usize = 5;
 const CUTS_SHOWN: usize = 2;
 const NAME_CHARACTERS: usize = 100;
 /// A loss of at most this part of the events of its kind is left out.
@@ -21,9 +22,11 @@ type ProgramCounts = [u64; 4];
 impl Report {
     /// Returns whole lines that are safe to print on a terminal.
     ///
-    /// It only counts zones, frames and messages, so that it need not read a program's own lanes.
+    /// It only counts zones, frames and messages, so that it need not read a Tracy client's lanes.
+    /// It reads those of probes, which are far smaller, to name the functions with untimed calls.
     pub fn summary(recording: &Recording) -> String {
-        let cursor = (recording.cursor()).only(|source| source.process().is_none());
+        let cursor = (recording.cursor())
+            .only(|source| source.process().is_none() || matches!(source, Source::Probes { .. }));
         let totals = recording.totals();
         let of_programs = [
             totals.zones,
@@ -72,6 +75,7 @@ impl Report {
             let (stacks, reason) = (counted(cut.count, "stack"), cut.reason.replace('_', " "));
             format!("{stacks} cut in {}: {reason}", cut.module)
         }));
+        lines.extend(self.partial_zones());
         let losses = self
             .losses
             .iter()
@@ -103,6 +107,21 @@ impl Report {
         }
         let line = |text: &String| printable(text).into_owned() + "\n";
         lines.iter().map(line).collect()
+    }
+
+    fn partial_zones(&self) -> Option<String> {
+        let partial = self.zones.iter().filter(|it| it.figures.calls_missing);
+        let mut names = Vec::from_iter(partial.map(|it| shortened(&it.name)));
+        if let more @ 1.. = names.len().saturating_sub(PARTIAL_ZONES_SHOWN) {
+            names.truncate(PARTIAL_ZONES_SHOWN);
+            names.push(format!("and {more} more"));
+        }
+        (!names.is_empty()).then(|| {
+            format!(
+                "partial, since some calls were not timed: {}",
+                names.join(", ")
+            )
+        })
     }
 
     /// The report lists every loss. Here, a few among many events would only alarm.
@@ -168,6 +187,8 @@ fn share(part: u64, whole: u64) -> String {
 pub(crate) fn counted_loss(cause: &str, count: u64) -> String {
     let plural = cause.replace('_', " ");
     match count {
+        1 if cause == PROBE_HITS => "1 entry or exit of a timed function".into(),
+        _ if cause == PROBE_HITS => format!("{count} entries or exits of timed functions"),
         1 => counted(1, plural.replace("ches", "ch").trim_end_matches('s')),
         _ => format!("{count} {plural}"),
     }

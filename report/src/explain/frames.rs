@@ -51,7 +51,7 @@ impl MarkedFrames {
                     names.filter(|it| !it.is_empty()).collect(),
                 ),
                 None => NoMatch(
-                    "there are no frames; a program marks them with Tracy's FrameMark".into(),
+                    "there are no frames; name a function that runs once a frame with --frame-at of `run` or `attach`, or mark frames with Tracy's FrameMark".into(),
                 ),
             });
         };
@@ -70,7 +70,7 @@ impl MarkedFrames {
     }
 }
 
-/// Tracy does not tell which thread marks a frame, but that thread is on a CPU at every mark.
+/// A recording does not tell which thread marks a frame, but that thread is on a CPU at every mark.
 fn marking_thread(
     scope: &Scope,
     process: Option<ProcessId>,

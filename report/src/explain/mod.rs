@@ -9,7 +9,7 @@ use std::sync::Arc;
 
 use foldhash::HashMap;
 use serde::Serialize;
-use tracyd_recording::{Recording, ThreadId};
+use tracyd_recording::{Recording, ThreadId, ThreadKind};
 
 use self::frames::MarkedFrames;
 pub use self::tally::{Breakdown, Excess, Part, Share};
@@ -18,11 +18,16 @@ use crate::histogram::Histogram;
 use crate::names::thread_name;
 use crate::spans::{Span, Spans};
 use crate::waits::tid;
-use crate::{NoMatch, Percentiles, Scope, add};
+use crate::{NoMatch, Percentiles, ProcessGroup, Scope, add};
 
 /// Bounds the instances that are explained one by one, since each has a tally of its own.
 pub const MAX_SLOWEST: usize = 100;
 const SLOWEST_ZONES: usize = 3;
+/// An instance under this part of the slow ones' mean is not one of them. Many calls that an
+/// interrupt delayed a little would otherwise water down the one that took a thousand times as long.
+const SLOW_DIVISOR: u64 = 10;
+/// Bounds the passes over the instances that leave those out. Any that remain count as slow.
+const MAX_SLOW_PASSES: usize = 8;
 
 /// The groups of instances. Each of the slowest also has one of its own, from `SINGLES` up.
 const ALL: usize = 0;
@@ -41,7 +46,7 @@ pub struct Explanation {
     /// The typical instances are the middle half by length.
     pub typical: Breakdown,
     /// The slow instances are those far above the typical ones or, if there are none, the slowest
-    /// twentieth.
+    /// twentieth. Those that are short beside the other slow ones are left out.
     pub slow: Breakdown,
     /// The slowest first.
     pub slowest: Vec<Instance>,
@@ -55,8 +60,12 @@ pub struct Instance {
     /// This counts from the start of the session, and is negative if a client buffered the instance
     /// before.
     pub start_ns: i64,
+    pub process: Arc<str>,
+    pub pid: u32,
     pub thread: Arc<str>,
     pub tid: u32,
+    /// Whether `thread` is a fiber, whose time is known only while a thread runs it.
+    pub on_fiber: bool,
     #[serde(flatten)]
     pub time: Breakdown,
     pub waited_for: Option<WaitedFor>,
@@ -139,7 +148,8 @@ impl Subject<'_> {
         let longest = longest.into_sorted_vec().into_iter();
         let longest: Vec<_> = longest.map(|(_, owner, index)| (owner, index)).collect();
         let singles: HashMap<_, _> = longest.iter().copied().zip(SINGLES..).collect();
-        let classes = Classes::of(&lengths);
+        let mut classes = Classes::of(&lengths);
+        classes.narrow_slow(|| self.instances(scope).map(|(.., span)| span.length()));
         let groups = |owner, index: usize| {
             let span = self.spans.of(owner)[index];
             let groups = [
@@ -180,15 +190,24 @@ impl Subject<'_> {
             longest
                 .into_iter()
                 .zip(singles)
-                .map(|((owner, index), (single, waited_for))| Instance {
-                    number: self.first_number + index as u64,
-                    start_ns: self.spans.of(owner)[index]
-                        .start
-                        .wrapping_sub(recording.info().start) as i64,
-                    thread: thread_name(recording, owner),
-                    tid: tid(recording, owner),
-                    time: compared(single),
-                    waited_for,
+                .map(|((owner, index), (single, waited_for))| {
+                    let process = ProcessGroup::of_thread(recording, owner);
+                    Instance {
+                        number: self.first_number + index as u64,
+                        start_ns: self.spans.of(owner)[index]
+                            .start
+                            .wrapping_sub(recording.info().start)
+                            as i64,
+                        process: process.name,
+                        pid: process.pid,
+                        thread: thread_name(recording, owner),
+                        tid: tid(recording, owner),
+                        on_fiber: recording
+                            .thread(owner)
+                            .is_some_and(|it| it.kind == ThreadKind::Fiber),
+                        time: compared(single),
+                        waited_for,
+                    }
                 });
         Explanation {
             name: self.name.clone(),
@@ -222,6 +241,21 @@ impl Classes {
             } else {
                 top
             },
+        }
+    }
+
+    fn narrow_slow<I: Iterator<Item = u64>>(&mut self, lengths: impl Fn() -> I) {
+        for _ in 0..MAX_SLOW_PASSES {
+            let (mut count, mut total_ns) = (0, 0);
+            for length in lengths().filter(|&it| self.group(it) == Some(SLOW)) {
+                count += 1;
+                add(&mut total_ns, length);
+            }
+            let least = total_ns / u64::max(count, 1) / SLOW_DIVISOR;
+            if least <= self.slow_from {
+                return;
+            }
+            self.slow_from = least;
         }
     }
 

@@ -9,8 +9,9 @@ use serde::Serialize;
 use tracyd_recording::{Event, Recording, SampleKind, Stack, StackId, ThreadId};
 
 use crate::activity::{Activities, Activity, Stretch, Waker};
+use crate::hot_path::{HotPath, StackTimes};
 use crate::named_zones::{NamedZone, NamedZones};
-use crate::names::{UNKNOWN, frame_lines, root_name, thread_name};
+use crate::names::{NameTable, UNKNOWN, frame_lines, root_name, thread_name};
 use crate::occupancy::Occupancy;
 use crate::processes::ProcessGroup;
 use crate::spans::Span;
@@ -35,9 +36,14 @@ pub struct Breakdown {
     pub unknown_ns: u64,
     /// The functions that were sampled, each with its most frequent stack.
     pub running: Vec<Share>,
+    pub hot_path: HotPath,
     /// The threads that had the CPU meanwhile, each for as long as it did, and the rest as unknown.
     pub ready: Vec<Share>,
     pub waits: Vec<Wait>,
+    /// The same waits, with those of all threads together, as a server with a process for each
+    /// connection needs them.
+    #[serde(skip)]
+    pub(crate) pooled_waits: Vec<Wait>,
     pub zones: Vec<Share>,
     /// Where they took longer than the typical ones.
     pub excess: Vec<Excess>,
@@ -89,7 +95,7 @@ pub(super) struct GroupTally {
     /// The longest wait that a thread ended, with that thread.
     pub handoff: Option<(ThreadId, Span)>,
     running_ns: u64,
-    samples: HashMap<StackId, u64>,
+    samples: StackTimes,
     rivals: HashMap<Option<ThreadId>, u64>,
     waits: Waits,
     zones: HashMap<usize, u64>,
@@ -169,10 +175,7 @@ pub(super) fn fill(
                     ..
                 } => {
                     groups_of(thread, Span::instant(time), &mut |group, _| {
-                        add(
-                            tallies[group].samples.entry(stack).or_default(),
-                            period.saturating_mul(weight),
-                        );
+                        (tallies[group].samples).add(stack, period.saturating_mul(weight));
                     });
                 }
                 _ => match named_zones.add(recording, lane, origin, event) {
@@ -189,9 +192,9 @@ pub(super) fn fill(
     activities.finish(recording, &mut |it| {
         on_stretch(&mut tallies, it, &occupancy)
     });
-    let totals = tallies.into_iter();
+    let (totals, mut functions) = (tallies.into_iter(), NameTable::default());
     totals
-        .map(|it| GroupTotals::new(recording, it, &named_zones.names.texts))
+        .map(|it| GroupTotals::new(recording, it, &named_zones.names.texts, &mut functions))
         .collect()
 }
 
@@ -206,15 +209,22 @@ pub(super) struct GroupTotals {
     total_ns: u64,
     running_ns: u64,
     functions: ByName,
+    hot_path: HotPath,
     rivals: ByName,
     zones: ByName,
     waits: Vec<(WaitKey, WaitTotal)>,
 }
 
 impl GroupTotals {
-    fn new(recording: &Recording, tally: GroupTally, zone_names: &[Arc<str>]) -> Self {
+    fn new(
+        recording: &Recording,
+        tally: GroupTally,
+        zone_names: &[Arc<str>],
+        function_names: &mut NameTable,
+    ) -> Self {
+        let hot_path = tally.samples.hot_path(recording, function_names);
         let (mut functions, mut rivals) = (ByName::new(), ByName::new());
-        for (stack, ns) in tally.samples {
+        for (stack, ns) in tally.samples.by_stack {
             let Stack { frames, end } = stack_of(recording, stack);
             let name = match frames.first() {
                 Some(&leaf) => frame_lines(recording, leaf).remove(0).function,
@@ -236,6 +246,7 @@ impl GroupTotals {
             total_ns: tally.total_ns,
             running_ns: tally.running_ns,
             functions,
+            hot_path,
             rivals,
             zones: zones
                 .map(|(name, ns)| ((zone_names[name].clone(), None), (ns, None)))
@@ -277,6 +288,8 @@ impl GroupTotals {
             blocked_ns,
             unknown_ns: known.fold(self.total_ns, u64::saturating_sub),
             running: shares(&self.functions),
+            hot_path: self.hot_path.clone(),
+            pooled_waits: self.pooled_waits(recording),
             ready: shares(&self.rivals),
             waits: waits
                 .map(|&(key, total)| Wait::new(recording, key, total))
@@ -284,6 +297,27 @@ impl GroupTotals {
             zones: shares(&self.zones),
             excess: typical.map_or(Vec::new(), |typical| self.excess(recording, typical)),
         }
+    }
+
+    /// Joins the waits that have the same stack and a waker of the same name.
+    fn pooled_waits(&self, recording: &Recording) -> Vec<Wait> {
+        let mut pools = BTreeMap::<_, (WaitKey, WaitTotal)>::new();
+        for &(key @ (_, waker, stack), total) in &self.waits {
+            let waker = match waker {
+                Waker::Thread(thread) => Ok(thread_name(recording, thread)),
+                other => Err(other),
+            };
+            let (_, sum) = pools
+                .entry((stack, waker))
+                .or_insert((key, WaitTotal::default()));
+            add(&mut sum.count, total.count);
+            add(&mut sum.total_ns, total.total_ns);
+            add(&mut sum.estimated_ns, total.estimated_ns);
+        }
+        let mut pools = Vec::from_iter(pools.into_values());
+        pools.sort_by_key(|(_, sum)| Reverse(sum.total_ns));
+        let longest = pools.into_iter().take(MAX_ENTRIES);
+        Vec::from_iter(longest.map(|(key, sum)| Wait::new(recording, key, sum)))
     }
 
     fn excess(&self, recording: &Recording, typical: &Self) -> Vec<Excess> {

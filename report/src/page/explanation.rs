@@ -5,15 +5,33 @@ use tracyd_common::text::counted;
 use super::report::remark;
 use super::{Page, Tone, percent, spread, time, woken_by};
 use crate::summary::shortened;
-use crate::{Breakdown, Explanation, Instance, Part};
+use crate::{Breakdown, Explanation, Instance, Part, ZoneFigures};
 
 const ENTRIES: usize = 5;
 /// What takes less than this part of the time is left to the JSON.
 const MIN_SHOWN_DIVISOR: u64 = 50;
+/// An instance's hot path is shown if it ran for this part of the time in which it did not queue.
+const MIN_RUNNING_DIVISOR: u64 = 5;
 
 impl Page {
-    pub(super) fn zone(&mut self, zone: &Explanation, only_waits: bool) {
+    pub(super) fn zone(
+        &mut self,
+        zone: &Explanation,
+        figures: Option<&ZoneFigures>,
+        only_waits: bool,
+    ) {
         self.overview(&format!("Zone {}", shortened(&zone.name)), zone);
+        if figures.is_some_and(|it| it.calls_missing) {
+            let text = "partial: some calls were not timed, so the count is too low and the slowest may be missing";
+            self.line(1, Tone::Bad, text);
+        }
+        if let Some(count @ 1..) = figures.map(|it| it.partial) {
+            let count = counted(count, "instance");
+            let text = format!(
+                "partial: {count} without a begin or an end, of which only the known part counts"
+            );
+            self.line(1, Tone::Plain, &text);
+        }
         if zone.all.count == 0 {
             return;
         }
@@ -23,8 +41,8 @@ impl Page {
             self.heading("What the slow ones did that the typical ones did not, for each");
             self.excess(1, &zone.slow);
         }
-        // With one slow instance, this would say the same again.
-        for instance in zone.slowest.iter().take(zone.slow.count as usize) {
+        for instance in zone.slowest.iter().take(zone.slow.count.max(1) as usize) {
+            // With one slow instance, its excess would say the same again.
             self.instance("Instance", instance, zone.slow.count > 1);
         }
     }
@@ -90,17 +108,30 @@ impl Page {
         } = instance;
         let (seconds, thread) = (instance.start_ns as f64 / 1e9, shortened(&instance.thread));
         let length = time(own.total_ns);
+        let owner = match instance.on_fiber {
+            true => format!(
+                "fiber {thread} of {} {}",
+                shortened(&instance.process),
+                instance.pid
+            ),
+            false => format!("{thread} ({})", instance.tid),
+        };
         self.heading(&format!(
-            "{noun} {number}: {length}, at {seconds:.3} s on {thread} ({})",
-            instance.tid
+            "{noun} {number}: {length}, at {seconds:.3} s on {owner}"
         ));
         self.line(1, Tone::Plain, &split(own));
+        if instance.on_fiber && own.unknown_ns > own.total_ns / MIN_SHOWN_DIVISOR {
+            let text =
+                "A fiber's time is unknown while no thread is seen to run it, as when it waits.";
+            self.line(1, Tone::Faint, text);
+        }
         if with_excess && own.excess.is_empty() {
             self.parts(1, own, ENTRIES, false);
         } else if with_excess {
             self.line(1, Tone::Heading, "Beyond a typical one:");
             self.excess(1, own);
         }
+        self.where_it_ran(own);
         let waited_for = instance.waited_for.as_ref();
         if let Some(other) = waited_for.filter(|it| it.time.total_ns >= own.total_ns / 10) {
             let (thread, length) = (shortened(&other.thread), time(other.time.total_ns));
@@ -115,6 +146,18 @@ impl Page {
             self.line(1, Tone::Plain, &split(&other.time));
             self.parts(1, &other.time, 2, false);
         }
+    }
+
+    fn where_it_ran(&mut self, own: &Breakdown) {
+        if own.running_ns <= own.total_ns.saturating_sub(own.ready_ns) / MIN_RUNNING_DIVISOR {
+            return;
+        }
+        if own.hot_path.samples == 0 {
+            return self.line(1, Tone::Faint, "No sample shows where it ran.");
+        }
+        let samples = counted(own.hot_path.samples, "sample");
+        self.line(1, Tone::Heading, &format!("Where it ran, by {samples}:"));
+        self.hot_path(2, &own.hot_path);
     }
 
     fn excess(&mut self, depth: usize, group: &Breakdown) {
@@ -144,10 +187,11 @@ impl Page {
         for (part, shares) in [(Part::Running, &group.running), (Part::Ready, &group.ready)] {
             for it in shares.iter().take(if only_waits { 0 } else { most }) {
                 let what = activity(part, &it.name, it.process.as_deref());
-                entry(it.total_ns, what, it.stack.as_ref());
+                // One sample stands for more time than a short instance has.
+                entry(it.total_ns.min(group.total_ns), what, it.stack.as_ref());
             }
         }
-        for it in group.waits.iter().take(most) {
+        for it in group.pooled_waits.iter().take(most) {
             let what = format!(
                 "blocked {}, {}{}",
                 counted(it.count, "time"),

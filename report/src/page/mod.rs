@@ -67,6 +67,19 @@ impl Page {
         titles: [&str; N],
         rows: impl Iterator<Item = (Tone, [String; N])>,
     ) {
+        let rows = rows.map(|(tone, mut row)| {
+            row[N - 1] = shortened(&row[N - 1]);
+            (tone, row)
+        });
+        self.table_as_is(titles, rows);
+    }
+
+    /// A table whose names the caller has shortened, so that a remark after a long one is kept.
+    fn table_as_is<const N: usize>(
+        &mut self,
+        titles: [&str; N],
+        rows: impl Iterator<Item = (Tone, [String; N])>,
+    ) {
         let rows: Vec<_> = [(Tone::Faint, titles.map(String::from))]
             .into_iter()
             .chain(rows)
@@ -85,11 +98,7 @@ impl Page {
                 .zip(titles)
                 .filter(|(_, title)| !title.is_empty())
                 .map(|((cell, width), _)| format!("{cell:>width$}  "));
-            self.line(
-                1,
-                *tone,
-                &(figures.collect::<String>() + &shortened(&row[N - 1])),
-            );
+            self.line(1, *tone, &(figures.collect::<String>() + &row[N - 1]));
         }
     }
 

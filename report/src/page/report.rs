@@ -6,7 +6,7 @@ use tracyd_common::text::counted;
 
 use super::{Page, Tone, percent, spread, time, woken_by};
 use crate::names::{UNKNOWN, is_tracy_thread};
-use crate::report::HISTORY;
+use crate::report::{HISTORY, PROBE_HITS};
 use crate::summary::{counted_loss, shortened};
 use crate::{Function, InProcess, Percentiles, Report, Wait};
 
@@ -30,7 +30,10 @@ impl Report {
         self.write_crashes(&mut page);
         match (&self.slowest_frames, &self.zone) {
             (Some(frames), _) => page.frames(frames),
-            (_, Some(zone)) => page.zone(zone, self.filter.off_cpu),
+            (_, Some(zone)) => {
+                let listed = self.zones.iter().find(|it| it.name == zone.name);
+                page.zone(zone, listed.map(|it| &it.figures), self.filter.off_cpu);
+            }
             _ => {
                 self.write_functions(&mut page);
                 self.write_threads(&mut page);
@@ -169,14 +172,20 @@ impl Report {
     fn write_timings(&self, page: &mut Page) {
         let titles = [self.process_title(), "zone"];
         let zones = self.zones.iter().flat_map(|zone| {
-            Timing::by_process(&zone.name, &zone.processes, "partial", |it| {
-                (it.count, it.total_ns, it.lengths, it.partial)
+            Timing::by_process(&zone.name, &zone.processes, |it| {
+                let remark = match (it.calls_missing, it.partial) {
+                    (true, _) => Some("partial: some calls were not timed".into()),
+                    (false, count) => (count > 0).then(|| format!("{count} partial")),
+                };
+                (it.count, it.total_ns, it.lengths, remark)
             })
         });
         page.timings("Zones", titles, zones.collect());
         let gpu_zones = self.gpu_zones.iter().flat_map(|zone| {
-            Timing::by_process(&zone.name, &zone.processes, "not timed", |it| {
-                (it.count, it.total_ns, it.lengths, it.missing_times)
+            Timing::by_process(&zone.name, &zone.processes, |it| {
+                let remark =
+                    (it.missing_times > 0).then(|| format!("{} not timed", it.missing_times));
+                (it.count, it.total_ns, it.lengths, remark)
             })
         });
         page.timings("GPU zones", titles, gpu_zones.collect());
@@ -189,6 +198,7 @@ impl Report {
                 "" => format!("main frames of {}", it.pid),
                 name => format!("{name} of {}", it.pid),
             },
+            remark: None,
         });
         page.timings("Frames", ["", "set"], frames.collect());
     }
@@ -221,6 +231,10 @@ impl Report {
                 let switches = counted(*count, "switch");
                 format!("{switches} that the kernel did not report, although no buffer was full")
             }
+            PROBE_HITS => format!(
+                "{}, since the kernel's ring buffer was full; time fewer functions, or ones that are called less often",
+                counted_loss(cause, *count)
+            ),
             _ => counted_loss(cause, *count),
         });
         let unknown = (self.samples.unknown_ns > 0).then(|| {
@@ -261,28 +275,26 @@ struct Timing {
     lengths: Percentiles,
     process: String,
     name: String,
+    remark: Option<String>,
 }
 
 impl Timing {
     /// Makes a row for each process of a zone. `figures` gives the count, the total, the lengths,
-    /// and the number of instances that have the `defect`.
+    /// and a remark on what they lack.
     fn by_process<T>(
         name: &str,
         processes: &[InProcess<T>],
-        defect: &str,
-        figures: fn(&T) -> (u64, u64, Percentiles, u64),
+        figures: impl Fn(&T) -> (u64, u64, Percentiles, Option<String>),
     ) -> impl Iterator<Item = Self> {
         processes.iter().map(move |it| {
-            let (count, total_ns, lengths, defective) = figures(&it.figures);
+            let (count, total_ns, lengths, remark) = figures(&it.figures);
             Self {
                 count,
                 total_ns,
                 lengths,
                 process: it.process.to_string(),
-                name: match defective {
-                    0 => name.into(),
-                    _ => format!("{name} ({defective} {defect})"),
-                },
+                name: name.into(),
+                remark,
             }
         })
     }
@@ -297,14 +309,18 @@ impl Page {
         let rows = timings.into_iter().take(ROWS).map(|it| {
             let [p50, p90, p99, max] = spread(&it.lengths);
             let (count, total) = (it.count.to_string(), time(it.total_ns));
-            let cells = [count, total, p50, p90, p99, max, it.process, it.name];
+            let name = match it.remark {
+                Some(remark) => format!("{} ({remark})", shortened(&it.name)),
+                None => shortened(&it.name),
+            };
+            let cells = [count, total, p50, p90, p99, max, it.process, name];
             (Tone::Plain, cells)
         });
         self.heading(heading);
         let titles = [
             "count", "total", "median", "p90", "p99", "max", process, name,
         ];
-        self.table(titles, rows);
+        self.table_as_is(titles, rows);
         self.more(all, ROWS);
     }
 

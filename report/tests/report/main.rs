@@ -4,6 +4,7 @@ mod busy;
 mod diff;
 mod explain;
 mod limits;
+mod probed;
 mod processes;
 mod rivals;
 mod sources;

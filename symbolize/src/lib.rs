@@ -6,6 +6,9 @@
 //! with the debug files that a [`Search`] finds. The lines of a [`PerfMap`] go into
 //! [`JitFunctions`], which names JIT code.
 //!
+//! To time a function with uprobes, [`Symbols::find_functions`] finds it by a [`Pattern`], and
+//! [`Symbols::call_sites`] says at which instructions its calls begin and end.
+//!
 //! - The caller supplies files and memory. This crate opens no path and maps no file.
 //! - Files are untrusted. A damaged or enormous one only lacks symbols or unwind tables.
 //! - A stack that stops short says why, with an [`End`].
@@ -22,6 +25,7 @@ mod error;
 mod jit_functions;
 mod limit;
 mod perf_map;
+mod probes;
 mod runtimes;
 mod stack;
 mod symbol_table;
@@ -35,6 +39,10 @@ pub use elf::{Image, Segment};
 pub use error::{Error, Result};
 pub use jit_functions::{JitFunctions, JitKey};
 pub use perf_map::{MapLine, MapTail, PerfMap};
+pub use probes::{
+    CallSites, Exit, FoundFunction, Landing, LandingKind, Pattern, Refusal, Site, UsdtProbe,
+    usdt_pairs,
+};
 pub use stack::{End, Frame, Memory};
 pub use symbols::{
     DebugFileSource, FunctionCode, Resolved, Search, SourceFrame, Symbols, demangle, hex,
@@ -45,4 +53,6 @@ pub use unwind::{MAX_FRAMES, Unwinder};
 const _: () = {
     const fn is_send<T: Send>() {}
     is_send::<(std::sync::Arc<Image>, Unwinder, Symbols)>();
+    const fn is_shared<T: Send + Sync>() {}
+    is_shared::<(Pattern, FoundFunction, CallSites, Refusal, UsdtProbe)>();
 };

@@ -8,7 +8,6 @@ use object::elf::{self, Sym64};
 use crate::arch::{self, MachineCode};
 use crate::cfi;
 use crate::elf::{Derived, Image, MAX_MANGLED_NAME, RawSymbols, records, string_at};
-use crate::error::Result;
 
 /// The unwinder reads symbols on the capture path. It does without a larger table, and a stack may
 /// then end in code that has no unwind tables and never returns.
@@ -38,27 +37,21 @@ struct OwnSymbols(SymbolTable);
 
 impl Derived for OwnSymbols {
     fn read(image: &Image) -> Self {
-        let load = |kind| SymbolTable::load(image, image, kind, || MAX_UNWINDING_SYMBOLS).ok();
+        let load = |kind| RawSymbols::load(image, kind, || MAX_UNWINDING_SYMBOLS).ok();
         let own = image.section(".symtab").and_then(|_| load(elf::SHT_SYMTAB));
-        Self(own.or_else(|| load(elf::SHT_DYNSYM)).unwrap_or_default())
+        let symbols = own.or_else(|| load(elf::SHT_DYNSYM)).unwrap_or_default();
+        Self(SymbolTable::new(image, symbols))
     }
 }
 
-/// Returns where the function at `address` begins, by the image's own symbols.
-pub(crate) fn function_start(image: &Image, address: u64) -> Option<u64> {
-    let (function, _) = image.derived::<OwnSymbols>().0.find(image, address)?;
-    Some(function.start)
+/// Returns the extent and the name of the function at `address`, by the image's own symbols.
+pub(crate) fn own_symbol(image: &Image, address: u64) -> Option<(Range<u64>, &[u8])> {
+    image.derived::<OwnSymbols>().0.find(image, address)
 }
 
 impl SymbolTable {
-    /// Reads the symbols of `image` from `file`, which is the image itself or its debug file.
-    pub fn load(
-        image: &Image,
-        file: &Image,
-        kind: u32,
-        room: impl FnOnce() -> u64,
-    ) -> Result<Self> {
-        let RawSymbols { entries, names } = RawSymbols::load(file, kind, room)?;
+    /// Sorts the symbols of `image`, which come from the image itself or from its debug file.
+    pub fn new(image: &Image, RawSymbols { entries, names }: RawSymbols) -> Self {
         let short_name = |name| string_at(&names, name, RANKED_BYTES);
         let mut symbols: Vec<&Sym64<LE>> = records(&entries).iter().collect();
         symbols.retain(|symbol| {
@@ -90,7 +83,7 @@ impl SymbolTable {
         }
         let mut table = Self { functions, names };
         table.name_vdso_bodies(image);
-        Ok(table)
+        table
     }
 
     /// The vDSO is stripped, and on many kernels an exported function is a jump to an unnamed one.

@@ -36,3 +36,51 @@ pub(crate) enum Guess<S> {
     /// This step leads to the caller, if it leads to a return address.
     Step(S),
 }
+
+/// Where control goes after an instruction.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Flow {
+    Next,
+    /// A call of a function or of the kernel, with its target if the instruction states one.
+    Call(Option<u64>),
+    Jump(u64),
+    /// A conditional jump.
+    Branch(u64),
+    IndirectJump,
+    Return,
+    /// A trap, after which nothing runs.
+    Stop,
+}
+
+/// What the kernel does with an instruction that a uprobe has replaced.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Probing {
+    Emulated,
+    /// It single-steps a copy, which takes several times as long.
+    Stepped,
+    /// It refuses the probe, or some version runs the instruction wrongly.
+    Unsafe,
+}
+
+/// Where an indirect jump takes its target from.
+#[derive(Clone, Copy)]
+pub(crate) enum IndirectTarget {
+    /// The jump of a `switch`, with its table if that was found.
+    Switch(Option<JumpTable>),
+    /// An array of pointers, which may lead to labels or to functions.
+    Array(Option<JumpTable>),
+    /// A single pointer in memory, with its address if that is fixed.
+    Pointer(Option<u64>),
+    /// The register with this DWARF number.
+    Register(u8),
+}
+
+/// The table of an indirect jump.
+#[derive(Clone, Copy)]
+pub(crate) struct JumpTable {
+    pub address: u64,
+    /// Whether its entries are 32-bit distances from the table, and not pointers.
+    pub is_relative: bool,
+    /// The number of entries, if the code checks the index against it.
+    pub length: Option<u64>,
+}

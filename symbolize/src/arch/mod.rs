@@ -10,12 +10,17 @@
 //! - `rule_from_code`, `landmark` and `guesses` serve code without unwind tables. `plt_stubs`,
 //!   `jump_target`, `straight_line_end` and `instructions_and_targets` serve naming. A port can
 //!   begin with versions that find nothing.
+//! - `Instruction` tells where control goes and whether a uprobe is safe there. It serves probes,
+//!   with `Condition`, `indirect_target`, `dispatch_slot` and `follows_stack_switch`. A port can
+//!   begin with a decoder that knows no instruction, so that every function is refused.
 //! - `runtimes` has the frame layouts that language runtimes use on it.
 
 mod common;
 #[cfg(target_arch = "x86_64")]
 mod x86_64;
 
-pub(crate) use self::common::{Guess, Landmark, MachineCode};
+pub(crate) use self::common::{
+    Flow, Guess, IndirectTarget, JumpTable, Landmark, MachineCode, Probing,
+};
 #[cfg(target_arch = "x86_64")]
 pub use self::x86_64::*;

@@ -1,9 +1,12 @@
 //! One ELF file. Its identity and layout are read at once, and all else at first use.
 
+use std::ffi::OsStr;
 use std::fmt;
 use std::fs::File;
 use std::io::Read;
 use std::ops::Range;
+use std::os::unix::ffi::OsStrExt;
+use std::path::PathBuf;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, OnceLock, Weak};
 use std::time::Instant;
@@ -13,7 +16,7 @@ use object::elf::{self, FileHeader64, ProgramHeader64};
 
 use super::build_id;
 use super::sections::{Section, Sections};
-use super::source::{Source, records};
+use super::source::{Source, records, string_at};
 use super::type_map::TypeMap;
 use crate::address::{FileOffset, ModuleOffset};
 use crate::arch::{self, MachineCode};
@@ -25,6 +28,8 @@ const FILE_HEADER: Limit = Limit::new("ELF header", 64);
 const MAX_PROGRAM_HEADERS: Limit = Limit::new("program headers", 64 << 10);
 /// This bounds one read of machine code. A larger read gives no bytes.
 const MAX_CODE: Limit = Limit::new("code", 16 << 20);
+/// The kernel refuses to run a program with a longer path, and such a file has no interpreter.
+const MAX_INTERPRETER: Limit = Limit::new("path of the interpreter", 4096);
 /// A checksum reads the whole file. A larger file is not used, with a notice.
 const MAX_CHECKSUMMED: Limit = Limit::new("a debug file without a build id", 4 << 30);
 
@@ -60,6 +65,7 @@ pub struct Image {
     /// This is an error if a limit may hide the build id.
     build_id: Result<Option<Vec<u8>>>,
     eh_frame_hdr: Option<Segment>,
+    interpreter: Option<Segment>,
     sections: OnceLock<Result<Sections>>,
     derived: TypeMap,
 }
@@ -136,6 +142,7 @@ impl Image {
                 .collect(),
             build_id: build_id::in_segments(&source, of_type(elf::PT_NOTE)),
             eh_frame_hdr: of_type(elf::PT_GNU_EH_FRAME).next().map(Segment::new),
+            interpreter: of_type(elf::PT_INTERP).next().map(Segment::new),
             source,
             sections: OnceLock::new(),
             derived: TypeMap::default(),
@@ -178,6 +185,30 @@ impl Image {
 
     pub fn segments(&self) -> &[Segment] {
         &self.segments
+    }
+
+    /// Returns the path of the dynamic loader that the program asks for.
+    pub fn interpreter(&self) -> Option<PathBuf> {
+        let segment = self.interpreter?;
+        let bytes = (self.source).read(segment.file_offset, segment.size, MAX_INTERPRETER);
+        let bytes = bytes.ok()?;
+        let path = string_at(&bytes, 0, bytes.len());
+        (!path.is_empty()).then(|| OsStr::from_bytes(path).into())
+    }
+
+    /// Returns where a byte of the file is loaded, if it is in an executable segment.
+    pub fn module_offset(&self, offset: FileOffset) -> Option<ModuleOffset> {
+        let mut executable = self.segments.iter().filter(|it| it.executable);
+        executable.find_map(|segment| {
+            let skipped = offset.bytes_after(segment.file_offset)?;
+            (skipped < segment.size).then(|| segment.module_offset.wrapping_add(skipped))
+        })
+    }
+
+    /// Returns where the file holds the byte that is loaded at `offset`.
+    pub(crate) fn file_offset(&self, offset: ModuleOffset) -> Option<FileOffset> {
+        let (segment, skipped) = self.segment_at(offset)?;
+        Some(segment.file_offset.saturating_add(skipped))
     }
 
     /// Returns where in the module a mapping of `size` bytes of code from `file_offset` begins.

@@ -3,11 +3,13 @@
 mod build_id;
 mod image;
 mod raw_symbols;
+mod relocations;
 mod sections;
 mod source;
 mod type_map;
 
 pub(crate) use self::image::Derived;
 pub use self::image::{Image, Segment};
-pub(crate) use self::raw_symbols::{MAX_MANGLED_NAME, RawSymbols};
+pub(crate) use self::raw_symbols::{FunctionName, MAX_MANGLED_NAME, RawSymbols};
+pub(crate) use self::relocations::{MAX_RELOCATIONS, read_relocated};
 pub(crate) use self::source::{records, string_at};

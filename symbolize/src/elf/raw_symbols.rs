@@ -1,10 +1,11 @@
 //! The entries and strings of `.symtab` or `.dynsym`.
 
 use object::LittleEndian as LE;
-use object::elf::Sym64;
+use object::elf::{self, Sym64};
 
 use super::image::Image;
 use super::source::{records, string_at};
+use crate::arch::MachineCode;
 use crate::error::{Error, Result};
 use crate::limit::Limit;
 
@@ -22,6 +23,19 @@ pub(crate) const MAX_MANGLED_NAME: usize = 16 << 10;
 pub(crate) struct RawSymbols {
     pub entries: Vec<u8>,
     pub names: Vec<u8>,
+}
+
+/// One of the names that a function has.
+#[derive(Clone, Copy)]
+pub(crate) struct FunctionName<'a> {
+    pub name: &'a [u8],
+    pub start: u64,
+    /// The size is zero where assembly does not state it.
+    pub size: u64,
+    /// The ELF type, such as `STT_FUNC`.
+    pub kind: u8,
+    /// The number of the source file that a local symbol belongs to.
+    pub file: Option<u32>,
 }
 
 impl RawSymbols {
@@ -46,12 +60,42 @@ impl RawSymbols {
         })
     }
 
+    /// Returns all names for the code of `image`, aliases too, in the order of the table.
+    pub fn functions<'a>(&'a self, image: &'a Image) -> impl Iterator<Item = FunctionName<'a>> {
+        let mut files = 0;
+        (records::<Sym64<LE>>(&self.entries).iter()).filter_map(move |symbol| {
+            let (kind, start) = (symbol.st_type(), symbol.st_value.get(LE));
+            let is_local = symbol.st_bind() == elf::STB_LOCAL;
+            files += u32::from(kind == elf::STT_FILE);
+            // Assembly may leave out the type of a function, but a local name without one is a label.
+            let is_function = matches!(kind, elf::STT_FUNC | elf::STT_GNU_IFUNC)
+                || kind == elf::STT_NOTYPE && !is_local;
+            let is_defined = !matches!(symbol.st_shndx.get(LE), elf::SHN_UNDEF | elf::SHN_ABS);
+            (is_function && is_defined && image.is_code(start)).then_some(())?;
+            let name = self.name_of(symbol);
+            (!name.is_empty()).then_some(FunctionName {
+                name,
+                start,
+                size: symbol.st_size.get(LE),
+                kind,
+                file: is_local.then_some(files),
+            })
+        })
+    }
+
+    /// Returns the names that the file leaves to others to define.
+    pub fn imports(&self) -> impl Iterator<Item = &[u8]> {
+        (records::<Sym64<LE>>(&self.entries).iter())
+            .filter(|symbol| symbol.st_shndx.get(LE) == elf::SHN_UNDEF)
+            .map(|symbol| self.name_of(symbol))
+            .filter(|name| !name.is_empty())
+    }
+
     pub fn name(&self, index: u32) -> Option<&[u8]> {
-        let symbol: &Sym64<LE> = records(&self.entries).get(index as usize)?;
-        Some(string_at(
-            &self.names,
-            symbol.st_name.get(LE),
-            MAX_MANGLED_NAME,
-        ))
+        Some(self.name_of(records(&self.entries).get(index as usize)?))
+    }
+
+    fn name_of(&self, symbol: &Sym64<LE>) -> &[u8] {
+        string_at(&self.names, symbol.st_name.get(LE), MAX_MANGLED_NAME)
     }
 }

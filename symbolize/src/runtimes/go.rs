@@ -7,10 +7,10 @@ use std::ops::Range;
 
 use gimli::{EndianSlice, LittleEndian, Reader as _};
 
-use super::runtime::{Cursor, Runtime, RuntimeRule};
+use super::runtime::{Cursor, Runtime, RuntimeRule, StackCheck};
 use crate::address::{ModuleOffset, ProcessAddress};
-use crate::arch::MachineCode;
 use crate::arch::runtimes::{GO_CODE_UNIT, go_step, is_go_top_frame};
+use crate::arch::{Flow, Instruction, MachineCode};
 use crate::elf::{Derived, Image, string_at};
 use crate::limit::Limit;
 use crate::stack::{Arrival, End, Place};
@@ -25,6 +25,12 @@ const MAX_NAME: usize = 4096;
 /// A function's list of frame sizes is read from its start, on the capture path. Code beyond this
 /// many entries counts as having no table.
 const MAX_SIZE_CHANGES: usize = 1 << 16;
+/// The longest form of the stack check has fewer instructions, and so has the code that saves the
+/// arguments, grows the stack and restores them.
+const MAX_STACK_CHECK: usize = 10;
+const MAX_STACK_GROWTH: usize = 96;
+/// A wrapper only moves arguments. A larger function is taken for none.
+const MAX_WRAPPER_BYTES: u64 = 1024;
 
 const FLAG_TOP_FRAME: u8 = 1;
 const FLAG_WRITES_SP: u8 = 2;
@@ -88,6 +94,62 @@ impl Runtime for Go {
         let GoFunction { range, name, .. } = function_at(image, offset)?;
         Some((ModuleOffset(range.start)..ModuleOffset(range.end), name))
     }
+
+    fn functions<'a>(&self, image: &'a Image) -> Vec<(Range<ModuleOffset>, &'a [u8])> {
+        let extent = |range: Range<u64>| ModuleOffset(range.start)..ModuleOffset(range.end);
+        (all_functions(image).map(|it| (extent(it.range), it.name))).collect()
+    }
+
+    fn is_goroutine_code(&self, image: &Image, offset: ModuleOffset) -> bool {
+        function_at(image, offset).is_some()
+    }
+
+    /// Go has two calling conventions, and the table gives the wrapper between them the name of
+    /// the function that it calls.
+    fn is_wrapper(&self, image: &Image, start: ModuleOffset) -> bool {
+        let Some(GoFunction { range, name, .. }) = function_at(image, start) else {
+            return false;
+        };
+        let is_namesake = |target| {
+            let callee = function_at(image, ModuleOffset(target));
+            target != range.start
+                && callee.is_some_and(|it| it.range.start == target && it.name == name)
+        };
+        let size = range.end - range.start;
+        size <= MAX_WRAPPER_BYTES
+            && Instruction::decode(&image.code(range.start, size), range.start)
+                .any(|it| it.direct_target().is_some_and(is_namesake))
+    }
+
+    /// The check has one or two branches to code that calls `morestack` and jumps to the start.
+    fn stack_check(&self, image: &Image, code: &[Instruction]) -> Option<StackCheck> {
+        let start = code.first()?.address();
+        function_at(image, ModuleOffset(start))?;
+        let restart = |target| {
+            let growth = &code[code
+                .binary_search_by_key(&target, Instruction::address)
+                .ok()?..];
+            let growth = growth.iter().take(MAX_STACK_GROWTH);
+            let mut transfers = growth.filter(|it| it.flow() != Flow::Next);
+            let (call, jump) = (transfers.next()?, transfers.next()?);
+            (matches!(call.flow(), Flow::Call(_)) && jump.flow() == Flow::Jump(start))
+                .then(|| jump.address())
+        };
+        let prologue = code.iter().take(MAX_STACK_CHECK).enumerate();
+        let checks = prologue.filter_map(|(index, instruction)| match instruction.flow() {
+            Flow::Branch(target) => Some(StackCheck {
+                length: index + 1,
+                restart: restart(target)?,
+            }),
+            _ => None,
+        });
+        checks.last()
+    }
+
+    fn panic_function(&self, image: &Image) -> Option<ModuleOffset> {
+        let function = all_functions(image).find(|it| it.name == b"runtime.gopanic")?;
+        Some(ModuleOffset(function.range.start))
+    }
 }
 
 /// This is apart from the table, since programs from before Go 1.18 have none that can be read.
@@ -115,6 +177,11 @@ fn is_top_frame(image: &Image, return_address: ModuleOffset) -> bool {
 
 fn function_at(image: &Image, offset: ModuleOffset) -> Option<GoFunction<'_>> {
     image.derived::<Option<GoTable>>().as_ref()?.find(offset.0)
+}
+
+fn all_functions(image: &Image) -> impl Iterator<Item = GoFunction<'_>> {
+    let table = image.derived::<Option<GoTable>>().iter();
+    table.flat_map(|table| (0..table.count).map_while(|index| table.at(index)))
 }
 
 /// The contents of `.gopclntab`, and where its parts begin.
@@ -172,17 +239,24 @@ impl GoTable {
 
     fn find(&self, address: u64) -> Option<GoFunction<'_>> {
         let wanted = u32::try_from(address.checked_sub(self.text)?).ok()?;
-        // The list has pairs of a function's start and the place of its record. The end of the last
-        // function follows them.
-        let pairs = self.bytes[self.functions..].as_chunks::<4>().0;
-        let starts = pairs.get(..2 * self.count)?.as_chunks::<2>().0;
+        let starts = self.list().get(..2 * self.count)?.as_chunks::<2>().0;
         let next = starts.partition_point(|[start, _]| u32::from_le_bytes(*start) <= wanted);
-        let [start, record] = starts[next.checked_sub(1)?].map(u32::from_le_bytes);
-        let end = u32::from_le_bytes(*pairs.get(2 * next)?);
+        (self.at(next.checked_sub(1)?)).filter(|it| it.range.contains(&address))
+    }
+
+    /// The list has pairs of a function's start and the place of its record. The end of the last
+    /// function follows them.
+    fn list(&self) -> &[[u8; 4]] {
+        self.bytes[self.functions..].as_chunks().0
+    }
+
+    fn at(&self, index: usize) -> Option<GoFunction<'_>> {
+        let words = self.list().get(2 * index..)?.first_chunk()?;
+        let [start, record, end] = words.map(u32::from_le_bytes);
         let record = self.bytes.get(self.functions + record as usize..)?;
         let field = |offset: usize| Some(u32::from_le_bytes(*record.get(offset..)?.first_chunk()?));
         let absolute = |offset: u32| self.text.saturating_add(offset.into());
-        (start <= wanted && wanted < end).then_some(GoFunction {
+        Some(GoFunction {
             range: absolute(start)..absolute(end),
             name: string_at(&self.bytes[self.names..], field(4)?, MAX_NAME),
             flags: *record.get(self.flags)?,

@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use crate::address::{ModuleOffset, ProcessAddress};
-use crate::arch::Step;
+use crate::arch::{Instruction, Step};
 use crate::elf::Image;
 use crate::stack::{Arrival, End, Place};
 
@@ -57,6 +57,40 @@ pub(crate) trait Runtime {
     ) -> Option<(Range<ModuleOffset>, &'a [u8])> {
         None
     }
+
+    /// Returns all that [`function`](Self::function) knows.
+    fn functions<'a>(&self, _image: &'a Image) -> Vec<(Range<ModuleOffset>, &'a [u8])> {
+        Vec::new()
+    }
+
+    /// Returns whether the code at `offset` runs on a goroutine's stack, which may move.
+    fn is_goroutine_code(&self, _image: &Image, _offset: ModuleOffset) -> bool {
+        false
+    }
+
+    /// Returns whether the function at `start` only passes its calls on to one of the same name.
+    fn is_wrapper(&self, _image: &Image, _start: ModuleOffset) -> bool {
+        false
+    }
+
+    /// Returns the prologue with which the function made of `code` grows its stack.
+    fn stack_check(&self, _image: &Image, _code: &[Instruction]) -> Option<StackCheck> {
+        None
+    }
+
+    /// Returns the function that starts a panic, if no probe can see where the panic ends.
+    fn panic_function(&self, _image: &Image) -> Option<ModuleOffset> {
+        None
+    }
+}
+
+/// A prologue that runs a second time if it has had to grow the stack.
+#[derive(Clone, Copy)]
+pub(crate) struct StackCheck {
+    /// The number of its instructions.
+    pub length: usize,
+    /// The address of the jump that starts the function again.
+    pub restart: u64,
 }
 
 /// A runtime's answer to how a frame is left.

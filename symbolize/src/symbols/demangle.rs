@@ -35,7 +35,7 @@ impl Demangler {
     }
 }
 
-pub(super) fn is_mangled(name: &[u8]) -> bool {
+pub(crate) fn is_mangled(name: &[u8]) -> bool {
     name.starts_with(b"_Z") || name.starts_with(b"_R")
 }
 

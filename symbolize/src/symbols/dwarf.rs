@@ -8,6 +8,7 @@ use gimli::{Reader as _, SectionId, UnitOffset};
 
 use super::budget::{Budget, REFUSED};
 use super::demangle::{Demangler, MAX_NAME, is_mangled};
+use super::inlined::{self, InlinedCalls};
 use super::problems::Problems;
 use super::reader::Reader;
 use super::resolved::SourceFrame;
@@ -160,6 +161,24 @@ impl DebugInfo {
             _ => look_in(self.units.whole()?),
         };
         self.budget.spend_on(search, look)
+    }
+
+    /// Counts the places where each function is inlined whose name is `wanted`.
+    pub fn inlined_calls(
+        &self,
+        image: &Image,
+        wanted: &dyn Fn(&[u8]) -> bool,
+        search: Option<&Search>,
+        problems: &Problems,
+    ) -> InlinedCalls {
+        // Lookups need their own budget, and their own turns at each `.dwo` file.
+        let (budget, split_units) = (Budget::new(), SplitUnits::default());
+        let load = |unit: &_| split_units.load(unit, search?, problems);
+        problems.or_note(budget.spend_on(search, || {
+            let dwarf = Arc::new(self.units.dwarf()?);
+            Budget::grow(gimli::Section::reader(&dwarf.debug_info).len() as u64);
+            Ok(inlined::count(image, &dwarf, &load, wanted))
+        }))
     }
 
     fn frames_in(

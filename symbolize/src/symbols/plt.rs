@@ -7,15 +7,11 @@ use object::LittleEndian as LE;
 use object::elf::{self, Rela64};
 
 use crate::arch;
-use crate::elf::{Image, RawSymbols, records};
+use crate::elf::{Image, MAX_RELOCATIONS, RawSymbols, records};
 use crate::error::Result;
-use crate::limit::Limit;
 
 const STUB_SECTIONS: [&str; 4] = [".plt", ".plt.sec", ".plt.got", ".iplt"];
 const RELOCATION_SECTIONS: [&str; 2] = [".rela.plt", ".rela.dyn"];
-/// A section of relocations is read whole. With a larger one, stubs have no names and a notice says
-/// so.
-const MAX_RELOCATIONS: Limit = Limit::new("relocations", 256 << 20);
 
 /// What a stub leads to.
 pub(super) enum Target<'a> {
@@ -34,7 +30,7 @@ pub(super) struct Plt {
 }
 
 /// Returns the addresses of an image's PLT sections.
-pub(super) fn sections(image: &Image) -> Vec<Range<u64>> {
+pub(crate) fn sections(image: &Image) -> Vec<Range<u64>> {
     STUB_SECTIONS
         .iter()
         .filter_map(|name| Some(image.section(name)?.addresses()))
@@ -76,11 +72,15 @@ impl Plt {
         let (stub, slot) = self.stubs[..next]
             .last()
             .filter(|(stub, _)| address < stub.end)?;
-        let relocation = self.slots.get(slot)?;
-        let target = match relocation.r_type(LE, false) {
+        Some((stub.clone(), self.target(*slot)?))
+    }
+
+    /// Returns what the loader puts in a slot of the global offset table.
+    pub fn target(&self, slot: u64) -> Option<Target<'_>> {
+        let relocation = self.slots.get(&slot)?;
+        Some(match relocation.r_type(LE, false) {
             arch::RESOLVER_SLOT => Target::Resolver(relocation.r_addend.get(LE) as u64),
             _ => Target::Symbol(self.symbols.name(relocation.r_sym(LE, false))?),
-        };
-        Some((stub.clone(), target))
+        })
     }
 }

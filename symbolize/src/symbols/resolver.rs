@@ -8,8 +8,10 @@ use std::sync::Arc;
 
 use object::elf;
 
+use super::cold_parts::ColdParts;
 use super::demangle::{Demangler, demangle};
 use super::dwarf::DebugInfo;
+use super::inlined::InlinedCalls;
 use super::plt::{self, Plt, Target};
 use super::problems::Problems;
 use super::resolved::{FunctionCode, Resolved, SourceFrame};
@@ -17,7 +19,7 @@ use super::search::{DebugFile, Search};
 use crate::address::ModuleOffset;
 use crate::arch::{self, MachineCode};
 use crate::cfi;
-use crate::elf::Image;
+use crate::elf::{Image, RawSymbols};
 use crate::error::{Error, Result};
 use crate::limit::Limit;
 use crate::runtimes::RUNTIMES;
@@ -37,12 +39,14 @@ pub struct Symbols {
     tables: [OnceCell<SymbolTable>; TableKind::ALL.len()],
     plt_sections: OnceCell<Vec<Range<u64>>>,
     plt: OnceCell<Plt>,
+    cold_parts: OnceCell<ColdParts>,
     demangler: Demangler,
     problems: Problems,
 }
 
+/// One of the symbol tables that an image may have.
 #[derive(Clone, Copy)]
-enum TableKind {
+pub(crate) enum TableKind {
     Own,
     DebugFile,
     Dynamic,
@@ -50,7 +54,7 @@ enum TableKind {
 }
 
 impl TableKind {
-    const ALL: [Self; 4] = [
+    pub const ALL: [Self; 4] = [
         Self::Own,
         Self::DebugFile,
         Self::Dynamic,
@@ -70,6 +74,7 @@ impl Symbols {
             tables: Default::default(),
             plt_sections: OnceCell::new(),
             plt: OnceCell::new(),
+            cold_parts: OnceCell::new(),
             demangler: Demangler::default(),
             problems: Problems::default(),
         }
@@ -100,6 +105,7 @@ impl Symbols {
             problems.note(format_args!("its build id is not used: {error}"));
         }
         if let Some((stub, name)) = self.plt_stub(offset) {
+            let name = demangle(name) + "@plt";
             return Some(Resolved::new(stub, vec![SourceFrame::named(name)]));
         }
         let (range, name) = self.symbol(offset).unzip();
@@ -145,6 +151,35 @@ impl Symbols {
         self.image.file_metadata()
     }
 
+    pub(crate) fn image(&self) -> &Image {
+        &self.image
+    }
+
+    /// Returns the code that the symbols name as cold parts of the function at `start`.
+    pub(crate) fn cold_parts(&self, start: u64) -> &[Range<u64>] {
+        let tables = TableKind::ALL.into_iter().map(|kind| self.raw_table(kind));
+        let find = || ColdParts::find(&self.image, tables);
+        self.cold_parts.get_or_init(find).of(start)
+    }
+
+    /// Counts the places where DWARF shows each function inlined whose name is `wanted`.
+    pub(crate) fn inlined_calls(&self, wanted: &dyn Fn(&[u8]) -> bool) -> InlinedCalls {
+        let (search, problems) = (self.search.as_ref(), &self.problems);
+        let count = |it: &DebugInfo| it.inlined_calls(&self.image, wanted, search, problems);
+        self.debug_info().map(count).unwrap_or_default()
+    }
+
+    /// Returns the mangled name of the function that a jump to `offset` calls, also through a stub.
+    pub(crate) fn callee(&self, offset: u64) -> Option<&[u8]> {
+        let function = || self.symbol(offset).filter(|(it, _)| it.start == offset);
+        Some(self.plt_stub(offset).or_else(function)?.1)
+    }
+
+    /// Returns the mangled name of the function that the loader puts in `slot`.
+    pub(crate) fn slot_callee(&self, slot: u64) -> Option<&[u8]> {
+        self.name_of(self.plt().target(slot)?)
+    }
+
     fn debug_file(&self) -> Option<&DebugFile> {
         let search = self.search.as_ref().filter(|_| !self.image.has_dwarf())?;
         let find = || search.separate(&self.image, self.wants_lines, &self.problems);
@@ -168,10 +203,11 @@ impl Symbols {
         (self.problems).or_note(DebugInfo::load(file, supplement.as_ref(), search).map(Some))
     }
 
-    fn symbol(&self, offset: u64) -> Option<(Range<u64>, &[u8])> {
+    /// Returns the extent and the mangled name of the function at `offset`.
+    pub(crate) fn symbol(&self, offset: u64) -> Option<(Range<u64>, &[u8])> {
         let mut tables = TableKind::ALL.into_iter().zip(&self.tables);
         let found = tables.find_map(|(kind, table)| {
-            let table = table.get_or_init(|| self.problems.or_note(self.load_table(kind)));
+            let table = table.get_or_init(|| SymbolTable::new(&self.image, self.raw_table(kind)));
             table.find(&self.image, offset)
         });
         found.or_else(|| {
@@ -182,7 +218,12 @@ impl Symbols {
         })
     }
 
-    fn load_table(&self, table: TableKind) -> Result<SymbolTable> {
+    /// Reads a table anew on each call, since few callers need more than its sorted form.
+    pub(crate) fn raw_table(&self, table: TableKind) -> RawSymbols {
+        self.problems.or_note(self.load_table(table))
+    }
+
+    fn load_table(&self, table: TableKind) -> Result<RawSymbols> {
         let image = &*self.image;
         let room = || {
             self.search
@@ -190,29 +231,33 @@ impl Symbols {
                 .map_or(u64::MAX, |it| it.source.memory_left() / 2)
         };
         let symtab = |file: Option<&Image>| match file {
-            Some(file) => SymbolTable::load(image, file, elf::SHT_SYMTAB, room),
-            None => Ok(SymbolTable::default()),
+            Some(file) => RawSymbols::load(file, elf::SHT_SYMTAB, room),
+            None => Ok(RawSymbols::default()),
         };
         match table {
             TableKind::Own => symtab(Some(image)),
             TableKind::DebugFile => symtab(self.debug_file().map(|file| &file.image)),
-            TableKind::Dynamic => SymbolTable::load(image, image, elf::SHT_DYNSYM, room),
+            TableKind::Dynamic => RawSymbols::load(image, elf::SHT_DYNSYM, room),
             TableKind::MiniDebugInfo => symtab(mini_debug_info(image)?.as_ref()),
         }
     }
 
-    fn plt_stub(&self, offset: u64) -> Option<(Range<u64>, String)> {
+    fn plt_stub(&self, offset: u64) -> Option<(Range<u64>, &[u8])> {
         let sections = self.plt_sections.get_or_init(|| plt::sections(&self.image));
         sections.iter().find(|section| section.contains(&offset))?;
-        let plt = self
-            .plt
-            .get_or_init(|| self.problems.or_note(Plt::load(&self.image)));
-        let (stub, target) = plt.find(offset)?;
-        let name = match target {
-            Target::Symbol(name) => name,
-            Target::Resolver(address) => self.symbol(address)?.1,
-        };
-        Some((stub, demangle(name) + "@plt"))
+        let (stub, target) = self.plt().find(offset)?;
+        Some((stub, self.name_of(target)?))
+    }
+
+    fn plt(&self) -> &Plt {
+        (self.plt).get_or_init(|| self.problems.or_note(Plt::load(&self.image)))
+    }
+
+    fn name_of<'a>(&'a self, target: Target<'a>) -> Option<&'a [u8]> {
+        match target {
+            Target::Symbol(name) => Some(name),
+            Target::Resolver(address) => Some(self.symbol(address)?.1),
+        }
     }
 }
 

@@ -87,12 +87,18 @@ impl Units {
         unit.context.get_or_init(|| self.parse(unit)).as_deref()
     }
 
+    /// Returns all units, with those of the supplement.
+    pub fn dwarf(&self) -> gimli::Result<Dwarf<Reader>> {
+        let mut dwarf = self.sections.dwarf()?;
+        if let Some(supplement) = &self.supplement {
+            dwarf.set_sup(supplement.dwarf()?);
+        }
+        Ok(dwarf)
+    }
+
     pub fn whole(&self) -> Result<&Context<Reader>> {
         let parse = || {
-            let mut dwarf = self.sections.dwarf()?;
-            if let Some(supplement) = &self.supplement {
-                dwarf.set_sup(supplement.dwarf()?);
-            }
+            let dwarf = self.dwarf()?;
             let is_modest = |it| lines::named_bytes(it) <= lines::max_named_bytes(it);
             let is_modest = is_modest(&dwarf) && dwarf.sup().is_none_or(is_modest);
             is_modest.then(|| Context::from_dwarf(dwarf)).transpose()

@@ -7,7 +7,7 @@ use crate::cfi::{self, BadTable};
 use crate::elf::Image;
 use crate::runtimes::{RUNTIMES, RuntimeRule};
 use crate::stack::Place;
-use crate::symbol_table::function_start;
+use crate::symbol_table::own_symbol;
 
 /// How the frame at one place is left.
 #[derive(Clone, Copy, Default)]
@@ -93,7 +93,7 @@ impl Rule {
         if let Some(Landmark::Entry) = landmark {
             return Self::Outermost;
         }
-        let start = || function_start(image, place.lookup().0);
+        let start = || own_symbol(image, place.lookup().0).map(|(range, _)| range.start);
         match arch::rule_from_code(image, place.offset.0, place.after_call, start) {
             None => Self::Missing,
             Some(rule) => match (rule.base_slot, landmark) {

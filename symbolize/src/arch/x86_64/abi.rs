@@ -12,3 +12,5 @@ pub(crate) const WORD: u64 = 8;
 pub(crate) const SYMBOL_SLOTS: [u32; 2] = [elf::R_X86_64_JUMP_SLOT, elf::R_X86_64_GLOB_DAT];
 /// The relocation that fills it with what the resolver at the addend returns.
 pub(crate) const RESOLVER_SLOT: u32 = elf::R_X86_64_IRELATIVE;
+/// The relocation that fills a word with the address at which the addend is loaded.
+pub(crate) const RELATIVE_SLOT: u32 = elf::R_X86_64_RELATIVE;

@@ -2,6 +2,8 @@
 
 mod abi;
 mod code;
+mod indirect;
+mod instruction;
 mod landmarks;
 mod path;
 mod registers;
@@ -9,8 +11,10 @@ pub(crate) mod runtimes;
 mod simulate;
 mod step;
 
-pub(crate) use self::abi::{MACHINE, NAME, RESOLVER_SLOT, SYMBOL_SLOTS, WORD};
+pub(crate) use self::abi::{MACHINE, NAME, RELATIVE_SLOT, RESOLVER_SLOT, SYMBOL_SLOTS, WORD};
 pub(crate) use self::code::{instructions_and_targets, jump_target, plt_stubs, straight_line_end};
+pub(crate) use self::indirect::{dispatch_slot, follows_stack_switch, indirect_target};
+pub(crate) use self::instruction::{Condition, Instruction};
 pub(crate) use self::landmarks::{follows_call, in_program_entry, landmark, returns_from_signal};
 pub(crate) use self::registers::{REGISTER_COUNT, RETURN_ADDRESS, SP, UNSTATED_RETURN_ADDRESS};
 pub use self::registers::{RegisterWords, Registers};

@@ -3,7 +3,7 @@
 
 use iced_x86::{Code, Instruction, InstructionInfoFactory, Mnemonic, OpAccess, OpKind, Register};
 
-use super::registers::{CALLEE_SAVED, FP, RESULT, SP};
+use super::registers::{CALLEE_SAVED, FP, RESULT, SP, dwarf_number};
 use super::step::{Saved, Step};
 use crate::arch::common::CodeRule;
 
@@ -282,9 +282,4 @@ impl Path {
 pub(super) fn register_operand(instruction: &Instruction, index: u32) -> Option<u8> {
     let is_register = instruction.op_kind(index) == OpKind::Register;
     dwarf_number(instruction.op_register(index)).filter(|_| is_register)
-}
-
-fn dwarf_number(register: Register) -> Option<u8> {
-    const BY_ENCODING: [u8; 16] = [0, 2, 1, 3, 7, 6, 4, 5, 8, 9, 10, 11, 12, 13, 14, 15];
-    register.is_gpr64().then(|| BY_ENCODING[register.number()])
 }

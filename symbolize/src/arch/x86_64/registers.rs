@@ -144,3 +144,9 @@ impl Registers {
         Ok(())
     }
 }
+
+/// Returns DWARF's number for a 64-bit general register.
+pub(super) fn dwarf_number(register: iced_x86::Register) -> Option<u8> {
+    const BY_ENCODING: [u8; 16] = [0, 2, 1, 3, 7, 6, 4, 5, 8, 9, 10, 11, 12, 13, 14, 15];
+    register.is_gpr64().then(|| BY_ENCODING[register.number()])
+}

@@ -52,6 +52,16 @@ impl Step {
         }
     }
 
+    /// Whether the stack pointer is what it was at the function's first instruction.
+    pub fn has_no_frame(&self) -> bool {
+        Self::is_frameless(self.cfa_register.into(), self.cfa_offset.into())
+    }
+
+    /// Like [`has_no_frame`](Self::has_no_frame), for a row whose CFA is `register + offset`.
+    pub fn is_frameless(register: u16, offset: i64) -> bool {
+        register == u16::from(SP) && offset == WORD as i64
+    }
+
     pub(super) fn loses(&self, register: u8) -> bool {
         (CALLEE_SAVED.into_iter().zip(self.saved)).any(|it| it == (register, Saved::LOST))
     }

@@ -1,0 +1,277 @@
+//! Gathers all the code of a function: its main part, and the cold parts that it jumps to.
+
+use std::ops::Range;
+
+use foldhash::HashSet;
+
+use super::frame::{self, FrameState, described_extent, frame_state};
+use super::part::{HOLDS_DATA, MAX_FUNCTION_BYTES, Part, TOO_LARGE};
+use super::site::Refusal;
+use crate::arch::{self, Flow, IndirectTarget, Instruction, JumpTable, MachineCode};
+use crate::elf::{Image, read_relocated};
+use crate::symbols::{cold_part_owner, plt_sections};
+
+/// Compilers make one cold part, and optimizers of linked code a few. A function with more is
+/// refused.
+const MAX_PARTS: usize = 16;
+/// Each indirect jump and each target outside the function takes a search of the unwind tables. A
+/// function with more is refused.
+const MAX_LOOKUPS: usize = 4096;
+/// This many entries of a function's jump tables are read. Further tables count as unknown.
+const MAX_TABLE_ENTRIES: u64 = 1 << 16;
+/// Unnamed code is searched for a jump back up to this size. Larger code is another function.
+const MAX_UNNAMED_PART_BYTES: u64 = 16 << 10;
+
+/// Returns the extent and the mangled name of the symbol at an address.
+pub(super) type SymbolAt<'a> = &'a dyn Fn(u64) -> Option<(Range<u64>, &'a [u8])>;
+
+/// The decoded code of one function.
+pub(super) struct Body<'a> {
+    pub image: &'a Image,
+    symbol_at: SymbolAt<'a>,
+    /// The main part is first.
+    pub parts: Vec<Part>,
+    pub indirect_jumps: Vec<IndirectJump>,
+    /// The addresses in other functions that its jumps are known to lead to.
+    outside: HashSet<u64>,
+    table_entries_left: u64,
+}
+
+/// A jump through a register or through memory.
+pub(super) struct IndirectJump {
+    pub instruction: Instruction,
+    pub target: IndirectTarget,
+    pub frame: FrameState,
+    /// The entries of its table, if all of them are known.
+    pub cases: Option<Vec<u64>>,
+}
+
+impl<'a> Body<'a> {
+    /// `cold_parts` are those that symbols name. Others are found by the jumps to them.
+    pub fn read(
+        image: &'a Image,
+        main: Range<u64>,
+        cold_parts: &[Range<u64>],
+        symbol_at: SymbolAt<'a>,
+    ) -> Result<Self, Refusal> {
+        let start = main.start;
+        let mut body = Self {
+            image,
+            symbol_at,
+            parts: vec![Part::decode(image, main, start)?],
+            indirect_jumps: Vec::new(),
+            outside: HashSet::default(),
+            table_entries_left: MAX_TABLE_ENTRIES,
+        };
+        for range in cold_parts.iter().take(MAX_PARTS) {
+            // LLVM gives the same suffix to code that it has moved into a function of its own.
+            let call = Flow::Call(Some(range.start));
+            if !body.contains(range.start) && body.instructions().all(|it| it.flow() != call) {
+                body.add(range.clone())?;
+            }
+        }
+        let mut next = 0;
+        while next < body.parts.len() {
+            body.follow_jumps(next)?;
+            next += 1;
+        }
+        Ok(body)
+    }
+
+    pub fn start(&self) -> u64 {
+        self.parts[0].range.start
+    }
+
+    pub fn contains(&self, address: u64) -> bool {
+        self.parts.iter().any(|it| it.range.contains(&address))
+    }
+
+    pub fn instructions(&self) -> impl Iterator<Item = &Instruction> {
+        self.parts.iter().flat_map(|part| &part.code)
+    }
+
+    pub fn refuse(&self, cause: &'static str, address: u64) -> Refusal {
+        Refusal::at(cause, self.start(), address)
+    }
+
+    /// Whether a jump leads to a path that the compiler knows never to run. Such a path has no
+    /// code, and its label is at the end of a part.
+    pub fn is_never_taken(&self, jump: u64, target: u64) -> bool {
+        self.parts.iter().any(|it| it.range.end == target)
+            && (frame_state(self.image, jump) == FrameState::Present
+                || self.extent(target).is_none_or(|it| it.start != target))
+    }
+
+    /// Whether an indirect jump goes through a table of the function's own labels.
+    pub fn is_switch(&self, jump: &IndirectJump) -> bool {
+        let is_label = |address: &u64| *address != self.start() && self.contains(*address);
+        match jump.target {
+            IndirectTarget::Switch(_) => true,
+            IndirectTarget::Array(Some(table)) => self.entries(table, 1).iter().any(is_label),
+            _ => false,
+        }
+    }
+
+    /// Returns the instructions that direct jumps lead to from the entry, or `None` if control has
+    /// other ways into the function's code.
+    pub fn reached(&self) -> Option<HashSet<u64>> {
+        let may_stay = |jump: &IndirectJump| {
+            jump.frame == FrameState::Present || !matches!(jump.target, IndirectTarget::Pointer(_))
+        };
+        let has_landing_pads = |part: &Part| frame::has_landing_pads(self.image, part.range.start);
+        if self.indirect_jumps.iter().any(may_stay)
+            || self.parts.iter().any(has_landing_pads)
+            || frame::is_goroutine_code(self.image, self.start())
+        {
+            return None;
+        }
+        let (mut reached, mut pending) = (HashSet::default(), vec![self.start()]);
+        while let Some(address) = pending.pop() {
+            let code = (self.parts.iter()).find_map(|it| Some(&it.code[it.index_of(address)?..]));
+            for instruction in code.unwrap_or_default() {
+                if !reached.insert(instruction.address()) {
+                    break;
+                }
+                pending.extend(instruction.jump_target());
+                if !matches!(
+                    instruction.flow(),
+                    Flow::Next | Flow::Call(_) | Flow::Branch(_)
+                ) {
+                    break;
+                }
+            }
+        }
+        Some(reached)
+    }
+
+    fn add(&mut self, range: Range<u64>) -> Result<(), Refusal> {
+        let overlaps = |it: &Part| it.range.start < range.end && range.start < it.range.end;
+        if self.parts.len() >= MAX_PARTS || self.parts.iter().any(overlaps) {
+            return Err(Refusal::new(
+                "its code is mixed with that of other functions",
+            ));
+        }
+        let part = Part::decode(self.image, range, self.start())?;
+        for other in &self.parts {
+            part.check_references(other, self.start())?;
+            other.check_references(&part, self.start())?;
+        }
+        self.parts.push(part);
+        match self.parts.iter().map(Part::size).sum() {
+            ..=MAX_FUNCTION_BYTES => Ok(()),
+            _ => Err(TOO_LARGE),
+        }
+    }
+
+    /// Adds the parts that the jumps of one part lead to.
+    fn follow_jumps(&mut self, part: usize) -> Result<(), Refusal> {
+        for index in 0..self.parts[part].code.len() {
+            let instruction = self.parts[part].code[index];
+            if let Some(target) = instruction.jump_target() {
+                self.follow(instruction.address(), target)?;
+            } else if instruction.flow() == Flow::IndirectJump {
+                let target = arch::indirect_target(&self.parts[part].code[..=index]);
+                let cases = self.cases(target)?;
+                for &case in cases.iter().flatten() {
+                    self.follow(instruction.address(), case)?;
+                }
+                self.indirect_jumps.push(IndirectJump {
+                    instruction,
+                    target,
+                    frame: frame_state(self.image, instruction.address()),
+                    cases,
+                });
+                self.check_lookups()?;
+            }
+        }
+        Ok(())
+    }
+
+    fn follow(&mut self, jump: u64, target: u64) -> Result<(), Refusal> {
+        if self.contains(target) || !self.outside.insert(target) {
+            return Ok(());
+        }
+        self.check_lookups()?;
+        (self.part_at(jump, target)?).map_or(Ok(()), |range| self.add(range))
+    }
+
+    fn check_lookups(&self) -> Result<(), Refusal> {
+        match self.outside.len() + self.indirect_jumps.len() {
+            ..=MAX_LOOKUPS => Ok(()),
+            _ => Err(Refusal::new("it has too many jumps that may leave it")),
+        }
+    }
+
+    /// Returns the extent of the code at `target`, if the jump to it goes on with the same call.
+    fn part_at(&self, jump: u64, target: u64) -> Result<Option<Range<u64>>, Refusal> {
+        let is_stub = plt_sections(self.image)
+            .iter()
+            .any(|it| it.contains(&target));
+        if is_stub || self.is_never_taken(jump, target) {
+            return Ok(None);
+        }
+        let has_frame = |address| frame_state(self.image, address) == FrameState::Present;
+        let Some(extent) = self.extent(target) else {
+            return match has_frame(jump) {
+                true => Err(self.refuse("it jumps to code of unknown size", jump)),
+                false => Ok(None),
+            };
+        };
+        let is_cold = match (self.symbol_at)(target) {
+            Some(_) if frame::is_goroutine_code(self.image, target) => false,
+            Some((_, name)) => cold_part_owner(name).is_some(),
+            None => self.jumps_back(&extent),
+        };
+        // Some compilers describe no epilogues, so a frame at the jump alone does not tell.
+        let keeps_frame = has_frame(target) || extent.start != target && has_frame(jump);
+        Ok((is_cold || keeps_frame).then_some(extent))
+    }
+
+    fn extent(&self, address: u64) -> Option<Range<u64>> {
+        described_extent(self.image, address).or_else(|| Some((self.symbol_at)(address)?.0))
+    }
+
+    /// Whether the code in `range` jumps into the middle of the function.
+    fn jumps_back(&self, range: &Range<u64>) -> bool {
+        let size = range.end.saturating_sub(range.start);
+        size <= MAX_UNNAMED_PART_BYTES
+            && Instruction::decode(&self.image.code(range.start, size), range.start)
+                .filter_map(|it| it.jump_target())
+                .any(|target| target != self.start() && self.contains(target))
+    }
+
+    /// Returns the entries of a jump table, if its length is known and they look like labels.
+    fn cases(&mut self, target: IndirectTarget) -> Result<Option<Vec<u64>>, Refusal> {
+        let (IndirectTarget::Switch(Some(table)) | IndirectTarget::Array(Some(table))) = target
+        else {
+            return Ok(None);
+        };
+        if self.contains(table.address) {
+            return Err(self.refuse(HOLDS_DATA, table.address));
+        }
+        let Some(length) = table.length.filter(|it| *it <= self.table_entries_left) else {
+            return Ok(None);
+        };
+        self.table_entries_left -= length;
+        // The table was found by a guess, and a wrong one would not give only instructions.
+        let cases = self.entries(table, length);
+        let is_instruction = |&case: &u64| {
+            self.image.is_code(case) && !self.parts.iter().any(|it| it.splits_instruction(case))
+        };
+        let is_plausible = cases.len() as u64 == length
+            && cases.iter().all(is_instruction)
+            && cases.iter().any(|it| self.contains(*it));
+        Ok(is_plausible.then_some(cases))
+    }
+
+    fn entries(&self, table: JumpTable, count: u64) -> Vec<u64> {
+        if !table.is_relative {
+            return read_relocated(self.image, table.address, count);
+        }
+        let bytes = self
+            .image
+            .code(table.address, count * size_of::<i32>() as u64);
+        let distances = bytes.as_chunks().0.iter().copied().map(i32::from_le_bytes);
+        (distances.map(|it| table.address.wrapping_add_signed(it.into()))).collect()
+    }
+}

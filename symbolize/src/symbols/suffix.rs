@@ -1,0 +1,55 @@
+//! The suffixes that compilers add to the name of a function when they copy, split or rename it.
+
+/// These mark a copy or a piece that the original may jump to. A number follows each.
+const CLONES: [&[u8]; 5] = [
+    b".part",
+    b".isra",
+    b".constprop",
+    b".specialized",
+    b".clone",
+];
+/// These only keep a local name apart from others. A number follows each.
+const RENAMES: [&[u8]; 3] = [b".llvm", b".lto_priv", b".__uniq"];
+/// These stand alone: GCC's second name for an exported function, and Go's older convention.
+const ALIASES: [&[u8]; 2] = [b".localalias", b".abi0"];
+
+/// Returns `f` for `f.constprop.0.isra.0` and the like.
+pub(crate) fn without_suffixes(mut name: &[u8]) -> &[u8] {
+    while let Some(shorter) =
+        (strip_numbered(name, &CLONES).or_else(|| strip_rename(name))).filter(|it| !it.is_empty())
+    {
+        name = shorter;
+    }
+    name
+}
+
+/// Whether `name` is that of a copy or a piece of another function.
+pub(crate) fn is_clone(mut name: &[u8]) -> bool {
+    while let Some(shorter) = strip_rename(name) {
+        name = shorter;
+    }
+    strip_numbered(name, &CLONES).is_some()
+}
+
+/// Returns `f` for `f.cold` or `f.cold.1`, which hold the unlikely paths of `f`.
+pub(crate) fn cold_part_owner(name: &[u8]) -> Option<&[u8]> {
+    (name.strip_suffix(b".cold")).or_else(|| strip_numbered(name, &[b".cold"]))
+}
+
+fn strip_rename(name: &[u8]) -> Option<&[u8]> {
+    strip_numbered(name, &RENAMES).or_else(|| strip_any(name, &ALIASES))
+}
+
+fn strip_numbered<'a>(name: &'a [u8], suffixes: &[&[u8]]) -> Option<&'a [u8]> {
+    let digits = name
+        .iter()
+        .rev()
+        .take_while(|it| it.is_ascii_digit())
+        .count();
+    let rest = name[..name.len() - digits].strip_suffix(b".")?;
+    strip_any(rest, suffixes).filter(|_| digits > 0)
+}
+
+fn strip_any<'a>(name: &'a [u8], suffixes: &[&[u8]]) -> Option<&'a [u8]> {
+    suffixes.iter().find_map(|it| name.strip_suffix(*it))
+}

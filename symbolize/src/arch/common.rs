@@ -41,7 +41,7 @@ pub(crate) enum Guess<S> {
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Flow {
     Next,
-    /// A call of a function or of the kernel, with its target if the instruction states one.
+    /// A call, a system call or a trap that may return, with its target if it states one.
     Call(Option<u64>),
     Jump(u64),
     /// A conditional jump.

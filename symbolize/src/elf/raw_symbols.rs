@@ -67,7 +67,7 @@ impl RawSymbols {
             let (kind, start) = (symbol.st_type(), symbol.st_value.get(LE));
             let is_local = symbol.st_bind() == elf::STB_LOCAL;
             files += u32::from(kind == elf::STT_FILE);
-            // Assembly may leave out the type of a function, but a local name without one is a label.
+            // Assembly may leave out a function's type, but a local name without one is a label.
             let is_function = matches!(kind, elf::STT_FUNC | elf::STT_GNU_IFUNC)
                 || kind == elf::STT_NOTYPE && !is_local;
             let is_defined = !matches!(symbol.st_shndx.get(LE), elf::SHN_UNDEF | elf::SHN_ABS);

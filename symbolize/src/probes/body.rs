@@ -19,7 +19,8 @@ const MAX_PARTS: usize = 16;
 const MAX_LOOKUPS: usize = 4096;
 /// This many entries of a function's jump tables are read. Further tables count as unknown.
 const MAX_TABLE_ENTRIES: u64 = 1 << 16;
-/// Unnamed code is searched for a jump back up to this size. Larger code is another function.
+/// Unnamed code up to this size is decoded, to tell if it is a cold part. Larger code counts as
+/// another function, unless it is entered with a frame.
 const MAX_UNNAMED_PART_BYTES: u64 = 16 << 10;
 
 /// Returns the extent and the mangled name of the symbol at an address.
@@ -220,7 +221,7 @@ impl<'a> Body<'a> {
         let is_cold = match (self.symbol_at)(target) {
             Some(_) if frame::is_goroutine_code(self.image, target) => false,
             Some((_, name)) => cold_part_owner(name).is_some(),
-            None => self.jumps_back(&extent),
+            None => self.is_unnamed_part(&extent),
         };
         // Some compilers describe no epilogues, so a frame at the jump alone does not tell.
         let keeps_frame = has_frame(target) || extent.start != target && has_frame(jump);
@@ -231,13 +232,19 @@ impl<'a> Body<'a> {
         described_extent(self.image, address).or_else(|| Some((self.symbol_at)(address)?.0))
     }
 
-    /// Whether the code in `range` jumps into the middle of the function.
-    fn jumps_back(&self, range: &Range<u64>) -> bool {
+    /// Whether the code in `range` jumps into the middle of the function, or has no way out, like a
+    /// cold part that throws.
+    fn is_unnamed_part(&self, range: &Range<u64>) -> bool {
         let size = range.end.saturating_sub(range.start);
-        size <= MAX_UNNAMED_PART_BYTES
-            && Instruction::decode(&self.image.code(range.start, size), range.start)
-                .filter_map(|it| it.jump_target())
-                .any(|target| target != self.start() && self.contains(target))
+        let decode = || Part::decode(self.image, range.clone(), self.start()).ok();
+        let Some(Part { code, .. }) = (size <= MAX_UNNAMED_PART_BYTES).then(decode).flatten()
+        else {
+            return false;
+        };
+        let targets = || code.iter().filter_map(Instruction::jump_target);
+        let may_leave = |it: &Instruction| matches!(it.flow(), Flow::Return | Flow::IndirectJump);
+        targets().any(|target| target != self.start() && self.contains(target))
+            || targets().all(|target| range.contains(&target)) && !code.iter().any(may_leave)
     }
 
     /// Returns the entries of a jump table, if its length is known and they look like labels.

@@ -40,12 +40,16 @@ impl FoundFunction {
     fn add_alias(&mut self, mut alias: Self) {
         let rank = |it: &Self| {
             let underscores = it.name.bytes().take_while(|&byte| byte == b'_').count();
-            (!it.is_resolver, underscores, it.name.len())
+            // The exact size is the smallest, since a runtime's table counts the padding too.
+            (
+                it.size == 0,
+                it.size,
+                !it.is_resolver,
+                underscores,
+                it.name.len(),
+            )
         };
-        // A runtime's table shortens some names, and reports prefer the symbol.
-        if alias.size > 0 && alias.size <= self.size.max(1) && rank(&alias) < rank(self)
-            || self.size == 0 && alias.size > 0
-        {
+        if rank(&alias) < rank(self) {
             std::mem::swap(self, &mut alias);
         }
         self.patterns.extend(alias.patterns);

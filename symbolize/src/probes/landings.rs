@@ -6,6 +6,7 @@ use std::collections::{BTreeSet, VecDeque};
 use memchr::memmem;
 
 use super::frame::own_extent;
+use super::names;
 use super::part::Part;
 use super::site::Site;
 use crate::address::ModuleOffset;
@@ -16,16 +17,17 @@ use crate::symbols::{Symbols, TableKind, cold_part_owner, demangle, plt_sections
 
 /// A frame that catches calls one of these first.
 const CPP_CATCH: &[u8] = b"__cxa_begin_catch";
-const RUST_CATCHES: [&str; 2] = [
-    "std::panicking::catch_unwind::cleanup",
-    "std::panicking::try::cleanup",
-];
+/// Each of these is in `catch_unwind`, which older versions call `try`. Without optimization, the
+/// frame of `do_catch` lies between the one that catches and `cleanup`.
+const RUST_CATCHES: [&str; 2] = ["cleanup", "do_catch"];
+const RUST_SCOPES: [&str; 2] = ["std::panicking::catch_unwind", "std::panicking::try"];
 const LONG_JUMPS: [&[u8]; 4] = [b"longjmp", b"_longjmp", b"siglongjmp", b"__longjmp_chk"];
 /// The jump of a `longjmp` is this many calls deep at most, and among this many functions.
 const MAX_DEPTH: usize = 3;
 const MAX_SEARCHED: usize = 48;
-/// A file has one function of each name. Those past this many get no probe.
-const MAX_CATCHES: usize = 8;
+/// Unoptimized Rust has a `do_catch` for each use of `catch_unwind`. Those past this many get no
+/// probe, and a later event ends the calls that their panics leave.
+const MAX_CATCHES: usize = 64;
 
 /// A probe that tells of calls that were left without passing an exit.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -60,7 +62,7 @@ impl Symbols {
             }
         }
         let entry = |start| image.entry_site(start).ok();
-        let catches = starts.catches.iter().take(MAX_CATCHES);
+        let catches = (starts.catches.iter().chain(&starts.generic_catches)).take(MAX_CATCHES);
         let resumes = (catches.filter_map(|&start| entry(ModuleOffset(start))))
             .chain(final_jumps(image, &starts.long_jumps))
             .map(|site| (site, LandingKind::Resumes));
@@ -78,32 +80,40 @@ impl Symbols {
 #[derive(Default)]
 struct Starts {
     catches: BTreeSet<u64>,
+    /// These are apart, so that they cannot crowd out the others.
+    generic_catches: BTreeSet<u64>,
     long_jumps: BTreeSet<u64>,
 }
 
 impl Starts {
     fn add(&mut self, image: &Image, table: &RawSymbols) {
-        let rust_catch = memmem::Finder::new("7cleanup");
+        let in_panicking = memmem::Finder::new("3std9panicking");
         for function in table.functions(image) {
             let name = function
                 .name
                 .split(|&byte| byte == b'@')
                 .next()
                 .unwrap_or_default();
-            let is_rust_catch = rust_catch.find(name).is_some()
-                && cold_part_owner(name).is_none()
-                && RUST_CATCHES.contains(&&*demangle(name));
-            if name == CPP_CATCH || is_rust_catch {
-                self.catches.insert(function.start);
-            } else if LONG_JUMPS.contains(&name) {
-                self.long_jumps.insert(function.start);
-            }
+            let is_in_std = in_panicking.find(name).is_some() && cold_part_owner(name).is_none();
+            match is_in_std.then(|| rust_catch(name)).flatten() {
+                Some("do_catch") => self.generic_catches.insert(function.start),
+                Some(_) => self.catches.insert(function.start),
+                None if name == CPP_CATCH => self.catches.insert(function.start),
+                None => LONG_JUMPS.contains(&name) && self.long_jumps.insert(function.start),
+            };
         }
     }
 
     fn is_empty(&self) -> bool {
         self.catches.is_empty() && self.long_jumps.is_empty()
     }
+}
+
+/// Returns which of [`RUST_CATCHES`] a mangled name is.
+fn rust_catch(mangled: &[u8]) -> Option<&'static str> {
+    let name = names::shortest(&demangle(mangled));
+    let (scope, function) = name.rsplit_once("::")?;
+    (RUST_CATCHES.into_iter()).find(|it| *it == function && RUST_SCOPES.contains(&scope))
 }
 
 /// Whether a stripped file has a C library or a runtime for exceptions linked into it.

@@ -4,7 +4,7 @@
 //! call is timed by plain probes on its function's entry and on each instruction that leaves it. At
 //! all of them the stack pointer is at the return address, which pairs an exit with its entry.
 //!
-//! A probe in the middle of an instruction corrupts the program, so whatever is in doubt is refused.
+//! A probe in the middle of an instruction corrupts the program, so any doubt is a refusal.
 
 mod body;
 mod call_sites;

@@ -17,7 +17,7 @@ use crate::elf::{Image, RawSymbols};
 const MAX_DECODED_BYTES: u64 = 64 << 20;
 
 impl Image {
-    /// Returns whether no probe of these can change what the file's code does. Each is the offset of
+    /// Returns whether these probes leave the file's behaviour as it is. Each is the offset of
     /// an instruction, with that of the semaphore that the kernel is to raise for it.
     ///
     /// The instruction has to be one that the kernel runs correctly, in a function that decodes

@@ -136,14 +136,14 @@ impl Runtime for Go {
                 .then(|| jump.address())
         };
         let prologue = code.iter().take(MAX_STACK_CHECK).enumerate();
-        let checks = prologue.filter_map(|(index, instruction)| match instruction.flow() {
+        let mut checks = prologue.filter_map(|(index, instruction)| match instruction.flow() {
             Flow::Branch(target) => Some(StackCheck {
                 length: index + 1,
                 restart: restart(target)?,
             }),
             _ => None,
         });
-        checks.last()
+        checks.next_back()
     }
 
     fn panic_function(&self, image: &Image) -> Option<ModuleOffset> {

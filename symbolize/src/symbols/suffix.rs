@@ -10,6 +10,8 @@ const CLONES: [&[u8]; 5] = [
 ];
 /// These only keep a local name apart from others. A number follows each.
 const RENAMES: [&[u8]; 3] = [b".llvm", b".lto_priv", b".__uniq"];
+/// These mark code that was moved out of a function. BOLT writes the second. A number may follow.
+const COLD_PARTS: [&[u8]; 2] = [b".cold", b".warm"];
 /// These stand alone: GCC's second name for an exported function, and Go's older convention.
 const ALIASES: [&[u8]; 2] = [b".localalias", b".abi0"];
 
@@ -33,7 +35,7 @@ pub(crate) fn is_clone(mut name: &[u8]) -> bool {
 
 /// Returns `f` for `f.cold` or `f.cold.1`, which hold the unlikely paths of `f`.
 pub(crate) fn cold_part_owner(name: &[u8]) -> Option<&[u8]> {
-    (name.strip_suffix(b".cold")).or_else(|| strip_numbered(name, &[b".cold"]))
+    strip_any(name, &COLD_PARTS).or_else(|| strip_numbered(name, &COLD_PARTS))
 }
 
 fn strip_rename(name: &[u8]) -> Option<&[u8]> {

@@ -81,8 +81,8 @@ fn up_to_writer(code: &[Instruction], register: Register, reach: usize) -> Optio
     Some(&code[..code.len() - distance])
 }
 
-/// If `register` is the sum of a table's address and one of its 32-bit entries, returns `code` up to
-/// the load of that entry.
+/// If `register` is the sum of a table's address and one of its 32-bit entries, returns `code` up
+/// to the load of that entry.
 fn relative_load(code: &[Instruction], register: Register) -> Option<&[Instruction]> {
     let (sum, before) = up_to_writer(code, register, NEAR)?.split_last()?;
     let sum = &sum.inner;

@@ -54,7 +54,8 @@ impl Instruction {
     pub fn flow(&self) -> Flow {
         let (inner, target) = (&self.inner, self.inner.near_branch_target());
         match inner.flow_control() {
-            _ if inner.mnemonic() == Mnemonic::Hlt => Flow::Stop,
+            // Compilers do not know that this traps, and put code after it.
+            _ if inner.mnemonic() == Mnemonic::Hlt => Flow::Call(None),
             FlowControl::Next => Flow::Next,
             FlowControl::UnconditionalBranch => Flow::Jump(target),
             FlowControl::ConditionalBranch => Flow::Branch(target),

@@ -1,11 +1,15 @@
 use std::fs::File;
+use std::io;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::sync::Arc;
 
 use object::{Object, ObjectSymbol};
 use tempfile::TempDir;
-use tracyd_symbolize::{AddressSpace, FileOffset, Image, Mapping, ModuleOffset, ProcessAddress};
+use tracyd_symbolize::{
+    AddressSpace, DebugFileSource, FileOffset, Image, Mapping, ModuleOffset, ProcessAddress,
+    Search, Symbols,
+};
 
 pub struct Binary {
     pub path: PathBuf,
@@ -17,7 +21,7 @@ impl Binary {
     pub fn build(command: &str, source: &str) -> Self {
         let directory = tempfile::tempdir().unwrap();
         let path = directory.path().join("program");
-        run(command, &[&source_path(source), Path::new("-o"), &path]);
+        run(command, &[Path::new("-o"), &path, &source_path(source)]);
         Self {
             path,
             _directory: directory,
@@ -38,6 +42,18 @@ impl Binary {
         open(&self.path)
     }
 
+    /// Its names, with those of the debug files beside it.
+    pub fn symbols(&self) -> Symbols {
+        let search = Search {
+            path: self.path.clone(),
+            directories: Vec::new(),
+            source: Arc::new(Disk {
+                memory_left: u64::MAX,
+            }),
+        };
+        Symbols::with_search(&self.image(), search)
+    }
+
     pub fn symbol(&self, name: &str) -> ModuleOffset {
         let bytes = self.bytes();
         let file = object::File::parse(&*bytes).unwrap();
@@ -48,6 +64,27 @@ impl Binary {
                 .address(),
         )
     }
+}
+
+/// Finds debug files on the disk alone.
+pub struct Disk {
+    pub memory_left: u64,
+}
+
+impl DebugFileSource for Disk {
+    fn open(&self, path: &Path) -> Vec<io::Result<File>> {
+        Vec::from_iter(path.exists().then(|| File::open(path)))
+    }
+
+    fn download(&self, _: &[u8]) -> io::Result<Option<File>> {
+        Ok(None)
+    }
+
+    fn memory_left(&self) -> u64 {
+        self.memory_left
+    }
+
+    fn expect_delay(&self, _: std::time::Duration) {}
 }
 
 pub fn open(path: &Path) -> Arc<Image> {

@@ -9,7 +9,7 @@ use proptest::collection::vec;
 use proptest::prelude::{Strategy, any};
 use proptest::sample::{Index, select};
 use proptest::{option, prop_oneof};
-use tracyd_symbolize::{AddressSpace, End, Image, ModuleOffset, Symbols, Unwinder};
+use tracyd_symbolize::{AddressSpace, End, Image, ModuleOffset, Pattern, Symbols, Unwinder};
 use tracyd_test_support::for_all;
 
 use crate::build::{Binary, load};
@@ -169,7 +169,7 @@ fn a_discarded_function_lends_its_name_to_no_other_code() {
 fn random_damage_never_panics() {
     const ROUNDS: u32 = 1500;
     let mut unwinder = Unwinder::new();
-    let (mut named, mut opened) = (0, 0);
+    let (mut named, mut probed, mut opened) = (0, 0, 0);
     for command in [
         "gcc -O2 -g",
         "clang -O2 -g -fuse-ld=lld -fno-asynchronous-unwind-tables",
@@ -205,13 +205,30 @@ fn random_damage_never_panics() {
                 unwinder.unwind(&space, registers, &Words(&stack), &mut Vec::new());
                 named += u32::from(symbols.resolve(ModuleOffset(address)).is_some());
             }
+            probed += find_all_probes(&image, &mut symbols);
             opened += 1;
         });
     }
     assert!(
-        opened > ROUNDS && named > 10 * opened,
-        "too little was reached: {opened}, {named}"
+        opened > ROUNDS && named > 10 * opened && probed > opened,
+        "too little was reached: {opened}, {named}, {probed}"
     );
+}
+
+/// Returns the number of functions whose entry passes the check for safety.
+fn find_all_probes(image: &Image, symbols: &mut Symbols) -> u32 {
+    let all = [Pattern::new("*")];
+    symbols.landings();
+    symbols.inlined_functions(&all);
+    symbols.near_names("mian", 3);
+    image.function_in_table("main");
+    image.interpreter();
+    let functions = symbols.find_functions(&all, 100);
+    let is_safe = |function| {
+        let sites = symbols.call_sites(function);
+        sites.is_ok_and(|it| image.are_safe_probes(&[(it.entry.file_offset, None)]))
+    };
+    functions.iter().map(is_safe).map(u32::from).sum()
 }
 
 /// Bytes to overwrite in a file, by their offset, and the length to cut it to.

@@ -1,35 +1,14 @@
 //! Debug information in all the places where builds and packages put it.
 
-use std::fs::{self, File};
-use std::io;
+use std::fs;
 use std::path::Path;
 use std::process::Command;
 use std::sync::Arc;
 
-use tracyd_symbolize::{DebugFileSource, ModuleOffset, Search, SourceFrame, Symbols, hex};
+use tracyd_symbolize::{ModuleOffset, Search, SourceFrame, Symbols, hex};
 
-use crate::build::{Binary, open, source_path};
+use crate::build::{Binary, Disk, open, source_path};
 use crate::names::CPP_STEP;
-
-struct Disk {
-    memory_left: u64,
-}
-
-impl DebugFileSource for Disk {
-    fn open(&self, path: &Path) -> Vec<io::Result<File>> {
-        Vec::from_iter(path.exists().then(|| File::open(path)))
-    }
-
-    fn download(&self, _: &[u8]) -> io::Result<Option<File>> {
-        Ok(None)
-    }
-
-    fn memory_left(&self) -> u64 {
-        self.memory_left
-    }
-
-    fn expect_delay(&self, _: std::time::Duration) {}
-}
 
 /// `inline.cpp`, built as `program` in a directory that has an empty `--debug-dir`, `debug`.
 struct Build {

@@ -6,13 +6,14 @@ use std::path::Path;
 use std::process::{Child, Command, Stdio};
 use std::sync::Arc;
 
+use nix::libc::user_regs_struct;
 use nix::sys::ptrace::{self, Options};
 use nix::sys::wait::{WaitPidFlag, WaitStatus, waitpid};
 use nix::unistd::Pid;
 use procfs::process::{MMPermissions, MMapPath, Process};
 use tracyd_symbolize::{
-    AddressSpace, End, FileOffset, Frame, Image, Mapping, Memory, ProcessAddress, Registers,
-    Symbols, Unwinder,
+    AddressSpace, End, FileOffset, Frame, Image, Mapping, Memory, ProcessAddress, RegisterWords,
+    Registers, Symbols, Unwinder,
 };
 
 use crate::build::open;
@@ -116,6 +117,11 @@ impl Tracee {
         (frames, end)
     }
 
+    /// The image of each module, by its index.
+    pub fn images(&self) -> impl Iterator<Item = (usize, &Arc<Image>)> {
+        (self.modules.iter().enumerate()).filter_map(|(index, it)| Some((index, it.1.as_ref()?)))
+    }
+
     pub fn word(&self, address: ProcessAddress) -> Option<u64> {
         Live(&self.memory).read_u64(address)
     }
@@ -148,12 +154,15 @@ impl Drop for Tracee {
 
 /// A stopped thread's registers, and the number of the system call that it has just made.
 pub fn registers(thread: Pid) -> Option<(Registers, i64)> {
-    let r = ptrace::getregs(thread).ok()?;
-    let words = [
+    let all = ptrace::getregs(thread).ok()?;
+    Some((Registers::new(register_words(&all)), all.orig_rax as i64))
+}
+
+pub fn register_words(r: &user_regs_struct) -> RegisterWords {
+    [
         r.rax, r.rdx, r.rcx, r.rbx, r.rsi, r.rdi, r.rbp, r.rsp, r.r8, r.r9, r.r10, r.r11, r.r12,
         r.r13, r.r14, r.r15, r.rip,
-    ];
-    Some((Registers::new(words), r.orig_rax as i64))
+    ]
 }
 
 struct Live<'a>(&'a File);

@@ -26,8 +26,6 @@ struct task_struct___exec_state {
 };
 #pragma clang attribute pop
 
-#define HAS_FIELD(field) __builtin_preserve_field_info(field, 2)
-
 INLINE bool is_dumpable(struct task_struct *task)
 {
 	struct task_struct___exec_state *with_state = (void *)task;

@@ -18,7 +18,10 @@ struct cpu_state {
 	u32 occupant;
 	// The timer has fired since the CPU was last idle.
 	u32 was_busy;
-	u64 padding[5];
+	// The user's registers at the last breakpoint on this CPU.
+	u64 trap_ip;
+	u64 trap_sp;
+	u64 padding[3];
 };
 
 // The loader sets the number of CPUs.

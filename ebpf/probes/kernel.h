@@ -94,7 +94,12 @@ struct css_set {
 struct thread_struct {
 	unsigned long fsbase;
 };
+struct uprobe_task {
+	unsigned long vaddr;
+	unsigned long xol_vaddr;
+};
 struct thread_info {
+	unsigned long flags;
 	u32 cpu;
 };
 struct task_struct {
@@ -121,6 +126,7 @@ struct task_struct {
 	sigset_t blocked;
 	unsigned long sas_ss_sp;
 	unsigned long sas_ss_size;
+	struct uprobe_task *utask;
 	struct thread_struct thread;
 };
 struct bpf_iter_meta {
@@ -168,8 +174,11 @@ static void *(*const bpf_ringbuf_reserve)(void *map, u64 size, u64 flags) = (voi
 static void (*const bpf_ringbuf_submit)(void *data, u64 flags) = (void *)132;
 static u64 (*const bpf_ringbuf_query)(void *map, u64 what) = (void *)134;
 static struct task_struct *(*const bpf_get_current_task_btf)(void) = (void *)158;
+static long (*const bpf_snprintf)(char *to, u32 size, const char *format, u64 *data,
+				  u32 data_size) = (void *)165;
 static void *(*const bpf_task_pt_regs)(struct task_struct *task) = (void *)175;
 static long (*const bpf_loop)(u32 count, void *callback, void *context, u64 flags) = (void *)181;
+static long (*const bpf_strncmp)(const char *text, u32 size, const char *constant) = (void *)182;
 static long (*const bpf_ringbuf_reserve_dynptr)(void *map, u32 size, u64 flags,
 						struct bpf_dynptr *out) = (void *)198;
 static void (*const bpf_ringbuf_submit_dynptr)(struct bpf_dynptr *, u64 flags) = (void *)199;
@@ -184,6 +193,8 @@ INLINE u64 bytes_between(const volatile void *low, const volatile void *high)
 	asm("%0 -= %1" : "+r"(bytes) : "r"(low));
 	return bytes;
 }
+
+#define HAS_FIELD(field) __builtin_preserve_field_info(field, 2)
 
 #define READ_KERNEL(field)                                              \
 	({                                                              \

@@ -1,6 +1,7 @@
 // SPDX-License-Identifier: MIT OR GPL-2.0-only
 // The probes' entry points. Each runs for every task on the host, so each filters first.
 #include "cpus.h"
+#include "hits.h"
 #include "inspect.h"
 #include "signals.h"
 #include "waits.h"
@@ -235,6 +236,38 @@ SEC("tp_btf/signal_deliver") int signal_deliver(u64 *arguments)
 	struct task_struct *task = bpf_get_current_task_btf();
 	if (stays_followed(task))
 		note_delivery(task, arguments[0], (void *)arguments[1], (void *)arguments[2]);
+	return 0;
+}
+
+// Sees each breakpoint's trap. A uprobe's own program would miss those that a forked child has
+// inherited, since it runs only in the process that it was attached to.
+SEC("raw_tp/notifier_run") int notifier_run(u64 *arguments)
+{
+	if (!is_uprobe_notifier(arguments[0]))
+		return 0;
+	struct task_struct *task = bpf_get_current_task_btf();
+	volatile struct saved_registers *registers = user_registers(task);
+	// The trap after a stepped instruction comes here too.
+	if ((registers->flags & TRAP_FLAG) || !stays_followed(task) || !has_user_context(task))
+		return 0;
+	struct cpu_state *cpu = cpu_state(bpf_get_smp_processor_id());
+	if (cpu) {
+		cpu->trap_ip = registers->ip;
+		cpu->trap_sp = registers->sp;
+	}
+	send_hit(task, registers->ip - BREAKPOINT_BYTES);
+	return 0;
+}
+
+// Takes the place of `notifier_run` on kernels that lack that tracepoint or multi-links.
+SEC("uprobe") int consumer(void *context)
+{
+	struct task_struct *task = bpf_get_current_task_btf();
+	struct hit_source *source = the_hit_source();
+	if (source && !source->has_consumer)
+		source->has_consumer = 1;
+	if (stays_followed(task))
+		send_hit(task, user_registers(task)->ip);
 	return 0;
 }
 

@@ -11,6 +11,7 @@ struct config {
 	u64 kept_signals;
 	u32 events_bytes;
 	u32 last_stacks_bytes;
+	u32 hits_bytes;
 	// The inode of the pid namespace whose numbers the records carry.
 	u32 pid_namespace;
 	// The reader's process is never followed, even as a descendant: tracyd would profile its
@@ -24,6 +25,7 @@ struct config {
 	u8 traces_switches;
 	u8 wakes_reader;
 	u8 wakes_at_exec;
+	u32 padding;
 };
 const volatile struct config config = {};
 
@@ -48,6 +50,7 @@ enum kind {
 	MIGRATION,
 	FOUND_RUNNING,
 	SWITCH_GAP,
+	HIT,
 };
 
 struct header {
@@ -90,6 +93,26 @@ struct stack_record {
 	u64 registers[REGISTER_COUNT];
 	struct region signal_stack;
 	struct region stack;
+};
+
+#define HIT_ON_THREAD_STACK 1
+#define HIT_STACK_PAGES 3
+
+// A thread at a uprobe. On a stack that is not plainly the thread's own, the record is followed by
+// HIT_STACK_PAGES pages, from the stack pointer's on.
+struct hit_record {
+	struct header header;
+	u64 task;
+	u64 registers[REGISTER_COUNT];
+	u64 status_flags;
+	// The word at the stack pointer.
+	u64 return_address;
+	// The top of the thread's own stack, or 0 if the stack pointer is too far from it.
+	u64 thread_top;
+	// The top of the goroutine's stack, or 0 if no goroutine runs.
+	u64 goroutine_top;
+	// How many of the pages were readable.
+	u64 pages;
 };
 
 #define SIGNAL_ON_OWN_STACK 1

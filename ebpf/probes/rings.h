@@ -7,13 +7,12 @@
 #include "x86_64.h"
 
 enum ring_kind { STACK_RING, SCHED_RING, RINGS_PER_CPU };
-enum loss { LOST_SAMPLES, LOST_SWITCHES, LOST_LIFECYCLE, LOST_LAST_STACKS, LOST_WAIT_STACKS, LOSS_KINDS };
+enum loss { LOST_SAMPLES, LOST_SWITCHES, LOST_LIFECYCLE, LOST_LAST_STACKS, LOST_WAIT_STACKS, LOST_HITS, LOSS_KINDS };
 
 struct ring {
 	u64 head;
 	u64 lost[LOSS_KINDS];
 	u64 waits_kept;
-	u64 writer_padding;
 	u64 tail;
 	u64 reader_padding[7];
 	u8 data[];

@@ -1,6 +1,7 @@
 // Copies the current task's registers and the live part of its stack.
 #pragma once
 #include "access.h"
+#include "breakpoints.h"
 
 // A stack top further above the stack pointer than this belongs to some other stack, so the top
 // counts as unknown.
@@ -43,6 +44,15 @@ INLINE bool on_signal_stack(struct task_struct *task, u64 sp)
 	return sp - task->sas_ss_sp < task->sas_ss_size;
 }
 
+// The distance to the nearest top that a stack of the thread's own could have.
+INLINE u64 stack_depth(struct task_struct *task, u64 sp)
+{
+	u64 to_process_top = task->mm->start_stack - sp;
+	// The first thread of a program has its control block elsewhere, perhaps above a fiber's stack.
+	u64 to_thread_top = task->flags & PF_FORKNOEXEC ? thread_pointer(task) - sp : ~0ull;
+	return to_process_top < to_thread_top ? to_process_top : to_thread_top;
+}
+
 INLINE void plan_stack(struct stack_plan *plan, struct task_struct *task, u64 sp)
 {
 	if (on_signal_stack(task, sp)) {
@@ -52,10 +62,7 @@ INLINE void plan_stack(struct stack_plan *plan, struct task_struct *task, u64 sp
 		if (!sp)
 			return;
 	}
-	u64 to_process_top = task->mm->start_stack - sp;
-	// The first thread of a program has its control block elsewhere, perhaps above a fiber's stack.
-	u64 to_thread_top = task->flags & PF_FORKNOEXEC ? thread_pointer(task) - sp : ~0ull;
-	u64 depth = to_process_top < to_thread_top ? to_process_top : to_thread_top;
+	u64 depth = stack_depth(task, sp);
 	if (depth > MAX_STACK_BYTES) {
 		depth = UNKNOWN_STACK_BYTES;
 		plan->flags |= STACK_TRUNCATED;
@@ -111,8 +118,12 @@ INLINE bool send_stack(struct ring *ring, enum kind kind, u64 time, struct task_
 	struct stack_record *record = ring_next(ring);
 	struct stack_plan plan = { .flags = STACK_NO_USER_CONTEXT };
 	if (has_user_context(task)) {
-		plan.flags = read_user_registers(task, record->registers);
-		plan_stack(&plan, task, record->registers[STACK_POINTER]);
+		u64 *registers = record->registers;
+		plan.flags = read_user_registers(task, registers);
+		plan_stack(&plan, task, registers[STACK_POINTER]);
+		if (kind == SAMPLE)
+			registers[INSTRUCTION_POINTER] =
+				program_address(task, registers[INSTRUCTION_POINTER], registers[STACK_POINTER]);
 	}
 	// A truncated stack is copied only in small part, since it is more likely a fiber's than
 	// really that deep.

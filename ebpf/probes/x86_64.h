@@ -13,6 +13,12 @@ struct saved_registers {
 };
 
 #define STACK_POINTER 7
+#define INSTRUCTION_POINTER 16
+// A breakpoint's trap leaves the instruction pointer this far behind it.
+#define BREAKPOINT_BYTES 1
+#define TRAP_FLAG 0x100
+// Before Linux 6.18, this flag of a thread is set from a breakpoint's trap until its uprobe runs.
+#define THREAD_AT_UPROBE (1 << 12)
 // Functions keep data this far below the stack pointer, and epilogues leave saved registers there.
 #define RED_ZONE 128
 #define USER_CODE_SEGMENT_32 0x23
@@ -55,6 +61,11 @@ INLINE bool interrupted_kernel(struct saved_registers *context)
 INLINE u64 user_stack_pointer(struct task_struct *task)
 {
 	return user_registers(task)->sp;
+}
+
+INLINE u64 goroutine_register(struct task_struct *task)
+{
+	return user_registers(task)->r14;
 }
 
 // glibc and musl put a thread's control block right above its stack.

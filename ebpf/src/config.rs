@@ -82,6 +82,7 @@ pub(crate) struct ProbeConfig {
     kept_signals: u64,
     pub events_bytes: u32,
     pub last_stacks_bytes: u32,
+    pub hits_bytes: u32,
     pid_namespace: u32,
     own_pid: u32,
     uid: u32,
@@ -91,15 +92,16 @@ pub(crate) struct ProbeConfig {
     traces_switches: u8,
     wakes_reader: u8,
     wakes_at_exec: u8,
+    padding: u32,
 }
 
 impl ProbeConfig {
     pub fn new(config: &Config, cpus: usize) -> io::Result<Self> {
         // Probes that take no samples run all the time, so their memory is kept small. Records that
         // find a buffer full are counted as lost, and crash stacks get shorter before that.
-        let (ring_bytes, events_bytes, last_stacks_bytes) = match config.samples {
-            false => (0, 1 << 20, 16 << 20),
-            true => (ring_capacity(cpus) as u64, 4 << 20, 32 << 20),
+        let (ring_bytes, events_bytes, last_stacks_bytes, hits_bytes) = match config.samples {
+            false => (0, 1 << 20, 16 << 20, 4 << 10),
+            true => (ring_capacity(cpus) as u64, 4 << 20, 32 << 20, 8 << 20),
         };
         let random = RandomState::new();
         Ok(Self {
@@ -109,6 +111,7 @@ impl ProbeConfig {
             kept_signals: config.kept_signals,
             events_bytes,
             last_stacks_bytes,
+            hits_bytes,
             pid_namespace: fs::metadata("/proc/self/ns/pid")?.ino() as u32,
             own_pid: config.reader_pid,
             uid: config.only.map_or(0, |ids| ids.uid),
@@ -118,6 +121,7 @@ impl ProbeConfig {
             traces_switches: config.samples.into(),
             wakes_reader: (config.wakeups != Wakeups::Never).into(),
             wakes_at_exec: (config.wakeups == Wakeups::UrgentAndExecs).into(),
+            padding: 0,
         })
     }
 }

@@ -9,20 +9,23 @@ use zerocopy::FromBytes;
 
 use crate::record::Header;
 
-/// The reader of the two BPF ring buffers: one for starts, execs and exits, and one for crashes.
+/// The reader of the three BPF ring buffers: for starts, execs and exits, for crashes, and for the
+/// hits of uprobes.
 pub struct Events {
     lifecycle: RingBuf<MapData>,
     /// The buffer for crashes is large and nearly always empty, so it is mapped only while it is
     /// read.
     last_stacks: OwnedFd,
+    hits: RingBuf<MapData>,
 }
 
 impl Events {
     /// Takes the descriptors from [`crate::Probes::events`].
-    pub fn open([lifecycle, last_stacks]: [OwnedFd; 2]) -> io::Result<Self> {
+    pub fn open([lifecycle, last_stacks, hits]: [OwnedFd; 3]) -> io::Result<Self> {
         Ok(Self {
             lifecycle: map(lifecycle)?,
             last_stacks,
+            hits: map(hits)?,
         })
     }
 
@@ -34,6 +37,7 @@ impl Events {
     /// Passes on each waiting record's time and bytes, in nearly the order of their times.
     pub fn drain(&mut self, mut take: impl FnMut(u64, &[u8])) {
         drain(&mut self.lifecycle, &mut take);
+        drain(&mut self.hits, &mut take);
         if poll(
             &mut [PollFd::new(self.last_stacks.as_fd(), PollFlags::POLLIN)],
             PollTimeout::ZERO,

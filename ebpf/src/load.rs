@@ -6,8 +6,8 @@ use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::panic::resume_unwind;
 use std::thread::{self, Scope, ScopedJoinHandle};
 
-use aya::maps::{HashMap, Map};
-use aya::programs::{BtfTracePoint, Iter, Program};
+use aya::maps::{Array, HashMap, Map};
+use aya::programs::{BtfTracePoint, Iter, Program, RawTracePoint, UProbe};
 use aya::{Btf, Ebpf, EbpfLoader, Endianness};
 use object::{Object, ObjectSection, ObjectSymbol};
 use zerocopy::IntoBytes;
@@ -40,6 +40,9 @@ const FOR_PROFILES: [&str; 5] = [
     "sched_wakeup_new",
     "sched_migrate_task",
 ];
+
+/// These report the hits of uprobes. One of them is loaded once a session needs it.
+const FOR_HITS: [&str; 2] = ["notifier_run", "consumer"];
 
 /// The size of the `wanted` map.
 const WANTED_PER_PASS: usize = 1024;
@@ -133,7 +136,7 @@ impl Probes {
         thread::scope(|scope| {
             let btf = &btf;
             let loads: Vec<_> = (ebpf.programs_mut())
-                .filter(|(name, _)| is_needed(name))
+                .filter(|(name, _)| is_needed(name) && !FOR_HITS.contains(name))
                 .map(|(name, program)| start(scope, move || verify(name, program, btf)))
                 .collect::<Result<_, _>>()?;
             loads.into_iter().try_for_each(joined)
@@ -155,16 +158,50 @@ impl Probes {
         descriptor.expect("the sampler was loaded").as_fd()
     }
 
+    /// Reports the trap of every breakpoint in the followed processes from now on, whichever process
+    /// its uprobe was attached to. `try_out` has to hit a uprobe. If it fails or its trap goes
+    /// unseen, so does this, and nothing stays attached.
+    pub fn report_traps<T>(&mut self, try_out: impl FnOnce() -> io::Result<T>) -> Result<T, Error> {
+        let outcome = attempt("watch breakpoints", || {
+            let probe = program::<RawTracePoint>(&mut self.0, "notifier_run")?;
+            probe.load()?;
+            probe.attach("notifier_run")?;
+            let outcome = try_out()?;
+            let map = self.0.map("hit_source").ok_or("the object lacks a map")?;
+            let [notifier, _]: [u64; 2] = Array::try_from(map)?.get(&0, 0)?;
+            (notifier != 0)
+                .then_some(outcome)
+                .ok_or("no trap was seen".into())
+        });
+        if outcome.is_err() {
+            // It may not have been loaded.
+            let _ = program::<RawTracePoint>(&mut self.0, "notifier_run").map(|it| it.unload());
+        }
+        outcome
+    }
+
+    /// The program to set on each uprobe's perf event, where traps cannot be reported.
+    pub fn uprobe_program(&mut self) -> Result<OwnedFd, Error> {
+        attempt("load the probe for functions", || {
+            let probe = program::<UProbe>(&mut self.0, "consumer")?;
+            if probe.fd().is_err() {
+                probe.load()?;
+            }
+            Ok(probe.fd()?.as_fd().try_clone_to_owned()?)
+        })
+    }
+
     /// Returns the descriptor for [`crate::Rings::open`].
     pub fn rings(&self) -> io::Result<OwnedFd> {
         self.map_descriptor("rings")
     }
 
     /// Returns the descriptors for [`crate::Events::open`].
-    pub fn events(&self) -> io::Result<[OwnedFd; 2]> {
+    pub fn events(&self) -> io::Result<[OwnedFd; 3]> {
         Ok([
             self.map_descriptor("events")?,
             self.map_descriptor("last_stacks")?,
+            self.map_descriptor("hits")?,
         ])
     }
 
@@ -318,6 +355,7 @@ fn create_maps(loader: EbpfLoader<'static>, config: &Config, btf: &Btf) -> Resul
         .map_max_entries("cpus", cpus as u32)
         .map_max_entries("events", config.events_bytes)
         .map_max_entries("last_stacks", config.last_stacks_bytes)
+        .map_max_entries("hits", config.hits_bytes)
         .map_max_entries("fault_budgets", faults)
         .map_max_entries("last_faults", faults)
         .load(&object)?)

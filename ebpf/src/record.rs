@@ -6,7 +6,7 @@ use std::num::NonZeroU64;
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes, KnownLayout};
 
 use crate::foreign::{Foreign, task_name};
-use crate::{ProcessOwner, SentSignal, SignalFacts, SignalPhase, StackCopy};
+use crate::{Hit, ProcessOwner, SentSignal, SignalFacts, SignalPhase, StackCopy};
 
 /// Names one task for its whole life. A later task may get the same key.
 pub type TaskKey = NonZeroU64;
@@ -59,6 +59,8 @@ pub enum Record<'a> {
         waker: Option<TaskKey>,
         foreign: Option<Foreign>,
     },
+    /// A task has hit a breakpoint, which may be one of the session's uprobes.
+    Hit(Hit<'a>),
     Start(Task),
     /// The new program is mapped, and about to run.
     Exec(Task),
@@ -100,6 +102,7 @@ const LOST_SAMPLE: u16 = 17;
 const MIGRATION: u16 = 18;
 const FOUND_RUNNING: u16 = 19;
 const SWITCH_GAP: u16 = 20;
+const HIT: u16 = 21;
 
 const SCHED_FOREIGN: u16 = 0x8000;
 const SCHED_TO_OTHERS: u16 = 0x4000;
@@ -180,6 +183,7 @@ impl<'a> Record<'a> {
                     },
                 }
             }
+            HIT => Self::Hit(Hit::parse(header.flags, body)?),
             TASK_START => Self::Start(task()?),
             TASK_EXEC => Self::Exec(task()?),
             PROCESS_EXIT => Self::ProcessExit(task()?),

@@ -4,7 +4,7 @@ use zerocopy::{FromBytes, Immutable, KnownLayout};
 
 use crate::x86_64::{NO_REGISTERS, RegisterWords};
 
-const PAGE_SIZE: u64 = 4096;
+pub(crate) const PAGE_SIZE: u64 = 4096;
 const REGION_PAGES: usize = 256;
 const SIGNAL_STACK_PAGES: usize = 32;
 

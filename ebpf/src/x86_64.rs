@@ -17,6 +17,8 @@ pub const REGISTER_NAMES: [&str; REGISTER_COUNT] = [
 pub const PERF_REGISTERS: [u32; REGISTER_COUNT] =
     [0, 3, 2, 1, 4, 5, 6, 7, 16, 17, 18, 19, 20, 21, 22, 23, 8];
 pub const STACK_POINTER: usize = 7;
+/// Go code keeps the address of the running goroutine here.
+pub const GOROUTINE_REGISTER: usize = 14;
 pub const INSTRUCTION_POINTER: usize = 16;
 /// A handler's frames begin at least this far below the code that it interrupted.
 pub const MIN_SIGNAL_FRAME_BYTES: u64 = 1024;

@@ -6,9 +6,11 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::path::Path;
 
 use anyhow::Context;
+use serde::{Deserialize, Serialize};
 use tracyd_sys::fs::open_in_root;
 use tracyd_sys::ipc::Handover;
 use tracyd_sys::procfs::ProcResource;
+use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 /// The privileged operations that capture needs, done in this process or by the service.
 pub trait Broker: Send + Sync {
@@ -40,6 +42,18 @@ pub trait Broker: Send + Sync {
         open_in_root(root, path)
     }
 
+    /// Prepares for uprobes, and opens their [`UprobeFacts`].
+    fn uprobe_facts(&self) -> io::Result<File> {
+        Err(io::ErrorKind::Unsupported.into())
+    }
+
+    /// Makes these the uprobes of a followed process in one file, whether it maps that now or later.
+    /// They are attached in this order. Those that it had before are detached in the background, and
+    /// the pipe that is returned ends when they are gone.
+    fn set_uprobes(&self, _pid: u32, _file: &File, _sites: &[UprobeSite]) -> io::Result<File> {
+        Err(io::ErrorKind::Unsupported.into())
+    }
+
     /// A socket to the relay of a process's Tracy client. A handover starts that relay.
     fn share_client(
         &self,
@@ -51,10 +65,31 @@ pub trait Broker: Send + Sync {
     }
 }
 
+/// A place for a uprobe, in bytes from the start of a file.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct UprobeSite(
+    pub u64,
+    /// The counter that tells a program that its USDT probe is attached, or 0.
+    pub u64,
+);
+
+/// How uprobes behave on this machine.
+#[derive(Clone, Copy, Debug, FromBytes, Immutable, IntoBytes)]
+#[repr(C)]
+pub struct UprobeFacts {
+    /// What a hit costs the thread where the kernel emulates the instruction.
+    pub emulated_ns: u64,
+    /// What a hit costs where the kernel single-steps the instruction.
+    pub stepped_ns: u64,
+    /// It is 1 if the kernel has multi-links. Only then do a forked child's inherited breakpoints
+    /// give hits, and do many probes detach quickly.
+    pub has_multi_links: u64,
+}
+
 /// The descriptors from which a session reads the kernel's records.
 pub struct RingFds {
     pub rings: OwnedFd,
-    pub events: [OwnedFd; 2],
+    pub events: [OwnedFd; 3],
     /// One perf event for each CPU, or the socket of a [`SidebandRouter`].
     pub sideband: Vec<OwnedFd>,
     pub is_routed: bool,
@@ -76,7 +111,7 @@ impl RingFds {
         let mut take = || all.next().context("the service passed too few descriptors");
         Ok(Self {
             rings: take()?,
-            events: [take()?, take()?],
+            events: [take()?, take()?, take()?],
             sideband: all.collect(),
             is_routed,
         })

@@ -8,8 +8,9 @@ mod rpc;
 mod sideband;
 mod timers;
 mod unprivileged;
+mod uprobes;
 
-pub use self::interface::{Broker, RingFds};
+pub use self::interface::{Broker, RingFds, UprobeFacts, UprobeSite};
 pub use self::local::{LocalBroker, explain_perf_error};
 pub use self::rpc::{BrokerClient, serve};
 pub use self::sideband::{RoutedSideband, SidebandRouter};

@@ -11,14 +11,18 @@ use tracyd_ebpf::{Config, Ids, Probes};
 use tracyd_sys::fs::memory_file;
 use tracyd_sys::procfs::ProcResource;
 use tracyd_sys::{host, perf};
+use zerocopy::IntoBytes;
 
 use crate::timers::Timers;
-use crate::{Broker, RingFds, SidebandRouter, UnprivilegedBroker};
+use crate::uprobes::Uprobes;
+use crate::{Broker, RingFds, SidebandRouter, UnprivilegedBroker, UprobeSite};
 
 /// A broker that holds a session's probes and timers, which stop when it is dropped.
 pub struct LocalBroker {
     probes: Mutex<Probes>,
     timers: Option<Timers>,
+    /// They are prepared at their first use.
+    uprobes: Mutex<Option<Uprobes>>,
     /// The CPUs of the first [`RingFds::sideband`], in the same order.
     first_cpus: Vec<u32>,
 }
@@ -38,6 +42,7 @@ impl LocalBroker {
         let mut broker = Self {
             probes: Mutex::new(probes),
             timers,
+            uprobes: Mutex::new(None),
             first_cpus: Vec::new(),
         };
         for cpu in host::online_cpus()? {
@@ -64,6 +69,16 @@ impl LocalBroker {
         let (router, socket) = SidebandRouter::start(events, members, only)?;
         (ring_fds.sideband, ring_fds.is_routed) = (vec![socket], true);
         Ok(router)
+    }
+
+    fn with_uprobes<T>(&self, work: impl FnOnce(&mut Uprobes) -> io::Result<T>) -> io::Result<T> {
+        match &mut *self.uprobes.lock().unwrap() {
+            Some(uprobes) => work(uprobes),
+            empty => {
+                let uprobes = Uprobes::start(&mut self.probes.lock().unwrap())?;
+                work(empty.insert(uprobes))
+            }
+        }
     }
 
     fn open_cpu(&self, cpu: u32) -> nix::Result<OwnedFd> {
@@ -105,6 +120,18 @@ impl Broker for LocalBroker {
     fn set_period(&self, period_ns: u64) -> io::Result<()> {
         let timers = self.timers.as_ref().ok_or(io::ErrorKind::Unsupported)?;
         Ok(timers.set_period(period_ns)?)
+    }
+
+    fn uprobe_facts(&self) -> io::Result<File> {
+        self.with_uprobes(|uprobes| memory_file(uprobes.facts.as_bytes()))
+    }
+
+    fn set_uprobes(&self, pid: u32, file: &File, sites: &[UprobeSite]) -> io::Result<File> {
+        // An id that has passed to another process may only lose its probes.
+        if !sites.is_empty() && !self.probes.lock().unwrap().members()?.contains(pid) {
+            return Err(Errno::ESRCH.into());
+        }
+        self.with_uprobes(|uprobes| uprobes.set(pid, file, sites))
     }
 
     fn reopen_cpu(&self, cpu: u32) -> io::Result<OwnedFd> {

@@ -12,7 +12,7 @@ use tracyd_sys::ipc::{self, Handover, Receiver, Sender};
 use tracyd_sys::process::is_out_of_descriptors;
 use tracyd_sys::procfs::ProcResource;
 
-use crate::Broker;
+use crate::{Broker, UprobeSite};
 
 const MAX_REQUEST_BYTES: usize = 1 << 20;
 
@@ -40,6 +40,12 @@ enum BrokerRequest {
     /// Carries the root directory.
     OpenProgram {
         path: PathBuf,
+    },
+    UprobeFacts {},
+    /// Carries the file.
+    SetUprobes {
+        pid: u32,
+        sites: Vec<UprobeSite>,
     },
     /// Carries the connection, if there is a greeting.
     ShareClient {
@@ -125,6 +131,15 @@ impl Broker for BrokerClient {
         )
     }
 
+    fn uprobe_facts(&self) -> io::Result<File> {
+        self.ask(&BrokerRequest::UprobeFacts {}, &[])
+    }
+
+    fn set_uprobes(&self, pid: u32, file: &File, sites: &[UprobeSite]) -> io::Result<File> {
+        let sites = sites.to_vec();
+        self.ask(&BrokerRequest::SetUprobes { pid, sites }, &[file.as_fd()])
+    }
+
     fn share_client(&self, pid: u32, port: u16, handover: Option<Handover>) -> io::Result<OwnedFd> {
         let (connection, greeting) = handover.map(|it| (it.connection, it.greeting)).unzip();
         let request = BrokerRequest::ShareClient {
@@ -181,6 +196,11 @@ fn answer(sender: &Sender, receiver: Receiver, broker: &dyn Broker) -> io::Resul
                 });
                 broker.share_client(pid, port, handover).map(File::from)
             }
+            BrokerRequest::UprobeFacts {} => broker.uprobe_facts(),
+            BrokerRequest::SetUprobes { pid, sites } => match descriptors.pop() {
+                Some(file) => broker.set_uprobes(pid, &file.into(), &sites),
+                None => Err(ErrorKind::InvalidInput.into()),
+            },
             BrokerRequest::OpenProgram { path } => match descriptors.pop() {
                 Some(root) => broker.open_program(&root.into(), &path),
                 None => Err(ErrorKind::InvalidInput.into()),

@@ -1,6 +1,7 @@
 //! Linux's interfaces, in safe form. All of the daemon's `unsafe` is here.
 
 pub mod allocator;
+pub mod breakpoints;
 pub mod clock;
 pub mod credentials;
 pub mod descriptors;
@@ -12,6 +13,7 @@ pub mod host;
 pub mod inherited;
 pub mod interrupt;
 pub mod ipc;
+pub mod lease;
 pub mod mapping;
 pub mod mount;
 pub mod netlink;

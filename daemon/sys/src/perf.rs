@@ -1,13 +1,13 @@
-//! Opens perf events and reads their ring buffers: the sampling timers, the sideband, and the
-//! events of perf-only mode.
+//! Opens perf events and reads their ring buffers: the sampling timers, the sideband, uprobes, and
+//! the events of perf-only mode.
 
 #![expect(
     unsafe_code,
     reason = "perf events and their rings have no safe wrapper"
 )]
 
-use std::ffi::c_void;
-use std::fs::File;
+use std::ffi::{CStr, c_void};
+use std::fs::{self, File};
 use std::io::{self, Read};
 use std::num::NonZeroUsize;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
@@ -32,7 +32,40 @@ pub fn open_timer(cpu: u32, period_ns: u64, probe: BorrowedFd) -> nix::Result<Ow
     let mut attributes = software_event(bindings::PERF_COUNT_SW_CPU_CLOCK);
     attributes.__bindgen_anon_1.sample_period = period_ns;
     attributes.set_exclude_idle(1);
-    let event = open(attributes, EVERY_THREAD, cpu)?;
+    with_probe(open(attributes, EVERY_THREAD, cpu)?, probe)
+}
+
+/// Runs `probe` whenever a thread of the process reaches this offset of the file. `semaphore` is the
+/// offset of a counter that is raised meanwhile, or 0.
+pub fn open_uprobe(
+    pid: u32,
+    path: &CStr,
+    (offset, semaphore): (u64, u64),
+    probe: BorrowedFd,
+) -> io::Result<OwnedFd> {
+    const KIND: &str = "/sys/bus/event_source/devices/uprobe/type";
+    // 0 would stand for this process, and a negative id for all.
+    let pid = i32::try_from(pid).ok().filter(|&pid| pid > 0);
+    let kind = fs::read_to_string(KIND).map_err(|error| {
+        io::Error::other(format!(
+            "{KIND}: {error}; the kernel needs CONFIG_UPROBE_EVENTS"
+        ))
+    })?;
+    let mut attributes = perf_event_attr {
+        size: size_of::<perf_event_attr>() as u32,
+        type_: kind.trim().parse().map_err(io::Error::other)?,
+        config: u64::from(u32::try_from(semaphore).or(Err(Errno::EINVAL))?) << 32,
+        ..Default::default()
+    };
+    attributes.__bindgen_anon_3.uprobe_path = path.as_ptr().expose_provenance() as u64;
+    attributes.__bindgen_anon_4.probe_offset = offset;
+    Ok(with_probe(
+        open(attributes, pid.ok_or(Errno::ESRCH)?, EVERY_CPU)?,
+        probe,
+    )?)
+}
+
+fn with_probe(event: OwnedFd, probe: BorrowedFd) -> nix::Result<OwnedFd> {
     // SAFETY: the argument is a descriptor, not a pointer.
     Errno::result(unsafe { ioctls::SET_BPF(event.as_raw_fd(), probe.as_raw_fd() as u32) })?;
     Ok(event)

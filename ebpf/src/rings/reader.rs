@@ -47,8 +47,8 @@ pub(crate) fn ring_stride(capacity: usize) -> usize {
 #[repr(C)]
 pub(super) struct Control {
     pub(super) head: AtomicU64,
-    lost: [AtomicU64; 5],
-    writer_state: [AtomicU64; 2],
+    lost: [AtomicU64; 6],
+    writer_state: AtomicU64,
     pub(super) tail: AtomicU64,
     reader_padding: [AtomicU64; 7],
 }
@@ -62,6 +62,7 @@ pub struct Losses {
     pub lifecycle: u64,
     pub last_stacks: u64,
     pub wait_stacks: u64,
+    pub hits: u64,
 }
 
 impl Losses {
@@ -73,6 +74,7 @@ impl Losses {
             lifecycle: self.lifecycle - earlier.lifecycle,
             last_stacks: self.last_stacks - earlier.last_stacks,
             wait_stacks: self.wait_stacks - earlier.wait_stacks,
+            hits: self.hits - earlier.hits,
         }
     }
 }
@@ -150,6 +152,7 @@ impl Rings {
             lifecycle: total(2),
             last_stacks: total(3),
             wait_stacks: total(4),
+            hits: total(5),
         }
     }
 

@@ -29,6 +29,8 @@ use crate::symbols::annotate::Annotator;
 use crate::symbols::debug_files::DebugFiles;
 use crate::symbols::kallsyms::Kallsyms;
 use crate::symbols::symbolizer::{Images, Symbolizer};
+use crate::uprobes::prober::{ProbeStart, Prober};
+use crate::uprobes::recorder::HitRecorder;
 
 /// The unwinder reads unwind tables and machine code from open files that were not copied, so a
 /// hung mount can stall the capture thread. After this long without progress, the session ends
@@ -59,6 +61,7 @@ pub struct Capture {
     progress: LastCheck,
     symbolizer: Symbolizer,
     annotator: Option<Annotator>,
+    prober: Option<Arc<Prober>>,
     context: Arc<SessionContext>,
 }
 
@@ -101,6 +104,11 @@ impl Capture {
             modules.follow_perf_maps(debug_files.owner().clone())?;
         }
 
+        let uprobes = options.uprobes.take();
+        let start_prober = |uprobes| Prober::start(&context.broker, &debug_files, uprobes);
+        let prober = uprobes.as_ref().map(start_prober).transpose()?.flatten();
+        modules.observer = prober.clone().map(|it| it as _);
+
         let mut tasks = Tasks::new(context.clone(), modules, &mut options);
         let mut timeline = Timeline::new(recording.lane(Source::Kernel), recording.info().start);
         match (&options.held, listed.first()) {
@@ -108,6 +116,12 @@ impl Capture {
             _ => tasks.reconcile(&mut timeline, &listed),
         }
         let loading = tasks.busy_queues();
+        let hits = prober.clone().zip(uprobes).map(|(prober, uprobes)| {
+            if let Some(held) = tasks.processes.values().find(|_| options.held.is_some()) {
+                prober.plan_ahead(held.program.clone(), uprobes.program_files);
+            }
+            HitRecorder::new(prober, recording.clone(), uprobes.client)
+        });
 
         let annotate = |owner| Annotator::start(recording.clone(), images.listings.clone(), owner);
         let annotator = options.owner.clone().map(annotate).transpose()?;
@@ -120,7 +134,7 @@ impl Capture {
             notices,
             any_alive: any_alive.clone(),
         };
-        let dispatcher = Dispatcher::new(timeline, tasks, kernel, &mut options);
+        let dispatcher = Dispatcher::new(timeline, tasks, kernel, hits, &mut options);
         let poller = Poller::new(merge, dispatcher, shared, &options)?;
         let ((commands, inbox), (running, ended)) = (mpsc::channel(), mpsc::channel());
         let run = move || {
@@ -140,8 +154,16 @@ impl Capture {
             },
             symbolizer,
             annotator,
+            prober,
             context,
         })
+    }
+
+    /// Waits until the functions that the user has named are probed in the files known so far.
+    pub fn settle_probes(&self) -> ProbeStart {
+        self.prober
+            .as_ref()
+            .map_or(ProbeStart::Ready, |it| it.settle())
     }
 
     /// Follows more processes, with their descendants.
@@ -181,8 +203,9 @@ impl Capture {
         self.send(Command::Stop);
     }
 
-    /// Stops, and waits until every frame is symbolized.
-    pub fn finish(mut self) {
+    /// Stops, and waits until every frame is symbolized. Returns why some of the functions that the
+    /// user has named were never probed, if any was not.
+    pub fn finish(mut self) -> Option<String> {
         self.stop();
         while self.is_keeping_up()
             && self.ended.recv_timeout(Duration::from_secs(1)) == Err(RecvTimeoutError::Timeout)
@@ -192,6 +215,7 @@ impl Capture {
         if let Some(annotator) = self.annotator {
             annotator.finish();
         }
+        self.prober?.explain_unmatched()
     }
 
     fn send(&self, command: Command) {

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use tracyd_ebpf::{Foreign, Record, SignalFacts, SignalPhase, StackCopy, TaskKey};
+use tracyd_ebpf::{Foreign, Hit, Record, SignalFacts, SignalPhase, StackCopy, TaskKey};
 use tracyd_recording::{
     self as recorded, Event, Loss, StackId, TaskState, ThreadId, ThreadKind, Time,
 };
@@ -23,12 +23,17 @@ use crate::sched::timeline::Timeline;
 use crate::symbols::kallsyms::Kallsyms;
 use crate::unwind::parallel::{ParallelUnwinder, ProcessView};
 use crate::unwind::walker::StackWalker;
+use crate::uprobes::recorder::{HitRecorder, ThreadInCode};
 
 /// Passes each record to the part of capture that it concerns.
 pub struct Dispatcher {
     pub timeline: Timeline,
     pub tasks: Tasks,
     pub crashes: CrashAssembler,
+    /// Set if the session has uprobes.
+    pub hits: Option<HitRecorder>,
+    /// Hits whose places are unknown, since their files were overdue.
+    pub lost_hits: u64,
     /// Samples of threads whose start went unrecorded.
     pub stray_samples: u64,
     /// Samples whose stacks did not fit in the ring, or whose files were overdue. Their time is in
@@ -58,6 +63,7 @@ impl Dispatcher {
         timeline: Timeline,
         tasks: Tasks,
         kernel: Option<Arc<Kallsyms>>,
+        hits: Option<HitRecorder>,
         options: &mut CaptureOptions,
     ) -> Self {
         let foreign_threads = ForeignThreads::new(timeline.lane.recording().clone());
@@ -67,6 +73,8 @@ impl Dispatcher {
             has_switches: options.sampling != Sampling::Off,
             timeline,
             tasks,
+            hits,
+            lost_hits: 0,
             stray_samples: 0,
             lost_samples: 0,
             lost_wait_stacks: 0,
@@ -192,6 +200,7 @@ impl Dispatcher {
                     self.timeline.wake(cpu, thread.id, waker);
                 }
             }
+            Record::Hit(hit) => self.hit(&hit),
             Record::Start(task) => self.tasks.start(&mut self.timeline, &task),
             Record::Exec(task) => {
                 self.tasks.finish_exec(&mut self.timeline, &task);
@@ -203,12 +212,16 @@ impl Dispatcher {
             Record::ProcessExit(task) => {
                 self.crashes.exited(&self.tasks, &mut self.timeline, &task);
                 (self.tasks).exit(&mut self.timeline, task.pid, Some(task.exit_status()));
+                self.review_program(task.pid);
                 if !self.has_switches {
                     self.tasks.end_thread(&mut self.timeline, task.key(), None);
                 }
             }
             Record::ThreadExit(task) => self.tasks.end_thread(&mut self.timeline, task.key(), None),
-            Record::ProcessLeft { pid } => self.tasks.expel(&mut self.timeline, pid),
+            Record::ProcessLeft { pid } => {
+                self.tasks.expel(&mut self.timeline, pid);
+                self.review_program(pid);
+            }
             Record::ProcessOwner(owner) => self.crashes.identified(&self.tasks, &owner),
             Record::SignalSent(signal) => self.crashes.sent(&self.tasks, signal),
             Record::Signal {
@@ -232,8 +245,41 @@ impl Dispatcher {
         }
         self.timeline.switch(cpu, leaving, to, state);
         if let (Some(task), TaskState::Dead) = (from, state) {
+            if let Some((hits, thread)) = self.hits.as_mut().zip(self.tasks.threads.get(&task)) {
+                hits.end_thread(self.timeline.time, thread.pid, thread.id);
+            }
             self.tasks.end_at_last_switch(&mut self.timeline, task);
         }
+    }
+
+    fn review_program(&mut self, pid: u32) {
+        if let Some(hits) = &mut self.hits {
+            hits.review_program(self.timeline.time, pid);
+        }
+    }
+
+    fn hit(&mut self, hit: &Hit) {
+        let thread = self.tasks.threads.get_mut(&hit.task);
+        let process = thread
+            .as_ref()
+            .and_then(|it| self.tasks.processes.get(&it.pid));
+        let (Some(hits), Some(thread), Some(process)) = (&mut self.hits, thread, process) else {
+            return;
+        };
+        let code = process.program.code.read().unwrap();
+        let Some(place) = code.locate_in_file(hit.address()) else {
+            self.lost_hits += u64::from(process.loader.queue.is_busy());
+            return;
+        };
+        thread.has_history = true;
+        let at = ThreadInCode {
+            time: self.timeline.time,
+            thread: thread.id,
+            process,
+            code: code.at(self.timeline.time),
+            walker: &mut self.stacks,
+        };
+        hits.hit(at, place, hit);
     }
 
     /// Records `count` sampling periods of CPU time whose thread is unknown.
@@ -288,6 +334,21 @@ impl Dispatcher {
         let code = process.program.code.read().unwrap();
         let space = (!process.in_exec).then_some(code.at(self.timeline.time));
         thread.has_history |= space.is_some();
+        if let Some((hits, code)) = self
+            .hits
+            .as_mut()
+            .filter(|it| it.has_open_calls(thread.pid))
+            .zip(space)
+        {
+            let at = ThreadInCode {
+                time: self.timeline.time,
+                thread: thread.id,
+                process,
+                code,
+                walker: &mut self.stacks,
+            };
+            hits.observe(at, copy);
+        }
         let lane = &mut self.timeline.lane;
         let stack = ahead.and_then(|it| it.intern_if_current(space?, lane));
         let stack = stack.unwrap_or_else(|| {
@@ -341,7 +402,9 @@ impl Sink for Dispatcher {
     fn is_ready(&mut self, record: &Record) -> bool {
         let pid_of = |task| self.tasks.threads.get(task).map(|thread| thread.pid);
         let dying = match record {
-            Record::Sample { task, .. } | Record::Wait { task, .. } => {
+            Record::Sample { task, .. }
+            | Record::Wait { task, .. }
+            | Record::Hit(Hit { task, .. }) => {
                 return self.tasks.context.pool.is_idle()
                     || pid_of(task).is_none_or(|pid| self.has_files(pid, self.timeout));
             }
@@ -372,7 +435,10 @@ impl Sink for Dispatcher {
             Input::Sideband(Sideband::Renamed { pid, tid, name }) => {
                 self.tasks.rename(pid, tid, &name)
             }
-            Input::Sideband(Sideband::ExecBegan { pid, .. }) => self.tasks.begin_exec(time, pid),
+            Input::Sideband(Sideband::ExecBegan { pid, .. }) => {
+                self.tasks.begin_exec(time, pid);
+                self.review_program(pid);
+            }
             Input::Sideband(Sideband::Lost { count }) => {
                 self.timeline.lose(Loss::Mappings, count);
                 self.mappings_were_lost = true;

@@ -21,15 +21,17 @@ mod session_info;
 mod snapshot;
 mod symbols;
 mod unwind;
+mod uprobes;
 
 pub use self::capture::{Capture, CaptureConfig, MAX_STALL};
 pub use self::crash::identity::Identity;
 pub use self::input::merge::{Merge, follow};
 pub use self::input::perf_only::PerfOnly;
-pub use self::options::{CaptureOptions, Sampling, Scope};
+pub use self::options::{CaptureOptions, Sampling, Scope, UprobeOptions};
 pub use self::session_info::session_info;
 pub use self::snapshot::{Snapshot, snapshot};
 pub use self::symbols::batch::to_symbol;
 pub use self::symbols::debug_files::DebugFiles;
 pub use self::symbols::restore::Restorer;
 pub use self::unwind::parallel::MAX_UNWIND_THREADS;
+pub use self::uprobes::prober::ProbeStart;

@@ -61,6 +61,10 @@ impl LossCounter {
         dispatcher.add_unattributed_samples(in_rings + stray_samples);
         let samples = lost.samples + stray_samples + mem::take(&mut dispatcher.lost_samples);
         let wait_stacks = lost.wait_stacks + mem::take(&mut dispatcher.lost_wait_stacks);
+        let hits = lost.hits + mem::take(&mut dispatcher.lost_hits);
+        if let Some(recorder) = dispatcher.hits.as_mut().filter(|_| hits > 0) {
+            recorder.lose_track(dispatcher.timeline.time);
+        }
         let timeline = &mut dispatcher.timeline;
         timeline.lose(Loss::Samples, samples);
         timeline.lose(Loss::Switches, lost.switches);
@@ -71,6 +75,7 @@ impl LossCounter {
         self.unmatched_switches -= matched;
         timeline.lose(Loss::UnreportedSwitches, missed - matched);
         timeline.lose(Loss::WaitStacks, wait_stacks);
+        timeline.lose(Loss::ProbeHits, hits);
         timeline.lose(Loss::Lifecycle, lost.lifecycle);
         let dropped_mappings = mem::take(&mut dispatcher.tasks.dropped_mappings);
         timeline.lose(Loss::Mappings, dropped_mappings);

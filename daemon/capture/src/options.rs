@@ -1,7 +1,9 @@
 //! The choices that make a capture a profile, a snapshot or the crash monitor.
 
+use std::path::PathBuf;
 use std::sync::Arc;
 
+use tracyd_common::options::{ClientMode, FrameAt, ZoneAt};
 use tracyd_program::Target;
 use tracyd_recording::CrashId;
 use tracyd_sys::user::Owner;
@@ -23,9 +25,21 @@ pub struct CaptureOptions {
     pub held: Option<String>,
     /// The user with whose rights source files are read. Without one, no source or code is kept.
     pub owner: Option<Owner>,
+    /// Without these, there are no zones or frames but a Tracy client's.
+    pub uprobes: Option<UprobeOptions>,
     pub on_program: Option<OnProgram>,
     pub on_exec: Option<OnExec>,
     pub on_crash: Option<OnCrash>,
+}
+
+/// The functions that give zones and frames.
+pub struct UprobeOptions {
+    pub zone_at: Vec<ZoneAt>,
+    pub frame_at: FrameAt,
+    /// The files that the held child will map at its start, as far as they are known.
+    pub program_files: Vec<PathBuf>,
+    /// Whether a Tracy client's frames are to be expected.
+    pub client: ClientMode,
 }
 
 /// Which of the processes that the probes report are captured.

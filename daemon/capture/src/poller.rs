@@ -180,6 +180,10 @@ impl Poller {
         (self.dispatcher.tasks.busy_queues().iter()).for_each(|queue| queue.wait());
         self.take_reopened_cpus();
         self.losses.record(&mut self.merge, &mut self.dispatcher);
+        if let Some(hits) = &mut self.dispatcher.hits {
+            hits.finish(self.dispatcher.timeline.time);
+            hits.prober.finish();
+        }
         self.dispatcher.finish_crashes();
         self.tell_problems();
         self.dispatcher.timeline.lane.flush();
@@ -222,6 +226,14 @@ impl Poller {
             self.merge.set_period(period_ns);
         }
         let fullness = self.drain(horizon, began);
+        if let Some(hits) = &mut self.dispatcher.hits {
+            hits.expect_clients(horizon, self.dispatcher.tasks.processes.values());
+            hits.flush(horizon);
+            // A reader holds a client's zones back until the probes' zones of that time are there.
+            if hits.has_lanes() {
+                self.shared.context.recording.advance_to(horizon);
+            }
+        }
         self.owes_upkeep = horizon < self.next_upkeep || !self.shared.context.pool.is_idle();
         if horizon >= self.next_upkeep {
             self.next_upkeep = horizon + UPKEEP_INTERVAL;
@@ -287,6 +299,9 @@ impl Poller {
         let has_strays = self.dispatcher.stray_samples > 0;
         let lost = self.losses.record(&mut self.merge, &mut self.dispatcher);
         (self.dispatcher.tasks).upkeep(&mut self.dispatcher.timeline, horizon);
+        if let Some(hits) = &mut self.dispatcher.hits {
+            hits.upkeep(self.dispatcher.timeline.time);
+        }
         let mappings_were_lost = self.dispatcher.tasks.modules.has_recovered()
             | mem::take(&mut self.dispatcher.mappings_were_lost)
             | self.merge.is_out_of_date()
@@ -411,7 +426,14 @@ impl Poller {
     }
 
     fn tell_problems(&mut self) {
-        for problem in self.dispatcher.tasks.take_problems() {
+        let mut problems = self.dispatcher.tasks.take_problems();
+        problems.extend(
+            self.dispatcher
+                .hits
+                .iter()
+                .flat_map(|it| it.prober.take_remarks()),
+        );
+        for problem in problems {
             self.tell(&problem);
         }
     }

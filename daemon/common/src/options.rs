@@ -1,6 +1,7 @@
 //! Options that pass from a command, through the service, to a session.
 
 use std::path::PathBuf;
+use std::str::FromStr;
 
 use serde::{Deserialize, Serialize};
 
@@ -18,6 +19,131 @@ pub enum ClientMode {
     On,
     /// Never
     Off,
+}
+
+/// A session takes this many values of `--zone-at`, since each is tried on every symbol.
+pub const MAX_ZONE_PATTERNS: usize = 2000;
+
+/// A value of `--zone-at`, which chooses calls to time.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(try_from = "String", into = "String")]
+pub enum ZoneAt {
+    /// The functions whose names match this pattern.
+    Functions(String),
+    /// The time from one USDT probe to another. Without `done`, `start` is the stem of both names.
+    Usdt {
+        provider: String,
+        start: String,
+        done: Option<String>,
+    },
+}
+
+impl FromStr for ZoneAt {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let text = function_name(text)?;
+        // A C++ namespace may be called `usdt` too.
+        let Some(probes) = text.strip_prefix("usdt:").filter(|it| !it.starts_with(':')) else {
+            return Ok(Self::Functions(text.into()));
+        };
+        let (provider, names) = probes.split_once(':').unwrap_or_default();
+        // Documentation often writes a probe's `__` as a hyphen.
+        let mut names = names.split(',').map(|name| name.trim().replace('-', "__"));
+        match (names.next(), names.next(), names.next()) {
+            (Some(start), done, None)
+                if !start.is_empty()
+                    && done
+                        .as_ref()
+                        .is_none_or(|it| !it.is_empty() && *it != start) =>
+            {
+                Ok(Self::Usdt {
+                    provider: provider.into(),
+                    start,
+                    done,
+                })
+            }
+            _ => Err("expected usdt:PROVIDER:START,DONE, such as \
+                      usdt:postgresql:query__start,query__done"
+                .into()),
+        }
+    }
+}
+
+impl TryFrom<String> for ZoneAt {
+    type Error = String;
+
+    fn try_from(text: String) -> Result<Self, String> {
+        text.parse()
+    }
+}
+
+impl From<ZoneAt> for String {
+    fn from(zone_at: ZoneAt) -> Self {
+        match zone_at {
+            ZoneAt::Functions(pattern) => pattern,
+            ZoneAt::Usdt {
+                provider,
+                start,
+                done: Some(done),
+            } => format!("usdt:{provider}:{start},{done}"),
+            ZoneAt::Usdt {
+                provider, start, ..
+            } => format!("usdt:{provider}:{start}"),
+        }
+    }
+}
+
+/// The value of `--frame-at`, which says where a frame ends.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(try_from = "String", into = "String")]
+pub enum FrameAt {
+    /// At the present call of GLX, EGL or Vulkan.
+    #[default]
+    Auto,
+    None,
+    /// At each call of the function whose name matches this pattern.
+    Function(String),
+}
+
+impl FromStr for FrameAt {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        Ok(match function_name(text)? {
+            text if text.eq_ignore_ascii_case("auto") => Self::Auto,
+            text if text.eq_ignore_ascii_case("none") => Self::None,
+            text => Self::Function(text.into()),
+        })
+    }
+}
+
+impl TryFrom<String> for FrameAt {
+    type Error = String;
+
+    fn try_from(text: String) -> Result<Self, String> {
+        text.parse()
+    }
+}
+
+impl From<FrameAt> for String {
+    fn from(frame_at: FrameAt) -> Self {
+        match frame_at {
+            FrameAt::Auto => "auto".into(),
+            FrameAt::None => "none".into(),
+            FrameAt::Function(pattern) => pattern,
+        }
+    }
+}
+
+fn function_name(text: &str) -> Result<&str, String> {
+    // The symbolizer cuts longer names, so nothing could match.
+    const MAX_BYTES: usize = 4096;
+    match text.trim() {
+        "" => Err("expected the name of a function".into()),
+        text if text.len() > MAX_BYTES => Err(format!("expected at most {MAX_BYTES} bytes")),
+        text => Ok(text),
+    }
 }
 
 /// The places in which to look for debug files. They are passed on in full, since a worker has

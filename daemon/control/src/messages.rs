@@ -5,7 +5,7 @@ use std::path::PathBuf;
 
 use serde::de::IgnoredAny;
 use serde::{Deserialize, Deserializer, Serialize};
-use tracyd_common::options::{ClientMode, DebugOptions};
+use tracyd_common::options::{ClientMode, DebugOptions, FrameAt, ZoneAt};
 use tracyd_sys::credentials::Account;
 
 pub const DEFAULT_RATE: u32 = 1000;
@@ -70,6 +70,13 @@ pub struct Job {
     #[serde(default)]
     pub embed_source: bool,
     pub client: ClientMode,
+    #[serde(default)]
+    pub zone_at: Vec<ZoneAt>,
+    #[serde(default)]
+    pub frame_at: FrameAt,
+    /// The program and the libraries that a launched process will start with, to probe them ahead.
+    #[serde(default)]
+    pub program_files: Vec<PathBuf>,
     /// Whether the session goes on when the caller has left.
     pub background: bool,
     #[serde(rename = "has_guardian")]
@@ -97,6 +104,11 @@ pub enum Selected {
 }
 
 impl Job {
+    /// Whether the user has named a function to probe.
+    pub fn names_functions(&self) -> bool {
+        !self.zone_at.is_empty() || matches!(self.frame_at, FrameAt::Function(_))
+    }
+
     pub fn period_ns(&self) -> u64 {
         1_000_000_000 / u64::from(self.rate)
     }
@@ -163,6 +175,9 @@ pub enum Reply {
     Recorded {
         summary: String,
         file_error: Option<String>,
+        /// Why some of the functions to probe were never found.
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        unmatched: Option<String>,
     },
     Stacks {
         text: String,

@@ -42,6 +42,9 @@ pub enum Role {
     /// Only waits, without descriptors. A caller proves that it is not confined by reading this
     /// process.
     Reference,
+    /// Checks that probes at these offsets, each with that of its semaphore or 0, cannot corrupt the
+    /// file that is its only descriptor. It answers with one byte, which is 1 if they cannot.
+    ProbeCheck { sites: Vec<(u64, u64)> },
 }
 
 /// The settings of a worker that runs a session.

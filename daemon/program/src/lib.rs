@@ -55,6 +55,9 @@ pub trait Target: ProcessAccess + Send + Sync {
     /// Sets a thread's name from the Tracy client, which takes precedence over the kernel's.
     fn name_thread(&self, thread: ThreadId, name: &str);
 
+    /// Says that the program's Tracy client marks frames, which take the place of probed ones.
+    fn note_own_frames(&self) {}
+
     /// Places addresses, each inside an instruction, in the mappings that held at `time`.
     fn frames(&self, addresses: &[u64], time: Time) -> Vec<Frame>;
 

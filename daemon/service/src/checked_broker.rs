@@ -11,13 +11,15 @@ use nix::errno::Errno;
 use procfs::FromRead;
 use procfs::process::{Stat, Status};
 use tracyd_broker::credentials::sole_ids;
-use tracyd_broker::{Broker, LocalBroker, SidebandRouter};
+use tracyd_broker::{Broker, LocalBroker, SidebandRouter, UprobeSite};
 use tracyd_ebpf::Ids;
 use tracyd_sys::fs::{memory_file, open_in_root};
 use tracyd_sys::fs_timeout::FsTimeout;
 use tracyd_sys::ipc::Handover;
 use tracyd_sys::process::PidFd;
 use tracyd_sys::procfs::{ProcResource, open_resource};
+
+use crate::probe_check::ProbeCheck;
 
 /// A broker that checks each of a worker's requests against the rights of its user.
 pub struct CheckedBroker {
@@ -33,6 +35,7 @@ pub struct CheckedBroker {
     /// It tracks stuck opens by a process's id or by a file's path.
     pub timeout: FsTimeout<Result<u32, PathBuf>>,
     pub reopenings: std::sync::Mutex<Reopenings>,
+    pub probe_check: ProbeCheck,
 }
 
 /// Each perf event slows every exec on the host a little, so a worker must not hoard them. Further
@@ -166,6 +169,32 @@ impl Broker for CheckedBroker {
         };
         router.set_event(cpu, event)?;
         Ok(memory_file(&[])?.into())
+    }
+
+    fn uprobe_facts(&self) -> io::Result<File> {
+        self.kernel.uprobe_facts()
+    }
+
+    fn set_uprobes(&self, pid: u32, file: &File, sites: &[UprobeSite]) -> io::Result<File> {
+        let Some(user) = self.only else {
+            return self.kernel.set_uprobes(pid, file, sites);
+        };
+        self.probe_check.check(file, sites)?;
+        if sites.is_empty() {
+            return self.kernel.set_uprobes(pid, file, sites);
+        }
+        let handle = PidFd::open(pid)?;
+        let process = File::open(format!("/proc/{pid}")).or(Err(Errno::ESRCH))?;
+        if ProcessCreds::of(&process)?.plain_user != Some(user) {
+            return Err(Errno::EACCES.into());
+        }
+        let end = self.kernel.set_uprobes(pid, file, sites)?;
+        // Another process may have got the id meanwhile.
+        if handle.has_exited() {
+            self.kernel.set_uprobes(pid, file, &[])?;
+            return Err(Errno::ESRCH.into());
+        }
+        Ok(end)
     }
 
     fn share_client(&self, pid: u32, port: u16, handover: Option<Handover>) -> io::Result<OwnedFd> {

@@ -13,7 +13,7 @@ use nix::unistd::User;
 use serde::de::Error as _;
 use serde::{Deserialize, Deserializer};
 use toml::{Spanned, Value};
-use tracyd_common::options::ClientMode;
+use tracyd_common::options::{ClientMode, FrameAt, MAX_ZONE_PATTERNS, ZoneAt};
 use tracyd_common::units::parse_size;
 use tracyd_control::setting::{duration, scalar};
 use tracyd_control::worker::SaveWhen;
@@ -107,6 +107,9 @@ pub struct Rule {
     pub rate: u32,
     #[serde(deserialize_with = "choice")]
     pub client: ClientMode,
+    #[serde(deserialize_with = "one_or_more")]
+    pub zone_at: Vec<ZoneAt>,
+    pub frame_at: FrameAt,
     #[serde(deserialize_with = "budget")]
     pub buffer: u64,
     pub embed_source: bool,
@@ -128,6 +131,8 @@ impl Default for Rule {
             profile: false,
             rate: 199,
             client: ClientMode::Off,
+            zone_at: Vec::new(),
+            frame_at: FrameAt::Auto,
             buffer: 32 << 20,
             embed_source: false,
             save_when: None,
@@ -189,6 +194,7 @@ impl Rule {
             .any(|it| it.is_some())
             || self.user.is_some();
         let saves = self.save_when.as_ref();
+        let has_client = self.client != ClientMode::Off;
         let problems = [
             (
                 !self.crashes && !self.profile,
@@ -211,8 +217,24 @@ impl Rule {
                 "`save_when` needs `profile = true`",
             ),
             (
-                saves.is_some() && self.client == ClientMode::Off,
-                "`save_when` needs the program's zones; set `client = \"on\"`",
+                (!self.zone_at.is_empty() || self.frame_at != FrameAt::Auto) && !self.profile,
+                "`zone_at` and `frame_at` need `profile = true`",
+            ),
+            (
+                self.zone_at.len() > MAX_ZONE_PATTERNS,
+                "`zone_at` has too many names; use patterns such as \"physics::*\"",
+            ),
+            (
+                saves.is_some_and(|it| it.zone_over.is_some())
+                    && !has_client
+                    && self.zone_at.is_empty(),
+                "`zone_over` needs the program's zones; set `zone_at`, or `client = \"on\"`",
+            ),
+            (
+                saves.is_some_and(|it| it.frame_over.is_some())
+                    && !has_client
+                    && self.frame_at == FrameAt::None,
+                "`frame_over` needs the program's frames; set `frame_at`, or `client = \"on\"`",
             ),
             (
                 saves.is_some_and(|it| it.frame_over.is_none() && it.zone_over.is_none()),
@@ -270,6 +292,24 @@ fn choice<'de, D: Deserializer<'de>, T: ValueEnum>(input: D) -> Result<T, D::Err
 
 fn pattern<'de, D: Deserializer<'de>>(input: D) -> Result<Option<Pattern>, D::Error> {
     scalar(input, Pattern::new).map(Some)
+}
+
+fn one_or_more<'de, D: Deserializer<'de>>(input: D) -> Result<Vec<ZoneAt>, D::Error> {
+    let values = match Value::deserialize(input)? {
+        Value::Array(values) => values,
+        value => vec![value],
+    };
+    let parse = |value: Value| {
+        value
+            .as_str()
+            .ok_or("expected the name of a function, in quotes")?
+            .parse()
+    };
+    values
+        .into_iter()
+        .map(parse)
+        .collect::<Result<_, String>>()
+        .map_err(D::Error::custom)
 }
 
 fn user<'de, D: Deserializer<'de>>(input: D) -> Result<Option<u32>, D::Error> {

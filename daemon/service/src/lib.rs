@@ -5,6 +5,7 @@ mod access;
 mod archive;
 mod checked_broker;
 mod config;
+mod probe_check;
 mod reference;
 mod relays;
 mod requests;

@@ -24,6 +24,7 @@ use tracyd_sys::process::PidFd;
 
 use crate::access::Rights;
 use crate::checked_broker::{CheckedBroker, RelayStarter};
+use crate::probe_check::{ProbeCheck, SpawnWorker};
 use crate::spawner::Spawner;
 
 /// A worker that does not take a command in this time counts as stuck.
@@ -128,8 +129,17 @@ impl Workers {
                 own.changed.notify_all();
                 let _ = child.wait();
             })?;
+        let workers = self.clone();
+        let spawn_checker = Box::new(move || workers.spawn("tracyd-probe-check"));
         worker
-            .configure(&worker_config, rights, held, descriptors, relays)
+            .configure(
+                &worker_config,
+                rights,
+                held,
+                descriptors,
+                relays,
+                spawn_checker,
+            )
             .inspect_err(|_| worker.commands.close())?;
         Ok(worker)
     }
@@ -250,11 +260,12 @@ impl Worker {
         held: Vec<(u32, PidFd)>,
         descriptors: Vec<BorrowedFd>,
         relays: Option<Box<dyn RelayStarter>>,
+        spawn_checker: SpawnWorker,
     ) -> Result<()> {
         let session = tracyd_ebpf::Config::new(self.pid);
         let (period_ns, mut config) = match &worker_config.role {
             Role::Session(role) => (Some(role.job.period_ns()), session),
-            Role::Relay { .. } | Role::Reference => {
+            Role::Relay { .. } | Role::Reference | Role::ProbeCheck { .. } => {
                 return self.send_config(worker_config, &descriptors);
             }
             Role::Stacks { .. } => (Some(SNAPSHOT_PERIOD_NS), session),
@@ -286,6 +297,7 @@ impl Worker {
             relays,
             timeout: Default::default(),
             reopenings: Default::default(),
+            probe_check: ProbeCheck::new(spawn_checker),
         };
         thread::Builder::new()
             .name("broker".into())

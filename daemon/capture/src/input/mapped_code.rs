@@ -5,7 +5,7 @@ use std::io;
 use std::path::{Path, PathBuf};
 
 use procfs::FromRead;
-use procfs::process::{MMPermissions, MMapPath, MemoryMaps};
+use procfs::process::{MMPermissions, MMapPath, MemoryMap, MemoryMaps};
 
 pub const VDSO: &str = "[vdso]";
 
@@ -34,10 +34,12 @@ impl MappedCode {
         io::Read::read_to_end(&mut &maps, &mut bytes)?;
         let maps = MemoryMaps::from_read(String::from_utf8_lossy(&bytes).as_bytes())
             .map_err(io::Error::other)?;
-        let executable = maps
-            .into_iter()
-            .filter(|map| map.perms.contains(MMPermissions::EXECUTE));
-        Ok(executable.map(|map| Self {
+        Ok(maps.into_iter().filter_map(|map| Self::of(&map)))
+    }
+
+    /// Returns `None` for a mapping that is not executable.
+    pub fn of(map: &MemoryMap) -> Option<Self> {
+        map.perms.contains(MMPermissions::EXECUTE).then(|| Self {
             start: map.address.0,
             end: map.address.1,
             file_offset: map.offset,
@@ -45,12 +47,12 @@ impl MappedCode {
                 device: (map.dev.0 as u32, map.dev.1 as u32),
                 inode: map.inode,
             },
-            path: match map.pathname {
-                MMapPath::Path(path) => path,
+            path: match &map.pathname {
+                MMapPath::Path(path) => path.clone(),
                 MMapPath::Vdso => VDSO.into(),
                 _ => PathBuf::new(),
             },
-        }))
+        })
     }
 
     pub fn label(&self) -> String {

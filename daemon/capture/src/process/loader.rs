@@ -14,6 +14,7 @@ use tracyd_sys::procfs::{ProcResource, cgroup_path};
 use super::mapped_file::Audience;
 use super::mappings::Code;
 use super::modules::Modules;
+use super::open_module::OpenModule;
 use super::program::Program;
 use crate::files::root::Root;
 use crate::input::mapped_code::MappedCode;
@@ -90,6 +91,9 @@ impl Loader {
             if let Some(cgroup) = recording.process(parent.process()).and_then(|it| it.cgroup) {
                 recording.set_process_cgroup(program.process(), &cgroup);
             }
+            if let Some(observer) = &source.modules.observer {
+                observer.forked(&parent, &program, start);
+            }
             let (code, root) = (parent.code.read().unwrap().clone(), source.root());
             let take_over = move || {
                 let generate = |base| this.modules.generated(this.pid, root.as_ref(), start, base);
@@ -121,6 +125,7 @@ impl Loader {
                 (self.modules).find_open(self.root().as_ref(), audience, &mapped, time)
             && !module.anonymous
         {
+            self.tell_of_mapping(program, &module, &mapped, time);
             program.map(&mapped, Some(module), None);
             return true;
         }
@@ -182,7 +187,7 @@ impl Loader {
     }
 
     /// The capture thread reads the address space, so no call that may block holds its lock.
-    fn add(&self, program: &Program, audience: Audience, mapped: &MappedCode, time: Time) {
+    fn add(&self, program: &Arc<Program>, audience: Audience, mapped: &MappedCode, time: Time) {
         let (pid, root) = (program.pid(), self.root());
         let module = self
             .modules
@@ -193,7 +198,25 @@ impl Loader {
             .flatten();
         let generated =
             needed.map(|(start, base)| self.modules.generated(pid, root.as_ref(), start, base));
+        if let Some(module) = &module {
+            self.tell_of_mapping(program, module, mapped, time);
+        }
         program.map(mapped, module, generated);
+    }
+
+    fn tell_of_mapping(
+        &self,
+        program: &Arc<Program>,
+        module: &OpenModule,
+        code: &MappedCode,
+        time: Time,
+    ) {
+        if let Some(observer) = &self.modules.observer
+            && module.image.is_some()
+            && module.file.inode != 0
+        {
+            observer.mapped(program, self.root().as_ref(), module.id, code, time);
+        }
     }
 
     fn list_mappings(&self, tids: &[u32]) -> Vec<MappedCode> {

@@ -9,7 +9,7 @@ use tracyd_symbolize::{AddressSpace, FileOffset, Mapping, ModuleOffset, ProcessA
 
 use super::generated::Generated;
 use super::open_module::OpenModule;
-use crate::input::mapped_code::MappedCode;
+use crate::input::mapped_code::{FileId, MappedCode};
 
 /// The offset of a program's first generated code. Other offsets are relative to it, so that none
 /// is a real address.
@@ -94,6 +94,12 @@ impl Code {
 
     pub fn at(&self, time: Time) -> CodeAt<'_> {
         CodeAt { code: self, time }
+    }
+
+    /// Returns the file that is mapped at `address`, and the offset in its module.
+    pub fn locate_in_file(&self, address: u64) -> Option<(FileId, ModuleOffset)> {
+        let (module, offset) = self.space.locate(ProcessAddress(address))?;
+        Some((self.modules.get(&module)?.0.file, offset))
     }
 
     /// Adds a mapping of `module`, or without one, of generated code. `generated` is the module

@@ -5,6 +5,7 @@ pub mod loader;
 pub mod mapped_file;
 pub mod mappings;
 pub mod modules;
+pub mod observer;
 pub mod open_module;
 pub mod program;
 pub mod prune;

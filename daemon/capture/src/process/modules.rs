@@ -15,6 +15,7 @@ use tracyd_sys::user::Owner;
 
 use super::generated::Generated;
 use super::mapped_file::{Audience, FileVersion, open_file};
+use super::observer::MappingObserver;
 use super::open_module::OpenModule;
 use super::program::SessionContext;
 use crate::files::copies::FileCopies;
@@ -85,6 +86,7 @@ enum Backing {
 /// The open modules of a capture. Its methods may block, unless they say otherwise.
 pub struct Modules {
     pub context: Arc<SessionContext>,
+    pub observer: Option<Arc<dyn MappingObserver>>,
     owner: Owner,
     images: Arc<Images>,
     copies: Arc<FileCopies>,
@@ -107,6 +109,7 @@ impl Modules {
     ) -> Self {
         Self {
             context: context.clone(),
+            observer: None,
             owner,
             images,
             copies,
@@ -175,10 +178,10 @@ impl Modules {
     fn own_copy(&self, path: &str) -> Option<Arc<OpenModule>> {
         let library = || Image::open(Arc::new(memory_file(preload::LIBRARY).ok()?)).ok();
         let module = match path {
-            VDSO => (self.vdso).get_or_init(|| self.add_file(path, own_vdso().ok(), None)),
-            preload::MAPPED_AS => {
-                (self.preload).get_or_init(|| self.add_file(path, library(), None))
-            }
+            VDSO => (self.vdso)
+                .get_or_init(|| self.add_file(path, FileId::default(), own_vdso().ok(), None)),
+            preload::MAPPED_AS => (self.preload)
+                .get_or_init(|| self.add_file(path, FileId::default(), library(), None)),
             _ => return None,
         };
         Some(module.clone())
@@ -220,7 +223,7 @@ impl Modules {
             (Ok(None), _) | (Err(_), true) => return None,
             (Ok(Some((image, backing))), _) => {
                 tracing::debug!(pid, path, "opened a module");
-                (self.add_opened(path, image, root), backing)
+                (self.add_opened(path, code.file, image, root), backing)
             }
             (Err(error), false) => {
                 let fix = match error.kind() {
@@ -234,7 +237,10 @@ impl Modules {
                 self.report(format!(
                     "cannot open {path} ({error}), so stacks end in it, without names; {fix}"
                 ));
-                (self.add_file(path, None, None), Backing::Unreadable)
+                (
+                    self.add_file(path, code.file, None, None),
+                    Backing::Unreadable,
+                )
             }
         };
         Some(Cached {
@@ -279,7 +285,7 @@ impl Modules {
             session_start,
         );
         let map = JitMap::new(writer, base, self.follower.as_ref().map(|it| &it.0));
-        let module = self.add("[anonymous]", None, true);
+        let module = self.add("[anonymous]", FileId::default(), None, true);
         self.images.add(module.id, SymbolOrigin::Jit(map.clone()));
         Generated::new(module, map)
     }
@@ -319,28 +325,30 @@ impl Modules {
     fn add_opened(
         &self,
         path: &str,
+        file: FileId,
         image: tracyd_symbolize::Result<Image>,
         root: Option<&Arc<Root>>,
     ) -> Arc<OpenModule> {
         if matches!(image, Err(tracyd_symbolize::Error::NotElf)) {
             // Some runtimes write the code that they make through a file in memory.
-            return self.add(path, None, true);
+            return self.add(path, file, None, true);
         }
         let image = image.inspect_err(|error| {
             self.report(format!(
                 "cannot read {path} ({error}), so stacks end in it, without names"
             ));
         });
-        self.add_file(path, image.ok(), root)
+        self.add_file(path, file, image.ok(), root)
     }
 
     fn add_file(
         &self,
         path: &str,
+        file: FileId,
         image: Option<Image>,
         root: Option<&Arc<Root>>,
     ) -> Arc<OpenModule> {
-        let module = self.add(path, image, false);
+        let module = self.add(path, file, image, false);
         if let Some(image) = module.image.clone() {
             let (path, root) = (path.into(), root.cloned());
             self.images
@@ -349,7 +357,13 @@ impl Modules {
         module
     }
 
-    fn add(&self, path: &str, image: Option<Image>, anonymous: bool) -> Arc<OpenModule> {
+    fn add(
+        &self,
+        path: &str,
+        file: FileId,
+        image: Option<Image>,
+        anonymous: bool,
+    ) -> Arc<OpenModule> {
         let id = self.context.recording.add_module(Module {
             path: path.into(),
             build_id: image
@@ -365,6 +379,7 @@ impl Modules {
         });
         Arc::new(OpenModule {
             id,
+            file,
             image: image.map(Arc::new),
             anonymous,
             images: self.images.clone(),

@@ -4,6 +4,7 @@ use std::collections::VecDeque;
 use std::fs::File;
 use std::io::{self, Read};
 use std::net::{SocketAddr, TcpStream};
+use std::ops::Range;
 use std::os::fd::OwnedFd;
 use std::path::Path;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -81,6 +82,9 @@ pub struct Program {
     pid: u32,
     alive: AtomicBool,
     replaced: AtomicBool,
+    has_own_frames: AtomicBool,
+    /// When uprobes were last attached to code that it could already run, and since when it could.
+    pub probed_late: Mutex<Option<Range<Time>>>,
     /// The queue of the program's process. Only its jobs change `code`.
     queue: Arc<JobQueue>,
     pub code: RwLock<Code>,
@@ -118,6 +122,8 @@ impl Program {
             pid,
             alive: AtomicBool::new(true),
             replaced: AtomicBool::new(false),
+            has_own_frames: AtomicBool::new(false),
+            probed_late: Mutex::default(),
             queue: queue.clone(),
             code: RwLock::new(Code::new(start)),
             pruner: Mutex::default(),
@@ -153,6 +159,11 @@ impl Program {
 
     pub fn was_replaced(&self) -> bool {
         self.replaced.load(Ordering::Acquire)
+    }
+
+    /// Whether its Tracy client has marked a frame.
+    pub fn has_own_frames(&self) -> bool {
+        self.has_own_frames.load(Ordering::Relaxed)
     }
 
     pub fn add_thread(&self, own_tid: u32, start: Time, id: ThreadId) {
@@ -323,6 +334,10 @@ impl Target for Program {
         let mut threads = self.threads.lock().unwrap();
         threads.named_by_client.insert(thread);
         self.context.recording.rename_thread(thread, name);
+    }
+
+    fn note_own_frames(&self) {
+        self.has_own_frames.store(true, Ordering::Relaxed);
     }
 
     fn frames(&self, addresses: &[u64], time: Time) -> Vec<Frame> {

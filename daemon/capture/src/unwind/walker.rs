@@ -60,6 +60,17 @@ impl StackWalker {
         (self.frames.clone(), end)
     }
 
+    /// Returns the highest address that the chain of callers shows to be on the same stack as the
+    /// innermost frame, and why the chain ends.
+    pub fn stack_extent(&mut self, code: CodeAt, copy: &StackCopy) -> Option<(u64, End)> {
+        let registers = Registers::new(copy.registers()?);
+        let end = (self.unwinder).unwind(code.space(), registers, &Copied(copy), &mut self.unwound);
+        // A signal frame may lead to another stack, which lies outside the copy.
+        let pointers = self.unwound.iter().map(|frame| frame.stack_pointer.0);
+        let copied = pointers.take_while(|&sp| copy.read_u64(sp).is_some());
+        Some((copied.max()?, end))
+    }
+
     /// Unwinds a thread that is off its CPU, from its process's live memory.
     pub fn walk_live(
         &mut self,

@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use clap::{ArgAction, Args, Parser, Subcommand, value_parser};
-use tracyd_common::options::ClientMode;
+use tracyd_common::options::{ClientMode, FrameAt, ZoneAt};
 use tracyd_common::units::{parse_duration, parse_size};
 use tracyd_control::{DEFAULT_RATE, MAX_RATE, MIN_BUDGET};
 
@@ -176,6 +176,12 @@ pub struct RecordOptions {
     /// Whether to merge the program's own Tracy events
     #[arg(long, value_enum, ignore_case = true, default_value_t = ClientMode::Auto)]
     pub client: ClientMode,
+    /// Time each call of these functions, such as 'physics::*', or usdt:PROVIDER:START,DONE; may be repeated
+    #[arg(long, value_name = "PATTERN")]
+    pub zone_at: Vec<ZoneAt>,
+    /// End a frame at each call of this function; auto is the present call of GLX, EGL or Vulkan
+    #[arg(long, value_name = "FUNCTION|auto|none", default_value = "auto")]
+    pub frame_at: FrameAt,
     /// History kept in memory, for viewers that connect late
     #[arg(long, value_name = "SIZE", default_value = "256MiB", value_parser = parse_budget)]
     pub buffer: u64,

@@ -11,6 +11,7 @@ mod listen;
 mod local;
 mod manage;
 mod output;
+mod program_files;
 mod progress;
 mod read;
 mod record;

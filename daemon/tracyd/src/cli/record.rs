@@ -10,7 +10,7 @@ use std::time::Instant;
 use anyhow::{Context, Result};
 use nix::libc::EPERM;
 use tracing::debug;
-use tracyd_common::options::ClientMode;
+use tracyd_common::options::{ClientMode, FrameAt};
 use tracyd_control::DEFAULT_ADDRESS;
 use tracyd_control::select::{Cgroup, Selection};
 use tracyd_sys::held_child::HeldChild;
@@ -21,6 +21,7 @@ use tracyd_tracy_ingest::ExitHelper;
 
 use super::args::{RecordOptions, Subject};
 use super::output::write_result;
+use super::program_files;
 use super::recorder::{Ended, Recorder};
 use super::terminal::say;
 use crate::logging;
@@ -29,6 +30,13 @@ pub fn run(options: &RecordOptions, words: &[OsString]) -> Result<ExitCode> {
     let owner = Owner::of_command()?;
     let changes_user = owner.other().is_some();
     let program = Path::new(&words[0]);
+    let names_functions =
+        !options.zone_at.is_empty() || matches!(options.frame_at, FrameAt::Function(_));
+    let program_files = if names_functions {
+        program_files::list(words, &owner)
+    } else {
+        Vec::new()
+    };
     let exit_helper = (options.client != ClientMode::Off)
         .then(|| ExitHelper::spawn(logging::child_environment()))
         .transpose();
@@ -45,6 +53,7 @@ pub fn run(options: &RecordOptions, words: &[OsString]) -> Result<ExitCode> {
         selection,
         owner,
         exit_helper.and_then(ExitHelper::into_pipe),
+        program_files,
     )?;
     let program = program.display();
     let child = match held.release() {
@@ -170,7 +179,7 @@ pub fn attach(options: &RecordOptions, subject: &Subject) -> Result<()> {
         } => Selection::of_cgroup(Cgroup::at(path)?),
         Subject { pids, .. } => Selection::of_pids(pids),
     }?;
-    let mut recorder = Recorder::start(options, selection, Owner::of_command()?, None)?;
+    let mut recorder = Recorder::start(options, selection, Owner::of_command()?, None, Vec::new())?;
     recorder.begin()?;
     if options.background {
         print_id(&recorder)

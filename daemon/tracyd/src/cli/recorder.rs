@@ -60,6 +60,7 @@ impl Recorder {
         selection: Selection,
         owner: Owner,
         exit_helper: Option<OwnedFd>,
+        program_files: Vec<PathBuf>,
     ) -> Result<Self> {
         raise_descriptor_limit();
         let service = if options.background {
@@ -94,6 +95,9 @@ impl Recorder {
             max_file_bytes: options.max_size,
             embed_source: options.embed_source,
             client: options.client,
+            zone_at: options.zone_at.clone(),
+            frame_at: options.frame_at.clone(),
+            program_files,
             background: options.background,
             has_exit_helper: exit_helper.is_some(),
             debug: super::debug_options::of_command(&options.debug.directories, &owner)?,
@@ -185,7 +189,7 @@ impl Recorder {
         let mut stop_at = None;
         let mut stopping_since: Option<Instant> = None;
         let mut status_line = StatusLine::new();
-        let (summary, file_error) = loop {
+        let (summary, file_error, unmatched) = loop {
             if stopping_since.is_none() && status_line.wants_figures() {
                 let _ = self.commands.send(&SessionCommand::Progress {});
             }
@@ -215,7 +219,8 @@ impl Recorder {
                 Some(Some(Reply::Recorded {
                     summary,
                     file_error,
-                })) => break (summary, file_error),
+                    unmatched,
+                })) => break (summary, file_error, unmatched),
                 Some(Some(Reply::Progress(progress))) => status_line.show(progress),
                 Some(Some(reply)) => {
                     if let Reply::Crashed { pid, hung_in, .. } = reply
@@ -253,7 +258,8 @@ impl Recorder {
         let incomplete = || format!("{} is incomplete", path.display());
         file_error
             .map_or(Ok(()), |error| Err(anyhow!(error)))
-            .with_context(incomplete)
+            .with_context(incomplete)?;
+        unmatched.map_or(Ok(()), |explanation| Err(anyhow!(explanation)))
     }
 }
 

@@ -11,12 +11,14 @@ use std::net::{TcpListener, TcpStream};
 use std::path::Path;
 use std::sync::Arc;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use tracing::debug;
 use tracyd_broker::{Broker, RingFds};
-use tracyd_capture::{Capture, CaptureOptions, DebugFiles, Merge, PerfOnly, Sampling};
+use tracyd_capture::{
+    Capture, CaptureOptions, DebugFiles, Merge, PerfOnly, ProbeStart, Sampling, UprobeOptions,
+};
 use tracyd_common::notifier::Notifier;
-use tracyd_common::options::ClientMode;
+use tracyd_common::options::{ClientMode, MAX_ZONE_PATTERNS};
 use tracyd_control::select::Cgroup;
 use tracyd_control::{Job, Progress, Selected};
 use tracyd_recording::{Loss, Recording};
@@ -71,6 +73,13 @@ impl Session {
         let (name, mode, launched) = (&job.name, job.client, job.selection == Selected::Launched);
         if !launched {
             check_readable(&*broker, &pids)?;
+        }
+        ensure!(
+            job.zone_at.len() <= MAX_ZONE_PATTERNS,
+            "--zone-at may be given {MAX_ZONE_PATTERNS} times; use patterns such as 'physics::*'"
+        );
+        if let (Sampler::PerfOnly(_, remark), true) = (&sampler, job.names_functions()) {
+            bail!("--zone-at and --frame-at need the eBPF probes: {remark}");
         }
         let start = tracyd_sys::now();
         let (period_ns, mut merge, remark) = match sampler {
@@ -130,6 +139,12 @@ impl Session {
                 },
                 held: launched.then(|| name.clone()),
                 owner: Some(setup.owner.clone()),
+                uprobes: remark.is_none().then(|| UprobeOptions {
+                    zone_at: job.zone_at.clone(),
+                    frame_at: job.frame_at.clone(),
+                    program_files: job.program_files.clone(),
+                    client: mode,
+                }),
                 on_program: Some(Box::new(move |program, has_client_thread| {
                     if has_client_thread || mode == ClientMode::On {
                         finder.candidate(program);
@@ -138,6 +153,10 @@ impl Session {
                 ..CaptureOptions::default()
             },
         })?;
+        if let Err(error) = check_probes(capture.settle_probes(), &job.selection, &*notices) {
+            clients.finish();
+            return Err(error);
+        }
         let viewers = serve_viewers(
             setup.listener,
             &recording,
@@ -221,15 +240,52 @@ impl Session {
     }
 
     /// Ends the recording and closes its file. Viewers go on until their server is finished too.
-    fn finish(self, clients_released: impl FnOnce()) -> (tracyd_tracy_server::Server, Result<()>) {
+    fn finish(self, clients_released: impl FnOnce()) -> Finished {
         // Clients finish first, since their events wait for capture to report new threads.
         debug!("draining the Tracy clients");
         self.clients.finish();
         clients_released();
         debug!("finishing capture and symbolization");
-        self.capture.finish();
-        (self.viewers, self.recording.finish().map_err(Into::into))
+        let unmatched = self.capture.finish();
+        Finished {
+            viewers: self.viewers,
+            saved: self.recording.finish().map_err(Into::into),
+            unmatched,
+        }
     }
+}
+
+/// What is left of a session that has ended.
+struct Finished {
+    viewers: tracyd_tracy_server::Server,
+    saved: Result<()>,
+    /// Why some of the functions that the user has named were never probed.
+    unmatched: Option<String>,
+}
+
+/// Refuses to start with a name that matches nothing, unless code that matches may still come.
+fn check_probes(start: ProbeStart, selection: &Selected, notices: &dyn Notifier) -> Result<()> {
+    match (start, selection) {
+        (ProbeStart::Ready, _) => {}
+        // A rule's session keeps its samples and crashes in any case.
+        (ProbeStart::Failed(text), Selected::Rule) => notices.tell(&text),
+        (ProbeStart::Unmatched { explanation, .. }, Selected::Rule)
+        | (
+            ProbeStart::Unmatched {
+                explanation,
+                is_final: false,
+            },
+            Selected::Launched,
+        ) => {
+            notices.tell(&format!(
+                "so far, {explanation}. Code that is loaded later is searched too"
+            ));
+        }
+        (ProbeStart::Failed(explanation) | ProbeStart::Unmatched { explanation, .. }, _) => {
+            bail!(explanation)
+        }
+    }
+    Ok(())
 }
 
 /// Checks that each process's files can be read, since its stacks mean nothing without them. Its

@@ -18,7 +18,7 @@ use tracyd_sys::ipc;
 
 use super::caller::{Caller, Received};
 use super::crashes::NewCrashes;
-use super::{Session, SessionConfig};
+use super::{Finished, Session, SessionConfig};
 
 const TICK: Duration = Duration::from_millis(25);
 /// Later crashes get one line each, so that a crash loop does not bury the first.
@@ -88,7 +88,11 @@ impl SessionRunner<'_> {
         if let Some(supervisor) = &mut self.supervisor {
             supervisor.ending();
         }
-        let (viewers, saved) = session.finish(|| drop(self.exit_helper.take()));
+        let Finished {
+            viewers,
+            saved,
+            unmatched,
+        } = session.finish(|| drop(self.exit_helper.take()));
         recorded?;
         self.tell_crashes(&recording, &mut crashes);
         if let Some(supervisor) = &mut self.supervisor {
@@ -102,6 +106,7 @@ impl SessionRunner<'_> {
         self.reply(|| Reply::Recorded {
             summary: Report::summary(&recording),
             file_error,
+            unmatched,
         });
         viewers.finish();
         Ok(())

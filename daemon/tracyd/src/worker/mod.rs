@@ -4,6 +4,7 @@
 mod backlog;
 mod crash_monitor;
 mod notifier;
+mod probe_check;
 mod reference;
 mod relay;
 mod seccomp;
@@ -80,6 +81,7 @@ pub fn main() -> Result<()> {
     match worker_config.role {
         Role::Relay { greeting } => relay::run(&greeting, descriptors.collect(), events, commands),
         Role::Reference => reference::run(events.as_fd()),
+        Role::ProbeCheck { sites } => probe_check::run(take()?.into(), &sites, events.as_fd()),
         Role::Session(role) => {
             let broker = broker(take()?);
             let listener = take()?.into();

@@ -123,7 +123,7 @@ impl PerfOnly {
         };
         let kibibytes = STACK_BYTES >> 10;
         format!(
-            "{in_kernel}wait stacks, wakers, crash reports, and frames past {kibibytes} KiB of stack"
+            "{in_kernel}wait stacks, wakers, crash reports, frames from the graphics API, and stack frames past {kibibytes} KiB of stack"
         )
     }
 

@@ -72,6 +72,10 @@ impl DebugFiles {
         &self.owner
     }
 
+    pub(crate) fn has_servers(&self) -> bool {
+        self.debuginfod.is_some()
+    }
+
     /// The session is over, so downloads get only a little longer.
     pub fn hurry(&self) {
         self.debuginfod.iter().for_each(|client| client.hurry());

@@ -122,6 +122,9 @@ impl Translator {
                     FrameMarkKind::Start => FrameMark::Start,
                     FrameMarkKind::End => FrameMark::End,
                 };
+                if set.is_none() {
+                    self.target.note_own_frames();
+                }
                 let time = self.time(time);
                 self.validator.frames().mark(time, set, mark);
             }

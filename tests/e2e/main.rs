@@ -10,4 +10,5 @@ mod helpers;
 mod ingest;
 mod repository;
 mod service;
+mod uprobes;
 mod viewer;

@@ -14,6 +14,7 @@ pub mod refusals;
 pub mod rlimits;
 pub mod stacks;
 pub mod stripped;
+pub mod timed;
 pub mod unwinding;
 pub mod users;
 pub mod views;

@@ -1,0 +1,30 @@
+// A library with one function and, with HOST defined, a program that loads each of its arguments in
+// turn under one name, as a game does that reloads its code.
+#include "pace.h"
+
+#ifdef HOST
+#include <dlfcn.h>
+#include <fcntl.h>
+#include <stdio.h>
+#include <sys/sendfile.h>
+
+int main(int count, char **arguments) {
+    for (int index = 1; index < count; index++) {
+        int source = open(arguments[index], O_RDONLY), copy = creat("plugin.so", 0755);
+        sendfile(copy, source, NULL, 1 << 30);
+        close(copy), close(source);
+        void *library = dlopen("./plugin.so", RTLD_NOW);
+        long (*update)(long) = dlsym(library, "plugin_update"), sum = 0;
+        // It waits until a breakpoint is in the function.
+        for (int tries = 0; tries < 1000 && *(volatile unsigned char *)update != 0xcc; tries++) usleep(10000);
+        for (int round = 0; round < 10; round++) sum += update(round), pace();
+        printf("sum %ld\n", sum);
+        dlclose(library);
+    }
+}
+#elif defined(SECOND)
+// Each byte at which the first version has a probe is inside this instruction.
+__attribute__((naked)) long plugin_update(long value) { __asm__("movabs $0x0101010101010101, %rax; shr $56, %rax; ret"); }
+#else
+__attribute__((naked)) long plugin_update(long value) { __asm__("mov %rdi, %rax; ret"); }
+#endif

@@ -11,6 +11,7 @@ struct hit_source {
 	u64 notifier;
 	// The probe `consumer` has run, so no probe sees the traps themselves.
 	u64 has_consumer;
+	u64 lost_hits;
 };
 struct map hit_source SEC("maps") = { MAP_ARRAY, sizeof(u32), sizeof(struct hit_source), 1, 0 };
 

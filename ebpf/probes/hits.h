@@ -33,6 +33,9 @@ INLINE u64 copy_innermost_pages(u8 *bytes, u64 sp)
 
 INLINE void send_hit(struct task_struct *task, u64 address)
 {
+	struct hit_source *source = the_hit_source();
+	if (!source)
+		return;
 	u64 time = bpf_ktime_get_ns(), sp = user_stack_pointer(task), depth = stack_depth(task, sp);
 	bool is_on_main_stack = task->mm->start_stack - sp <= MAX_STACK_BYTES;
 	bool is_own = is_on_main_stack || (depth <= NEAR_THREAD_TOP_BYTES && task->pid != task->tgid);
@@ -50,8 +53,11 @@ INLINE void send_hit(struct task_struct *task, u64 address)
 		if (record)
 			record->pages = 0;
 	}
-	if (!record)
+	if (!record) {
+		__sync_fetch_and_add(&source->lost_hits, 1);
 		return count_rare_loss(LOST_HITS);
+	}
+	record->lost = source->lost_hits;
 	record->header = (struct header){ time, sizeof(*record), HIT, is_own ? HIT_ON_THREAD_STACK : 0 };
 	record->task = task_key(task);
 	read_user_registers(task, record->registers);

@@ -111,6 +111,8 @@ struct hit_record {
 	u64 thread_top;
 	// The top of the goroutine's stack, or 0 if no goroutine runs.
 	u64 goroutine_top;
+	// How many hits have been lost so far.
+	u64 lost;
 	// How many of the pages were readable.
 	u64 pages;
 };

@@ -101,7 +101,7 @@ impl ProbeConfig {
         // find a buffer full are counted as lost, and crash stacks get shorter before that.
         let (ring_bytes, events_bytes, last_stacks_bytes, hits_bytes) = match config.samples {
             false => (0, 1 << 20, 16 << 20, 4 << 10),
-            true => (ring_capacity(cpus) as u64, 4 << 20, 32 << 20, 8 << 20),
+            true => (ring_capacity(cpus) as u64, 4 << 20, 32 << 20, 4 << 20),
         };
         let random = RandomState::new();
         Ok(Self {

@@ -17,6 +17,7 @@ struct Layout {
     return_address: u64,
     thread_top: u64,
     goroutine_top: u64,
+    lost: u64,
     pages: u64,
 }
 
@@ -35,6 +36,8 @@ pub struct Hit<'a> {
     pub thread_top: Option<u64>,
     /// The top of the goroutine's stack, if the registers look like those of Go code.
     pub goroutine_top: Option<u64>,
+    /// How many of the session's hits were lost before this one.
+    pub lost: u64,
     stack: &'a [u8],
 }
 
@@ -51,6 +54,7 @@ impl<'a> Hit<'a> {
             is_on_thread_stack: flags & ON_THREAD_STACK != 0,
             thread_top: Some(layout.thread_top).filter(|&top| top != 0),
             goroutine_top: Some(layout.goroutine_top).filter(|&top| top != 0),
+            lost: layout.lost,
             stack: pages.get(copied).unwrap_or_default(),
         })
     }

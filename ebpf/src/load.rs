@@ -168,7 +168,7 @@ impl Probes {
             probe.attach("notifier_run")?;
             let outcome = try_out()?;
             let map = self.0.map("hit_source").ok_or("the object lacks a map")?;
-            let [notifier, _]: [u64; 2] = Array::try_from(map)?.get(&0, 0)?;
+            let [notifier, ..]: [u64; 3] = Array::try_from(map)?.get(&0, 0)?;
             (notifier != 0)
                 .then_some(outcome)
                 .ok_or("no trap was seen".into())

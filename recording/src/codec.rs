@@ -547,6 +547,7 @@ enums! { LongForm<'a>;
         // Outside an envelope, 0 and the tags from 37 on are taken. A new event goes inside one.
         37 ZoneCut { thread },
         38 Untimed { time, location },
+        39 FrameCut { time },
     }
 }
 

@@ -124,6 +124,10 @@ pub enum Event<'a> {
         set: Option<NameId>,
         mark: FrameMark,
     },
+    /// Some of the lane's frame marks are missing here, so the frames in progress have no length.
+    FrameCut {
+        time: Time,
+    },
     /// DXT1 pixels of a main frame: `offset` counts from the lane's current one, 0 or below for
     /// frames that have begun.
     FrameImage {
@@ -442,6 +446,7 @@ impl Event<'_> {
             | Self::ZoneEnd { time, .. }
             | Self::Frame { time, .. }
             | Self::Untimed { time, .. }
+            | Self::FrameCut { time }
             | Self::Message { time, .. }
             | Self::AppInfo { time, .. }
             | Self::Plot { time, .. }

@@ -38,7 +38,10 @@ impl Encoder {
                 thread.put(self);
                 return stack.put(self);
             }
-            Event::Sample { .. } | Event::ZoneCut { .. } | Event::Untimed { .. } => {
+            Event::Sample { .. }
+            | Event::ZoneCut { .. }
+            | Event::Untimed { .. }
+            | Event::FrameCut { .. } => {
                 return self.put_in_envelope(event);
             }
             _ => return codec::LongForm::put(event, self),

@@ -295,23 +295,6 @@ impl Lane {
         }
     }
 
-    /// Ends the zones that are open as cut at `time`, and leaves the fibers. A source calls this at
-    /// an exec, so that no reader takes those zones for open at a later crash.
-    pub fn cut_open_zones(&mut self, time: Time) {
-        let threads = self.state.threads();
-        let open = threads.map(|(id, it)| (id, it.zones.len(), it.fiber, it.last_time.max(time)));
-        let open = Vec::from_iter(open);
-        for &(thread, zones, _, time) in &open {
-            for _ in 0..zones {
-                self.push(&Event::ZoneCut { thread });
-                self.push(&Event::ZoneEnd { time, thread });
-            }
-        }
-        for (thread, _, _, time) in open.into_iter().filter(|it| it.2.is_some()) {
-            self.push(&Event::FiberLeave { time, thread });
-        }
-    }
-
     /// Lets readers see what has been pushed. Call it every 10 to 20 ms, also when idle.
     pub fn flush(&mut self) {
         self.report_refused();

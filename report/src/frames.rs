@@ -53,7 +53,9 @@ impl Frames {
         batch: &Batch,
         event: &Event,
     ) -> Option<(SetKey, u64, Span)> {
-        if let (Event::Loss { .. }, Origin::Gap) = (event, batch.origin) {
+        if let (Event::Loss { .. }, Origin::Gap) | (Event::FrameCut { .. }, _) =
+            (event, batch.origin)
+        {
             let of_lane = self
                 .sets
                 .range_mut((batch.lane, None)..=(batch.lane, Some(NameId(u32::MAX))));

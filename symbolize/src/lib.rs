@@ -40,8 +40,8 @@ pub use error::{Error, Result};
 pub use jit_functions::{JitFunctions, JitKey};
 pub use perf_map::{MapLine, MapTail, PerfMap};
 pub use probes::{
-    CallSites, Exit, FoundFunction, Landing, LandingKind, Pattern, Refusal, Site, UsdtProbe,
-    usdt_pairs,
+    CallSites, Exit, FoundFunction, Landing, LandingKind, Pattern, Refusal, Site, UsdtPair,
+    UsdtProbe, usdt_pairs,
 };
 pub use stack::{End, Frame, Memory};
 pub use symbols::{

@@ -16,6 +16,7 @@ mod samply;
 mod service;
 mod stacks;
 mod switches;
+mod timed_calls;
 mod zones;
 
 const BENCHMARKS: &[(&str, fn())] = &[
@@ -30,6 +31,7 @@ const BENCHMARKS: &[(&str, fn())] = &[
     ("zones-in", zones::taken_in),
     ("zones-out", zones::served_to_a_viewer),
     ("zones-tenfold", zones::at_ten_times_the_size),
+    ("timed-calls", timed_calls::beside_bpftrace),
     ("live", live::to_a_viewer),
     ("report", report::of_many_zones),
     ("complete", complete::stacks_of_real_programs),

@@ -105,7 +105,7 @@ impl Capture {
         }
 
         let uprobes = options.uprobes.take();
-        let start_prober = |uprobes| Prober::start(&context.broker, &debug_files, uprobes);
+        let start_prober = |uprobes| Prober::start(&context, &debug_files, uprobes);
         let prober = uprobes.as_ref().map(start_prober).transpose()?.flatten();
         modules.observer = prober.clone().map(|it| it as _);
 

@@ -32,7 +32,7 @@ pub struct Dispatcher {
     pub crashes: CrashAssembler,
     /// Set if the session has uprobes.
     pub hits: Option<HitRecorder>,
-    /// Hits whose places are unknown, since their files were overdue.
+    /// Hits of threads whose start went unrecorded, or in files that were overdue.
     pub lost_hits: u64,
     /// Samples of threads whose start went unrecorded.
     pub stray_samples: u64,
@@ -259,16 +259,20 @@ impl Dispatcher {
     }
 
     fn hit(&mut self, hit: &Hit) {
+        let Some(hits) = &mut self.hits else { return };
+        hits.note_lost(self.timeline.time, hit.lost);
         let thread = self.tasks.threads.get_mut(&hit.task);
-        let process = thread
-            .as_ref()
-            .and_then(|it| self.tasks.processes.get(&it.pid));
-        let (Some(hits), Some(thread), Some(process)) = (&mut self.hits, thread, process) else {
+        let process = (thread.as_ref()).and_then(|it| self.tasks.processes.get(&it.pid));
+        let Some((thread, process)) = thread.zip(process) else {
+            self.lost_hits += 1;
             return;
         };
         let code = process.program.code.read().unwrap();
         let Some(place) = code.locate_in_file(hit.address()) else {
-            self.lost_hits += u64::from(process.loader.queue.is_busy());
+            if process.loader.queue.is_busy() {
+                self.lost_hits += 1;
+                hits.lose_track(self.timeline.time);
+            }
             return;
         };
         thread.has_history = true;

@@ -62,8 +62,8 @@ impl LossCounter {
         let samples = lost.samples + stray_samples + mem::take(&mut dispatcher.lost_samples);
         let wait_stacks = lost.wait_stacks + mem::take(&mut dispatcher.lost_wait_stacks);
         let hits = lost.hits + mem::take(&mut dispatcher.lost_hits);
-        if let Some(recorder) = dispatcher.hits.as_mut().filter(|_| hits > 0) {
-            recorder.lose_track(dispatcher.timeline.time);
+        if let Some(recorder) = &mut dispatcher.hits {
+            recorder.note_lost(dispatcher.timeline.time, total.hits);
         }
         let timeline = &mut dispatcher.timeline;
         timeline.lose(Loss::Samples, samples);

@@ -211,8 +211,7 @@ fn a_crash_has_the_zones_of_all_probes_since_the_last_exec() {
     let probes = || session.recording.lane(PROBES(session.process));
     let (mut kernel, mut before) = (session.recording.lane(Source::Kernel), probes());
     let [shell, main, query, job] = ["shell", "main", "query", "job"].map(|name| place(&mut kernel, name, 1));
-    push_all(&mut before, [begin(1, thread, shell)]);
-    before.cut_open_zones(5);
+    push_all(&mut before, [begin(1, thread, shell), Event::ZoneCut { thread }, Event::ZoneEnd { time: 5, thread }]);
     drop(before);
     let (mut functions, mut pairs) = (probes(), probes());
     let enter = Event::FiberEnter { time: 20, thread, fiber, group: 0 };

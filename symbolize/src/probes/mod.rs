@@ -28,4 +28,4 @@ pub use self::find::FoundFunction;
 pub use self::landings::{Landing, LandingKind};
 pub use self::pattern::Pattern;
 pub use self::site::{Refusal, Site};
-pub use self::usdt::{UsdtProbe, usdt_pairs};
+pub use self::usdt::{UsdtPair, UsdtProbe, usdt_pairs};

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::ops::ControlFlow;
 
 use super::names::{self, is_identifier};
-use super::usdt::usdt_pairs;
+use super::usdt::{UsdtPair, usdt_pairs};
 use crate::symbols::{Symbols, demangle, is_mangled};
 
 /// Edit distances take quadratic time, so only this many bytes of a name are compared.
@@ -34,7 +34,13 @@ impl Symbols {
             }
         };
         let wants_usdt = text.starts_with(USDT_PREFIX);
-        for (provider, start, done, _) in usdt_pairs(&self.image().usdt_probes()) {
+        for UsdtPair {
+            provider,
+            start,
+            done,
+            ..
+        } in usdt_pairs(&self.image().usdt_probes())
+        {
             let name = format!("{USDT_PREFIX}{provider}:{start},{done}");
             let distance = match wants_usdt {
                 true => Some(PER_EDIT * edits(text.as_bytes(), name.as_bytes())),

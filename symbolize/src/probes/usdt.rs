@@ -71,9 +71,19 @@ fn read_probe(image: &Image, note: &[u8], base: Option<u64>) -> Option<UsdtProbe
     })
 }
 
+/// The names of two USDT probes that belong together.
+#[derive(Clone, Debug, PartialEq)]
+pub struct UsdtPair {
+    pub provider: String,
+    pub start: String,
+    pub done: String,
+    /// The part that the two names share.
+    pub stem: String,
+}
+
 /// Returns the probes whose names mark the start and the end of one thing, such as `query__start`
-/// and `query__done`. Each pair is its provider, its two names and their common stem.
-pub fn usdt_pairs(probes: &[UsdtProbe]) -> Vec<(String, String, String, String)> {
+/// and `query__done`.
+pub fn usdt_pairs(probes: &[UsdtProbe]) -> Vec<UsdtPair> {
     let names: BTreeSet<_> = probes.iter().map(|it| (&*it.provider, &*it.name)).collect();
     let pair = |&(provider, start): &(&str, &str)| {
         let prefix = STARTS.iter().find_map(|it| start.strip_suffix(it))?;
@@ -82,7 +92,12 @@ pub fn usdt_pairs(probes: &[UsdtProbe]) -> Vec<(String, String, String, String)>
         let mut ends = ENDS.iter().map(|end| format!("{prefix}{end}"));
         let done = ends.find(|it| names.contains(&(provider, it)))?;
         let stem = if stem.is_empty() { provider } else { stem };
-        Some((provider.to_owned(), start.to_owned(), done, stem.to_owned()))
+        Some(UsdtPair {
+            provider: provider.into(),
+            start: start.into(),
+            done,
+            stem: stem.into(),
+        })
     };
     names.iter().filter_map(pair).collect()
 }

@@ -208,7 +208,9 @@ fn usdt_probes_have_their_sites_semaphores_and_pairs() {
         [semaphore, None]
     );
     let pair = ["shop", "order__start", "order__done", "order"].map(String::from);
-    assert_eq!(usdt_pairs(&probes), [pair.into()]);
+    let pairs = usdt_pairs(&probes).into_iter();
+    let pairs = pairs.map(|it| [it.provider, it.start, it.done, it.stem]);
+    assert_eq!(Vec::from_iter(pairs), [pair]);
 
     let [start, done] = [0, 1].map(|index| probes[index].site.file_offset);
     assert!(image.are_safe_probes(&[(start, semaphore), (done, None)]));

@@ -211,11 +211,8 @@ impl Loader {
         code: &MappedCode,
         time: Time,
     ) {
-        if let Some(observer) = &self.modules.observer
-            && module.image.is_some()
-            && module.file.inode != 0
-        {
-            observer.mapped(program, self.root().as_ref(), module.id, code, time);
+        if let Some((observer, file)) = self.modules.observer.as_ref().zip(module.file) {
+            observer.mapped(program, self.root().as_ref(), file, code, time);
         }
     }
 

@@ -33,9 +33,12 @@ impl Audience {
     }
 }
 
-/// A file's size and times, which show that it was rewritten or that its inode was reused.
-#[derive(Clone, Copy, PartialEq)]
+/// Names a file and its content. Its size and times show that it was rewritten, or that its inode
+/// was reused.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub struct FileVersion {
+    device: (u32, u32),
+    inode: u64,
     size: u64,
     modified: (i64, u32),
     created: (i64, u32),
@@ -44,7 +47,7 @@ pub struct FileVersion {
 impl FileVersion {
     /// This asks no file server, so it cannot hang.
     pub fn of(file: &File) -> io::Result<Self> {
-        let wanted = StatxFlags::SIZE | StatxFlags::MTIME | StatxFlags::BTIME;
+        let wanted = StatxFlags::INO | StatxFlags::SIZE | StatxFlags::MTIME | StatxFlags::BTIME;
         let status = statx(
             file,
             "",
@@ -53,6 +56,8 @@ impl FileVersion {
         )?;
         let time = |time: StatxTimestamp| (time.tv_sec, time.tv_nsec);
         Ok(Self {
+            device: (status.stx_dev_major, status.stx_dev_minor),
+            inode: status.stx_ino,
             size: status.stx_size,
             modified: time(status.stx_mtime),
             created: time(status.stx_btime),

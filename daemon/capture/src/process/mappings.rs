@@ -8,8 +8,9 @@ use tracyd_recording::{Frame, ModuleId, Time};
 use tracyd_symbolize::{AddressSpace, FileOffset, Mapping, ModuleOffset, ProcessAddress};
 
 use super::generated::Generated;
+use super::mapped_file::FileVersion;
 use super::open_module::OpenModule;
-use crate::input::mapped_code::{FileId, MappedCode};
+use crate::input::mapped_code::MappedCode;
 
 /// The offset of a program's first generated code. Other offsets are relative to it, so that none
 /// is a real address.
@@ -97,9 +98,13 @@ impl Code {
     }
 
     /// Returns the file that is mapped at `address`, and the offset in its module.
-    pub fn locate_in_file(&self, address: u64) -> Option<(FileId, ModuleOffset)> {
+    pub fn locate_in_file(&self, address: u64) -> Option<(FileVersion, ModuleOffset)> {
         let (module, offset) = self.space.locate(ProcessAddress(address))?;
-        Some((self.modules.get(&module)?.0.file, offset))
+        Some((self.modules.get(&module)?.0.file?, offset))
+    }
+
+    pub fn has_file(&self, file: FileVersion) -> bool {
+        self.modules.values().any(|(it, _)| it.file == Some(file))
     }
 
     /// Adds a mapping of `module`, or without one, of generated code. `generated` is the module

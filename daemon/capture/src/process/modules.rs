@@ -83,6 +83,15 @@ enum Backing {
     Unreadable,
 }
 
+impl Backing {
+    fn version(&self) -> Option<FileVersion> {
+        match *self {
+            Self::Open(_, version) | Self::Removable(version) => Some(version),
+            Self::Unreadable => None,
+        }
+    }
+}
+
 /// The open modules of a capture. Its methods may block, unless they say otherwise.
 pub struct Modules {
     pub context: Arc<SessionContext>,
@@ -178,10 +187,10 @@ impl Modules {
     fn own_copy(&self, path: &str) -> Option<Arc<OpenModule>> {
         let library = || Image::open(Arc::new(memory_file(preload::LIBRARY).ok()?)).ok();
         let module = match path {
-            VDSO => (self.vdso)
-                .get_or_init(|| self.add_file(path, FileId::default(), own_vdso().ok(), None)),
-            preload::MAPPED_AS => (self.preload)
-                .get_or_init(|| self.add_file(path, FileId::default(), library(), None)),
+            VDSO => (self.vdso).get_or_init(|| self.add_file(path, None, own_vdso().ok(), None)),
+            preload::MAPPED_AS => {
+                (self.preload).get_or_init(|| self.add_file(path, None, library(), None))
+            }
             _ => return None,
         };
         Some(module.clone())
@@ -223,7 +232,10 @@ impl Modules {
             (Ok(None), _) | (Err(_), true) => return None,
             (Ok(Some((image, backing))), _) => {
                 tracing::debug!(pid, path, "opened a module");
-                (self.add_opened(path, code.file, image, root), backing)
+                (
+                    self.add_opened(path, backing.version(), image, root),
+                    backing,
+                )
             }
             (Err(error), false) => {
                 let fix = match error.kind() {
@@ -237,10 +249,7 @@ impl Modules {
                 self.report(format!(
                     "cannot open {path} ({error}), so stacks end in it, without names; {fix}"
                 ));
-                (
-                    self.add_file(path, code.file, None, None),
-                    Backing::Unreadable,
-                )
+                (self.add_file(path, None, None, None), Backing::Unreadable)
             }
         };
         Some(Cached {
@@ -285,7 +294,7 @@ impl Modules {
             session_start,
         );
         let map = JitMap::new(writer, base, self.follower.as_ref().map(|it| &it.0));
-        let module = self.add("[anonymous]", FileId::default(), None, true);
+        let module = self.add("[anonymous]", None, None, true);
         self.images.add(module.id, SymbolOrigin::Jit(map.clone()));
         Generated::new(module, map)
     }
@@ -325,7 +334,7 @@ impl Modules {
     fn add_opened(
         &self,
         path: &str,
-        file: FileId,
+        file: Option<FileVersion>,
         image: tracyd_symbolize::Result<Image>,
         root: Option<&Arc<Root>>,
     ) -> Arc<OpenModule> {
@@ -344,7 +353,7 @@ impl Modules {
     fn add_file(
         &self,
         path: &str,
-        file: FileId,
+        file: Option<FileVersion>,
         image: Option<Image>,
         root: Option<&Arc<Root>>,
     ) -> Arc<OpenModule> {
@@ -360,7 +369,7 @@ impl Modules {
     fn add(
         &self,
         path: &str,
-        file: FileId,
+        file: Option<FileVersion>,
         image: Option<Image>,
         anonymous: bool,
     ) -> Arc<OpenModule> {
@@ -379,7 +388,7 @@ impl Modules {
         });
         Arc::new(OpenModule {
             id,
-            file,
+            file: file.filter(|_| image.is_some()),
             image: image.map(Arc::new),
             anonymous,
             images: self.images.clone(),

@@ -2,8 +2,9 @@
 
 use std::sync::Arc;
 
-use tracyd_recording::{ModuleId, Time};
+use tracyd_recording::Time;
 
+use super::mapped_file::FileVersion;
 use super::program::Program;
 use crate::files::root::Root;
 use crate::input::mapped_code::MappedCode;
@@ -15,7 +16,7 @@ pub trait MappingObserver: Send + Sync {
         &self,
         program: &Arc<Program>,
         root: Option<&Arc<Root>>,
-        module: ModuleId,
+        file: FileVersion,
         code: &MappedCode,
         time: Time,
     );

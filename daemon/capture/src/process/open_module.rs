@@ -5,14 +5,14 @@ use std::sync::Arc;
 use tracyd_recording::ModuleId;
 use tracyd_symbolize::Image;
 
-use crate::input::mapped_code::FileId;
+use super::mapped_file::FileVersion;
 use crate::symbols::symbolizer::Images;
 
 /// A module of the recording, with its file. The symbolizer lets go of it once this is dropped.
 pub struct OpenModule {
     pub id: ModuleId,
-    /// The file as its mappings identify it. It is all zeros where there is none.
-    pub file: FileId,
+    /// The ELF file that it was read from, if any.
+    pub file: Option<FileVersion>,
     pub image: Option<Arc<Image>>,
     /// No ELF file is behind it. It holds code that the program made at run time.
     pub anonymous: bool,

@@ -161,6 +161,12 @@ impl Program {
         self.replaced.load(Ordering::Acquire)
     }
 
+    /// Waits briefly until `code` has all that the program had mapped at `time`.
+    pub fn wait_for_mappings(&self, time: Time) {
+        self.context.wait_until_captured(time);
+        self.queue.wait();
+    }
+
     /// Whether its Tracy client has marked a frame.
     pub fn has_own_frames(&self) -> bool {
         self.has_own_frames.load(Ordering::Relaxed)
@@ -355,8 +361,7 @@ impl Target for Program {
             return frames;
         }
         // A library may have been loaded a moment ago.
-        self.context.wait_until_captured(time);
-        self.queue.wait();
+        self.wait_for_mappings(time);
         locate_all()
     }
 }

@@ -26,6 +26,8 @@ pub struct Overrun {
 /// A token bucket for each thread, and one for all CPUs together, which many threads may share.
 pub struct Budget {
     threads: HashMap<ThreadId, Bucket>,
+    /// The buckets of ended threads pass to new ones, so that short threads get no burst each.
+    spare: Vec<Bucket>,
     machine: Bucket,
 }
 
@@ -44,6 +46,7 @@ impl Budget {
     pub fn new(cpus: usize) -> Self {
         Self {
             threads: HashMap::default(),
+            spare: Vec::new(),
             machine: Bucket::new(cpus.max(1) as u64),
         }
     }
@@ -56,7 +59,10 @@ impl Budget {
         subject: &Arc<Subject>,
         cost_ns: u64,
     ) -> Vec<Overrun> {
-        let own = self.threads.entry(thread).or_insert_with(|| Bucket::new(1));
+        let own = self
+            .threads
+            .entry(thread)
+            .or_insert_with(|| self.spare.pop().unwrap_or_else(|| Bucket::new(1)));
         let overruns = own.charge(time, subject, cost_ns);
         match overruns.is_empty() {
             true => self.machine.charge(time, subject, cost_ns),
@@ -64,10 +70,15 @@ impl Budget {
         }
     }
 
-    /// Forgets the threads whose buckets are full again.
+    pub fn end_thread(&mut self, thread: ThreadId) {
+        self.spare.extend(self.threads.remove(&thread));
+    }
+
+    /// Forgets the buckets that are full again.
     pub fn prune(&mut self, time: Time) {
-        self.threads
-            .retain(|_, it| time.saturating_sub(it.refilled_at) * PERCENT / 100 < BURST_NS);
+        let is_in_use = |it: &Bucket| it.allowance(time.saturating_sub(it.refilled_at)) < BURST_NS;
+        self.threads.retain(|_, it| is_in_use(it));
+        self.spare.retain(is_in_use);
     }
 }
 
@@ -179,6 +190,18 @@ mod tests {
         let ends = let_go_at([2 * COST_NS, 100 * COST_NS, 1000 * COST_NS]);
         assert_eq!(ends.map(|it| it.is_some()), [true, false, false]);
         assert_eq!(let_go_at([26 * COST_NS]), [None]);
+    }
+
+    #[test]
+    fn short_threads_in_a_row_share_one_allowance() {
+        let (mut budget, subject) = (Budget::new(64), Subject::named("f", false));
+        let is_let_go = (0..10_000).any(|hit| {
+            let thread = ThreadId(hit as u32);
+            let overruns = budget.charge(SECOND + hit * COST_NS, thread, &subject, COST_NS);
+            budget.end_thread(thread);
+            !overruns.is_empty()
+        });
+        assert!(is_let_go);
     }
 
     #[test]

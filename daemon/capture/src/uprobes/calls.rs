@@ -41,6 +41,8 @@ pub struct Call {
     pub return_address: u64,
     pub sp: u64,
     pub start: Time,
+    /// Whether its entry can be hit again within the same call.
+    pub repeats: bool,
 }
 
 struct CallStack {
@@ -124,7 +126,7 @@ impl Calls {
         (lowest <= range.end()).then_some(StackKey::Fiber(top))
     }
 
-    /// Begins a call, unless it `repeats` the innermost one. `top` is that of a thread's own stack.
+    /// Begins a call, unless it repeats the innermost one. `top` is that of a thread's own stack.
     /// Returns false if there is no room for it.
     pub fn enter(
         &mut self,
@@ -132,7 +134,7 @@ impl Calls {
         at: Position,
         call: Call,
         location: LocationId,
-        (repeats, top): (bool, Option<u64>),
+        top: Option<u64>,
     ) -> bool {
         let time = call.start;
         if let Some(stack) = self.stacks.get_mut(&at.stack) {
@@ -141,7 +143,7 @@ impl Calls {
                 (open.sp, open.subject.id, open.return_address)
                     == (at.sp, call.subject.id, call.return_address)
             };
-            if repeats && stack.calls.last().is_some_and(is_same) {
+            if call.repeats && stack.calls.last().is_some_and(is_same) {
                 stack.last_seen = time;
                 return true;
             }
@@ -242,9 +244,12 @@ impl Calls {
     /// Ends the calls that are no longer probed or, after hits were lost, all of them.
     pub fn cut(&mut self, lane: &mut Lane, time: Time, cuts_all: bool) {
         for key in Vec::from_iter(self.stacks.keys().copied()) {
-            self.stacks
-                .entry(key)
-                .and_modify(|it| it.end_left(lane, |_| cuts_all));
+            if let Some(stack) = self.stacks.get_mut(&key) {
+                stack.end_left(lane, |_| false);
+                while cuts_all && !stack.calls.is_empty() {
+                    stack.end_innermost(lane, stack.last_seen, false);
+                }
+            }
             self.remove_if_empty(lane, time, key);
         }
     }
@@ -267,8 +272,12 @@ impl Calls {
 
     fn end_stack(&mut self, lane: &mut Lane, time: Time, key: StackKey) {
         if let Some(stack) = self.stacks.get_mut(&key) {
-            let panicked = stack.panicked;
-            stack.end_left(lane, |open| open.start < panicked);
+            // A call that has seen a panic may have ended then.
+            let has_panicked = stack
+                .calls
+                .last()
+                .is_some_and(|it| it.start < stack.panicked);
+            let time = if has_panicked { stack.last_seen } else { time };
             while !stack.calls.is_empty() {
                 stack.end_innermost(lane, time, false);
             }

@@ -7,7 +7,7 @@ use tracyd_common::options::{FrameAt, ZoneAt};
 
 const SHOWN_NAMES: usize = 5;
 /// Each remark is told once. A session with more than this many tells no further ones.
-const MAX_REMARKS: usize = 200;
+const MAX_REMARKS: usize = 1000;
 
 /// One value of `--zone-at` or `--frame-at`.
 #[derive(Clone)]
@@ -98,6 +98,10 @@ impl Findings {
             true => self.remark(text),
             false => _ = self.first_failure.get_or_insert(text),
         }
+    }
+
+    pub fn has_started(&self) -> bool {
+        self.has_started
     }
 
     /// Returns the first failure so far. Later ones become remarks.

@@ -20,8 +20,9 @@ pub struct Frames {
     source: Option<Arc<str>>,
     /// The marks of one other source since the last of `source`.
     rival: Option<(Arc<str>, Vec<Time>)>,
-    /// Marks that wait until it is known whether the program's Tracy client has frames.
-    held: Vec<Time>,
+    /// Marks that wait until it is known whether the program's Tracy client has frames. One without
+    /// a kind is a cut.
+    held: Vec<(Time, Option<FrameMark>)>,
     is_default: bool,
     state: State,
 }
@@ -49,7 +50,7 @@ impl Frames {
         self.is_default = is_default;
         if self.source.get_or_insert_with(|| source.clone()) == source {
             self.rival = None;
-            return self.held.push(time);
+            return self.held.push((time, Some(FrameMark::Boundary)));
         }
         let (rival, marks) = self
             .rival
@@ -57,10 +58,16 @@ impl Frames {
         if rival == source {
             marks.push(time);
             if marks.len() >= TAKEOVER_FRAMES && marks[0] + TAKEOVER_TIME <= time {
-                self.held.append(marks);
+                self.held
+                    .extend(marks.iter().map(|&it| (it, Some(FrameMark::Boundary))));
                 (self.source, self.rival) = (Some(source.clone()), None);
             }
         }
+    }
+
+    /// Notes that marks may be missing from here on.
+    pub fn cut(&mut self, time: Time) {
+        self.held.push((time, None));
     }
 
     pub fn is_holding(&self) -> bool {
@@ -70,7 +77,7 @@ impl Frames {
     /// Records the marks that need not wait any longer. Returns true once, when the client's frames
     /// have taken their place.
     pub fn release(&mut self, lane: &mut Lane, time: Time, client: Client) -> bool {
-        let Some((&first, source)) = self.held.first().zip(self.source.as_ref()) else {
+        let Some((&(first, _), source)) = self.held.first().zip(self.source.as_ref()) else {
             return false;
         };
         let before = self.state;
@@ -85,10 +92,13 @@ impl Frames {
             (State::Undecided, _) => State::Marking(None),
             (state, _) => state,
         };
-        for time in mem::take(&mut self.held) {
+        for (time, mark) in mem::take(&mut self.held) {
             if let State::Marking(set) = self.state {
-                let mark = FrameMark::Boundary;
-                lane.push(&Event::Frame { time, set, mark });
+                lane.push(&mark.map_or(Event::FrameCut { time }, |mark| Event::Frame {
+                    time,
+                    set,
+                    mark,
+                }));
             }
         }
         self.state == State::Replaced && before != State::Replaced

@@ -4,11 +4,12 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::mpsc::Sender;
 
-use tracyd_recording::{ModuleId, Time};
+use tracyd_recording::Time;
 
 use super::plan::Subject;
 use crate::files::root::Root;
-use crate::input::mapped_code::{FileId, MappedCode};
+use crate::input::mapped_code::MappedCode;
+use crate::process::mapped_file::FileVersion;
 use crate::process::program::Program;
 
 /// A mapping of a file by a program.
@@ -16,13 +17,13 @@ pub struct Mapping {
     pub program: Arc<Program>,
     pub root: Option<Arc<Root>>,
     pub code: MappedCode,
+    pub file: FileVersion,
 }
 
 /// A message to the linker. All that concerns programs passes through it, and so stays in order.
 pub enum ToLinker {
     Mapped {
         mapping: Mapping,
-        module: ModuleId,
         time: Time,
     },
     Forked {
@@ -32,9 +33,11 @@ pub enum ToLinker {
     },
     /// A file has a new plan. `program` maps the file, or is about to.
     Planned {
-        file: FileId,
+        file: FileVersion,
         program: Arc<Program>,
     },
+    /// The file could not be opened, so its next mapping is worth another try.
+    Unopened(FileVersion),
     /// These were called too often.
     LetGo(Vec<Arc<Subject>>),
     /// The program's Tracy client has turned out to mark frames.
@@ -43,6 +46,8 @@ pub enum ToLinker {
     ForPlanner(ToPlanner),
     /// All that came before this has been attached. The sender is dropped to say so.
     Settled(Sender<()>),
+    /// The session is ending. The linker attaches nothing more, but still accounts for what it lacked.
+    DetachAll,
     Stop,
 }
 

@@ -1,25 +1,20 @@
 //! What is probed in each file, and what a hit there means.
 
 use std::fs::File;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
-use std::sync::{Arc, RwLock};
 
-use foldhash::HashMap;
 use tracyd_broker::UprobeSite;
 use tracyd_recording::Location;
 use tracyd_symbolize::{Exit, FileOffset, LandingKind, ModuleOffset, Site};
 
-use crate::input::mapped_code::FileId;
 use crate::process::mapped_file::FileVersion;
-
-/// The plans of a session's files. A plan is here before any of its probes is attached.
-pub type Plans = RwLock<HashMap<FileId, Arc<Plan>>>;
 
 /// The probes of one file.
 pub struct Plan {
     pub file: Arc<File>,
-    /// The probes fit only this content of the file.
-    pub version: FileVersion,
+    /// The file as it was when the plan was made. The probes fit no other content.
+    version: FileVersion,
     pub path: String,
     /// Whether the file may stay open while no program maps it.
     pub is_on_lasting_mount: bool,
@@ -184,6 +179,15 @@ impl Plan {
     pub fn probes_at(&self, offset: ModuleOffset) -> &[Probe] {
         let from = &self.probes[self.probes.partition_point(|it| it.site.offset < offset)..];
         &from[..from.partition_point(|it| it.site.offset == offset)]
+    }
+
+    /// The subjects that give zones, each once.
+    pub fn zone_subjects(&self) -> Vec<&Arc<Subject>> {
+        let begins = self.probes.iter().filter(|it| it.role.begins_zone());
+        let mut subjects = Vec::from_iter(begins.map(|it| &it.subject));
+        subjects.sort_by_key(|it| it.id);
+        subjects.dedup_by_key(|it| it.id);
+        subjects
     }
 
     /// Whether the file still has the content for which the plan was made.

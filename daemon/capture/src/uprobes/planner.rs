@@ -1,33 +1,21 @@
-//! The thread that opens files and plans their probes. Symbols and debug files make that slow.
+//! The thread that plans the probes of each file. Symbols and debug files make that slow.
 
-use std::fs::File;
-use std::io::{self, Read};
-use std::mem;
 use std::path::PathBuf;
+use std::sync::Arc;
 use std::sync::mpsc::{Receiver, RecvTimeoutError, Sender};
-use std::sync::{Arc, Mutex};
 use std::time::Duration;
+use std::{io, mem};
 
-use foldhash::HashMap;
-use procfs::FromRead;
-use procfs::process::{MMPermissions, MemoryMaps};
-use tracyd_broker::Broker;
-use tracyd_program::{ProcessAccess, Target};
-use tracyd_symbolize::{FileOffset, Image, Symbols};
-use tracyd_sys::fs::open_in_root;
-use tracyd_sys::fs_timeout::{FILE_TIMEOUT, FsTimeout};
-use tracyd_sys::mapping::mapped_as;
-use tracyd_sys::procfs::ProcResource;
+use tracyd_program::Target;
+use tracyd_symbolize::{Pattern, Symbols};
 
-use super::findings::Findings;
-use super::graphics::{Library, VULKAN_PRESENT, present_probe, vulkan_present_slot};
+use super::graphics::{Library, VULKAN_PRESENT, present_probe};
 use super::messages::{Mapping, ToLinker, ToPlanner};
-use super::plan::{Plan, Plans, Probe};
-use super::search::{SearchedFile, Searcher};
+use super::opener::{OpenFile, Opener};
+use super::plan::Probe;
+use super::search::Searcher;
+use super::shared::Shared;
 use super::vulkan;
-use crate::files::root::{Root, is_on_lasting_mount};
-use crate::input::mapped_code::{FileId, MappedCode};
-use crate::process::mapped_file::{Audience, FileVersion, open_file};
 use crate::process::program::Program;
 use crate::symbols::debug_files::DebugFiles;
 
@@ -35,75 +23,42 @@ use crate::symbols::debug_files::DebugFiles;
 const QUIET_TIME: Duration = Duration::from_millis(100);
 /// The files that wait for that work stay open. Further ones give no near names.
 const MAX_UNREVIEWED: usize = 256;
-/// Past this many files without probes, all are forgotten, and searched again if they come back.
-const MAX_FRUITLESS: usize = 65_536;
 
-/// A program that imports none of these gets no code but that which it starts with.
+/// With one of these, a program can get code besides that which it starts with.
+#[rustfmt::skip]
 const LOADS_OR_STARTS: [&str; 15] = [
-    "dlopen",
-    "dlmopen",
-    "execl",
-    "execle",
-    "execlp",
-    "execv",
-    "execve",
-    "execveat",
-    "execvp",
-    "execvpe",
-    "fexecve",
-    "posix_spawn",
-    "posix_spawnp",
-    "system",
-    "popen",
+    "dlopen", "dlmopen", "execl", "execle", "execlp", "execv", "execve", "execveat", "execvp",
+    "execvpe", "fexecve", "posix_spawn", "posix_spawnp", "system", "popen",
 ];
+const GO_LOADS_OR_STARTS: [&str; 3] = ["plugin.open", "syscall.Exec", "syscall.forkExec"];
 
 /// The state of the planner's thread.
 pub struct Planner {
-    broker: Arc<dyn Broker>,
-    debug_files: Arc<DebugFiles>,
-    plans: Arc<Plans>,
-    findings: Arc<Mutex<Findings>>,
-    linker: Sender<ToLinker>,
+    shared: Arc<Shared>,
+    opener: Opener,
     searcher: Searcher,
+    linker: Sender<ToLinker>,
     wants_default_frames: bool,
-    /// The files in which nothing was found.
-    fruitless: HashMap<FileId, FileVersion>,
     unreviewed: Vec<OpenFile>,
     /// The symbols of the files with matches, which may show inlined calls, with each file's path.
     with_matches: Vec<(Symbols, String)>,
-    timeout: FsTimeout<(u32, u32)>,
-}
-
-/// A file that a program maps, or is about to.
-struct OpenFile {
-    id: FileId,
-    file: Arc<File>,
-    version: FileVersion,
-    is_on_lasting_mount: bool,
-    searched: SearchedFile,
-    program: Arc<Program>,
 }
 
 impl Planner {
     pub fn new(
-        broker: Arc<dyn Broker>,
+        shared: &Arc<Shared>,
         debug_files: Arc<DebugFiles>,
-        (plans, findings): (Arc<Plans>, Arc<Mutex<Findings>>),
         linker: Sender<ToLinker>,
         wants_default_frames: bool,
     ) -> Self {
         Self {
-            broker,
-            debug_files,
-            plans,
-            searcher: Searcher::new(findings.clone()),
-            findings,
+            shared: shared.clone(),
+            opener: Opener::new(shared.broker.clone(), debug_files),
+            searcher: Searcher::new(shared.clone()),
             linker,
             wants_default_frames,
-            fruitless: HashMap::default(),
             unreviewed: Vec::new(),
             with_matches: Vec::new(),
-            timeout: FsTimeout::default(),
         }
     }
 
@@ -114,11 +69,15 @@ impl Planner {
                 false => inbox.recv_timeout(QUIET_TIME),
             };
             match message {
-                Ok(ToPlanner::Plan(mapping)) => self.plan_mapped(mapping),
-                Ok(ToPlanner::PlanAhead { program, paths }) => self.plan_ahead(&program, paths),
+                Ok(ToPlanner::Plan(mapping)) => self.plan_mapped(&mapping),
+                Ok(ToPlanner::PlanAhead { program, paths }) => self.plan_ahead(&program, &paths),
                 Ok(ToPlanner::FindVulkanDevices(program)) => {
-                    if let Err(error) = self.plan_vulkan(&program) {
-                        tracing::debug!(pid = program.pid(), "no Vulkan frames: {error}");
+                    if let Err(error) = self.plan_vulkan(&program)
+                        && program.is_alive()
+                    {
+                        let text =
+                            format!("there are no frames from Vulkan: {error}; use --frame-at");
+                        self.shared.findings().remark(text);
                     }
                 }
                 Ok(ToPlanner::Settle(done)) => {
@@ -132,37 +91,27 @@ impl Planner {
         }
     }
 
-    fn plan_mapped(&mut self, mapping: Mapping) {
-        let path = mapping.code.label();
-        match self.open_mapped(mapping) {
+    fn plan_mapped(&mut self, mapping: &Mapping) {
+        match self.opener.open_mapped(mapping) {
             Ok(file) => self.plan(file),
-            // The user hears of it from the part of capture that unwinds.
-            Err(error) => tracing::debug!(path, "cannot open a file to probe it: {error}"),
+            Err(error) => {
+                let text = format!("cannot open {} to probe it: {error}", mapping.code.label());
+                match mapping.program.is_alive() {
+                    true => self.shared.findings().remark(text),
+                    false => tracing::debug!("{text}"),
+                }
+                self.tell_linker(ToLinker::Unopened(mapping.file));
+            }
         }
     }
 
-    fn plan_ahead(&mut self, program: &Arc<Program>, paths: Vec<PathBuf>) {
-        let root = self.root_of(program);
+    /// The first path is the program's own.
+    fn plan_ahead(&mut self, program: &Arc<Program>, paths: &[PathBuf]) {
         let mut may_load_more = paths.is_empty();
-        for path in paths {
-            let open = || {
-                open_in_root(
-                    &*root.as_ref().ok_or(io::ErrorKind::NotFound)?.open()?,
-                    &path,
-                )
-            };
-            let opened = self
-                .debug_files
-                .owner()
-                .with_own_rights(open)
-                .and_then(|file| {
-                    let (device, inode) = mapped_as(&file).ok_or(io::ErrorKind::Unsupported)?;
-                    let label = path.to_string_lossy().into();
-                    self.describe(FileId { device, inode }, file, label, program, root.clone())
-                });
-            match opened {
+        for (index, path) in paths.iter().enumerate() {
+            match self.opener.open_path(program, path) {
                 Ok(file) => {
-                    may_load_more |= file.searched.image.imports_any(&LOADS_OR_STARTS);
+                    may_load_more = may_load_more || can_get_more_code(&file, index == 0);
                     self.plan(file);
                 }
                 // A script, for one, is no ELF file.
@@ -172,82 +121,65 @@ impl Planner {
                 }
             }
         }
-        self.findings.lock().unwrap().may_load_more = may_load_more;
+        self.shared.findings().may_load_more = may_load_more;
     }
 
     fn plan(&mut self, file: OpenFile) {
-        let known = self.plans.read().unwrap().get(&file.id).cloned();
-        if known.is_some_and(|plan| plan.version == file.version) {
+        if self.shared.plan(file.key).is_some() {
             return self.tell_planned(&file);
         }
-        if self.fruitless.get(&file.id) == Some(&file.version) {
-            return;
-        }
-        let mut probes = self.default_probes(&file);
+        let library = Library::at(file.path.as_ref()).filter(|_| self.wants_default_frames);
+        let mut probes = library.map_or_else(Vec::new, |it| it.probes(&file.image));
         if self.searcher.has_selectors() {
-            probes.extend(self.named_probes(&file, file.searched.quick_symbols()));
+            probes.extend(self.named_probes(&file, file.symbols(false).without_lines()));
         }
-        if probes.is_empty() {
-            if self.fruitless.len() >= MAX_FRUITLESS {
-                self.fruitless.clear();
-            }
-            self.fruitless.insert(file.id, file.version);
-        } else {
-            self.publish(&file, probes);
-        }
+        self.add_probes(&file, probes);
         if self.searcher.has_selectors() && self.unreviewed.len() < MAX_UNREVIEWED {
             self.unreviewed.push(file);
         }
     }
 
-    fn default_probes(&self, file: &OpenFile) -> Vec<Probe> {
-        let library =
-            Library::at(file.searched.path.as_ref()).filter(|_| self.wants_default_frames);
-        library.map_or_else(Vec::new, |it| it.probes(&file.searched.image))
+    /// A download delays every later file, so it is worth waiting for only before the session starts.
+    fn downloads(&self) -> bool {
+        self.opener.debug_files.has_servers() && !self.shared.findings().has_started()
     }
 
-    fn named_probes(&mut self, file: &OpenFile, symbols: Symbols) -> Vec<Probe> {
-        let mut with_lines = None;
-        let probes = self
-            .searcher
-            .probes(&file.searched, symbols, &mut with_lines);
-        (self.with_matches).extend(with_lines.map(|it| (it, file.searched.path.clone())));
+    fn named_probes(&mut self, file: &OpenFile, names: Symbols) -> Vec<Probe> {
+        let mut with_lines = file.symbols(self.downloads());
+        let probes = self.searcher.probes(file, names, &mut with_lines);
+        if probes.iter().any(|it| it.role.is_named()) {
+            self.with_matches.push((with_lines, file.path.clone()));
+        }
         probes
     }
 
-    fn publish(&self, file: &OpenFile, probes: Vec<Probe>) {
-        let path = file.searched.path.clone();
-        tracing::debug!(path, probes = probes.len(), "planned the probes of a file");
-        let plan = Plan::new(
-            file.file.clone(),
-            file.version,
-            path,
-            file.is_on_lasting_mount,
-            probes,
-        );
-        self.plans.write().unwrap().insert(file.id, plan.into());
-        self.tell_planned(file);
-    }
-
-    /// Publishes the file's plan again, with those of `more` whose sites it lacks.
-    fn extend(&self, file: &OpenFile, mut more: Vec<Probe>) {
-        let known = self.plans.read().unwrap().get(&file.id).cloned();
-        let known = known.filter(|plan| plan.version == file.version);
+    /// Adds to the file's plan those probes that it lacks.
+    fn add_probes(&self, file: &OpenFile, mut probes: Vec<Probe>) {
+        let known = self.shared.plan(file.key);
         if let Some(plan) = &known {
-            more.retain(|probe| {
-                let role = mem::discriminant(&probe.role);
-                !(plan.probes_at(probe.site.offset).iter())
-                    .any(|it| mem::discriminant(&it.role) == role)
+            let is_like =
+                |a: &Probe, b: &Probe| mem::discriminant(&a.role) == mem::discriminant(&b.role);
+            probes.retain(|new| {
+                !plan
+                    .probes_at(new.site.offset)
+                    .iter()
+                    .any(|it| is_like(it, new))
             });
         }
-        match (known, more.is_empty()) {
-            (Some(_), true) => self.tell_planned(file),
-            (None, true) => {}
-            (known, false) => {
-                more.extend(known.iter().flat_map(|plan| plan.probes()).cloned());
-                self.publish(file, more);
-            }
+        if !probes.is_empty() {
+            tracing::debug!(
+                path = file.path,
+                probes = probes.len(),
+                "planned the probes of a file"
+            );
+            probes.extend(known.iter().flat_map(|plan| plan.probes()).cloned());
+            self.shared
+                .plans
+                .write()
+                .unwrap()
+                .insert(file.key, file.plan(probes).into());
         }
+        self.tell_planned(file);
     }
 
     fn review(&mut self) {
@@ -260,153 +192,39 @@ impl Planner {
     /// Tries harder for the names that match nothing, and finds out what to say about them.
     fn review_unmatched(&mut self) {
         let files = mem::take(&mut self.unreviewed);
-        let unmatched = |this: &Self| this.findings.lock().unwrap().unmatched();
         for file in &files {
-            if self.debug_files.has_servers() && !unmatched(self).is_empty() {
-                let probes = self.named_probes(file, file.searched.symbols());
-                self.extend(file, probes);
+            if self.downloads() && !self.shared.findings().unmatched().is_empty() {
+                let probes = self.named_probes(file, file.symbols(true));
+                self.add_probes(file, probes);
             }
         }
         for file in &files {
-            let unmatched = unmatched(self);
+            let unmatched = self.shared.findings().unmatched();
             if unmatched.is_empty() {
                 break;
             }
-            let mut symbols = file.searched.symbols();
+            let mut symbols = file.symbols(self.downloads());
             self.searcher.offer_near_names(&mut symbols, &unmatched);
-            self.searcher
-                .tell_inlined(&mut symbols, &file.searched.path);
+            self.searcher.tell_inlined(&mut symbols, &file.path);
         }
     }
 
-    fn plan_vulkan(&mut self, program: &Arc<Program>) -> io::Result<()> {
-        let mut text = Vec::new();
-        program.open_proc("maps")?.read_to_end(&mut text)?;
-        let maps = MemoryMaps::from_read(String::from_utf8_lossy(&text).as_bytes());
-        let maps = maps.map_err(io::Error::other)?.0;
-        let code = Vec::from_iter(maps.iter().filter_map(MappedCode::of));
-        let (memory, root) = (program.open_proc("mem")?, self.root_of(program));
-        let open = |code: &MappedCode| {
-            self.open_mapped(Mapping {
-                program: program.clone(),
-                root: root.clone(),
-                code: code.clone(),
-            })
-        };
-        let is_writable = |index: usize| {
-            maps.get(index)
-                .is_some_and(|it| it.perms.contains(MMPermissions::WRITE))
-        };
-        // A mapping of a device may act when it is read.
-        let is_heap = |address: u64| {
-            let index = maps.partition_point(|it| it.address.1 <= address);
-            is_writable(index) && maps[index].address.0 <= address && maps[index].inode == 0
-        };
-        for loader in code
-            .iter()
-            .filter(|it| Library::at(&it.path) == Some(Library::VulkanLoader))
-        {
-            let slot = vulkan_present_slot(&open(loader)?.searched.image);
-            let slot = slot.ok_or_else(|| io::Error::other("the loader has an unknown form"))?;
-            let is_data = |&index: &usize| {
-                is_writable(index)
-                    && maps[index].inode == loader.file.inode
-                    && maps[index].address.0 >= loader.end
-            };
-            let data = (0..maps.len())
-                .find(is_data)
-                .ok_or(io::ErrorKind::NotFound)?;
-            // Its zeroed variables go on in memory without a file.
-            let (start, end) = maps[data].address;
-            let end = if is_heap(end) {
-                maps[data + 1].address.1
-            } else {
-                end
-            };
-            for address in vulkan::present_functions(&memory, start..end, slot, is_heap) {
-                let is_around =
-                    |it: &&MappedCode| (it.start..it.end).contains(&address) && it.has_file();
-                let Some(driver) = code.iter().find(is_around) else {
-                    continue;
-                };
-                let file = open(driver)?;
-                let image = &file.searched.image;
-                let function =
-                    image.module_offset(FileOffset(driver.file_offset + (address - driver.start)));
-                match function.map(|it| image.entry_site(it)) {
-                    Some(Ok(site)) => self.extend(&file, vec![present_probe(site, "Vulkan", VULKAN_PRESENT)]),
-                    Some(Err(cause)) => self.findings.lock().unwrap().remark(format!(
-                        "there are no frames from Vulkan, since the present function of {} cannot be probed safely: {cause}; use --frame-at",
-                        file.searched.path
-                    )),
-                    None => {}
-                }
-            }
+    fn plan_vulkan(&self, program: &Arc<Program>) -> io::Result<()> {
+        for (driver, function) in vulkan::present_functions(program, &self.opener)? {
+            let site = driver.image.entry_site(function).map_err(|cause| {
+                io::Error::other(format!(
+                    "the present function of {} cannot be probed safely, since {cause}",
+                    driver.path
+                ))
+            })?;
+            self.add_probes(&driver, vec![present_probe(site, "Vulkan", VULKAN_PRESENT)]);
         }
         Ok(())
     }
 
-    fn root_of(&self, program: &Program) -> Option<Arc<Root>> {
-        let root = self.broker.open(program.pid(), &ProcResource::Root);
-        root.and_then(Root::new).ok().map(Arc::new)
-    }
-
-    fn open_mapped(
-        &self,
-        Mapping {
-            program,
-            root,
-            code,
-        }: Mapping,
-    ) -> io::Result<OpenFile> {
-        let (id, path, pid) = (code.file, code.label(), program.pid());
-        let (broker, owner, own_root) = (
-            self.broker.clone(),
-            self.debug_files.owner().clone(),
-            root.clone(),
-        );
-        let file = self.timeout.wait_for(id.device, FILE_TIMEOUT, move || {
-            open_file(
-                &*broker,
-                &owner,
-                pid,
-                own_root.as_deref(),
-                Audience::Session,
-                &code,
-            )
-        })?;
-        self.describe(id, file, path, &program, root)
-    }
-
-    fn describe(
-        &self,
-        id: FileId,
-        file: File,
-        path: String,
-        program: &Arc<Program>,
-        root: Option<Arc<Root>>,
-    ) -> io::Result<OpenFile> {
-        let (file, debug_files, own_path) =
-            (Arc::new(file), self.debug_files.clone(), path.clone());
-        Ok(OpenFile {
-            id,
-            version: FileVersion::of(&file)?,
-            is_on_lasting_mount: is_on_lasting_mount(&file, root.as_deref()),
-            searched: SearchedFile {
-                image: Image::open(file.clone()).map_err(io::Error::other)?.into(),
-                path,
-                debug_search: Box::new(move || {
-                    debug_files.search(&own_path, root.clone(), Arc::default())
-                }),
-            },
-            file,
-            program: program.clone(),
-        })
-    }
-
     fn tell_planned(&self, file: &OpenFile) {
         self.tell_linker(ToLinker::Planned {
-            file: file.id,
+            file: file.key,
             program: file.program.clone(),
         });
     }
@@ -415,4 +233,23 @@ impl Planner {
         // A linker that has stopped attaches nothing more.
         let _ = self.linker.send(message);
     }
+}
+
+/// Whether the file may load libraries or start programs. A static program that is not Go's gives
+/// no sure sign.
+fn can_get_more_code(file: &OpenFile, is_program: bool) -> bool {
+    let has_any = |names: &[&str]| {
+        let patterns = Vec::from_iter(names.iter().map(|name| Pattern::new(name)));
+        !Symbols::new(&file.image)
+            .find_functions(&patterns, 0)
+            .is_empty()
+    };
+    let is_go = is_program && has_any(&["runtime.main"]);
+    let is_static = is_program && file.image.interpreter().is_none();
+    file.image.imports_any(&LOADS_OR_STARTS)
+        || if is_go {
+            has_any(&GO_LOADS_OR_STARTS)
+        } else {
+            is_static
+        }
 }

@@ -2,31 +2,31 @@
 
 use std::io;
 use std::path::PathBuf;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::mpsc::{self, Sender};
-use std::sync::{Arc, Mutex, OnceLock};
 use std::thread;
 use std::time::Duration;
 
-use tracyd_broker::{Broker, UprobeFacts};
 use tracyd_common::options::FrameAt;
-use tracyd_recording::{ModuleId, Time};
+use tracyd_recording::Time;
 
 use super::findings::{Findings, Selector};
 use super::graphics::Library;
 use super::linker::Linker;
 use super::messages::{Mapping, ToLinker, ToPlanner};
-use super::plan::Plans;
 use super::planner::Planner;
+use super::shared::Shared;
 use crate::files::root::Root;
 use crate::input::mapped_code::MappedCode;
 use crate::options::UprobeOptions;
+use crate::process::mapped_file::FileVersion;
 use crate::process::observer::MappingObserver;
-use crate::process::program::Program;
+use crate::process::program::{Program, SessionContext};
 use crate::symbols::debug_files::DebugFiles;
 
 /// A session's end waits this long for what the planner still has to say.
-const MAX_FINISH_TIME: Duration = Duration::from_secs(10);
+const MAX_FINISH_TIME: Duration = Duration::from_secs(5);
 
 /// What the search for the user's names has come to at the start of a session.
 pub enum ProbeStart {
@@ -41,10 +41,7 @@ pub enum ProbeStart {
 
 /// Keeps uprobes on what the user has named, and on the graphics libraries.
 pub struct Prober {
-    pub(super) plans: Arc<Plans>,
-    pub(super) findings: Arc<Mutex<Findings>>,
-    /// This is set before the first probe is attached.
-    pub(super) facts: Arc<OnceLock<UprobeFacts>>,
+    pub(super) shared: Arc<Shared>,
     linker: Sender<ToLinker>,
     pub(super) has_selectors: bool,
     /// Whether the linker has been told of any mapping.
@@ -54,7 +51,7 @@ pub struct Prober {
 impl Prober {
     /// Returns `None` if there is nothing to probe.
     pub fn start(
-        broker: &Arc<dyn Broker>,
+        context: &SessionContext,
         debug_files: &Arc<DebugFiles>,
         options: &UprobeOptions,
     ) -> io::Result<Option<Arc<Self>>> {
@@ -64,26 +61,25 @@ impl Prober {
         if !has_selectors && !wants_default_frames {
             return Ok(None);
         }
-        let (plans, facts) = (Arc::<Plans>::default(), Arc::<OnceLock<_>>::default());
-        let findings = Arc::new(Mutex::new(Findings::new(selectors)));
-        let shared = || (plans.clone(), findings.clone());
+        let shared = Shared::new(
+            context.broker.clone(),
+            context.recording.clone(),
+            Findings::new(selectors),
+        );
         let ((to_linker, linker_inbox), (to_planner, planner_inbox)) =
             (mpsc::channel(), mpsc::channel());
         let planner = Planner::new(
-            broker.clone(),
+            &shared,
             debug_files.clone(),
-            shared(),
             to_linker.clone(),
             wants_default_frames,
         );
-        let linker = Linker::new(broker.clone(), shared(), facts.clone(), to_planner);
+        let linker = Linker::new(&shared, to_planner);
         let named = |name: &str| thread::Builder::new().name(name.into());
         named("planner").spawn(move || planner.run(&planner_inbox))?;
         named("linker").spawn(move || linker.run(&linker_inbox))?;
         Ok(Some(Arc::new(Self {
-            plans,
-            findings,
-            facts,
+            shared,
             linker: to_linker,
             has_selectors,
             is_in_use: AtomicBool::new(false),
@@ -105,11 +101,8 @@ impl Prober {
         if !self.has_selectors {
             return ProbeStart::Ready;
         }
-        let (done, is_done) = mpsc::channel();
-        self.send(ToLinker::ForPlanner(ToPlanner::Settle(done)));
-        // The answer is that the sender has been dropped.
-        let _ = is_done.recv();
-        let mut findings = self.findings.lock().unwrap();
+        self.wait_for_planner(ToPlanner::Settle, Duration::MAX);
+        let mut findings = self.shared.findings();
         match (findings.start(), findings.explain_unmatched()) {
             (Some(failure), _) => ProbeStart::Failed(failure),
             (None, Some(explanation)) => ProbeStart::Unmatched {
@@ -122,22 +115,28 @@ impl Prober {
 
     /// Says why some of the user's names have had no probes, if any has had none.
     pub fn explain_unmatched(&self) -> Option<String> {
-        self.findings.lock().unwrap().explain_unmatched()
+        self.shared.findings().explain_unmatched()
     }
 
     pub fn take_remarks(&self) -> Vec<String> {
-        self.findings.lock().unwrap().take_remarks()
+        self.shared.findings().take_remarks()
     }
 
-    /// Detaches all probes, and waits for the last remarks.
+    /// Has all probes detached, and waits for what the planner and the linker still have to say.
     pub fn finish(&self) {
-        let (done, is_done) = mpsc::channel();
-        self.send(ToLinker::ForPlanner(ToPlanner::Finish(done)));
-        self.send(ToLinker::Stop);
+        self.send(ToLinker::DetachAll);
         if self.has_selectors {
-            // The answer is that the sender has been dropped.
-            let _ = is_done.recv_timeout(MAX_FINISH_TIME);
+            self.wait_for_planner(ToPlanner::Settle, MAX_FINISH_TIME);
+            self.wait_for_planner(ToPlanner::Finish, MAX_FINISH_TIME);
         }
+        self.send(ToLinker::Stop);
+    }
+
+    fn wait_for_planner(&self, message: fn(Sender<()>) -> ToPlanner, limit: Duration) {
+        let (done, is_done) = mpsc::channel();
+        self.send(ToLinker::ForPlanner(message(done)));
+        // The answer is that the sender has been dropped.
+        let _ = is_done.recv_timeout(limit);
     }
 
     pub(super) fn send(&self, message: ToLinker) {
@@ -157,7 +156,7 @@ impl MappingObserver for Prober {
         &self,
         program: &Arc<Program>,
         root: Option<&Arc<Root>>,
-        module: ModuleId,
+        file: FileVersion,
         code: &MappedCode,
         time: Time,
     ) {
@@ -167,12 +166,9 @@ impl MappingObserver for Prober {
                 program: program.clone(),
                 root: root.cloned(),
                 code: code.clone(),
+                file,
             };
-            self.send(ToLinker::Mapped {
-                mapping,
-                module,
-                time,
-            });
+            self.send(ToLinker::Mapped { mapping, time });
         }
     }
 

@@ -19,7 +19,7 @@ use super::messages::{ToLinker, ToPlanner};
 use super::plan::{Probe, Role, Subject};
 use super::prober::Prober;
 use super::usdt_zones::UsdtZones;
-use crate::input::mapped_code::FileId;
+use crate::process::mapped_file::FileVersion;
 use crate::process::mappings::CodeAt;
 use crate::process::program::Program;
 use crate::process::tasks::Process;
@@ -40,6 +40,8 @@ pub struct HitRecorder {
     recording: Recording,
     client: ClientMode,
     budget: Budget,
+    /// How many hits the kernel is known to have lost.
+    lost: u64,
     /// The key is the pid.
     programs: HashMap<u32, TimedProgram>,
     /// Programs that have ended, and whose frames still wait for their Tracy client's.
@@ -55,10 +57,13 @@ struct TimedProgram {
     /// The key is the subject's id.
     pairs: BTreeMap<u64, UsdtZones>,
     frames: Frames,
-    locations: HashMap<(FileId, ModuleOffset), LocationId>,
+    /// The key is the subject's id, and the offset of one of its entries.
+    locations: HashMap<(u64, ModuleOffset), LocationId>,
     /// The subjects that have had zones, by their ids.
     timed: HashMap<u64, Arc<Subject>>,
-    /// The ids of the subjects whose zones are known to lack calls, since they were last attached.
+    /// Those that have marked frames since the last cut.
+    frame_subjects: HashMap<u64, Arc<Subject>>,
+    /// The ids of the subjects whose zones have been marked as partial.
     untimed: HashSet<u64>,
 }
 
@@ -76,6 +81,7 @@ impl HitRecorder {
         Self {
             prober,
             budget: Budget::new(recording.info().cpus.len()),
+            lost: 0,
             recording,
             client,
             programs: HashMap::default(),
@@ -84,9 +90,14 @@ impl HitRecorder {
     }
 
     /// Takes a hit at this place in a file. Another tool's breakpoint is ignored.
-    pub fn hit(&mut self, mut at: ThreadInCode, (file, offset): (FileId, ModuleOffset), hit: &Hit) {
-        let plan = self.prober.plans.read().unwrap().get(&file).cloned();
-        let Some((plan, facts)) = plan.zip(self.prober.facts.get().copied()) else {
+    pub fn hit(
+        &mut self,
+        mut at: ThreadInCode,
+        (file, offset): (FileVersion, ModuleOffset),
+        hit: &Hit,
+    ) {
+        let plan = self.prober.shared.plan(file);
+        let Some((plan, facts)) = plan.zip(self.prober.shared.facts.get().copied()) else {
             return;
         };
         let probes = || {
@@ -101,7 +112,7 @@ impl HitRecorder {
         timed.has_client = at.process.has_client;
         let mut has_new_device = false;
         for probe in probes() {
-            timed.take(&mut at, file, probe, hit);
+            timed.take(&mut at, probe, hit);
             has_new_device |= matches!(probe.role, Role::VulkanDevice);
         }
         if has_new_device {
@@ -139,6 +150,7 @@ impl HitRecorder {
             frames: Frames::default(),
             locations: HashMap::default(),
             timed: HashMap::default(),
+            frame_subjects: HashMap::default(),
             untimed: HashSet::default(),
         })
     }
@@ -159,9 +171,8 @@ impl HitRecorder {
             RETRY_AFTER / 1_000_000_000,
         );
         self.prober
-            .findings
-            .lock()
-            .unwrap()
+            .shared
+            .findings()
             .remark_on(format!("let go {names}"), text);
     }
 
@@ -198,6 +209,14 @@ impl HitRecorder {
         });
     }
 
+    /// Takes the kernel's running count of lost hits.
+    pub fn note_lost(&mut self, time: Time, total: u64) {
+        if total > self.lost {
+            self.lost = total;
+            self.lose_track(time);
+        }
+    }
+
     /// Some hits are missing before this time, so no open call can be trusted.
     pub fn lose_track(&mut self, time: Time) {
         self.programs
@@ -206,6 +225,7 @@ impl HitRecorder {
     }
 
     pub fn end_thread(&mut self, time: Time, pid: u32, thread: ThreadId) {
+        self.budget.end_thread(thread);
         if let Some(timed) = self.programs.get_mut(&pid) {
             timed.calls.end_thread(&mut timed.lane, time, thread);
             timed
@@ -288,7 +308,7 @@ impl HitRecorder {
 }
 
 impl TimedProgram {
-    fn take(&mut self, at: &mut ThreadInCode, file: FileId, probe: &Probe, hit: &Hit) {
+    fn take(&mut self, at: &mut ThreadInCode, probe: &Probe, hit: &Hit) {
         let (time, thread, subject) = (at.time, at.thread, &probe.subject);
         if probe.role.is_of_zone() && !self.timed.contains_key(&subject.id) {
             self.timed.insert(subject.id, subject.clone());
@@ -298,9 +318,14 @@ impl TimedProgram {
             }
         }
         match &probe.role {
-            Role::Frame { source, is_default } => self.frames.mark(time, source, *is_default),
+            Role::Frame { source, is_default } => {
+                self.frames.mark(time, source, *is_default);
+                self.frame_subjects
+                    .entry(subject.id)
+                    .or_insert_with(|| subject.clone());
+            }
             Role::Entry { location, repeats } => {
-                let location = *(self.locations.entry((file, probe.site.offset)))
+                let location = *(self.locations.entry((subject.id, probe.site.offset)))
                     .or_insert_with(|| self.lane.intern_location(location));
                 let position = self.position(at, probe, hit);
                 let call = Call {
@@ -308,14 +333,12 @@ impl TimedProgram {
                     return_address: hit.return_address,
                     sp: position.sp,
                     start: time,
+                    repeats: *repeats,
                 };
-                if !self.calls.enter(
-                    &mut self.lane,
-                    position,
-                    call,
-                    location,
-                    (*repeats, hit.thread_top),
-                ) {
+                if !self
+                    .calls
+                    .enter(&mut self.lane, position, call, location, hit.thread_top)
+                {
                     self.mark_untimed(time, subject);
                 }
             }
@@ -392,6 +415,9 @@ impl TimedProgram {
     fn cut(&mut self, time: Time, cuts_all: bool) {
         self.calls.cut(&mut self.lane, time, cuts_all);
         let is_cut = |subject: &Subject| cuts_all || subject.is_let_go();
+        if self.frame_subjects.extract_if(|_, it| is_cut(it)).count() > 0 {
+            self.frames.cut(time);
+        }
         (self.pairs.values_mut().filter(|pair| is_cut(&pair.subject)))
             .for_each(|pair| pair.end_all(None));
         for subject in Vec::from_iter(self.timed.values().filter(|it| is_cut(it)).cloned()) {

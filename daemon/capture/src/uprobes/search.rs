@@ -1,41 +1,25 @@
 //! Finds the probes for the user's names in one file.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 
 use tracyd_common::options::ZoneAt;
 use tracyd_common::text::counted;
 use tracyd_recording::Location;
 use tracyd_symbolize::{
-    CallSites, FoundFunction, Image, ModuleOffset, Pattern, Search, Symbols, UsdtProbe, usdt_pairs,
+    CallSites, FoundFunction, LandingKind, ModuleOffset, Pattern, Symbols, UsdtProbe, usdt_pairs,
 };
 
-use super::findings::{Findings, Selector, name_list};
+use super::findings::{Selector, name_list};
+use super::opener::OpenFile;
 use super::plan::{Probe, Role, Subject};
+use super::shared::Shared;
 
-/// Each function takes time to attach, and adds to what the program pays. More matches are refused.
+/// Each function takes time to attach, and adds to what the program pays. A file with more matches is
+/// refused.
 const MAX_FUNCTIONS: usize = 2000;
 /// With more functions than this, no remark lists those that end in a tail call.
 const FEW_FUNCTIONS: usize = 20;
-
-/// A file, and the way to its debug files.
-pub struct SearchedFile {
-    pub image: Arc<Image>,
-    pub path: String,
-    pub debug_search: Box<dyn Fn() -> Search + Send>,
-}
-
-impl SearchedFile {
-    /// Its symbols, from the files that are on this machine.
-    pub fn quick_symbols(&self) -> Symbols {
-        self.symbols().without_lines()
-    }
-
-    /// Its symbols and DWARF, also from a debuginfod server.
-    pub fn symbols(&self) -> Symbols {
-        Symbols::with_search(&self.image, (self.debug_search)())
-    }
-}
 
 /// Searches files for the session's selectors, and tells the findings.
 pub struct Searcher {
@@ -43,14 +27,12 @@ pub struct Searcher {
     patterns: Vec<Pattern>,
     /// For each pattern, the index of its selector.
     pattern_selectors: Vec<usize>,
-    /// The number of functions that are probed in each file, by its path.
-    counts: BTreeMap<String, usize>,
-    findings: Arc<Mutex<Findings>>,
+    shared: Arc<Shared>,
 }
 
 impl Searcher {
-    pub fn new(findings: Arc<Mutex<Findings>>) -> Self {
-        let selectors = findings.lock().unwrap().selectors.clone();
+    pub fn new(shared: Arc<Shared>) -> Self {
+        let selectors = shared.findings().selectors.clone();
         let pattern = |(index, selector): (usize, &Selector)| match &selector.target {
             ZoneAt::Functions(text) => Some((Pattern::new(text), index)),
             ZoneAt::Usdt { .. } => None,
@@ -61,8 +43,7 @@ impl Searcher {
             selectors,
             patterns,
             pattern_selectors,
-            counts: BTreeMap::new(),
-            findings,
+            shared,
         }
     }
 
@@ -71,19 +52,18 @@ impl Searcher {
     }
 
     /// Returns the probes of all selectors, and those that show which of their calls were left.
-    /// `with_lines` gets the symbols that gave the places in the source, if any were needed.
+    /// `with_lines` is asked only about what matches, since it reads DWARF.
     pub fn probes(
-        &mut self,
-        file: &SearchedFile,
+        &self,
+        file: &OpenFile,
         mut symbols: Symbols,
-        with_lines: &mut Option<Symbols>,
+        with_lines: &mut Symbols,
     ) -> Vec<Probe> {
-        let mut places = Places { file, with_lines };
-        let mut probes = self.function_probes(&mut symbols, &mut places);
-        probes.extend(self.usdt_probes(&mut places));
+        let mut probes = self.function_probes(&file.path, &mut symbols, with_lines);
+        probes.extend(self.usdt_probes(file, with_lines));
         if self.selectors.iter().any(|it| !it.is_of_frames) {
             for landing in symbols.landings() {
-                let is_go = landing.kind == tracyd_symbolize::LandingKind::Panics;
+                let is_go = landing.kind == LandingKind::Panics;
                 let subject = Subject::named("the end of an exception or a jump", is_go);
                 probes.push(Probe::new(
                     landing.site,
@@ -95,17 +75,16 @@ impl Searcher {
         probes
     }
 
-    fn function_probes(&mut self, symbols: &mut Symbols, places: &mut Places) -> Vec<Probe> {
-        let path = &places.file.path.clone();
-        self.counts.remove(path);
-        let room = MAX_FUNCTIONS - self.counts.values().sum::<usize>();
-        let functions = symbols.find_functions(&self.patterns, room);
-        if functions.len() > room {
+    fn function_probes(
+        &self,
+        path: &str,
+        symbols: &mut Symbols,
+        with_lines: &mut Symbols,
+    ) -> Vec<Probe> {
+        let functions = symbols.find_functions(&self.patterns, MAX_FUNCTIONS);
+        if functions.len() > MAX_FUNCTIONS {
             self.refuse_too_many(&functions, path);
             return Vec::new();
-        }
-        if !functions.is_empty() {
-            self.counts.insert(path.clone(), functions.len());
         }
         let (mut probes, mut subjects, mut refusals) = (Vec::new(), BTreeMap::new(), Vec::new());
         let mut tail_calls = BTreeSet::new();
@@ -122,7 +101,7 @@ impl Searcher {
                 Err(cause) => {
                     let text = format!("{name} in {path} cannot be probed safely: {cause}");
                     for selector in selectors() {
-                        let outcome = &mut self.findings.lock().unwrap().outcomes[selector];
+                        let outcome = &mut self.shared.findings().outcomes[selector];
                         outcome.obstacle.get_or_insert_with(|| text.clone());
                     }
                     refusals.push((name, text));
@@ -132,11 +111,20 @@ impl Searcher {
             let location = Location {
                 name: name.into(),
                 function: function.name.as_str().into(),
-                ..places.of(function.start)
+                ..location_of(with_lines, function.start)
             };
             let new_subject = || Subject::new(location.clone(), sites.is_goroutine_code);
             let subject = subjects.entry(name).or_insert_with(new_subject);
-            if selectors().any(|it| self.selectors[it].is_of_frames) {
+            // A part that the compiler has split off would mark its function's frames again.
+            let is_part = || {
+                sites.entry_repeats
+                    && functions
+                        .iter()
+                        .filter(|it| it.qualified_name() == name)
+                        .count()
+                        > 1
+            };
+            if selectors().any(|it| self.selectors[it].is_of_frames) && !is_part() {
                 let (source, is_default) = (name.into(), false);
                 probes.push(Probe::new(
                     sites.entry,
@@ -154,7 +142,7 @@ impl Searcher {
                 probes.extend(zone_probes(sites, location, subject));
             }
             for selector in selectors() {
-                self.findings.lock().unwrap().outcomes[selector].is_probed = true;
+                self.shared.findings().outcomes[selector].is_probed = true;
             }
         }
         self.tell_refusals(&refusals, probes.is_empty());
@@ -169,11 +157,11 @@ impl Searcher {
         (functions.iter().flat_map(|it| &it.patterns)).for_each(|&it| counts[it] += 1);
         let widest = (0..counts.len()).max_by_key(|&it| counts[it]).unwrap_or(0);
         let text = format!(
-            "{} matches too many functions in {path}: a session times at most {MAX_FUNCTIONS}; \
+            "{} matches too many functions in {path}: at most {MAX_FUNCTIONS} of one file are timed; \
              narrow the pattern",
             self.selectors[self.pattern_selectors[widest]].text()
         );
-        let mut findings = self.findings.lock().unwrap();
+        let mut findings = self.shared.findings();
         for pattern in (0..counts.len()).filter(|&it| counts[it] > 0) {
             findings.outcomes[self.pattern_selectors[pattern]].obstacle = Some(text.clone());
         }
@@ -181,7 +169,7 @@ impl Searcher {
     }
 
     fn tell_refusals(&self, refusals: &[(&str, String)], are_all: bool) {
-        let mut findings = self.findings.lock().unwrap();
+        let mut findings = self.shared.findings();
         // The error for a name without any probes says the same.
         let is_explained = |text: &String| {
             (findings.outcomes.iter()).any(|it| !it.is_probed && it.obstacle.as_ref() == Some(text))
@@ -204,7 +192,7 @@ impl Searcher {
         let is_timed = |name: &str| self.patterns.iter().any(|it| it.matches(name));
         let untimed = Vec::from_iter(tail_calls.iter().filter(|(_, callee)| !is_timed(callee)));
         for calls in untimed.chunk_by(|a, b| a.0 == b.0) {
-            self.findings.lock().unwrap().remark(format!(
+            self.shared.findings().remark(format!(
                 "{} can end with a tail call to {}, and its zone then ends there; add --zone-at to time the rest",
                 calls[0].0,
                 name_list(calls.iter().map(|(_, callee)| &**callee)),
@@ -212,7 +200,7 @@ impl Searcher {
         }
     }
 
-    fn usdt_probes(&self, places: &mut Places) -> Vec<Probe> {
+    fn usdt_probes(&self, file: &OpenFile, with_lines: &mut Symbols) -> Vec<Probe> {
         let (mut probes, mut all, mut pairs) = (Vec::new(), None, BTreeSet::new());
         for (index, selector) in self.selectors.iter().enumerate() {
             let ZoneAt::Usdt {
@@ -223,15 +211,16 @@ impl Searcher {
             else {
                 continue;
             };
-            let all: &Vec<UsdtProbe> = all.get_or_insert_with(|| places.file.image.usdt_probes());
+            let all: &Vec<UsdtProbe> = all.get_or_insert_with(|| file.image.usdt_probes());
             let known = usdt_pairs(all).into_iter().find(|pair| {
-                pair.0 == *provider
-                    && done
-                        .as_ref()
-                        .map_or(pair.3 == *start, |done| (&pair.1, &pair.2) == (start, done))
+                pair.provider == *provider
+                    && match done {
+                        Some(done) => pair.start == *start && pair.done == *done,
+                        None => pair.stem == *start,
+                    }
             });
             let (start, done, stem) = match (known, done) {
-                (Some((_, start, done, stem)), _) => (start, done, stem),
+                (Some(pair), _) => (pair.start, pair.done, pair.stem),
                 (None, Some(done)) => (start.clone(), done.clone(), start.clone()),
                 (None, None) => continue,
             };
@@ -245,13 +234,13 @@ impl Searcher {
             let Some(first) = starts.first().filter(|_| !dones.is_empty()) else {
                 continue;
             };
-            self.findings.lock().unwrap().outcomes[index].is_probed = true;
+            self.shared.findings().outcomes[index].is_probed = true;
             if !pairs.insert((provider, start, done)) {
                 continue;
             }
             let location = Location {
                 name: format!("{provider}:{stem}").into(),
-                ..places.of(first.site.offset)
+                ..location_of(with_lines, first.site.offset)
             };
             let subject = Subject::new(location, false);
             for (sites, role) in [(starts, Role::Start), (dones, Role::Done)] {
@@ -267,7 +256,7 @@ impl Searcher {
     /// Tells which of the functions that match are also inlined, since those calls cannot be seen.
     pub fn tell_inlined(&self, symbols: &mut Symbols, path: &str) {
         let inlined = symbols.inlined_functions(&self.patterns);
-        let mut findings = self.findings.lock().unwrap();
+        let mut findings = self.shared.findings();
         let mut also_inlined = BTreeMap::new();
         for (pattern, name, places) in &inlined {
             let outcome = &mut findings.outcomes[self.pattern_selectors[*pattern]];
@@ -296,7 +285,7 @@ impl Searcher {
         const EACH: usize = 5;
         for &index in selectors.iter().take(EACH) {
             let near = symbols.near_names(&self.selectors[index].text(), EACH);
-            self.findings.lock().unwrap().outcomes[index].add_near(near);
+            self.shared.findings().outcomes[index].add_near(near);
         }
     }
 }
@@ -313,25 +302,17 @@ fn zone_probes(sites: CallSites, location: Location, subject: &Arc<Subject>) -> 
         .collect()
 }
 
-/// Finds places in a file's source. Its DWARF is read only if one is needed.
-struct Places<'a> {
-    file: &'a SearchedFile,
-    with_lines: &'a mut Option<Symbols>,
-}
-
-impl Places<'_> {
-    fn of(&mut self, offset: ModuleOffset) -> Location {
-        let symbols = self.with_lines.get_or_insert_with(|| self.file.symbols());
-        let frame = symbols.resolve(offset).and_then(|mut it| it.frames.pop());
-        let (function, file, line) = frame
-            .map(|it| (it.function, it.file, it.line))
-            .unwrap_or_default();
-        Location {
-            name: "".into(),
-            function: function.into(),
-            file: file.unwrap_or_default().into(),
-            line: line.unwrap_or(0),
-            color: 0,
-        }
+/// The function and the line at an offset, as far as they are known.
+fn location_of(symbols: &mut Symbols, offset: ModuleOffset) -> Location {
+    let frame = symbols.resolve(offset).and_then(|mut it| it.frames.pop());
+    let (function, file, line) = frame
+        .map(|it| (it.function, it.file, it.line))
+        .unwrap_or_default();
+    Location {
+        name: "".into(),
+        function: function.into(),
+        file: file.unwrap_or_default().into(),
+        line: line.unwrap_or(0),
+        color: 0,
     }
 }

@@ -29,6 +29,21 @@ struct OpenZone {
     left_at: Option<Time>,
 }
 
+/// When a zone has ended.
+enum ZoneEnd {
+    At(Time),
+    /// It is only known to have been open until then.
+    After(Time),
+}
+
+impl OpenZone {
+    /// The end of a zone whose second probe has not come.
+    fn unseen_end(&self) -> ZoneEnd {
+        self.left_at
+            .map_or(ZoneEnd::After(self.last_seen), ZoneEnd::At)
+    }
+}
+
 impl UsdtZones {
     pub fn new(mut lane: Lane, subject: Arc<Subject>) -> Self {
         Self {
@@ -47,7 +62,7 @@ impl UsdtZones {
         while (self.open.get(&thread))
             .is_some_and(|it| it.len() >= MAX_DEPTH || it.last().is_some_and(is_abandoned))
         {
-            self.end(thread, |zone| zone.left_at.ok_or(zone.last_seen));
+            self.end(thread, OpenZone::unseen_end);
         }
         let begin = Event::ZoneBegin {
             time,
@@ -81,9 +96,9 @@ impl UsdtZones {
             )
         };
         while self.open.get(&thread).is_some_and(is_inner_left) {
-            self.end(thread, |zone| zone.left_at.ok_or(zone.last_seen));
+            self.end(thread, OpenZone::unseen_end);
         }
-        self.end(thread, |_| Ok(time));
+        self.end(thread, |_| ZoneEnd::At(time));
     }
 
     /// An exception or a `longjmp` has come to this stack pointer. A zone stays open all the same,
@@ -103,8 +118,9 @@ impl UsdtZones {
     /// Ends the thread's zones, which were open until `time` or, without one, for an unknown time.
     pub fn end_thread(&mut self, time: Option<Time>, thread: ThreadId) {
         while self.open.contains_key(&thread) {
-            self.end(thread, |zone| {
-                zone.left_at.ok_or(time.unwrap_or(zone.last_seen))
+            self.end(thread, |zone| match (zone.left_at, time) {
+                (None, Some(time)) => ZoneEnd::After(time),
+                _ => zone.unseen_end(),
             });
         }
     }
@@ -116,19 +132,20 @@ impl UsdtZones {
         }
     }
 
-    /// Ends the innermost zone. `end` gives its time, as an error if that is only the least.
-    fn end(&mut self, thread: ThreadId, end: impl FnOnce(&OpenZone) -> Result<Time, Time>) {
+    /// Ends the innermost zone.
+    fn end(&mut self, thread: ThreadId, end: impl FnOnce(&OpenZone) -> ZoneEnd) {
         let Some(zones) = self.open.get_mut(&thread) else {
             return;
         };
         let Some(zone) = zones.pop() else { return };
         let end = end(&zone);
-        let time = end.unwrap_or_else(|least| least).max(zone.last_seen);
+        let (ZoneEnd::At(time) | ZoneEnd::After(time)) = end;
+        let time = time.max(zone.last_seen);
         match zones.last_mut() {
             Some(outer) => outer.last_seen = time,
             None => _ = self.open.remove(&thread),
         }
-        if end.is_err() {
+        if matches!(end, ZoneEnd::After(_)) {
             self.lane.push(&Event::ZoneCut { thread });
         }
         self.lane.push(&Event::ZoneEnd { time, thread });

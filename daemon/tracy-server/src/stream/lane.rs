@@ -133,8 +133,8 @@ impl LaneTranslator {
             | Event::ProcessExit { .. }
             | Event::Migration { .. }
             | Event::SwitchGap { .. } => {}
-            // Every zone has an end in the viewer, and a note tells of calls that were not timed.
-            Event::ZoneCut { .. } | Event::Untimed { .. } => {}
+            // Every zone and frame has an end in the viewer, and a note tells of calls that were not timed.
+            Event::ZoneCut { .. } | Event::FrameCut { .. } | Event::Untimed { .. } => {}
             Event::Crash { crash, .. } => t.crashes.add(crash, &t.recording),
 
             Event::ZoneText { thread, text } => {

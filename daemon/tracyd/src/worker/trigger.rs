@@ -121,6 +121,7 @@ impl Detector {
         }
         let overruns = batch.events.iter().filter_map(|event| match *event {
             Event::Frame { time, set, mark } => self.slow_frame(batch, time, set, mark, recording),
+            Event::FrameCut { .. } => self.frames.remove(&batch.lane).and(None),
             _ => self.slow_zone(batch, event, recording),
         });
         overruns.collect()
@@ -212,7 +213,8 @@ mod tests {
             for event in [mark(0), begin(MS), begin(10 * MS), end, mark(90 * MS)] {
                 assert!(lane.push(&event));
             }
-            lane.cut_open_zones(900 * MS);
+            lane.push(&Event::ZoneCut { thread });
+            lane.push(&Event::ZoneEnd { time: 900 * MS, thread });
             drop(lane);
             let mut trigger = Trigger::new(toml::from_str(when).unwrap(), Duration::ZERO);
             assert_eq!(trigger.check(&recording, 2000 * MS).unwrap().headline, headline);

@@ -54,11 +54,27 @@ impl DebugFiles {
         root: Option<Arc<Root>>,
         delay: Arc<Delay>,
     ) -> Search {
+        self.search_with(path, root, delay, true)
+    }
+
+    /// Does the same, but asks debuginfod's servers only if it `downloads`.
+    pub(crate) fn search_with(
+        self: &Arc<Self>,
+        path: &str,
+        root: Option<Arc<Root>>,
+        delay: Arc<Delay>,
+        downloads: bool,
+    ) -> Search {
         let files = self.clone();
         Search {
             path: path.into(),
             directories: self.directories.clone(),
-            source: Arc::new(ModuleDebugFiles { files, root, delay }),
+            source: Arc::new(ModuleDebugFiles {
+                files,
+                root,
+                delay,
+                downloads,
+            }),
         }
     }
 
@@ -100,6 +116,7 @@ struct ModuleDebugFiles {
     files: Arc<DebugFiles>,
     root: Option<Arc<Root>>,
     delay: Arc<Delay>,
+    downloads: bool,
 }
 
 impl DebugFileSource for ModuleDebugFiles {
@@ -120,7 +137,7 @@ impl DebugFileSource for ModuleDebugFiles {
     }
 
     fn download(&self, build_id: &[u8]) -> io::Result<Option<File>> {
-        let Some(client) = &self.files.debuginfod else {
+        let Some(client) = self.files.debuginfod.as_ref().filter(|_| self.downloads) else {
             return Ok(None);
         };
         self.expect_delay(Duration::ZERO);

@@ -40,7 +40,7 @@ pub use error::{Error, Result};
 pub use jit_functions::{JitFunctions, JitKey};
 pub use perf_map::{MapLine, MapTail, PerfMap};
 pub use probes::{
-    CallSites, Exit, FoundFunction, Landing, LandingKind, Pattern, Refusal, Site, UsdtPair,
+    CallSites, Exit, FoundFunction, Landing, LandingKind, Owner, Pattern, Refusal, Site, UsdtPair,
     UsdtProbe, usdt_pairs,
 };
 pub use stack::{End, Frame, Memory};

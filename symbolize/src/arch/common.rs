@@ -75,6 +75,15 @@ pub(crate) enum IndirectTarget {
     Register(u8),
 }
 
+impl IndirectTarget {
+    pub fn table(self) -> Option<JumpTable> {
+        match self {
+            Self::Switch(table) | Self::Array(table) => table,
+            Self::Pointer(_) | Self::Register(_) => None,
+        }
+    }
+}
+
 /// The table of an indirect jump.
 #[derive(Clone, Copy)]
 pub(crate) struct JumpTable {
@@ -83,4 +92,10 @@ pub(crate) struct JumpTable {
     pub is_relative: bool,
     /// The number of entries, if the code checks the index against it.
     pub length: Option<u64>,
+}
+
+impl JumpTable {
+    pub fn entry_size(self) -> u64 {
+        if self.is_relative { 4 } else { 8 }
+    }
 }

@@ -11,8 +11,9 @@
 //!   `jump_target`, `straight_line_end` and `instructions_and_targets` serve naming. A port can
 //!   begin with versions that find nothing.
 //! - `Instruction` tells where control goes and whether a uprobe is safe there. It serves probes,
-//!   with `Condition`, `indirect_target`, `dispatch_slot` and `follows_stack_switch`. A port can
-//!   begin with a decoder that knows no instruction, so that every function is refused.
+//!   with `Condition`, `indirect_target`, `possible_jumps`, `dispatch_slot` and
+//!   `follows_stack_switch`. A port can begin with a decoder that knows no instruction, so that every
+//!   function is refused.
 //! - `runtimes` has the frame layouts that language runtimes use on it.
 
 mod common;

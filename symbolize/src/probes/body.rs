@@ -1,5 +1,6 @@
 //! Gathers all the code of a function: its main part, and the cold parts that it jumps to.
 
+use std::cell::Cell;
 use std::ops::Range;
 
 use foldhash::HashSet;
@@ -9,16 +10,18 @@ use super::part::{HOLDS_DATA, MAX_FUNCTION_BYTES, Part, TOO_LARGE};
 use super::site::Refusal;
 use crate::arch::{self, Flow, IndirectTarget, Instruction, JumpTable, MachineCode};
 use crate::elf::{Image, read_relocated};
-use crate::symbols::{cold_part_owner, plt_sections};
+use crate::symbols::{cold_part_owner, is_in_plt};
 
 /// Compilers make one cold part, and optimizers of linked code a few. A function with more is
 /// refused.
 const MAX_PARTS: usize = 16;
-/// Each indirect jump and each target outside the function takes a search of the unwind tables. A
-/// function with more is refused.
+/// Each indirect jump, each jump to the end of a part and each target outside the function takes a
+/// search of the unwind tables. A function with more is refused.
 const MAX_LOOKUPS: usize = 4096;
 /// This many entries of a function's jump tables are read. Further tables count as unknown.
 const MAX_TABLE_ENTRIES: u64 = 1 << 16;
+/// Of a table whose length is unknown, this many entries are read to tell whether it has labels.
+const MAX_GUESSED_ENTRIES: u64 = 16;
 /// Unnamed code up to this size is decoded, to tell if it is a cold part. Larger code counts as
 /// another function, unless it is entered with a frame.
 const MAX_UNNAMED_PART_BYTES: u64 = 16 << 10;
@@ -36,6 +39,10 @@ pub(super) struct Body<'a> {
     /// The addresses in other functions that its jumps are known to lead to.
     outside: HashSet<u64>,
     table_entries_left: u64,
+    /// Whether the code that it jumps to is left out.
+    is_alone: bool,
+    /// How much unnamed code was decoded to tell whether it is a part.
+    inspected_bytes: Cell<u64>,
 }
 
 /// A jump through a register or through memory.
@@ -55,15 +62,7 @@ impl<'a> Body<'a> {
         cold_parts: &[Range<u64>],
         symbol_at: SymbolAt<'a>,
     ) -> Result<Self, Refusal> {
-        let start = main.start;
-        let mut body = Self {
-            image,
-            symbol_at,
-            parts: vec![Part::decode(image, main, start)?],
-            indirect_jumps: Vec::new(),
-            outside: HashSet::default(),
-            table_entries_left: MAX_TABLE_ENTRIES,
-        };
+        let mut body = Self::new(image, main, symbol_at)?;
         for range in cold_parts.iter().take(MAX_PARTS) {
             // LLVM gives the same suffix to code that it has moved into a function of its own.
             let call = Flow::Call(Some(range.start));
@@ -76,7 +75,35 @@ impl<'a> Body<'a> {
             body.follow_jumps(next)?;
             next += 1;
         }
+        let targets = body.instructions().filter_map(Instruction::jump_target);
+        body.check_lookups(targets.filter(|&it| body.is_end_of_part(it)).count())?;
         Ok(body)
+    }
+
+    /// Reads one piece of code, without any that it jumps to.
+    pub fn read_alone(image: &'a Image, extent: Range<u64>) -> Result<Self, Refusal> {
+        let mut body = Self::new(image, extent, &|_| None)?;
+        body.is_alone = true;
+        body.follow_jumps(0)?;
+        Ok(body)
+    }
+
+    fn new(image: &'a Image, main: Range<u64>, symbol_at: SymbolAt<'a>) -> Result<Self, Refusal> {
+        let start = main.start;
+        Ok(Self {
+            image,
+            symbol_at,
+            parts: vec![Part::decode(image, main, start)?],
+            indirect_jumps: Vec::new(),
+            outside: HashSet::default(),
+            table_entries_left: MAX_TABLE_ENTRIES,
+            is_alone: false,
+            inspected_bytes: Cell::new(0),
+        })
+    }
+
+    pub fn decoded_bytes(&self) -> u64 {
+        self.inspected_bytes.get() + self.parts.iter().map(Part::size).sum::<u64>()
     }
 
     pub fn start(&self) -> u64 {
@@ -98,24 +125,47 @@ impl<'a> Body<'a> {
     /// Whether a jump leads to a path that the compiler knows never to run. Such a path has no
     /// code, and its label is at the end of a part.
     pub fn is_never_taken(&self, jump: u64, target: u64) -> bool {
-        self.parts.iter().any(|it| it.range.end == target)
+        self.is_end_of_part(target)
             && (frame_state(self.image, jump) == FrameState::Present
                 || self.extent(target).is_none_or(|it| it.start != target))
     }
 
     /// Whether an indirect jump goes through a table of the function's own labels.
     pub fn is_switch(&self, jump: &IndirectJump) -> bool {
-        let is_label = |address: &u64| *address != self.start() && self.contains(*address);
-        match jump.target {
-            IndirectTarget::Switch(_) => true,
-            IndirectTarget::Array(Some(table)) => self.entries(table, 1).iter().any(is_label),
-            _ => false,
+        matches!(jump.target, IndirectTarget::Switch(_))
+            || self.likely_cases(jump).iter().any(|&it| self.is_label(it))
+    }
+
+    /// Returns the known entries of a jump's table, or else its first ones if they include a label.
+    pub fn likely_cases(&self, jump: &IndirectJump) -> Vec<u64> {
+        let (None, Some(table)) = (&jump.cases, jump.target.table()) else {
+            return jump.cases.clone().unwrap_or_default();
+        };
+        // An array of functions may lie right before the table of a `switch`.
+        let tables = self
+            .indirect_jumps
+            .iter()
+            .filter_map(|it| it.target.table());
+        let distances = tables.filter_map(|it| it.address.checked_sub(table.address));
+        let room = distances.filter(|&it| it > 0).min().unwrap_or(u64::MAX);
+        let count = (room / table.entry_size()).min(MAX_GUESSED_ENTRIES);
+        let mut entries = self.entries(table, count);
+        let is_case = |&it: &u64| self.image.is_code(it) || self.is_end_of_part(it);
+        entries.truncate(entries.iter().take_while(|it| is_case(it)).count());
+        match entries.iter().any(|&it| self.is_label(it)) {
+            true => entries,
+            false => Vec::new(),
         }
     }
 
-    /// Returns the instructions that direct jumps lead to from the entry, or `None` if control has
-    /// other ways into the function's code.
-    pub fn reached(&self) -> Option<HashSet<u64>> {
+    /// A pointer to the function's start may be one for calls.
+    fn is_label(&self, address: u64) -> bool {
+        address != self.start() && self.contains(address)
+    }
+
+    /// Returns the instructions that direct jumps lead to from the entry and from `other_entries`,
+    /// or `None` if control has other ways into the function's code.
+    pub fn reached(&self, other_entries: &[u64]) -> Option<HashSet<u64>> {
         let may_stay = |jump: &IndirectJump| {
             jump.frame == FrameState::Present || !matches!(jump.target, IndirectTarget::Pointer(_))
         };
@@ -127,6 +177,7 @@ impl<'a> Body<'a> {
             return None;
         }
         let (mut reached, mut pending) = (HashSet::default(), vec![self.start()]);
+        pending.extend(other_entries);
         while let Some(address) = pending.pop() {
             let code = (self.parts.iter()).find_map(|it| Some(&it.code[it.index_of(address)?..]));
             for instruction in code.unwrap_or_default() {
@@ -143,6 +194,10 @@ impl<'a> Body<'a> {
             }
         }
         Some(reached)
+    }
+
+    fn is_end_of_part(&self, address: u64) -> bool {
+        self.parts.iter().any(|it| it.range.end == address)
     }
 
     fn add(&mut self, range: Range<u64>) -> Result<(), Refusal> {
@@ -182,22 +237,22 @@ impl<'a> Body<'a> {
                     frame: frame_state(self.image, instruction.address()),
                     cases,
                 });
-                self.check_lookups()?;
+                self.check_lookups(0)?;
             }
         }
         Ok(())
     }
 
     fn follow(&mut self, jump: u64, target: u64) -> Result<(), Refusal> {
-        if self.contains(target) || !self.outside.insert(target) {
+        if self.is_alone || self.contains(target) || !self.outside.insert(target) {
             return Ok(());
         }
-        self.check_lookups()?;
+        self.check_lookups(0)?;
         (self.part_at(jump, target)?).map_or(Ok(()), |range| self.add(range))
     }
 
-    fn check_lookups(&self) -> Result<(), Refusal> {
-        match self.outside.len() + self.indirect_jumps.len() {
+    fn check_lookups(&self, more: usize) -> Result<(), Refusal> {
+        match self.outside.len() + self.indirect_jumps.len() + more {
             ..=MAX_LOOKUPS => Ok(()),
             _ => Err(Refusal::new("it has too many jumps that may leave it")),
         }
@@ -205,10 +260,7 @@ impl<'a> Body<'a> {
 
     /// Returns the extent of the code at `target`, if the jump to it goes on with the same call.
     fn part_at(&self, jump: u64, target: u64) -> Result<Option<Range<u64>>, Refusal> {
-        let is_stub = plt_sections(self.image)
-            .iter()
-            .any(|it| it.contains(&target));
-        if is_stub || self.is_never_taken(jump, target) {
+        if is_in_plt(self.image, target) || self.is_never_taken(jump, target) {
             return Ok(None);
         }
         let has_frame = |address| frame_state(self.image, address) == FrameState::Present;
@@ -236,7 +288,10 @@ impl<'a> Body<'a> {
     /// cold part that throws.
     fn is_unnamed_part(&self, range: &Range<u64>) -> bool {
         let size = range.end.saturating_sub(range.start);
-        let decode = || Part::decode(self.image, range.clone(), self.start()).ok();
+        let decode = || {
+            self.inspected_bytes.update(|it| it + size);
+            Part::decode(self.image, range.clone(), self.start()).ok()
+        };
         let Some(Part { code, .. }) = (size <= MAX_UNNAMED_PART_BYTES).then(decode).flatten()
         else {
             return false;
@@ -249,8 +304,7 @@ impl<'a> Body<'a> {
 
     /// Returns the entries of a jump table, if its length is known and they look like labels.
     fn cases(&mut self, target: IndirectTarget) -> Result<Option<Vec<u64>>, Refusal> {
-        let (IndirectTarget::Switch(Some(table)) | IndirectTarget::Array(Some(table))) = target
-        else {
+        let Some(table) = target.table() else {
             return Ok(None);
         };
         if self.contains(table.address) {
@@ -275,9 +329,7 @@ impl<'a> Body<'a> {
         if !table.is_relative {
             return read_relocated(self.image, table.address, count);
         }
-        let bytes = self
-            .image
-            .code(table.address, count * size_of::<i32>() as u64);
+        let bytes = self.image.code(table.address, count * table.entry_size());
         let distances = bytes.as_chunks().0.iter().copied().map(i32::from_le_bytes);
         (distances.map(|it| table.address.wrapping_add_signed(it.into()))).collect()
     }

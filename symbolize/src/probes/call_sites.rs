@@ -1,5 +1,6 @@
 //! Finds all the instructions at which the calls of a function begin and end.
 
+use std::collections::BTreeSet;
 use std::ops::Range;
 use std::sync::Arc;
 
@@ -7,8 +8,9 @@ use super::body::Body;
 use super::entry::Entry;
 use super::exit::{Exit, When};
 use super::find::FoundFunction;
-use super::frame::{FrameState, described_extent, frame_state, is_goroutine_code};
+use super::frame::{self, FrameState, described_extent, frame_state, is_goroutine_code};
 use super::names;
+use super::owner::Owner;
 use super::part::UNKNOWN_EXTENT;
 use super::site::{Refusal, Site};
 use crate::arch::{Flow, IndirectTarget, Instruction};
@@ -17,6 +19,10 @@ use crate::symbols::{Symbols, demangle, is_clone, without_suffixes};
 /// Each exit takes a probe. A function with more is refused.
 const MAX_EXITS: usize = 256;
 const TOO_MANY_EXITS: Refusal = Refusal::new("it has over 256 returns and tail calls");
+/// Each clone that a function jumps to is decoded. A jump to a further one counts as an exit.
+const MAX_CLONES: usize = 16;
+/// A hit is compared with each call from a part's owner. Further calls get zones of their own.
+const MAX_OWNER_CALLS: usize = 64;
 
 /// The probes that time the calls of one function. At each, the stack pointer is at the return
 /// address.
@@ -31,6 +37,7 @@ pub struct CallSites {
     pub tail_callees: Vec<String>,
     /// Whether Go's function table lists it.
     pub is_goroutine_code: bool,
+    pub owner: Owner,
 }
 
 /// An instruction that leaves the function, with the mangled name of its callee.
@@ -52,13 +59,65 @@ impl Symbols {
         };
         let symbol_at = |address| self.symbol(address);
         let body = Body::read(image, extent, self.cold_parts(start), &symbol_at)?;
-        let entry = Entry::choose(&body)?;
-        check_end(&body)?;
-        let reached = body.reached();
+        // A clone matches the same patterns, so its own exits end the call, if it has probes.
+        let mut clones = self.clones(&body, &function.symbol);
+        clones.retain(|&clone| self.if_probed(clone, |_| ()).is_some());
+        let mut sites = self.sites_of(&body, &function.symbol, &clones)?;
+        sites.owner = self.owner(function, sites.entry);
+        Ok(sites)
+    }
+
+    /// Returns the starts of the function's own clones that it jumps to.
+    fn clones(&self, body: &Body, symbol: &[u8]) -> Vec<u64> {
+        let is_own = |it| is_clone(it) && without_suffixes(it) == without_suffixes(symbol);
+        let targets = body.instructions().filter_map(Instruction::jump_target);
+        (BTreeSet::from_iter(targets.filter(|&it| !body.contains(it))).into_iter())
+            .filter(|&target| self.callee(target).is_some_and(is_own))
+            .take(MAX_CLONES)
+            .collect()
+    }
+
+    /// Returns what `inspect` finds in the function at `start`, unless that is refused.
+    fn if_probed<T>(&self, start: u64, inspect: impl FnOnce(&Body) -> T) -> Option<T> {
+        let (extent, symbol) = self.symbol(start).filter(|it| it.0.start == start)?;
+        let symbol_at = |address| self.symbol(address);
+        let body = Body::read(self.image(), extent, self.cold_parts(start), &symbol_at).ok()?;
+        (self.sites_of(&body, symbol, &self.clones(&body, symbol))).ok()?;
+        Some(inspect(&body))
+    }
+
+    fn owner(&self, part: &FoundFunction, entry: Site) -> Owner {
+        let call = Flow::Call(Some(part.start.0));
+        let returns = |body: &Body| {
+            let calls = body.instructions().filter(|it| it.flow() == call);
+            Vec::from_iter(calls.map(|it| it.end().wrapping_sub(entry.offset.0)))
+        };
+        let owners = self.possible_owners(part.start.0, &part.symbol).into_iter();
+        let returns = owners
+            .filter_map(|it| self.if_probed(it, returns))
+            .flatten();
+        Owner {
+            returns: returns.take(MAX_OWNER_CALLS).collect(),
+        }
+    }
+
+    /// Returns the sites of the function whose mangled name is `symbol`, without an owner. A jump
+    /// to one of `clones` is no exit.
+    fn sites_of(&self, body: &Body, symbol: &[u8], clones: &[u64]) -> Result<CallSites, Refusal> {
+        let (image, start) = (body.image, body.start());
+        if frame::may_be_unlisted_goroutine_code(image, start) {
+            return Err(Refusal::new(
+                "it may be Go code, and Go's function table cannot be read",
+            ));
+        }
+        let entry = Entry::choose(body)?;
+        check_end(body)?;
+        check_tables(body)?;
+        let reached = body.reached(&[]);
 
         let (mut exits, mut tail_callees) = (Vec::new(), Vec::new());
-        let direct = self.direct_exits(&body, &entry, &function.symbol);
-        for (instruction, when, callee) in direct.chain(self.indirect_exits(&body)) {
+        let direct = self.direct_exits(body, &entry, symbol, clones);
+        for (instruction, when, callee) in direct.chain(self.indirect_exits(body)) {
             let address = instruction.address();
             if exits.len() >= MAX_EXITS {
                 return Err(TOO_MANY_EXITS);
@@ -76,10 +135,11 @@ impl Symbols {
         tail_callees.dedup();
         Ok(CallSites {
             entry: entry.site,
-            entry_repeats: entry.repeats || is_clone(&function.symbol),
+            entry_repeats: entry.repeats || is_clone(symbol),
             exits,
             tail_callees,
             is_goroutine_code: is_goroutine_code(image, start),
+            owner: Owner::default(),
         })
     }
 
@@ -89,6 +149,7 @@ impl Symbols {
         body: &'a Body,
         entry: &'a Entry,
         symbol: &'a [u8],
+        clones: &'a [u64],
     ) -> impl Iterator<Item = Leaving<'a>> {
         body.instructions().filter_map(move |instruction| {
             if instruction.flow() == Flow::Return {
@@ -99,14 +160,10 @@ impl Symbols {
             if target == body.start() {
                 return (entry.is_tail_call(address)).then_some((instruction, when, Some(symbol)));
             }
-            if body.contains(target) || body.is_never_taken(address, target) {
-                return None;
-            }
-            // A clone matches the same patterns, so its own exits end the call.
-            let callee = self.callee(target);
-            let is_own_clone =
-                |it| is_clone(it) && without_suffixes(it) == without_suffixes(symbol);
-            (!callee.is_some_and(is_own_clone)).then_some((instruction, when, callee))
+            let stays = body.contains(target)
+                || clones.contains(&target)
+                || body.is_never_taken(address, target);
+            (!stays).then(|| (instruction, when, self.callee(target)))
         })
     }
 
@@ -140,4 +197,18 @@ fn check_end(body: &Body) -> Result<(), Refusal> {
         true => Err(Refusal::new("it runs on into the code after it")),
         false => Ok(()),
     }
+}
+
+/// Refuses an indexed jump without a frame whose table is unknown. It may be a `switch` as well as
+/// a tail call.
+fn check_tables(body: &Body) -> Result<(), Refusal> {
+    let unknown = body.indirect_jumps.iter().find(|it| {
+        it.frame != FrameState::Present && matches!(it.target, IndirectTarget::Array(None))
+    });
+    unknown.map_or(Ok(()), |jump| {
+        Err(body.refuse(
+            "it jumps through a table that cannot be found",
+            jump.instruction.address(),
+        ))
+    })
 }

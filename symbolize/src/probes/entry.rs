@@ -4,6 +4,7 @@ use super::body::{Body, IndirectJump};
 use super::frame::{FrameState, own_extent};
 use super::part::UNKNOWN_EXTENT;
 use super::site::{Refusal, Site};
+use super::usdt::UsdtSites;
 use crate::address::ModuleOffset;
 use crate::arch::{Flow, IndirectTarget, Instruction};
 use crate::elf::Image;
@@ -46,24 +47,22 @@ impl Entry {
         let jumps = body
             .instructions()
             .filter(|it| Some(it.address()) != restart);
-        let cases = body
-            .indirect_jumps
-            .iter()
-            .flat_map(|it| it.cases.iter().flatten());
+        let cases = (body.indirect_jumps.iter()).flat_map(|it| body.likely_cases(it));
         let mut targets: Vec<_> = (jumps.filter_map(Instruction::jump_target))
             .filter(|&target| target != start || !starts_anew)
-            .chain(cases.copied())
+            .chain(cases)
             .collect();
         targets.sort_unstable();
         let has_unknown_targets = body.indirect_jumps.iter().any(may_lead_to_prologue);
 
-        let mut sites = Vec::new();
+        let (mut sites, usdt) = (Vec::new(), body.image.derived::<UsdtSites>());
         for (index, instruction) in code.iter().take(MAX_SKIPPED).enumerate() {
             if index > 0 && targets.binary_search(&instruction.address()).is_ok() {
                 break;
             }
             let site = Site::at(body.image, instruction);
-            sites.extend(site.map(|it| (it, instruction.is_branch_marker())));
+            let site = site.filter(|it| usdt.allows(it.file_offset, None));
+            sites.extend(site.map(|it| (it, instruction)));
             if instruction.flow() != Flow::Next
                 || instruction.moves_stack()
                 || instruction.may_take_long()
@@ -72,7 +71,10 @@ impl Entry {
                 break;
             }
         }
-        let cheapest = (sites.iter()).min_by_key(|(site, is_marker)| (site.is_stepped, *is_marker));
+        // Not every user may probe an instruction that is relative to the instruction pointer.
+        let cheapest = (sites.iter()).min_by_key(|(site, it)| {
+            (it.is_rip_relative(), site.is_stepped, it.is_branch_marker())
+        });
         let &(site, _) =
             cheapest.ok_or(Refusal::new("its first instructions cannot take a probe"))?;
         Ok(Self {

@@ -74,3 +74,10 @@ pub(super) fn has_landing_pads(image: &Image, address: u64) -> bool {
 pub(super) fn is_goroutine_code(image: &Image, address: u64) -> bool {
     (RUNTIMES.iter()).any(|it| it.is_goroutine_code(image, ModuleOffset(address)))
 }
+
+/// Whether the code at `address` may be Go's, though no table says so. Go has no unwind tables, and
+/// the C that is linked with it does.
+pub(super) fn may_be_unlisted_goroutine_code(image: &Image, address: u64) -> bool {
+    (RUNTIMES.iter()).any(|it| it.has_unlisted_goroutine_code(image))
+        && described_extent(image, address).is_none()
+}

@@ -13,7 +13,7 @@ use crate::address::ModuleOffset;
 use crate::arch;
 use crate::elf::{Image, RawSymbols};
 use crate::runtimes::RUNTIMES;
-use crate::symbols::{Symbols, TableKind, cold_part_owner, demangle, plt_sections};
+use crate::symbols::{Symbols, TableKind, cold_part_owner, demangle, is_in_plt};
 
 /// A frame that catches calls one of these first.
 const CPP_CATCH: &[u8] = b"__cxa_begin_catch";
@@ -128,11 +128,10 @@ fn may_hide_landings(image: &Image, dynamic: &RawSymbols) -> bool {
 
 /// Follows direct calls from `starts` to the jumps that come after a load of the stack pointer.
 fn final_jumps(image: &Image, starts: &BTreeSet<u64>) -> Vec<Site> {
-    let stubs = plt_sections(image);
     let mut pending: VecDeque<_> = starts.iter().map(|&start| (start, 0)).collect();
     let (mut seen, mut sites) = (BTreeSet::new(), Vec::new());
     while let Some((start, depth)) = pending.pop_front().filter(|_| seen.len() < MAX_SEARCHED) {
-        if stubs.iter().any(|it| it.contains(&start)) || !seen.insert(start) {
+        if is_in_plt(image, start) || !seen.insert(start) {
             continue;
         }
         let part = own_extent(image, start).and_then(|it| Part::decode(image, it, start).ok());

@@ -9,7 +9,7 @@ use object::read::elf::NoteIterator;
 use super::site::Site;
 use crate::address::{FileOffset, ModuleOffset};
 use crate::arch::{Instruction, MachineCode};
-use crate::elf::Image;
+use crate::elf::{Derived, Image};
 use crate::limit::Limit;
 
 /// The notes are read whole. With a larger section, the file has no probes.
@@ -46,6 +46,32 @@ impl Image {
             .filter(|note| note.name() == NOTE_NAME && note.n_type(LE) == NOTE_TYPE)
             .filter_map(|note| read_probe(self, note.desc(), base))
             .collect()
+    }
+}
+
+/// The site of each of an image's USDT probes, with its semaphore.
+pub(super) struct UsdtSites(BTreeSet<(FileOffset, Option<FileOffset>)>);
+
+impl Derived for UsdtSites {
+    fn read(image: &Image) -> Self {
+        let probes = image.usdt_probes().into_iter();
+        Self(
+            probes
+                .map(|it| (it.site.file_offset, it.semaphore))
+                .collect(),
+        )
+    }
+}
+
+impl UsdtSites {
+    pub fn contains(&self, site: FileOffset) -> bool {
+        (self.0.range((site, None)..).next()).is_some_and(|it| it.0 == site)
+    }
+
+    /// Whether a probe agrees with the notes. The kernel keeps one semaphore for each site, and
+    /// refuses every later probe there that names another.
+    pub fn allows(&self, site: FileOffset, semaphore: Option<FileOffset>) -> bool {
+        self.0.contains(&(site, semaphore)) || semaphore.is_none() && !self.contains(site)
     }
 }
 

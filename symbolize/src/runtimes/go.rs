@@ -6,12 +6,13 @@
 use std::ops::Range;
 
 use gimli::{EndianSlice, LittleEndian, Reader as _};
+use object::elf;
 
 use super::runtime::{Cursor, Runtime, RuntimeRule, StackCheck};
 use crate::address::{ModuleOffset, ProcessAddress};
 use crate::arch::runtimes::{GO_CODE_UNIT, go_step, is_go_top_frame};
 use crate::arch::{Flow, Instruction, MachineCode};
-use crate::elf::{Derived, Image, string_at};
+use crate::elf::{Derived, Image, RawSymbols, string_at};
 use crate::limit::Limit;
 use crate::stack::{Arrival, End, Place};
 
@@ -104,6 +105,10 @@ impl Runtime for Go {
         function_at(image, offset).is_some()
     }
 
+    fn has_unlisted_goroutine_code(&self, image: &Image) -> bool {
+        is_go(image) && image.derived::<Option<GoTable>>().is_none()
+    }
+
     /// Go has two calling conventions, and the table gives the wrapper between them the name of
     /// the function that it calls.
     fn is_wrapper(&self, image: &Image, start: ModuleOffset) -> bool {
@@ -184,6 +189,15 @@ fn all_functions(image: &Image) -> impl Iterator<Item = GoFunction<'_>> {
     table.flat_map(|table| (0..table.count).map_while(|index| table.at(index)))
 }
 
+/// Returns where Go's code begins, by the symbol table.
+fn text_symbol(image: &Image) -> Option<u64> {
+    let symbols = RawSymbols::load(image, elf::SHT_SYMTAB, || MAX_TABLE.bytes).ok()?;
+    let text = symbols
+        .functions(image)
+        .find(|it| it.name == b"runtime.text")?;
+    Some(text.start)
+}
+
 /// The contents of `.gopclntab`, and where its parts begin.
 struct GoTable {
     bytes: Vec<u8>,
@@ -230,9 +244,12 @@ impl GoTable {
         if table.text == 0 {
             // Later versions do not state where the code begins. Go's own linker puts it first.
             table.text = image.section(".text")?.address;
-            let entry = table.find(image.entry_point())?;
-            (entry.range.start == image.entry_point() && entry.name.starts_with(b"_rt0_"))
-                .then_some(())?;
+            let is_first = table.find(image.entry_point()).is_some_and(|it| {
+                it.range.start == image.entry_point() && it.name.starts_with(b"_rt0_")
+            });
+            if !is_first {
+                table.text = text_symbol(image)?;
+            }
         }
         Some(table)
     }

@@ -68,6 +68,11 @@ pub(crate) trait Runtime {
         false
     }
 
+    /// Returns whether the image has such code, and no table that tells where.
+    fn has_unlisted_goroutine_code(&self, _image: &Image) -> bool {
+        false
+    }
+
     /// Returns whether the function at `start` only passes its calls on to one of the same name.
     fn is_wrapper(&self, _image: &Image, _start: ModuleOffset) -> bool {
         false

@@ -13,12 +13,13 @@ mod resolved;
 mod resolver;
 mod search;
 mod split;
+mod split_functions;
 mod suffix;
 mod units;
 
 pub use self::demangle::demangle;
 pub(crate) use self::demangle::is_mangled;
-pub(crate) use self::plt::sections as plt_sections;
+pub(crate) use self::plt::is_in_plt;
 pub use self::resolved::{FunctionCode, Resolved, SourceFrame};
 pub use self::resolver::Symbols;
 pub(crate) use self::resolver::TableKind;

@@ -7,7 +7,7 @@ use object::LittleEndian as LE;
 use object::elf::{self, Rela64};
 
 use crate::arch;
-use crate::elf::{Image, MAX_RELOCATIONS, RawSymbols, records};
+use crate::elf::{Derived, Image, MAX_RELOCATIONS, RawSymbols, records};
 use crate::error::Result;
 
 const STUB_SECTIONS: [&str; 4] = [".plt", ".plt.sec", ".plt.got", ".iplt"];
@@ -29,19 +29,25 @@ pub(super) struct Plt {
     symbols: RawSymbols,
 }
 
-/// Returns the addresses of an image's PLT sections.
-pub(crate) fn sections(image: &Image) -> Vec<Range<u64>> {
-    STUB_SECTIONS
-        .iter()
-        .filter_map(|name| Some(image.section(name)?.addresses()))
-        .collect()
+/// The addresses of an image's PLT sections.
+struct StubSections(Vec<Range<u64>>);
+
+impl Derived for StubSections {
+    fn read(image: &Image) -> Self {
+        let sections = STUB_SECTIONS.iter().filter_map(|name| image.section(name));
+        Self(sections.map(|it| it.addresses()).collect())
+    }
+}
+
+/// Whether `address` is in one of the image's PLT sections.
+pub(crate) fn is_in_plt(image: &Image, address: u64) -> bool {
+    (image.derived::<StubSections>().0.iter()).any(|it| it.contains(&address))
 }
 
 impl Plt {
     pub fn load(image: &Image) -> Result<Self> {
-        let mut stubs: Vec<_> = sections(image)
-            .into_iter()
-            .flat_map(|it| arch::plt_stubs(image, it))
+        let mut stubs: Vec<_> = (image.derived::<StubSections>().0.iter())
+            .flat_map(|it| arch::plt_stubs(image, it.clone()))
             .collect();
         stubs.sort_by_key(|(stub, _)| stub.start);
         let mut slots = HashMap::default();

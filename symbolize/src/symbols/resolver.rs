@@ -16,6 +16,8 @@ use super::plt::{self, Plt, Target};
 use super::problems::Problems;
 use super::resolved::{FunctionCode, Resolved, SourceFrame};
 use super::search::{DebugFile, Search};
+use super::split_functions::SplitFunctions;
+use super::suffix::split_count;
 use crate::address::ModuleOffset;
 use crate::arch::{self, MachineCode};
 use crate::cfi;
@@ -37,9 +39,9 @@ pub struct Symbols {
     debug_info: OnceCell<Option<DebugInfo>>,
     /// These are in the order of `TableKind::ALL`.
     tables: [OnceCell<SymbolTable>; TableKind::ALL.len()],
-    plt_sections: OnceCell<Vec<Range<u64>>>,
     plt: OnceCell<Plt>,
     cold_parts: OnceCell<ColdParts>,
+    split_functions: OnceCell<SplitFunctions>,
     demangler: Demangler,
     problems: Problems,
 }
@@ -72,9 +74,9 @@ impl Symbols {
             debug_file: OnceCell::new(),
             debug_info: OnceCell::new(),
             tables: Default::default(),
-            plt_sections: OnceCell::new(),
             plt: OnceCell::new(),
             cold_parts: OnceCell::new(),
+            split_functions: OnceCell::new(),
             demangler: Demangler::default(),
             problems: Problems::default(),
         }
@@ -162,6 +164,17 @@ impl Symbols {
         self.cold_parts.get_or_init(find).of(start)
     }
 
+    /// Returns the starts of the functions that the one at `start`, whose mangled name is `symbol`,
+    /// may have been split from.
+    pub(crate) fn possible_owners(&self, start: u64, symbol: &[u8]) -> Vec<u64> {
+        if split_count(symbol) == 0 {
+            return Vec::new();
+        }
+        let tables = TableKind::ALL.into_iter().map(|kind| self.raw_table(kind));
+        let find = || SplitFunctions::find(&self.image, tables);
+        self.split_functions.get_or_init(find).owners(start, symbol)
+    }
+
     /// Counts the places where DWARF shows each function inlined whose name is `wanted`.
     pub(crate) fn inlined_calls(&self, wanted: &dyn Fn(&[u8]) -> bool) -> InlinedCalls {
         let (search, problems) = (self.search.as_ref(), &self.problems);
@@ -243,8 +256,7 @@ impl Symbols {
     }
 
     fn plt_stub(&self, offset: u64) -> Option<(Range<u64>, &[u8])> {
-        let sections = self.plt_sections.get_or_init(|| plt::sections(&self.image));
-        sections.iter().find(|section| section.contains(&offset))?;
+        plt::is_in_plt(&self.image, offset).then_some(())?;
         let (stub, target) = self.plt().find(offset)?;
         Some((stub, self.name_of(target)?))
     }

@@ -33,6 +33,14 @@ pub(crate) fn is_clone(mut name: &[u8]) -> bool {
     strip_numbered(name, &CLONES).is_some()
 }
 
+/// Returns how often the compiler has split a function to make this one, as in `f.part.0`.
+pub(super) fn split_count(name: &[u8]) -> usize {
+    let suffixes = &name[without_suffixes(name).len()..];
+    (suffixes.split(|&byte| byte == b'.'))
+        .filter(|it| it == b"part")
+        .count()
+}
+
 /// Returns `f` for `f.cold` or `f.cold.1`, which hold the unlikely paths of `f`.
 pub(crate) fn cold_part_owner(name: &[u8]) -> Option<&[u8]> {
     strip_any(name, &COLD_PARTS).or_else(|| strip_numbered(name, &COLD_PARTS))

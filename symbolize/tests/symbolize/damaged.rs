@@ -226,7 +226,7 @@ fn find_all_probes(image: &Image, symbols: &mut Symbols) -> u32 {
     let functions = symbols.find_functions(&all, 100);
     let is_safe = |function| {
         let sites = symbols.call_sites(function);
-        sites.is_ok_and(|it| image.are_safe_probes(&[(it.entry.file_offset, None)]))
+        sites.is_ok_and(|it| image.are_safe_probes(&[(it.entry.file_offset, None)], true))
     };
     functions.iter().map(is_safe).map(u32::from).sum()
 }

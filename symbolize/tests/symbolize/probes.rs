@@ -1,7 +1,9 @@
 //! The sites of probes, compared with labels and with objdump's listing.
 
 use std::collections::BTreeMap;
+use std::ops::Range;
 
+use object::{Object, ObjectSection};
 use tracyd_symbolize::{
     CallSites, FileOffset, Image, LandingKind, ModuleOffset, Pattern, Refusal, Site, Symbols,
     usdt_pairs,
@@ -11,6 +13,10 @@ use crate::build::{Binary, run};
 
 pub fn sites_library(flags: &str) -> Binary {
     Binary::build(&format!("gcc -shared -nostdlib {flags}"), "sites.s")
+}
+
+fn tables_program() -> Binary {
+    Binary::build("gcc -nostdlib -static -Wl,-e,to_start", "tables.s")
 }
 
 fn call_sites(symbols: &mut Symbols, name: &str) -> Result<CallSites, Refusal> {
@@ -31,10 +37,27 @@ fn listing(binary: &Binary) -> BTreeMap<ModuleOffset, String> {
     text.lines().filter_map(instruction).collect()
 }
 
+/// The code that `.eh_frame` or `.debug_frame` describes.
+fn described_ranges(binary: &Binary) -> Vec<Range<u64>> {
+    let range = |line: &str| {
+        let (start, end) = line.split_once(" pc=")?.1.split_once("..")?;
+        Some(u64::from_str_radix(start, 16).ok()?..u64::from_str_radix(end, 16).ok()?)
+    };
+    let text = run("readelf --debug-dump=frames", &[&binary.path]);
+    let ranges: Vec<_> = text.lines().filter_map(range).collect();
+    assert!(!ranges.is_empty());
+    ranges
+}
+
+fn exit_offsets(sites: &CallSites) -> Vec<ModuleOffset> {
+    sites.exits.iter().map(|it| it.site.offset).collect()
+}
+
 fn are_safe(image: &Image, sites: &[Site]) -> bool {
-    image.are_safe_probes(&Vec::from_iter(
-        sites.iter().map(|it| (it.file_offset, None)),
-    ))
+    image.are_safe_probes(
+        &Vec::from_iter(sites.iter().map(|it| (it.file_offset, None))),
+        true,
+    )
 }
 
 #[test]
@@ -51,9 +74,11 @@ fn the_entry_is_the_cheapest_instruction_that_each_call_runs_once() {
         ("skips_lock", false, false, &[]),
         ("switches", false, false, &[]),
         ("split", false, false, &[]),
+        ("reads_global", true, false, &[]),
+        ("guarded", true, false, &[]),
     ] {
         let sites = call_sites(&mut symbols, name).unwrap();
-        let exits: Vec<_> = sites.exits.iter().map(|it| it.site.offset).collect();
+        let exits = exit_offsets(&sites);
         assert_eq!(
             sites.entry.offset,
             binary.symbol(&format!("{name}_entry")),
@@ -94,6 +119,10 @@ fn a_function_in_doubt_is_refused_with_the_cause() {
         ),
         ("runs_on", "it runs on into the code after it"),
         ("many_exits", "it has over 256 returns and tail calls"),
+        (
+            "lost_table",
+            "it jumps through a table that cannot be found at offset 0x0",
+        ),
         ("sizeless", "its size is unknown"),
         ("picked", "it is an IFUNC"),
     ] {
@@ -117,6 +146,7 @@ fn all_sites_of_whole_programs_are_instructions_and_pass_the_check() {
             .filter_map(|it| symbols.call_sites(it).ok()))
         .collect();
         assert!(accepted.len() * 100 > functions.len() * 90, "{command}");
+        let described = described_ranges(&binary);
         let mut all: Vec<_> = symbols.landings().iter().map(|it| it.site).collect();
         for sites in accepted {
             for exit in &sites.exits {
@@ -130,6 +160,10 @@ fn all_sites_of_whole_programs_are_instructions_and_pass_the_check() {
             "{command}"
         );
         assert!(are_safe(&binary.image(), &all), "{command}");
+        // Only symbols describe the few functions that have no unwind tables.
+        let stripped = binary.edit("strip").image();
+        all.retain(|site| described.iter().any(|it| it.contains(&site.offset.0)));
+        assert!(are_safe(&stripped, &all), "{command}");
     }
 }
 
@@ -192,7 +226,10 @@ fn usdt_probes_have_their_sites_semaphores_and_pairs() {
     let (image, bytes) = (binary.image(), binary.bytes());
     let probes = image.usdt_probes();
     let names: Vec<_> = probes.iter().map(|it| &*it.name).collect();
-    assert_eq!(names, ["order__start", "order__done", "restart", "redone"]);
+    assert_eq!(
+        names,
+        ["order__start", "order__done", "restart", "redone", "guard"]
+    );
     for probe in &probes {
         assert_eq!(probe.site.offset, binary.symbol(&probe.name));
         assert_eq!(bytes[probe.site.file_offset.0 as usize], 0x90);
@@ -213,9 +250,10 @@ fn usdt_probes_have_their_sites_semaphores_and_pairs() {
     assert_eq!(Vec::from_iter(pairs), [pair]);
 
     let [start, done] = [0, 1].map(|index| probes[index].site.file_offset);
-    assert!(image.are_safe_probes(&[(start, semaphore), (done, None)]));
-    assert!(!image.are_safe_probes(&[(start, semaphore), (done, semaphore)]));
-    assert!(!image.are_safe_probes(&[(start, semaphore.map(|it| it.wrapping_add(2)))]));
+    assert!(image.are_safe_probes(&[(start, semaphore), (done, None)], false));
+    assert!(!image.are_safe_probes(&[(start, None)], false));
+    assert!(!image.are_safe_probes(&[(start, semaphore), (done, semaphore)], false));
+    assert!(!image.are_safe_probes(&[(start, semaphore.map(|it| it.wrapping_add(2)))], false));
 }
 
 #[test]
@@ -223,7 +261,7 @@ fn only_plain_instructions_of_clean_functions_are_safe() {
     let binary = sites_library("");
     let (listing, image) = (listing(&binary), binary.image());
     let safe: Vec<_> = ((0..binary.bytes().len() as u64 + 1).map(FileOffset))
-        .filter(|&offset| image.are_safe_probes(&[(offset, None)]))
+        .filter(|&offset| image.are_safe_probes(&[(offset, None)], false))
         .map(|offset| image.module_offset(offset).unwrap())
         .collect();
     assert!(safe.iter().all(|it| listing.contains_key(it)));
@@ -234,6 +272,7 @@ fn only_plain_instructions_of_clean_functions_are_safe() {
     assert_eq!(safe_in("marked", "awkward"), 5);
     assert_eq!(safe_in("awkward", "awkward_entry"), 0);
     assert_eq!(safe_in("unknown", "hides_data"), 0);
+    assert_eq!(safe_in("hides_data", "hinted"), 1);
     assert_eq!(safe_in("sizeless", "traced"), 0);
 }
 
@@ -271,4 +310,114 @@ fn a_file_tells_its_interpreter_and_imports() {
     let library = sites_library("").image();
     assert_eq!(library.interpreter(), None);
     assert!(library.imports_any(&["exit", "abort"]) && !library.imports_any(&["marked", ""]));
+}
+
+#[test]
+fn a_rip_relative_instruction_is_safe_only_where_it_is_allowed() {
+    let binary = sites_library("");
+    let exit = call_sites(&mut binary.symbols(), "through_slot")
+        .unwrap()
+        .exits[0]
+        .site;
+    let is_safe = |allows| {
+        binary
+            .image()
+            .are_safe_probes(&[(exit.file_offset, None)], allows)
+    };
+    assert_eq!([true, false].map(is_safe), [true, false]);
+}
+
+#[test]
+fn each_entry_of_a_cold_part_without_a_name_or_a_frame_is_safe() {
+    let binary = sites_library("");
+    let mut symbols = binary.symbols();
+    let exits = ["scattered", "tabled"].map(|name| call_sites(&mut symbols, name).unwrap().exits);
+    let image = binary.edit("strip").image();
+    for exits in exits {
+        let sites = Vec::from_iter(exits.iter().map(|it| it.site));
+        assert!(sites.len() == 3 && are_safe(&image, &sites));
+        let data = sites[2].file_offset.wrapping_add(1);
+        assert!(!image.are_safe_probes(&[(data, None)], true));
+    }
+}
+
+#[test]
+fn a_part_tells_the_calls_from_its_owner_from_others() {
+    const BASE: u64 = 0x7000_0000;
+    let binary = sites_library("");
+    let mut symbols = binary.symbols();
+    for (name, caller, is_owner) in [
+        ("whole.part.0", "whole_return", true),
+        ("whole.part.0", "whole_copy_return", true),
+        ("whole.part.0", "whole_part_return", false),
+        ("whole.part.0", "stranger_return", false),
+        ("whole.constprop.0", "whole_second_return", false),
+        ("refused.part.0", "refused_return", false),
+    ] {
+        let CallSites { entry, owner, .. } = call_sites(&mut symbols, name).unwrap();
+        let [entry, back] = [entry.offset, binary.symbol(caller)].map(|it| BASE + it.0);
+        assert_eq!(
+            owner.is_entered_from_owner(entry, back),
+            is_owner,
+            "{caller}"
+        );
+    }
+}
+
+#[test]
+fn a_jump_to_a_clone_that_is_refused_is_an_exit() {
+    let binary = sites_library("");
+    let sites = call_sites(&mut binary.symbols(), "leaves").unwrap();
+    assert_eq!(exit_offsets(&sites), [binary.symbol("leaves_exit")]);
+}
+
+#[test]
+fn a_table_of_pointers_is_a_switch_whatever_its_first_entry() {
+    let binary = tables_program();
+    let mut symbols = binary.symbols();
+    for name in ["to_start", "to_end", "checked", "calls_first"] {
+        let sites = call_sites(&mut symbols, name).unwrap();
+        let mut exits = vec![binary.symbol(&format!("{name}_exit"))];
+        exits.extend((name == "calls_first").then(|| binary.symbol("calls_first_jump")));
+        assert_eq!(exit_offsets(&sites), exits, "{name}");
+        assert_eq!(sites.entry_repeats, name == "to_start", "{name}");
+    }
+}
+
+#[test]
+fn go_whose_table_states_no_start_is_found_by_a_symbol_or_refused() {
+    let binary = Binary::build("go build -ldflags=-linkmode=external", "calls.go");
+    let expected = call_sites(&mut binary.symbols(), "main.small").unwrap();
+    let mut bytes = binary.bytes();
+    let file = object::File::parse(&*bytes).unwrap();
+    let (table, _) = file
+        .section_by_name(".gopclntab")
+        .unwrap()
+        .file_range()
+        .unwrap();
+    bytes[table as usize + 24..][..8].fill(0);
+    std::fs::write(&binary.path, bytes).unwrap();
+    assert!(expected.is_goroutine_code);
+    assert_eq!(
+        call_sites(&mut binary.symbols(), "main.small"),
+        Ok(expected)
+    );
+
+    let mut symbols = binary.edit("strip -N runtime.text").symbols();
+    let refusal = call_sites(&mut symbols, "main.small").unwrap_err();
+    assert!(refusal.to_string().starts_with("it may be Go code"));
+    assert!(
+        !call_sites(&mut symbols, "x_cgo_init")
+            .unwrap()
+            .is_goroutine_code
+    );
+}
+
+#[test]
+fn jumps_to_a_path_without_code_count_against_the_limit() {
+    let refusal = call_sites(&mut tables_program().symbols(), "many_dead_ends").unwrap_err();
+    assert_eq!(
+        refusal.to_string(),
+        "it has too many jumps that may leave it"
+    );
 }

@@ -43,7 +43,7 @@ impl Probes {
                 }
             }
             for landing in symbols.landings() {
-                assert!(image.are_safe_probes(&[(landing.site.file_offset, None)]));
+                assert!(image.are_safe_probes(&[(landing.site.file_offset, None)], false));
                 probes.landings.insert((module, landing.site.offset));
             }
         }

@@ -136,6 +136,11 @@ impl Instruction {
             && inner.memory_base() != Register::EIP
     }
 
+    /// Whether a copy of it needs a fix-up to reach the same memory.
+    pub fn is_rip_relative(&self) -> bool {
+        self.inner.is_ip_rel_memory_operand()
+    }
+
     /// Whether it only marks a place that an indirect branch may lead to.
     pub fn is_branch_marker(&self) -> bool {
         self.inner.mnemonic() == Mnemonic::Endbr64

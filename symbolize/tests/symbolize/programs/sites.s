@@ -142,6 +142,107 @@ end switches.cold
 3:  .long 1b - 3b, 2b - 3b
 .popsection
 
+function reads_global
+    mov semaphore(%rip), %eax
+reads_global_entry:
+    mov %edi, %edx
+reads_global_exit:
+    ret
+end reads_global
+
+function through_slot
+    jmp *abort@GOTPCREL(%rip)
+end through_slot
+
+# The cold parts of these two have no frame and two entries, and end with data.
+function scattered
+    jb 1f
+    ja 2f
+    ret
+end scattered
+
+function tabled
+    cmp $2, %edi
+    ja 3f
+    lea 6f(%rip), %rdx
+    movslq (%rdx, %rdi, 4), %rax
+    add %rdx, %rax
+    jmp *%rax
+3:  ret
+end tabled
+    int3
+
+.macro cold name, first, second
+    .type \name, @function
+\name:
+    .cfi_startproc
+\first: ret
+\second: ret
+    push %rax
+end \name
+.endm
+cold scattered.cold, 1, 2
+cold tabled.cold, 4, 5
+
+.pushsection .rodata
+6:  .long 3b - 6b, 4b - 6b, 5b - 6b
+.popsection
+
+function whole
+    call .Lwhole_part
+whole_return:
+    call .Lwhole_copy
+whole_second_return:
+    ret
+end whole
+
+function whole.constprop.0
+.Lwhole_copy:
+    call .Lwhole_part
+whole_copy_return:
+    ret
+end whole.constprop.0
+
+function whole.part.0
+.Lwhole_part:
+    call .Lwhole_part
+whole_part_return:
+    ret
+end whole.part.0
+
+function stranger
+    call .Lwhole_part
+stranger_return:
+    ret
+end stranger
+
+function refused
+    call .Lrefused_part
+refused_return:
+    mov %rdi, %rax
+end refused
+
+function refused.part.0
+.Lrefused_part:
+    ret
+end refused.part.0
+
+function leaves
+    nop
+leaves_exit:
+    jmp .Lleaves_part
+end leaves
+    int3
+
+function leaves.part.0
+.Lleaves_part:
+    .byte 0x06
+end leaves.part.0
+
+function lost_table
+    jmp *(%rdi, %rsi, 8)
+end lost_table
+
 function dispatches
     mov (%rdi), %rax
 dispatches_exit:
@@ -211,6 +312,13 @@ function traced
     usdt redone, 0
     usdt stale__start, 0, ret
 end traced
+
+function guarded
+    usdt guard, semaphore
+guarded_entry:
+guarded_exit:
+    ret
+end guarded
 
 unexported:
     .cfi_startproc

@@ -7,6 +7,7 @@ use foldhash::{HashMap, HashSet};
 
 use super::nesting::Nesting;
 use super::output::{Output, origin_of_part};
+use super::progress::{Backlog, Progress};
 use super::queue::Queued;
 use super::splicer::{MAX_RELEASED, Splicer};
 use super::zone_event::ZoneEvent;
@@ -20,6 +21,8 @@ const MS: u64 = 1_000_000;
 const MAX_QUEUE_BYTES: usize = 64 << 20;
 /// A full queue passes on this much of its oldest track at a time.
 const OVERFLOW_STEP_NS: u64 = 10 * MS;
+/// One step reads about this many of the probes' events ahead, so that a reader can pause.
+const MAX_READ_AHEAD: usize = 1024;
 /// Chunks are sealed within a second, so the lanes of the probes are in order to within this.
 const LANE_DISORDER_NS: u64 = 2000 * MS;
 /// A live client's events wait at most this long for the capture to catch up with them.
@@ -42,7 +45,8 @@ pub enum Status {
 }
 
 /// Yields what a [`Cursor`] does, but with the zones of a process's lanes in the order of their
-/// times on each thread, as long as the probes write some of those lanes.
+/// times on each thread, as long as the probes write zones to some of those lanes, or have opened
+/// one that is still empty.
 ///
 /// The probes' events are few, so a second cursor reads them ahead into a queue, from which they
 /// are spliced into the client's batches. Each event keeps its lane and its time.
@@ -50,8 +54,37 @@ pub struct MergedCursor {
     cursor: Cursor,
     merger: Merger,
     nesting: Option<Nesting>,
-    /// The rest of a client's batch. Its ids stay valid, since `cursor` does not move meanwhile.
-    pending: Option<(Batch<'static>, Columns)>,
+    pending: Option<Pending>,
+}
+
+/// The rest of a client's batch. Its ids stay valid, since the main cursor does not move meanwhile.
+struct Pending {
+    head: Batch<'static>,
+    columns: Columns,
+    wait: Wait,
+}
+
+/// What a client's batch waits for.
+struct Wait {
+    lane: LaneId,
+    process: ProcessId,
+    /// The time of the batch's last zone event.
+    until: Option<Time>,
+    /// What is being read for it, and whether that was taken before the capture had come to `until`.
+    backlog: Option<(Backlog, bool)>,
+}
+
+impl Pending {
+    fn new(batch: &Batch, rest: &[Event], wait: Wait) -> Self {
+        let mut encoder = Encoder::default();
+        rest.iter().for_each(|event| encoder.put_event(event));
+        let events = Vec::new();
+        Self {
+            head: Batch { events, ..*batch },
+            columns: encoder.columns,
+            wait,
+        }
+    }
 }
 
 /// The part of a merged cursor that works while a batch of the main cursor is borrowed.
@@ -64,7 +97,9 @@ struct Merger {
     owed_batches: usize,
     /// The time that `probes` has come to.
     probes_time: Time,
-    merged_lanes: MergedLanes,
+    progress: Progress,
+    /// The lanes that are merged with others. One that has been stays so until its end.
+    merged_lanes: HashSet<LaneId>,
     /// When the last batch of each process's client was read, and the time that it had come to.
     clients: HashMap<ProcessId, (Time, Time)>,
     lasts_until_crash: bool,
@@ -80,7 +115,8 @@ impl Cursor {
             recording,
             owed_batches: 0,
             probes_time: 0,
-            merged_lanes: MergedLanes::default(),
+            progress: Progress::default(),
+            merged_lanes: HashSet::default(),
             clients: HashMap::default(),
             lasts_until_crash: false,
         };
@@ -121,10 +157,21 @@ impl MergedCursor {
         if merger.relieve_queue(out) {
             return Status::Busy;
         }
-        if let Some((head, columns)) = self.pending.take() {
+        if let Some(pending) = &mut self.pending
+            && let Some(status) = merger.catch_up(&mut pending.wait, now, out)
+        {
+            return status;
+        }
+        if let Some(Pending {
+            head,
+            columns,
+            wait,
+        }) = self.pending.take()
+        {
             let events = Decoder::new(&columns, Position::default()).known_events();
             let events = events.collect();
-            return merger.splice(&Batch { events, ..head }, now, &mut self.pending, out);
+            self.pending = merger.splice(&Batch { events, ..head }, wait, now, out);
+            return Status::Busy;
         }
         if merger.owed_batches > 0 {
             merger.owed_batches -= 1;
@@ -135,7 +182,8 @@ impl MergedCursor {
             Next::Batch(batch) => batch,
             Next::Idle => return merger.idle(now, self.cursor.idle_version(), out),
             Next::Finished => {
-                let is_busy = merger.read_probes(out) || merger.release(|_| Time::MAX, out);
+                let is_busy =
+                    merger.read_probes(out).is_some() || merger.release(|_| Time::MAX, out);
                 return if is_busy {
                     Status::Busy
                 } else {
@@ -153,84 +201,130 @@ impl MergedCursor {
         if let Some(now) = now {
             merger.keep_up_with(&batch, now, out);
         }
-        merger.splice(&batch, now, &mut self.pending, out)
+        let status;
+        (status, self.pending) = merger.pass_on(&batch, now, out);
+        status
     }
 }
 
 impl Merger {
-    /// Passes on a batch of the main cursor. What cannot go yet is left in `pending`.
-    fn splice(
+    /// Passes on a batch of the main cursor. Returns what cannot go yet.
+    fn pass_on(
         &mut self,
         batch: &Batch,
         now: Option<Time>,
-        pending: &mut Option<(Batch<'static>, Columns)>,
         out: &mut Output,
-    ) -> Status {
-        let Some(process) = self.merged_lanes.admit(batch, &self.recording) else {
+    ) -> (Status, Option<Pending>) {
+        let Some(process) = batch
+            .source
+            .process()
+            .filter(|_| self.recording.has_probes())
+        else {
             (out.visit)(batch);
-            return Status::Busy;
+            return (Status::Busy, None);
         };
-        let until = batch.events.iter().filter_map(zone_time).max();
-        let mut status = Status::Busy;
-        let rest = match until.and_then(|until| self.catch_up(process, until, now, out)) {
-            Some(reason) => {
-                status = reason;
-                Some(&batch.events[..])
-            }
-            None => self.splicer.splice(process, batch, out),
+        let mut wait = Wait {
+            lane: batch.lane,
+            process,
+            until: batch.events.iter().filter_map(zone_time).max(),
+            backlog: None,
         };
-        if let Some((now, until)) = now.zip(until) {
-            self.clients.insert(process, (now, until));
+        match self.catch_up(&mut wait, now, out) {
+            Some(status) => (status, Some(Pending::new(batch, &batch.events, wait))),
+            None => (Status::Busy, self.splice(batch, wait, now, out)),
         }
-        if let Some(rest) = rest {
-            let mut encoder = Encoder::default();
-            rest.iter().for_each(|event| encoder.put_event(event));
-            let events = Vec::new();
-            *pending = Some((Batch { events, ..*batch }, encoder.columns));
-        } else if batch.origin == Origin::End {
-            self.merged_lanes.0.remove(&batch.lane);
-            self.clients.remove(&process);
-        }
-        status
     }
 
-    /// Reads the probes' lanes ahead. Returns `None` once their events up to `until` are queued.
-    fn catch_up(
+    /// Passes on a client's batch that has waited enough. Returns what is left for the next step.
+    fn splice(
         &mut self,
-        process: ProcessId,
-        until: Time,
+        batch: &Batch,
+        wait: Wait,
         now: Option<Time>,
         out: &mut Output,
-    ) -> Option<Status> {
-        // The horizon is taken first, since it vouches only for what was flushed before it.
-        let must_wait = now.is_some_and(|now| {
-            let store = self.recording.store();
+    ) -> Option<Pending> {
+        if !self.merged_lanes.contains(&batch.lane) {
+            (out.visit)(batch);
+            return None;
+        }
+        if let Some((now, until)) = now.zip(wait.until) {
+            self.clients.insert(wait.process, (now, until));
+        }
+        if let Some(rest) = self.splicer.splice(wait.process, batch, out) {
+            return Some(Pending::new(batch, rest, wait));
+        }
+        if batch.origin == Origin::End {
+            self.merged_lanes.remove(&batch.lane);
+            self.clients.remove(&wait.process);
+        }
+        None
+    }
+
+    /// Reads the probes' lanes ahead, and decides whether the client's lane is merged. Returns `None`
+    /// once their events that may precede the client's batch are queued.
+    fn catch_up(&mut self, wait: &mut Wait, now: Option<Time>, out: &mut Output) -> Option<Status> {
+        let (process, until) = (wait.process, wait.until.unwrap_or(0));
+        if wait.until.is_none() && self.merged_lanes.contains(&wait.lane) {
+            return None;
+        }
+        // The horizon vouches only for what was flushed before it, so one lock covers both.
+        let store = self.recording.store();
+        let is_early = now.is_some_and(|now| {
             store.horizon < until
                 && now.abs_diff(until) < MAX_CAPTURE_LAG_NS
                 && store.open_lanes_of(process, true).next().is_some()
         });
-        let has_room = self.splicer.queue().bytes < MAX_QUEUE_BYTES / 2;
-        let is_behind = self.probes_time < until.saturating_add(LANE_DISORDER_NS);
-        if (has_room || is_behind) && self.read_probes(out) {
-            return Some(Status::Busy);
+        let (backlog, was_early) =
+            (wait.backlog).get_or_insert_with(|| (Backlog::new(&store, process), is_early));
+        backlog.drop_vanished(&store);
+        drop(store);
+
+        let mut room = MAX_READ_AHEAD;
+        while !backlog.is_read(&self.progress) && self.may_read_ahead(until) {
+            if room == 0 {
+                return Some(Status::Busy);
+            }
+            let Some(events) = self.read_probes(out) else {
+                break;
+            };
+            room = room.saturating_sub(events.max(1));
         }
-        must_wait.then_some(Status::Idle)
+        if !(self.progress).expects_zones(&self.recording.store(), process, backlog) {
+            return None;
+        }
+        self.merged_lanes.insert(wait.lane);
+        if !*was_early {
+            return None;
+        }
+        wait.backlog = None;
+        match is_early && !(self.may_read_ahead(until) && self.read_probes(out).is_some()) {
+            true => Some(Status::Idle),
+            false => Some(Status::Busy),
+        }
     }
 
-    /// Reads one batch of the probes, and returns whether there was one.
-    fn read_probes(&mut self, out: &mut Output) -> bool {
-        let Some(probes) = self.probes.as_mut().filter(|_| self.recording.has_probes()) else {
-            return false;
-        };
+    fn may_read_ahead(&self, until: Time) -> bool {
+        self.splicer.queue().bytes < MAX_QUEUE_BYTES / 2
+            || self.probes_time < until.saturating_add(LANE_DISORDER_NS)
+    }
+
+    /// Reads one batch of the probes, if there is one, and returns the number of its events.
+    fn read_probes(&mut self, out: &mut Output) -> Option<usize> {
+        let probes = self
+            .probes
+            .as_mut()
+            .filter(|_| self.recording.has_probes())?;
         let mut batch = match probes.next(Duration::ZERO) {
             Next::Batch(batch) => batch,
-            Next::Idle => return false,
+            Next::Idle => return None,
             Next::Finished => {
                 self.probes = None;
-                return false;
+                return None;
             }
         };
         let (lane, source, origin) = (batch.lane, batch.source, batch.origin);
+        let count = batch.events.len();
+        self.progress.note(&batch, &self.recording);
         if self.lasts_until_crash {
             prolong_to_crash(&mut batch, &self.recording);
         }
@@ -238,9 +332,9 @@ impl Merger {
             let first = batch.events.iter().find_map(Event::time);
             self.probes_time = first.unwrap_or(self.probes_time);
         }
-        let Some(process) = self.merged_lanes.admit(&batch, &self.recording) else {
+        let Some(process) = admit(&mut self.merged_lanes, &batch, &self.recording) else {
             out.mended(&batch);
-            return true;
+            return Some(count);
         };
         let mut zone_events = Vec::new();
         batch.origin = origin_of_part(origin);
@@ -265,10 +359,10 @@ impl Merger {
             );
         }
         if origin == Origin::End {
-            self.merged_lanes.0.remove(&lane);
+            self.merged_lanes.remove(&lane);
             self.splicer.end_lane(lane, source, out);
         }
-        true
+        Some(count)
     }
 
     /// Passes on the oldest events of a queue that is too full, and returns whether it was.
@@ -297,7 +391,7 @@ impl Merger {
     /// Passes on the events that nothing can precede any more. The main cursor has read all that
     /// the store had at `version`.
     fn idle(&mut self, now: Option<Time>, version: u64, out: &mut Output) -> Status {
-        if self.read_probes(out) {
+        if self.read_probes(out).is_some() {
             return Status::Busy;
         }
         let mut limits = HashMap::default();
@@ -332,26 +426,20 @@ impl Merger {
     }
 }
 
-/// The lanes that are merged with others. One that has been stays so until its end.
-#[derive(Default)]
-struct MergedLanes(HashSet<LaneId>);
-
-impl MergedLanes {
-    /// Returns the batch's process if its lane is merged, from now on or already.
-    fn admit(&mut self, batch: &Batch, recording: &Recording) -> Option<ProcessId> {
-        let process = batch.source.process().filter(|_| recording.has_probes())?;
-        if !self.0.contains(&batch.lane) {
-            let store = recording.store();
-            let has_other = |of_probes| {
-                store
-                    .lanes_of(process, of_probes)
-                    .any(|it| it != batch.lane)
-            };
-            (has_other(true) || (batch.source.is_probes() && has_other(false))).then_some(())?;
-            self.0.insert(batch.lane);
-        }
-        Some(process)
+/// Returns the process of a batch of the probes if its lane is merged, from now on or already.
+fn admit(
+    merged_lanes: &mut HashSet<LaneId>,
+    batch: &Batch,
+    recording: &Recording,
+) -> Option<ProcessId> {
+    let process = batch.source.process()?;
+    if !merged_lanes.contains(&batch.lane) {
+        let store = recording.store();
+        let mut lanes = (store.lanes_of(process, true)).chain(store.lanes_of(process, false));
+        lanes.find(|&it| it != batch.lane)?;
+        merged_lanes.insert(batch.lane);
     }
+    Some(process)
 }
 
 /// The time up to which a live process's lanes have delivered their zones. `client` says when its

@@ -3,6 +3,7 @@
 mod cursor;
 mod nesting;
 mod output;
+mod progress;
 mod queue;
 mod splicer;
 mod zone_event;

@@ -1,7 +1,7 @@
 //! What every broker offers.
 
 use std::fs::File;
-use std::io;
+use std::io::{self, Read};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::path::Path;
 
@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 use tracyd_sys::fs::open_in_root;
 use tracyd_sys::ipc::Handover;
 use tracyd_sys::procfs::ProcResource;
-use zerocopy::{FromBytes, Immutable, IntoBytes};
+use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
 
 /// The privileged operations that capture needs, done in this process or by the service.
 pub trait Broker: Send + Sync {
@@ -84,6 +84,15 @@ pub struct UprobeFacts {
     /// It is 1 if the kernel has multi-links. Only then do a forked child's inherited breakpoints
     /// give hits, and do many probes detach quickly.
     pub has_multi_links: u64,
+}
+
+impl UprobeFacts {
+    /// Reads the file that [`Broker::uprobe_facts`] returns.
+    pub fn read(mut file: File) -> io::Result<Self> {
+        let mut facts = Self::new_zeroed();
+        file.read_exact(facts.as_mut_bytes())?;
+        Ok(facts)
+    }
 }
 
 /// The descriptors from which a session reads the kernel's records.

@@ -4,7 +4,8 @@ use std::fs::File;
 use std::io::{self, ErrorKind};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::path::{Path, PathBuf};
-use std::sync::Mutex;
+use std::sync::{Arc, Mutex};
+use std::thread;
 
 use serde::{Deserialize, Serialize};
 use tracyd_sys::fs::{memory_file, open_in_root};
@@ -15,6 +16,10 @@ use tracyd_sys::procfs::ProcResource;
 use crate::{Broker, UprobeSite};
 
 const MAX_REQUEST_BYTES: usize = 1 << 20;
+/// So many sites fit in a request. A file with more is refused.
+const MAX_REQUEST_SITES: usize = 1 << 15;
+/// A worker that has sent this many files which do not close loses its broker.
+const MAX_UNCLOSED_FILES: usize = 16;
 
 #[derive(Serialize, Deserialize)]
 #[serde(tag = "method", content = "parameters")]
@@ -136,6 +141,12 @@ impl Broker for BrokerClient {
     }
 
     fn set_uprobes(&self, pid: u32, file: &File, sites: &[UprobeSite]) -> io::Result<File> {
+        if sites.len() > MAX_REQUEST_SITES {
+            let limit = format!(
+                "the service takes {MAX_REQUEST_SITES} probes in one file; name fewer functions"
+            );
+            return Err(io::Error::other(limit));
+        }
         let sites = sites.to_vec();
         self.ask(&BrokerRequest::SetUprobes { pid, sites }, &[file.as_fd()])
     }
@@ -173,6 +184,7 @@ pub fn serve(socket: OwnedFd, broker: &dyn Broker) -> io::Result<()> {
 
 fn answer(sender: &Sender, receiver: Receiver, broker: &dyn Broker) -> io::Result<()> {
     let mut receiver = receiver.limit(MAX_REQUEST_BYTES, 1, None);
+    let unclosed = Arc::new(());
     while let Some((request, mut descriptors)) = receiver.receive()? {
         let opened = match request {
             BrokerRequest::Follow { pids } => broker.follow(&pids),
@@ -198,7 +210,14 @@ fn answer(sender: &Sender, receiver: Receiver, broker: &dyn Broker) -> io::Resul
             }
             BrokerRequest::UprobeFacts {} => broker.uprobe_facts(),
             BrokerRequest::SetUprobes { pid, sites } => match descriptors.pop() {
-                Some(file) => broker.set_uprobes(pid, &file.into(), &sites),
+                Some(file) => {
+                    let file = File::from(file);
+                    let outcome = broker.set_uprobes(pid, &file, &sites);
+                    if outcome.is_err() {
+                        close_aside(file, &unclosed)?;
+                    }
+                    outcome
+                }
                 None => Err(ErrorKind::InvalidInput.into()),
             },
             BrokerRequest::OpenProgram { path } => match descriptors.pop() {
@@ -221,4 +240,15 @@ fn answer(sender: &Sender, receiver: Receiver, broker: &dyn Broker) -> io::Resul
         }
     }
     Ok(())
+}
+
+/// Closes a refused file on another thread, since that never returns on a hung FUSE mount. The thread
+/// holds a clone of `unclosed`.
+fn close_aside(file: File, unclosed: &Arc<()>) -> io::Result<()> {
+    let held = (file, unclosed.clone());
+    thread::Builder::new().spawn(move || drop(held))?;
+    match Arc::strong_count(unclosed) > MAX_UNCLOSED_FILES {
+        true => Err(io::Error::other("too many of its files do not close")),
+        false => Ok(()),
+    }
 }

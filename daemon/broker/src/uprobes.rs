@@ -7,13 +7,13 @@ use std::hint::black_box;
 use std::io::{self, PipeWriter};
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::ffi::OsStringExt;
-use std::os::unix::fs::MetadataExt;
-use std::sync::Arc;
+use std::sync::{Arc, LazyLock};
 use std::thread;
 use std::time::Instant;
 
 use tracyd_ebpf::{MultiLinker, Probes};
 use tracyd_sys::fs::path_of;
+use tracyd_sys::mount::MountLocation;
 use tracyd_sys::{breakpoints, perf};
 
 use crate::interface::{UprobeFacts, UprobeSite};
@@ -39,8 +39,7 @@ pub struct Uprobes {
     method: Method,
     pub facts: UprobeFacts,
     /// The key is a process, and the device and inode of a file.
-    attached: HashMap<(u32, u64, u64), Vec<Link>>,
-    closer: Closer,
+    attached: HashMap<(u32, (u32, u32), u64), Vec<Link>>,
 }
 
 enum Method {
@@ -54,10 +53,6 @@ struct Link {
     sites: Vec<UprobeSite>,
     _descriptor: OwnedFd,
 }
-
-/// Closes links in the background. Each thread holds a clone of the field.
-#[derive(Default)]
-struct Closer(Arc<()>);
 
 impl Uprobes {
     /// Tries the ways to attach a uprobe, the better one first.
@@ -85,21 +80,19 @@ impl Uprobes {
             has_multi_links: matches!(method, Method::MultiLinks(_)).into(),
         };
         tracing::debug!(?facts, "uprobes work");
-        let closer = Closer::default();
-        closer.close(links, None);
+        close(links, None);
         Ok(Self {
             method,
             facts,
             attached: HashMap::new(),
-            closer,
         })
     }
 
     /// See [`Broker::set_uprobes`](crate::Broker::set_uprobes). If it fails, the process has no
     /// uprobes in the file.
     pub fn set(&mut self, pid: u32, file: &File, sites: &[UprobeSite]) -> io::Result<File> {
-        let (metadata, (ends, end)) = (file.metadata()?, io::pipe()?);
-        let key = (pid, metadata.dev(), metadata.ino());
+        let (place, (ends, end)) = (MountLocation::of(file)?, io::pipe()?);
+        let key = (pid, place.device, place.inode);
         let wanted: HashSet<&UprobeSite> = sites.iter().collect();
         let (mut links, mut unwanted): (Vec<Link>, Vec<Link>) =
             (self.attached.remove(&key).into_iter().flatten())
@@ -118,7 +111,7 @@ impl Uprobes {
         } else if !links.is_empty() {
             self.attached.insert(key, links);
         }
-        self.closer.close(unwanted, Some(end));
+        close(unwanted, Some(end));
         outcome.map(|()| OwnedFd::from(ends).into())
     }
 
@@ -142,7 +135,7 @@ impl Uprobes {
 impl Drop for Uprobes {
     fn drop(&mut self) {
         for (_, links) in self.attached.drain() {
-            self.closer.close(links, None);
+            close(links, None);
         }
     }
 }
@@ -176,20 +169,20 @@ impl Method {
     }
 }
 
-impl Closer {
-    /// Closes `end` after the links.
-    fn close(&self, links: Vec<Link>, end: Option<PipeWriter>) {
-        if links.is_empty() || Arc::strong_count(&self.0) > MAX_CLOSING_THREADS {
-            return drop((links, end));
-        }
-        let held = (links, end, self.0.clone());
-        let builder = thread::Builder::new().name("detach".into());
-        // A thread that cannot start drops what it was given.
-        let _ = (builder.stack_size(CLOSING_STACK_BYTES)).spawn(move || {
-            tracyd_sys::process::favour_this_thread();
-            drop(held);
-        });
+/// Closes links in the background, and then `end`.
+fn close(links: Vec<Link>, end: Option<PipeWriter>) {
+    /// Each closing thread of any session holds a clone.
+    static CLOSING: LazyLock<Arc<()>> = LazyLock::new(Arc::default);
+    if links.is_empty() || Arc::strong_count(&CLOSING) > MAX_CLOSING_THREADS {
+        return drop((links, end));
     }
+    let held = (links, end, CLOSING.clone());
+    let builder = thread::Builder::new().name("detach".into());
+    // A thread that cannot start drops what it was given.
+    let _ = (builder.stack_size(CLOSING_STACK_BYTES)).spawn(move || {
+        tracyd_sys::process::favour_this_thread();
+        drop(held);
+    });
 }
 
 fn time_per_call(function: extern "C" fn()) -> u64 {

@@ -220,6 +220,7 @@ impl Dispatcher {
             Record::ThreadExit(task) => self.tasks.end_thread(&mut self.timeline, task.key(), None),
             Record::ProcessLeft { pid } => {
                 self.tasks.expel(&mut self.timeline, pid);
+                self.hits.iter().for_each(|hits| hits.prober.expel(pid));
                 self.review_program(pid);
             }
             Record::ProcessOwner(owner) => self.crashes.identified(&self.tasks, &owner),

@@ -183,3 +183,35 @@ impl Servers {
         })
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_value_of_zone_at_has_one_form_however_it_is_typed() {
+        for (typed, clean) in [
+            (" physics::* ", "physics::*"),
+            ("usdt::Parser::run", "usdt::Parser::run"),
+            (
+                "usdt:pg:query-start, query-done",
+                "usdt:pg:query__start,query__done",
+            ),
+            ("usdt:pg:query", "usdt:pg:query"),
+        ] {
+            let value: ZoneAt = typed.parse().unwrap();
+            assert_eq!(String::from(value.clone()), clean);
+            assert_eq!(clean.parse(), Ok(value));
+        }
+        for text in [
+            "",
+            " ",
+            "usdt:pg",
+            "usdt:pg:a,",
+            "usdt:pg:a,a",
+            "usdt:pg:a,b,c",
+        ] {
+            assert!(text.parse::<ZoneAt>().is_err(), "{text}");
+        }
+    }
+}

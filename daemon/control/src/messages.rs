@@ -17,6 +17,8 @@ pub const MIN_BUDGET: u64 = 1 << 20;
 /// Each process that a call names takes a descriptor in the service, so a call with more is
 /// refused. A unit or a cgroup may have any number.
 pub const MAX_PROCESSES: usize = 1000;
+/// Parsing may take 200 times as much memory, so a longer call is refused.
+pub const MAX_CALL_BYTES: usize = 64 << 10;
 
 /// A request to the service, which is the first message of a connection.
 #[derive(Debug, Serialize, Deserialize)]

@@ -44,7 +44,11 @@ pub enum Role {
     Reference,
     /// Checks that probes at these offsets, each with that of its semaphore or 0, cannot corrupt the
     /// file that is its only descriptor. It answers with one byte, which is 1 if they cannot.
-    ProbeCheck { sites: Vec<(u64, u64)> },
+    ProbeCheck {
+        sites: Vec<(u64, u64)>,
+        /// Whether the file belongs to the session's user, so that no setuid program loads it.
+        is_users_own: bool,
+    },
 }
 
 /// The settings of a worker that runs a session.

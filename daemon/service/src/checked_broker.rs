@@ -19,7 +19,7 @@ use tracyd_sys::ipc::Handover;
 use tracyd_sys::process::PidFd;
 use tracyd_sys::procfs::{ProcResource, open_resource};
 
-use crate::probe_check::ProbeCheck;
+use crate::probe_check::{ProbeCheck, UprobeAccess};
 
 /// A broker that checks each of a worker's requests against the rights of its user.
 pub struct CheckedBroker {
@@ -35,6 +35,7 @@ pub struct CheckedBroker {
     /// It tracks stuck opens by a process's id or by a file's path.
     pub timeout: FsTimeout<Result<u32, PathBuf>>,
     pub reopenings: std::sync::Mutex<Reopenings>,
+    pub uprobes: UprobeAccess,
     pub probe_check: ProbeCheck,
 }
 
@@ -71,6 +72,15 @@ impl Reopenings {
 const OPEN_TIMEOUT: Duration = Duration::from_secs(5);
 
 impl CheckedBroker {
+    fn check_uprobe_access(&self) -> io::Result<()> {
+        match self.uprobes {
+            UprobeAccess::Denied => Err(io::Error::other(
+                "the service's configuration says `uprobes = false`; run tracyd with sudo",
+            )),
+            UprobeAccess::Checked | UprobeAccess::Unchecked => Ok(()),
+        }
+    }
+
     fn open_resource(&self, pid: u32, process: &File, part: &ProcResource) -> io::Result<File> {
         if !matches!(
             part,
@@ -172,20 +182,19 @@ impl Broker for CheckedBroker {
     }
 
     fn uprobe_facts(&self) -> io::Result<File> {
+        self.check_uprobe_access()?;
         self.kernel.uprobe_facts()
     }
 
     fn set_uprobes(&self, pid: u32, file: &File, sites: &[UprobeSite]) -> io::Result<File> {
-        let Some(user) = self.only else {
-            return self.kernel.set_uprobes(pid, file, sites);
-        };
-        self.probe_check.check(file, sites)?;
-        if sites.is_empty() {
+        self.check_uprobe_access()?;
+        if sites.is_empty() || self.uprobes == UprobeAccess::Unchecked {
             return self.kernel.set_uprobes(pid, file, sites);
         }
+        self.probe_check.check(file, sites)?;
         let handle = PidFd::open(pid)?;
         let process = File::open(format!("/proc/{pid}")).or(Err(Errno::ESRCH))?;
-        if ProcessCreds::of(&process)?.plain_user != Some(user) {
+        if self.only.is_some() && ProcessCreds::of(&process)?.plain_user != self.only {
             return Err(Errno::EACCES.into());
         }
         let end = self.kernel.set_uprobes(pid, file, sites)?;

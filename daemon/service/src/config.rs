@@ -53,6 +53,8 @@ pub struct Limits {
     /// The memory of one worker. A worker that runs out ends, and is logged.
     #[serde(deserialize_with = "memory")]
     pub memory: u64,
+    /// Whether users outside the tracyd group get probed functions and frames.
+    pub uprobes: bool,
 }
 
 impl Default for Limits {
@@ -61,6 +63,7 @@ impl Default for Limits {
             sessions: 4,
             rate: 10_000,
             memory: 2 << 30,
+            uprobes: true,
         }
     }
 }
@@ -353,7 +356,8 @@ mod tests {
     use super::*;
 
     const GAME: &str = "access = \"group\"\n\n[[rule]]\nexe = \"/opt/game/bin/*\"\ncrashes = true\nsignals = [\"SIGTERM\"]\n\
-                        profile = true\nclient = \"on\"\nsave_when = { frame_over = \"50ms\" }\n";
+                        profile = true\nclient = \"on\"\nsave_when = { frame_over = \"50ms\" }\n\
+                        zone_at = [\"Game::*\", \"usdt:game:load\"]\nframe_at = \"none\"\n";
 
     #[test]
     fn a_file_as_people_save_it_means_the_same() {
@@ -367,6 +371,7 @@ mod tests {
             .replace("\"on\"", "\"On\"")
             .replace("SIGTERM", "term")
             .replace("50ms", "50 MS")
+            .replace("none", "None")
             .replace("group", "GROUP");
         for text in [
             GAME.replace('\n', "\r\n"),
@@ -390,6 +395,8 @@ mod tests {
             ("SIGTERM", "SIGNAL", ["line 6", "signals"]),
             ("profile = true", "rate = 0", ["line 7", "rate"]),
             ("client = \"on\"", "", ["line 3", "client"]),
+            ("usdt:game:load", "usdt:game", ["line 10", "zone_at"]),
+            ("\"none\"", "\"\"", ["line 11", "frame_at"]),
             (
                 "exe = \"/opt/game/bin/*\"",
                 "user = \"no-such-user\"",

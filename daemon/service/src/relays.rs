@@ -15,6 +15,7 @@ use tracyd_sys::ipc::Handover;
 
 use crate::access::Rights;
 use crate::checked_broker::{AuthorizedProcess, ProcessCreds, RelayStarter};
+use crate::probe_check::UprobeAccess;
 use crate::workers::{Launch, Worker, Workers};
 
 /// Each relay is a process. Past this limit or the next, a session holds its connection alone and
@@ -123,6 +124,7 @@ impl SessionRelays {
                 },
             },
             rights: Rights::Own(Ids { uid, gid }),
+            uprobes: UprobeAccess::Denied,
             relays: None,
             held: Vec::new(),
             descriptors: vec![

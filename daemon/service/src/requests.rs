@@ -14,7 +14,8 @@ use tracing::{debug, info, warn};
 use tracyd_common::options::DebugOptions;
 use tracyd_control::worker::{Role, SessionRole, WorkerConfig};
 use tracyd_control::{
-    Call, Job, MAX_PROCESSES, MAX_RATE, MIN_BUDGET, Reply, Selected, SessionCommand, Status, proof,
+    Call, Job, MAX_CALL_BYTES, MAX_PROCESSES, MAX_RATE, MIN_BUDGET, Reply, Selected,
+    SessionCommand, Status, proof,
 };
 use tracyd_sys::credentials::Account;
 use tracyd_sys::interrupt::keep_interrupting;
@@ -24,13 +25,12 @@ use tracyd_sys::process::PidFd;
 use crate::access::{Rights, is_open_to_all};
 use crate::checked_broker::ProcessCreds;
 use crate::config::Config;
+use crate::probe_check::UprobeAccess;
 use crate::reference::Reference;
 use crate::sessions::SessionEntry;
 use crate::state::Service;
 use crate::workers::Launch;
 
-/// Parsing may take 200 times as much memory, so a longer call is refused.
-const MAX_CALL_BYTES: usize = 64 << 10;
 /// A caller has this long to make its call, and to take each reply.
 const TIMEOUT: Duration = Duration::from_secs(10);
 /// Each open call takes a thread, so a user's further calls are refused.
@@ -283,6 +283,11 @@ impl CallHandler<'_> {
                 role: Role::Session(role.into()),
             },
             rights: self.rights,
+            uprobes: match self.rights {
+                Rights::Everything => UprobeAccess::Unchecked,
+                Rights::Own(_) if self.config.limits.uprobes => UprobeAccess::Checked,
+                Rights::Own(_) => UprobeAccess::Denied,
+            },
             relays: Some(self.service.relays_for(self.rights, &self.config)),
             held,
             descriptors: [listener.as_fd(), self.replies.as_fd()]
@@ -326,6 +331,7 @@ impl CallHandler<'_> {
                 role: Role::Stacks { pid, debug },
             },
             rights: self.rights,
+            uprobes: UprobeAccess::Denied,
             relays: None,
             held,
             descriptors: vec![self.replies.as_fd()],

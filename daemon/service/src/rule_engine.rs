@@ -23,6 +23,7 @@ use tracyd_sys::user;
 use crate::access::{Rights, is_open_to_all};
 use crate::archive::NewCrash;
 use crate::config::{Config, Rule};
+use crate::probe_check::UprobeAccess;
 use crate::rule_handle::RuleInput;
 use crate::sessions::SessionEntry;
 use crate::state::Service;
@@ -235,6 +236,7 @@ impl RuleEngine {
                 role,
             },
             rights: Rights::Everything,
+            uprobes: UprobeAccess::Denied,
             relays: None,
             held: Vec::new(),
             descriptors: Vec::new(),
@@ -312,6 +314,8 @@ impl RuleEngine {
                 role: Role::Session(role.into()),
             },
             rights,
+            // Any user can start a process that a rule matches, and supply its debug files.
+            uprobes: UprobeAccess::Checked,
             relays: Some(self.service.relays_for(rights, config)),
             held: Vec::new(),
             descriptors: vec![listener.as_fd()],

@@ -24,7 +24,7 @@ use tracyd_sys::process::PidFd;
 
 use crate::access::Rights;
 use crate::checked_broker::{CheckedBroker, RelayStarter};
-use crate::probe_check::{ProbeCheck, SpawnWorker};
+use crate::probe_check::{ProbeCheck, UprobeAccess};
 use crate::spawner::Spawner;
 
 /// A worker that does not take a command in this time counts as stuck.
@@ -62,12 +62,21 @@ pub struct Launch<'a> {
     pub label: String,
     pub worker_config: WorkerConfig,
     pub rights: Rights,
+    pub uprobes: UprobeAccess,
     /// Only a session may reach the relays.
     pub relays: Option<Box<dyn RelayStarter>>,
     pub held: Vec<(u32, PidFd)>,
     /// The descriptors that its [`Role`] lists.
     pub descriptors: Vec<BorrowedFd<'a>>,
     pub on_event: Box<dyn Fn(WorkerEvent, Vec<OwnedFd>) + Send>,
+}
+
+/// What a worker's broker may do for it.
+struct BrokerAccess {
+    rights: Rights,
+    uprobes: UprobeAccess,
+    probe_check: ProbeCheck,
+    relays: Option<Box<dyn RelayStarter>>,
 }
 
 /// The table of the running workers.
@@ -90,6 +99,7 @@ impl Workers {
             label,
             worker_config,
             rights,
+            uprobes,
             relays,
             held,
             descriptors,
@@ -130,16 +140,16 @@ impl Workers {
                 let _ = child.wait();
             })?;
         let workers = self.clone();
-        let spawn_checker = Box::new(move || workers.spawn("tracyd-probe-check"));
+        let probe_check =
+            ProbeCheck::new(Box::new(move || workers.spawn("tracyd-probe-check")), uid);
+        let access = BrokerAccess {
+            rights,
+            uprobes,
+            probe_check,
+            relays,
+        };
         worker
-            .configure(
-                &worker_config,
-                rights,
-                held,
-                descriptors,
-                relays,
-                spawn_checker,
-            )
+            .configure(&worker_config, access, held, descriptors)
             .inspect_err(|_| worker.commands.close())?;
         Ok(worker)
     }
@@ -256,12 +266,16 @@ impl Worker {
     fn configure(
         &self,
         worker_config: &WorkerConfig,
-        rights: Rights,
+        access: BrokerAccess,
         held: Vec<(u32, PidFd)>,
         descriptors: Vec<BorrowedFd>,
-        relays: Option<Box<dyn RelayStarter>>,
-        spawn_checker: SpawnWorker,
     ) -> Result<()> {
+        let BrokerAccess {
+            rights,
+            uprobes,
+            probe_check,
+            relays,
+        } = access;
         let session = tracyd_ebpf::Config::new(self.pid);
         let (period_ns, mut config) = match &worker_config.role {
             Role::Session(role) => (Some(role.job.period_ns()), session),
@@ -297,7 +311,8 @@ impl Worker {
             relays,
             timeout: Default::default(),
             reopenings: Default::default(),
-            probe_check: ProbeCheck::new(spawn_checker),
+            uprobes,
+            probe_check,
         };
         thread::Builder::new()
             .name("broker".into())

@@ -152,6 +152,7 @@ impl Program {
             9 => Event::ZoneValue { thread, value: wide },
             10 if small == 0 => Event::ZoneCut { thread },
             10 if small == 1 => Event::Untimed { time, location },
+            10 if small == 2 => Event::FrameCut { time },
             10 => Event::ZoneColor { thread, color: small },
             11 => frame(None, FrameMark::Boundary),
             12 => frame(Some(name), FrameMark::Start),

@@ -281,6 +281,17 @@ fn cut_zones_and_untimed_calls_are_partial() {
 }
 
 #[test]
+#[rustfmt::skip]
+fn a_time_without_frame_marks_is_no_frame() {
+    let session = Session::new(1 << 20);
+    let mut lane = session.recording.lane(PROBES(session.process));
+    let mark = |ms| Event::Frame { time: ms * MS, set: None, mark: FrameMark::Boundary };
+    push_all(&mut lane, [mark(0), mark(10), Event::FrameCut { time: 15 * MS }, mark(900), mark(920)]);
+    drop(lane);
+    assert_eq!(columns(&session.report()["frames"], &["count", "max_ns"]), json!([[2, 20 * MS]]));
+}
+
+#[test]
 fn a_diff_does_not_judge_the_total_of_a_zone_that_lacks_calls() {
     for are_cut in [false, true] {
         let [before, after] = [4, 40].map(|calls| let_go_after(calls, are_cut));

@@ -35,6 +35,10 @@ fn doctor_names_each_missing_capability_and_what_needs_it() {
     assert!(!healthy.stdout.contains("CAP_") && !healthy.stdout.contains('\x1b'));
     assert_line(&healthy.stdout, &["warn", "service", "systemctl"]);
     assert_line(&healthy.stdout, &["ok", "8086 is free"]);
+    assert_line(
+        &healthy.stdout,
+        &["ok", "timed functions", "a uprobe takes"],
+    );
 
     let _taken = TcpListener::bind("127.0.0.1:8086").unwrap();
     // The kernel takes CAP_SYS_ADMIN or CAP_DAC_OVERRIDE in place of several others.

@@ -37,6 +37,20 @@ fn an_ordinary_user_times_their_own_program_and_its_libraries() {
 }
 
 #[test]
+fn the_configuration_can_deny_ordinary_users_their_uprobes() {
+    let (program, sandbox) = (timed_calls(), Sandbox::enter());
+    let program = sandbox.copy(&program);
+    let service = Service::start(BINARY, &sandbox, "[limits]\nuprobes = false");
+    let args = ["run", "--zone-at", "leaf", text(&program), "exceptions"];
+    let output = service.tracyd(FIRST_USER, &args);
+    assert!(!output.status.success(), "{output:?}");
+    assert!(output.stderr.contains("`uprobes = false`"), "{output:?}");
+    service
+        .record(FIRST_USER, "run", "plain", &args[3..])
+        .finish();
+}
+
+#[test]
 fn a_forged_debug_file_cannot_put_an_ordinary_users_probe_inside_an_instruction() {
     let sandbox = Sandbox::enter();
     // The debug file is of a twin, which has a function where the library has a constant.
@@ -69,7 +83,7 @@ fn a_forged_debug_file_cannot_put_an_ordinary_users_probe_inside_an_instruction(
     assert!(
         output
             .stderr
-            .contains("do not show that each probe begins an instruction"),
+            .contains("cannot tell from the file alone that each probe is safe"),
         "{output:?}"
     );
 }

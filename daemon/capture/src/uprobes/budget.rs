@@ -16,13 +16,6 @@ const BURST_NS: u64 = 25_000_000;
 /// one.
 const MIN_BURST_NS: u64 = 2_000_000;
 
-/// A subject that has to be let go.
-pub struct Overrun {
-    pub subject: Arc<Subject>,
-    /// How much of the time its probes took lately.
-    pub percent: u64,
-}
-
 /// A token bucket for each thread, and one for all CPUs together, which many threads may share.
 pub struct Budget {
     threads: HashMap<ThreadId, Bucket>,
@@ -58,7 +51,7 @@ impl Budget {
         thread: ThreadId,
         subject: &Arc<Subject>,
         cost_ns: u64,
-    ) -> Vec<Overrun> {
+    ) -> Vec<Arc<Subject>> {
         let own = self
             .threads
             .entry(thread)
@@ -98,7 +91,7 @@ impl Bucket {
         elapsed.saturating_mul(PERCENT * self.width) / 100
     }
 
-    fn charge(&mut self, time: Time, subject: &Arc<Subject>, cost_ns: u64) -> Vec<Overrun> {
+    fn charge(&mut self, time: Time, subject: &Arc<Subject>, cost_ns: u64) -> Vec<Arc<Subject>> {
         let refill = self.allowance(time.saturating_sub(self.refilled_at));
         (self.left_ns, self.refilled_at) = (self.left_ns.saturating_add(refill), time);
         if self.left_ns >= self.burst_ns {
@@ -125,7 +118,7 @@ impl Bucket {
     }
 
     /// Chooses subjects until the others would stay well within the allowance.
-    fn costliest(&mut self, elapsed: Time) -> Vec<Overrun> {
+    fn costliest(&mut self, elapsed: Time) -> Vec<Arc<Subject>> {
         let mut spent = Vec::from_iter(self.spent.drain().map(|(_, it)| it));
         spent.retain(|(_, subject)| !subject.is_let_go());
         spent.sort_by_key(|(cost_ns, _)| Reverse(*cost_ns));
@@ -137,11 +130,7 @@ impl Bucket {
             rest_ns -= cost_ns;
             is_too_much
         });
-        let overrun = |(cost_ns, subject): (u64, Arc<Subject>)| Overrun {
-            subject,
-            percent: (100 * cost_ns / (elapsed * self.width)).min(100),
-        };
-        chosen.map(overrun).collect()
+        chosen.map(|(_, subject)| subject).collect()
     }
 }
 
@@ -161,11 +150,8 @@ mod tests {
             {
                 for overrun in budget.charge(SECOND + time, ThreadId(1), &subjects[index], COST_NS)
                 {
-                    overrun.subject.set_let_go(true);
-                    ends[subjects
-                        .iter()
-                        .position(|it| it.id == overrun.subject.id)
-                        .unwrap()] = Some(time);
+                    overrun.set_let_go(true);
+                    ends[subjects.iter().position(|it| it.id == overrun.id).unwrap()] = Some(time);
                 }
             }
         }

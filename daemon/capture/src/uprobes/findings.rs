@@ -81,15 +81,11 @@ impl Findings {
         }
     }
 
-    /// Tells the user something, once for each `topic`.
-    pub fn remark_on(&mut self, topic: String, text: String) {
-        if self.remarks.len() < MAX_REMARKS && self.remarks.insert(topic) {
+    /// Tells the user something, once.
+    pub fn remark(&mut self, text: String) {
+        if self.remarks.len() < MAX_REMARKS && self.remarks.insert(text.clone()) {
             self.untold.push(text);
         }
-    }
-
-    pub fn remark(&mut self, text: String) {
-        self.remark_on(text.clone(), text);
     }
 
     /// Notes why something that the user named cannot be probed.

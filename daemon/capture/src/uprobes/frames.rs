@@ -3,7 +3,9 @@
 use std::mem;
 use std::sync::Arc;
 
-use tracyd_recording::{Event, FrameMark, Lane, NameId, Time};
+use tracyd_recording::{Event, FrameMark, NameId, Time};
+
+use super::lazy_lane::LazyLane;
 
 const SECOND: Time = 1_000_000_000;
 /// A Tracy client's own frames arrive within this long, if it has any.
@@ -76,15 +78,15 @@ impl Frames {
 
     /// Records the marks that need not wait any longer. Returns true once, when the client's frames
     /// have taken their place.
-    pub fn release(&mut self, lane: &mut Lane, time: Time, client: Client) -> bool {
+    pub fn release(&mut self, lane: &mut LazyLane, time: Time, client: Client) -> bool {
         let Some((&(first, _), source)) = self.held.first().zip(self.source.as_ref()) else {
             return false;
         };
         let before = self.state;
         self.state = match (before, client) {
             (_, Client::MarksFrames) if self.is_default => State::Replaced,
-            (State::Undecided, Client::MarksFrames) => {
-                State::Marking(Some(lane.intern_name(source)))
+            (State::Undecided | State::Marking(None), Client::MarksFrames) => {
+                State::Marking(Some(lane.get().intern_name(source)))
             }
             (State::Undecided, Client::MayMarkFrames) if time < first + CLIENT_TIME => {
                 return false;
@@ -94,11 +96,12 @@ impl Frames {
         };
         for (time, mark) in mem::take(&mut self.held) {
             if let State::Marking(set) = self.state {
-                lane.push(&mark.map_or(Event::FrameCut { time }, |mark| Event::Frame {
-                    time,
-                    set,
-                    mark,
-                }));
+                lane.get()
+                    .push(&mark.map_or(Event::FrameCut { time }, |mark| Event::Frame {
+                        time,
+                        set,
+                        mark,
+                    }));
             }
         }
         self.state == State::Replaced && before != State::Replaced

@@ -194,6 +194,11 @@ impl Linker {
                 self.next_gaps = 0;
             }
             ToLinker::OwnFrames(program) => _ = self.outdated.insert(program.pid()),
+            ToLinker::Left(pid) if self.links.attached.keys().any(|key| key.0 == pid) => {
+                self.link_children(Time::MAX);
+                self.links.detach(|key, _| key.0 == pid);
+            }
+            ToLinker::Left(_) => {}
             ToLinker::ForPlanner(message) => self.tell_planner(message),
             ToLinker::Settled(_done) => {
                 self.update_outdated();
@@ -267,6 +272,16 @@ impl Linker {
         self.last_fork = time;
         let probed = self.program(child);
         (probed.files, probed.inherits_since) = (files, Some(time));
+    }
+
+    /// Gives links of their own to the children that were forked before this time.
+    fn link_children(&mut self, time: Time) {
+        let due = self
+            .programs
+            .iter()
+            .filter(|(_, it)| it.inherits_since.is_some_and(|it| it < time));
+        self.outdated.extend(due.map(|(&pid, _)| pid));
+        self.update_outdated();
     }
 
     fn update_outdated(&mut self) {
@@ -425,17 +440,11 @@ impl Linker {
                     || unused(MAX_UNUSED_LINK_TIME) > 0
             }
         };
-        let is_due = |it: &ProbedProgram| {
-            it.inherits_since
-                .is_some_and(|it| closes || it + CHILD_AGE <= now)
-        };
-        (self.outdated).extend(
-            self.programs
-                .iter()
-                .filter(|(_, it)| is_due(it))
-                .map(|(&pid, _)| pid),
-        );
-        self.update_outdated();
+        self.link_children(if closes {
+            Time::MAX
+        } else {
+            now.saturating_sub(CHILD_AGE)
+        });
         if closes {
             self.links
                 .detach(|_, link| is_unused_for(link, UNUSED_LINK_TIME));

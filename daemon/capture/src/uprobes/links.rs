@@ -1,5 +1,6 @@
 //! The uprobes that each process has in each file, and the leases that keep those files unchanged.
 
+use std::collections::hash_map::Entry;
 use std::fs::File;
 use std::io::{self, Read};
 use std::sync::Arc;
@@ -8,7 +9,6 @@ use foldhash::HashMap;
 use tracyd_broker::{UprobeFacts, UprobeSite};
 use tracyd_recording::{ProcessId, Time};
 use tracyd_sys::lease::ReadLease;
-use zerocopy::{FromZeros, IntoBytes};
 
 use super::plan::Plan;
 use super::shared::Shared;
@@ -93,16 +93,15 @@ impl Links {
     ) -> io::Result<()> {
         let Shared { broker, facts, .. } = &*self.shared;
         if facts.get().is_none() {
-            let mut read = UprobeFacts::new_zeroed();
-            broker.uprobe_facts()?.read_exact(read.as_mut_bytes())?;
+            let read = UprobeFacts::read(broker.uprobe_facts()?)?;
             facts.get_or_init(|| read);
         }
-        if !self.leases.contains_key(&file) {
+        if let Entry::Vacant(entry) = self.leases.entry(file) {
             let lease = ReadLease::take(&plan.file).ok();
             if !plan.is_current() {
                 return Err(io::Error::other("it has changed since it was read"));
             }
-            self.leases.insert(file, lease);
+            entry.insert(lease);
         }
         broker.set_uprobes(pid, &plan.file, sites)?;
         tracing::debug!(

@@ -42,6 +42,8 @@ pub enum ToLinker {
     LetGo(Vec<Arc<Subject>>),
     /// The program's Tracy client has turned out to mark frames.
     OwnFrames(Arc<Program>),
+    /// The process with this pid has become one that the session's user may not probe.
+    Left(u32),
     /// This is passed on, after all that came before it.
     ForPlanner(ToPlanner),
     /// All that came before this has been attached. The sender is dropped to say so.

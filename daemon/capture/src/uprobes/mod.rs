@@ -9,6 +9,7 @@ mod calls;
 mod findings;
 mod frames;
 mod graphics;
+mod lazy_lane;
 mod linker;
 mod links;
 mod messages;

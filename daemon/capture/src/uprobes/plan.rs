@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 
 use tracyd_broker::UprobeSite;
 use tracyd_recording::Location;
-use tracyd_symbolize::{Exit, FileOffset, LandingKind, ModuleOffset, Site};
+use tracyd_symbolize::{Exit, FileOffset, LandingKind, ModuleOffset, Owner, Site};
 
 use crate::process::mapped_file::FileVersion;
 
@@ -43,6 +43,8 @@ pub enum Role {
     Entry {
         location: Arc<Location>,
         repeats: bool,
+        /// The function that this one was split from, whose own calls of it are no new calls.
+        owner: Arc<Owner>,
     },
     /// A function may end.
     Exit(Arc<Exit>),

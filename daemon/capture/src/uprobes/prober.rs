@@ -118,6 +118,11 @@ impl Prober {
         self.shared.findings().explain_unmatched()
     }
 
+    /// Has the probes of a process detached, since it has left the session.
+    pub fn expel(&self, pid: u32) {
+        self.send(ToLinker::Left(pid));
+    }
+
     pub fn take_remarks(&self) -> Vec<String> {
         self.shared.findings().take_remarks()
     }

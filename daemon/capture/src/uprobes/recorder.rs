@@ -7,13 +7,14 @@ use foldhash::{HashMap, HashSet};
 use tracyd_common::options::ClientMode;
 use tracyd_ebpf::{GOROUTINE_REGISTER, Hit, STACK_POINTER, StackCopy};
 use tracyd_program::Target;
-use tracyd_recording::{Event, Lane, LocationId, Recording, Source, ThreadId, Time};
+use tracyd_recording::{Event, LocationId, Recording, ThreadId, Time};
 use tracyd_symbolize::{End, LandingKind, ModuleOffset};
 
-use super::budget::{Budget, Overrun};
+use super::budget::Budget;
 use super::calls::{Call, Calls, Position, StackKey};
 use super::findings::name_list;
 use super::frames::{Client, Frames};
+use super::lazy_lane::LazyLane;
 use super::linker::RETRY_AFTER;
 use super::messages::{ToLinker, ToPlanner};
 use super::plan::{Probe, Role, Subject};
@@ -52,7 +53,7 @@ pub struct HitRecorder {
 struct TimedProgram {
     program: Arc<Program>,
     has_client: bool,
-    lane: Lane,
+    lane: LazyLane,
     calls: Calls,
     /// The key is the subject's id.
     pairs: BTreeMap<u64, UsdtZones>,
@@ -128,7 +129,7 @@ impl HitRecorder {
             .budget
             .charge(at.time, at.thread, &first.subject, cost_ns);
         if !overruns.is_empty() {
-            self.let_go(at.time, &overruns);
+            self.let_go(at.time, overruns);
         }
     }
 
@@ -144,7 +145,7 @@ impl HitRecorder {
         self.programs.entry(pid).or_insert_with(|| TimedProgram {
             program: program.clone(),
             has_client: false,
-            lane: probes_lane(&self.recording, program),
+            lane: LazyLane::new(self.recording.clone(), program.process()),
             calls: Calls::new(program.process()),
             pairs: BTreeMap::new(),
             frames: Frames::default(),
@@ -155,25 +156,19 @@ impl HitRecorder {
         })
     }
 
-    fn let_go(&mut self, time: Time, overruns: &[Overrun]) {
-        let subjects = Vec::from_iter(overruns.iter().map(|it| it.subject.clone()));
+    fn let_go(&mut self, time: Time, subjects: Vec<Arc<Subject>>) {
         subjects.iter().for_each(|subject| subject.set_let_go(true));
         self.prober.send(ToLinker::LetGo(subjects.clone()));
         for timed in self.programs.values_mut() {
             timed.cut(time, false);
         }
         let names = name_list(subjects.iter().map(|subject| subject.name()));
-        let percent: u64 = overruns.iter().map(|it| it.percent).sum();
         let text = format!(
-            "let go of {names}: called so often that the probes took {}% of the time. The numbers are \
-             partial, and tracyd tries again every {} s; samples show such code better",
-            percent.clamp(1, 100),
+            "let go of {names}: called so often that the probes would cost a thread over 5% of its time. \
+             The numbers are partial, and tracyd tries again every {} s; samples show such code better",
             RETRY_AFTER / 1_000_000_000,
         );
-        self.prober
-            .shared
-            .findings()
-            .remark_on(format!("let go {names}"), text);
+        self.prober.shared.findings().remark(text);
     }
 
     /// Whether a copy of a stack of this process could tell anything.
@@ -204,7 +199,7 @@ impl HitRecorder {
             stack: stack.unwrap_or(StackKey::Thread(at.thread)),
             sp,
         };
-        calls.observe(&mut timed.lane, at.time, position, |address| {
+        calls.observe(timed.lane.get(), at.time, position, |address| {
             copy.read_u64(address)
         });
     }
@@ -227,7 +222,9 @@ impl HitRecorder {
     pub fn end_thread(&mut self, time: Time, pid: u32, thread: ThreadId) {
         self.budget.end_thread(thread);
         if let Some(timed) = self.programs.get_mut(&pid) {
-            timed.calls.end_thread(&mut timed.lane, time, thread);
+            if let Some(lane) = timed.lane.if_open() {
+                timed.calls.end_thread(lane, time, thread);
+            }
             timed
                 .pairs
                 .values_mut()
@@ -248,7 +245,9 @@ impl HitRecorder {
 
     fn end_program(&mut self, time: Time, pid: u32) {
         if let Some(mut timed) = self.programs.remove(&pid) {
-            timed.calls.finish(&mut timed.lane, time);
+            if let Some(lane) = timed.lane.if_open() {
+                timed.calls.finish(lane, time);
+            }
             timed
                 .pairs
                 .values_mut()
@@ -263,7 +262,9 @@ impl HitRecorder {
     pub fn expect_clients<'a>(&mut self, time: Time, processes: impl Iterator<Item = &'a Process>) {
         if self.prober.has_selectors && self.client != ClientMode::Off {
             for process in processes.filter(|it| it.has_client && it.program.is_alive()) {
-                self.program(time, &process.program).has_client = true;
+                let timed = self.program(time, &process.program);
+                timed.has_client = true;
+                timed.lane.get();
             }
         }
     }
@@ -284,7 +285,9 @@ impl HitRecorder {
             if timed.frames.release(&mut timed.lane, time, client) {
                 self.prober.send(ToLinker::OwnFrames(timed.program.clone()));
             }
-            timed.lane.flush();
+            if let Some(lane) = timed.lane.if_open() {
+                lane.flush();
+            }
             timed.pairs.values_mut().for_each(|pair| pair.lane.flush());
         }
         self.ended.retain(|timed| timed.frames.is_holding());
@@ -324,9 +327,13 @@ impl TimedProgram {
                     .entry(subject.id)
                     .or_insert_with(|| subject.clone());
             }
-            Role::Entry { location, repeats } => {
+            Role::Entry { owner, .. }
+                if owner.is_entered_from_owner(hit.address(), hit.return_address) => {}
+            Role::Entry {
+                location, repeats, ..
+            } => {
                 let location = *(self.locations.entry((subject.id, probe.site.offset)))
-                    .or_insert_with(|| self.lane.intern_location(location));
+                    .or_insert_with(|| self.lane.get().intern_location(location));
                 let position = self.position(at, probe, hit);
                 let call = Call {
                     subject: subject.clone(),
@@ -337,22 +344,17 @@ impl TimedProgram {
                 };
                 if !self
                     .calls
-                    .enter(&mut self.lane, position, call, location, hit.thread_top)
+                    .enter(self.lane.get(), position, call, location, hit.thread_top)
                 {
                     self.mark_untimed(time, subject);
                 }
             }
             Role::Exit(exit) if exit.is_taken(hit.registers, hit.status_flags) => {
                 let position = self.position(at, probe, hit);
-                self.calls.exit(&mut self.lane, time, position, subject);
+                self.calls.exit(self.lane.get(), time, position, subject);
             }
             Role::Start => {
-                let new = || {
-                    UsdtZones::new(
-                        probes_lane(self.lane.recording(), &self.program),
-                        subject.clone(),
-                    )
-                };
+                let new = || UsdtZones::new(self.lane.open_another(), subject.clone());
                 let pair = self.pairs.entry(subject.id).or_insert_with(new);
                 pair.start(time, thread, hit.address(), hit.stack_pointer());
             }
@@ -364,14 +366,14 @@ impl TimedProgram {
             }
             Role::Landing(LandingKind::Resumes) => {
                 let position = self.position(at, probe, hit);
-                self.calls.land(&mut self.lane, time, position);
+                self.calls.land(self.lane.get(), time, position);
                 self.pairs
                     .values_mut()
                     .for_each(|pair| pair.land(time, thread, position.sp));
             }
             Role::Landing(LandingKind::Panics) => {
                 let position = self.position(at, probe, hit);
-                self.calls.panic(&mut self.lane, time, position);
+                self.calls.panic(self.lane.get(), time, position);
             }
             Role::Exit(_) | Role::VulkanDevice => {}
         }
@@ -413,7 +415,9 @@ impl TimedProgram {
 
     /// Ends the zones of the subjects that were let go or, after hits were lost, of all.
     fn cut(&mut self, time: Time, cuts_all: bool) {
-        self.calls.cut(&mut self.lane, time, cuts_all);
+        if let Some(lane) = self.lane.if_open() {
+            self.calls.cut(lane, time, cuts_all);
+        }
         let is_cut = |subject: &Subject| cuts_all || subject.is_let_go();
         if self.frame_subjects.extract_if(|_, it| is_cut(it)).count() > 0 {
             self.frames.cut(time);
@@ -428,13 +432,8 @@ impl TimedProgram {
 
     fn mark_untimed(&mut self, time: Time, subject: &Subject) {
         if self.untimed.insert(subject.id) {
-            let location = self.lane.intern_location(&subject.location);
-            self.lane.push(&Event::Untimed { time, location });
+            let location = self.lane.get().intern_location(&subject.location);
+            self.lane.get().push(&Event::Untimed { time, location });
         }
     }
-}
-
-fn probes_lane(recording: &Recording, program: &Program) -> Lane {
-    let process = program.process();
-    recording.lane(Source::Probes { process })
 }

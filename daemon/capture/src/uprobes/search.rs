@@ -7,7 +7,8 @@ use tracyd_common::options::ZoneAt;
 use tracyd_common::text::counted;
 use tracyd_recording::Location;
 use tracyd_symbolize::{
-    CallSites, FoundFunction, LandingKind, ModuleOffset, Pattern, Symbols, UsdtProbe, usdt_pairs,
+    CallSites, FoundFunction, LandingKind, ModuleOffset, Owner, Pattern, Symbols, UsdtProbe,
+    usdt_pairs,
 };
 
 use super::findings::{Selector, name_list};
@@ -87,7 +88,10 @@ impl Searcher {
             return Vec::new();
         }
         let (mut probes, mut subjects, mut refusals) = (Vec::new(), BTreeMap::new(), Vec::new());
-        let mut tail_calls = BTreeSet::new();
+        let (mut tail_calls, mut namesakes) = (BTreeSet::new(), BTreeMap::new());
+        for function in &functions {
+            *namesakes.entry(function.qualified_name()).or_insert(0) += 1;
+        }
         for function in &functions {
             let name = function.qualified_name();
             let selectors = || {
@@ -96,7 +100,7 @@ impl Searcher {
                     .iter()
                     .map(|&it| self.pattern_selectors[it])
             };
-            let sites = match symbols.call_sites(function) {
+            let mut sites = match symbols.call_sites(function) {
                 Ok(sites) => sites,
                 Err(cause) => {
                     let text = format!("{name} in {path} cannot be probed safely: {cause}");
@@ -115,17 +119,17 @@ impl Searcher {
             };
             let new_subject = || Subject::new(location.clone(), sites.is_goroutine_code);
             let subject = subjects.entry(name).or_insert_with(new_subject);
-            // A part that the compiler has split off would mark its function's frames again.
-            let is_part = || {
-                sites.entry_repeats
-                    && functions
-                        .iter()
-                        .filter(|it| it.qualified_name() == name)
-                        .count()
-                        > 1
-            };
-            if selectors().any(|it| self.selectors[it].is_of_frames) && !is_part() {
-                let (source, is_default) = (name.into(), false);
+            let is_alone = namesakes[name] == 1;
+            if is_alone {
+                sites.owner = Owner::default();
+            }
+            if selectors().any(|it| self.selectors[it].is_of_frames) {
+                // A function may go on in its clone, so only the one that is called first counts.
+                let source = match sites.entry_repeats && !is_alone {
+                    true => format!("{name} [clone]").into(),
+                    false => name.into(),
+                };
+                let is_default = false;
                 probes.push(Probe::new(
                     sites.entry,
                     Role::Frame { source, is_default },
@@ -294,6 +298,7 @@ fn zone_probes(sites: CallSites, location: Location, subject: &Arc<Subject>) -> 
     let entry = Role::Entry {
         location: location.into(),
         repeats: sites.entry_repeats,
+        owner: sites.owner.into(),
     };
     let exits =
         (sites.exits.into_iter()).map(|it| Probe::new(it.site, Role::Exit(it.into()), subject));

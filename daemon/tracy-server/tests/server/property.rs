@@ -132,6 +132,7 @@ impl<'a> Dice<'a> {
                 Event::ZoneName { thread, name: text },
                 Event::ZoneCut { thread },
                 Event::Untimed { time, location },
+                Event::FrameCut { time },
                 Event::ZoneValue {
                     thread,
                     value: time,

@@ -16,7 +16,7 @@ use tracyd_sys::user::Owner;
 
 /// The paths go into a call to the service, which has a limit. Further files are probed once they
 /// are mapped.
-const MAX_LIST_BYTES: u64 = 32 << 10;
+const MAX_LIST_BYTES: u64 = 24 << 10;
 
 /// A launcher such as `env` or `taskset` has its program among its first few arguments.
 const MAX_LAUNCHER_ARGUMENTS: usize = 16;
@@ -36,9 +36,9 @@ pub fn list(words: &[OsString], owner: &Owner) -> Vec<PathBuf> {
     };
     let text = listing().unwrap_or_default();
     let paths = text.split(|&byte| byte == b'\n').filter_map(path_in_line);
-    paths
-        .filter_map(|path| fs::canonicalize(path).ok())
-        .collect()
+    let paths = paths.filter_map(|path| fs::canonicalize(path).ok());
+    // A call to the service is JSON, which has only UTF-8.
+    paths.filter(|path| path.to_str().is_some()).collect()
 }
 
 /// Writes the programs' paths, and then becomes the first one's dynamic loader, which lists its

@@ -13,7 +13,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use tracing::debug;
 use tracyd_control::select::Selection;
-use tracyd_control::{Call, Job, MAX_PROCESSES, Reply, SessionCommand};
+use tracyd_control::{Call, Job, MAX_CALL_BYTES, MAX_PROCESSES, Reply, SessionCommand};
 use tracyd_sys::ipc::Sender;
 use tracyd_sys::process::{Child, raise_descriptor_limit};
 use tracyd_sys::user::Owner;
@@ -111,7 +111,12 @@ impl Recorder {
                 .chain(exit_helper.as_ref().map(AsFd::as_fd))
                 .chain(handles)
                 .collect();
-            connection.call(&Call::Record(job.clone().into()), &descriptors)?;
+            let call = Call::Record(job.clone().into());
+            ensure!(
+                job.zone_at.is_empty() || serde_json::to_vec(&call)?.len() < MAX_CALL_BYTES,
+                "the names of --zone-at are too long for the service; use patterns such as 'physics::*'"
+            );
+            connection.call(&call, &descriptors)?;
             begun = StartedSession::wait(connection, &signals)?;
         }
         if begun.is_none() {

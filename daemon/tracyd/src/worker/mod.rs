@@ -81,7 +81,10 @@ pub fn main() -> Result<()> {
     match worker_config.role {
         Role::Relay { greeting } => relay::run(&greeting, descriptors.collect(), events, commands),
         Role::Reference => reference::run(events.as_fd()),
-        Role::ProbeCheck { sites } => probe_check::run(take()?.into(), &sites, events.as_fd()),
+        Role::ProbeCheck {
+            sites,
+            is_users_own,
+        } => probe_check::run(take()?.into(), &sites, is_users_own, events.as_fd()),
         Role::Session(role) => {
             let broker = broker(take()?);
             let listener = take()?.into();

@@ -8,7 +8,12 @@ use nix::unistd::write;
 use tracyd_symbolize::{FileOffset, Image};
 
 /// Answers the service with one byte, which is 1 if the probes are safe.
-pub fn run(file: File, sites: &[(u64, u64)], service: BorrowedFd) -> Result<()> {
+pub fn run(
+    file: File,
+    sites: &[(u64, u64)],
+    is_users_own: bool,
+    service: BorrowedFd,
+) -> Result<()> {
     let probe = |&(offset, semaphore): &(u64, u64)| {
         (
             FileOffset(offset),
@@ -16,7 +21,7 @@ pub fn run(file: File, sites: &[(u64, u64)], service: BorrowedFd) -> Result<()> 
         )
     };
     let probes = Vec::from_iter(sites.iter().map(probe));
-    let is_safe = Image::open(file).is_ok_and(|image| image.are_safe_probes(&probes));
+    let is_safe = Image::open(file).is_ok_and(|image| image.are_safe_probes(&probes, is_users_own));
     write(service, &[is_safe.into()])?;
     Ok(())
 }

@@ -213,6 +213,9 @@ mod tests {
             for event in [mark(0), begin(MS), begin(10 * MS), end, mark(90 * MS)] {
                 assert!(lane.push(&event));
             }
+            // So is that of the second frame.
+            lane.push(&Event::FrameCut { time: 100 * MS });
+            lane.push(&mark(800 * MS));
             lane.push(&Event::ZoneCut { thread });
             lane.push(&Event::ZoneEnd { time: 900 * MS, thread });
             drop(lane);

@@ -252,6 +252,7 @@ pub fn every_kind(
                 time: t + 98,
                 location,
             },
+            Event::FrameCut { time: t + 99 },
             Event::ZoneCut { thread },
             Event::ZoneEnd {
                 time: t + 950,

@@ -9,7 +9,7 @@ use nix::sched::{CloneFlags, setns};
 use nix::sys::prctl;
 use nix::unistd::Uid;
 use procfs::process::{MMapPath, Process};
-use tracyd_broker::explain_perf_error;
+use tracyd_broker::{Broker, LocalBroker, UprobeFacts, explain_perf_error};
 use tracyd_capture::PerfOnly;
 use tracyd_control::DEFAULT_RATE;
 use tracyd_ebpf::{Config, Probes};
@@ -25,7 +25,8 @@ const NOBODY: u32 = 65534;
 /// Runs the checks. It forks, so it must run before any thread has started.
 pub fn checks() -> Vec<Check> {
     let [probes, perf_events] = [probes(), perf_events()].map(|it| it.map(|()| String::new()));
-    let perf_only = (probes.is_err() || perf_events.is_err()).then(|| {
+    let has_probes = probes.is_ok() && perf_events.is_ok();
+    let perf_only = (!has_probes).then(|| {
         let outcome = PerfOnly::open(1_000_000_000 / u64::from(DEFAULT_RATE));
         let outcome = outcome.map(|it| format!("it lacks {}", it.gaps()));
         Check::new("profiling without probes", Need::Essential, outcome)
@@ -70,7 +71,18 @@ pub fn checks() -> Vec<Check> {
             optional("ending a stuck worker", "CAP_KILL", signal_others()),
         ]);
     }
+    // This one starts a thread, so it comes last.
+    let feature = "timed functions and frames";
+    checks.extend(has_probes.then(|| Check::new(feature, Need::Optional, uprobes())));
     checks
+}
+
+fn uprobes() -> Result<String> {
+    let (broker, _rings) = LocalBroker::open(None, &Config::new(std::process::id()))?;
+    let facts = broker.uprobe_facts().and_then(UprobeFacts::read);
+    let facts = facts.context("they need a kernel with CONFIG_UPROBE_EVENTS, and sudo")?;
+    let [least, most] = [facts.emulated_ns, facts.stepped_ns].map(|ns| ns as f64 / 1e3);
+    Ok(format!("a uprobe takes {least:.1} to {most:.1} us"))
 }
 
 fn probes() -> Result<()> {

@@ -7,6 +7,9 @@
 // may be a fiber's, which was allocated next to it.
 #define NEAR_THREAD_TOP_BYTES (128 << 10)
 #define LOWEST_ADDRESS (64 << 10)
+// The size of a goroutine's stack is a power of two between these, and its start is as aligned as the least.
+#define GO_STACK_UNIT 2048
+#define MAX_GO_STACK_BYTES (4ull << 30)
 
 // All CPUs share this buffer, since a uprobe's own program runs with interrupts on.
 struct map hits SEC("maps") = { MAP_RINGBUF };
@@ -19,7 +22,11 @@ INLINE u64 goroutine_top(u64 goroutine, u64 sp)
 	} stack;
 	if (goroutine < LOWEST_ADDRESS || bpf_probe_read_user(&stack, sizeof(stack), goroutine))
 		return 0;
-	return stack.low <= sp && sp < stack.high ? stack.high : 0;
+	// In other code, the register may well point to two words that enclose the stack pointer.
+	u64 size = stack.high - stack.low;
+	if ((stack.low | size) & (GO_STACK_UNIT - 1) || size & (size - 1) || size > MAX_GO_STACK_BYTES)
+		return 0;
+	return sp - stack.low < size ? stack.high : 0;
 }
 
 INLINE u64 copy_innermost_pages(u8 *bytes, u64 sp)

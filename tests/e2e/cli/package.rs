@@ -23,7 +23,7 @@ fn the_packaged_configuration_has_one_rule_and_valid_examples() {
     assert!(check(CONFIG).contains("with 1 rule"));
     let lines = CONFIG.lines().filter(|line| !line.starts_with("# "));
     let examples: Vec<_> = lines.map(|line| line.trim_start_matches('#')).collect();
-    assert!(check(&examples.join("\n")).contains("with 3 rules"));
+    assert!(check(&examples.join("\n")).contains("with 4 rules"));
 }
 
 #[test]

@@ -136,6 +136,7 @@ pub const PLAN: &[(&str, Share)] = &[
     ("uprobes::names::a_function_that_does_not_decode", NO_TOOL),
     ("uprobes::names::a_library_is_probed", EachKernel),
     ("uprobes::servers::", RATE),
+    ("uprobes::service::an_ordinary_user", LeftOut("a guest's libraries are on a FUSE mount")),
     ("viewer::peers::", OldestKernel),
     ("viewer::symbol_view::", AnyMachine),
     ("viewer::symbol_view::each_wait_stack_lies", EachKernel),

@@ -135,7 +135,8 @@ fn calls_on_interleaved_fibers_nest_on_their_own_stacks() {
     assert_eq!([job, yielder].map(|it| figure(it, "partial")), [6, 6]);
     assert_eq!(
         figure(job, "self_ns"),
-        figure(job, "total_ns") - figure(yielder, "total_ns")
+        figure(job, "total_ns") - figure(yielder, "total_ns"),
+        "{job} {yielder}"
     );
     let model = StrictViewer::new(83)
         .connect(tracyd.replay(&recording).address)

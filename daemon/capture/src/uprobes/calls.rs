@@ -15,6 +15,9 @@ use super::plan::Subject;
 /// These two bound the memory for open calls. A further call is not timed, and its zone says so.
 const MAX_DEPTH: usize = 10_000;
 const MAX_FIBERS: usize = 10_000;
+/// A sample can come between a jump and the probe at its landing, which gives the true end. Calls
+/// that a sample shows to be left therefore wait this long for that probe.
+const LANDING_TIME: Time = 20_000_000;
 
 /// Names a stack on which calls are open.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -52,6 +55,8 @@ struct CallStack {
     calls: Vec<Call>,
     /// The innermost call was still open at this time.
     last_seen: Time,
+    /// A sample has shown that only this many of the calls are still open.
+    still_open: Option<usize>,
     /// The time of its last Go panic.
     panicked: Time,
     /// The top of a thread's own stack, if that is known.
@@ -68,6 +73,8 @@ pub struct Calls {
     fiber_ranges: BTreeMap<u64, u64>,
     /// The stack that each thread runs, where that is not its own.
     running: HashMap<ThreadId, StackKey>,
+    /// The stacks that have a `still_open`, and since when.
+    unsettled: HashMap<StackKey, Time>,
     fibers: Vec<ThreadId>,
     idle_fibers: BTreeSet<ThreadId>,
 }
@@ -85,10 +92,9 @@ impl CallStack {
 
     /// Ends the innermost calls for as long as they were left unseen, or are no longer probed.
     fn end_left(&mut self, lane: &mut Lane, is_left: impl Fn(&Call) -> bool) {
-        while let Some(call) = self
-            .calls
-            .last()
-            .filter(|it| is_left(it) || it.subject.is_let_go())
+        let still_open = self.still_open.take().unwrap_or(usize::MAX);
+        while let Some(call) = (self.calls.last())
+            .filter(|it| self.calls.len() > still_open || is_left(it) || it.subject.is_let_go())
         {
             let has_panicked = self.panicked > call.start && !call.subject.is_let_go();
             self.end_innermost(lane, self.last_seen, has_panicked);
@@ -103,6 +109,7 @@ impl Calls {
             stacks: HashMap::default(),
             fiber_ranges: BTreeMap::new(),
             running: HashMap::default(),
+            unsettled: HashMap::default(),
             fibers: Vec::new(),
             idle_fibers: BTreeSet::new(),
         }
@@ -197,11 +204,12 @@ impl Calls {
     ) {
         self.run(lane, time, at.thread, Some(at.stack));
         if let Some(stack) = self.stacks.get_mut(&at.stack) {
-            stack.last_seen = time;
             while stack.calls.last().is_some_and(&ends) {
                 stack.end_innermost(lane, time, true);
+                stack.last_seen = time;
             }
             stack.end_left(lane, |_| false);
+            stack.last_seen = time;
         }
         self.remove_if_empty(lane, time, at.stack);
     }
@@ -227,18 +235,34 @@ impl Calls {
         if let Some(stack) = self.stacks.get_mut(&at.stack).filter(|_| !is_goroutine) {
             let is_on_it =
                 matches!(at.stack, StackKey::Fiber(_)) || stack.top.is_some_and(|top| at.sp <= top);
-            stack.end_left(lane, |open| match open.sp < at.sp {
+            let is_left = |open: &Call| match open.sp < at.sp {
                 true => is_on_it,
                 false => read(open.sp).is_some_and(|word| word != open.return_address),
-            });
-            if (stack.calls.last())
+            };
+            let open = &stack.calls[..stack.still_open.unwrap_or(stack.calls.len())];
+            let still_open = open.len() - open.iter().rev().take_while(|it| is_left(it)).count();
+            if still_open < stack.calls.len() {
+                if stack.still_open.replace(still_open).is_none() {
+                    self.unsettled.insert(at.stack, time);
+                }
+            } else if (open.last())
                 .is_some_and(|it| it.sp >= at.sp && read(it.sp) == Some(it.return_address))
             {
                 stack.last_seen = time;
             }
         }
-        self.remove_if_empty(lane, time, at.stack);
         self.run(lane, time, at.thread, Some(at.stack));
+    }
+
+    /// Ends the calls that a sample has shown to be left, if no landing has followed.
+    pub fn settle(&mut self, lane: &mut Lane, time: Time) {
+        let due = (self.unsettled).extract_if(|_, since| *since + LANDING_TIME <= time);
+        for (key, _) in Vec::from_iter(due) {
+            if let Some(stack) = self.stacks.get_mut(&key) {
+                stack.end_left(lane, |_| false);
+            }
+            self.remove_if_empty(lane, time, key);
+        }
     }
 
     /// Ends the calls that are no longer probed or, after hits were lost, all of them.
@@ -272,6 +296,7 @@ impl Calls {
 
     fn end_stack(&mut self, lane: &mut Lane, time: Time, key: StackKey) {
         if let Some(stack) = self.stacks.get_mut(&key) {
+            stack.end_left(lane, |_| false);
             // A call that has seen a panic may have ended then.
             let has_panicked = stack
                 .calls
@@ -313,6 +338,7 @@ impl Calls {
             owner,
             calls: Vec::new(),
             last_seen: 0,
+            still_open: None,
             panicked: 0,
             top,
             runner: None,

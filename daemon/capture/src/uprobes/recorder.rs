@@ -286,6 +286,7 @@ impl HitRecorder {
                 self.prober.send(ToLinker::OwnFrames(timed.program.clone()));
             }
             if let Some(lane) = timed.lane.if_open() {
+                timed.calls.settle(lane, time);
                 lane.flush();
             }
             timed.pairs.values_mut().for_each(|pair| pair.lane.flush());

@@ -167,8 +167,9 @@ fn a_program_that_was_replaced_or_is_private_keeps_its_names_and_its_secrets() {
             .shell("ls -l /proc/*/fd/ 2>/dev/null || true")
             .contains("upgraded")
     };
-    // Of a process this young, the crash monitor may open a file and close it again.
-    std::thread::sleep(Duration::from_secs(1));
+    // The idle crash monitor opens a new process's files after a second or two. Before that, it may
+    // hold one of them for the program that the process ran first.
+    std::thread::sleep(Duration::from_secs(4));
     wait_for("the crash monitor to open the program", || {
         (is_held() && is_held()).then_some(())
     });

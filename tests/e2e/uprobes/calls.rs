@@ -208,13 +208,17 @@ fn a_crash_names_the_probed_zones_that_were_open() {
 }
 
 #[test]
-fn a_program_behind_a_launcher_is_timed_from_its_first_instruction() {
+fn a_program_behind_a_slow_launcher_is_timed_from_its_first_instruction() {
     let (program, sandbox) = (timed_calls(), Sandbox::enter());
     let tracyd = tracyd(&sandbox);
     let session = tracyd.run(
         &zone_at(&["main", "recurse"]),
-        "env",
-        &["A=1", program.to_str().unwrap(), "recursion"],
+        "sh",
+        &[
+            "-c",
+            "sleep 2; exec $0 recursion",
+            program.to_str().unwrap(),
+        ],
     );
     assert_whole(
         &tracyd.report(&session.finish()),

@@ -84,7 +84,7 @@ struct ProbedProgram {
 /// Whether a program has the probes of one of its files.
 #[derive(Clone, Copy, PartialEq)]
 enum FileState {
-    /// The program has yet to map it.
+    /// The process has yet to map it, in this program or a later one.
     Expected,
     /// The program could run its code from this time on, and may have no probes in it.
     Unprobed(Time),
@@ -217,18 +217,17 @@ impl Linker {
     /// The entry of a program, which takes the place of any earlier one of its pid.
     fn program(&mut self, program: &Arc<Program>) -> &mut ProbedProgram {
         let (pid, process, weak) = (program.pid(), program.process(), Arc::downgrade(program));
-        if self
-            .programs
-            .get(&pid)
-            .is_some_and(|it| !it.program.ptr_eq(&weak))
-        {
+        let mut files = HashMap::default();
+        if let Some(earlier) = (self.programs.get(&pid)).filter(|it| !it.program.ptr_eq(&weak)) {
+            files.clone_from(&earlier.files);
+            files.retain(|_, state| *state == FileState::Expected && earlier.process == process);
             self.update(pid);
             self.programs.remove(&pid);
         }
         self.programs.entry(pid).or_insert_with(|| ProbedProgram {
             program: weak,
             process,
-            files: HashMap::default(),
+            files,
             inherits_since: None,
             ended_at: None,
             _process: self.shared.recording.hold(process),
@@ -470,6 +469,10 @@ impl Linker {
                     matches!(state, Some(&FileState::Probed(since)) if since + CHILD_AGE < now)
                         && !it.code.read().unwrap().has_file(file)
                 };
+                // From a cold disk, an exec and its libraries can take seconds.
+                if state == Some(&FileState::Expected) {
+                    return true;
+                }
                 if program.as_ref().is_some_and(is_unmapped) {
                     probed.files.remove(&file);
                 }

@@ -26,10 +26,12 @@ pub fn beside_bpftrace() {
     let binary = Program::new("timed_loop.c").flags(&["-O2"]).build();
     let sandbox = Sandbox::enter();
     let tracyd = Tracyd::new(BINARY, &sandbox);
-    let program = sandbox.spawn(&binary, &[]);
+    let [program, other] = [(); 2].map(|()| sandbox.spawn(&binary, &[]));
     program.wait_for_stdout("ready");
-    let under_tracyd = || {
-        let session = tracyd.attach(&["--zone-at", "timed"], &[program.pid()]);
+    other.wait_for_stdout("ready");
+    let under_tracyd = |rate: &str| {
+        let session = tracyd.attach(&["-F", rate, "--zone-at", "timed"], &[program.pid()]);
+        sleep(SETTLING);
         let cost = nanoseconds_per_call(&program);
         session.interrupt();
         assert_eq!(tracyd.report(&session.finish())["zones"][0]["count"], CALLS);
@@ -53,30 +55,46 @@ pub fn beside_bpftrace() {
         cost
     };
     let path = binary.display();
-    let modes: [(&str, &dyn Fn() -> f64); 3] = [
-        ("tracyd", &under_tracyd),
-        ("bpftrace, the same two probes", &|| {
-            under_bpftrace(&format!("uprobe:{path}:timed_exit"))
+    let same_probes = || under_bpftrace(&format!("uprobe:{path}:timed_exit"));
+    // A session on another process has its tracepoint attached, and reports none of these hits.
+    let beside_tracepoint = || {
+        let session = tracyd.attach(&["-F", "1", "--zone-at", "idle_1"], &[other.pid()]);
+        let cost = same_probes();
+        session.interrupt();
+        session.finish();
+        cost
+    };
+    let modes: [(&str, &dyn Fn() -> f64); 5] = [
+        ("bpftrace, the same two probes", &same_probes),
+        ("tracyd, without the timer (1 Hz)", &|| under_tracyd("1")),
+        ("tracyd, with its samples at 1 kHz", &|| {
+            under_tracyd("1000")
         }),
+        (
+            "bpftrace, the same two probes, beside tracyd's tracepoint",
+            &beside_tracepoint,
+        ),
         ("bpftrace, with a return probe", &|| {
             under_bpftrace(&format!("uretprobe:{path}:timed"))
         }),
     ];
-    let (mut costs, mut ratios): ([Rounds; 3], Rounds) = Default::default();
+    let mut results: [(Rounds, Rounds); 5] = Default::default();
     for _ in 0..ROUNDS {
         let round = modes.map(|(_, mode)| {
             sleep(SETTLING);
             mode()
         });
-        (costs.iter_mut().zip(round)).for_each(|(costs, cost)| costs.push(cost / 1e3));
-        ratios.push(round[0] / round[1]);
+        for ((costs, ratios), cost) in results.iter_mut().zip(round) {
+            costs.push(cost / 1e3);
+            ratios.push(cost / round[0]);
+        }
     }
     println!("Medians of {ROUNDS} alternating rounds. Each tool counted every call.\n");
-    println!("| | µs for each timed call |\n|---|---|");
-    for ((name, _), costs) in modes.iter().zip(costs) {
-        println!("| {name} | {costs:.2} |");
+    println!("| | µs for each timed call | Ratio to the first row |\n|---|---|---|");
+    for ((name, _), (costs, ratios)) in modes.iter().zip(results) {
+        println!("| {name} | {costs:.1} | {ratios:.2} |");
     }
-    println!("\ntracyd takes {ratios:.2} of bpftrace's time for the same probes.\n");
+    println!();
 
     let session_ms = |options: &[&str]| {
         let start = Instant::now();

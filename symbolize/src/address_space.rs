@@ -141,6 +141,10 @@ impl<M: Copy> AddressSpace<M> {
             .map(|region| (region.module, region.offset(address)))
     }
 
+    pub(crate) fn images(&self) -> impl Iterator<Item = &Image> {
+        self.regions.iter().filter_map(|it| it.image.as_deref())
+    }
+
     pub(crate) fn region(&self, address: ProcessAddress) -> Option<&Region<M>> {
         let index = self.regions.partition_point(|region| region.end <= address);
         self.regions

@@ -65,6 +65,24 @@ pub(crate) fn function_range(image: &Image, address: u64) -> Option<Range<u64>> 
     Some(fde.initial_address()..fde.end_address())
 }
 
+/// Returns the first entry of `.eh_frame` whose common information entry (CIE) has these bytes after
+/// its version.
+pub(crate) fn entry_with_cie<'a>(image: &'a Image, body: &[u8]) -> Option<Entry<'a>> {
+    const BEFORE_BODY: usize = 9;
+    let table = image.derived::<EhFrameTable>().0.as_ref().ok()?.as_ref()?;
+    let cie = memchr::memmem::find(&table.bytes, body)?.checked_sub(BEFORE_BODY)?;
+    let section = table.as_eh();
+    let mut entries = section.entries(&table.bases);
+    loop {
+        if let CieOrFde::Fde(partial) = entries.next().ok()??
+            && partial.cie_offset().0 == cie
+        {
+            let fde = partial.parse(EhFrame::cie_from_offset).ok()?;
+            return table.find(fde.initial_address()).ok()?;
+        }
+    }
+}
+
 fn find_in(table: &Result<Option<Table>>, address: u64) -> Found<'_> {
     match table {
         Ok(Some(table)) => table.find(address).map_err(|_| BadTable),

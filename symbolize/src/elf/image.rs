@@ -23,6 +23,8 @@ use crate::arch::{self, MachineCode};
 use crate::error::{Error, Result};
 use crate::limit::Limit;
 
+/// These are searched on the capture path. An image with more is taken to have none.
+const MAX_DYNAMIC_NAMES: Limit = Limit::new("symbols", 16 << 20);
 const FILE_HEADER: Limit = Limit::new("ELF header", 64);
 /// The kernel refuses to run a program with more, and such a file is not opened.
 const MAX_PROGRAM_HEADERS: Limit = Limit::new("program headers", 64 << 10);
@@ -265,6 +267,13 @@ impl Image {
     /// Returns the image's `T`, which is read on the first call and shared by all threads.
     pub(crate) fn derived<T: Derived>(&self) -> &T {
         self.derived.get_or_init(|| T::read(self))
+    }
+
+    /// Whether the names of the image's dynamic symbols contain these bytes.
+    pub(crate) fn has_dynamic_name(&self, part: &[u8]) -> bool {
+        let names = self.section(".dynstr");
+        let names = names.and_then(|it| self.read_section(it, MAX_DYNAMIC_NAMES).ok());
+        names.is_some_and(|names| memchr::memmem::find(&names, part).is_some())
     }
 
     pub(crate) fn has_dwarf(&self) -> bool {

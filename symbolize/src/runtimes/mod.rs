@@ -9,6 +9,7 @@
 //! them among the native ones by [`Frame::stack_pointer`](crate::Frame::stack_pointer).
 
 mod go;
+mod luajit;
 mod python;
 mod runtime;
 mod v8;
@@ -16,4 +17,4 @@ mod v8;
 pub(crate) use self::runtime::{Cursor, Runtime, RuntimeRule};
 
 /// All plug-ins. They are asked in this order, and the first answer counts.
-pub(crate) const RUNTIMES: [&dyn Runtime; 3] = [&go::Go, &v8::V8, &python::Python];
+pub(crate) const RUNTIMES: [&dyn Runtime; 4] = [&go::Go, &v8::V8, &luajit::LuaJit, &python::Python];

@@ -10,7 +10,7 @@ use crate::stack::{Arrival, End, Place};
 /// What a language runtime knows about its own stacks.
 ///
 /// Every plug-in is asked about every image, so each method has to recognize its runtime first.
-/// The defaults have no opinion. Only the two `leave` methods can be called for each sample, and
+/// The defaults have no opinion. Only `search` and the two `leave` methods can be called for each sample, and
 /// never for a frame that has a cached step.
 pub(crate) trait Runtime {
     /// Returns the rule for `place`, which goes before the unwind tables.
@@ -34,11 +34,26 @@ pub(crate) trait Runtime {
         false
     }
 
+    /// Returns whether the call that returns to `offset` may have entered the runtime's own code.
+    fn may_be_entered_at(&self, _image: &Image, _offset: ModuleOffset) -> bool {
+        false
+    }
+
     /// Moves to the caller of a frame in `image` that has no rule. After `None` the unwinder scans
     /// the stack.
     fn leave_without_rule(
         &self,
         _image: &Image,
+        _cursor: &mut dyn Cursor,
+    ) -> Option<Result<Arrival, End>> {
+        None
+    }
+
+    /// Moves to the caller of a frame in `image` whose rule is [`RuntimeRule::Search`].
+    fn search(
+        &self,
+        _image: &Image,
+        _after_call: bool,
         _cursor: &mut dyn Cursor,
     ) -> Option<Result<Arrival, End>> {
         None
@@ -108,11 +123,21 @@ pub(crate) enum RuntimeRule {
     CallerOnOtherStack,
     /// The unwind tables must not be used here.
     IgnoreTables,
+    /// Only the stack's contents tell where the frame ends, so [`Runtime::search`] is asked.
+    Search,
 }
 
 /// A walk that stands at one frame. A move that fails leaves it there.
 pub(crate) trait Cursor {
+    fn stack_pointer(&self) -> ProcessAddress;
+
     fn frame_pointer(&self) -> Result<ProcessAddress, End>;
+
+    /// Reads a word of the stack.
+    fn read(&self, address: ProcessAddress) -> Option<u64>;
+
+    /// Returns the first of the process's images that passes the test.
+    fn find_image(&self, is_wanted: fn(&Image) -> bool) -> Option<&Image>;
 
     /// Moves to the caller by the frame pointer, which has to point up the same stack.
     fn follow_frame_pointer(&mut self) -> Result<Arrival, End>;
@@ -120,6 +145,12 @@ pub(crate) trait Cursor {
     /// Moves to the caller by the frame record at `record`, which may be on any stack.
     fn follow_record(&mut self, record: ProcessAddress) -> Result<Arrival, End>;
 
+    /// Takes a step that no table vouches for, if it leads to a return address or to generated code.
+    fn take_checked(&mut self, step: Step) -> Result<Arrival, End>;
+
     /// Takes `step` if it leads to a return address in an image, and returns whether it did.
     fn try_step(&mut self, step: Step) -> Result<bool, End>;
+
+    /// Like [`try_step`](Self::try_step), if the address passes [`Runtime::may_be_entered_at`].
+    fn try_step_to_entry(&mut self, step: Step) -> Result<bool, End>;
 }

@@ -3,11 +3,8 @@
 
 use super::runtime::{Cursor, Runtime};
 use crate::elf::{Derived, Image};
-use crate::limit::Limit;
 use crate::stack::{Arrival, End, Place};
 
-/// The names are read on the capture path. An image with more is not taken for V8.
-const MAX_EXPORTED_NAMES: Limit = Limit::new("symbols", 16 << 20);
 /// The mangled names of V8's API begin with this.
 const API_PREFIX: &[u8] = b"\0_ZN2v87Isolate";
 
@@ -36,9 +33,7 @@ struct HoldsV8(bool);
 
 impl Derived for HoldsV8 {
     fn read(image: &Image) -> Self {
-        let names = image.section(".dynstr");
-        let names = names.and_then(|it| image.read_section(it, MAX_EXPORTED_NAMES).ok());
-        Self(names.is_some_and(|names| memchr::memmem::find(&names, API_PREFIX).is_some()))
+        Self(image.has_dynamic_name(API_PREFIX))
     }
 }
 

@@ -25,6 +25,8 @@ pub(super) enum Rule {
     AfterClone(Step),
     /// The caller is on another stack, which a sample may not hold.
     CallerOnOtherStack,
+    /// A runtime looks for the frame's end on the stack.
+    Search,
     /// The frame is a signal trampoline, and the interrupted registers are on the stack.
     SignalReturn,
     /// The frame is a thread's entry point.
@@ -75,6 +77,7 @@ impl Rule {
             RuntimeRule::Step(step) => Self::Table(step),
             RuntimeRule::Outermost => Self::Outermost,
             RuntimeRule::CallerOnOtherStack => Self::CallerOnOtherStack,
+            RuntimeRule::Search => Self::Search,
             RuntimeRule::IgnoreTables => Self::without_table(image, place),
         }
     }

@@ -81,7 +81,7 @@ impl Unwinder {
         let region = space.region(address.wrapping_sub(1))?;
         let (image, offset) = (region.image.as_deref()?, region.offset(address));
         let key = CacheKey {
-            image: image.id(),
+            image: image.id() << 1,
             offset,
         };
         let is_return_site = self.return_addresses.get_or_insert(key, || {
@@ -90,6 +90,23 @@ impl Unwinder {
                 || RUNTIMES.iter().any(|it| it.is_return_site(image, offset))
         });
         is_return_site.then_some((image, offset))
+    }
+
+    /// Whether `address` is a return site of a call that may have entered a runtime.
+    fn is_entry_site<M: Copy>(&mut self, space: &AddressSpace<M>, address: ProcessAddress) -> bool {
+        self.return_site(space, address)
+            .is_some_and(|(image, offset)| {
+                let key = CacheKey {
+                    image: image.id() << 1 | 1,
+                    offset,
+                };
+                let is_entry = || {
+                    RUNTIMES
+                        .iter()
+                        .any(|it| it.may_be_entered_at(image, offset))
+                };
+                *self.return_addresses.get_or_insert(key, is_entry)
+            })
     }
 
     /// Code without an image cannot be read, so any address in it passes.
@@ -184,6 +201,9 @@ impl<M: Copy, S: Memory> Walk<'_, M, S> {
                 step.reload_base(slot, &mut self.registers);
                 self.leave_image(image, place, Rule::Code(step))
             }
+            Rule::Search => (RUNTIMES.iter())
+                .find_map(|it| it.search(image, place.after_call, self))
+                .unwrap_or(Err(End::NoRule)),
             Rule::Missing => self.leave_without_rule(image),
         }
     }
@@ -207,17 +227,6 @@ impl<M: Copy, S: Memory> Walk<'_, M, S> {
             Arrival::Return if self.registers.ip().0 == 0 => Err(End::ZeroReturn),
             _ => Err(End::NoMapping),
         }
-    }
-
-    /// Takes a step that no table vouches for, if it leads to a return address.
-    fn take_checked(&mut self, step: Step) -> Result<Arrival, End> {
-        let mut caller = self.registers;
-        step.take(&mut caller, self.memory)?;
-        if !self.unwinder.may_return_to(self.space, caller.ip()) {
-            return Err(End::NoRule);
-        }
-        self.registers = caller;
-        Ok(Arrival::Return)
     }
 
     /// Leaves a function that has no table and reaches no `ret`.
@@ -258,6 +267,18 @@ impl<M: Copy, S: Memory> Walk<'_, M, S> {
 }
 
 impl<M: Copy, S: Memory> Cursor for Walk<'_, M, S> {
+    fn stack_pointer(&self) -> ProcessAddress {
+        self.registers.sp()
+    }
+
+    fn read(&self, address: ProcessAddress) -> Option<u64> {
+        self.memory.read_u64(address)
+    }
+
+    fn find_image(&self, is_wanted: fn(&Image) -> bool) -> Option<&Image> {
+        self.space.images().find(|it| is_wanted(it))
+    }
+
     fn frame_pointer(&self) -> Result<ProcessAddress, End> {
         self.registers.frame_pointer(self.memory)
     }
@@ -275,6 +296,21 @@ impl<M: Copy, S: Memory> Cursor for Walk<'_, M, S> {
         self.registers
             .return_through_record(record, self.memory, is_plausible)?;
         Ok(Arrival::FramePointer)
+    }
+
+    fn take_checked(&mut self, step: Step) -> Result<Arrival, End> {
+        let mut caller = self.registers;
+        step.take(&mut caller, self.memory)?;
+        if !self.unwinder.may_return_to(self.space, caller.ip()) {
+            return Err(End::NoRule);
+        }
+        self.registers = caller;
+        Ok(Arrival::Return)
+    }
+
+    fn try_step_to_entry(&mut self, step: Step) -> Result<bool, End> {
+        let (ip, _) = step.destination(&self.registers, self.memory)?;
+        Ok(self.unwinder.is_entry_site(self.space, ip) && self.try_step(step)?)
     }
 
     fn try_step(&mut self, step: Step) -> Result<bool, End> {

@@ -1,6 +1,6 @@
 //! Whole stacks from large frames, other linkers, other libcs and other languages.
 
-use tracyd_test_support::{Process, Program, Sandbox, StrictViewer, past_the_start};
+use tracyd_test_support::{FoldedStack, Process, Program, Sandbox, StrictViewer, past_the_start};
 
 use crate::helpers::profile::{Profile, optimized, passes_through, text, tracyd};
 use crate::helpers::unwinding::{assert_all_in, run};
@@ -75,6 +75,52 @@ fn a_stripped_go_program_has_whole_stacks_and_names() {
     let profile = run(&sandbox, "./trees", &["150"]);
     profile.assert_complete(100, 0.95);
     assert!(profile.count(|it| passes_through(it, &["runtime.goexit", "main.grow"])) > 20);
+}
+
+#[test]
+fn luajit_keeps_its_native_callers_in_the_interpreter_and_in_traces() {
+    let sandbox = Sandbox::enter();
+    // Forty values that live across a call make a trace spill, and the branch makes it exit.
+    let values = Vec::from_iter((0..40).map(|it| format!("v{it}")));
+    let (names, sum) = (values.join(","), values.join("+"));
+    let updates = String::from_iter(values.iter().map(|it| format!("{it}={it}*0.5+i ")));
+    let spills = format!(
+        "local {names}={}0 for i=1,9999 do {updates} s=math.sin({sum}) if s>0.9 then s=#tostring(s) end end",
+        "0,".repeat(39)
+    );
+    let works = [
+        "for i=1,99999 do s=(s+i)%1021+math.floor(i/3) end",
+        &spills,
+        "pcall(tostring, {}) for i=1,99999 do s=(s+i)%1021 end",
+        "coroutine.wrap(function() for i=1,99999 do s=(s+i)%1021 end end)()",
+        "for i=1,9999 do s=back(function() return i end) end",
+    ];
+    for library in ["-lluajit-5.1", "-l:libluajit-5.1.a"] {
+        let flags = ["-I/usr/include/luajit-2.1", library, "-lm"];
+        let program = optimized("lua_host.c").flags(&flags).build();
+        for (mode, work) in ["on", "off"]
+            .into_iter()
+            .flat_map(|it| works.map(|work| (it, work)))
+        {
+            let script = format!(
+                "jit.{mode}() back(function() local s=0 while os.clock()<0.25 do {work} end end)"
+            );
+            let profile = run(&sandbox, text(&program), &[&script]);
+            profile.assert_complete(100, 0.99);
+            // String functions run no traces, so one above a trace comes from a stale return address.
+            let is_stale = |it: &FoldedStack| {
+                let mut callees = it.frames.iter().skip_while(|it| !it.starts_with("lj_str"));
+                callees.any(|it| it.starts_with("[anonymous]"))
+            };
+            assert_eq!(profile.count(is_stale), 0, "{library} {script}");
+            let whole =
+                profile.count(|it| passes_through(it, &["_start", "main", "run_script", "back"]));
+            assert!(
+                whole * 10 >= profile.count(|_| true) * 9,
+                "{library} {script}: {whole}"
+            );
+        }
+    }
 }
 
 #[test]

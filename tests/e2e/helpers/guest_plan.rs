@@ -71,6 +71,7 @@ pub const PLAN: &[(&str, Share)] = &[
     ("capture::symbols::a_jit_in_a_container", OldestKernel),
     ("capture::symbols::a_program_that_was_replaced", OldestKernel),
     ("capture::unwinding::", AnyMachine),
+    ("capture::unwinding::luajit", RATE),
     ("capture::unwinding::musls_signal_frames", OldestKernel),
     ("capture::waits::a_wait_has_its_stack_and_waker", AllMachines),
     ("cli::commands::", OldestKernel),

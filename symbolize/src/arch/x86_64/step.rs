@@ -14,7 +14,7 @@ use crate::stack::{End, Memory};
 const MAX_SCANNED_WORDS: u64 = 512;
 
 /// The common unwind rule: `sp' = cfa_register + cfa_offset`, `ip' = *(sp' - 8)`.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) struct Step {
     pub(super) cfa_register: u8,
     pub(super) cfa_offset: i32,

@@ -1,5 +1,7 @@
 //! The frames that language runtimes build on x86-64.
 
+pub(crate) mod luajit;
+
 use super::abi::WORD;
 use super::registers::{CALLEE_SAVED, FP};
 use super::step::{Saved, Step};

@@ -151,6 +151,7 @@ pub(crate) trait Cursor {
     /// Takes `step` if it leads to a return address in an image, and returns whether it did.
     fn try_step(&mut self, step: Step) -> Result<bool, End>;
 
-    /// Like [`try_step`](Self::try_step), if the address passes [`Runtime::may_be_entered_at`].
+    /// Like [`try_step`](Self::try_step), if the address passes [`Runtime::may_be_entered_at`] and
+    /// the stack goes on from there.
     fn try_step_to_entry(&mut self, step: Step) -> Result<bool, End>;
 }

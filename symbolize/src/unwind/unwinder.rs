@@ -229,6 +229,25 @@ impl<M: Copy, S: Memory> Walk<'_, M, S> {
         }
     }
 
+    /// Whether a frame's table leads on from it. That of a stale frame often leads nowhere.
+    fn may_go_on(&mut self, frame: &Registers) -> bool {
+        let Some((image, offset)) = self.unwinder.return_site(self.space, frame.ip()) else {
+            return false;
+        };
+        let place = Place {
+            offset,
+            after_call: true,
+        };
+        let Rule::Table(step) = self.unwinder.rule(image, place) else {
+            return true;
+        };
+        match step.destination(frame, self.memory) {
+            // A fiber's stack may end with a return address of zero.
+            Ok((ip, _)) => ip.0 == 0 || self.space.region(ip.wrapping_sub(1)).is_some(),
+            Err(end) => end != End::NoProgress,
+        }
+    }
+
     /// Leaves a function that has no table and reaches no `ret`.
     ///
     /// The nearest return address on the stack may be a stale one, so it is accepted in two cases
@@ -309,8 +328,14 @@ impl<M: Copy, S: Memory> Cursor for Walk<'_, M, S> {
     }
 
     fn try_step_to_entry(&mut self, step: Step) -> Result<bool, End> {
-        let (ip, _) = step.destination(&self.registers, self.memory)?;
-        Ok(self.unwinder.is_entry_site(self.space, ip) && self.try_step(step)?)
+        let mut caller = self.registers;
+        step.take(&mut caller, self.memory)?;
+        let is_live =
+            self.unwinder.is_entry_site(self.space, caller.ip()) && self.may_go_on(&caller);
+        if is_live {
+            self.registers = caller;
+        }
+        Ok(is_live)
     }
 
     fn try_step(&mut self, step: Step) -> Result<bool, End> {

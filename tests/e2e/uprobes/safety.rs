@@ -73,8 +73,9 @@ fn a_hot_function_is_let_go_by_name_and_its_samples_are_whole() {
         in_leaf,
         profile.count(|it| passes_through(it, &["_start", "main", "leaf"]))
     );
-    assert_eq!(
-        profile.count(|it| it.frames.iter().any(|it| it.contains("anonymous"))),
-        0
+    let stacks = profile.stacks.iter();
+    let stepped = Vec::from_iter(
+        stacks.filter(|it| it.frames.iter().any(|it| it.starts_with("[anonymous]"))),
     );
+    assert!(stepped.is_empty(), "{stepped:?}");
 }

@@ -63,6 +63,10 @@ impl Planner {
     }
 
     pub fn run(mut self, inbox: &Receiver<ToPlanner>) {
+        // A program's first frames wait for this thread. Without names to search for, it has little to do.
+        if !self.searcher.has_selectors() {
+            tracyd_sys::process::favour_this_thread();
+        }
         loop {
             let message = match self.unreviewed.is_empty() && self.with_matches.is_empty() {
                 true => inbox.recv().map_err(RecvTimeoutError::from),

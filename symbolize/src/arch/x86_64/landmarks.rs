@@ -92,14 +92,6 @@ pub(crate) fn returns_from_signal(image: &dyn MachineCode, address: u64) -> bool
     rests.any(|rest| rest.starts_with(&SYSCALL))
 }
 
-/// Returns the target of the call before `address`, if that call states one.
-pub(crate) fn direct_callee(image: &dyn MachineCode, address: u64) -> Option<u64> {
-    const DIRECT_CALL_BYTES: u64 = 5;
-    let code = image.code_before(address, DIRECT_CALL_BYTES);
-    let call = decode(&code, address.wrapping_sub(code.len() as u64)).next()?;
-    (call.is_call_near() && call.next_ip() == address).then(|| call.near_branch_target())
-}
-
 /// Whether the bytes before `address` are a call.
 pub(crate) fn follows_call(image: &dyn MachineCode, address: u64) -> bool {
     let code = image.code_before(address, MAX_CALL);

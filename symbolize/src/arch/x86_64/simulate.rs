@@ -108,7 +108,7 @@ impl Callees {
 }
 
 /// Returns the function that returns to `address`, if the call names it.
-fn direct_callee(image: &dyn MachineCode, address: u64) -> Option<u64> {
+pub(crate) fn direct_callee(image: &dyn MachineCode, address: u64) -> Option<u64> {
     let code = image.code_before(address, DIRECT_CALL);
     let call = decode(&code, address.wrapping_sub(DIRECT_CALL)).next()?;
     (call.is_call_near() && call.next_ip() == address).then(|| call.near_branch_target())

@@ -25,7 +25,6 @@ use tracyd_sys::credentials::Account;
 use tracyd_sys::fs_timeout::FsTimeout;
 use tracyd_sys::ipc;
 
-const NOBODY: u32 = 65534;
 const MEMORY_LIMIT: u64 = 1 << 30;
 /// A check that takes longer counts as a refusal.
 const TIMEOUT: Duration = Duration::from_secs(10);
@@ -104,11 +103,7 @@ impl ProbeCheck {
     fn ask_worker(&self, file: &File, facts: FileFacts, sites: &[UprobeSite]) -> io::Result<bool> {
         let (mut child, mut socket) = (self.spawn)().map_err(io::Error::other)?;
         let config = WorkerConfig {
-            account: Account {
-                uid: NOBODY,
-                gid: NOBODY,
-                groups: Vec::new(),
-            },
+            account: Account::NOBODY,
             memory_limit: MEMORY_LIMIT,
             role: Role::ProbeCheck {
                 sites: sites

@@ -36,7 +36,6 @@ const MONITOR_START_TIMEOUT: Duration = Duration::from_secs(60);
 /// The crash monitor runs as this user, who is not in the tracyd group, since that reads every
 /// stored crash.
 const MONITOR_USER: &str = "tracyd-watcher";
-const NOBODY: u32 = 65534;
 
 #[derive(PartialEq)]
 struct MonitorSettings {
@@ -216,7 +215,7 @@ impl RuleEngine {
 
     fn start_monitor(&self, config: &Config, settings: &MonitorSettings) -> Result<Arc<Worker>> {
         let user = User::from_name(MONITOR_USER).ok().flatten();
-        let (uid, gid) = user.map_or((NOBODY, NOBODY), |user| {
+        let (uid, gid) = user.map_or((Account::NOBODY.uid, Account::NOBODY.gid), |user| {
             (user.uid.as_raw(), user.gid.as_raw())
         });
         let role = Role::CrashMonitor {

@@ -24,6 +24,13 @@ pub struct Account {
 }
 
 impl Account {
+    /// The user and the group `nobody`, which own no files.
+    pub const NOBODY: Self = Self {
+        uid: 65534,
+        gid: 65534,
+        groups: Vec::new(),
+    };
+
     /// Returns the credentials that the peer had when it connected.
     pub fn of_peer(socket: &UnixStream) -> nix::Result<Self> {
         const NGROUPS_MAX: usize = 65536;

@@ -20,8 +20,6 @@ use tracyd_sys::{host, perf};
 
 use super::check::{Check, Need, idle_child};
 
-const NOBODY: u32 = 65534;
-
 /// Runs the checks. It forks, so it must run before any thread has started.
 pub fn checks() -> Vec<Check> {
     let [probes, perf_events] = [probes(), perf_events()].map(|it| it.map(|()| String::new()));
@@ -134,16 +132,13 @@ fn network_namespace() -> Result<()> {
 }
 
 fn other_user() -> Result<()> {
-    let nobody = Owner::Other(Account {
-        uid: NOBODY,
-        gid: NOBODY,
-        groups: Vec::new(),
-    });
+    let nobody = Owner::Other(Account::NOBODY);
     Ok(nobody.with_own_rights(|| Ok(()))?)
 }
 
 fn give_file() -> Result<()> {
-    Ok(fchown(memory_file(&[])?, Some(NOBODY), Some(NOBODY))?)
+    let Account { uid, gid, .. } = Account::NOBODY;
+    Ok(fchown(memory_file(&[])?, Some(uid), Some(gid))?)
 }
 
 /// Only reads the capability, since trying it would need a process of another user.

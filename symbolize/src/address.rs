@@ -56,7 +56,7 @@ address_kind! {
 
 address_kind! {
     /// A place in a module as it was linked: the ELF virtual address that symbols, unwind tables
-    /// and DWARF use. It is the same in every process, wherever the module is loaded.
+    /// and DWARF use. For a PE image it includes the preferred base. It is the same in every process, wherever the module is loaded.
     ModuleOffset
 }
 

@@ -91,9 +91,12 @@ impl<M: Copy> AddressSpace<M> {
         let offset = image
             .as_ref()
             .and_then(|image| image.mapping_offset(file_offset, end.0 - start.0));
+        // A loader maps all of a file as code, and then unmaps the gaps between its segments unseen.
+        let code_bytes =
+            (image.as_ref().zip(offset)).and_then(|(image, offset)| image.code_bytes_from(offset));
         let new = Region {
             start,
-            end,
+            end: code_bytes.map_or(end, |it| end.min(start.saturating_add(it))),
             bias: (start.0).wrapping_sub(offset.map_or(file_offset.0, |it| it.0)),
             // The image says nothing about a part of the file that it does not load.
             image: image.filter(|_| offset.is_some()),
@@ -139,6 +142,15 @@ impl<M: Copy> AddressSpace<M> {
     pub fn locate(&self, address: ProcessAddress) -> Option<(M, ModuleOffset)> {
         self.region(address)
             .map(|region| (region.module, region.offset(address)))
+    }
+
+    /// Whether an image is mapped anywhere in `range`.
+    pub fn has_image_in(&self, range: Range<ProcessAddress>) -> bool {
+        let first = self.regions.partition_point(|it| it.end <= range.start);
+        let mut overlapped = self.regions[first..]
+            .iter()
+            .take_while(|it| it.start < range.end);
+        overlapped.any(|it| it.image.is_some())
     }
 
     pub(crate) fn images(&self) -> impl Iterator<Item = &Image> {

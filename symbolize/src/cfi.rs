@@ -8,7 +8,7 @@ use gimli::{
     UnwindContext, UnwindExpression, UnwindSection, UnwindTableRow,
 };
 
-use crate::arch::MachineCode;
+use crate::arch::{MachineCode, VENDOR};
 use crate::elf::{Derived, Image};
 use crate::error::{Error, Result};
 use crate::limit::Limit;
@@ -258,11 +258,15 @@ impl Table {
     }
 
     fn as_eh(&self) -> EhFrame<Bytes<'_>> {
-        EhFrame::new(&self.bytes, LittleEndian)
+        let mut section = EhFrame::new(&self.bytes, LittleEndian);
+        section.set_vendor(VENDOR);
+        section
     }
 
     fn as_debug(&self) -> DebugFrame<Bytes<'_>> {
-        DebugFrame::new(&self.bytes, LittleEndian)
+        let mut section = DebugFrame::new(&self.bytes, LittleEndian);
+        section.set_vendor(VENDOR);
+        section
     }
 }
 

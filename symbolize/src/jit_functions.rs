@@ -9,18 +9,20 @@
 
 use std::collections::BTreeMap;
 use std::mem;
-use std::ops::Range;
+use std::ops::{Range, RangeInclusive};
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 
 use crate::address::ProcessAddress;
 use crate::error::Result;
+use crate::jitdump::{DumpRecord, DumpedCode, JitLine};
 use crate::limit::Limit;
+use crate::symbols::SourceFrame;
 
 /// This bounds the memory for the live functions of one process. Past it, further lines only end
 /// the functions that they overlap.
-/// A notice says so. Each function counts as 192 bytes plus its name.
+/// A notice says so. Each function counts as 192 bytes plus its name and its lines.
 const MAX_FUNCTIONS: Limit = Limit::new("JIT names", 64 << 20);
 /// After this much change, the versions that had ended by the previous compaction are forgotten. A
 /// sample from before then gets no name.
@@ -34,7 +36,7 @@ const UNKNOWN: u64 = ALIASES.start;
 const MAX_FUNCTION_BYTES: u64 = 1 << 32;
 
 /// Identifies one version of the generated code at one address.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct JitKey(pub u64);
 
 impl JitKey {
@@ -104,6 +106,8 @@ enum JitCode {
 struct JitFunction {
     addresses: Range<u64>,
     name: Box<str>,
+    /// Only a function from a jitdump has this, even if it is empty.
+    lines: Option<Arc<[JitLine]>>,
     /// The earliest time at which its line may have been written.
     listed: u64,
     /// The latest listing that has it.
@@ -124,14 +128,47 @@ impl JitFunctions {
         }
     }
 
+    /// Returns the key of the code at `address`, if that was the same at all these times.
+    pub fn key_throughout(
+        &self,
+        address: ProcessAddress,
+        times: RangeInclusive<u64>,
+    ) -> Option<JitKey> {
+        let key = self.key(address, *times.start());
+        (key == self.key(address, *times.end())).then_some(key)
+    }
+
     pub fn name(&self, key: JitKey) -> Option<&str> {
+        Some(&self.locate(key)?.0.name)
+    }
+
+    /// Returns the function of a key, with its file and line if a jitdump has given those.
+    pub fn source(&self, key: JitKey) -> Option<SourceFrame> {
+        let (function, offset) = self.locate(key)?;
+        let lines = function.lines.as_deref().unwrap_or_default();
+        let line = lines[..lines.partition_point(|it| u64::from(it.offset) <= offset)].last();
+        let line = line.filter(|it| it.file.is_some());
+        Some(SourceFrame {
+            definition: None,
+            function: function.name.to_string(),
+            file: line.and_then(|it| it.file.as_deref()).map(String::from),
+            line: line.map(|it| it.line),
+        })
+    }
+
+    /// Returns the function of a key, and the offset in it.
+    fn locate(&self, key: JitKey) -> Option<(&JitFunction, u64)> {
         let shift = match key.is_alias() {
             true => *self.shifts.range(..=key.0).next_back()?.1,
             false => 0,
         };
         let versions = &self.extent(key.0 - shift)?.versions;
         let version = versions.iter().rfind(|it| it.shift == shift)?;
-        Some(&version.code.function()?.name)
+        let function = version.code.function()?;
+        Some((
+            function,
+            (key.0 - shift).wrapping_sub(function.addresses.start),
+        ))
     }
 
     /// Returns a count that rises whenever a key may have got a name.
@@ -147,6 +184,34 @@ impl JitFunctions {
         name: &str,
         written: Range<u64>,
     ) -> Result<()> {
+        self.insert_function(addresses, name, None, written)
+    }
+
+    /// Adds a jitdump's record, which was written at `time`. A perf map cannot replace its function.
+    pub fn insert_dumped(&mut self, record: DumpRecord, time: u64) -> Result<()> {
+        let (name, lines) = match record.code {
+            DumpedCode::Loaded { name, lines } => (name.into(), Some(lines.into())),
+            DumpedCode::Moved { from } => {
+                let live = self
+                    .extent(from.0)
+                    .and_then(|it| it.latest().code.function());
+                let Some(moved) = live.filter(|it| it.addresses.start == from.0).cloned() else {
+                    return Ok(());
+                };
+                self.end(&moved, time);
+                (moved.name.clone(), moved.lines.clone())
+            }
+        };
+        self.insert_function(record.addresses, &name, lines, time..time)
+    }
+
+    fn insert_function(
+        &mut self,
+        addresses: Range<ProcessAddress>,
+        name: &str,
+        lines: Option<Arc<[JitLine]>>,
+        written: Range<u64>,
+    ) -> Result<()> {
         let addresses = addresses.start.0..addresses.end.0;
         if addresses.is_empty()
             || addresses.end >= ALIASES.start
@@ -156,12 +221,13 @@ impl JitFunctions {
         }
         let overlapped = self.functions_in(&addresses);
         match &overlapped[..] {
-            [same] if same.addresses == addresses && *same.name == *name => {
+            _ if lines.is_none() && overlapped.iter().any(|it| it.lines.is_some()) => return Ok(()),
+            [same] if same.addresses == addresses && *same.name == *name && same.lines == lines => {
                 same.listing.store(self.listing, Relaxed);
                 return Ok(());
             }
             _ if self.is_full => {}
-            _ => self.add(addresses, name, &written),
+            _ => self.add(addresses, name, lines, &written),
         }
         for function in overlapped {
             self.end(&function, written.start);
@@ -178,7 +244,7 @@ impl JitFunctions {
     /// Ends the functions that the map has not listed since it started over.
     pub fn end_listing(&mut self, time: u64) {
         for function in self.functions_in(&(0..u64::MAX)) {
-            if function.listing.load(Relaxed) != self.listing {
+            if function.lines.is_none() && function.listing.load(Relaxed) != self.listing {
                 self.end(&function, time);
             }
         }
@@ -200,15 +266,22 @@ impl JitFunctions {
         functions
     }
 
-    fn add(&mut self, addresses: Range<u64>, name: &str, written: &Range<u64>) {
+    fn add(
+        &mut self,
+        addresses: Range<u64>,
+        name: &str,
+        lines: Option<Arc<[JitLine]>>,
+        written: &Range<u64>,
+    ) {
         let function = Arc::new(JitFunction {
             addresses: addresses.clone(),
             name: name.into(),
+            lines,
             listed: written.start,
             listing: self.listing.into(),
         });
         self.changes += 1;
-        self.compaction.added_bytes += FUNCTION_BYTES + name.len();
+        self.compaction.added_bytes += function.bytes();
         self.cover(&addresses);
         let code = JitCode::Listed(function.clone());
         let mut shifts = Vec::new();
@@ -316,7 +389,7 @@ impl JitFunctions {
                 _ => {
                     let function = extent.latest().code.function();
                     let function = function.filter(|it| it.addresses.start == start);
-                    bytes += EXTENT_BYTES + function.map_or(0, |it| FUNCTION_BYTES + it.name.len());
+                    bytes += EXTENT_BYTES + function.map_or(0, |it| it.bytes());
                     joined.push((start, extent));
                 }
             }
@@ -333,6 +406,17 @@ impl JitFunctions {
         let fits = MAX_FUNCTIONS.check(if has_aliases { bytes as u64 } else { u64::MAX });
         self.is_full = fits.is_err();
         fits
+    }
+}
+
+impl JitFunction {
+    fn bytes(&self) -> usize {
+        let lines = self.lines.as_deref().unwrap_or_default();
+        let files = lines.chunk_by(|a, b| a.file == b.file);
+        let file_bytes: usize = files
+            .map(|it| it[0].file.as_deref().map_or(0, str::len))
+            .sum();
+        FUNCTION_BYTES + self.name.len() + size_of_val(lines) + file_bytes
     }
 }
 

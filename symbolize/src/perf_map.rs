@@ -12,7 +12,7 @@ use crate::address::ProcessAddress;
 
 const READ_BYTES: u64 = 64 << 10;
 /// Names are kept in memory for as long as their code lives. Longer ones are cut.
-const MAX_NAME: usize = 1 << 10;
+pub(crate) const MAX_NAME: usize = 1 << 10;
 /// This covers a few lines, which a rewrite is unlikely to leave in their place.
 const TAIL_BYTES: u64 = 256;
 

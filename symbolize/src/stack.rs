@@ -30,8 +30,8 @@ pub struct Frame<M> {
 pub enum End {
     /// The last frame is the thread's entry point.
     Complete,
-    /// The last frame returns to address zero. Fibers and coroutines end their stacks so, but the
-    /// stack may also have been overwritten.
+    /// The last frame returns to zero, or to another value that is no address. Fibers and coroutines
+    /// end their stacks so, but the stack may also have been overwritten.
     ZeroReturn,
     /// The next frame lies in memory that was not copied.
     StackMissing,

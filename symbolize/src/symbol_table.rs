@@ -24,11 +24,21 @@ struct FunctionSymbol {
     name: u32,
 }
 
+/// One of several names for the same code.
+pub(crate) struct Alias {
+    start: u64,
+    name: u32,
+    pub is_local: bool,
+    pub is_weak: bool,
+}
+
 /// The functions of one symbol table, each under the best of its names.
 #[derive(Default)]
 pub(crate) struct SymbolTable {
     /// The functions are sorted and disjoint.
     functions: Vec<FunctionSymbol>,
+    /// These are sorted by their start.
+    aliases: Vec<Alias>,
     names: Vec<u8>,
 }
 
@@ -37,11 +47,15 @@ struct OwnSymbols(SymbolTable);
 
 impl Derived for OwnSymbols {
     fn read(image: &Image) -> Self {
-        let load = |kind| RawSymbols::load(image, kind, || MAX_UNWINDING_SYMBOLS).ok();
-        let own = image.section(".symtab").and_then(|_| load(elf::SHT_SYMTAB));
-        let symbols = own.or_else(|| load(elf::SHT_DYNSYM)).unwrap_or_default();
-        Self(SymbolTable::new(image, symbols))
+        Self(SymbolTable::new(image, own_raw_symbols(image)))
     }
+}
+
+/// Reads the fullest table of symbols in the image's own file that is small enough.
+pub(crate) fn own_raw_symbols(image: &Image) -> RawSymbols {
+    let load = |kind| RawSymbols::load(image, kind, || MAX_UNWINDING_SYMBOLS).ok();
+    let own = image.section(".symtab").and_then(|_| load(elf::SHT_SYMTAB));
+    own.or_else(|| load(elf::SHT_DYNSYM)).unwrap_or_default()
 }
 
 /// Returns the extent and the name of the function at `address`, by the image's own symbols.
@@ -66,6 +80,17 @@ impl SymbolTable {
             let rank = |it: &Sym64<LE>| alias_rank(it, short_name(it.st_name.get(LE)));
             (a.st_value.get(LE).cmp(&b.st_value.get(LE))).then_with(|| rank(a).cmp(&rank(b)))
         });
+        let aliases = (symbols.chunk_by(|a, b| a.st_value == b.st_value))
+            .filter(|it| it.len() > 1)
+            .flatten()
+            .filter(|it| it.st_type() == elf::STT_FUNC && it.st_size.get(LE) > 0)
+            .map(|it| Alias {
+                start: it.st_value.get(LE),
+                name: it.st_name.get(LE),
+                is_local: it.st_bind() == elf::STB_LOCAL,
+                is_weak: it.st_bind() == elf::STB_WEAK,
+            })
+            .collect();
         let mut functions: Vec<FunctionSymbol> = Vec::with_capacity(symbols.len());
         for symbol in symbols {
             let start = symbol.st_value.get(LE);
@@ -81,7 +106,11 @@ impl SymbolTable {
                 });
             }
         }
-        let mut table = Self { functions, names };
+        let mut table = Self {
+            functions,
+            aliases,
+            names,
+        };
         table.name_vdso_bodies(image);
         table
     }
@@ -111,6 +140,13 @@ impl SymbolTable {
             .filter(|it| it.len() == 1);
         self.functions.extend(unshared.flatten().cloned());
         self.functions.sort_by_key(|function| function.start);
+    }
+
+    /// Returns all names of the function at `start` if it has several, with the best first.
+    pub fn aliases(&self, start: u64) -> impl Iterator<Item = (&Alias, &[u8])> {
+        (self.aliases[self.aliases.partition_point(|it| it.start < start)..].iter())
+            .take_while(move |it| it.start == start)
+            .map(|it| (it, string_at(&self.names, it.name, MAX_MANGLED_NAME)))
     }
 
     pub fn find(&self, image: &Image, address: u64) -> Option<(Range<u64>, &[u8])> {

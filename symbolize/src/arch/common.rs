@@ -1,5 +1,10 @@
 //! The types that all architectures share.
 
+use super::{Instruction, WORD};
+
+/// Two stacks are at least a page apart.
+pub(super) const MIN_STACK_DISTANCE: u64 = 4096;
+
 /// The instructions of one image. All addresses are offsets in its module.
 pub(crate) trait MachineCode {
     /// Returns as much of `size` bytes at `address` as can be read.
@@ -23,16 +28,31 @@ pub(crate) enum Landmark {
 
 /// An unwind rule that was derived from machine code. `S` is the architecture's `Step`.
 #[derive(Clone, Copy)]
-pub(crate) struct CodeRule<S> {
-    pub step: S,
-    /// If set, the step's base is not in its register but this many bytes above the stack pointer.
-    pub base_slot: Option<u16>,
+pub(crate) enum CodeRule<S> {
+    Step(S),
+    #[allow(dead_code, reason = "only x86-64 realigns its stack so")]
+    /// The step's base is not its register, but is saved this many words from where that points.
+    Realigned(i16, S),
+    /// The step holds if an indirect jump is a tail call. But the jump may be a return, to an address
+    /// that the function takes off the stack, or already has in this register.
+    Jump(Option<u8>, S),
+}
+
+impl<S: Copy> CodeRule<S> {
+    pub fn step(self) -> S {
+        let (Self::Step(step) | Self::Realigned(_, step) | Self::Jump(_, step)) = self;
+        step
+    }
 }
 
 /// A way in which a frame that has no rule may end. `S` is the architecture's `Step`.
 pub(crate) enum Guess<S> {
     /// The frame pointer points at this frame's own record.
     FramePointer,
+    #[allow(
+        dead_code,
+        reason = "only x86-64 has the return address at a frame's end"
+    )]
     /// This step leads to the caller, if it leads to a return address.
     Step(S),
 }
@@ -88,14 +108,71 @@ impl IndirectTarget {
 #[derive(Clone, Copy)]
 pub(crate) struct JumpTable {
     pub address: u64,
-    /// Whether its entries are 32-bit distances from the table, and not pointers.
-    pub is_relative: bool,
+    /// Without this, its entries are pointers.
+    pub distances: Option<Distances>,
     /// The number of entries, if the code checks the index against it.
     pub length: Option<u64>,
 }
 
 impl JumpTable {
     pub fn entry_size(self) -> u64 {
-        if self.is_relative { 4 } else { 8 }
+        self.distances.map_or(WORD, |it| it.size)
     }
+}
+
+/// How the entries of a jump table give addresses: `from + (entry << shift)`.
+#[derive(Clone, Copy)]
+pub(crate) struct Distances {
+    pub from: u64,
+    /// The size of an entry, from 1 to 4 bytes.
+    pub size: u64,
+    pub is_signed: bool,
+    pub shift: u32,
+}
+
+impl Distances {
+    pub fn target(self, entry: &[u8]) -> u64 {
+        let is_negative = self.is_signed && entry.last().is_some_and(|it| it.cast_signed() < 0);
+        let mut bytes = [if is_negative { u8::MAX } else { 0 }; WORD as usize];
+        bytes[..entry.len()].copy_from_slice(entry);
+        (self.from).wrapping_add(u64::from_le_bytes(bytes) << self.shift)
+    }
+}
+
+impl Instruction {
+    /// Returns where a jump leads, conditional or not.
+    pub fn jump_target(&self) -> Option<u64> {
+        match self.flow() {
+            Flow::Jump(target) | Flow::Branch(target) => Some(target),
+            _ => None,
+        }
+    }
+
+    /// Returns where a jump or a call leads.
+    pub fn direct_target(&self) -> Option<u64> {
+        match self.flow() {
+            Flow::Call(target) => target,
+            _ => self.jump_target(),
+        }
+    }
+}
+
+/// A method without branches that returns a constant or a member, and what it takes to run it.
+pub(crate) struct Getter<'a, C> {
+    pub code: &'a C,
+    /// The address of the module's offset 0.
+    pub base: u64,
+    pub read: &'a dyn Fn(u64) -> Option<u64>,
+    /// Whether the function at an offset returns the word that its argument points to.
+    pub returns_first_word: &'a dyn Fn(u64) -> bool,
+}
+
+/// What the prologue of one part of a Windows function does.
+#[allow(dead_code, reason = "only x86-64 unwinds Windows code")]
+pub(crate) struct UnwindInfo {
+    pub start: u64,
+    /// The frame register, with a sixteenth of its offset in the high four bits.
+    pub frame: u8,
+    /// The slots of the unwind codes. The prologue's last instruction comes first.
+    pub codes: Vec<[u8; 2]>,
 }

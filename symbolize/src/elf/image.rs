@@ -1,4 +1,4 @@
-//! One ELF file. Its identity and layout are read at once, and all else at first use.
+//! One ELF or PE file. Its identity and layout are read at once, and all else at first use.
 
 use std::ffi::OsStr;
 use std::fmt;
@@ -6,6 +6,7 @@ use std::fs::File;
 use std::io::Read;
 use std::ops::Range;
 use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::FileExt;
 use std::path::PathBuf;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, OnceLock, Weak};
@@ -15,6 +16,7 @@ use object::LittleEndian as LE;
 use object::elf::{self, FileHeader64, ProgramHeader64};
 
 use super::build_id;
+use super::pe_headers::PeHeaders;
 use super::sections::{Section, Sections};
 use super::source::{Source, records, string_at};
 use super::type_map::TypeMap;
@@ -34,6 +36,13 @@ const MAX_CODE: Limit = Limit::new("code", 16 << 20);
 const MAX_INTERPRETER: Limit = Limit::new("path of the interpreter", 4096);
 /// A checksum reads the whole file. A larger file is not used, with a notice.
 const MAX_CHECKSUMMED: Limit = Limit::new("a debug file without a build id", 4 << 30);
+
+/// The header of an embedded file is looked for this far before its code, with one read for each
+/// page. Code that lies further from it counts as generated.
+const MAX_EMBEDDED_DISTANCE: u64 = 128 << 20;
+/// The search ends after this many headers of other files, since each takes several reads.
+const MAX_EMBEDDED_HEADERS: usize = 8;
+const PAGE: u64 = 4096;
 
 /// A part of the file that the loader maps.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -56,11 +65,18 @@ impl Segment {
     }
 }
 
-/// An open ELF file: a program, a library, a debug file or the vDSO.
+enum Headers {
+    Elf(FileHeader64<LE>),
+    Pe(PeHeaders),
+}
+
+/// An open ELF or PE file: a program, a library, a debug file or the vDSO.
 pub struct Image {
     id: u64,
     source: Source,
-    header: FileHeader64<LE>,
+    /// Where the image begins in the file that is mapped. Its own file offsets count from there.
+    start: FileOffset,
+    headers: Headers,
     segments: Vec<Segment>,
     /// The offsets that hold code. A debug file knows them without holding any.
     code: Vec<Range<u64>>,
@@ -80,13 +96,29 @@ pub(crate) trait Derived: Send + Sync + 'static {
 impl Image {
     /// Reads the headers only, and keeps the file for the rest.
     pub fn open(file: impl Into<Arc<File>>) -> Result<Self> {
-        let file = file.into();
-        let metadata = file.metadata()?;
-        if !metadata.is_file() {
-            return Err(Error::NotAFile);
-        }
-        let size = metadata.len();
-        Self::new(Source::File { file, size })
+        Self::open_at(file.into(), FileOffset(0))
+    }
+
+    /// Opens the image that begins at `start` of another file, such as an archive.
+    pub fn open_at(file: Arc<File>, start: FileOffset) -> Result<Self> {
+        let image = Self::new(Source::of_file(file, start)?)?;
+        Ok(Self { start, ..image })
+    }
+
+    /// Returns the start of the ELF file inside `file` whose code is in `size` bytes at `offset`.
+    /// It begins at a page, or else it could not be mapped.
+    pub fn find_embedded(file: &Arc<File>, offset: FileOffset, size: u64) -> Option<FileOffset> {
+        let lowest = offset.0.saturating_sub(MAX_EMBEDDED_DISTANCE);
+        let has_magic = |start: &FileOffset| {
+            let mut magic = [0; 4];
+            file.read_exact_at(&mut magic, start.0).is_ok() && magic == elf::ELFMAG
+        };
+        let has_code = |start: &FileOffset| {
+            Self::open_at(file.clone(), *start).is_ok_and(|it| it.has_code_in(offset, size))
+        };
+        let pages = (lowest / PAGE..=offset.0 / PAGE).rev();
+        let headers = pages.map(|it| FileOffset(it * PAGE)).filter(has_magic);
+        headers.take(MAX_EMBEDDED_HEADERS).find(has_code)
     }
 
     pub fn from_bytes(bytes: Vec<u8>) -> Result<Self> {
@@ -96,7 +128,7 @@ impl Image {
     /// Returns the file that the image keeps open, if any, and its size.
     pub fn file(&self) -> Option<(&Arc<File>, u64)> {
         match &self.source {
-            Source::File { file, size } => Some((file, *size)),
+            Source::File { file, size, .. } => Some((file, *size)),
             Source::Bytes(..) => None,
         }
     }
@@ -110,15 +142,13 @@ impl Image {
     }
 
     fn new(source: Source) -> Result<Self> {
-        static NEXT_ID: AtomicU64 = AtomicU64::new(1);
-
         let start = source.read(
             FileOffset(0),
             source.size().min(FILE_HEADER.bytes),
             FILE_HEADER,
         )?;
         if !start.starts_with(&elf::ELFMAG) {
-            return Err(Error::NotElf);
+            return Self::of_pe(source);
         }
         let header: FileHeader64<LE> = *records(&start)
             .first()
@@ -134,8 +164,6 @@ impl Image {
             source.read_array(offset, count.into(), MAX_PROGRAM_HEADERS)?;
         let of_type = |kind| programs.iter().filter(move |it| it.p_type.get(LE) == kind);
         Ok(Self {
-            id: NEXT_ID.fetch_add(1, Ordering::Relaxed),
-            header,
             segments: of_type(elf::PT_LOAD).map(Segment::new).collect(),
             code: of_type(elf::PT_LOAD)
                 .filter(|it| Segment::new(it).executable)
@@ -145,10 +173,61 @@ impl Image {
             build_id: build_id::in_segments(&source, of_type(elf::PT_NOTE)),
             eh_frame_hdr: of_type(elf::PT_GNU_EH_FRAME).next().map(Segment::new),
             interpreter: of_type(elf::PT_INTERP).next().map(Segment::new),
+            ..Self::with_headers(source, Headers::Elf(header))
+        })
+    }
+
+    fn of_pe(source: Source) -> Result<Self> {
+        let headers = PeHeaders::read(&source)?;
+        let of_headers = Segment {
+            file_offset: FileOffset(0),
+            module_offset: ModuleOffset(headers.base),
+            size: headers.size,
+            executable: false,
+        };
+        let of_sections = headers.sections.iter().map(|it| Segment {
+            file_offset: it.offset,
+            module_offset: ModuleOffset(it.address),
+            size: it.size,
+            executable: it.executable,
+        });
+        Ok(Self {
+            segments: [of_headers].into_iter().chain(of_sections).collect(),
+            code: (headers.sections.iter().filter(|it| it.executable))
+                .map(|it| it.address..it.address + it.size)
+                .collect(),
+            build_id: Ok(headers.build_id(&source)),
+            ..Self::with_headers(source, Headers::Pe(headers))
+        })
+    }
+
+    fn with_headers(source: Source, headers: Headers) -> Self {
+        static NEXT_ID: AtomicU64 = AtomicU64::new(1);
+
+        Self {
+            id: NEXT_ID.fetch_add(1, Ordering::Relaxed),
             source,
+            start: FileOffset(0),
+            headers,
+            segments: Vec::new(),
+            code: Vec::new(),
+            build_id: Ok(None),
+            eh_frame_hdr: None,
+            interpreter: None,
             sections: OnceLock::new(),
             derived: TypeMap::default(),
-        })
+        }
+    }
+
+    pub fn is_pe(&self) -> bool {
+        self.pe().is_some()
+    }
+
+    pub(crate) fn pe(&self) -> Option<&PeHeaders> {
+        match &self.headers {
+            Headers::Elf(_) => None,
+            Headers::Pe(headers) => Some(headers),
+        }
     }
 
     /// Returns a number that is never zero and that no other `Image` has. A build id can be shared.
@@ -189,6 +268,18 @@ impl Image {
         &self.segments
     }
 
+    /// Returns the distance from `offset` to the end of the last page of an ELF file's code, if that lies ahead.
+    pub(crate) fn code_bytes_from(&self, offset: ModuleOffset) -> Option<u64> {
+        let code = self
+            .segments
+            .iter()
+            .filter(|it| it.executable && !self.is_pe());
+        let end = code
+            .map(|it| it.module_offset.0.saturating_add(it.size))
+            .max()?;
+        (end.checked_next_multiple_of(PAGE)?.checked_sub(offset.0)).filter(|&it| it > 0)
+    }
+
     /// Returns the path of the dynamic loader that the program asks for.
     pub fn interpreter(&self) -> Option<PathBuf> {
         let segment = self.interpreter?;
@@ -213,15 +304,27 @@ impl Image {
         Some(segment.file_offset.saturating_add(skipped))
     }
 
+    /// Whether a mapping of `size` bytes from `file_offset` holds any of the image's code.
+    pub fn has_code_in(&self, file_offset: FileOffset, size: u64) -> bool {
+        (self.mapped_segment(file_offset, size)).is_some_and(|(it, _)| it.executable)
+    }
+
     /// Returns where in the module a mapping of `size` bytes of code from `file_offset` begins.
-    ///
-    /// lld and mold do not pad the file, so the first page of code also holds the end of the
-    /// read-only data, which is loaded at another address. The offset alone does not tell.
     pub(crate) fn mapping_offset(
         &self,
         file_offset: FileOffset,
         size: u64,
     ) -> Option<ModuleOffset> {
+        let (segment, distance) = self.mapped_segment(file_offset, size)?;
+        Some(segment.module_offset.wrapping_add(distance))
+    }
+
+    /// Returns the segment that such a mapping is of, and how far into it the mapping begins.
+    ///
+    /// lld and mold do not pad the file, so the first page of code also holds the end of the
+    /// read-only data, which is loaded at another address. The offset alone does not tell.
+    fn mapped_segment(&self, file_offset: FileOffset, size: u64) -> Option<(&Segment, u64)> {
+        let file_offset = FileOffset(file_offset.bytes_after(self.start)?);
         let overlap = |segment: &Segment| {
             let end = segment.file_offset.saturating_add(segment.size);
             let end = end.min(file_offset.saturating_add(size));
@@ -231,8 +334,7 @@ impl Image {
         let segment = (self.segments.iter())
             .filter(|segment| overlap(segment) > 0)
             .max_by_key(|it| (it.executable, it.file_offset >= file_offset, overlap(it)))?;
-        let distance = file_offset.0.wrapping_sub(segment.file_offset.0);
-        Some(segment.module_offset.wrapping_add(distance))
+        Some((segment, file_offset.0.wrapping_sub(segment.file_offset.0)))
     }
 
     /// Returns the segment that holds `offset`, and how far into it that is.
@@ -253,6 +355,18 @@ impl Image {
             .read(offset, size.min(segment.size - skipped), limit)
     }
 
+    pub(crate) fn read_file(&self, offset: FileOffset, size: u64, limit: Limit) -> Result<Vec<u8>> {
+        self.source.read(offset, size, limit)
+    }
+
+    /// Whether `bytes` may be a copy of the file from `offset`, which may be patched or unfinished.
+    pub fn may_be_copied_to(&self, offset: FileOffset, bytes: &[u8]) -> bool {
+        (self.source.read(offset, bytes.len() as u64, MAX_CODE)).is_ok_and(|original| {
+            let written = || bytes.iter().zip(&original).filter(|it| *it.0 != 0);
+            2 * written().filter(|it| it.0 == it.1).count() >= written().count()
+        })
+    }
+
     pub(crate) fn file_metadata(&self) -> Option<std::fs::Metadata> {
         match &self.source {
             Source::File { file, .. } => file.metadata().ok(),
@@ -269,6 +383,16 @@ impl Image {
         self.derived.get_or_init(|| T::read(self))
     }
 
+    /// Returns the image's `T` if [`derived`](Self::derived) has read it.
+    pub(crate) fn derived_if_read<T: Derived>(&self) -> Option<&T> {
+        self.derived.get()
+    }
+
+    /// False for a shared library, whose dynamic symbols say much of what it holds.
+    pub(crate) fn may_be_program(&self) -> bool {
+        !self.is_pe() && (self.section(".interp").is_some() || self.section(".dynstr").is_none())
+    }
+
     /// Whether the names of the image's dynamic symbols contain these bytes.
     pub(crate) fn has_dynamic_name(&self, part: &[u8]) -> bool {
         let names = self.section(".dynstr");
@@ -281,10 +405,11 @@ impl Image {
     }
 
     pub(crate) fn sections(&self) -> std::result::Result<&Sections, &Error> {
-        (self
-            .sections
-            .get_or_init(|| Sections::load(&self.source, &self.header)))
-        .as_ref()
+        let load = || match &self.headers {
+            Headers::Elf(header) => Sections::load(&self.source, header),
+            Headers::Pe(headers) => Ok(Sections::of_pe(&self.source, headers)),
+        };
+        self.sections.get_or_init(load).as_ref()
     }
 
     pub(crate) fn section(&self, name: &str) -> Option<&Section> {
@@ -330,7 +455,11 @@ impl MachineCode for Image {
     }
 
     fn entry_point(&self) -> u64 {
-        self.header.e_entry.get(LE)
+        match &self.headers {
+            Headers::Elf(header) => header.e_entry.get(LE),
+            // A PE image's entry point is called like any function.
+            Headers::Pe(_) => 0,
+        }
     }
 }
 

@@ -1,7 +1,9 @@
-//! Reading ELF files: their identity, their segments and their sections.
+//! Reading ELF files: their identity, their segments and their sections. A PE image's headers are
+//! read into the same form.
 
 mod build_id;
 mod image;
+mod pe_headers;
 mod raw_symbols;
 mod relocations;
 mod sections;

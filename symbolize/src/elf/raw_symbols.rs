@@ -83,6 +83,20 @@ impl RawSymbols {
         })
     }
 
+    /// Returns the names of the source files, which [`FunctionName::file`] counts from 1.
+    pub fn source_files(&self) -> impl Iterator<Item = &[u8]> {
+        (records::<Sym64<LE>>(&self.entries).iter())
+            .filter(|symbol| symbol.st_type() == elf::STT_FILE)
+            .map(|symbol| self.name_of(symbol))
+    }
+
+    /// Returns the address of a function or a variable that the file defines.
+    pub fn address_of(&self, name: &[u8]) -> Option<u64> {
+        (records::<Sym64<LE>>(&self.entries).iter())
+            .find(|it| it.st_shndx.get(LE) != elf::SHN_UNDEF && self.name_of(it) == name)
+            .map(|it| it.st_value.get(LE))
+    }
+
     /// Returns the names that the file leaves to others to define.
     pub fn imports(&self) -> impl Iterator<Item = &[u8]> {
         (records::<Sym64<LE>>(&self.entries).iter())

@@ -7,6 +7,7 @@ use object::LittleEndian as LE;
 use object::elf::{self, CompressionHeader64, FileHeader64, SectionHeader64};
 use ruzstd::decoding::{FrameDecoder, StreamingDecoder};
 
+use super::pe_headers::PeHeaders;
 use super::source::{Source, records, string_at};
 use crate::address::FileOffset;
 use crate::error::{Error, Result};
@@ -143,6 +144,30 @@ impl Sections {
             .ok_or(Error::Malformed(MAX_NAMES.what))?;
         let names = names.read(source, MAX_NAMES)?;
         Ok(Self { all, names })
+    }
+
+    pub(super) fn of_pe(source: &Source, headers: &PeHeaders) -> Self {
+        let mut sections = Self::default();
+        for section in &headers.sections {
+            // The names of DWARF's sections are too long for a header.
+            let long_name = (section.header.name_offset().ok().flatten()).and_then(|offset| {
+                let start = headers.strings().saturating_add(offset.into());
+                let size = source.size().saturating_sub(start.0).min(MAX_NAME as u64);
+                source.read(start, size, MAX_NAMES).ok()
+            });
+            sections.all.push(Section {
+                name: sections.names.len() as u32,
+                kind: elf::SHT_PROGBITS,
+                link: 0,
+                address: section.address,
+                size: section.size,
+                offset: section.offset,
+                compressed: false,
+            });
+            (sections.names).extend(long_name.as_deref().unwrap_or(&section.header.name));
+            sections.names.push(0);
+        }
+        sections
     }
 
     pub fn at(&self, index: u32) -> Option<&Section> {

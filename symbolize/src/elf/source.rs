@@ -2,7 +2,7 @@
 //! kill this process with SIGBUS.
 
 use std::fs::{File, Metadata};
-use std::io::{self, Read};
+use std::io::{self, Read, Seek, SeekFrom};
 use std::os::unix::fs::FileExt;
 use std::sync::Arc;
 use std::time::Instant;
@@ -18,6 +18,8 @@ const PIECE_BYTES: usize = 1 << 20;
 pub(super) enum Source {
     File {
         file: Arc<File>,
+        /// Where the image begins in the file.
+        start: u64,
         size: u64,
     },
     /// Bytes in memory, with the metadata of the file that they were copied from, if any.
@@ -25,6 +27,18 @@ pub(super) enum Source {
 }
 
 impl Source {
+    /// Stands for a file from `start` to its end.
+    pub fn of_file(file: Arc<File>, FileOffset(start): FileOffset) -> Result<Self> {
+        let size = match file.metadata() {
+            Ok(metadata) if metadata.is_file() => metadata.len(),
+            Ok(_) => return Err(Error::NotAFile),
+            // A user's FUSE mount lets others read a file that is open, and tells them no more.
+            Err(_) => (&*file).seek(SeekFrom::End(0))?,
+        };
+        let size = size.saturating_sub(start);
+        Ok(Self::File { file, start, size })
+    }
+
     /// Reads everything, and fails if that is not done by `deadline`.
     pub fn read_whole(&self, deadline: Instant) -> Result<Vec<u8>> {
         let mut bytes = WHOLE.zeroed(self.size())?;
@@ -81,7 +95,7 @@ struct Rest<'a>(&'a Source, u64);
 impl Read for Rest<'_> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         let length = match self.0 {
-            Source::File { file, .. } => file.read_at(buffer, self.1)?,
+            Source::File { file, start, .. } => file.read_at(buffer, start + self.1)?,
             Source::Bytes(bytes, _) => (&bytes[self.1 as usize..]).read(buffer)?,
         };
         self.1 += length as u64;

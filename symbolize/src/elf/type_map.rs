@@ -15,6 +15,13 @@ struct Node {
 }
 
 impl TypeMap {
+    pub fn get<T: Any>(&self) -> Option<&T> {
+        let mut nodes = std::iter::successors(self.0.get(), |node| node.rest.0.get());
+        nodes
+            .find_map(|node| node.slot.downcast_ref::<OnceLock<T>>())?
+            .get()
+    }
+
     /// Returns the value of type `T`. `create` may itself ask for values of other types.
     pub fn get_or_init<T: Any + Send + Sync>(&self, create: impl FnOnce() -> T) -> &T {
         let new_node = || {

@@ -326,11 +326,13 @@ impl<'a> Body<'a> {
     }
 
     fn entries(&self, table: JumpTable, count: u64) -> Vec<u64> {
-        if !table.is_relative {
+        let Some(distances) = table.distances else {
             return read_relocated(self.image, table.address, count);
-        }
-        let bytes = self.image.code(table.address, count * table.entry_size());
-        let distances = bytes.as_chunks().0.iter().copied().map(i32::from_le_bytes);
-        (distances.map(|it| table.address.wrapping_add_signed(it.into()))).collect()
+        };
+        let bytes = self.image.code(table.address, count * distances.size);
+        (bytes
+            .chunks_exact(distances.size as usize)
+            .map(|it| distances.target(it)))
+        .collect()
     }
 }

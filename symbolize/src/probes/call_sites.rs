@@ -24,8 +24,8 @@ const MAX_CLONES: usize = 16;
 /// A hit is compared with each call from a part's owner. Further calls get zones of their own.
 const MAX_OWNER_CALLS: usize = 64;
 
-/// The probes that time the calls of one function. At each, the stack pointer is at the return
-/// address.
+/// The probes that time the calls of one function. At each, the stack pointer is what it was at
+/// the function's first instruction.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct CallSites {
     pub entry: Site,

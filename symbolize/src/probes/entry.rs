@@ -72,9 +72,8 @@ impl Entry {
             }
         }
         // Not every user may probe an instruction that is relative to the instruction pointer.
-        let cheapest = (sites.iter()).min_by_key(|(site, it)| {
-            (it.is_rip_relative(), site.is_stepped, it.is_branch_marker())
-        });
+        let cheapest = (sites.iter())
+            .min_by_key(|(site, it)| (it.needs_fixup(), site.is_stepped, it.is_branch_marker()));
         let &(site, _) =
             cheapest.ok_or(Refusal::new("its first instructions cannot take a probe"))?;
         Ok(Self {

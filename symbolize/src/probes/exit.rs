@@ -28,7 +28,7 @@ impl Exit {
     pub fn is_taken(&self, registers: &RegisterWords, flags: u64) -> bool {
         match &self.when {
             When::Always => true,
-            When::Flags(condition) => condition.holds(flags),
+            When::Flags(condition) => condition.holds(registers, flags),
             When::PointsOutside(register, labels) => {
                 let base = Registers::new(*registers)
                     .ip()

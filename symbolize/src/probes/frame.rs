@@ -5,7 +5,7 @@ use std::ops::Range;
 use gimli::{CfaRule, UnwindContext};
 
 use crate::address::ModuleOffset;
-use crate::arch::Step;
+use crate::arch::{self, Step};
 use crate::cfi;
 use crate::elf::Image;
 use crate::runtimes::{RUNTIMES, RuntimeRule};
@@ -15,7 +15,7 @@ use crate::symbol_table::own_symbol;
 /// Whether a function has a frame on the stack at some instruction.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum FrameState {
-    /// The stack pointer is at the return address.
+    /// The stack pointer is what it was at the function's first instruction.
     Absent,
     Present,
     Unknown,
@@ -31,7 +31,20 @@ pub(super) fn frame_state(image: &Image, address: u64) -> FrameState {
         Some(_) => None,
         None => {
             let (entry, mut context) = (cfi::entry(image, address).ok()??, UnwindContext::new());
-            Some(match *entry.row(&mut context, address)?.cfa() {
+            let row = entry.row(&mut context, address)?;
+            // Some compilers describe no epilogue.
+            if let Some(step) = Step::from_row(row)
+                && arch::is_row_outdated(
+                    image,
+                    step,
+                    row.start_address()..row.end_address(),
+                    address,
+                )
+                && let Some(rule) = arch::rule_from_code(image, address, false, || None)
+            {
+                return Some(rule.step().has_no_frame());
+            }
+            Some(match *row.cfa() {
                 CfaRule::RegisterAndOffset { register, offset } => {
                     Step::is_frameless(register.0, offset)
                 }

@@ -85,7 +85,7 @@ impl Check<'_> {
             for &(_, address, offset) in function {
                 let instruction = &part.code[part.index_of(address)?];
                 let site = Site::at(image, instruction)?;
-                let is_allowed = self.allows_rip_relative || !instruction.is_rip_relative();
+                let is_allowed = self.allows_rip_relative || !instruction.needs_fixup();
                 (site.file_offset == offset && is_allowed).then_some(())?;
                 probes.extend((!usdt.contains(offset)).then_some(address));
             }

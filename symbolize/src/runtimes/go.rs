@@ -10,7 +10,7 @@ use object::elf;
 
 use super::runtime::{Cursor, Runtime, RuntimeRule, StackCheck};
 use crate::address::{ModuleOffset, ProcessAddress};
-use crate::arch::runtimes::{GO_CODE_UNIT, go_step, is_go_top_frame};
+use crate::arch::runtimes::{GO_CODE_UNIT, GO_INJECTION, go_step, is_go_top_frame};
 use crate::arch::{Flow, Instruction, MachineCode};
 use crate::elf::{Derived, Image, RawSymbols, string_at};
 use crate::limit::Limit;
@@ -53,7 +53,11 @@ impl Runtime for Go {
         }
         Some(match function.frame_size(place.lookup().0) {
             Some(size) if !function.switches_stack() => {
-                RuntimeRule::Step(go_step(size, place.after_call))
+                let step = go_step(size, place.after_call);
+                match GO_INJECTION.filter(|_| function.is_injected()) {
+                    Some(transfer) => RuntimeRule::Transfer(step, transfer),
+                    None => RuntimeRule::Step(step),
+                }
             }
             _ => RuntimeRule::IgnoreTables,
         })
@@ -172,7 +176,8 @@ impl Derived for Option<GoTable> {
     }
 }
 
-fn is_go(image: &Image) -> bool {
+/// Whether the image has Go's runtime.
+pub fn is_go(image: &Image) -> bool {
     image.derived::<IsGo>().0
 }
 
@@ -294,6 +299,14 @@ impl GoFunction<'_> {
     /// Whether it moves to another stack, so that its frame size says nothing.
     fn switches_stack(&self) -> bool {
         self.flags & FLAG_WRITES_SP != 0
+    }
+
+    /// Whether the signal handler makes a thread enter it, at any instruction.
+    fn is_injected(&self) -> bool {
+        matches!(
+            self.name,
+            b"runtime.sigpanic" | b"runtime.asyncPreempt" | b"runtime.debugCallV2"
+        )
     }
 
     /// Whether it leaves the goroutine for good, and starts the thread's own stack afresh.

@@ -3,8 +3,10 @@
 use std::ops::Range;
 
 use crate::address::{ModuleOffset, ProcessAddress};
+use crate::arch::runtimes::Transfer;
 use crate::arch::{Instruction, Step};
 use crate::elf::Image;
+use crate::scripts::Language;
 use crate::stack::{Arrival, End, Place};
 
 /// What a language runtime knows about its own stacks.
@@ -13,6 +15,11 @@ use crate::stack::{Arrival, End, Place};
 /// The defaults have no opinion. Only `search` and the two `leave` methods can be called for each sample, and
 /// never for a frame that has a cached step.
 pub(crate) trait Runtime {
+    /// Returns what the runtime knows about its script frames, if it is an interpreter.
+    fn language(&self) -> Option<&dyn Language> {
+        None
+    }
+
     /// Returns the rule for `place`, which goes before the unwind tables.
     fn rule(&self, _image: &Image, _place: Place) -> Option<RuntimeRule> {
         None
@@ -117,6 +124,10 @@ pub(crate) struct StackCheck {
 pub(crate) enum RuntimeRule {
     /// This step leads to the caller, and is trusted like one from an unwind table.
     Step(Step),
+    /// This step leads to a record of where the thread was before it was sent here.
+    Transfer(Step, Transfer),
+    /// The runtime's own table is damaged or over a limit.
+    BadTable,
     /// The frame has no caller.
     Outermost,
     /// The caller is on another stack. If the copy lacks that, the stack counts as complete.

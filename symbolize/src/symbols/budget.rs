@@ -84,7 +84,7 @@ impl Budget {
         self.check().and(result)
     }
 
-    fn check(&self) -> Result<()> {
+    pub fn check(&self) -> Result<()> {
         match (self.reads_left.get(), self.lacks_memory.get()) {
             (_, true) => Err(Error::NoRoomToParse),
             (0, _) => Err(Error::Malformed("DWARF: too many entries share its parts")),

@@ -1,5 +1,6 @@
 //! Finds files, lines and inlined functions in DWARF.
 
+use std::cell::{OnceCell, RefCell};
 use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Duration;
 
@@ -7,14 +8,17 @@ use addr2line::{Context, LookupContinuation, LookupResult};
 use gimli::{Reader as _, SectionId, UnitOffset};
 
 use super::budget::{Budget, REFUSED};
-use super::demangle::{Demangler, MAX_NAME, is_mangled};
+use super::declarations::{Declarations, SymbolAt};
+use super::demangle::{Demangler, MAX_NAME, is_mangled, shortened};
 use super::inlined::{self, InlinedCalls};
 use super::problems::Problems;
 use super::reader::Reader;
-use super::resolved::SourceFrame;
+use super::resolved::{Definition, SourceFrame};
 use super::search::Search;
 use super::split::SplitUnits;
+use super::suffix::source_function;
 use super::units::{DwarfSections, Units};
+use super::variables::{EntryReader, Scopes};
 use crate::elf::Image;
 use crate::error::{Error, Result};
 use crate::limit::Limit;
@@ -52,7 +56,8 @@ const NEEDED_SECTIONS: [SectionId; 11] = [
     SectionId::DebugStrOffsets,
 ];
 
-/// These are not used, but a package's index is checked against their sizes.
+/// These are read with split units, whose variables need the first two. A package's index is checked
+/// against the sizes of all.
 const INDEXED_SECTIONS: [SectionId; 4] = [
     SectionId::DebugLoc,
     SectionId::DebugLocLists,
@@ -71,10 +76,10 @@ impl DwarfSections {
 
         let mut sections = Vec::new();
         let mut total = 0u64;
-        let is_package = file.section(SectionId::DebugCuIndex.name()).is_some();
+        let is_split = name_of(SectionId::DebugInfo) == SectionId::DebugInfo.dwo_name();
         for id in NEEDED_SECTIONS
             .into_iter()
-            .chain(INDEXED_SECTIONS.into_iter().filter(|_| is_package))
+            .chain(INDEXED_SECTIONS.into_iter().filter(|_| is_split))
         {
             if let Some(section) = name_of(id).and_then(|name| file.section(name)) {
                 let size = file.unpacked_size(section, MAX_DEBUG_INFO)?;
@@ -123,12 +128,21 @@ fn has_long_abbreviation(table: &[u8]) -> bool {
     !table.chunks_exact(MAX_ABBREVIATION).all(has_end)
 }
 
+/// What the symbol table says of the function at an address.
+pub(super) struct Symbol<'a> {
+    pub start: u64,
+    pub name: &'a [u8],
+    pub definition: &'a dyn Fn() -> Option<Definition>,
+}
+
 /// The DWARF of one image, which is parsed as lookups need it.
 pub(super) struct DebugInfo {
     units: Units,
     split_units: SplitUnits,
     demangler: Demangler,
+    declarations: RefCell<Declarations>,
     budget: Budget,
+    entries: OnceCell<Option<EntryReader>>,
 }
 
 impl DebugInfo {
@@ -143,24 +157,69 @@ impl DebugInfo {
             budget,
             split_units: SplitUnits::default(),
             demangler: Demangler::default(),
+            declarations: RefCell::default(),
+            entries: OnceCell::new(),
         })
     }
 
-    /// Returns the frames at `address`, innermost first. `symbol` is the symbol table's name for
-    /// it.
+    /// Returns the frames at `address`, innermost first.
     pub fn frames(
         &self,
+        address: u64,
+        symbol: Option<&Symbol>,
+        symbol_at: SymbolAt,
+        search: Option<&Search>,
+        problems: &Problems,
+    ) -> Result<Vec<SourceFrame>> {
+        let look_in = |it| self.frames_in(it, address, symbol, symbol_at, search, problems);
+        let look = || match self.units.alone(address).map(look_in).transpose()? {
+            Some(frames) if !frames.is_empty() => Ok(frames),
+            _ if self.units.lacks(address) => Ok(Vec::new()),
+            _ => look_in(self.units.whole()?),
+        };
+        self.budget.spend_on(search, look)
+    }
+
+    /// Returns the names of the functions that start at `start`, in the unit of that address.
+    pub fn names_at(&self, start: u64, search: Option<&Search>) -> Result<Vec<String>> {
+        self.budget.spend_on(search, || {
+            let context = self
+                .units
+                .alone(start)
+                .map_or_else(|| self.units.whole(), Ok)?;
+            let unit = context.find_dwarf_and_unit(start).skip_all_loads();
+            let names = unit.and_then(|it| self.declarations.borrow_mut().names_at(it, start));
+            Ok(names.unwrap_or_default())
+        })
+    }
+
+    /// Returns the variables at an `address` that [`frames`](Self::frames) has looked up. `file` is
+    /// the one that this was loaded from.
+    pub fn scopes(
+        &self,
+        file: &Image,
         address: u64,
         symbol: Option<&[u8]>,
         search: Option<&Search>,
         problems: &Problems,
-    ) -> Result<Vec<SourceFrame>> {
-        let look_in = |context| self.frames_in(context, address, symbol, search, problems);
-        let look = || match self.units.alone(address).map(look_in).transpose()? {
-            Some(frames) if !frames.is_empty() => Ok(frames),
-            _ => look_in(self.units.whole()?),
+    ) -> Option<Scopes> {
+        if self.units.lacks(address) {
+            return None;
+        }
+        let reader = self.entries.get_or_init(|| {
+            let room = search.map_or(u64::MAX, |it| it.source.memory_left());
+            problems.or_note(EntryReader::new(self.units.bare_dwarf(), file, room).map(Some))
+        });
+        let reader = reader.as_ref().filter(|_| self.budget.check().is_ok())?;
+        let read = || {
+            let context = self
+                .units
+                .alone(address)
+                .map_or_else(|| self.units.whole(), Ok)?;
+            Ok(Scopes::read(reader, context, address, symbol))
         };
-        self.budget.spend_on(search, look)
+        // Crashes must not use up what the names need.
+        Budget::new().spend_on(search, read).ok()?
     }
 
     /// Counts the places where each function is inlined whose name is `wanted`.
@@ -185,7 +244,8 @@ impl DebugInfo {
         &self,
         context: &Context<Reader>,
         address: u64,
-        symbol: Option<&[u8]>,
+        symbol: Option<&Symbol>,
+        symbol_at: SymbolAt,
         search: Option<&Search>,
         problems: &Problems,
     ) -> Result<Vec<SourceFrame>> {
@@ -205,7 +265,11 @@ impl DebugInfo {
         };
         let mut outermost_entry = None;
         let mut frames = Vec::new();
-        let mut outermost_is_mangled = false;
+        let mut outermost_name = Vec::new();
+        let unit = context.find_dwarf_and_unit(address).skip_all_loads();
+        let source = unit
+            .and_then(|it| it.unit.name.as_ref())
+            .map_or(&[][..], Reader::bytes);
         while let Some(frame) = found.next()? {
             if frames.len() > MAX_INLINE_DEPTH {
                 return Err(BAD_NESTING);
@@ -216,30 +280,66 @@ impl DebugInfo {
                 .as_ref()
                 .map(|it| it.name.to_slice())
                 .transpose()?;
-            let name = name.unwrap_or_default();
-            outermost_is_mangled = is_mangled(&name);
+            outermost_name = name.unwrap_or_default().into_owned();
+            let declaration = (unit.zip(frame.dw_die_offset))
+                .and_then(|(unit, at)| self.declarations.borrow_mut().of(unit, at, symbol_at))
+                .unwrap_or_default();
             let file = frame.location.as_ref().and_then(|it| it.file);
             frames.push(SourceFrame {
-                function: self.demangler.demangle(&name),
+                function: (declaration.name)
+                    .unwrap_or_else(|| self.demangler.demangle(&outermost_name)),
                 file: file.map(|it| it[..it.floor_char_boundary(MAX_NAME)].to_owned()),
                 line: frame.location.and_then(|it| it.line),
+                definition: (declaration.definition)
+                    .map(|it| completed(it, file.unwrap_or_default(), source)),
             });
         }
         if outermost_entry.is_some_and(|entry| is_discarded(context, entry, address)) {
             return Ok(Vec::new());
         }
-        // DWARF has no name for assembly, and only a bare one for a C++ function without linkage.
-        // In libc it has the inner name, such as `__GI___libc_malloc`.
         if let (Some(outermost), Some(symbol)) = (frames.last_mut(), symbol)
-            && (outermost.function.is_empty()
-                || !outermost_is_mangled
-                    && (is_mangled(symbol) || is_plainer(symbol, &outermost.function)))
+            && !is_mangled(&outermost_name)
         {
-            outermost.function = self.demangler.demangle(symbol);
+            // DWARF has no name for assembly, and none that is mangled for a C++ function without
+            // linkage. In libc it has the inner name, such as `__GI___libc_malloc`.
+            let is_better = outermost_name.is_empty()
+                || is_mangled(symbol.name)
+                || is_plainer(symbol.name, &outermost_name);
+            let name = if is_better {
+                source_function(symbol.name)
+            } else {
+                &outermost_name
+            };
+            outermost.function = self.demangler.demangle(name);
+            // Clang's bare line tables declare nothing, and lack the functions that inline none.
+            let is_undeclared = outermost_entry.is_none()
+                || outermost.definition.as_ref().is_some_and(|it| it.line == 0);
+            if is_undeclared && is_mangled(symbol.name) {
+                outermost.definition = (symbol.definition)();
+            } else if is_undeclared {
+                let file = context.find_location(symbol.start)?.and_then(|it| it.file);
+                outermost.definition = file.map(|it| Definition {
+                    file: shortened(it),
+                    ..Definition::default()
+                });
+            }
         }
         frames.retain(|frame| !frame.function.is_empty());
         Ok(frames)
     }
+}
+
+/// Gives a definition that lacks a file that of the function's line. `source` is the unit's own file.
+fn completed(mut definition: Definition, file: &str, source: &[u8]) -> Definition {
+    if definition.file.is_empty() {
+        definition.file = shortened(file);
+    }
+    // Each unit has another number for a header's function.
+    let is_slash = |it: &u8| *it == b'/';
+    if definition.file.as_bytes().rsplit(is_slash).next() != source.rsplit(is_slash).next() {
+        definition.number = 0;
+    }
+    definition
 }
 
 /// Whether the function that was just found at `address` claims it only by starting at zero.
@@ -253,7 +353,7 @@ fn is_discarded(context: &Context<Reader>, function: UnitOffset, address: u64) -
 }
 
 /// Whether `name` is a library's own, and `symbol` is no clone such as `f.cold`.
-fn is_plainer(symbol: &[u8], name: &str) -> bool {
+fn is_plainer(symbol: &[u8], name: &[u8]) -> bool {
     let base = symbol.split(|&byte| byte == b'@').next().unwrap_or(symbol);
-    name.starts_with('_') && !base.contains(&b'.')
+    name.starts_with(b"_") && !base.contains(&b'.')
 }

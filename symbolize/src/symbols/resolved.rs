@@ -20,6 +20,17 @@ pub struct SourceFrame {
     pub function: String,
     pub file: Option<String>,
     pub line: Option<u32>,
+    /// This is `None` if no other function of the module can have the name.
+    pub definition: Option<Definition>,
+}
+
+/// Where a function is defined, as far as that is known.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Definition {
+    pub file: String,
+    pub line: u32,
+    /// This tells functions apart where no line is known.
+    pub number: u32,
 }
 
 /// A function's machine code, and the offsets that a disassembly of it needs names for.
@@ -47,6 +58,7 @@ impl SourceFrame {
             function: function.into(),
             file: None,
             line: None,
+            definition: None,
         }
     }
 }

@@ -1,6 +1,7 @@
 //! Looks an offset up in each of an image's sources of names.
 
 use std::cell::OnceCell;
+use std::collections::BTreeSet;
 use std::fs::Metadata;
 use std::io::Read;
 use std::ops::Range;
@@ -10,14 +11,17 @@ use object::elf;
 
 use super::cold_parts::ColdParts;
 use super::demangle::{Demangler, demangle};
-use super::dwarf::DebugInfo;
+use super::dwarf::{DebugInfo, Symbol};
 use super::inlined::InlinedCalls;
+use super::merged::{self, Linker, MAX_ALIASES};
+use super::namesakes::Namesakes;
 use super::plt::{self, Plt, Target};
 use super::problems::Problems;
-use super::resolved::{FunctionCode, Resolved, SourceFrame};
+use super::resolved::{Definition, FunctionCode, Resolved, SourceFrame};
 use super::search::{DebugFile, Search};
 use super::split_functions::SplitFunctions;
-use super::suffix::split_count;
+use super::suffix::{source_function, split_count};
+use super::variables::Scopes;
 use crate::address::ModuleOffset;
 use crate::arch::{self, MachineCode};
 use crate::cfi;
@@ -39,9 +43,11 @@ pub struct Symbols {
     debug_info: OnceCell<Option<DebugInfo>>,
     /// These are in the order of `TableKind::ALL`.
     tables: [OnceCell<SymbolTable>; TableKind::ALL.len()],
+    namesakes: [OnceCell<Namesakes>; TableKind::ALL.len()],
     plt: OnceCell<Plt>,
     cold_parts: OnceCell<ColdParts>,
     split_functions: OnceCell<SplitFunctions>,
+    linker: OnceCell<Linker>,
     demangler: Demangler,
     problems: Problems,
 }
@@ -74,9 +80,11 @@ impl Symbols {
             debug_file: OnceCell::new(),
             debug_info: OnceCell::new(),
             tables: Default::default(),
+            namesakes: Default::default(),
             plt: OnceCell::new(),
             cold_parts: OnceCell::new(),
             split_functions: OnceCell::new(),
+            linker: OnceCell::new(),
             demangler: Demangler::default(),
             problems: Problems::default(),
         }
@@ -111,18 +119,54 @@ impl Symbols {
             return Some(Resolved::new(stub, vec![SourceFrame::named(name)]));
         }
         let (range, name) = self.symbol(offset).unzip();
+        let start = range.as_ref().map(|it| it.start);
+        let definition = || self.definition(start?, name?);
+        let symbol = start.zip(name).map(|(start, name)| Symbol {
+            start,
+            name,
+            definition: &definition,
+        });
+        let symbol_at = |start| {
+            self.callee(start)
+                .filter(|_| self.merged_names(start).len() < 2)
+        };
         let debug_info = self.debug_info().filter(|_| self.image.is_code(offset));
         let mut frames = debug_info.map_or_else(Vec::new, |it| {
-            problems.or_note(it.frames(offset, name, search, problems))
+            problems.or_note(it.frames(offset, symbol.as_ref(), &symbol_at, search, problems))
         });
         if frames.is_empty() {
-            frames.push(SourceFrame::named(self.demangler.demangle(name?)));
+            frames.push(SourceFrame {
+                definition: definition(),
+                ..SourceFrame::named(self.demangler.demangle(self.source_name(offset, name?)))
+            });
+        }
+        if let Some(start) = start {
+            let mut names = self.merged_names(start);
+            if let Some(debug_info) = debug_info.filter(|_| self.linker() == Linker::Gold) {
+                let declared = problems.or_note(debug_info.names_at(start, search));
+                names = std::cmp::max_by_key(declared, names, Vec::len);
+            }
+            merged::rename(&mut frames, names);
         }
         let range = range.or_else(|| cfi::function_range(&self.image, offset));
         Some(Resolved::new(
             range.unwrap_or(offset..offset.saturating_add(1)),
             frames,
         ))
+    }
+
+    /// Returns the extent of the function at `offset` by the unwind tables, which code without a name has too.
+    pub fn function_range(&self, ModuleOffset(offset): ModuleOffset) -> Option<Range<u64>> {
+        cfi::function_range(&self.image, offset)
+    }
+
+    /// Returns the variables that are in scope at `offset`, for each function that
+    /// [`resolve`](Self::resolve) gives.
+    pub fn scopes(&mut self, offset: ModuleOffset) -> Option<Scopes> {
+        self.resolve(offset)?;
+        let file = self.debug_file().map_or(&*self.image, |it| &it.image);
+        let symbol = self.symbol(offset.0).map(|(_, name)| name);
+        (self.debug_info()?).scopes(file, offset.0, symbol, self.search.as_ref(), &self.problems)
     }
 
     /// Returns why names or lines that the file seems to have were not used so far. Each reason is
@@ -191,6 +235,49 @@ impl Symbols {
     /// Returns the mangled name of the function that the loader puts in `slot`.
     pub(crate) fn slot_callee(&self, slot: u64) -> Option<&[u8]> {
         self.name_of(self.plt().target(slot)?)
+    }
+
+    /// Returns the name of the function that a symbol is a copy or a part of.
+    fn source_name<'a>(&self, offset: u64, symbol: &'a [u8]) -> &'a [u8] {
+        // In Go, `main.cold` is a function.
+        let is_go =
+            (RUNTIMES.iter()).any(|it| it.is_goroutine_code(&self.image, ModuleOffset(offset)));
+        if is_go {
+            symbol
+        } else {
+            source_function(symbol)
+        }
+    }
+
+    fn definition(&self, start: u64, symbol: &[u8]) -> Option<Definition> {
+        let (kind, _) = self.table_with(start)?;
+        let find = || Namesakes::find(&self.image, &self.raw_table(kind));
+        self.namesakes[kind as usize]
+            .get_or_init(find)
+            .definition(start, symbol)
+    }
+
+    /// Returns the functions whose symbols share the code at `start`. There may be none for one.
+    fn merged_names(&self, start: u64) -> Vec<String> {
+        let aliases = self
+            .table_with(start)
+            .into_iter()
+            .flat_map(|it| it.1.aliases(start));
+        let aliases = Vec::from_iter(aliases.take(MAX_ALIASES));
+        let names = self.linker().functions(&aliases);
+        let names = names.map(|it| self.demangler.demangle(self.source_name(start, it)));
+        BTreeSet::from_iter(names).into_iter().collect()
+    }
+
+    /// Returns the table in which [`symbol`](Self::symbol) has found the function at `start`.
+    fn table_with(&self, start: u64) -> Option<(TableKind, &SymbolTable)> {
+        let tables = TableKind::ALL.into_iter().zip(&self.tables);
+        (tables.filter_map(|(kind, table)| Some((kind, table.get()?))))
+            .find(|(_, table)| table.find(&self.image, start).is_some())
+    }
+
+    fn linker(&self) -> Linker {
+        *self.linker.get_or_init(|| Linker::of(&self.image))
     }
 
     fn debug_file(&self) -> Option<&DebugFile> {

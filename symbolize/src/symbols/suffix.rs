@@ -14,6 +14,8 @@ const RENAMES: [&[u8]; 3] = [b".llvm", b".lto_priv", b".__uniq"];
 const COLD_PARTS: [&[u8]; 2] = [b".cold", b".warm"];
 /// These stand alone: GCC's second name for an exported function, and Go's older convention.
 const ALIASES: [&[u8]; 2] = [b".localalias", b".abi0"];
+/// These begin the suffix of a parallel region, which other threads run as a function of its own.
+const REGIONS: [&str; 3] = ["._omp_", ".omp_outlined", "._loopfn"];
 
 /// Returns `f` for `f.constprop.0.isra.0` and the like.
 pub(crate) fn without_suffixes(mut name: &[u8]) -> &[u8] {
@@ -44,6 +46,33 @@ pub(super) fn split_count(name: &[u8]) -> usize {
 /// Returns `f` for `f.cold` or `f.cold.1`, which hold the unlikely paths of `f`.
 pub(crate) fn cold_part_owner(name: &[u8]) -> Option<&[u8]> {
     strip_any(name, &COLD_PARTS).or_else(|| strip_numbered(name, &COLD_PARTS))
+}
+
+/// Returns `f` for each copy and each part of `f`.
+pub(super) fn source_function(name: &[u8]) -> &[u8] {
+    let owner = cold_part_owner(without_suffixes(name)).filter(|it| !it.is_empty());
+    without_suffixes(owner.unwrap_or(name))
+}
+
+/// Returns `._omp_fn.0` for `f._omp_fn.0.cold` and the like.
+pub(super) fn outlined_region(name: &str) -> Option<&str> {
+    let start = REGIONS.iter().filter_map(|it| name.find(it)).min()?;
+    name.get(start..source_function(name.as_bytes()).len())
+}
+
+/// Returns `.lto_priv.1` for `f.lto_priv.1.cold` and the like, and nothing for most names.
+pub(super) fn renaming(name: &[u8]) -> &[u8] {
+    let found = RENAMES
+        .iter()
+        .find_map(|it| Some((memchr::memmem::find(name, it)?, it.len())));
+    found.map_or(&[], |(start, length)| {
+        let number = name
+            .iter()
+            .skip(start + length + 1)
+            .take_while(|it| it.is_ascii_digit());
+        name.get(start..=start + length + number.count())
+            .unwrap_or_default()
+    })
 }
 
 fn strip_rename(name: &[u8]) -> Option<&[u8]> {

@@ -17,11 +17,12 @@ use crate::error::{Error, Result};
 const REPEATED_LINES: Error = Error::Malformed("DWARF: too many units share a line table");
 
 /// With one of these pairs in an abbreviation, a function's name may lie in another unit.
-const OUTSIDE_REFERENCES: [(gimli::DwAt, gimli::DwForm); 4] = [
+const OUTSIDE_REFERENCES: [(gimli::DwAt, gimli::DwForm); 5] = [
     (gimli::DW_AT_abstract_origin, gimli::DW_FORM_ref_addr),
     (gimli::DW_AT_abstract_origin, gimli::DW_FORM_indirect),
     (gimli::DW_AT_specification, gimli::DW_FORM_ref_addr),
     (gimli::DW_AT_specification, gimli::DW_FORM_indirect),
+    (gimli::DW_AT_type, gimli::DW_FORM_ref_addr),
 ];
 
 /// The compilation units of one file.
@@ -31,7 +32,9 @@ pub(super) struct Units {
     /// These are in the order of the file.
     units: Vec<Unit>,
     /// The sorted ranges of `.debug_aranges`, each with its unit's index.
-    ranges: Vec<(Range<u64>, usize)>,
+    ranges: AddressRanges,
+    /// Whether `ranges` has the code of every unit, and none of them lies inside another.
+    has_whole_index: bool,
     /// The size of the line tables of the units that have a context of their own.
     line_bytes: Cell<usize>,
     /// The context for all units, or `None` if it would repeat too many line tables.
@@ -67,8 +70,10 @@ impl Units {
             }
             end = start;
         }
+        let (ranges, has_whole_index) = address_ranges(&dwarf, &units).unwrap_or_default();
         Ok(Self {
-            ranges: address_ranges(&dwarf, &units).unwrap_or_default(),
+            ranges,
+            has_whole_index,
             sections,
             supplement,
             units,
@@ -80,11 +85,21 @@ impl Units {
     /// Returns a context for only the unit at `address`, if the index has that unit and it refers
     /// to no other.
     pub fn alone(&self, address: u64) -> Option<&Context<Reader>> {
+        let unit = self
+            .indexed(address)
+            .filter(|_| self.supplement.is_none())?;
+        unit.context.get_or_init(|| self.parse(unit)).as_deref()
+    }
+
+    /// Whether the index shows that no unit describes `address`, as is so for padding and for libgcc's code.
+    pub fn lacks(&self, address: u64) -> bool {
+        self.has_whole_index && self.indexed(address).is_none()
+    }
+
+    fn indexed(&self, address: u64) -> Option<&Unit> {
         let after = self.ranges.partition_point(|it| it.0.start <= address);
         let (range, index) = self.ranges[..after].last()?;
-        let unit = &self.units[*index];
-        (range.contains(&address) && self.supplement.is_none()).then_some(())?;
-        unit.context.get_or_init(|| self.parse(unit)).as_deref()
+        range.contains(&address).then(|| &self.units[*index])
     }
 
     /// Returns all units, with those of the supplement.
@@ -94,6 +109,15 @@ impl Units {
             dwarf.set_sup(supplement.dwarf()?);
         }
         Ok(dwarf)
+    }
+
+    /// Does the same at once, and leaves each unit to parse its own abbreviations.
+    pub fn bare_dwarf(&self) -> Dwarf<Reader> {
+        let mut dwarf = self.sections.bare_dwarf();
+        if let Some(supplement) = &self.supplement {
+            dwarf.set_sup(supplement.bare_dwarf());
+        }
+        dwarf
     }
 
     pub fn whole(&self) -> Result<&Context<Reader>> {
@@ -114,12 +138,7 @@ impl Units {
         let table = unit.abbreviations.as_ref()?;
         let mut abbreviations = self.sections.get(SectionId::DebugAbbrev);
         abbreviations.truncate(table.end).ok()?;
-        // A pair of other numbers may match too, which costs only time.
-        let refers_outside = OUTSIDE_REFERENCES.iter().any(|(name, form)| {
-            let pair = [name.0 as u8, form.0 as u8];
-            memchr::memmem::find(&abbreviations.bytes()[table.start..], &pair).is_some()
-        });
-        if refers_outside {
+        if refers_outside(&abbreviations.bytes()[table.start..]).unwrap_or(true) {
             return None;
         }
         let mut entries = self.sections.get(SectionId::DebugInfo);
@@ -138,13 +157,41 @@ impl Units {
     }
 }
 
-fn address_ranges(dwarf: &Dwarf<Reader>, units: &[Unit]) -> Result<Vec<(Range<u64>, usize)>> {
+/// Reads a table of abbreviations, and says whether it has one of the [`OUTSIDE_REFERENCES`].
+fn refers_outside(table: &[u8]) -> gimli::Result<bool> {
+    let mut table = gimli::EndianSlice::new(table, gimli::LittleEndian);
+    while !table.is_empty() && table.read_uleb128()? != 0 {
+        // These are the tag, and whether it has children.
+        table.skip_leb128()?;
+        table.skip(1)?;
+        loop {
+            let (name, form) = (
+                gimli::DwAt(table.read_uleb128_u16()?),
+                gimli::DwForm(table.read_uleb128_u16()?),
+            );
+            match form {
+                gimli::DW_FORM_null => break,
+                gimli::DW_FORM_implicit_const => table.skip_leb128()?,
+                _ if OUTSIDE_REFERENCES.contains(&(name, form)) => return Ok(true),
+                _ => {}
+            }
+        }
+    }
+    Ok(false)
+}
+
+type AddressRanges = Vec<(Range<u64>, usize)>;
+
+/// Also returns whether the index is whole.
+fn address_ranges(dwarf: &Dwarf<Reader>, units: &[Unit]) -> Result<(AddressRanges, bool)> {
     let (mut ranges, mut sets) = (Vec::new(), dwarf.debug_aranges.headers());
+    let mut is_indexed = vec![false; units.len()];
     while let Some(set) = sets.next()? {
         let offset = set.debug_info_offset().0;
         let Ok(unit) = units.binary_search_by_key(&offset, |it| it.bytes.start) else {
             continue;
         };
+        is_indexed[unit] = true;
         let mut entries = set.entries();
         while let Some(entry) = entries.next()? {
             let gimli::Range { begin, end } = entry.range();
@@ -156,8 +203,9 @@ fn address_ranges(dwarf: &Dwarf<Reader>, units: &[Unit]) -> Result<Vec<(Range<u6
     }
     // Of the units that claim one inline function, the linker kept the first one's code.
     ranges.sort_unstable_by_key(|(range, unit)| (range.start, *unit));
+    let are_apart = ranges.is_sorted_by_key(|(range, _)| range.end);
     ranges.dedup_by_key(|(range, _)| range.start);
-    Ok(ranges)
+    Ok((ranges, are_apart && !is_indexed.contains(&false)))
 }
 
 /// The DWARF sections of one file, in memory.

@@ -7,7 +7,9 @@ use gimli::{
 };
 
 use crate::address::{ModuleOffset, ProcessAddress};
-use crate::arch::{REGISTER_COUNT, RETURN_ADDRESS, Registers, SP, UNSTATED_RETURN_ADDRESS};
+use crate::arch::{
+    REGISTER_COUNT, RETURN_ADDRESS, Registers, SP, UNSTATED_RETURN_ADDRESS, constant_register,
+};
 use crate::cfi::{self, Bytes};
 use crate::elf::Image;
 use crate::stack::{Arrival, End, Memory};
@@ -114,9 +116,19 @@ impl Row {
             if [SP, RETURN_ADDRESS].contains(&(number as u8)) {
                 continue;
             }
+            // After an epilogue has popped the frame pointer, gcc's table for a realigned stack still
+            // finds the saved registers by it. They are restored by then, and the slots are not theirs.
+            if let (RegisterRule::Expression(slot), CfaRule::RegisterAndOffset { .. }) =
+                (rule, &self.cfa)
+                && !switches_stack
+                && let Ok(slot) = frame.evaluate(*slot, Some(cfa))
+                && !(before.0.0..cfa).contains(&slot)
+            {
+                continue;
+            }
             match value(number, rule.clone()) {
-                Ok(value) => registers.set(number as u8, value),
-                Err(_) => registers.forget(number as u8),
+                Ok(value) => registers.values.set(number as u8, value),
+                Err(_) => registers.values.forget(number as u8),
             }
         }
         Ok(match self.is_signal_trampoline {
@@ -135,7 +147,10 @@ struct Callee<'a, S> {
 
 impl<S: Memory> Callee<'_, S> {
     fn register(&self, register: Register) -> Result<u64, End> {
-        self.registers.read(
+        if let Some(value) = constant_register(register.0) {
+            return Ok(value);
+        }
+        self.registers.values.read(
             register.0.try_into().map_err(|_| End::BadTable)?,
             self.memory,
         )

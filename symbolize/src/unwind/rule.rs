@@ -2,7 +2,8 @@
 
 use gimli::{Register, RegisterRule, UnwindContext};
 
-use crate::arch::{self, Landmark, MachineCode, RETURN_ADDRESS, Step};
+use crate::arch::runtimes::Transfer;
+use crate::arch::{self, CodeRule, Landmark, MachineCode, RETURN_ADDRESS, Step};
 use crate::cfi::{self, BadTable};
 use crate::elf::Image;
 use crate::runtimes::{RUNTIMES, RuntimeRule};
@@ -19,8 +20,11 @@ pub(super) enum Rule {
     /// This step was derived from machine code, and holds only if it leads to a return address.
     Code(Step),
     /// This is like `Code`, in a function that has realigned its stack. The base of the step is
-    /// saved this many bytes above the stack pointer.
-    Realigned(u16, Step),
+    /// saved this many words from where its register points.
+    Realigned(i16, Step),
+    /// This is like `Code`, unless the function's last jump turns out to be its return. The jump goes
+    /// through this register, or else to an address from the stack.
+    Jump(Option<u8>, Step),
     /// The new thread, whose system call gave 0, has no caller. Its parent takes the step.
     AfterClone(Step),
     /// The caller is on another stack, which a sample may not hold.
@@ -29,6 +33,8 @@ pub(super) enum Rule {
     Search,
     /// The frame is a signal trampoline, and the interrupted registers are on the stack.
     SignalReturn,
+    /// The step leads to a record of where the thread was before it was sent here.
+    Transfer(Step, Transfer),
     /// The frame is a thread's entry point.
     Outermost,
     BadTable,
@@ -62,9 +68,69 @@ impl Rule {
         let Some(row) = entry.row(context, place.lookup().0) else {
             return Self::BadTable;
         };
-        match row.register(Register(RETURN_ADDRESS.into())) {
-            Some(RegisterRule::Undefined) => Self::Outermost,
-            _ => Step::from_row(row).map_or(Self::Evaluate, Self::Table),
+        if let Some(RegisterRule::Undefined) = row.register(Register(RETURN_ADDRESS.into())) {
+            return Self::Outermost;
+        }
+        let Some(step) = Step::from_row(row) else {
+            return Self::Evaluate;
+        };
+        let addresses = row.start_address()..row.end_address();
+        if !place.after_call
+            && arch::is_row_outdated(image, step, addresses.clone(), place.offset.0)
+            && let rule @ (Self::Code(_) | Self::AfterClone(_)) = Self::without_table(image, place)
+        {
+            return rule;
+        }
+        // Assembly may have an entry that says nothing of its frame. That entry would lead to
+        // whatever the frame holds, which may be a stale return address.
+        let function = entry.fde.initial_address()..entry.fde.end_address();
+        if step.has_no_frame()
+            && function == addresses
+            && arch::makes_frame(image, &function)
+            && let Some(rule) =
+                arch::rule_from_code(image, place.offset.0, place.after_call, || {
+                    Some(function.start)
+                })
+        {
+            return Self::of_code(rule);
+        }
+        Self::Table(step)
+    }
+
+    /// Returns the rule to try where the one from [`find`](Self::find) leads to no return address.
+    #[cold]
+    pub fn second_choice(image: &Image, place: Place) -> Self {
+        if RUNTIMES
+            .iter()
+            .any(|it| it.rule(image, place).is_some() || it.defeats_code_analysis(image, place))
+        {
+            return Self::Missing;
+        }
+        let (address, inside) = (place.offset.0, place.lookup().0);
+        let fde = cfi::entry(image, inside).ok().flatten().map(|it| it.fde);
+        let function = match &fde {
+            Some(fde) => Some(fde.initial_address()..fde.end_address()),
+            None => own_symbol(image, inside).map(|(range, _)| range),
+        };
+        let start = function.as_ref().map(|it| it.start);
+        // Fiber libraries mark their frame as a signal's, so that debuggers follow it to another stack.
+        let switches_stack = fde.as_ref().is_some_and(|it| it.is_signal_trampoline());
+        if place.after_call && arch::starts_fiber(image, address, function, switches_stack) {
+            return Self::Outermost;
+        }
+        let rule = match fde {
+            // An entry may begin in the middle of a function, so no prologue is read.
+            Some(_) => arch::rule_from_code(image, address, place.after_call, || None),
+            None => arch::other_rule_from_code(image, address, place.after_call, start),
+        };
+        rule.map_or(Self::Missing, Self::of_code)
+    }
+
+    fn of_code(rule: CodeRule<Step>) -> Self {
+        match rule {
+            CodeRule::Step(step) => Self::Code(step),
+            CodeRule::Realigned(slot, step) => Self::Realigned(slot, step),
+            CodeRule::Jump(target, step) => Self::Jump(target, step),
         }
     }
 
@@ -75,6 +141,8 @@ impl Rule {
                 Self::SignalReturn
             }
             RuntimeRule::Step(step) => Self::Table(step),
+            RuntimeRule::Transfer(step, transfer) => Self::Transfer(step, transfer),
+            RuntimeRule::BadTable => Self::BadTable,
             RuntimeRule::Outermost => Self::Outermost,
             RuntimeRule::CallerOnOtherStack => Self::CallerOnOtherStack,
             RuntimeRule::Search => Self::Search,
@@ -99,11 +167,8 @@ impl Rule {
         let start = || own_symbol(image, place.lookup().0).map(|(range, _)| range.start);
         match arch::rule_from_code(image, place.offset.0, place.after_call, start) {
             None => Self::Missing,
-            Some(rule) => match (rule.base_slot, landmark) {
-                (Some(slot), _) => Self::Realigned(slot, rule.step),
-                (None, Some(_)) => Self::AfterClone(rule.step),
-                (None, None) => Self::Code(rule.step),
-            },
+            Some(rule) if landmark.is_some() => Self::AfterClone(rule.step()),
+            Some(rule) => Self::of_code(rule),
         }
     }
 }

@@ -1,7 +1,10 @@
 //! The walk from a thread's innermost frame to its outermost.
 
+mod second_walk;
+
 use gimli::UnwindContext;
 
+use self::second_walk::Pass;
 use super::cache::{Cache, CacheKey};
 use super::evaluate::Rows;
 use super::rule::Rule;
@@ -23,6 +26,7 @@ pub struct Unwinder {
     return_addresses: Cache<bool>,
     rows: Rows,
     context: UnwindContext<usize>,
+    kept_registers: Option<Vec<Registers>>,
 }
 
 impl Default for Unwinder {
@@ -38,7 +42,19 @@ impl Unwinder {
             return_addresses: Cache::new(),
             rows: Rows::default(),
             context: UnwindContext::new(),
+            kept_registers: None,
         }
+    }
+
+    /// Keeps each frame's registers, until [`take_registers`](Self::take_registers).
+    pub fn keep_registers(&mut self) {
+        self.kept_registers = Some(Vec::new());
+    }
+
+    /// Returns the registers of each frame of the last walk. Those of the last frame's caller
+    /// follow, if the walk got that far.
+    pub fn take_registers(&mut self) -> Vec<Registers> {
+        self.kept_registers.take().unwrap_or_default()
     }
 
     /// Replaces the contents of `frames` with the stack, innermost first.
@@ -52,21 +68,27 @@ impl Unwinder {
         memory: &impl Memory,
         frames: &mut Vec<Frame<M>>,
     ) -> End {
-        frames.clear();
-        let Err(end) = Walk {
+        let mut walk = Walk {
             unwinder: self,
             space,
             memory,
             registers,
+            pass: Pass::First,
+        };
+        loop {
+            frames.clear();
+            let Err(end) = walk.run(frames);
+            if walk.pass != Pass::First || !second_walk::may_help(end, frames.len()) {
+                return end;
+            }
+            (walk.registers, walk.pass) = (registers, Pass::Second);
         }
-        .run(frames);
-        end
     }
 
-    #[inline]
+    #[inline(always)]
     fn rule(&mut self, image: &Image, place: Place) -> Rule {
         let key = CacheKey {
-            image: image.id() << 1 | u64::from(place.after_call),
+            image: image.id() << 2 | u64::from(place.after_call),
             offset: place.offset,
         };
         *(self.rules).get_or_insert(key, || Rule::find(image, place, &mut self.context))
@@ -122,6 +144,7 @@ struct Walk<'a, M, S> {
     space: &'a AddressSpace<M>,
     memory: &'a S,
     registers: Registers,
+    pass: Pass,
 }
 
 impl<M: Copy, S: Memory> Walk<'_, M, S> {
@@ -130,6 +153,10 @@ impl<M: Copy, S: Memory> Walk<'_, M, S> {
         let mut arrival = Arrival::Interrupted;
         let mut previous: Option<&Region<M>> = None;
         loop {
+            if let Some(kept) = &mut self.unwinder.kept_registers {
+                kept.truncate(frames.len());
+                kept.push(self.registers);
+            }
             let ip = self.registers.ip();
             let after_call = arrival != Arrival::Interrupted;
             let inside = ip.wrapping_sub(after_call.into());
@@ -159,6 +186,9 @@ impl<M: Copy, S: Memory> Walk<'_, M, S> {
                 by_frame_pointer: arrival == Arrival::FramePointer,
             });
             arrival = match (rule, image) {
+                (_, Some(image)) if self.pass != Pass::First => {
+                    self.leave_checked(image, place, rule)?
+                }
                 (Rule::Table(step), _) => {
                     step.take(&mut self.registers, self.memory)?;
                     Arrival::Return
@@ -180,6 +210,10 @@ impl<M: Copy, S: Memory> Walk<'_, M, S> {
                 self.registers.return_from_signal(self.memory)?;
                 Ok(Arrival::Interrupted)
             }
+            Rule::Transfer(step, transfer) => {
+                step.take(&mut self.registers, self.memory)?;
+                transfer.undo(&mut self.registers, self.memory)
+            }
             Rule::Evaluate => {
                 let Unwinder { rows, context, .. } = self.unwinder;
                 let row = rows
@@ -191,6 +225,9 @@ impl<M: Copy, S: Memory> Walk<'_, M, S> {
             Rule::AfterClone(_) if self.registers.syscall_result(self.memory) == Ok(0) => {
                 Err(End::Complete)
             }
+            Rule::Code(step) if arch::ENTRY_MAY_JUMP && self.was_entered_by_jump(step) => {
+                Err(End::Complete)
+            }
             Rule::Table(step) | Rule::Code(step) | Rule::AfterClone(step) => {
                 match self.take_checked(step) {
                     Err(End::NoRule | End::NoProgress) => self.leave_without_rule(image),
@@ -198,14 +235,34 @@ impl<M: Copy, S: Memory> Walk<'_, M, S> {
                 }
             }
             Rule::Realigned(slot, step) => {
-                step.reload_base(slot, &mut self.registers);
-                self.leave_image(image, place, Rule::Code(step))
+                let rule = match step.with_saved_base(slot, &self.registers, self.memory) {
+                    Err(End::NoRule) => Rule::Missing,
+                    step => Rule::Code(step?),
+                };
+                self.leave_image(image, place, rule)
+            }
+            Rule::Jump(target, step) => {
+                let caller = step.return_by_jump(target, &self.registers, self.memory);
+                match caller.filter(|it| self.unwinder.return_site(self.space, it.ip()).is_some()) {
+                    Some(caller) => self.registers = caller,
+                    None => return self.leave_image(image, place, Rule::Code(step)),
+                }
+                Ok(Arrival::Return)
             }
             Rule::Search => (RUNTIMES.iter())
                 .find_map(|it| it.search(image, place.after_call, self))
                 .unwrap_or(Err(End::NoRule)),
             Rule::Missing => self.leave_without_rule(image),
         }
+    }
+
+    /// Whether the step leads to what a program's entry point leaves: zero for both the return address and
+    /// the frame pointer.
+    fn was_entered_by_jump(&self, step: Step) -> bool {
+        let mut caller = self.registers;
+        step.take(&mut caller, self.memory).is_ok()
+            && caller.ip().0 == 0
+            && caller.frame_pointer(self.memory) == Ok(ProcessAddress(0))
     }
 
     /// Leaves code that no file is behind. Most JITs keep frame pointers.

@@ -19,8 +19,12 @@ pub struct Binary {
 impl Binary {
     /// Compiles a file of `programs/` with a command such as `gcc -O2`.
     pub fn build(command: &str, source: &str) -> Self {
+        Self::build_as("program", command, source)
+    }
+
+    pub fn build_as(name: &str, command: &str, source: &str) -> Self {
         let directory = tempfile::tempdir().unwrap();
-        let path = directory.path().join("program");
+        let path = directory.path().join(name);
         run(command, &[Path::new("-o"), &path, &source_path(source)]);
         Self {
             path,

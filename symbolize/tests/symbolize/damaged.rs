@@ -9,7 +9,9 @@ use proptest::collection::vec;
 use proptest::prelude::{Strategy, any};
 use proptest::sample::{Index, select};
 use proptest::{option, prop_oneof};
-use tracyd_symbolize::{AddressSpace, End, Image, ModuleOffset, Pattern, Symbols, Unwinder};
+use tracyd_symbolize::{
+    AddressSpace, End, Image, ModuleOffset, Pattern, SavedStack, Symbols, Unwinder,
+};
 use tracyd_test_support::for_all;
 
 use crate::build::{Binary, load};
@@ -202,7 +204,11 @@ fn random_damage_never_panics() {
             let mut symbols = Symbols::new(&image);
             for address in starts {
                 let registers = registers_at(address, &[(6, STACK + 64)]);
-                unwinder.unwind(&space, registers, &Words(&stack), &mut Vec::new());
+                let mut frames = Vec::new();
+                unwinder.keep_registers();
+                unwinder.unwind(&space, registers, &Words(&stack), &mut frames);
+                let saved = SavedStack::new(&frames, unwinder.take_registers(), &Words(&stack));
+                saved.variables(&[symbols.scopes(ModuleOffset(address)).as_ref()]);
                 named += u32::from(symbols.resolve(ModuleOffset(address)).is_some());
             }
             probed += find_all_probes(&image, &mut symbols);

@@ -1,11 +1,13 @@
-//! Perf maps, and the history of the code that they list.
+//! Perf maps, and the history of the code that they and jitdumps list.
 
 use std::fs::File;
 use std::io::Write;
 use std::ops::Range;
 use std::os::unix::fs::FileExt;
 
-use tracyd_symbolize::{JitFunctions, MapTail, PerfMap, ProcessAddress};
+use tracyd_symbolize::{
+    DumpRecord, DumpedCode, JitFunctions, JitLine, MapTail, PerfMap, ProcessAddress,
+};
 
 /// The start and name of each line that is new.
 fn read(map: &mut PerfMap) -> Vec<(u64, String)> {
@@ -156,4 +158,48 @@ fn endless_reuse_forgets_only_the_distant_past() {
         [None, Some(199_000), Some(200_000)]
     );
     assert_eq!(functions.name(ProcessAddress(0).into()), Some("stays"));
+}
+
+#[test]
+fn a_dumped_function_keeps_its_lines_through_a_move_and_outlasts_a_map() {
+    let mut functions = JitFunctions::default();
+    let record = |start, what| DumpRecord {
+        time: 0,
+        counts_cycles: false,
+        addresses: code(start..start + 0x100),
+        code: what,
+    };
+    let lines = [(8, 1), (0x20, 2)].map(|(offset, line)| JitLine {
+        offset,
+        line,
+        file: Some("a.js".into()),
+    });
+    let (name, lines) = ("hot".into(), lines.into());
+    let (loaded, from) = (DumpedCode::Loaded { name, lines }, ProcessAddress(0x100));
+    functions.insert_dumped(record(0x100, loaded), 10).unwrap();
+    (functions.insert_dumped(record(0x180, DumpedCode::Moved { from }), 20)).unwrap();
+    functions.insert(code(0x180..0x280), "map", 25..25).unwrap();
+    functions.begin_listing();
+    functions.end_listing(26);
+    let line_at = |(address, time)| {
+        let source = functions.source(functions.key(ProcessAddress(address), time))?;
+        Some(source.line)
+    };
+    assert_eq!(
+        [
+            (0x100, 15),
+            (0x188, 15),
+            (0x188, 30),
+            (0x1a0, 30),
+            (0x100, 30)
+        ]
+        .map(line_at),
+        [
+            Some(None),
+            Some(Some(2)),
+            Some(Some(1)),
+            Some(Some(2)),
+            None
+        ]
+    );
 }

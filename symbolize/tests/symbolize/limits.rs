@@ -15,7 +15,7 @@ use tracyd_symbolize::{
 use crate::build::Binary;
 use crate::damaged::end_at;
 use crate::jit::code;
-use crate::words::{Fixture, frames_library};
+use crate::words::{Fixture, RBX, STACK, frames_library};
 
 /// In a sparse file that is large enough for it.
 fn with_section_size(binary: &Binary, name: &str, size: u64) -> Arc<Image> {
@@ -104,6 +104,13 @@ fn a_stack_ends_marked_past_each_limit_of_the_unwinder() {
         let ends = ["long", "too_long"].map(|size| end(&format!("{size}_{name}"), stack));
         assert_eq!(ends, [End::Complete, past], "{name}");
     }
+    let in_rbx = [(RBX, STACK + 16)];
+    let (_, in_huge) = it.unwind(it.at("huge_middle"), &in_rbx, &[caller, 0, 0, root]);
+    assert_eq!(
+        in_huge,
+        End::Complete,
+        "a prologue serves a function of any length"
+    );
     let below = |words| [vec![0; words], vec![root]].concat();
     assert_eq!(
         [511, 512].map(|words| end("spins", &below(words))),

@@ -196,7 +196,7 @@ fn musl_as_a_library() {
 }
 
 #[test]
-fn assembly_without_tables_or_symbols() {
+fn assembly_without_symbols_whose_tables_are_missing_or_wrong() {
     let steps = Steps::through(&Binary::build("gcc -s", "handwritten.s"));
     assert_eq!(steps.cut, BTreeSet::new());
 }

@@ -40,7 +40,7 @@ fn cpp_from_gcc_plain_and_compressed() {
         assert_inlined(
             &binary,
             "inline.cpp",
-            ["inner", "game::World::middle(int)", CPP_STEP],
+            ["game::inner(int)", "game::World::middle(int)", CPP_STEP],
         );
     }
 }

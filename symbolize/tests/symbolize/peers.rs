@@ -1,37 +1,17 @@
 //! Our answers beside those of gdb and llvm-symbolizer.
 
-use std::cmp::Ordering;
-use std::collections::{BTreeMap, HashMap};
+use std::collections::BTreeMap;
 use std::path::Path;
 use std::process::Command;
 
 use object::{Object, ObjectSymbol, SymbolKind};
-use tracyd_symbolize::{
-    AddressSpace, End, FileOffset, Mapping, Memory, ModuleOffset, ProcessAddress, Registers,
-    SourceFrame, Symbols, Unwinder, demangle,
-};
+use tracyd_symbolize::{ModuleOffset, SourceFrame, Symbols, demangle};
 use tracyd_test_support::large::{Ceph, pants_engine};
 
 use crate::build::{Binary, open, run, source_path};
+use crate::steps::Outcomes;
 
-const RED_ZONE: u64 = 128;
 const ADDRESSES: usize = 10_000;
-
-struct Stack {
-    start: ProcessAddress,
-    hex: String,
-}
-
-impl Memory for Stack {
-    fn read_u64(&self, address: ProcessAddress) -> Option<u64> {
-        let offset = usize::try_from(address.bytes_after(self.start)?.checked_mul(2)?).ok()?;
-        Some(number(self.hex.get(offset..)?.get(..16)?).swap_bytes())
-    }
-}
-
-fn number(hex: &str) -> u64 {
-    u64::from_str_radix(hex, 16).unwrap()
-}
 
 #[test]
 #[ignore = "long: gdb single-steps a whole program"]
@@ -48,88 +28,16 @@ fn every_instruction_has_the_callers_that_gdb_gives() {
     assert!(output.status.success(), "{output:?}");
 
     let log = std::fs::read_to_string(log).unwrap();
-    let (mut space, mut unwinder) = (AddressSpace::new(), Unwinder::new());
-    let (mut images, mut symbols) = (HashMap::new(), HashMap::new());
-    let (mut frames, mut outcomes) = (Vec::new(), BTreeMap::<_, u32>::new());
-    for line in log.lines() {
-        if let ["map", start, end, offset, path] = line.splitn(5, ' ').collect::<Vec<_>>()[..] {
-            let image = images.entry(path).or_insert_with(|| open(Path::new(path)));
-            symbols.entry(path).or_insert_with(|| Symbols::new(image));
-            space.map(Mapping {
-                start: ProcessAddress(number(start)),
-                end: ProcessAddress(number(end)),
-                file_offset: FileOffset(number(offset)),
-                image: Some(image.clone()),
-                anonymous: false,
-                module: path,
-            });
-            continue;
-        }
-        let parts: Vec<_> = line["step".len()..].split('|').map(str::trim).collect();
-        let numbers = |text: &str| text.split(' ').map(number).collect::<Vec<_>>();
-        let registers = Registers::new(numbers(parts[0]).try_into().unwrap());
-        let stack = Stack {
-            start: registers.sp().wrapping_sub(RED_ZONE),
-            hex: parts[1].into(),
-        };
-        let end = unwinder.unwind(&space, registers, &stack, &mut frames);
-        // Past the entry point gdb goes on, with words that are no addresses.
-        let [theirs, seen] = [parts[2], parts[3]].map(|part| -> Vec<_> {
-            let addresses = numbers(part).into_iter();
-            addresses
-                .map_while(|it| space.locate(ProcessAddress(it)))
-                .collect()
-        });
-        let agrees = |others: &[(&str, ModuleOffset)]| {
-            frames.iter().zip(others).all(|(ours, &(module, offset))| {
-                ours.module == module
-                    && (ours.offset..=ours.offset.wrapping_add(1)).contains(&offset)
-            })
-        };
-        let outcome = match (frames.len().cmp(&theirs.len()), end) {
-            _ if !agrees(&theirs) => "other",
-            (Ordering::Equal, End::Complete) => "same",
-            (Ordering::Less, End::Complete) => "other",
-            (Ordering::Less | Ordering::Equal, _) => "cut",
-            // gdb stops short in the C runtime's stubs, and in libc until the loader announces it.
-            (Ordering::Greater, _) if frames.len() == seen.len() && agrees(&seen) => "further",
-            (Ordering::Greater, _) => "other",
-        };
-        let leaf = symbols
-            .get_mut(frames[0].module)
-            .unwrap()
-            .resolve(frames[0].offset);
-        let leaf = leaf.map_or(String::new(), |mut it| it.frames.pop().unwrap().function);
-        if outcome == "other" {
-            println!("{outcome} in {leaf}: {frames:x?} against {theirs:x?}");
-        }
-        *outcomes.entry((outcome, leaf)).or_default() += 1;
-    }
-    let total = |wanted| -> u32 {
-        let counts = outcomes.iter().filter(|((it, _), _)| *it == wanted);
-        counts.map(|(_, count)| count).sum()
-    };
-    println!(
-        "same {}, further {}, cut {}, other {}",
-        total("same"),
-        total("further"),
-        total("cut"),
-        total("other")
-    );
-    assert_eq!(total("other"), 0);
-    assert!(total("cut") * 100 < total("same"));
-    for function in [
+    let functions = [
         "_start",
         "raise@plt",
         "_Unwind_RaiseException",
         "guarded",
         "on_signal",
-    ] {
-        assert!(
-            outcomes.contains_key(&("same", function.into())),
-            "{function}"
-        );
-    }
+    ];
+    let outcomes = Outcomes::of(&log, Path::to_owned);
+    outcomes.assert_agree(&functions);
+    assert!(outcomes.total("cut") * 100 < outcomes.total("same"));
 }
 
 /// Addresses in random functions, each with all the names of its function.
@@ -189,10 +97,18 @@ fn assert_agrees_with_llvm(path: &Path, least_with_lines: usize) {
                 && (line == "0" || ours.file.as_deref() == Some(file));
             // For the real function, llvm-symbolizer picks any one of its symbols.
             let theirs = demangle(name.as_bytes());
-            // Of those, `f.cold` is a part of `f`.
+            // Of those, `f.cold` is a part of `f`. Our names add scopes, arguments and numbers.
+            let is_ours = |ours: &str, name: &str| {
+                let name = name.split('.').next().unwrap();
+                ours.contains(name.strip_suffix("{{closure}}").unwrap_or(name))
+            };
             let is_ours = |name: &String| {
-                let rest = name.strip_prefix(&ours.function);
-                rest.is_some_and(|it| it.is_empty() || it.starts_with('.'))
+                let bare = name
+                    .split('<')
+                    .next()
+                    .filter(|it| !it.is_empty() && !it.contains("::"));
+                is_ours(&ours.function, bare.unwrap_or(name))
+                    || ours.function.ends_with(" or others")
             };
             same_place
                 && (is_ours(&theirs) || aliases.contains(&theirs) && aliases.iter().any(is_ours))

@@ -11,9 +11,12 @@ const BASE: u64 = 0x5000_0000;
 const JIT: u64 = 0x6000_0000;
 const UNREADABLE: u64 = 0x6100_0000;
 pub const STACK: u64 = 0x7000_0000;
-const RBX: usize = 3;
+pub const RBX: usize = 3;
+const RSI: usize = 4;
 const RDI: usize = 5;
 const RBP: usize = 6;
+const RSP: usize = 7;
+const R8: usize = 8;
 const R10: usize = 10;
 
 pub struct Words<'a>(pub &'a [u64]);
@@ -28,7 +31,7 @@ impl Memory for Words<'_> {
 
 pub fn registers_at(ip: u64, others: &[(usize, u64)]) -> Registers {
     let mut words = RegisterWords::default();
-    for &(register, value) in [(7, STACK), (16, ip)].iter().chain(others) {
+    for &(register, value) in [(RSP, STACK), (16, ip)].iter().chain(others) {
         words[register] = value;
     }
     Registers::new(words)
@@ -121,13 +124,75 @@ fn the_first_instruction_of_a_program_has_no_caller() {
 }
 
 #[test]
-fn a_scratch_register_is_not_trusted_in_a_caller() {
+fn a_scratch_register_serves_a_caller_only_if_it_leads_to_a_return_address() {
     let it = Fixture::new();
-    let stack = [it.at("based_on_r10_return"), it.at("root_return")];
+    let (leaf, middle) = (it.at("plain"), it.at("based_on_r10_return"));
+    let root = it.at("root_return");
+    let stack = [middle, root, leaf];
     assert_eq!(
-        it.unwind(it.at("plain"), &[(R10, STACK + 16)], &stack).1,
-        End::NoRule
+        it.unwind(leaf, &[(R10, STACK + 16)], &stack),
+        (vec![leaf, middle - 1, root - 1], End::Complete)
     );
+    for changed in [0, STACK + 24, u64::MAX / 2] {
+        assert_eq!(
+            it.unwind(leaf, &[(R10, changed)], &stack),
+            (vec![leaf, middle - 1], End::NoRule)
+        );
+    }
+}
+
+#[test]
+fn a_fibers_stack_ends_at_what_its_library_has_put_there() {
+    let it = Fixture::new();
+    let leaf = it.at("plain");
+    for end in ["ends_fiber", "ends_fiber_without_table"].map(|label| it.at(label)) {
+        for above in [&[][..], &[0], &[0x1234, 0x5678]] {
+            let stack = [&[end], above].concat();
+            assert_eq!(
+                it.unwind(leaf, &[], &stack),
+                (vec![leaf, end], End::Complete)
+            );
+        }
+    }
+    for start in [
+        "starts_fiber_return",
+        "starts_fiber_without_table_return",
+        "links_to_parent_return",
+    ] {
+        let start = it.at(start);
+        assert_eq!(
+            it.unwind(leaf, &[], &[start, 0x1234, 0x5678]),
+            (vec![leaf, start - 1], End::Complete)
+        );
+    }
+    assert_eq!(
+        it.unwind(leaf, &[], &[0xdead_dead_dead_dead]),
+        (vec![leaf], End::ZeroReturn)
+    );
+}
+
+#[test]
+fn a_switch_of_fibers_has_the_callers_of_the_stack_that_it_is_on() {
+    let it = Fixture::new();
+    let root = it.at("root_return");
+    for other_stack in [STACK - 0x10_0000, STACK + 0x10_0000] {
+        for (label, sp) in [("saved", 0), ("leaving", 0), ("arrived", 0), ("popped", 16)] {
+            let leaf = it.at(&format!("switches_fibers_{label}"));
+            let registers = [(RSI, other_stack), (RSP, STACK + sp), (R8, root)];
+            assert_eq!(
+                it.unwind(leaf, &registers, &[0, root, it.at("plain_return")]),
+                (vec![leaf, root - 1], End::Complete),
+                "{label}"
+            );
+        }
+    }
+}
+
+#[test]
+fn a_damaged_return_address_is_no_fibers_root() {
+    let it = Fixture::new();
+    let stack = [it.at("plain_return") + 1, 0, 0x1234];
+    assert_eq!(it.unwind(it.at("plain"), &[], &stack).1, End::NoMapping);
 }
 
 #[test]
@@ -249,6 +314,17 @@ fn a_function_that_never_returns_is_read_from_its_start() {
     assert_eq!(
         it.unwind(leaf, &[], &[caller, stale, 0, 0, root]),
         (vec![leaf, caller - 1, root - 1], End::Complete)
+    );
+}
+
+#[test]
+fn a_stale_return_address_is_not_taken_past_a_call_that_never_returns() {
+    let it = Fixture::of(frames_library().edit("objcopy --strip-symbol=aborts_without_table"));
+    let (leaf, caller) = (it.at("plain_return"), it.at("aborts_without_table_return"));
+    let stack = [0, caller, it.at("plain_return"), 0, it.at("root_return")];
+    assert_eq!(
+        it.unwind(leaf, &[], &stack),
+        (vec![leaf, caller - 1], End::NoRule)
     );
 }
 

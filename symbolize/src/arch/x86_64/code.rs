@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use iced_x86::{Code, Decoder, DecoderOptions, FlowControl, Instruction, Mnemonic};
+use iced_x86::{Code, Decoder, DecoderOptions, FlowControl, Instruction, Mnemonic, Register};
 
 use crate::arch::common::MachineCode;
 
@@ -49,6 +49,18 @@ pub(crate) fn straight_line_end(image: &dyn MachineCode, address: u64) -> u64 {
         }
     }
     end
+}
+
+/// Whether one of a function's first instructions moves the stack pointer down.
+pub(crate) fn makes_frame(image: &dyn MachineCode, function: &Range<u64>) -> bool {
+    let size = function.end.saturating_sub(function.start);
+    let code = image.code(function.start, size.min(MAX_STRAIGHT_LINE));
+    decode(&code, function.start).any(|it| match it.mnemonic() {
+        Mnemonic::Sub | Mnemonic::Add | Mnemonic::And | Mnemonic::Lea => {
+            it.op0_register() == Register::RSP
+        }
+        other => other == Mnemonic::Push,
+    })
 }
 
 /// Returns where a function leads, if it only passes its arguments on with a jump.

@@ -8,7 +8,7 @@ use iced_x86::{Code, InstructionInfoFactory, Mnemonic, OpKind, Register};
 use super::code::jump_slot;
 use super::instruction::Instruction;
 use super::registers::dwarf_number;
-use crate::arch::common::{Flow, IndirectTarget, JumpTable};
+use crate::arch::common::{Distances, Flow, IndirectTarget, JumpTable};
 
 /// The instructions of an idiom are within this many of each other.
 const NEAR: usize = 16;
@@ -116,9 +116,15 @@ fn table(code: &[Instruction], is_relative: bool) -> Option<JumpTable> {
         }
         base => address_in(base)?,
     };
+    let address = base.wrapping_add(access.memory_displacement64());
     Some(JumpTable {
-        address: base.wrapping_add(access.memory_displacement64()),
-        is_relative,
+        address,
+        distances: is_relative.then_some(Distances {
+            from: address,
+            size: 4,
+            is_signed: true,
+            shift: 0,
+        }),
         length: checked_length(before),
     })
 }

@@ -6,6 +6,7 @@ use iced_x86::{
 };
 
 use super::code::decode;
+use super::registers::RegisterWords;
 use crate::arch::common::{Flow, Probing};
 
 const LOCK: u8 = 0xf0;
@@ -74,22 +75,6 @@ impl Instruction {
         }
     }
 
-    /// Returns where a jump leads, conditional or not.
-    pub fn jump_target(&self) -> Option<u64> {
-        match self.flow() {
-            Flow::Jump(target) | Flow::Branch(target) => Some(target),
-            _ => None,
-        }
-    }
-
-    /// Returns where a jump or a call leads.
-    pub fn direct_target(&self) -> Option<u64> {
-        match self.flow() {
-            Flow::Call(target) => target,
-            _ => self.jump_target(),
-        }
-    }
-
     /// Returns what a conditional jump tests.
     pub fn condition(&self) -> Option<Condition> {
         (self.inner.is_jcc_short_or_near()).then(|| Condition(self.inner.condition_code()))
@@ -137,7 +122,7 @@ impl Instruction {
     }
 
     /// Whether a copy of it needs a fix-up to reach the same memory.
-    pub fn is_rip_relative(&self) -> bool {
+    pub fn needs_fixup(&self) -> bool {
         self.inner.is_ip_rel_memory_operand()
     }
 
@@ -200,7 +185,7 @@ pub(crate) struct Condition(ConditionCode);
 
 impl Condition {
     /// Whether the jump is taken with this value of rflags.
-    pub fn holds(self, flags: u64) -> bool {
+    pub fn holds(self, _registers: &RegisterWords, flags: u64) -> bool {
         let [carry, parity, zero, sign, overflow] = [0, 2, 6, 7, 11].map(|it| flags >> it & 1 != 0);
         match self.0 {
             ConditionCode::None => true,

@@ -1,4 +1,4 @@
-//! Finds the bytes that may be jumps, many times faster than decoding would.
+//! Finds the bytes that may be jumps or references, many times faster than decoding would.
 
 /// No jump that is searched for needs more bytes than this to be recognized.
 pub(crate) const MAX_JUMP_BYTES: u64 = 6;
@@ -21,5 +21,21 @@ pub(crate) fn possible_jumps(code: &[u8], start: u64) -> impl Iterator<Item = (u
             address,
             Some(address.wrapping_add_signed(length + i64::from(distance))),
         ))
+    })
+}
+
+/// Returns the address of each possible instruction in `code` that calls or jumps far, or that takes
+/// an address, with its target. Many of them are only parts of other instructions.
+pub(crate) fn possible_references(code: &[u8], start: u64) -> impl Iterator<Item = (u64, u64)> {
+    (code.array_windows().enumerate()).filter_map(move |(index, &[first, opcode, a, b, c, d])| {
+        let address = start.wrapping_add(index as u64);
+        let operand = i32::from_le_bytes([a, b, c, d]);
+        let relative = address.wrapping_add_signed(6 + i64::from(operand));
+        match (first, opcode) {
+            (0x8d, _) if opcode & 0xc7 == 0x05 => Some((address, relative)),
+            (0x0f, 0x80..=0x8f) | (_, 0xe8 | 0xe9) => Some((address, relative)),
+            (_, 0xb8..=0xbf) => Some((address, operand.cast_unsigned().into())),
+            _ => None,
+        }
     })
 }

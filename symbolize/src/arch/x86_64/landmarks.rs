@@ -1,9 +1,12 @@
 //! Recognizes places by their machine code: where threads begin, where signal handlers return to,
 //! and what follows a call.
 
+use std::ops::Range;
+
 use iced_x86::{Instruction, Mnemonic, OpKind, Register};
 
 use super::code::{decode, straight_line_end};
+use super::step::Step;
 use crate::arch::common::{Landmark, MachineCode};
 
 const SYSCALL: [u8; 2] = [0x0f, 0x05];
@@ -105,4 +108,15 @@ pub(crate) fn follows_call(image: &dyn MachineCode, address: u64) -> bool {
                         || it.is_call_near() && image.is_code(it.near_branch_target()))
             })
     })
+}
+
+/// Whether the code shows that a table's row is wrong at `address`. Compilers for x86-64 describe
+/// every instruction.
+pub(crate) fn is_row_outdated(
+    _image: &dyn MachineCode,
+    _step: Step,
+    _row: Range<u64>,
+    _address: u64,
+) -> bool {
+    false
 }

@@ -4,11 +4,12 @@ use gimli::RegisterRule;
 
 use super::abi::WORD;
 use crate::address::ProcessAddress;
+use crate::arch::saved::RegisterValues;
 use crate::stack::{End, Memory};
 
 pub(crate) const REGISTER_COUNT: usize = 17;
 /// The result of a system call is in rax.
-pub(super) const RESULT: u8 = 0;
+const RESULT: u8 = 0;
 pub(super) const FP: u8 = 6;
 pub(crate) const SP: u8 = 7;
 pub(super) const IP: u8 = 16;
@@ -25,6 +26,26 @@ const MCONTEXT_OFFSET: u64 = 40;
 const SIGCONTEXT: [u8; REGISTER_COUNT] =
     [8, 9, 10, 11, 12, 13, 14, 15, 5, 4, FP, 3, 1, 0, 2, SP, IP];
 
+/// No register of an unwind table is the same in every frame.
+pub(crate) fn constant_register(_number: u16) -> Option<u64> {
+    None
+}
+
+/// Returns the return address of a thread that has entered a function and not yet made its frame.
+pub fn entry_return_address(_registers: &RegisterWords, word_at_sp: u64) -> u64 {
+    word_at_sp
+}
+
+/// Whether a thread is still in the call that began at the stack pointer `entry`, if its stack tells.
+pub fn holds_call(
+    _registers: &RegisterWords,
+    entry: u64,
+    return_address: u64,
+    read: impl Fn(u64) -> Option<u64>,
+) -> Option<bool> {
+    Some(read(entry)? == return_address)
+}
+
 /// The values of all registers, in DWARF's order: rax, rdx, rcx, rbx, rsi, rdi, rbp, rsp, r8 to
 /// r15, rip.
 pub type RegisterWords = [u64; REGISTER_COUNT];
@@ -32,84 +53,48 @@ pub type RegisterWords = [u64; REGISTER_COUNT];
 /// A thread's general registers and instruction pointer.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Registers {
-    words: RegisterWords,
-    /// A bit for each register that has a value.
-    known: u32,
-    /// A bit for each register whose word is the address of its value. Few saved registers are
-    /// ever needed, so they are not read until then. Never set for sp and ip.
-    spilled: u32,
+    pub(crate) values: RegisterValues<REGISTER_COUNT>,
 }
 
 impl Registers {
     pub fn new(words: RegisterWords) -> Self {
-        Self {
-            words,
-            known: (1 << REGISTER_COUNT) - 1,
-            spilled: 0,
-        }
+        let values = RegisterValues::new(words);
+        Self { values }
     }
 
     #[inline]
     pub fn ip(&self) -> ProcessAddress {
-        ProcessAddress(self.words[IP as usize])
+        self.values.address(IP)
     }
 
     #[inline]
     pub fn sp(&self) -> ProcessAddress {
-        ProcessAddress(self.words[SP as usize])
+        self.values.address(SP)
     }
 
     #[inline]
     pub(crate) fn frame_pointer(&self, memory: &impl Memory) -> Result<ProcessAddress, End> {
-        self.read(FP, memory).map(ProcessAddress)
+        self.values.read(FP, memory).map(ProcessAddress)
     }
 
     /// Returns the result of the system call that the thread has just made.
     pub(crate) fn syscall_result(&self, memory: &impl Memory) -> Result<u64, End> {
-        self.read(RESULT, memory)
-    }
-
-    #[inline]
-    pub(crate) fn read(&self, register: u8, memory: &impl Memory) -> Result<u64, End> {
-        let word = *self.words.get(register as usize).ok_or(End::BadTable)?;
-        if self.known & (1 << register) == 0 {
-            return Err(End::NoRule);
-        }
-        if self.spilled & (1 << register) == 0 {
-            return Ok(word);
-        }
-        memory
-            .read_u64(ProcessAddress(word))
-            .ok_or(End::StackMissing)
-    }
-
-    #[inline]
-    pub(crate) fn set(&mut self, register: u8, value: u64) {
-        self.words[register as usize] = value;
-        self.known |= 1 << register;
-        self.spilled &= !(1 << register);
-    }
-
-    #[inline]
-    pub(super) fn set_spilled(&mut self, register: u8, address: ProcessAddress) {
-        self.words[register as usize] = address.0;
-        self.known |= 1 << register;
-        self.spilled |= 1 << register;
-    }
-
-    #[inline]
-    pub(crate) fn forget(&mut self, register: u8) {
-        self.known &= !(1 << register);
+        self.values.read(RESULT, memory)
     }
 
     /// Moves to the caller, where only the callee-saved registers keep their values.
     #[inline]
     pub(crate) fn return_to(&mut self, ip: ProcessAddress, sp: ProcessAddress) {
-        self.known &= CALLEE_SAVED
-            .iter()
-            .fold(0, |mask, register| mask | 1 << register);
-        self.set(IP, ip.0);
-        self.set(SP, sp.0);
+        self.values.keep_only(CALLEE_SAVED);
+        self.values.set(IP, ip.0);
+        self.values.set(SP, sp.0);
+    }
+
+    /// Assumes that the callees have left all other registers alone too, as assembly may rely on for
+    /// its own routines. A step that follows has to be checked.
+    pub(crate) fn assume_scratch_kept(&mut self) {
+        let scratch = (0..IP).filter(|it| !CALLEE_SAVED.contains(it));
+        self.values.assume_known(scratch);
     }
 
     /// Moves to the caller through the frame record at `record`, unless `is_plausible` refuses its
@@ -126,11 +111,9 @@ impl Registers {
         if !is_plausible(ip) {
             return Err(End::NoRule);
         }
+        self.values.keep_only([]);
         self.return_to(ip, record.wrapping_add(2 * WORD));
-        for register in CALLEE_SAVED {
-            self.forget(register);
-        }
-        self.set_spilled(FP, record);
+        self.values.set_spilled(FP, record);
         Ok(())
     }
 
@@ -138,15 +121,18 @@ impl Registers {
     pub(crate) fn return_from_signal(&mut self, memory: &impl Memory) -> Result<(), End> {
         let mut address = self.sp().wrapping_add(MCONTEXT_OFFSET);
         for register in SIGCONTEXT {
-            self.set(register, memory.read_u64(address).ok_or(End::StackMissing)?);
+            self.values
+                .set(register, memory.read_u64(address).ok_or(End::StackMissing)?);
             address = address.wrapping_add(WORD);
         }
         Ok(())
     }
 }
 
+/// DWARF's number for each general register, in the order in which instructions number them.
+pub(super) const BY_ENCODING: [u8; 16] = [0, 2, 1, 3, 7, 6, 4, 5, 8, 9, 10, 11, 12, 13, 14, 15];
+
 /// Returns DWARF's number for a 64-bit general register.
 pub(super) fn dwarf_number(register: iced_x86::Register) -> Option<u8> {
-    const BY_ENCODING: [u8; 16] = [0, 2, 1, 3, 7, 6, 4, 5, 8, 9, 10, 11, 12, 13, 14, 15];
     register.is_gpr64().then(|| BY_ENCODING[register.number()])
 }

@@ -5,23 +5,29 @@
 //! a `ret`, with each register's value kept in terms of the registers at the start. The places
 //! where the `ret` finds its address and the pops find their values make the rule.
 //!
-//! A function that never returns is followed from its first instruction instead, if a symbol tells
-//! where that is. Failing both, a jump through a register is taken for a tail call.
+//! A function that never returns, or whose end is too far, is followed from its first instruction
+//! instead, if a symbol tells where that is. Failing both, an indirect jump is taken for a tail call.
 
 use std::collections::VecDeque;
+use std::ops::Range;
 
-use iced_x86::{Code, Instruction, InstructionInfoFactory, Mnemonic};
+use iced_x86::{Code, FlowControl, Instruction, InstructionInfoFactory, Mnemonic, OpKind};
 
 use super::code::{MAX_INSTRUCTION, decode, ends_path, jump_slot};
-use super::path::{Path, WORD, register_operand};
+use super::path::{Path, RegisterSet, WORD};
 use super::registers::{FP, SP};
 use super::step::Step;
 use crate::arch::common::{CodeRule, MachineCode};
 
-/// One search follows this many instructions, since it runs on the capture path. Past it the code
-/// has no rule, and the stack is cut or goes on by a frame pointer.
-const MAX_INSTRUCTIONS: usize = 2000;
+/// The search for one rule follows this many instructions, since it runs on the capture path. That
+/// spans an unrolled matrix kernel. Past it the code has no rule, and the stack is cut or goes on by
+/// a frame pointer.
+const MAX_INSTRUCTIONS: usize = 50_000;
+/// Of those, one function may take this many, so that some are left for another approach.
+const MAX_IN_FUNCTION: usize = 20_000;
 const MAX_CALLEES: usize = 16;
+/// The code that starts a fiber takes at most this many bytes after its call.
+const MAX_TRAMPOLINE: u64 = 48;
 const READ_AHEAD: u64 = 1024;
 const DIRECT_CALL: u64 = 5;
 /// `push slot(%rip)`, as the head of a PLT has before it jumps to the dynamic linker.
@@ -35,75 +41,67 @@ pub(crate) fn rule_from_code(
     after_call: bool,
     function_start: impl FnOnce() -> Option<u64>,
 ) -> Option<CodeRule<Step>> {
-    let (mut without_frame_pointer, mut by_tail_call) = (None, None);
-    let mut by_return = |mut callees: Callees| {
-        let mut start = Path::new(address);
-        if after_call {
-            start.call(callees.returns(image, direct_callee(image, address)));
-        }
-        explore(image, start, &mut callees, |path, instruction| {
-            if by_tail_call.is_none() && path.may_call_through(instruction) {
-                by_tail_call = path.finish(0);
-            }
-            let rule = path.finish(leaves_function(image, instruction)?)?;
-            // One exit may restore it in a way that no step can state, and another plainly.
-            if rule.step.loses(FP) {
-                without_frame_pointer.get_or_insert(rule);
-                return None;
-            }
-            Some(rule)
+    let mut search = Search::new(image);
+    (search.by_return(address, after_call))
+        .or_else(|| search.by_prologue(function_start()?, address, after_call))
+        .or_else(|| {
+            search.assumption = Assumption::CalleesAreRead;
+            search.by_return(address, after_call)
         })
-    };
-    let by_prologue = || {
-        let start = Path::new(function_start()?);
-        let step = explore(image, start, &mut Callees::new(0), |path, instruction| {
-            let is_there = match after_call {
-                true => instruction.next_ip() == address,
-                false => instruction.ip() == address,
-            };
-            is_there.then(|| path.undo(after_call))?
-        })?;
-        let base_slot = None;
-        Some(CodeRule { step, base_slot })
-    };
-    (by_return(Callees::new(0)).or_else(by_prologue))
-        .or_else(|| by_return(Callees::new(MAX_CALLEES)))
-        .or(without_frame_pointer)
-        .or(by_tail_call)
+        .or(search.without_frame_pointer)
+        .or(search.by_tail_call)
 }
 
-/// Remembers which called functions were seen to return.
+/// Returns the rule to try where the one from [`rule_from_code`] is missing or leads nowhere.
 ///
-/// Assembly calls its own routines without making a frame. That looks like a path that has run past
-/// a call that never returns, unless the routine is seen to return.
-struct Callees {
-    known: Vec<(u64, bool)>,
-    limit: usize,
+/// The end of a function that switches fibers is on another stack, so the prologue goes first. Failing
+/// that, every call is taken to return and every indirect jump to stay in its function. Codecs pick
+/// their own routines from tables, and call them without making a frame.
+pub(crate) fn other_rule_from_code(
+    image: &dyn MachineCode,
+    address: u64,
+    after_call: bool,
+    function_start: Option<u64>,
+) -> Option<CodeRule<Step>> {
+    let mut search = Search::new(image);
+    (function_start.and_then(|start| search.by_prologue(start, address, after_call)))
+        .or_else(|| {
+            search.assumption = Assumption::AllGoesOn;
+            search.by_return(address, after_call)
+        })
+        .or(search.without_frame_pointer)
 }
 
-impl Callees {
-    fn new(limit: usize) -> Self {
-        let known = Vec::new();
-        Self { known, limit }
+/// Whether the call that returns to `address` is the first of a fiber. Nothing has called the code
+/// that makes it, so that code cannot return. It has no frame either, unless it `switches_stack`.
+pub(crate) fn starts_fiber(
+    image: &dyn MachineCode,
+    address: u64,
+    function: Option<Range<u64>>,
+    switches_stack: bool,
+) -> bool {
+    let code = image.code(address, MAX_TRAMPOLINE);
+    let is_last = |address| function.as_ref().is_some_and(|it| it.end == address);
+    let is_trap =
+        |it: &Instruction| ends_path(it) && it.op_count() == 0 && it.mnemonic() != Mnemonic::Ret;
+    let is_straight = |it: &Instruction| {
+        use FlowControl::*;
+        is_trap(it) || matches!(it.flow_control(), Next | Call | IndirectCall)
+    };
+    let mut rest = decode(&code, address).take_while(is_straight);
+    if !is_last(address) && !rest.any(|it| is_trap(&it) || is_last(it.next_ip())) {
+        return false;
     }
-
-    fn returns(&mut self, image: &dyn MachineCode, function: Option<u64>) -> bool {
-        let Some(function) = function else {
-            return false;
-        };
-        if let Some(&(_, returns)) = self.known.iter().find(|it| it.0 == function) {
-            return returns;
-        }
-        let index = self.known.len();
-        if index == self.limit {
-            return false;
-        }
-        self.known.push((function, false));
-        let found = explore(image, Path::new(function), self, |path, instruction| {
-            (instruction.code() == Code::Retnq && !path.may_have_ended).then_some(())
-        });
-        self.known[index].1 = found.is_some();
-        found.is_some()
+    if switches_stack {
+        return true;
+    }
+    match function.and_then(|it| Search::new(image).path_to(it.start, address, true)) {
+        Some(path) => !path.has_frame(),
+        // A compiler hardly ever calls a function that never returns through a register.
+        None => (2..=3).any(|length| {
+            let call = decode(&image.code_before(address, length), 0).next();
+            call.is_some_and(|it| it.is_call_near_indirect() && it.op0_kind() == OpKind::Register)
+        }),
     }
 }
 
@@ -114,53 +112,169 @@ pub(crate) fn direct_callee(image: &dyn MachineCode, address: u64) -> Option<u64
     (call.is_call_near() && call.next_ip() == address).then(|| call.near_branch_target())
 }
 
-/// Follows the branches from `start` until `visit` returns something. It gets each instruction with
-/// the state before it.
-fn explore<T>(
-    image: &dyn MachineCode,
-    start: Path,
-    callees: &mut Callees,
-    mut visit: impl FnMut(&Path, &Instruction) -> Option<T>,
-) -> Option<T> {
-    let mut reader = CodeReader {
-        image,
-        start: 0,
-        bytes: Vec::new(),
-    };
-    let mut info = InstructionInfoFactory::new();
-    let mut seen = foldhash::HashSet::default();
-    // Paths with the fewest calls go first, since any call may be one that never returns.
-    let mut paths = VecDeque::from([start]);
-    while let Some(mut path) = paths.pop_front() {
-        while seen.len() < MAX_INSTRUCTIONS && seen.insert((path.ip, path.get(SP))) {
-            let Some(instruction) = reader.at(path.ip) else {
-                break;
-            };
-            if let Some(found) = visit(&path, &instruction) {
-                return Some(found);
-            }
-            path.ip = instruction.next_ip();
-            path.has_just_added = instruction.mnemonic() == Mnemonic::Add
-                && register_operand(&instruction, 1).is_some();
-            if instruction.is_jmp_short_or_near() {
-                path.ip = instruction.near_branch_target();
-            } else if ends_path(&instruction) {
-                break;
-            } else if instruction.is_call_near() || instruction.is_call_near_indirect() {
-                let callee = Some(instruction.near_branch_target()).filter(|&it| it != 0);
-                path.call(callees.returns(image, callee));
-                paths.push_back(path);
-                break;
-            } else if instruction.is_jcc_short_or_near() {
-                let mut taken = path.clone();
-                taken.ip = instruction.near_branch_target();
-                paths.push_front(taken);
-            } else {
-                path.execute(&instruction, &mut info);
-            }
+/// What a search takes for granted at a call or an indirect jump.
+#[derive(Clone, Copy, PartialEq)]
+enum Assumption {
+    /// Any call may be one that never returns.
+    None,
+    /// A call returns if its callee is seen to. Assembly calls its own routines without making a
+    /// frame, which otherwise looks like a path that has run past a call that never returns.
+    CalleesAreRead,
+    /// Every call returns, and an indirect jump may lead to the instruction after it.
+    AllGoesOn,
+}
+
+/// The search for one rule.
+struct Search<'a> {
+    reader: CodeReader<'a>,
+    info: InstructionInfoFactory,
+    instructions_left: usize,
+    assumption: Assumption,
+    /// Each function that was read, with the registers that it leaves alone if it returns.
+    callees: Vec<(u64, Option<RegisterSet>)>,
+    /// These two are rules that were passed over in the hope of a better one.
+    without_frame_pointer: Option<CodeRule<Step>>,
+    by_tail_call: Option<CodeRule<Step>>,
+}
+
+impl<'a> Search<'a> {
+    fn new(image: &'a dyn MachineCode) -> Self {
+        Self {
+            reader: CodeReader {
+                image,
+                start: 0,
+                bytes: Vec::new(),
+            },
+            info: InstructionInfoFactory::new(),
+            instructions_left: MAX_INSTRUCTIONS,
+            assumption: Assumption::None,
+            callees: Vec::new(),
+            without_frame_pointer: None,
+            by_tail_call: None,
         }
     }
-    None
+
+    fn by_return(&mut self, address: u64, after_call: bool) -> Option<CodeRule<Step>> {
+        let image = self.reader.image;
+        let mut start = Path::new(address);
+        if after_call && self.kept_by(direct_callee(image, address)).is_none() {
+            start.may_end();
+        }
+        let (mut without_frame_pointer, mut by_tail_call) =
+            (self.without_frame_pointer, self.by_tail_call);
+        let found = self.explore(start, |path, instruction| {
+            if instruction.code() == Code::Jmp_rm64 && !path.is_switch(instruction) {
+                by_tail_call = by_tail_call.or_else(|| path.finish_by_jump(instruction));
+            }
+            let rule = path.finish(leaves_function(image, instruction)?)?;
+            // One exit may restore it in a way that no step can state, and another plainly.
+            if rule.step().loses(FP) {
+                without_frame_pointer.get_or_insert(rule);
+                return None;
+            }
+            Some(rule)
+        });
+        (self.without_frame_pointer, self.by_tail_call) = (without_frame_pointer, by_tail_call);
+        found
+    }
+
+    fn by_prologue(
+        &mut self,
+        start: u64,
+        address: u64,
+        after_call: bool,
+    ) -> Option<CodeRule<Step>> {
+        let path = self.path_to(start, address, after_call)?;
+        path.undo(after_call).map(CodeRule::Step)
+    }
+
+    /// Returns the state in which the function that begins at `start` comes to `address`. If that is
+    /// too far to follow, the frame is taken to stay as it is where the search has to stop.
+    fn path_to(&mut self, start: u64, address: u64, after_call: bool) -> Option<Path> {
+        let is_far = address.wrapping_sub(start) >= MAX_IN_FUNCTION as u64;
+        let mut count = 0;
+        self.explore(Path::new(start), |path, instruction| {
+            count += 1;
+            let is_there = match after_call {
+                true => instruction.next_ip() == address,
+                false => instruction.ip() == address,
+            };
+            (is_there || is_far && count == MAX_IN_FUNCTION).then(|| path.clone())
+        })
+    }
+
+    /// Returns the registers that a call leaves alone, if it is taken to return.
+    fn kept_by(&mut self, callee: Option<u64>) -> Option<RegisterSet> {
+        match self.assumption {
+            Assumption::None => return None,
+            Assumption::AllGoesOn => return Some(RegisterSet::MAX),
+            Assumption::CalleesAreRead => {}
+        }
+        let callee = callee?;
+        if let Some(&(_, kept)) = self.callees.iter().find(|it| it.0 == callee) {
+            return kept;
+        }
+        let index = self.callees.len();
+        if index == MAX_CALLEES {
+            return None;
+        }
+        self.callees.push((callee, None));
+        self.callees[index].1 = self.explore(Path::new(callee), |path, instruction| {
+            (instruction.code() == Code::Retnq && !path.may_have_ended).then(|| path.unchanged())
+        });
+        self.callees[index].1
+    }
+
+    /// Follows the branches from `start` until `visit` returns something. It gets each instruction
+    /// with the state before it.
+    fn explore<T>(
+        &mut self,
+        start: Path,
+        mut visit: impl FnMut(&Path, &Instruction) -> Option<T>,
+    ) -> Option<T> {
+        let last = self.instructions_left.saturating_sub(MAX_IN_FUNCTION);
+        let mut seen = foldhash::HashSet::default();
+        // Paths with the fewest calls go first, since any call may be one that never returns.
+        let mut paths = VecDeque::from([start]);
+        while let Some(mut path) = paths.pop_front() {
+            if !seen.insert((path.ip, path.get(SP))) {
+                continue;
+            }
+            while let Some(instruction) = self.reader.at(path.ip) {
+                if self.instructions_left <= last {
+                    return None;
+                }
+                self.instructions_left -= 1;
+                if let Some(found) = visit(&path, &instruction) {
+                    return Some(found);
+                }
+                path.ip = instruction.next_ip();
+                let target = instruction.near_branch_target();
+                if instruction.is_jmp_short_or_near() {
+                    path.ip = target;
+                    paths.push_front(path);
+                } else if instruction.is_jcc_short_or_near() {
+                    // The way to the end of a long function is shortest by the later address.
+                    let mut later = path.clone();
+                    (path.ip, later.ip) = (path.ip.min(target), path.ip.max(target));
+                    paths.push_front(path);
+                    paths.push_front(later);
+                } else if instruction.is_call_near() || instruction.is_call_near_indirect() {
+                    path.call(self.kept_by(Some(target).filter(|&it| it != 0)));
+                    paths.push_back(path);
+                } else if instruction.code() == Code::Jmp_rm64
+                    && self.assumption == Assumption::AllGoesOn
+                {
+                    paths.push_back(path);
+                } else if !ends_path(&instruction) {
+                    path.execute(&instruction, &mut self.info);
+                    continue;
+                }
+                break;
+            }
+        }
+        None
+    }
 }
 
 /// If this is a return or a tail call, returns how many bytes lie on top of the return address.

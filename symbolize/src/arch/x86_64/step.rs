@@ -6,7 +6,8 @@ use gimli::{CfaRule, Register, RegisterRule, UnwindTableRow};
 use super::abi::WORD;
 use super::registers::{CALLEE_SAVED, IP, REGISTER_COUNT, Registers, SP};
 use crate::address::ProcessAddress;
-use crate::arch::common::Guess;
+use crate::arch::common::{Guess, MIN_STACK_DISTANCE};
+use crate::arch::saved::Saved;
 use crate::stack::{End, Memory};
 
 /// The end of a frame without a rule is looked for this far up the stack, to bound the time of one
@@ -20,21 +21,6 @@ pub(crate) struct Step {
     pub(super) cfa_offset: i32,
     /// These are in the order of `CALLEE_SAVED`.
     pub(super) saved: [Saved; CALLEE_SAVED.len()],
-}
-
-/// Where the caller's value of a register is: at an offset from `sp'`, unchanged, or lost.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) struct Saved(i16);
-
-impl Saved {
-    pub const UNCHANGED: Self = Self(0);
-    pub const LOST: Self = Self(i16::MIN);
-    pub const BELOW_RETURN_ADDRESS: Self = Self(-2 * WORD as i16);
-
-    pub fn at(offset: i64) -> Option<Self> {
-        let saved = Self(offset.try_into().ok()?);
-        (saved != Self::UNCHANGED && saved != Self::LOST).then_some(saved)
-    }
 }
 
 impl Step {
@@ -82,12 +68,7 @@ impl Step {
             let index = CALLEE_SAVED
                 .iter()
                 .position(|&it| u16::from(it) == *number)?;
-            saved[index] = match *rule {
-                RegisterRule::SameValue => Saved::UNCHANGED,
-                RegisterRule::Undefined => Saved::LOST,
-                RegisterRule::Offset(offset) => Saved::at(offset)?,
-                _ => return None,
-            };
+            saved[index] = Saved::of_rule(rule)?;
         }
         Some(Self {
             cfa_register: register.0.try_into().ok()?,
@@ -96,10 +77,47 @@ impl Step {
         })
     }
 
-    /// Gives the step's base register the value that lies `slot` bytes above the stack pointer.
-    pub fn reload_base(&self, slot: u16, registers: &mut Registers) {
-        let slot = registers.sp().wrapping_add(slot.into());
-        registers.set_spilled(self.cfa_register, slot);
+    /// Returns the plain form of a step whose base is saved `slot` words from where its register points.
+    pub fn with_saved_base(
+        self,
+        slot: i16,
+        registers: &Registers,
+        memory: &impl Memory,
+    ) -> Result<Self, End> {
+        let pointer = ProcessAddress(registers.values.read(self.cfa_register, memory)?);
+        let base = memory.read_u64(pointer.wrapping_add_signed(i64::from(slot) * WORD as i64));
+        let cfa = (base.ok_or(End::StackMissing)?).wrapping_add_signed(self.cfa_offset.into());
+        let size = cfa.wrapping_sub(registers.sp().0).try_into();
+        Ok(Self {
+            cfa_register: SP,
+            cfa_offset: size.or(Err(End::NoRule))?,
+            ..self
+        })
+    }
+
+    /// Takes the step out of a tail call as if the jump were a return, whose address lay one word
+    /// lower. That word has to be the jump's target, if `target` names the register that holds it.
+    pub fn return_by_jump(
+        mut self,
+        target: Option<u8>,
+        callee: &Registers,
+        memory: &impl Memory,
+    ) -> Option<Registers> {
+        let mut caller = *callee;
+        let base = callee.values.read(self.cfa_register, memory).ok()?;
+        caller.values.set(SP, callee.sp().0.wrapping_sub(WORD));
+        let size = base
+            .wrapping_sub(callee.sp().0)
+            .wrapping_add_signed(self.cfa_offset.into());
+        (self.cfa_register, self.cfa_offset) = (SP, size.try_into().ok()?);
+        for saved in &mut self.saved {
+            if let Some(offset) = saved.offset() {
+                *saved = Saved::at(offset + WORD as i64).unwrap_or(Saved::LOST);
+            }
+        }
+        self.take(&mut caller, memory).ok()?;
+        (target.is_none_or(|it| callee.values.read(it, memory) == Ok(caller.ip().0)))
+            .then_some(caller)
     }
 
     /// Returns the caller's instruction pointer and stack pointer, without moving there.
@@ -109,9 +127,12 @@ impl Step {
         registers: &Registers,
         memory: &impl Memory,
     ) -> Result<(ProcessAddress, ProcessAddress), End> {
-        let base = ProcessAddress(registers.read(self.cfa_register, memory)?);
+        let base = ProcessAddress(registers.values.read(self.cfa_register, memory)?);
         let cfa = base.wrapping_add_signed(self.cfa_offset.into());
-        if cfa <= registers.sp() {
+        // A frame that another register locates may be that of a switch to a new stack.
+        let is_on_other_stack =
+            || self.cfa_register != SP && registers.sp().0 - cfa.0 > MIN_STACK_DISTANCE;
+        if cfa <= registers.sp() && !is_on_other_stack() {
             return Err(End::NoProgress);
         }
         let ip = memory.read_u64(cfa.wrapping_sub(WORD));
@@ -119,23 +140,11 @@ impl Step {
     }
 
     /// Moves `registers` to the caller.
-    #[inline]
+    #[inline(always)]
     pub fn take(&self, registers: &mut Registers, memory: &impl Memory) -> Result<(), End> {
         let (ip, cfa) = self.destination(registers, memory)?;
-        for (register, saved) in CALLEE_SAVED.into_iter().zip(self.saved) {
-            match saved {
-                Saved::UNCHANGED => {}
-                Saved::LOST => registers.forget(register),
-                Saved(offset) => {
-                    // A slot below the stack pointer was popped by an epilogue. perf's copy lacks
-                    // such slots, and then the register already has the caller's value.
-                    let slot = cfa.wrapping_add_signed(offset.into());
-                    if slot >= registers.sp() || memory.read_u64(slot).is_some() {
-                        registers.set_spilled(register, slot);
-                    }
-                }
-            }
-        }
+        let sp = registers.sp();
+        (registers.values).restore(CALLEE_SAVED.into_iter().zip(self.saved), sp, cfa, memory);
         registers.return_to(ip, cfa);
         Ok(())
     }

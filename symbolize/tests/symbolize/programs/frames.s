@@ -92,6 +92,64 @@ function next_without_table
     ret
 end next_without_table
 
+# No padding parts this function from the next.
+function precedes_fiber_end
+    .cfi_startproc
+    ret
+    .cfi_endproc
+end precedes_fiber_end
+ends_fiber:
+    .cfi_startproc
+    call plain
+    hlt
+    .cfi_endproc
+
+function ends_fiber_without_table
+    call plain
+    hlt
+end ends_fiber_without_table
+
+function starts_fiber
+    .cfi_startproc
+    mov %r12, %rdi
+    call *%rbx
+starts_fiber_return:
+    ud2
+    .cfi_endproc
+end starts_fiber
+
+function starts_fiber_without_table
+    call *%r12
+starts_fiber_without_table_return:
+    call plain
+end starts_fiber_without_table
+
+# The table leads on to the stack that resumed the fiber.
+function links_to_parent
+    .cfi_startproc
+    .cfi_signal_frame
+    # DW_CFA_def_cfa_expression: DW_OP_breg7 0, DW_OP_deref
+    .cfi_escape 0x0f, 3, 0x77, 0, 0x06
+    push %rcx
+    jmp *(%rsi)
+links_to_parent_return:
+    int3
+    .cfi_endproc
+end links_to_parent
+
+function switches_fibers
+    push %rbx
+switches_fibers_saved:
+    mov %rsp, (%rdi)
+switches_fibers_leaving:
+    mov %rsi, %rsp
+switches_fibers_arrived:
+    pop %rbx
+    pop %r8
+switches_fibers_popped:
+    jmp *%r8
+end switches_fibers
+
 # The shape of runtime.goexit.
 function goexit
     nop

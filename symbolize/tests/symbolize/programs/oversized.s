@@ -41,8 +41,20 @@ padded_expression too_long_expression, 260
     pop %rax
     ret
 .endm
-without_table long_code, 1900
-without_table too_long_code, 2100
+without_table long_code, 19900
+without_table too_long_code, 20100
+
+huge:
+    push %rbx
+    mov %rsp, %rbx
+    and $-4096, %rsp
+    .skip 50000, 0x90
+huge_middle:
+    .skip 50000, 0x90
+    mov %rbx, %rsp
+    pop %rbx
+    ret
+.size huge, . - huge
 
 never_returns:
     and $-64, %rsp

@@ -6,9 +6,10 @@
 
 use super::super::abi::WORD;
 use super::super::registers::{CALLEE_SAVED, FP};
-use super::super::step::{Saved, Step};
+use super::super::step::Step;
 use crate::address::ProcessAddress;
 use crate::arch::common::MachineCode;
+use crate::arch::saved::Saved;
 
 /// The part of the interpreter's common information entry that follows its version. It names a
 /// personality routine directly and has no handler data, which no compiler does.
@@ -66,6 +67,11 @@ pub(crate) fn frame_step(distance: u64) -> Step {
         &[]
     };
     step(distance + FRAME_BYTES, PUSHED.len(), of_traces)
+}
+
+/// Whether `step` is the one that the unwind table states for the interpreter.
+pub(crate) fn is_interpreter_step(step: Step) -> bool {
+    step == frame_step(0)
 }
 
 /// Returns the step at an instruction at which the frame is only partly there.

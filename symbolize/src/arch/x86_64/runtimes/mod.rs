@@ -1,15 +1,20 @@
 //! The frames that language runtimes build on x86-64.
 
 pub(crate) mod luajit;
+pub(crate) mod windows;
 
+pub(crate) use self::windows::Transfer;
 use super::abi::WORD;
 use super::registers::{CALLEE_SAVED, FP};
-use super::step::{Saved, Step};
+use super::step::Step;
 use crate::arch::common::MachineCode;
+use crate::arch::saved::Saved;
 
 /// Go's tables count code in units of this many bytes.
 pub(crate) const GO_CODE_UNIT: u64 = 1;
 const GO_FUNCTION_ALIGNMENT: u64 = 16;
+/// A call that Go's signal handler fakes looks like any other.
+pub(crate) const GO_INJECTION: Option<Transfer> = None;
 
 /// The step out of a Python trampoline that is making its call. It keeps no frame pointer, and
 /// takes one word to align the stack.

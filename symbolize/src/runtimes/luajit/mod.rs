@@ -4,6 +4,8 @@
 //! and their exits run below it, at a distance that only the heap records. So the C frame is found
 //! by its contents.
 
+mod language;
+
 use std::ops::Range;
 
 use gimli::UnwindContext;
@@ -12,11 +14,12 @@ use super::runtime::{Cursor, Runtime, RuntimeRule};
 use crate::address::ModuleOffset;
 use crate::arch::runtimes::luajit::{
     FRAME_ALIGNMENT, INTERPRETER_CIE, MAX_FRAME_DISTANCE, Pointers, edge_step, frame_step,
-    is_frame_at,
+    is_frame_at, is_interpreter_step,
 };
 use crate::arch::{Flow, Instruction, MachineCode, Step, direct_callee};
 use crate::cfi;
 use crate::elf::{Derived, Image};
+use crate::scripts::Language;
 use crate::stack::{Arrival, End, Place};
 
 /// The names of LuaJIT's own API begin with this.
@@ -31,6 +34,10 @@ const MAX_CALLEE_BYTES: u64 = 16 << 10;
 pub(super) struct LuaJit;
 
 impl Runtime for LuaJit {
+    fn language(&self) -> Option<&dyn Language> {
+        Some(self)
+    }
+
     fn rule(&self, image: &Image, place: Place) -> Option<RuntimeRule> {
         interpreter(image).filter(|it| it.code.contains(&place.lookup().0))?;
         Some(edge_step(image, place.offset.0).map_or(RuntimeRule::Search, RuntimeRule::Step))
@@ -119,7 +126,7 @@ impl Derived for Option<Interpreter> {
         let entry = cfi::entry_with_cie(image, INTERPRETER_CIE)?;
         let (start, size) = (entry.fde.initial_address(), entry.fde.len());
         let step = Step::from_row(entry.row(&mut UnwindContext::new(), start)?)?;
-        (step == frame_step(0)).then(|| Interpreter {
+        is_interpreter_step(step).then(|| Interpreter {
             code: start..entry.fde.end_address(),
             pointers: Pointers::of(&image.code(start, size)),
         })
@@ -137,7 +144,9 @@ impl Derived for HoldsLuaJit {
     /// Most libraries never need their unwind tables read. A program's are read anyway, and it may
     /// have LuaJIT linked in without any names.
     fn read(image: &Image) -> Self {
-        let is_library = image.section(".interp").is_none() && image.section(".dynstr").is_some();
-        Self((!is_library || image.has_dynamic_name(API_PREFIX)) && interpreter(image).is_some())
+        Self(
+            (image.may_be_program() || image.has_dynamic_name(API_PREFIX))
+                && interpreter(image).is_some(),
+        )
     }
 }

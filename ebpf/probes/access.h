@@ -62,17 +62,25 @@ static __attribute__((noinline)) bool is_plainly_of(struct task_struct *task, u3
 	return !capabilities && !other_ids && (!has_user_context(task) || is_dumpable(task));
 }
 
+// The service and its exporter hold secrets, which must not reach the worker that profiles the host.
+INLINE bool is_of_service(struct task_struct *task)
+{
+	return config.profiles_host && audience.service_pid &&
+	       (visible_id(task->group_leader) == audience.service_pid ||
+		visible_id(task->real_parent->group_leader) == audience.service_pid);
+}
+
 INLINE bool may_follow(struct task_struct *task)
 {
-	return !config.is_restricted || is_plainly_of(task, config.uid, config.gid);
+	return !is_restricted() || is_plainly_of(task, audience.uid, audience.gid);
 }
 
 static __attribute__((noinline)) void expel(struct task_struct *task)
 {
-	struct task_record record = {
-		.header = { bpf_ktime_get_ns(), sizeof(record), PROCESS_LEFT, 0 },
-		.pid = visible_id(task->group_leader),
-	};
+	struct {
+		struct header header;
+		u64 pid;
+	} record = { { bpf_ktime_get_ns(), sizeof(record), PROCESS_LEFT, 0 }, visible_id(task->group_leader) };
 	set_followed(task, record.pid, 0);
 	send_event(&record.header, sizeof(record), 0);
 }

@@ -5,7 +5,7 @@
 
 #define MAX_INSTRUCTION_BYTES 15
 
-// How hits of uprobes are seen. `src/load.rs` mirrors it.
+// How hits of uprobes are seen. `src/probes.rs` mirrors it.
 struct hit_source {
 	// The address of the kernel's function that takes each breakpoint for uprobes, once it is known.
 	u64 notifier;

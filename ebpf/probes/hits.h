@@ -6,28 +6,9 @@
 // This close to a thread's control block, a stack is taken for the thread's own. Further down it
 // may be a fiber's, which was allocated next to it.
 #define NEAR_THREAD_TOP_BYTES (128 << 10)
-#define LOWEST_ADDRESS (64 << 10)
-// The size of a goroutine's stack is a power of two between these, and its start is as aligned as the least.
-#define GO_STACK_UNIT 2048
-#define MAX_GO_STACK_BYTES (4ull << 30)
 
 // All CPUs share this buffer, since a uprobe's own program runs with interrupts on.
 struct map hits SEC("maps") = { MAP_RINGBUF };
-
-// Go keeps the running goroutine in a register, and its record begins with the bounds of its stack.
-INLINE u64 goroutine_top(u64 goroutine, u64 sp)
-{
-	struct {
-		u64 low, high;
-	} stack;
-	if (goroutine < LOWEST_ADDRESS || bpf_probe_read_user(&stack, sizeof(stack), goroutine))
-		return 0;
-	// In other code, the register may well point to two words that enclose the stack pointer.
-	u64 size = stack.high - stack.low;
-	if ((stack.low | size) & (GO_STACK_UNIT - 1) || size & (size - 1) || size > MAX_GO_STACK_BYTES)
-		return 0;
-	return sp - stack.low < size ? stack.high : 0;
-}
 
 INLINE u64 copy_innermost_pages(u8 *bytes, u64 sp)
 {
@@ -41,7 +22,8 @@ INLINE u64 copy_innermost_pages(u8 *bytes, u64 sp)
 INLINE void send_hit(struct task_struct *task, u64 address)
 {
 	struct hit_source *source = the_hit_source();
-	if (!source)
+	struct map *buffer = of_session(&hits);
+	if (!source || !buffer)
 		return;
 	u64 time = bpf_ktime_get_ns(), sp = user_stack_pointer(task), depth = stack_depth(task, sp);
 	bool is_on_main_stack = task->mm->start_stack - sp <= MAX_STACK_BYTES;
@@ -49,14 +31,14 @@ INLINE void send_hit(struct task_struct *task, u64 address)
 	u64 goroutine = is_on_main_stack ? 0 : goroutine_top(goroutine_register(task), sp);
 	// Without the pages, calls on a fiber are still counted and timed, but may not be nested.
 	bool has_pages = !is_own && !goroutine &&
-			 bpf_ringbuf_query(&hits, RINGBUF_WAITING_BYTES) < config.hits_bytes / 2;
+			 bpf_ringbuf_query(buffer, RINGBUF_WAITING_BYTES) < config.hits_bytes / 2;
 	struct hit_record *record;
 	if (has_pages) {
-		record = bpf_ringbuf_reserve(&hits, sizeof(*record) + HIT_STACK_PAGES * PAGE_SIZE, 0);
+		record = bpf_ringbuf_reserve(buffer, sizeof(*record) + HIT_STACK_PAGES * PAGE_SIZE, 0);
 		if (record)
 			record->pages = copy_innermost_pages((u8 *)(record + 1), sp);
 	} else {
-		record = bpf_ringbuf_reserve(&hits, sizeof(*record), 0);
+		record = bpf_ringbuf_reserve(buffer, sizeof(*record), 0);
 		if (record)
 			record->pages = 0;
 	}
@@ -69,8 +51,8 @@ INLINE void send_hit(struct task_struct *task, u64 address)
 	record->task = task_key(task);
 	read_user_registers(task, record->registers);
 	record->registers[INSTRUCTION_POINTER] = address;
-	record->status_flags = user_registers(task)->flags;
-	bpf_probe_read_user(&record->return_address, sizeof(u64), sp);
+	record->status_flags = status_flags(task);
+	bpf_probe_read_user(&record->word_at_sp, sizeof(u64), sp);
 	record->thread_top = depth <= MAX_STACK_BYTES ? sp + depth : 0;
 	record->goroutine_top = goroutine;
 	bpf_ringbuf_submit(record, RINGBUF_NO_WAKEUP);

@@ -12,7 +12,16 @@ typedef _Bool bool;
 #define INLINE static inline __attribute__((always_inline))
 // Makes the compiler check and use one register, as the verifier must see.
 #define OPAQUE(variable) asm volatile("" : "+r"(variable))
+// These two show the verifier a limit that a value keeps anyway.
+#define LIMITED(value, limit)                    \
+	({                                       \
+		u64 value_ = (value);            \
+		asm volatile("if %0 <= %1 goto +1; %0 = %1" : "+r"(value_) : "i"(limit)); \
+		value_;                          \
+	})
+#define AT_MOST(start, offset, limit) ((u8 *)(start) + LIMITED(offset, limit))
 
+// Memory is copied in pages of this size, the smallest that any kernel has.
 #define PAGE_SIZE 4096ull
 #define PF_EXITING 0x4
 #define PF_IO_WORKER 0x10
@@ -45,6 +54,11 @@ struct pid {
 };
 struct mm_struct {
 	unsigned long start_stack;
+	unsigned long brk;
+	unsigned long hiwater_rss;
+	unsigned long locked_vm;
+	unsigned long def_flags;
+	void *pgd;
 };
 typedef struct {
 	int counter;
@@ -54,6 +68,14 @@ struct signal_struct {
 	int group_exit_code;
 	u32 flags;
 	struct mm_struct *oom_mm;
+	unsigned long maxrss;
+};
+struct sched_entity {
+	u64 sum_exec_runtime;
+};
+struct task_io_accounting {
+	u64 read_bytes;
+	u64 write_bytes;
 };
 typedef struct {
 	unsigned long sig[1];
@@ -80,6 +102,7 @@ struct cred {
 };
 struct kernfs_node {
 	const char *name;
+	u64 id;
 };
 struct cgroup_subsys_state {
 	struct cgroup_subsys_state *parent;
@@ -90,9 +113,6 @@ struct cgroup {
 };
 struct css_set {
 	struct cgroup *dfl_cgrp;
-};
-struct thread_struct {
-	unsigned long fsbase;
 };
 struct uprobe_task {
 	unsigned long vaddr;
@@ -119,6 +139,10 @@ struct task_struct {
 	u8 on_cpu;
 	unsigned long nvcsw;
 	unsigned long nivcsw;
+	unsigned long min_flt;
+	unsigned long maj_flt;
+	struct sched_entity se;
+	struct task_io_accounting ioac;
 	const struct cred *real_cred;
 	struct css_set *cgroups;
 	char comm[16];
@@ -127,7 +151,6 @@ struct task_struct {
 	unsigned long sas_ss_sp;
 	unsigned long sas_ss_size;
 	struct uprobe_task *utask;
-	struct thread_struct thread;
 };
 struct bpf_iter_meta {
 	void *seq;
@@ -147,6 +170,7 @@ struct map {
 };
 #define MAP_HASH 1
 #define MAP_ARRAY 2
+#define MAP_PERCPU_ARRAY 6
 #define MAP_LRU_HASH 9
 #define MAP_RINGBUF 27
 #define MAP_MMAPABLE (1 << 10)
@@ -162,6 +186,7 @@ static void *(*const bpf_map_lookup_elem)(void *map, const void *key) = (void *)
 static long (*const bpf_map_update_elem)(void *map, const void *key, const void *value,
 					 u64 flags) = (void *)2;
 static u64 (*const bpf_ktime_get_ns)(void) = (void *)5;
+static u32 (*const bpf_get_prandom_u32)(void) = (void *)7;
 static u32 (*const bpf_get_smp_processor_id)(void) = (void *)8;
 static u64 (*const bpf_get_current_uid_gid)(void) = (void *)15;
 static long (*const bpf_get_stack)(void *context, void *to, u32 size, u64 flags) = (void *)67;
@@ -176,6 +201,7 @@ static u64 (*const bpf_ringbuf_query)(void *map, u64 what) = (void *)134;
 static struct task_struct *(*const bpf_get_current_task_btf)(void) = (void *)158;
 static long (*const bpf_snprintf)(char *to, u32 size, const char *format, u64 *data,
 				  u32 data_size) = (void *)165;
+static u64 (*const bpf_get_attach_cookie)(void *context) = (void *)174;
 static void *(*const bpf_task_pt_regs)(struct task_struct *task) = (void *)175;
 static long (*const bpf_loop)(u32 count, void *callback, void *context, u64 flags) = (void *)181;
 static long (*const bpf_strncmp)(const char *text, u32 size, const char *constant) = (void *)182;
@@ -183,6 +209,8 @@ static long (*const bpf_ringbuf_reserve_dynptr)(void *map, u32 size, u64 flags,
 						struct bpf_dynptr *out) = (void *)198;
 static void (*const bpf_ringbuf_submit_dynptr)(struct bpf_dynptr *, u64 flags) = (void *)199;
 static void (*const bpf_ringbuf_discard_dynptr)(struct bpf_dynptr *, u64 flags) = (void *)200;
+static long (*const bpf_dynptr_write)(struct bpf_dynptr *, u32 offset, void *from, u32 size,
+				      u64 flags) = (void *)202;
 static void *(*const bpf_dynptr_data)(struct bpf_dynptr *, u32 offset, u32 size) = (void *)203;
 
 // Subtraction is the only arithmetic that the verifier allows on any two pointers. It gives a plain
@@ -192,6 +220,22 @@ INLINE u64 bytes_between(const volatile void *low, const volatile void *high)
 	u64 bytes = (u64)high;
 	asm("%0 -= %1" : "+r"(bytes) : "r"(low));
 	return bytes;
+}
+
+// Turns a pointer into a plain number, by copying it through memory.
+INLINE u64 kernel_address(const void *pointer)
+{
+	u64 address;
+	bpf_probe_read_kernel(&address, sizeof(address), &pointer);
+	return address;
+}
+
+// Each session has its own maps for what it reads, which `src/load.rs` lists. The loader puts each into a map of
+// maps under its name, so that the programs can serve one session after another. Between two, this gives 0.
+INLINE struct map *of_session(struct map *holder)
+{
+	static const volatile u32 first = 0;
+	return bpf_map_lookup_elem(holder, (void *)&first);
 }
 
 #define HAS_FIELD(field) __builtin_preserve_field_info(field, 2)

@@ -1,8 +1,10 @@
 // SPDX-License-Identifier: MIT OR GPL-2.0-only
 // The probes' entry points. Each runs for every task on the host, so each filters first.
 #include "cpus.h"
+#include "growth.h"
 #include "hits.h"
 #include "inspect.h"
+#include "perf_events.h"
 #include "signals.h"
 #include "waits.h"
 
@@ -11,21 +13,139 @@ char LICENSE[] SEC("license") = "Dual MIT/GPL";
 // Processes that an iterator is to act on, by their ids in tracyd's pid namespace.
 struct map wanted SEC("maps") = { MAP_HASH, sizeof(u32), sizeof(u8), 1024, 0 };
 
-SEC("perf_event") int sample(void *context)
+// Sends the record of a sample of CPU time whose stack found no room. It is a global function so that its
+// stack does not add to that of the rest.
+__attribute__((noinline)) int send_lost_sample(u64 time)
+{
+	struct ring *ring = own_ring(STACK_RING);
+	struct writer *writer = own_writer();
+	struct header header = { time, 0, LOST_SAMPLE, 0 };
+	if (ring && writer && !send_sched(ring, header, task_key(bpf_get_current_task_btf()), writer->quantity.weight, 0))
+		ring->lost[LOST_SAMPLES] += writer->quantity.weight;
+	return 0;
+}
+
+// Decides, with the ring claimed, which kind of stack a perf event gives. It is 0 for none.
+__attribute__((noinline)) int kind_of_sample(u64 cookie, u64 period, u64 address)
 {
 	struct task_struct *task = bpf_get_current_task_btf();
-	struct ring *ring = own_ring(STACK_RING);
-	if (!ring)
-		return 0;
-	if (!stays_followed(task)) {
+	int kind = cookie == TIMER ? SAMPLE : cookie == MINOR_FAULT ? note_fault(address) : note_perf_event(cookie, period);
+	if (kind && stays_followed(task))
+		return kind;
+	struct ring *ring = cookie == TIMER && config.traces_switches ? own_ring(STACK_RING) : 0;
+	if (ring)
 		note_foreign_tick(ring, task);
+	return 0;
+}
+
+#define FIRST_THINNED_SIXTEENTH 4
+#define USUAL_HEAP_WEIGHT 16384
+
+// In a burst, samples of memory and of perf events get fewer and heavier as the ring fills. Returns whether
+// the CPU's quantity is kept.
+__attribute__((noinline)) int survives_burst(u32 kind)
+{
+	struct ring *ring = own_ring(STACK_RING);
+	struct writer *writer = own_writer();
+	if (!ring || !writer)
 		return 0;
+	u64 sixteenths = used_sixteenths(ring), weight = writer->quantity.weight;
+	if (sixteenths < FIRST_THINNED_SIXTEENTH)
+		return 1;
+	u64 usual = kind == PERF_EVENT ? weight : kind == GROWTH ? GROWTH_PERIOD_BYTES : USUAL_HEAP_WEIGHT;
+	u64 least = usual << (sixteenths + 1 - FIRST_THINNED_SIXTEENTH);
+	writer->quantity.weight = weight >= least ? weight : bpf_get_prandom_u32() < (weight << 16) / least << 16 ? least : 0;
+	// The message's number must still arrive, or it would count as lost.
+	if (!writer->quantity.weight && kind == ALLOCATION)
+		send_memory_change(writer, HEAP_MESSAGE);
+	return writer->quantity.weight != 0;
+}
+
+INLINE void send_sample(enum kind kind)
+{
+	if (kind != SAMPLE && !survives_burst(kind))
+		return;
+	u64 time = bpf_ktime_get_ns();
+	if ((kind == SAMPLE || has_room_for_weighted_stack()) && send_stack(kind, time, bpf_get_current_task_btf()))
+		return;
+	if (kind == SAMPLE)
+		send_lost_sample(time);
+	else
+		send_without_stack(kind, time);
+}
+
+// Serves the timers, the faults and the user's events, since each probe that copies stacks is slow to verify.
+// What occurs inside another probe is tracyd's work and not the program's, and is passed over.
+SEC("perf_event") int sample(struct perf_context *context)
+{
+	u64 cookie = bpf_get_attach_cookie(context);
+	struct writer *writer = cookie == TIMER || is_followed(bpf_get_current_task_btf()) ? claim_stacks() : 0;
+	if (!writer)
+		return 0;
+	enum kind kind = kind_of_sample(cookie, context->period, context->address);
+	if (kind) {
+		if (kind == SAMPLE)
+			writer->quantity.weight = 1;
+		take_kernel_stack(context, cookie != MINOR_FAULT && interrupted_kernel(context));
+		send_sample(kind);
 	}
-	void *kernel_context = !config.is_restricted && interrupted_kernel(context) ? context : 0;
-	struct header lost = { bpf_ktime_get_ns(), 0, LOST_SAMPLE, 0 };
-	if (!send_stack(ring, SAMPLE, lost.time, task, 1, kernel_context) &&
-	    !send_sched(ring, lost, task_key(task), 0, 0))
-		ring->lost[LOST_SAMPLES]++;
+	leave(writer);
+	return 0;
+}
+
+// Any other result than 1 would hide the tracepoint from everybody else's perf events.
+SEC("tracepoint") int sample_tracepoint(void *context)
+{
+	struct writer *writer = is_followed(bpf_get_current_task_btf()) ? claim_stacks() : 0;
+	if (!writer)
+		return 1;
+	if (note_perf_event(bpf_get_attach_cookie(context), 0) && stays_followed(bpf_get_current_task_btf())) {
+		take_kernel_stack(context, 1);
+		send_sample(PERF_EVENT);
+	}
+	leave(writer);
+	return 1;
+}
+
+SEC("tp_btf/page_fault_user") int page_fault_user(u64 *arguments)
+{
+	struct task_struct *task = bpf_get_current_task_btf();
+	if (is_followed(task))
+		note_fault_address(task, arguments[0]);
+	return 0;
+}
+
+// A system call that writes to the program's memory faults here, and so does a probe that reads it in vain.
+SEC("tp_btf/page_fault_kernel") int page_fault_kernel(u64 *arguments)
+{
+	struct task_struct *task = bpf_get_current_task_btf();
+	struct writer *writer = is_followed(task) ? own_writer() : 0;
+	if (writer && !writer->claims)
+		note_fault_address(task, arguments[0]);
+	return 0;
+}
+
+SEC("tp_btf/rss_stat") int rss_stat(u64 *arguments)
+{
+	struct task_struct *task = bpf_get_current_task_btf();
+	int member = arguments[1];
+	if ((member != ANONYMOUS_PAGES && member != SHARED_PAGES) || !is_followed(task) ||
+	    bytes_between((void *)arguments[0], task->mm) || !has_user_context(task) || !note_page_count(member))
+		return 0;
+	take_kernel_stack(arguments, 0);
+	send_sample(GROWTH);
+	struct writer *writer = own_writer();
+	if (writer)
+		leave(writer);
+	return 0;
+}
+
+SEC("tp_btf/vm_unmapped_area") int vm_unmapped_area(u64 *arguments)
+{
+	struct task_struct *task = bpf_get_current_task_btf();
+	struct vm_unmapped_area_info *wanted = (void *)arguments[1];
+	if ((long)arguments[0] > 0 && stays_followed(task) && has_user_context(task))
+		note_area(task, arguments[0], wanted->length);
 	return 0;
 }
 
@@ -37,17 +157,6 @@ SEC("perf_event") int sample(void *context)
 INLINE u16 compact_state(u32 state)
 {
 	return state && !(state & STATE_BITS) ? TASK_UNINTERRUPTIBLE : state & STATE_BITS;
-}
-
-// Sends the stack of the task that is leaving the CPU, whose memory is still mapped. It is a global
-// function so that the verifier goes through it once.
-__attribute__((noinline)) int send_wait_stack(u64 time, u32 weight)
-{
-	struct task_struct *task = bpf_get_current_task_btf();
-	struct ring *ring = own_ring(STACK_RING);
-	if (ring && stays_followed(task) && has_user_context(task) && !send_stack(ring, WAIT, time, task, weight, 0))
-		ring->lost[LOST_WAIT_STACKS]++;
-	return 0;
 }
 
 // A foreign task that takes the CPU is named if it `competes` with a followed thread.
@@ -86,7 +195,7 @@ SEC("tp_btf/sched_switch") int sched_switch(u64 *arguments)
 	// Older kernels pass the state of a sleep that a pending signal has called off.
 	bool is_ready = preempted || !from->__state;
 	// A restricted session may not learn a foreign task's state.
-	if (!from_followed && config.is_restricted)
+	if (!from_followed && is_restricted())
 		state = TASK_INTERRUPTIBLE;
 	struct header header = { bpf_ktime_get_ns(), 0, SWITCH, is_ready ? 0 : compact_state(state) };
 	if (from_followed && is_ready)
@@ -104,8 +213,20 @@ SEC("tp_btf/sched_switch") int sched_switch(u64 *arguments)
 		    to_followed, from_followed || cpu->waiting);
 	struct ring *stacks = from_followed && header.flags ? own_ring(STACK_RING) : 0;
 	u32 weight = stacks ? wait_weight(stacks, from, header.time) : 0;
-	if (weight)
-		send_wait_stack(header.time, weight);
+	// The memory of the task that is leaving the CPU is still mapped.
+	if (weight && stays_followed(from) && (has_user_context(from) || (from->flags & PF_KTHREAD))) {
+		struct writer *writer = claim_stacks();
+		if (!writer) {
+			stacks->lost[LOST_WAIT_STACKS]++;
+			return 0;
+		}
+		writer->quantity.weight = weight;
+		take_kernel_stack(arguments, 1);
+		drop_probe_frames();
+		if (!send_stack(WAIT, header.time, from))
+			stacks->lost[LOST_WAIT_STACKS]++;
+		leave(writer);
+	}
 	return 0;
 }
 
@@ -151,15 +272,25 @@ SEC("tp_btf/sched_migrate_task") int sched_migrate_task(u64 *arguments)
 	mark_waiting(cpu_state(to), task, header.time);
 	// A wake-up that chooses a CPU ends no wait for the old one.
 	struct ring *ring = task->__state == TASK_WAKING ? 0 : own_ring(STACK_RING);
-	if (ring && !send_sched(ring, header, task_key(task), (u64)to << 32 | from, 0))
+	if (!ring)
+		return 0;
+	struct writer *writer = claim_stacks();
+	if (!writer) {
+		struct sched_record record = { header, task_key(task), (u64)to << 32 | from };
+		record.header.size = __builtin_offsetof(struct sched_record, foreign);
+		send_event(&record.header, __builtin_offsetof(struct sched_record, foreign), 0);
+		return 0;
+	}
+	if (!send_sched(ring, header, task_key(task), (u64)to << 32 | from, 0))
 		ring->lost[LOST_SWITCHES]++;
+	leave(writer);
 	return 0;
 }
 
 INLINE bool is_followable(struct task_struct *task)
 {
 	u32 pid = visible_id(task->group_leader);
-	return pid && pid != config.own_pid && !(task->flags & PF_KTHREAD);
+	return pid && (config.profiles_host || (pid != audience.reader_pid && !(task->flags & PF_KTHREAD)));
 }
 
 // Runs in the creator, before the new task does.
@@ -173,6 +304,7 @@ SEC("tp_btf/task_newtask") int task_newtask(u64 *arguments)
 		return 0;
 	struct task_record record;
 	describe_task(&record, TASK_START, task);
+	forget_languages(record.tid);
 	record.parent_pid = visible_id(creator->group_leader);
 	send_event(&record.header, sizeof(record), 0);
 	return 0;
@@ -185,6 +317,7 @@ SEC("tp_btf/sched_process_exec") int sched_process_exec(u64 *arguments)
 		return 0;
 	struct task_record record;
 	describe_task(&record, TASK_EXEC, task);
+	forget_languages(record.pid);
 	send_event(&record.header, sizeof(record), config.wakes_at_exec);
 	return 0;
 }
@@ -201,9 +334,6 @@ SEC("tp_btf/sched_process_exit") int sched_process_exit(u64 *arguments)
 		return 0;
 	note_exit(task);
 	bool is_last = !signal->live.counter;
-	// Where switches are traced, a thread ends as it leaves its CPU for good.
-	if (!is_last && config.traces_switches)
-		return 0;
 	struct task_record record;
 	describe_task(&record, is_last ? PROCESS_EXIT : THREAD_EXIT, task);
 	record.status = signal->flags & SIGNAL_GROUP_EXIT ? signal->group_exit_code : task->exit_code;
@@ -248,7 +378,7 @@ SEC("raw_tp/notifier_run") int notifier_run(u64 *arguments)
 	struct task_struct *task = bpf_get_current_task_btf();
 	volatile struct saved_registers *registers = user_registers(task);
 	// The trap after a stepped instruction comes here too.
-	if ((registers->flags & TRAP_FLAG) || !stays_followed(task) || !has_user_context(task))
+	if ((status_flags(task) & STEPPING_FLAG) || !stays_followed(task) || !has_user_context(task))
 		return 0;
 	struct cpu_state *cpu = cpu_state(bpf_get_smp_processor_id());
 	if (cpu) {
@@ -275,8 +405,10 @@ SEC("uprobe") int consumer(void *context)
 SEC("iter/task") int adopt(struct bpf_iter__task *context)
 {
 	struct task_struct *task = context->task;
-	if (!task || (task->flags & PF_KTHREAD))
+	if (!task)
 		return 0;
+	if (!(task->flags & PF_KTHREAD))
+		find_direct_map(task);
 	bool known = stays_followed(task);
 	if (!known) {
 		u32 pid = visible_id(task->group_leader);
@@ -290,9 +422,9 @@ SEC("iter/task") int adopt(struct bpf_iter__task *context)
 		return 0;
 	struct task_record record;
 	describe_task(&record, TASK_FOUND, task);
-	record.header.flags = known ? 0 : TASK_NEWLY_FOLLOWED;
+	record.header.flags |= known ? 0 : TASK_NEWLY_FOLLOWED;
 	record.status = compact_state(task->__state);
-	if (!record.status)
+	if (!record.status && config.traces_switches)
 		mark_waiting(cpu_state(task->thread_info.cpu), task, record.header.time);
 	bpf_seq_write(context->meta->seq, &record, sizeof(record));
 	return 0;
@@ -311,5 +443,21 @@ SEC("iter/task") int inspect(struct bpf_iter__task *context)
 	describe_thread(&record, task);
 	record.state = compact_state(task->__state);
 	bpf_seq_write(context->meta->seq, &record, sizeof(record));
+	return 0;
+}
+
+// It has room for the longest name, with an offset and a module.
+#define KERNEL_NAME_BYTES 640
+struct map kernel_name SEC("maps") = { MAP_ARRAY, sizeof(u32), KERNEL_NAME_BYTES, 1, 0 };
+
+// This is never attached. tracyd runs it for each address that it has seen, since /proc/kallsyms is slow to read.
+SEC("raw_tp/name_address") int name_address(u64 *arguments)
+{
+	static const char format[] = "%pS";
+	u64 address = arguments[0];
+	u32 index = 0;
+	char *name = bpf_map_lookup_elem(&kernel_name, &index);
+	if (name)
+		bpf_snprintf(name, KERNEL_NAME_BYTES, format, &address, sizeof(address));
 	return 0;
 }

@@ -1,10 +1,14 @@
 // Captures each thread of a process that dies, and the faults that its handlers see first.
 #pragma once
 #include "identity.h"
+#include "messages.h"
 #include "stacks.h"
 
 #define SIGNAL_BIT(number) (1ull << (((number) - 1) & 63))
+#define SIGABRT 6
 #define SIGKILL 9
+#define SIGSYS 31
+#define SYS_SECCOMP 1
 // ILL, TRAP, ABRT, BUS, FPE, SEGV, PIPE and SYS: what crash handlers catch.
 #define CRASH_SIGNALS 0x400014f8ull
 // Those, with QUIT, XCPU and XFSZ. All but PIPE end a process only when delivered, not when sent.
@@ -20,9 +24,6 @@
 #define SI_TKILL -6
 // The kernel passes this in place of a pointer to the details of a signal that it sends itself.
 #define SEND_SIG_PRIV 1
-
-// Crashes have a buffer to themselves, so that no flood of samples displaces one.
-struct map last_stacks SEC("maps") = { MAP_RINGBUF };
 
 // Some runtimes fault all the time. So a process gets a burst of stacks, and then one per interval.
 // Further faults keep only their registers.
@@ -61,11 +62,24 @@ INLINE bool is_kept(u32 number)
 	return number && (config.kept_signals & SIGNAL_BIT(number));
 }
 
+INLINE u64 waiting_crash_bytes(void)
+{
+	struct map *buffer = of_session(&last_stacks);
+	return buffer ? bpf_ringbuf_query(buffer, RINGBUF_WAITING_BYTES) : 0;
+}
+
+INLINE void send_crash_record(void *record, u64 size)
+{
+	struct map *buffer = of_session(&last_stacks);
+	if (buffer)
+		bpf_ringbuf_output(buffer, record, size, 0);
+}
+
 // Records that may never become a crash use only a quarter of the buffer, and leave the rest to
 // real ones.
 INLINE bool has_spare_room(void)
 {
-	return bpf_ringbuf_query(&last_stacks, RINGBUF_WAITING_BYTES) < config.last_stacks_bytes / 4;
+	return waiting_crash_bytes() < config.last_stacks_bytes / 4;
 }
 
 INLINE void round_to_pages(struct range *range)
@@ -74,6 +88,16 @@ INLINE void round_to_pages(struct range *range)
 	range->start &= ~(PAGE_SIZE - 1);
 	if (range->size)
 		range->size = end - range->start;
+}
+
+struct whole_page {
+	u8 bytes[PAGE_SIZE];
+};
+
+// It is a global function so that the verifier does not follow its branches for each page.
+__attribute__((noinline)) int read_page(struct whole_page *to, u64 address)
+{
+	return to ? read_user(to, sizeof(*to), address) : -1;
 }
 
 INLINE void copy_pages(struct bpf_dynptr *out, u32 offset, struct region *region,
@@ -89,7 +113,7 @@ INLINE void copy_pages(struct bpf_dynptr *out, u32 offset, struct region *region
 		void *bytes = bpf_dynptr_data(out, offset + page * PAGE_SIZE, PAGE_SIZE);
 		if (!bytes)
 			break;
-		u64 failed = (u64)bpf_probe_read_user(bytes, PAGE_SIZE, start + page * PAGE_SIZE) >> 63;
+		u64 failed = (u32)read_page(bytes, start + page * PAGE_SIZE) >> 31;
 		region->holes[page / 8] |= failed << (page % 8);
 	}
 }
@@ -100,7 +124,7 @@ INLINE void copy_pages(struct bpf_dynptr *out, u32 offset, struct region *region
 // root's.
 INLINE u64 affordable_pages(void)
 {
-	u64 waiting = bpf_ringbuf_query(&last_stacks, RINGBUF_WAITING_BYTES);
+	u64 waiting = waiting_crash_bytes();
 	if (waiting < config.last_stacks_bytes / 2)
 		return REGION_PAGES;
 	if (waiting < config.last_stacks_bytes / 4 * 3)
@@ -122,9 +146,12 @@ __attribute__((noinline)) int plan_pages(struct stack_plan *plan, struct signal_
 	if (task->flags & PF_WORKER)
 		plan->flags = STACK_NO_USER_CONTEXT;
 	else if (most_pages)
-		plan_stack(plan, task, sp);
+		plan_stack(plan, REGION_BYTES);
 	round_to_pages(&plan->signal_stack);
+	round_to_pages(&plan->outer_part);
 	round_to_pages(&plan->stack);
+	if (most_pages < REGION_PAGES)
+		plan->outer_part.size = 0;
 	if (plan->stack.size > most_pages * PAGE_SIZE || !most_pages) {
 		plan->stack.size = most_pages * PAGE_SIZE;
 		plan->flags |= STACK_TRUNCATED;
@@ -132,33 +159,37 @@ __attribute__((noinline)) int plan_pages(struct stack_plan *plan, struct signal_
 	return 0;
 }
 
-// Sends the current thread's registers and, if `most_pages` allows, its stack. It is a global
-// function so that the verifier goes through its loops once.
-__attribute__((noinline)) int send_signal_record(u32 kind, struct signal_facts *facts, u64 most_pages)
+// Sends the current thread's registers, the planned pages and the script frames in the CPU's reader.
+// It is a global function so that the verifier goes through its loops once.
+__attribute__((noinline)) int send_signal_record(u32 kind, struct signal_facts *facts, struct stack_plan *plan)
 {
 	struct task_struct *task = bpf_get_current_task_btf();
-	if (!facts)
+	struct map *buffer = of_session(&last_stacks);
+	if (!facts || !plan || !buffer)
 		return 0;
-	struct stack_plan plan = {};
-	plan_pages(&plan, facts, most_pages);
-	u32 size = sizeof(struct signal_record) + plan.signal_stack.size + plan.stack.size;
+	u32 scripts_at = sizeof(struct signal_record) + planned_bytes(plan);
+	u32 size = scripts_at + plan->script_bytes;
 	struct bpf_dynptr out;
-	bpf_ringbuf_reserve_dynptr(&last_stacks, size, 0, &out);
+	bpf_ringbuf_reserve_dynptr(buffer, size, 0, &out);
 	struct signal_record *record = bpf_dynptr_data(&out, 0, sizeof(*record));
 	if (!record) {
 		bpf_ringbuf_discard_dynptr(&out, 0);
 		count_rare_loss(LOST_LAST_STACKS);
 		return 0;
 	}
-	u16 flags = plan.flags | read_user_registers(task, record->registers);
+	u16 flags = plan->flags | read_user_registers(task, record->registers);
 	record->header = (struct header){ bpf_ktime_get_ns(), size, kind, flags };
 	record->task = task_key(task);
 	record->signal = *facts;
-	record->signal.stack_top = plan.top;
-	copy_pages(&out, sizeof(*record), &record->signal_stack, plan.signal_stack,
+	record->signal.stack_top = plan->top;
+	copy_pages(&out, sizeof(*record), &record->signal_stack, plan->signal_stack,
 		   SIGNAL_STACK_BYTES / PAGE_SIZE);
-	copy_pages(&out, sizeof(*record) + plan.signal_stack.size, &record->stack, plan.stack,
-		   REGION_PAGES);
+	copy_pages(&out, sizeof(*record) + plan->signal_stack.size, &record->outer_part, plan->outer_part,
+		   OUTER_PART_BYTES / PAGE_SIZE);
+	copy_pages(&out, scripts_at - plan->stack.size, &record->stack, plan->stack, REGION_PAGES);
+	struct reader *reader = own_reader();
+	if (reader)
+		bpf_dynptr_write(&out, scripts_at, reader->output, LIMITED(plan->script_bytes, OUTPUT_BYTES), 0);
 	bpf_ringbuf_submit_dynptr(&out, 0);
 	return 0;
 }
@@ -196,7 +227,7 @@ INLINE void send_unsent(struct last_fault *fault)
 {
 	if (fault && fault->unsent) {
 		fault->unsent = 0;
-		bpf_ringbuf_output(&last_stacks, &fault->record, sizeof(fault->record), 0);
+		send_crash_record(&fault->record, sizeof(fault->record));
 	}
 }
 
@@ -241,6 +272,9 @@ INLINE void note_delivery(struct task_struct *task, u32 number, void *info, stru
 	facts.number = number;
 	facts.code = details.code;
 	facts.address = details.address;
+	// The refused call comes right after these details.
+	if (number == SIGSYS && details.code == SYS_SECCOMP)
+		bpf_probe_read_kernel(&facts.address, sizeof(facts.address), (struct signal_details *)info + 1);
 	if (is_from_process(details.code) && (u32)details.address != own_id(task->group_leader))
 		facts.flags |= SIGNAL_FROM_OTHER_PROCESS;
 
@@ -272,8 +306,23 @@ INLINE void note_delivery(struct task_struct *task, u32 number, void *info, stru
 	if (kind != HANDLED_FAULT)
 		send_unsent(last_fault(task));
 	if (kind != THREAD_KILLED)
-		send_identity(&last_stacks, task);
-	send_signal_record(kind, &facts, affordable_pages());
+		send_identity(task);
+	struct stack_plan *plan = own_plan();
+	struct writer *writer = own_writer();
+	if (!plan || !writer)
+		return count_rare_loss(LOST_LAST_STACKS);
+	// A crash never gives way.
+	enter(writer);
+	*plan = (struct stack_plan){};
+	u64 most_pages = affordable_pages();
+	plan_pages(plan, &facts, most_pages);
+	plan_scripts(plan, 1);
+	if (plan->script_bytes > most_pages * PAGE_SIZE)
+		plan->script_bytes = 0;
+	send_signal_record(kind, &facts, plan);
+	if (number == SIGABRT && !(facts.flags & SIGNAL_FROM_OTHER_PROCESS))
+		send_message_pages(most_pages);
+	leave(writer);
 }
 
 // A thread that has had a fault ends its process. Its memory may be gone, but not its registers.
@@ -288,7 +337,9 @@ INLINE void note_exit(struct task_struct *task)
 		return;
 	send_unsent(fault);
 	struct signal_facts facts = thread_facts(task);
-	send_signal_record(EXIT_AFTER_FAULT, &facts, 0);
+	struct stack_plan plan = {};
+	plan_pages(&plan, &facts, 0);
+	send_signal_record(EXIT_AFTER_FAULT, &facts, &plan);
 }
 
 // Runs in the sender. Most fatal signals end the process right here, and no thread sees them.
@@ -300,10 +351,8 @@ INLINE void note_sender(struct task_struct *target, u32 number, void *info)
 	bool is_fatal = (signal->flags & SIGNAL_GROUP_EXIT) && signal->group_exit_code == number;
 	if (!is_fatal && (is_self || !(SIGNAL_BIT(number) & CORE_SIGNALS) || !has_spare_room()))
 		return;
-	// `info` is copied through memory, since the verifier takes it for a pointer even when it
-	// is a small number.
-	u64 address;
-	bpf_probe_read_kernel(&address, sizeof(address), &info);
+	// The verifier takes `info` for a pointer even when it is a small number.
+	u64 address = kernel_address(info);
 	struct signal_details details;
 	bpf_probe_read_kernel(&details, sizeof(details), (void *)address);
 	// This may be the OOM killer. Noting it like a fault has the threads captured, even if
@@ -313,7 +362,7 @@ INLINE void note_sender(struct task_struct *target, u32 number, void *info)
 	if (!is_kept(number) && !fault_budget(target))
 		return;
 	if (is_fatal)
-		send_identity(&last_stacks, target);
+		send_identity(target);
 	struct sender_record record = {
 		.header = { bpf_ktime_get_ns(), sizeof(record), SIGNAL_SENT, is_self ? SENT_BY_ITSELF : 0 },
 		.pid = visible_id(target->group_leader),
@@ -326,8 +375,8 @@ INLINE void note_sender(struct task_struct *target, u32 number, void *info)
 		describe_foreign_task(&record.sender, sender->group_leader);
 		// The crash monitor's report goes to the process's user.
 		u32 reader = target->real_cred->euid.val;
-		if (config.follows_all && reader && reader != sender->real_cred->euid.val)
+		if (config.follows_all && !config.profiles_host && reader && reader != sender->real_cred->euid.val)
 			__builtin_memset(record.sender.name, 0, sizeof(record.sender.name));
 	}
-	bpf_ringbuf_output(&last_stacks, &record, sizeof(record), 0);
+	send_crash_record(&record, sizeof(record));
 }

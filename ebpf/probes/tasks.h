@@ -1,18 +1,21 @@
 // Which tasks belong to the session, and how they are named outside the kernel.
 #pragma once
-#include "records.h"
+#include "usage.h"
 
+// The kernel clears a map entry by entry, so a bitmap has few and large ones. `src/members.rs` mirrors this.
+#define BITS_PER_ENTRY 4096
 // One bit per process id. Every fork writes its child's bit, so a reused id inherits nothing,
 // unless the kernel skips that probe. The daemon counts such skips.
-struct map followed SEC("maps") = { MAP_ARRAY, sizeof(u32), sizeof(u64), PID_LIMIT / 64, 0 };
+struct map followed SEC("maps") = { MAP_ARRAY, sizeof(u32), BITS_PER_ENTRY / 8, PID_LIMIT / BITS_PER_ENTRY, 0 };
 // The same bits, by the ids of tracyd's pid namespace, which perf's records have. The service's
 // sideband router reads them.
-struct map members SEC("maps") = { MAP_ARRAY, sizeof(u32), sizeof(u64), PID_LIMIT / 64, 0 };
+struct map members SEC("maps") = { MAP_ARRAY, sizeof(u32), BITS_PER_ENTRY / 8, PID_LIMIT / BITS_PER_ENTRY, 0 };
 
 INLINE u64 *word_of(struct map *bits, u32 id)
 {
-	u32 index = id / 64;
-	return bpf_map_lookup_elem(bits, &index);
+	u32 index = id / BITS_PER_ENTRY;
+	u64 *words = bpf_map_lookup_elem(bits, &index);
+	return words ? words + id % BITS_PER_ENTRY / 64 : 0;
 }
 
 INLINE u64 bit_of(u32 id)
@@ -41,8 +44,9 @@ INLINE void set_bit(struct map *bits, u32 id, bool value)
 INLINE void set_followed(struct task_struct *task, u32 pid, bool follow)
 {
 	set_bit(&followed, task->tgid, follow);
-	if (!config.follows_all)
-		set_bit(&members, pid, follow);
+	struct map *bits = config.follows_all ? 0 : of_session(&members);
+	if (bits)
+		set_bit(bits, pid, follow);
 }
 
 // Names a task for its whole life, which its id does not: exec can hand that to another thread.
@@ -58,13 +62,11 @@ INLINE struct upid *id_at_level(struct pid *pid, u64 level)
 	return (struct upid *)(first + level * __builtin_preserve_type_info(*(struct upid *)0, 1));
 }
 
-// The task's id in tracyd's pid namespace, or 0 when it has none there.
-static __attribute__((noinline)) u32 visible_id(struct task_struct *task)
+// It takes a plain address, since Linux 7.3 verifies a whole probe twice if one function gets pointers of two kinds.
+__attribute__((noinline)) u32 id_in_namespace(u64 address)
 {
-	if (config.pid_namespace == INITIAL_PID_NAMESPACE)
-		return task->pid;
-	struct pid *pid = READ_KERNEL(task->thread_pid);
-	u32 deepest = task->thread_pid->level;
+	struct pid *pid = (void *)address;
+	u32 deepest = READ_KERNEL(pid->level);
 #pragma nounroll
 	for (u32 level = 1; level <= MAX_PID_NAMESPACE_DEPTH && level <= deepest; level++) {
 		struct upid *id = id_at_level(pid, level);
@@ -73,6 +75,12 @@ static __attribute__((noinline)) u32 visible_id(struct task_struct *task)
 			return READ_KERNEL(id->nr);
 	}
 	return 0;
+}
+
+// The task's id in tracyd's pid namespace, or 0 when it has none there.
+INLINE u32 visible_id(struct task_struct *task)
+{
+	return config.pid_namespace == INITIAL_PID_NAMESPACE ? task->pid : id_in_namespace((u64)READ_KERNEL(task->thread_pid));
 }
 
 INLINE u32 own_id(struct task_struct *task)
@@ -88,7 +96,7 @@ INLINE void describe_task(struct task_record *record, enum kind kind, struct tas
 {
 	u32 tid = visible_id(task);
 	*record = (struct task_record){
-		.header = { bpf_ktime_get_ns(), sizeof(*record), kind, 0 },
+		.header = { bpf_ktime_get_ns(), sizeof(*record), kind, task->flags & PF_KTHREAD ? TASK_OF_KERNEL : 0 },
 		.task = task_key(task),
 		.start_time = task->start_time,
 		.process_start_time = task->group_leader->start_time,
@@ -98,14 +106,15 @@ INLINE void describe_task(struct task_record *record, enum kind kind, struct tas
 		.uid = task->real_cred->euid.val,
 	};
 	bpf_probe_read_kernel(record->name, sizeof(record->name), task->comm);
+	read_usage(&record->usage, task);
 }
 
 INLINE void describe_foreign_task(struct foreign_task *out, struct task_struct *task)
 {
 	out->pid = visible_id(task->group_leader);
 	out->tid = visible_id(task);
-	if (config.is_restricted && (task->real_cred->euid.val != config.uid ||
-				     task->group_leader->real_cred->euid.val != config.uid)) {
+	if (is_restricted() && (task->real_cred->euid.val != audience.uid ||
+				     task->group_leader->real_cred->euid.val != audience.uid)) {
 		__builtin_memset(out->name, 0, sizeof(out->name));
 		__builtin_memset(out->process_name, 0, sizeof(out->process_name));
 		return;

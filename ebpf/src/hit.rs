@@ -2,8 +2,8 @@
 
 use zerocopy::{FromBytes, Immutable, KnownLayout};
 
+use crate::arch::{INSTRUCTION_POINTER, RegisterWords, STACK_POINTER};
 use crate::stack::PAGE_SIZE;
-use crate::x86_64::{INSTRUCTION_POINTER, RegisterWords, STACK_POINTER};
 use crate::{StackCopy, TaskKey};
 
 const ON_THREAD_STACK: u16 = 1;
@@ -14,7 +14,7 @@ struct Layout {
     task: u64,
     registers: RegisterWords,
     status_flags: u64,
-    return_address: u64,
+    word_at_sp: u64,
     thread_top: u64,
     goroutine_top: u64,
     lost: u64,
@@ -28,8 +28,7 @@ pub struct Hit<'a> {
     pub registers: &'a RegisterWords,
     /// The flags that conditional jumps test.
     pub status_flags: u64,
-    /// The word at the stack pointer.
-    pub return_address: u64,
+    pub word_at_sp: u64,
     /// Whether the stack is plainly the thread's own. If not, it may be that or a fiber's.
     pub is_on_thread_stack: bool,
     /// The top of the thread's own stack, if that is not far above the stack pointer.
@@ -50,7 +49,7 @@ impl<'a> Hit<'a> {
             task: TaskKey::new(layout.task)?,
             registers: &layout.registers,
             status_flags: layout.status_flags,
-            return_address: layout.return_address,
+            word_at_sp: layout.word_at_sp,
             is_on_thread_stack: flags & ON_THREAD_STACK != 0,
             thread_top: Some(layout.thread_top).filter(|&top| top != 0),
             goroutine_top: Some(layout.goroutine_top).filter(|&top| top != 0),

@@ -17,10 +17,26 @@ fn locks_to_copy(version: KernelVersion) -> bool {
         || (linux(6, 2, 0)..linux(6, 4, 0)).contains(&version)
 }
 
+/// Before Linux 5.11, maps count as locked memory, so a denial need not mean a lack of privilege.
+pub(crate) fn limits_maps_for_root() -> bool {
+    KernelVersion::current().is_ok_and(|it| it < KernelVersion::new(5, 11, 0))
+}
+
 /// Whether lockdown keeps probes from reading the kernel's memory.
 pub(crate) fn is_locked_down() -> bool {
     fs::read_to_string("/sys/kernel/security/lockdown")
         .is_ok_and(|modes| modes.contains("[confidentiality]"))
+}
+
+/// Whether the machine has more than one NUMA node, so that the kernel may hide pages to balance them.
+pub(crate) fn has_several_nodes() -> bool {
+    fs::read_to_string("/sys/devices/system/node/online")
+        .is_ok_and(|list| list.contains([',', '-']))
+}
+
+/// The size of the kernel's pages, in bytes.
+pub(crate) fn page_size() -> u64 {
+    rustix::param::page_size() as u64
 }
 
 /// One more than the highest number of a CPU that is plugged in. A virtual machine may have

@@ -2,11 +2,14 @@
 
 use zerocopy::{FromBytes, Immutable, KnownLayout};
 
+use crate::arch::RegisterWords;
 use crate::stack::{IS_32_BIT, NO_USER_CONTEXT};
-use crate::x86_64::RegisterWords;
-use crate::{SchedState, TaskKey};
+use crate::{GO_BIT, STACK_POINTER, SchedState, ScriptThread, TaskKey};
 
 const ON_CPU: u16 = 0x100;
+/// These two are those of `probes/stacks.h`.
+const MAX_STACK_BYTES: u64 = 64 << 20;
+const UNKNOWN_STACK_BYTES: u64 = 64 << 10;
 
 /// One thread's scheduler state and saved registers, as the `inspect` iterator saw them.
 #[derive(Clone, Copy, Debug, FromBytes, Immutable, KnownLayout)]
@@ -16,6 +19,9 @@ pub struct ThreadSnapshot {
     switches: u64,
     registers: RegisterWords,
     syscall: i64,
+    futex: u64,
+    thread_pointer: u64,
+    stack_depth: u64,
     /// The thread's id in tracyd's pid namespace.
     pub tid: u32,
     /// The thread's id in its own pid namespace.
@@ -53,6 +59,21 @@ impl ThreadSnapshot {
     /// kernel runs for the program.
     pub fn registers(&self) -> Option<RegisterWords> {
         (self.flags & (ON_CPU | NO_USER_CONTEXT) == 0).then_some(self.registers)
+    }
+
+    /// Describes the thread for a [`crate::ScriptReader`] that looks for these languages.
+    pub fn for_scripts(&self, languages: u32) -> Option<ScriptThread> {
+        let registers = self.registers().filter(|_| languages & !GO_BIT != 0)?;
+        let depth = Some(self.stack_depth).filter(|&it| it <= MAX_STACK_BYTES);
+        let top = registers[STACK_POINTER].checked_add(depth.unwrap_or(UNKNOWN_STACK_BYTES))?;
+        Some(ScriptThread {
+            registers,
+            stack_start: registers[STACK_POINTER],
+            stack_end: top,
+            thread_pointer: self.thread_pointer,
+            futex: self.futex,
+            languages: languages.into(),
+        })
     }
 
     /// The number of the 64-bit system call that it is in.

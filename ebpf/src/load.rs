@@ -1,388 +1,368 @@
-//! Loads and attaches the probes. This is the part of the crate that needs privilege.
+//! Makes the probes' maps, and has the kernel verify their programs. That takes far longer than all
+//! else in a session's start, so one set of programs can serve session after session.
 
-use std::fs;
-use std::io::{self, Read};
+use std::collections::{BTreeMap, HashMap};
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::panic::resume_unwind;
-use std::thread::{self, Scope, ScopedJoinHandle};
+use std::{fs, thread};
 
-use aya::maps::{Array, HashMap, Map};
-use aya::programs::{BtfTracePoint, Iter, Program, RawTracePoint, UProbe};
-use aya::{Btf, Ebpf, EbpfLoader, Endianness};
-use object::{Object, ObjectSection, ObjectSymbol};
+use aya_obj::btf::{Btf, BtfFeatures};
+use aya_obj::generated::bpf_attach_type::{BPF_TRACE_ITER, BPF_TRACE_RAW_TP};
+use aya_obj::generated::bpf_map_type::BPF_MAP_TYPE_ARRAY_OF_MAPS;
+use aya_obj::generated::bpf_prog_type::*;
+use aya_obj::{EbpfSectionKind, Function, Map as Definition, Object, ProgramSection};
 use zerocopy::IntoBytes;
 
-use crate::btf::KernelTypes;
+use crate::bpf::{self, Map, ProgramKind};
+use crate::btf::{KERNEL_TYPES, KernelTypes};
 use crate::config::ProbeConfig;
+use crate::error::{Cause, attempt};
 use crate::rings::{RINGS_PER_CPU, ring_stride};
-use crate::{Config, Members, Task, host};
+use crate::{Config, Error, host};
 
 const OBJECT: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/probes.o"));
 
-/// The scheduler's probes are attached last, so that they never meet a task whose start was not
-/// recorded.
-const TRACEPOINTS: [&str; 9] = [
+/// Every session has these tracepoints.
+pub(crate) const FOR_LIFECYCLE: [&str; 5] = [
     "task_newtask",
     "sched_process_exec",
     "sched_process_exit",
     "signal_generate",
     "signal_deliver",
+];
+/// These are loaded only with [`Config::traces_switches`].
+const FOR_SWITCHES: [&str; 4] = [
     "sched_switch",
     "sched_waking",
     "sched_wakeup_new",
     "sched_migrate_task",
 ];
-/// These are loaded only with [`Config::samples`].
-const FOR_PROFILES: [&str; 5] = [
-    "sample",
-    "sched_switch",
-    "sched_waking",
-    "sched_wakeup_new",
-    "sched_migrate_task",
+/// These are loaded only with [`Config::samples_growth`].
+const FOR_GROWTH: [&str; 2] = ["rss_stat", "vm_unmapped_area"];
+/// So are these, where the kernel has them and counts pages by CPU.
+const FOR_FAULTS: [&str; 2] = ["page_fault_user", "page_fault_kernel"];
+const TASK_ITERATOR: &str = "bpf_iter_task";
+
+/// Other processes and threads get the descriptors of these maps, so each session has its own. The
+/// programs reach each through a map of maps.
+const BUFFERS: [&str; 6] = [
+    "rings",
+    "events",
+    "last_stacks",
+    "hits",
+    "languages",
+    "members",
 ];
 
-/// These report the hits of uprobes. One of them is loaded once a session needs it.
-const FOR_HITS: [&str; 2] = ["notifier_run", "consumer"];
-
-/// The size of the `wanted` map.
-const WANTED_PER_PASS: usize = 1024;
-/// Each pass reaches at least one more generation of descendants. The limit keeps a program that
-/// forks without end from holding up the call; the caller then searches again later.
-const ADOPTION_PASSES: usize = 64;
 /// The probes' maps have a fixed size, and remember handled faults for this many threads and as
 /// many processes. Past that the oldest is forgotten, and is not named as a crash's cause.
 const REMEMBERED_FAULTS: usize = 1024;
 /// On Linux 6.1 each CPU sets this many entries aside, and a CPU that finds none evicts live ones.
 const LRU_RESERVE_PER_CPU: usize = 128;
-/// A read takes half of the kernel's buffer, since the iterator would run twice for a record that
-/// overflows it.
-const ITERATOR_READ_SIZE: usize = 16 << 10;
 
-/// The reason why the probes could not be loaded or used.
-#[derive(Debug, thiserror::Error)]
-pub enum Error {
-    #[error(
-        "this kernel has no BTF type information ({0}); use Linux 6.1 or later, built with \
-         CONFIG_DEBUG_INFO_BTF, as Debian's, Ubuntu's and Fedora's kernels are"
-    )]
-    NoBtf(String),
-    #[error(
-        "not permitted to load eBPF probes; run tracyd with sudo, or give it CAP_BPF and CAP_PERFMON"
-    )]
-    NotPermitted,
-    #[error(
-        "this kernel can lock up when an eBPF probe copies a stack; update it to Linux 6.1.36 or \
-         a later 6.1, or to 6.4 or later"
-    )]
-    LocksUp,
-    #[error(
-        "the kernel's lockdown keeps eBPF probes from reading its memory; boot with \
-         lockdown=integrity in place of lockdown=confidentiality"
-    )]
-    LockedDown,
-    #[error("cannot start a thread ({0}); raise the limit on tasks")]
-    NoThread(io::Error),
-    #[error("cannot {action} (tracyd needs Linux 6.1 or later on x86-64)")]
-    Kernel { action: String, source: Cause },
+/// Maps by their names.
+pub(crate) type Maps = BTreeMap<String, Map>;
+
+/// Verified programs that belong to no session. They are not attached, and have no buffers.
+pub struct Programs {
+    pub(crate) config: Config,
+    present_cpus: usize,
+    pub(crate) traces_faults: bool,
+    pub(crate) maps: Maps,
+    buffers: Vec<(String, Definition)>,
+    types: OwnedFd,
+    verified: BTreeMap<String, OwnedFd>,
+    /// Each of these is verified once a session needs it.
+    unverified: BTreeMap<String, (Function, ProgramKind)>,
 }
 
-impl Error {
-    /// Whether the kernel itself is the cause, so that no privilege or higher limit would help.
-    pub fn is_of_kernel(&self) -> bool {
-        !matches!(self, Self::NotPermitted | Self::NoThread(_))
-    }
-}
-
-type Cause = Box<dyn std::error::Error + Send + Sync>;
-
-fn attempt<T>(action: &str, work: impl FnOnce() -> Result<T, Cause>) -> Result<T, Error> {
-    work().map_err(|source| {
-        let first: &dyn std::error::Error = &*source;
-        let denied = std::iter::successors(Some(first), |error| error.source())
-            .filter_map(|error| error.downcast_ref::<io::Error>())
-            .any(|error| error.raw_os_error() == Some(nix::libc::EPERM));
-        if denied {
-            Error::NotPermitted
-        } else if host::is_locked_down() {
-            Error::LockedDown
-        } else {
-            Error::Kernel {
-                action: action.to_owned(),
-                source,
-            }
-        }
-    })
-}
-
-/// Attached probes, which follow no process until told to.
-pub struct Probes(Ebpf);
-
-impl Probes {
-    pub fn load(config: &Config) -> Result<Self, Error> {
+impl Programs {
+    /// Also returns the buffers of a first session, since the verifier has to see some.
+    pub(crate) fn load(config: &Config) -> Result<(Self, Maps), Error> {
         if host::can_lock_up() {
             return Err(Error::LocksUp);
         }
-        // `EbpfLoader::new` reads the kernel's BTF too and does not share it, so the two reads run
-        // in parallel.
-        let (loader, btf) = thread::scope(|scope| {
-            let loader = start(scope, EbpfLoader::new)?;
-            let btf = kernel_types();
-            Ok::<_, Error>((joined(loader), btf))
+        let mut object = attempt("read the probes", || Ok(Object::parse(OBJECT)?))?;
+        let kernel = Kernel::read(&object).map_err(|error| Error::NoBtf(error.to_string()))?;
+        let (mut programs, buffers) = attempt("create the probes' maps", || {
+            Self::link(&mut object, config, &kernel)
         })?;
-        let btf = btf.map_err(|error| Error::NoBtf(error.to_string()))?;
-        let create = || create_maps(loader, config, &btf);
-        let mut ebpf = attempt("create the probes' maps", create)?;
-        let is_needed = |name: &str| config.samples || !FOR_PROFILES.contains(&name);
-        thread::scope(|scope| {
-            let btf = &btf;
-            let loads: Vec<_> = (ebpf.programs_mut())
-                .filter(|(name, _)| is_needed(name) && !FOR_HITS.contains(name))
-                .map(|(name, program)| start(scope, move || verify(name, program, btf)))
-                .collect::<Result<_, _>>()?;
-            loads.into_iter().try_for_each(joined)
-        })?;
-        for name in TRACEPOINTS.into_iter().filter(|name| is_needed(name)) {
-            attempt(&format!("attach the {name} probe"), || {
-                Ok(program::<BtfTracePoint>(&mut ebpf, name)?.attach()?)
-            })?;
+        let mut wanted = programs.tracepoints();
+        wanted.extend(["adopt", "inspect"]);
+        wanted.extend(config.samples.then_some("sample"));
+        let verified = in_parallel(
+            &wanted,
+            |name| programs.verify(name),
+            || programs.plug_in(&buffers),
+        )?;
+        for (name, program) in wanted.into_iter().zip(verified) {
+            programs.unverified.remove(name);
+            programs.verified.insert(name.into(), program);
         }
-        Ok(Self(ebpf))
+        Ok((programs, buffers))
     }
 
-    /// The program to set on each sampling perf event. A crash monitor has none.
-    pub fn sampler(&self) -> BorrowedFd<'_> {
-        let descriptor = self
-            .0
-            .program("sample")
-            .and_then(|program| program.fd().ok());
-        descriptor.expect("the sampler was loaded").as_fd()
-    }
+    fn link(object: &mut Object, config: &Config, kernel: &Kernel) -> Result<(Self, Maps), Cause> {
+        let present_cpus = host::present_cpus()?;
+        let traces_faults = config.samples_growth && kernel.can_trace_faults;
+        set_sizes(object, config, present_cpus, traces_faults)?;
+        // Every kernel that can run the probes has all that these stand for.
+        let features = BtfFeatures::new(true, true, true, true, true, true, true, true);
+        let types = object.fixup_and_sanitize_btf(&features)?;
+        let types = bpf::load_types(&types.ok_or("the object has no types")?.to_bytes())?;
+        object.relocate_btf(&kernel.types)?;
 
-    /// Reports the trap of every breakpoint in the followed processes from now on, whichever process
-    /// its uprobe was attached to. `try_out` has to hit a uprobe. If it fails or its trap goes
-    /// unseen, so does this, and nothing stays attached.
-    pub fn report_traps<T>(&mut self, try_out: impl FnOnce() -> io::Result<T>) -> Result<T, Error> {
-        let outcome = attempt("watch breakpoints", || {
-            let probe = program::<RawTracePoint>(&mut self.0, "notifier_run")?;
-            probe.load()?;
-            probe.attach("notifier_run")?;
-            let outcome = try_out()?;
-            let map = self.0.map("hit_source").ok_or("the object lacks a map")?;
-            let [notifier, ..]: [u64; 3] = Array::try_from(map)?.get(&0, 0)?;
-            (notifier != 0)
-                .then_some(outcome)
-                .ok_or("no trap was seen".into())
+        let (mut maps, mut buffers) = (Maps::new(), Maps::new());
+        let definitions = std::mem::take(&mut object.maps);
+        for (name, definition) in &definitions {
+            let mut map = Map::create(name, definition.clone(), None)?;
+            if BUFFERS.contains(&&**name) {
+                let holder =
+                    Definition::new_from_params(BPF_MAP_TYPE_ARRAY_OF_MAPS as u32, 4, 4, 1, 0);
+                let holder = Map::create(name, holder, Some(&map))?;
+                buffers.insert(name.clone(), std::mem::replace(&mut map, holder));
+            } else if definition.section_kind() == EbpfSectionKind::Rodata {
+                map.set(0, definition.data())?;
+                map.freeze()?;
+            }
+            maps.insert(name.clone(), map);
+        }
+        let sections = object.functions.keys().map(|key| key.0).collect();
+        let descriptors = (definitions.iter())
+            .map(|(name, definition)| (&**name, maps[name].as_fd().as_raw_fd(), definition));
+        object.relocate_maps(descriptors, &sections)?;
+        object.relocate_calls(&sections)?;
+
+        let unverified = object.programs.iter().filter_map(|(name, program)| {
+            let kind = kernel.kind_of(name, &program.section)?;
+            let code = object.functions.remove(&program.function_key())?;
+            Some((name.clone(), (code, kind)))
         });
-        if outcome.is_err() {
-            // It may not have been loaded.
-            let _ = program::<RawTracePoint>(&mut self.0, "notifier_run").map(|it| it.unload());
-        }
-        outcome
-    }
-
-    /// The program to set on each uprobe's perf event, where traps cannot be reported.
-    pub fn uprobe_program(&mut self) -> Result<OwnedFd, Error> {
-        attempt("load the probe for functions", || {
-            let probe = program::<UProbe>(&mut self.0, "consumer")?;
-            if probe.fd().is_err() {
-                probe.load()?;
-            }
-            Ok(probe.fd()?.as_fd().try_clone_to_owned()?)
-        })
-    }
-
-    /// Returns the descriptor for [`crate::Rings::open`].
-    pub fn rings(&self) -> io::Result<OwnedFd> {
-        self.map_descriptor("rings")
-    }
-
-    /// Returns the descriptors for [`crate::Events::open`].
-    pub fn events(&self) -> io::Result<[OwnedFd; 3]> {
-        Ok([
-            self.map_descriptor("events")?,
-            self.map_descriptor("last_stacks")?,
-            self.map_descriptor("hits")?,
-        ])
-    }
-
-    /// Returns the set of followed processes. A crash monitor's is empty.
-    pub fn members(&self) -> io::Result<Members> {
-        Members::open(self.map_descriptor("members")?)
-    }
-
-    /// How often the kernel has skipped a probe for a start, an exec, an exit or a signal, of any
-    /// task on the host. It does while another task is preempted inside that probe on the same CPU,
-    /// which only recent kernels allow.
-    pub fn skipped_runs(&self) -> io::Result<u64> {
-        let skipped = |name: &str| {
-            let program = self.0.program(name)?.fd().ok()?.as_fd().as_raw_fd();
-            let info = fs::read_to_string(format!("/proc/self/fdinfo/{program}")).ok()?;
-            let count = (info.lines()).find_map(|line| line.strip_prefix("recursion_misses:"))?;
-            count.trim().parse::<u64>().ok()
+        let programs = Self {
+            config: config.clone(),
+            present_cpus,
+            traces_faults,
+            maps,
+            buffers: Vec::from_iter(
+                (buffers.iter()).map(|(name, it)| (name.clone(), it.definition.clone())),
+            ),
+            types,
+            verified: BTreeMap::new(),
+            unverified: unverified.collect(),
         };
-        let probes = (TRACEPOINTS.into_iter()).filter(|name| !FOR_PROFILES.contains(name));
-        let sum: Option<u64> = probes.map(skipped).sum();
-        sum.ok_or_else(|| io::Error::other("the kernel does not count skipped probes"))
+        Ok((programs, buffers))
     }
 
-    /// Follows these processes and all their descendants, present and future, without stopping
-    /// them. Returns every followed thread, for [`Task::list`].
-    pub fn follow(&mut self, pids: &[u32]) -> Result<Vec<u8>, Error> {
-        attempt("list the threads to follow", || {
-            for batch in pids.chunks(WANTED_PER_PASS) {
-                self.set_wanted(batch, true)?;
-                let adopted = self.iterate("adopt");
-                self.set_wanted(batch, false)?;
-                adopted?;
-            }
-            // A child whose id is below its parent's is met before its parent is followed.
-            let mut tasks = self.iterate("adopt")?;
-            for _ in 0..ADOPTION_PASSES {
-                if !Task::list(&tasks).any(|task| task.is_newly_followed()) {
-                    break;
-                }
-                tasks = self.iterate("adopt")?;
-            }
-            Ok(tasks)
+    /// Whether a session with this configuration would load the same.
+    pub fn suit(&self, config: &Config) -> bool {
+        self.config == *config && host::present_cpus().is_ok_and(|it| it == self.present_cpus)
+    }
+
+    /// The scheduler's come last, so that they never meet a task whose start was not recorded.
+    pub(crate) fn tracepoints(&self) -> Vec<&'static str> {
+        let groups: [(&[_], _); 4] = [
+            (&FOR_LIFECYCLE, true),
+            (&FOR_FAULTS, self.traces_faults),
+            (&FOR_GROWTH, self.config.samples_growth),
+            (&FOR_SWITCHES, self.config.traces_switches),
+        ];
+        let wanted = groups.into_iter().filter(|group| group.1);
+        wanted.flat_map(|group| group.0).copied().collect()
+    }
+
+    fn verify(&self, name: &str) -> Result<OwnedFd, Error> {
+        attempt(&format!("load the {name} probe"), || {
+            let (code, kind) = self
+                .unverified
+                .get(name)
+                .ok_or("the kernel lacks its hook")?;
+            Ok(bpf::load_program(code, *kind, &self.types)?)
         })
     }
 
-    /// Looks at each thread of one followed process, for [`crate::ThreadSnapshot::list`].
-    pub fn inspect(&mut self, pid: u32) -> Result<Vec<u8>, Error> {
-        attempt("look at the threads", || {
-            self.set_wanted(&[pid], true)?;
-            let threads = self.iterate("inspect");
-            self.set_wanted(&[pid], false)?;
-            threads
+    /// Returns a program, if it has been verified.
+    pub(crate) fn get(&self, name: &str) -> Option<BorrowedFd<'_>> {
+        self.verified.get(name).map(AsFd::as_fd)
+    }
+
+    pub(crate) fn get_or_verify(&mut self, name: &str) -> Result<BorrowedFd<'_>, Error> {
+        if !self.verified.contains_key(name) {
+            self.verified.insert(name.into(), self.verify(name)?);
+        }
+        Ok(self.verified[name].as_fd())
+    }
+
+    /// Makes the buffers of another session.
+    pub(crate) fn new_buffers(&self) -> Result<Maps, Error> {
+        let buffers = attempt("create the probes' buffers", || {
+            let create =
+                |(name, it): (String, _)| Map::create(&name, it, None).map(|it| (name, it));
+            Ok(self
+                .buffers
+                .iter()
+                .cloned()
+                .map(create)
+                .collect::<Result<_, _>>()?)
+        })?;
+        self.plug_in(&buffers)?;
+        Ok(buffers)
+    }
+
+    fn plug_in(&self, buffers: &Maps) -> Result<(), Error> {
+        self.change_buffers(|name, holder| {
+            holder.set(0, buffers[name].as_fd().as_raw_fd().as_bytes())
         })
     }
 
-    fn set_wanted(&mut self, pids: &[u32], present: bool) -> Result<(), Cause> {
-        let map = self.0.map_mut("wanted").ok_or("the object lacks a map")?;
-        let mut wanted = HashMap::<_, u32, u8>::try_from(map)?;
-        for pid in pids {
-            if present {
-                wanted.insert(pid, 1, 0)?;
-            } else if wanted.get(pid, 0).is_ok() {
-                wanted.remove(pid)?;
-            }
-        }
-        Ok(())
+    /// Lets go of the buffers, and clears all that the probes have noted of their last session.
+    pub(crate) fn reset(&self) -> Result<(), Error> {
+        // After this, no probe is still running that could write to the other maps.
+        self.change_buffers(|_, holder| holder.remove(0u32.as_bytes()))?;
+        attempt("clear the probes' maps", || {
+            let others = self.maps.iter().filter(|(name, map)| {
+                !BUFFERS.contains(&&***name)
+                    && map.definition.section_kind() != EbpfSectionKind::Rodata
+            });
+            Ok(others.into_iter().try_for_each(|(_, map)| map.clear())?)
+        })
     }
 
-    fn iterate(&mut self, name: &str) -> Result<Vec<u8>, Cause> {
-        let iterator = program::<Iter>(&mut self.0, name)?;
-        let link = iterator.attach()?;
-        let mut file = iterator.take_link(link)?.into_file()?;
-        let (mut tasks, mut piece) = (Vec::new(), [0; ITERATOR_READ_SIZE]);
-        loop {
-            match file.read(&mut piece) {
-                Ok(0) => return Ok(tasks),
-                Ok(size) => tasks.extend_from_slice(&piece[..size]),
-                // The kernel pauses after a million tasks that gave no record.
-                Err(error) if error.kind() == io::ErrorKind::WouldBlock => {}
-                Err(error) => return Err(error.into()),
-            }
-        }
-    }
-
-    fn map_descriptor(&self, name: &str) -> io::Result<OwnedFd> {
-        match self.0.map(name) {
-            Some(Map::Array(map) | Map::RingBuf(map)) => map.fd().as_fd().try_clone_to_owned(),
-            _ => Err(io::Error::other(format!(
-                "the probes have no map named {name}"
-            ))),
-        }
+    /// Each change waits for a grace period of RCU, so all are made at once.
+    fn change_buffers(
+        &self,
+        change: impl Fn(&str, &Map) -> std::io::Result<()> + Sync,
+    ) -> Result<(), Error> {
+        let change = |name: &str| {
+            attempt("change the probes' buffers", || {
+                Ok(change(name, &self.maps[name])?)
+            })
+        };
+        in_parallel(&BUFFERS, change, || Ok(())).map(drop)
     }
 }
 
-fn start<'scope, T: Send + 'scope>(
-    scope: &'scope Scope<'scope, '_>,
-    work: impl FnOnce() -> T + Send + 'scope,
-) -> Result<ScopedJoinHandle<'scope, T>, Error> {
-    (thread::Builder::new().spawn_scoped(scope, work)).map_err(Error::NoThread)
-}
-
-fn joined<T>(thread: ScopedJoinHandle<T>) -> T {
-    thread.join().unwrap_or_else(|panic| resume_unwind(panic))
-}
-
-fn kernel_types() -> Result<Btf, Cause> {
-    const PATH: &str = "/sys/kernel/btf/vmlinux";
-    let kernel = fs::read(PATH).map_err(|error| format!("{PATH}: {error}"))?;
-    let kernel =
-        KernelTypes::parse(&kernel).ok_or_else(|| format!("{PATH} has an unknown format"))?;
-    let object = OBJECT.to_vec();
-    let own = object::File::parse(&*object)?
-        .section_by_name(".BTF")
-        .map(|it| it.data().map(<[u8]>::to_vec));
-    let own = own.ok_or("the object has no types")??;
-    let own = KernelTypes::parse(&own).ok_or("the object has no types")?;
-    let hooks = TRACEPOINTS.map(|name| format!("btf_trace_{name}"));
-    let hooks = hooks.iter().map(String::as_str).chain(["bpf_iter_task"]);
-    let names: Vec<_> = own.names().chain(hooks).collect();
-    Ok(Btf::parse(&kernel.keeping(&names), Endianness::default())?)
-}
-
-fn verify(name: &str, program: &mut Program, btf: &Btf) -> Result<(), Error> {
-    attempt(&format!("load the {name} probe"), || match program {
-        Program::PerfEvent(sampler) => Ok(sampler.load()?),
-        Program::Iter(iterator) => Ok(iterator.load("task", btf)?),
-        Program::BtfTracePoint(probe) => Ok(probe.load(name, btf)?),
-        _ => Err("the object has a program of an unknown kind".into()),
+/// Does the work for each name on a thread of its own, and `meanwhile` on this one.
+fn in_parallel<T: Send>(
+    names: &[&str],
+    work: impl Fn(&str) -> Result<T, Error> + Sync,
+    meanwhile: impl FnOnce() -> Result<(), Error>,
+) -> Result<Vec<T>, Error> {
+    thread::scope(|scope| {
+        let work = &work;
+        let threads =
+            (names.iter()).map(|name| thread::Builder::new().spawn_scoped(scope, || work(name)));
+        let threads: Vec<_> = threads.collect::<Result<_, _>>().map_err(Error::NoThread)?;
+        meanwhile()?;
+        let outcomes = threads.into_iter().map(|it| it.join());
+        outcomes
+            .map(|it| it.unwrap_or_else(|panic| resume_unwind(panic)))
+            .collect()
     })
 }
 
-fn create_maps(loader: EbpfLoader<'static>, config: &Config, btf: &Btf) -> Result<Ebpf, Cause> {
+/// What the probes need of the kernel's types.
+struct Kernel {
+    types: Btf,
+    /// The numbers of the types to which programs are attached.
+    hooks: HashMap<String, u32>,
+    /// Whether the probes of [`FOR_FAULTS`] can serve.
+    can_trace_faults: bool,
+}
+
+impl Kernel {
+    fn read(object: &Object) -> Result<Self, Cause> {
+        let all = fs::read(KERNEL_TYPES).map_err(|error| format!("{KERNEL_TYPES}: {error}"))?;
+        let all = KernelTypes::parse(&all)
+            .ok_or_else(|| format!("{KERNEL_TYPES} has an unknown format"))?;
+        let own = object.btf.as_ref().map(Btf::to_bytes).unwrap_or_default();
+        let own = KernelTypes::parse(&own).ok_or("the object has no types")?;
+        let hooks = Vec::from_iter(object.programs.keys().map(|name| hook_of(name)));
+        let names = own.names().chain(hooks.iter().map(String::as_str));
+        let found = all.find(&Vec::from_iter(names.chain([TASK_ITERATOR])));
+        let kept = all.keeping(found.iter().map(|it| it.1));
+        let few = KernelTypes::parse(&kept).ok_or("the kernel's types cannot be cut down")?;
+        let hooks = HashMap::from_iter(found.into_iter().map(|(name, id)| (name.into(), id)));
+        Ok(Self {
+            types: Btf::parse(&kept, object.endianness)?,
+            can_trace_faults: hooks.contains_key(&hook_of(FOR_FAULTS[0]))
+                && !few.names().any(|it| it == "task_rss_stat"),
+            hooks,
+        })
+    }
+
+    /// Returns `None` for a program whose hook this kernel lacks.
+    fn kind_of(&self, name: &str, section: &ProgramSection) -> Option<ProgramKind> {
+        let (kind, hook) = match section {
+            ProgramSection::BtfTracePoint => (
+                BPF_PROG_TYPE_TRACING,
+                Some((BPF_TRACE_RAW_TP, *self.hooks.get(&hook_of(name))?)),
+            ),
+            ProgramSection::Iter { .. } => (
+                BPF_PROG_TYPE_TRACING,
+                Some((BPF_TRACE_ITER, *self.hooks.get(TASK_ITERATOR)?)),
+            ),
+            ProgramSection::PerfEvent => (BPF_PROG_TYPE_PERF_EVENT, None),
+            ProgramSection::TracePoint => (BPF_PROG_TYPE_TRACEPOINT, None),
+            ProgramSection::RawTracePoint => (BPF_PROG_TYPE_RAW_TRACEPOINT, None),
+            _ => (BPF_PROG_TYPE_KPROBE, None),
+        };
+        Some(ProgramKind { kind, hook })
+    }
+}
+
+fn hook_of(tracepoint: &str) -> String {
+    format!("btf_trace_{tracepoint}")
+}
+
+/// Sets the probes' constants, and the sizes of the maps that depend on those.
+fn set_sizes(
+    object: &mut Object,
+    config: &Config,
+    present_cpus: usize,
+    traces_faults: bool,
+) -> Result<(), Cause> {
+    let possible_cpus = aya::util::nr_cpus().map_err(|(_, error)| error)?;
     // Without samples the rings take no room, so CPUs that may be plugged in later get them too.
     let cpus = match config.samples {
-        false => aya::util::nr_cpus().map_err(|(_, error)| error)?,
-        true => host::present_cpus()?,
+        false => possible_cpus,
+        true => present_cpus,
     };
-    let follows_all = config.follows_all;
-    let config = ProbeConfig::new(config, cpus)?;
-    let faults = (REMEMBERED_FAULTS + cpus * LRU_RESERVE_PER_CPU) as u32;
-    let object = with_value_size("rings", ring_stride(config.ring_bytes as usize) as u32)?;
-    // This shortens the loader's lifetime, so that it can borrow the locals above.
-    let mut loader: EbpfLoader = loader;
-    if follows_all {
-        loader.map_max_entries("members", 1);
+    let constants = ProbeConfig::new(config, cpus, traces_faults)?;
+    object.patch_map_data([("config", (constants.as_bytes(), true))].into())?;
+    let faults = REMEMBERED_FAULTS + cpus * LRU_RESERVE_PER_CPU;
+    let unused = if config.follows_all {
+        "members"
+    } else {
+        "sent_cgroups"
+    };
+    let entries = [
+        (unused, 1),
+        (
+            "hidden_copies",
+            if constants.has_hidden_pages == 0 {
+                1
+            } else {
+                present_cpus
+            },
+        ),
+        ("rings", cpus * RINGS_PER_CPU),
+        ("cpus", cpus),
+        ("script_readers", present_cpus),
+        ("kernel_stacks", present_cpus),
+        // A crash needs one, also on a CPU that is added later.
+        ("stack_plans", possible_cpus),
+        ("events", constants.events_bytes as usize),
+        ("last_stacks", constants.last_stacks_bytes as usize),
+        ("hits", constants.hits_bytes as usize),
+        ("fault_budgets", faults),
+        ("last_faults", faults),
+    ];
+    for (name, entries) in entries {
+        let map = object.maps.get_mut(name).ok_or("the object lacks a map")?;
+        map.set_max_entries(entries as u32);
+        if name == "rings" {
+            map.set_value_size(ring_stride(constants.ring_bytes as usize) as u32);
+        }
     }
-    Ok(loader
-        .btf(Some(btf))
-        .override_global("config", config.as_bytes(), true)
-        .map_max_entries("rings", (cpus * RINGS_PER_CPU) as u32)
-        .map_max_entries("cpus", cpus as u32)
-        .map_max_entries("events", config.events_bytes)
-        .map_max_entries("last_stacks", config.last_stacks_bytes)
-        .map_max_entries("hits", config.hits_bytes)
-        .map_max_entries("fault_budgets", faults)
-        .map_max_entries("last_faults", faults)
-        .load(&object)?)
-}
-
-/// The object with one map's value size changed, which aya has no setting for.
-fn with_value_size(map: &str, size: u32) -> Result<Vec<u8>, Cause> {
-    const VALUE_SIZE_OFFSET: usize = 8;
-    let mut bytes = OBJECT.to_vec();
-    let elf = object::File::parse(&*bytes)?;
-    let section = elf
-        .section_by_name("maps")
-        .and_then(|section| section.file_range());
-    let ((start, _), symbol) = section
-        .zip(elf.symbol_by_name(map))
-        .ok_or("the object lacks a map")?;
-    let at = (start + symbol.address()) as usize + VALUE_SIZE_OFFSET;
-    bytes[at..at + size_of::<u32>()].copy_from_slice(&size.to_ne_bytes());
-    Ok(bytes)
-}
-
-fn program<'a, P>(ebpf: &'a mut Ebpf, name: &str) -> Result<&'a mut P, Cause>
-where
-    &'a mut P: TryFrom<&'a mut Program, Error = aya::programs::ProgramError>,
-{
-    Ok(ebpf
-        .program_mut(name)
-        .ok_or("the object lacks a program")?
-        .try_into()?)
+    Ok(())
 }

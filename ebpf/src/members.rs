@@ -5,10 +5,12 @@ use std::os::fd::OwnedFd;
 
 use aya::maps::{Array, Map, MapData};
 
+const BITS_PER_ENTRY: u32 = 4096;
+
 /// The set of followed processes, with a bit for each process id. A bit is set before a child first
 /// runs, and stays until a fork takes the id again. Holding the set does not keep the probes
 /// attached.
-pub struct Members(Array<MapData, u64>);
+pub struct Members(Array<MapData, [u64; BITS_PER_ENTRY as usize / 64]>);
 
 impl Members {
     pub(crate) fn open(descriptor: OwnedFd) -> io::Result<Self> {
@@ -18,6 +20,8 @@ impl Members {
 
     /// `pid` is of the loader's pid namespace, where processes outside it have 0.
     pub fn contains(&self, pid: u32) -> bool {
-        pid != 0 && (self.0.get(&(pid / 64), 0)).is_ok_and(|word| word >> (pid % 64) & 1 == 1)
+        let has_bit =
+            |words: [u64; _]| words[(pid % BITS_PER_ENTRY / 64) as usize] >> (pid % 64) & 1 == 1;
+        pid != 0 && self.0.get(&(pid / BITS_PER_ENTRY), 0).is_ok_and(has_bit)
     }
 }

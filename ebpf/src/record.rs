@@ -6,7 +6,12 @@ use std::num::NonZeroU64;
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes, KnownLayout};
 
 use crate::foreign::{Foreign, task_name};
-use crate::{Hit, ProcessOwner, SentSignal, SignalFacts, SignalPhase, StackCopy};
+use crate::memory::Quantity;
+use crate::{
+    Hit, MemoryChange, MessagePages, ProcessOwner, SentSignal, SignalFacts, SignalPhase, StackCopy,
+    Usage, Weighted,
+};
+use crate::{cgroup, stack};
 
 /// Names one task for its whole life. A later task may get the same key.
 pub type TaskKey = NonZeroU64;
@@ -14,20 +19,38 @@ pub type TaskKey = NonZeroU64;
 /// One record from the probes, which borrows its stack from the ring.
 #[derive(Debug)]
 pub enum Record<'a> {
-    /// `kernel` has the addresses of the kernel's frames, innermost first.
+    /// `kernel` has the addresses of the kernel's frames, innermost first. The sample stands for
+    /// `weight` ticks of the timers, which is more than one while its ring fills up.
     Sample {
         task: TaskKey,
+        weight: u64,
         stack: StackCopy<'a>,
         kernel: &'a [u64],
+        usage: Option<&'a Usage>,
+    },
+    /// A sample of memory or of a perf event. It has no stack if the ring had no room for that.
+    Weighted {
+        task: TaskKey,
+        stack: Option<StackCopy<'a>>,
+        kernel: &'a [u64],
+        usage: &'a Usage,
+        what: Weighted,
+    },
+    Memory {
+        task: TaskKey,
+        change: MemoryChange,
     },
     /// A sample whose stack found no room in the ring.
     LostSample {
         task: TaskKey,
+        weight: u64,
     },
     /// Where a task blocked, at the time of its switch. It stands for `weight` of its waits.
     Wait {
         task: TaskKey,
         stack: StackCopy<'a>,
+        kernel: &'a [u64],
+        usage: &'a Usage,
         weight: u32,
     },
     /// `None` is the idle task, or one outside the session. `foreign` describes `to`.
@@ -66,7 +89,7 @@ pub enum Record<'a> {
     Exec(Task),
     /// The last thread of a process is exiting.
     ProcessExit(Task),
-    /// A thread other than the last is exiting. Only a crash monitor gets this.
+    /// A thread other than the last is exiting.
     ThreadExit(Task),
     /// The process has become one that the session's user may not see.
     ProcessLeft {
@@ -74,12 +97,22 @@ pub enum Record<'a> {
     },
     /// The credentials of a process that may be dying. Only a crash monitor gets this.
     ProcessOwner(ProcessOwner<'a>),
+    /// The cgroup of a process, ahead of its first stack in there. Only a profile of the host gets this.
+    Cgroup {
+        pid: u32,
+        path: Box<str>,
+    },
     SignalSent(SentSignal),
     Signal {
         phase: SignalPhase,
         task: TaskKey,
         facts: SignalFacts,
         stack: StackCopy<'a>,
+    },
+    /// This follows the [`Record::Signal`] of a task that aborts.
+    Message {
+        task: TaskKey,
+        pages: MessagePages<'a>,
     },
 }
 
@@ -103,12 +136,19 @@ const MIGRATION: u16 = 18;
 const FOUND_RUNNING: u16 = 19;
 const SWITCH_GAP: u16 = 20;
 const HIT: u16 = 21;
+const MESSAGE_MEMORY: u16 = 22;
+const PERF_EVENT: u16 = 23;
+const GROWTH: u16 = 24;
+const ALLOCATION: u16 = 25;
+const MEMORY_CHANGE: u16 = 26;
+const CGROUP: u16 = 27;
 
 const SCHED_FOREIGN: u16 = 0x8000;
 const SCHED_TO_OTHERS: u16 = 0x4000;
 const TASK_NEWLY_FOLLOWED: u16 = 1;
 const TASK_OUT_OF_MEMORY: u16 = 2;
 const TASK_DEATH_KEPT: u16 = 4;
+const TASK_OF_KERNEL: u16 = 8;
 
 impl<'a> Record<'a> {
     /// Reads one whole record, and gives its time with it.
@@ -126,22 +166,46 @@ impl<'a> Record<'a> {
             })
         };
         let record = match header.kind {
-            SAMPLE | WAIT => {
-                let (task, rest) = u64::read_from_prefix(body).ok()?;
-                let ([weight, kernel_bytes], rest) = <[u32; 2]>::read_from_prefix(rest).ok()?;
-                let (rest, kernel) = rest.split_at(rest.len().checked_sub(kernel_bytes as usize)?);
-                let (task, stack) = (TaskKey::new(task)?, StackCopy::parse(header.flags, rest)?);
+            SAMPLE | WAIT | PERF_EVENT | GROWTH | ALLOCATION => {
+                let (head, rest) = StackHead::ref_from_prefix(body).ok()?;
+                let (rest, kernel) =
+                    rest.split_at(rest.len().checked_sub(head.kernel_bytes as usize)?);
+                let flags =
+                    header.flags | (stack::IN_HEAP_SAMPLER * u16::from(header.kind == ALLOCATION));
+                let (task, stack) = (TaskKey::new(head.task)?, StackCopy::parse(flags, rest)?);
+                let (kernel, usage) = (<[u64]>::ref_from_bytes(kernel).ok()?, &head.usage);
+                let weighted = |what| Self::Weighted {
+                    task,
+                    stack: (flags & stack::LOST == 0).then_some(stack),
+                    kernel,
+                    usage,
+                    what,
+                };
                 match header.kind {
                     SAMPLE => Self::Sample {
                         task,
+                        weight: head.quantity.weight,
                         stack,
-                        kernel: <[u64]>::ref_from_bytes(kernel).ok()?,
+                        kernel,
+                        usage: Some(usage),
                     },
-                    _ => Self::Wait {
+                    WAIT => Self::Wait {
                         task,
                         stack,
-                        weight,
+                        kernel,
+                        usage,
+                        weight: head.quantity.weight as u32,
                     },
+                    PERF_EVENT => weighted(head.quantity.perf_event()),
+                    GROWTH => weighted(head.quantity.growth()),
+                    _ => weighted(Weighted::Heap(head.quantity.heap_message()?)),
+                }
+            }
+            MEMORY_CHANGE => {
+                let (task, rest) = u64::read_from_prefix(body).ok()?;
+                Self::Memory {
+                    task: TaskKey::new(task)?,
+                    change: Quantity::read_from_bytes(rest).ok()?.change(header.flags)?,
                 }
             }
             SWITCH | WAKEUP => {
@@ -170,7 +234,10 @@ impl<'a> Record<'a> {
                 let ([task, second], rest) = <[u64; 2]>::read_from_prefix(body).ok()?;
                 let task = TaskKey::new(task)?;
                 match header.kind {
-                    LOST_SAMPLE => Self::LostSample { task },
+                    LOST_SAMPLE => Self::LostSample {
+                        task,
+                        weight: second,
+                    },
                     MIGRATION => Self::Migration {
                         task,
                         from_cpu: second as u16,
@@ -188,17 +255,69 @@ impl<'a> Record<'a> {
             TASK_EXEC => Self::Exec(task()?),
             PROCESS_EXIT => Self::ProcessExit(task()?),
             THREAD_EXIT => Self::ThreadExit(task()?),
-            PROCESS_LEFT => Self::ProcessLeft { pid: task()?.pid },
+            PROCESS_LEFT => Self::ProcessLeft {
+                pid: u64::read_from_bytes(body).ok()? as u32,
+            },
             IDENTITY => Self::ProcessOwner(ProcessOwner::parse(header.flags, body)?),
+            CGROUP => {
+                let (pid, names) = u64::read_from_prefix(body).ok()?;
+                Self::Cgroup {
+                    pid: pid as u32,
+                    path: cgroup::path(names.split(|&byte| byte == 0)).into(),
+                }
+            }
             SIGNAL_SENT => Self::SignalSent(SentSignal::parse(header.flags, body)?),
             HANDLED_FAULT => signal(SignalPhase::HandledFault)?,
             FATAL_SIGNAL => signal(SignalPhase::FatalSignal)?,
             THREAD_KILLED => signal(SignalPhase::Killed)?,
             EXIT_AFTER_FAULT => signal(SignalPhase::ExitAfterFault)?,
+            MESSAGE_MEMORY => {
+                let (task, rest) = u64::read_from_prefix(body).ok()?;
+                Self::Message {
+                    task: TaskKey::new(task)?,
+                    pages: MessagePages::parse(rest)?,
+                }
+            }
             _ => return None,
         };
         Some((header.time, record))
     }
+
+    /// The task, the stack and the kernel's frames of a sample of any kind, or of a wait.
+    #[inline]
+    pub fn sampled_stack(&self) -> Option<(TaskKey, &StackCopy<'a>, &'a [u64])> {
+        match self {
+            Self::Sample {
+                task,
+                stack,
+                kernel,
+                ..
+            }
+            | Self::Wait {
+                task,
+                stack,
+                kernel,
+                ..
+            }
+            | Self::Weighted {
+                task,
+                stack: Some(stack),
+                kernel,
+                ..
+            } => Some((*task, stack, kernel)),
+            _ => None,
+        }
+    }
+}
+
+/// The fields of `struct stack_record` between its header and its registers.
+#[derive(FromBytes, Immutable, KnownLayout)]
+#[repr(C)]
+struct StackHead {
+    task: u64,
+    quantity: Quantity,
+    usage: Usage,
+    kernel_bytes: u64,
 }
 
 /// The fields with which every record begins.
@@ -243,6 +362,8 @@ pub struct Task {
     /// The effective user. Only the probes set it.
     pub uid: u32,
     name: [u8; 16],
+    /// Only the probes set it.
+    pub usage: Usage,
 }
 
 impl Task {
@@ -308,6 +429,10 @@ impl Task {
     /// Whether the process of a [`Record::ProcessExit`] died of a signal that these probes capture.
     pub fn is_kept_death(&self) -> bool {
         self.header.flags & TASK_DEATH_KEPT != 0
+    }
+
+    pub fn is_kernel_thread(&self) -> bool {
+        self.header.flags & TASK_OF_KERNEL != 0
     }
 
     pub fn is_newly_followed(&self) -> bool {

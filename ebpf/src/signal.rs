@@ -2,8 +2,8 @@
 
 use zerocopy::FromBytes;
 
-use crate::Ids;
-use crate::foreign::{Foreign, task_name};
+use crate::foreign::Foreign;
+use crate::{Ids, cgroup};
 
 const ON_OWN_STACK: u32 = 1;
 const HANDLER_REENTRANT: u32 = 2;
@@ -60,6 +60,13 @@ impl SignalFacts {
     /// The OOM killer has chosen its process.
     pub fn is_out_of_memory(&self) -> bool {
         self.flags & OUT_OF_MEMORY != 0
+    }
+
+    /// The number and the audit architecture of a system call that seccomp has refused.
+    pub fn refused_call(&self) -> Option<(u32, u32)> {
+        const SYS_SECCOMP: i32 = 1;
+        ((self.number, self.code) == (nix::libc::SIGSYS, SYS_SECCOMP))
+            .then_some((self.address as u32, (self.address >> 32) as u32))
     }
 
     /// The pid and uid of another process that sent it, as the receiver sees them.
@@ -128,16 +135,9 @@ impl<'a> ProcessOwner<'a> {
         })
     }
 
-    /// How [`cgroup`](Self::cgroup) begins when the outer levels are missing.
-    pub const CUT_CGROUP: &'static str = "/…";
-
     /// Returns the process's path in the cgroup v2 hierarchy.
     pub fn cgroup(&self) -> String {
         const NAME_BYTES: usize = 256;
-        let mut names = self.cgroup_names.rchunks(NAME_BYTES).map(task_name);
-        let is_cut = names.next().is_some_and(|outermost| !outermost.is_empty());
-        let root = if is_cut { Self::CUT_CGROUP } else { "" };
-        let names = names.filter(|name| !name.is_empty());
-        format!("{root}/{}", names.collect::<Vec<_>>().join("/"))
+        cgroup::path(self.cgroup_names.chunks(NAME_BYTES))
     }
 }

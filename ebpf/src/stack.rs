@@ -2,25 +2,33 @@
 
 use zerocopy::{FromBytes, Immutable, KnownLayout};
 
-use crate::x86_64::{NO_REGISTERS, RegisterWords};
+use crate::arch::{NO_REGISTERS, RegisterWords};
+use crate::scripts::MAX_SCRIPT_BYTES;
 
 pub(crate) const PAGE_SIZE: u64 = 4096;
 const REGION_PAGES: usize = 256;
 const SIGNAL_STACK_PAGES: usize = 32;
+const OUTER_PART_PAGES: usize = 16;
 
 /// The most that a record can hold, as the verifier counts: a last page may start at the limit.
 pub(crate) const MAX_RECORD_BYTES: usize =
-    (REGION_PAGES + SIGNAL_STACK_PAGES + 2) * PAGE_SIZE as usize;
+    (REGION_PAGES + SIGNAL_STACK_PAGES + OUTER_PART_PAGES + 2) * PAGE_SIZE as usize
+        + MAX_SCRIPT_BYTES;
 
 pub(crate) const NO_USER_CONTEXT: u16 = 1;
 const TRUNCATED: u16 = 2;
 pub(crate) const IS_32_BIT: u16 = 4;
+const SEARCHED: u16 = 8;
+pub(crate) const LOST: u16 = 16;
+/// The probes do not set this one.
+pub(crate) const IN_HEAP_SAMPLER: u16 = 0x8000;
 
 #[derive(Debug, FromBytes, Immutable, KnownLayout)]
 #[repr(C)]
 struct Layout {
     registers: RegisterWords,
     signal_stack: RegionLayout,
+    outer_part: RegionLayout,
     stack: RegionLayout,
 }
 
@@ -39,6 +47,9 @@ pub struct StackCopy<'a> {
     registers: &'a RegisterWords,
     stack: Region<'a>,
     signal_stack: Region<'a>,
+    /// Where the stack may continue, beyond a huge frame or on another stack.
+    outer_part: Region<'a>,
+    scripts: &'a [u8],
 }
 
 impl<'a> StackCopy<'a> {
@@ -48,6 +59,8 @@ impl<'a> StackCopy<'a> {
         registers: &NO_REGISTERS,
         stack: Region::EMPTY,
         signal_stack: Region::EMPTY,
+        outer_part: Region::EMPTY,
+        scripts: &[],
     };
 
     /// A copy that begins at the stack pointer, as perf's own do.
@@ -66,18 +79,23 @@ impl<'a> StackCopy<'a> {
                 holes: None,
             },
             signal_stack: Region::EMPTY,
+            outer_part: Region::EMPTY,
+            scripts: &[],
         }
     }
 
     pub(crate) fn parse(flags: u16, bytes: &'a [u8]) -> Option<Self> {
         let (layout, bytes) = Layout::ref_from_prefix(bytes).ok()?;
-        let (signal_bytes, stack_bytes) =
-            bytes.split_at_checked(layout.signal_stack.size as usize)?;
+        let (signal_bytes, bytes) = bytes.split_at_checked(layout.signal_stack.size as usize)?;
+        let (outer_bytes, bytes) = bytes.split_at_checked(layout.outer_part.size as usize)?;
+        let (stack_bytes, scripts) = bytes.split_at_checked(layout.stack.size as usize)?;
         Some(Self {
+            scripts,
             flags,
             registers: &layout.registers,
             stack: Region::new(&layout.stack, stack_bytes),
             signal_stack: Region::new(&layout.signal_stack, signal_bytes),
+            outer_part: Region::new(&layout.outer_part, outer_bytes),
         })
     }
 
@@ -92,6 +110,16 @@ impl<'a> StackCopy<'a> {
         self.flags & TRUNCATED != 0
     }
 
+    /// Returns the output of the readers of script frames, if they have searched this stack.
+    pub fn scripts(&self) -> Option<&'a [u8]> {
+        (self.flags & SEARCHED != 0).then_some(self.scripts)
+    }
+
+    /// The innermost frames are those of the preloaded library, and not the program's.
+    pub fn is_in_heap_sampler(&self) -> bool {
+        self.flags & IN_HEAP_SAMPLER != 0
+    }
+
     pub fn has_memory(&self) -> bool {
         !self.stack.bytes.is_empty()
     }
@@ -101,18 +129,34 @@ impl<'a> StackCopy<'a> {
     #[inline]
     pub fn prefetch(&self) {
         const MAX_BYTES: usize = 16 << 10;
-        crate::x86_64::prefetch(&self.stack.bytes[..self.stack.bytes.len().min(MAX_BYTES)]);
+        crate::arch::prefetch(&self.stack.bytes[..self.stack.bytes.len().min(MAX_BYTES)]);
     }
 
     pub fn is_32_bit(&self) -> bool {
         self.flags & IS_32_BIT != 0
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn read_u64(&self, address: u64) -> Option<u64> {
         self.stack
             .read_u64(address)
-            .or_else(|| self.signal_stack.read_u64(address))
+            .or_else(|| self.read_elsewhere(address))
+    }
+
+    #[cold]
+    fn read_elsewhere(&self, address: u64) -> Option<u64> {
+        (self.signal_stack.read_u64(address)).or_else(|| self.outer_part.read_u64(address))
+    }
+
+    /// Whether some page of the stack could not be read, as when it is swapped out.
+    #[inline]
+    pub fn has_holes(&self) -> bool {
+        self.stack.holes.is_some()
+    }
+
+    /// Whether `address` lies in the part of the stack that the probe has tried to copy.
+    pub fn spans(&self, address: u64) -> bool {
+        address.wrapping_sub(self.stack.address) < self.stack.bytes.len() as u64
     }
 }
 
@@ -140,7 +184,7 @@ impl<'a> Region<'a> {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn read_u64(&self, address: u64) -> Option<u64> {
         let offset = address.checked_sub(self.address)? as usize;
         let word = self.bytes.get(offset..)?.first_chunk()?;

@@ -6,4 +6,4 @@ mod reader;
 
 pub use self::feeder::Feeder;
 pub use self::reader::{Backlog, Losses, Rings};
-pub(crate) use self::reader::{RINGS_PER_CPU, ring_capacity, ring_stride};
+pub(crate) use self::reader::{RINGS_PER_CPU, ring_capacity, ring_stride, sparse_ring_capacity};

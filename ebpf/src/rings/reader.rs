@@ -35,6 +35,11 @@ pub(crate) fn ring_capacity(cpus: usize) -> usize {
     1 << share.clamp(MIN_RING_BYTES, MAX_RING_BYTES).ilog2()
 }
 
+/// For a few samples in each round, a ring need hold only one of the largest stacks.
+pub(crate) fn sparse_ring_capacity(cpus: usize) -> usize {
+    (ring_capacity(cpus) / 2).min(MIN_RING_BYTES)
+}
+
 /// A ring without capacity only counts losses.
 pub(crate) fn ring_stride(capacity: usize) -> usize {
     if capacity == 0 {
@@ -47,8 +52,8 @@ pub(crate) fn ring_stride(capacity: usize) -> usize {
 #[repr(C)]
 pub(super) struct Control {
     pub(super) head: AtomicU64,
-    lost: [AtomicU64; 6],
-    writer_state: AtomicU64,
+    lost: [AtomicU64; 8],
+    writer_state: [AtomicU64; 7],
     pub(super) tail: AtomicU64,
     reader_padding: [AtomicU64; 7],
 }
@@ -63,6 +68,8 @@ pub struct Losses {
     pub last_stacks: u64,
     pub wait_stacks: u64,
     pub hits: u64,
+    pub memory_events: u64,
+    pub perf_events: u64,
 }
 
 impl Losses {
@@ -75,6 +82,8 @@ impl Losses {
             last_stacks: self.last_stacks - earlier.last_stacks,
             wait_stacks: self.wait_stacks - earlier.wait_stacks,
             hits: self.hits - earlier.hits,
+            memory_events: self.memory_events - earlier.memory_events,
+            perf_events: self.perf_events - earlier.perf_events,
         }
     }
 }
@@ -153,6 +162,8 @@ impl Rings {
             last_stacks: total(3),
             wait_stacks: total(4),
             hits: total(5),
+            memory_events: total(6),
+            perf_events: total(7),
         }
     }
 

@@ -4,10 +4,6 @@ use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
 
 const REGISTER_COUNT: usize = 17;
 
-/// The values of a thread's registers, in the order of [`REGISTER_NAMES`].
-pub type RegisterWords = [u64; REGISTER_COUNT];
-pub(crate) const NO_REGISTERS: RegisterWords = [0; REGISTER_COUNT];
-
 /// The probes copy the registers in this order, which is DWARF's.
 pub const REGISTER_NAMES: [&str; REGISTER_COUNT] = [
     "rax", "rdx", "rcx", "rbx", "rsi", "rdi", "rbp", "rsp", "r8", "r9", "r10", "r11", "r12", "r13",
@@ -22,6 +18,10 @@ pub const GOROUTINE_REGISTER: usize = 14;
 pub const INSTRUCTION_POINTER: usize = 16;
 /// A handler's frames begin at least this far below the code that it interrupted.
 pub const MIN_SIGNAL_FRAME_BYTES: u64 = 1024;
+/// Whether the kernel offers a breakpoint's trap to a tracepoint.
+pub(crate) const TRACES_TRAPS: bool = true;
+/// Whether a page that has not been used lately may fault even on a machine with one NUMA node.
+pub(crate) const HIDES_UNUSED_PAGES: bool = false;
 
 /// Asks the CPU to bring these bytes into its cache, without waiting for them.
 #[inline]

@@ -75,9 +75,9 @@ impl Decoder {
     /// Takes all the plain begins and ends of zones off the front of `frame`.
     #[inline]
     pub fn raw_zones<'a>(&mut self, frame: &mut &'a [u8]) -> RawZones<'a> {
-        let mut run = self.zones(frame);
+        let mut run = self.zones(frame).skip_short();
         while let Some((_, rest)) = run.split_first() {
-            run = rest;
+            run = rest.skip_short();
         }
         let bytes = &frame[..frame.len() - run.rest.len()];
         *frame = self.pass(run);

@@ -1,5 +1,7 @@
 //! Runs of plain zones, which are most of what a busy client sends.
 
+use std::hint::select_unpredictable;
+
 use crate::wire::{Reader, Width};
 use crate::{Kind, Version};
 
@@ -31,6 +33,28 @@ pub struct RawZones<'a> {
 }
 
 impl ZoneRun<'_> {
+    /// Passes over the begins and ends with the shortest times. They come in no order that a CPU could
+    /// predict, so this does not branch on which one it has.
+    #[inline]
+    pub(crate) fn skip_short(mut self) -> Self {
+        const END_BYTES: usize = 1 + size_of::<u16>();
+        const BEGIN_BYTES: usize = END_BYTES + size_of::<u64>();
+        let [Some(begin), Some(end)] =
+            [Kind::ZoneBegin16, Kind::ZoneEnd16].map(|it| self.version.tag(it))
+        else {
+            return self;
+        };
+        while let Some(&[tag, low, high, ..]) = self.rest.first_chunk::<BEGIN_BYTES>()
+            && select_unpredictable(tag == begin, end, tag) == end
+        {
+            self.time = self
+                .time
+                .wrapping_add(u16::from_le_bytes([low, high]).into());
+            self.rest = &self.rest[select_unpredictable(tag == begin, BEGIN_BYTES, END_BYTES)..];
+        }
+        self
+    }
+
     /// Returns the first begin or end, and the run that follows it.
     #[inline(always)]
     pub fn split_first(self) -> Option<(PlainZoneEvent, Self)> {

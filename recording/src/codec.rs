@@ -6,10 +6,12 @@ use std::sync::Arc;
 
 use crate::key::Key;
 use crate::{
-    Crash, CrashId, Diagnosis, Ending, Event, Frame, FrameId, FrameMark, GpuEvent, Killer, LaneId,
-    ListingId, Location, LocationId, LockEvent, Loss, MemoryEvent, Module, ModuleId, ModuleKind,
-    MutexWait, NameId, NoStack, ProcessId, SampleKind, Severity, Source, SourceFileId, SourceFrame,
-    Stack, StackEnd, StackId, Symbol, TaskState, Thread, ThreadId, ThreadKind, ThreadStack, Time,
+    Crash, CrashId, CrashMessage, Definition, Diagnosis, Ending, Event, Frame, FrameId, FrameMark,
+    FrameVariables, GpuEvent, JitRuntime, Killer, LaneId, ListingId, Location, LocationId,
+    LockEvent, Loss, MemoryEvent, MessageKind, Module, ModuleId, ModuleKind, MutexWait, NameId,
+    NoStack, NoValue, ProcessId, SampleKind, SealedAddress, Severity, Source, SourceFileId,
+    SourceFrame, Stack, StackEnd, StackId, Symbol, TaskState, Thread, ThreadId, ThreadKind,
+    ThreadStack, Time, Usage, Variable,
 };
 
 /// Encoded values, in two columns that are compressed apart.
@@ -234,11 +236,20 @@ pub(crate) trait Field<'a>: Sized {
     fn put(&self, out: &mut Encoder);
     fn take(input: &mut Decoder<'a>) -> Option<Self>;
 
+    /// Replaces the ids and the times that it holds.
+    fn rewrite(&mut self, _rewriter: &mut dyn Rewriter) {}
+
     fn to_bytes(&self) -> Vec<u8> {
         let mut out = Encoder::default();
         self.put(&mut out);
         out.columns.fields
     }
+}
+
+/// Moves values from one recording to another.
+pub(crate) trait Rewriter {
+    fn id(&mut self, key: Key) -> u32;
+    fn time(&self, time: Time) -> Time;
 }
 
 macro_rules! integers {
@@ -285,6 +296,9 @@ macro_rules! keys {
             #[inline(always)]
             fn take(input: &mut Decoder) -> Option<Self> {
                 input.take().map(Self)
+            }
+            fn rewrite(&mut self, rewriter: &mut dyn Rewriter) {
+                self.0 = rewriter.id((*self).into());
             }
         }
     )*};
@@ -337,6 +351,9 @@ impl<'a, T: Field<'a>> Field<'a> for Option<T> {
             true => input.take().map(Some),
             false => Some(None),
         }
+    }
+    fn rewrite(&mut self, rewriter: &mut dyn Rewriter) {
+        self.iter_mut().for_each(|it| it.rewrite(rewriter));
     }
 }
 
@@ -458,17 +475,23 @@ macro_rules! field {
     (take $input:ident, $name:ident) => {
         $input.take()?
     };
+    (rewrite $rewriter:ident, time, $value:ident) => {
+        *$value = $rewriter.time(*$value)
+    };
+    (rewrite $rewriter:ident, $name:ident, $value:ident) => {
+        $value.rewrite($rewriter)
+    };
 }
 
-/// Encodes a struct as its fields in order.
+/// Encodes a struct as its fields in order. A field after `;` is left out, and read as its default.
 macro_rules! structs {
-    ($($type:ident { $($field:ident),* })*) => {$(
+    ($($type:ident { $($field:ident),* $(; $later:ident)? })*) => {$(
         impl $crate::codec::Field<'_> for $type {
             fn put(&self, out: &mut $crate::codec::Encoder) {
                 $(self.$field.put(out);)*
             }
             fn take(input: &mut $crate::codec::Decoder) -> Option<Self> {
-                Some(Self { $($field: input.take()?),* })
+                Some(Self { $($field: input.take()?,)* $($later: Default::default())? })
             }
         }
     )*};
@@ -496,6 +519,13 @@ macro_rules! enums {
                     _ => return None $(.or(Some(Self::$fallback)))?,
                 })
             }
+            fn rewrite(&mut self, _rewriter: &mut dyn Rewriter) {
+                match self {$(
+                    Self::$variant $({ $($field),* })? => {
+                        $($(field!(rewrite _rewriter, $field, $field);)*)?
+                    }
+                )*}
+            }
         }
     )*};
 }
@@ -504,6 +534,7 @@ macro_rules! enums {
 pub(crate) trait LongForm<'a>: Sized {
     fn put(&self, out: &mut Encoder);
     fn take(input: &mut Decoder<'a>) -> Option<Self>;
+    fn rewrite(&mut self, rewriter: &mut dyn Rewriter);
 }
 
 enums! { LongForm<'a>;
@@ -548,6 +579,8 @@ enums! { LongForm<'a>;
         37 ZoneCut { thread },
         38 Untimed { time, location },
         39 FrameCut { time },
+        40 Release { time, block, bytes },
+        41 Usage { time, process, usage },
     }
 }
 
@@ -572,7 +605,7 @@ enums! { Field<'a>;
         7 AnnotationName { note, name },
         8 Annotation { thread, query, note, value },
     }
-    SampleKind { 0 CpuTime, 1 PageFault, 2 Allocation, 3 PerfEvent { name } }
+    SampleKind { 0 CpuTime, 1 PageFault { block, size }, 2 Allocation { block, size }, 3 PerfEvent { name } }
     MemoryEvent { 0 Alloc { address, size }, 1 Free { address }, 2 Discard }
     TaskState {
         0 Ready, 1 Sleeping, 2 Uninterruptible, 3 Idle, 4 Stopped, 5 Traced, 6 Parked, 7 Dead,
@@ -583,10 +616,12 @@ enums! { Field<'a>;
         0 Samples, 1 Switches, 2 WaitStacks, 3 Lifecycle, 4 Mappings,
         5 ClientSystemEvents, 6 ClientEvents, 7 History, 8 Damage, 9 Listings,
         10 UnreportedSwitches, 11 UnknownEvents, 12 PartlyUnknownEvents, 13 ProbeHits,
+        14 MemoryEvents, 15 PerfEvents,
         255 Other,
     }
     ThreadKind { 0 Profiled, 1 Foreign, 2 Fiber }
-    ModuleKind { 0 Elf, 1 Anonymous, 2 Kernel, 3 Script }
+    ModuleKind { 0 Elf, 1 Anonymous, 2 Kernel, 3 Script, 4 Generated { pid, own_pid, runtime, base } }
+    JitRuntime | Unknown { 0 Unknown, 1 Interpreter, 2 Node, 3 DotNet, 4 Jvm, 5 Wasmtime }
     StackEnd {
         0 Complete, 1 NoUserContext, 2 Client, 3 Truncated, 4 UnreadableStack,
         5 UnmappedCode, 6 NoUnwindRule, 7 BadUnwindRule, 8 CompleteByFramePointers, 9 Unknown,
@@ -594,21 +629,45 @@ enums! { Field<'a>;
     Diagnosis { 0 NullPointer, 1 NullCall, 2 StackOverflow }
     Killer { 0 Process { pid, uid, name }, 1 OutOfMemory, 2 Kernel }
     NoStack { 0 Exited, 1 BufferFull, 2 Stuck, 3 Moving }
+    MessageKind { 0 Abort, 1 Exception, 2 Panic, 3 Seccomp }
+    NoValue { 0 OptimizedOut, 1 Unavailable, 2 NotScalar }
 }
 
 structs! {
     Thread { process, tid, name, kind }
     Module { path, build_id, kind }
+    SealedAddress { tag, masked }
     Frame { module, offset }
-    Symbol { function_start, function_size, frames }
+    Definition { file, line, number }
     SourceFrame { function, file, line }
     Stack { end, frames }
     Location { name, function, file, line, color }
     Crash {
-        time, process, signal, code, address, diagnosis, killer, ending, registers, threads, modules
+        time, process, signal, code, address, diagnosis, killer, ending, registers, threads, modules;
+        details
     }
+    CrashMessage { kind, text }
+    FrameVariables { frame, functions }
+    Variable { name, is_argument, value }
     ThreadStack { thread, crashed, state, stack, waits_for }
     MutexWait { mutex, owner }
+    Usage { interval_ns, cpu_ns, faults, read_bytes, written_bytes, resident_bytes, peak_bytes, is_last }
+}
+
+/// A symbol's definitions come last in its entry, inside an envelope.
+impl Field<'_> for Symbol {
+    fn put(&self, out: &mut Encoder) {
+        (self.function_start, self.function_size).put(out);
+        self.frames.put(out);
+    }
+    fn take(input: &mut Decoder) -> Option<Self> {
+        Some(Self {
+            function_start: input.take()?,
+            function_size: input.take()?,
+            frames: input.take()?,
+            definitions: Vec::new(),
+        })
+    }
 }
 
 /// Every source from tag 3 on has one field, an optional process, so any reader can read its lane.
@@ -619,6 +678,7 @@ impl Field<'_> for Source {
             Self::Client { process, protocol } => (1u8, (process, protocol)).put(out),
             Self::Daemon => 2u8.put(out),
             Self::Probes { process } => (3u8, Some(process)).put(out),
+            Self::Resources => (4u8, None::<ProcessId>).put(out),
             Self::Other { process } => (127u8, process).put(out),
         }
     }
@@ -632,6 +692,7 @@ impl Field<'_> for Source {
             2 => Self::Daemon,
             tag => match (tag, input.take()?) {
                 (3, Some(process)) => Self::Probes { process },
+                (4, None) => Self::Resources,
                 (_, process) => Self::Other { process },
             },
         })

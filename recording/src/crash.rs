@@ -25,6 +25,76 @@ pub struct Crash {
     pub threads: Vec<ThreadStack>,
     /// Each module comes with the address at which its offset 0 lay.
     pub modules: Vec<(ModuleId, u64)>,
+    pub details: CrashDetails,
+}
+
+/// The details are what a crash holds of the program's own data.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct CrashDetails {
+    pub message: Option<CrashMessage>,
+    /// These belong to the crashed thread, and are in the order of its frames.
+    pub variables: Vec<FrameVariables>,
+    /// The variables are still being read. No file holds this.
+    pub is_pending: bool,
+}
+
+/// The message is the reason that the dying program or the kernel gave.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct CrashMessage {
+    pub kind: MessageKind,
+    pub text: String,
+}
+
+/// Where the message of a crash comes from.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum MessageKind {
+    /// A failed assertion, or the C library's own reason to abort.
+    Abort,
+    Exception,
+    Panic,
+    Seccomp,
+}
+
+/// The variables of one frame of a stack.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct FrameVariables {
+    /// The frame's index in the stack.
+    pub frame: u32,
+    /// There is one list for each function of the frame's symbol.
+    pub functions: Vec<Vec<Variable>>,
+}
+
+/// An argument or a local, with its value as text.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Variable {
+    pub name: String,
+    pub is_argument: bool,
+    pub value: Result<String, NoValue>,
+}
+
+/// Why a variable is listed without a value.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum NoValue {
+    OptimizedOut,
+    /// The value is not in what tracyd copies of a thread.
+    Unavailable,
+    NotScalar,
+}
+
+impl CrashDetails {
+    pub(crate) fn is_empty(&self) -> bool {
+        self.message.is_none() && self.variables.is_empty()
+    }
+
+    pub(crate) fn bytes(&self) -> usize {
+        let of_variable = |it: &Variable| {
+            size_of::<Variable>() + it.name.len() + it.value.as_ref().map_or(0, String::len)
+        };
+        let of_function = |it: &Vec<_>| size_of_val(it) + it.iter().map(of_variable).sum::<usize>();
+        let functions = self.variables.iter().flat_map(|it| &it.functions);
+        let message = self.message.as_ref().map_or(0, |it| it.text.len());
+        message + size_of_val(&*self.variables) + functions.map(of_function).sum::<usize>()
+    }
 }
 
 impl Crash {
@@ -129,6 +199,6 @@ impl Crash {
         let lists = size_of_val(&*self.registers)
             + size_of_val(&*self.threads)
             + size_of_val(&*self.modules);
-        size_of::<Self>() + killer + names + lists
+        size_of::<Self>() + killer + names + lists + self.details.bytes()
     }
 }

@@ -9,7 +9,7 @@ use crate::entry::Entry;
 use crate::interner::Entries;
 use crate::kept_crashes::KeptCrash;
 use crate::key::{EntryKind, Key};
-use crate::{Crash, CrashId, Event, Lane, Recording};
+use crate::{Crash, CrashId, Event, FrameVariables, Lane, Recording};
 
 /// Returns the size of a crash and of the entries that it names.
 fn weigh(entries: &Entries, crash: Key) -> u64 {
@@ -60,6 +60,20 @@ impl Recording {
     pub fn crash_ids(&self) -> Vec<CrashId> {
         let store = self.store();
         store.crashes.keys().map(|key| CrashId(key.id)).collect()
+    }
+
+    /// Completes a crash whose details are pending.
+    pub fn set_crash_variables(&self, id: CrashId, variables: Vec<FrameVariables>) {
+        let mut added = 0;
+        self.shared.interner.lock().update(id.into(), |entry| {
+            if let Entry::Crash(crash) = entry {
+                let details = &mut Arc::make_mut(crash).details;
+                let before = details.bytes();
+                (details.variables, details.is_pending) = (variables, false);
+                added = details.bytes().saturating_sub(before);
+            }
+        });
+        self.store().crashes.grow(id.into(), added as u64);
     }
 
     /// Takes it out of [`crashes`](Self::crashes), so that it lasts no longer than its history.

@@ -33,7 +33,7 @@ ids!(
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct SessionInfo {
     pub name: String,
-    /// The process that the user named first.
+    /// The process that the user named first. It is 0 for a whole host, and for merged recordings.
     pub pid: u32,
     /// No event is earlier, except those that a Tracy client buffered before: see [`Source`].
     pub start: Time,
@@ -41,12 +41,29 @@ pub struct SessionInfo {
     pub origin: Time,
     /// This is `start` in nanoseconds since 1970.
     pub start_unix_ns: u64,
+    /// How far `start_unix_ns` may be off, as the kernel bounds it while the clock is synchronized.
+    #[serde(default)]
+    pub clock_error_ns: Option<u64>,
     pub sampling_period_ns: u64,
     /// A description of the machine, in lines such as `OS: Linux 6.1` and `Host: build-3`.
     pub host: String,
     #[serde(default)]
     pub arch: Arch,
     pub cpus: Vec<Cpu>,
+    #[serde(default)]
+    pub sampled: Sampled,
+}
+
+/// What a session samples besides CPU time and waits.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Sampled {
+    pub growth: bool,
+    pub heap: bool,
+    /// The names of its perf events.
+    pub events: Vec<String>,
+    /// It has no context switches, and so no waits.
+    #[serde(default)]
+    pub without_switches: bool,
 }
 
 impl SessionInfo {
@@ -101,6 +118,9 @@ pub enum Source {
     /// The zones and frames that tracyd's probes time in one process. They are ordered and scoped
     /// as a client's are. A process may have several such lanes at once, whose zones may cross.
     Probes { process: ProcessId },
+    /// The samples of memory, and each process's use of resources. They have a lane of their own so that
+    /// they outlast the kernel's far larger history. Events are ordered for each process.
+    Resources,
     /// Only a later release knows this source. Its events are read like any others.
     Other { process: Option<ProcessId> },
 }
@@ -111,7 +131,7 @@ impl Source {
         match self {
             Self::Client { process, .. } | Self::Probes { process } => Some(process),
             Self::Other { process } => process,
-            Self::Kernel | Self::Daemon => None,
+            Self::Kernel | Self::Daemon | Self::Resources => None,
         }
     }
 
@@ -119,10 +139,9 @@ impl Source {
         matches!(self, Self::Probes { .. })
     }
 
-    /// Whether a reader of zones or frames must read the lane. Only the kernel's, which is large
-    /// and holds nothing but samples, scheduling and crashes, may be passed over.
+    /// Whether a reader of zones or frames must read the lane.
     pub fn may_have_zones(self) -> bool {
-        self != Self::Kernel
+        !matches!(self, Self::Kernel | Self::Resources)
     }
 }
 
@@ -180,14 +199,44 @@ pub struct Module {
 /// The kind of a module says what the offsets of its frames mean.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum ModuleKind {
-    /// Offsets are the ELF file's virtual addresses.
+    /// Offsets are the virtual addresses of an ELF file, or of a PE image at its preferred base.
     Elf,
-    /// Code without a readable file, such as a JIT's.
+    /// Code without a readable file. Format version 1 has this kind for a JIT's code too.
     Anonymous,
     /// Offsets reveal no kernel address.
     Kernel,
-    /// Frames that a client sent as text. Offsets only tell them apart.
+    /// Frames that have only names: an interpreter's, or those that a client sent as text. Offsets
+    /// only tell them apart.
     Script,
+    /// The code that one program made at run time. Offsets reveal no address.
+    Generated {
+        pid: u32,
+        /// The process's id in its own pid namespace, for which its perf map is named.
+        own_pid: u32,
+        runtime: JitRuntime,
+        /// The address of offset 0.
+        base: Option<SealedAddress>,
+    },
+}
+
+/// The runtime that generates a program's code. Of several in one program, the last here counts.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub enum JitRuntime {
+    #[default]
+    Unknown,
+    /// CPython or LuaJIT.
+    Interpreter,
+    Node,
+    DotNet,
+    Jvm,
+    Wasmtime,
+}
+
+/// An address, encrypted with a key that stays on the machine of the session.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct SealedAddress {
+    pub tag: u64,
+    pub masked: u64,
 }
 
 /// A place in code. For a caller, the offset lies inside the call instruction.
@@ -200,11 +249,25 @@ pub struct Frame {
 /// The names of a [`Frame`], which may be recorded after the events that use it.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Symbol {
-    /// The offset and size of the real function; the size is 0 when unknown.
+    /// The offset and size of the real function; the size is 0 when unknown. A script function
+    /// starts at the line of its definition. Generated code without a name has its mapping here.
     pub function_start: u64,
     pub function_size: u64,
     /// Innermost inlined function first, the real one last. Empty when the frame has no name.
     pub frames: Vec<SourceFrame>,
+    /// These belong to the frames of the same index. The list may end early.
+    pub definitions: Vec<Option<Definition>>,
+}
+
+/// Where a function is defined, if others may have its name. An unknown file is empty, and an
+/// unknown line is 0.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize)]
+pub struct Definition {
+    pub file: Arc<str>,
+    pub line: u32,
+    /// This tells functions apart where no line is known.
+    #[serde(skip)]
+    pub number: u32,
 }
 
 /// A function with a place in its source. An unknown file is empty, and an unknown line is 0.
@@ -239,6 +302,7 @@ pub enum StackEnd {
     NoUnwindRule,
     BadUnwindRule,
     /// Complete, but a part was found by frame pointers, which pass over code that keeps none.
+    /// In a sample or a wait, a frame named `[by frame pointers]` stands where that part begins.
     CompleteByFramePointers,
     /// There are no frames, because the sample was lost or could not be taken. It stands for the
     /// time that the thread ran all the same.

@@ -6,8 +6,8 @@ use crate::codec::{Decoder, Encoder, Field};
 use crate::envelope::Decoded;
 use crate::key::{EntryKind, Key};
 use crate::{
-    Crash, Frame, Listing, ListingId, Location, Module, Process, SourceFile, SourceFrame, Stack,
-    Symbol, Thread,
+    Crash, Definition, Frame, Listing, ListingId, Location, Module, Process, SourceFile,
+    SourceFrame, Stack, Symbol, Thread,
 };
 
 /// What the tables spend on an entry, beside its text and lists.
@@ -71,7 +71,11 @@ impl Entry {
             Self::Thread(Thread { name, .. }) | Self::Name(name) => name.len(),
             Self::Module(module) => module.path.len() + module.build_id.len(),
             Self::Frame(_, None, _) => 0,
-            Self::Frame(_, Some(symbol), _) => symbol.frames.iter().map(source_frame).sum(),
+            Self::Frame(_, Some(symbol), _) => {
+                let files = symbol.definitions.iter().flatten().map(|it| it.file.len());
+                let texts = symbol.frames.iter().map(source_frame).chain(files);
+                symbol.definitions.len() * size_of::<Definition>() + texts.sum::<usize>()
+            }
             Self::Stack(stack) => size_of_val(&*stack.frames),
             Self::Location(place) => place.name.len() + place.function.len() + place.file.len(),
             Self::Crash(crash) => crash.bytes(),
@@ -90,6 +94,17 @@ impl Entry {
                     process.cgroup.put(out);
                 });
             }
+            Self::Frame(_, Some(symbol), _) if !symbol.definitions.is_empty() => {
+                out.put_envelope(|out| {
+                    self.put_first_fields(out);
+                    symbol.definitions.put(out);
+                });
+            }
+            Self::Crash(crash) if !crash.details.is_empty() => out.put_envelope(|out| {
+                self.put_first_fields(out);
+                crash.details.message.put(out);
+                crash.details.variables.put(out);
+            }),
             _ => self.put_first_fields(out),
         }
     }
@@ -101,10 +116,17 @@ impl Entry {
         }
         input.take_envelope(|input| {
             let mut entry = Self::take_first_fields(input)?;
-            if let Self::Process(process) = &mut entry
-                && !input.is_empty()
-            {
-                (process.host, process.cgroup) = input.take()?;
+            match &mut entry {
+                _ if input.is_empty() => {}
+                Self::Process(process) => (process.host, process.cgroup) = input.take()?,
+                Self::Frame(_, Some(symbol), _) => {
+                    Arc::make_mut(symbol).definitions = input.take()?
+                }
+                Self::Crash(crash) => {
+                    let details = &mut Arc::make_mut(crash).details;
+                    (details.message, details.variables) = input.take()?;
+                }
+                _ => {}
             }
             Some(entry)
         })

@@ -16,6 +16,18 @@ pub enum Event<'a> {
         weight: u64,
         cpu: Option<u16>,
     },
+    /// So many of the bytes that a sampled block stands for were given back.
+    Release {
+        time: Time,
+        block: u64,
+        bytes: u64,
+    },
+    /// What a process has used up to `time`.
+    Usage {
+        time: Time,
+        process: ProcessId,
+        usage: Usage,
+    },
     /// The CPU time that each later sample stands for, where it departs from the session's.
     SamplingPeriod {
         time: Time,
@@ -57,7 +69,7 @@ pub enum Event<'a> {
         cpu: u16,
     },
     /// The stack at which a thread blocked. It follows the thread's switch, at the same time, and
-    /// stands for `weight` waits.
+    /// stands for `weight` waits. For a thread that was found blocked, it comes later.
     WaitStack {
         time: Time,
         thread: ThreadId,
@@ -65,6 +77,7 @@ pub enum Event<'a> {
         weight: u32,
     },
     /// The thread was created, or was found off the CPU in `state` when the session took it in.
+    /// It is `Dead` for a program that `run` has yet to start, whose time counts from its wake-up.
     ThreadStart {
         time: Time,
         thread: ThreadId,
@@ -237,12 +250,28 @@ pub enum Event<'a> {
 pub enum SampleKind {
     /// The thread was running. The weight is in sampling periods: see [`Event::SamplingPeriod`].
     CpuTime,
-    /// The thread touched new memory. The weight is in bytes.
-    PageFault,
-    /// The thread allocated memory. The weight is in bytes.
-    Allocation,
+    /// The thread touched `size` bytes of new memory. The weight is the bytes that they stand for.
+    /// `block` is a number that no other sample of the lane has.
+    PageFault { block: u64, size: u64 },
+    /// The same, for memory that the thread allocated.
+    Allocation { block: u64, size: u64 },
     /// The perf event of this name occurred. The weight is the number of occurrences.
     PerfEvent { name: NameId },
+}
+
+/// What a process has used in one interval, and its memory at the interval's end.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Usage {
+    pub interval_ns: u64,
+    pub cpu_ns: u64,
+    pub faults: u64,
+    pub read_bytes: u64,
+    pub written_bytes: u64,
+    pub resident_bytes: u64,
+    /// The most that was resident at any moment of the session so far.
+    pub peak_bytes: u64,
+    /// The process has exited, or has left the session.
+    pub is_last: bool,
 }
 
 /// A task's state as it leaves a CPU, or when first seen.
@@ -406,6 +435,10 @@ pub enum Loss {
     UnreportedSwitches,
     /// The kernel's ring buffer had no room for an entry or an exit of a probed function.
     ProbeHits,
+    /// Samples of memory, or their releases. A lost release makes its memory look held.
+    MemoryEvents,
+    /// Samples of the user's perf events.
+    PerfEvents,
     /// A later release wrote events that this one does not know, so the cursor skipped them.
     UnknownEvents,
     /// The cursor yielded these events, but without the fields that a later release has added.
@@ -432,6 +465,8 @@ impl Event<'_> {
     pub fn time(&self) -> Option<Time> {
         match *self {
             Self::Sample { time, .. }
+            | Self::Release { time, .. }
+            | Self::Usage { time, .. }
             | Self::SamplingPeriod { time, .. }
             | Self::Switch { time, .. }
             | Self::Wakeup { time, .. }

@@ -39,6 +39,8 @@ impl Encoder {
                 return stack.put(self);
             }
             Event::Sample { .. }
+            | Event::Release { .. }
+            | Event::Usage { .. }
             | Event::ZoneCut { .. }
             | Event::Untimed { .. }
             | Event::FrameCut { .. } => {

@@ -1,8 +1,8 @@
 //! The dictionary's entries, each kept for as long as something holds it.
 
 use std::collections::BTreeSet;
-use std::sync::{Arc, Condvar, Mutex, MutexGuard};
-use std::time::Duration;
+use std::hash::BuildHasher;
+use std::sync::{Arc, Mutex, MutexGuard};
 
 use foldhash::{HashMap, HashSet};
 
@@ -11,8 +11,8 @@ use crate::entry::Entry;
 use crate::key::{EntryKind, Key};
 use crate::listing_index::ListingIndex;
 use crate::{
-    Frame, FrameId, Location, LocationId, NameId, Stack, StackEnd, StackId, Symbol, lock,
-    wait_while,
+    Frame, FrameId, Location, LocationId, ModuleId, NameId, SourceFrame, Stack, StackEnd, StackId,
+    Symbol, lock,
 };
 
 struct Slot {
@@ -32,7 +32,7 @@ pub(crate) struct Entries {
     last_ids: [u32; EntryKind::SourceFile as usize + 1],
     /// The entries that their creator has not yet released.
     owned: HashSet<Key>,
-    unresolved: BTreeSet<FrameId>,
+    pub unresolved: BTreeSet<FrameId>,
     /// Frames whose symbol stands in for a better one.
     pub interim: HashSet<FrameId>,
     /// While a file is written, these are the entries that changed since its writer last looked.
@@ -145,6 +145,7 @@ impl Entries {
 
     pub fn set_symbol(&mut self, frame: FrameId, mut symbol: Symbol) {
         symbol.frames.truncate(MAX_LIST_LEN);
+        symbol.definitions.truncate(MAX_LIST_LEN);
         self.unresolved.remove(&frame);
         self.interim.remove(&frame);
         self.update(frame.into(), |entry| {
@@ -152,6 +153,15 @@ impl Entries {
                 *slot = Some(Arc::new(symbol));
             }
         });
+    }
+
+    pub fn take_unresolved(&mut self) -> Vec<(FrameId, Frame)> {
+        let ids = std::mem::take(&mut self.unresolved);
+        let with_frame = |id| match self.get(id)? {
+            Entry::Frame(frame, ..) => Some((id, *frame)),
+            _ => None,
+        };
+        ids.into_iter().filter_map(with_frame).collect()
     }
 
     pub fn intern_frame(&mut self, frame: Frame) -> FrameId {
@@ -162,6 +172,33 @@ impl Entries {
         self.frames.insert(frame, key);
         self.unresolved.insert(FrameId(key.id));
         FrameId(key.id)
+    }
+
+    /// Interns a named frame of the script module of `frame`, and sets its offset.
+    pub fn intern_script_frame(
+        &mut self,
+        frame: &mut Frame,
+        source: &SourceFrame,
+        first_line: u32,
+    ) -> FrameId {
+        frame.offset = u64::from(foldhash::quality::FixedState::default().hash_one(source) as u32);
+        let symbol = Symbol {
+            function_start: first_line.into(),
+            function_size: 0,
+            frames: vec![source.clone()],
+            definitions: Vec::new(),
+        };
+        loop {
+            let id = self.intern_frame(*frame);
+            match self.get(id) {
+                Some(Entry::Frame(_, Some(known), _)) if **known == symbol => return id,
+                Some(Entry::Frame(_, Some(_), _)) => frame.offset += 1,
+                _ => {
+                    self.set_symbol(id, symbol);
+                    return id;
+                }
+            }
+        }
     }
 
     pub fn intern_stack(&mut self, frames: &[Frame], end: StackEnd) -> StackId {
@@ -203,30 +240,11 @@ impl Entries {
 #[derive(Default)]
 pub(crate) struct Interner {
     entries: Mutex<Entries>,
-    new_frames: Condvar,
 }
 
 impl Interner {
     pub fn lock(&self) -> MutexGuard<'_, Entries> {
         lock(&self.entries)
-    }
-
-    pub fn take_unresolved(&self, wait: Duration) -> Vec<(FrameId, Frame)> {
-        let mut entries = wait_while(&self.new_frames, self.lock(), wait, |entries| {
-            entries.unresolved.is_empty()
-        });
-        let ids = std::mem::take(&mut entries.unresolved);
-        let with_frame = |id| match entries.get(id)? {
-            Entry::Frame(frame, ..) => Some((id, *frame)),
-            _ => None,
-        };
-        ids.into_iter().filter_map(with_frame).collect()
-    }
-
-    pub fn announce_unresolved(&self) {
-        if !self.lock().unresolved.is_empty() {
-            self.new_frames.notify_all();
-        }
     }
 }
 
@@ -247,6 +265,15 @@ impl Hold {
     /// Holds one more id. Each call takes a few bytes, so callers leave out repeats.
     pub fn add(&self, id: impl Into<Key>) {
         self.add_locked(&mut self.interner.lock(), [id.into()]);
+    }
+
+    /// Returns a named frame of a [`crate::ModuleKind::Script`] module, and holds it. Its function
+    /// is defined at `first_line`.
+    pub fn script_frame(&self, module: ModuleId, source: &SourceFrame, first_line: u32) -> Frame {
+        let (mut entries, mut frame) = (self.interner.lock(), Frame { module, offset: 0 });
+        let id = entries.intern_script_frame(&mut frame, source, first_line);
+        self.add_locked(&mut entries, [id.into()]);
+        frame
     }
 
     pub(crate) fn add_locked(&self, entries: &mut Entries, keys: impl IntoIterator<Item = Key>) {

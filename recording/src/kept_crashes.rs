@@ -45,6 +45,13 @@ impl KeptCrashes {
         self.bytes -= removed.map_or(0, |it| it.bytes);
     }
 
+    pub fn grow(&mut self, key: Key, bytes: u64) {
+        if let Some(kept) = self.crashes.iter_mut().rfind(|it| it.key == key) {
+            kept.bytes += bytes;
+            self.bytes += bytes;
+        }
+    }
+
     pub fn push(&mut self, kept: KeptCrash) {
         self.bytes += kept.bytes;
         self.crashes.push_back(kept);

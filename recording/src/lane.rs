@@ -1,6 +1,5 @@
 //! The writing end: one source's events, cut into chunks.
 
-use std::hash::BuildHasher;
 use std::mem;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -10,13 +9,14 @@ use foldhash::{HashMap, HashSet};
 use crate::chunk::{Body, Chunk, ChunkHead, Content};
 use crate::codec::{Columns, Encoder, Field};
 use crate::entry::Entry;
+use crate::fingerprint::{Fingerprint, Fingerprinter};
 use crate::interner::Entries;
 use crate::key::{EntryKind, Key};
 use crate::store::{Store, Tail};
 use crate::{
     CompactZoneEvent, Event, FaultTotal, Frame, FrameMark, GpuEvent, Hold, LaneId, LaneState,
     Location, LocationId, Loss, ModuleId, NameId, Recording, SampleKind, Source, SourceFrame,
-    StackEnd, StackId, Symbol, ThreadId, Time, Totals,
+    StackEnd, StackId, ThreadId, Time, Totals,
 };
 
 /// With the delay of a flush and of the write, a killed daemon loses under a second.
@@ -27,7 +27,10 @@ pub const MAX_EVENT_BYTES: usize = 16 << 20;
 /// A compact zone event takes up to 16 bytes, so a run of them overfills a chunk by a sixteenth at
 /// most.
 const RUNS_PER_CHUNK: usize = 256;
-const MAX_CACHE_BYTES: u64 = 8 << 20;
+/// A damaged file may claim any gap, and the sums of a lane's events must not overflow.
+const MAX_MISSING_EVENTS: u64 = 1 << 48;
+/// This holds the dictionary's entries for about 80,000 stacks of 44 frames.
+const MAX_CACHE_BYTES: u64 = 32 << 20;
 /// Bounds the names and locations that a program can make a lane keep for its whole life. Past it,
 /// the `try_` methods refuse new ones.
 const MAX_LASTING_BYTES: u64 = 32 << 20;
@@ -56,6 +59,7 @@ pub struct Lane {
     lasting_bytes: u64,
     cache: Cache,
     previous_cache: Option<KeySet>,
+    fingerprinter: Fingerprinter,
 }
 
 /// A set of ids, each of which is held once.
@@ -82,7 +86,7 @@ impl KeySet {
 
 /// What the lane interned lately, so that repeats take no lock.
 struct Cache {
-    stacks: HashMap<StackEnd, HashMap<Box<[Frame]>, StackId>>,
+    stacks: HashMap<Fingerprint, StackId>,
     locations: HashMap<Location, LocationId>,
     held: KeySet,
     bytes: u64,
@@ -188,6 +192,7 @@ impl Lane {
             lasting_bytes: 0,
             cache: Cache::new(&recording),
             previous_cache: None,
+            fingerprinter: Fingerprinter::default(),
             recording,
         }
     }
@@ -315,7 +320,10 @@ impl Lane {
     /// What [`intern_stack`](Self::intern_stack) would give, if the lane has met the stack lately.
     /// It takes no lock, so many threads may ask at once.
     pub fn recent_stack(&self, frames: &[Frame], end: StackEnd) -> Option<StackId> {
-        self.cache.stacks.get(&end)?.get(frames).copied()
+        self.cache
+            .stacks
+            .get(&self.fingerprinter.of(frames, end))
+            .copied()
     }
 
     /// Returns the id of a stack, whose `frames` are innermost first.
@@ -324,10 +332,10 @@ impl Lane {
             return id;
         }
         let id = self.intern(false, |entries| entries.intern_stack(frames, end));
-        self.recording.shared.interner.announce_unresolved();
-        self.cache.bytes += size_of_val(frames) as u64;
-        let stacks = self.cache.stacks.entry(end).or_default();
-        stacks.insert(frames.into(), id);
+        self.cache.bytes += size_of::<(Fingerprint, StackId)>() as u64;
+        self.cache
+            .stacks
+            .insert(self.fingerprinter.of(frames, end), id);
         id
     }
 
@@ -377,29 +385,9 @@ impl Lane {
 
     /// Returns a named frame of a [`ModuleKind::Script`] module, to put in a stack.
     pub fn script_frame(&mut self, module: ModuleId, source: &SourceFrame) -> Frame {
-        let offset = u64::from(foldhash::quality::FixedState::default().hash_one(source) as u32);
-        let mut frame = Frame { module, offset };
+        let mut frame = Frame { module, offset: 0 };
         self.intern(false, |entries| {
-            loop {
-                let id = entries.intern_frame(frame);
-                match entries.get(id) {
-                    Some(Entry::Frame(_, Some(known), _))
-                        if known.frames.first() == Some(source) => {}
-                    Some(Entry::Frame(_, Some(_), _)) => {
-                        frame.offset += 1;
-                        continue;
-                    }
-                    _ => {
-                        let symbol = Symbol {
-                            function_start: frame.offset,
-                            function_size: 0,
-                            frames: vec![source.clone()],
-                        };
-                        entries.set_symbol(id, symbol);
-                    }
-                }
-                break id;
-            }
+            entries.intern_script_frame(&mut frame, source, 0)
         });
         frame
     }
@@ -493,15 +481,34 @@ impl Lane {
         shared.changed.notify_all();
     }
 
+    /// Changes what is open, as an event would that is missing from the lane.
+    pub(crate) fn apply_missing(&mut self, event: &Event) {
+        self.state.apply(event);
+    }
+
+    /// Ends the chunk. The next one begins after so many missing events, with what is open now.
+    pub(crate) fn end_chunk(&mut self, missing: u64) {
+        self.report_refused();
+        if self.draft.head.events > 0 || missing > 0 {
+            self.seal_before_gap(false, missing);
+        }
+    }
+
     #[cold]
     fn seal(&mut self, ends_lane: bool) {
+        self.seal_before_gap(ends_lane, 0);
+    }
+
+    fn seal_before_gap(&mut self, ends_lane: bool, missing: u64) {
         self.publish();
         let head = ChunkHead {
             ends_lane,
             ..self.draft.head
         };
         let next_head = ChunkHead {
-            first_event: head.end_event(),
+            first_event: head
+                .end_event()
+                .saturating_add(missing.min(MAX_MISSING_EVENTS)),
             events: 0,
             start: self.state.last_time(),
             ..head

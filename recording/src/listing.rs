@@ -78,6 +78,7 @@ impl Listing {
             function_start: row.function_start,
             function_size: row.function_size,
             frames: frames.collect(),
+            definitions: Vec::new(),
         })
     }
 

@@ -4,16 +4,15 @@ use std::mem;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::{Arc, Condvar, Mutex, MutexGuard};
 use std::thread::JoinHandle;
-use std::time::Duration;
 
 use crate::entry::Entry;
 use crate::interner::Interner;
 use crate::key::{EntryKind, Key};
 use crate::store::Store;
 use crate::{
-    Crash, CrashId, Error, FaultTotal, Frame, FrameId, Hold, Location, LocationId, Module,
-    ModuleId, NameId, Process, ProcessId, SessionInfo, Source, Stack, StackId, Symbol, Thread,
-    ThreadId, Time, Totals, lock,
+    Crash, CrashId, Error, FaultTotal, Frame, FrameId, Hold, JitRuntime, Location, LocationId,
+    Module, ModuleId, ModuleKind, NameId, Process, ProcessId, SessionInfo, Source, Stack, StackId,
+    Symbol, Thread, ThreadId, Time, Totals, lock,
 };
 
 /// This is a chunk's size before compression. Larger chunks compress no better, and are a coarser
@@ -168,6 +167,10 @@ impl Recording {
         self.store().warnings.clone()
     }
 
+    pub fn buffer_bytes(&self) -> u64 {
+        self.shared.buffer_bytes
+    }
+
     /// What counts against the buffer now.
     pub fn buffered_bytes(&self) -> u64 {
         self.store().chunk_buffer.bytes + self.shared.interner.lock().bytes
@@ -227,6 +230,17 @@ impl Recording {
         (self.process(process)?.host).or_else(|| self.info().host_name().map(Arc::from))
     }
 
+    /// Records which runtime makes the code of a [`ModuleKind::Generated`] module.
+    pub fn set_jit_runtime(&self, module: ModuleId, found: JitRuntime) {
+        self.shared.interner.lock().update(module.into(), |entry| {
+            if let Entry::Module(module) = entry
+                && let ModuleKind::Generated { runtime, .. } = &mut module.kind
+            {
+                *runtime = found;
+            }
+        });
+    }
+
     fn update_process(&self, process: ProcessId, change: impl FnOnce(&mut Process)) {
         self.shared.interner.lock().update(process.into(), |entry| {
             if let Entry::Process(process) = entry {
@@ -244,9 +258,13 @@ impl Recording {
         });
     }
 
-    /// The frames that are new since the last call, waiting up to `wait` for the first.
-    pub fn take_unresolved_frames(&self, wait: Duration) -> Vec<(FrameId, Frame)> {
-        self.shared.interner.take_unresolved(wait)
+    /// The frames that are new since the last call.
+    pub fn take_unresolved_frames(&self) -> Vec<(FrameId, Frame)> {
+        self.shared.interner.lock().take_unresolved()
+    }
+
+    pub fn has_unresolved_frames(&self) -> bool {
+        !self.shared.interner.lock().unresolved.is_empty()
     }
 
     pub fn set_symbol(&self, frame: FrameId, symbol: Symbol) {
@@ -274,6 +292,23 @@ impl Recording {
             _ => None,
         };
         entries.keys().into_iter().filter_map(frame).collect()
+    }
+
+    /// Returns the processes in the dictionary, in the order in which they were added.
+    pub fn processes(&self) -> Vec<Process> {
+        let mut keys = self.shared.interner.lock().keys();
+        keys.retain(|key| key.kind == EntryKind::Process);
+        keys.sort_unstable();
+        keys.into_iter()
+            .filter_map(|key| self.process(ProcessId(key.id)))
+            .collect()
+    }
+
+    /// Returns the process that the session began with, if the dictionary still has it.
+    pub fn first_process(&self) -> Option<Process> {
+        self.processes()
+            .into_iter()
+            .find(|it| it.pid == self.info().pid && it.pid != 0)
     }
 
     /// Returns all the stacks in the dictionary, in no order.

@@ -3,3 +3,5 @@
 mod reader;
 mod stream;
 mod writer;
+
+pub(crate) use self::stream::UNLIMITED_SIZE;

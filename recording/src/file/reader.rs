@@ -17,7 +17,7 @@ use crate::envelope::Skipped;
 use crate::layout::{FORMAT_VERSION, MAGIC, MAX_SEGMENTS};
 use crate::record::{RecordHeader, kind, read_exactly};
 use crate::store::Progress;
-use crate::{Error, FaultTotal, Recording, SessionInfo};
+use crate::{Error, FaultTotal, Recording, SessionInfo, Symbol};
 
 /// Keeps a small file from expanding to fill the memory. A file is refused if its dictionary takes
 /// more than this plus `DICTIONARY_RATIO` times the file's size.
@@ -218,14 +218,20 @@ impl Loader {
                 continue;
             };
             if let Entry::Frame(_, Some(symbol), _) = &mut entry {
-                for frame in &mut Arc::make_mut(symbol).frames {
-                    for text in [&mut frame.function, &mut frame.file] {
-                        match self.texts.get(text) {
-                            Some(known) => *text = known.clone(),
-                            None => {
-                                self.text_bytes += (TEXT_OVERHEAD + text.len()) as u64;
-                                self.texts.insert(text.clone());
-                            }
+                let Symbol {
+                    frames,
+                    definitions,
+                    ..
+                } = Arc::make_mut(symbol);
+                let texts = frames
+                    .iter_mut()
+                    .flat_map(|it| [&mut it.function, &mut it.file]);
+                for text in texts.chain(definitions.iter_mut().flatten().map(|it| &mut it.file)) {
+                    match self.texts.get(text) {
+                        Some(known) => *text = known.clone(),
+                        None => {
+                            self.text_bytes += (TEXT_OVERHEAD + text.len()) as u64;
+                            self.texts.insert(text.clone());
                         }
                     }
                 }

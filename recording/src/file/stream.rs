@@ -10,12 +10,13 @@ use std::{io, mem};
 use super::writer::Writer;
 use crate::chunk_buffer::ChunkBuffer;
 use crate::recording::Shared;
-use crate::{Error, Recording, lock, wait_while};
+use crate::{Error, Recording, SessionInfo, Time, lock, wait_while};
 
 /// How long a new symbol or name may wait for its write.
 const CHANGE_DELAY: Duration = Duration::from_millis(150);
+const MAX_BACKLOG_BYTES: u64 = 2 << 20;
 /// This is large enough for a saved buffer to fit in one segment.
-const UNLIMITED_SIZE: u64 = 1 << 60;
+pub(crate) const UNLIMITED_SIZE: u64 = 1 << 60;
 
 impl Recording {
     /// Replaces the content of `file` with the buffer's, and appends from then on, until
@@ -25,7 +26,7 @@ impl Recording {
         if stream.is_some() {
             return Err(Error::AlreadyStreaming);
         }
-        let writer = Writer::new(file, self, max_size)?;
+        let writer = Writer::new(file, self, self.info(), max_size)?;
         (self.shared.chunk_bytes).fetch_min(writer.segment_bytes / 4, Ordering::Relaxed);
         let shared = Arc::downgrade(&self.shared);
         let mut store = self.store();
@@ -41,14 +42,27 @@ impl Recording {
         Ok(())
     }
 
+    /// Waits until the file's writer has nearly caught up, for a source that is faster than the disk.
+    pub(crate) fn wait_for_writer(&self) {
+        while self
+            .store()
+            .write_queue
+            .as_ref()
+            .is_some_and(|it| it.bytes > MAX_BACKLOG_BYTES)
+        {
+            thread::sleep(Duration::from_millis(1));
+        }
+    }
+
     /// Replaces the content of `file` with what the buffer holds now.
     pub fn save_to(&self, file: File) -> Result<(), Error> {
-        self.save_since(file, 0)
+        self.save_since(file, 0, self.info())
     }
 
     /// Works like [`save_to`](Self::save_to), but leaves out the chunks that end before `since`.
-    pub fn save_since(&self, file: File, since: crate::Time) -> Result<(), Error> {
-        let mut writer = Writer::new(file, self, UNLIMITED_SIZE)?;
+    /// The file describes the session by `info`, since the wall clock may have been set meanwhile.
+    pub fn save_since(&self, file: File, since: Time, info: &SessionInfo) -> Result<(), Error> {
+        let mut writer = Writer::new(file, self, info, UNLIMITED_SIZE)?;
         let store = self.store();
         let mut chunks: Vec<_> = store.chunk_buffer.from(0).cloned().collect();
         let tails: Vec<_> = store.tails.values().cloned().collect();

@@ -19,7 +19,7 @@ use crate::key::Key;
 use crate::layout::{FORMAT_VERSION, MAGIC, MAX_SEGMENTS, MIN_FILE_SIZE};
 use crate::record::{self, HEADER_BYTES, kind};
 use crate::store::Progress;
-use crate::{Error, FaultTotal, Loss, Recording};
+use crate::{Error, FaultTotal, Loss, Recording, SessionInfo};
 
 /// A file has this many segments or more, so that overwriting one keeps most of the history. A
 /// chunk or a crash must fit in one segment with its names, and is otherwise counted as lost
@@ -105,11 +105,16 @@ pub(super) struct Writer {
 }
 
 impl Writer {
-    pub fn new(file: File, recording: &Recording, max_size: u64) -> Result<Self, Error> {
+    pub fn new(
+        file: File,
+        recording: &Recording,
+        info: &SessionInfo,
+        max_size: u64,
+    ) -> Result<Self, Error> {
         if max_size < MIN_FILE_SIZE {
             return Err(Error::SizeTooSmall(max_size));
         }
-        let info = serde_json::to_vec(recording.info()).map_err(|it| Error::Write(it.into()))?;
+        let info = serde_json::to_vec(info).map_err(|it| Error::Write(it.into()))?;
         let mut payload = Encoder::default();
         put_block(&info, &mut payload);
         let mut payload = payload.columns.fields;

@@ -1,7 +1,5 @@
 //! Crashes outlive the history around them.
 
-use std::time::Duration;
-
 use tracyd_recording::*;
 
 use crate::limits::notes;
@@ -77,11 +75,20 @@ impl Session {
             registers: vec![("rip".into(), u64::MAX)],
             threads: vec![crashed, other],
             modules: vec![(module, 0x1000)],
+            details: tracyd_recording::CrashDetails {
+                message: pid
+                    .is_multiple_of(2)
+                    .then(|| tracyd_recording::CrashMessage {
+                        kind: tracyd_recording::MessageKind::Panic,
+                        text: "no way on".into(),
+                    }),
+                ..Default::default()
+            },
         };
         self.lane.push_crash(crash.clone());
         recording.release(thread);
         recording.release(process);
-        for (id, frame) in recording.take_unresolved_frames(Duration::ZERO) {
+        for (id, frame) in recording.take_unresolved_frames() {
             recording.set_symbol(
                 id,
                 Symbol {

@@ -19,7 +19,7 @@ fn equal_content_has_one_id_and_each_frame_is_resolved_once() {
     assert_ne!(first.intern_stack(&frames, StackEnd::Truncated), stack);
 
     let ids = recording.stack(stack).unwrap().frames;
-    let unresolved = recording.take_unresolved_frames(Duration::ZERO);
+    let unresolved = recording.take_unresolved_frames();
     assert_eq!(unresolved, [(ids[0], frames[0]), (ids[1], frames[1])]);
     assert_eq!(recording.symbol(ids[0]), None);
     recording.set_symbol(ids[0], symbol("main"));
@@ -31,7 +31,7 @@ fn equal_content_has_one_id_and_each_frame_is_resolved_once() {
     let ids = recording.stack(stack).unwrap().frames;
     assert_eq!(ids[0], ids[2]);
     assert_eq!(recording.symbol(ids[1]).unwrap().frames, [b]);
-    assert_eq!(recording.take_unresolved_frames(Duration::ZERO), []);
+    assert_eq!(recording.take_unresolved_frames(), []);
 }
 
 #[test]
@@ -63,7 +63,7 @@ fn churn_of_threads_stacks_and_places_stays_within_the_buffer() {
         (first_stack, last_stack) = (first_stack.or(Some(stack)), Some(stack));
     }
     assert_eq!(recording.stack(first_stack.unwrap()), None);
-    assert!(recording.take_unresolved_frames(Duration::ZERO).len() < 1000);
+    assert!(recording.take_unresolved_frames().len() < 1000);
 }
 
 #[test]

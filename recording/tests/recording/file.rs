@@ -103,11 +103,18 @@ fn an_unclosed_file_has_its_events_and_the_names_that_came_later() {
         Reading::all(&opened).recorded(lane.id()).first().cloned()
     });
     recording.rename_thread(thread, "new");
-    recording.set_symbol(frame, symbol("main"));
+    let mut named = symbol("main");
+    named.definitions.push(Some(Definition {
+        file: "main.cpp".into(),
+        line: 2,
+        number: 1,
+    }));
+    recording.set_symbol(frame, named.clone());
     let is_named =
         |it: &Recording| it.symbol(frame).is_some() && &*it.thread(thread).unwrap().name == "new";
     let opened = eventually(|| Some(open(&file)).filter(is_named));
     assert!(opened.warnings().last().unwrap().contains("not closed"));
+    assert_eq!(*opened.symbol(frame).unwrap(), named);
 
     // An idle lane writes nothing.
     eventually(|| {
@@ -390,7 +397,7 @@ fn a_sample_with_a_deep_stack_takes_at_most_six_bytes() {
             stack,
             Some(tick as u16 / 100 % 8),
         ));
-        for (frame, _) in recording.take_unresolved_frames(Duration::ZERO) {
+        for (frame, _) in recording.take_unresolved_frames() {
             recording.set_symbol(frame, symbol(&format!("function_{}", frame.0)));
         }
     }

@@ -164,8 +164,14 @@ fn samples_keep_their_kind_weight_and_cpu() {
         let stack = lane.intern_stack(&[Frame { module, offset: 1 }], StackEnd::Complete);
         let name = lane.intern_name("cycles");
         let others = [
-            SampleKind::PageFault,
-            SampleKind::Allocation,
+            SampleKind::PageFault {
+                block: 1,
+                size: 4096,
+            },
+            SampleKind::Allocation {
+                block: u64::MAX,
+                size: 0,
+            },
             SampleKind::PerfEvent { name },
         ];
         let sent = Vec::from_iter(samples.into_iter().map(|(time, kind, weight, cpu)| {

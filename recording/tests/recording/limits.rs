@@ -82,7 +82,7 @@ fn frames_that_wait_too_long_for_names_keep_their_addresses() {
     }
     flood(&mut lane, 8 << 20);
     eventually(|| (file.as_file().metadata().unwrap().len() > 6 << 20).then_some(()));
-    let frames = recording.take_unresolved_frames(Duration::ZERO);
+    let frames = recording.take_unresolved_frames();
     frames
         .iter()
         .for_each(|&(id, _)| recording.set_symbol(id, symbol("f")));

@@ -56,6 +56,7 @@ pub fn symbol(function: &str) -> Symbol {
         function_start: 16,
         function_size: 32,
         frames: vec![frame],
+        definitions: Vec::new(),
     }
 }
 

@@ -172,6 +172,24 @@ impl Activities {
         self.open.len()
     }
 
+    /// The threads that have such a stretch, each with its stack if it is blocked.
+    pub fn open_stacks(&self) -> impl Iterator<Item = (ThreadId, Option<StackId>)> {
+        self.open
+            .iter()
+            .map(|(&thread, (_, _, activity))| match activity {
+                Activity::Blocked(block) => (thread, block.stack),
+                _ => (thread, None),
+            })
+    }
+
+    /// Forgets the other threads, and all but the last gap of each CPU, so that a reader can go on for ever.
+    pub fn retain(&mut self, is_kept: impl Fn(ThreadId) -> bool) {
+        self.open.retain(|&thread, _| is_kept(thread));
+        self.gaps
+            .values_mut()
+            .for_each(|it| drop(it.drain(..it.len().saturating_sub(1))));
+    }
+
     /// The threads that wait for a CPU, and since when.
     pub fn ready_since(&self) -> impl Iterator<Item = (ThreadId, Time)> {
         let ready = (self.open.iter()).filter(|(_, it)| matches!(it.2, Activity::Ready(_)));

@@ -8,9 +8,10 @@ use serde::Serialize;
 use tracyd_recording::{Event, LaneId, Origin, StackId, TaskState, ThreadId, Time};
 
 use crate::activity::{Activity, Stretch, Waker};
+use crate::functions::FunctionTable;
 use crate::histogram::Histogram;
 use crate::hot_path::{HotPath, StackTimes};
-use crate::names::{NameTable, thread_name};
+use crate::names::thread_name;
 use crate::spans::Span;
 use crate::variety::{Family, keep_varied};
 use crate::waits::tid;
@@ -27,6 +28,9 @@ const MAX_LONGEST: usize = 5;
 pub struct BusyThread {
     pub process: Arc<str>,
     pub pid: u32,
+    /// It is set in a recording of several hosts.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub host: Option<Arc<str>>,
     pub thread: Arc<str>,
     pub tid: u32,
     /// The number of whole stretches, and their lengths.
@@ -256,7 +260,7 @@ impl<'a> BusyStretches<'a> {
         }
         self.drop_shortest();
         let omitted = self.finished_count - self.finished.len() as u64;
-        let (recording, mut names) = (self.scope.recording, NameTable::default());
+        let (recording, mut names) = (self.scope.recording, FunctionTable::default());
         let offset = |time: Time| time.saturating_sub(recording.info().start);
         let mut stretch = |it: Tally| BusyStretch {
             start_ns: it.span.map_or(0, |span| offset(span.start)),
@@ -273,6 +277,7 @@ impl<'a> BusyStretches<'a> {
             BusyThread {
                 process: process.name,
                 pid: process.pid,
+                host: process.host,
                 thread: thread_name(recording, it.thread),
                 tid: tid(recording, it.thread),
                 count: it.count,

@@ -1,7 +1,7 @@
 //! The part of a recording that a report, a comparison or an export covers.
 
 use std::cell::RefCell;
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -12,23 +12,35 @@ use tracyd_recording::{
 };
 
 use crate::spans::{Span, Spans};
-use crate::{NoMatch, add, read_all};
+use crate::{Label, NoMatch, Weight, add, read_all};
 
 /// A filter chooses a part of a recording. A field that is left empty lets all through, and a
-/// thread must pass both lists.
+/// thread must pass every list.
 #[derive(Clone, Debug, Default, PartialEq, Serialize)]
 pub struct Filter {
     /// Each item is a pid or a name.
     pub processes: Vec<String>,
     /// Each item is a tid or a name.
     pub threads: Vec<String>,
+    /// A process must have one of the values of each of these labels.
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub labels: BTreeMap<Label, Vec<String>>,
+    /// A scope turns this time before the end into `from_ns`.
+    #[serde(skip)]
+    pub last_ns: Option<u64>,
     /// Both times count from the start of the session.
     pub from_ns: Option<u64>,
     pub to_ns: Option<u64>,
     /// This keeps only what threads did while they were in a zone of this name.
     pub zone: Option<String>,
-    /// Stacks are those of waits, by their length, and not of samples.
-    pub off_cpu: bool,
+    #[serde(flatten)]
+    pub weight: Weight,
+}
+
+impl Filter {
+    pub(crate) fn is_off_cpu(&self) -> bool {
+        self.weight == Weight::OffCpu
+    }
 }
 
 /// A [`Filter`] applied to one recording.
@@ -63,11 +75,18 @@ impl<'a> Scope<'a> {
         scope.filter = filter.clone();
         scope.is_whole = *filter
             == Filter {
-                off_cpu: filter.off_cpu,
+                weight: filter.weight.clone(),
                 ..Filter::default()
             };
         let at = |offset: u64| recording.info().start.saturating_add(offset);
-        scope.range.start = filter.from_ns.map_or(0, at);
+        let before_end = |ns| {
+            recording
+                .end_time()
+                .saturating_sub(at(0))
+                .saturating_sub(ns)
+        };
+        scope.filter.from_ns = filter.last_ns.map(before_end).or(filter.from_ns);
+        scope.range.start = scope.filter.from_ns.map_or(0, at);
         scope.range.end = filter.to_ns.map_or(Time::MAX, at);
         if scope.range.length() == 0 {
             return Err(NoMatch("the time range ends before it begins".into()));
@@ -77,6 +96,8 @@ impl<'a> Scope<'a> {
             let text = format!("the time range begins after the recording's {seconds:.3} s");
             return Err(NoMatch(text));
         }
+        scope.check_weight()?;
+        scope.check_labels()?;
         scope.check_threads()?;
         if let Some(name) = &filter.zone {
             scope.zone_spans = Some(Spans::of_zone(recording, name)?);
@@ -86,7 +107,15 @@ impl<'a> Scope<'a> {
 
     pub fn has_process(&self, id: ProcessId) -> bool {
         let process = self.recording.process(id);
-        passes(&self.filter.processes, process.map(|it| (it.pid, it.name)))
+        let has_label = |(label, wanted): (&Label, &Vec<String>)| {
+            process.as_ref().is_some_and(|process| {
+                wanted
+                    .iter()
+                    .any(|it| label.matches(it, self.recording, process))
+            })
+        };
+        self.filter.labels.iter().all(has_label)
+            && passes(&self.filter.processes, process.map(|it| (it.pid, it.name)))
     }
 
     /// Whether the thread passes the filter, which one outside the session never does.
@@ -97,7 +126,11 @@ impl<'a> Scope<'a> {
                     && self.has_process(thread.process)
                     && passes(&self.filter.threads, Some((thread.tid, thread.name)))
             }
-            None => self.filter.processes.is_empty() && self.filter.threads.is_empty(),
+            None => {
+                self.filter.processes.is_empty()
+                    && self.filter.labels.is_empty()
+                    && self.filter.threads.is_empty()
+            }
         };
         *self.verdicts.borrow_mut().entry(id).or_insert_with(judge)
     }
@@ -161,22 +194,11 @@ impl<'a> Scope<'a> {
     /// Leaves out the time of which only some sources have events. A client's events may begin
     /// before the session, and each source's history is evicted at its own pace.
     pub(crate) fn where_all_is_held(&self) -> Self {
-        let mut start = self.range.start.max(self.recording.info().start);
-        if self.recording.has_dropped_history() {
-            let mut is_trimmed = HashMap::default();
-            let cursor = self.recording.cursor().only(|it| it != Source::Daemon);
-            read_all(cursor, |batch| {
-                let begins_with_gap = is_trimmed
-                    .entry(batch.lane)
-                    .or_insert(batch.origin == Origin::Gap);
-                if *begins_with_gap
-                    && !batch.is_synthetic()
-                    && let Some(first) = batch.events.iter().find_map(Event::time)
-                {
-                    (start, *begins_with_gap) = (start.max(first), false);
-                }
-            });
+        // Memory that was taken earlier is still held.
+        if self.filter.weight.is_held() {
+            return self.clone();
         }
+        let start = self.range.start.max(history_start(self.recording));
         Self {
             range: Span {
                 start,
@@ -185,6 +207,74 @@ impl<'a> Scope<'a> {
             is_whole: false,
             ..self.clone()
         }
+    }
+
+    /// The same scope with another weight.
+    pub(crate) fn weighing(&self, weight: Weight) -> Self {
+        let mut scope = self.clone();
+        scope.filter.weight = weight;
+        scope
+    }
+
+    fn check_weight(&self) -> Result<(), NoMatch> {
+        let sampled = &self.recording.info().sampled;
+        let problem = match &self.filter.weight {
+            Weight::OffCpu if sampled.without_switches => {
+ "the recording has no waits; record it without --no-switches, or give its rule `switches = true`".into()
+}
+            Weight::Growth(_) if !sampled.growth => {
+                "the recording has no growth; record it anew with the probes and without --no-growth, or give its rule `growth = true`".into()
+            }
+            Weight::Heap(_) if !sampled.heap && !self.has_client_allocations() => {
+                "the recording has no allocations; record it with `tracyd run --heap`, or use --growth".into()
+            }
+            Weight::Event(name) if sampled.events.is_empty() => {
+                format!("the recording has no perf events; record it with --event {name}")
+            }
+            Weight::Event(name) if !sampled.events.contains(name) => {
+                return Err(NoMatch::among("event", name, sampled.events.iter().cloned().collect()));
+            }
+            _ => return Ok(()),
+        };
+        Err(NoMatch(problem))
+    }
+
+    pub(crate) fn has_client_allocations(&self) -> bool {
+        let mut cursor = self
+            .recording
+            .cursor()
+            .only(|it| matches!(it, Source::Client { .. }));
+        while let Next::Batch(batch) = cursor.next(Duration::ZERO) {
+            if batch
+                .events
+                .iter()
+                .any(|it| matches!(it, Event::Memory { .. }))
+            {
+                return true;
+            }
+        }
+        false
+    }
+
+    fn check_labels(&self) -> Result<(), NoMatch> {
+        for (label, values) in &self.filter.labels {
+            let processes = self.recording.processes();
+            if let Some(wanted) = values.iter().find(|wanted| {
+                !processes
+                    .iter()
+                    .any(|it| label.matches(wanted, self.recording, it))
+            }) {
+                return Err(NoMatch::among(
+                    label.noun(),
+                    wanted,
+                    processes
+                        .iter()
+                        .filter_map(|it| label.of(self.recording, it))
+                        .collect(),
+                ));
+            }
+        }
+        Ok(())
     }
 
     /// Reads only until each name in the filter has been seen.
@@ -242,4 +332,25 @@ fn subject(event: &Event) -> Option<ThreadId> {
         Event::Switch { to, .. } => to,
         _ => None,
     }
+}
+
+/// Returns the time from which a recording has the events of all its sources.
+pub fn history_start(recording: &Recording) -> Time {
+    let mut start = recording.info().start;
+    if recording.has_dropped_history() {
+        let mut is_trimmed = HashMap::default();
+        let cursor = recording.cursor().only(|it| it != Source::Daemon);
+        read_all(cursor, |batch| {
+            let begins_with_gap = is_trimmed
+                .entry(batch.lane)
+                .or_insert(batch.origin == Origin::Gap);
+            if *begins_with_gap
+                && !batch.is_synthetic()
+                && let Some(first) = batch.events.iter().find_map(Event::time)
+            {
+                (start, *begins_with_gap) = (start.max(first), false);
+            }
+        });
+    }
+    start
 }

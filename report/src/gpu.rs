@@ -9,6 +9,7 @@ use tracyd_recording::{GpuEvent, LaneId, Origin, ProcessId, Recording};
 
 use crate::gpu_pairer::GpuPairer;
 use crate::histogram::Histogram;
+use crate::named_zones::Locations;
 use crate::names::NameTable;
 use crate::processes::{self, Figures, InProcess, process_of};
 use crate::{Percentiles, Scope};
@@ -74,6 +75,7 @@ struct TimedContext {
 #[derive(Default)]
 pub(crate) struct GpuZones {
     names: NameTable,
+    locations: Locations,
     tallies: HashMap<GpuZoneKey, GpuZoneTally>,
     contexts: HashMap<(LaneId, u8), TimedContext>,
 }
@@ -94,7 +96,9 @@ impl GpuZones {
                 ..
             } => {
                 let key = (is_recorded && scope.has_zone(thread, time, time)).then(|| {
-                    let name = self.names.of_zone(scope.recording, location);
+                    let name = self
+                        .locations
+                        .name(scope.recording, &mut self.names, location);
                     let key = (name, process_of(scope.recording, thread));
                     self.tallies.entry(key).or_default().0 += 1;
                     key

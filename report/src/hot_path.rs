@@ -8,7 +8,8 @@ use tracyd_recording::{Recording, Stack, StackId};
 
 use crate::add;
 use crate::callers::is_kernel;
-use crate::names::{FrameLine, NameTable, UNKNOWN, frame_lines, root_name};
+use crate::functions::{FunctionTable, Identity};
+use crate::names::{FrameLine, UNKNOWN, frame_lines, root_name};
 use crate::stacks::stack_of;
 
 /// Bounds the size of a path and the work for it. The functions further in are left out.
@@ -63,7 +64,7 @@ impl StackTimes {
         }
     }
 
-    pub fn hot_path(&self, recording: &Recording, names: &mut NameTable) -> HotPath {
+    pub fn hot_path(&self, recording: &Recording, names: &mut FunctionTable) -> HotPath {
         let walks = (self.by_stack.iter()).map(|(&id, &ns)| Walk::new(recording, id, ns));
         let mut walks = Vec::from_iter(walks);
         // The heaviest stack gives the lines, and decides between callees that are equal.
@@ -105,7 +106,7 @@ struct Walk {
     /// The index of the current frame, and that of the current function among the frame's.
     frame: usize,
     function: usize,
-    /// The number of that function's name.
+    /// The number of that function.
     name: usize,
     has_begun: bool,
 }
@@ -125,10 +126,10 @@ impl Walk {
     }
 
     /// Returns whether there was another function.
-    fn step(&mut self, recording: &Recording, names: &mut NameTable) -> bool {
+    fn step(&mut self, recording: &Recording, names: &mut FunctionTable) -> bool {
         let is_first = !std::mem::replace(&mut self.has_begun, true);
         if is_first && self.stack.frames.is_empty() {
-            self.name = names.number(self.place(recording).0.function);
+            self.name = names.number(Identity::named(self.place(recording).0.function));
             return true;
         }
         let leaves_frame = self.function == 0;

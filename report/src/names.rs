@@ -4,8 +4,11 @@ use std::rc::Rc;
 use std::sync::Arc;
 
 use foldhash::HashMap;
-use serde::Serialize;
-use tracyd_recording::{FrameId, LocationId, Recording, SourceFrame, StackEnd, ThreadId};
+use serde::{Deserialize, Serialize};
+use tracyd_common::launchers::is_launcher;
+use tracyd_recording::{
+    Frame, FrameId, LocationId, ModuleKind, Recording, SourceFrame, StackEnd, Symbol, ThreadId,
+};
 
 /// This stands for time of which nothing more is known, and for a name that a damaged file has
 /// lost.
@@ -17,7 +20,7 @@ pub(crate) const TRUNCATED: &str = "[truncated]";
 const MAX_INLINED: usize = 255;
 
 /// One function of a stack, with its file and line.
-#[derive(Clone, Debug, PartialEq, Serialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct FrameLine {
     pub function: Arc<str>,
     pub file: Arc<str>,
@@ -46,7 +49,7 @@ pub(crate) fn root_name(end: StackEnd) -> Option<&'static str> {
 /// Returns a frame's functions, innermost first. There is always at least one.
 pub(crate) fn frame_lines(recording: &Recording, frame: FrameId) -> Vec<FrameLine> {
     let named = |name: &Arc<str>| match name.is_empty() {
-        true => address_name(recording, frame),
+        true => address_of(recording, frame),
         false => name.clone(),
     };
     let line = |source: &SourceFrame| FrameLine {
@@ -63,17 +66,52 @@ pub(crate) fn frame_lines(recording: &Recording, frame: FrameId) -> Vec<FrameLin
             }
             lines
         }
-        _ => vec![FrameLine::bare(address_name(recording, frame))],
+        symbol => {
+            let name = recording
+                .frame(frame)
+                .map(|it| unnamed_function(recording, it, symbol.as_deref()));
+            vec![FrameLine::bare(name.unwrap_or_else(|| UNKNOWN.into()))]
+        }
     }
 }
 
-fn address_name(recording: &Recording, id: FrameId) -> Arc<str> {
+/// Names code that has no name by the start of its function, or of its mapping if it is generated.
+pub fn unnamed_function(recording: &Recording, frame: Frame, symbol: Option<&Symbol>) -> Arc<str> {
+    let Some(module) = recording.module(frame.module) else {
+        return UNKNOWN.into();
+    };
+    let name = file_name(&module.path);
+    match symbol.filter(|it| it.function_size > 0) {
+        Some(symbol) => format!("{name}+{:#x}", symbol.function_start).into(),
+        None if matches!(module.kind, ModuleKind::Generated { .. }) => name.into(),
+        None => format!("{name}+{:#x}", frame.offset).into(),
+    }
+}
+
+/// A frame's own module and offset.
+pub(crate) fn address_of(recording: &Recording, id: FrameId) -> Arc<str> {
     let Some(frame) = recording.frame(id) else {
         return UNKNOWN.into();
     };
-    let path = module_path(recording, id);
-    let file_name = path.rsplit('/').next().unwrap_or(&path);
-    format!("{file_name}+{:#x}", frame.offset).into()
+    format!(
+        "{}+{:#x}",
+        file_name(&module_path(recording, id)),
+        frame.offset
+    )
+    .into()
+}
+
+pub(crate) fn file_name(path: &str) -> &str {
+    path.rsplit('/').next().unwrap_or(path)
+}
+
+/// The name of the session's program. If that only executed another one, it is the other's name.
+pub(crate) fn session_name(recording: &Recording) -> String {
+    let info = recording.info();
+    let first = is_launcher(&info.name)
+        .then(|| recording.first_process())
+        .flatten();
+    first.map_or_else(|| info.name.clone(), |it| it.name.to_string())
 }
 
 pub(crate) fn module_path(recording: &Recording, frame: FrameId) -> Arc<str> {
@@ -107,7 +145,6 @@ pub(crate) struct NameTable {
     pub texts: Vec<Arc<str>>,
     numbers: HashMap<Arc<str>, usize>,
     of_frames: HashMap<FrameId, Rc<[usize]>>,
-    of_zones: HashMap<LocationId, usize>,
 }
 
 impl NameTable {
@@ -133,13 +170,9 @@ impl NameTable {
         numbers
     }
 
-    #[inline]
-    pub fn of_zone(&mut self, recording: &Recording, location: LocationId) -> usize {
-        if let Some(&number) = self.of_zones.get(&location) {
-            return number;
-        }
-        let number = self.number(zone_name(recording, location));
-        self.of_zones.insert(location, number);
-        number
+    /// Gives a frame's functions other names than their own.
+    pub fn rename_frame(&mut self, frame: FrameId, names: impl Iterator<Item = Arc<str>>) {
+        let numbers = names.map(|name| self.number(name)).collect();
+        self.of_frames.insert(frame, numbers);
     }
 }

@@ -26,16 +26,21 @@ pub struct ProcessGroup {
     /// The pid is 0 for several processes, or for one that is unknown.
     pub pid: u32,
     pub process_count: u64,
+    /// It is set in a recording of several hosts.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub host: Option<Arc<str>>,
 }
 
 impl ProcessGroup {
     pub(crate) fn of(recording: &Recording, id: Option<ProcessId>) -> Self {
         let process = id.and_then(|id| recording.process(id));
-        let (name, pid) = process.map_or((UNKNOWN.into(), 0), |it| (it.name, it.pid));
+        let (name, pid, host) =
+            process.map_or((UNKNOWN.into(), 0, None), |it| (it.name, it.pid, it.host));
         Self {
             name,
             pid,
             process_count: 1,
+            host,
         }
     }
 
@@ -54,7 +59,10 @@ impl fmt::Display for ProcessGroup {
             (0, count @ 2..) => write!(out, "{}, {count} processes", self.name),
             (0, _) => write!(out, "{}", self.name),
             (pid, _) => write!(out, "{} {pid}", self.name),
-        }
+        }?;
+        self.host
+            .iter()
+            .try_for_each(|host| write!(out, " on {host}"))
     }
 }
 
@@ -79,7 +87,9 @@ impl Grouping {
         let mut by_name = BTreeMap::<_, Vec<_>>::new();
         for (id, ns) in totals {
             let process = ProcessGroup::of(recording, id);
-            let namesakes = by_name.entry(process.name.clone()).or_default();
+            let namesakes = by_name
+                .entry((process.name.clone(), process.host.clone()))
+                .or_default();
             namesakes.push((id, ns, process));
         }
         let (mut groups, mut indexes) = (Vec::<ProcessGroup>::new(), HashMap::default());

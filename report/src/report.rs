@@ -6,18 +6,21 @@ use std::sync::Arc;
 use serde::Serialize;
 use tracyd_recording::{
     Batch, Cursor, Event, FaultTotal, FrameMark, LockEvent, Loss, MemoryEvent, Recording,
-    SampleKind, ThreadId,
+    SampleKind, Sampled, ThreadId,
 };
 
 use crate::frames::Frames;
 use crate::gpu::GpuZones;
 use crate::named_zones::{MAX_NAMES, NamedZones};
-use crate::samples::SampleCounts;
+use crate::names::session_name;
+use crate::profile::instructions_per_cycle;
+use crate::samples::{SampleCounts, SampleLists};
 use crate::scheduling::Scheduling;
+use crate::usage::UsageTotals;
 use crate::zones::Zones;
 use crate::{
-    BusyThread, CrashReport, Explanation, Filter, FrameSet, Function, GpuZone, Samples, Scope,
-    ThreadTimes, Wait, Zone, add,
+    BusyThread, CrashReport, Explanation, Filter, FrameSet, Function, FunctionDetail, GpuZone,
+    Group, Label, ModuleTime, ProcessUsage, Profile, Samples, Scope, ThreadTimes, Wait, Zone, add,
 };
 
 /// Bounds the size of a report. It lists the first notes, each cut to `MAX_NOTE_CHARACTERS`, and
@@ -35,6 +38,21 @@ pub struct Report {
     pub functions: Vec<Function>,
     /// The functions that spend most of their time in others, by their total.
     pub callers: Vec<Function>,
+    /// The hottest first.
+    pub modules: Vec<ModuleTime>,
+    /// The CPU time by what the processes belong to, the busiest first.
+    pub groups: BTreeMap<Label, Vec<Group>>,
+    /// The caller fills this in, if it wants one function explained.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub function: Option<FunctionDetail>,
+    /// These are of the filter's weight, unless that is a time. The caller's choice comes first.
+    pub profiles: Vec<Profile>,
+    /// It is known if the session has sampled both events.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub instructions_per_cycle: Option<f64>,
+    /// The one with the highest peak first.
+    pub processes: Vec<ProcessUsage>,
+    pub processes_omitted: u64,
     pub threads: Vec<ThreadTimes>,
     /// The longest first.
     pub waits: Vec<Wait>,
@@ -76,6 +94,7 @@ pub struct Session {
     /// These two include the history that is gone, and the samples that stand for unknown time.
     pub samples: u64,
     pub zones: u64,
+    pub sampled: Sampled,
 }
 
 /// The numbers of events of each kind in the history that is kept.
@@ -161,6 +180,7 @@ impl Report {
             scheduling: Scheduling::new(scope),
             zones: Zones::default(),
             gpu_zones: GpuZones::default(),
+            usage: UsageTotals::default(),
             counts: Counts::default(),
             losses: BTreeMap::new(),
             notes: Vec::new(),
@@ -179,6 +199,7 @@ struct Pass<'a> {
     scheduling: Scheduling<'a>,
     zones: Zones,
     gpu_zones: GpuZones,
+    usage: UsageTotals,
     counts: Counts,
     losses: BTreeMap<Loss, u64>,
     notes: Vec<Note>,
@@ -199,7 +220,7 @@ impl Pass<'_> {
                     self.named_zones.add(scope.recording, lane, origin, event);
                 }
                 Event::Untimed { time, location } => {
-                    let name = self.named_zones.names.of_zone(scope.recording, location);
+                    let name = self.named_zones.name_of(scope.recording, location);
                     self.zones.add_untimed(scope, batch, time, name);
                 }
                 Event::ZoneEnd { .. } | Event::ZoneName { .. } | Event::ZoneCut { .. } => {
@@ -220,6 +241,11 @@ impl Pass<'_> {
                     self.scheduling.add_sample(thread, stack, ns);
                 }
                 Event::SamplingPeriod { period_ns, .. } => self.samples.period_ns = period_ns,
+                Event::Usage {
+                    time,
+                    process,
+                    usage,
+                } => self.usage.add(scope, time, process, usage),
                 Event::Gpu { context, event } => {
                     (self.gpu_zones).add(scope, (lane, context), origin, event);
                 }
@@ -274,23 +300,39 @@ impl Pass<'_> {
             let seen = self.losses.entry(cause).or_default();
             *seen = count.max(*seen);
         }
-        let (mut samples, samples_by_thread, [functions, callers]) = self.samples.finish(recording);
+        let SampleLists {
+            mut samples,
+            by_thread,
+            functions,
+            callers,
+            modules,
+            groups,
+        } = self.samples.finish(recording);
         samples.lost = self.losses.get(&Loss::Samples).copied().unwrap_or(0);
-        let scheduling = self.scheduling.finish(&samples_by_thread);
+        let scheduling = self.scheduling.finish(&by_thread);
         let losses = self.losses.into_iter().filter(|&(_, count)| count > 0);
         self.counts.faults = totals.faults;
         self.notes.sort_by_key(|note| note.time_ns);
-        if let count @ 1.. = self.named_zones.ignored_renames {
+        let mut last_notes = samples.hints.clone();
+        if let count @ 1.. = self.named_zones.ignored_names() {
+            last_notes.push(format!("{count} zones go by their place in the source, since a report holds {MAX_NAMES} names; put ids in a zone's text"));
+        }
+        for text in last_notes {
             self.counts.notes += 1;
             self.notes.push(Note {
                 time_ns: recording.end_time().saturating_sub(info.start),
-                text: format!("{count} renamed zones go by their place in the source, since a report holds {MAX_NAMES} names; put ids in a zone's text"),
+                text,
             });
         }
         let crashes = CrashReport::all(recording);
+        let (processes, processes_omitted) = self.usage.finish();
         Report {
+            profiles: Profile::all(self.scope),
+            instructions_per_cycle: instructions_per_cycle(self.scope),
+            processes,
+            processes_omitted,
             session: Session {
-                name: info.name.clone(),
+                name: session_name(recording),
                 pid: info.pid,
                 host: info.host.clone(),
                 start_unix_ns: info.start_unix_ns,
@@ -298,11 +340,15 @@ impl Pass<'_> {
                 sampling_period_ns: info.sampling_period_ns,
                 samples: totals.samples,
                 zones: totals.zones,
+                sampled: info.sampled.clone(),
             },
             samples,
             filter: self.scope.filter.clone(),
             functions,
             callers,
+            modules,
+            groups,
+            function: None,
             threads: scheduling.threads,
             waits: scheduling.waits,
             waits_omitted: scheduling.waits_omitted,
@@ -337,7 +383,11 @@ impl Report {
 
     /// Whether rows must say which process they are about.
     pub(crate) fn has_several_processes(&self) -> bool {
-        let mut pids = self.threads.iter().map(|it| it.pid).filter(|&pid| pid != 0);
+        let mut pids = self
+            .threads
+            .iter()
+            .filter(|it| it.pid != 0)
+            .map(|it| (it.pid, &it.host));
         pids.next()
             .is_some_and(|first| pids.any(|pid| pid != first))
     }
@@ -359,6 +409,8 @@ fn key(cause: Loss) -> &'static str {
         Loss::History => HISTORY,
         Loss::Listings => "listings",
         Loss::ProbeHits => PROBE_HITS,
+        Loss::MemoryEvents => "memory_events",
+        Loss::PerfEvents => "perf_events",
         Loss::Damage => "damaged_events",
         Loss::UnknownEvents => "unknown_events",
         Loss::PartlyUnknownEvents => "partly_unknown_events",

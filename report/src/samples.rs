@@ -8,17 +8,14 @@ use foldhash::HashMap;
 use serde::Serialize;
 use tracyd_recording::{Hold, Recording, Stack, StackEnd, StackId, ThreadId};
 
-use crate::add;
-use crate::names::{NameTable, UNKNOWN, module_path, root_name};
-use crate::processes::{Grouping, ProcessGroup, process_of};
+use crate::groups::groups;
+use crate::modules::{ModuleTime, Modules};
+use crate::names::{UNKNOWN, module_path};
+use crate::processes::{Grouping, process_of};
+use crate::rows::{FunctionName, Row, Rows, Sum};
 use crate::stacks::stack_of;
-
-/// Keeps a report short. It lists only so many of the hottest functions, and of the hottest
-/// callers.
-const MAX_FUNCTIONS: usize = 100;
-/// Bounds the work for one stack, at twice as many functions as the deepest stack that is copied
-/// has frames. A deeper one is counted in `samples.cut`.
-const MAX_DEPTH: usize = 1 << 17;
+use crate::unnamed_code::UnnamedCode;
+use crate::{Group, Label, add};
 
 /// How many samples there are, and how complete their stacks are.
 #[derive(Clone, Debug, Default, PartialEq, Serialize)]
@@ -35,6 +32,9 @@ pub struct Samples {
     /// Those of `complete` that were taken while a thread had no user stack, as in exec or exit.
     pub without_user_context: u64,
     pub cut: Vec<CutStacks>,
+    /// How to get names for JIT code that lacks them. The report's notes have these too.
+    #[serde(skip)]
+    pub hints: Vec<String>,
 }
 
 /// The number of stacks that were cut in one module for one reason.
@@ -49,9 +49,8 @@ pub struct CutStacks {
 /// The CPU time of one function in one group of processes.
 #[derive(Clone, Debug, Default, PartialEq, Serialize)]
 pub struct Function {
-    pub function: Arc<str>,
     #[serde(flatten)]
-    pub process: ProcessGroup,
+    pub name: FunctionName,
     /// Samples in the function itself.
     pub self_samples: u64,
     /// Samples in it or in what it called.
@@ -59,6 +58,28 @@ pub struct Function {
     /// The CPU time that those stand for. It stays right when the sampling rate changes.
     pub self_ns: u64,
     pub total_ns: u64,
+}
+
+impl From<Row> for Function {
+    fn from(Row { name, own, total }: Row) -> Self {
+        Self {
+            name,
+            self_samples: own.count,
+            total_samples: total.count,
+            self_ns: own.weight,
+            total_ns: total.weight,
+        }
+    }
+}
+
+/// The parts of a report that come from samples of CPU time.
+pub(crate) struct SampleLists {
+    pub samples: Samples,
+    pub by_thread: HashMap<ThreadId, u64>,
+    pub functions: Vec<Function>,
+    pub callers: Vec<Function>,
+    pub modules: Vec<ModuleTime>,
+    pub groups: BTreeMap<Label, Vec<Group>>,
 }
 
 /// Samples and their nanoseconds, by thread and stack.
@@ -97,19 +118,29 @@ impl SampleCounts {
             .map(|(&(thread, stack), &count)| (thread, stack_of(recording, stack), count))
     }
 
-    /// Returns also the samples of each thread, the hottest functions and the hottest callers.
-    pub fn finish(
-        &self,
-        recording: &Recording,
-    ) -> (Samples, HashMap<ThreadId, u64>, [Vec<Function>; 2]) {
+    pub fn finish(&self, recording: &Recording) -> SampleLists {
         let (mut samples, mut by_thread) = (Samples::default(), HashMap::default());
-        let mut cut = BTreeMap::new();
+        let (mut cut, mut modules) = (BTreeMap::new(), Modules::default());
         let times = self.counts.iter().map(|(key, &(_, ns))| (key.0, ns));
         let grouping = Grouping::of_threads(recording, times);
-        let mut rows = Rows::default();
+        let (mut rows, mut unnamed, mut by_process) =
+            (Rows::default(), UnnamedCode::default(), BTreeMap::new());
         for (thread, stack, (count, ns)) in self.stacks(recording) {
-            let group = grouping.index(process_of(recording, thread));
-            let end = rows.add(recording, group, &stack, count, ns);
+            let process = process_of(recording, thread);
+            let group = grouping.index(process);
+            let (calls, end) = rows.names.calls(recording, &stack);
+            let sum = Sum {
+                count,
+                weight: ns,
+                variance: 0.0,
+            };
+            rows.add(group, &calls, sum);
+            if let Some(process) = process {
+                let total: &mut Sum = by_process.entry(process).or_default();
+                add(&mut total.count, count);
+                add(&mut total.weight, ns);
+            }
+            modules.add(recording, stack.frames.first().copied(), sum);
             add(&mut samples.total_ns, ns);
             let of_thread = by_thread.entry(thread).or_default();
             if end == StackEnd::Unknown {
@@ -118,6 +149,9 @@ impl SampleCounts {
             }
             samples.total += count;
             *of_thread += count;
+            if let Some(process) = process {
+                unnamed.add(recording, process, &stack, count);
+            }
             samples.by_frame_pointers +=
                 count * u64::from(end == StackEnd::CompleteByFramePointers);
             samples.without_user_context += count * u64::from(end == StackEnd::NoUserContext);
@@ -137,112 +171,17 @@ impl SampleCounts {
         });
         samples.cut = cut.collect();
         samples.cut.sort_by_key(|cut| Reverse(cut.count));
-        (samples, by_thread, rows.finish(&grouping))
+        samples.hints = unnamed.hints(recording);
+        let [functions, callers] = rows.finish(&grouping);
+        SampleLists {
+            samples,
+            by_thread,
+            functions,
+            callers,
+            modules: modules.finish(),
+            groups: groups(recording, &by_process),
+        }
     }
-}
-
-/// The time of each function in each group of processes.
-#[derive(Default)]
-struct Rows {
-    names: NameTable,
-    /// These index `functions`, by the group and the number of the name.
-    indexes: HashMap<(usize, usize), usize>,
-    /// With each function, the last stack that counted it, since a recursive one counts once.
-    functions: Vec<(Function, usize)>,
-    /// The same for each caller and callee.
-    calls: HashMap<(usize, usize), (u64, usize)>,
-    stacks: usize,
-}
-
-impl Rows {
-    /// Returns the stack's end, which is a cut if it is too deep to count whole.
-    fn add(
-        &mut self,
-        recording: &Recording,
-        group: usize,
-        stack: &Stack,
-        count: u64,
-        ns: u64,
-    ) -> StackEnd {
-        self.stacks += 1;
-        let (mut callee, mut depth) = (None, 0);
-        for &frame in stack.frames.iter() {
-            let numbers = self.names.of_frame(recording, frame);
-            depth += numbers.len();
-            if depth > MAX_DEPTH {
-                return StackEnd::Truncated;
-            }
-            for &number in numbers.iter() {
-                callee = Some(self.count((group, number), callee, count, ns));
-            }
-        }
-        if let Some(root) = root_name(stack.end) {
-            let number = self.names.number(root.into());
-            self.count((group, number), callee, count, ns);
-        }
-        stack.end
-    }
-
-    /// Returns the function's index.
-    fn count(&mut self, key: (usize, usize), callee: Option<usize>, count: u64, ns: u64) -> usize {
-        let index = *self.indexes.entry(key).or_insert_with(|| {
-            self.functions.push(Default::default());
-            self.functions.len() - 1
-        });
-        let (function, counted_in) = &mut self.functions[index];
-        if callee.is_none() {
-            function.self_samples += count;
-            add(&mut function.self_ns, ns);
-        }
-        if std::mem::replace(counted_in, self.stacks) != self.stacks {
-            function.total_samples += count;
-            add(&mut function.total_ns, ns);
-        }
-        if let Some(callee) = callee.filter(|&it| it != index) {
-            let (total, counted_in) = self.calls.entry((index, callee)).or_default();
-            if std::mem::replace(counted_in, self.stacks) != self.stacks {
-                *total += count;
-            }
-        }
-        index
-    }
-
-    /// The hottest functions and the hottest callers.
-    fn finish(self, grouping: &Grouping) -> [Vec<Function>; 2] {
-        let mut functions = Vec::from_iter(self.functions.into_iter().map(|(it, _)| it));
-        for ((group, name), index) in self.indexes {
-            functions[index].function = self.names.texts[name].clone();
-            functions[index].process = grouping.groups[group].clone();
-        }
-        let calls = self.calls.into_iter().map(|(pair, it)| (pair, it.0));
-        let mut callers = branching(&functions, calls);
-        callers.truncate(MAX_FUNCTIONS);
-        functions.sort_by_key(|it| Reverse((it.self_ns, it.total_ns)));
-        functions.truncate(MAX_FUNCTIONS);
-        [functions, callers]
-    }
-}
-
-/// The functions that call others, by their total. One that only hands its time to another caller,
-/// as the many between a thread's entry and its loop do, tells nothing more than that one.
-fn branching(
-    functions: &[Function],
-    calls: impl Iterator<Item = ((usize, usize), u64)>,
-) -> Vec<Function> {
-    let calls_others = |it: &Function| it.self_samples * 2 < it.total_samples;
-    let mut is_listed: Vec<_> = functions.iter().map(calls_others).collect();
-    for ((caller, callee), samples) in calls {
-        let is_all = |function: usize| samples * 100 >= functions[function].total_samples * 98;
-        is_listed[caller] &=
-            !(is_all(caller) && is_all(callee) && calls_others(&functions[callee]));
-    }
-    let listed = functions
-        .iter()
-        .zip(is_listed)
-        .filter(|&(_, is_listed)| is_listed);
-    let mut callers: Vec<_> = listed.map(|(function, _)| function.clone()).collect();
-    callers.sort_by_key(|it| Reverse(it.total_ns));
-    callers
 }
 
 fn cut_reason(end: StackEnd) -> Option<&'static str> {

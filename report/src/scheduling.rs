@@ -1,15 +1,17 @@
 //! How long threads ran, queued for a CPU and were blocked, and on what.
 
+use std::cmp::Reverse;
 use std::sync::Arc;
 
 use foldhash::{HashMap, HashSet};
 use serde::Serialize;
-use tracyd_recording::{Event, Hold, LaneId, Origin, StackId, ThreadId, ThreadKind};
+use tracyd_recording::{Event, Hold, LaneId, Origin, Recording, StackId, ThreadId, ThreadKind};
 
 use crate::activity::{Activities, Activity, Stretch};
 use crate::busy::{BusyStretches, BusyThread};
+use crate::idle::IdleWaits;
 use crate::names::UNKNOWN;
-use crate::waits::{Waits, tid};
+use crate::waits::{WaitKey, WaitTotal, Waits, tid};
 use crate::{ProcessGroup, Scope, Wait, add};
 
 /// Bounds the size of a report. It lists the longest groups of waits, and `waits_omitted` counts
@@ -21,11 +23,14 @@ const MAX_WAITS: usize = 1000;
 pub struct ThreadTimes {
     pub process: Arc<str>,
     pub pid: u32,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub host: Option<Arc<str>>,
     pub tid: u32,
     pub name: Arc<str>,
     pub samples: u64,
     /// How often it left a CPU.
     pub switches: u64,
+    /// For a thread without switches, this is the time of its samples.
     pub running_ns: u64,
     pub ready_ns: u64,
     pub blocked_ns: u64,
@@ -47,6 +52,7 @@ pub(crate) struct Scheduling<'a> {
     activities: Activities,
     totals: ThreadTotals<'a>,
     held_stacks: HashSet<StackId>,
+    sampled_ns: HashMap<ThreadId, u64>,
 }
 
 struct ThreadTotals<'a> {
@@ -96,6 +102,7 @@ impl<'a> Scheduling<'a> {
             activities: Activities::default(),
             totals,
             held_stacks: HashSet::default(),
+            sampled_ns: HashMap::default(),
         }
     }
 
@@ -106,6 +113,7 @@ impl<'a> Scheduling<'a> {
 
     /// The sample must pass the filter, and the caller holds its ids.
     pub fn add_sample(&mut self, thread: ThreadId, stack: StackId, ns: u64) {
+        add(self.sampled_ns.entry(thread).or_default(), ns);
         self.totals.busy.add_sample(thread, stack, ns);
     }
 
@@ -140,12 +148,19 @@ impl<'a> Scheduling<'a> {
         self.activities
             .finish(recording, &mut |it| self.totals.add(it));
         for (&thread, &count) in samples {
-            self.totals.of(thread).samples = count;
+            let times = self.totals.of(thread);
+            if *times == ThreadTimes::default() {
+                times.running_ns = self.sampled_ns.get(&thread).copied().unwrap_or(0);
+            }
+            times.samples = count;
         }
         let waits = std::mem::take(&mut self.totals.waits).finish();
         for &((thread, ..), total) in &waits {
             add(&mut self.totals.of(thread).estimated_ns, total.estimated_ns);
         }
+
+        let waits_omitted = waits.len().saturating_sub(MAX_WAITS) as u64;
+        let waits = longest(recording, &self.totals.threads, waits);
 
         let is_listed = |(id, times): &(ThreadId, ThreadTimes)| {
             let is_profiled = recording
@@ -161,22 +176,46 @@ impl<'a> Scheduling<'a> {
             ThreadTimes {
                 process: process.name,
                 pid: process.pid,
+                host: process.host,
                 tid: tid(recording, id),
                 name: thread.map_or_else(|| UNKNOWN.into(), |thread| thread.name),
                 ..times
             }
         });
 
-        let waits_omitted = waits.len().saturating_sub(MAX_WAITS) as u64;
-        let longest = waits.into_iter().take(MAX_WAITS);
-        let waits = longest.map(|(key, total)| Wait::new(recording, key, total));
         let (busy_stretches, busy_threads_omitted) = self.totals.busy.finish();
         SchedulingLists {
             threads: threads.collect(),
-            waits: waits.collect(),
+            waits,
             waits_omitted,
             busy_stretches,
             busy_threads_omitted,
         }
     }
+}
+
+/// Lists the longest waits. Where not all have room, the idle ones go first.
+fn longest(
+    recording: &Recording,
+    threads: &HashMap<ThreadId, ThreadTimes>,
+    waits: Vec<(WaitKey, WaitTotal)>,
+) -> Vec<Wait> {
+    let mut judge = IdleWaits::new(
+        recording,
+        threads,
+        waits.iter().map(|&((thread, _, stack), _)| (thread, stack)),
+    );
+    let mut waits = Vec::from_iter(
+        waits
+            .into_iter()
+            .map(|(key, total)| (judge.is_idle(key.0, key.2), key, total)),
+    );
+    waits.sort_by_key(|it| it.0);
+    waits.truncate(MAX_WAITS);
+    waits.sort_by_key(|&(_, key, total)| (Reverse(total.total_ns), key));
+    let wait = |(idle, key, total)| Wait {
+        idle,
+        ..Wait::new(recording, key, total)
+    };
+    waits.into_iter().map(wait).collect()
 }

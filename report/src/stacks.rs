@@ -1,7 +1,7 @@
 //! A recording's stacks with their weights, for all that adds them up.
 
 use std::cmp::Reverse;
-use std::collections::BinaryHeap;
+use std::collections::{BTreeMap, BinaryHeap};
 use std::sync::Arc;
 
 use foldhash::HashMap;
@@ -10,21 +10,26 @@ use tracyd_recording::{
 };
 
 use crate::activity::{Activity, Block, Stretch, Waker, read_stretches};
+use crate::memory::MemoryProfile;
 use crate::spans::Span;
 use crate::thinning::{Blocked, Stratum, Thinning, stratum};
-use crate::{Scope, add, read_all};
+use crate::{ClientPool, Scope, Weight, add, read_all};
 
-/// One sample, one wait, or several waits that had no stack of their own.
+/// One sample, one wait, several waits that had no stack of their own, or the memory of one call path.
 #[derive(Clone, Copy, Debug)]
 pub struct WeightedStack {
     pub thread: ThreadId,
-    /// This is `None` for waits that no stack stands for.
+    /// This is `None` for waits that no stack stands for, and for a client's allocations without one.
     pub stack: Option<StackId>,
-    /// The time of the sample, or the begin of the first wait.
+    /// The pool of a client's allocations. Those may repeat sampled ones, so they are kept apart.
+    pub pool: Option<ClientPool>,
+    /// The time of the first sample, or the begin of the first wait.
     pub time: Time,
     pub count: u64,
-    /// The CPU time that the sample stands for, or the blocked time within the filter.
-    pub total_ns: u64,
+    /// What it stands for, in the unit of the filter's weight.
+    pub weight: u64,
+    /// The variance of `weight` that comes from the chance of sampling.
+    pub variance: f64,
     /// A sample has [`Waker::Unseen`].
     pub waker: Waker,
 }
@@ -36,7 +41,9 @@ impl From<Blocked> for WeightedStack {
             stack: wait.stack,
             time: wait.time,
             count: wait.count,
-            total_ns: wait.total_ns,
+            pool: None,
+            weight: wait.total_ns,
+            variance: 0.0,
             waker: wait.waker,
         }
     }
@@ -74,38 +81,89 @@ pub(crate) fn stack_of(recording: &Recording, id: StackId) -> Stack {
 }
 
 impl Scope<'_> {
-    /// Visits the samples, whose times add up to the report's `samples.total_ns`. With `off_cpu`
-    /// it visits the waits, whose times add up to the `blocked_ns` of the report's threads.
+    /// Visits the stacks of the filter's weight. CPU times add up to the report's `samples.total_ns`,
+    /// and blocked times to the `blocked_ns` of its threads.
     ///
     /// The ids of a recording that was opened from a file stay valid afterwards.
-    pub fn visit_stacks(&self, mut visit: impl FnMut(WeightedStack)) {
-        if self.filter.off_cpu {
-            return self.visit_waits(visit);
+    pub fn visit_stacks(&self, visit: impl FnMut(WeightedStack)) {
+        match self.filter.weight {
+            Weight::Cpu | Weight::Event(_) => self.visit_samples(visit),
+            Weight::OffCpu => self.visit_waits(visit),
+            Weight::Growth(view) | Weight::Heap(view) => {
+                MemoryProfile::read(self).stacks(view).for_each(visit)
+            }
         }
-        let recording = self.recording;
+    }
+
+    /// Has one item for each thread, stack and pool, in that order.
+    pub(crate) fn summed_stacks(&self) -> Vec<WeightedStack> {
+        let mut sums = BTreeMap::new();
+        self.visit_stacks(|it| {
+            let more = |sum: &mut WeightedStack| {
+                add(&mut sum.count, it.count);
+                add(&mut sum.weight, it.weight);
+                sum.variance += it.variance;
+            };
+            sums.entry((it.thread, it.stack, it.pool))
+                .and_modify(more)
+                .or_insert(it);
+        });
+        sums.into_values().collect()
+    }
+
+    /// The same for only the pool that a report lists first, since pools may overlap.
+    pub(crate) fn stacks_of_first_pool(&self) -> Vec<WeightedStack> {
+        let Some(view) = self.filter.weight.view() else {
+            return self.summed_stacks();
+        };
+        let memory = MemoryProfile::read(self);
+        let pool = memory.pools()[0];
+        memory.stacks(view).filter(|it| it.pool == pool).collect()
+    }
+
+    fn visit_samples(&self, mut visit: impl FnMut(WeightedStack)) {
+        let (recording, mut is_wanted) = (self.recording, HashMap::default());
         let mut period = recording.info().sampling_period_ns;
         read_all(
             recording.cursor().only(|it| it == Source::Kernel),
             |batch| {
                 for event in &batch.events {
-                    match *event {
-                        Event::SamplingPeriod { period_ns, .. } => period = period_ns,
-                        Event::Sample {
-                            time,
-                            thread,
-                            stack,
-                            kind: SampleKind::CpuTime,
-                            weight,
-                            ..
-                        } if self.has(thread, time) => visit(WeightedStack {
+                    if let Event::SamplingPeriod { period_ns, .. } = *event {
+                        period = period_ns;
+                    }
+                    let Event::Sample {
+                        time,
+                        thread,
+                        stack,
+                        kind,
+                        weight,
+                        ..
+                    } = *event
+                    else {
+                        continue;
+                    };
+                    let weight = match (kind, &self.filter.weight) {
+                        (SampleKind::CpuTime, Weight::Cpu) => period.saturating_mul(weight),
+                        (SampleKind::PerfEvent { name }, Weight::Event(wanted))
+                            if *is_wanted.entry(name).or_insert_with(|| {
+                                recording.name(name).is_some_and(|it| *it == **wanted)
+                            }) =>
+                        {
+                            weight
+                        }
+                        _ => continue,
+                    };
+                    if self.has(thread, time) {
+                        visit(WeightedStack {
                             thread,
                             stack: Some(stack),
+                            pool: None,
                             time,
                             count: 1,
-                            total_ns: period.saturating_mul(weight),
+                            weight,
+                            variance: weight as f64 * weight.saturating_sub(1) as f64,
                             waker: Waker::Unseen,
-                        }),
-                        _ => {}
+                        });
                     }
                 }
             },

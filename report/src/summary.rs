@@ -3,8 +3,9 @@
 use tracyd_common::text::{counted, printable};
 use tracyd_recording::{Recording, Source};
 
+use crate::page::{amount, percent, time};
 use crate::report::{HISTORY, PROBE_HITS};
-use crate::{Report, Scope};
+use crate::{Report, Scope, Unit};
 
 const FUNCTIONS_SHOWN: usize = 5;
 const FAULTS_SHOWN: usize = 5;
@@ -42,17 +43,14 @@ impl Report {
     }
 
     fn summarize(&self, of_programs: ProgramCounts) -> String {
-        let seconds = self.session.duration_ns as f64 / 1e9;
+        let length = time(self.session.duration_ns);
         let mut lines = match self.losses.get(HISTORY) {
-            None => vec![format!(
-                "{seconds:.2} s: {}",
-                self.contents_with(of_programs)
-            )],
+            None => vec![format!("{length}: {}", self.contents_with(of_programs))],
             Some(older) => {
                 let samples = counted(self.session.samples, "sample");
                 let zones = counted(self.session.zones, "zone");
                 vec![
-                    format!("{seconds:.2} s: {samples}, {zones}"),
+                    format!("{length}: {samples}, {zones}"),
                     format!(
                         "without the {older} oldest events: {}",
                         self.contents_with([0; _])
@@ -65,16 +63,28 @@ impl Report {
         }
         let hottest = self.functions.iter().take(FUNCTIONS_SHOWN);
         lines.extend(hottest.filter(|it| it.self_samples > 0).map(|it| {
-            let mut name = shortened(&it.function);
+            let mut name = shortened(&it.name.label());
             if self.has_several_processes() {
-                name += &format!(" ({})", it.process);
+                name += &format!(" ({})", it.name.process);
             }
-            format!("  {:>6}  {name}", share(it.self_ns, self.samples.total_ns))
+            format!(
+                "  {:>6}  {name}",
+                percent(it.self_ns, self.samples.total_ns)
+            )
+        }));
+        lines.extend(self.processes.first().map(|it| {
+            let of = if self.processes.len() > 1 {
+                format!(" ({})", it.process)
+            } else {
+                String::new()
+            };
+            format!("peak memory: {}{of}", amount(Unit::Bytes, it.peak_bytes))
         }));
         lines.extend(self.samples.cut.iter().take(CUTS_SHOWN).map(|cut| {
             let (stacks, reason) = (counted(cut.count, "stack"), cut.reason.replace('_', " "));
             format!("{stacks} cut in {}: {reason}", cut.module)
         }));
+        lines.extend(self.samples.hints.iter().cloned());
         lines.extend(self.partial_zones());
         let losses = self
             .losses
@@ -195,7 +205,11 @@ pub(crate) fn counted_loss(cause: &str, count: u64) -> String {
 }
 
 pub(crate) fn shortened(name: &str) -> String {
-    match name.char_indices().nth(NAME_CHARACTERS) {
+    cut_to(name, NAME_CHARACTERS)
+}
+
+pub(crate) fn cut_to(name: &str, characters: usize) -> String {
+    match name.char_indices().nth(characters) {
         Some((end, _)) => format!("{}...", &name[..end]),
         None => name.into(),
     }

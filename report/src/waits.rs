@@ -27,6 +27,9 @@ pub struct Wait {
     pub total_ns: u64,
     /// The part of `total_ns` in waits whose own stack was not taken, because there were so many.
     pub estimated_ns: u64,
+    /// Whether the thread had nothing to do. An explanation's waits never count as idle.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub idle: bool,
     /// This is empty for the waits that have no stack.
     #[serde(flatten)]
     pub stack: Callers,
@@ -65,6 +68,7 @@ impl Wait {
             count: total.count,
             total_ns: total.total_ns,
             estimated_ns: total.estimated_ns,
+            idle: false,
             stack: Callers::of(recording, stack),
         }
     }

@@ -1,9 +1,13 @@
 //! Crashes and the stacks of live threads, as data that stands alone and as text.
 
 mod cause;
+mod details;
+mod growth;
 mod hex;
 mod recursion;
 mod signals;
+mod signature;
+mod source;
 mod text;
 mod threads;
 
@@ -12,10 +16,15 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 use tracyd_recording::{Crash, Diagnosis, Ending, Killer, ModuleId, ModuleKind, Recording};
 
+pub use details::{MessageReport, VariableReport};
+pub use growth::GrowthReport;
 pub use hex::Hex;
+pub use source::SourceReport;
+pub use text::utc_time;
 pub use threads::{CrashFrame, MutexReport, ThreadReport, ThreadsReport};
 
 use crate::names::{UNKNOWN, zone_name};
+use growth::Growth;
 use threads::CrashStacks;
 
 /// Keeps a thread's list of zones readable. The innermost are listed, and the rest are counted as
@@ -36,6 +45,13 @@ pub struct CrashReport {
     pub diagnosis: Option<DiagnosisReport>,
     pub killer: Option<KillerReport>,
     pub ending: EndingReport,
+    pub message: Option<MessageReport>,
+    /// A kill for lack of memory has this, if a session was sampling the process.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub growth: Option<GrowthReport>,
+    /// See [`add_source`](Self::add_source).
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub source: Option<SourceReport>,
     /// See [`Crash::is_routine`].
     #[serde(skip)]
     pub is_routine: bool,
@@ -95,20 +111,22 @@ pub struct ModuleReport {
 impl CrashReport {
     /// Reports a crash with the names and zones that the recording has by now.
     pub fn of(recording: &Recording, crash: &Crash) -> Self {
-        Self::sharing(&mut CrashStacks::new(recording), crash)
+        Self::sharing(&mut CrashStacks::new(recording), &Growth::default(), crash)
     }
 
     /// Reports all crashes, oldest first. They share one limit on frames, which the latest use
     /// first.
     pub(crate) fn all(recording: &Recording) -> Vec<Self> {
-        let mut stacks = CrashStacks::new(recording);
+        let (mut stacks, growth) = (CrashStacks::new(recording), Growth::default());
         let crashes = recording.crashes().into_iter().rev();
-        let mut reports: Vec<_> = crashes.map(|it| Self::sharing(&mut stacks, &it)).collect();
+        let mut reports: Vec<_> = crashes
+            .map(|it| Self::sharing(&mut stacks, &growth, &it))
+            .collect();
         reports.reverse();
         reports
     }
 
-    fn sharing(stacks: &mut CrashStacks, crash: &Crash) -> Self {
+    fn sharing(stacks: &mut CrashStacks, growth: &Growth, crash: &Crash) -> Self {
         let recording = stacks.recording;
         let ThreadsReport {
             mut threads,
@@ -128,11 +146,15 @@ impl CrashReport {
             let rest = (open.len() > MAX_ZONES)
                 .then(|| format!("[{} more]", open.len() - MAX_ZONES).into());
             report.zones = names.chain(rest).collect();
+            if let Some(stack) = thread.stack.ok().filter(|_| thread.crashed) {
+                stacks.add_variables(&mut report.frames, stack, &crash.details.variables);
+            }
         }
         threads.sort_by_key(|thread| !thread.crashed);
         Self {
             threads,
             deadlocks,
+            growth: growth.at(recording, crash),
             ..Self::without_threads(recording, crash)
         }
     }
@@ -179,6 +201,9 @@ impl CrashReport {
                 Ending::Exit(code) => EndingReport::Exit { code },
                 Ending::Hung => EndingReport::Hung,
             },
+            message: crash.details.message.as_ref().map(MessageReport::of),
+            source: None,
+            growth: None,
             is_routine: crash.is_routine(),
             registers: crash.registers.iter().map(register).collect(),
             threads: Vec::new(),

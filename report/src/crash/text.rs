@@ -7,20 +7,26 @@ use foldhash::HashMap;
 use tracyd_common::text::{counted, printable};
 
 use super::recursion::runs;
-use super::{CrashFrame, CrashReport, ThreadReport, ThreadsReport};
+use super::{CrashFrame, CrashReport, SourceReport, ThreadReport, ThreadsReport};
 
 const REGISTERS_PER_LINE: usize = 3;
 const THREADS_PER_LINE: usize = 4;
+/// A list of variables goes on in a new line past this width.
+const WIDTH: usize = 100;
 /// A stack that has more lines than these two, with its recursion collapsed, is shown without its
 /// middle, which is counted.
 const INNER_LINES: usize = 96;
 const OUTER_LINES: usize = 32;
 
+/// Writes a time such as `2025-03-01T17:04:09Z`.
+pub fn utc_time(unix_seconds: u64) -> String {
+    let time = UNIX_EPOCH + Duration::from_nanos(unix_seconds.saturating_mul(1_000_000_000));
+    humantime::format_rfc3339_seconds(time).to_string()
+}
+
 impl CrashReport {
-    /// When it happened, such as `2025-03-01T17:04:09Z`.
-    pub fn time(&self) -> String {
-        let time = UNIX_EPOCH + Duration::from_nanos(self.unix_ns);
-        humantime::format_rfc3339_seconds(time).to_string()
+    pub fn unix_seconds(&self) -> u64 {
+        Duration::from_nanos(self.unix_ns).as_secs()
     }
 
     /// Returns whole lines that are safe to print on a terminal.
@@ -28,17 +34,32 @@ impl CrashReport {
         let mut page = CrashPage::new(&self.threads);
         page.line(self.headline());
         let address = (self.address).map_or(String::new(), |it| format!(", address {:#x}", it.0));
-        let (signal, code, time) = (&self.signal, &self.code, self.time());
+        let (signal, code, time) = (&self.signal, &self.code, utc_time(self.unix_seconds()));
         page.line(format!("  {signal}, {code}{address}, at {time}"));
+        if let Some(message) = &self.message {
+            for (index, line) in message.sentence().lines().enumerate() {
+                page.line(format!("{}{line}", if index == 0 { "  " } else { "    " }));
+            }
+        }
         if let Some(aftermath) = self.aftermath() {
             page.line(format!("  {aftermath}"));
         }
         if let Some(fix) = self.fix() {
             page.line(format!("  fix: {fix}"));
         }
+        if let Some(growth) = &self.growth {
+            page.text.push('\n');
+            page.text += &crate::page::growth_text(&growth.paths, growth.bytes);
+        }
         page.deadlocks(&self.deadlocks);
         let (crashed, others): (Vec<_>, _) = self.threads.iter().partition(|it| it.crashed);
+        let frames = crashed.first().map(|it| &it.frames);
         page.groups(crashed);
+        if let Some(source) = &self.source
+            && let Some(frame) = frames.and_then(|it| it.get(source.frame))
+        {
+            page.source(source, frame);
+        }
         if !self.registers.is_empty() {
             page.heading("registers:".into());
         }
@@ -176,8 +197,43 @@ impl<'a> CrashPage<'a> {
         }
     }
 
+    fn source(&mut self, source: &SourceReport, frame: &CrashFrame) {
+        self.heading(format!("source of #{}, {}:", source.frame, frame.file));
+        for (number, line) in (u64::from(source.first_line)..).zip(&source.lines) {
+            let mark = if number == u64::from(frame.line) {
+                '>'
+            } else {
+                ' '
+            };
+            let line = format!("  {mark} {number:>5}  {}", line.replace('\t', "    "));
+            self.line(line.trim_end().into());
+        }
+    }
+
+    fn variables(&mut self, frame: &CrashFrame) {
+        for (label, is_argument) in [("arguments:", true), ("locals:", false)] {
+            let variables = frame
+                .variables
+                .iter()
+                .filter(|it| it.argument == is_argument);
+            let mut rows: Vec<String> = Vec::new();
+            for text in variables.map(|it| it.text()) {
+                match rows.last_mut() {
+                    Some(row) if row.len() + text.len() < WIDTH => *row += &format!(", {text}"),
+                    Some(_) => rows.push(format!("{:20}{text}", "")),
+                    None => rows.push(format!("{:9}{label:11}{text}", "")),
+                }
+            }
+            rows.into_iter().for_each(|row| self.line(row));
+        }
+    }
+
+    /// A recursion is shown with the variables of its innermost round.
     fn frames(&mut self, frames: &[CrashFrame]) {
-        let runs: Vec<_> = runs(frames).collect();
+        let places = frames
+            .iter()
+            .map(|it| (it.offset, &it.module, &it.function, it.line, it.inlined));
+        let runs: Vec<_> = runs(&Vec::from_iter(places)).collect();
         let hidden = INNER_LINES..runs.len().saturating_sub(OUTER_LINES);
         for (index, run) in runs.iter().enumerate() {
             if hidden.contains(&index) {
@@ -189,6 +245,7 @@ impl<'a> CrashPage<'a> {
             }
             for (number, frame) in (run.start..).zip(&frames[run.start..][..run.period]) {
                 self.line(format!("  #{number:<3} {}", describe(frame)));
+                self.variables(frame);
             }
             if run.rounds > 1 {
                 let (last, rounds) = (run.start + run.len() - 1, run.rounds);

@@ -4,10 +4,13 @@ use std::sync::Arc;
 
 use foldhash::HashMap;
 use serde::{Deserialize, Serialize};
-use tracyd_recording::{FrameId, NoStack, Recording, StackEnd, StackId, TaskState, ThreadStack};
+use tracyd_recording::{
+    FrameId, FrameVariables, NoStack, Recording, StackEnd, StackId, TaskState, ThreadStack,
+};
 
+use super::details::VariableReport;
 use super::hex::Hex;
-use crate::names::{frame_lines, module_path, thread_name};
+use crate::names::{address_of, frame_lines, module_path, thread_name};
 
 /// Bounds the memory for the distinct stacks of one report. Further stacks keep their innermost
 /// `FRAMES_PAST_LIMIT` frames, and are marked as truncated.
@@ -58,6 +61,9 @@ pub struct CrashFrame {
     pub offset: u64,
     /// Whether it is inlined into the next frame.
     pub inlined: bool,
+    /// Only the frames of a crashed thread have any.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub variables: Vec<VariableReport>,
 }
 
 impl ThreadsReport {
@@ -113,6 +119,34 @@ impl<'a> CrashStacks<'a> {
         }
     }
 
+    /// Puts variables into a copy of `frames`, which come from `stack`, while the limit allows.
+    pub fn add_variables(
+        &mut self,
+        frames: &mut Arc<[CrashFrame]>,
+        stack: StackId,
+        variables: &[FrameVariables],
+    ) {
+        let has_work = !variables.is_empty() && self.frames < MAX_FRAMES;
+        let Some(stack) = self.recording.stack(stack).filter(|_| has_work) else {
+            return;
+        };
+        self.frames += frames.len();
+        let (mut rest, mut variables) = (Arc::make_mut(frames), variables.iter().peekable());
+        for (index, &id) in (0..).zip(&*stack.frames) {
+            let count = frame_lines(self.recording, id).len();
+            let Some(functions) = rest.split_off_mut(..count).filter(|_| variables.len() > 0)
+            else {
+                break;
+            };
+            // If the counts differ, nothing tells which function has which variables.
+            let found = variables.next_if(|it| it.frame == index);
+            let lists = found.iter().filter(|it| it.functions.len() == count);
+            for (function, list) in functions.iter_mut().zip(lists.flat_map(|it| &it.functions)) {
+                function.variables = list.iter().map(VariableReport::of).collect();
+            }
+        }
+    }
+
     fn of(&mut self, stack: Result<StackId, NoStack>) -> Frames {
         let id = match stack {
             Ok(id) => id,
@@ -134,7 +168,11 @@ impl<'a> CrashStacks<'a> {
 }
 
 fn functions(recording: &Recording, id: FrameId) -> impl Iterator<Item = CrashFrame> + use<> {
-    let (lines, module) = (frame_lines(recording, id), module_path(recording, id));
+    let (mut lines, module) = (frame_lines(recording, id), module_path(recording, id));
+    // A crash is about one instruction, and not about its whole function.
+    if recording.symbol(id).is_none_or(|it| it.frames.is_empty()) {
+        lines[0].function = address_of(recording, id);
+    }
     let offset = recording.frame(id).map_or(0, |frame| frame.offset);
     let callers = (0..lines.len()).rev();
     (lines.into_iter().zip(callers)).map(move |(line, callers)| CrashFrame {
@@ -144,6 +182,7 @@ fn functions(recording: &Recording, id: FrameId) -> impl Iterator<Item = CrashFr
         module: module.clone(),
         offset,
         inlined: callers > 0,
+        variables: Vec::new(),
     })
 }
 

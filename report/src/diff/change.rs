@@ -31,6 +31,17 @@ pub enum Basis {
     Second,
 }
 
+impl Basis {
+    pub(crate) fn noun(self) -> &'static str {
+        match self {
+            Self::Zone => "zone",
+            Self::Frame => "frame",
+            Self::Run => "run",
+            Self::Second => "second",
+        }
+    }
+}
+
 /// One time, before and after. The percentages are of `before_ns`.
 #[derive(Clone, Debug, PartialEq, Serialize)]
 pub struct Change {

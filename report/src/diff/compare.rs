@@ -4,13 +4,18 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use super::estimate::{Amount, Estimate, Noise, Series, mean};
-use super::functions::{Key, Profile, Tally};
+use super::functions::{Profile, Tally};
+use super::roles::ProcessRole;
 use super::{Basis, Change, Measure, Run, Verdict};
+use crate::Weight;
+use crate::functions::Labels;
 
 /// With fewer samples in all runs together, a function is not judged.
 const MIN_SAMPLES: f64 = 50.0;
 /// Waits and wall time are measured exactly, and are judged once they add up to this.
 const MIN_TIMED_NS: f64 = 50e6;
+/// Less memory than this is not judged.
+const MIN_BYTES: f64 = 256.0 * 1024.0;
 /// The chance of a false alarm for the CPU time, and for the wall time, which mostly repeats it.
 const FALSE_ALARMS: f64 = 0.01;
 const FALSE_WALL_ALARMS: f64 = 0.001;
@@ -22,8 +27,12 @@ const MAX_CAUSES: usize = 3;
 pub(super) struct Comparison<'a> {
     sides: [Vec<&'a Run>; 2],
     basis: Basis,
+    weight: &'a Weight,
     noise: Noise,
 }
+
+/// A key says what a time was spent on, in terms that hold across recordings.
+type Key = (ProcessRole, Arc<str>, Measure);
 
 /// The tallies of one thing, with one for each run of each side.
 type Tallies = [Vec<Tally>; 2];
@@ -31,12 +40,18 @@ type Tallies = [Vec<Tally>; 2];
 impl<'a> Comparison<'a> {
     pub fn new(sides: [Vec<&'a Run>; 2], basis: Basis, noise_percent: f64) -> Self {
         let [before, after] = (sides.each_ref()).map(|runs| mean(runs.iter().map(|it| it.load())));
+        let weight = &sides[0][0].filter.weight;
         Self {
+            weight,
             sides,
             basis,
             noise: Noise {
                 between_runs: noise_percent / 100.0,
-                added_load: after - before,
+                added_load: if weight.is_time() {
+                    after - before
+                } else {
+                    0.0
+                },
                 false_alarms: FALSE_ALARMS,
             },
         }
@@ -68,17 +83,25 @@ impl<'a> Comparison<'a> {
     fn is_enough<'t>(&self, tallies: impl Iterator<Item = &'t Tally>) -> bool {
         let mut all = Tally::default();
         tallies.for_each(|it| all.add(it));
-        let is_timed = self.runs().all(|it| it.filter.off_cpu);
-        all.count >= MIN_SAMPLES || (is_timed && all.amount.ns >= MIN_TIMED_NS)
+        match self.weight {
+            Weight::Cpu => all.count >= MIN_SAMPLES,
+            Weight::OffCpu => all.count >= MIN_SAMPLES || all.amount.ns >= MIN_TIMED_NS,
+            Weight::Event(_) => all.amount.ns >= MIN_SAMPLES,
+            Weight::Growth(_) | Weight::Heap(_) => all.amount.ns >= MIN_BYTES,
+        }
     }
 
     pub fn functions(&self) -> Vec<Change> {
-        if !self.is_enough(self.runs().map(|it| &it.functions.all)) {
+        // A program that holds no memory or has no events is no reason to record it for longer.
+        if self.weight.is_time() && !self.is_enough(self.runs().map(|it| &it.functions.all)) {
             return Vec::new();
         }
         let (whole, joined) = (self.everything(), self.join(|it| &it.functions));
         let estimate = self.noise.estimate(&whole, 1.0);
-        let everything = Change::new(Measure::Everything, "everything".into(), estimate, 1.0);
+        let share = self
+            .is_enough(self.runs().map(|it| &it.functions.all))
+            .into();
+        let everything = Change::new(Measure::Everything, "everything".into(), estimate, share);
         let (mut changes, has_roles) = (vec![everything], has_several_roles(&joined));
         for (key, tallies) in &joined {
             let is_same_as_self = key.2 == Measure::FunctionTotal
@@ -93,7 +116,10 @@ impl<'a> Comparison<'a> {
             });
             let [before, after] = part.typical();
             let share = f64::max(before / estimate.before, after / estimate.after);
-            let estimate = self.noise.estimate_part(&part, &whole, share);
+            let estimate = match self.weight.is_time() {
+                true => self.noise.estimate_part(&part, &whole, share),
+                false => self.noise.estimate(&part, share),
+            };
             changes.push(change_of(key, has_roles, estimate, share));
         }
         changes
@@ -117,7 +143,7 @@ impl<'a> Comparison<'a> {
     /// The waits that best explain why `wall` is slower, if more CPU time does not.
     pub fn waits_behind(&self, wall: &Change) -> Vec<Change> {
         let (before, after) = (wall.before_ns as f64, wall.after_ns as f64);
-        let [cpu_before, cpu_after] = match self.runs().any(|it| it.filter.off_cpu) {
+        let [cpu_before, cpu_after] = match *self.weight == Weight::OffCpu {
             true => [0.0; 2],
             false => self.everything().typical(),
         };
@@ -179,10 +205,21 @@ impl<'a> Comparison<'a> {
         });
         let (programs, mut joined) = (&before & &after, BTreeMap::new());
         let empty = || (self.sides.each_ref()).map(|runs| vec![Tally::default(); runs.len()]);
+        let mut labels = BTreeMap::<_, Labels>::new();
+        for (side, runs) in self.sides.iter().enumerate() {
+            for run in runs {
+                let keys = Vec::from_iter(profile(run).tallies.keys());
+                for of_role in keys.chunk_by(|a, b| a.0 == b.0) {
+                    let labels = labels.entry(of_role[0].0.among(&programs)).or_default();
+                    labels.add_run(side, of_role.iter().map(|it| &it.1));
+                }
+            }
+        }
         for (side, runs) in self.sides.iter().enumerate() {
             for (index, run) in runs.iter().enumerate() {
-                for ((role, name, measure), tally) in &profile(run).tallies {
-                    let key = (role.among(&programs), name.clone(), *measure);
+                for ((role, function, measure), tally) in &profile(run).tallies {
+                    let role = role.among(&programs);
+                    let key = (role.clone(), labels[&role].label(function), *measure);
                     joined.entry(key).or_insert_with(empty)[side][index].add(tally);
                 }
             }

@@ -1,19 +1,20 @@
 //! Adds up one run's stacks, by function and by wait.
 
 use std::collections::BTreeMap;
-use std::sync::Arc;
 
 use foldhash::HashMap;
+use tracyd_common::text::GIL_HOLDER;
 use tracyd_recording::{Event, Loss, Recording, SampleKind, StackEnd, StackId, ThreadId};
 
 use super::Measure;
 use super::estimate::Amount;
 use super::roles::{ProcessRole, Roles};
 use super::schedule::{Schedule, is_compared};
-use crate::callers::is_kernel;
-use crate::names::{NameTable, TRUNCATED, UNKNOWN, root_name, thread_name};
+use crate::callers::{is_kernel, runtime_depth};
+use crate::functions::{FunctionTable, Identity};
+use crate::names::{TRUNCATED, UNKNOWN, root_name, thread_name};
 use crate::stacks::stack_of;
-use crate::{Callers, Scope, Waker, WeightedStack};
+use crate::{Callers, ClientPool, Scope, Waker, Weight, WeightedStack};
 
 /// Bounds the work for one stack. So many functions are compared, from the innermost on, and
 /// `[truncated]` stands for the rest.
@@ -36,21 +37,19 @@ impl Tally {
     }
 }
 
-/// A key says what a time was spent on, in terms that hold across recordings.
-pub(super) type Key = (ProcessRole, Arc<str>, Measure);
-
 /// The sampled or the blocked time of one run.
 #[derive(Default)]
 pub(super) struct Profile {
     pub all: Tally,
     /// The part of `all` that has no stack, and so may belong to any function.
     pub without_stack_ns: f64,
-    pub tallies: BTreeMap<Key, Tally>,
+    pub tallies: BTreeMap<(ProcessRole, Identity, Measure), Tally>,
 }
 
 /// The samples or the waits of one run, by stack.
 pub(super) struct StackTallies<'a> {
     recording: &'a Recording,
+    is_memory: bool,
     tallies: BTreeMap<(ProcessRole, FramePlace), Tally>,
 }
 
@@ -59,36 +58,40 @@ pub(super) struct StackTallies<'a> {
 enum FramePlace {
     Stack(StackId),
     Thread(ThreadId),
+    /// A pool is compared as a whole, since its stacks may repeat those of the sampled heap.
+    Pool(ClientPool),
 }
 
 impl<'a> StackTallies<'a> {
-    pub fn read(scope: &Scope<'a>, off_cpu: bool, schedule: &Schedule, roles: &mut Roles) -> Self {
-        let mut scope = scope.clone();
-        scope.filter.off_cpu = off_cpu;
+    pub fn read(scope: &Scope<'a>, weight: Weight, schedule: &Schedule, roles: &mut Roles) -> Self {
+        let scope = scope.weighing(weight);
         let (mut threads, mut tallies) = (HashMap::default(), BTreeMap::<_, Tally>::new());
         scope.visit_stacks(|it| {
             let role = threads.entry(it.thread).or_insert_with(|| {
                 is_compared(&scope, it.thread).then(|| roles.of_thread(it.thread))
             });
             let Some(role) = role else { return };
-            let place = it
-                .stack
-                .map_or(FramePlace::Thread(it.thread), FramePlace::Stack);
+            let place = match (it.stack, it.pool) {
+                (_, Some(pool)) => FramePlace::Pool(pool),
+                (Some(stack), None) => FramePlace::Stack(stack),
+                (None, None) => FramePlace::Thread(it.thread),
+            };
             let tally = tallies.entry((role.clone(), place)).or_default();
-            tally.add(&match off_cpu {
-                true => tally_of_wait(&it, schedule),
-                false => tally_of_sample(&it),
+            tally.add(&match scope.filter.weight {
+                Weight::OffCpu => tally_of_wait(&it, schedule),
+                _ => tally_of_sample(&it),
             });
         });
         Self {
             recording: scope.recording,
+            is_memory: scope.filter.weight.view().is_some(),
             tallies,
         }
     }
 
     /// The time in each function itself, and in it and all that it calls.
     pub fn by_function(&self) -> Profile {
-        let (mut profile, mut names) = (Profile::default(), NameTable::default());
+        let (mut profile, mut names) = (Profile::default(), FunctionTable::default());
         let mut functions = BTreeMap::<_, Tally>::new();
         for ((role, place), tally) in &self.tallies {
             profile.all.add(tally);
@@ -105,27 +108,39 @@ impl<'a> StackTallies<'a> {
             }
         }
         for ((role, (function, measure)), tally) in functions {
-            let key = (role.clone(), names.texts[function].clone(), measure);
+            let key = (role.clone(), names.functions[function].clone(), measure);
             profile.tallies.insert(key, tally);
         }
         profile
     }
 
     /// The numbers of its functions, innermost first, and at least one. `None` if it has no stack.
-    fn path(&self, place: FramePlace, names: &mut NameTable) -> Option<Vec<usize>> {
-        let (recording, FramePlace::Stack(id)) = (self.recording, place) else {
-            return None;
+    fn path(&self, place: FramePlace, names: &mut FunctionTable) -> Option<Vec<usize>> {
+        let (recording, id) = match place {
+            FramePlace::Stack(id) => (self.recording, id),
+            FramePlace::Pool(pool) => {
+                return Some(vec![
+                    names.number(Identity::named(pool.label(self.recording))),
+                ]);
+            }
+            FramePlace::Thread(_) => return None,
         };
         let stack = Some(stack_of(recording, id)).filter(|it| it.end != StackEnd::Unknown)?;
         // Interrupts land anywhere, so the kernel's time goes to the function that it served.
         let user = (stack.frames.iter()).skip_while(|&&it| is_kernel(recording, it));
         let path = user.flat_map(|&it| names.of_frame(recording, it).to_vec());
-        let mut path: Vec<_> = path.take(MAX_PATH + 1).collect();
+        let skipped = if self.is_memory {
+            runtime_depth(recording, &stack.frames)
+        } else {
+            0
+        };
+        let mut path: Vec<_> = path.skip(skipped).take(MAX_PATH + 1).collect();
+        path.retain(|&it| holds_across_runs(&names.functions[it].name));
         if let Some(rest) = path.get_mut(MAX_PATH) {
-            *rest = names.number(TRUNCATED.into());
+            *rest = names.number(Identity::named(TRUNCATED));
         }
         if path.is_empty() {
-            path.push(names.number(root_name(stack.end).unwrap_or(UNKNOWN).into()));
+            path.push(names.number(Identity::named(root_name(stack.end).unwrap_or(UNKNOWN))));
         }
         Some(path)
     }
@@ -135,7 +150,11 @@ impl<'a> StackTallies<'a> {
         let mut profile = Profile::default();
         for ((role, place), tally) in &self.tallies {
             profile.all.add(tally);
-            let key = (role.clone(), self.wait_name(*place).into(), Measure::Wait);
+            let key = (
+                role.clone(),
+                Identity::named(self.wait_name(*place)),
+                Measure::Wait,
+            );
             profile.tallies.entry(key).or_default().add(tally);
         }
         profile
@@ -144,10 +163,12 @@ impl<'a> StackTallies<'a> {
     fn wait_name(&self, place: FramePlace) -> String {
         let callers = match place {
             FramePlace::Stack(id) => Callers::of(self.recording, Some(id)),
+            FramePlace::Pool(pool) => return pool.label(self.recording).to_string(),
             FramePlace::Thread(id) => return format!("thread {}", thread_name(self.recording, id)),
         };
         let user = (callers.outline.iter()).filter(|&&it| it >= callers.kernel_frames);
-        let names = Vec::from_iter(user.map(|&it| &*callers.frames[it].function));
+        let names = user.map(|&it| &*callers.frames[it].function);
+        let names = Vec::from_iter(names.filter(|it| holds_across_runs(it)));
         match names.is_empty() {
             true => UNKNOWN.into(),
             false => names.join(" < "),
@@ -155,15 +176,19 @@ impl<'a> StackTallies<'a> {
     }
 }
 
+/// The holder of the GIL goes by its thread id.
+fn holds_across_runs(function: &str) -> bool {
+    !function.starts_with(GIL_HOLDER)
+}
+
 fn tally_of_sample(sample: &WeightedStack) -> Tally {
-    let (ns, count) = (sample.total_ns as f64, sample.count.max(1) as f64);
     Tally {
         amount: Amount {
-            ns,
-            variance: ns * ns / count,
+            ns: sample.weight as f64,
+            variance: sample.variance,
             ..Amount::default()
         },
-        count,
+        count: sample.count.max(1) as f64,
         on_own_threads_ns: 0.0,
     }
 }
@@ -171,7 +196,7 @@ fn tally_of_sample(sample: &WeightedStack) -> Tally {
 fn tally_of_wait(wait: &WeightedStack, schedule: &Schedule) -> Tally {
     let mut tally = tally_of_sample(wait);
     // A wait is timed exactly, but one run cannot show that it would happen again.
-    tally.amount.assumed_variance = std::mem::take(&mut tally.amount.variance);
+    tally.amount.assumed_variance = tally.amount.ns.powi(2) / tally.count;
     let thread = |id| schedule.threads.get(&id);
     let lengthening = match (wait.waker, thread(wait.thread)) {
         // A thread that got a CPU late sleeps that much less, if it sleeps until a deadline.

@@ -29,11 +29,13 @@ pub use self::roles::ProcessRole;
 pub use self::run::Run;
 pub use self::selection::FailedRun;
 use self::selection::select;
-use crate::{Filter, Scope};
+use crate::{Filter, Scope, Weight};
 
 /// How much longer unchanged code may take in one run than in another. Code that waits for memory
 /// comes close to this on a shared machine.
 pub const DEFAULT_NOISE_PERCENT: f64 = 60.0;
+/// The same for memory and for counts of events, which do not depend on the machine's speed.
+const COUNT_NOISE_PERCENT: f64 = 10.0;
 /// Keeps the output short. Of the changes within the noise, only so many of the largest are listed.
 const MAX_UNCLEAR: usize = 100;
 
@@ -42,7 +44,7 @@ const MAX_UNCLEAR: usize = 100;
 pub struct Diff {
     pub filter: Filter,
     pub basis: Basis,
-    /// All the time in stacks, for one unit of the basis.
+    /// All the weight in stacks, for one unit of the basis. Every `_ns` is in the unit of the filter's weight.
     pub before_ns: u64,
     pub after_ns: u64,
     pub before: Runs,
@@ -56,6 +58,9 @@ pub struct Diff {
     pub failed_runs: Vec<FailedRun>,
     /// The zones that lack some calls in any run. Only their single calls are compared.
     pub calls_missing: BTreeSet<Arc<str>>,
+    /// The units of work of each run on each side, or `None` for a run that was not compared.
+    #[serde(skip)]
+    pub(crate) units: [Vec<Option<f64>>; 2],
 }
 
 /// The runs of one side that were compared. The times are a typical run's, for one unit of work.
@@ -74,6 +79,16 @@ pub struct Runs {
 }
 
 impl Diff {
+    /// The noise to assume for a weight, unless the user knows better.
+    pub fn default_noise_percent(weight: &Weight) -> f64 {
+        let is_timed = |name: &str| name.contains("cycles") || name.contains("-clock");
+        match weight {
+            Weight::Cpu | Weight::OffCpu => DEFAULT_NOISE_PERCENT,
+            Weight::Event(name) if is_timed(name) => DEFAULT_NOISE_PERCENT,
+            _ => COUNT_NOISE_PERCENT,
+        }
+    }
+
     /// Compares one pair of recordings.
     pub fn between(before: &Scope, after: &Scope, noise_percent: f64) -> Self {
         let [before, after] = [("before", before), ("after", after)];
@@ -86,15 +101,23 @@ impl Diff {
     pub fn of(before: &[Run], after: &[Run], noise_percent: f64) -> Self {
         let all = || before.iter().chain(after);
         let has_all = |basis: &Basis| all().all(|it| it.units(*basis).is_some());
-        let unit = [Basis::Zone, Basis::Frame].into_iter().find(has_all);
+        let filter = all().next().map(|it| it.filter.clone()).unwrap_or_default();
+        let is_held = filter.weight.is_held();
+        let unit = [Basis::Zone, Basis::Frame]
+            .into_iter()
+            .find(|it| !is_held && has_all(it));
         let (sides, failed_runs) = select([before, after], unit.is_some(), noise_percent);
         let is_whole = sides
             .iter()
             .flatten()
             .all(|it| it.units(Basis::Run).is_some());
         let mut diff = Self {
-            filter: all().next().map(|it| it.filter.clone()).unwrap_or_default(),
-            basis: unit.unwrap_or(if is_whole { Basis::Run } else { Basis::Second }),
+            filter,
+            basis: unit.unwrap_or(if is_whole || is_held {
+                Basis::Run
+            } else {
+                Basis::Second
+            }),
             before_ns: 0,
             after_ns: 0,
             before: Runs::of(&sides[0]),
@@ -106,7 +129,14 @@ impl Diff {
             calls_missing: (sides.iter().flatten())
                 .flat_map(|it| it.timings.calls_missing.iter().cloned())
                 .collect(),
+            units: Default::default(),
         };
+        diff.units = [0, 1].map(|side| {
+            let is_compared = |run: &&Run| sides[side].iter().any(|it| std::ptr::eq(*it, *run));
+            let runs = [before, after][side].iter();
+            runs.map(|run| Some(run).filter(is_compared)?.units(diff.basis))
+                .collect()
+        });
         if sides.iter().all(|runs| !runs.is_empty()) {
             diff.compare(&Comparison::new(sides, diff.basis, noise_percent));
         }
@@ -140,7 +170,7 @@ impl Diff {
         let after: f64 = unchanged().map(|it| it.after_ns as f64).sum();
         self.common_percent = percent(after - before, before);
 
-        if let Some(wall) = comparison.wall() {
+        if let Some(wall) = comparison.wall().filter(|_| self.filter.weight.is_time()) {
             let delays = typical(&|it| -it.wall(self.basis).delay_ns);
             let sides = [
                 (&mut self.before, wall.before_ns),
@@ -154,7 +184,7 @@ impl Diff {
             }
             changes.push(wall);
         }
-        if !self.filter.off_cpu {
+        if self.filter.weight == Weight::Cpu {
             changes.extend(comparison.timings());
         }
         // A run that broke off may have left out its hardest frames.

@@ -10,7 +10,7 @@ use super::roles::Roles;
 use super::schedule::Schedule;
 use super::timings::Timings;
 use crate::spans::Span;
-use crate::{Filter, Scope};
+use crate::{Filter, Scope, Weight};
 
 /// The standard deviation that any run is assumed to have, as from one read that misses the cache.
 const WALL_DEVIATION_NS: f64 = 20e6;
@@ -19,7 +19,7 @@ const WALL_DEVIATION_NS: f64 = 20e6;
 pub struct Run {
     pub(super) name: String,
     pub(super) filter: Filter,
-    /// The sampled time, or with `off_cpu` the blocked time.
+    /// The stacks of the filter's weight.
     pub(super) functions: Profile,
     pub(super) waits: Profile,
     /// The CPU time of lost samples that is missing from `functions`.
@@ -50,11 +50,12 @@ impl Run {
         });
         ending.add_crashes(recording);
 
-        let mut read = |off_cpu| StackTallies::read(scope, off_cpu, &schedule, &mut roles);
-        let (filter, waits) = (scope.filter.clone(), read(true));
-        let (functions, lost_ns) = match filter.off_cpu {
-            true => (waits.by_function(), 0.0),
-            false => (read(false).by_function(), lost.ns()),
+        let mut read = |weight| StackTallies::read(scope, weight, &schedule, &mut roles);
+        let (filter, waits) = (scope.filter.clone(), read(Weight::OffCpu));
+        let (functions, lost_ns) = match &filter.weight {
+            Weight::OffCpu => (waits.by_function(), 0.0),
+            Weight::Cpu => (read(Weight::Cpu).by_function(), lost.ns()),
+            other => (read(other.clone()).by_function(), 0.0),
         };
         let active = Span {
             start: schedule.start.unwrap_or(Time::MAX),
@@ -123,6 +124,6 @@ impl Run {
     pub(super) fn is_mostly_unknown(&self) -> bool {
         let all_ns = self.functions.all.amount.ns + self.lost_ns;
         let wall_ns = self.active.length() as f64 - self.delay_ns;
-        !self.filter.off_cpu && 2.0 * self.unknown_ns() > all_ns.max(wall_ns)
+        self.filter.weight == Weight::Cpu && 2.0 * self.unknown_ns() > all_ns.max(wall_ns)
     }
 }

@@ -14,7 +14,7 @@ use crate::{NoMatch, Scope, add, read_all};
 const CLOCK_SLACK_NS: u64 = 20_000;
 
 /// The frames of one set, with the thread that marks them.
-pub(super) struct MarkedFrames {
+pub(crate) struct MarkedFrames {
     pub name: Arc<str>,
     pub thread: ThreadId,
     pub spans: Vec<Span>,

@@ -11,7 +11,7 @@ use foldhash::HashMap;
 use serde::Serialize;
 use tracyd_recording::{Recording, ThreadId, ThreadKind};
 
-use self::frames::MarkedFrames;
+pub(crate) use self::frames::MarkedFrames;
 pub use self::tally::{Breakdown, Excess, Part, Share};
 use self::tally::{GroupTally, GroupTotals, fill};
 use crate::histogram::Histogram;
@@ -62,6 +62,9 @@ pub struct Instance {
     pub start_ns: i64,
     pub process: Arc<str>,
     pub pid: u32,
+    /// It is set in a recording of several hosts.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub host: Option<Arc<str>>,
     pub thread: Arc<str>,
     pub tid: u32,
     /// Whether `thread` is a fiber, whose time is known only while a thread runs it.
@@ -83,6 +86,10 @@ pub struct WaitedFor {
 impl Explanation {
     /// Returns `None` unless the filter names a zone.
     pub fn of_zone(scope: &Scope) -> Option<Self> {
+        Self::of_slowest_zones(scope, SLOWEST_ZONES)
+    }
+
+    pub(crate) fn of_slowest_zones(scope: &Scope, slowest: usize) -> Option<Self> {
         let (name, spans) = scope
             .filter
             .zone
@@ -94,25 +101,26 @@ impl Explanation {
             spans,
             first_number: 1,
         };
-        Some(subject.explain(scope, SLOWEST_ZONES))
+        Some(subject.explain(scope, slowest))
     }
 
     /// Explains at most [`MAX_SLOWEST`] frames one by one.
     pub fn of_frames(scope: &Scope, set: Option<&str>, slowest: usize) -> Result<Self, NoMatch> {
-        let MarkedFrames {
-            name,
-            thread,
-            spans,
-            first_number,
-        } = MarkedFrames::find(scope, set)?;
-        let spans = &Spans::on_thread(thread, spans);
+        Ok(Self::of_marked(
+            scope,
+            &MarkedFrames::find(scope, set)?,
+            slowest,
+        ))
+    }
+
+    pub(crate) fn of_marked(scope: &Scope, frames: &MarkedFrames, slowest: usize) -> Self {
         let subject = Subject {
-            name,
+            name: frames.name.clone(),
             is_zone: false,
-            spans,
-            first_number,
+            spans: &Spans::on_thread(frames.thread, frames.spans.clone()),
+            first_number: frames.first_number,
         };
-        Ok(subject.explain(scope, slowest.min(MAX_SLOWEST)))
+        subject.explain(scope, slowest.min(MAX_SLOWEST))
     }
 }
 
@@ -200,6 +208,7 @@ impl Subject<'_> {
                             as i64,
                         process: process.name,
                         pid: process.pid,
+                        host: process.host,
                         thread: thread_name(recording, owner),
                         tid: tid(recording, owner),
                         on_fiber: recording

@@ -9,9 +9,10 @@ use serde::Serialize;
 use tracyd_recording::{Event, Recording, SampleKind, Stack, StackId, ThreadId};
 
 use crate::activity::{Activities, Activity, Stretch, Waker};
+use crate::functions::{FunctionTable, Identity, Labels};
 use crate::hot_path::{HotPath, StackTimes};
 use crate::named_zones::{NamedZone, NamedZones};
-use crate::names::{NameTable, UNKNOWN, frame_lines, root_name, thread_name};
+use crate::names::{UNKNOWN, root_name, thread_name};
 use crate::occupancy::Occupancy;
 use crate::processes::ProcessGroup;
 use crate::spans::Span;
@@ -192,10 +193,47 @@ pub(super) fn fill(
     activities.finish(recording, &mut |it| {
         on_stretch(&mut tallies, it, &occupancy)
     });
-    let (totals, mut functions) = (tallies.into_iter(), NameTable::default());
+    let stacks = tallies
+        .iter()
+        .flat_map(|it| it.samples.by_stack.keys().copied());
+    let mut functions = FunctionTable::default();
+    let leaves = leaf_labels(recording, stacks, &mut functions);
+    let totals = tallies.into_iter();
     totals
-        .map(|it| GroupTotals::new(recording, it, &named_zones.names.texts, &mut functions))
+        .map(|it| {
+            GroupTotals::new(
+                recording,
+                it,
+                &named_zones.names.texts,
+                &leaves,
+                &mut functions,
+            )
+        })
         .collect()
+}
+
+/// Returns the label of each stack's innermost function. All groups need the same labels, since
+/// they are compared by them.
+fn leaf_labels(
+    recording: &Recording,
+    stacks: impl Iterator<Item = StackId>,
+    table: &mut FunctionTable,
+) -> HashMap<StackId, Arc<str>> {
+    let leaves = Vec::from_iter(stacks.map(|id| {
+        let Stack { frames, end } = stack_of(recording, id);
+        match frames.first() {
+            Some(&leaf) => (id, table.of_frame(recording, leaf)[0]),
+            None => (
+                id,
+                table.number(Identity::named(root_name(end).unwrap_or(UNKNOWN))),
+            ),
+        }
+    }));
+    let labels = Labels::of(leaves.iter().map(|it| &table.functions[it.1]));
+    (leaves
+        .into_iter()
+        .map(|(id, leaf)| (id, labels.label(&table.functions[leaf]))))
+    .collect()
 }
 
 /// Times by name and, for a thread, by the name of its process. Each comes with the stack that has
@@ -220,16 +258,13 @@ impl GroupTotals {
         recording: &Recording,
         tally: GroupTally,
         zone_names: &[Arc<str>],
-        function_names: &mut NameTable,
+        leaves: &HashMap<StackId, Arc<str>>,
+        function_names: &mut FunctionTable,
     ) -> Self {
         let hot_path = tally.samples.hot_path(recording, function_names);
         let (mut functions, mut rivals) = (ByName::new(), ByName::new());
         for (stack, ns) in tally.samples.by_stack {
-            let Stack { frames, end } = stack_of(recording, stack);
-            let name = match frames.first() {
-                Some(&leaf) => frame_lines(recording, leaf).remove(0).function,
-                None => root_name(end).unwrap_or(UNKNOWN).into(),
-            };
+            let name = leaves[&stack].clone();
             let (total, heaviest) = functions.entry((name, None)).or_default();
             add(total, ns);
             *heaviest = Some((ns, stack)).max(*heaviest);

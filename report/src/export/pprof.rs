@@ -9,12 +9,12 @@ use flate2::write::GzEncoder;
 use foldhash::HashMap;
 use tracyd_recording::{ModuleId, Recording, StackId, ThreadId};
 
-use super::entry::{StackEntry, stack_or_cut};
+use super::entry::StackEntry;
 use super::protobuf::{Message, message};
 use super::zone_labels;
-use crate::names::{FrameLine, UNKNOWN, frame_lines, thread_name};
+use crate::names::{FrameLine, UNKNOWN, thread_name};
 use crate::processes::Grouping;
-use crate::{ProcessGroup, Scope, Waker, add};
+use crate::{ClientPool, ProcessGroup, Scope, Waker, Weight, add};
 
 const SAMPLE_TYPE: u32 = 1;
 const SAMPLE: u32 = 2;
@@ -34,11 +34,12 @@ const MAPPING_LIMIT: u64 = i64::MAX as u64;
 struct Group {
     thread: ThreadId,
     stack: Option<StackId>,
+    pool: Option<ClientPool>,
     waker: Waker,
     zone: Option<Arc<str>>,
 }
 
-/// The count and the nanoseconds of each group.
+/// The count and the weight of each group.
 pub(super) struct Pprof(BTreeMap<Group, [u64; 2]>);
 
 impl Pprof {
@@ -48,12 +49,13 @@ impl Pprof {
             let group = Group {
                 thread: it.thread,
                 stack: it.stack,
+                pool: it.pool,
                 waker: it.waker,
                 zone,
             };
-            let [count, total_ns] = groups.entry(group).or_default();
+            let [count, weight] = groups.entry(group).or_default();
             add(count, it.count);
-            add(total_ns, it.total_ns);
+            add(weight, it.weight);
         });
         Self(groups)
     }
@@ -115,14 +117,19 @@ struct ProfileWriter<'a> {
 impl ProfileWriter<'_> {
     fn header(&mut self, scope: &Scope) {
         self.string("");
-        let (counted, timed) = match scope.filter.off_cpu {
-            true => ("waits", "blocked"),
-            false => ("samples", "cpu"),
+        let weight = &scope.filter.weight;
+        let (counted, weighed, unit) = match weight {
+            Weight::Cpu => ("samples", weight.key(), "nanoseconds"),
+            Weight::OffCpu => ("waits", weight.key(), "nanoseconds"),
+            Weight::Event(name) => ("samples", &**name, "count"),
+            // pprof's own heap profiles have these names.
+            _ if weight.is_held() => ("inuse_objects", "inuse_space", "bytes"),
+            _ => ("alloc_objects", "alloc_space", "bytes"),
         };
         for (field, kind, unit) in [
             (SAMPLE_TYPE, counted, "count"),
-            (SAMPLE_TYPE, timed, "nanoseconds"),
-            (PERIOD_TYPE, timed, "nanoseconds"),
+            (SAMPLE_TYPE, weighed, unit),
+            (PERIOD_TYPE, weighed, unit),
         ] {
             let (kind, unit) = (self.string(kind), self.string(unit));
             self.put(field, message().number(1, kind).number(2, unit));
@@ -130,9 +137,9 @@ impl ProfileWriter<'_> {
         let info = self.recording.info();
         let start = scope.range.start.max(info.start);
         let end = scope.range.end.min(self.recording.end_time());
-        let period = match scope.filter.off_cpu {
-            true => 1,
-            false => info.sampling_period_ns,
+        let period = match weight {
+            Weight::Cpu => info.sampling_period_ns,
+            _ => 1,
         };
         self.pending = std::mem::take(&mut self.pending)
             .number(
@@ -145,8 +152,9 @@ impl ProfileWriter<'_> {
 
     fn sample(&mut self, group: &Group, values: &[u64; 2], root: Option<&ProcessGroup>) {
         let recording = self.recording;
-        let stack = stack_or_cut(recording, group.stack);
-        let places = StackEntry::all_of(&stack).map(LocationKey::StackEntry);
+        let places = StackEntry::all_of(recording, group.stack, group.pool)
+            .into_iter()
+            .map(LocationKey::StackEntry);
         let places = places.chain(root.cloned().map(LocationKey::Process));
         let locations = Vec::from_iter(places.map(|it| self.location(it)));
         let mut sample = message().packed(1, &locations).packed(2, values);
@@ -188,8 +196,7 @@ impl ProfileWriter<'_> {
             location = location.number(2, mapping).number(3, frame.offset);
         }
         let lines = match place {
-            LocationKey::StackEntry(StackEntry::Frame(frame)) => frame_lines(self.recording, frame),
-            LocationKey::StackEntry(StackEntry::Caveat(text)) => vec![FrameLine::bare(text.into())],
+            LocationKey::StackEntry(entry) => entry.lines(self.recording),
             LocationKey::Process(process) => vec![FrameLine::bare(format!("[{process}]").into())],
         };
         for line in lines {

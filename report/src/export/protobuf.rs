@@ -1,6 +1,6 @@
 //! Protocol buffers, written field by field so that no export is ever whole in memory.
 
-use prost::encoding::{WireType, bytes, double, encode_key, encode_varint, uint64};
+use prost::encoding::{WireType, bytes, double, encode_key, encode_varint, fixed64, uint64};
 use tracyd_common::text::printable;
 
 /// The encoded fields of one protobuf message.
@@ -16,6 +16,11 @@ impl Message {
 
     pub fn packed(mut self, field: u32, values: &[u64]) -> Self {
         uint64::encode_packed(field, values, &mut self.0);
+        self
+    }
+
+    pub fn fixed(mut self, field: u32, value: u64) -> Self {
+        fixed64::encode(field, &value, &mut self.0);
         self
     }
 

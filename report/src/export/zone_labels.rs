@@ -15,7 +15,8 @@ const STACKS_PER_PASS: usize = 1 << 20;
 /// Works like [`Scope::visit_stacks`], and also passes the name of the zone.
 pub(super) fn visit_stacks(scope: &Scope, mut visit: impl FnMut(WeightedStack, Option<Arc<str>>)) {
     let recording = scope.recording;
-    if recording.totals().zones == 0 {
+    // The memory of a call path is taken at many moments.
+    if recording.totals().zones == 0 || scope.filter.weight.view().is_some() {
         return scope.visit_stacks(|stack| visit(stack, None));
     }
     let mut waiting = Vec::new();

@@ -15,7 +15,8 @@ const MIN_SHOWN_NS: u64 = 1_000_000;
 const MIN_SHOWN_DIVISOR: u64 = 10;
 
 impl Report {
-    pub(super) fn write_busy_stretches(&self, page: &mut Page) {
+    /// Returns the stretches that a page shows, and how many could be shown.
+    pub(crate) fn longest_busy_stretches(&self) -> (Vec<(&BusyThread, &BusyStretch)>, usize) {
         let is_wanted =
             |it: &&BusyThread| !(self.filter.threads.is_empty() && is_tracy_thread(&it.thread));
         let threads = self.busy_stretches.iter().filter(is_wanted);
@@ -24,9 +25,6 @@ impl Report {
             let long = thread.longest.iter().filter(move |it| it.total_ns >= least);
             long.map(move |it| (thread, it))
         }));
-        if stretches.is_empty() || self.filter.off_cpu {
-            return;
-        }
         let all = stretches.len();
         keep_varied(
             &mut stretches,
@@ -34,13 +32,30 @@ impl Report {
             |(it, _)| Family::of(&it.process, &it.thread),
             |(_, it)| it.total_ns,
         );
+        (stretches, all)
+    }
+
+    pub(crate) fn write_busy_stretch(
+        &self,
+        page: &mut Page,
+        thread: &BusyThread,
+        stretch: &BusyStretch,
+    ) {
+        let mut name = format!("{} ({})", shortened(&thread.thread), thread.tid);
+        if self.has_several_processes() && thread.tid != thread.pid {
+            name += &format!(" of {} {}", shortened(&thread.process), thread.pid);
+        }
+        page.busy_stretch(&name, thread, stretch);
+    }
+
+    pub(super) fn write_busy_stretches(&self, page: &mut Page) {
+        let (stretches, all) = self.longest_busy_stretches();
+        if stretches.is_empty() || self.filter.is_off_cpu() {
+            return;
+        }
         page.heading("Longest busy stretches between waits");
         for (thread, stretch) in stretches {
-            let mut name = format!("{} ({})", shortened(&thread.thread), thread.tid);
-            if self.has_several_processes() && thread.tid != thread.pid {
-                name += &format!(" of {} {}", shortened(&thread.process), thread.pid);
-            }
-            page.busy_stretch(&name, thread, stretch);
+            self.write_busy_stretch(page, thread, stretch);
         }
         if all > STRETCHES {
             page.line(

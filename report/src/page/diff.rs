@@ -2,9 +2,9 @@
 
 use tracyd_common::text::counted;
 
-use super::{Page, Tone, time};
+use super::{Page, Tone, amount, time};
 use crate::summary::shortened;
-use crate::{Basis, Change, Diff, FailedRun, Measure, ProcessRole, Side, Verdict};
+use crate::{Change, Diff, FailedRun, Measure, ProcessRole, Side, Unit, Verdict};
 
 const ROWS: usize = 20;
 const UNCHANGED_ROWS: usize = 10;
@@ -14,7 +14,11 @@ const TOO_LITTLE: &str = "too little to compare; record for longer, or with a hi
 impl Diff {
     /// Returns whole lines that are safe to print on a terminal.
     pub fn text(&self, has_color: bool) -> String {
-        let mut page = Page::new(has_color);
+        self.page().text(has_color)
+    }
+
+    pub(crate) fn page(&self) -> Page {
+        let mut page = Page::default();
         for run in &self.failed_runs {
             page.line(0, Tone::Bad, &format!("The {}", failed(run)));
         }
@@ -22,17 +26,17 @@ impl Diff {
             page.heading("A run that failed did not do all its work, so no times are compared");
             let hint = "To compare what came before the failure, use --to.";
             page.line(0, Tone::Plain, hint);
-            return page.text;
+            return page;
         }
         self.write_totals(&mut page);
-        self.write_changes(&mut page, Verdict::Slower, "Slower", Tone::Bad);
+        self.write_changes(&mut page, Verdict::Slower, self.words()[0], Tone::Bad);
         if !self.waits.is_empty() {
             page.heading("Waits behind the longer wall time");
             let row = |it: &Change| [time(it.before_ns), time(it.after_ns), label(it)];
             let rows = self.waits.iter().map(|it| (Tone::Plain, row(it)));
             page.table(["before", "after", ""], rows);
         }
-        self.write_changes(&mut page, Verdict::Faster, "Faster", Tone::Good);
+        self.write_changes(&mut page, Verdict::Faster, self.words()[1], Tone::Good);
         self.write_changes(&mut page, Verdict::Unclear, "Within the noise", Tone::Plain);
         if self.has_failed_after() {
             page.heading("Since a run failed, nothing is listed as faster");
@@ -41,7 +45,21 @@ impl Diff {
         } else if self.changes.iter().all(|it| it.verdict == Verdict::Unclear) {
             page.heading("Nothing changed beyond the noise");
         }
-        page.text
+        page
+    }
+
+    /// The words for a change for the worse and for the better.
+    fn words(&self) -> [&'static str; 2] {
+        if self.filter.weight.is_time() {
+            ["Slower", "Faster"]
+        } else {
+            ["More", "Less"]
+        }
+    }
+
+    fn both(&self, before: u64, after: u64) -> String {
+        let [before, after] = [before, after].map(|it| amount(self.filter.weight.unit(), it));
+        format!("{before} before, {after} after")
     }
 
     /// Why `--fail-over` with this percentage fails, if it does. Names in it are not yet escaped.
@@ -68,15 +86,19 @@ impl Diff {
     fn regression(&self, worst: &Change, percent: f64) -> String {
         let amount = match worst.before_ns {
             0 => "new".into(),
-            _ => format!("{:.1}% slower", worst.change_percent),
+            _ => format!(
+                "{:.1}% {}",
+                worst.change_percent,
+                self.words()[0].to_lowercase()
+            ),
         };
-        let (name, times) = (label(worst), both(worst.before_ns, worst.after_ns));
+        let (name, times) = (label(worst), self.both(worst.before_ns, worst.after_ns));
         let mut text = format!("{name} is {amount} ({times}), which is over {percent}%");
         if is_corrected(worst) {
             text += " even when corrected for the machine's speed";
         }
         if let Some(wait) = self.waits.first() {
-            let (name, times) = (label(wait), both(wait.before_ns, wait.after_ns));
+            let (name, times) = (label(wait), self.both(wait.before_ns, wait.after_ns));
             text += &format!("; the program waits longer in {name} ({times})");
         }
         text
@@ -84,20 +106,12 @@ impl Diff {
 
     fn write_totals(&self, page: &mut Page) {
         let (before, after) = (&self.before, &self.after);
-        let per = match self.basis {
-            Basis::Zone => "zone",
-            Basis::Frame => "frame",
-            Basis::Run => "run",
-            Basis::Second => "second",
-        };
-        let what = match self.filter.off_cpu {
-            true => "Blocked",
-            false => "CPU",
-        };
-        let times = both(self.before_ns, self.after_ns);
-        page.heading(&format!("{what} time per {per}: {times}"));
+        let per = self.basis.noun();
+        let what = self.filter.weight.title();
+        let times = self.both(self.before_ns, self.after_ns);
+        page.heading(&format!("{what} per {per}: {times}"));
         if before.wall_ns > 0 {
-            let times = both(before.wall_ns, after.wall_ns);
+            let times = self.both(before.wall_ns, after.wall_ns);
             page.line(0, Tone::Heading, &format!("Wall time per {per}: {times}"));
         }
         page.filter(&self.filter);
@@ -105,15 +119,20 @@ impl Diff {
         // Less than a hundredth does not show in the figures.
         let shows = |ns: u64, whole_ns: u64| ns > whole_ns / 100;
         if shows(before.delay_ns, before.wall_ns) || shows(after.delay_ns, after.wall_ns) {
-            let times = both(before.delay_ns, after.delay_ns);
+            let times = self.both(before.delay_ns, after.delay_ns);
             say(&format!(
                 "Waiting for a CPU took {times}. The wall time below leaves that out."
             ));
         }
         if shows(before.unknown_ns, self.before_ns) || shows(after.unknown_ns, self.after_ns) {
-            let times = both(before.unknown_ns, after.unknown_ns);
+            let times = self.both(before.unknown_ns, after.unknown_ns);
+            let what = if self.filter.weight.is_time() {
+                "Time"
+            } else {
+                "The part"
+            };
             say(&format!(
-                "Time without a stack is {times}. It adds to each function's noise."
+                "{what} without a stack is {times}. It adds to each function's noise."
             ));
         }
         if before.without_status + after.without_status > 0 {
@@ -167,7 +186,7 @@ impl Diff {
         };
         let shown = || changes.iter().take(most);
         page.heading(heading);
-        let rows = shown().map(|it| (tone, row(it)));
+        let rows = shown().map(|it| (tone, row(self.filter.weight.unit(), it)));
         page.table(["before", "after", "change", "noise", "of", ""], rows);
         page.more(changes.len(), most);
         for change in shown().filter(|it| is_corrected(it)) {
@@ -204,10 +223,6 @@ fn failed(run: &FailedRun) -> String {
     )
 }
 
-fn both(before_ns: u64, after_ns: u64) -> String {
-    format!("{} before, {} after", time(before_ns), time(after_ns))
-}
-
 /// The process comes first, since a long name is cut at its end.
 fn label(change: &Change) -> String {
     let name = shortened(&change.name);
@@ -225,7 +240,7 @@ fn label(change: &Change) -> String {
     )
 }
 
-fn row(change: &Change) -> [String; 6] {
+fn row(unit: Unit, change: &Change) -> [String; 6] {
     let measure = match change.measure {
         Measure::Everything => "all",
         Measure::Wall => "wall",
@@ -237,15 +252,15 @@ fn row(change: &Change) -> [String; 6] {
         Measure::Frame => "frames",
     };
     let noise = format!("{:.1}%", change.noise_percent);
-    let (amount, noise) = match (change.before_ns, change.after_ns) {
+    let (difference, noise) = match (change.before_ns, change.after_ns) {
         (0, _) => ("new".into(), "-".into()),
         (_, 0) => ("gone".into(), noise),
         _ => (format!("{:+.1}%", change.measured_percent), noise),
     };
     [
-        time(change.before_ns),
-        time(change.after_ns),
-        amount,
+        amount(unit, change.before_ns),
+        amount(unit, change.after_ns),
+        difference,
         noise,
         measure.into(),
         label(change),

@@ -2,7 +2,7 @@
 
 use tracyd_common::text::counted;
 
-use super::report::remark;
+use super::waits::remark;
 use super::{Page, Tone, percent, spread, time, woken_by};
 use crate::summary::shortened;
 use crate::{Breakdown, Explanation, Instance, Part, ZoneFigures};
@@ -20,7 +20,7 @@ impl Page {
         figures: Option<&ZoneFigures>,
         only_waits: bool,
     ) {
-        self.overview(&format!("Zone {}", shortened(&zone.name)), zone);
+        self.overview(&Self::zone_title(zone), zone);
         if figures.is_some_and(|it| it.calls_missing) {
             let text = "partial: some calls were not timed, so the count is too low and the slowest may be missing";
             self.line(1, Tone::Bad, text);
@@ -47,18 +47,25 @@ impl Page {
         }
     }
 
-    pub(super) fn frames(&mut self, frames: &Explanation) {
-        let title = match &*frames.name {
+    pub(crate) fn zone_title(zone: &Explanation) -> String {
+        format!("Zone {}", shortened(&zone.name))
+    }
+
+    pub(crate) fn frames_title(frames: &Explanation) -> String {
+        match &*frames.name {
             "" => "Frames".into(),
             name => format!("Frames of {}", shortened(name)),
-        };
-        self.overview(&title, frames);
+        }
+    }
+
+    pub(super) fn frames(&mut self, frames: &Explanation) {
+        self.overview(&Self::frames_title(frames), frames);
         for instance in &frames.slowest {
             self.instance("Frame", instance, true);
         }
     }
 
-    fn overview(&mut self, title: &str, subject: &Explanation) {
+    pub(crate) fn overview(&mut self, title: &str, subject: &Explanation) {
         let [p50, p90, p99, max] = spread(&subject.lengths);
         let count = subject.all.count;
         self.heading(&format!(
@@ -102,7 +109,7 @@ impl Page {
         );
     }
 
-    fn instance(&mut self, noun: &str, instance: &Instance, with_excess: bool) {
+    pub(crate) fn instance(&mut self, noun: &str, instance: &Instance, with_excess: bool) {
         let Instance {
             number, time: own, ..
         } = instance;

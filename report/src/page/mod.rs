@@ -3,14 +3,22 @@
 mod busy;
 mod diff;
 mod explanation;
+mod function;
+mod groups;
+mod profile;
 mod report;
+mod waits;
 
 use std::fmt::Write;
 
+use serde::Serialize;
 use tracyd_common::text::printable;
 
+use crate::callers::is_runtime;
 use crate::summary::shortened;
-use crate::{Callers, Filter, FrameLine, HotPath, Percentiles};
+use crate::{Callers, Filter, FrameLine, HotFrame, HotPath, Percentiles, Unit};
+
+pub(crate) use self::profile::growth_text;
 
 const INDENT: &str = "  ";
 /// The functions of a hot path that have at least this percentage of the samples say what was done.
@@ -20,8 +28,10 @@ const COMMON_PERCENT: u64 = 80;
 const COMMON_FRAMES: usize = 10;
 const PARTIAL_FRAMES: usize = 3;
 
-#[derive(Clone, Copy)]
-enum Tone {
+/// How a line stands out. The numbers are a terminal's codes.
+#[derive(Clone, Copy, PartialEq, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub(crate) enum Tone {
     Plain = 0,
     Heading = 1,
     Faint = 2,
@@ -29,33 +39,41 @@ enum Tone {
     Good = 32,
 }
 
-/// Whole lines, safe to print on a terminal whatever names they hold.
-struct Page {
-    text: String,
-    has_color: bool,
+/// One line of a page. Its text is safe to print on a terminal, whatever names it holds.
+#[derive(Clone, Serialize)]
+pub(crate) struct Line {
+    pub depth: usize,
+    pub tone: Tone,
+    pub text: String,
+}
+
+/// Text for people, which a terminal and the HTML page both show.
+#[derive(Default)]
+pub(crate) struct Page {
+    pub lines: Vec<Line>,
 }
 
 impl Page {
-    fn new(has_color: bool) -> Self {
-        Self {
-            text: String::new(),
-            has_color,
+    fn text(&self, has_color: bool) -> String {
+        let mut all = String::new();
+        for Line { depth, tone, text } in &self.lines {
+            let indent = INDENT.repeat(*depth);
+            let _ = match *tone as u8 {
+                code @ 1.. if has_color => writeln!(all, "{indent}\x1b[{code}m{text}\x1b[0m"),
+                _ => writeln!(all, "{indent}{text}"),
+            };
         }
+        all
     }
 
-    fn line(&mut self, depth: usize, tone: Tone, text: &str) {
-        let (indent, text) = (INDENT.repeat(depth), printable(text.trim_end_matches(' ')));
-        let _ = match tone as u8 {
-            code @ 1.. if self.has_color => {
-                writeln!(self.text, "{indent}\x1b[{code}m{text}\x1b[0m")
-            }
-            _ => writeln!(self.text, "{indent}{text}"),
-        };
+    pub fn line(&mut self, depth: usize, tone: Tone, text: &str) {
+        let text = printable(text.trim_end_matches(' ')).into_owned();
+        self.lines.push(Line { depth, tone, text });
     }
 
-    fn heading(&mut self, text: &str) {
-        if !self.text.is_empty() {
-            self.text.push('\n');
+    pub fn heading(&mut self, text: &str) {
+        if !self.lines.is_empty() {
+            self.line(0, Tone::Plain, "");
         }
         self.line(0, Tone::Heading, text);
     }
@@ -121,7 +139,15 @@ impl Page {
     /// The inner functions of a path, each with its share of the samples. Of the kernel's, it shows
     /// only the innermost.
     fn hot_path(&mut self, depth: usize, path: &HotPath) {
-        let frames = path.frames.iter().enumerate();
+        // The library's calls that lead to the program's own functions would crowd those out.
+        let is_own = |it: &HotFrame| !is_runtime("", &it.place);
+        let innermost_own = path.frames.iter().skip(path.kernel_frames).position(is_own);
+        let inner_count = innermost_own.map_or(usize::MAX, |it| it + path.kernel_frames);
+        let frames = path
+            .frames
+            .iter()
+            .enumerate()
+            .filter(|&(index, it)| index < inner_count || is_own(it));
         let frames = frames.filter(|&(index, _)| index == 0 || index >= path.kernel_frames);
         let (common, partial): (Vec<_>, Vec<_>) =
             frames.partition(|(_, it)| it.total_ns >= path.sampled_ns / 100 * COMMON_PERCENT);
@@ -137,7 +163,7 @@ impl Page {
         }
     }
 
-    fn filter(&mut self, filter: &Filter) {
+    pub fn filter(&mut self, filter: &Filter) {
         let list = |what, names: &[String]| {
             (!names.is_empty()).then(|| format!("{what} {}", names.join(" or ")))
         };
@@ -151,7 +177,11 @@ impl Page {
                 .as_ref()
                 .map(|name| format!("within zone {name}")),
         ];
-        let parts: Vec<_> = parts.into_iter().flatten().collect();
+        let labels = filter
+            .labels
+            .iter()
+            .map(|(label, names)| list(label.noun(), names));
+        let parts: Vec<_> = labels.chain(parts).flatten().collect();
         if !parts.is_empty() {
             self.line(0, Tone::Plain, &format!("Only {}", parts.join(", ")));
         }
@@ -168,7 +198,7 @@ fn frame_text(frame: &FrameLine, in_kernel: bool) -> String {
 }
 
 /// Formats a time with three significant digits.
-fn time(ns: u64) -> String {
+pub(crate) fn time(ns: u64) -> String {
     let (value, unit) = match ns {
         0 => return "0".into(),
         1..1000 => return format!("{ns} ns"),
@@ -176,11 +206,29 @@ fn time(ns: u64) -> String {
         999_500..999_500_000 => (ns as f64 / 1e6, "ms"),
         _ => (ns as f64 / 1e9, "s"),
     };
+    with_three_digits(value, unit)
+}
+
+/// Formats an amount of any unit. Sizes are in powers of 1024.
+pub(crate) fn amount(unit: Unit, value: u64) -> String {
+    match (unit, value) {
+        (Unit::Nanoseconds, _) => time(value),
+        (Unit::Events, _) | (Unit::Bytes, 0) => value.to_string(),
+        (Unit::Bytes, 1..1024) => format!("{value} B"),
+        (Unit::Bytes, _) => {
+            let power = (value.ilog2() / 10).min(4);
+            let unit = ["KiB", "MiB", "GiB", "TiB"][power as usize - 1];
+            with_three_digits(value as f64 / f64::from(10 * power).exp2(), unit)
+        }
+    }
+}
+
+fn with_three_digits(value: f64, unit: &str) -> String {
     let decimals = usize::from(value < 99.95) + usize::from(value < 9.995);
     format!("{value:.decimals$} {unit}")
 }
 
-fn percent(part: u64, whole: u64) -> String {
+pub(crate) fn percent(part: u64, whole: u64) -> String {
     format!("{:.1}%", part as f64 * 100.0 / whole.max(1) as f64)
 }
 

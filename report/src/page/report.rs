@@ -4,16 +4,15 @@ use std::cmp::Reverse;
 
 use tracyd_common::text::counted;
 
-use super::{Page, Tone, percent, spread, time, woken_by};
-use crate::names::{UNKNOWN, is_tracy_thread};
+use super::{Page, Tone, percent, spread, time};
+use crate::names::UNKNOWN;
 use crate::report::{HISTORY, PROBE_HITS};
 use crate::summary::{counted_loss, shortened};
-use crate::{Function, InProcess, Percentiles, Report, Wait};
+use crate::{Function, InProcess, Percentiles, Report};
 
 const ROWS: usize = 15;
 const CALLERS: usize = 10;
-const WAITS: usize = 5;
-const WAITS_OFF_CPU: usize = 30;
+const MODULES: usize = 8;
 /// So that a crash loop does not bury the profile, only this many of the latest crashes are
 /// printed. The others are counted, and the JSON has them all.
 const CRASHES: usize = 5;
@@ -21,32 +20,47 @@ const CRASHES: usize = 5;
 impl Report {
     /// Returns whole lines that are safe to print on a terminal.
     pub fn text(&self, has_color: bool) -> String {
-        let mut page = Page::new(has_color);
+        let mut page = Page::default();
         let session = &self.session;
         let (name, length) = (&session.name, time(session.duration_ns));
-        page.heading(&format!("{name} (pid {}), {length}", session.pid));
+        page.heading(&match session.pid {
+            0 => format!("{name}, {length}"),
+            pid => format!("{name} (pid {pid}), {length}"),
+        });
         page.filter(&self.filter);
         page.line(0, Tone::Plain, &self.contents());
         self.write_crashes(&mut page);
+        if let Some(ratio) = self.instructions_per_cycle {
+            page.heading(&format!("{ratio:.2} instructions per cycle"));
+        }
         match (&self.slowest_frames, &self.zone) {
+            _ if let Some(function) = &self.function => page.function(function),
+            _ if !self.profiles.is_empty() => {
+                self.write_profiles(&mut page);
+                self.write_usage(&mut page);
+            }
             (Some(frames), _) => page.frames(frames),
             (_, Some(zone)) => {
                 let listed = self.zones.iter().find(|it| it.name == zone.name);
-                page.zone(zone, listed.map(|it| &it.figures), self.filter.off_cpu);
+                page.zone(zone, listed.map(|it| &it.figures), self.filter.is_off_cpu());
             }
             _ => {
+                self.write_groups(&mut page);
                 self.write_functions(&mut page);
+                self.write_modules(&mut page);
                 self.write_threads(&mut page);
                 self.write_busy_stretches(&mut page);
                 self.write_waits(&mut page);
                 self.write_timings(&mut page);
+                self.write_usage(&mut page);
+                self.write_memory_hint(&mut page);
             }
         }
         self.write_troubles(&mut page);
-        page.text
+        page.text(has_color)
     }
 
-    fn process_title(&self) -> &'static str {
+    pub(crate) fn process_title(&self) -> &'static str {
         match self.has_several_processes() {
             true => "process",
             false => "",
@@ -58,7 +72,10 @@ impl Report {
         let earlier = crashes.len().saturating_sub(CRASHES);
         for crash in &crashes[earlier..] {
             page.heading("Crash");
-            page.text += &crash.text();
+            crash
+                .text()
+                .lines()
+                .for_each(|it| page.line(0, Tone::Plain, it));
         }
         if let more @ 1.. = self.crashes_omitted.saturating_add(earlier as u64) {
             page.line(
@@ -69,8 +86,8 @@ impl Report {
         }
     }
 
-    fn write_functions(&self, page: &mut Page) {
-        if self.functions.is_empty() || self.filter.off_cpu {
+    pub(crate) fn write_functions(&self, page: &mut Page) {
+        if self.functions.is_empty() || self.filter.is_off_cpu() {
             return;
         }
         let row = |it: &Function| {
@@ -80,8 +97,8 @@ impl Report {
                 [
                     share(it.self_ns),
                     share(it.total_ns),
-                    it.process.to_string(),
-                    it.function.to_string(),
+                    it.name.process.to_string(),
+                    it.name.label(),
                 ],
             )
         };
@@ -95,13 +112,32 @@ impl Report {
         }
     }
 
+    fn write_modules(&self, page: &mut Page) {
+        if self.modules.is_empty() || self.filter.is_off_cpu() {
+            return;
+        }
+        let rows = self.modules.iter().take(MODULES).map(|it| {
+            (
+                Tone::Plain,
+                [
+                    percent(it.self_ns, self.samples.total_ns),
+                    time(it.self_ns),
+                    it.name.to_string(),
+                ],
+            )
+        });
+        page.heading("Hottest modules");
+        page.table(["self", "time", "module"], rows);
+        page.more(self.modules.len(), MODULES);
+    }
+
     fn write_threads(&self, page: &mut Page) {
         if self.threads.is_empty() {
             return;
         }
         let mut threads = Vec::from_iter(&self.threads);
         threads.sort_by_key(|it| {
-            Reverse(if self.filter.off_cpu {
+            Reverse(if self.filter.is_off_cpu() {
                 it.blocked_ns
             } else {
                 it.running_ns
@@ -110,7 +146,8 @@ impl Report {
         let rows = threads.iter().take(ROWS).map(|it| {
             let [running, ready, blocked] = [it.running_ns, it.ready_ns, it.blocked_ns].map(time);
             let (switches, tid) = (it.switches.to_string(), it.tid.to_string());
-            let process = format!("{} {}", it.process, it.pid);
+            let host = it.host.as_ref().map(|host| format!(" on {host}"));
+            let process = format!("{} {}{}", it.process, it.pid, host.unwrap_or_default());
             (
                 Tone::Plain,
                 [
@@ -124,13 +161,20 @@ impl Report {
                 ],
             )
         });
+        let if_traced = |title| {
+            if self.session.sampled.without_switches {
+                ""
+            } else {
+                title
+            }
+        };
         page.heading("Threads");
         page.table(
             [
                 "running",
-                "ready",
-                "blocked",
-                "switches",
+                if_traced("ready"),
+                if_traced("blocked"),
+                if_traced("switches"),
                 self.process_title(),
                 "tid",
                 "thread",
@@ -138,35 +182,6 @@ impl Report {
             rows,
         );
         page.more(threads.len(), ROWS);
-    }
-
-    fn write_waits(&self, page: &mut Page) {
-        let shown = if self.filter.off_cpu {
-            WAITS_OFF_CPU
-        } else {
-            WAITS
-        };
-        // The threads of a Tracy client sleep all the time, and would crowd out the program's.
-        let is_wanted =
-            |it: &&Wait| !(self.filter.threads.is_empty() && is_tracy_thread(&it.thread));
-        let waits: Vec<_> = self.waits.iter().filter(is_wanted).collect();
-        if waits.is_empty() {
-            return;
-        }
-        page.heading("Longest waits");
-        for wait in waits.iter().take(shown) {
-            let (mut thread, times) = (shortened(&wait.thread), counted(wait.count, "time"));
-            if self.has_several_processes() {
-                thread += &format!(" ({} {})", shortened(&wait.process), wait.pid);
-            }
-            let what = format!(
-                "{thread}, {times}, {}{}",
-                woken_by(&wait.waker),
-                remark(wait)
-            );
-            page.entry(1, &time(wait.total_ns), &what, Some(&wait.stack));
-        }
-        page.more(waits.len() + self.waits_omitted as usize, shown);
     }
 
     fn write_timings(&self, page: &mut Page) {
@@ -177,7 +192,7 @@ impl Report {
                     (true, _) => Some("partial: some calls were not timed".into()),
                     (false, count) => (count > 0).then(|| format!("{count} partial")),
                 };
-                (it.count, it.total_ns, it.lengths, remark)
+                (it.count, it.total_ns, Some(it.self_ns), it.lengths, remark)
             })
         });
         page.timings("Zones", titles, zones.collect());
@@ -185,13 +200,14 @@ impl Report {
             Timing::by_process(&zone.name, &zone.processes, |it| {
                 let remark =
                     (it.missing_times > 0).then(|| format!("{} not timed", it.missing_times));
-                (it.count, it.total_ns, it.lengths, remark)
+                (it.count, it.total_ns, None, it.lengths, remark)
             })
         });
         page.timings("GPU zones", titles, gpu_zones.collect());
         let frames = self.frames.iter().map(|it| Timing {
             count: it.count,
             total_ns: it.total_ns,
+            self_ns: None,
             lengths: it.lengths,
             process: String::new(),
             name: match &*it.name {
@@ -203,7 +219,7 @@ impl Report {
         page.timings("Frames", ["", "set"], frames.collect());
     }
 
-    fn write_troubles(&self, page: &mut Page) {
+    pub(crate) fn write_troubles(&self, page: &mut Page) {
         let (_, routine) = self.crashes_and_routine_deaths();
         let routine = routine.iter().map(|it| it.headline()).collect();
         page.list("Descendants that a signal ended", Tone::Plain, routine);
@@ -272,6 +288,7 @@ impl Report {
 struct Timing {
     count: u64,
     total_ns: u64,
+    self_ns: Option<u64>,
     lengths: Percentiles,
     process: String,
     name: String,
@@ -279,18 +296,19 @@ struct Timing {
 }
 
 impl Timing {
-    /// Makes a row for each process of a zone. `figures` gives the count, the total, the lengths,
+    /// Makes a row for each process of a zone. `figures` gives the count, the total, the self time, the lengths,
     /// and a remark on what they lack.
     fn by_process<T>(
         name: &str,
         processes: &[InProcess<T>],
-        figures: impl Fn(&T) -> (u64, u64, Percentiles, Option<String>),
+        figures: impl Fn(&T) -> (u64, u64, Option<u64>, Percentiles, Option<String>),
     ) -> impl Iterator<Item = Self> {
         processes.iter().map(move |it| {
-            let (count, total_ns, lengths, remark) = figures(&it.figures);
+            let (count, total_ns, self_ns, lengths, remark) = figures(&it.figures);
             Self {
                 count,
                 total_ns,
+                self_ns,
                 lengths,
                 process: it.process.to_string(),
                 name: name.into(),
@@ -305,7 +323,7 @@ impl Page {
         if timings.is_empty() {
             return;
         }
-        let all = timings.len();
+        let (all, own) = (timings.len(), timings[0].self_ns.map_or("", |_| "self"));
         let rows = timings.into_iter().take(ROWS).map(|it| {
             let [p50, p90, p99, max] = spread(&it.lengths);
             let (count, total) = (it.count.to_string(), time(it.total_ns));
@@ -313,12 +331,13 @@ impl Page {
                 Some(remark) => format!("{} ({remark})", shortened(&it.name)),
                 None => shortened(&it.name),
             };
-            let cells = [count, total, p50, p90, p99, max, it.process, name];
+            let own = it.self_ns.map(time).unwrap_or_default();
+            let cells = [count, total, own, p50, p90, p99, max, it.process, name];
             (Tone::Plain, cells)
         });
         self.heading(heading);
         let titles = [
-            "count", "total", "median", "p90", "p99", "max", process, name,
+            "count", "total", own, "median", "p90", "p99", "max", process, name,
         ];
         self.table_as_is(titles, rows);
         self.more(all, ROWS);
@@ -333,13 +352,5 @@ impl Page {
                 .for_each(|line| self.line(1, tone, line));
             self.more(lines.len(), ROWS);
         }
-    }
-}
-
-pub(super) fn remark(wait: &Wait) -> String {
-    match wait.estimated_ns {
-        _ if wait.stack.frames.is_empty() => " (no stack)".into(),
-        0 => String::new(),
-        estimated => format!(" ({} estimated)", percent(estimated, wait.total_ns)),
     }
 }

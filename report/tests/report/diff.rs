@@ -7,7 +7,9 @@ use std::ops::Range;
 use fastrand::Rng;
 use proptest::prelude::{any, prop};
 use proptest::test_runner::{Config, RngSeed, TestRunner};
-use tracyd_report::{Basis, DEFAULT_NOISE_PERCENT, Diff, Measure, Run, Scope, Side, Verdict};
+use tracyd_report::{
+    Basis, DEFAULT_NOISE_PERCENT, Diff, Measure, Run, Scope, Side, Verdict, Weight,
+};
 
 use self::Step::*;
 use super::explain::{filter, on, wait};
@@ -123,7 +125,7 @@ fn five(random: &mut Rng, ms: [f64; 3], machine: Range<f64>, own: Range<f64>) ->
 }
 
 fn compare_all(before: &[Recording], after: &[Recording], off_cpu: bool, noise: f64) -> Diff {
-    let filter = filter(|it| it.off_cpu = off_cpu);
+    let filter = filter(|it| it.weight = if off_cpu { Weight::OffCpu } else { Weight::Cpu });
     let [before, after] = [before, after].map(|recordings| {
         let read =
             |(it, number)| Run::read(&format!("{number}"), &Scope::new(it, &filter).unwrap());

@@ -1,6 +1,6 @@
 //! Filters, thinned waits, and the explanations of zones and frames.
 
-use tracyd_report::{Diff, Explanation, Filter, Part, Scope};
+use tracyd_report::{Diff, Explanation, Filter, Part, Scope, Weight};
 
 use super::*;
 
@@ -122,12 +122,12 @@ fn every_filter_gives_the_same_totals_in_the_report_and_in_stacks() {
             (samples, blocked_ms * MS),
             "{filter:?}"
         );
-        for (off_cpu, expected) in [(false, samples * MS), (true, blocked)] {
-            filter.off_cpu = off_cpu;
+        for (weight, expected) in [(Weight::Cpu, samples * MS), (Weight::OffCpu, blocked)] {
+            filter.weight = weight;
             let mut total = 0;
             Scope::new(&recording, &filter)
                 .unwrap()
-                .visit_stacks(|it| total += it.total_ns);
+                .visit_stacks(|it| total += it.weight);
             assert_eq!(total, expected, "{filter:?}");
         }
     }

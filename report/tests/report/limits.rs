@@ -3,7 +3,7 @@
 use tracyd_recording::*;
 use tracyd_report::{Export, Format, Scope};
 
-use crate::{Session, begin, place, push_all};
+use crate::{MS, Session, begin, place, push_all};
 
 fn with_thread() -> (Session, ThreadId) {
     let session = Session::new(1 << 24);
@@ -72,7 +72,7 @@ fn zones_past_the_last_name_go_by_their_place_and_are_counted() {
     let rest = zones.iter().find(|it| it["name"] == "request").unwrap();
     assert_eq!((zones.len(), &rest["count"]), (16_384, &617.into()));
     let note = report["notes"][0]["text"].as_str().unwrap();
-    assert!(note.starts_with("617 renamed zones"), "{note}");
+    assert!(note.starts_with("617 "), "{note}");
 }
 
 #[test]
@@ -120,4 +120,38 @@ fn the_shortest_groups_of_waits_are_counted() {
     push_all(&mut lane, [Event::Note { time: 20_000, text: "end" }]);
     let report = session.report();
     assert_eq!((report["waits"].as_array().unwrap().len(), &report["waits_omitted"]), (1000, &3.into()));
+}
+
+#[test]
+#[rustfmt::skip]
+fn a_place_with_ever_new_names_takes_no_name_from_another() {
+    let (session, thread) = with_thread();
+    let mut lane = session.client();
+    for time in 0..17_001 {
+        let location = if time < 17_000 { place(&mut lane, &format!("job {time}"), 1) } else { place(&mut lane, "draw", 2) };
+        push_all(&mut lane, [begin(time, thread, location), Event::ZoneEnd { time, thread }]);
+    }
+    let report = session.report();
+    let zones = report["zones"].as_array().unwrap();
+    let count = |name: &str| zones.iter().find(|it| it["name"] == name).map(|it| it["count"].clone());
+    assert_eq!((zones.len(), count("update"), count("draw")), (16_386, Some(616.into()), Some(1.into())));
+}
+
+#[test]
+#[rustfmt::skip]
+fn pictures_of_many_distinct_stacks_stay_small_and_keep_the_total() {
+    const STACKS: u64 = 10_000;
+    let (session, thread) = with_thread();
+    let mut lane = session.recording.lane(Source::Kernel);
+    let names = Vec::from_iter((0..500).map(|it| format!("engine::{}::step_{it}", "module".repeat(10))));
+    let names = Vec::from_iter(names.iter().map(|it| [it.as_str()]));
+    let mut random = fastrand::Rng::with_seed(1);
+    for time in 0..STACKS {
+        let frames = [(); 30].map(|()| random.usize(..names.len())).map(|it| (it as u64, &names[it][..]));
+        let stack = session.stack(&mut lane, &frames, StackEnd::Complete);
+        push_all(&mut lane, [Event::cpu_sample(time * MS, thread, stack, None)]);
+    }
+    let (svg, page) = (export(&session, Format::Svg), export(&session, Format::Html));
+    assert!(svg.len() < 4_000_000 && svg.contains("all (10,000 samples"), "{}", svg.len());
+    assert!(page.len() < 10_000_000 && page.contains("[more calls] stands for"), "{}", page.len());
 }

@@ -3,7 +3,11 @@
 mod busy;
 mod diff;
 mod explain;
+mod functions;
+mod idle;
 mod limits;
+mod memory;
+mod namesakes;
 mod probed;
 mod processes;
 mod rivals;
@@ -32,6 +36,12 @@ impl Session {
                 pid: 7,
                 start,
                 sampling_period_ns: MS,
+                sampled: Sampled {
+                    growth: true,
+                    heap: true,
+                    events: vec!["cycles".into(), "instructions".into()],
+                    without_switches: false,
+                },
                 ..SessionInfo::default()
             },
             buffer_bytes,
@@ -151,7 +161,7 @@ fn an_empty_recording_has_every_key() {
         assert_eq!(report["samples"][key], 0, "{key}");
     }
     let summary = Report::summary(&session.recording);
-    assert_eq!(summary, "0.00 s: 0 samples\n");
+    assert_eq!(summary, "0: 0 samples\n");
 }
 
 #[test]
@@ -351,12 +361,12 @@ fn faults_and_losses_outlive_eviction_and_reopened_zones_are_not_counted() {
     assert_eq!(report["losses"]["history"], 100_005 - kept);
     assert_eq!(zones[1]["count"], (kept - 1) / 2);
     let summary = Report::summary(&session.recording);
-    let start = format!("0.00 s: 0 samples, 50001 zones\nwithout the {} oldest", 100_005 - kept);
+    let start = format!("60.0 us: 0 samples, 50001 zones\nwithout the {} oldest", 100_005 - kept);
     assert!(summary.starts_with(&start), "{summary}");
 }
 
 #[test]
-fn every_export_says_that_a_stack_was_found_by_frame_pointers() {
+fn a_stack_that_was_found_by_frame_pointers_keeps_its_root() {
     let session = Session::new(1 << 20);
     let thread = session.thread(7, "main", ThreadKind::Profiled);
     let mut lane = session.recording.lane(Source::Kernel);
@@ -369,21 +379,10 @@ fn every_export_says_that_a_stack_was_found_by_frame_pointers() {
     push_all(&mut lane, [Event::cpu_sample(time, thread, stack, None)]);
     session.recording.finish().unwrap();
     let scope = Scope::whole(&session.recording);
-    for format in [Format::Folded, Format::Svg, Format::Pprof, Format::Perfetto] {
-        let mut bytes = Vec::new();
-        Export::new(&scope, format)
-            .unwrap()
-            .write(&mut bytes)
-            .unwrap();
-        if format == Format::Pprof {
-            let mut unpacked = flate2::write::GzDecoder::new(Vec::new());
-            std::io::copy(&mut &bytes[..], &mut unpacked).unwrap();
-            bytes = unpacked.finish().unwrap();
-        }
-        let text = String::from_utf8_lossy(&bytes);
-        assert!(text.contains("[by frame pointers]"), "{format:?}");
-        assert!(format != Format::Folded || text == "main;[by frame pointers];hot 1\n");
-    }
+    let mut bytes = Vec::new();
+    let export = Export::new(&scope, Format::Folded).unwrap();
+    export.write(&mut bytes).unwrap();
+    assert_eq!(String::from_utf8_lossy(&bytes), "main;hot 1\n");
 }
 
 #[test]
@@ -395,5 +394,5 @@ fn a_summary_says_that_it_lacks_the_oldest_samples() {
     let stack = session.stack(&mut lane, &[(1, &["main"])], StackEnd::Complete);
     push_all(&mut lane, (0..50_000).map(|time| Event::cpu_sample(time, thread, stack, None)));
     let summary = Report::summary(&session.recording);
-    assert!(summary.starts_with("0.00 s: 50000 samples, 0 zones\nwithout the "), "{summary}");
+    assert!(summary.starts_with("50.0 us: 50000 samples, 0 zones\nwithout the "), "{summary}");
 }

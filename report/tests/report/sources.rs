@@ -41,7 +41,7 @@ fn game(source: SourceOf, tick_ms: u64) -> Recording {
 fn crash(session: &Session, thread: ThreadId, stack: StackId, time: Time) -> Crash {
     Crash {
         time, process: session.process, signal: 11, code: 1, address: None, diagnosis: None, killer: None,
-        ending: Ending::Signal(11), registers: Vec::new(), modules: Vec::new(),
+        ending: Ending::Signal(11), registers: Vec::new(), modules: Vec::new(), details: Default::default(),
         threads: vec![ThreadStack { thread, crashed: true, state: None, stack: Ok(stack), waits_for: None }],
     }
 }
@@ -90,7 +90,14 @@ fn zones_and_frames_count_whatever_their_source() {
 #[test]
 fn exports_are_the_same_for_probes_as_for_a_client() {
     let [client, probes] = [CLIENT, PROBES].map(|source| game(source, 5));
-    for format in [Format::Folded, Format::Svg, Format::Pprof, Format::Perfetto] {
+    for format in [
+        Format::Folded,
+        Format::Svg,
+        Format::Pprof,
+        Format::Perfetto,
+        Format::Html,
+        Format::Firefox,
+    ] {
         assert!(export(&Scope::whole(&client), format) == export(&Scope::whole(&probes), format));
         let [client, probes] = [&client, &probes].map(|it| within_zone(it, "tick"));
         assert!(
@@ -134,7 +141,7 @@ fn with_every_kind() -> Recording {
     let sample = |stack, kind, weight| Event::Sample { time: 1, thread, stack, kind, weight, cpu: None };
     let cycles = SampleKind::PerfEvent { name: lane.intern_name("cycles") };
     push_all(&mut lane, [sample(update, SampleKind::CpuTime, 3)]);
-    push_all(&mut lane, [SampleKind::PageFault, SampleKind::Allocation, cycles].map(|it| sample(allocate, it, 100)));
+    push_all(&mut lane, [SampleKind::PageFault { block: 1, size: 1 }, SampleKind::Allocation { block: 2, size: 1 }, cycles].map(|it| sample(allocate, it, 100)));
     session.recording.finish().unwrap();
     session.recording
 }
@@ -158,7 +165,7 @@ fn a_report_counts_the_samples_of_a_kind_that_it_does_not_know() {
     let thread = session.thread(7, "main", ThreadKind::Profiled);
     let mut lane = session.recording.lane(Source::Kernel);
     let stack = lane.intern_stack(&[], StackEnd::Complete);
-    let (time, kind, weight, cpu) = (1, SampleKind::Allocation, 100, None);
+    let (time, kind, weight, cpu) = (1, SampleKind::Allocation { block: 1, size: 1 }, 100, None);
     push_all(
         &mut lane,
         [Event::Sample {
@@ -185,7 +192,7 @@ fn a_report_counts_the_samples_of_a_kind_that_it_does_not_know() {
             .rposition(|it| it == pattern)
             .unwrap()
     };
-    let (start, kind) = (find(b"\xf7tr\x05"), find(&[36, 1, 1, 2, 100]) + 3);
+    let (start, kind) = (find(b"\xf7tr\x05"), find(&[36, 1, 1, 2, 1, 1, 100]) + 3);
     bytes[kind] = 99;
     let (header, rest) = bytes[start..].split_at_mut(20);
     let checksum = crc32fast::hash(&rest[..header[8].into()]);

@@ -13,8 +13,8 @@ use tracyd_recording::{Batch, Event, FrameMark, LaneId, NameId, Origin, ProcessI
 
 use self::trace::{DOUBLE_COUNTER_VALUE, Trace, Track, TrackEventType, annotated, named};
 use super::protobuf::message;
-use crate::Scope;
 use crate::names::UNKNOWN;
+use crate::{Scope, UsagePlot};
 
 pub(super) fn write(scope: &Scope, out: &mut dyn Write) -> io::Result<()> {
     let mut trace = Trace::new(scope, out);
@@ -43,8 +43,7 @@ pub(super) fn write(scope: &Scope, out: &mut dyn Write) -> io::Result<()> {
             }
         });
     }
-    let unit_ns = scope.filter.off_cpu.then(|| samples.add_waits(&mut trace));
-    let unit = unit_ns.map(|ns| format!("each sample stands for {ns} ns of blocked time"));
+    let unit = samples.add_other_weight(&mut trace);
     for text in gpus.omissions().chain(unit) {
         trace.event(
             remarks,
@@ -84,6 +83,7 @@ fn remark(trace: &mut Trace, mut track: Track, event: &Event) {
 #[derive(Default)]
 struct Series {
     plots: HashMap<(LaneId, NameId), Track>,
+    usage: HashMap<(ProcessId, UsagePlot), Track>,
     /// Each track comes with the start of the frame that is under way.
     frames: HashMap<(LaneId, Option<NameId>), (Track, Option<Time>)>,
 }
@@ -98,6 +98,31 @@ impl Series {
                     .or_insert_with(|| trace.counter_track(process, &name(plot)));
                 let value = message().double(DOUBLE_COUNTER_VALUE, value);
                 trace.event(track, TrackEventType::Counter, time, value);
+            }
+            Event::Usage {
+                time,
+                process,
+                usage,
+            } if trace.scope.has_time(time) && trace.scope.has_process(process) => {
+                for (plot, value) in UsagePlot::ALL
+                    .into_iter()
+                    .filter_map(|it| Some((it, it.value(&usage)?)))
+                {
+                    let track = *(self.usage.entry((process, plot)))
+                        .or_insert_with(|| trace.counter_track(Some(process), plot.name()));
+                    // A counter keeps its value until the next, so a rate belongs at its interval's start.
+                    let time = if plot == UsagePlot::Resident {
+                        time
+                    } else {
+                        time.saturating_sub(usage.interval_ns)
+                    };
+                    trace.event(
+                        track,
+                        TrackEventType::Counter,
+                        time,
+                        message().double(DOUBLE_COUNTER_VALUE, value),
+                    );
+                }
             }
             Event::Frame { time, set, mark } if !batch.is_synthetic() => {
                 let (track, start) = self.frames.entry((batch.lane, set)).or_insert_with(|| {

@@ -6,11 +6,11 @@ use foldhash::{HashMap, HashSet};
 use tracyd_recording::{Event, ModuleId, SampleKind, StackId, ThreadId, Time};
 
 use super::trace::{PERF_SAMPLE, TIMESTAMP, Trace};
-use crate::export::entry::{StackEntry, stack_or_cut};
+use crate::export::entry::StackEntry;
 use crate::export::protobuf::message;
 use crate::names::{NameTable, UNKNOWN};
 use crate::spans::Span;
-use crate::{SampleRepeats, Scope};
+use crate::{ClientPool, SampleRepeats, Scope, Weight};
 
 // These are fields of `InternedData`.
 const FUNCTION_NAMES: u32 = 5;
@@ -23,6 +23,10 @@ const MAPPINGS: u32 = 19;
 const USER_MODE: u32 = 2;
 /// About the most samples for blocked time. Past that, each stands for more than a sampling period.
 const MAX_WAIT_SAMPLES: u128 = 1 << 20;
+/// The same for memory and for perf events.
+const MAX_OTHER_SAMPLES: u128 = 1 << 16;
+
+type StackKey = (Option<StackId>, Option<ClientPool>);
 
 /// Writes samples and waits as perf samples.
 pub struct PerfSamples {
@@ -60,21 +64,64 @@ impl PerfSamples {
                 kind: SampleKind::CpuTime,
                 weight,
                 cpu,
-            } if !trace.scope.filter.off_cpu && trace.scope.has(thread, time) => {
+            } if trace.scope.filter.weight == Weight::Cpu && trace.scope.has(thread, time) => {
                 let ns = self.period_ns.saturating_mul(weight);
                 let (last_cpu, seen) = self.threads.entry(thread).or_insert((0, time));
                 *last_cpu = cpu.unwrap_or(*last_cpu);
                 let start = std::mem::replace(seen, time).max(time.saturating_sub(ns));
                 let span = Span { start, end: time };
                 let copies = self.repeats.copies(ns);
-                self.write(trace, thread, Some(stack), span, copies);
+                self.write(trace, thread, (Some(stack), None), span, copies);
             }
             _ => {}
         }
     }
 
+    /// Samples a weight other than CPU time. Returns a remark on what each sample stands for.
+    pub fn add_other_weight(&mut self, trace: &mut Trace) -> Option<String> {
+        let weight = &trace.scope.filter.weight;
+        let unit = match weight {
+            Weight::Cpu => return None,
+            Weight::OffCpu => format!("{} ns of blocked time", self.add_waits(trace)),
+            Weight::Event(name) => format!("{} {name}", self.add_stacks(trace)),
+            _ => format!(
+                "{} bytes of {}",
+                self.add_stacks(trace),
+                weight.title().to_lowercase()
+            ),
+        };
+        Some(format!("each sample stands for {unit}"))
+    }
+
+    /// Returns the weight that each sample stands for.
+    fn add_stacks(&mut self, trace: &mut Trace) -> u64 {
+        let (scope, mut total, mut repeats) = (trace.scope, 0, HashMap::default());
+        scope.visit_stacks(|it| total += u128::from(it.weight));
+        let unit = u64::try_from(total.div_ceil(MAX_OTHER_SAMPLES))
+            .unwrap_or(u64::MAX)
+            .max(1);
+        scope.visit_stacks(|it| {
+            let key = (it.stack, it.pool);
+            let copies = repeats
+                .entry(key)
+                .or_insert_with(|| SampleRepeats::new(unit))
+                .units(it.weight);
+            self.write(
+                trace,
+                it.thread,
+                key,
+                Span {
+                    start: it.time,
+                    end: it.time,
+                },
+                copies,
+            );
+        });
+        unit
+    }
+
     /// Samples the blocked time. Returns the time that each sample stands for.
-    pub fn add_waits(&mut self, trace: &mut Trace) -> u64 {
+    fn add_waits(&mut self, trace: &mut Trace) -> u64 {
         let scope = trace.scope;
         let shares = scope.wait_shares();
         let period_ns = scope.recording.info().sampling_period_ns;
@@ -85,7 +132,7 @@ impl PerfSamples {
         scope.visit_each_wait(shares, |thread, stack, span, ns| {
             let new = || SampleRepeats::new(unit_ns);
             let copies = repeats.entry(stack).or_insert_with(new).units(ns);
-            self.write(trace, thread, stack, span, copies);
+            self.write(trace, thread, (stack, None), span, copies);
         });
         unit_ns
     }
@@ -95,7 +142,7 @@ impl PerfSamples {
         &mut self,
         trace: &mut Trace,
         thread: ThreadId,
-        stack: Option<StackId>,
+        stack: StackKey,
         span: Span,
         copies: u64,
     ) {
@@ -118,7 +165,7 @@ impl PerfSamples {
 /// What has been interned. Perfetto's frames are functions, so an inlined one gets its own.
 #[derive(Default)]
 struct InternedStacks {
-    callstacks: HashSet<Option<StackId>>,
+    callstacks: HashMap<StackKey, u64>,
     /// Outermost first.
     frames: HashMap<StackEntry, Arc<[u64]>>,
     frame_count: u64,
@@ -127,14 +174,17 @@ struct InternedStacks {
 }
 
 impl InternedStacks {
-    fn callstack(&mut self, trace: &mut Trace, id: Option<StackId>) -> u64 {
-        let number = id.map_or(1, |id| u64::from(id.0) + 2);
-        if !self.callstacks.insert(id) {
+    fn callstack(&mut self, trace: &mut Trace, key: StackKey) -> u64 {
+        let next = self.callstacks.len() as u64 + 1;
+        let number = *self.callstacks.entry(key).or_insert(next);
+        if number != next {
             return number;
         }
-        let stack = stack_or_cut(trace.recording, id);
         let mut callstack = message();
-        for entry in StackEntry::all_of(&stack).rev() {
+        for entry in StackEntry::all_of(trace.recording, key.0, key.1)
+            .into_iter()
+            .rev()
+        {
             let ids = self.frame(trace, entry);
             callstack = ids.iter().fold(callstack, |it, &id| it.number(2, id));
         }

@@ -1,9 +1,10 @@
 //! Perfetto's packets and tracks. The field numbers are those of its `perfetto_trace.proto`.
 
 use std::io::{self, Write};
+use std::sync::Arc;
 
 use foldhash::HashMap;
-use tracyd_recording::{ProcessId, Recording, ThreadId, ThreadKind, Time};
+use tracyd_recording::{Process, ProcessId, Recording, ThreadId, ThreadKind, Time};
 
 use crate::Scope;
 use crate::export::protobuf::{Message, message};
@@ -66,6 +67,8 @@ pub struct Trace<'a> {
     tracks: u64,
     processes: HashMap<ProcessId, Track>,
     threads: HashMap<ThreadId, Track>,
+    /// The host that first used each pid or tid.
+    hosts: HashMap<u32, Arc<str>>,
 }
 
 impl<'a> Trace<'a> {
@@ -79,6 +82,7 @@ impl<'a> Trace<'a> {
             tracks: 0,
             processes: HashMap::default(),
             threads: HashMap::default(),
+            hosts: HashMap::default(),
         }
     }
 
@@ -156,15 +160,24 @@ impl<'a> Trace<'a> {
         ids.unwrap_or_default()
     }
 
-    fn ids(&self, id: ThreadId) -> Option<(u32, u32)> {
+    fn ids(&mut self, id: ThreadId) -> Option<(u32, u32)> {
         let thread = self.recording.thread(id)?;
-        let pid = self.recording.process(thread.process)?.pid;
+        let process = self.recording.process(thread.process)?;
         (thread.kind != ThreadKind::Fiber).then(|| {
             (
-                or_made_up(pid, thread.process.0),
-                or_made_up(thread.tid, id.0),
+                self.number_for(process.pid, &process, thread.process.0),
+                self.number_for(thread.tid, &process, id.0),
             )
         })
+    }
+
+    /// Perfetto knows one host, so a pid or a tid that another host has taken is replaced.
+    fn number_for(&mut self, number: u32, process: &Process, id: u32) -> u32 {
+        let is_own = process
+            .host
+            .as_ref()
+            .is_none_or(|host| self.hosts.entry(number).or_insert_with(|| host.clone()) == host);
+        or_made_up(if is_own { number } else { 0 }, id)
     }
 
     fn process_track(&mut self, id: ProcessId) -> Option<Track> {
@@ -173,8 +186,16 @@ impl<'a> Trace<'a> {
         }
         let process = self.recording.process(id)?;
         let process = message()
-            .number(1, or_made_up(process.pid, id.0))
-            .text(6, &process.name);
+            .number(1, self.number_for(process.pid, &process, id.0))
+            .text(
+                6,
+                &process
+                    .host
+                    .as_ref()
+                    .map_or(process.name.to_string(), |host| {
+                        format!("{} on {host}", process.name)
+                    }),
+            );
         let track = self.describe(None, message().message(PROCESS, process));
         self.processes.insert(id, track);
         Some(track)

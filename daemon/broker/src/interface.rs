@@ -12,6 +12,9 @@ use tracyd_sys::ipc::Handover;
 use tracyd_sys::procfs::ProcResource;
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
 
+/// Other requests wait while the kernel names this many addresses.
+pub const MAX_KERNEL_ADDRESSES: usize = 512;
+
 /// The privileged operations that capture needs, done in this process or by the service.
 pub trait Broker: Send + Sync {
     /// Follows these processes and their descendants, and opens the list of all followed threads.
@@ -29,6 +32,11 @@ pub trait Broker: Send + Sync {
 
     /// Opens `/proc/kallsyms`, for a user who may see every process.
     fn kernel_symbols(&self) -> io::Result<File>;
+
+    /// Opens [`tracyd_ebpf::Probes::name_in_kernel`] of up to [`MAX_KERNEL_ADDRESSES`], for such a user.
+    fn name_in_kernel(&self, _addresses: &[u64]) -> io::Result<File> {
+        Err(io::ErrorKind::Unsupported.into())
+    }
 
     /// Sets the timers' period. It never becomes shorter than the one that they were opened with.
     fn set_period(&self, period_ns: u64) -> io::Result<()>;
@@ -98,6 +106,7 @@ impl UprobeFacts {
 /// The descriptors from which a session reads the kernel's records.
 pub struct RingFds {
     pub rings: OwnedFd,
+    pub languages: OwnedFd,
     pub events: [OwnedFd; 3],
     /// One perf event for each CPU, or the socket of a [`SidebandRouter`].
     pub sideband: Vec<OwnedFd>,
@@ -106,7 +115,7 @@ pub struct RingFds {
 
 impl RingFds {
     pub fn descriptors(&self) -> impl Iterator<Item = BorrowedFd<'_>> {
-        [&self.rings]
+        [&self.rings, &self.languages]
             .into_iter()
             .chain(&self.events)
             .chain(&self.sideband)
@@ -120,6 +129,7 @@ impl RingFds {
         let mut take = || all.next().context("the service passed too few descriptors");
         Ok(Self {
             rings: take()?,
+            languages: take()?,
             events: [take()?, take()?, take()?],
             sideband: all.collect(),
             is_routed,

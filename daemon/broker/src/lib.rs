@@ -4,14 +4,16 @@
 pub mod credentials;
 mod interface;
 mod local;
+mod perf_events;
 mod rpc;
 mod sideband;
 mod timers;
 mod unprivileged;
 mod uprobes;
 
-pub use self::interface::{Broker, RingFds, UprobeFacts, UprobeSite};
+pub use self::interface::{Broker, MAX_KERNEL_ADDRESSES, RingFds, UprobeFacts, UprobeSite};
 pub use self::local::{LocalBroker, explain_perf_error};
 pub use self::rpc::{BrokerClient, serve};
 pub use self::sideband::{RoutedSideband, SidebandRouter};
 pub use self::unprivileged::UnprivilegedBroker;
+pub use perf_events::{EventRefused, has_event};

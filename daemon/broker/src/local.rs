@@ -7,20 +7,25 @@ use std::sync::Mutex;
 
 use anyhow::{Context, Result, anyhow};
 use nix::errno::Errno;
-use tracyd_ebpf::{Config, Ids, Probes};
+use tracyd_common::perf_event::PerfEvent;
+use tracyd_ebpf::{Audience, Config, Ids, Probes};
 use tracyd_sys::fs::memory_file;
 use tracyd_sys::procfs::ProcResource;
 use tracyd_sys::{host, perf};
 use zerocopy::IntoBytes;
 
+use crate::perf_events::PerfEvents;
 use crate::timers::Timers;
 use crate::uprobes::Uprobes;
-use crate::{Broker, RingFds, SidebandRouter, UnprivilegedBroker, UprobeSite};
+use crate::{
+    Broker, MAX_KERNEL_ADDRESSES, RingFds, SidebandRouter, UnprivilegedBroker, UprobeSite,
+};
 
 /// A broker that holds a session's probes and timers, which stop when it is dropped.
 pub struct LocalBroker {
     probes: Mutex<Probes>,
     timers: Option<Timers>,
+    perf_events: Mutex<PerfEvents>,
     /// They are prepared at their first use.
     uprobes: Mutex<Option<Uprobes>>,
     /// The CPUs of the first [`RingFds::sideband`], in the same order.
@@ -28,13 +33,32 @@ pub struct LocalBroker {
 }
 
 impl LocalBroker {
-    /// Loads the probes and starts the timers. The crash monitor has no period, and gets no timers.
+    /// Loads the probes for this process, and starts the timers.
     pub fn open(period_ns: Option<u64>, config: &Config) -> Result<(Self, RingFds)> {
-        let probes = Probes::load(config)?;
+        Self::with_probes(
+            Probes::load(config)?,
+            Audience::this_process(),
+            period_ns,
+            &[],
+        )
+    }
+
+    /// Attaches loaded probes, starts the timers, and samples these perf events too. The crash monitor has no period, and gets no timers.
+    pub fn with_probes(
+        mut probes: Probes,
+        audience: Audience,
+        period_ns: Option<u64>,
+        events: &[PerfEvent],
+    ) -> Result<(Self, RingFds)> {
+        probes.attach(audience)?;
+        let perf_events = PerfEvents::start(events, audience, &mut probes)?;
         let timers = period_ns.map(Timers::start).transpose();
         let timers = timers.context("cannot start a thread; raise the limit on tasks")?;
         let mut ring_fds = RingFds {
             rings: probes.rings().context("cannot open the probes' rings")?,
+            languages: probes
+                .languages()
+                .context("cannot open the probes' table of languages")?,
             events: probes.events().context("cannot open the probes' events")?,
             sideband: Vec::new(),
             is_routed: false,
@@ -42,6 +66,7 @@ impl LocalBroker {
         let mut broker = Self {
             probes: Mutex::new(probes),
             timers,
+            perf_events: Mutex::new(perf_events),
             uprobes: Mutex::new(None),
             first_cpus: Vec::new(),
         };
@@ -51,11 +76,17 @@ impl LocalBroker {
                 Err(Errno::ENODEV) => {}
                 opened => {
                     ring_fds.sideband.push(opened.map_err(explain_perf_error)?);
+                    broker.open_perf_events(cpu)?;
                     broker.first_cpus.push(cpu);
                 }
             }
         }
         Ok((broker, ring_fds))
+    }
+
+    /// Stops the timers and all else that runs the probes.
+    pub fn into_probes(self) -> Probes {
+        self.probes.into_inner().unwrap()
     }
 
     /// Puts a router's socket in place of the perf events, which report on every process.
@@ -79,6 +110,13 @@ impl LocalBroker {
                 work(empty.insert(uprobes))
             }
         }
+    }
+
+    fn open_perf_events(&self, cpu: u32) -> Result<()> {
+        if self.timers.is_none() {
+            return Ok(());
+        }
+        (self.perf_events.lock().unwrap()).open_cpu(cpu, self.probes.lock().unwrap().sampler())
     }
 
     fn open_cpu(&self, cpu: u32) -> nix::Result<OwnedFd> {
@@ -113,6 +151,13 @@ impl Broker for LocalBroker {
         UnprivilegedBroker.kernel_symbols()
     }
 
+    fn name_in_kernel(&self, addresses: &[u64]) -> io::Result<File> {
+        if addresses.len() > MAX_KERNEL_ADDRESSES {
+            return Err(Errno::E2BIG.into());
+        }
+        memory_file(&self.probes.lock().unwrap().name_in_kernel(addresses)?)
+    }
+
     fn open(&self, pid: u32, part: &ProcResource) -> io::Result<File> {
         UnprivilegedBroker.open(pid, part)
     }
@@ -135,7 +180,10 @@ impl Broker for LocalBroker {
     }
 
     fn reopen_cpu(&self, cpu: u32) -> io::Result<OwnedFd> {
-        Ok(self.open_cpu(cpu)?)
+        let sideband = self.open_cpu(cpu)?;
+        self.open_perf_events(cpu)
+            .map_err(|error| io::Error::other(format!("{error:#}")))?;
+        Ok(sideband)
     }
 }
 
@@ -146,7 +194,7 @@ pub fn explain_perf_error(error: Errno) -> anyhow::Error {
              (CAP_SYS_ADMIN where kernel.perf_event_paranoid is above 2)"
         ),
         Errno::EMFILE => anyhow!(
-            "out of descriptors for perf events, of which each CPU takes three; raise `ulimit -n`"
+            "out of descriptors for perf events, of which each CPU takes three or more; raise `ulimit -n`"
         ),
         _ => anyhow!(
             "cannot open a perf event ({}); the kernel needs CONFIG_PERF_EVENTS",

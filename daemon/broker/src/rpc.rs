@@ -36,6 +36,9 @@ enum BrokerRequest {
         part: ProcResource,
     },
     KernelSymbols {},
+    NameInKernel {
+        addresses: Vec<u64>,
+    },
     SetPeriod {
         period_ns: u64,
     },
@@ -117,6 +120,11 @@ impl Broker for BrokerClient {
         self.ask(&BrokerRequest::KernelSymbols {}, &[])
     }
 
+    fn name_in_kernel(&self, addresses: &[u64]) -> io::Result<File> {
+        let addresses = addresses.to_vec();
+        self.ask(&BrokerRequest::NameInKernel { addresses }, &[])
+    }
+
     fn set_period(&self, period_ns: u64) -> io::Result<()> {
         self.ask(&BrokerRequest::SetPeriod { period_ns }, &[])
             .map(drop)
@@ -189,6 +197,7 @@ fn answer(sender: &Sender, receiver: Receiver, broker: &dyn Broker) -> io::Resul
         let opened = match request {
             BrokerRequest::Follow { pids } => broker.follow(&pids),
             BrokerRequest::KernelSymbols {} => broker.kernel_symbols(),
+            BrokerRequest::NameInKernel { addresses } => broker.name_in_kernel(&addresses),
             BrokerRequest::SetPeriod { period_ns } => {
                 broker.set_period(period_ns).and_then(|()| memory_file(&[]))
             }

@@ -268,8 +268,7 @@ mod tests {
             .spawn("sh", &["-c", "cp /bin/true member; cp /bin/true outsider"])
             .success();
         let parent = sandbox.spawn("sh", &["-c", "read line; ./member; :"]);
-        let (broker, mut ring_fds) =
-            LocalBroker::open(None, &Config::new(std::process::id())).unwrap();
+        let (broker, mut ring_fds) = LocalBroker::open(None, &Config::default()).unwrap();
         let _router = broker.router(&mut ring_fds, None).unwrap();
         let mut routed = RoutedSideband::open(ring_fds.sideband.pop().unwrap()).unwrap();
         broker.follow(&[parent.pid()]).unwrap();

@@ -120,7 +120,7 @@ impl Uprobes {
         let sites = more_sites + links().map(|link| link.sites.len()).sum::<usize>();
         let limit = match self.method {
             Method::PerfEvents(_) if sites > MAX_PERF_EVENTS => {
-                format!("{MAX_PERF_EVENTS} probes before Linux 6.6")
+                format!("{MAX_PERF_EVENTS} probes on arm64 or before Linux 6.6")
             }
             _ if sites > MAX_LINKED_SITES => format!("{MAX_LINKED_SITES} probes"),
             _ if links().count() >= MAX_LINKS => format!("probes in {MAX_LINKS} mapped files"),

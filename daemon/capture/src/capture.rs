@@ -12,6 +12,7 @@ use tracyd_broker::Broker;
 use tracyd_common::notifier::Notifier;
 use tracyd_ebpf::Task;
 use tracyd_recording::{Recording, Source, Time};
+use tracyd_symbolize::Folding;
 use tracyd_sys::user::Owner;
 
 use crate::dispatch::Dispatcher;
@@ -19,12 +20,14 @@ use crate::files::copies::{FileCopies, HOST_COPY_BYTES, SESSION_COPY_BYTES};
 use crate::input::merge::Merge;
 use crate::inspect::Inspection;
 use crate::io_pool::IoPool;
-use crate::options::{CaptureOptions, Sampling, Scope};
+use crate::options::{CaptureOptions, Opening, Sampling, Scope};
 use crate::poller::{Command, Poller, PollerContext};
 use crate::process::modules::Modules;
 use crate::process::program::SessionContext;
 use crate::process::tasks::Tasks;
 use crate::sched::timeline::Timeline;
+use crate::scripts::sources::SourceOrigins;
+use crate::scripts::survey::Survey;
 use crate::symbols::annotate::Annotator;
 use crate::symbols::debug_files::DebugFiles;
 use crate::symbols::kallsyms::Kallsyms;
@@ -77,7 +80,7 @@ impl Capture {
     pub fn start(config: CaptureConfig) -> Result<Self> {
         let CaptureConfig {
             broker,
-            merge,
+            mut merge,
             recording,
             debug_files,
             notices,
@@ -88,16 +91,21 @@ impl Capture {
         let is_profile = matches!(options.sampling, Sampling::Profile { .. });
         let images = Arc::new(Images::default());
         let kernel = (is_profile.then(|| broker.kernel_symbols().ok()).flatten())
-            .and_then(|symbols| Kallsyms::new(symbols, &recording))
+            .and_then(|symbols| Kallsyms::new(symbols, broker.clone(), &recording))
             .map(|kernel| images.kernel.get_or_init(|| kernel.into()).clone());
         let copies = Arc::new(FileCopies::new(match options.scope {
             // A snapshot is too short to keep a mount busy.
             Scope::Process(_) => 0,
             Scope::Descendants => SESSION_COPY_BYTES,
-            Scope::Host => HOST_COPY_BYTES,
+            Scope::Host | Scope::HostByUser => HOST_COPY_BYTES,
         }));
         debug_files.keep_in(copies.clone());
-        let context = SessionContext::new(broker, recording.clone(), IoPool::new()?);
+        let folding = if options.shows_interpreter_frames {
+            Folding::None
+        } else {
+            Folding::All
+        };
+        let context = SessionContext::new(broker, recording.clone(), IoPool::new()?, folding);
         let reader = options.owner.clone().unwrap_or(Owner::Current);
         let mut modules = Modules::new(&context, reader, images.clone(), copies);
         if is_profile {
@@ -109,8 +117,12 @@ impl Capture {
         let prober = uprobes.as_ref().map(start_prober).transpose()?.flatten();
         modules.observer = prober.clone().map(|it| it as _);
 
+        if options.opening == Opening::WhenSampled {
+            modules.images.budget.limit(recording.buffer_bytes());
+        }
         let mut tasks = Tasks::new(context.clone(), modules, &mut options);
         let mut timeline = Timeline::new(recording.lane(Source::Kernel), recording.info().start);
+        timeline.has_switches &= options.sampling != Sampling::Off;
         match (&options.held, listed.first()) {
             (Some(name), Some(task)) => tasks.add_held(&mut timeline, task, name),
             _ => tasks.reconcile(&mut timeline, &listed),
@@ -123,8 +135,20 @@ impl Capture {
             HitRecorder::new(prober, recording.clone(), uprobes.client)
         });
 
-        let annotate = |owner| Annotator::start(recording.clone(), images.listings.clone(), owner);
+        let script_sources = Arc::<SourceOrigins>::default();
+        let annotate = |owner| {
+            Annotator::start(
+                recording.clone(),
+                images.listings.clone(),
+                script_sources.clone(),
+                owner,
+            )
+        };
         let annotator = options.owner.clone().map(annotate).transpose()?;
+        let script_sources = annotator.is_some().then_some(script_sources);
+        let languages = merge.bpf().and_then(|it| it.languages.take());
+        let survey = (options.sampling != Sampling::Off)
+            .then(|| Survey::new(languages, context.pool.queue()));
         let symbolizer =
             Symbolizer::start(recording, images, debug_files, notices.clone(), &options)?;
         let any_alive = Arc::new(AtomicBool::new(true));
@@ -134,7 +158,15 @@ impl Capture {
             notices,
             any_alive: any_alive.clone(),
         };
-        let dispatcher = Dispatcher::new(timeline, tasks, kernel, hits, &mut options);
+        let dispatcher = Dispatcher::new(
+            timeline,
+            tasks,
+            kernel,
+            hits,
+            survey,
+            script_sources,
+            &mut options,
+        );
         let poller = Poller::new(merge, dispatcher, shared, &options)?;
         let ((commands, inbox), (running, ended)) = (mpsc::channel(), mpsc::channel());
         let run = move || {

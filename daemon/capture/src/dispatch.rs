@@ -3,10 +3,12 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use tracyd_ebpf::{Foreign, Hit, Record, SignalFacts, SignalPhase, StackCopy, TaskKey};
+use tracyd_ebpf::{Foreign, Hit, Record, SignalFacts, SignalPhase, StackCopy, TaskKey, Weighted};
 use tracyd_recording::{
-    self as recorded, Event, Loss, StackId, TaskState, ThreadId, ThreadKind, Time,
+    self as recorded, Event, Loss, NameId, SampleKind, StackEnd, StackId, TaskState, ThreadId,
+    ThreadKind, Time,
 };
+use tracyd_symbolize::Registers;
 
 use crate::crash::assembler::CrashAssembler;
 use crate::crash::fault::ThreadAtSignal;
@@ -14,13 +16,19 @@ use crate::input::merge::Batch;
 use crate::input::record::{Input, Sink};
 use crate::input::sideband::Sideband;
 use crate::io_pool::{JobQueue, OVERDUE_AFTER};
-use crate::options::{CaptureOptions, OnCrash, OnExec, Sampling};
-use crate::process::tasks::{Tasks, Thread};
+use crate::options::{CaptureOptions, OnCrash, OnExec};
+use crate::process::mappings::{Code, CodeAt};
+use crate::process::tasks::{Process, Tasks, Thread};
 use crate::rate_control::PeriodEstimator;
+use crate::resources::recorder::SampledAt;
 use crate::sched::foreign::ForeignThreads;
 use crate::sched::schedule::task_state;
 use crate::sched::timeline::Timeline;
+use crate::scripts::sources::{SourceOrigin, SourceOrigins};
+use crate::scripts::survey::Survey;
 use crate::symbols::kallsyms::Kallsyms;
+use crate::thinning::ThinningCount;
+use crate::unwind::missing_pages::MissingPages;
 use crate::unwind::parallel::{ParallelUnwinder, ProcessView};
 use crate::unwind::walker::StackWalker;
 use crate::uprobes::recorder::{HitRecorder, ThreadInCode};
@@ -32,6 +40,10 @@ pub struct Dispatcher {
     pub crashes: CrashAssembler,
     /// Set if the session has uprobes.
     pub hits: Option<HitRecorder>,
+    /// Set if there are samples.
+    survey: Option<Survey>,
+    /// Set if source files are kept.
+    script_sources: Option<Arc<SourceOrigins>>,
     /// Hits of threads whose start went unrecorded, or in files that were overdue.
     pub lost_hits: u64,
     /// Samples of threads whose start went unrecorded.
@@ -42,38 +54,51 @@ pub struct Dispatcher {
     /// Wait stacks that could not be unwound, since their files were overdue.
     pub lost_wait_stacks: u64,
     pub mappings_were_lost: bool,
+    pub thinning: ThinningCount,
     /// How long a sample waits for a file of its process to open.
     pub timeout: Duration,
     /// Set while the kernel may be throttling the sampling timers.
     pub estimator: Option<PeriodEstimator>,
     /// Set if the session's user may see kernel frames.
     kernel: Option<Arc<Kallsyms>>,
-    /// Without context switches, no record shows a process's last thread leaving its CPU.
-    has_switches: bool,
     on_exec: Option<(OnExec, Arc<JobQueue>)>,
     on_crash: Option<OnCrash>,
     foreign_threads: ForeignThreads,
     unknown_thread: Option<ThreadId>,
+    /// The names of the user's perf events, by their indexes.
+    event_names: Vec<NameId>,
+    last_allocation: Time,
     stacks: StackWalker,
+    pub missing_pages: MissingPages,
     parallel: ParallelUnwinder,
 }
 
 impl Dispatcher {
     pub fn new(
-        timeline: Timeline,
+        mut timeline: Timeline,
         tasks: Tasks,
         kernel: Option<Arc<Kallsyms>>,
         hits: Option<HitRecorder>,
+        survey: Option<Survey>,
+        script_sources: Option<Arc<SourceOrigins>>,
         options: &mut CaptureOptions,
     ) -> Self {
         let foreign_threads = ForeignThreads::new(timeline.lane.recording().clone());
+        let events = &tasks.context.recording.info().sampled.events;
         Self {
+            event_names: events
+                .iter()
+                .map(|it| timeline.lane.intern_name(it))
+                .collect(),
             on_exec: (options.on_exec.take()).map(|it| (it, tasks.context.pool.queue())),
             on_crash: options.on_crash.take(),
-            has_switches: options.sampling != Sampling::Off,
+            stacks: StackWalker::new(&tasks.context),
+            missing_pages: MissingPages::new(&tasks.context),
             timeline,
             tasks,
             hits,
+            survey,
+            script_sources,
             lost_hits: 0,
             stray_samples: 0,
             lost_samples: 0,
@@ -82,22 +107,62 @@ impl Dispatcher {
             kernel,
             crashes: CrashAssembler::default(),
             mappings_were_lost: false,
+            thinning: ThinningCount::default(),
             estimator: None,
             foreign_threads,
             unknown_thread: None,
-            stacks: StackWalker::default(),
+            last_allocation: 0,
             parallel: ParallelUnwinder::new(),
         }
     }
 
     /// Call it once for each batch, before the batch is drained.
     pub fn unwind_ahead(&mut self, batch: &Batch) {
+        self.stacks.names.trim();
         let view = ProcessView {
             tasks: &self.tasks,
             lane: &self.timeline.lane,
             kernel: self.kernel.as_deref(),
         };
         self.parallel.unwind_ahead(batch, view);
+    }
+
+    /// Returns messages for the user about interpreters whose frames are missing.
+    pub fn review_interpreters(&mut self, is_last: bool) -> Vec<String> {
+        let Some(survey) = &mut self.survey else {
+            return Vec::new();
+        };
+        let found = if is_last {
+            survey.finish(&self.tasks)
+        } else {
+            survey.upkeep(&self.tasks)
+        };
+        [found, survey.review(&self.stacks.read_counts, is_last)].concat()
+    }
+
+    fn note_new_code(&mut self, pid: u32) {
+        self.survey.iter_mut().for_each(|it| it.note_change(pid));
+    }
+
+    /// Tells the annotator where to find the source files of a stack that has script frames.
+    fn note_scripts(&self, process: &Process, code: &Code, copy: &StackCopy) {
+        if let Some(origins) = &self.script_sources
+            && copy.scripts().is_some_and(|it| !it.is_empty())
+            && process.program.begins_scripts()
+        {
+            let origin = SourceOrigin {
+                program: Arc::downgrade(&process.program),
+                root: process.loader.root(),
+                uid: process.uid,
+                start: code.start(),
+            };
+            origins.lock().unwrap().insert(process.id, origin);
+        }
+    }
+
+    /// Whether a heap sample has come within the last second.
+    pub fn is_allocating(&self) -> bool {
+        self.last_allocation + 1_000_000_000 > self.timeline.time
     }
 
     pub fn review_crashes(&mut self) {
@@ -117,34 +182,78 @@ impl Dispatcher {
         })
     }
 
+    /// Whether pages that the stack needs and the probe could not read are being fetched.
+    fn awaits_pages(&mut self, task: TaskKey, copy: &StackCopy) -> bool {
+        if self.missing_pages.is_fetching() {
+            return true;
+        }
+        let lack = self.tasks.threads.get(&task).and_then(|thread| {
+            let process = self.tasks.processes.get(&thread.pid)?;
+            let code = process.program.code.read().unwrap();
+            let filled = self.missing_pages.filling(thread.pid, copy);
+            let end = (self.stacks).walk_filled(code.at(self.timeline.time), copy, &filled);
+            Some((
+                (thread.pid, thread.tid),
+                filled.lack.get().filter(|_| end.is_none())?,
+            ))
+        });
+        // The ring buffers must not overflow for the sake of a few outer frames.
+        lack.is_some_and(|(thread, lack)| {
+            self.timeout == OVERDUE_AFTER && self.missing_pages.request(thread, lack)
+        })
+    }
+
     fn handle_probe(&mut self, cpu: u16, record: Record) {
         match record {
             Record::Sample {
                 task,
+                weight,
                 stack,
                 kernel,
-            } => self.sample(cpu, task, &stack, kernel),
-            Record::LostSample { task } => {
-                if let Some(estimator) = &mut self.estimator {
-                    estimator.sample(self.timeline.time, cpu);
+                usage,
+            } => {
+                usage.inspect(|it| self.tasks.add_usage(self.timeline.time, task, it));
+                let unwound = self.unwind(cpu, task, &stack, kernel);
+                // A thread that was already exiting when it was listed has no stack to lose.
+                if unwound.is_some() || stack.registers().is_some() {
+                    self.sample(cpu, unwound, weight);
                 }
-                match self.tasks.threads.get(&task) {
-                    Some(thread) => {
-                        self.lost_samples += 1;
-                        self.timeline.unknown_sample(thread.id);
-                    }
-                    None => self.stray_samples += 1,
+            }
+            Record::Weighted {
+                task,
+                stack,
+                kernel,
+                usage,
+                what,
+            } => {
+                self.tasks.add_usage(self.timeline.time, task, usage);
+                self.weighted_sample(cpu, task, stack.as_ref(), kernel, what);
+            }
+            Record::Memory { task, change } => {
+                let process = (self.tasks.threads.get(&task))
+                    .and_then(|it| self.tasks.processes.get(&it.pid));
+                if let Some((process, resources)) = process.zip(self.tasks.resources.as_mut()) {
+                    resources.change(self.timeline.time, process.id, change);
                 }
+            }
+            Record::LostSample { task, weight } => {
+                let thread = self.tasks.threads.get(&task);
+                self.sample(cpu, thread.map(|it| (it.id, None)), weight);
             }
             Record::Wait {
                 task,
                 stack,
+                kernel,
+                usage,
                 weight,
-            } => match self.unwind(cpu, task, &stack, &[]) {
-                Some((thread, Some(stack))) => self.timeline.wait(thread, stack, weight),
-                Some((_, None)) => self.lost_wait_stacks += 1,
-                None => {}
-            },
+            } => {
+                self.tasks.add_usage(self.timeline.time, task, usage);
+                match self.unwind(cpu, task, &stack, kernel) {
+                    Some((thread, Some(stack))) => self.timeline.wait(thread, stack, weight),
+                    Some((_, None)) => self.lost_wait_stacks += 1,
+                    None => {}
+                }
+            }
             Record::Switch {
                 from,
                 to,
@@ -201,7 +310,12 @@ impl Dispatcher {
                 }
             }
             Record::Hit(hit) => self.hit(&hit),
-            Record::Start(task) => self.tasks.start(&mut self.timeline, &task),
+            Record::Start(task) => {
+                if task.pid == task.tid {
+                    self.note_new_code(task.pid);
+                }
+                self.tasks.start(&mut self.timeline, &task);
+            }
             Record::Exec(task) => {
                 self.tasks.finish_exec(&mut self.timeline, &task);
                 if let Some((on_exec, queue)) = &self.on_exec {
@@ -210,14 +324,19 @@ impl Dispatcher {
                 }
             }
             Record::ProcessExit(task) => {
+                self.tasks
+                    .add_usage(self.timeline.time, task.key(), &task.usage);
                 self.crashes.exited(&self.tasks, &mut self.timeline, &task);
                 (self.tasks).exit(&mut self.timeline, task.pid, Some(task.exit_status()));
                 self.review_program(task.pid);
-                if !self.has_switches {
-                    self.tasks.end_thread(&mut self.timeline, task.key(), None);
-                }
+                self.tasks.exit_thread(&mut self.timeline, task.key());
             }
-            Record::ThreadExit(task) => self.tasks.end_thread(&mut self.timeline, task.key(), None),
+            Record::ThreadExit(task) => {
+                self.tasks
+                    .add_usage(self.timeline.time, task.key(), &task.usage);
+                self.tasks.exit_thread(&mut self.timeline, task.key());
+            }
+            Record::Cgroup { pid, path } => self.tasks.set_cgroup(pid, &path),
             Record::ProcessLeft { pid } => {
                 self.tasks.expel(&mut self.timeline, pid);
                 self.hits.iter().for_each(|hits| hits.prober.expel(pid));
@@ -231,6 +350,11 @@ impl Dispatcher {
                 facts,
                 stack,
             } => self.signal(task, phase, facts, &stack),
+            Record::Message { task, pages } => {
+                if let Some(thread) = self.tasks.threads.get(&task) {
+                    (self.crashes).add_message(&self.tasks, thread.pid, thread.id, &pages);
+                }
+            }
         }
     }
 
@@ -302,21 +426,78 @@ impl Dispatcher {
                 kind: ThreadKind::Profiled,
             })
         });
-        (0..count).for_each(|_| self.timeline.unknown_sample(thread));
+        self.timeline.unknown_samples(thread, count);
     }
 
-    fn sample(&mut self, cpu: u16, task: TaskKey, copy: &StackCopy, kernel: &[u64]) {
+    /// Records `weight` periods of CPU time, with their thread and its stack as far as those are known.
+    fn sample(&mut self, cpu: u16, unwound: Option<(ThreadId, Option<StackId>)>, weight: u64) {
         if let Some(estimator) = &mut self.estimator {
-            estimator.sample(self.timeline.time, cpu);
+            estimator.sample(self.timeline.time, cpu, weight);
         }
-        match self.unwind(cpu, task, copy, kernel) {
-            Some((thread, Some(stack))) => self.timeline.sample(cpu, thread, stack),
+        self.thinning.add(weight);
+        match unwound {
+            Some((thread, Some(stack))) => self.timeline.sample(cpu, thread, stack, weight),
             Some((thread, None)) => {
-                self.lost_samples += 1;
-                self.timeline.unknown_sample(thread);
+                self.lost_samples += weight;
+                self.timeline.unknown_samples(thread, weight);
             }
-            // A thread that was already exiting when it was listed has no stack to lose.
-            None => self.stray_samples += u64::from(copy.registers().is_some()),
+            None => self.stray_samples += weight,
+        }
+    }
+
+    /// Records a sample of memory or of a perf event. One without a stack still counts.
+    fn weighted_sample(
+        &mut self,
+        cpu: u16,
+        task: TaskKey,
+        copy: Option<&StackCopy>,
+        kernel: &[u64],
+        what: Weighted,
+    ) {
+        let stack = copy.and_then(|copy| self.unwind(cpu, task, copy, kernel)?.1);
+        let Some(thread) = self.tasks.threads.get(&task) else {
+            return;
+        };
+        // Before its exec, the child of `run` is a copy of tracyd.
+        let process = self
+            .tasks
+            .processes
+            .get(&thread.pid)
+            .filter(|it| !it.is_held);
+        let Some((process, resources)) = process.zip(self.tasks.resources.as_mut()) else {
+            return;
+        };
+        let (time, thread, lane) = (self.timeline.time, thread.id, &mut self.timeline.lane);
+        let stack = stack.unwrap_or_else(|| lane.intern_stack(&[], StackEnd::Unknown));
+        let at = SampledAt {
+            time,
+            cpu,
+            process: process.id,
+            thread,
+            stack,
+        };
+        match what {
+            Weighted::Growth { range, bytes } => resources.add_growth(at, range, bytes),
+            Weighted::Heap(message) => {
+                self.last_allocation = time;
+                resources.add_allocation(at, &message);
+            }
+            Weighted::PerfEvent {
+                index,
+                count: weight,
+            } => {
+                if let Some(&name) = self.event_names.get(index) {
+                    let (kind, cpu) = (SampleKind::PerfEvent { name }, Some(cpu));
+                    lane.push(&Event::Sample {
+                        time,
+                        thread,
+                        stack,
+                        kind,
+                        weight,
+                        cpu,
+                    });
+                }
+            }
         }
     }
 
@@ -354,14 +535,32 @@ impl Dispatcher {
             };
             hits.observe(at, copy);
         }
-        let lane = &mut self.timeline.lane;
+        let time = self.timeline.time;
+        let (id, pid, lane) = (thread.id, thread.pid, &mut self.timeline.lane);
         let stack = ahead.and_then(|it| it.intern_if_current(space?, lane));
         let stack = stack.unwrap_or_else(|| {
-            let kernel = self.kernel.as_deref();
-            let (frames, end) = self.stacks.walk_sample(space, copy, kernel, addresses);
+            let filled = copy
+                .has_holes()
+                .then(|| self.missing_pages.filling(pid, copy));
+            let kernel = (self.kernel.as_deref(), addresses);
+            let find_thread = |tid| self.tasks.thread_by_own_id(pid, tid);
+            let (frames, end) =
+                self.stacks
+                    .walk_sample(space, (copy, filled.as_ref()), kernel, &find_thread);
+            // The walk passes over an innermost frame that is in no mapping.
+            let is_unmapped = |(code, registers): (CodeAt, _)| {
+                code.space()
+                    .locate(Registers::new(registers).ip())
+                    .is_none()
+            };
+            if end == StackEnd::UnmappedCode || space.zip(copy.registers()).is_some_and(is_unmapped)
+            {
+                self.tasks.note_unmapped_code(time, process);
+            }
             lane.intern_stack(frames, end)
         });
-        Some((thread.id, Some(stack)))
+        self.note_scripts(process, &code, copy);
+        Some((id, Some(stack)))
     }
 
     fn signal(&mut self, task: TaskKey, phase: SignalPhase, facts: SignalFacts, copy: &StackCopy) {
@@ -374,8 +573,17 @@ impl Dispatcher {
         // If its files are overdue, the mappings so far still give a part of the stack.
         let code = process.program.code.read().unwrap();
         let mapped = (!process.in_exec).then_some(code.at(self.timeline.time));
-        let frames = self.stacks.list(mapped, copy);
-        let state = ThreadAtSignal::new(self.timeline.time, facts, copy, frames);
+        let find_thread = |tid| self.tasks.thread_by_own_id(pid, tid);
+        let (frames, stack) = if phase == SignalPhase::Killed {
+            (self.stacks.list(mapped, copy, &find_thread), None)
+        } else {
+            let (frames, stack) = self.stacks.list_at_fault(mapped, copy, &find_thread);
+            (frames, Some(stack))
+        };
+        let mut state = ThreadAtSignal::new(self.timeline.time, facts, copy, frames);
+        state.stack = stack;
+        state.script_frames = Some(self.stacks.names.hold.clone());
+        self.note_scripts(process, &code, copy);
         self.crashes
             .captured(&self.tasks, &self.timeline, pid, id, phase, state);
     }
@@ -405,14 +613,20 @@ impl Dispatcher {
 impl Sink for Dispatcher {
     #[inline]
     fn is_ready(&mut self, record: &Record) -> bool {
+        if let Some((task, stack, _)) = record.sampled_stack() {
+            self.tasks
+                .note_stack(self.timeline.time, task, stack.registers().is_some());
+        }
         let pid_of = |task| self.tasks.threads.get(task).map(|thread| thread.pid);
+        let has_files = |task| {
+            self.tasks.context.pool.is_idle()
+                || pid_of(task).is_none_or(|pid| self.has_files(pid, self.timeout))
+        };
+        if let Some((task, stack, _)) = record.sampled_stack() {
+            return has_files(&task) && !(stack.has_holes() && self.awaits_pages(task, stack));
+        }
         let dying = match record {
-            Record::Sample { task, .. }
-            | Record::Wait { task, .. }
-            | Record::Hit(Hit { task, .. }) => {
-                return self.tasks.context.pool.is_idle()
-                    || pid_of(task).is_none_or(|pid| self.has_files(pid, self.timeout));
-            }
+            Record::Hit(Hit { task, .. }) => return has_files(task),
             Record::Signal { task, .. } => pid_of(task),
             Record::ProcessExit(task) if task.is_kept_death() => Some(task.pid),
             _ => None,
@@ -431,12 +645,21 @@ impl Sink for Dispatcher {
             Input::Probe { cpu, record } => self.handle_probe(cpu, record),
             Input::Unsampled { task } => {
                 if let Some(thread) = self.tasks.threads.get(&task) {
-                    self.timeline.unknown_sample(thread.id);
+                    self.timeline.unknown_samples(thread.id, 1);
                 }
             }
             Input::Unattributed { periods } => self.add_unattributed_samples(periods),
+            Input::Usage { pid, now, before } => {
+                self.tasks
+                    .add_process_usage(self.timeline.time, pid, &now, &before)
+            }
             Input::Exited { pid, status } => self.tasks.exit(&mut self.timeline, pid, status),
-            Input::Sideband(Sideband::Mapped { pid, code }) => self.tasks.map(time, pid, code),
+            Input::Sideband(Sideband::Mapped { pid, code }) => {
+                if code.has_file() {
+                    self.note_new_code(pid);
+                }
+                self.tasks.map(time, pid, code);
+            }
             Input::Sideband(Sideband::Renamed { pid, tid, name }) => {
                 self.tasks.rename(pid, tid, &name)
             }

@@ -76,6 +76,8 @@ impl LossCounter {
         timeline.lose(Loss::UnreportedSwitches, missed - matched);
         timeline.lose(Loss::WaitStacks, wait_stacks);
         timeline.lose(Loss::ProbeHits, hits);
+        timeline.lose(Loss::MemoryEvents, lost.memory_events);
+        timeline.lose(Loss::PerfEvents, lost.perf_events);
         timeline.lose(Loss::Lifecycle, lost.lifecycle);
         let dropped_mappings = mem::take(&mut dispatcher.tasks.dropped_mappings);
         timeline.lose(Loss::Mappings, dropped_mappings);

@@ -2,10 +2,11 @@
 
 use std::path::PathBuf;
 use std::sync::Arc;
+use std::time::Duration;
 
 use tracyd_common::options::{ClientMode, FrameAt, ZoneAt};
 use tracyd_program::Target;
-use tracyd_recording::CrashId;
+use tracyd_recording::{CrashId, Time};
 use tracyd_sys::user::Owner;
 
 use crate::crash::identity::Identity;
@@ -15,11 +16,9 @@ use crate::crash::identity::Identity;
 pub struct CaptureOptions {
     pub scope: Scope,
     pub sampling: Sampling,
-    /// Opens a process's files only once it has lasted a while or crashes, and keeps nothing of
-    /// them for longer than needed.
-    pub opens_lazily: bool,
-    /// Sleeps until the probes report something urgent, in place of polling the rings.
-    pub sleeps_until_woken: bool,
+    pub opening: Opening,
+    /// Sleeps for this long or until the probes report something urgent, in place of polling the rings.
+    pub max_sleep: Option<Duration>,
     /// Set if the only task is a child that is held before its exec. It is the name of the program
     /// to run.
     pub held: Option<String>,
@@ -27,9 +26,22 @@ pub struct CaptureOptions {
     pub owner: Option<Owner>,
     /// Without these, there are no zones or frames but a Tracy client's.
     pub uprobes: Option<UprobeOptions>,
+    /// Keeps an interpreter's native frames in the stacks that have script frames.
+    pub shows_interpreter_frames: bool,
     pub on_program: Option<OnProgram>,
     pub on_exec: Option<OnExec>,
     pub on_crash: Option<OnCrash>,
+}
+
+impl CaptureOptions {
+    /// The time between two rounds of the work that no record prompts, and between two points of a plot of usage.
+    /// The kernel's counts of CPU time advance in steps of up to 4 ms.
+    pub(crate) fn upkeep_interval(&self) -> Time {
+        match (self.max_sleep, self.sampling) {
+            (Some(_), Sampling::Profile { .. }) => 1_000_000_000,
+            _ => 100_000_000,
+        }
+    }
 }
 
 /// The functions that give zones and frames.
@@ -50,8 +62,21 @@ pub enum Scope {
     /// The followed processes and their descendants, all of which the session's user may see.
     #[default]
     Descendants,
-    /// Every process on the host. Each crash is reported to the user of its process.
+    /// Every process on the host, for a user who may see them all.
     Host,
+    /// Every process on the host. Each crash is reported to the user of its process.
+    HostByUser,
+}
+
+/// When the files of a process are opened. Those of one that crashes always are.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub enum Opening {
+    #[default]
+    AtOnce,
+    /// Once the process has lasted a while. Nothing of them is kept for longer than needed.
+    WhenLasting,
+    /// At its first stack. Past a budget, they are closed again until the next.
+    WhenSampled,
 }
 
 /// What the samples are for.

@@ -4,6 +4,7 @@
 //! opened, the round pauses there, and the later records stay in their rings. The round goes on
 //! without the file if that is overdue, and much sooner if the rings are filling up.
 
+use std::ops::RangeInclusive;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::mpsc::{Receiver, Sender, TryRecvError};
@@ -24,19 +25,20 @@ use crate::inspect::{self, Inspection};
 use crate::io_pool::{JobQueue, OVERDUE_AFTER, take_result};
 use crate::losses::LossCounter;
 use crate::options::{CaptureOptions, Sampling};
+use crate::parked::ParkedThreads;
 use crate::process::program::SessionContext;
-use crate::rate_control::{Load, RateController};
+use crate::rate_control::RateController;
 
-const POLL_INTERVAL_MS: u16 = 10;
-/// The capture thread polls this often while some ring fills further than [`BUSY_FULLNESS`] between
-/// two rounds.
-const BUSY_POLL_INTERVAL_MS: u16 = 1;
-const BUSY_FULLNESS: f32 = 0.1;
-/// How long a capture that waits to be woken sleeps at most, and how long just after a wake-up.
-const SLEEP_INTERVALS_MS: [u16; 2] = [1000, 100];
+/// The time between two rounds. It is the shortest while heap samples come, which they do in bursts.
+const POLL_INTERVAL_MS: RangeInclusive<u16> = 1..=10;
+/// Otherwise it is chosen so that the fullest ring gets about this full.
+const PLANNED_FULLNESS: f32 = 0.125;
+/// How long a capture that waits to be woken sleeps just after a wake-up.
+const SHORT_SLEEP_MS: u16 = 100;
+/// A profile that sleeps has its new frames named this often, since each batch takes a thread.
+const NAMING_INTERVAL: Duration = Duration::from_secs(2);
 /// Records younger than this wait for the next round, in case an older one is still being written.
 const SETTLING_TIME: Time = 500_000;
-const UPKEEP_INTERVAL: Time = 100_000_000;
 
 /// A round that has paused looks at the rings this often.
 const PAUSE_CHECK_INTERVAL_MS: u16 = 5;
@@ -69,7 +71,10 @@ pub struct Poller {
     merge: Merge,
     dispatcher: Dispatcher,
     shared: PollerContext,
-    sleeps_until_woken: bool,
+    /// Set if the probes wake the thread.
+    max_sleep_ms: Option<u16>,
+    upkeep_interval: Time,
+    is_profile: bool,
     epoll: Epoll,
     /// A pause in the last round may have taken a wake-up from the probes.
     has_paused: bool,
@@ -86,9 +91,8 @@ pub struct Poller {
     timer_change: Option<Receiver<Option<(Time, u64)>>>,
     /// A period for the recording, and since when it holds. The rings may have earlier samples.
     next_period: Option<(Time, u64)>,
-    /// The highest fullness of a ring for stacks since the last upkeep.
-    highest_fullness: f32,
     losses: LossCounter,
+    parked: ParkedThreads,
     next_upkeep: Time,
 }
 
@@ -105,19 +109,27 @@ impl Poller {
             Sampling::Off | Sampling::Snapshot => None,
         };
         Ok(Self {
-            epoll: epoll(&mut merge, &shared.context, options.sleeps_until_woken)?,
-            sleeps_until_woken: options.sleeps_until_woken,
+            epoll: epoll(&mut merge, &shared.context, options.max_sleep.is_some())?,
+            max_sleep_ms: options.max_sleep.map(|it| it.as_millis() as u16),
+            upkeep_interval: options.upkeep_interval(),
+            is_profile: options.sampling != Sampling::Off,
             has_paused: false,
             owes_upkeep: false,
             broker_queue: shared.context.pool.queue(),
             notice_queue: shared.context.pool.queue(),
             to_follow: None,
             task_list: None,
-            rate: rate.map(|it| RateController::new(it, first_period, merge.samples_in_kernel())),
+            rate: rate.map(|it| {
+                RateController::new(
+                    it,
+                    first_period,
+                    merge.samples_in_kernel() && dispatcher.timeline.has_switches,
+                )
+            }),
             timer_change: None,
             next_period: None,
-            highest_fullness: 0.0,
             losses: LossCounter::default(),
+            parked: ParkedThreads::new(&dispatcher.tasks),
             next_upkeep: 0,
             merge,
             dispatcher,
@@ -127,23 +139,40 @@ impl Poller {
 
     pub fn run(mut self, commands: &Receiver<Command>) {
         tracyd_sys::process::favour_this_thread();
-        let mut was_woken = false;
+        let (mut was_woken, mut named) = (false, Instant::now());
+        let mut interval_ms = *POLL_INTERVAL_MS.start();
         loop {
             let fullness = self.round(tracyd_sys::now() - SETTLING_TIME);
             if !self.handle_commands(commands) {
                 break;
             }
-            if self.sleeps_until_woken {
-                self.shared.symbolizer.unpark();
+            if let Some(max_sleep_ms) = self
+                .max_sleep_ms
+                .filter(|_| !self.is_profile || fullness < HURRIED_FULLNESS)
+            {
+                if !self.is_profile || was_woken || named.elapsed() > NAMING_INTERVAL {
+                    self.shared.symbolizer.unpark();
+                    named = Instant::now();
+                }
+                let is_short = was_woken || (self.owes_upkeep && !self.is_profile);
+                let sleep_ms = if is_short {
+                    SHORT_SLEEP_MS.min(max_sleep_ms)
+                } else {
+                    max_sleep_ms
+                };
+                // A record that has left its ring wakes nobody, and a rule may be waiting for an exec.
                 was_woken = mem::take(&mut self.has_paused)
-                    || self.sleep(SLEEP_INTERVALS_MS[usize::from(was_woken || self.owes_upkeep)]);
+                    || self.merge.holds_exec()
+                    || self.sleep(sleep_ms);
                 if was_woken {
                     thread::sleep(Duration::from_nanos(2 * SETTLING_TIME));
                 }
-            } else if fullness > BUSY_FULLNESS {
-                self.sleep(BUSY_POLL_INTERVAL_MS);
             } else {
-                self.sleep(POLL_INTERVAL_MS);
+                interval_ms = match self.dispatcher.is_allocating() {
+                    true => *POLL_INTERVAL_MS.start(),
+                    false => next_interval(interval_ms, fullness),
+                };
+                self.sleep(interval_ms);
             }
             if !self.handle_commands(commands) {
                 break;
@@ -159,7 +188,8 @@ impl Poller {
                 Ok(Command::Follow(pids)) => self.to_follow.get_or_insert_default().extend(pids),
                 Ok(Command::Inspect { pid, reply }) => {
                     // The caller may have stopped waiting.
-                    inspect::start(&self.dispatcher.tasks, pid).map(|it| reply.send(it));
+                    inspect::start(&self.dispatcher.tasks, pid, self.shared.context.folding)
+                        .map(|it| reply.send(it));
                 }
                 Err(TryRecvError::Empty) => break true,
                 Ok(Command::Stop) | Err(TryRecvError::Disconnected) => break false,
@@ -175,6 +205,7 @@ impl Poller {
         let horizon = tracyd_sys::now();
         self.start_checks_due_by(Time::MAX);
         self.merge.finish();
+        self.parked.wait();
         self.round(horizon);
         self.broker_queue.wait();
         (self.dispatcher.tasks.busy_queues().iter()).for_each(|queue| queue.wait());
@@ -184,8 +215,10 @@ impl Poller {
             hits.finish(self.dispatcher.timeline.time);
             hits.prober.finish();
         }
+        let time = self.dispatcher.timeline.time;
+        (self.dispatcher.tasks.resources.iter_mut()).for_each(|it| it.finish(time));
         self.dispatcher.finish_crashes();
-        self.tell_problems();
+        self.tell_problems(true);
         self.dispatcher.timeline.lane.flush();
         self.notice_queue.wait();
         self.shared.context.advance_to(Time::MAX);
@@ -211,6 +244,7 @@ impl Poller {
         }
         self.take_timer_change();
         self.merge.begin_round();
+        self.dispatcher.missing_pages.forget();
         while self.awaits_broker(began) {
             self.pause();
         }
@@ -234,10 +268,20 @@ impl Poller {
                 self.shared.context.recording.advance_to(horizon);
             }
         }
+        self.parked
+            .review(&mut self.dispatcher.tasks, &mut self.dispatcher.timeline);
         self.owes_upkeep = horizon < self.next_upkeep || !self.shared.context.pool.is_idle();
         if horizon >= self.next_upkeep {
-            self.next_upkeep = horizon + UPKEEP_INTERVAL;
+            self.next_upkeep = horizon + self.upkeep_interval;
             self.upkeep(horizon);
+        }
+        let time = self.dispatcher.timeline.time;
+        (self.dispatcher.tasks.resources.iter_mut()).for_each(|it| it.flush(time));
+        let has_crashes = !self.dispatcher.crashes.recorded.is_empty();
+        if self.max_sleep_ms.is_none()
+            && (has_crashes || self.shared.context.recording.has_unresolved_frames())
+        {
+            self.shared.symbolizer.unpark();
         }
         self.dispatcher.tell_crashes();
         self.dispatcher.timeline.lane.flush();
@@ -266,7 +310,6 @@ impl Poller {
         let mut collected = Instant::now();
         self.dispatcher.timeout = self.timeout(began);
         let batch = self.merge.batch(horizon);
-        self.highest_fullness = self.highest_fullness.max(batch.stack_fullness());
         let fullness = batch.fullness();
         self.dispatcher.unwind_ahead(&batch);
         let mut is_done = batch.drain(&mut self.dispatcher);
@@ -315,7 +358,7 @@ impl Poller {
             self.ask_for_task_list();
         }
         self.review_rate(lost.samples);
-        self.tell_problems();
+        self.tell_problems(false);
         self.dispatcher.review_crashes();
         (self.shared.any_alive).store(self.dispatcher.tasks.any_alive(), Ordering::Relaxed);
     }
@@ -369,7 +412,7 @@ impl Poller {
         match epoll(
             &mut self.merge,
             &self.shared.context,
-            self.sleeps_until_woken,
+            self.max_sleep_ms.is_some(),
         ) {
             Ok(epoll) => self.epoll = epoll,
             Err(error) => tracing::debug!("the new CPUs cannot wake capture: {error}"),
@@ -390,11 +433,7 @@ impl Poller {
         let Some(rate) = self.rate.as_mut().filter(|_| !is_changing) else {
             return;
         };
-        let load = Load {
-            fullness: mem::take(&mut self.highest_fullness),
-            lost_samples,
-        };
-        match rate.begin_review(load, RateLimit::current().ok()) {
+        match rate.begin_review(lost_samples, RateLimit::current().ok()) {
             // Without the probes, the timers keep their period.
             Some(period_ns) if self.merge.bpf().is_some() => {
                 let broker = self.shared.context.broker.clone();
@@ -425,8 +464,10 @@ impl Poller {
         }
     }
 
-    fn tell_problems(&mut self) {
+    fn tell_problems(&mut self, is_last: bool) {
         let mut problems = self.dispatcher.tasks.take_problems();
+        problems.extend(self.dispatcher.review_interpreters(is_last));
+        problems.extend(self.dispatcher.thinning.take_remark());
         problems.extend(
             self.dispatcher
                 .hits
@@ -448,6 +489,12 @@ impl Poller {
         let notices = self.shared.notices.clone();
         self.notice_queue.push(move || notices.tell(&text));
     }
+}
+
+/// It at most doubles, since one quiet round says little about the next.
+fn next_interval(last_ms: u16, fullness: f32) -> u16 {
+    let scaled = f32::from(last_ms) * (PLANNED_FULLNESS / fullness).min(2.0);
+    (scaled as u16).clamp(*POLL_INTERVAL_MS.start(), *POLL_INTERVAL_MS.end())
 }
 
 /// Creates an epoll instance over all that may wake the capture thread.

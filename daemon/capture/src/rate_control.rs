@@ -1,38 +1,16 @@
-//! Chooses the sampling period: the one that was asked for, unless the kernel's limit or tracyd's
-//! own backlog calls for a longer one. The recording is told what each sample stands for.
-//!
-//! Wait stacks give way first, in the probes, once a ring is a quarter full.
+//! Chooses the sampling period: the one that was asked for, unless the kernel's limit calls for a
+//! longer one. The recording is told what each sample stands for.
 
 use std::mem;
 
 use tracyd_recording::Time;
 use tracyd_sys::host::RateLimit;
 
-/// Capture counts as behind when a ring gets fuller than this.
-const BEHIND_FULLNESS: f32 = 0.5;
-/// Capture counts as calm below this, which is half the fullness at which wait stacks are dropped.
-const CALM_FULLNESS: f32 = 0.125;
-/// The rate halves when capture is behind in this many of the last 10 reviews, so that a brief
-/// backlog changes nothing.
-const REVIEWS_BEHIND: u32 = 3;
-const RECENT_REVIEWS: u16 = (1 << 10) - 1;
-/// The rate doubles again after this many calm reviews in a row.
-const CALM_REVIEWS: u32 = 50;
-/// The rate halves at most this often, so that a profile keeps some samples. If capture is still
-/// behind, the rings fill and samples are counted as lost.
-const MAX_HALVINGS: u32 = 6;
 /// Measuring the period takes at least this many samples.
 const MIN_MEASURED: u64 = 32;
 /// A measured period is recorded if it differs from the recorded one by more than one part in this
 /// many.
 const TOLERANCE_DIVISOR: u64 = 20;
-
-/// How capture fared since the last review, about 100 ms ago.
-#[derive(Clone, Copy)]
-pub struct Load {
-    pub fullness: f32,
-    pub lost_samples: u64,
-}
 
 /// The outcome of a review: a new period for the recording, a notice for the user, both or neither.
 #[derive(Default)]
@@ -42,18 +20,12 @@ pub struct Change {
     pub remark: Option<String>,
 }
 
-/// Reviews the load and the kernel's limit about ten times a second, and chooses the sampling
-/// period.
+/// Reviews the kernel's limit about ten times a second, and chooses the sampling period.
 pub struct RateController {
     asked_ns: u64,
     timer_ns: u64,
     /// The period that the recording states.
     stated_ns: u64,
-    halvings: u32,
-    /// A bit for each recent review that found capture behind, the latest lowest.
-    was_behind: u16,
-    calm_reviews: u32,
-    has_thinned: bool,
     limit: Option<RateLimit>,
     /// These two pass from the beginning of a review to its end.
     is_new_limit: bool,
@@ -77,10 +49,6 @@ impl RateController {
             asked_ns,
             timer_ns,
             stated_ns: timer_ns,
-            halvings: 0,
-            was_behind: 0,
-            calm_reviews: 0,
-            has_thinned: false,
             limit: None,
             is_new_limit: false,
             lost_samples: 0,
@@ -90,15 +58,14 @@ impl RateController {
     }
 
     /// Begins a review. Returns the period that the timers should get, if that is a new one.
-    pub fn begin_review(&mut self, load: Load, limit: Option<RateLimit>) -> Option<u64> {
+    pub fn begin_review(&mut self, lost_samples: u64, limit: Option<RateLimit>) -> Option<u64> {
         self.is_new_limit = mem::replace(&mut self.limit, limit) != limit;
         if self.is_new_limit {
             self.told = Told::Nothing;
         }
-        self.lost_samples = load.lost_samples;
-        self.count_halvings(load);
+        self.lost_samples = lost_samples;
         let shortest = limit.map_or(0, RateLimit::shortest_period_ns);
-        Some(self.asked_ns.max(shortest) << self.halvings).filter(|&it| it != self.timer_ns)
+        Some(self.asked_ns.max(shortest)).filter(|&it| it != self.timer_ns)
     }
 
     /// Ends the review. `timer_ns` is the period that the timers have got, if they have a new one.
@@ -122,21 +89,10 @@ impl RateController {
             self.stated_ns = real.max(self.timer_ns);
         }
         let is_measuring = estimator.is_some() && measured.is_none();
-        let on_thinning = is_new_period.then(|| self.remark_on_thinning()).flatten();
         Change {
             period_ns: (self.stated_ns != stated_before).then_some(self.stated_ns),
-            remark: on_thinning.or_else(|| self.remark_on_limit(is_measuring)),
+            remark: self.remark_on_limit(is_measuring),
         }
-    }
-
-    fn remark_on_thinning(&mut self) -> Option<String> {
-        (self.halvings > 0 && !mem::replace(&mut self.has_thinned, true)).then(|| {
-            format!(
-                "tracyd is falling behind, so it drops wait stacks and lowers the rate, for now to \
-                 {} Hz, until it keeps up; times stay right. A lower -F avoids this",
-                hertz(self.timer_ns)
-            )
-        })
     }
 
     /// Returns a notice once for each limit, and once more if measuring then shows another rate.
@@ -152,7 +108,7 @@ impl RateController {
         if is_measuring && self.stated_ns < limit.shortest_period_ns() {
             return None;
         }
-        let (real, asked) = (hertz(self.stated_ns >> self.halvings), hertz(self.asked_ns));
+        let (real, asked) = (hertz(self.stated_ns), hertz(self.asked_ns));
         let is_new = self.told != Told::Estimate(real);
         self.told = if is_measuring {
             Told::Estimate(real)
@@ -164,17 +120,6 @@ impl RateController {
                 "{setting} is {most}, so tracyd samples at {real} Hz, not {asked}; raise it with sysctl"
             )
         })
-    }
-
-    fn count_halvings(&mut self, load: Load) {
-        let is_behind = load.fullness > BEHIND_FULLNESS;
-        self.was_behind = (self.was_behind << 1 | u16::from(is_behind)) & RECENT_REVIEWS;
-        self.calm_reviews = (self.calm_reviews + 1) * u32::from(load.fullness < CALM_FULLNESS);
-        if self.was_behind.count_ones() >= REVIEWS_BEHIND {
-            (self.halvings, self.was_behind) = (MAX_HALVINGS.min(self.halvings + 1), 0);
-        } else if self.calm_reviews == CALM_REVIEWS {
-            (self.halvings, self.calm_reviews) = (self.halvings.saturating_sub(1), 0);
-        }
     }
 }
 
@@ -201,9 +146,9 @@ impl PeriodEstimator {
         self.running_ns += since.filter(|_| from_followed).map_or(0, |it| time - it);
     }
 
-    pub fn sample(&mut self, time: Time, cpu: u16) {
+    pub fn sample(&mut self, time: Time, cpu: u16, weight: u64) {
         self.switch(time, cpu, true, true);
-        self.samples += 1;
+        self.samples += weight;
     }
 
     fn period_ns(&mut self, lost_samples: u64) -> Option<u64> {
@@ -221,35 +166,13 @@ mod tests {
     impl RateController {
         fn review(
             &mut self,
-            load: Load,
             limit: Option<RateLimit>,
             estimator: &mut Option<PeriodEstimator>,
             set_timers: impl FnOnce(u64) -> bool,
         ) -> Change {
-            let timer_ns = self.begin_review(load, limit).filter(|&it| set_timers(it));
+            let timer_ns = self.begin_review(0, limit).filter(|&it| set_timers(it));
             self.end_review(timer_ns, estimator)
         }
-    }
-
-    fn load(fullness: f32) -> Load {
-        Load {
-            fullness,
-            lost_samples: 0,
-        }
-    }
-
-    #[test]
-    fn a_lasting_backlog_halves_the_rate_until_there_is_calm() {
-        let mut rate = RateController::new(MS, MS, true);
-        let mut review = |fullness, times| -> Vec<u64> {
-            let review = |_| rate.review(load(fullness), None, &mut None, |_| true);
-            let changes = (0..times).map(review);
-            changes.filter_map(|it| Some(it.period_ns? / MS)).collect()
-        };
-        assert!(review(1.0, 2).is_empty() && review(0.0, 10).is_empty());
-        assert_eq!(review(1.0, 100), [2, 4, 8, 16, 32, 64]);
-        assert!(review(0.2, 500).is_empty());
-        assert_eq!(review(0.0, 500), [32, 16, 8, 4, 2, 1]);
     }
 
     #[test]
@@ -259,7 +182,7 @@ mod tests {
             hertz: 250,
             ticks_per_second: 250,
         });
-        let first = rate.review(load(0.0), limit, &mut estimator, |_| true);
+        let first = rate.review(limit, &mut estimator, |_| true);
         assert_eq!(first.period_ns, Some(8 * MS));
         assert!(
             first
@@ -269,8 +192,8 @@ mod tests {
         );
         let running = estimator.as_mut().unwrap();
         running.switch(0, 1, false, true);
-        (1..=50).for_each(|count| running.sample(count * 12 * MS, 1));
-        let second = rate.review(load(0.0), limit, &mut estimator, |_| unreachable!());
+        (1..=50).for_each(|count| running.sample(count * 12 * MS, 1, 1));
+        let second = rate.review(limit, &mut estimator, |_| unreachable!());
         assert_eq!(second.period_ns, Some(12 * MS));
         assert!(second.remark.unwrap().contains("at 83 Hz, not 1000"));
     }
@@ -282,8 +205,7 @@ mod tests {
             hertz: 500,
             ticks_per_second: 250,
         });
-        let [first, second] =
-            [(); 2].map(|()| rate.review(load(0.0), limit, &mut estimator, |_| false));
+        let [first, second] = [(); 2].map(|()| rate.review(limit, &mut estimator, |_| false));
         assert!(first.remark.unwrap().contains("shows as unknown") && second.remark.is_none());
         assert!(estimator.is_none() && first.period_ns.is_none());
     }

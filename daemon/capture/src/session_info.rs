@@ -1,11 +1,11 @@
 //! What a recording says of the session and its machine.
 
 use std::fs;
-use std::time::{SystemTime, UNIX_EPOCH};
 
 use anyhow::Result;
 use nix::sys::utsname::uname;
 use tracyd_recording::{Arch, Cpu, SessionInfo, Time};
+use tracyd_sys::clock::unix_ns_at;
 use tracyd_sys::host::{CPUS, online_cpus};
 
 /// Describes a session that has just started, over processes no older than `origin`.
@@ -23,10 +23,8 @@ pub fn session_info(
         pid,
         start,
         origin,
-        start_unix_ns: SystemTime::now()
-            .duration_since(UNIX_EPOCH)
-            .unwrap_or_default()
-            .as_nanos() as u64,
+        start_unix_ns: unix_ns_at(start),
+        clock_error_ns: None,
         sampling_period_ns,
         host: format!(
             "OS: Linux {kernel}\nHost: {host}\nArch: {}\n",
@@ -34,6 +32,7 @@ pub fn session_info(
         ),
         arch: Arch::NATIVE,
         cpus: online_cpus()?.into_iter().map(topology).collect(),
+        sampled: Default::default(),
     })
 }
 

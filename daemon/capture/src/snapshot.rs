@@ -44,6 +44,7 @@ pub fn snapshot(
     broker: Arc<dyn Broker>,
     ring_fds: RingFds,
     pid: u32,
+    shows_interpreter_frames: bool,
     debug_files: Arc<DebugFiles>,
     notices: Arc<dyn Notifier>,
 ) -> Result<Snapshot> {
@@ -70,6 +71,7 @@ pub fn snapshot(
         options: CaptureOptions {
             scope: Scope::Process(pid),
             sampling: Sampling::Snapshot,
+            shows_interpreter_frames,
             ..CaptureOptions::default()
         },
     })?;

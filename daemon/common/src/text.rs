@@ -2,6 +2,11 @@
 
 use std::borrow::Cow;
 
+/// The frame that names the holder of Python's GIL begins with this.
+pub const GIL_HOLDER: &str = "[held by ";
+/// The name of the frame that stands where a stack may lack a caller, and of that frame's module.
+pub const BY_FRAME_POINTERS: &str = "[by frame pointers]";
+
 /// Writes as escapes the characters that would move the cursor, break the line or reorder it.
 pub fn printable(text: &str) -> Cow<'_, str> {
     if !text.contains(is_active) {

@@ -1,5 +1,6 @@
-//! Parses durations and sizes as people type them.
+//! Parses durations, sizes and addresses as people type them.
 
+use std::net::SocketAddr;
 use std::time::Duration;
 
 /// Parses a time such as `10`, `10s`, `500ms`, `2m` or `1.5h`. A bare number is in seconds.
@@ -35,6 +36,13 @@ pub fn parse_size(text: &str) -> Result<u64, String> {
     };
     let bytes = scaled(text, scale).map(|bytes| bytes as u64);
     bytes.ok_or_else(|| "expected a size above zero, such as 256MiB or 4GiB".to_owned())
+}
+
+pub fn parse_address(text: &str) -> Result<SocketAddr, String> {
+    let numeric = text.to_lowercase().replace("localhost:", "127.0.0.1:");
+    numeric
+        .parse()
+        .map_err(|_| "expected an IP address and a port, such as 127.0.0.1:8086".to_owned())
 }
 
 fn scaled(text: &str, scale: impl Fn(&str) -> Option<f64>) -> Option<f64> {

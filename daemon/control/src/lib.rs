@@ -2,6 +2,8 @@
 //! processes.
 
 mod messages;
+pub mod otlp;
+mod probes;
 pub mod proof;
 pub mod select;
 pub mod setting;
@@ -13,6 +15,7 @@ use std::ops::Range;
 use tracyd_protocol::DEFAULT_PORT;
 
 pub use self::messages::*;
+pub use self::probes::CORE_SIGNALS;
 
 pub const DEFAULT_SOCKET: &str = "/run/tracyd/control.sock";
 pub const DEFAULT_ADDRESS: SocketAddr =

@@ -6,9 +6,14 @@ use std::path::PathBuf;
 use serde::de::IgnoredAny;
 use serde::{Deserialize, Deserializer, Serialize};
 use tracyd_common::options::{ClientMode, DebugOptions, FrameAt, ZoneAt};
+use tracyd_common::perf_event::PerfEvent;
 use tracyd_sys::credentials::Account;
 
+use crate::otlp::{Backend, ExportCounts};
+
 pub const DEFAULT_RATE: u32 = 1000;
+/// A profile of the host's CPU time alone, at up to this rate, reads its rings only a few times a second.
+const MAX_SPARSE_RATE: u32 = 100;
 /// Beyond this, the timer's interrupts alone take half of a virtual machine's time. A higher rate
 /// is refused.
 pub const MAX_RATE: u32 = 25_000;
@@ -31,11 +36,16 @@ pub enum Call {
     Stacks {
         #[serde(default)]
         debug: DebugOptions,
+        #[serde(default)]
+        interpreter_frames: bool,
     },
     Status {},
     /// Writes a session's history to the file that it carries.
     Save {
         session: u64,
+        /// See [`Job::clock_error_ns`].
+        #[serde(default)]
+        clock_error_ns: Option<u64>,
     },
     Detach {
         session: u64,
@@ -71,11 +81,24 @@ pub struct Job {
     /// Whether every file of the session gets source text and machine code.
     #[serde(default)]
     pub embed_source: bool,
+    /// Whether stacks with script frames keep the interpreter's native frames too.
+    #[serde(default)]
+    pub interpreter_frames: bool,
     pub client: ClientMode,
     #[serde(default)]
     pub zone_at: Vec<ZoneAt>,
     #[serde(default)]
     pub frame_at: FrameAt,
+    #[serde(default = "yes")]
+    pub switches: bool,
+    #[serde(default = "yes")]
+    pub growth: bool,
+    /// The perf events to sample besides CPU time.
+    #[serde(default)]
+    pub events: Vec<PerfEvent>,
+    /// Whether the launched process gets the heap sampler.
+    #[serde(default)]
+    pub heap: bool,
     /// The program and the libraries that a launched process will start with, to probe them ahead.
     #[serde(default)]
     pub program_files: Vec<PathBuf>,
@@ -85,8 +108,15 @@ pub struct Job {
     pub has_exit_helper: bool,
     #[serde(default)]
     pub debug: DebugOptions,
+    /// How far the wall clock may be off, if it is synchronized. The service may not ask the kernel.
+    #[serde(default)]
+    pub clock_error_ns: Option<u64>,
     /// The user who typed sudo. Only root may name one.
     pub owner: Option<Account>,
+}
+
+fn yes() -> bool {
+    true
 }
 
 /// The way in which a session's processes were chosen.
@@ -103,12 +133,22 @@ pub enum Selected {
     Cgroup(PathBuf),
     /// A rule chose them, so the session waits a while for more when they have gone.
     Rule,
+    /// Every process and kernel thread, present and future.
+    All,
 }
 
 impl Job {
     /// Whether the user has named a function to probe.
     pub fn names_functions(&self) -> bool {
         !self.zone_at.is_empty() || matches!(self.frame_at, FrameAt::Function(_))
+    }
+
+    /// Whether the session has nothing but a few samples of each CPU.
+    pub fn is_sparse(&self) -> bool {
+        self.selection == Selected::All
+            && self.rate <= MAX_SPARSE_RATE
+            && !(self.switches || self.growth)
+            && self.events.is_empty()
     }
 
     pub fn period_ns(&self) -> u64 {
@@ -130,7 +170,9 @@ pub enum SessionCommand {
     /// Asks for one [`Reply::Progress`].
     Progress {},
     /// Carries the file to write the history to, and the connection to reply on.
-    Save {},
+    Save {
+        clock_error_ns: Option<u64>,
+    },
     /// Carries a viewer's connection.
     Viewer {},
     /// Gives a relay the socket of a session that joins it.
@@ -138,6 +180,12 @@ pub enum SessionCommand {
     Follow {
         pids: Vec<u32>,
     },
+    /// Gives the exporter a request with this many profiles, in the file that it carries.
+    Export {
+        profiles: u64,
+    },
+    /// Has the exporter send to another backend from now on.
+    Redirect(Box<Backend>),
     /// A command that this release does not know.
     #[serde(other, deserialize_with = "ignore")]
     Unknown,
@@ -223,6 +271,9 @@ pub struct Status {
     pub sessions: Vec<SessionStatus>,
     /// The recordings that `save_when` has kept.
     pub saved: Vec<Stored>,
+    /// It is set if profiles are exported, for those who may see every process.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub export: Option<ExportCounts>,
 }
 
 /// One session in the service's status.
@@ -264,7 +315,39 @@ pub struct Stored {
     pub exe: String,
     pub unit: Option<String>,
     pub headline: String,
-    /// The number of crashes of the same program that followed too closely to be stored.
+    /// The number of crashes of the same fault that followed too closely to be stored.
     pub repeats: u64,
     pub recording: PathBuf,
+    /// Repeats of one fault share it. It is empty in a saved recording.
+    #[serde(default, skip_serializing_if = "String::is_empty")]
+    pub signature: String,
+    /// The crashes that the entry stands for: its own, its repeats, and those of removed entries.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub tally: Option<Tally>,
+}
+
+/// How often a fault has occurred, and between which times.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Tally {
+    pub count: u64,
+    pub first_unix_seconds: u64,
+    pub last_unix_seconds: u64,
+}
+
+impl Tally {
+    pub fn at(unix_seconds: u64, count: u64) -> Self {
+        Self {
+            count,
+            first_unix_seconds: unix_seconds,
+            last_unix_seconds: unix_seconds,
+        }
+    }
+
+    pub fn plus(self, other: Self) -> Self {
+        Self {
+            count: self.count.saturating_add(other.count),
+            first_unix_seconds: self.first_unix_seconds.min(other.first_unix_seconds),
+            last_unix_seconds: self.last_unix_seconds.max(other.last_unix_seconds),
+        }
+    }
 }

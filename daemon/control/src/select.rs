@@ -6,7 +6,9 @@ use std::process::Command;
 
 use anyhow::{Context, Result, bail, ensure};
 use nix::errno::Errno;
+use nix::unistd::gethostname;
 use procfs::process::{Process, all_processes};
+use tracyd_common::cgroup::unit_name;
 use tracyd_sys::process::PidFd;
 
 use crate::{MAX_PROCESSES, Selected};
@@ -27,7 +29,7 @@ const COMM_LENGTH: usize = 15;
 pub struct Selection {
     /// The name of the session, and of its default file.
     pub name: String,
-    /// There is at least one. Each is held by a pidfd, so that a reused id is noticed.
+    /// There is at least one, unless all are meant. Each is held by a pidfd, so that a reused id is noticed.
     pub processes: Vec<(u32, PidFd)>,
     pub how: Selected,
 }
@@ -38,6 +40,15 @@ impl Selection {
             name: name.into(),
             processes: vec![(pid, hold(pid)?)],
             how: Selected::Launched,
+        })
+    }
+
+    /// Selects every process and kernel thread, and names the session after the machine.
+    pub fn of_host() -> Result<Self> {
+        Ok(Self {
+            name: gethostname()?.to_string_lossy().into(),
+            processes: Vec::new(),
+            how: Selected::All,
         })
     }
 
@@ -137,7 +148,7 @@ fn hold(pid: u32) -> Result<PidFd> {
         .is_ok_and(|stat| stat.flags & PF_KTHREAD != 0);
     ensure!(
         !is_kernel,
-        "{pid} is a kernel thread; tracyd profiles programs only"
+        "{pid} is a kernel thread; `tracyd attach --all` covers those"
     );
     Ok(handle)
 }
@@ -253,11 +264,6 @@ impl Cgroup {
         }
         pids
     }
-}
-
-/// systemd puts `_` before a cgroup's name that could be taken for one of the kernel's files.
-pub fn unit_name(cgroup: &str) -> &str {
-    cgroup.strip_prefix('_').unwrap_or(cgroup)
 }
 
 fn is_cgroup(directory: &Path) -> bool {

@@ -9,7 +9,7 @@ use tracyd_sys::credentials::Account;
 use tracyd_sys::user;
 
 use crate::messages::{Job, Progress};
-use crate::select::unit_name;
+use crate::otlp::{Backend, ExportCounts, ExportPolicy};
 use crate::setting::duration;
 
 /// A rule's session outlasts its processes, so that a restarted one is covered from its exec on.
@@ -33,12 +33,18 @@ pub enum Role {
     /// the exit helper's pipe if there are any.
     Session(Box<SessionRole>),
     /// Takes a process's stacks. Its descriptor is the caller's connection.
-    Stacks { pid: u32, debug: DebugOptions },
+    Stacks {
+        pid: u32,
+        debug: DebugOptions,
+        interpreter_frames: bool,
+    },
     /// Watches every process for deaths by these signals, and perhaps for execs.
     CrashMonitor { signals: Vec<i32>, execs: bool },
     /// Shares a Tracy client, without a broker or rings. Its descriptors are the client's
     /// connection, its pidfd and a socket to the first session.
     Relay { greeting: Vec<u8> },
+    /// Sends the sessions' profiles to a backend, without descriptors.
+    Exporter(Box<Backend>),
     /// Only waits, without descriptors. A caller proves that it is not confined by reading this
     /// process.
     Reference,
@@ -57,6 +63,8 @@ pub struct SessionRole {
     pub id: u64,
     pub job: Job,
     pub pids: Vec<u32>,
+    /// Since when the service has followed `pids`, if it has not waited for the worker.
+    pub start: Option<u64>,
     pub shared_address: Option<SocketAddr>,
     /// The user who may view it, besides root and the tracyd group.
     pub viewer: Option<u32>,
@@ -64,13 +72,14 @@ pub struct SessionRole {
     pub policy: Option<RulePolicy>,
 }
 
-/// The occasions on which a rule's session saves its history.
+/// The occasions on which a rule's session saves or exports its history.
 #[derive(Serialize, Deserialize)]
 pub struct RulePolicy {
     /// A death by one of these is kept, with the history that led to it.
     pub signals: Vec<i32>,
     pub save_when: Option<SaveWhen>,
     pub cool_down: Duration,
+    pub export: Option<ExportPolicy>,
 }
 
 /// A message from a worker to the service.
@@ -91,7 +100,16 @@ pub enum WorkerEvent {
         signal: i32,
         out_of_memory: bool,
         headline: String,
+        /// Repeats of one fault share it.
+        signature: String,
+        unix_seconds: u64,
     },
+    /// Carries an OTLP request with this many profiles.
+    Profiles {
+        count: u32,
+    },
+    /// The exporter's counts since its start.
+    Exported(ExportCounts),
     /// Carries a recording of the seconds before this process's crash.
     History {
         pid: u32,
@@ -162,9 +180,6 @@ impl ProcessInfo {
     }
 
     pub fn unit(&self) -> Option<&str> {
-        self.cgroup
-            .rsplit('/')
-            .map(unit_name)
-            .find(|part| part.ends_with(".service") || part.ends_with(".scope"))
+        tracyd_common::cgroup::unit(&self.cgroup)
     }
 }

@@ -3,6 +3,7 @@
 use std::fs;
 
 use anyhow::{Result, bail};
+use nix::unistd::User;
 use tracyd_ebpf::Ids;
 use tracyd_sys::credentials::Account;
 use tracyd_sys::user::{GROUP, group_id, sees_everything};
@@ -60,4 +61,21 @@ pub fn is_open_to_all(access: Access) -> bool {
         .ok()
         .and_then(|text| text.trim().parse().ok());
     access == Access::User && yama.unwrap_or(0u8) < 2
+}
+
+/// Returns the user who may read `owner`'s files. Where users may not debug even their own
+/// processes, that is root.
+pub fn reader(access: Access, owner: u32) -> u32 {
+    if is_open_to_all(access) { owner } else { 0 }
+}
+
+/// Returns the account of the workers that watch every process. It is not in the tracyd group, since that reads every
+/// stored crash.
+pub fn watcher_account() -> Account {
+    let user = User::from_name("tracyd-watcher").ok().flatten();
+    user.map_or(Account::NOBODY, |user| Account {
+        uid: user.uid.as_raw(),
+        gid: user.gid.as_raw(),
+        groups: Vec::new(),
+    })
 }

@@ -9,8 +9,8 @@ use std::sync::Mutex;
 use anyhow::{Context, Result};
 use nix::sys::signal::Signal;
 use tracing::{error, info, warn};
-use tracyd_control::Stored;
 use tracyd_control::worker::ProcessInfo;
+use tracyd_control::{Stored, Tally};
 
 use crate::access::Rights;
 use crate::config::StoreLimits;
@@ -46,6 +46,8 @@ pub struct NewCrash {
     pub info: ProcessInfo,
     pub signal: i32,
     pub headline: String,
+    pub signature: String,
+    pub unix_seconds: u64,
     pub report: File,
     pub recording: File,
 }
@@ -86,6 +88,8 @@ impl Archive {
             info,
             signal,
             headline,
+            signature,
+            unix_seconds: crashed_at,
             report,
             recording,
         } = crash;
@@ -104,6 +108,8 @@ impl Archive {
             exe: info.exe.clone(),
             unit,
             headline: headline.clone(),
+            signature,
+            tally: Some(Tally::at(crashed_at, 1)),
             ..Stored::default()
         };
         let (id, outcome) = match stores.crashes.add(stored, Some(report), recording, limits) {
@@ -243,6 +249,8 @@ mod limits {
             info,
             signal: 11,
             headline: String::new(),
+            signature: String::new(),
+            unix_seconds: 0,
             report: memory_file(b"{}").unwrap(),
             recording: memory_file(b"own").unwrap(),
         };

@@ -20,14 +20,17 @@ use tracyd_sys::process::PidFd;
 use tracyd_sys::procfs::{ProcResource, open_resource};
 
 use crate::probe_check::{ProbeCheck, UprobeAccess};
+use crate::workers::Workers;
 
 /// A broker that checks each of a worker's requests against the rights of its user.
 pub struct CheckedBroker {
     pub kernel: LocalBroker,
-    /// This is `None` for the crash monitor, which needs the records of every process.
+    /// This is `None` for a worker that needs the records of every process.
     pub router: Option<SidebandRouter>,
     /// This is `None` for a user who may see every process.
     pub only: Option<Ids>,
+    /// If set, the memory of those of them that hold secrets is not opened.
+    pub workers: Option<Workers>,
     /// The processes that the caller named, held until they are followed so that a reused id is
     /// noticed.
     pub held: std::sync::Mutex<Vec<(u32, PidFd)>>,
@@ -149,8 +152,24 @@ impl Broker for CheckedBroker {
         )
     }
 
+    fn name_in_kernel(&self, addresses: &[u64]) -> io::Result<File> {
+        self.only.map_or_else(
+            || self.kernel.name_in_kernel(addresses),
+            |_| Err(Errno::EACCES.into()),
+        )
+    }
+
     fn open(&self, pid: u32, part: &ProcResource) -> io::Result<File> {
         let process = File::open(format!("/proc/{pid}"))?;
+        if let (ProcResource::Proc(entry), Some(workers)) = (part, &self.workers)
+            && (entry.ends_with("mem") || entry.ends_with("environ"))
+        {
+            // `pid` may be the id of any thread.
+            let status = read_status(&process)?.1;
+            if workers.holds_secrets(status.tgid.cast_unsigned()) {
+                return Err(Errno::EACCES.into());
+            }
+        }
         let Some(user) = self.only else {
             return self.open_resource(pid, &process, part);
         };
@@ -255,21 +274,9 @@ impl ProcessCreds {
 
     /// Reads them from `process`, which is a directory in `/proc`.
     pub fn of(process: &File) -> io::Result<Self> {
-        // procfs takes only UTF-8, and a process may give itself any name.
-        let read = |entry: &str| -> io::Result<(u32, String)> {
-            let (mut file, mut bytes) = (
-                open_resource(process, &ProcResource::Proc(entry.into()))?,
-                Vec::new(),
-            );
-            file.read_to_end(&mut bytes)?;
-            Ok((
-                file.metadata()?.uid(),
-                String::from_utf8_lossy(&bytes).into_owned(),
-            ))
-        };
-        let (file_owner, status) = read("status")?;
-        let status = Status::from_read(status.as_bytes()).map_err(io::Error::other)?;
-        let stat = Stat::from_read(read("stat")?.1.as_bytes()).map_err(io::Error::other)?;
+        let (file_owner, status) = read_status(process)?;
+        let stat =
+            Stat::from_read(read_entry(process, "stat")?.1.as_bytes()).map_err(io::Error::other)?;
         // A process without memory is exiting.
         if stat.vsize == 0 && stat.num_threads <= 1 {
             return Err(Errno::ESRCH.into());
@@ -281,6 +288,27 @@ impl ProcessCreds {
             layout: (stat.startcode, stat.startstack),
         })
     }
+}
+
+/// Returns the owner and the text of an entry. procfs takes only UTF-8, and a process may give itself any name.
+fn read_entry(process: &File, entry: &str) -> io::Result<(u32, String)> {
+    let (mut file, mut bytes) = (
+        open_resource(process, &ProcResource::Proc(entry.into()))?,
+        Vec::new(),
+    );
+    file.read_to_end(&mut bytes)?;
+    Ok((
+        file.metadata()?.uid(),
+        String::from_utf8_lossy(&bytes).into_owned(),
+    ))
+}
+
+fn read_status(process: &File) -> io::Result<(u32, Status)> {
+    let (owner, text) = read_entry(process, "status")?;
+    Ok((
+        owner,
+        Status::from_read(text.as_bytes()).map_err(io::Error::other)?,
+    ))
 }
 
 #[cfg(test)]

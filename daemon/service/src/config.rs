@@ -2,6 +2,7 @@
 
 use std::fs::File;
 use std::io::Read;
+use std::net::SocketAddr;
 use std::path::Path;
 use std::time::Duration;
 
@@ -13,14 +14,22 @@ use nix::unistd::User;
 use serde::de::Error as _;
 use serde::{Deserialize, Deserializer};
 use toml::{Spanned, Value};
+use tracing::warn;
 use tracyd_common::options::{ClientMode, FrameAt, MAX_ZONE_PATTERNS, ZoneAt};
-use tracyd_common::units::parse_size;
+use tracyd_common::units::{parse_address, parse_size};
+use tracyd_control::otlp::ExportPolicy;
 use tracyd_control::setting::{duration, scalar};
 use tracyd_control::worker::SaveWhen;
-use tracyd_control::{MAX_RATE, MIN_BUDGET};
+use tracyd_control::{Job, MAX_RATE, MIN_BUDGET, Selected};
+
+use crate::otlp_config::{Otlp, OtlpTable};
 
 /// The service reads the file whole, so a larger one is refused.
 const MAX_FILE_BYTES: u64 = 1 << 20;
+const DEFAULT_CONFIG: &str = "/etc/tracyd/tracyd.toml";
+/// The samples per second of a rule, and of one for the whole host.
+const RULE_RATE: u32 = 199;
+const HOST_RATE: u32 = 20;
 
 /// The contents of the configuration file.
 #[derive(Debug, Default, Deserialize)]
@@ -30,7 +39,21 @@ pub struct Config {
     pub access: Access,
     pub limits: Limits,
     pub store: StoreLimits,
+    pub metrics: Metrics,
+    #[serde(rename = "otlp")]
+    otlp_table: OtlpTable,
+    /// It is set if the table or the environment names an endpoint.
+    #[serde(skip)]
+    pub otlp: Option<Otlp>,
     rule: Vec<Spanned<Rule>>,
+}
+
+/// The `[metrics]` table.
+#[derive(Clone, Copy, Debug, Default, Deserialize)]
+#[serde(deny_unknown_fields, default)]
+pub struct Metrics {
+    #[serde(deserialize_with = "address")]
+    pub listen: Option<SocketAddr>,
 }
 
 /// The users whom the service serves.
@@ -91,6 +114,8 @@ impl Default for StoreLimits {
 #[derive(Clone, Debug, PartialEq, Deserialize)]
 #[serde(deny_unknown_fields, default)]
 pub struct Rule {
+    /// One session profiles every process and kernel thread.
+    pub all: bool,
     #[serde(deserialize_with = "pattern")]
     pub exe: Option<Pattern>,
     #[serde(deserialize_with = "pattern")]
@@ -106,8 +131,11 @@ pub struct Rule {
     #[serde(deserialize_with = "signals")]
     pub signals: Vec<i32>,
     pub profile: bool,
-    #[serde(deserialize_with = "rate")]
-    pub rate: u32,
+    #[serde(deserialize_with = "given_rate")]
+    rate: Option<u32>,
+    switches: Option<bool>,
+    growth: Option<bool>,
+    export: Option<bool>,
     #[serde(deserialize_with = "choice")]
     pub client: ClientMode,
     #[serde(deserialize_with = "one_or_more")]
@@ -124,6 +152,7 @@ pub struct Rule {
 impl Default for Rule {
     fn default() -> Self {
         Self {
+            all: false,
             exe: None,
             name: None,
             unit: None,
@@ -132,7 +161,10 @@ impl Default for Rule {
             crashes: false,
             signals: Vec::new(),
             profile: false,
-            rate: 199,
+            rate: None,
+            switches: None,
+            growth: None,
+            export: None,
             client: ClientMode::Off,
             zone_at: Vec::new(),
             frame_at: FrameAt::Auto,
@@ -145,7 +177,28 @@ impl Default for Rule {
 }
 
 impl Config {
-    pub fn read(path: &Path) -> Result<Self> {
+    /// Reads the given file, or else the default one, and the environment. Without a file there are no rules.
+    pub fn load(given: Option<&Path>) -> Result<Self> {
+        let default = Some(Path::new(DEFAULT_CONFIG)).filter(|path| path.exists());
+        let mut config = given
+            .or(default)
+            .map_or_else(|| Ok(Self::default()), Self::read)?;
+        let environment = |name: &str| std::env::var(name).ok();
+        config.otlp = match config
+            .otlp_table
+            .resolve(&environment, config.limits.memory)
+        {
+            // The variables may be meant for other programs, and must not keep crashes from being stored.
+            Err(error) if !config.otlp_table.has_endpoint() => {
+                warn!("no profiles are exported: {error:#}");
+                None
+            }
+            otlp => otlp?,
+        };
+        Ok(config)
+    }
+
+    fn read(path: &Path) -> Result<Self> {
         let mut text = String::new();
         let read = File::open(path)
             .and_then(|file| file.take(MAX_FILE_BYTES + 1).read_to_string(&mut text));
@@ -159,22 +212,8 @@ impl Config {
     }
 
     fn parse(text: &str) -> Result<Self> {
-        let at = |offset: usize, message: &str| {
-            let number = text
-                .bytes()
-                .take(offset)
-                .filter(|&byte| byte == b'\n')
-                .count();
-            let line: String = text
-                .lines()
-                .nth(number)
-                .unwrap_or_default()
-                .trim()
-                .chars()
-                .take(100)
-                .collect();
-            anyhow!("line {}, `{line}`: {message}", number + 1)
-        };
+        let text = text.trim_start_matches('\u{feff}');
+        let at = |offset, message: &str| mistake(text, offset, message);
         let config: Self = toml::from_str(text)
             .map_err(|error| at(error.span().map_or(0, |span| span.start), error.message()))?;
         for rule in &config.rule {
@@ -188,9 +227,76 @@ impl Config {
     pub fn rules(&self) -> impl Iterator<Item = &Rule> {
         self.rule.iter().map(Spanned::get_ref)
     }
+
+    /// Says how a session of the rule exports, if it does. Processes that another rule exports, as one for
+    /// the whole host does, would count twice. They are exported again only where the rule says so.
+    pub fn export_policy(&self, rule: &Rule, is_exported: bool) -> Option<ExportPolicy> {
+        let of_host = self.rules().find(|it| it.all && it.export != Some(false));
+        let exports = rule
+            .export
+            .unwrap_or(!is_exported && of_host.is_none_or(|it| it == rule));
+        Some(self.otlp.as_ref().filter(|_| exports)?.policy.clone())
+    }
+}
+
+/// Names the line of a mistake. Only its key is shown if its value may be a secret: in the `[otlp]` table, and
+/// wherever the line may have been meant for that table.
+fn mistake(text: &str, offset: usize, message: &str) -> anyhow::Error {
+    let number = text.bytes().take(offset).filter(|&it| it == b'\n').count();
+    let lines = Vec::from_iter(text.lines().take(number + 1).map(str::trim));
+    let line = lines.get(number).copied().unwrap_or_default();
+    let table = lines.iter().rfind(|it| it.starts_with('['));
+    let is_secret = table.unwrap_or(&line).contains("otlp")
+        || message.starts_with("unknown field")
+        || text.parse::<toml::Table>().is_err();
+    let (line, message) = match line.split_once(['=', ':']) {
+        _ if !is_secret || line.starts_with('[') => (line, message),
+        parts => (
+            parts.unwrap_or_default().0.trim(),
+            message.split('"').next().unwrap_or_default(),
+        ),
+    };
+    let line = String::from_iter(line.chars().take(100));
+    match line.is_empty() {
+        true => anyhow!("line {}: {message}", number + 1),
+        false => anyhow!("line {}, `{line}`: {message}", number + 1),
+    }
 }
 
 impl Rule {
+    /// The settings of a session that the rule starts.
+    pub fn job(&self, name: String) -> Job {
+        Job {
+            name,
+            selection: if self.all {
+                Selected::All
+            } else {
+                Selected::Rule
+            },
+            rate: self
+                .rate
+                .unwrap_or(if self.all { HOST_RATE } else { RULE_RATE }),
+            duration_ns: None,
+            buffer_bytes: self.buffer,
+            max_file_bytes: 0,
+            embed_source: self.embed_source,
+            interpreter_frames: false,
+            client: self.client,
+            zone_at: self.zone_at.clone(),
+            frame_at: self.frame_at.clone(),
+            switches: self.switches.unwrap_or(!self.all),
+            growth: self.growth.unwrap_or(!self.all),
+            events: Vec::new(),
+            heap: false,
+            program_files: Vec::new(),
+            background: true,
+            has_exit_helper: false,
+            debug: Default::default(),
+            clock_error_ns: None,
+            owner: None,
+        }
+    }
+
     fn problem(&self, limits: &Limits) -> Option<&'static str> {
         let selects = [&self.exe, &self.name, &self.unit, &self.cgroup]
             .iter()
@@ -204,8 +310,24 @@ impl Rule {
                 "the rule does nothing; set `crashes = true` or `profile = true`",
             ),
             (
-                self.profile && !selects,
-                "`profile` needs `exe`, `name`, `unit`, `cgroup` or `user` to choose processes",
+                self.profile && !selects && !self.all,
+                "`profile` needs `exe`, `name`, `unit`, `cgroup` or `user` to choose processes, or `all = true`",
+            ),
+            (
+                self.all && (selects || !self.profile),
+                "`all` needs `profile = true`, and no other choice of processes",
+            ),
+            (
+                self.all
+                    && (has_client
+                        || saves.is_some()
+                        || !self.zone_at.is_empty()
+                        || matches!(self.frame_at, FrameAt::Function(_))),
+                "`all` has no zones or frames; give `client`, `zone_at`, `frame_at` and `save_when` to a rule for the program",
+            ),
+            (
+                [self.switches, self.growth, self.export].contains(&Some(true)) && !self.profile,
+                "`switches`, `growth` and `export` need `profile = true`",
             ),
             (
                 !self.signals.is_empty() && !self.crashes,
@@ -279,6 +401,14 @@ fn rate<'de, D: Deserializer<'de>>(input: D) -> Result<u32, D::Error> {
     scalar(input, |text| {
         valid(text).ok_or(format!("expected samples per second, from 1 to {MAX_RATE}"))
     })
+}
+
+fn given_rate<'de, D: Deserializer<'de>>(input: D) -> Result<Option<u32>, D::Error> {
+    rate(input).map(Some)
+}
+
+fn address<'de, D: Deserializer<'de>>(input: D) -> Result<Option<SocketAddr>, D::Error> {
+    scalar(input, parse_address).map(Some)
 }
 
 fn choice<'de, D: Deserializer<'de>, T: ValueEnum>(input: D) -> Result<T, D::Error> {
@@ -407,6 +537,25 @@ mod tests {
                 .unwrap_err()
                 .to_string();
             assert!(words.iter().all(|word| error.contains(word)), "{error}");
+        }
+    }
+
+    #[test]
+    fn a_mistake_in_the_otlp_table_shows_no_value() {
+        for text in [
+            "[otlp]\nheaders = { key = 'hunter2' }",
+            "[otlp.headers]\nkey = 'hunter2'",
+            "[otlp]\nattributes = 'hunter2'",
+            "\u{feff}[otlp]\nattributes = 'hunter2'",
+            "[otlp]\nAuthorization: Bearer hunter2",
+            "[otlp]\nhunter2",
+            "[limits]\n#[otlp]\nendpoint = 'https://x?key=hunter2'",
+        ] {
+            let error = Config::parse(text).unwrap_err().to_string();
+            assert!(
+                error.contains("line") && !error.contains("hunter2"),
+                "{error}"
+            );
         }
     }
 

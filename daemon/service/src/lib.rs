@@ -5,15 +5,20 @@ mod access;
 mod archive;
 mod checked_broker;
 mod config;
+mod exporter;
+mod metrics;
+mod otlp_config;
 mod probe_check;
 mod reference;
 mod relays;
 mod requests;
 mod rule_engine;
 mod rule_handle;
+mod rule_sessions;
 mod rules;
 mod sessions;
 mod shared_port;
+mod spare_probes;
 mod spawner;
 mod state;
 mod store;
@@ -43,6 +48,7 @@ use tracyd_sys::process::raise_descriptor_limit;
 
 use self::archive::Archive;
 use self::config::Config;
+use self::metrics::MetricsPort;
 use self::relays::Relays;
 use self::rule_engine::RuleEngine;
 use self::rule_handle::RuleHandle;
@@ -51,7 +57,6 @@ use self::shared_port::SharedPort;
 use self::state::Service;
 use self::workers::Workers;
 
-const DEFAULT_CONFIG: &str = "/etc/tracyd/tracyd.toml";
 const UPKEEP_INTERVAL: Duration = Duration::from_secs(5);
 /// A stuck worker must not keep the service from stopping. Past this, it is killed and logged.
 const STOP_TIMEOUT: Duration = Duration::from_secs(30);
@@ -66,17 +71,9 @@ pub struct Options {
     pub worker_environment: Vec<(&'static str, OsString)>,
 }
 
-/// Reads the given file, or else the default one. If that is missing, there are no rules.
-fn read_config(given: Option<&Path>) -> Result<Config> {
-    let default = Some(Path::new(DEFAULT_CONFIG)).filter(|path| path.exists());
-    given
-        .or(default)
-        .map_or_else(|| Ok(Config::default()), Config::read)
-}
-
 /// Validates the configuration, and returns the number of its rules.
 pub fn check(config: Option<&Path>) -> Result<usize> {
-    Ok(read_config(config)?.rules().count())
+    Ok(Config::load(config)?.rules().count())
 }
 
 /// Runs the service until it gets SIGTERM or SIGINT.
@@ -87,7 +84,7 @@ pub fn serve(options: &Options) -> Result<()> {
     let signals = SignalFd::with_flags(&caught, SfdFlags::SFD_CLOEXEC | SfdFlags::SFD_NONBLOCK)?;
     raise_descriptor_limit();
     keep_little_free_memory();
-    let config = read_config(options.config.as_deref())?;
+    let config = Config::load(options.config.as_deref())?;
     let owns_socket = activated.is_none();
     let listener = activated.map_or_else(|| bind(&options.socket), Ok)?;
     listener.set_nonblocking(false)?;
@@ -104,6 +101,7 @@ pub fn serve(options: &Options) -> Result<()> {
         archive: Archive::open(&options.state_directory)?,
         port: SharedPort::new(options.address)?,
         rules,
+        exporter: Default::default(),
     });
     viewer_router::serve(&service)?;
     let (for_rules, for_calls) = (service.clone(), service.clone());
@@ -114,6 +112,8 @@ pub fn serve(options: &Options) -> Result<()> {
     let calls = thread::Builder::new()
         .name("calls".into())
         .spawn(move || requests::accept(&for_calls, &listener))?;
+    let mut metrics = MetricsPort::default();
+    metrics.review(&service);
     info!("ready, with {} rules", service.config().rules().count());
     notify(&[NotifyState::Ready]);
 
@@ -131,6 +131,7 @@ pub fn serve(options: &Options) -> Result<()> {
             !calls.is_finished() && !rule_engine.is_finished() && service.workers.can_launch(),
             "a part of the service has failed"
         );
+        metrics.review(&service);
         service.workers.kill_silent();
         service.archive.upkeep(&service.config().store);
         notify(&[NotifyState::Watchdog]);
@@ -143,12 +144,14 @@ pub fn serve(options: &Options) -> Result<()> {
     service.rules.stop();
     let _ = rule_engine.join();
     service.workers.stop_all(STOP_TIMEOUT);
+    // It comes last, since each session exports its last seconds as it ends.
+    service.exporter.stop();
     service.archive.upkeep(&service.config().store);
     Ok(())
 }
 
 fn reload(service: &Service, options: &Options) {
-    match read_config(options.config.as_deref()) {
+    match Config::load(options.config.as_deref()) {
         Ok(config) => {
             let rules = config.rules().count();
             *service.config.write().unwrap() = config.into();

@@ -27,7 +27,7 @@ use crate::checked_broker::ProcessCreds;
 use crate::config::Config;
 use crate::probe_check::UprobeAccess;
 use crate::reference::Reference;
-use crate::sessions::SessionEntry;
+use crate::sessions::{SessionEntry, subject};
 use crate::state::Service;
 use crate::workers::Launch;
 
@@ -37,8 +37,10 @@ const TIMEOUT: Duration = Duration::from_secs(10);
 const MAX_CONNECTIONS_PER_USER: usize = 16;
 /// One person can have many user ids, so only root may call past this total.
 const MAX_CONNECTIONS: usize = 256;
-/// Past this, the session's worker is killed, and `detach` says so.
-const DETACH_TIMEOUT: Duration = Duration::from_secs(15);
+/// `detach` kills a worker that is silent for this long, and says so.
+const DETACH_SILENCE: Duration = Duration::from_secs(15);
+/// On a busy host, a healthy worker may need longer to finish its recording.
+const DETACH_TIMEOUT: Duration = Duration::from_secs(300);
 /// Past this, the worker is killed, and `stacks` says how to wait longer.
 const STACKS_TIMEOUT: Duration = Duration::from_secs(60);
 /// A session's name appears in the log and in `status`, so it is cut to this many characters.
@@ -188,13 +190,19 @@ impl CallHandler<'_> {
                     }
                 });
             }
-            Call::Stacks { debug } => return self.stacks(debug, descriptors),
-            Call::Save { session } => {
+            Call::Stacks {
+                debug,
+                interpreter_frames,
+            } => return self.stacks(debug, interpreter_frames, descriptors),
+            Call::Save {
+                session,
+                clock_error_ns,
+            } => {
                 let file = descriptors
                     .first()
                     .context("the call lacks a file to write")?;
                 sessions.find(session, self.rights)?.worker.command(
-                    &SessionCommand::Save {},
+                    &SessionCommand::Save { clock_error_ns },
                     &[file.as_fd(), self.replies.as_fd()],
                 )?;
                 return Ok(Answered::Elsewhere);
@@ -203,7 +211,7 @@ impl CallHandler<'_> {
                 let in_time = sessions
                     .find(session, self.rights)?
                     .worker
-                    .stop(DETACH_TIMEOUT);
+                    .stop_while_heard(DETACH_SILENCE, DETACH_TIMEOUT);
                 ensure!(
                     in_time,
                     "session {session} did not end by itself, and was killed; its file may lack its last second"
@@ -219,6 +227,8 @@ impl CallHandler<'_> {
                     .map(SessionEntry::status)
                     .collect(),
                 saved: self.service.archive.saved(self.rights),
+                export: (self.config.otlp.is_some() && self.rights == Rights::Everything)
+                    .then(|| self.service.exporter.counts()),
             }))?,
             Call::Crashes { id } => {
                 let crashes = self.service.archive.crashes(self.rights, id.as_deref());
@@ -250,10 +260,19 @@ impl CallHandler<'_> {
             .local_addr()
             .context("the call's first descriptor is no TCP socket")?;
         let exit_helper = job.has_exit_helper.then(|| descriptors.next()).flatten();
-        let held = self.admit(
-            descriptors,
-            matches!(job.selection, Selected::Launched | Selected::Listed),
-        )?;
+        let held = match job.selection {
+            Selected::All if self.rights != Rights::Everything => {
+                return Err(refuse(
+                    self.account.uid,
+                    anyhow!(
+                        "not permitted: --all shows every user's processes; use sudo, or join the tracyd group"
+                    ),
+                ));
+            }
+            Selected::All => self.check_unconfined().map(|()| Vec::new())?,
+            Selected::Launched | Selected::Listed => self.admit(descriptors, true)?,
+            _ => self.admit(descriptors, false)?,
+        };
         let permit = self
             .service
             .sessions
@@ -271,6 +290,7 @@ impl CallHandler<'_> {
             id,
             job,
             pids: pids.clone(),
+            start: None,
             shared_address,
             viewer: Some(owner),
             policy: None,
@@ -297,8 +317,9 @@ impl CallHandler<'_> {
             on_event: Box::new(|_, _| {}),
         })?;
         info!(
-            "session {id}: user {} profiles {name} ({})",
-            self.account.uid, pids[0]
+            "session {id}: user {} profiles {}",
+            self.account.uid,
+            subject(&name, &pids)
         );
         permit.fill(SessionEntry {
             id,
@@ -314,7 +335,12 @@ impl CallHandler<'_> {
         Ok(Answered::Elsewhere)
     }
 
-    fn stacks(&mut self, debug: DebugOptions, descriptors: Vec<OwnedFd>) -> Result<Answered> {
+    fn stacks(
+        &mut self,
+        debug: DebugOptions,
+        interpreter_frames: bool,
+        descriptors: Vec<OwnedFd>,
+    ) -> Result<Answered> {
         let held = self.admit(descriptors.into_iter().take(1), true)?;
         // The limit is one higher here, so that a user with all sessions in use can still take
         // stacks.
@@ -323,19 +349,20 @@ impl CallHandler<'_> {
             .sessions
             .permit(Some(self.account.uid), self.config.limits.sessions + 1)?;
         let pid = held[0].0;
-        let worker = self.service.workers.launch(Launch {
-            label: format!("stacks of {pid}"),
-            worker_config: WorkerConfig {
-                account: self.account.clone(),
-                memory_limit: self.config.limits.memory,
-                role: Role::Stacks { pid, debug },
+        let worker_config = WorkerConfig {
+            account: self.account.clone(),
+            memory_limit: self.config.limits.memory,
+            role: Role::Stacks {
+                pid,
+                debug,
+                interpreter_frames,
             },
+        };
+        let worker = self.service.workers.launch(Launch {
             rights: self.rights,
-            uprobes: UprobeAccess::Denied,
-            relays: None,
             held,
             descriptors: vec![self.replies.as_fd()],
-            on_event: Box::new(|_, _| {}),
+            ..Launch::new(format!("stacks of {pid}"), worker_config)
         })?;
         ensure!(
             worker.stop(STACKS_TIMEOUT),

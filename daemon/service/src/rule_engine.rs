@@ -3,39 +3,29 @@
 
 use std::collections::{BTreeSet, HashMap};
 use std::fs::File;
-use std::net::{Ipv4Addr, SocketAddr, TcpListener};
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::OwnedFd;
 use std::sync::{Arc, mpsc};
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
-use nix::unistd::User;
 use procfs::process::{Process, all_processes};
-use tracing::{debug, info, trace, warn};
-use tracyd_control::worker::{
-    ProcessInfo, RULE_LINGER, Role, RulePolicy, SessionRole, WorkerConfig, WorkerEvent,
-};
-use tracyd_control::{Job, Selected, SessionCommand, Stored};
-use tracyd_ebpf::Ids;
-use tracyd_sys::credentials::Account;
-use tracyd_sys::user;
+use tracing::{debug, trace, warn};
+use tracyd_control::SessionCommand;
+use tracyd_control::otlp::ExportPolicy;
+use tracyd_control::worker::{ProcessInfo, RULE_LINGER, Role, WorkerConfig, WorkerEvent};
 
-use crate::access::{Rights, is_open_to_all};
+use crate::access::{Rights, is_open_to_all, reader, watcher_account};
 use crate::archive::NewCrash;
 use crate::config::{Config, Rule};
-use crate::probe_check::UprobeAccess;
 use crate::rule_handle::RuleInput;
-use crate::sessions::SessionEntry;
+use crate::rule_sessions::start_session;
 use crate::state::Service;
-use crate::workers::{Launch, Worker};
+use crate::workers::{Launch, Worker, probe_config};
 
 /// A worker that has died is replaced within this time.
 const REVIEW_INTERVAL: Duration = Duration::from_secs(2);
 const STOP_TIMEOUT: Duration = Duration::from_secs(15);
 const MONITOR_START_TIMEOUT: Duration = Duration::from_secs(60);
-/// The crash monitor runs as this user, who is not in the tracyd group, since that reads every
-/// stored crash.
-const MONITOR_USER: &str = "tracyd-watcher";
 
 #[derive(PartialEq)]
 struct MonitorSettings {
@@ -43,15 +33,43 @@ struct MonitorSettings {
     execs: bool,
 }
 
-/// A session that a rule has started for one user's processes.
+/// A process that lies deeper in the tree counts as no descendant of those above.
+const MAX_ANCESTORS: usize = 64;
+
+/// A session that a rule has started for one user's processes, or for the whole host.
 struct RuleSession {
     rule: Rule,
+    export: Option<ExportPolicy>,
+    /// Whether a session of another rule exports its processes.
+    is_exported: bool,
     user: Option<(u32, u32)>,
     worker: Arc<Worker>,
     /// The start time of each process that it was given, by pid.
     processes: HashMap<u32, u64>,
     last_given: Instant,
     serves_user: bool,
+}
+
+impl RuleSession {
+    fn start(
+        service: &Arc<Service>,
+        config: &Config,
+        rule: &Rule,
+        process: Option<(u32, &ProcessInfo)>,
+        is_exported: bool,
+    ) -> Result<Self> {
+        let export = config.export_policy(rule, is_exported);
+        Ok(Self {
+            rule: rule.clone(),
+            worker: start_session(service, config, rule, process, export.clone())?,
+            export,
+            is_exported,
+            user: process.and_then(|it| it.1.plain_user),
+            processes: HashMap::new(),
+            last_given: Instant::now(),
+            serves_user: is_open_to_all(config.access),
+        })
+    }
 }
 
 /// The state of the thread that starts and stops workers as the rules demand.
@@ -73,7 +91,11 @@ impl RuleEngine {
         let mut last_review = Instant::now();
         loop {
             match inputs.recv_timeout(REVIEW_INTERVAL) {
-                Ok(RuleInput::Reload(_done)) => rule_engine.review(true),
+                Ok(RuleInput::Reload(_done)) => {
+                    rule_engine.service.workers.spares.wait();
+                    rule_engine.review(true);
+                    rule_engine.service.workers.spares.wait();
+                }
                 Ok(RuleInput::Exec { pid }) => {
                     rule_engine.consider(&rule_engine.service.config(), pid)
                 }
@@ -90,10 +112,16 @@ impl RuleEngine {
     /// Brings the workers in line with the configuration, and replaces those that have died.
     fn review(&mut self, mut should_scan: bool) {
         let config = self.service.config();
-        let wanted = config.rules().next().map(|_| MonitorSettings {
-            signals: config.rules().flat_map(Rule::kept_signals).collect(),
-            execs: config.rules().any(|rule| rule.profile),
-        });
+        if let Err(error) = self.service.exporter.review(&self.service.workers, &config) {
+            self.complain("cannot export profiles", &error);
+        }
+        let wanted = config
+            .rules()
+            .any(|rule| rule.crashes || !rule.all)
+            .then(|| MonitorSettings {
+                signals: config.rules().flat_map(Rule::kept_signals).collect(),
+                execs: config.rules().any(Rule::profiles_programs),
+            });
         let current = self
             .monitor
             .as_ref()
@@ -128,7 +156,10 @@ impl RuleEngine {
             }
         }
         self.sessions.retain_mut(|session| {
-            if config.rules().all(|rule| *rule != session.rule) || session.serves_user != is_open {
+            if config.rules().all(|rule| *rule != session.rule)
+                || session.serves_user != is_open
+                || session.export != config.export_policy(&session.rule, session.is_exported)
+            {
                 session.worker.stop(STOP_TIMEOUT);
                 should_scan = true;
             }
@@ -144,12 +175,37 @@ impl RuleEngine {
                 && session.last_given.elapsed() < 4 * REVIEW_INTERVAL;
             !session.worker.has_ended()
         });
-        if should_scan && config.rules().any(|rule| rule.profile) {
+        for rule in config.rules().filter(|rule| rule.all) {
+            if self.sessions.iter().all(|it| it.rule != *rule) {
+                match RuleSession::start(&self.service, &config, rule, None, false) {
+                    Ok(session) => self.sessions.push(session),
+                    Err(error) => self.complain("cannot profile the host for a rule", &error),
+                }
+            }
+        }
+        if should_scan && config.rules().any(Rule::profiles_programs) {
             debug!("matching every process against the rules");
             for process in all_processes().into_iter().flatten().flatten() {
                 self.consider(&config, process.pid as u32);
             }
         }
+        self.keep_spare_probes(&config);
+    }
+
+    /// Keeps probes for each rule that awaits its program. A rule that has a session may still meet another user's.
+    fn keep_spare_probes(&self, config: &Config) {
+        let rules = config.rules().filter(|rule| rule.profiles_programs());
+        let (mut wanted, running): (Vec<_>, Vec<_>) =
+            rules.partition(|&rule| self.sessions.iter().all(|it| it.rule != *rule));
+        if wanted.is_empty() {
+            wanted.extend(running.first());
+        }
+        self.service.workers.spares.keep_ready(
+            wanted
+                .iter()
+                .map(|rule| probe_config(&rule.job(String::new())))
+                .collect(),
+        );
     }
 
     /// Gives a process to a session of each rule that profiles it.
@@ -163,13 +219,18 @@ impl RuleEngine {
         trace!("matching process {pid} against the rules: {info:?}");
         for rule in config
             .rules()
-            .filter(|rule| rule.profile && rule.matches(&info))
+            .filter(|rule| rule.profiles_programs() && rule.matches(&info))
         {
             let Some((start, parent)) = start_of(pid) else {
                 return;
             };
             let user = info.plain_user;
-            let is_its = |it: &RuleSession| it.rule == *rule && !it.worker.has_ended();
+            let is_exported = self.is_exported_beside(rule, pid);
+            let is_its = |it: &RuleSession| {
+                it.rule == *rule
+                    && !it.worker.has_ended()
+                    && (it.is_exported == is_exported || it.processes.contains_key(&pid))
+            };
             // Root's session keeps a descendant that becomes another user.
             let has_it = |it: &RuleSession| {
                 it.user.is_none()
@@ -177,8 +238,12 @@ impl RuleEngine {
                         .iter()
                         .any(|pid| it.processes.contains_key(pid))
             };
-            let index = (self.sessions.iter().position(|it| is_its(it) && has_it(it)))
-                .or_else(|| (self.sessions.iter()).position(|it| is_its(it) && it.user == user));
+            let is_given = |it: &RuleSession| it.user == user && it.processes.contains_key(&pid);
+            let find = |is_fit: &dyn Fn(&RuleSession) -> bool| {
+                self.sessions.iter().position(|it| is_its(it) && is_fit(it))
+            };
+            let index =
+                find(&|it| has_it(it) || is_given(it)).or_else(|| find(&|it| it.user == user));
             if let Some(index) = index {
                 let session = &mut self.sessions[index];
                 let command = SessionCommand::Follow { pids: vec![pid] };
@@ -196,14 +261,10 @@ impl RuleEngine {
                 self.sessions.swap_remove(index).worker.kill();
                 self.service.rules.request_scan();
             }
-            match self.start_session(config, rule, pid, &info) {
-                Ok(worker) => self.sessions.push(RuleSession {
-                    rule: rule.clone(),
-                    user,
-                    worker,
+            match RuleSession::start(&self.service, config, rule, Some((pid, &info)), is_exported) {
+                Ok(session) => self.sessions.push(RuleSession {
                     processes: [(pid, start)].into(),
-                    last_given: Instant::now(),
-                    serves_user: is_open_to_all(config.access),
+                    ..session
                 }),
                 Err(error) => {
                     self.complain(&format!("cannot profile {} for a rule", info.name), &error);
@@ -213,154 +274,36 @@ impl RuleEngine {
         }
     }
 
+    /// Whether a session of another rule exports the process. Sessions follow the descendants of their processes.
+    fn is_exported_beside(&self, rule: &Rule, pid: u32) -> bool {
+        let others = self.sessions.iter().filter(|it| it.rule != *rule);
+        let exporting =
+            Vec::from_iter(others.filter(|it| it.export.is_some() && !it.worker.has_ended()));
+        let lineage = std::iter::successors(Some(pid), |&it| Some(start_of(it)?.1));
+        !exporting.is_empty()
+            && (lineage.take(MAX_ANCESTORS))
+                .any(|pid| exporting.iter().any(|it| it.processes.contains_key(&pid)))
+    }
+
     fn start_monitor(&self, config: &Config, settings: &MonitorSettings) -> Result<Arc<Worker>> {
-        let user = User::from_name(MONITOR_USER).ok().flatten();
-        let (uid, gid) = user.map_or((Account::NOBODY.uid, Account::NOBODY.gid), |user| {
-            (user.uid.as_raw(), user.gid.as_raw())
-        });
         let role = Role::CrashMonitor {
             signals: settings.signals.iter().copied().collect(),
             execs: settings.execs,
         };
         let service = self.service.clone();
+        let worker_config = WorkerConfig {
+            account: watcher_account(),
+            memory_limit: config.limits.memory,
+            role,
+        };
         let worker = self.service.workers.launch(Launch {
-            label: "the crash monitor".into(),
-            worker_config: WorkerConfig {
-                account: Account {
-                    uid,
-                    gid,
-                    groups: Vec::new(),
-                },
-                memory_limit: config.limits.memory,
-                role,
-            },
-            rights: Rights::Everything,
-            uprobes: UprobeAccess::Denied,
-            relays: None,
-            held: Vec::new(),
-            descriptors: Vec::new(),
             on_event: Box::new(move |event, files| on_monitor_event(&service, event, files)),
+            ..Launch::new("the crash monitor".into(), worker_config)
         })?;
         anyhow::ensure!(
             worker.starts_within(MONITOR_START_TIMEOUT),
             "its worker did not start"
         );
-        Ok(worker)
-    }
-
-    fn start_session(
-        &self,
-        config: &Config,
-        rule: &Rule,
-        pid: u32,
-        info: &ProcessInfo,
-    ) -> Result<Arc<Worker>> {
-        let permit = self.service.sessions.permit(None, 0)?;
-        self.service.port.open();
-        let (uid, gid) = info.plain_user.unwrap_or((0, 0));
-        let ports: Vec<_> = tracyd_control::SESSION_PORTS
-            .chain([0])
-            .map(|port| SocketAddr::from((Ipv4Addr::LOCALHOST, port)))
-            .collect();
-        let listener = TcpListener::bind(&ports[..])?;
-        let job = Job {
-            name: info.name.clone(),
-            selection: Selected::Rule,
-            rate: rule.rate,
-            duration_ns: None,
-            buffer_bytes: rule.buffer,
-            max_file_bytes: 0,
-            embed_source: rule.embed_source,
-            client: rule.client,
-            zone_at: rule.zone_at.clone(),
-            frame_at: rule.frame_at.clone(),
-            program_files: Vec::new(),
-            background: true,
-            has_exit_helper: false,
-            debug: Default::default(),
-            owner: None,
-        };
-        let signals = config
-            .rules()
-            .filter(|it| it.matches(info))
-            .flat_map(Rule::kept_signals)
-            .collect();
-        let policy = RulePolicy {
-            signals,
-            save_when: rule.save_when.clone(),
-            cool_down: rule.cool_down,
-        };
-        let (id, viewer) = (permit.id, is_open_to_all(config.access).then_some(uid));
-        let role = SessionRole {
-            id,
-            job,
-            pids: vec![pid],
-            shared_address: None,
-            viewer,
-            policy: Some(policy),
-        };
-        let rights = if uid == 0 {
-            Rights::Everything
-        } else {
-            Rights::Own(Ids { uid, gid })
-        };
-        let (service, unit) = (self.service.clone(), info.unit().map(String::from));
-        let worker = self.service.workers.launch(Launch {
-            label: format!("session {id}"),
-            worker_config: WorkerConfig {
-                account: user::account(uid, gid),
-                memory_limit: config.limits.memory,
-                role: Role::Session(role.into()),
-            },
-            rights,
-            // Any user can start a process that a rule matches, and supply its debug files.
-            uprobes: UprobeAccess::Checked,
-            relays: Some(self.service.relays_for(rights, config)),
-            held: Vec::new(),
-            descriptors: vec![listener.as_fd()],
-            on_event: Box::new(move |event, mut files| {
-                let (config, Some(file)) = (service.config(), files.pop()) else {
-                    return;
-                };
-                match event {
-                    WorkerEvent::History { pid } => {
-                        service
-                            .archive
-                            .add_history(pid, uid, file.into(), &config.store)
-                    }
-                    WorkerEvent::Slow {
-                        pid,
-                        name,
-                        headline,
-                    } => {
-                        let stored = Stored {
-                            pid,
-                            uid: reader(&config, uid),
-                            real_uid: uid,
-                            exe: name,
-                            unit: unit.clone(),
-                            headline,
-                            ..Stored::default()
-                        };
-                        service.archive.add_slow(stored, file.into(), &config.store);
-                    }
-                    _ => {}
-                }
-            }),
-        })?;
-        info!("session {id}: a rule profiles {} ({pid})", info.name);
-        let (name, address) = (info.name.clone(), listener.local_addr()?);
-        permit.fill(SessionEntry {
-            id,
-            name,
-            pids: vec![pid],
-            owner: uid,
-            starter: None,
-            is_restricted: false,
-            address,
-            rate: rule.rate,
-            worker: worker.clone(),
-        });
         Ok(worker)
     }
 
@@ -387,29 +330,30 @@ fn on_monitor_event(service: &Service, event: WorkerEvent, files: Vec<OwnedFd>) 
                 signal,
                 out_of_memory,
                 headline,
+                signature,
+                unix_seconds,
             },
             Ok([report, recording]),
         ) => {
             let config = service.config();
             if config.keeps_crash(&info, signal, out_of_memory) {
                 let info = info.with_group_checked();
-                let reader = reader(&config, info.owner());
+                let reader = reader(config.access, info.owner());
                 service.archive.add_crash(
                     NewCrash {
                         pid,
                         info,
                         signal,
                         headline,
+                        signature,
+                        unix_seconds,
                         report,
                         recording,
                     },
                     reader,
                     &config.store,
                 );
-            } else if info
-                .cgroup
-                .starts_with(tracyd_ebpf::ProcessOwner::CUT_CGROUP)
-            {
+            } else if info.cgroup.starts_with(tracyd_ebpf::CUT_CGROUP) {
                 warn!(
                     "no rule keeps the crash of process {pid}, but its cgroup is so deep that rules see only {}",
                     info.cgroup
@@ -422,16 +366,6 @@ fn on_monitor_event(service: &Service, event: WorkerEvent, files: Vec<OwnedFd>) 
             }
         }
         _ => {}
-    }
-}
-
-/// Returns the user who may read `owner`'s files. Where users may not debug even their own
-/// processes, that is root.
-fn reader(config: &Config, owner: u32) -> u32 {
-    if is_open_to_all(config.access) {
-        owner
-    } else {
-        0
     }
 }
 

@@ -6,20 +6,13 @@ use std::path::Path;
 
 use glob::Pattern;
 use nix::fcntl::readlinkat;
-use nix::libc::{
-    SIGABRT, SIGBUS, SIGFPE, SIGILL, SIGQUIT, SIGSEGV, SIGSYS, SIGTRAP, SIGXCPU, SIGXFSZ,
-};
-use tracyd_control::select::unit_name;
+use tracyd_common::cgroup::unit_name;
+use tracyd_control::CORE_SIGNALS;
 use tracyd_control::worker::ProcessInfo;
 use tracyd_sys::procfs::{cgroup_path, stand_in};
 
 use crate::checked_broker::ProcessCreds;
 use crate::config::{Config, Rule};
-
-/// The signals that dump core. systemd's watchdog kills by SIGABRT, which is among them.
-const CORE_SIGNALS: [i32; 10] = [
-    SIGQUIT, SIGILL, SIGTRAP, SIGABRT, SIGBUS, SIGFPE, SIGSEGV, SIGXCPU, SIGXFSZ, SIGSYS,
-];
 
 pub fn process_info(pid: u32) -> io::Result<ProcessInfo> {
     let directory = Path::new("/proc").join(pid.to_string());
@@ -44,6 +37,11 @@ pub fn process_info(pid: u32) -> io::Result<ProcessInfo> {
 }
 
 impl Rule {
+    /// Whether it profiles chosen programs, as opposed to the whole host or nothing.
+    pub fn profiles_programs(&self) -> bool {
+        self.profile && !self.all
+    }
+
     pub fn matches(&self, info: &ProcessInfo) -> bool {
         let holds = |pattern: &Option<Pattern>, test: &dyn Fn(&Pattern) -> bool| {
             pattern.as_ref().is_none_or(test)

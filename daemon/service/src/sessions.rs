@@ -34,6 +34,12 @@ pub struct SessionEntry {
     pub worker: Arc<Worker>,
 }
 
+/// Says for the log what a session profiles.
+pub fn subject(name: &str, pids: &[u32]) -> String {
+    pids.first()
+        .map_or_else(|| "the whole host".into(), |pid| format!("{name} ({pid})"))
+}
+
 /// The table of the service's sessions.
 #[derive(Default)]
 pub struct Sessions(Mutex<State>);

@@ -6,6 +6,7 @@ use crate::access::Rights;
 use crate::archive::Archive;
 use crate::checked_broker::RelayStarter;
 use crate::config::Config;
+use crate::exporter::Exporter;
 use crate::relays::{Relays, SessionRelays};
 use crate::rule_handle::RuleHandle;
 use crate::sessions::Sessions;
@@ -21,6 +22,7 @@ pub struct Service {
     pub archive: Archive,
     pub port: SharedPort,
     pub rules: RuleHandle,
+    pub exporter: Exporter,
 }
 
 impl Service {

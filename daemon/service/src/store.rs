@@ -27,11 +27,13 @@ const UNFINISHED: &str = ".unfinished";
 /// A crash loop must not fill the disk, so only this many crashes of one user's program are stored
 /// within `BURST_SECONDS`. Further ones are logged, and counted in `repeats`.
 const MAX_BURST: usize = 5;
+/// This is that limit for a fault that has no entry yet, which a crash loop should not hide.
+const MAX_BURST_OF_NEW_FAULTS: usize = 10;
 /// This is the same limit for all of one user's programs together.
 const MAX_USER_BURST: usize = 60;
 const BURST_SECONDS: u64 = 60;
-/// Past this many entries of one program, the second oldest is removed. The first stays, since it
-/// is the likeliest to show how a crash loop began.
+/// Past this many entries of one program, the oldest of a fault that has others is removed, or else
+/// the oldest. The very first stays, since it is the likeliest to show how a crash loop began.
 const MAX_PER_PROGRAM: usize = 20;
 /// The service lists all entries in memory. Past this, the user who has the most loses the oldest.
 /// Each removal is logged. An entry that cannot be read goes only by age.
@@ -178,18 +180,19 @@ impl Store {
         limits: &StoreLimits,
     ) -> io::Result<Option<Stored>> {
         self.forget_removed();
-        let is_recent = |it: &&mut StoreEntry| {
-            it.stored.real_uid == stored.real_uid
-                && it.stored.unix_seconds.abs_diff(stored.unix_seconds) < BURST_SECONDS
+        let is_recent = |it: &&Stored| {
+            it.real_uid == stored.real_uid
+                && it.unix_seconds.abs_diff(stored.unix_seconds) < BURST_SECONDS
         };
-        let mut recent: Vec<&mut StoreEntry> =
-            self.entries.values_mut().filter(is_recent).collect();
-        let user_count = recent.len();
-        recent.retain(|it| it.stored.exe == stored.exe);
-        if recent.len() >= MAX_BURST || user_count >= MAX_USER_BURST {
-            if let Some(latest) = recent.pop() {
-                latest.stored.repeats += 1;
-                latest.has_unwritten_repeats = true;
+        let recent = || self.list().filter(is_recent);
+        let burst = match self.list().any(|it| is_same_fault(it, &stored)) {
+            true => MAX_BURST,
+            false => MAX_BURST_OF_NEW_FAULTS,
+        };
+        let of_program = recent().filter(|it| it.exe == stored.exe);
+        if of_program.count() >= burst || recent().count() >= MAX_USER_BURST {
+            if let Some(latest) = self.count_in_latest(&stored) {
+                latest.repeats += 1;
             }
             return Ok(None);
         }
@@ -235,6 +238,16 @@ impl Store {
         self.next += 1;
         self.trim(limits);
         Ok(Some(stored))
+    }
+
+    /// Adds the crashes that `unstored` stands for to the latest entry of its fault, and returns that.
+    fn count_in_latest(&mut self, unstored: &Stored) -> Option<&mut Stored> {
+        let latest = (self.entries.values_mut()).rfind(|it| is_same_fault(&it.stored, unstored))?;
+        latest.has_unwritten_repeats = true;
+        if let Some((tally, more)) = latest.stored.tally.as_mut().zip(unstored.tally) {
+            *tally = tally.plus(more);
+        }
+        Some(&mut latest.stored)
     }
 
     pub fn replace_recording(
@@ -286,6 +299,9 @@ impl Store {
         while let Some((key, reason)) = self.next_to_go(limits)
             && let Some(entry) = self.entries.remove(&key)
         {
+            if reason != TOO_OLD {
+                self.count_in_latest(&entry.stored);
+            }
             let Stored {
                 id, exe, repeats, ..
             } = &entry.stored;
@@ -317,7 +333,21 @@ impl Store {
         let newest = self.list().next_back()?;
         let of_program = keys_where(&|it| (it.real_uid, &it.exe) == (newest.real_uid, &newest.exe));
         if of_program.len() > MAX_PER_PROGRAM {
-            return Some((of_program[1], "its program has too many"));
+            let stored = |key| &self.entries[key].stored;
+            let has_twin = |key| {
+                let mut others = of_program.iter().filter(|it| *it != key);
+                others.any(|it| is_same_fault(stored(it), stored(key)))
+            };
+            // The recent entries stay, since the limit on bursts counts them.
+            let is_settled =
+                |key| stored(key).unix_seconds.abs_diff(newest.unix_seconds) >= BURST_SECONDS;
+            let repeated = of_program[1..]
+                .iter()
+                .find(|key| is_settled(*key) && has_twin(*key));
+            return Some((
+                *repeated.unwrap_or(&of_program[1]),
+                "its program has too many",
+            ));
         }
         // The user who takes the most makes room, so that none can push out another's.
         let mut users: HashMap<u32, (u64, u64)> = HashMap::new();
@@ -336,6 +366,11 @@ impl Store {
         (is_too_large || self.entries.len() > MAX_ENTRIES)
             .then(|| (keys_where(&|it| it.real_uid == greediest)[0], reason))
     }
+}
+
+/// Entries with different readers never count for each other.
+fn is_same_fault(a: &Stored, b: &Stored) -> bool {
+    (a.uid, a.real_uid, &a.exe, &a.signature) == (b.uid, b.real_uid, &b.exe, &b.signature)
 }
 
 /// Returns `None` for what is not named like an entry, and so is not the service's to remove.
@@ -426,6 +461,8 @@ fn size_on_disk(directory: &Path) -> u64 {
 mod tests {
     use std::time::Duration;
 
+    use tracyd_control::Tally;
+
     use super::*;
 
     fn add(
@@ -473,6 +510,45 @@ mod tests {
                 store.list().map(|it| it.repeats).sum()
             ),
             (3000, 45u64)
+        );
+    }
+
+    #[test]
+    fn each_fault_keeps_its_count_and_its_times_whatever_is_not_stored() {
+        let (directory, limits) = (tempfile::tempdir().unwrap(), StoreLimits::default());
+        let mut store = Store::open(directory.path().into()).unwrap();
+        let now = unix_seconds();
+        let spread = (1..=30)
+            .rev()
+            .map(|age| (if age == 29 { "rare" } else { "loop" }, age * 100));
+        let burst = (0..50).map(|index| (if index == 20 { "late" } else { "loop" }, 0));
+        for (signature, age) in spread.chain(burst) {
+            let stored = Stored {
+                unix_seconds: now - age,
+                signature: signature.into(),
+                tally: Some(Tally::at(now - age, 1)),
+                ..Stored::default()
+            };
+            store
+                .add(stored, None, tempfile::tempfile().unwrap(), &limits)
+                .unwrap();
+        }
+        store.upkeep(&limits);
+        let store = Store::open(directory.path().into()).unwrap();
+        let tally = |signature| {
+            let entries = store.list().filter(|it| it.signature == signature);
+            entries
+                .filter_map(|it| it.tally)
+                .reduce(Tally::plus)
+                .unwrap()
+        };
+        assert_eq!(
+            tally("loop"),
+            Tally::at(now - 3000, 1).plus(Tally::at(now, 77))
+        );
+        assert_eq!(
+            ["rare", "late"].map(tally),
+            [Tally::at(now - 2900, 1), Tally::at(now, 1)]
         );
     }
 

@@ -107,8 +107,16 @@ impl ViewerRouter {
         let hang_up = PollFlags::from_bits_retain(libc::POLLRDHUP);
         let viewers = (self.waiting.iter()).map(|it| PollFd::new(it.socket.as_fd(), hang_up));
         let newcomers = (listener.iter()).map(|it| PollFd::new(it.as_fd(), PollFlags::POLLIN));
-        let mut sources: Vec<_> = viewers.chain(newcomers).collect();
-        let timeout = match self.service.port.is_fixed && self.waiting.is_empty() {
+        // A port that is not fixed closes with the last session, and so stays open while any one lasts.
+        let sessions = self.service.sessions.visible(Rights::Everything);
+        let lasting = sessions
+            .iter()
+            .map(|it| &it.worker.handle)
+            .find(|it| !it.has_exited());
+        let its_end = lasting.map(|it| PollFd::new(it.as_fd(), PollFlags::POLLIN));
+        let mut sources: Vec<_> = viewers.chain(newcomers).chain(its_end).collect();
+        let stays_open = self.service.port.is_fixed || (listener.is_some() && lasting.is_some());
+        let timeout = match stays_open && self.waiting.is_empty() {
             true => PollTimeout::NONE,
             false => CHECK_INTERVAL_MS.into(),
         };

@@ -14,10 +14,11 @@ use std::{io, thread};
 use anyhow::{Context, Result, ensure};
 use nix::poll::{PollFd, PollFlags, poll};
 use tracing::{debug, trace, warn};
-use tracyd_broker::LocalBroker;
+use tracyd_broker::{Broker, LocalBroker};
 use tracyd_common::options::SNAPSHOT_PERIOD_NS;
 use tracyd_control::worker::{Role, WorkerConfig, WorkerEvent};
-use tracyd_control::{Progress, SessionCommand};
+use tracyd_control::{Job, Progress, Selected, SessionCommand};
+use tracyd_ebpf::{Audience, Config};
 use tracyd_sys::credentials::Capability;
 use tracyd_sys::ipc::{self, Receiver, Sender};
 use tracyd_sys::process::PidFd;
@@ -25,6 +26,7 @@ use tracyd_sys::process::PidFd;
 use crate::access::Rights;
 use crate::checked_broker::{CheckedBroker, RelayStarter};
 use crate::probe_check::{ProbeCheck, UprobeAccess};
+use crate::spare_probes::SpareProbes;
 use crate::spawner::Spawner;
 
 /// A worker that does not take a command in this time counts as stuck.
@@ -40,7 +42,8 @@ const MAX_EVENT_BYTES: usize = 1 << 20;
 pub struct Worker {
     pub pid: u32,
     pub started: Instant,
-    handle: PidFd,
+    is_exporter: bool,
+    pub handle: PidFd,
     commands: Sender,
     /// The service's end of the broker's socket.
     broker: Mutex<Option<UnixStream>>,
@@ -71,6 +74,38 @@ pub struct Launch<'a> {
     pub on_event: Box<dyn Fn(WorkerEvent, Vec<OwnedFd>) + Send>,
 }
 
+impl Launch<'_> {
+    /// A worker that may see every process, and gets no uprobes, relays or descriptors.
+    pub fn new(label: String, worker_config: WorkerConfig) -> Self {
+        Self {
+            label,
+            worker_config,
+            rights: Rights::Everything,
+            uprobes: UprobeAccess::Denied,
+            relays: None,
+            held: Vec::new(),
+            descriptors: Vec::new(),
+            on_event: Box::new(|_, _| {}),
+        }
+    }
+}
+
+/// The sums over all workers since the service's start.
+#[derive(Clone, Copy, Default)]
+pub struct WorkerTotals {
+    pub samples: u64,
+    pub lost: u64,
+    pub failures: u64,
+}
+
+/// The probes that the service loads for a session.
+pub fn probe_config(job: &Job) -> Config {
+    Config {
+        may_restrict: true,
+        ..job.probe_config()
+    }
+}
+
 /// What a worker's broker may do for it.
 struct BrokerAccess {
     rights: Rights,
@@ -84,12 +119,16 @@ struct BrokerAccess {
 pub struct Workers {
     running: Arc<Mutex<BTreeMap<u32, Arc<Worker>>>>,
     spawner: Arc<Spawner>,
+    pub spares: Arc<SpareProbes>,
+    totals: Arc<Mutex<WorkerTotals>>,
 }
 
 impl Workers {
     pub fn new(environment: Vec<(&'static str, OsString)>) -> Result<Self> {
         Ok(Self {
             running: Arc::default(),
+            spares: Arc::default(),
+            totals: Arc::default(),
             spawner: Spawner::start(environment)?.into(),
         })
     }
@@ -118,6 +157,7 @@ impl Workers {
         let worker = Arc::new(Worker {
             pid: child.id(),
             started: Instant::now(),
+            is_exporter: matches!(worker_config.role, Role::Exporter(_)),
             handle: PidFd::open(child.id())?,
             commands,
             broker: Mutex::default(),
@@ -128,12 +168,13 @@ impl Workers {
             .lock()
             .unwrap()
             .insert(worker.pid, worker.clone());
-        let (all, own) = (self.running.clone(), worker.clone());
+        let (all, totals, own) = (self.running.clone(), self.totals.clone(), worker.clone());
         thread::Builder::new()
             .name("worker events".into())
             .spawn(move || {
-                own.read_events(events, &label, on_event);
+                own.read_events(events, &label, &totals, on_event);
                 let has_succeeded = own.reap(&mut child, &label);
+                totals.lock().unwrap().failures += u64::from(!has_succeeded);
                 all.lock().unwrap().remove(&own.pid);
                 own.state.lock().unwrap().outcome = Some(has_succeeded);
                 own.changed.notify_all();
@@ -149,7 +190,7 @@ impl Workers {
             relays,
         };
         worker
-            .configure(&worker_config, access, held, descriptors)
+            .configure(self, worker_config, access, held, descriptors)
             .inspect_err(|_| worker.commands.close())?;
         Ok(worker)
     }
@@ -173,6 +214,25 @@ impl Workers {
         self.running.lock().unwrap().contains_key(&pid)
     }
 
+    /// Whether this is the service or its exporter.
+    pub fn holds_secrets(&self, pid: u32) -> bool {
+        pid == std::process::id()
+            || self
+                .running
+                .lock()
+                .unwrap()
+                .get(&pid)
+                .is_some_and(|it| it.is_exporter)
+    }
+
+    pub fn pids(&self) -> Vec<u32> {
+        self.running.lock().unwrap().keys().copied().collect()
+    }
+
+    pub fn totals(&self) -> WorkerTotals {
+        *self.totals.lock().unwrap()
+    }
+
     pub fn kill_silent(&self) {
         for worker in self
             .all()
@@ -188,11 +248,12 @@ impl Workers {
         }
     }
 
-    /// Stops all workers at once, and lets each close its recording.
+    /// Stops all workers but the exporter at once, and lets each close its recording.
     pub fn stop_all(&self, timeout: Duration) {
         thread::scope(|scope| {
             self.all()
                 .into_iter()
+                .filter(|it| !it.is_exporter)
                 .for_each(|worker| _ = scope.spawn(move || worker.stop(timeout)))
         });
     }
@@ -208,6 +269,7 @@ impl Worker {
         &self,
         events: Receiver,
         label: &str,
+        totals: &Mutex<WorkerTotals>,
         on_event: impl Fn(WorkerEvent, Vec<OwnedFd>),
     ) {
         let mut events = events.limit(MAX_EVENT_BYTES, 8, None);
@@ -218,6 +280,13 @@ impl Worker {
             match item {
                 WorkerEvent::Alive(progress) => {
                     let mut state = self.state.lock().unwrap();
+                    let totals = &mut *totals.lock().unwrap();
+                    totals.samples = totals
+                        .samples
+                        .saturating_add(progress.samples.saturating_sub(state.progress.samples));
+                    totals.lost = totals
+                        .lost
+                        .saturating_add(progress.lost.saturating_sub(state.progress.lost));
                     (state.progress, state.has_started) = (progress, true);
                     self.changed.notify_all();
                 }
@@ -265,7 +334,8 @@ impl Worker {
     /// closes its broker.
     fn configure(
         &self,
-        worker_config: &WorkerConfig,
+        workers: &Workers,
+        mut worker_config: WorkerConfig,
         access: BrokerAccess,
         held: Vec<(u32, PidFd)>,
         descriptors: Vec<BorrowedFd>,
@@ -276,23 +346,53 @@ impl Worker {
             probe_check,
             relays,
         } = access;
-        let session = tracyd_ebpf::Config::new(self.pid);
-        let (period_ns, mut config) = match &worker_config.role {
-            Role::Session(role) => (Some(role.job.period_ns()), session),
-            Role::Relay { .. } | Role::Reference | Role::ProbeCheck { .. } => {
-                return self.send_config(worker_config, &descriptors);
+        let mut events = &[][..];
+        let (period_ns, probes) = match &worker_config.role {
+            Role::Session(role) => {
+                let config = probe_config(&role.job);
+                events = &role.job.events;
+                (
+                    Some(role.job.period_ns()),
+                    if role.policy.is_some() {
+                        workers.spares.take_ready(&config)
+                    } else {
+                        workers.spares.take(&config)
+                    },
+                )
             }
-            Role::Stacks { .. } => (Some(SNAPSHOT_PERIOD_NS), session),
+            Role::Relay { .. } | Role::Exporter(_) | Role::Reference | Role::ProbeCheck { .. } => {
+                return self.send_config(&worker_config, &descriptors);
+            }
+            Role::Stacks { .. } => (
+                Some(SNAPSHOT_PERIOD_NS),
+                workers.spares.take(&Config {
+                    may_restrict: true,
+                    ..Config::default()
+                }),
+            ),
             Role::CrashMonitor { signals, execs } => (
                 None,
-                tracyd_ebpf::Config::crash_monitor(self.pid, signals, *execs),
+                workers.spares.take(&Config::crash_monitor(signals, *execs)),
             ),
         };
-        config.only = rights.only();
-        let (kernel, mut ring_fds) = LocalBroker::open(period_ns, &config)?;
-        let router = (!config.follows_all)
-            .then(|| kernel.router(&mut ring_fds, rights.only()))
+        let (probes, only) = (probes?, rights.only());
+        let follows_all = probes.config().follows_all;
+        let audience = Audience {
+            reader_pid: self.pid,
+            service_pid: Some(std::process::id()),
+            only,
+        };
+        let (kernel, mut ring_fds) = LocalBroker::with_probes(probes, audience, period_ns, events)?;
+        let router = (!follows_all)
+            .then(|| kernel.router(&mut ring_fds, only))
             .transpose()?;
+        // A rule's program is running already, and its samples can wait in the rings.
+        if let Role::Session(role) = &mut worker_config.role
+            && role.job.selection == Selected::Rule
+        {
+            role.start = Some(tracyd_sys::now());
+            kernel.follow(&role.pids)?;
+        }
         tracyd_sys::allocator::return_free_memory();
         let (inside, outside) = UnixStream::pair()?;
         *self.broker.lock().unwrap() = Some(inside.try_clone()?);
@@ -301,12 +401,14 @@ impl Worker {
             .chain(descriptors)
             .chain(ring_fds.descriptors())
             .collect();
-        self.send_config(worker_config, &all)?;
-        let pid = self.pid;
+        self.send_config(&worker_config, &all)?;
+        let (pid, spares) = (self.pid, workers.spares.clone());
         let broker = CheckedBroker {
             kernel,
             router,
-            only: rights.only(),
+            only,
+            // `stacks` is asked about one process, by someone who may debug it.
+            workers: (!matches!(worker_config.role, Role::Stacks { .. })).then(|| workers.clone()),
             held: Mutex::new(held),
             relays,
             timeout: Default::default(),
@@ -320,6 +422,8 @@ impl Worker {
                 if let Err(error) = tracyd_broker::serve(inside.into(), &broker) {
                     debug!("the broker of worker {pid} has failed: {error}");
                 }
+                drop(broker.router);
+                spares.give_back(broker.kernel.into_probes());
             })?;
         Ok(())
     }
@@ -360,10 +464,20 @@ impl Worker {
 
     /// Tells the worker to stop, and returns whether it ended in time. Otherwise it is killed.
     pub fn stop(&self, timeout: Duration) -> bool {
+        self.stop_while_heard(timeout, timeout)
+    }
+
+    /// Like `stop`, but a worker that keeps sending heartbeats gets the `longest` time.
+    pub fn stop_while_heard(&self, silence: Duration, longest: Duration) -> bool {
         if let Err(error) = self.command(&SessionCommand::Stop {}, &[]) {
             debug!("cannot tell worker {} to stop: {error:#}", self.pid);
         }
-        let in_time = self.ends_within(timeout);
+        let start = Instant::now();
+        let is_heard = || self.state.lock().unwrap().last_heard.elapsed() < silence;
+        let mut in_time = self.ends_within(silence);
+        while !in_time && start.elapsed() < longest && is_heard() {
+            in_time = self.ends_within(silence);
+        }
         if !in_time {
             self.kill();
             self.ends_within(COMMAND_TIMEOUT);

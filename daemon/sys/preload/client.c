@@ -83,8 +83,8 @@ EXPORTED char *getenv(const char *name)
 	for (char **entry = environ; length && entry && *entry && !value; entry++)
 		if (!strncmp(*entry, name, length) && (*entry)[length] == '=')
 			value = *entry + length + 1;
-	// Each stock client asks for this as it starts.
-	if (strcmp(name, "TRACY_PORT"))
+	// Each stock client asks for this as it starts. Under `--heap --client off` there is no mark, and nobody will connect.
+	if (strcmp(name, "TRACY_PORT") || (SAMPLES_HEAP && !getenv(MARK_VARIABLE)))
 		return value;
 	// A client that is started anew may get the same thread handle as the last one.
 	awaited_thread = 0;

@@ -1,6 +1,8 @@
 // Decides whether a program can load the library without any sign of it. tracyd links this too.
 // It runs between a fork and an exec, so it allocates nothing.
 #include "library.h"
+
+#include "arch.h"
 #include <elf.h>
 #include <fcntl.h>
 #include <limits.h>
@@ -11,8 +13,6 @@
 #include <sys/xattr.h>
 #include <unistd.h>
 
-// The lowest free number from here on is unlikely to be one that a program expects to be closed.
-#define MIN_DESCRIPTOR 200
 // A script's interpreter may be a script.
 #define MAX_INTERPRETERS 4
 #define MAX_SEGMENTS 32
@@ -22,7 +22,7 @@ static bool is_system_loader(int file, const Elf64_Phdr *segment)
 {
 	char path[32] = { 0 };
 	return pread(file, path, sizeof(path) - 1, segment->p_offset) > 0 &&
-	       (!strcmp(path, "/lib64/ld-linux-x86-64.so.2") || !strcmp(path, "/lib/ld-musl-x86_64.so.1"));
+	       (!strcmp(path, GLIBC_LOADER) || !strcmp(path, MUSL_LOADER));
 }
 
 // Reads the dynamic section's next entry that has this tag.
@@ -63,7 +63,7 @@ static bool is_loading_elf(int file, const Elf64_Ehdr *header)
 	int count = header->e_phnum;
 	ssize_t size = count * sizeof(*segments);
 	if (memcmp(header->e_ident, ELFMAG, SELFMAG) || header->e_ident[EI_CLASS] != ELFCLASS64 ||
-	    header->e_machine != EM_X86_64 || count > MAX_SEGMENTS || pread(file, segments, size, header->e_phoff) != size)
+	    header->e_machine != OWN_MACHINE || count > MAX_SEGMENTS || pread(file, segments, size, header->e_phoff) != size)
 		return false;
 	bool has_loader = false, fits = false;
 	for (const Elf64_Phdr *it = segments; it < segments + count; it++) {
@@ -117,7 +117,7 @@ static bool can_command_load(const char *command, const char *directory)
 	}
 }
 
-int tracyd_open_preload(const char *file, const char *search_path, const void *image, size_t size)
+int tracyd_open_preload(const char *file, const char *search_path, const char *name, const void *image, size_t size)
 {
 	bool is_command = search_path && !strchr(file, '/');
 	// A write past the limit on the size of files would raise SIGXFSZ.
@@ -127,7 +127,7 @@ int tracyd_open_preload(const char *file, const char *search_path, const void *i
 	if (getuid() != geteuid() || getgid() != getegid() || access(PATH_PREFIX, X_OK) ||
 	    !(is_command ? can_command_load(file, search_path) : can_load(file, MAX_INTERPRETERS)))
 		return -1;
-	int copy = memfd_create("tracyd-preload", MFD_CLOEXEC), inherited = -1;
+	int copy = memfd_create(name, MFD_CLOEXEC), inherited = -1;
 	if (copy < 0)
 		return -1;
 	// A security module may forbid code in such a file, and the loader would complain of that.

@@ -2,6 +2,7 @@
 // and one that freezes a thread. Here it gets only those signals of which the program would die
 // anyway, and the program then dies of the original one.
 #include "library.h"
+#include <setjmp.h>
 #include <signal.h>
 #include <sys/syscall.h>
 #include <time.h>
@@ -16,7 +17,7 @@ static struct sigaction clients_freezer;
 static _Atomic pid_t crashed_thread;
 // The client cannot freeze a thread that blocks SIGPWR, which could then outlive the crash.
 static atomic_bool may_not_freeze;
-static void *after_clients_handler[5];
+static jmp_buf after_clients_handler;
 
 DECLARE_NEXT(sigaction)
 DECLARE_NEXT(signal)
@@ -43,7 +44,7 @@ static void on_abort(int signal)
 {
 	next_sigaction()(signal, &default_action, NULL);
 	if (crashed_thread == syscall(SYS_gettid))
-		__builtin_longjmp(after_clients_handler, 1);
+		_longjmp(after_clients_handler, 1);
 	raise(signal);
 }
 
@@ -53,7 +54,7 @@ static void on_crash(int signal, siginfo_t *details, void *context)
 	next_sigaction()(signal, &default_action, NULL);
 	// A forked child has the handlers, but not the client's threads.
 	if (client_process == getpid() && !may_not_freeze &&
-	    atomic_compare_exchange_strong(&crashed_thread, &none, thread) && !__builtin_setjmp(after_clients_handler)) {
+	    atomic_compare_exchange_strong(&crashed_thread, &none, thread) && !_setjmp(after_clients_handler)) {
 		die_soon(signal);
 		next_sigaction()(SIGPWR, &clients_freezer, NULL);
 		clients_handler(signal, details, context);

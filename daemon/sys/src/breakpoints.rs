@@ -1,24 +1,11 @@
 //! Two empty functions of tracyd's own, on which the cost of a uprobe is measured.
 
-use std::arch::naked_asm;
 use std::io;
 
 use procfs::FromRead;
 use procfs::process::MemoryMaps;
 
-/// The kernel emulates the first instruction of this function when it is probed.
-// SAFETY: the function keeps the calling convention.
-#[unsafe(naked)]
-pub extern "C" fn emulated() {
-    naked_asm!("push rbp", "pop rbp", "ret");
-}
-
-/// The kernel single-steps the first instruction of this function when it is probed.
-// SAFETY: the function keeps the calling convention.
-#[unsafe(naked)]
-pub extern "C" fn stepped() {
-    naked_asm!("ret");
-}
+pub use crate::arch::{emulated, stepped};
 
 /// Returns where a function of this program lies in `/proc/self/exe`.
 pub fn file_offset(function: extern "C" fn()) -> io::Result<u64> {

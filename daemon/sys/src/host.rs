@@ -13,6 +13,11 @@ pub const CPUS: &str = "/sys/devices/system/cpu";
 pub fn online_cpus() -> Result<Vec<u32>> {
     let list = fs::read_to_string(format!("{CPUS}/online"))
         .context("cannot list the CPUs; mount sysfs at /sys")?;
+    parse_cpu_list(&list)
+}
+
+/// Parses a list such as `0-3,8`.
+pub(crate) fn parse_cpu_list(list: &str) -> Result<Vec<u32>> {
     let mut cpus = Vec::new();
     for range in list.trim().split(',') {
         let (first, last) = range.split_once('-').unwrap_or((range, range));

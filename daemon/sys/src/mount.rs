@@ -6,7 +6,7 @@ use std::io;
 use rustix::fs::{AtFlags, StatxFlags, statx};
 
 /// The mount, device and inode of an open file.
-#[derive(Clone, Copy, PartialEq)]
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub struct MountLocation {
     pub mount: u64,
     pub device: (u32, u32),

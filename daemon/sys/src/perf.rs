@@ -8,7 +8,7 @@
 
 use std::ffi::{CStr, c_void};
 use std::fs::{self, File};
-use std::io::{self, Read};
+use std::io;
 use std::num::NonZeroUsize;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
 use std::ptr::NonNull;
@@ -33,6 +33,50 @@ pub fn open_timer(cpu: u32, period_ns: u64, probe: BorrowedFd) -> nix::Result<Ow
     attributes.__bindgen_anon_1.sample_period = period_ns;
     attributes.set_exclude_idle(1);
     with_probe(open(attributes, EVERY_THREAD, cpu)?, probe)
+}
+
+/// A perf event by the kernel's numbers.
+#[derive(Clone, Copy, Debug)]
+pub struct EventConfig {
+    pub kind: u32,
+    pub config: u64,
+    pub in_user: bool,
+    pub in_kernel: bool,
+}
+
+impl EventConfig {
+    pub const MINOR_FAULTS: Self = Self {
+        kind: bindings::PERF_TYPE_SOFTWARE,
+        config: bindings::PERF_COUNT_SW_PAGE_FAULTS_MIN as u64,
+        in_user: true,
+        in_kernel: true,
+    };
+}
+
+/// How often an event overflows.
+#[derive(Clone, Copy, Debug)]
+pub enum Overflow {
+    Period(u64),
+    /// The kernel adjusts the period, to overflow this often in a second.
+    Frequency(u64),
+}
+
+/// Opens an event for all threads on a CPU. It never shares its counter, since it would miss events
+/// meanwhile, and fails with `EBUSY` if none is free.
+pub fn open_sampled(event: EventConfig, cpu: u32, overflow: Overflow) -> nix::Result<OwnedFd> {
+    let mut attributes = software_event(0);
+    (attributes.type_, attributes.config) = (event.kind, event.config);
+    let (Overflow::Period(value) | Overflow::Frequency(value)) = overflow;
+    attributes.__bindgen_anon_1.sample_period = value;
+    attributes.set_freq(matches!(overflow, Overflow::Frequency(_)).into());
+    attributes.set_exclude_user((!event.in_user).into());
+    attributes.set_exclude_kernel((!event.in_kernel).into());
+    attributes.set_pinned(1);
+    let event = open(attributes, EVERY_THREAD, cpu)?;
+    match nix::unistd::read(&event, &mut [0; size_of::<u64>()])? {
+        0 => Err(Errno::EBUSY),
+        _ => Ok(event),
+    }
 }
 
 /// Runs `probe` whenever a thread of the process reaches this offset of the file. `semaphore` is the
@@ -128,9 +172,23 @@ impl Inherited {
         let identity =
             bindings::PERF_SAMPLE_TID | bindings::PERF_SAMPLE_TIME | bindings::PERF_SAMPLE_ID;
         attributes.sample_type |= u64::from(identity);
-        attributes.read_format = bindings::PERF_FORMAT_LOST.into();
         attributes.set_inherit(1);
-        Ok(Self(open(attributes, tid.cast_signed(), cpu)?.into()))
+        let with_format = |read_format: u32| {
+            let read_format = read_format.into();
+            open(
+                perf_event_attr {
+                    read_format,
+                    ..attributes
+                },
+                tid.cast_signed(),
+                cpu,
+            )
+        };
+        let event = match with_format(bindings::PERF_FORMAT_LOST) {
+            Err(Errno::EINVAL) => with_format(0),
+            event => event,
+        };
+        Ok(Self(event?.into()))
     }
 
     /// Sends its records to this ring of the same CPU from now on.
@@ -150,10 +208,10 @@ impl Inherited {
         Errno::result(unsafe { ioctl(self.0.as_raw_fd(), 0) }).map(drop)
     }
 
-    /// Returns how many of its records have found the ring full.
+    /// Returns how many of its records have found the ring full. Before Linux 6.0 that is always 0.
     pub fn lost(&self) -> io::Result<u64> {
         let mut value_and_lost = [0u64; 2];
-        (&self.0).read_exact(value_and_lost.as_mut_bytes())?;
+        nix::unistd::read(&self.0, value_and_lost.as_mut_bytes())?;
         Ok(value_and_lost[1])
     }
 
@@ -247,6 +305,7 @@ impl Ring {
     fn map_between(event: OwnedFd, least: usize, mut capacity: usize) -> nix::Result<Self> {
         let page = sysconf(SysconfVar::PAGE_SIZE)?.ok_or(Errno::EINVAL)? as usize;
         let protection = ProtFlags::PROT_READ | ProtFlags::PROT_WRITE;
+        capacity = capacity.max(page);
         loop {
             let length = NonZeroUsize::new(page + capacity).ok_or(Errno::EINVAL)?;
             // SAFETY: a new mapping at an address of the kernel's choice aliases nothing.

@@ -137,3 +137,16 @@ pub const MORE_DESCRIPTORS: &str = "raise `ulimit -Hn`, or the service's `LimitN
 pub fn is_out_of_descriptors(error: &io::Error) -> bool {
     error.raw_os_error() == Some(nix::libc::EMFILE)
 }
+
+pub fn descriptor_limit() -> u64 {
+    getrlimit(Resource::RLIMIT_NOFILE).map_or(u64::MAX, |(soft, _)| soft)
+}
+
+/// Returns the bytes of a process's resident memory that no file backs.
+pub fn anonymous_bytes(pid: u32) -> Option<u64> {
+    let memory = procfs::process::Process::new(pid.cast_signed())
+        .ok()?
+        .statm()
+        .ok()?;
+    Some(memory.resident.saturating_sub(memory.shared) * procfs::page_size())
+}

@@ -3,6 +3,7 @@
 use std::collections::BTreeSet;
 use std::fs::{self, File};
 use std::io;
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use nix::errno::Errno;
@@ -13,8 +14,10 @@ use procfs::process::Stat;
 use serde::{Deserialize, Serialize};
 use zerocopy::IntoBytes;
 
+use crate::credentials::Account;
 use crate::fs::{memory_file, open_regular, path_of};
 use crate::network::SocketKind;
+use crate::open_as::open_regular_as;
 
 /// A resource of a process that a broker can open.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -76,11 +79,9 @@ pub fn open_resource(process: &File, resource: &ProcResource) -> io::Result<File
     match resource {
         ProcResource::Proc(entry) if is_readable(entry) => open_at(process, entry, OFlag::O_RDONLY),
         ProcResource::Proc(entry) => Err(io::Error::other(format!("{entry:?} is not offered"))),
-        ProcResource::Mapping { start, end } => open_regular(&open_at(
-            process,
-            &format!("map_files/{start:x}-{end:x}"),
-            OFlag::O_PATH,
-        )?),
+        ProcResource::Mapping { start, end } => {
+            open_mapped(process, &format!("map_files/{start:x}-{end:x}"))
+        }
         ProcResource::Executable => open_regular(&open_at(process, "exe", OFlag::O_PATH)?),
         ProcResource::Root => open_at(process, "root", OFlag::O_PATH),
         ProcResource::SocketList => memory_file(own_sockets(process)?.as_bytes()),
@@ -88,6 +89,23 @@ pub fn open_resource(process: &File, resource: &ProcResource) -> io::Result<File
             .open_in(&open_at(process, "ns/net", OFlag::O_RDONLY)?)?
             .into()),
     }
+}
+
+/// Opens the file behind a mapping, as the process's user if its file system refuses this one.
+fn open_mapped(process: &File, link: &str) -> io::Result<File> {
+    let file = open_at(process, link, OFlag::O_PATH)?;
+    open_regular(&file).or_else(|error| match error.kind() {
+        io::ErrorKind::PermissionDenied => {
+            let owner = process.metadata()?;
+            let account = Account {
+                uid: owner.uid(),
+                gid: owner.gid(),
+                groups: Vec::new(),
+            };
+            open_regular_as(&account, &file).or(Err(error))
+        }
+        _ => Err(error),
+    })
 }
 
 /// Finds the path in the text of `/proc/PID/cgroup`: that of version 2, or else systemd's own.

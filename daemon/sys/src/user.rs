@@ -12,8 +12,10 @@ use nix::fcntl::OFlag;
 use nix::unistd::{Gid, Group, Uid, User, getgrouplist};
 
 use crate::credentials::Account;
-use crate::fs::open_regular;
-use crate::sudo::{self, Environment, Invocation};
+use crate::fs::{open_in_root, open_regular};
+use crate::open_as::open_in_root_as;
+pub use crate::sudo::Environment;
+use crate::sudo::{self, Invocation};
 
 /// The members of this group may see every process.
 pub const GROUP: &str = "tracyd";
@@ -63,23 +65,30 @@ impl Owner {
             .map_or_else(|| Uid::current().as_raw(), |account| account.uid)
     }
 
-    /// Becomes the owner, and returns the environment that the owner's own commands have.
-    pub fn assume(&self) -> io::Result<Environment> {
+    /// Returns the environment that the owner's own commands have.
+    pub fn environment(&self) -> Environment {
         let mut environment = Environment::from_iter(env::vars_os());
         let Some(account) = self.other() else {
-            return Ok(environment);
+            return environment;
         };
         if let Some(sudo) = Invocation::find(account.uid) {
-            sudo.restore_limits_and_umask();
-            environment = sudo.environment;
-        } else {
-            environment.retain(|name, _| !sudo::is_its_own_variable(name));
-            if let Some(user) = user(account.uid) {
-                environment.insert("HOME".into(), user.dir.into());
-                environment.extend(["USER", "LOGNAME"].map(|it| (it.into(), (&user.name).into())));
-            }
+            return sudo.environment;
         }
-        account.assume()?;
+        environment.retain(|name, _| !sudo::is_its_own_variable(name));
+        if let Some(user) = user(account.uid) {
+            environment.insert("HOME".into(), user.dir.into());
+            environment.extend(["USER", "LOGNAME"].map(|it| (it.into(), (&user.name).into())));
+        }
+        environment
+    }
+
+    /// Becomes the owner, and returns the owner's [environment](Self::environment).
+    pub fn assume(&self) -> io::Result<Environment> {
+        let environment = self.environment();
+        if let Some(account) = self.other() {
+            Invocation::find(account.uid).inspect(|it| it.restore_limits_and_umask());
+            account.assume()?;
+        }
         Ok(environment)
     }
 
@@ -106,15 +115,32 @@ impl Owner {
             .unwrap_or_else(|panic| std::panic::resume_unwind(panic))
     }
 
-    /// Reads a source file. Its path comes from a program, which could name any file at all.
-    pub fn read_source(&self, path: &Path) -> io::Result<(Vec<u8>, Metadata)> {
+    /// Opens a file as the owner would, even on the owner's FUSE mount.
+    pub fn open_in_root(&self, root: &File, path: &Path) -> io::Result<File> {
+        match (
+            self.with_own_rights(|| open_in_root(root, path)),
+            self.other(),
+        ) {
+            (Err(error), Some(account)) if error.kind() == io::ErrorKind::PermissionDenied => {
+                open_in_root_as(account, root, path)
+            }
+            (opened, _) => opened,
+        }
+    }
+
+    /// Reads a source file. Its path comes from a program, which could name any file at all. With a
+    /// `root`, the path starts there.
+    pub fn read_source(&self, root: Option<&File>, path: &Path) -> io::Result<(Vec<u8>, Metadata)> {
         self.with_own_rights(|| {
-            let file = open_regular(
-                &File::options()
-                    .read(true)
-                    .custom_flags(OFlag::O_PATH.bits())
-                    .open(path)?,
-            )?;
+            let file = match root {
+                Some(root) => open_in_root(root, path)?,
+                None => open_regular(
+                    &File::options()
+                        .read(true)
+                        .custom_flags(OFlag::O_PATH.bits())
+                        .open(path)?,
+                )?,
+            };
             // The files of /proc claim to be empty, and some of them never end.
             let metadata = file.metadata()?;
             let size = metadata.len();
@@ -174,9 +200,9 @@ mod tests {
         std::fs::write(&source, "int main;").unwrap();
         let roots = sandbox.spawn("sleep", &["1000"]);
         let nobody = Owner::Other(account(65534, 65534));
-        assert_eq!(nobody.read_source(&source).unwrap().0, b"int main;");
+        assert_eq!(nobody.read_source(None, &source).unwrap().0, b"int main;");
         let detour = format!("/proc/{}/cwd/main.c", roots.pid());
-        let refusal = nobody.read_source(detour.as_ref()).unwrap_err();
+        let refusal = nobody.read_source(None, detour.as_ref()).unwrap_err();
         assert_eq!(refusal.kind(), io::ErrorKind::PermissionDenied);
     }
 }

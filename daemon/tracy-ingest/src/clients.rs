@@ -1,6 +1,6 @@
 //! A session's handle on its Tracy clients.
 
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::mpsc::{self, Sender};
 use std::sync::{Arc, Mutex, PoisonError};
 use std::thread::{self, JoinHandle};
@@ -18,7 +18,6 @@ use crate::discovery::Discovery;
 pub struct Clients {
     context: Arc<ClientContext>,
     discovery: Mutex<Option<DiscoveryThread>>,
-    has_candidates: AtomicBool,
 }
 
 struct DiscoveryThread {
@@ -35,11 +34,7 @@ impl Clients {
             DiscoveryThread { targets, thread }
         });
         let discovery = Mutex::new(running);
-        Self {
-            context,
-            discovery,
-            has_candidates: AtomicBool::new(false),
-        }
+        Self { context, discovery }
     }
 
     /// Starts to look for a client in a process that has a thread named
@@ -51,7 +46,7 @@ impl Clients {
             .lock()
             .unwrap_or_else(PoisonError::into_inner)
         {
-            self.has_candidates.store(true, Ordering::Relaxed);
+            self.context.expected.fetch_add(1, Ordering::Relaxed);
             debug!(
                 "looking for a Tracy client in {} ({})",
                 target.name(),
@@ -66,8 +61,9 @@ impl Clients {
         }
     }
 
-    pub fn has_candidates(&self) -> bool {
-        self.has_candidates.load(Ordering::Relaxed)
+    /// The number of candidates, less those that are known to give no events.
+    pub fn expected(&self) -> Arc<AtomicUsize> {
+        self.context.expected.clone()
     }
 
     /// Reads every client's events up to now, and disconnects.

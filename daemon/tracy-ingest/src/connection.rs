@@ -13,7 +13,6 @@ use tracyd_program::Target;
 use tracyd_protocol::{Query, Version, WelcomeFlags};
 use tracyd_sys::ipc::Handover;
 
-use crate::clock::{Anchor, Clock, Timer};
 use crate::consent::{self, Consent};
 use crate::context::ClientContext;
 use crate::decode::{AddressSpace, Ids, Ingest, IngestConfig};
@@ -22,6 +21,7 @@ use crate::handshake::{self, Greeting, Refusal};
 use crate::memory::StockMemory;
 use crate::process;
 use crate::release::ClientReleaser;
+use tracyd_sys::ticks::{Anchor, Clock, Timer};
 
 const FLUSH_INTERVAL: Duration = Duration::from_millis(15);
 const READ_SIZE: usize = 128 << 10;
@@ -35,7 +35,7 @@ const RELAY_TIMEOUT: Duration = Duration::from_secs(10);
 /// gone.
 const RELAY_LAG: Duration = Duration::from_millis(500);
 
-/// Capture may take this long to report a program's end.
+/// A program may take this long to end after its sockets have closed.
 const DEATH_NOTICE: Duration = Duration::from_secs(2);
 
 /// A client of an unsupported version is checked this often for waiting at its exit.
@@ -61,6 +61,7 @@ impl Connection {
         let warning = match consent::decide(&self.context, &*self.target, self.is_stock) {
             Consent::Given { warning } => warning,
             Consent::Withheld => {
+                self.context.expect_one_less();
                 return debug!(
                     "not connecting to {}, which could harm its program",
                     self.address
@@ -105,6 +106,7 @@ impl Connection {
                 self.hand_over(stream, &greeting);
             }
             Err(refusal) => {
+                self.context.expect_one_less();
                 let port = self.address.port();
                 self.tell(&format!(
                     "no zones from its Tracy client on port {port}: {refusal}"
@@ -174,8 +176,10 @@ impl Connection {
     }
 
     fn ends_soon(&self) -> bool {
-        let start = Instant::now();
-        while self.target.is_alive() && start.elapsed() < DEATH_NOTICE {
+        let deadline = tracyd_sys::now() + DEATH_NOTICE.as_nanos() as u64;
+        // On a busy machine, capture may get to the program's end much later.
+        let is_behind = || self.target.known_until() < deadline && self.context.end().is_none();
+        while self.target.is_alive() && (tracyd_sys::now() < deadline || is_behind()) {
             thread::sleep(FLUSH_INTERVAL);
         }
         !self.target.is_alive()

@@ -1,5 +1,6 @@
 //! What the threads that serve one session's clients have in common.
 
+use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex, OnceLock, PoisonError, RwLock, RwLockReadGuard};
 
 use tracing::debug;
@@ -27,6 +28,7 @@ pub struct ClientContext {
     pub recording: Recording,
     pub policy: Policy,
     pub notices: Arc<dyn Notifier>,
+    pub expected: Arc<AtomicUsize>,
     told: Mutex<usize>,
     next_tidy: Mutex<Time>,
     end: OnceLock<Time>,
@@ -40,11 +42,19 @@ impl ClientContext {
             recording,
             policy,
             notices,
+            expected: Arc::default(),
             told: Mutex::new(0),
             next_tidy: Mutex::new(0),
             end: OnceLock::new(),
             busy: RwLock::new(()),
         }
+    }
+
+    /// Notes that a client will give no events, so that no viewer waits for them.
+    pub fn expect_one_less(&self) {
+        // One process may have several clients, so the count may be 0 already.
+        let _ = (self.expected)
+            .fetch_update(Ordering::Relaxed, Ordering::Relaxed, |it| it.checked_sub(1));
     }
 
     /// Ends the session, and waits until every connection has let its client go.

@@ -4,7 +4,6 @@
 //! which resolves names and times, and through the validator into a lane of the recording.
 
 mod clients;
-pub mod clock;
 mod connection;
 mod consent;
 mod context;

@@ -3,7 +3,7 @@
 use std::io::{self, ErrorKind, Read, Write};
 use std::net::TcpStream;
 use std::os::fd::AsFd;
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering};
 use std::time::{Duration, Instant};
 
 use nix::errno::Errno;
@@ -11,7 +11,7 @@ use nix::poll::{PollFd, PollFlags, poll};
 use tracyd_recording::Recording;
 use tracyd_sys::now;
 
-use crate::stream::{Stream, earliest_welcome};
+use crate::stream::{Stream, may_welcome};
 
 /// How often an idle stream looks for new events, and the most that this adds to their delay.
 const IDLE_MILLISECONDS: u8 = 10;
@@ -27,10 +27,10 @@ pub struct Signals {
     pub progress: AtomicU64,
 }
 
-pub fn wait_for_welcome(recording: &Recording) {
-    std::thread::sleep(Duration::from_nanos(
-        earliest_welcome(recording).saturating_sub(now()),
-    ));
+pub fn wait_for_welcome(recording: &Recording, clients: &AtomicUsize) {
+    while !may_welcome(recording, clients.load(Ordering::Relaxed), now()) {
+        std::thread::sleep(Duration::from_millis(IDLE_MILLISECONDS.into()));
+    }
 }
 
 /// Returns when the viewer has left, or the server has stopped.

@@ -1,6 +1,7 @@
 //! The settings of a server.
 
 use std::sync::Arc;
+use std::sync::atomic::AtomicUsize;
 
 /// Reads a source file with the rights of the session's owner. It gets only paths that the
 /// recording names, and may block: that holds up one viewer.
@@ -17,6 +18,6 @@ pub struct Options {
     pub notify: Arc<dyn Fn(&str) + Send + Sync>,
     /// Whether the session appears on viewers' discovery lists.
     pub announce: bool,
-    /// Whether a program may have a Tracy client, with events from before the session.
-    pub awaits_client: bool,
+    /// How many programs may have a Tracy client, with events from before the session.
+    pub awaited_clients: Arc<AtomicUsize>,
 }

@@ -250,9 +250,7 @@ fn serve(
         signals,
     } = shared;
     tracing::debug!("serving a viewer of {version} at {address}");
-    if options.awaits_client {
-        connection::wait_for_welcome(recording);
-    }
+    connection::wait_for_welcome(recording, &options.awaited_clients);
     let mut stream = Stream::new(recording.clone(), version, options.sources.clone());
     match connection::run(&socket, &mut stream, signals) {
         Ok(()) => {}

@@ -1,11 +1,16 @@
 //! A thread at a signal, and what that shows about the cause of a death.
 
+use std::sync::{Arc, OnceLock};
+
 use nix::libc::{SI_KERNEL, SIGABRT, SIGBUS, SIGFPE, SIGILL, SIGSEGV};
 use tracyd_ebpf::{
-    INSTRUCTION_POINTER, MIN_SIGNAL_FRAME_BYTES, RegisterWords, STACK_POINTER, SignalFacts,
-    StackCopy,
+    INSTRUCTION_POINTER, MIN_SIGNAL_FRAME_BYTES, NO_REGISTERS, RegisterWords, STACK_POINTER,
+    SignalFacts, StackCopy,
 };
-use tracyd_recording::{Diagnosis, Frame, Recording, StackEnd, StackId, Time};
+use tracyd_recording::{CrashMessage, Diagnosis, Frame, Hold, Recording, StackEnd, StackId, Time};
+
+use super::message;
+use crate::symbols::variables::FaultStack;
 
 /// Nothing is mapped below this, by the default of `vm.mmap_min_addr`.
 const NULL_RANGE: u64 = 64 << 10;
@@ -22,9 +27,15 @@ pub struct ThreadAtSignal {
     pub registers: RegisterWords,
     pub frames: Vec<Frame>,
     pub end: StackEnd,
+    /// Keeps the script frames among `frames` in the recording.
+    pub script_frames: Option<Arc<Hold>>,
     /// The probe sent only registers, and no stack memory.
     lacks_memory: bool,
     pub diagnosis: Option<Diagnosis>,
+    /// A job of the process's queue sets the message of an abort.
+    pub message: Arc<OnceLock<CrashMessage>>,
+    /// A thread that was merely killed with its process has none.
+    pub stack: Option<FaultStack>,
 }
 
 impl ThreadAtSignal {
@@ -34,7 +45,7 @@ impl ThreadAtSignal {
         copy: &StackCopy,
         (frames, end): (Vec<Frame>, StackEnd),
     ) -> Self {
-        let registers = copy.registers().unwrap_or_default();
+        let registers = copy.registers().unwrap_or(NO_REGISTERS);
         let diagnosis = diagnose(&facts, &registers, copy);
         Self {
             time,
@@ -42,8 +53,15 @@ impl ThreadAtSignal {
             registers,
             frames,
             end,
+            script_frames: None,
             lacks_memory: !copy.has_memory(),
             diagnosis,
+            message: Arc::new(
+                message::of_signal(&facts)
+                    .map(OnceLock::from)
+                    .unwrap_or_default(),
+            ),
+            stack: None,
         }
     }
 
@@ -82,6 +100,9 @@ impl ThreadAtSignal {
             Some(position) => Self {
                 frames: later.frames[position..].to_vec(),
                 end: later.end,
+                script_frames: later.script_frames.clone(),
+                message: self.message.clone(),
+                stack: None,
                 ..*self
             },
             None => self.clone(),

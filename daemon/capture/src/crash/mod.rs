@@ -3,3 +3,4 @@
 pub mod assembler;
 pub mod fault;
 pub mod identity;
+mod message;

@@ -56,6 +56,10 @@ impl Root {
         root.open().is_ok().then_some(root)
     }
 
+    pub fn is_chroot(&self) -> bool {
+        self.path.is_some()
+    }
+
     /// Opens the directory, which keeps its mount busy until it is dropped. A chroot is not found
     /// once it has been unmounted.
     pub fn open(&self) -> io::Result<Arc<File>> {

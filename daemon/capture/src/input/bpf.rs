@@ -5,7 +5,7 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
 use anyhow::{Context, Result};
 use tracyd_broker::{RingFds, RoutedSideband};
-use tracyd_ebpf::{Events, Rings};
+use tracyd_ebpf::{Events, LanguageTable, Rings};
 use tracyd_recording::Time;
 use tracyd_sys::perf;
 
@@ -16,6 +16,8 @@ use super::sideband::{self, Sideband};
 /// The readers of all that the probes and their perf events write.
 pub struct BpfInput {
     pub rings: Rings,
+    /// This is `None` once it has been taken.
+    pub languages: Option<LanguageTable>,
     /// The last search for descendants was still finding some when it stopped.
     pub has_more_to_follow: bool,
     pub hotplug: Hotplug,
@@ -35,6 +37,10 @@ impl BpfInput {
         let cpus = (routed.as_ref()).map_or(ring_fds.sideband.len(), |it| it.cpus);
         Ok(Self {
             rings: Rings::open(ring_fds.rings).context("cannot map the probes' rings")?,
+            languages: Some(
+                LanguageTable::open(ring_fds.languages)
+                    .context("cannot map the probes' table of languages")?,
+            ),
             has_more_to_follow: false,
             hotplug: Hotplug::new(cpus),
             routed,

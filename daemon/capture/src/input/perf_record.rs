@@ -105,6 +105,13 @@ pub(super) fn parse(bytes: &[u8], cpu: u16) -> impl Iterator<Item = (Time, PerfR
     })
 }
 
+/// Sums the losses that the kernel has reported among these records.
+pub(super) fn reported_losses(bytes: &[u8]) -> u64 {
+    let reports = perf::split(bytes).filter(|(header, _)| header.kind == PERF_RECORD_LOST);
+    let counts = reports.filter_map(|(_, body)| <[u64; 2]>::read_from_prefix(body).ok());
+    counts.map(|([_event, count], _)| count).sum()
+}
+
 fn parse_other(header: &Header, body: &[u8]) -> Option<PerfEvent> {
     let has = |flag: u32| u32::from(header.misc) & flag != 0;
     let fork = || Some(ForkRecord::read_from_prefix(body).ok()?.0);
@@ -115,7 +122,7 @@ fn parse_other(header: &Header, body: &[u8]) -> Option<PerfEvent> {
         PERF_RECORD_SWITCH => Some(PerfEvent::SwitchIn),
         PERF_RECORD_FORK => fork().map(PerfEvent::Start),
         PERF_RECORD_EXIT => fork().map(PerfEvent::Exit),
-        // Losses are read from the events' own counters instead.
+        // These are counted apart.
         PERF_RECORD_LOST => None,
         _ => sideband::parse_one(header, body).map(PerfEvent::Sideband),
     }

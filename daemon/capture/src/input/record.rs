@@ -1,6 +1,6 @@
 //! The kernel's records, whether they come from the probes or from perf alone.
 
-use tracyd_ebpf::{Record, TaskKey};
+use tracyd_ebpf::{Record, TaskKey, Usage};
 use tracyd_recording::Time;
 
 use super::sideband::Sideband;
@@ -19,6 +19,12 @@ pub enum Input<'a> {
     /// Some periods of CPU time were used by an unknown thread.
     Unattributed {
         periods: u64,
+    },
+    /// Without the probes, these are the counts of a whole process.
+    Usage {
+        pid: u32,
+        now: Usage,
+        before: Usage,
     },
     /// Without the probes, a process has exited. Its status is unknown if the parent has already
     /// collected it.

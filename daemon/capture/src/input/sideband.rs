@@ -70,6 +70,8 @@ pub fn parse_one(header: &Header, body: &[u8]) -> Option<Sideband> {
                     inode: record.inode,
                 },
                 path: OsStr::from_bytes(until_nul(path)).into(),
+                is_executable: true,
+                is_private: record.flags & nix::libc::MAP_PRIVATE as u32 != 0,
             };
             Some(Sideband::Mapped {
                 pid: record.pid,

@@ -3,26 +3,28 @@
 //! The kernel gives the registers that a thread saved as it left user space. Its stack is read from
 //! the live process, and counts only if a second look shows that the thread has not run meanwhile.
 
-mod memory;
+mod futex;
 mod mutex;
-mod x86_64;
 
 use std::io::{self, Read};
 use std::sync::{Arc, mpsc};
 
 use foldhash::HashMap;
 use tracyd_broker::Broker;
-use tracyd_ebpf::{TaskKey, ThreadSnapshot};
+use tracyd_ebpf::{ScriptReader, TaskKey, ThreadSnapshot};
 use tracyd_program::Target;
 use tracyd_recording::{
     Frame, Hold, Lane, MutexWait, NoStack, StackEnd, TaskState, ThreadId, ThreadStack,
 };
+use tracyd_symbolize::Folding;
 
-use self::memory::LiveMemory;
+use crate::io_pool::JobQueue;
+use crate::process::live_memory::LiveMemory;
 use crate::process::mappings::{Code, CodeAt};
 use crate::process::program::Program;
 use crate::process::tasks::Tasks;
 use crate::sched::schedule::task_state;
+use crate::scripts::survey::languages_of;
 use crate::unwind::walker::StackWalker;
 
 /// An inspection makes this many attempts. Each reads only the threads that ran during the one
@@ -36,8 +38,8 @@ const ATTEMPTS: usize = 4;
 pub struct Inspection {
     pub program: Arc<Program>,
     threads: Vec<Inspected>,
-    /// These keep the ids of the modules and of the threads valid.
-    _holds: (Code, Hold),
+    /// These keep the ids of the modules, the threads and the script frames valid.
+    _holds: (Code, Hold, Arc<Hold>),
 }
 
 impl Inspection {
@@ -58,7 +60,26 @@ impl Inspection {
 }
 
 /// Inspects a process as a job of its queue. Returns `None` if the process is not known.
-pub fn start(tasks: &Tasks, pid: u32) -> Option<mpsc::Receiver<io::Result<Inspection>>> {
+pub fn start(
+    tasks: &Tasks,
+    pid: u32,
+    folding: Folding,
+) -> Option<mpsc::Receiver<io::Result<Inspection>>> {
+    start_on(
+        &tasks.processes.get(&pid)?.loader.queue,
+        tasks,
+        pid,
+        folding,
+    )
+}
+
+/// Does the same on another queue, so that the process's samples need not wait for it.
+pub fn start_on(
+    queue: &Arc<JobQueue>,
+    tasks: &Tasks,
+    pid: u32,
+    folding: Folding,
+) -> Option<mpsc::Receiver<io::Result<Inspection>>> {
     let process = tasks.processes.get(&pid)?;
     let mut threads: Vec<Inspected> = (tasks.threads.iter())
         .filter(|(_, thread)| thread.pid == pid)
@@ -68,15 +89,22 @@ pub fn start(tasks: &Tasks, pid: u32) -> Option<mpsc::Receiver<io::Result<Inspec
     let hold = tasks.context.recording.empty_hold();
     threads.iter().for_each(|thread| hold.add(thread.id));
     let (program, in_exec) = (process.program.clone(), process.in_exec);
-    let broker = tasks.context.broker.clone();
-    Some(process.loader.queue.call(move || {
+    let context = tasks.context.clone();
+    Some(queue.call(move || {
         let code = program.code.read().unwrap().clone();
         let mapped = (!in_exec).then_some(code.at(tracyd_sys::now()));
-        read_stacks(&*broker, program.pid(), mapped, &mut threads)?;
+        let mut stacks = StackWalker::new(&context);
+        read_stacks(
+            &*context.broker,
+            program.pid(),
+            mapped,
+            (&mut stacks, folding),
+            &mut threads,
+        )?;
         Ok(Inspection {
             program,
             threads,
-            _holds: (code, hold),
+            _holds: (code, hold, stacks.names.hold),
         })
     }))
 }
@@ -85,8 +113,10 @@ fn read_stacks(
     broker: &dyn Broker,
     pid: u32,
     code: Option<CodeAt>,
+    (stacks, folding): (&mut StackWalker, Folding),
     threads: &mut [Inspected],
 ) -> io::Result<()> {
+    let languages = code.map_or(0, |it| languages_of(&it.files()));
     let mut before = ThreadScan::at(broker, pid)?;
     let mut reader = StackReader {
         memory: LiveMemory::open(broker, pid, before.0.values().map(|it| it.tid))?,
@@ -94,7 +124,10 @@ fn read_stacks(
         owners: (threads.iter())
             .filter_map(|thread| Some((before.find(thread)?.own_tid, thread.id)))
             .collect(),
-        stacks: StackWalker::default(),
+        stacks,
+        scripts: ScriptReader::default(),
+        languages,
+        folding,
     };
     for _ in 0..ATTEMPTS {
         let readings: Vec<Option<Reading>> = (threads.iter())
@@ -195,7 +228,10 @@ struct StackReader<'a> {
     /// The threads by their ids in the program's own pid namespace, which are the ids in its
     /// mutexes.
     owners: HashMap<u32, ThreadId>,
-    stacks: StackWalker,
+    stacks: &'a mut StackWalker,
+    scripts: ScriptReader,
+    languages: u32,
+    folding: Folding,
 }
 
 impl StackReader<'_> {
@@ -207,10 +243,22 @@ impl StackReader<'_> {
         let stack = match self.code.zip(thread.registers()) {
             None => (Vec::new(), StackEnd::NoUserContext),
             Some(_) if thread.is_32_bit() => (Vec::new(), StackEnd::NoUnwindRule),
-            Some((code, registers)) => self.stacks.walk_live(code, registers, &self.memory),
+            Some((code, registers)) => {
+                let memory = &mut |address, bytes: &mut [u8]| self.memory.fill(address, bytes);
+                let scripts = (thread.for_scripts(self.languages))
+                    .map_or(&[][..], |it| self.scripts.read(&it, memory));
+                let find_thread = |tid| self.owners.get(&tid).copied();
+                (self.stacks).walk_live(
+                    code,
+                    registers,
+                    &self.memory,
+                    (scripts, self.folding),
+                    &find_thread,
+                )
+            }
         };
         let state = task_state(thread.state());
-        let waits_for = x86_64::futex_call(thread, &self.memory)
+        let waits_for = futex::futex_call(thread, &self.memory)
             .filter(|_| state != TaskState::Ready)
             .and_then(|call| {
                 let owner = mutex::owner(&call, &self.memory.read(call.address)?)?;

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use tracyd_recording::{Frame, Time};
+use tracyd_recording::{Frame, JitRuntime, Time};
 
 use super::open_module::OpenModule;
 use crate::symbols::perf_map::JitMap;
@@ -19,6 +19,8 @@ const DATING_ERROR: Time = 20_000_000;
 pub struct Generated {
     pub module: Arc<OpenModule>,
     pub map: Arc<JitMap>,
+    /// The runtime that the recording has for the module.
+    pub runtime: JitRuntime,
     /// The ancestors' modules, the parent's first, each with the time when its child was forked.
     /// All use the same offsets.
     ancestors: Vec<(Arc<OpenModule>, Arc<JitMap>, Time)>,
@@ -29,6 +31,7 @@ impl Generated {
         Self {
             module,
             map,
+            runtime: JitRuntime::Unknown,
             ancestors: Vec::new(),
         }
     }
@@ -46,7 +49,7 @@ impl Generated {
             module: self.module.id,
             offset: self.map.offset_at(offset, time),
         };
-        if self.ancestors.is_empty() || own.offset != offset || self.map.name(offset).is_some() {
+        if self.ancestors.is_empty() || own.offset != offset || self.map.has_name(offset) {
             return own;
         }
         for (module, map, fork_time) in &self.ancestors {
@@ -54,7 +57,7 @@ impl Generated {
             if then != map.offset_at(offset, fork_time.saturating_sub(DATING_ERROR)) {
                 break;
             }
-            if then != offset || map.name(offset).is_some() {
+            if then != offset || map.has_name(offset) {
                 return Frame {
                     module: module.id,
                     offset: then,

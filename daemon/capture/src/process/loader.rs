@@ -4,21 +4,27 @@
 //! the queue is idle, the address space is that of the last record that capture has handled.
 
 use std::io::{self, ErrorKind};
+use std::mem;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex};
 
 use tracyd_program::Target;
 use tracyd_recording::Time;
+use tracyd_symbolize::{Image, ProcessAddress};
 use tracyd_sys::process::{MORE_DESCRIPTORS, is_out_of_descriptors};
 use tracyd_sys::procfs::{ProcResource, cgroup_path};
 
+use super::copied_code::{Layout, MappedFiles};
 use super::mapped_file::Audience;
 use super::mappings::Code;
 use super::modules::Modules;
+use super::moved_code::Searches;
 use super::open_module::OpenModule;
 use super::program::Program;
 use crate::files::root::Root;
 use crate::input::mapped_code::MappedCode;
 use crate::io_pool::JobQueue;
+use crate::symbols::perf_map::pid_of_dump;
 
 /// Past this many waiting jobs, a process's further mappings count as lost, and are read later.
 const MAX_WAITING_JOBS: usize = 100_000;
@@ -30,6 +36,9 @@ pub struct Loader {
     modules: Arc<Modules>,
     /// The root directory as last seen, which still serves when the process is gone.
     root: Mutex<Option<Arc<Root>>>,
+    files: Mutex<MappedFiles>,
+    searches: Mutex<Searches>,
+    has_probed_cgroup: AtomicBool,
 }
 
 impl Loader {
@@ -39,6 +48,9 @@ impl Loader {
             pid,
             modules,
             root: Mutex::new(None),
+            files: Mutex::default(),
+            searches: Mutex::default(),
+            has_probed_cgroup: false.into(),
         })
     }
 
@@ -50,27 +62,45 @@ impl Loader {
                 .context
                 .broker
                 .open(this.pid, &ProcResource::Root);
-            match root.and_then(Root::new) {
-                Ok(root) => *this.root.lock().unwrap() = Some(root.into()),
+            match root.and_then(|it| this.modules.root(it)) {
+                Ok(root) => *this.root.lock().unwrap() = Some(root),
                 Err(error) => tracing::trace!(pid = this.pid, "cannot open its root: {error}"),
             }
         });
     }
 
-    /// Puts the process's cgroup in the recording.
-    pub fn read_cgroup(&self, program: &Arc<Program>) {
-        let (context, program) = (self.modules.context.clone(), program.clone());
+    /// Puts the process's cgroup in the recording, unless the probes report it meanwhile.
+    pub fn read_cgroup(self: &Arc<Self>, program: &Arc<Program>) {
+        let (this, program) = (self.clone(), program.clone());
         self.queue.push(move || {
+            let context = &this.modules.context;
             let file = (context.broker).open(program.pid(), &ProcResource::Proc("cgroup".into()));
             if let Some(cgroup) = file
                 .and_then(io::read_to_string)
                 .as_deref()
                 .ok()
                 .and_then(cgroup_path)
+                && !this.has_probed_cgroup.load(Ordering::Relaxed)
             {
                 (context.recording).set_process_cgroup(program.process(), cgroup);
             }
         });
+    }
+
+    /// Puts in the recording the cgroup that the probes have reported.
+    pub fn set_cgroup(&self, program: &Program, path: &str) {
+        // Where only cgroup v1 is used, the probes see every process at the root.
+        if path != "/" {
+            self.has_probed_cgroup.store(true, Ordering::Relaxed);
+        }
+        let recording = &self.modules.context.recording;
+        if path != "/"
+            || recording
+                .process(program.process())
+                .is_some_and(|it| it.cgroup.is_none())
+        {
+            recording.set_process_cgroup(program.process(), path);
+        }
     }
 
     /// Gives `program`, which was forked at `start`, the root, cgroup and mappings of its parent.
@@ -88,16 +118,20 @@ impl Loader {
         let (this, program) = (self.clone(), program.clone());
         parent_loader.queue.run_in_order(move || {
             let recording = &source.modules.context.recording;
-            if let Some(cgroup) = recording.process(parent.process()).and_then(|it| it.cgroup) {
+            if let Some(cgroup) = recording.process(parent.process()).and_then(|it| it.cgroup)
+                && !this.has_probed_cgroup.load(Ordering::Relaxed)
+            {
                 recording.set_process_cgroup(program.process(), &cgroup);
             }
             if let Some(observer) = &source.modules.observer {
                 observer.forked(&parent, &program, start);
             }
             let (code, root) = (parent.code.read().unwrap().clone(), source.root());
+            *program.unopened.lock().unwrap() = parent.unopened.lock().unwrap().clone();
             let take_over = move || {
                 let generate = |base| this.modules.generated(this.pid, root.as_ref(), start, base);
-                let code = Code::forked(code, start, generate);
+                let mut code = Code::forked(code, start, generate);
+                code.record_runtime(&this.modules.context.recording);
                 *program.code.write().unwrap() = code;
                 *this.root.lock().unwrap() = root;
             };
@@ -130,9 +164,15 @@ impl Loader {
             return true;
         }
         // A JIT makes many mappings, and only its first needs any call.
-        let may_block = mapped.has_file() || !program.code.read().unwrap().has_generated();
+        let may_block = mapped.has_file() || self.queue.is_busy() || {
+            let code = program.code.read().unwrap();
+            !code.has_generated() || code.may_be_copy(&mapped)
+        };
         let (this, program) = (self.clone(), program.clone());
-        let add = move || this.add(&program, audience, &mapped, time);
+        let add = move || {
+            let may_be_copy = program.code.read().unwrap().may_be_copy(&mapped);
+            this.add(&program, audience, &mapped, may_be_copy, time);
+        };
         match may_block {
             true => self.queue.push(add),
             false => self.queue.run_in_order(add),
@@ -151,7 +191,68 @@ impl Loader {
         let (this, program) = (self.clone(), program.clone());
         self.queue.push(move || {
             for mapped in this.list_mappings(&tids) {
-                this.add(&program, audience, &mapped, time);
+                this.add(&program, audience, &mapped, true, time);
+                this.queue.note_progress();
+            }
+        });
+    }
+
+    /// Lists a mapping, for [`open_listed`](Self::open_listed).
+    pub fn list(&self, program: &Arc<Program>, mapped: MappedCode) {
+        let program = program.clone();
+        self.queue
+            .run_in_order(move || program.unopened.lock().unwrap().push(mapped));
+    }
+
+    /// Lists the mappings from `/proc` in the place of those that are open, and so lets go of their files.
+    pub fn list_all(self: &Arc<Self>, program: &Arc<Program>, tids: Vec<u32>) {
+        let (this, program) = (self.clone(), program.clone());
+        self.queue.push(move || {
+            let mut mappings = this.list_mappings(&tids);
+            // Each process would get a module of generated code for this page.
+            mappings.retain(|it| !it.is_vsyscall_page());
+            // A process that has just exited may still have stacks in the rings.
+            if !mappings.is_empty() {
+                mappings.shrink_to_fit();
+                *program.unopened.lock().unwrap() = mappings;
+                let closed = program.code.write().unwrap().take();
+                drop(closed);
+            }
+        });
+    }
+
+    pub fn open_listed(self: &Arc<Self>, program: &Arc<Program>, audience: Audience, time: Time) {
+        let (this, program) = (self.clone(), program.clone());
+        self.queue.push(move || {
+            let listed = mem::take(&mut *program.unopened.lock().unwrap());
+            for mapped in listed {
+                this.add(&program, audience, &mapped, true, time);
+                this.queue.note_progress();
+            }
+        });
+    }
+
+    /// Looks for [code that has moved](super::moved_code), unless the last search was too recent.
+    pub fn find_moved_code(
+        self: &Arc<Self>,
+        program: &Arc<Program>,
+        audience: Audience,
+        time: Time,
+    ) {
+        if !self.searches.lock().unwrap().begin(time) {
+            return;
+        }
+        let (this, program) = (self.clone(), program.clone());
+        self.queue.push(move || {
+            let is_known = |address| {
+                let code = program.code.read().unwrap();
+                code.space.locate(ProcessAddress(address)).is_some()
+            };
+            // The kernel joins anonymous mappings, and `mremap` can also make one longer.
+            let is_new = |it: &MappedCode| !is_known(it.start) || !is_known(it.end - 1);
+            for mapped in this.list_mappings(&[]).into_iter().filter(is_new) {
+                this.add(&program, audience, &mapped, true, time);
+                this.searches.lock().unwrap().note_success();
                 this.queue.note_progress();
             }
         });
@@ -182,17 +283,39 @@ impl Loader {
         }
     }
 
-    fn root(&self) -> Option<Arc<Root>> {
+    pub fn root(&self) -> Option<Arc<Root>> {
         self.root.lock().unwrap().clone()
     }
 
     /// The capture thread reads the address space, so no call that may block holds its lock.
-    fn add(&self, program: &Arc<Program>, audience: Audience, mapped: &MappedCode, time: Time) {
+    fn add(
+        &self,
+        program: &Arc<Program>,
+        audience: Audience,
+        mapped: &MappedCode,
+        may_be_copy: bool,
+        time: Time,
+    ) {
         let (pid, root) = (program.pid(), self.root());
-        let module = self
-            .modules
-            .open(pid, root.as_ref(), audience, mapped, time);
+        // A runtime maps its jitdump only to show it to profilers.
+        let dump_pid = pid_of_dump(mapped.label().as_ref());
+        let open = || (self.modules).open(pid, root.as_ref(), audience, mapped, time);
+        let module = dump_pid.is_none().then(open).flatten();
+        let raw_file = (module.as_ref())
+            .filter(|it| it.anonymous && !mapped.is_deleted())
+            .map(|it| it.id);
         let module = module.filter(|module| !module.anonymous);
+        // A copy on huge pages may be in a file of its own, even with the ELF header.
+        let may_be_copy =
+            may_be_copy && !mapped.is_vsyscall_page() && (module.is_none() || mapped.is_deleted());
+        let broker = &*self.modules.context.broker;
+        // A process that has crashed or exited shows nothing, but its own file was still loaded.
+        if may_be_copy
+            && !self.files.lock().unwrap().update(broker, pid, time)
+            && program.code.read().unwrap().is_in_executable(mapped.start)
+        {
+            return;
+        }
         let needed = (module.is_none())
             .then(|| program.code.read().unwrap().needs_generated(mapped))
             .flatten();
@@ -202,6 +325,40 @@ impl Loader {
             self.tell_of_mapping(program, module, mapped, time);
         }
         program.map(mapped, module, generated);
+        if raw_file.is_some() {
+            program.code.write().unwrap().set_raw_file(mapped, raw_file);
+        }
+        if may_be_copy {
+            self.map_original(program, audience, mapped, time);
+        }
+        let map = dump_pid.and_then(|named_for| {
+            (program.code.read().unwrap().jit_map()).filter(|it| it.wants_dump(named_for))
+        });
+        if let Some(map) = map {
+            (self.modules).open_dump(pid, root, audience, mapped, &map);
+        }
+    }
+
+    /// Maps a file's code in the place of `copy`, if that is a copy of it.
+    fn map_original(&self, program: &Program, audience: Audience, copy: &MappedCode, time: Time) {
+        let (pid, root, broker) = (self.pid, self.root(), &*self.modules.context.broker);
+        let read_layout = |mapping: &MappedCode| {
+            let read = |file| Ok(Image::open(file).ok().map(|it| Layout::of(&it)));
+            let layout = (self.modules).with_file(pid, root.as_ref(), audience, mapping, read);
+            layout.ok()?
+        };
+        let originals = self.files.lock().unwrap().originals(copy, read_layout);
+        for original in originals {
+            let module =
+                (self.modules).open(pid, root.as_ref(), audience, &original.neighbour, time);
+            let image = module.as_ref().and_then(|it| it.image.as_deref());
+            if image.is_some_and(|image| !original.is_replaced(image, broker, pid)) {
+                for part in &original.parts {
+                    program.map(part, module.clone(), None);
+                }
+                break;
+            }
+        }
     }
 
     fn tell_of_mapping(

@@ -7,7 +7,6 @@ use std::os::unix::fs::MetadataExt;
 use nix::sys::stat::makedev;
 use rustix::fs::{AtFlags, StatxFlags, StatxTimestamp, statx};
 use tracyd_broker::Broker;
-use tracyd_sys::fs::open_in_root;
 use tracyd_sys::mapping::mapped_as;
 use tracyd_sys::procfs::ProcResource;
 use tracyd_sys::user::Owner;
@@ -65,6 +64,23 @@ impl FileVersion {
     }
 }
 
+/// Opens the mapping's file by its path, without the broker, which opens only programs in that way.
+pub fn open_as_owner(owner: &Owner, root: Option<&Root>, code: &MappedCode) -> io::Result<File> {
+    let root = root.ok_or(io::ErrorKind::NotFound)?.open()?;
+    let file = owner.open_in_root(&root, &code.path)?;
+    check_inode(file, code.file.inode)
+}
+
+/// By now the range or the path of a mapping may hold another file.
+fn check_inode(file: File, inode: u64) -> io::Result<File> {
+    match file.metadata().is_ok_and(|it| it.ino() == inode)
+        || mapped_as(&file).is_some_and(|it| it.1 == inode)
+    {
+        true => Ok(file),
+        false => Err(io::Error::other("it was replaced")),
+    }
+}
+
 /// Opens the mapping's file, or failing that, the same file by its path.
 pub fn open_file(
     broker: &dyn Broker,
@@ -74,14 +90,8 @@ pub fn open_file(
     audience: Audience,
     code: &MappedCode,
 ) -> io::Result<File> {
-    // By now the range or the path may hold another file.
     let FileId { device, inode } = code.file;
-    let checked = |file: File| match file.metadata()?.ino() == inode
-        || mapped_as(&file).is_some_and(|it| it.1 == inode)
-    {
-        true => Ok(file),
-        false => Err(io::Error::other("it was replaced")),
-    };
+    let checked = |file| check_inode(file, inode);
     // Only the device and inode from `stat` identify a file. Those of a mapping repeat across the
     // subvolumes of btrfs and the layers of overlayfs.
     let is_safe = |file: &File| {
@@ -93,15 +103,35 @@ pub fn open_file(
     };
     // On a mount of its own, a program chooses both the path and the inode number. So a file that
     // may be another is opened without privilege.
-    let by_path = |root: &File| match broker.open_program(root, &code.path).and_then(checked)? {
-        file if is_safe(&file) => Ok(file),
-        _ => (owner.with_own_rights(|| open_in_root(root, &code.path))).and_then(checked),
+    let by_path = |root: &File| match broker.open_program(root, &code.path).and_then(checked) {
+        Ok(file) if is_safe(&file) => Ok(file),
+        Err(error) if error.kind() != io::ErrorKind::PermissionDenied => Err(error),
+        _ => owner.open_in_root(root, &code.path).and_then(checked),
     };
-    let (start, end) = (code.start, code.end);
-    (broker
-        .open(pid, &ProcResource::Mapping { start, end })
-        .and_then(checked))
-    .or_else(|_| by_path(&broker.open(pid, &ProcResource::Root)?))
-    .or_else(|error| root.map_or(Err(error), |root| by_path(&*root.open()?)))
-    .or_else(|error| by_path(&File::open("/")?).or(Err(error)))
+    let by_range = |&MappedCode { start, end, .. }: &MappedCode| {
+        (broker.open(pid, &ProcResource::Mapping { start, end })).and_then(checked)
+    };
+    // A loader may map a whole file, and then replace parts of that mapping.
+    let by_other_range = || {
+        let mappings = list_file_mappings(broker, pid).ok()?;
+        by_range(mappings.iter().find(|it| it.file == code.file)?).ok()
+    };
+    // This takes no privilege, even if the program's file has no path.
+    let as_executable = || {
+        let file = broker.open(pid, &ProcResource::Executable);
+        file.and_then(checked).ok().filter(is_safe)
+    };
+    by_range(code)
+        .or_else(|_| by_path(&broker.open(pid, &ProcResource::Root)?))
+        .or_else(|error| by_other_range().or_else(as_executable).ok_or(error))
+        .or_else(|error| root.map_or(Err(error), |root| by_path(&*root.open()?)))
+        .or_else(|error| by_path(&File::open("/")?).or(Err(error)))
+}
+
+/// Lists a process's mappings of files, those of data too.
+pub fn list_file_mappings(broker: &dyn Broker, pid: u32) -> io::Result<Vec<MappedCode>> {
+    let maps = broker.open(pid, &ProcResource::Proc("maps".into()))?;
+    Ok(Vec::from_iter(
+        MappedCode::list_all(maps)?.filter(|it| it.file.inode != 0),
+    ))
 }

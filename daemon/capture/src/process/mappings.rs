@@ -4,17 +4,23 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 use std::sync::Arc;
 
-use tracyd_recording::{Frame, ModuleId, Time};
-use tracyd_symbolize::{AddressSpace, FileOffset, Mapping, ModuleOffset, ProcessAddress};
+use tracyd_recording::{Frame, JitRuntime, ModuleId, Recording, Time};
+use tracyd_symbolize::{
+    AddressSpace, FileOffset, Image, Mapping, ModuleFile, ModuleOffset, ProcessAddress,
+};
 
 use super::generated::Generated;
+use super::jit_runtime::runtime_in;
 use super::mapped_file::FileVersion;
 use super::open_module::OpenModule;
 use crate::input::mapped_code::MappedCode;
+use crate::symbols::perf_map::JitMap;
 
 /// The offset of a program's first generated code. Other offsets are relative to it, so that none
 /// is a real address.
 const FIRST_GENERATED_OFFSET: u64 = 1 << 48;
+/// The library of Wine that loads PE images.
+const WINE_LOADER: &str = "ntdll.so";
 
 /// The executable mappings of one program, and the modules behind them.
 #[derive(Clone, Default)]
@@ -25,6 +31,10 @@ pub struct Code {
     /// Keeps open every module that `space` names, with the address of its offset 0.
     modules: BTreeMap<ModuleId, (Arc<OpenModule>, u64)>,
     generated: Option<Generated>,
+    /// Where code that counts as generated is in a file of an unknown format.
+    raw_files: AddressSpace<Option<ModuleId>>,
+    runtime: JitRuntime,
+    has_wine: bool,
     /// The time of the program's fork or exec.
     start: Time,
 }
@@ -41,14 +51,46 @@ impl<'a> CodeAt<'a> {
         &self.code.space
     }
 
+    pub fn file(self, module: ModuleId) -> Option<ModuleFile<'a>> {
+        let (module, _) = self.code.modules.get(&module)?;
+        Some(ModuleFile {
+            image: module.image.as_deref()?,
+            file_name: module.path.rsplit('/').next()?,
+        })
+    }
+
+    pub fn files(self) -> Vec<Arc<OpenModule>> {
+        self.code.files()
+    }
+
     /// The frame for a place that [`space`](Self::space) has located.
+    pub fn frame(self, module: ModuleId, offset: ModuleOffset) -> Frame {
+        self.frames_in(module)(offset)
+    }
+
+    /// Does what [`frame`](Self::frame) does for any number of places in one module.
     #[inline]
-    pub fn frame(self, module: ModuleId, ModuleOffset(offset): ModuleOffset) -> Frame {
-        let is_generated = || (self.code.modules.get(&module)).is_some_and(|it| it.0.anonymous);
-        match &self.code.generated {
-            Some(generated) if is_generated() => generated.frame(offset, self.time),
-            _ => Frame { module, offset },
+    pub fn frames_in(self, module: ModuleId) -> impl Fn(ModuleOffset) -> Frame {
+        let is_generated =
+            |_: &_| (self.code.modules.get(&module)).is_some_and(|it| it.0.anonymous);
+        let generated = self.code.generated.as_ref().filter(is_generated);
+        move |ModuleOffset(offset)| match generated {
+            Some(generated) => (self.in_raw_file(generated, offset))
+                .unwrap_or_else(|| generated.frame(offset, self.time)),
+            None => Frame { module, offset },
         }
+    }
+
+    /// Code that no perf map names goes by its file. A known runtime may still write a map later.
+    fn in_raw_file(self, generated: &Generated, offset: u64) -> Option<Frame> {
+        let address = ProcessAddress(generated.map.base().wrapping_add(offset));
+        let (module, ModuleOffset(in_file)) = self.code.raw_files.locate(address)?;
+        let is_unnamed =
+            self.code.runtime == JitRuntime::Unknown && !generated.map.has_name(offset);
+        Some(Frame {
+            module: module.filter(|_| is_unnamed)?,
+            offset: in_file,
+        })
     }
 }
 
@@ -75,8 +117,39 @@ impl Code {
         }
     }
 
+    /// Leaves the program without mappings.
+    pub fn take(&mut self) -> Self {
+        std::mem::replace(self, Self::new(self.start))
+    }
+
     pub fn has_generated(&self) -> bool {
         self.generated.is_some()
+    }
+
+    /// Whether a new mapping may hold a [copy of a file's code](super::copied_code). Finding out
+    /// takes too long for each mapping of a JIT.
+    pub fn may_be_copy(&self, code: &MappedCode) -> bool {
+        self.has_wine
+            || (self.space).has_image_in(ProcessAddress(code.start)..ProcessAddress(code.end))
+    }
+
+    /// Whether the code at `address` is that of the program's own file, which is never unloaded.
+    pub fn is_in_executable(&self, address: u64) -> bool {
+        let module = self.space.locate(ProcessAddress(address));
+        let module = module.and_then(|it| self.modules.get(&it.0));
+        module.is_some_and(|it| Some(&it.0.path) == self.executable.as_ref())
+    }
+
+    pub fn jit_map(&self) -> Option<Arc<JitMap>> {
+        Some(self.generated.as_ref()?.map.clone())
+    }
+
+    /// Puts in the recording which runtime generates the program's code, if that is news.
+    pub fn record_runtime(&mut self, recording: &Recording) {
+        if let Some(generated) = (self.generated.as_mut()).filter(|it| it.runtime != self.runtime) {
+            generated.runtime = self.runtime;
+            recording.set_jit_runtime(generated.module.id, self.runtime);
+        }
     }
 
     /// Unless the program has a module for generated code, gives what it takes to make one for this
@@ -103,6 +176,20 @@ impl Code {
         Some((self.modules.get(&module)?.0.file?, offset))
     }
 
+    pub fn files(&self) -> Vec<Arc<OpenModule>> {
+        self.modules.values().map(|it| it.0.clone()).collect()
+    }
+
+    /// Lists the modules that have an image, each with the address of its offset 0.
+    pub fn images(&self) -> Vec<(ModuleId, Arc<Image>, u64)> {
+        let modules = self.modules.values();
+        (modules.filter_map(|(it, base)| Some((it.id, it.image.clone()?, *base)))).collect()
+    }
+
+    pub fn start(&self) -> Time {
+        self.start
+    }
+
     pub fn has_file(&self, file: FileVersion) -> bool {
         self.modules.values().any(|(it, _)| it.file == Some(file))
     }
@@ -116,11 +203,19 @@ impl Code {
         generated: Option<Generated>,
     ) {
         self.generated = self.generated.take().or(generated);
+        self.runtime = self.runtime.max(runtime_in(&code.path));
+        self.has_wine |= code.path.ends_with(WINE_LOADER);
+        if self.raw_files.mapping_count() > 0 {
+            self.set_raw_file(code, None);
+        }
         let (module, file_offset) = match (module, &self.generated) {
             (Some(module), _) => (module, code.file_offset),
             (None, Some(it)) => (it.module.clone(), code.start.wrapping_sub(it.map.base())),
             (None, None) => return,
         };
+        if let Some(generated) = self.generated.as_ref().filter(|_| module.anonymous) {
+            generated.map.add_mapping(code.start..code.end);
+        }
         if self.executable.is_none() && code.file.inode != 0 {
             self.executable = Some(code.label().into());
         }
@@ -143,6 +238,18 @@ impl Code {
             .insert(module.id, (module, code.start.wrapping_sub(offset)));
     }
 
+    /// Notes the file behind a mapping that has just been added as generated code.
+    pub fn set_raw_file(&mut self, code: &MappedCode, module: Option<ModuleId>) {
+        self.raw_files.map(Mapping {
+            start: ProcessAddress(code.start),
+            end: ProcessAddress(code.end),
+            file_offset: FileOffset(code.file_offset),
+            image: None,
+            anonymous: true,
+            module,
+        });
+    }
+
     /// Drops the other mappings, and the modules that only they kept open.
     pub fn retain(&mut self, is_kept: impl Fn(Range<u64>) -> bool) {
         let mut mapped = BTreeSet::new();
@@ -151,6 +258,7 @@ impl Code {
                 .then(|| mapped.insert(module))
                 .is_some()
         });
+        (self.raw_files).retain(|range, _| is_kept(range.start.0..range.end.0));
         self.modules.retain(|id, _| mapped.contains(id));
     }
 

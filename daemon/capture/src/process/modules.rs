@@ -1,20 +1,23 @@
 //! The files behind executable mappings, each opened once for all processes that map it.
 
 use std::fs::File;
-use std::sync::{Arc, Mutex, OnceLock};
+use std::sync::{Arc, Mutex, OnceLock, Weak};
 use std::{io, mem};
 
 use foldhash::HashMap;
-use tracyd_recording::{Module, ModuleKind, Time};
-use tracyd_symbolize::Image;
+use tracyd_recording::{JitRuntime, Module, ModuleKind, Time};
+use tracyd_symbolize::{FileOffset, Image};
+use tracyd_sys::clock::clock_offset;
 use tracyd_sys::fs::memory_file;
 use tracyd_sys::fs_timeout::{FILE_TIMEOUT, FsTimeout};
-use tracyd_sys::preload;
+use tracyd_sys::mount::MountLocation;
+use tracyd_sys::preload::Library;
 use tracyd_sys::process::{MORE_DESCRIPTORS, is_out_of_descriptors};
+use tracyd_sys::procfs::ProcResource;
 use tracyd_sys::user::Owner;
 
 use super::generated::Generated;
-use super::mapped_file::{Audience, FileVersion, open_file};
+use super::mapped_file::{Audience, FileVersion, open_as_owner, open_file};
 use super::observer::MappingObserver;
 use super::open_module::OpenModule;
 use super::program::SessionContext;
@@ -22,11 +25,9 @@ use crate::files::copies::FileCopies;
 use crate::files::root::{Root, is_on_lasting_mount};
 use crate::files::vdso::own_vdso;
 use crate::input::mapped_code::{FileId, MappedCode, VDSO};
-use crate::symbols::perf_map::{FollowerThread, JitMap, MapWriter};
+use crate::symbols::perf_map::{FollowerThread, JitMap, MapWriter, seal};
 use crate::symbols::symbolizer::{Images, SymbolOrigin};
 
-/// How long a module that nothing maps stays open, for the next run of a short program.
-const IDLE_TIME: Time = 10_000_000_000;
 /// Past this many modules, idle ones are closed at once.
 const MANY_MODULES: usize = 512;
 
@@ -35,6 +36,8 @@ const MANY_MODULES: usize = 512;
 #[derive(PartialEq, Eq, Hash)]
 struct ModuleKey {
     file: FileId,
+    /// Where the image begins in the file.
+    start: FileOffset,
     path: String,
     /// The device and inode of the directory that the path starts from.
     root: Option<((u32, u32), u64)>,
@@ -43,9 +46,15 @@ struct ModuleKey {
 }
 
 impl ModuleKey {
-    fn of(root: Option<&Arc<Root>>, audience: Audience, code: &MappedCode) -> Self {
+    fn of(
+        root: Option<&Arc<Root>>,
+        audience: Audience,
+        code: &MappedCode,
+        start: FileOffset,
+    ) -> Self {
         Self {
             file: code.file,
+            start,
             path: code.label(),
             root: root.map(|it| (it.place.device, it.place.inode)),
             audience,
@@ -80,6 +89,9 @@ enum Backing {
     Open(Arc<File>, FileVersion),
     /// The file's mount may be unmounted, so each new mapping has to open the file to compare it.
     Removable(FileVersion),
+    /// The file is on a FUSE mount that tells only its own user a file's version. So it is opened
+    /// again once nothing maps it.
+    Unversioned,
     Unreadable,
 }
 
@@ -87,7 +99,7 @@ impl Backing {
     fn version(&self) -> Option<FileVersion> {
         match *self {
             Self::Open(_, version) | Self::Removable(version) => Some(version),
-            Self::Unreadable => None,
+            Self::Unversioned | Self::Unreadable => None,
         }
     }
 }
@@ -97,12 +109,13 @@ pub struct Modules {
     pub context: Arc<SessionContext>,
     pub observer: Option<Arc<dyn MappingObserver>>,
     owner: Owner,
-    images: Arc<Images>,
+    pub images: Arc<Images>,
     copies: Arc<FileCopies>,
     /// Each file has a lock of its own, which is held while the file is opened.
     files: Mutex<HashMap<ModuleKey, Arc<Mutex<Option<Cached>>>>>,
+    roots: Mutex<HashMap<MountLocation, Weak<Root>>>,
     vdso: OnceLock<Arc<OpenModule>>,
-    preload: OnceLock<Arc<OpenModule>>,
+    preloads: [OnceLock<Arc<OpenModule>>; 2],
     follower: Option<FollowerThread>,
     /// Times out opens, separately for each device.
     timeout: FsTimeout<(u32, u32)>,
@@ -123,8 +136,9 @@ impl Modules {
             images,
             copies,
             files: Mutex::default(),
+            roots: Mutex::default(),
             vdso: OnceLock::new(),
-            preload: OnceLock::new(),
+            preloads: Default::default(),
             follower: None,
             timeout: FsTimeout::default(),
             problems: Mutex::default(),
@@ -147,13 +161,52 @@ impl Modules {
         if let Some(module) = self.own_copy(&code.label()) {
             return Some(module);
         }
+        let open_at = |start| self.open_image(pid, root, audience, (code, start), time);
+        let whole = open_at(FileOffset(0))?;
+        if !whole.may_embed(code) {
+            return Some(whole);
+        }
+        let (offset, size) = (FileOffset(code.file_offset), code.size());
+        let find = move |file| Ok(Image::find_embedded(&file, offset, size));
+        match self.with_file(pid, root, audience, code, find) {
+            Ok(Some(start)) => open_at(start),
+            Ok(None) | Err(_) => Some(whole),
+        }
+    }
+
+    /// Opens the mapping's file and does `work` on it, all within a timeout.
+    pub fn with_file<T: Send + 'static>(
+        &self,
+        pid: u32,
+        root: Option<&Arc<Root>>,
+        audience: Audience,
+        code: &MappedCode,
+        work: impl FnOnce(Arc<File>) -> io::Result<T> + Send + 'static,
+    ) -> io::Result<T> {
+        let (broker, owner) = (self.context.broker.clone(), self.owner.clone());
+        let (root, mapped) = (root.cloned(), code.clone());
+        (self.timeout).wait_for(code.file.device, FILE_TIMEOUT, move || {
+            work(open_file(&*broker, &owner, pid, root.as_deref(), audience, &mapped)?.into())
+        })
+    }
+
+    /// The module of the image that begins at `start` of the mapping's file.
+    fn open_image(
+        &self,
+        pid: u32,
+        root: Option<&Arc<Root>>,
+        audience: Audience,
+        (code, start): (&MappedCode, FileOffset),
+        time: Time,
+    ) -> Option<Arc<OpenModule>> {
         let entry = (self.files.lock().unwrap())
-            .entry(ModuleKey::of(root, audience, code))
+            .entry(ModuleKey::of(root, audience, code, start))
             .or_default()
             .clone();
         let cached = &mut *entry.lock().unwrap();
         if !cached.as_ref().is_some_and(Cached::is_current)
-            && let Some(opened) = self.open_anew(pid, root, audience, code, cached.as_ref())
+            && let Some(opened) =
+                self.open_anew(pid, root, audience, (code, start), cached.as_ref())
         {
             *cached = Some(opened);
         }
@@ -168,32 +221,33 @@ impl Modules {
         code: &MappedCode,
         time: Time,
     ) -> Option<Arc<OpenModule>> {
-        match &*code.label() {
-            VDSO => return self.vdso.get().cloned(),
-            preload::MAPPED_AS => return self.preload.get().cloned(),
-            _ => {}
+        if let Some(own) = self.own_slot(&code.label()) {
+            return own.get().cloned();
         }
         let entry = self
             .files
             .lock()
             .unwrap()
-            .get(&ModuleKey::of(root, audience, code))?
+            .get(&ModuleKey::of(root, audience, code, FileOffset(0)))?
             .clone();
         let mut cached = entry.try_lock().ok()?;
-        Some(cached.as_mut().filter(|it| it.is_current())?.use_at(time))
+        let is_it = |it: &&mut Cached| it.is_current() && !it.module.may_embed(code);
+        Some(cached.as_mut().filter(is_it)?.use_at(time))
     }
 
     /// Returns the module of the vDSO or the preload library, both made from tracyd's own bytes.
     fn own_copy(&self, path: &str) -> Option<Arc<OpenModule>> {
-        let library = || Image::open(Arc::new(memory_file(preload::LIBRARY).ok()?)).ok();
-        let module = match path {
-            VDSO => (self.vdso).get_or_init(|| self.add_file(path, None, own_vdso().ok(), None)),
-            preload::MAPPED_AS => {
-                (self.preload).get_or_init(|| self.add_file(path, None, library(), None))
-            }
-            _ => return None,
+        let image = || match Library::mapped_as(path) {
+            Some(library) => Image::open(Arc::new(memory_file(library.image()).ok()?)).ok(),
+            None => own_vdso().ok(),
         };
-        Some(module.clone())
+        let add = || self.add_file(path, None, image(), None);
+        Some(self.own_slot(path)?.get_or_init(add).clone())
+    }
+
+    fn own_slot(&self, path: &str) -> Option<&OnceLock<Arc<OpenModule>>> {
+        let preload = Library::mapped_as(path).map(|it| &self.preloads[it as usize]);
+        preload.or((path == VDSO).then_some(&self.vdso))
     }
 
     /// Opens the mapping's file. Returns `None` if the `cached` module is still valid.
@@ -202,44 +256,56 @@ impl Modules {
         pid: u32,
         root: Option<&Arc<Root>>,
         audience: Audience,
-        code: &MappedCode,
+        (code, start): (&MappedCode, FileOffset),
         cached: Option<&Cached>,
     ) -> Option<Cached> {
         let (known, serves_on_failure) = match cached.map(|it| (&it.backing, it.is_mapped())) {
             // A program that maps the file keeps its inode number from being reused.
             Some((Backing::Removable(version), is_mapped)) => (Some(*version), is_mapped),
             Some((Backing::Unreadable, _)) => (None, true),
-            Some((Backing::Open(..), _)) | None => (None, false),
+            Some((Backing::Unversioned, true)) => return None,
+            Some((Backing::Open(..) | Backing::Unversioned, _)) | None => (None, false),
         };
-        let (broker, own_root, mapped) = (self.context.broker.clone(), root.cloned(), code.clone());
-        let (owner, copies) = (self.owner.clone(), self.copies.clone());
-        let opened = (self.timeout).wait_for(code.file.device, FILE_TIMEOUT, move || {
-            let root = own_root.as_deref();
-            let file = Arc::new(open_file(&*broker, &owner, pid, root, audience, &mapped)?);
-            let version = FileVersion::of(&file)?;
-            if known == Some(version) {
+        let (own_root, copies) = (root.cloned(), self.copies.clone());
+        let opened = self.with_file(pid, root, audience, code, move |file| {
+            let version = FileVersion::of(&file).ok();
+            if known.is_some() && known == version {
                 return Ok(None);
             }
-            let mut image = Image::open(file.clone());
-            if is_on_lasting_mount(&file, root) {
-                return Ok(Some((image, Backing::Open(file, version))));
-            }
+            let mut image = Image::open_at(file.clone(), start);
+            let backing = match version {
+                Some(version) if is_on_lasting_mount(&file, own_root.as_deref()) => {
+                    return Ok(Some((image, Backing::Open(file, version))));
+                }
+                Some(version) => Backing::Removable(version),
+                None => Backing::Unversioned,
+            };
             image.iter_mut().for_each(|image| copies.make(image));
-            Ok(Some((image, Backing::Removable(version))))
+            // Any user could make a later read hang, and the crash monitor serves all users.
+            let stays_open = image.as_ref().is_ok_and(|it| it.file().is_some());
+            if version.is_none() && stays_open && audience != Audience::Session {
+                return Err(io::ErrorKind::FileTooLarge.into());
+            }
+            Ok(Some((image, backing)))
         });
-        let path = &code.label();
+        let path = &match start {
+            FileOffset(0) => code.label(),
+            FileOffset(start) => format!("{}@{start:#x}", code.label()),
+        };
         let (module, backing) = match (opened, serves_on_failure) {
             (Ok(None), _) | (Err(_), true) => return None,
             (Ok(Some((image, backing))), _) => {
                 tracing::debug!(pid, path, "opened a module");
-                (
-                    self.add_opened(path, backing.version(), image, root),
-                    backing,
-                )
+                let is_plain = start == FileOffset(0) && !image.as_ref().is_ok_and(Image::is_pe);
+                let file = backing.version().filter(|_| is_plain);
+                (self.add_opened(path, file, image, root), backing)
             }
             (Err(error), false) => {
                 let fix = match error.kind() {
                     io::ErrorKind::TimedOut => "check its mount",
+                    io::ErrorKind::FileTooLarge => {
+                        "its user can run the program under `tracyd run`"
+                    }
                     _ if is_out_of_descriptors(&error) => MORE_DESCRIPTORS,
                     _ => {
                         "another user's file takes CAP_DAC_READ_SEARCH, and a deleted or replaced \
@@ -293,10 +359,48 @@ impl Modules {
             start,
             session_start,
         );
+        let kind = ModuleKind::Generated {
+            pid,
+            own_pid: writer.own_pid,
+            runtime: JitRuntime::Unknown,
+            base: seal(base),
+        };
         let map = JitMap::new(writer, base, self.follower.as_ref().map(|it| &it.0));
-        let module = self.add("[anonymous]", None, None, true);
+        let module = self.add("[anonymous]", None, None, Some(kind));
         self.images.add(module.id, SymbolOrigin::Jit(map.clone()));
         Generated::new(module, map)
+    }
+
+    /// Opens the jitdump that is behind a mapping, for `map` to read.
+    pub fn open_dump(
+        &self,
+        pid: u32,
+        root: Option<Arc<Root>>,
+        audience: Audience,
+        code: &MappedCode,
+        map: &JitMap,
+    ) {
+        let (broker, owner, mapped) = (
+            self.context.broker.clone(),
+            self.owner.clone(),
+            code.clone(),
+        );
+        let opened = (self.timeout).wait_for(code.file.device, FILE_TIMEOUT, move || {
+            let root = root.as_deref();
+            let file = open_file(&*broker, &owner, pid, root, audience, &mapped)
+                .or_else(|error| open_as_owner(&owner, root, &mapped).or(Err(error)))?;
+            let offsets = broker.open(pid, &ProcResource::Proc("timens_offsets".into()));
+            let offsets = offsets.and_then(io::read_to_string).unwrap_or_default();
+            Ok((file, clock_offset(&offsets).unwrap_or(0)))
+        });
+        match opened {
+            Ok((file, offset)) => map.add_dump(file, code.label(), offset),
+            Err(error) => self.report(format!(
+                "cannot open {} ({error}), so JIT code lacks its names; `tracyd symbolize \
+                 --perf-map` can add them later",
+                code.label()
+            )),
+        }
     }
 
     /// Whether a file system has answered after all, so that its files are worth another try.
@@ -305,21 +409,47 @@ impl Modules {
         self.timeout.take_recovered()
     }
 
-    /// Closes the modules that nothing has mapped for a while, or with `at_once` all such.
-    pub fn close_idle(&self, time: Time, at_once: bool) {
+    /// Returns the root of this directory. Processes share one, so that it takes one descriptor for all.
+    pub fn root(&self, directory: File) -> io::Result<Arc<Root>> {
+        let place = MountLocation::of(&directory)?;
+        if let Some(known) = self
+            .roots
+            .lock()
+            .unwrap()
+            .get(&place)
+            .and_then(Weak::upgrade)
+        {
+            return Ok(known);
+        }
+        let root = Arc::new(Root::new(directory)?);
+        // The mount of a chroot is not held, so its number may pass to another.
+        if !root.is_chroot() {
+            let mut roots = self.roots.lock().unwrap();
+            roots.retain(|_, it| it.strong_count() > 0);
+            roots.insert(place, Arc::downgrade(&root));
+        }
+        Ok(root)
+    }
+
+    /// Closes the modules that nothing has mapped for `idle_time`.
+    pub fn close_idle(&self, time: Time, idle_time: Time) {
         // A file that was left open may be a debug file, which is closed with its module.
         let is_any_mount_busy = self.copies.any_left_open();
-        let mut files = self.files.lock().unwrap();
-        let grace = match at_once || files.len() > MANY_MODULES {
-            true => 0,
-            false => IDLE_TIME,
+        let open = self.files.lock().unwrap().len();
+        self.images.budget.review(open);
+        let grace = if open > MANY_MODULES || self.images.budget.is_exceeded() {
+            0
+        } else {
+            idle_time
         };
+        let mut files = self.files.lock().unwrap();
         let is_idle = |cached: &mut Cached| {
             if cached.is_mapped() {
                 cached.last_used = time;
                 return false;
             }
-            let holds_mount = is_any_mount_busy && matches!(cached.backing, Backing::Removable(_));
+            let holds_mount = is_any_mount_busy
+                && matches!(cached.backing, Backing::Removable(_) | Backing::Unversioned);
             holds_mount || cached.last_used + grace <= time
         };
         let idle = Vec::from_iter(files.extract_if(|_, entry| {
@@ -340,7 +470,7 @@ impl Modules {
     ) -> Arc<OpenModule> {
         if matches!(image, Err(tracyd_symbolize::Error::NotElf)) {
             // Some runtimes write the code that they make through a file in memory.
-            return self.add(path, file, None, true);
+            return self.add(path, file, None, Some(ModuleKind::Anonymous));
         }
         let image = image.inspect_err(|error| {
             self.report(format!(
@@ -357,7 +487,7 @@ impl Modules {
         image: Option<Image>,
         root: Option<&Arc<Root>>,
     ) -> Arc<OpenModule> {
-        let module = self.add(path, file, image, false);
+        let module = self.add(path, file, image, None);
         if let Some(image) = module.image.clone() {
             let (path, root) = (path.into(), root.cloned());
             self.images
@@ -366,12 +496,13 @@ impl Modules {
         module
     }
 
+    /// `generated` is the kind of a module that holds code which the program made at run time.
     fn add(
         &self,
         path: &str,
         file: Option<FileVersion>,
         image: Option<Image>,
-        anonymous: bool,
+        generated: Option<ModuleKind>,
     ) -> Arc<OpenModule> {
         let id = self.context.recording.add_module(Module {
             path: path.into(),
@@ -383,14 +514,15 @@ impl Modules {
             kind: if image.is_some() {
                 ModuleKind::Elf
             } else {
-                ModuleKind::Anonymous
+                generated.unwrap_or(ModuleKind::Anonymous)
             },
         });
         Arc::new(OpenModule {
             id,
+            path: path.into(),
             file: file.filter(|_| image.is_some()),
             image: image.map(Arc::new),
-            anonymous,
+            anonymous: generated.is_some(),
             images: self.images.clone(),
         })
     }

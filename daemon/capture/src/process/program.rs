@@ -15,7 +15,7 @@ use foldhash::{HashMap, HashSet};
 use tracyd_broker::Broker;
 use tracyd_program::{ProcessAccess, Target};
 use tracyd_recording::{Frame, Hold, ProcessId, Recording, Thread, ThreadId, ThreadKind, Time};
-use tracyd_symbolize::ProcessAddress;
+use tracyd_symbolize::{Folding, ProcessAddress};
 use tracyd_sys::fs::open_in_root;
 use tracyd_sys::ipc::Handover;
 use tracyd_sys::network::{self, SocketKind};
@@ -27,6 +27,7 @@ use super::open_module::OpenModule;
 use super::prune::Pruner;
 use crate::input::mapped_code::MappedCode;
 use crate::io_pool::{IoPool, JobQueue};
+use crate::scripts::names::ScriptModules;
 
 /// A thread is remembered for this long after its end, since a Tracy client's events may arrive
 /// late. Later events go to a thread that is named by its id.
@@ -40,18 +41,27 @@ pub struct SessionContext {
     pub broker: Arc<dyn Broker>,
     pub recording: Recording,
     pub pool: Arc<IoPool>,
+    pub script_modules: Arc<ScriptModules>,
+    pub folding: Folding,
     /// The capture thread has handled all that happened until then.
     captured_until: Mutex<Time>,
     advanced: Condvar,
 }
 
 impl SessionContext {
-    pub fn new(broker: Arc<dyn Broker>, recording: Recording, pool: Arc<IoPool>) -> Arc<Self> {
+    pub fn new(
+        broker: Arc<dyn Broker>,
+        recording: Recording,
+        pool: Arc<IoPool>,
+        folding: Folding,
+    ) -> Arc<Self> {
         Arc::new(Self {
             broker,
             captured_until: Mutex::new(recording.info().start),
             recording,
             pool,
+            script_modules: Arc::default(),
+            folding,
             advanced: Condvar::new(),
         })
     }
@@ -83,11 +93,14 @@ pub struct Program {
     alive: AtomicBool,
     replaced: AtomicBool,
     has_own_frames: AtomicBool,
+    has_scripts: AtomicBool,
     /// When uprobes were last attached to code that it could already run, and since when it could.
     pub probed_late: Mutex<Option<Range<Time>>>,
     /// The queue of the program's process. Only its jobs change `code`.
     queue: Arc<JobQueue>,
     pub code: RwLock<Code>,
+    /// The mappings whose files a lazy capture has yet to open. Only the queue's jobs change them.
+    pub unopened: Mutex<Vec<MappedCode>>,
     pub pruner: Mutex<Pruner>,
     threads: Mutex<ThreadLifetimes>,
     _process: Hold,
@@ -123,9 +136,11 @@ impl Program {
             alive: AtomicBool::new(true),
             replaced: AtomicBool::new(false),
             has_own_frames: AtomicBool::new(false),
+            has_scripts: AtomicBool::new(false),
             probed_late: Mutex::default(),
             queue: queue.clone(),
             code: RwLock::new(Code::new(start)),
+            unopened: Mutex::default(),
             pruner: Mutex::default(),
             threads: Mutex::default(),
             _process: context.recording.hold(process),
@@ -154,6 +169,7 @@ impl Program {
     ) {
         let mut code = self.code.write().unwrap();
         code.map(mapped, module, generated);
+        code.record_runtime(&self.context.recording);
         self.pruner.lock().unwrap().note(mapped, &code);
     }
 
@@ -170,6 +186,11 @@ impl Program {
     /// Whether its Tracy client has marked a frame.
     pub fn has_own_frames(&self) -> bool {
         self.has_own_frames.load(Ordering::Relaxed)
+    }
+
+    /// Notes that a stack has script frames, and returns whether it is the first.
+    pub fn begins_scripts(&self) -> bool {
+        !self.has_scripts.swap(true, Ordering::Relaxed)
     }
 
     pub fn add_thread(&self, own_tid: u32, start: Time, id: ThreadId) {

@@ -22,7 +22,12 @@ pub fn empty_table() -> (Tasks, Timeline) {
     let recording = Recording::new(Default::default(), 16 << 20);
     let timeline = Timeline::new(recording.lane(Source::Kernel), 0);
     let pool = IoPool::new().unwrap();
-    let context = SessionContext::new(Arc::new(UnprivilegedBroker), recording, pool);
+    let context = SessionContext::new(
+        Arc::new(UnprivilegedBroker),
+        recording,
+        pool,
+        Default::default(),
+    );
     let copies = Arc::new(FileCopies::new(0));
     let modules = Modules::new(&context, Owner::Current, Arc::default(), copies);
     let tasks = Tasks::new(context, modules, &mut CaptureOptions::default());

@@ -1,7 +1,9 @@
 //! The kernel's lane of the recording, and the moment that it has reached.
 
 use foldhash::HashMap;
-use tracyd_recording::{Event, Lane, Loss, StackEnd, StackId, TaskState, ThreadId, Time};
+use tracyd_recording::{
+    Event, Lane, Loss, SampleKind, StackEnd, StackId, TaskState, ThreadId, Time,
+};
 
 use super::schedule::Schedule;
 
@@ -9,6 +11,8 @@ use super::schedule::Schedule;
 pub struct Timeline {
     pub lane: Lane,
     pub time: Time,
+    /// Without context switches, only samples show that a thread runs.
+    pub has_switches: bool,
     schedule: Schedule,
     /// By CPU: until when its switches are missing.
     gaps: HashMap<u16, Time>,
@@ -19,6 +23,7 @@ pub struct Timeline {
 impl Timeline {
     pub fn new(lane: Lane, time: Time) -> Self {
         Self {
+            has_switches: !lane.recording().info().sampled.without_switches,
             lane,
             time,
             schedule: Schedule::default(),
@@ -46,18 +51,26 @@ impl Timeline {
         }
     }
 
-    pub fn sample(&mut self, cpu: u16, thread: ThreadId, stack: StackId) {
+    /// Records `weight` periods of the thread's CPU time.
+    pub fn sample(&mut self, cpu: u16, thread: ThreadId, stack: StackId, weight: u64) {
         // Within a gap, nothing would end the run that a sample began.
-        if self.gaps.get(&cpu).is_none_or(|&end| end <= self.time) {
+        if self.has_switches && self.gaps.get(&cpu).is_none_or(|&end| end <= self.time) {
             (self.schedule).assume_running(self.time, cpu, Some(thread), &mut to(&mut self.lane));
         }
-        self.push(Event::cpu_sample(self.time, thread, stack, Some(cpu)));
+        self.push(Event::Sample {
+            time: self.time,
+            thread,
+            stack,
+            kind: SampleKind::CpuTime,
+            weight,
+            cpu: Some(cpu),
+        });
     }
 
-    /// Records one period of the thread's CPU time, of which no stack is known.
-    pub fn unknown_sample(&mut self, thread: ThreadId) {
+    /// Records `count` periods of the thread's CPU time, of which no stack is known.
+    pub fn unknown_samples(&mut self, thread: ThreadId, count: u64) {
         let (time, stack) = (self.time, self.lane.intern_stack(&[], StackEnd::Unknown));
-        self.push(Event::cpu_sample(time, thread, stack, None));
+        (0..count).for_each(|_| self.push(Event::cpu_sample(time, thread, stack, None)));
     }
 
     /// The ring for the switches on `cpu` was full from this moment on. It has room again by now.

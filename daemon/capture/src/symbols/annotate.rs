@@ -5,6 +5,7 @@
 //! mount.
 
 use std::cmp::Reverse;
+use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::mpsc::{self, Receiver};
@@ -21,8 +22,9 @@ use tracyd_recording::{
 };
 use tracyd_sys::user::{MAX_SOURCE_BYTES, Owner};
 
-use super::function::{Function, Unlisted, innermost_of_program, may_name};
+use super::function::{Function, Unlisted, frames_in_files, innermost_of_program, may_name};
 use super::shared_symbols::SharedSymbols;
+use crate::scripts::sources::{ScriptSources, SourceOrigins};
 
 const PAUSE: Duration = Duration::from_millis(100);
 /// A round takes at most this much CPU time, so that the last one cannot hold up the session's end.
@@ -31,6 +33,8 @@ const ROUND_TIME: Duration = Duration::from_millis(100);
 /// The end of a session waits this long for the last round, which a busy machine or a hung mount
 /// may delay. It then goes on without the remaining listings.
 const MAX_FINISH: Duration = Duration::from_secs(2);
+/// So many of a crashed thread's innermost frames get listings.
+const CRASH_FRAMES: usize = 16;
 
 /// Passes the symbolizer's modules to the [`Annotator`]. It keeps none while no annotator runs.
 #[derive(Default)]
@@ -71,10 +75,16 @@ pub struct Annotator {
 
 impl Annotator {
     /// Reads source files with the rights of `owner`.
-    pub fn start(recording: Recording, catalog: Arc<Catalog>, owner: Owner) -> io::Result<Self> {
+    pub fn start(
+        recording: Recording,
+        catalog: Arc<Catalog>,
+        scripts: Arc<SourceOrigins>,
+        owner: Owner,
+    ) -> io::Result<Self> {
         *lock(&catalog.0) = Some(CatalogUpdate::default());
         let finishing = Arc::new(AtomicBool::new(false));
         let mut worker = Worker {
+            scripts: ScriptSources::new(recording.clone(), scripts, owner.clone()),
             cursor: recording.cursor().only(|source| source == Source::Kernel),
             recording,
             catalog,
@@ -114,6 +124,7 @@ impl Annotator {
 struct Worker {
     recording: Recording,
     cursor: Cursor,
+    scripts: ScriptSources,
     catalog: Arc<Catalog>,
     owner: Owner,
     finishing: Arc<AtomicBool>,
@@ -176,6 +187,8 @@ impl Worker {
         }
         self.modules
             .retain(|id, it| !it.is_retired || busy.contains(id));
+        let deadline = self.deadline;
+        self.left_out += self.scripts.round(|| cpu_time() > deadline);
         if self.left_out > 0 {
             let lane = (self.lane).get_or_insert_with(|| self.recording.lane(Source::Daemon));
             lane.push(&Event::Loss {
@@ -197,12 +210,15 @@ impl Worker {
         {
             for event in &batch.events {
                 match *event {
+                    Event::WaitStack { thread, stack, .. } => self.scripts.note(thread, stack),
                     Event::Sample {
+                        thread,
                         stack,
                         kind: SampleKind::CpuTime,
                         weight,
                         ..
                     } => {
+                        self.scripts.note(thread, stack);
                         let total: &mut u64 = stacks.entry(stack).or_default();
                         *total = total.saturating_add(weight);
                     }
@@ -210,7 +226,16 @@ impl Worker {
                         let crash = self.recording.crash(crash);
                         for thread in crash.iter().flat_map(|crash| &crash.threads) {
                             let weight = if thread.crashed { u32::MAX.into() } else { 1 };
+                            thread
+                                .stack
+                                .iter()
+                                .for_each(|&it| self.scripts.note(thread.thread, it));
                             stacks.extend(thread.stack.map(|stack| (stack, weight)));
+                            // An abort's cause lies some frames above the C library's.
+                            let own = thread.stack.iter().filter(|_| thread.crashed);
+                            let callers = own.flat_map(|&it| frames_in_files(&self.recording, it));
+                            (self.waiting)
+                                .extend(callers.take(CRASH_FRAMES).map(|it| (it, weight)));
                         }
                     }
                     _ => {}
@@ -238,6 +263,7 @@ impl Worker {
             };
             let (start, size) = (symbol.function_start, symbol.function_size);
             if size > 0
+                && !symbol.frames.is_empty()
                 && !module.given_up.contains(&start)
                 && !self.recording.share_listing(id, frame.module, start)
             {
@@ -317,7 +343,7 @@ impl Worker {
             return known;
         }
         let binary = module.symbols.lock_with_low_priority().file_metadata();
-        let source = self.owner.read_source(Path::new(&**path));
+        let source = self.owner.read_source(None, Path::new(&**path));
         let is_too_large = |error: &io::Error| error.kind() == io::ErrorKind::FileTooLarge;
         if source.as_ref().is_err_and(is_too_large) {
             self.note_too_large(path, MAX_SOURCE_BYTES);
@@ -325,7 +351,7 @@ impl Worker {
         let file = binary
             .zip(source.ok())
             .and_then(|(binary, (text, source))| {
-                may_name(&binary, &source).then_some(())?;
+                may_name(Some(binary.uid()), &source).then_some(())?;
                 let is_current = source.modified().ok()? <= binary.modified().ok()?;
                 let file = (self.recording).add_source_file(path, is_current.then_some(text), hold);
                 self.left_out += u64::from(file.is_none());

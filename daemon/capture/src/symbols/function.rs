@@ -85,8 +85,19 @@ pub fn innermost_of_program(recording: &Recording, stack: StackId) -> Option<Fra
     None
 }
 
-/// Whether a source file that `binary` names may be recorded. Recordings get shared, so one user's
-/// program must not pull another's private file into one.
-pub fn may_name(binary: &Metadata, source: &Metadata) -> bool {
-    [0, source.uid()].contains(&binary.uid()) || source.mode() & READABLE_BY_ALL != 0
+/// Lists the frames of a stack that lie in ELF files, innermost first.
+pub fn frames_in_files(recording: &Recording, stack: StackId) -> impl Iterator<Item = FrameId> {
+    let frames = recording
+        .stack(stack)
+        .map_or(Vec::new(), |it| it.frames.to_vec());
+    let module = |id| recording.module(recording.frame(id)?.module);
+    frames
+        .into_iter()
+        .filter(move |&id| module(id).is_some_and(|it| it.kind == ModuleKind::Elf))
+}
+
+/// Whether a source file that a binary or a process of the user `uid` names may be recorded.
+/// Recordings get shared, so one user's program must not pull another's private file into one.
+pub fn may_name(uid: Option<u32>, source: &Metadata) -> bool {
+    [Some(0), Some(source.uid())].contains(&uid) || source.mode() & READABLE_BY_ALL != 0
 }

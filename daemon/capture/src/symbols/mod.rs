@@ -10,3 +10,4 @@ pub mod perf_map;
 pub mod restore;
 pub mod shared_symbols;
 pub mod symbolizer;
+pub mod variables;

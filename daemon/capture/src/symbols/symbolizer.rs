@@ -14,18 +14,19 @@ use tracyd_symbolize::{Image, ModuleOffset, Search, Symbols};
 use tracyd_sys::allocator::return_free_memory;
 
 use super::annotate::Catalog;
-use super::batch::{FrameBatch, to_symbol};
+use super::batch::{FrameBatch, to_symbol, unnamed};
 use super::debug_files::{DebugFiles, Delay};
 use super::kallsyms::Kallsyms;
 use super::module_worker::ModuleWorker;
 use super::perf_map::{JitMap, JitNames};
 use super::shared_symbols::SharedSymbols;
+use super::variables::VariableJob;
 use crate::files::root::Root;
-use crate::options::CaptureOptions;
+use crate::options::{CaptureOptions, Opening};
+use crate::process::budget::Budget;
 
-/// An idle symbolizer waits this long for new frames. The wait is short, since it may delay the end
-/// of a session.
-const IDLE_WAIT: Duration = Duration::from_millis(20);
+/// An idle symbolizer looks for work this often. The capture thread wakes it for new frames.
+const IDLE_WAIT: Duration = Duration::from_millis(125);
 const BUSY_WAIT: Duration = Duration::from_millis(5);
 const FINAL_WAIT: Duration = Duration::from_millis(1);
 /// The end of a session waits while symbolization uses CPU time. After this long with next to none,
@@ -33,11 +34,19 @@ const FINAL_WAIT: Duration = Duration::from_millis(1);
 const MAX_STANDSTILL: Duration = Duration::from_secs(15);
 /// The most modules that are worked on at once.
 const MAX_THREADS: usize = 64;
+/// The most crashes whose variables are read at once.
+const MAX_VARIABLE_THREADS: usize = 8;
+/// Each crash that waits for its variables holds a copy of its stack. Further crashes get none, and
+/// a note says so.
+const MAX_WAITING_CRASHES: usize = 256;
 /// How long frames wait for a large file or a download, before the symbol table names them. For a
 /// file that is expected to take longer, they do not wait.
 const TIMEOUT: Duration = Duration::from_secs(1);
-/// How long a lazy capture keeps what it has parsed of a module.
+/// How long a lazy capture keeps what it has parsed of a module, usually and while it is over its budget.
 const KEEPING_TIME: Duration = Duration::from_secs(60);
+const SHORT_KEEPING_TIME: Duration = Duration::from_secs(1);
+/// It keeps them longer by this many times what the parsing took.
+const IDLE_PER_PARSING: u32 = 50;
 /// Free memory goes back to the system this long after a module is dropped. By then the annotator
 /// has dropped it too.
 const TIDY_DELAY: Duration = Duration::from_secs(10);
@@ -57,15 +66,22 @@ pub enum SymbolOrigin {
 /// Tells the symbolizer of the modules that capture opens and closes.
 #[derive(Default)]
 pub struct Images {
+    pub budget: Budget,
     pub listings: Arc<Catalog>,
     pub kernel: OnceLock<Arc<Kallsyms>>,
     added: Mutex<Vec<(ModuleId, SymbolOrigin)>>,
     retired: Mutex<Vec<ModuleId>>,
+    crashes: Mutex<Vec<VariableJob>>,
 }
 
 impl Images {
     pub fn add(&self, module: ModuleId, origin: SymbolOrigin) {
         self.added.lock().unwrap().push((module, origin));
+    }
+
+    /// Has a crash's variables read. The modules on its stack must still be open.
+    pub fn add_crash(&self, job: VariableJob) {
+        self.crashes.lock().unwrap().push(job);
     }
 
     /// Notes that no new frame will lie in this module.
@@ -99,9 +115,11 @@ impl Symbolizer {
             }),
             images,
             modules: HashMap::default(),
-            sleeps_until_woken: options.sleeps_until_woken,
-            drops_idle_symbols: options.opens_lazily,
+            sleeps_until_woken: options.max_sleep.is_some(),
+            drops_idle_symbols: options.opening != Opening::AtOnce,
             freed_at: None,
+            crashes: Vec::new(),
+            variable_threads: Vec::new(),
         };
         let thread = thread::Builder::new()
             .name("names".into())
@@ -109,7 +127,7 @@ impl Symbolizer {
         Ok(Self { finishing, thread })
     }
 
-    /// Returns the symbolizer's thread. With `sleeps_until_woken`, unpark it to start a pass.
+    /// Returns the symbolizer's thread. Unpark it to start a pass.
     pub fn thread(&self) -> thread::Thread {
         self.thread.thread().clone()
     }
@@ -146,6 +164,9 @@ struct BatchScheduler {
     drops_idle_symbols: bool,
     /// When a module's symbols were dropped, if the allocator may still hold their memory.
     freed_at: Option<Instant>,
+    /// The crashes that wait for the symbols of their modules, or for a thread.
+    crashes: Vec<VariableJob>,
+    variable_threads: Vec<JoinHandle<()>>,
 }
 
 struct ModuleNames {
@@ -165,27 +186,26 @@ enum SymbolWorker {
 
 impl BatchScheduler {
     fn run(mut self, finishing: &AtomicBool) {
-        let (mut is_busy, mut dispatched) = (false, Instant::now());
+        let mut is_busy = false;
         while !finishing.load(Ordering::Acquire) {
-            let mut wait = if is_busy { BUSY_WAIT } else { IDLE_WAIT };
-            if self.sleeps_until_woken && !is_busy {
-                thread::park_timeout(KEEPING_TIME);
-                wait = Duration::ZERO;
-            }
-            let has_frames = self.take_new_frames(wait);
-            if has_frames
-                || is_busy
-                || self.sleeps_until_woken
-                || dispatched.elapsed() > PERF_MAP_INTERVAL / 2
-            {
-                (is_busy, dispatched) = (self.dispatch(), Instant::now());
-            }
-            if (self.freed_at.take_if(|at| at.elapsed() > TIDY_DELAY)).is_some() {
+            thread::park_timeout(match (is_busy, self.sleeps_until_woken) {
+                (true, _) => BUSY_WAIT,
+                (false, true) => KEEPING_TIME,
+                (false, false) => IDLE_WAIT,
+            });
+            self.take_new_frames();
+            is_busy = self.dispatch();
+            let delay = if self.images.budget.is_exceeded() {
+                SHORT_KEEPING_TIME
+            } else {
+                TIDY_DELAY
+            };
+            if (self.freed_at.take_if(|at| at.elapsed() > delay)).is_some() {
                 return_free_memory();
             }
         }
         self.shared.files.hurry();
-        self.take_new_frames(Duration::ZERO);
+        self.take_new_frames();
         self.modules
             .values_mut()
             .for_each(|module| module.is_retired = true);
@@ -207,13 +227,18 @@ impl BatchScheduler {
         }
     }
 
-    /// Returns whether there were new frames.
-    fn take_new_frames(&mut self, wait: Duration) -> bool {
+    fn take_new_frames(&mut self) {
         let recording = &self.shared.recording;
-        // The order of these three reads matters: a module is added before its frames, and retired
-        // after them.
+        // The order of these reads matters: a module is added before its frames and its crashes,
+        // and retired after them.
         let retired = mem::take(&mut *self.images.retired.lock().unwrap());
-        let frames = recording.take_unresolved_frames(wait);
+        self.crashes
+            .append(&mut self.images.crashes.lock().unwrap());
+        if self.crashes.len() > MAX_WAITING_CRASHES {
+            self.crashes.truncate(MAX_WAITING_CRASHES);
+            (self.shared).tell("some crashes have no variables, since too many waited for theirs");
+        }
+        let frames = recording.take_unresolved_frames();
         for (id, origin) in mem::take(&mut *self.images.added.lock().unwrap()) {
             let kind = match origin {
                 SymbolOrigin::Elf { image, path, root } => SymbolWorker::Elf(Box::new(
@@ -249,7 +274,28 @@ impl BatchScheduler {
                 None => recording.release(id),
             }
         }
-        !frames.is_empty()
+    }
+
+    /// Starts on the crashes whose modules' symbols are at hand. Returns whether any is unfinished.
+    fn dispatch_crashes(&mut self) -> bool {
+        for job in &mut self.crashes {
+            job.wanted.retain(|id| {
+                let module = self.modules.get_mut(id).map(|it| &mut it.kind);
+                let Some(SymbolWorker::Elf(names)) = module else {
+                    return false;
+                };
+                (names.share_symbols().map(|it| job.symbols.insert(*id, it))).is_none()
+            });
+        }
+        self.variable_threads.retain(|it| !it.is_finished());
+        let free = MAX_VARIABLE_THREADS - self.variable_threads.len();
+        for job in (self.crashes.extract_if(.., |it| it.wanted.is_empty())).take(free) {
+            let started = thread::Builder::new()
+                .name("variables".into())
+                .spawn(|| job.run());
+            self.variable_threads.extend(started);
+        }
+        !self.crashes.is_empty() || !self.variable_threads.is_empty()
     }
 
     /// Returns whether any work is left.
@@ -265,12 +311,17 @@ impl BatchScheduler {
                 SymbolWorker::Kallsyms(worker) => usize::from(worker.is_busy()),
             });
         let mut free_threads = MAX_THREADS.saturating_sub(busy.sum());
-        let mut any_work = false;
+        let mut any_work = self.dispatch_crashes();
+        let keeping_time = match self.images.budget.is_exceeded() {
+            _ if !self.drops_idle_symbols => Duration::MAX,
+            true => SHORT_KEEPING_TIME,
+            false => KEEPING_TIME,
+        };
         self.modules.retain(|&id, module| {
-            let has_work =
-                module.dispatch(&self.shared, &mut free_threads, self.drops_idle_symbols);
+            let has_work = module.dispatch(&self.shared, &mut free_threads, keeping_time);
             any_work |= has_work;
-            let is_done = module.is_retired && !has_work;
+            let is_wanted = || self.crashes.iter().any(|it| it.wanted.contains(&id));
+            let is_done = module.is_retired && !has_work && !is_wanted();
             if is_done || self.drops_idle_symbols {
                 self.freed_at.get_or_insert_with(Instant::now);
             }
@@ -299,11 +350,11 @@ impl ModuleNames {
         &mut self,
         shared: &Arc<SymbolizerContext>,
         free_threads: &mut usize,
-        drops_idle_symbols: bool,
+        keeping_time: Duration,
     ) -> bool {
         let (worker, is_settled) = match &mut self.kind {
             SymbolWorker::Elf(names) => {
-                return names.dispatch(shared, free_threads, drops_idle_symbols);
+                return names.dispatch(shared, free_threads, keeping_time);
             }
             SymbolWorker::Jit { worker, is_settled } => (worker, is_settled),
             SymbolWorker::Kallsyms(worker) => return name_in_kernel(worker, shared, free_threads),
@@ -317,7 +368,7 @@ impl ModuleNames {
             worker.idle_time() > PERF_MAP_INTERVAL
         };
         if worker.waiting.is_empty()
-            && !(is_due && worker.peek(|it| it.wants_another_scan()) == Some(true))
+            && !(is_due && worker.peek(|it| it.wants_another_scan(self.is_retired)) == Some(true))
         {
             return false;
         }
@@ -342,8 +393,9 @@ fn name_in_kernel(
     if !worker.waiting.is_empty() {
         let recording = shared.recording.clone();
         worker.start(free_threads, move |kernel, batch| {
-            for (id, offset) in batch {
-                recording.set_symbol(id, kernel.symbol(offset));
+            let (ids, offsets): (Vec<_>, Vec<_>) = batch.into_iter().unzip();
+            for (id, symbol) in ids.into_iter().zip(kernel.symbols(&offsets)) {
+                recording.set_symbol(id, symbol);
             }
         });
     }
@@ -364,6 +416,7 @@ struct ElfNames {
 struct Parsed {
     module: ModuleId,
     symbols: Option<Arc<SharedSymbols>>,
+    parsing_time: Duration,
     problems_told: Vec<String>,
 }
 
@@ -386,6 +439,13 @@ impl ElfNames {
         }
     }
 
+    /// Returns `None` while the symbols are in use, or about to be loaded.
+    fn share_symbols(&mut self) -> Option<Arc<SharedSymbols>> {
+        let load = || SharedSymbols::new(Symbols::with_search(&self.image, self.search.clone()));
+        let loaded = self.full.peek(|parsed| parsed.symbols.clone())?;
+        loaded.or_else(|| self.full.waiting.is_empty().then(load))
+    }
+
     fn add(&mut self, id: FrameId, offset: u64) {
         self.full.waiting.push((id, offset));
         let (owed, _) = self
@@ -398,15 +458,20 @@ impl ElfNames {
         &mut self,
         shared: &Arc<SymbolizerContext>,
         free_threads: &mut usize,
-        drops_idle_symbols: bool,
+        keeping_time: Duration,
     ) -> bool {
         if !self.full.has_work() {
             self.owed = None;
             *self.delay.lock().unwrap() = None;
             self.quick.waiting.clear();
             self.quick.peek(|parsed| parsed.symbols = None);
-            if drops_idle_symbols && self.full.idle_time() >= KEEPING_TIME {
-                self.full.peek(|parsed| parsed.symbols = None);
+            if let Some(overdue) = self.full.idle_time().checked_sub(keeping_time) {
+                // Parsing a large file again and again must not fill a core.
+                self.full.peek(|parsed| {
+                    parsed
+                        .symbols
+                        .take_if(|_| overdue > parsed.parsing_time * IDLE_PER_PARSING)
+                });
             }
             return self.quick.is_busy();
         }
@@ -437,6 +502,7 @@ impl Parsed {
         Self {
             module,
             symbols: None,
+            parsing_time: Duration::ZERO,
             problems_told: Vec::new(),
         }
     }
@@ -449,11 +515,13 @@ impl Parsed {
         shared: &SymbolizerContext,
     ) {
         let symbols = self.symbols.get_or_insert_with(|| {
-            let mut symbols = Symbols::with_search(image, search.clone());
+            let (began, mut symbols) =
+                (Instant::now(), Symbols::with_search(image, search.clone()));
             // The first lookup reads the files, which listings of other modules must not wait for.
             if let Some(&(_, offset)) = batch.first() {
                 symbols.resolve(ModuleOffset(offset));
             }
+            self.parsing_time = began.elapsed();
             let symbols = SharedSymbols::new(symbols);
             shared.listings.add(self.module, &symbols);
             symbols
@@ -461,7 +529,9 @@ impl Parsed {
         let mut symbols = symbols.lock();
         for (id, offset) in batch {
             let symbol = symbols.resolve(ModuleOffset(offset)).map(to_symbol);
-            shared.recording.set_symbol(id, symbol.unwrap_or_default());
+            let symbol =
+                symbol.unwrap_or_else(|| unnamed(symbols.function_range(ModuleOffset(offset))));
+            shared.recording.set_symbol(id, symbol);
         }
         for problem in symbols.problems() {
             if !self.problems_told.contains(problem) {

@@ -1,4 +1,5 @@
 //! Turns the probes' copies of stacks into frames.
 
+pub mod missing_pages;
 pub mod parallel;
 pub mod walker;

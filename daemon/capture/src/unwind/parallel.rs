@@ -78,6 +78,7 @@ impl ParallelUnwinder {
 
     pub fn unwind_ahead(&mut self, batch: &Batch, view: ProcessView) {
         self.by_cpu.clear();
+        self.walkers.iter_mut().for_each(|it| it.names.trim());
         let rings = || batch.backlogs().iter().filter(|it| it.holds_stacks());
         let worth = rings().map(Backlog::bytes).sum::<u64>() / MIN_BYTES_PER_THREAD;
         let count = self.max_threads.min(rings().count()).min(worth as usize);
@@ -85,7 +86,8 @@ impl ParallelUnwinder {
             return;
         }
         if self.walkers.len() < count {
-            self.walkers.resize_with(count, StackWalker::default);
+            self.walkers
+                .resize_with(count, || StackWalker::new(&view.tasks.context));
         }
         let cpus = rings().map(|it| usize::from(it.cpu()) + 1).max();
         self.by_cpu
@@ -137,38 +139,38 @@ fn unwind_ring(
     // Locks are kept for the whole ring, so that threads do not contend for one process's lock.
     let mut locked = HashMap::default();
     for (time, bytes) in ring.records().take_while(|&(time, _)| time <= horizon) {
-        let (task, copy, addresses) = match Record::parse(bytes) {
-            Some((
-                _,
-                Record::Sample {
-                    task,
-                    stack,
-                    kernel,
-                },
-            )) => (task, stack, kernel),
-            Some((_, Record::Wait { task, stack, .. })) => (task, stack, &[][..]),
-            _ => continue,
+        let record = Record::parse(bytes);
+        let Some((task, copy, addresses)) = record.as_ref().and_then(|it| it.1.sampled_stack())
+        else {
+            continue;
         };
         let code = view.tasks.threads.get(&task).and_then(|thread| {
             // A queue that is idle stays so until the merge goes on, so no writer can contend.
             let process = view.tasks.processes.get(&thread.pid);
             let process = process.filter(|it| !it.loader.queue.is_busy())?;
             let lock = || process.program.code.read().unwrap();
-            Some(locked.entry(thread.pid).or_insert_with(lock))
+            Some((thread.pid, locked.entry(thread.pid).or_insert_with(lock)))
         });
-        results.stacks.push_back(code.map(|code| {
-            let (frames, end) =
-                walker.walk_sample(Some(code.at(time)), &copy, view.kernel, addresses);
+        results.stacks.push_back(code.and_then(|(pid, code)| {
+            let find_thread = |tid| view.tasks.thread_by_own_id(pid, tid);
+            let (frames, end) = walker.walk_sample(
+                Some(code.at(time)),
+                (copy, None),
+                (view.kernel, addresses),
+                &find_thread,
+            );
+            // The merge may be able to fill the holes.
+            (end.is_complete() || !copy.has_holes()).then_some(())?;
             let (known, start) = (view.lane.recent_stack(frames, end), results.frames.len());
             if known.is_none() {
                 results.frames.extend(frames);
             }
-            StackEntry {
+            Some(StackEntry {
                 space_version: code.space.version(),
                 known,
                 frames: start..results.frames.len(),
                 end,
-            }
+            })
         }));
     }
     results

@@ -223,13 +223,14 @@ impl Calls {
         self.remove_if_empty(lane, time, at.stack);
     }
 
-    /// Learns from a copy of the stack at `at` which calls are still open. `read` gives its words.
+    /// Learns from a copy of the stack at `at` which calls are still open. `holds` tells that for one
+    /// call, if the copy shows it.
     pub fn observe(
         &mut self,
         lane: &mut Lane,
         time: Time,
         at: Position,
-        read: impl Fn(u64) -> Option<u64>,
+        holds: impl Fn(&Call) -> Option<bool>,
     ) {
         let is_goroutine = matches!(at.stack, StackKey::Goroutine(_));
         if let Some(stack) = self.stacks.get_mut(&at.stack).filter(|_| !is_goroutine) {
@@ -237,7 +238,7 @@ impl Calls {
                 matches!(at.stack, StackKey::Fiber(_)) || stack.top.is_some_and(|top| at.sp <= top);
             let is_left = |open: &Call| match open.sp < at.sp {
                 true => is_on_it,
-                false => read(open.sp).is_some_and(|word| word != open.return_address),
+                false => holds(open) == Some(false),
             };
             let open = &stack.calls[..stack.still_open.unwrap_or(stack.calls.len())];
             let still_open = open.len() - open.iter().rev().take_while(|it| is_left(it)).count();
@@ -245,9 +246,7 @@ impl Calls {
                 if stack.still_open.replace(still_open).is_none() {
                     self.unsettled.insert(at.stack, time);
                 }
-            } else if (open.last())
-                .is_some_and(|it| it.sp >= at.sp && read(it.sp) == Some(it.return_address))
-            {
+            } else if (open.last()).is_some_and(|it| it.sp >= at.sp && holds(it) == Some(true)) {
                 stack.last_seen = time;
             }
         }

@@ -8,7 +8,7 @@ use tracyd_common::options::ClientMode;
 use tracyd_ebpf::{GOROUTINE_REGISTER, Hit, STACK_POINTER, StackCopy};
 use tracyd_program::Target;
 use tracyd_recording::{Event, LocationId, Recording, ThreadId, Time};
-use tracyd_symbolize::{End, LandingKind, ModuleOffset};
+use tracyd_symbolize::{End, LandingKind, ModuleOffset, entry_return_address, holds_call};
 
 use super::budget::Budget;
 use super::calls::{Call, Calls, Position, StackKey};
@@ -199,8 +199,10 @@ impl HitRecorder {
             stack: stack.unwrap_or(StackKey::Thread(at.thread)),
             sp,
         };
-        calls.observe(timed.lane.get(), at.time, position, |address| {
-            copy.read_u64(address)
+        calls.observe(timed.lane.get(), at.time, position, |call| {
+            holds_call(&registers, call.sp, call.return_address, |it| {
+                copy.read_u64(it)
+            })
         });
     }
 
@@ -321,6 +323,7 @@ impl TimedProgram {
                 self.mark_untimed(time, subject);
             }
         }
+        let return_address = entry_return_address(hit.registers, hit.word_at_sp);
         match &probe.role {
             Role::Frame { source, is_default } => {
                 self.frames.mark(time, source, *is_default);
@@ -329,7 +332,7 @@ impl TimedProgram {
                     .or_insert_with(|| subject.clone());
             }
             Role::Entry { owner, .. }
-                if owner.is_entered_from_owner(hit.address(), hit.return_address) => {}
+                if owner.is_entered_from_owner(hit.address(), return_address) => {}
             Role::Entry {
                 location, repeats, ..
             } => {
@@ -338,7 +341,7 @@ impl TimedProgram {
                 let position = self.position(at, probe, hit);
                 let call = Call {
                     subject: subject.clone(),
-                    return_address: hit.return_address,
+                    return_address,
                     sp: position.sp,
                     start: time,
                     repeats: *repeats,

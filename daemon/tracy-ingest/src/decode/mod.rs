@@ -22,8 +22,8 @@ use tracyd_recording::{Recording, Source, Time};
 pub use self::names::{AddressSpace, Ids};
 use self::names::{ClientNames, RawLocation};
 use self::translate::Translator;
-use crate::clock::{Anchor, Clock};
 use crate::validate::{Rule, Validator};
+use tracyd_sys::ticks::{Anchor, Clock};
 
 /// A client that does not answer must not fill the memory. Past this size or the next timeout,
 /// parked events go on with stand-ins for their names, which counts as a fault.

@@ -73,14 +73,19 @@ impl ExitHelper {
         self.pipe.map(OwnedFd::from)
     }
 
+    pub fn pid(&self) -> u32 {
+        self.pid
+    }
+
     pub(super) fn mark(&self) -> (&'static str, String) {
         (MARK_VARIABLE, self.pid.to_string())
     }
 }
 
 /// Runs the exit helper. `owner` is the user that the program runs as. `older_listeners` has the
-/// inodes of the listeners that were there before the program.
-pub fn main(owner: u32, older_listeners: Vec<u64>) -> io::Result<()> {
+/// inodes of the listeners that were there before the program. `upkeep` is called about once a second
+/// at least.
+pub fn main(owner: u32, older_listeners: Vec<u64>, upkeep: impl Fn()) -> io::Result<()> {
     // It ends by itself, and `pkill tracyd` must not leave clients waiting for ever.
     SigSet::from_iter([Signal::SIGHUP, Signal::SIGINT, Signal::SIGTERM]).thread_block()?;
     // A terminal may send this to a background process that logs.
@@ -95,6 +100,7 @@ pub fn main(owner: u32, older_listeners: Vec<u64>) -> io::Result<()> {
             make_reachable(local);
             releaser.release_if_stranded(local);
         })?;
+        upkeep();
     }
     debug!("the session has ended, so the exit helper releases the clients that wait");
     // One sweep can miss a process that is just executing, or handing over to a child.
@@ -109,6 +115,7 @@ pub fn main(owner: u32, older_listeners: Vec<u64>) -> io::Result<()> {
         } else {
             0
         };
+        upkeep();
         thread::sleep(SWEEP_INTERVAL);
     }
     debug!("the exit helper ends, since no process of the session is left");

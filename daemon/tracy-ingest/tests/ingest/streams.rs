@@ -6,10 +6,10 @@ use std::ops::Range;
 
 use tracyd_protocol::{FrameMarkKind, Hello, Item, OnDemand, PlotValue, Query, Version, Welcome};
 use tracyd_recording::Recording;
+use tracyd_sys::ticks::{Anchor, Clock};
 use tracyd_test_simulation::client::{Client, START, begin, end, recording, view};
 use tracyd_test_support::model::{LockAction, Model};
 use tracyd_test_support::{DEADLINE, Everything, Process, Sandbox, wait_for};
-use tracyd_tracy_ingest::clock::{Anchor, Clock};
 use tracyd_tracy_ingest::decode::{AddressSpace, Ids, IngestConfig};
 use tracyd_tracy_ingest::environment;
 

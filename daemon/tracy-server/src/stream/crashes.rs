@@ -33,7 +33,13 @@ pub fn show_next(t: &mut Timeline) -> bool {
 fn show(crash: &Crash, time: Ticks, t: &mut Timeline) {
     let report = CrashReport::without_threads(&t.recording, crash);
     let address = report.address.map(|it| format!("address {:#x}", it.0));
-    let parts = [Some(report.headline()), address, report.aftermath()];
+    let message = report.message.as_ref().map(|it| it.sentence());
+    let parts = [
+        Some(report.headline()),
+        message,
+        address,
+        report.aftermath(),
+    ];
     let reason = Vec::from_iter(parts.into_iter().flatten()).join("; ");
 
     // After a kill no thread has crashed, and the main one stands for the process.

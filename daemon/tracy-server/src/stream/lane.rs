@@ -12,12 +12,14 @@ use tracyd_recording::{
     Batch, Event, LaneId, LocationId, Loss, NameId, SampleKind, Severity, Source, Time,
 };
 
+use super::counters::Counters;
 use super::frames::FrameSets;
 use super::gpu::Gpus;
 use super::locks::Locks;
 use super::memory::Pools;
 use super::names::{TitleKind, UNKNOWN};
 use super::omissions::Omission;
+use super::resources::Resources;
 use super::samples::SampleQueue;
 use super::scheduler::Scheduler;
 use super::sections::Sections;
@@ -45,6 +47,8 @@ pub struct LaneTranslator {
     frames: FrameSets,
     locks: Locks,
     pools: Pools,
+    resources: Resources,
+    counters: Counters,
     gpus: Gpus,
     sections: Sections,
     plots: HashMap<NameId, u64>,
@@ -64,6 +68,8 @@ impl LaneTranslator {
             frames: FrameSets::default(),
             locks: Locks::default(),
             pools: Pools::default(),
+            resources: Resources::default(),
+            counters: Counters::default(),
             gpus: Gpus::default(),
             sections: Sections::default(),
             plots: HashMap::default(),
@@ -103,8 +109,33 @@ impl LaneTranslator {
                 weight,
                 ..
             } => samples.sample(time, thread, stack, weight, t)?,
-            // The viewer would count a sample of any other kind as CPU time.
-            Event::Sample { .. } => {}
+            Event::Sample {
+                time,
+                thread,
+                stack,
+                kind,
+                weight,
+                ..
+            } => match kind {
+                SampleKind::Allocation { block, .. } => {
+                    self.resources
+                        .allocate(time, thread, stack, (block, weight), t)?
+                }
+                SampleKind::PerfEvent { name } => {
+                    self.counters
+                        .sample(time, thread, stack, (name, weight), t)?
+                }
+                // The plot of resident memory shows the growth.
+                SampleKind::PageFault { .. } | SampleKind::CpuTime => {}
+            },
+            Event::Release { time, block, bytes } => {
+                self.resources.release(time, block, bytes, t)?
+            }
+            Event::Usage {
+                time,
+                process,
+                usage,
+            } => self.resources.usage(time, process, usage, t)?,
             Event::SamplingPeriod { period_ns, .. } => samples.period_ns = period_ns,
             Event::WaitStack {
                 time,
@@ -299,7 +330,8 @@ impl LaneTranslator {
 
     /// Gives back what the lane took of limits that only this side has.
     pub fn end(self, t: &mut Timeline) {
-        t.issued.live_allocations -= self.pools.live_allocations();
+        t.issued.live_allocations -=
+            self.pools.live_allocations() + self.resources.live_allocations();
     }
 
     fn plot(&mut self, name: NameId, t: &mut Timeline) -> Option<u64> {
@@ -386,6 +418,8 @@ fn describe_loss(cause: Loss) -> &'static str {
             "sampled functions or source files not kept for the symbol view: no room or time"
         }
         Loss::ProbeHits => "entries or exits of timed functions lost: the kernel's buffer was full",
+        Loss::MemoryEvents => "samples or releases of memory lost: a buffer or a table was full",
+        Loss::PerfEvents => "samples of perf events lost: the kernel's buffer was full",
         Loss::Damage => "events lost: the file is damaged",
         Loss::UnknownEvents => "events skipped: they need a newer tracyd",
         Loss::PartlyUnknownEvents => "events shown only in part: the rest needs a newer tracyd",

@@ -32,7 +32,7 @@ pub struct Pool {
 
 impl Pools {
     pub fn live_allocations(&self) -> usize {
-        self.0.values().map(|pool| pool.live.len()).sum()
+        self.0.values().map(Pool::live_allocations).sum()
     }
 
     pub fn pool(
@@ -54,16 +54,24 @@ impl Pools {
                 &mut t.out,
             )?),
         };
-        Some(entry.insert(Pool {
-            title,
-            is_known: false,
-            latest: 0,
-            live: HashSet::default(),
-        }))
+        Some(entry.insert(Pool::new(title)))
     }
 }
 
 impl Pool {
+    pub fn new(title: Option<u64>) -> Self {
+        Self {
+            title,
+            is_known: false,
+            latest: 0,
+            live: HashSet::default(),
+        }
+    }
+
+    pub fn live_allocations(&self) -> usize {
+        self.live.len()
+    }
+
     pub fn handle(
         &mut self,
         time: Ticks,

@@ -2,6 +2,7 @@
 
 mod answers;
 mod code;
+mod counters;
 mod crash_queue;
 mod crashes;
 mod frames;
@@ -14,6 +15,7 @@ mod names;
 mod omissions;
 mod output;
 mod processes;
+mod resources;
 mod samples;
 mod scheduler;
 mod sections;
@@ -38,7 +40,7 @@ use self::lane::{LaneTranslator, Shared};
 use self::output::{Output, Ticks};
 use self::samples::SampleQueue;
 use self::scheduler::Scheduler;
-pub use self::start::earliest_welcome;
+pub use self::start::may_welcome;
 use self::threads::TrackId;
 use self::timeline::Timeline;
 use self::zones::ZoneSender;

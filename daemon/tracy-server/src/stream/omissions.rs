@@ -21,6 +21,7 @@ pub enum Omission {
     GpuClock,
     Cpus,
     Allocations,
+    Resources,
     ViewerStacks,
     WaitCopies,
     CrashStacks,
@@ -58,6 +59,9 @@ impl Omission {
             Self::GpuClock => "GPU events not sent: their context's clock gives no possible time",
             Self::Cpus => "scheduler events not sent: the viewer holds 256 CPUs",
             Self::Allocations => "allocations not sent: too many are live at once",
+            Self::Resources => {
+                "points of plots and heap samples not sent: only 16 processes get them; `tracyd report` has all"
+            }
             Self::ViewerStacks => "stacks replaced by a marker: the viewer holds no more",
             Self::WaitCopies => {
                 "waits missing from the counts of wait stacks: `tracyd report --off-cpu` has them"

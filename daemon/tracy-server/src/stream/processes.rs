@@ -78,6 +78,12 @@ impl Processes {
     pub fn label(&self, process: ProcessId, recording: &Recording) -> String {
         match self.latest(process, recording) {
             Some(Process { pid: 0, name, .. }) => name.to_string(),
+            Some(Process {
+                pid,
+                name,
+                host: Some(host),
+                ..
+            }) => format!("{name} ({pid} on {host})"),
             Some(Process { pid, name, .. }) => format!("{name} ({pid})"),
             None => UNKNOWN.into(),
         }

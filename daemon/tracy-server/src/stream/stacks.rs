@@ -12,6 +12,7 @@ use tracyd_recording::{
     FrameId, ModuleId, ModuleKind, ProcessId, Recording, SourceFrame, StackEnd, StackId, Symbol,
     Time,
 };
+use tracyd_report::unnamed_function;
 
 use super::code::ServedCode;
 use super::names::{UNKNOWN, ViewerNames};
@@ -133,6 +134,17 @@ impl ViewerStacks {
         }
         self.cached_frames += addresses.len();
         self.cache.insert((id, context), addresses);
+    }
+
+    /// The address of the stack's innermost frame.
+    pub fn leaf_address(
+        &mut self,
+        id: StackId,
+        context: StackContext,
+        recording: &Recording,
+    ) -> Option<u64> {
+        let leaf = *recording.stack(id)?.frames.first()?;
+        (self.origins.len() <= MAX_ADDRESSES).then(|| self.address(leaf, context.space, recording))
     }
 
     /// Returns at most `depth` addresses.
@@ -324,19 +336,32 @@ impl ViewerStacks {
         let Some((frame, symbol)) = frame.or_else(|| self.code.find(address, recording)) else {
             return (UNKNOWN.into(), nameless(UNKNOWN, 0));
         };
-        let image = recording
-            .module(frame.module)
-            .map_or(UNKNOWN.into(), |module| module.path.clone());
+        let module = recording.module(frame.module);
+        let is_script = module
+            .as_ref()
+            .is_some_and(|it| it.kind == ModuleKind::Script);
+        let image = module.map_or(UNKNOWN.into(), |module| module.path);
         let Some((real, inlined)) = symbol.frames.split_last() else {
-            let file = image.rsplit('/').next().unwrap_or_default();
-            let functions = nameless(&format!("{file}+{:#x}", frame.offset), address);
-            return (image, functions);
+            let start = extent(address, frame.offset, &symbol).map_or(address, |it| it.0);
+            return (
+                image,
+                nameless(&unnamed_function(recording, frame, Some(&symbol)), start),
+            );
         };
 
         // The frames of a function without an extent may lie in any range of its module.
         let (start, size) = extent(address, frame.offset, &symbol).unwrap_or_else(|| {
             let module = self.range(space, frame.module, 0, recording);
-            (self.derive(module, &real.function, (0, 0)), 0)
+            // A script may have several functions of one name.
+            let first_line = if is_script {
+                symbol.function_start as u32
+            } else {
+                0
+            };
+            (
+                self.derive(module | u64::from(first_line), &real.function, (0, 0)),
+                0,
+            )
         });
         self.code.add_function(address, frame, (start, size));
         let mut functions = vec![Function {
@@ -420,11 +445,10 @@ fn file_name(source: &SourceFrame) -> &str {
     }
 }
 
-/// The outermost frame of a stack that does not reach its thread's entry point, or may lack frames.
+/// The outermost frame of a stack that does not reach its thread's entry point.
 fn root_marker(end: StackEnd) -> Option<&'static str> {
     Some(match end {
-        StackEnd::Complete | StackEnd::Client => return None,
-        StackEnd::CompleteByFramePointers => "[by frame pointers]",
+        StackEnd::Complete | StackEnd::CompleteByFramePointers | StackEnd::Client => return None,
         StackEnd::NoUserContext => "[no user context]",
         StackEnd::Unknown => UNKNOWN,
         StackEnd::Truncated => "[truncated]",

@@ -22,18 +22,25 @@ const MAX_HISTORY_NS: u64 = 36 * 3600 * SECOND;
 /// are signed.
 const TIMES: (Time, Time) = (1, 1 << 62);
 
-/// When to welcome a viewer at the earliest: once it is known whether a client kept events from
-/// before the session.
-pub fn earliest_welcome(recording: &Recording) -> Time {
-    match is_young(recording) || recording.is_finished() {
-        true => 0,
-        false => recording.info().start.saturating_add(CLIENT_ARRIVAL_NS),
+/// Whether it is known by `now` if any of so many clients has kept events from before the session.
+pub fn may_welcome(recording: &Recording, clients: usize, now: Time) -> bool {
+    let start = recording.info().start;
+    if clients == 0
+        || is_young(recording)
+        || recording.is_finished()
+        || now.saturating_sub(start) >= CLIENT_ARRIVAL_NS
+    {
+        return true;
     }
+    let mut heard = first_events(recording);
+    heard.retain(|(source, _)| matches!(source, Source::Client { .. }));
+    heard.len() >= clients || heard.iter().any(|&(_, time)| time < start)
 }
 
 pub fn first_time(recording: &Recording) -> Time {
     let info = recording.info();
-    let oldest = oldest_event(recording).unwrap_or(info.start);
+    let oldest = first_events(recording).into_iter().map(|it| it.1).min();
+    let oldest = oldest.unwrap_or(info.start);
     let first = match oldest.saturating_sub(DISORDER_NS) {
         kept if kept > info.start && has_lost_history(recording) => kept,
         _ if oldest < info.start || is_young(recording) => info.origin.min(info.start),
@@ -69,8 +76,8 @@ fn has_lost_history(recording: &Recording) -> bool {
     matches!(cursor.next(Duration::ZERO), Next::Batch(batch) if batch.is_synthetic())
 }
 
-/// The earliest time among the first events that are kept of each source.
-fn oldest_event(recording: &Recording) -> Option<Time> {
+/// The earliest time among the first events that are kept, for each source that has any.
+fn first_events(recording: &Recording) -> Vec<(Source, Time)> {
     let key = |source: Source| (std::mem::discriminant(&source), source.process());
     let seen = Arc::new(Mutex::new(HashSet::default()));
     let wanted = seen.clone();
@@ -81,15 +88,15 @@ fn oldest_event(recording: &Recording) -> Option<Time> {
                 .unwrap_or_else(PoisonError::into_inner)
                 .contains(&key(source))
     });
-    let mut oldest = None;
+    let mut first = Vec::new();
     while let Next::Batch(batch) = cursor.next(Duration::ZERO) {
         let times = batch.events.iter().filter_map(Event::time);
         if let Some(time) = times.min().filter(|_| !batch.is_synthetic()) {
-            oldest = Some(time.min(oldest.unwrap_or(time)));
+            first.push((batch.source, time));
             seen.lock()
                 .unwrap_or_else(PoisonError::into_inner)
                 .insert(key(batch.source));
         }
     }
-    oldest
+    first
 }

@@ -46,7 +46,16 @@ fn only_samples_of_cpu_time_are_shown_and_by_their_weight() {
     let mut kernel = scene.kernel();
     let (thread, cpu) = (scene.main, Some(0));
     let stack = scene.stack(&mut kernel, &[0x100], StackEnd::Complete);
-    for (kind, weight) in [(SampleKind::CpuTime, 3), (SampleKind::PageFault, 4096)] {
+    for (kind, weight) in [
+        (SampleKind::CpuTime, 3),
+        (
+            SampleKind::PageFault {
+                block: 1,
+                size: 4096,
+            },
+            4096,
+        ),
+    ] {
         let time = START + SECOND;
         push(
             &mut kernel,
@@ -62,6 +71,36 @@ fn only_samples_of_cpu_time_are_shown_and_by_their_weight() {
     }
     scene.finish([kernel]);
     assert_eq!(scene.view(83).thread("main").samples.len(), 3);
+}
+
+#[test]
+fn hardware_counters_are_sent_in_units_that_keep_their_ratio() {
+    let scene = Scene::new();
+    let mut kernel = scene.kernel();
+    let stack = scene.stack(&mut kernel, &[0x100], StackEnd::Complete);
+    for (name, weight) in [
+        ("cycles", 3_000_000),
+        ("instructions:u", 6_000_000),
+        ("page-faults", 5_000_000),
+    ] {
+        let kind = SampleKind::PerfEvent {
+            name: kernel.intern_name(name),
+        };
+        push(
+            &mut kernel,
+            &[Event::Sample {
+                time: START + SECOND,
+                thread: scene.main,
+                stack,
+                kind,
+                weight,
+                cpu: None,
+            }],
+        );
+    }
+    scene.finish([kernel]);
+    let counts = scene.view(83).counts;
+    assert_eq!((counts.hardware_samples, counts.samples), (9, 0));
 }
 
 #[test]

@@ -7,10 +7,12 @@ use std::time::Duration;
 
 use clap::{ArgAction, Args, Parser, Subcommand, value_parser};
 use tracyd_common::options::{ClientMode, FrameAt, ZoneAt};
-use tracyd_common::units::{parse_duration, parse_size};
+use tracyd_common::perf_event::PerfEvent;
+use tracyd_common::units::{parse_address, parse_duration, parse_size};
 use tracyd_control::{DEFAULT_RATE, MAX_RATE, MIN_BUDGET};
 
 use super::export::ExportOptions;
+use super::merge::MergeOptions;
 use super::report::{DiffOptions, ReportOptions};
 
 /// Profiles Linux programs as they are, and shows them in the Tracy viewer
@@ -31,6 +33,8 @@ pub enum Command {
     Run {
         #[command(flatten)]
         options: RecordOptions,
+        #[command(flatten)]
+        launch: LaunchOptions,
         /// The program and its arguments
         #[arg(required = true, trailing_var_arg = true, value_name = "COMMAND")]
         command: Vec<OsString>,
@@ -56,12 +60,17 @@ pub enum Command {
     Diff(DiffOptions),
     /// Convert a recording for another tool
     Export(ExportOptions),
+    /// Join recordings of several hosts or runs into one timeline
+    Merge(MergeOptions),
     /// Show where every thread of a process is right now, and any deadlock
     Stacks {
         pid: u32,
         /// Print JSON
         #[arg(long)]
         json: bool,
+        /// Show the native frames of Python and Lua interpreters too
+        #[arg(long)]
+        interpreter_frames: bool,
         #[command(flatten)]
         debug: DebugDirs,
     },
@@ -70,6 +79,9 @@ pub enum Command {
         file: PathBuf,
         #[command(flatten)]
         debug: DebugDirs,
+        /// Name JIT code from this perf map or jitdump; may be repeated
+        #[arg(long, value_name = "FILE")]
+        perf_map: Vec<PathBuf>,
         /// Where to write
         #[arg(short, long, value_name = "OUT")]
         output: PathBuf,
@@ -112,6 +124,9 @@ pub enum Command {
     /// List the crashes that the service has kept, or show one
     Crashes {
         id: Option<String>,
+        /// List each stored crash, and not one row for each fault
+        #[arg(long, conflicts_with = "id")]
+        all: bool,
         /// Print JSON
         #[arg(long)]
         json: bool,
@@ -132,6 +147,17 @@ pub enum Command {
     },
 }
 
+/// The options of `run` that change how the program is started.
+#[derive(Debug, Args)]
+pub struct LaunchOptions {
+    /// Do not make node and .NET name the code that they generate
+    #[arg(long)]
+    pub no_jit_names: bool,
+    /// Sample allocations and their frees, for `report --heap`
+    #[arg(long, conflicts_with = "no_growth")]
+    pub heap: bool,
+}
+
 /// The options with which `attach` selects its processes.
 #[derive(Debug, Args)]
 #[group(required = true, multiple = false)]
@@ -148,6 +174,9 @@ pub struct Subject {
     /// Every process in this cgroup and below it
     #[arg(long, value_name = "PATH")]
     pub cgroup: Option<PathBuf>,
+    /// Every process and kernel thread of this host, present and future
+    #[arg(long)]
+    pub all: bool,
 }
 
 /// The options that `run` and `attach` share.
@@ -182,6 +211,18 @@ pub struct RecordOptions {
     /// End a frame at each call of this function; auto is the present call of GLX, EGL or Vulkan
     #[arg(long, value_name = "FUNCTION|auto|none", default_value = "auto")]
     pub frame_at: FrameAt,
+    /// Trace no context switches, and so no waits; it costs a busy host less
+    #[arg(long)]
+    pub no_switches: bool,
+    /// Sample no growth of memory
+    #[arg(long)]
+    pub no_growth: bool,
+    /// Also sample this perf event, such as page-faults, cache-misses or sched:sched_switch; may be repeated
+    #[arg(long = "event", value_name = "NAME[/PERIOD]")]
+    pub events: Vec<PerfEvent>,
+    /// Show the native frames of Python and Lua interpreters too
+    #[arg(long)]
+    pub interpreter_frames: bool,
     /// History kept in memory, for viewers that connect late
     #[arg(long, value_name = "SIZE", default_value = "256MiB", value_parser = parse_budget)]
     pub buffer: u64,
@@ -212,11 +253,4 @@ fn parse_budget(text: &str) -> Result<u64, String> {
     Some(parse_size(text)?)
         .filter(|&bytes| bytes >= MIN_BUDGET)
         .ok_or_else(|| "expected at least 1MiB".to_owned())
-}
-
-fn parse_address(text: &str) -> Result<SocketAddr, String> {
-    let numeric = text.to_lowercase().replace("localhost:", "127.0.0.1:");
-    numeric
-        .parse()
-        .map_err(|_| "expected an IP address and a port, such as 127.0.0.1:8086".to_owned())
 }

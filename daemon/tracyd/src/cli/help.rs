@@ -14,7 +14,7 @@ const OVERVIEW: &[&str] = &[
     "sudo tracyd attach --name postgres -d 30s",
     "tracyd replay game.tracyd",
     "tracyd report game.tracyd",
-    "tracyd export game.tracyd -o game.svg",
+    "tracyd report game.tracyd --open",
     "tracyd doctor",
 ];
 
@@ -24,6 +24,7 @@ const EXAMPLES: &[(&str, &[&str])] = &[
         &[
             "sudo tracyd run -- ./game --level 3",
             "sudo tracyd run -F 5000 -o build.tracyd -- make -j8",
+            "sudo tracyd run --heap --event cache-misses -- ./server",
         ],
     ),
     (
@@ -31,6 +32,7 @@ const EXAMPLES: &[(&str, &[&str])] = &[
         &[
             "sudo tracyd attach -d 10s 4242",
             "sudo tracyd attach --unit nginx -o nginx.tracyd",
+            "sudo tracyd attach --all -F 99 -d 30s",
             "tracyd attach --name game --background",
         ],
     ),
@@ -45,14 +47,19 @@ const EXAMPLES: &[(&str, &[&str])] = &[
         "report",
         &[
             "tracyd report game.tracyd",
+            "tracyd report game.tracyd --open",
             "tracyd report game.tracyd --slowest-frames 3",
+            "tracyd report game.tracyd --function physics::step",
             "tracyd report game.tracyd --zone render --json",
+            "tracyd report server.tracyd --growth",
+            "tracyd report host.tracyd --unit nginx --last 1m",
         ],
     ),
     (
         "diff",
         &[
             "tracyd diff old.tracyd new.tracyd",
+            "tracyd diff old.tracyd new.tracyd -o change.html",
             "tracyd diff old.tracyd new.tracyd --thread render --fail-over 10",
             "tracyd diff --before old-*.tracyd --after new-*.tracyd --fail-over 10",
         ],
@@ -60,6 +67,7 @@ const EXAMPLES: &[(&str, &[&str])] = &[
     (
         "export",
         &[
+            "tracyd export game.tracyd -o game.html",
             "tracyd export game.tracyd -o game.svg",
             "tracyd export game.tracyd --off-cpu --thread main -o waits.svg",
             "tracyd export game.tracyd -o game.pb.gz",
@@ -67,10 +75,20 @@ const EXAMPLES: &[(&str, &[&str])] = &[
             "tracyd export game.tracyd --format folded -o -",
         ],
     ),
+    (
+        "merge",
+        &[
+            "tracyd merge client.tracyd server.tracyd -o both.tracyd",
+            "tracyd merge a.tracyd b.tracyd --offset b.tracyd=-12ms -o both.tracyd",
+        ],
+    ),
     ("stacks", &["sudo tracyd stacks 4242"]),
     (
         "symbolize",
-        &["tracyd symbolize game.tracyd --debug-dir symbols -o named.tracyd"],
+        &[
+            "tracyd symbolize game.tracyd --debug-dir symbols -o named.tracyd",
+            "tracyd symbolize java.tracyd --perf-map /tmp/perf-4242.map -o named.tracyd",
+        ],
     ),
     (
         "serve",

@@ -7,9 +7,10 @@ use std::sync::{Arc, mpsc};
 use std::thread;
 
 use anyhow::{Result, anyhow};
-use tracyd_broker::{Broker, LocalBroker, UnprivilegedBroker};
+use tracyd_broker::{Broker, EventRefused, LocalBroker, UnprivilegedBroker};
 use tracyd_capture::PerfOnly;
-use tracyd_control::Job;
+use tracyd_control::{Job, Selected};
+use tracyd_ebpf::{Audience, Probes};
 use tracyd_sys::user::Owner;
 
 use super::connection::ServiceConnection;
@@ -25,7 +26,7 @@ pub fn start_here(
     owner: Owner,
     exit_helper: Option<OwnedFd>,
 ) -> Result<ServiceConnection> {
-    let (broker, sampler) = open_sampler(job.period_ns())?;
+    let (broker, sampler) = open_sampler(&job)?;
     let (ours, theirs) = UnixStream::pair()?;
     let (inbox, inputs) = mpsc::channel();
     let caller = Caller::new(theirs.into(), move |command| {
@@ -36,6 +37,7 @@ pub fn start_here(
         sampler,
         job,
         pids,
+        start: None,
         listener,
         audience: root_and(&owner),
         owner,
@@ -62,10 +64,22 @@ pub fn start_here(
     Ok(ServiceConnection::new(ours))
 }
 
-fn open_sampler(period_ns: u64) -> Result<(Arc<dyn Broker>, Sampler)> {
-    let config = tracyd_ebpf::Config::new(std::process::id());
-    let cause = match LocalBroker::open(Some(period_ns), &config) {
+fn open_sampler(job: &Job) -> Result<(Arc<dyn Broker>, Sampler)> {
+    let period_ns = job.period_ns();
+    let open = || {
+        LocalBroker::with_probes(
+            Probes::load(&job.probe_config())?,
+            Audience::this_process(),
+            Some(period_ns),
+            &job.events,
+        )
+    };
+    let cause = match open() {
         Ok((broker, ring_fds)) => return Ok((Arc::new(broker), Sampler::Probes(ring_fds))),
+        Err(cause) if cause.is::<EventRefused>() => return Err(cause),
+        Err(cause) if job.selection == Selected::All => {
+            return Err(cause.context("--all needs the eBPF probes"));
+        }
         Err(cause) => cause,
     };
     let perf_only = PerfOnly::open(period_ns)

@@ -1,15 +1,19 @@
 //! Parses the command line, and runs the command.
 
 mod args;
+mod browser;
 mod connection;
+mod crashes;
 mod debug_options;
 mod doctor;
 mod export;
 mod filter;
 mod help;
+mod jit_files;
 mod listen;
 mod local;
 mod manage;
+mod merge;
 mod output;
 mod program_files;
 mod progress;
@@ -17,18 +21,19 @@ mod read;
 mod record;
 mod recorder;
 mod replay;
+mod replies;
 mod report;
 mod signals;
 mod stacks;
 mod status_line;
 mod symbolize;
 mod terminal;
+mod tracy_file;
 
 use std::process::ExitCode;
 
 use anyhow::Result;
 use clap::FromArgMatches;
-use tracyd_tracy_ingest::exit_helper;
 
 use self::args::{Cli, Command};
 use self::terminal::say;
@@ -55,7 +60,11 @@ fn execute(Cli { command, verbose }: Cli) -> Result<ExitCode> {
     };
     logging::init(process, verbose)?;
     match command {
-        Command::Run { options, command } => return record::run(&options, &command),
+        Command::Run {
+            options,
+            launch,
+            command,
+        } => return record::run(&options, &launch, &command),
         Command::Attach { options, subject } => record::attach(&options, &subject)?,
         Command::Replay {
             file,
@@ -65,13 +74,20 @@ fn execute(Cli { command, verbose }: Cli) -> Result<ExitCode> {
         Command::Report(options) => report::report(options)?,
         Command::Diff(options) => report::diff(options)?,
         Command::Export(options) => export::export(options)?,
-        Command::Stacks { pid, json, debug } => stacks::print(pid, json, &debug.directories)?,
+        Command::Merge(options) => merge::merge(&options)?,
+        Command::Stacks {
+            pid,
+            json,
+            interpreter_frames,
+            debug,
+        } => stacks::print(pid, json, interpreter_frames, &debug.directories)?,
         Command::Symbolize {
             file,
             debug,
+            perf_map,
             output,
             embed_source,
-        } => symbolize::write(&file, &debug.directories, &output, embed_source)?,
+        } => symbolize::write(&file, &debug.directories, &perf_map, &output, embed_source)?,
         Command::Serve {
             config,
             check: true,
@@ -99,16 +115,11 @@ fn execute(Cli { command, verbose }: Cli) -> Result<ExitCode> {
         Command::Status { json } => manage::status(json)?,
         Command::Save { session, output } => manage::save(session, &output)?,
         Command::Detach { session } => manage::detach(session)?,
-        Command::Crashes { id, json } => manage::crashes(id, json)?,
+        Command::Crashes { id, all, json } => crashes::crashes(id, all, json)?,
         Command::Doctor => return doctor::examine(),
         Command::SupportFiles { share } => help::write_support_files(&share)?,
         Command::Worker => worker::main()?,
-        Command::ExitHelper { older_listeners } => {
-            exit_helper::main(
-                tracyd_sys::user::Owner::of_command()?.uid(),
-                older_listeners,
-            )?;
-        }
+        Command::ExitHelper { older_listeners } => record::help_at_exit(older_listeners)?,
     }
     Ok(ExitCode::SUCCESS)
 }

@@ -35,13 +35,12 @@ impl ReservedFile {
                 path.display()
             )
         };
-        let stem = file_stem(name);
-        for number in 1u32.. {
-            let path = match (given, number) {
-                (Some(path), _) => path.to_owned(),
-                (None, 1) => format!("{stem}.tracyd").into(),
-                (None, _) => format!("{stem}-{number}.tracyd").into(),
-            };
+        ensure!(
+            given != Some(Path::new("-")),
+            "a recording cannot go to standard output; name a file with -o, such as ./- for one of that name"
+        );
+        for default in free_names(name, "tracyd") {
+            let path = given.map_or(default, Path::to_owned);
             match File::options()
                 .write(true)
                 .create_new(true)
@@ -146,6 +145,15 @@ fn claim(file: &File) -> Result<()> {
     Ok(())
 }
 
+/// Yields `NAME.EXTENSION`, `NAME-2.EXTENSION` and so on, for the caller to take the first that is free.
+pub fn free_names(name: &str, extension: &str) -> impl Iterator<Item = PathBuf> {
+    let stem = file_stem(name);
+    (1u32..).map(move |number| match number {
+        1 => format!("{stem}.{extension}").into(),
+        _ => format!("{stem}-{number}.{extension}").into(),
+    })
+}
+
 /// A program chooses its own name, so that must not become a path, an option or a hidden file.
 fn file_stem(name: &str) -> String {
     let keep = |c: char| {
@@ -166,6 +174,17 @@ fn file_stem(name: &str) -> String {
     } else {
         stem
     }
+}
+
+/// Returns a path as one word of a command that the user may paste into a shell.
+pub fn quoted(path: &Path) -> String {
+    let path = path.to_string_lossy();
+    let path = if path.starts_with('-') {
+        format!("./{path}")
+    } else {
+        path.into()
+    };
+    shlex::try_quote(&path).map_or_else(|_| path.clone(), Into::into)
 }
 
 /// The error for an output whose reader has closed it early, as `head` does.

@@ -1,4 +1,4 @@
-//! Finds the files that a program will start with, so that `run` can probe them before it starts.
+//! Finds a command's program, and the files that it will start with, which `run` probes before it starts.
 
 use std::ffi::{OsStr, OsString};
 use std::fs::File;
@@ -10,9 +10,10 @@ use std::process::{Command, Stdio};
 use std::{env, fs};
 
 use nix::unistd::{AccessFlags, access};
+use tracyd_common::launchers::is_wrapper;
 use tracyd_symbolize::Image;
 use tracyd_sys::held_child::HeldChild;
-use tracyd_sys::user::Owner;
+use tracyd_sys::user::{Environment, Owner};
 
 /// The paths go into a call to the service, which has a limit. Further files are probed once they
 /// are mapped.
@@ -41,24 +42,45 @@ pub fn list(words: &[OsString], owner: &Owner) -> Vec<PathBuf> {
     paths.filter(|path| path.to_str().is_some()).collect()
 }
 
+/// Returns the name of the program that a command runs, past any wrappers such as `env` or `taskset`.
+pub fn program_name(words: &[OsString], owner: &Owner) -> String {
+    let name = |word: &OsString| {
+        Path::new(word)
+            .file_name()
+            .unwrap_or_default()
+            .to_string_lossy()
+            .into_owned()
+    };
+    let first = name(&words[0]);
+    if !is_wrapper(&first) {
+        return first;
+    }
+    let environment = owner.environment();
+    let programs = words[1..]
+        .iter()
+        .filter(|it| find_program(it, &environment).is_some());
+    programs
+        .map(name)
+        .find(|it| !is_wrapper(it))
+        .unwrap_or(first)
+}
+
+/// Looks for a program as a shell with this environment would.
+pub fn find_program(word: &OsStr, environment: &Environment) -> Option<PathBuf> {
+    let is_program = |path: &PathBuf| path.is_file() && access(path, AccessFlags::X_OK).is_ok();
+    if word.as_bytes().contains(&b'/') {
+        return Some(word.into()).filter(is_program);
+    }
+    let directories = env::split_paths(environment.get(OsStr::new("PATH"))?);
+    directories.map(|it| it.join(word)).find(is_program)
+}
+
 /// Writes the programs' paths, and then becomes the first one's dynamic loader, which lists its
 /// libraries without running the program. It returns only an error.
 fn write_list(words: &[OsString], owner: &Owner, mut output: PipeWriter) -> io::Result<io::Error> {
     let environment = owner.assume()?;
-    let is_program = |path: &PathBuf| path.is_file() && access(path, AccessFlags::X_OK).is_ok();
-    let find = |word: &OsString| {
-        let search_path = environment
-            .get(OsStr::new("PATH"))
-            .into_iter()
-            .flat_map(env::split_paths);
-        let path = match word.as_bytes().contains(&b'/') {
-            true => Some(word.into()).filter(is_program),
-            false => search_path
-                .map(|directory| directory.join(word))
-                .find(is_program),
-        };
-        fs::canonicalize(path?).ok()
-    };
+    let find =
+        |word: &OsString| find_program(word, &environment).and_then(|it| fs::canonicalize(it).ok());
     let program = find(&words[0]).ok_or(io::ErrorKind::NotFound)?;
     let image = Image::open(File::open(&program)?);
     let starts_programs = image

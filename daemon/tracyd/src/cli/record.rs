@@ -14,19 +14,25 @@ use tracyd_common::options::{ClientMode, FrameAt};
 use tracyd_control::DEFAULT_ADDRESS;
 use tracyd_control::select::{Cgroup, Selection};
 use tracyd_sys::held_child::HeldChild;
+use tracyd_sys::preload::Library;
 use tracyd_sys::process::raise_descriptor_limit;
 use tracyd_sys::user::Owner;
 use tracyd_sys::{inherited, preload};
-use tracyd_tracy_ingest::ExitHelper;
+use tracyd_tracy_ingest::{ExitHelper, exit_helper};
 
-use super::args::{RecordOptions, Subject};
+use super::args::{LaunchOptions, RecordOptions, Subject};
+use super::jit_files::JitFiles;
 use super::output::write_result;
 use super::program_files;
-use super::recorder::{Ended, Recorder};
+use super::recorder::{Ended, Launch, Recorder};
 use super::terminal::say;
 use crate::logging;
 
-pub fn run(options: &RecordOptions, words: &[OsString]) -> Result<ExitCode> {
+pub fn run(
+    options: &RecordOptions,
+    launch: &LaunchOptions,
+    words: &[OsString],
+) -> Result<ExitCode> {
     let owner = Owner::of_command()?;
     let changes_user = owner.other().is_some();
     let program = Path::new(&words[0]);
@@ -43,17 +49,36 @@ pub fn run(options: &RecordOptions, words: &[OsString]) -> Result<ExitCode> {
     let exit_helper = exit_helper
         .context("cannot start the helper that releases Tracy clients; use --client off")?;
     let session = (!options.background).then(std::process::id);
-    let held = HeldChild::fork(|| exec(words, &owner, options, exit_helper.as_ref(), session))
-        .context("cannot start a process")?;
+    let jit_files = exit_helper.as_ref().filter(|_| !launch.no_jit_names);
+    let jit_files = jit_files.map(|it| JitFiles::new(it.pid(), &owner));
+    let library = match launch.heap {
+        true => Some(Library::WithHeapSampler),
+        false => exit_helper.is_some().then_some(Library::Plain),
+    };
+    let held = HeldChild::fork(|| {
+        exec(
+            words,
+            &owner,
+            options,
+            exit_helper.as_ref(),
+            jit_files.as_ref(),
+            library,
+            session,
+        )
+    })
+    .context("cannot start a process")?;
 
-    let name = program.file_name().unwrap_or_default().to_string_lossy();
+    let name = program_files::program_name(words, &owner);
     let selection = Selection::of_launched(held.pid(), &name)?;
     let mut recorder = Recorder::start(
         options,
         selection,
         owner,
-        exit_helper.and_then(ExitHelper::into_pipe),
-        program_files,
+        Launch {
+            exit_helper: exit_helper.and_then(ExitHelper::into_pipe),
+            program_files,
+            heap: launch.heap,
+        },
     )?;
     let program = program.display();
     let child = match held.release() {
@@ -122,6 +147,7 @@ pub fn run(options: &RecordOptions, words: &[OsString]) -> Result<ExitCode> {
         .wait()
         .context("cannot get the program's exit status")?;
     debug!("{program} has ended with {status}");
+    jit_files.inspect(|it| it.remove_those_of_exited());
     saved?;
     if has_failed {
         return Ok(ExitCode::FAILURE);
@@ -140,6 +166,8 @@ fn exec(
     owner: &Owner,
     options: &RecordOptions,
     exit_helper: Option<&ExitHelper>,
+    jit_files: Option<&JitFiles>,
+    library: Option<Library>,
     session: Option<u32>,
 ) -> io::Error {
     let mut environment = match owner.assume() {
@@ -158,16 +186,27 @@ fn exec(
     let mut command = Command::new(&words[0]);
     command.args(&words[1..]).env_clear().envs(environment);
     command.envs(tracyd_tracy_ingest::environment(exit_helper));
+    command.envs(jit_files.map(JitFiles::variable));
     inherited::pass_on(&mut command);
-    if exit_helper.is_some() {
-        preload::add_to(&mut command, session);
+    if let Some(library) = library {
+        preload::add_to(&mut command, library, session);
     }
     command.exec()
+}
+
+/// Runs the exit helper of a `run`, which also removes the perf maps that `run` could not.
+pub fn help_at_exit(older_listeners: Vec<u64>) -> Result<()> {
+    let owner = Owner::of_command()?;
+    let jit_files = JitFiles::new(std::process::id(), &owner);
+    let helped = exit_helper::main(owner.uid(), older_listeners, || jit_files.remove_stale());
+    jit_files.remove_all();
+    Ok(helped?)
 }
 
 pub fn attach(options: &RecordOptions, subject: &Subject) -> Result<()> {
     raise_descriptor_limit();
     let selection = match subject {
+        Subject { all: true, .. } => Selection::of_host(),
         Subject {
             name: Some(name), ..
         } => Selection::of_name(name),
@@ -179,7 +218,8 @@ pub fn attach(options: &RecordOptions, subject: &Subject) -> Result<()> {
         } => Selection::of_cgroup(Cgroup::at(path)?),
         Subject { pids, .. } => Selection::of_pids(pids),
     }?;
-    let mut recorder = Recorder::start(options, selection, Owner::of_command()?, None, Vec::new())?;
+    let mut recorder =
+        Recorder::start(options, selection, Owner::of_command()?, Launch::default())?;
     recorder.begin()?;
     if options.background {
         print_id(&recorder)

@@ -6,7 +6,6 @@ use std::net::SocketAddr;
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::fs::MetadataExt;
 use std::path::PathBuf;
-use std::sync::mpsc;
 use std::thread;
 use std::time::{Duration, Instant};
 
@@ -14,6 +13,7 @@ use anyhow::{Context, Result, anyhow, bail, ensure};
 use tracing::debug;
 use tracyd_control::select::Selection;
 use tracyd_control::{Call, Job, MAX_CALL_BYTES, MAX_PROCESSES, Reply, SessionCommand};
+use tracyd_sys::clock::wall_clock_error_ns;
 use tracyd_sys::ipc::Sender;
 use tracyd_sys::process::{Child, raise_descriptor_limit};
 use tracyd_sys::user::Owner;
@@ -22,12 +22,14 @@ use super::args::RecordOptions;
 use super::connection::ServiceConnection;
 use super::listen::{Address, Port};
 use super::local::start_here;
-use super::output::ReservedFile;
+use super::output::{ReservedFile, quoted};
+use super::replies::Replies;
 use super::signals::{Stop, StopSignals};
 use super::status_line::StatusLine;
 use super::terminal::{self, say};
 
-const CHECK_INTERVAL: Duration = Duration::from_millis(10);
+/// This only paces the status line and the deadlines here. Replies, signals and the child's exit end a wait at once.
+const CHECK_INTERVAL: Duration = Duration::from_millis(100);
 /// A signal to the whole job reaches the program too, and its last moments belong in the recording.
 const EXIT_GRACE: Duration = Duration::from_secs(1);
 /// A second signal ends the wait for the session only after this long, since a sooner one may be a
@@ -37,13 +39,21 @@ const GIVE_UP_DELAY: Duration = Duration::from_secs(3);
 /// A command's handle on its session, whether that runs in the service or in this process.
 pub struct Recorder {
     commands: Sender,
-    replies: mpsc::Receiver<Result<Option<Reply>>>,
+    replies: Replies,
     signals: StopSignals,
     address: Address,
     reserved: Option<ReservedFile>,
     output: Option<(File, PathBuf)>,
     /// The session's id, if it runs in the service.
     pub session: Option<u64>,
+}
+
+/// What only a session of `run` has.
+#[derive(Default)]
+pub struct Launch {
+    pub exit_helper: Option<OwnedFd>,
+    pub program_files: Vec<PathBuf>,
+    pub heap: bool,
 }
 
 /// The way in which a recording ended.
@@ -59,8 +69,11 @@ impl Recorder {
         options: &RecordOptions,
         selection: Selection,
         owner: Owner,
-        exit_helper: Option<OwnedFd>,
-        program_files: Vec<PathBuf>,
+        Launch {
+            exit_helper,
+            program_files,
+            heap,
+        }: Launch,
     ) -> Result<Self> {
         raise_descriptor_limit();
         let service = if options.background {
@@ -94,13 +107,19 @@ impl Recorder {
             buffer_bytes: options.buffer,
             max_file_bytes: options.max_size,
             embed_source: options.embed_source,
+            interpreter_frames: options.interpreter_frames,
             client: options.client,
             zone_at: options.zone_at.clone(),
             frame_at: options.frame_at.clone(),
+            switches: !options.no_switches,
+            growth: !options.no_growth,
+            events: options.events.clone(),
+            heap,
             program_files,
             background: options.background,
             has_exit_helper: exit_helper.is_some(),
             debug: super::debug_options::of_command(&options.debug.directories, &owner)?,
+            clock_error_ns: wall_clock_error_ns(),
             owner: owner.other().cloned(),
         };
         let mut begun = None;
@@ -171,7 +190,10 @@ impl Recorder {
             if self.signals.wait(Duration::ZERO).is_some() {
                 bail!("interrupted; `tracyd status` shows whether the session goes on");
             }
-            match self.replies.recv_timeout(CHECK_INTERVAL).ok().transpose()? {
+            match self
+                .replies
+                .next_within(CHECK_INTERVAL, &[self.signals.as_fd()])?
+            {
                 Some(Some(Reply::Progress(_)) | None) => return Ok(()),
                 Some(Some(reply)) => show(reply, &self.commands),
                 None => {}
@@ -220,7 +242,10 @@ impl Recorder {
                 stopping_since = Some(Instant::now());
                 let _ = self.commands.send(&SessionCommand::Stop {});
             }
-            match self.replies.recv_timeout(CHECK_INTERVAL).ok().transpose()? {
+            let running = child.filter(|_| stopping_since.is_none());
+            let watched = running.map(|it| it.handle.as_fd()).into_iter();
+            let watched = Vec::from_iter(watched.chain([self.signals.as_fd()]));
+            match self.replies.next_within(CHECK_INTERVAL, &watched)? {
                 Some(Some(Reply::Recorded {
                     summary,
                     file_error,
@@ -246,12 +271,17 @@ impl Recorder {
         let is_removed = file.is_some_and(|file| file.metadata().is_ok_and(|it| it.nlink() == 0));
         if let (Some(path), None, false) = (&path, &file_error, is_removed) {
             say(&format!(
-                "saved {0}; to view it, run: tracyd replay {0}",
-                path.display()
+                "saved {}; to view it, run: tracyd replay {}",
+                path.display(),
+                quoted(path)
+            ));
+            say(&format!(
+                "to see it in a browser, run: tracyd report --open {}",
+                quoted(path)
             ));
         }
         // The session goes on until its viewers have received the rest.
-        while let Ok(Ok(Some(reply))) = self.replies.recv() {
+        for reply in self.replies.rest() {
             show(reply, &self.commands);
         }
         let path = path.unwrap_or_default();
@@ -271,7 +301,7 @@ impl Recorder {
 /// A session that has started.
 struct StartedSession {
     commands: Sender,
-    replies: mpsc::Receiver<Result<Option<Reply>>>,
+    replies: Replies,
     session: Option<u64>,
     shared_address: Option<SocketAddr>,
 }
@@ -279,24 +309,13 @@ struct StartedSession {
 impl StartedSession {
     /// Waits for the session's start. Returns `None` if the service leaves the session to this
     /// command.
-    fn wait(mut connection: ServiceConnection, signals: &StopSignals) -> Result<Option<Self>> {
-        // The queue is bounded, so that behind a blocked terminal the session drops notices and
-        // counts them.
-        let (commands, (inbox, replies)) = (connection.sender.clone(), mpsc::sync_channel(64));
-        thread::spawn(move || {
-            loop {
-                let reply = connection.next().map(|reply| reply.map(|(reply, _)| reply));
-                let is_last = !matches!(reply, Ok(Some(_)));
-                if inbox.send(reply).is_err() || is_last {
-                    return;
-                }
-            }
-        });
+    fn wait(connection: ServiceConnection, signals: &StopSignals) -> Result<Option<Self>> {
+        let (commands, replies) = (connection.sender.clone(), Replies::of(connection)?);
         loop {
             if signals.wait(Duration::ZERO).is_some() {
                 bail!("interrupted before the session had started");
             }
-            match replies.recv_timeout(CHECK_INTERVAL).ok().transpose()? {
+            match replies.next_within(CHECK_INTERVAL, &[signals.as_fd()])? {
                 Some(Some(Reply::Started {
                     session,
                     shared_address,

@@ -46,7 +46,7 @@ pub fn replay(path: &Path, directories: &[PathBuf], address: Option<SocketAddr>)
             move |path| restorer.read_source(path),
             audience,
             Arc::new(Terminal),
-            false,
+            Arc::default(),
         )?;
         port.address.announce();
         if !restoring.is_finished() {

@@ -1,6 +1,6 @@
 //! The signals that ask tracyd to stop, taken as input so that it can finish its work.
 
-use std::os::fd::AsFd;
+use std::os::fd::{AsFd, BorrowedFd};
 use std::time::Duration;
 
 use anyhow::Result;
@@ -57,5 +57,11 @@ impl StopSignals {
     pub fn release(self) {
         while self.wait(Duration::ZERO).is_some() {}
         let _ = self.set.thread_unblock();
+    }
+}
+
+impl AsFd for StopSignals {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.descriptor.as_fd()
     }
 }

@@ -18,21 +18,25 @@ use super::connection::ServiceConnection;
 use super::output::{write_json, write_result};
 use super::terminal::{Terminal, say};
 
-pub fn print(pid: u32, as_json: bool, directories: &[PathBuf]) -> Result<()> {
+pub fn print(
+    pid: u32,
+    as_json: bool,
+    interpreter_frames: bool,
+    directories: &[PathBuf],
+) -> Result<()> {
     raise_descriptor_limit();
     let selection = Selection::of_pids(&[pid])?;
     let owner = Owner::of_command()?;
     let debug = super::debug_options::of_command(directories, &owner)?;
     let stdout = Path::new("-");
     let Some(mut service) = ServiceConnection::to_service()? else {
-        let (broker, ring_fds) = LocalBroker::open(
-            Some(SNAPSHOT_PERIOD_NS),
-            &tracyd_ebpf::Config::new(std::process::id()),
-        )?;
+        let (broker, ring_fds) =
+            LocalBroker::open(Some(SNAPSHOT_PERIOD_NS), &tracyd_ebpf::Config::default())?;
         let snapshot = snapshot(
             Arc::new(broker),
             ring_fds,
             pid,
+            interpreter_frames,
             DebugFiles::new(debug, owner),
             Arc::new(Terminal),
         )?;
@@ -45,7 +49,13 @@ pub fn print(pid: u32, as_json: bool, directories: &[PathBuf]) -> Result<()> {
             }
         });
     };
-    service.call(&Call::Stacks { debug }, &[selection.processes[0].1.as_fd()])?;
+    service.call(
+        &Call::Stacks {
+            debug,
+            interpreter_frames,
+        },
+        &[selection.processes[0].1.as_fd()],
+    )?;
     while let Some((reply, _)) = service.next()? {
         match reply {
             Reply::Notice { text } => say(&text),

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use anyhow::{Context, Result};
-use tracyd_capture::{DebugFiles, to_symbol};
+use tracyd_capture::{DebugFiles, name_from_map, to_symbol};
 use tracyd_recording::{FrameId, Module, ModuleKind, Recording, Symbol};
 use tracyd_symbolize::{ModuleOffset, Symbols, hex};
 use tracyd_sys::user::Owner;
@@ -17,6 +17,7 @@ use super::terminal::say;
 pub fn write(
     path: &Path,
     directories: &[PathBuf],
+    perf_maps: &[PathBuf],
     output: &Path,
     embed_source: bool,
 ) -> Result<()> {
@@ -28,6 +29,11 @@ pub fn write(
     with_recording(path, |recording| {
         ensure_distinct(path, output)?;
         let reserved = ReservedFile::open(Some(output), "", &owner)?;
+        let mut improved = 0;
+        for map in perf_maps {
+            let named = name_from_map(recording, map);
+            improved += named.with_context(|| format!("cannot use {}", map.display()))?;
+        }
         let mut by_module = BTreeMap::<_, Vec<_>>::new();
         for (id, frame) in recording.frames() {
             if recording.symbol(id).as_deref().map_or(Detail::None, detail) < Detail::Lines {
@@ -37,7 +43,6 @@ pub fn write(
                     .push((id, frame.offset));
             }
         }
-        let mut improved = 0;
         for (module, frames) in by_module {
             if let Some(module) = recording
                 .module(module)

@@ -1,45 +1,61 @@
-//! Takes the crashes out of a recording, once their frames have names.
+//! Takes the crashes out of a recording, once their frames have names and variables.
 
 use std::sync::Arc;
 
 use foldhash::HashMap;
+use tracyd_capture::{DebugFiles, read_source_file};
 use tracyd_recording::{
-    Crash, Frame, Lane, ModuleId, Recording, SessionInfo, Source, StackId, Thread, ThreadId,
+    Crash, CrashId, Frame, Lane, ModuleId, Recording, SessionInfo, Source, StackId, Thread,
+    ThreadId,
 };
+use tracyd_report::{CrashFrame, ModuleReport};
 
-/// A cursor that yields each of a recording's crashes once, when its frames have their names.
+/// A cursor that yields each of a recording's crashes once, when it is complete.
 #[derive(Default)]
 pub struct NewCrashes {
-    last: Option<Arc<Crash>>,
+    last: Option<CrashId>,
 }
 
 impl NewCrashes {
     pub fn next(&mut self, recording: &Recording) -> Option<Arc<Crash>> {
-        let crashes = recording.crashes();
-        let taken = self
-            .last
-            .as_ref()
-            .and_then(|last| crashes.iter().rposition(|it| Arc::ptr_eq(it, last)));
-        let crash = crashes.get(taken.map_or(0, |index| index + 1))?;
-        if !recording.is_finished() && !is_named(recording, crash) {
-            return None;
-        }
-        self.last = Some(crash.clone());
-        self.last.clone()
+        let is_new = |id: &CrashId| self.last.is_none_or(|last| id.0 > last.0);
+        let id = recording.crash_ids().into_iter().find(is_new)?;
+        // The crash is read afterwards, so that a finished recording gives its variables.
+        let (is_finished, crash) = (recording.is_finished(), recording.crash(id)?);
+        (is_finished || is_complete(recording, &crash)).then_some(())?;
+        self.last = Some(id);
+        Some(crash)
     }
 }
 
-pub fn is_named(recording: &Recording, crash: &Crash) -> bool {
+/// Whether the crash has its names and its variables.
+pub fn is_complete(recording: &Recording, crash: &Crash) -> bool {
     let mut stacks = crash
         .threads
         .iter()
         .filter_map(|thread| recording.stack(thread.stack.ok()?));
-    stacks.all(|stack| {
-        stack
-            .frames
-            .iter()
-            .all(|&frame| recording.has_final_symbol(frame))
-    })
+    !crash.details.is_pending
+        && stacks.all(|stack| {
+            stack
+                .frames
+                .iter()
+                .all(|&frame| recording.has_final_symbol(frame))
+        })
+}
+
+/// Reads the source file of a crash's frame from disk. A frame that comes from a file may name any
+/// path, and so `is_trusted` only for those of the running session.
+pub fn read_source(
+    files: &Arc<DebugFiles>,
+    frame: &CrashFrame,
+    module: &ModuleReport,
+    is_trusted: bool,
+) -> Option<Vec<u8>> {
+    let digits = module.build_id.as_bytes().chunks(2);
+    let build_id = digits.map(|it| u8::from_str_radix(str::from_utf8(it).ok()?, 16).ok());
+    let build_id: Vec<u8> = build_id.collect::<Option<_>>()?;
+    let offset = (!is_trusted).then_some(frame.offset);
+    read_source_file(files, (&module.path, &build_id), &frame.file, offset)
 }
 
 /// Makes a finished recording of just this crash, which shows nothing of any other process.

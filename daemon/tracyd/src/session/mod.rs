@@ -10,23 +10,29 @@ use std::io::ErrorKind;
 use std::net::{TcpListener, TcpStream};
 use std::path::Path;
 use std::sync::Arc;
+use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
 use tracing::debug;
 use tracyd_broker::{Broker, RingFds};
 use tracyd_capture::{
-    Capture, CaptureOptions, DebugFiles, Merge, PerfOnly, ProbeStart, Sampling, UprobeOptions,
+    Capture, CaptureOptions, DebugFiles, Merge, Opening, PerfOnly, ProbeStart, Sampling, Scope,
+    UprobeOptions,
 };
-use tracyd_common::notifier::Notifier;
+use tracyd_common::notifier::{Notifier, RationedNotifier};
 use tracyd_common::options::{ClientMode, MAX_ZONE_PATTERNS};
 use tracyd_control::select::Cgroup;
 use tracyd_control::{Job, Progress, Selected};
-use tracyd_recording::{Loss, Recording};
+use tracyd_recording::{Loss, Recording, Sampled, Time};
 use tracyd_sys::procfs::ProcResource;
 use tracyd_sys::user::Owner;
 use tracyd_tracy_ingest::{Clients, Policy};
 
 use self::viewers::{Audience, serve_viewers};
+
+/// A sparse session reads its rings after so many samples of each CPU, and does its other work at least this often.
+const SAMPLES_PER_ROUND: u64 = 5;
+const SPARSE_INTERVAL: Duration = Duration::from_millis(250);
 
 /// The source of a session's samples.
 pub enum Sampler {
@@ -40,8 +46,10 @@ pub struct SessionConfig {
     pub broker: Arc<dyn Broker>,
     pub sampler: Sampler,
     pub job: Job,
-    /// There is at least one process.
+    /// There is at least one process, unless all are profiled.
     pub pids: Vec<u32>,
+    /// Since when the probes have followed them, if they do already.
+    pub start: Option<Time>,
     pub listener: TcpListener,
     pub owner: Owner,
     pub audience: Audience,
@@ -81,7 +89,21 @@ impl Session {
         if let (Sampler::PerfOnly(_, remark), true) = (&sampler, job.names_functions()) {
             bail!("--zone-at and --frame-at need the eBPF probes: {remark}");
         }
-        let start = tracyd_sys::now();
+        if let (Sampler::PerfOnly(_, remark), true) = (&sampler, job.heap || !job.events.is_empty())
+        {
+            bail!("--heap and --event need the eBPF probes: {remark}");
+        }
+        let is_host = job.selection == Selected::All;
+        ensure!(
+            !is_host || !(job.names_functions() || mode == ClientMode::On),
+            "--all has no zones or frames; attach to the program itself for --zone-at, --frame-at and --client on"
+        );
+        let notices = if is_host {
+            Arc::new(RationedNotifier::new(notices))
+        } else {
+            notices
+        };
+        let start = setup.start.unwrap_or_else(tracyd_sys::now);
         let (period_ns, mut merge, remark) = match sampler {
             Sampler::Probes(ring_fds) => {
                 // The kernel's limit may have changed since the timers were opened.
@@ -109,8 +131,25 @@ impl Session {
         let oldest = oldest.or((job.selection == Selected::Rule).then_some(start));
         let oldest = oldest
             .with_context(|| format!("{name} has exited; use `tracyd run` for a short program"))?;
-        let origin = if launched { start } else { oldest.min(start) };
-        let info = tracyd_capture::session_info(name.clone(), pids[0], origin, start, period_ns)?;
+        let origin = if launched || is_host {
+            start
+        } else {
+            oldest.min(start)
+        };
+        let mut info = tracyd_capture::session_info(
+            name.clone(),
+            pids.first().copied().unwrap_or(0),
+            origin,
+            start,
+            period_ns,
+        )?;
+        info.clock_error_ns = job.clock_error_ns;
+        info.sampled = Sampled {
+            growth: job.growth && remark.is_none(),
+            without_switches: !job.switches && remark.is_none(),
+            heap: job.heap,
+            events: job.events.iter().map(|it| it.name.clone()).collect(),
+        };
         let recording = Recording::new(info, job.buffer_bytes);
         if job.embed_source {
             recording.embed_source();
@@ -126,6 +165,26 @@ impl Session {
             notices.clone(),
         ));
         let finder = clients.clone();
+        let options = CaptureOptions {
+            sampling: Sampling::Profile {
+                period_ns: Some(job.period_ns()),
+            },
+            held: launched.then(|| name.clone()),
+            owner: Some(setup.owner.clone()),
+            shows_interpreter_frames: job.interpreter_frames,
+            uprobes: remark.is_none().then(|| UprobeOptions {
+                zone_at: job.zone_at.clone(),
+                frame_at: job.frame_at.clone(),
+                program_files: job.program_files.clone(),
+                client: mode,
+            }),
+            on_program: Some(Box::new(move |program, has_client_thread| {
+                if has_client_thread || mode == ClientMode::On {
+                    finder.candidate(program);
+                }
+            })),
+            ..CaptureOptions::default()
+        };
         let capture = Capture::start(tracyd_capture::CaptureConfig {
             broker,
             merge,
@@ -133,24 +192,10 @@ impl Session {
             debug_files: DebugFiles::new(job.debug.clone(), setup.owner.clone()),
             notices: notices.clone(),
             tasks,
-            options: CaptureOptions {
-                sampling: Sampling::Profile {
-                    period_ns: Some(job.period_ns()),
-                },
-                held: launched.then(|| name.clone()),
-                owner: Some(setup.owner.clone()),
-                uprobes: remark.is_none().then(|| UprobeOptions {
-                    zone_at: job.zone_at.clone(),
-                    frame_at: job.frame_at.clone(),
-                    program_files: job.program_files.clone(),
-                    client: mode,
-                }),
-                on_program: Some(Box::new(move |program, has_client_thread| {
-                    if has_client_thread || mode == ClientMode::On {
-                        finder.candidate(program);
-                    }
-                })),
-                ..CaptureOptions::default()
+            options: if is_host {
+                host_options(options, &job)
+            } else {
+                options
             },
         })?;
         if let Err(error) = check_probes(capture.settle_probes(), &job.selection, &*notices) {
@@ -160,10 +205,10 @@ impl Session {
         let viewers = serve_viewers(
             setup.listener,
             &recording,
-            move |path| setup.owner.read_source(Path::new(path)).ok(),
+            move |path| setup.owner.read_source(None, Path::new(path)).ok(),
             setup.audience,
             notices.clone(),
-            clients.has_candidates(),
+            clients.expected(),
         )?;
         Ok(Self {
             job,
@@ -261,6 +306,21 @@ struct Finished {
     saved: Result<()>,
     /// Why some of the functions that the user has named were never probed.
     unmatched: Option<String>,
+}
+
+/// Leaves out what would take a look at every program of a host, or change it.
+fn host_options(options: CaptureOptions, job: &Job) -> CaptureOptions {
+    CaptureOptions {
+        scope: Scope::Host,
+        opening: Opening::WhenSampled,
+        max_sleep: job.is_sparse().then(|| {
+            Duration::from_nanos(SAMPLES_PER_ROUND * job.period_ns()).min(SPARSE_INTERVAL)
+        }),
+        owner: options.owner.filter(|_| job.embed_source),
+        uprobes: None,
+        on_program: None,
+        ..options
+    }
 }
 
 /// Refuses to start with a name that matches nothing, unless code that matches may still come.

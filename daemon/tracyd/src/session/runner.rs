@@ -9,18 +9,20 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Result, anyhow, ensure};
 use tracing::{debug, trace};
-use tracyd_capture::MAX_STALL;
+use tracyd_capture::{DebugFiles, MAX_STALL};
 use tracyd_control::worker::RULE_LINGER;
 use tracyd_control::{Progress, Reply, Selected, SessionCommand};
-use tracyd_recording::{Crash, Ending, Recording};
+use tracyd_recording::{Crash, Ending, Recording, SessionInfo};
 use tracyd_report::{CrashReport, Report};
 use tracyd_sys::ipc;
 
 use super::caller::{Caller, Received};
-use super::crashes::NewCrashes;
-use super::{Finished, Session, SessionConfig};
+use super::crashes::{NewCrashes, read_source};
+use super::{Finished, SPARSE_INTERVAL, Session, SessionConfig};
 
-const TICK: Duration = Duration::from_millis(25);
+const TICK: Duration = Duration::from_millis(100);
+const NAMING_INTERVAL: Duration = Duration::from_millis(25);
+const NAMING_TIMEOUT: Duration = Duration::from_secs(3);
 /// Later crashes get one line each, so that a crash loop does not bury the first.
 const MAX_FULL_CRASHES: usize = 10;
 /// Each save keeps its copy of the history in memory until it is written, so further ones are
@@ -60,8 +62,9 @@ pub struct SessionRunner<'a> {
     pub shared_address: Option<SocketAddr>,
 }
 
-#[derive(Default)]
 struct Crashes {
+    /// Finds the binaries whose source lines are shown.
+    files: Arc<DebugFiles>,
     new: NewCrashes,
     told: usize,
     /// The processes that the user named, as opposed to their descendants.
@@ -73,7 +76,9 @@ impl SessionRunner<'_> {
         let log = setup.job.background.then(|| setup.notices.clone());
         let mut crashes = Crashes {
             named: setup.pids.clone(),
-            ..Crashes::default()
+            files: DebugFiles::new(Default::default(), setup.owner.clone()),
+            new: NewCrashes::default(),
+            told: 0,
         };
         let mut session = Session::start(setup)?;
         self.reply(|| Reply::Started {
@@ -124,13 +129,18 @@ impl SessionRunner<'_> {
         };
         let duration = job.duration_ns.map_or(Duration::MAX, Duration::from_nanos);
         let mut began = self.caller.is_none().then(Instant::now);
+        let tick = if job.is_sparse() {
+            SPARSE_INTERVAL
+        } else {
+            TICK
+        };
         let saves = Arc::new(());
         let (mut last_alive, mut next_tick) = (Instant::now(), Instant::now());
         loop {
             let remaining = began.map_or(Duration::MAX, |began| {
                 duration.saturating_sub(began.elapsed())
             });
-            match self.inputs.recv_timeout(remaining.min(TICK)) {
+            match self.inputs.recv_timeout(remaining.min(tick)) {
                 Ok(RunnerInput::Caller(None)) if job.background && began.is_some() => {
                     self.caller = None
                 }
@@ -163,7 +173,7 @@ impl SessionRunner<'_> {
             if Instant::now() < next_tick {
                 continue;
             }
-            next_tick = Instant::now() + TICK / 2;
+            next_tick = Instant::now() + tick / 2;
             let recording = session.recording().clone();
             if let Some(error) = recording.take_write_error() {
                 session
@@ -191,9 +201,14 @@ impl SessionRunner<'_> {
         while let Some(crash) = crashes.new.next(recording) {
             debug!(ending = ?crash.ending, "a process has crashed by signal {}", crash.signal);
             if let Some(caller) = &self.caller {
-                let report = CrashReport::of(recording, &crash);
+                let mut report = CrashReport::of(recording, &crash);
                 let is_routine = report.is_routine && !crashes.named.contains(&report.pid);
-                let text = (!is_routine && crashes.told < MAX_FULL_CRASHES).then(|| report.text());
+                let text = (!is_routine && crashes.told < MAX_FULL_CRASHES).then(|| {
+                    report.add_source(|frame, module| {
+                        read_source(&crashes.files, frame, module, true)
+                    });
+                    report.text()
+                });
                 let hung_in = (crash.ending == Ending::Hung).then_some(crash.signal);
                 caller.send(Reply::Crashed {
                     pid: report.pid,
@@ -241,15 +256,44 @@ fn handle_service_command(
     match (command, descriptors.next(), descriptors.next()) {
         (SessionCommand::Follow { pids }, ..) => session.follow(pids),
         (SessionCommand::Viewer {}, Some(viewer), _) => session.adopt_viewer(viewer.into()),
-        (SessionCommand::Save {}, Some(file), Some(asker)) => {
-            save(session.recording(), file.into(), asker, saves)
-        }
+        (SessionCommand::Save { clock_error_ns }, Some(file), Some(asker)) => save(
+            session.recording(),
+            clock_error_ns,
+            file.into(),
+            asker,
+            saves,
+        ),
         _ => {}
     }
 }
 
+/// Describes a session by the wall clock as it is now. It may have been set since the start, as after a boot.
+pub fn info_by_now(recording: &Recording, clock_error_ns: Option<u64>) -> SessionInfo {
+    let info = recording.info().clone();
+    SessionInfo {
+        start_unix_ns: tracyd_sys::clock::unix_ns_at(info.start),
+        clock_error_ns,
+        ..info
+    }
+}
+
+/// Gives the newest frames a while to get their names.
+fn wait_for_names(recording: &Recording) {
+    let (began, mut unnamed) = (Instant::now(), recording.frames());
+    while !unnamed.is_empty() && began.elapsed() < NAMING_TIMEOUT {
+        unnamed.retain(|&(id, _)| recording.frame(id).is_some() && recording.symbol(id).is_none());
+        std::thread::sleep(NAMING_INTERVAL);
+    }
+}
+
 /// Writes the history on another thread. Each save that is under way holds a clone of `saves`.
-fn save(recording: &Recording, file: File, asker: OwnedFd, saves: &Arc<()>) {
+fn save(
+    recording: &Recording,
+    clock_error_ns: Option<u64>,
+    file: File,
+    asker: OwnedFd,
+    saves: &Arc<()>,
+) {
     let (asker, _) = ipc::channel(asker);
     if Arc::strong_count(saves) > MAX_SAVES {
         let message = format!(
@@ -261,7 +305,10 @@ fn save(recording: &Recording, file: File, asker: OwnedFd, saves: &Arc<()>) {
     let (recording, ticket) = (recording.clone(), saves.clone());
     // The file may be on a slow disk.
     std::thread::spawn(move || {
-        let saved = recording.save_to(file).map_err(Into::into);
+        wait_for_names(&recording);
+        let saved = recording
+            .save_since(file, 0, &info_by_now(&recording, clock_error_ns))
+            .map_err(Into::into);
         debug!(?saved, "finished saving the history");
         drop(ticket);
         let _ = asker.send(&Reply::from(saved));
@@ -282,6 +329,7 @@ mod limits {
             let (ours, theirs) = UnixStream::pair().unwrap();
             save(
                 &recording,
+                None,
                 tracyd_sys::fs::memory_file(&[]).unwrap(),
                 theirs.into(),
                 &saves,

@@ -3,6 +3,7 @@
 use std::fs::Metadata;
 use std::net::TcpListener;
 use std::sync::Arc;
+use std::sync::atomic::AtomicUsize;
 use std::time::{Duration, UNIX_EPOCH};
 
 use anyhow::{Context, Result};
@@ -27,7 +28,7 @@ pub fn serve_viewers(
     read_source: impl Fn(&str) -> Option<(Vec<u8>, Metadata)> + Send + Sync + 'static,
     audience: Audience,
     notices: Arc<dyn Notifier>,
-    awaits_client: bool,
+    awaited_clients: Arc<AtomicUsize>,
 ) -> Result<tracyd_tracy_server::Server> {
     let start = UNIX_EPOCH + Duration::from_nanos(recording.info().start_unix_ns);
     let options = tracyd_tracy_server::Options {
@@ -42,7 +43,7 @@ pub fn serve_viewers(
         }),
         notify: Arc::new(move |text| notices.tell(text)),
         announce: true,
-        awaits_client,
+        awaited_clients,
     };
     tracyd_tracy_server::Server::start(listener, recording.clone(), options)
         .context("cannot serve viewers")

@@ -6,11 +6,11 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail};
 use tracyd_broker::{Broker, RingFds};
-use tracyd_capture::{Capture, CaptureOptions, Identity, Sampling, Scope, session_info};
+use tracyd_capture::{Capture, CaptureOptions, Identity, Opening, Sampling, Scope, session_info};
 use tracyd_common::notifier::Notifier;
 use tracyd_control::worker::{HEARTBEAT, ProcessInfo, WorkerEvent};
 use tracyd_control::{Progress, SessionCommand};
-use tracyd_recording::{Crash, Killer, Loss, Recording};
+use tracyd_recording::{CrashId, Killer, Loss, Recording};
 use tracyd_report::CrashReport;
 use tracyd_sys::fs::memory_file;
 use tracyd_sys::ipc::{Receiver, Sender};
@@ -20,7 +20,7 @@ use super::backlog::{Backlog, Ticket};
 use super::notifier::ToService;
 use super::supervisor::{decisive_signal, is_kept};
 use crate::session::caller::read_commands;
-use crate::session::crashes::{is_named, isolate};
+use crate::session::crashes::{is_complete, isolate};
 
 /// Nobody reads its history. The recording only lends its dictionary.
 const BUFFER_BYTES: u64 = 1 << 20;
@@ -30,7 +30,7 @@ const NAMING_POLL: Duration = Duration::from_millis(10);
 const MAX_NAMING: Duration = Duration::from_secs(20);
 
 struct Pending {
-    crash: Arc<Crash>,
+    id: CrashId,
     identity: Identity,
     since: Instant,
     _hold: tracyd_recording::Hold,
@@ -75,11 +75,13 @@ pub fn run(
         }
     };
     let on_crash = move |id, identity| {
-        if let Some(crash) = holder.crash(id).filter(|it| is_kept(it, &kept_signals))
+        if holder
+            .crash(id)
+            .is_some_and(|it| is_kept(&it, &kept_signals))
             && let Some(_ticket) = entrance.lock().unwrap().admit(&identity)
         {
             let _ = inbox.send(Some(Pending {
-                crash,
+                id,
                 identity,
                 since: Instant::now(),
                 _hold: holder.hold(id),
@@ -96,20 +98,25 @@ pub fn run(
         notices: Arc::new(Silent),
         tasks,
         options: CaptureOptions {
-            scope: Scope::Host,
+            scope: Scope::HostByUser,
             sampling: Sampling::Off,
-            opens_lazily: true,
-            sleeps_until_woken: true,
+            opening: Opening::WhenLasting,
+            max_sleep: Some(Duration::from_secs(1)),
             on_exec: execs.then(|| Arc::new(on_exec) as _),
             on_crash: Some(Box::new(on_crash)),
             ..CaptureOptions::default()
         },
     })?;
+    let is_whole = |it: &Pending| {
+        recording
+            .crash(it.id)
+            .is_none_or(|it| is_complete(&recording, &it))
+    };
     let hand_over = |pending: Pending| {
-        if !is_named(&recording, &pending.crash) {
+        if !is_whole(&pending) {
             let exe = &pending.identity.exe;
             ToService(events.clone()).tell(&format!(
-                "a crash of {exe} lacks names that came too late; `tracyd symbolize` adds them"
+                "a crash of {exe} lacks names or variables that came too late; `tracyd symbolize` adds the names"
             ));
         }
         if let Err(error) = hand_over(&recording, &pending, signals, &events) {
@@ -145,8 +152,7 @@ pub fn run(
             Ok(None) => break,
             Err(_) => {}
         }
-        let is_ready =
-            |it: &mut Pending| is_named(&recording, &it.crash) || it.since.elapsed() > MAX_NAMING;
+        let is_ready = |it: &mut Pending| is_whole(it) || it.since.elapsed() > MAX_NAMING;
         waiting.extract_if(.., is_ready).for_each(hand_over);
     }
     capture.finish();
@@ -160,13 +166,12 @@ pub fn run(
 
 fn hand_over(
     recording: &Recording,
-    Pending {
-        crash, identity, ..
-    }: &Pending,
+    Pending { id, identity, .. }: &Pending,
     signals: &[i32],
     events: &Sender,
 ) -> Result<()> {
     const LEAD_IN: u64 = 1_000_000;
+    let crash = &recording.crash(*id).context("it is gone")?;
     let start = crash.time - LEAD_IN;
     let alone = isolate(
         recording,
@@ -198,6 +203,8 @@ fn hand_over(
         signal: decisive_signal(crash, signals),
         out_of_memory,
         headline: report.headline(),
+        signature: report.signature(),
+        unix_seconds: report.unix_seconds(),
     };
     Ok(events.send_with(&crash, &files.each_ref().map(AsFd::as_fd))?)
 }

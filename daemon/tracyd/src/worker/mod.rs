@@ -3,6 +3,8 @@
 
 mod backlog;
 mod crash_monitor;
+mod export;
+mod exporter;
 mod notifier;
 mod probe_check;
 mod reference;
@@ -17,13 +19,14 @@ use std::os::fd::AsFd;
 use std::sync::Arc;
 
 use anyhow::{Context, Result};
+use nix::sys::prctl;
 use nix::sys::resource::{Resource, setrlimit};
 use nix::sys::signal::{SigSet, Signal};
 use tracing::debug;
 use tracyd_broker::{Broker, BrokerClient, RingFds};
 use tracyd_capture::{DebugFiles, snapshot};
-use tracyd_control::Reply;
 use tracyd_control::worker::{Role, WorkerConfig};
+use tracyd_control::{Reply, Selected};
 use tracyd_sys::allocator::keep_little_free_memory;
 use tracyd_sys::credentials::renounce_privilege;
 use tracyd_sys::ipc;
@@ -44,6 +47,8 @@ pub fn main() -> Result<()> {
         Signal::SIGTTOU,
     ])
     .thread_block()?;
+    // It was started as `/proc/self/exe`, and would show as "exe" in `ps` and in profiles.
+    prctl::set_name(c"tracyd")?;
     keep_little_free_memory();
     let (events, mut commands) = ipc::channel(io::stdin().as_fd().try_clone_to_owned()?);
     let Some((worker_config, descriptors)) = commands
@@ -80,6 +85,7 @@ pub fn main() -> Result<()> {
     let broker = |socket| -> Arc<dyn Broker> { Arc::new(BrokerClient::new(socket)) };
     match worker_config.role {
         Role::Relay { greeting } => relay::run(&greeting, descriptors.collect(), events, commands),
+        Role::Exporter(backend) => exporter::run(&backend, &events, commands),
         Role::Reference => reference::run(events.as_fd()),
         Role::ProbeCheck {
             sites,
@@ -90,7 +96,8 @@ pub fn main() -> Result<()> {
             let listener = take()?.into();
             let caller = role.policy.is_none().then(&mut take).transpose()?;
             let exit_helper = role.job.has_exit_helper.then(&mut take).transpose()?;
-            let ring_fds = RingFds::from_descriptors(descriptors, true)?;
+            let ring_fds =
+                RingFds::from_descriptors(descriptors, role.job.selection != Selected::All)?;
             session::run(
                 *role,
                 SessionDescriptors {
@@ -104,13 +111,18 @@ pub fn main() -> Result<()> {
                 commands,
             )
         }
-        Role::Stacks { pid, debug } => {
+        Role::Stacks {
+            pid,
+            debug,
+            interpreter_frames,
+        } => {
             let broker = broker(take()?);
             let caller = Caller::new(take()?, |_| {});
             let snapshot = snapshot(
                 broker,
                 RingFds::from_descriptors(descriptors, true)?,
                 pid,
+                interpreter_frames,
                 DebugFiles::new(debug, Owner::Current),
                 caller.clone(),
             );

@@ -9,6 +9,7 @@ use seccompiler::{
     BpfProgram, SeccompAction, SeccompCmpArgLen, SeccompCmpOp, SeccompCondition, SeccompFilter,
     SeccompRule,
 };
+use tracyd_sys::arch::{DUP2, OLDER_SYSTEM_CALLS};
 
 /// These calls are allowed with any arguments. Some are only for the C library and the modules that
 /// it loads.
@@ -22,25 +23,23 @@ const FOR_WORK: &[c_long] = &[
     SYS_sched_yield, SYS_set_robust_list, SYS_setpriority, SYS_sigaltstack,
     // Time and waiting.
     SYS_clock_getres, SYS_clock_gettime, SYS_clock_nanosleep, SYS_epoll_create1, SYS_epoll_ctl,
-    SYS_epoll_pwait, SYS_epoll_pwait2, SYS_epoll_wait, SYS_eventfd2, SYS_gettimeofday,
-    SYS_nanosleep, SYS_poll, SYS_ppoll, SYS_pselect6, SYS_select, SYS_time, SYS_timer_create,
-    SYS_timer_delete, SYS_timer_settime, SYS_timerfd_create, SYS_timerfd_settime,
+    SYS_epoll_pwait, SYS_epoll_pwait2, SYS_eventfd2, SYS_gettimeofday, SYS_nanosleep, SYS_ppoll,
+    SYS_pselect6, SYS_timer_create, SYS_timer_delete, SYS_timer_settime, SYS_timerfd_create,
+    SYS_timerfd_settime,
     // Facts about the process and the host.
     SYS_getcpu, SYS_getcwd, SYS_getegid, SYS_geteuid, SYS_getgid, SYS_getgroups, SYS_getpid,
     SYS_getppid, SYS_getrandom, SYS_getresgid, SYS_getresuid, SYS_getrusage, SYS_gettid, SYS_getuid,
     SYS_pidfd_open, SYS_sysinfo, SYS_uname,
     // Descriptors.
-    SYS_close, SYS_dup, SYS_dup2, SYS_dup3, SYS_fcntl, SYS_fdatasync, SYS_flock, SYS_fsync,
-    SYS_ftruncate, SYS_lseek, SYS_memfd_create, SYS_pipe2, SYS_pread64, SYS_preadv, SYS_pwrite64,
-    SYS_pwritev, SYS_read, SYS_readv, SYS_write, SYS_writev,
+    SYS_close, SYS_dup, SYS_dup3, SYS_fcntl, SYS_fdatasync, SYS_flock, SYS_fsync, SYS_ftruncate,
+    SYS_lseek, SYS_memfd_create, SYS_pipe2, SYS_pread64, SYS_preadv, SYS_pwrite64, SYS_pwritev,
+    SYS_read, SYS_readv, SYS_write, SYS_writev,
     // Programs, sources and perf maps.
-    SYS_access, SYS_faccessat, SYS_faccessat2, SYS_fstat, SYS_fstatfs, SYS_getdents64,
-    SYS_inotify_add_watch, SYS_inotify_init1, SYS_inotify_rm_watch, SYS_lstat, SYS_newfstatat,
-    SYS_open, SYS_openat, SYS_openat2, SYS_readlink, SYS_readlinkat, SYS_stat, SYS_statfs,
-    SYS_statx,
+    SYS_faccessat, SYS_faccessat2, SYS_fstat, SYS_fstatfs, SYS_getdents64, SYS_inotify_add_watch,
+    SYS_inotify_init1, SYS_inotify_rm_watch, SYS_newfstatat, SYS_openat, SYS_openat2,
+    SYS_readlinkat, SYS_statfs, SYS_statx,
     // debuginfod's cache.
-    SYS_fchmod, SYS_link, SYS_linkat, SYS_mkdir, SYS_mkdirat, SYS_rename, SYS_renameat,
-    SYS_renameat2, SYS_unlink, SYS_unlinkat, SYS_utimensat,
+    SYS_fchmod, SYS_linkat, SYS_mkdirat, SYS_renameat, SYS_renameat2, SYS_unlinkat, SYS_utimensat,
     // Viewers, Tracy clients, debuginfod and name services.
     SYS_accept4, SYS_bind, SYS_connect, SYS_getpeername, SYS_getsockname, SYS_getsockopt,
     SYS_recvfrom, SYS_recvmsg, SYS_sendmmsg, SYS_sendmsg, SYS_sendto, SYS_setsockopt, SYS_shutdown,
@@ -62,7 +61,7 @@ pub fn restrict_to_work() -> Result<()> {
     let options = [PR_SET_NAME, PR_GET_NAME, PR_GET_AUXV].map(|it| it as u64);
     let requests = [FIONBIO, FIONREAD, FIOCLEX, TIOCOUTQ];
     let thread = CLONE_THREAD as u64;
-    let mut allowed = with_any_arguments(FOR_WORK);
+    let mut allowed = with_any_arguments(&[FOR_WORK, OLDER_SYSTEM_CALLS].concat());
     allowed.extend([
         (SYS_bpf, one_of(0, &[BPF_OBJ_GET_INFO_BY_FD])?),
         (
@@ -81,8 +80,7 @@ pub fn restrict_to_work() -> Result<()> {
 
 /// Applies the filter of a worker that its user may debug, and that only has to wait for its end.
 pub fn restrict_to_waiting() -> Result<()> {
-    let mut allowed =
-        with_any_arguments(&[SYS_close, SYS_dup2, SYS_exit_group, SYS_read, SYS_write]);
+    let mut allowed = with_any_arguments(&[SYS_close, DUP2, SYS_exit_group, SYS_read, SYS_write]);
     allowed.insert(SYS_prctl, one_of(0, &[PR_SET_DUMPABLE as u64])?);
     // A debug build checks each descriptor that it closes.
     allowed.insert(SYS_fcntl, one_of(1, &[F_GETFD as u64])?);

@@ -1,17 +1,19 @@
-//! Reports a session's progress to the service, and saves its history as its rule asks.
+//! Reports a session's progress to the service, and saves and exports its history as its rule asks.
 
 use std::os::fd::AsFd;
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use tracyd_control::Progress;
+use tracyd_control::otlp::ExportPolicy;
 use tracyd_control::worker::{HEARTBEAT, RulePolicy, WorkerEvent};
 use tracyd_recording::{Crash, Killer, Recording, Time};
 use tracyd_sys::fs::memory_file;
 use tracyd_sys::ipc::Sender;
 
+use super::export::PeriodicExport;
 use super::trigger::Trigger;
-use crate::session::runner::Supervisor;
+use crate::session::runner::{Supervisor, info_by_now};
 
 const PROGRESS_INTERVAL: Duration = Duration::from_millis(500);
 /// An ending session sends heartbeats for this long at most. The service then kills it as silent.
@@ -27,6 +29,9 @@ pub struct Reporter {
     events: Sender,
     kept_signals: Vec<i32>,
     trigger: Option<Trigger>,
+    /// The policy is taken at the first tick, which starts the export.
+    export_policy: Option<ExportPolicy>,
+    export: Option<PeriodicExport>,
     progress: Progress,
     last_progress: Option<Instant>,
     last_history: Option<Instant>,
@@ -39,11 +44,14 @@ impl Reporter {
         let trigger = policy
             .as_ref()
             .and_then(|it| Some(Trigger::new(it.save_when.clone()?, it.cool_down)));
-        let kept_signals = policy.map(|it| it.signals).unwrap_or_default();
+        let (kept_signals, export_policy) =
+            policy.map(|it| (it.signals, it.export)).unwrap_or_default();
         Self {
             events,
             kept_signals,
             trigger,
+            export_policy,
+            export: None,
             last_progress: None,
             progress: Progress::default(),
             last_history: None,
@@ -89,7 +97,7 @@ impl Reporter {
     fn save(&self, recording: &Recording, since: Time, events: &WorkerEvent) {
         let save = || -> Result<()> {
             let file = memory_file(&[])?;
-            recording.save_since(file.try_clone()?, since)?;
+            recording.save_since(file.try_clone()?, since, &info_by_now(recording, None))?;
             Ok(self.events.send_with(events, &[file.as_fd()])?)
         };
         if let Err(error) = save() {
@@ -103,6 +111,13 @@ impl Reporter {
 impl Supervisor for Reporter {
     fn tick(&mut self, recording: &Recording, progress: Progress) {
         self.progress = progress;
+        if let Some(policy) = self.export_policy.take() {
+            self.export = Some(PeriodicExport::start(
+                recording.clone(),
+                policy,
+                self.events.clone(),
+            ));
+        }
         if is_due(&mut self.last_progress, PROGRESS_INTERVAL) {
             let _ = self.events.send(&WorkerEvent::Alive(progress));
         }
@@ -141,6 +156,10 @@ impl Supervisor for Reporter {
     fn ended(&mut self, recording: &Recording) {
         self.check_trigger(recording, Time::MAX);
         self.tell_unsaved(Time::MAX);
+        self.export
+            .take()
+            .into_iter()
+            .for_each(PeriodicExport::finish);
     }
 }
 

@@ -5,18 +5,25 @@ use std::sync::Arc;
 use std::sync::mpsc::{Receiver, TryRecvError};
 
 use foldhash::HashMap;
-use tracyd_ebpf::{ProcessOwner, REGISTER_NAMES, Sender, SentSignal, SignalPhase, Task};
+use nix::libc::SIGABRT;
+use tracyd_ebpf::{
+    MessagePages, ProcessOwner, REGISTER_NAMES, Sender, SentSignal, SignalPhase, Task,
+};
 use tracyd_program::Target;
 use tracyd_recording::{
-    Crash, CrashId, Ending, Hold, Killer, NoStack, ProcessId, ThreadId, ThreadStack, Time,
+    Crash, CrashDetails, CrashId, Ending, Hold, Killer, NoStack, ProcessId, ThreadId, ThreadStack,
+    Time,
 };
 
 use super::fault::{ThreadAtSignal, frames_of};
 use super::identity::Identity;
+use super::message;
 use crate::inspect::{self, Inspection};
 use crate::process::program::Program;
 use crate::process::tasks::Tasks;
 use crate::sched::timeline::Timeline;
+use crate::symbols::symbolizer::Images;
+use crate::symbols::variables::VariableJob;
 
 /// A process may take this long to die, or to get through Tracy's crash handler. Either can hang,
 /// so the crash is then reported with the threads as they are.
@@ -31,6 +38,7 @@ const MAX_EXIT: Time = 30_000_000_000;
 /// What is known of a process that has had a fault or a fatal signal.
 struct PendingCrash {
     program: Arc<Program>,
+    images: Arc<Images>,
     /// Each thread's latest handled fault of each signal, oldest first.
     faults: HashMap<ThreadId, Vec<Fault>>,
     senders: Vec<SentSignal>,
@@ -130,6 +138,24 @@ impl CrashAssembler {
         *death.slot(thread) = Some((phase, state));
     }
 
+    /// Has the message of a thread's abort looked for. The process's later records wait for that,
+    /// as for any job of its queue.
+    pub fn add_message(&mut self, tasks: &Tasks, pid: u32, thread: ThreadId, pages: &MessagePages) {
+        if let Some(pending_crash) = self.pending_crash(tasks, pid)
+            && let Some(state) = pending_crash.latest(thread)
+            && let Some(stack) = state
+                .stack
+                .as_ref()
+                .filter(|_| state.facts.number == SIGABRT)
+            && let Some(process) = tasks.processes.get(&pid)
+        {
+            let code = process.program.code.read().unwrap();
+            let find = message::of_abort(&code, stack.saved.clone(), pages);
+            let message = state.message.clone();
+            (process.loader.queue).push(move || _ = find().map(|it| message.set(it)));
+        }
+    }
+
     pub fn exited(&mut self, tasks: &Tasks, timeline: &mut Timeline, exit: &Task) {
         let (status, [lost, lost_before]) = (exit.exit_status(), self.lost);
         let is_by_signal = status & 0x7f != 0;
@@ -208,6 +234,7 @@ impl CrashAssembler {
         let program = &tasks.processes.get(&pid)?.program;
         let new = || PendingCrash {
             program: program.clone(),
+            images: tasks.modules.images.clone(),
             faults: HashMap::default(),
             senders: Vec::new(),
             death: None,
@@ -258,6 +285,25 @@ impl Death {
 }
 
 impl PendingCrash {
+    fn latest(&self, thread: ThreadId) -> Option<&ThreadAtSignal> {
+        let last = (self.death.iter().flat_map(Death::captured)).find(|it| it.0 == thread);
+        (last.map(|it| it.2)).or_else(|| Some(&self.faults.get(&thread)?.last()?.state))
+    }
+
+    /// Puts the crash in the recording, and has its variables read. A routine death keeps none of
+    /// the program's data, since nobody expects a profile that ends by Ctrl-C to hold any.
+    fn record(&mut self, timeline: &mut Timeline, mut crash: Crash, cause: Option<&Cause>) {
+        let stack = (cause.and_then(|it| it.state.stack.clone())).filter(|_| !crash.is_routine());
+        crash.details.is_pending = stack.is_some();
+        let id = timeline.lane.push_crash(crash);
+        if let Some(stack) = stack {
+            let recording = timeline.lane.recording().clone();
+            self.images
+                .add_crash(VariableJob::new(recording, id, stack));
+        }
+        self.recorded = Some(id);
+    }
+
     fn take_recorded(&mut self) -> Option<(CrashId, Identity)> {
         let id = self.recorded.take()?;
         let exe = self
@@ -357,7 +403,7 @@ impl PendingCrash {
         if out_of_memory || death.captured().any(|(.., it)| it.facts.is_out_of_memory()) {
             crash.killer = Some(Killer::OutOfMemory);
         }
-        self.recorded = Some(timeline.lane.push_crash(crash));
+        self.record(timeline, crash, cause.as_ref());
     }
 
     /// The earliest fault whose handler had not finished when the process ended.
@@ -444,7 +490,7 @@ impl PendingCrash {
             Ending::Hung,
             threads,
         );
-        self.recorded = Some(timeline.lane.push_crash(crash));
+        self.record(timeline, crash, Some(cause));
         true
     }
 
@@ -461,7 +507,7 @@ impl PendingCrash {
         let inspection = self
             .inspection
             .take()
-            .or_else(|| inspect::start(tasks, pid))?;
+            .or_else(|| inspect::start(tasks, pid, tasks.context.folding.at_crash()))?;
         if may_block {
             queue.wait();
         }
@@ -510,6 +556,10 @@ impl PendingCrash {
             registers: registers.collect(),
             threads,
             modules: self.program.code.read().unwrap().module_addresses(),
+            details: CrashDetails {
+                message: state.and_then(|it| it.message.get().cloned()),
+                ..CrashDetails::default()
+            },
         }
     }
 

@@ -179,15 +179,25 @@ impl Merge {
         self.owned.make_contiguous().sort_by_key(|(time, _)| *time);
     }
 
-    /// The processes whose exit is among the copied records.
-    pub(crate) fn exited_processes(&self) -> impl Iterator<Item = u32> {
+    /// The probes' records that were copied, and not yet passed on.
+    fn copied_records(&self) -> impl Iterator<Item = Record<'_>> {
         self.owned.iter().filter_map(|(_, owned)| match owned {
-            OwnedRecord::Probe(bytes) => match Record::parse(bytes)? {
-                (_, Record::ProcessExit(task)) => Some(task.pid),
-                _ => None,
-            },
+            OwnedRecord::Probe(bytes) => Some(Record::parse(bytes)?.1),
             _ => None,
         })
+    }
+
+    /// The processes whose exit is among the copied records.
+    pub(crate) fn exited_processes(&self) -> impl Iterator<Item = u32> {
+        self.copied_records().filter_map(|record| match record {
+            Record::ProcessExit(task) => Some(task.pid),
+            _ => None,
+        })
+    }
+
+    /// Whether an exec was copied, but was too young for the last batch.
+    pub(crate) fn holds_exec(&self) -> bool {
+        (self.copied_records()).any(|record| matches!(record, Record::Exec(_)))
     }
 
     /// Keeps the smaller rings from filling while a round has paused.
@@ -243,12 +253,6 @@ impl<'a> Batch<'a> {
     /// How full the fullest ring is, from 0 to 1.
     pub fn fullness(&self) -> f32 {
         (self.backlogs.iter().map(Backlog::fullness)).fold(self.perf_fullness, f32::max)
-    }
-
-    /// How full the fullest of the probes' rings for stacks is, from 0 to 1.
-    pub fn stack_fullness(&self) -> f32 {
-        let rings = self.backlogs.iter().filter(|it| it.holds_stacks());
-        rings.map(Backlog::fullness).fold(0.0, f32::max)
     }
 
     /// Passes on its records in order of time, up to the first for which `sink` is not ready.
@@ -318,8 +322,10 @@ impl<'a> Batch<'a> {
             (OwnedRecord::PerfOnly(record), Some(task_table)) => {
                 let sample = record.sampled_task().map(|task| Record::Sample {
                     task,
+                    weight: 1,
                     stack: StackCopy::NONE,
                     kernel: &[],
+                    usage: None,
                 });
                 if sample.is_some_and(|sample| !sink.is_ready(&sample)) {
                     return Err(OwnedRecord::PerfOnly(record));

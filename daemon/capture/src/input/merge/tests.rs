@@ -30,7 +30,7 @@ impl Sink for Collector {
     fn take(&mut self, time: Time, input: Input) {
         let Input::Probe {
             cpu,
-            record: Record::LostSample { task },
+            record: Record::LostSample { task, .. },
         } = input
         else {
             panic!("no other record was written");

@@ -9,6 +9,7 @@ mod charged_time;
 mod cpu_time;
 mod procs;
 mod task_table;
+mod usage;
 
 use std::collections::VecDeque;
 use std::mem;
@@ -63,6 +64,8 @@ struct Channel {
     events: Vec<(usize, Inherited)>,
     lost: u64,
     lost_by_ended_events: u64,
+    /// The sum of the rings' own reports, which are all that a kernel before 6.0 has.
+    reported_lost: u64,
     /// Set when a ring was so full that the events' loss counts must be read. The kernel reports a
     /// loss only with the next record, which may never come.
     may_have_lost: bool,
@@ -123,7 +126,7 @@ impl PerfOnly {
         };
         let kibibytes = STACK_BYTES >> 10;
         format!(
-            "{in_kernel}wait stacks, wakers, crash reports, frames from the graphics API, and stack frames past {kibibytes} KiB of stack"
+            "{in_kernel}wait stacks, wakers, crash reports, memory growth, frames from the graphics API, and stack frames past {kibibytes} KiB of stack"
         )
     }
 
@@ -207,6 +210,7 @@ impl PerfOnly {
                 channel.may_have_lost |=
                     fullness + mem::replace(&mut it.last_fullness, fullness) > 0.5;
                 fullest = fullest.max(fullness);
+                channel.reported_lost += perf_record::reported_losses(&self.bytes);
                 let records = perf_record::parse(&self.bytes, it.cpu as u16);
                 owned.extend(records.map(|(time, record)| (time, OwnedRecord::PerfOnly(record))));
                 if has_switches
@@ -279,6 +283,7 @@ impl Channel {
             let by_open: u64 = self.events.iter().flat_map(|(_, it)| it.lost()).sum();
             self.lost = self.lost.max(self.lost_by_ended_events + by_open);
         }
+        self.lost = self.lost.max(self.reported_lost);
         self.lost
     }
 
@@ -304,7 +309,7 @@ fn explain(error: Errno) -> anyhow::Error {
              raise `ulimit -n`, or use `tracyd run`"
         ),
         _ => anyhow!(
-            "cannot open a perf event ({}); tracyd needs Linux 6.1 or later, with CONFIG_PERF_EVENTS",
+            "cannot open a perf event ({}); tracyd needs Linux 5.10 or later, with CONFIG_PERF_EVENTS",
             error.desc()
         ),
     }

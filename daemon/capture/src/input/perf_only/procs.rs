@@ -138,6 +138,6 @@ fn ids_in(directory: &str) -> std::io::Result<Vec<u32>> {
 }
 
 /// procfs takes only UTF-8, and a thread may give itself any name.
-fn read<T: FromRead>(path: &str) -> Option<T> {
+pub(super) fn read<T: FromRead>(path: &str) -> Option<T> {
     T::from_read(String::from_utf8_lossy(&fs::read(path).ok()?).as_bytes()).ok()
 }

@@ -12,6 +12,7 @@ use tracyd_sys::perf;
 use super::charged_time::ChargedTime;
 use super::cpu_time::CpuTime;
 use super::procs;
+use super::usage::UsagePoller;
 use crate::input::perf_record::{ForkRecord, PerfEvent, PerfRecord};
 use crate::input::record::Input;
 use crate::input::sideband::Sideband;
@@ -26,6 +27,7 @@ const MAX_FORK: Time = 100_000_000;
 pub struct TaskTable {
     pub cpu_time: CpuTime,
     pub(super) charged_time: ChargedTime,
+    usage: UsagePoller,
     /// The session ends with the next batch.
     pub is_ending: bool,
     threads: HashMap<u32, Member>,
@@ -50,6 +52,7 @@ impl TaskTable {
         Self {
             cpu_time: CpuTime::new(period_ns, Rng::new()),
             charged_time: ChargedTime::default(),
+            usage: UsagePoller::default(),
             is_ending: false,
             threads: HashMap::default(),
             living: HashMap::default(),
@@ -134,12 +137,14 @@ impl TaskTable {
                 });
                 let record = Record::Sample {
                     task: key,
+                    weight: 1,
                     stack: if in_exec {
                         StackCopy::NONE
                     } else {
                         sample.copy()
                     },
                     kernel: &sample.kernel,
+                    usage: None,
                 };
                 out(Input::Probe { cpu, record });
             }
@@ -201,6 +206,7 @@ impl TaskTable {
         if let Some(charged_ns) = self.charged_time.poll(horizon, self.is_ending, living) {
             let periods = self.cpu_time.catch_up(horizon, charged_ns);
             out(horizon, Input::Unattributed { periods });
+            self.usage.poll(&self.living, |input| out(horizon, input));
         }
     }
 

@@ -1,11 +1,13 @@
 //! The session's processes and threads, through fork, exec and exit.
 
+mod files;
+
 use std::collections::VecDeque;
 use std::mem;
 use std::sync::Arc;
 
 use foldhash::{HashMap, HashSet};
-use tracyd_ebpf::{Task, TaskKey};
+use tracyd_ebpf::{Task, TaskKey, Usage};
 use tracyd_program::PROFILER_THREAD;
 use tracyd_recording::{self as recorded, Event, ProcessId, TaskState, ThreadId, ThreadKind, Time};
 
@@ -13,9 +15,9 @@ use super::loader::Loader;
 use super::mapped_file::Audience;
 use super::modules::Modules;
 use super::program::{Program, SessionContext};
-use crate::input::mapped_code::MappedCode;
 use crate::io_pool::JobQueue;
-use crate::options::{CaptureOptions, OnProgram, Scope};
+use crate::options::{CaptureOptions, OnProgram, Opening, Sampling, Scope};
+use crate::resources::recorder::ResourceRecorder;
 use crate::sched::schedule::task_state;
 use crate::sched::timeline::Timeline;
 
@@ -23,11 +25,10 @@ use crate::sched::timeline::Timeline;
 /// yet to leave their CPUs.
 const EXIT_TIME: Time = 2_000_000_000;
 
-/// A lazy capture opens no file of a process this young, unless it crashes, since most are gone by
-/// then. The probes have the same figure.
-const SHORT_LIFE: Time = 500_000_000;
-/// Past this many mappings, even a young process's files are opened, to bound the list.
-const MAX_UNOPENED: usize = 256;
+/// Without switches, an exited thread is kept for this long, since it is still sampled while it ends.
+const THREAD_EXIT_TIME: Time = 1_000_000_000;
+/// A profile of the host without switches leaves out the processes that end sooner and have no sample.
+const BRIEF_LIFE: Time = 1_000_000_000;
 
 /// The record of an exec's end is taken for lost after this long.
 const MAX_EXEC: Time = 2_000_000_000;
@@ -40,6 +41,8 @@ pub struct Thread {
     pub has_history: bool,
     pub has_left_a_cpu: bool,
     pub tid: u32,
+    /// Its counts when they were last seen.
+    usage: Usage,
     own_tid: u32,
     start_time: Time,
 }
@@ -50,6 +53,8 @@ pub struct Process {
     pub loader: Arc<Loader>,
     /// The process is in the middle of an exec, or is held before its first.
     pub in_exec: bool,
+    /// The process is the child of `run` before its first exec, and so still a copy of tracyd.
+    pub is_held: bool,
     /// A thread's name shows that its program has a Tracy client.
     pub has_client: bool,
     /// The process has exited, but a thread may still report a fault. So the session keeps it and
@@ -60,14 +65,17 @@ pub struct Process {
     met_at: Time,
     exec_began: Option<Time>,
     /// Its user when it started its program. That is unknown during an exec.
-    uid: Option<u32>,
-    /// The mappings whose files a lazy capture has not opened yet.
-    unopened: Option<Vec<MappedCode>>,
+    pub uid: Option<u32>,
+    /// Set while a lazy capture only lists its mappings. It is how many records have added to the list.
+    unopened: Option<usize>,
+    /// When it last gave a stack. Only a capture that opens files at need notes that.
+    last_stack: Option<Time>,
+    is_kernel_thread: bool,
     threads: HashSet<TaskKey>,
     exited: bool,
     has_status: bool,
     is_hung: bool,
-    /// Its cgroup is read at the first upkeep of each program. Until then it has its parent's.
+    /// Its cgroup is read once for each program. Until then it has its parent's.
     has_cgroup: bool,
     /// The user has been told that its queue is overdue.
     is_reported_overdue: bool,
@@ -76,9 +84,14 @@ pub struct Process {
 impl Process {
     fn audience(&self, scope: Scope) -> Audience {
         match scope {
-            Scope::Host => Audience::User(self.uid),
+            Scope::HostByUser => Audience::User(self.uid),
+            Scope::Host => Audience::User(Some(0)),
             Scope::Process(_) | Scope::Descendants => Audience::Session,
         }
+    }
+
+    pub fn has_open_files(&self) -> bool {
+        self.unopened.is_none()
     }
 
     fn has_lost_exec(&self, time: Time) -> bool {
@@ -92,16 +105,22 @@ pub struct Tasks {
     pub processes: HashMap<u32, Process>,
     pub modules: Arc<Modules>,
     pub context: Arc<SessionContext>,
+    /// Set if the capture is a profile.
+    pub resources: Option<ResourceRecorder>,
     scope: Scope,
-    opens_lazily: bool,
+    opening: Opening,
     on_program: Option<OnProgram>,
     by_tid: HashMap<u32, TaskKey>,
     /// The exited processes, oldest first, each with the time of its exit and its pid.
     exited: VecDeque<(Time, u32, ProcessId)>,
+    /// The same for the exited threads whose last switch no record will show.
+    exiting_threads: VecDeque<(Time, TaskKey, ThreadId)>,
     /// The threads that records have changed since a list of tasks was requested, while that list
     /// is on its way. The list may be out of date on these.
     newer_than_list: Option<HashSet<TaskKey>>,
     closing_queue: Arc<JobQueue>,
+    /// The processes that were found with a blocked thread, whose stack is yet to be read.
+    found_blocked: VecDeque<u32>,
     /// Mappings that were dropped, since too many waited to be opened.
     pub dropped_mappings: u64,
     /// The processes whose exit is still to be handled. `/proc` has nothing on them any more.
@@ -118,14 +137,18 @@ impl Tasks {
             threads: HashMap::default(),
             processes: HashMap::default(),
             modules: modules.into(),
+            resources: matches!(options.sampling, Sampling::Profile { .. })
+                .then(|| ResourceRecorder::new(&context.recording, options.upkeep_interval())),
             scope: options.scope,
-            opens_lazily: options.opens_lazily,
+            opening: options.opening,
+            exiting_threads: VecDeque::new(),
             on_program: options.on_program.take(),
             by_tid: HashMap::default(),
             exited: VecDeque::new(),
             newer_than_list: None,
             closing_queue: context.pool.queue(),
             dropped_mappings: 0,
+            found_blocked: VecDeque::new(),
             gone_by_now: HashSet::default(),
             context,
         }
@@ -137,9 +160,28 @@ impl Tasks {
         queues.filter(|it| it.is_busy()).cloned().collect()
     }
 
+    /// Takes a process that was found with a blocked thread, once its files are open.
+    pub fn take_found_process(&mut self) -> Option<u32> {
+        let is_ready = |pid: &u32| {
+            self.processes
+                .get(pid)
+                .is_none_or(|it| !it.loader.queue.is_busy())
+        };
+        let pid = self
+            .found_blocked
+            .remove(self.found_blocked.iter().position(is_ready)?)?;
+        self.found_blocked.retain(|&it| it != pid);
+        Some(pid)
+    }
+
     /// Takes the messages for the user about files that could not be read.
     pub fn take_problems(&mut self) -> Vec<String> {
         let mut problems = self.modules.take_problems();
+        problems.extend(
+            self.resources
+                .iter_mut()
+                .flat_map(|it| it.notices.drain(..)),
+        );
         for (pid, process) in &mut self.processes {
             if process.loader.queue.is_overdue()
                 && !mem::replace(&mut process.is_reported_overdue, true)
@@ -156,22 +198,28 @@ impl Tasks {
     /// Does the work that no record prompts. Call it a few times a second.
     pub fn upkeep(&mut self, timeline: &mut Timeline, time: Time) {
         self.forget_exited(timeline);
-        self.open_files_of_lasting(time);
-        for (&pid, process) in self.processes.iter().filter(|(_, it)| !it.exited) {
-            (process.loader).prune(&process.program, || self.tids(pid), time);
+        self.review_files(time);
+    }
+
+    pub fn set_cgroup(&self, pid: u32, path: &str) {
+        if let Some(process) = self.processes.get(&pid) {
+            process.loader.set_cgroup(&process.program, path);
         }
-        for process in self
-            .processes
-            .values_mut()
-            .filter(|it| !it.exited && it.unopened.is_none())
-        {
-            if !mem::replace(&mut process.has_cgroup, true) {
-                process.loader.read_cgroup(&process.program);
-            }
+    }
+
+    /// Takes a thread's latest counts.
+    #[inline]
+    pub fn add_usage(&mut self, time: Time, key: TaskKey, usage: &Usage) {
+        if let Some(thread) = self.threads.get_mut(&key) {
+            let (pid, before) = (thread.pid, mem::replace(&mut thread.usage, *usage));
+            self.add_process_usage(time, pid, usage, &before);
         }
-        if !self.closing_queue.is_busy() {
-            let (modules, at_once) = (self.modules.clone(), self.opens_lazily);
-            (self.closing_queue).push(move || modules.close_idle(time, at_once));
+    }
+
+    pub fn add_process_usage(&mut self, time: Time, pid: u32, now: &Usage, before: &Usage) {
+        let process = self.processes.get(&pid).filter(|it| !it.is_held);
+        if let Some((process, resources)) = process.zip(self.resources.as_mut()) {
+            resources.add_usage(time, process.id, now, before);
         }
     }
 
@@ -190,6 +238,18 @@ impl Tasks {
         keys.filter_map(|key| self.threads.get(key))
     }
 
+    /// Returns the thread of a process that has this id in its own pid namespace.
+    pub fn thread_by_own_id(&self, pid: u32, own_tid: u32) -> Option<ThreadId> {
+        let by_tid = self
+            .by_tid
+            .get(&own_tid)
+            .and_then(|key| self.threads.get(key));
+        let mut candidates = by_tid.into_iter().chain(self.threads_of(pid));
+        candidates
+            .find(|it| (it.pid, it.own_tid) == (pid, own_tid))
+            .map(|it| it.id)
+    }
+
     /// Stops the session from waiting for a process that has crashed and will never exit.
     pub fn give_up_on(&mut self, pid: u32) {
         if let Some(process) = self.processes.get_mut(&pid) {
@@ -200,9 +260,10 @@ impl Tasks {
     /// Adds a child that is held before it executes the program `name`.
     pub fn add_held(&mut self, timeline: &mut Timeline, task: &Task, name: &str) {
         let process = self.add_process(timeline, task, name, timeline.time);
-        process.in_exec = true;
+        (process.in_exec, process.is_held) = (true, true);
         process.loader.open_root();
-        self.add_thread(timeline, task, name, task_state(task.state()));
+        // Its wait for the session to start is not the program's.
+        self.add_thread(timeline, task, name, TaskState::Dead);
     }
 
     /// Whether some process needs [`reconcile`](Self::reconcile) to have stacks again.
@@ -233,7 +294,16 @@ impl Tasks {
                 // The key has been reused, and the records of the old thread's end and the new
                 // one's start are still to come.
                 Some(_) => {}
-                None => self.add(timeline, task, task_state(task.state())),
+                None => {
+                    let state = task_state(task.state());
+                    if state != TaskState::Ready
+                        && self.scope == Scope::Descendants
+                        && self.found_blocked.back() != Some(&task.pid)
+                    {
+                        self.found_blocked.push_back(task.pid);
+                    }
+                    self.add(timeline, task, state);
+                }
             }
         }
         let listed: HashSet<u32> = list.iter().map(|task| task.pid).collect();
@@ -266,7 +336,7 @@ impl Tasks {
             let queue = &process.loader.queue;
             process.program = Program::new(&self.context, process.id, pid, queue, time);
             (process.in_exec, process.exec_began) = (true, Some(time));
-            process.unopened = self.opens_lazily.then(Vec::new);
+            process.unopened = (self.opening != Opening::AtOnce).then_some(0);
             process.uid = None;
             process.has_client = false;
         }
@@ -278,13 +348,18 @@ impl Tasks {
         let Some(process) = self.processes.get_mut(&task.pid) else {
             return;
         };
-        (process.in_exec, process.exec_began) = (false, None);
+        (process.in_exec, process.is_held, process.exec_began) = (false, false, None);
         (process.uid, process.has_cgroup) = (Some(task.uid), false);
-        if !self.opens_lazily && !self.gone_by_now.contains(&task.pid) {
+        process.is_kernel_thread = false;
+        if self.opening == Opening::AtOnce && !self.gone_by_now.contains(&task.pid) {
             process.loader.open_root();
         }
         let program = process.program.clone();
         self.context.recording.rename_process(process.id, &name);
+        self.resources
+            .iter_mut()
+            .for_each(|it| it.exec(timeline.time, process.id));
+        self.add_usage(timeline.time, key, &task.usage);
         match self.threads.get(&key) {
             Some(thread) if thread.tid == task.tid && !thread.has_history => {
                 self.context.recording.rename_thread(thread.id, &name);
@@ -300,52 +375,6 @@ impl Tasks {
         self.tell_of_program(&program, false);
     }
 
-    pub fn map(&mut self, time: Time, pid: u32, mapped: MappedCode) {
-        let Some(process) = self.processes.get_mut(&pid) else {
-            return;
-        };
-        if let Some(unopened) = &mut process.unopened {
-            unopened.push(mapped);
-            if unopened.len() > MAX_UNOPENED {
-                self.open_files(time, pid);
-            }
-        } else {
-            let audience = process.audience(self.scope);
-            let is_taken = process.loader.map(&process.program, audience, mapped, time);
-            self.dropped_mappings += u64::from(!is_taken);
-        }
-    }
-
-    /// Starts to open the files of one process, if a lazy capture has put that off.
-    pub fn open_files(&mut self, time: Time, pid: u32) {
-        let Some(process) = self.processes.get_mut(&pid) else {
-            return;
-        };
-        if let Some(unopened) = process.unopened.take() {
-            process.loader.open_root();
-            for mapped in unopened {
-                self.map(time, pid, mapped);
-            }
-        }
-    }
-
-    /// Opens the files of processes older than `SHORT_LIFE`. By the time of a crash, those may have
-    /// been replaced, or lie in a mount namespace that has ended.
-    fn open_files_of_lasting(&mut self, time: Time) {
-        let is_due = |it: &Process| {
-            it.unopened.is_some() && !it.exited && !it.in_exec && it.start_time + SHORT_LIFE < time
-        };
-        let due: Vec<u32> = self
-            .processes
-            .iter()
-            .filter(|(_, it)| is_due(it))
-            .map(|(&pid, _)| pid)
-            .collect();
-        for pid in due {
-            self.open_files(time, pid);
-        }
-    }
-
     /// Removes a process that the probes have stopped following.
     pub fn expel(&mut self, timeline: &mut Timeline, pid: u32) {
         if self.processes.contains_key(&pid) {
@@ -357,20 +386,6 @@ impl Tasks {
         }
     }
 
-    /// Reads every process's mappings anew, after records of them were lost.
-    pub fn reread_mappings(&mut self, time: Time) {
-        let pids: Vec<u32> = self
-            .processes
-            .iter()
-            .filter(|(_, it)| !it.exited)
-            .map(|(&pid, _)| pid)
-            .collect();
-        for pid in pids {
-            self.open_files(time, pid);
-            self.read_mappings(time, pid);
-        }
-    }
-
     pub fn rename(&mut self, pid: u32, tid: u32, name: &str) {
         let Some(&key) = self.by_tid.get(&tid) else {
             return;
@@ -378,6 +393,11 @@ impl Tasks {
         self.note_change(key);
         if let Some((thread, process)) = self.threads.get(&key).zip(self.processes.get_mut(&pid)) {
             process.program.rename_from_kernel(thread.id, name);
+            if process.is_kernel_thread {
+                self.context
+                    .recording
+                    .rename_process(process.id, &format!("[{name}]"));
+            }
             if name == PROFILER_THREAD {
                 process.has_client = true;
                 let program = process.program.clone();
@@ -387,6 +407,18 @@ impl Tasks {
     }
 
     pub fn exit(&mut self, timeline: &mut Timeline, pid: u32, status: Option<i32>) {
+        let is_negligible = |it: &&mut Process| {
+            it.last_stack.is_none() && it.start_time + BRIEF_LIFE > timeline.time
+        };
+        if self.scope == Scope::Host
+            && !timeline.has_switches
+            && let Some(process) = self.processes.get_mut(&pid).filter(is_negligible)
+        {
+            process.has_status = true;
+            self.resources
+                .iter_mut()
+                .for_each(|it| it.forget_process(process.id));
+        }
         self.mark_exited(timeline.time, pid);
         // Two threads that exit at once may both report the process's exit.
         let process = self.processes.get_mut(&pid).filter(|it| !it.has_status);
@@ -397,6 +429,18 @@ impl Tasks {
                 process: process.id,
                 status,
             });
+        }
+    }
+
+    /// The thread is exiting. With switches, it ends only as it leaves its CPU for good.
+    pub fn exit_thread(&mut self, timeline: &mut Timeline, key: TaskKey) {
+        match self.threads.get(&key) {
+            _ if timeline.has_switches => {}
+            Some(thread) if self.resources.is_some() => {
+                self.exiting_threads
+                    .push_back((timeline.time, key, thread.id))
+            }
+            _ => self.end_thread(timeline, key, None),
         }
     }
 
@@ -434,8 +478,16 @@ impl Tasks {
         self.context.recording.release(thread.id);
     }
 
-    /// Drops the exited processes whose last records were lost.
+    /// Drops the exited threads and processes whose last records were lost, or never come.
     fn forget_exited(&mut self, timeline: &mut Timeline) {
+        while let Some((_, key, id)) = self
+            .exiting_threads
+            .pop_front_if(|(exit, ..)| *exit + THREAD_EXIT_TIME < timeline.time)
+        {
+            if self.threads.get(&key).is_some_and(|it| it.id == id) {
+                self.end_thread(timeline, key, None);
+            }
+        }
         while let Some((_, pid, id)) = self
             .exited
             .pop_front_if(|(exit, ..)| *exit + EXIT_TIME < timeline.time)
@@ -466,8 +518,8 @@ impl Tasks {
                 .processes
                 .get(&task.parent_pid)
                 .filter(|_| task.parent_pid != task.pid);
-            let unopened = (parent.filter(|_| self.opens_lazily))
-                .map(|it| it.unopened.clone().unwrap_or_default());
+            let unopened = (parent.filter(|_| self.opening != Opening::AtOnce))
+                .map(|it| it.unopened.unwrap_or(0));
             let parent = parent.map(|it| (it.loader.clone(), it.program.clone()));
             let start = task.process_start_time;
             let process = self.add_process(timeline, task, &name, start);
@@ -478,10 +530,7 @@ impl Tasks {
                 Some((parent_loader, parent)) => {
                     loader.inherit(&program, (parent_loader, parent), start)
                 }
-                None => {
-                    loader.open_root();
-                    self.read_mappings(timeline.time, task.pid);
-                }
+                None => self.find_files(timeline.time, task.pid),
             }
             self.tell_of_program(&program, false);
         }
@@ -499,16 +548,27 @@ impl Tasks {
         start: Time,
     ) -> &mut Process {
         self.remove_process(timeline, task.pid);
+        let is_kernel_thread = task.is_kernel_thread();
+        let label = if is_kernel_thread {
+            format!("[{name}]").into()
+        } else {
+            name.into()
+        };
         let id = self
             .context
             .recording
-            .add_process(recorded::Process::new(task.pid, name.into()));
+            .add_process(recorded::Process::new(task.pid, label));
         tracing::trace!(pid = task.pid, name, "following a process");
+        let parent = self.processes.get(&task.parent_pid).map(|it| it.id);
+        self.resources
+            .iter_mut()
+            .for_each(|it| it.add_process(timeline.time, id, parent));
         let loader = Loader::new(task.pid, self.modules.clone());
         self.processes.entry(task.pid).or_insert(Process {
             program: Program::new(&self.context, id, task.pid, &loader.queue, start),
             loader,
             in_exec: false,
+            is_held: false,
             id,
             start_time: task.process_start_time,
             met_at: task.time(),
@@ -518,6 +578,8 @@ impl Tasks {
             exited: false,
             has_status: false,
             unopened: None,
+            last_stack: None,
+            is_kernel_thread,
             is_reported_overdue: false,
             is_hung: false,
             has_cgroup: false,
@@ -529,6 +591,7 @@ impl Tasks {
     fn add_thread(&mut self, timeline: &mut Timeline, task: &Task, name: &str, state: TaskState) {
         let id = self.announce_thread(timeline, task, name, state);
         self.insert_thread(task, id);
+        self.add_usage(timeline.time, task.key(), &task.usage);
     }
 
     fn announce_thread(
@@ -546,11 +609,13 @@ impl Tasks {
             kind: ThreadKind::Profiled,
         };
         let thread = self.context.recording.add_thread(thread);
-        timeline.push(Event::ThreadStart {
-            time: timeline.time,
-            thread,
-            state,
-        });
+        if timeline.has_switches {
+            timeline.push(Event::ThreadStart {
+                time: timeline.time,
+                thread,
+                state,
+            });
+        }
         Some(thread)
     }
 
@@ -578,6 +643,7 @@ impl Tasks {
                 pid,
                 has_history: false,
                 has_left_a_cpu: false,
+                usage: task.usage,
                 tid,
                 own_tid,
                 start_time,
@@ -592,6 +658,9 @@ impl Tasks {
             .filter(|process| !process.exited)
         {
             process.exited = true;
+            self.resources
+                .iter_mut()
+                .for_each(|it| it.end_process(time, process.id, true));
             process.program.end(tracyd_sys::now());
             self.exited.push_back((time, pid, process.id));
         }
@@ -602,21 +671,13 @@ impl Tasks {
             return;
         };
         process.program.end(tracyd_sys::now());
+        self.resources
+            .iter_mut()
+            .for_each(|it| it.end_process(timeline.time, process.id, true));
         for key in process.threads {
             self.end_thread(timeline, key, None);
         }
         self.context.recording.release(process.id);
-    }
-
-    fn read_mappings(&self, time: Time, pid: u32) {
-        if let Some(process) = self.processes.get(&pid) {
-            let audience = process.audience(self.scope);
-            (process.loader).read_mappings(&process.program, audience, self.tids(pid), time);
-        }
-    }
-
-    fn tids(&self, pid: u32) -> Vec<u32> {
-        self.threads_of(pid).map(|thread| thread.tid).collect()
     }
 
     fn note_change(&mut self, key: TaskKey) {

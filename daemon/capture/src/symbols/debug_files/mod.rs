@@ -11,7 +11,6 @@ use std::time::Duration;
 
 use tracyd_common::options::DebugOptions;
 use tracyd_symbolize::{DebugFileSource, Image, Search};
-use tracyd_sys::fs::open_in_root;
 use tracyd_sys::fs_timeout::{FILE_TIMEOUT, FsTimeout};
 use tracyd_sys::user::Owner;
 
@@ -99,11 +98,9 @@ impl DebugFiles {
 
     fn open_all(&self, root: Option<&Root>, path: &Path) -> io::Result<Vec<io::Result<File>>> {
         let root = root.and_then(|root| root.open().ok());
-        let mut opened: Vec<_> = self.owner.with_own_rights(|| {
-            let outside = File::open("/")?;
-            let roots = root.as_deref().into_iter().chain([&outside]);
-            Ok(roots.map(|root| open_in_root(root, path)).collect())
-        })?;
+        let outside = File::open("/")?;
+        let roots = root.as_deref().into_iter().chain([&outside]);
+        let mut opened = Vec::from_iter(roots.map(|root| self.owner.open_in_root(root, path)));
         opened.dedup_by_key(|file| {
             let metadata = file.as_ref().ok()?.metadata().ok()?;
             Some((metadata.dev(), metadata.ino()))

@@ -106,7 +106,7 @@ impl Follower {
         self.looked.notify_all();
     }
 
-    fn wake(&self) {
+    pub(super) fn wake(&self) {
         // It fails only when a wake-up is pending anyway.
         let _ = self.wake.write(1);
     }

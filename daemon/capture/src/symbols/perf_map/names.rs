@@ -5,11 +5,14 @@ use std::mem;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use tracyd_recording::{FrameId, Recording, SourceFrame, Symbol};
+use foldhash::HashMap;
+use tracyd_recording::{FrameId, Recording, Symbol};
+use tracyd_symbolize::SourceFrame;
 use tracyd_sys::user::Owner;
 
 use super::map::JitMap;
-use crate::symbols::batch::FrameBatch;
+use super::sightings::MAX_SIGHTINGS;
+use crate::symbols::batch::{FrameBatch, to_frame, unnamed};
 
 /// At most this many frames are tried again when the map grows, which bounds memory and work.
 /// Further ones keep their addresses, with a notice.
@@ -26,6 +29,8 @@ pub struct JitNames {
     unnamed: FrameBatch,
     /// Unnamed frames that have no symbol yet, each with the time when it first missed.
     awaited: VecDeque<(FrameId, Instant)>,
+    /// The named frames by their offsets, in case a jitdump's late record proves a name wrong.
+    named: HashMap<u64, FrameId>,
     has_failed: bool,
     has_overflowed: bool,
 }
@@ -37,13 +42,16 @@ impl JitNames {
             changes: 0,
             unnamed: FrameBatch::new(),
             awaited: VecDeque::new(),
+            named: HashMap::default(),
             has_failed: false,
             has_overflowed: false,
         }
     }
 
-    pub fn wants_another_scan(&self) -> bool {
-        !self.unnamed.is_empty() || !self.awaited.is_empty()
+    /// `is_last` says that the program has ended, and has flushed what it had buffered.
+    pub fn wants_another_scan(&self, is_last: bool) -> bool {
+        let may_be_wrong = self.map.has_revised() || (is_last && !self.named.is_empty());
+        may_be_wrong || !self.unnamed.is_empty() || !self.awaited.is_empty()
     }
 
     /// Names new frames, and those that the map now has. Returns each kind of problem once.
@@ -61,16 +69,23 @@ impl JitNames {
             self.map.read_all(owner);
         }
         let (new_frames, had_overflowed) = (frames.len(), self.has_overflowed);
-        let changes = self.map.changes();
-        if mem::replace(&mut self.changes, changes) != changes {
+        let (revised, changes) = (self.map.take_revised(), self.map.changes());
+        if mem::replace(&mut self.changes, changes) != changes || !revised.is_empty() {
             frames.append(&mut self.unnamed);
         }
+        for (offset, id) in revised.iter().filter_map(|it| self.named.remove_entry(it)) {
+            recording.set_symbol(id, unnamed(self.map.mapping_at(offset)));
+            frames.push((id, offset));
+        }
         for (index, (id, offset)) in frames.into_iter().enumerate() {
-            if let Some(function) = self.map.name(offset) {
+            if let Some(function) = self.map.source(offset) {
                 recording.set_symbol(id, symbol(function));
+                if self.map.has_dump() && self.named.len() < MAX_SIGHTINGS {
+                    self.named.insert(offset, id);
+                }
             } else if self.unnamed.len() == MAX_UNNAMED {
                 self.has_overflowed = true;
-                recording.set_symbol(id, Symbol::default());
+                recording.set_symbol(id, unnamed(self.map.mapping_at(offset)));
             } else {
                 self.unnamed.push((id, offset));
                 (self.awaited).extend((index < new_frames).then(|| (id, Instant::now())));
@@ -79,7 +94,8 @@ impl JitNames {
         let is_over = |it: &mut (_, Instant)| is_last || it.1.elapsed() > MAX_WAIT_FOR_LINE;
         while let Some((id, _)) = self.awaited.pop_front_if(is_over) {
             if recording.symbol(id).is_none() {
-                recording.set_symbol(id, Symbol::default());
+                let mapping = (recording.frame(id)).and_then(|it| self.map.mapping_at(it.offset));
+                recording.set_symbol(id, unnamed(mapping));
             }
         }
         let path = self.map.path().display();
@@ -89,19 +105,15 @@ impl JitNames {
             ));
         }
         let problem = self.map.problem()?;
-        (!mem::replace(&mut self.has_failed, true)).then(|| format!("cannot use {path}: {problem}"))
+        (!mem::replace(&mut self.has_failed, true)).then(|| problem.to_owned())
     }
 }
 
 /// Makes a symbol without a range, since the frames of one function need not have neighbouring
 /// offsets.
-fn symbol(function: Arc<str>) -> Symbol {
+pub fn symbol(function: SourceFrame) -> Symbol {
     Symbol {
-        frames: vec![SourceFrame {
-            function,
-            file: Arc::default(),
-            line: 0,
-        }],
+        frames: vec![to_frame(function)],
         ..Symbol::default()
     }
 }

@@ -42,6 +42,8 @@ const MAX_MAP_BYTES: u64 = 2 << 30;
 pub struct MapWriter {
     root: Option<Arc<Root>>,
     pub path: PathBuf,
+    /// Its pid in its own pid namespace.
+    pub own_pid: u32,
     uid: u32,
     pub start: Time,
     /// `start` on the clock of files.
@@ -78,6 +80,7 @@ impl MapWriter {
         Self {
             root: root.cloned(),
             path: Path::new(DIRECTORY).join(format!("perf-{own_pid}.map")),
+            own_pid,
             uid: status.map_or(owner.uid(), |it| it.fuid),
             start,
             start_date: SystemTime::now() - age,
@@ -91,6 +94,7 @@ impl MapWriter {
         Self {
             root: None,
             path: PathBuf::new(),
+            own_pid: 0,
             uid: 0,
             start: 0,
             start_date: SystemTime::now(),

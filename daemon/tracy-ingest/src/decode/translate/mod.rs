@@ -17,8 +17,8 @@ use tracyd_recording::{
 use super::names::ClientNames;
 use super::payloads::{DynamicLocation, DynamicLocations, RawStack, RawStacks, Slot};
 use super::threads::ClientThreadTable;
-use crate::clock::Clock;
 use crate::validate::{Actor, Rule, Validator};
+use tracyd_sys::ticks::Clock;
 
 /// This bounds the threads that are between a payload and its event. A further thread's payload is
 /// dropped, and its event counts as a fault.

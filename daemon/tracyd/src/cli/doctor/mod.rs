@@ -1,9 +1,9 @@
 //! `doctor`: tries what a session needs, and gives the fix for each failure.
 
 mod check;
+mod events;
 mod privileges;
 
-use std::fs;
 use std::io::{self, ErrorKind};
 use std::net::TcpListener;
 use std::os::fd::AsFd;
@@ -13,7 +13,6 @@ use std::process::ExitCode;
 use anyhow::{Result, anyhow, bail, ensure};
 use nix::sys::utsname::uname;
 use nix::unistd::Uid;
-use procfs::KernelVersion;
 use tracyd_control::{Call, DEFAULT_ADDRESS, DEFAULT_RATE, Reply, Status};
 use tracyd_sys::host::RateLimit;
 use tracyd_sys::process::{PidFd, raise_descriptor_limit};
@@ -23,14 +22,11 @@ use super::connection::{ServiceConnection, socket_path};
 use super::output::write_result;
 use super::terminal::has_color;
 
-const MIN_KERNEL: (u8, u8) = (6, 1);
-
 pub fn examine() -> Result<ExitCode> {
     raise_descriptor_limit();
     let mut checks = vec![
         Check::new("kernel", Need::Essential, kernel()),
         Check::new("sampling rate", Need::Optional, sampling_rate()),
-        Check::new("NUMA balancing", Need::Optional, numa_balancing()),
     ];
     let service = service_status();
     let is_running = !matches!(service, Ok(None));
@@ -72,15 +68,11 @@ pub fn examine() -> Result<ExitCode> {
     Ok(ExitCode::from(u8::from(!can_profile)))
 }
 
+/// The version decides nothing, since distributions bring newer features to old kernels.
 fn kernel() -> Result<String> {
-    let release = uname()?.release().to_string_lossy().into_owned();
-    let version = KernelVersion::current()?;
-    let (major, minor) = MIN_KERNEL;
-    ensure!(
-        (version.major, version.minor) >= MIN_KERNEL,
-        "Linux {release} is too old; use {major}.{minor} or later"
-    );
-    Ok(format!("Linux {release}"))
+    let system = uname()?;
+    let [release, machine] = [system.release(), system.machine()].map(|it| it.to_string_lossy());
+    Ok(format!("Linux {release} on {machine}"))
 }
 
 fn sampling_rate() -> Result<String> {
@@ -91,18 +83,6 @@ fn sampling_rate() -> Result<String> {
         RateLimit::SETTING
     );
     Ok(format!("up to {highest} Hz"))
-}
-
-/// NUMA balancing makes pages fault to see who uses them, and a probe cannot take a fault.
-fn numa_balancing() -> Result<String> {
-    const BETWEEN_NODES: u32 = 1;
-    let modes = fs::read_to_string("/proc/sys/kernel/numa_balancing").unwrap_or_default();
-    ensure!(
-        modes.trim().parse().unwrap_or(0) & BETWEEN_NODES == 0,
-        "it hides idle pages, so stacks of long-running threads may lack their outer frames; \
-         `sysctl kernel.numa_balancing=0` turns it off"
-    );
-    Ok("off".into())
 }
 
 fn port(service: &Result<Option<Status>>) -> Result<String> {
@@ -160,6 +140,7 @@ fn look_through_service() -> Result<String> {
     let mut connection = ServiceConnection::to_required_service()?;
     connection.call(
         &Call::Stacks {
+            interpreter_frames: false,
             debug: Default::default(),
         },
         &[PidFd::open(child.pid())?.as_fd()],

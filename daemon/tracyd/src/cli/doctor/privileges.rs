@@ -12,7 +12,7 @@ use procfs::process::{MMapPath, Process};
 use tracyd_broker::{Broker, LocalBroker, UprobeFacts, explain_perf_error};
 use tracyd_capture::PerfOnly;
 use tracyd_control::DEFAULT_RATE;
-use tracyd_ebpf::{Config, Probes};
+use tracyd_ebpf::{Audience, Config, Probes, kernel_features};
 use tracyd_sys::credentials::{Account, Capability};
 use tracyd_sys::fs::{memory_file, open_regular};
 use tracyd_sys::user::Owner;
@@ -22,25 +22,14 @@ use super::check::{Check, Need, idle_child};
 
 /// Runs the checks. It forks, so it must run before any thread has started.
 pub fn checks() -> Vec<Check> {
-    let [probes, perf_events] = [probes(), perf_events()].map(|it| it.map(|()| String::new()));
-    let has_probes = probes.is_ok() && perf_events.is_ok();
-    let perf_only = (!has_probes).then(|| {
-        let outcome = PerfOnly::open(1_000_000_000 / u64::from(DEFAULT_RATE));
-        let outcome = outcome.map(|it| format!("it lacks {}", it.gaps()));
-        Check::new("profiling without probes", Need::Essential, outcome)
-    });
     let optional = |feature, capabilities: &str, outcome: Result<()>| {
         let outcome = outcome
             .map(|()| String::new())
             .map_err(|error| anyhow!("{error:#}; run tracyd with sudo, or give it {capabilities}"));
         Check::new(feature, Need::Optional, outcome)
     };
-    let mut checks = vec![
-        Check::new("eBPF probes", Need::Optional, probes),
-        Check::new("perf events", Need::Optional, perf_events),
-    ];
-    checks.extend(perf_only);
-    checks.extend([
+    // These fork, so they run before the probes' loader starts any thread.
+    let mut of_capabilities = Vec::from([
         optional(
             "other users' processes",
             "CAP_SYS_PTRACE",
@@ -59,7 +48,7 @@ pub fn checks() -> Vec<Check> {
         ),
     ]);
     if Uid::current().is_root() {
-        checks.extend([
+        of_capabilities.extend([
             optional(
                 "running programs as their user",
                 "CAP_SETUID and CAP_SETGID",
@@ -69,24 +58,45 @@ pub fn checks() -> Vec<Check> {
             optional("ending a stuck worker", "CAP_KILL", signal_others()),
         ]);
     }
-    // This one starts a thread, so it comes last.
+    let [probes, perf_events] = [probes(), perf_events().map(|()| String::new())];
+    let has_probes = probes.is_ok() && perf_events.is_ok();
+    let perf_only = (!has_probes).then(|| {
+        let outcome = PerfOnly::open(1_000_000_000 / u64::from(DEFAULT_RATE));
+        let outcome = outcome.map(|it| format!("it lacks {}", it.gaps()));
+        Check::new("profiling without probes", Need::Essential, outcome)
+    });
+    let mut checks = vec![
+        Check::new("eBPF probes", Need::Optional, probes),
+        Check::new("perf events", Need::Optional, perf_events),
+    ];
+    checks.extend(perf_only);
+    checks.extend(has_probes.then(super::events::checks).into_iter().flatten());
+    checks.extend(of_capabilities);
     let feature = "timed functions and frames";
     checks.extend(has_probes.then(|| Check::new(feature, Need::Optional, uprobes())));
     checks
 }
 
 fn uprobes() -> Result<String> {
-    let (broker, _rings) = LocalBroker::open(None, &Config::new(std::process::id()))?;
+    let (broker, _rings) = LocalBroker::open(None, &Config::default())?;
     let facts = broker.uprobe_facts().and_then(UprobeFacts::read);
     let facts = facts.context("they need a kernel with CONFIG_UPROBE_EVENTS, and sudo")?;
     let [least, most] = [facts.emulated_ns, facts.stepped_ns].map(|ns| ns as f64 / 1e3);
-    Ok(format!("a uprobe takes {least:.1} to {most:.1} us"))
+    let method = match facts.has_multi_links {
+        0 => "each with a perf event",
+        _ => "with multi-links",
+    };
+    Ok(format!(
+        "a uprobe takes {least:.1} to {most:.1} us, {method}"
+    ))
 }
 
-fn probes() -> Result<()> {
-    let mut probes = Probes::load(&Config::new(std::process::id()))?;
+fn probes() -> Result<String> {
+    let mut probes = Probes::load(&Config::default())?;
+    probes.attach(Audience::this_process())?;
     probes.follow(&[])?;
-    Ok(())
+    let tried = Vec::from_iter(kernel_features().into_iter().map(|it| it.0));
+    Ok(format!("they load, with {}", tried.join(", ")))
 }
 
 fn perf_events() -> Result<()> {

@@ -49,9 +49,12 @@ impl LiveMemory {
 
     pub fn read<T: FromBytes + IntoBytes>(&self, address: u64) -> Option<T> {
         let mut value = T::new_zeroed();
-        let file = self.file.as_ref()?;
-        file.read_exact_at(value.as_mut_bytes(), address).ok()?;
-        Some(value)
+        self.fill(address, value.as_mut_bytes()).then_some(value)
+    }
+
+    /// Returns whether all of the bytes were readable.
+    pub fn fill(&self, address: u64, bytes: &mut [u8]) -> bool {
+        (self.file.as_ref()).is_some_and(|it| it.read_exact_at(bytes, address).is_ok())
     }
 }
 

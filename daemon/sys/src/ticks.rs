@@ -1,15 +1,18 @@
-//! Converts a client's ticks to CLOCK_MONOTONIC.
+//! Converts the ticks of a program's timer to CLOCK_MONOTONIC.
 //!
-//! The client's own multiplier comes from one short measurement and drifts by milliseconds an hour.
+//! A Tracy client's own multiplier comes from one short measurement and drifts by milliseconds an hour.
 //! So tracyd reads both clocks whenever data arrives, and interpolates between those anchors.
 
 use std::thread;
 use std::time::Duration;
 
 use nix::time::{ClockId, clock_gettime};
-use tracyd_recording::Time;
-use tracyd_sys::now;
-use tracyd_sys::timer::cycle_counter;
+
+use crate::arch::cycle_counter;
+use crate::clock::now;
+
+/// Nanoseconds on the clock of [`now`].
+type Time = u64;
 
 const SECOND: i64 = 1_000_000_000;
 

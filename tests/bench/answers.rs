@@ -10,10 +10,10 @@ use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 use tracyd_test_support::large::Ceph;
 use tracyd_test_support::model::Stack;
-use tracyd_test_support::{Process, Program, Sandbox, StrictViewer, Tracyd};
+use tracyd_test_support::{Process, Program, Sandbox, StockClient, StrictViewer, Tracyd};
 
 use crate::complete::rust_tests;
-use crate::measure::{BINARY, Rounds};
+use crate::measure::{BINARY, Rounds, serve, stop};
 use crate::samply;
 
 const RATE: &str = "1000";
@@ -29,30 +29,47 @@ const LISTENING: &str = "viewers can connect to ";
 pub fn first_named_stack() {
     let small = Program::new("shares.c").flags(&["-O2", "-fomit-frame-pointer"]);
     let (small, ceph) = (small.build(), Ceph::fetch());
+    let client = StockClient::latest().optimized().define("TRACY_ON_DEMAND");
+    let with_client = Program::new("zone_load.cpp")
+        .flags(&["-O2"])
+        .client(client)
+        .build();
     let sandbox = Sandbox::enter();
     println!(
         "From the start of the profiler to a stack with its names, in ms. \
          Medians of {FIRST_STACK_ROUNDS} alternating rounds.\n\n\
-         | Program | tracyd | Of those, with lines | perf | samply |\n|---|---|---|---|---|"
+         | Program | tracyd | Of those, with lines | Through the service | perf | samply |\n|---|---|---|---|---|---|"
     );
+    let mut pulses = sandbox.command(with_client);
+    pulses
+        .args(["pulse", "1000", "100"])
+        .env("TRACY_NO_SYS_TRACE", "1");
     for (name, mut command, function) in [
         ("A small C program", sandbox.command(small), "descend"),
+        ("A C++ program with a Tracy client", pulses, "pulse"),
         (CEPH, place_objects(&ceph, &sandbox), "OSDMap::"),
     ] {
         let program = start(&mut command);
+        program.send_line("");
         sleep(AGE);
         let pid = program.pid().to_string();
-        let [mut ours, mut perf, mut samply] = <[Rounds; 3]>::default();
+        let [mut ours, mut served, mut perf, mut samply] = <[Rounds; 4]>::default();
         let mut with_lines = 0;
         for _ in 0..FIRST_STACK_ROUNDS {
             let (time, stack) = first_in_viewer(&sandbox, &pid, function);
             ours.push(time);
             let mut frames = stack.frames();
             with_lines += u8::from(frames.any(|it| it.function.contains(function) && it.line > 0));
+            let service = serve(&sandbox);
+            // The first session loads the probes for all later ones.
+            first_in_viewer(&sandbox, &pid, function);
+            sleep(Duration::from_millis(300));
+            served.push(first_in_viewer(&sandbox, &pid, function).0);
+            stop(service);
             perf.push(first_of_perf(&sandbox, &pid, function));
             samply.push(first_of_samply(&sandbox, &pid, function));
         }
-        println!("| {name} | {ours:.0} | {with_lines} | {perf:.0} | {samply:.0} |");
+        println!("| {name} | {ours:.0} | {with_lines} | {served:.0} | {perf:.0} | {samply:.0} |");
     }
 }
 

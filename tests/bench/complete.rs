@@ -2,7 +2,7 @@
 
 use std::fs;
 
-use tracyd_test_support::{Process, Program, Sandbox, Tracyd};
+use tracyd_test_support::{Process, Program, Sandbox, Tracyd, Wine};
 
 use crate::measure::BINARY;
 use crate::samply;
@@ -44,11 +44,19 @@ const PROGRAMS: &[(&str, &str)] = &[
         "exec $(rustc --print sysroot)/bin/rustc -O --test --edition 2024 tests.rs",
     ),
     ("Go", "exec ./trees 200"),
+    ("Go, with C between", "exec ./cgo 60"),
+    ("OpenSSL, AES-GCM", "exec ./assembly_libraries seal 2"),
+    (
+        "OpenBLAS, dgemm",
+        "OPENBLAS_NUM_THREADS=1 OPENBLAS_CORETYPE=Haswell exec ./assembly_libraries multiply 2",
+    ),
+    ("Boost.Context fibers", "exec ./fibers boost 2"),
+    ("Wine", "exec ./wine windows_game.exe 4"),
     ("200 KB stack", "exec ./deep 200 2"),
 ];
 
-/// Where threads begin. A peer's stack counts as complete if one of its outermost frames is here,
-/// or anywhere in libc's start-up code: perf often stops a frame or two short of the entry point.
+/// Where threads and fibers begin. A peer's stack counts as complete if one of its outermost frames
+/// is here or in libc's start-up code: perf often stops a frame or two short of the entry point.
 const ENTRIES: &[&str] = &[
     "start",
     "dl_start",
@@ -56,12 +64,15 @@ const ENTRIES: &[&str] = &[
     "clone",
     "clone3",
     "start_thread",
+    "make_fcontext",
     "runtime.goexit",
     "runtime.mstart",
     "runtime.mcall",
     "runtime.morestack",
     "runtime.systemstack",
     "runtime.rt0_go",
+    "RtlUserThreadStart",
+    "LdrInitializeThunk",
 ];
 const OUTER_FRAMES: usize = 3;
 
@@ -98,6 +109,7 @@ fn is_entry(name: &str) -> bool {
 pub fn stacks_of_real_programs() {
     let sandbox = Sandbox::enter();
     prepare(&sandbox);
+    let _wine = Wine::start(&sandbox, "windows_game.c");
     let tracyd = Tracyd::new(BINARY, &sandbox);
     println!("Samples whose stack is complete, at {RATE} Hz. One run each.\n");
     println!(
@@ -133,21 +145,25 @@ pub fn rust_tests(count: usize) -> String {
 }
 
 fn prepare(sandbox: &Sandbox) {
-    sandbox.copy(
-        &Program::new("deep.c")
-            .flags(&["-O2", "-fomit-frame-pointer"])
-            .build(),
-    );
+    for (source, libraries) in [
+        ("deep.c", &[][..]),
+        ("assembly_libraries.c", &["-lcrypto", "-lopenblas"]),
+        ("fibers.cpp", &["-lboost_context"]),
+    ] {
+        let program = Program::new(source).flags(&["-O2", "-fomit-frame-pointer"]);
+        sandbox.copy(&program.flags(libraries).build());
+    }
     fs::write(sandbox.path("tests.rs"), rust_tests(5)).unwrap();
     let query = "select count(distinct md5(i::text)) from generate_series(1, 700000) i";
     fs::write(sandbox.path("query"), query).unwrap();
-    let script = "GOCACHE=$PWD/cache go build $0
+    let script = "for source; do GOCACHE=$PWD/cache go build $source; done
         setpriv --reuid nobody /usr/lib/postgresql/*/bin/initdb --no-sync --no-locale database";
     let mut shell = sandbox.command("sh");
     Process::spawn(
         shell
-            .args(["-ec", script])
-            .arg(Program::new("trees.go").source()),
+            .args(["-ec", script, "sh"])
+            .arg(Program::new("trees.go").source())
+            .arg(Program::new("cgo.go").source()),
     )
     .success();
 }

@@ -113,7 +113,7 @@ impl Recorded {
         // The ping-pong waits for a count of bursts.
         program.send_line("100000");
         sleep(Duration::from_millis(100));
-        let config = Config::new(std::process::id());
+        let config = Config::default();
         let (broker, ring_fds) = LocalBroker::open(Some(RECORDING_PERIOD_NS), &config).unwrap();
         let threads = tracyd_capture::follow(&broker, &[program.pid()]).unwrap();
         let records = record(
@@ -136,7 +136,7 @@ fn feed(sandbox: &Sandbox, work: &Work, recorded: &Recorded) -> [f64; 3] {
         threads,
         records,
     } = recorded;
-    let config = Config::new(std::process::id());
+    let config = Config::default();
     let (broker, ring_fds) = LocalBroker::open(Some(1_000_000_000), &config).unwrap();
 
     let (mut feeder, rings) = Feeder::new(CPUS).unwrap();

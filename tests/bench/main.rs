@@ -4,16 +4,20 @@ mod answers;
 mod complete;
 mod crash;
 mod diff;
+mod host;
 mod kill;
 mod large_host;
 mod live;
 mod measure;
+mod memory;
 mod meter;
 mod profilers;
+mod python;
 mod report;
 mod sampling;
 mod samply;
 mod service;
+mod short_session;
 mod stacks;
 mod switches;
 mod timed_calls;
@@ -21,6 +25,7 @@ mod zones;
 
 const BENCHMARKS: &[(&str, fn())] = &[
     ("sampling", sampling::cost_to_the_profiler),
+    ("short-session", short_session::of_twenty_milliseconds),
     ("slowdown", sampling::slowdown_of_the_program),
     ("pause", sampling::pause_of_a_sample),
     ("switches", switches::in_a_ping_pong),
@@ -28,12 +33,20 @@ const BENCHMARKS: &[(&str, fn())] = &[
     ("large-host", large_host::fed_with_recorded_events),
     ("stacks", stacks::of_a_deadlock),
     ("service", service::with_the_packaged_rule),
+    ("whole-host", host::with_a_thousand_processes),
+    ("merge", report::merged),
     ("zones-in", zones::taken_in),
     ("zones-out", zones::served_to_a_viewer),
     ("zones-tenfold", zones::at_ten_times_the_size),
     ("timed-calls", timed_calls::beside_bpftrace),
+    ("python", python::beside_py_spy),
+    ("heap", memory::beside_heaptrack),
+    ("growth", memory::cost_of_growth),
+    ("heap-tenfold", memory::at_ten_times_the_allocations),
     ("live", live::to_a_viewer),
     ("report", report::of_many_zones),
+    ("report-names", report::of_many_names),
+    ("page", report::as_a_page),
     ("complete", complete::stacks_of_real_programs),
     ("first-stack", answers::first_named_stack),
     ("after-profile", answers::report_after_a_profile),

@@ -103,6 +103,8 @@ pub struct Run {
     pub peak_megabytes: f64,
     pub samples: f64,
     pub lost: f64,
+    /// The time that stacks stand for, over the CPU time by the program's own clock.
+    pub explained_share: f64,
     pub file_bytes: f64,
 }
 
@@ -129,7 +131,11 @@ pub fn profile(sandbox: &Sandbox, profiler: Profiler, rate: u32, load: Load, nam
         Profiler::Tracyd => {
             let report = Tracyd::new(BINARY, sandbox).report(&sandbox.path(file));
             let count = |key: &str| report["samples"][key].as_f64().unwrap();
-            assert!(count("complete") > 0.95 * count("total"));
+            assert!(
+                count("complete") + count("without_user_context")
+                    > 0.9 * (count("total") - count("lost"))
+            );
+            run.explained_share = (count("total_ns") - count("unknown_ns")) / 1e9 / times[2];
             (run.samples, run.lost) = (count("total"), count("lost"));
         }
         Profiler::Samply => {

@@ -18,7 +18,9 @@ pub fn cost_to_the_profiler() {
         (Profiler::Perf, 15_000),
     ];
     let mut figures: [[Rounds; 5]; 3] = Default::default();
+    let mut to_samply = Rounds::default();
     for _ in 0..ROUNDS {
+        let mut further = Vec::new();
         for ((profiler, rounds), figures) in profilers.into_iter().zip(&mut figures) {
             let [short, long] = [2000, rounds].map(|rounds| {
                 let load = Load {
@@ -39,7 +41,9 @@ pub fn cost_to_the_profiler() {
                 .iter_mut()
                 .zip(values)
                 .for_each(|(it, value)| it.push(value));
+            further.push(values[2]);
         }
+        to_samply.push(further[0] / further[1]);
     }
     println!("One busy thread, 44 frames deep, at 10 kHz, to named frames. tracyd lost no sample.");
     println!("Medians of {ROUNDS} alternating rounds.\n");
@@ -52,12 +56,7 @@ pub fn cost_to_the_profiler() {
         let name = profiler.name();
         println!("| {name} | {samples:.0} | {rate:.0} | {further:.2} | {percent} | {bytes} |");
     }
-    let [ours, samply, perf] = figures.map(|it| it[2].median());
-    println!(
-        "\nFor each further sample tracyd takes {:.2} of samply's CPU, and {:.2} of perf's.",
-        ours / samply,
-        ours / perf
-    );
+    println!("\nFor each further sample tracyd takes {to_samply:.2} of samply's CPU.");
 }
 
 /// tracyd reads debug information while the program starts, and its peers after it has ended.
@@ -178,8 +177,8 @@ pub fn at_ten_times_the_size() {
     let rounds: Vec<_> = (0..ROUNDS).map(round).collect();
     println!("Every core busy, at 5 kHz. Medians of {ROUNDS} alternating rounds.\n");
     println!(
-        "| Load | Samples | Lost | tracyd's CPU, s | To the first row's | Peak memory, MB |\n\
-         |---|---|---|---|---|---|"
+        "| Load | Samples | Lost | Stacks' time over the program's | tracyd's CPU, s | To the first row's | Peak memory, MB |\n\
+         |---|---|---|---|---|---|---|"
     );
     for (index, (name, _)) in sizes.iter().enumerate() {
         let figure = |value: fn(&Run, &Run) -> f64| {
@@ -190,9 +189,10 @@ pub fn at_ten_times_the_size() {
             figure
         };
         println!(
-            "| {name} | {:.0} | {:.0} | {:.2} | {} | {:.0} |",
+            "| {name} | {:.0} | {:.0} | {:.3} | {:.2} | {} | {:.0} |",
             figure(|run, _| run.samples),
             figure(|run, _| run.lost),
+            figure(|run, _| run.explained_share),
             figure(|run, _| run.cpu_seconds),
             figure(|run, usual| run.cpu_seconds / usual.cpu_seconds),
             figure(|run, _| run.peak_megabytes),

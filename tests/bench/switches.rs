@@ -5,19 +5,23 @@ use std::path::PathBuf;
 use std::thread::sleep;
 use std::time::Duration;
 
+use aya::programs::BtfTracePoint;
+use aya::{Btf, Ebpf};
 use tracyd_test_support::{Process, Program, Sandbox, Service, Tracyd};
 
 use crate::measure::{BINARY, Rounds};
 
-const ROUNDS: usize = 11;
+const ROUNDS: usize = 21;
 const BURSTS: usize = 50;
 const SETTLING: Duration = Duration::from_millis(100);
-const MODES: [&str; 6] = [
+const MODES: [&str; 8] = [
     "tracyd, at 1 Hz",
     "Not profiled, beside a session at 1 Hz",
     "Not profiled, beside the service without a session",
     "tracyd, with the sampling timer at 1 kHz",
     "Not profiled, beside a session at 1 kHz",
+    "Two probes that do nothing",
+    "Two probes that only read the clock",
     "`perf record --switch-events`",
 ];
 
@@ -103,15 +107,33 @@ pub fn in_a_ping_pong() {
         let _service = Service::start(BINARY, &sandbox, "");
         game.play()
     };
-    let modes: [&dyn Fn() -> Passes; 6] = [
+    let floor = Program::new("floor.bpf.c");
+    let mut clang = sandbox.command("clang");
+    clang.args("-target bpf -O2 -g -c -o floor.o".split(' '));
+    Process::spawn(clang.arg(floor.source())).success();
+    let types = Btf::from_sys_fs().unwrap();
+    let beside_floor = |kind: &str| {
+        let mut object = Ebpf::load_file(sandbox.path("floor.o")).unwrap();
+        for hook in ["sched_switch", "sched_waking"] {
+            let probe = object.program_mut(&format!("{kind}_{hook}")).unwrap();
+            let probe: &mut BtfTracePoint = probe.try_into().unwrap();
+            probe.load(hook, &types).unwrap();
+            probe.attach().unwrap();
+        }
+        sleep(SETTLING);
+        game.play()
+    };
+    let modes: [&dyn Fn() -> Passes; 8] = [
         &|| profiled("1"),
         &|| beside_session("1"),
         &beside_service,
         &|| profiled("1000"),
         &|| beside_session("1000"),
+        &|| beside_floor("empty"),
+        &|| beside_floor("clock"),
         &under_perf,
     ];
-    let (mut untraced, mut added): (Rounds, [Rounds; 6]) = Default::default();
+    let (mut untraced, mut added): (Rounds, [Rounds; 8]) = Default::default();
     for _ in 0..ROUNDS {
         for (mode, added) in modes.iter().zip(&mut added) {
             // The kernel takes a moment to remove the last one's probes.
@@ -128,7 +150,13 @@ pub fn in_a_ping_pong() {
     );
     println!("Medians of {ROUNDS} alternating rounds.\n");
     println!("| | Added for each switch, µs |\n|---|---|");
-    for (name, added) in MODES.iter().zip(added) {
-        println!("| {name} | {added:.2} |");
+    for (name, added) in MODES.iter().zip(&added) {
+        println!("| {name} | {added:.3} |");
     }
+    let [profiled, beside, .., empty, clock, _] = added.map(|it| it.median());
+    println!(
+        "\nA profiled switch costs {:.2} of the probes that read the clock, and another {:.2} of the empty ones.",
+        profiled / clock,
+        beside / empty
+    );
 }

@@ -65,6 +65,10 @@ impl<'a> Scene<'a> {
 
     fn record_in_service(&self) -> (Usage, PathBuf) {
         let service = Service::start(BINARY, self.sandbox, "");
+        // The first session loads the probes for all later ones.
+        service
+            .record(0, "run", "service.tracyd", &["true"])
+            .finish();
         let meter = Meter::start(&service.binary);
         let args = [
             self.program.to_str().unwrap(),

@@ -1,4 +1,4 @@
-//! Half an hour of the service under everything at once. `make soak` runs it.
+//! An hour of the service under everything at once. `make soak` runs it.
 
 #[allow(dead_code, reason = "the other test programs use the rest")]
 mod helpers;
@@ -15,11 +15,17 @@ use tracyd_test_support::{
 
 use crate::helpers::clients::{faults, flooding};
 use crate::helpers::ledger::{checked_rounds, ledger};
+use crate::helpers::otlp::backend;
 use crate::helpers::profile::{BINARY, optimized, tracyd};
 use crate::helpers::users::{FIRST_USER, SECOND_USER};
 
 const CONFIG: &str = "[[rule]]\ncrashes = true\n
-    [[rule]]\nname = 'ledger'\nprofile = true\nclient = 'on'\nbuffer = '1MiB'";
+    [[rule]]\nname = 'ledger'\nprofile = true\nclient = 'on'\nbuffer = '1MiB'\nexport = true\n
+    [[rule]]\nall = true\nprofile = true\nbuffer = '1MiB'\n
+    [otlp]\nendpoint = 'http://127.0.0.1:4318'\n";
+/// The backend is away for the last rounds of each period of so many.
+const OUTAGE_PERIOD: usize = 30;
+const OUTAGE_ROUNDS: usize = 6;
 
 /// A million zones a second, beside twenty short processes and two crashes a second. The first
 /// third so fills the list of a session's latest crashes.
@@ -40,7 +46,7 @@ type Usage = [u64; 3];
 
 #[test]
 fn the_service_stays_flat_and_accounts_for_every_event() {
-    let minutes: u64 = std::env::var("SOAK_MINUTES").map_or(30, |it| it.parse().unwrap());
+    let minutes: u64 = std::env::var("SOAK_MINUTES").map_or(60, |it| it.parse().unwrap());
     let programs = [
         flooding(),
         optimized("crash.c").build(),
@@ -49,6 +55,7 @@ fn the_service_stays_flat_and_accounts_for_every_event() {
     let sandbox = Sandbox::enter();
     programs.iter().for_each(|it| drop(sandbox.copy(it)));
     let service = Service::start(BINARY, &sandbox, CONFIG);
+    let mut receiver = None;
     let seconds = (60 * minutes).to_string();
     let args = [
         "--buffer",
@@ -69,6 +76,8 @@ fn the_service_stays_flat_and_accounts_for_every_event() {
         .contains(&format!("sent {seconds} million"))
     {
         assert!(session.is_running() && start.elapsed().as_secs() < 120 * minutes);
+        receiver = (rounds % OUTAGE_PERIOD < OUTAGE_PERIOD - OUTAGE_ROUNDS)
+            .then(|| receiver.take().unwrap_or_else(|| backend(&sandbox, &[])));
         come_and_go(&service, &session, rounds);
         rounds += 1;
         sleep(
@@ -102,8 +111,13 @@ fn the_service_stays_flat_and_accounts_for_every_event() {
         report["counts"], report["losses"]
     );
 
-    // The service, the crash monitor, both sessions, and the relay of the flood.
-    assert_eq!(are_flat, [true; 5]);
+    let export = &service.json(0, &["status"])["export"];
+    println!("exported: {export}");
+
+    // The service, the crash monitor, the exporter, three sessions, and the relay of the flood.
+    assert_eq!(are_flat, [true; 7]);
+    assert!(export["delivered"].as_u64() > Some(rounds as u64));
+    assert_eq!([&export["dropped"], &export["rejected"]], [0, 0]);
     assert_eq!(totals.zones, 60_000_000 * minutes);
     assert_eq!((totals.crashes, faults(&report)), (crashes, vec![]));
     let [kept, dropped] = [&report["counts"]["events"], &report["losses"]["history"]];
@@ -144,18 +158,19 @@ fn come_and_go(service: &Service, session: &tracyd_test_support::Session, round:
     program.success();
 }
 
-/// Compares the medians of the last third and of the middle one. The first fills the buffers.
+/// Compares the upper quartiles of the last third and of the middle one. The first fills the buffers.
+/// A median would jump between the two sizes of a worker that frees its caches now and then.
 fn is_flat(pid: u64, all: &[Usage]) -> bool {
-    let medians = |third: &[Usage]| -> Usage {
+    let quartiles = |third: &[Usage]| -> Usage {
         std::array::from_fn(|index| {
             let mut values = Vec::from_iter(third.iter().map(|usage| usage[index]));
             values.sort();
-            values[values.len() / 2]
+            values[values.len() * 3 / 4]
         })
     };
-    let thirds = Vec::from_iter(all.rchunks_exact(all.len() / 3).take(3).map(medians));
+    let thirds = Vec::from_iter(all.rchunks_exact(all.len() / 3).take(3).map(quartiles));
     println!("process {pid}: KiB, descriptors and threads of each third, latest first: {thirds:?}");
-    let course = Vec::from_iter(all.chunks(6).map(|minute| medians(minute)[0]));
+    let course = Vec::from_iter(all.chunks(6).map(|minute| quartiles(minute)[0]));
     println!("process {pid}: KiB by the minute: {course:?}");
     let slack = [thirds[1][0] / 20 + 1024, 4, 2];
     (0..3).all(|index| thirds[0][index] <= thirds[1][index] + slack[index])

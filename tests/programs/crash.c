@@ -38,7 +38,13 @@ KEEP void call_null(void) { no_function(); NO_TAIL_CALL(); }
 
 KEEP void give_up(void) { abort(); }
 
+// arm64 divides by zero without a fault, and its usual trap is a breakpoint.
+#ifdef __aarch64__
+KEEP int divide(int number) { return raise(SIGFPE) + number; }
+#define __builtin_trap() __asm__ volatile("udf 0")
+#else
 KEEP int divide(int number) { return number / zero; }
+#endif
 
 KEEP void trap(void) { __builtin_trap(); }
 

@@ -4,9 +4,7 @@
 #include <sys/mman.h>
 #include <unistd.h>
 #include "burn.h"
-
-// push %rbp; mov %rsp,%rbp; 1: dec %rdi; jnz 1b; pop %rbp; ret
-static const unsigned char LOOP[] = {0x55, 0x48, 0x89, 0xe5, 0x48, 0xff, 0xcf, 0x75, 0xfb, 0x5d, 0xc3};
+#include "machine_code.h"
 
 static void list(void *code, const char *name) {
     char path[64];
@@ -18,6 +16,7 @@ static void list(void *code, const char *name) {
 
 KEEP static void run(void *code) {
     memcpy(code, LOOP, sizeof LOOP);
+    __builtin___clear_cache(code, (char *)code + sizeof LOOP);
     for (double end = cpu_seconds() + 0.3; cpu_seconds() < end;) ((void (*)(long))code)(1000000);
 }
 

@@ -7,7 +7,12 @@
 //   many COUNT       lists functions that never run  wait       waits for a line of input
 //   fork             leaves the next steps, up to "exit", to a child that first waits for input
 //   exec             leaves the next steps to a new program
+//
+//   dump CLOCK       starts a jitdump, with times that are "monotonic", "cycles" or "wrong"
+//   load SLOT NAME   records a function with lines   move A B   records a move between slots
+//   hold             buffers further records         flush      writes those
 #include <fcntl.h>
+#include <stdint.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -15,11 +20,10 @@
 #include <sys/wait.h>
 #include <unistd.h>
 #include "burn.h"
+#include "machine_code.h"
 
 #define CODE 0x10000000ul
 #define SLOT_SIZE 64
-// push %rbp; mov %rsp,%rbp; 1: dec %rdi; jnz 1b; pop %rbp; ret
-static const unsigned char LOOP[] = {0x55, 0x48, 0x89, 0xe5, 0x48, 0xff, 0xcf, 0x75, 0xfb, 0x5d, 0xc3};
 
 #define CALLER(name)                                                                   \
     KEEP static void name(void (*code)(long)) {                                        \
@@ -36,10 +40,46 @@ static const char *path(const char *suffix) {
     return text;
 }
 
+static FILE *dump;
+static const char *dump_clock;
+
+#define PUT(type, ...) fwrite((type[]){__VA_ARGS__}, sizeof((type[]){__VA_ARGS__}), 1, dump)
+
+static void begin_record(uint32_t kind, uint32_t body_size) {
+    struct timespec now;
+    clock_gettime(!strcmp(dump_clock, "wrong") ? CLOCK_REALTIME : CLOCK_MONOTONIC, &now);
+    PUT(uint32_t, kind, 16 + body_size);
+    PUT(uint64_t, !strcmp(dump_clock, "cycles") ? CYCLES() : now.tv_sec * 1000000000ul + now.tv_nsec);
+}
+
+static void start_dump(const char *clock) {
+    char name[64];
+    snprintf(name, sizeof name, "jit-%d.dump", getpid());
+    dump = fopen(name, "w+");
+    dump_clock = clock;
+    mmap(0, 4096, PROT_READ | PROT_EXEC, MAP_PRIVATE, fileno(dump), 0);
+    PUT(uint32_t, 0x4a695444, 1, 40, 62, 0, getpid());
+    PUT(uint64_t, 0, !strcmp(clock, "cycles"));
+}
+
+// The code before the loop is line 10 of NAME.src, the loop is line 20, and the rest is line 30.
+static void record_load(uint64_t start, const char *name) {
+    begin_record(2, 16 + 3 * (16 + strlen(name) + sizeof ".src"));
+    PUT(uint64_t, start, 3);
+    for (int index = 0; index < 3; index++) {
+        PUT(uint64_t, start + (int[]){0, 4, 9}[index], 10 * (index + 1));
+        fprintf(dump, "%s.src%c", name, 0);
+    }
+    begin_record(0, 40 + strlen(name) + 1 + sizeof LOOP);
+    PUT(uint64_t, getpid(), start, start, sizeof LOOP, 0);
+    fprintf(dump, "%s%c", name, 0);
+    fwrite(LOOP, sizeof LOOP, 1, dump);
+}
+
 int main(int count, char **args) {
     char *code = mmap((void *)CODE, 4096, PROT_READ | PROT_WRITE | PROT_EXEC,
                       MAP_PRIVATE | MAP_ANONYMOUS | MAP_FIXED, -1, 0);
-    int map = -1, runs = getenv("RUNS") ? atoi(getenv("RUNS")) : 0;
+    int map = -1, is_held = 0, runs = getenv("RUNS") ? atoi(getenv("RUNS")) : 0;
     for (int at = 1; at < count; at++) {
         const char *step = args[at];
         if (map < 0 && (!strcmp(step, "list") || !strcmp(step, "truncate") || !strcmp(step, "many")))
@@ -50,6 +90,18 @@ int main(int count, char **args) {
         } else if (!strcmp(step, "many")) {
             for (int left = atoi(args[++at]); left > 0; left--)
                 dprintf(map, "%lx %x idle_%d\n", 2 * CODE + left * SLOT_SIZE, SLOT_SIZE, left);
+        } else if (!strcmp(step, "dump")) {
+            start_dump(args[++at]);
+        } else if (!strcmp(step, "load")) {
+            record_load(CODE + atoi(args[at + 1]) * SLOT_SIZE, args[at + 2]);
+            at += 2;
+        } else if (!strcmp(step, "move")) {
+            uint64_t from = CODE + atoi(args[at + 1]) * SLOT_SIZE, to = CODE + atoi(args[at + 2]) * SLOT_SIZE;
+            begin_record(1, 48);
+            PUT(uint64_t, getpid(), to, from, to, sizeof LOOP, 0);
+            at += 2;
+        } else if (!strcmp(step, "hold") || !strcmp(step, "flush")) {
+            is_held = !strcmp(step, "hold");
         } else if (!strcmp(step, "run")) {
             CALLERS[runs++](memcpy(code + atoi(args[++at]) * SLOT_SIZE, LOOP, sizeof LOOP));
         } else if (!strcmp(step, "truncate")) {
@@ -76,6 +128,7 @@ int main(int count, char **args) {
         } else if (!strcmp(step, "exit")) {
             break;
         }
+        if (dump && !is_held) fflush(dump);
     }
     // This leaves time to open a map that was only just written.
     usleep(100000);

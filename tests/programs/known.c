@@ -7,6 +7,7 @@
 // exits                               children whose exits have much memory to free
 // uring                               work on the threads that the kernel runs for io_uring
 // obey                                for each line "FUNCTION MILLISECONDS", with a large stack;
+//                                     "deep" in the line makes that stack far larger;
 //                                     "yield TIMES" has two threads yield, and then sleep
 // hog CPU, ticker CPU                 rivals for a CPU, on a thread with a name of its own
 #define _GNU_SOURCE
@@ -127,12 +128,19 @@ static long with_children(void) {
     return now(CLOCK_PROCESS_CPUTIME_ID) + seconds * 1000 * MS + (its.ru_utime.tv_usec + its.ru_stime.tv_usec) * 1000;
 }
 
+KEEP static void take_step(int index, const char *line) {
+    char locals[strstr(line, "deep") ? 600 << 10 : 1];
+    memset(locals, 1, sizeof locals);
+    steps[index](CPU, now(CPU) + atol(strchr(line, ' ')) * MS);
+    __asm__ volatile("" : : "r"(locals) : "memory");
+}
+
 static void obey(void) {
     char line[48 << 10];
     puts("ready");
     while (fgets(line, sizeof line, stdin)) {
         for (int index = 0; index < 3; index++)
-            if (strstr(line, names[index])) steps[index](CPU, now(CPU) + atol(strchr(line, ' ')) * MS);
+            if (strstr(line, names[index])) take_step(index, line);
         if (strstr(line, "yield")) take_turns(atol(strchr(line, ' ')));
         printf("did %s", line);
     }

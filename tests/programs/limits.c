@@ -12,6 +12,7 @@
 #include <ucontext.h>
 #include <unistd.h>
 #include "burn.h"
+#include "machine_code.h"
 
 #define PAGE 4096
 #define USE(memory) __asm__ volatile("" : : "r"(memory) : "memory")
@@ -43,7 +44,7 @@ KEEP void on_fiber(void) {
 // About 140 KB of code.
 KEEP void huge(void) {
     double end = cpu_seconds() + 0.05;
-    while (cpu_seconds() < end) __asm__ volatile(".skip 140000, 0x90");
+    while (cpu_seconds() < end) __asm__ volatile(NOPS(140000));
 }
 
 // Each is an ELF file of its own, at an address of its own.

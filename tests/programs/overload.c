@@ -1,6 +1,7 @@
 // Obeys lines of input on one CPU, with 48 KiB of stack in use, and answers each with "did LINE".
 //
 // wait: sleeps 100 times.  work: takes 15 ms of CPU.  flood: takes 250 ms.  crash: does so.
+// calm: takes 250 ms in that function.  deep: takes 800 ms, with 600 KiB more of stack.
 #define _GNU_SOURCE
 #include <pthread.h>
 #include <sched.h>
@@ -15,6 +16,15 @@ KEEP void *bystander(void *unused) {
     for (;;) pause();
 }
 
+KEEP void calm(void) { burn(0.25); }
+
+KEEP void deep(void) {
+    char locals[600 << 10];
+    memset(locals, 1, sizeof locals);
+    burn(0.8);
+    __asm__ volatile("" : : "r"(locals) : "memory");
+}
+
 KEEP void obey(const char *line) {
     char locals[48 << 10];
     memset(locals, 1, sizeof locals);
@@ -22,6 +32,8 @@ KEEP void obey(const char *line) {
     for (int round = 0; round < 100 && strstr(line, "wait"); round++) usleep(5000);
     if (strstr(line, "work")) burn(0.015);
     if (strstr(line, "flood")) burn(0.25);
+    if (strstr(line, "calm")) calm();
+    if (strstr(line, "deep")) deep();
     if (strstr(line, "crash")) *nowhere = 1;
 }
 

@@ -9,6 +9,7 @@
 #include <string>
 #include <thread>
 
+#include "machine_code.h"
 #include "pace.h"
 #include "timing.h"
 
@@ -141,7 +142,7 @@ int main(int, char **arguments) {
             for (long end = clock_ns() + 20000000; clock_ns() < end;) leaf(round);
             recurse(0);
         }
-        printf("first byte %02x\n", *(volatile unsigned char *)leaf);
+        printf("still probed %d\n", IS_PROBED(leaf));
     } else if (mode == "crash") {
         passed_through((void (*)(int))doomed, 0);
     } else if (mode == "serve") {
@@ -149,7 +150,7 @@ int main(int, char **arguments) {
         for (puts("ready"), fflush(stdout); getchar() != EOF; fflush(stdout)) {
             call_leaf();
             static int line;
-            printf("line %d probed %d\n", ++line, *(volatile unsigned char *)leaf == 0xcc);
+            printf("line %d probed %d\n", ++line, IS_PROBED(leaf));
         }
     } else {
         long start = clock_ns();

@@ -5,9 +5,9 @@
 
 use tracyd_protocol::{Decoder, Encoder, FrameWriter, OnDemand, Version, Welcome};
 use tracyd_recording::Loss;
+use tracyd_sys::ticks::{Anchor, Clock};
 use tracyd_test_simulation::chaos::Chaos;
 use tracyd_test_simulation::client::{Client, START, recording, view};
-use tracyd_tracy_ingest::clock::{Anchor, Clock};
 use tracyd_tracy_ingest::decode::{AddressSpace, Ids, IngestConfig};
 
 use super::input::split;

@@ -1,24 +1,23 @@
 //! Whatever a binary, the registers and the stack hold, unwinding and naming come to an end.
 //!
-//! The input is the registers, the words of the stack, and an ELF file.
+//! The input is the registers, the words of the stack, and an ELF or PE file.
 
 use std::cell::RefCell;
 use std::fs;
 use std::process::Command;
 use std::sync::Arc;
 
+use tracyd_ebpf::{INSTRUCTION_POINTER as IP, REGISTER_NAMES, STACK_POINTER as SP};
 use tracyd_symbolize::{
     AddressSpace, FileOffset, Image, MAX_FRAMES, Mapping, Memory, ModuleOffset, ProcessAddress,
     Registers, Segment, Symbols, Unwinder,
 };
 use tracyd_test_support::Process;
 
-const REGISTERS: usize = 17;
+const REGISTERS: usize = REGISTER_NAMES.len();
 const STACK_WORDS: usize = 47;
 const STATE_BYTES: usize = 8 * (REGISTERS + STACK_WORDS);
-const FP: usize = 6;
-const SP: usize = 7;
-const IP: usize = 16;
+const FP: usize = if cfg!(target_arch = "aarch64") { 29 } else { 6 };
 const STACK: u64 = 0x7000_0000;
 const JIT: u64 = 0x6000_0000;
 
@@ -104,6 +103,7 @@ pub fn name(input: &[u8]) -> u64 {
         if let Some(found) = symbols.resolve(ModuleOffset(place)) {
             assert!(!found.frames.is_empty());
             symbols.function_code(found.function_start, found.function_size.min(256));
+            symbols.scopes(ModuleOffset(place));
             named += 1;
         }
     }
@@ -118,6 +118,7 @@ pub fn unwinding_seeds() -> Vec<Vec<u8>> {
         ("gcc -O2 -s -Wl,-z,lazy", "tour.c"),
         ("gcc -O2 -s -Wl,--no-eh-frame-hdr", "tour.c"),
         ("gcc -O1 -g1 -fno-asynchronous-unwind-tables", "tour.c"),
+        ("x86_64-w64-mingw32-gcc -O2 -s", "windows.c"),
     ])
 }
 
@@ -132,18 +133,24 @@ pub fn naming_seeds() -> Vec<Vec<u8>> {
             "inline.cpp",
         ),
         ("gcc -Wa,--defsym,DEPTH=4", "nested.s"),
+        ("x86_64-w64-mingw32-gcc -O2 -g1 -Wl,--build-id", "windows.c"),
     ])
 }
 
 /// Small libraries, each with stacks that hold addresses of its code and of the stack itself.
 fn seeds(builds: &[(&str, &str)]) -> Vec<Vec<u8>> {
-    const SMALL: &str =
+    const SMALL_PE: &str = "-shared -nostdlib -Wl,-e,0";
+    const SMALL_ELF: &str =
         "-shared -fPIC -nostdlib -Wl,-z,max-page-size=16,-z,common-page-size=16,-z,norelro";
     let programs = tracyd_test_support::checkout().join("symbolize/tests/symbolize/programs");
     let (output, mut seeds) = (tempfile::tempdir().unwrap(), Vec::new());
-    let (output, mut random) = (output.path().join("seed"), fastrand::Rng::with_seed(0));
+    let (output, mut random) = (output.path().join("seed.out"), fastrand::Rng::with_seed(0));
     for (command, source) in builds {
-        let mut words = command.split(' ').chain(SMALL.split(' '));
+        let small = match command.contains("mingw") {
+            true => SMALL_PE,
+            false => SMALL_ELF,
+        };
+        let mut words = command.split(' ').chain(small.split(' '));
         let mut command = Command::new(words.next().unwrap());
         Process::spawn(
             command

@@ -6,9 +6,11 @@ mod client;
 mod control;
 mod elf;
 pub mod input;
+mod jitdump;
 mod perf_map;
 pub mod recording;
 pub mod scene;
+mod scripts;
 mod viewer;
 
 /// A parser to fuzz, with the inputs that fuzzing starts from.
@@ -20,12 +22,14 @@ pub struct Target {
 }
 
 #[rustfmt::skip]
-pub const TARGETS: [Target; 7] = [
+pub const TARGETS: [Target; 9] = [
     Target { name: "client", run: client::run, seeds: client::seeds },
     Target { name: "viewer", run: viewer::run, seeds: viewer::seeds },
     Target { name: "recording", run: recording::run, seeds: recording::seeds },
     Target { name: "control", run: control::run, seeds: control::seeds },
     Target { name: "perf-map", run: perf_map::run, seeds: perf_map::seeds },
+    Target { name: "scripts", run: scripts::run, seeds: scripts::seeds },
+    Target { name: "jitdump", run: jitdump::run, seeds: jitdump::seeds },
     Target { name: "unwinder", run: elf::unwind, seeds: elf::unwinding_seeds },
     Target { name: "names", run: elf::name, seeds: elf::naming_seeds },
 ];

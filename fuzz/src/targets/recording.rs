@@ -9,8 +9,8 @@ use std::os::unix::fs::FileExt;
 use std::sync::LazyLock;
 
 use tracyd_protocol::Version;
-use tracyd_recording::{FORMAT_VERSION, Recording};
-use tracyd_report::{Diff, Explanation, Export, Filter, Format, Report, Scope};
+use tracyd_recording::{FORMAT_VERSION, JoinInput, Recording, join};
+use tracyd_report::{Diff, Explanation, Export, Filter, Format, MemoryView, Report, Scope, Weight};
 use tracyd_test_simulation::client::view;
 
 use super::input::{memory_file, split};
@@ -41,9 +41,18 @@ pub fn run(input: &[u8]) -> u64 {
         processes: Vec::from_iter((choice % 7 == 0).then(|| "game".into())),
         threads: Vec::from_iter((choice % 5 == 0).then(|| "main".into())),
         from_ns: (choice % 3 == 0).then_some(20),
+        labels: Default::default(),
+        last_ns: (choice % 11 == 0).then_some(1000),
         to_ns: (has(0) && has(1)).then_some(2500),
         zone: has(2).then(|| "renamed".into()),
-        off_cpu: has(3),
+        weight: match choice >> 5 {
+            _ if has(3) => Weight::OffCpu,
+            1 => Weight::Growth(MemoryView::Kept),
+            2 => Weight::Heap(MemoryView::End),
+            3 => Weight::Heap(MemoryView::Peak),
+            4 => Weight::Event("cycles".into()),
+            _ => Weight::Cpu,
+        },
     };
     let scope = Scope::new(&recording, &filter).unwrap_or_else(|_| Scope::whole(&recording));
     show(&Report {
@@ -53,10 +62,27 @@ pub fn run(input: &[u8]) -> u64 {
     let diff = Diff::between(&Scope::whole(&INTACT), &scope, 2.0);
     diff.text(false);
     serde_json::to_vec(&diff).unwrap();
-    for format in [Format::Folded, Format::Svg, Format::Pprof, Format::Perfetto] {
+    for format in [
+        Format::Folded,
+        Format::Svg,
+        Format::Pprof,
+        Format::Perfetto,
+        Format::Html,
+        Format::Firefox,
+        Format::Otlp,
+    ] {
         if let Ok(export) = Export::new(&scope, format) {
             export.write(&mut io::sink()).unwrap();
         }
+    }
+    let inputs = [&*INTACT, &recording].map(|recording| JoinInput {
+        recording,
+        start_unix_ns: recording.info().start_unix_ns,
+        note: String::new(),
+    });
+    let merged = memory_file(&[]);
+    if join(&inputs, merged.try_clone().unwrap()).is_ok() {
+        show(&Report::of(&Recording::open(merged).unwrap()));
     }
     report.counts.events
 }

@@ -56,6 +56,7 @@ pub fn unnamed(rounds: u64, buffer_bytes: u64) -> Scene {
         registers: vec![("rip".into(), 0x101)],
         threads: vec![crashed, waiting],
         modules: vec![(scene.module, 0x1000)],
+        details: Default::default(),
     });
     #[rustfmt::skip]
     push(&mut kernel, &[Event::ProcessExit { time, process, status: 6 }]);

@@ -100,7 +100,7 @@ fn crowd(early: usize) {
     let process = start(&sandbox, &program, &["crowd", &early.to_string()]);
     let recording = sandbox.path("crowd.tracyd");
     // Enough for what tracyd opens for each CPU, and for nothing that it would for each thread.
-    let descriptors = 64 + 8 * std::thread::available_parallelism().unwrap().get();
+    let descriptors = 92 + 8 * std::thread::available_parallelism().unwrap().get();
     let mut command = sandbox.command("prlimit");
     command.args([
         &format!("--nofile={descriptors}"),

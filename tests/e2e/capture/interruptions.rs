@@ -11,7 +11,7 @@ use tracyd_test_support::{Output, Process, Sandbox, StockClient, last_sample_in,
 
 use crate::helpers::clients::count;
 use crate::helpers::ledger::{checked_rounds, ledger};
-use crate::helpers::processes::{signal, stop};
+use crate::helpers::processes::{probes_of, signal, stop, wait_until_detached};
 use crate::helpers::profile::{text, tracyd};
 
 /// A shell prints the program's status, since tracyd may no longer be there to collect it.
@@ -20,21 +20,8 @@ const WRAPPER: &str = r#""$0"; echo "status $?""#;
 /// The manual promises a loss of one second at most. The benchmark measures that more exactly.
 const MAX_LOST: Duration = Duration::from_secs(4);
 
-/// The ids of the eBPF programs that a process holds.
-pub fn probes_of(pid: u32) -> Vec<u32> {
-    let descriptors = fs::read_dir(format!("/proc/{pid}/fdinfo"))
-        .unwrap()
-        .flatten();
-    let id = |entry: fs::DirEntry| {
-        let info = fs::read_to_string(entry.path()).ok()?;
-        let id = info.lines().find_map(|line| line.strip_prefix("prog_id:"));
-        id?.trim().parse().ok()
-    };
-    descriptors.filter_map(id).collect()
-}
-
 #[track_caller]
-pub fn assert_unloaded(probes: &[u32]) {
+fn assert_unloaded(probes: &std::collections::BTreeSet<u32>) {
     wait_for("the probes to go", || {
         let mut loaded = aya::programs::loaded_programs().flatten();
         loaded.all(|it| !probes.contains(&it.id())).then_some(())
@@ -120,7 +107,10 @@ impl Trial {
             }
             None => {
                 signal(victim, Signal::SIGKILL);
-                assert_unloaded(&probes);
+                match service.as_ref().filter(|it| it.pid() != victim) {
+                    Some(service) => wait_until_detached(service.pid()),
+                    None => assert_unloaded(&probes),
+                }
             }
         }
         // The program goes on for a while.

@@ -79,10 +79,12 @@ fn thinned_and_lost_samples_keep_their_time() {
     let session = tracyd(&sandbox).attach(&[], &[program.pid()]);
     program.send_line("first 500");
     program.wait_for_stdout("did first");
+    // The ring holds a fifth of these stacks, so the probe has to thin them.
+    unwatched(&session, &program, "first 800");
     let mut round = 0;
-    wait_for("a lower rate", || {
+    wait_for("the notice", || {
         round += 1;
-        unwatched(&session, &program, &format!("third 300 {round}"));
+        unwatched(&session, &program, &format!("third 400 deep {round}"));
         std::thread::sleep(Duration::from_millis(50));
         session.stderr().contains("falling behind").then_some(())
     });
@@ -136,7 +138,7 @@ fn short_threads_keep_their_own_time_with_and_without_probes() {
     let threads = views.report["threads"].as_array().unwrap().iter();
     let running_ns: u64 = threads.map(|it| it["running_ns"].as_u64().unwrap()).sum();
     assert!(running_ns > truth["first"] + truth["second"] * 9 / 10);
-    views.assert_time(&["second", UNKNOWN], None, running_ns - truth["first"]);
+    views.assert_time(&["second", UNKNOWN], None, truth["all"] - truth["first"]);
 }
 
 #[test]

@@ -158,10 +158,11 @@ fn large_stacks_of_fibers_and_signals_are_marked_as_cut() {
 #[test]
 fn code_and_sources_that_are_too_large_for_the_symbol_view_are_named() {
     let sandbox = Sandbox::enter();
-    let [source, header] =
-        ["limits.c", "burn.h"].map(|it| fs::read_to_string(Program::new(it).source()).unwrap());
+    let source = fs::read_to_string(Program::new("limits.c").source()).unwrap();
     fs::write(sandbox.path("long.c"), source + &"\n".repeat(256 << 10)).unwrap();
-    fs::write(sandbox.path("burn.h"), header).unwrap();
+    for header in ["burn.h", "machine_code.h"] {
+        sandbox.copy(Program::new(header).source());
+    }
     sandbox
         .spawn("gcc", &["-g", "-O2", "-pthread", "long.c"])
         .success();
@@ -319,7 +320,9 @@ fn large_stacks_are_whole_up_to_the_cap_and_marked_past_it() {
     });
     let cut = &too_deep.report["samples"]["cut"][0];
     assert_eq!(cut["reason"], "too_deep");
-    assert!(cut["count"].as_u64().unwrap() >= too_deep.count(|stack| stack.has("bottom")));
+    let mut functions = too_deep.report["functions"].as_array().unwrap().iter();
+    let bottom = functions.find(|it| it["function"] == "bottom").unwrap();
+    assert!(cut["count"].as_u64().unwrap() >= bottom["total_samples"].as_u64().unwrap());
 }
 
 #[test]

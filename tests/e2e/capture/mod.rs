@@ -2,11 +2,14 @@
 
 mod churn;
 mod debuginfod;
+mod displaced_code;
 mod interruptions;
 mod jit;
+mod jit_runtimes;
 mod known_profiles;
 mod limits;
 mod mounts;
+mod other_stacks;
 mod overload;
 mod parallel_unwinding;
 mod perf_only;
@@ -16,3 +19,4 @@ mod surroundings;
 mod symbols;
 mod unwinding;
 mod waits;
+mod wine;

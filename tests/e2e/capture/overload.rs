@@ -46,13 +46,13 @@ fn wait_stacks_give_way_before_any_sample() {
 }
 
 #[test]
-fn a_lasting_backlog_lowers_the_rate_and_a_crash_still_has_every_stack() {
+fn a_backlog_thins_samples_while_it_lasts_and_a_crash_still_has_every_stack() {
     let sandbox = Sandbox::enter();
     let tracyd = tracyd(&sandbox);
     let (program, session) = attach(&sandbox);
     let mut viewer = StrictViewer::new(83).connect(session.address);
     let mut rounds = 0;
-    wait_for("a lower rate", || {
+    wait_for("the notice", || {
         rounds += 1;
         unwatched(&session, &program, &[&format!("flood {rounds}")]);
         std::thread::sleep(std::time::Duration::from_millis(50));
@@ -60,7 +60,9 @@ fn a_lasting_backlog_lowers_the_rate_and_a_crash_still_has_every_stack() {
     });
     viewer.read_until(|model| (model.messages.iter()).any(|it| it.text.contains("falling behind")));
     drop(viewer);
-    unwatched(&session, &program, &["flood", "flood", "flood", "crash"]);
+    program.send_line("calm");
+    program.wait_for_stdout("did calm");
+    unwatched(&session, &program, &["deep", "deep", "crash"]);
 
     let report = tracyd.report(&session.finish());
     assert_whole(&report["crashes"][0], 20);
@@ -68,12 +70,10 @@ fn a_lasting_backlog_lowers_the_rate_and_a_crash_still_has_every_stack() {
     let [count, lost, ns] =
         ["total", "lost", "total_ns"].map(|it| report["samples"][it].as_u64().unwrap());
     assert!(lost > 0 && ns > count * 1_000_000, "{}", report["samples"]);
-    // The timers really slowed down: the last samples did not come every millisecond.
-    let running_ms = report["threads"][0]["running_ns"].as_u64().unwrap() / 1_000_000;
-    assert!(
-        count + lost + 200 < running_ms,
-        "{count} + {lost} in {running_ms} ms"
-    );
+    // Once the ring is empty, nearly each of the 250 ticks has its stack again.
+    let mut functions = report["functions"].as_array().unwrap().iter();
+    let calm = functions.find(|it| it["function"] == "calm").unwrap();
+    assert!(calm["total_samples"].as_u64() > Some(150), "{calm}");
     let messages = replay(&tracyd, &session.recording).messages;
     assert!(messages.iter().any(|it| it.text.contains("falling behind")));
 }

@@ -141,7 +141,11 @@ fn what_a_stopped_tracyd_misses_is_counted_and_it_sees_the_exit() {
     let report = tracyd(&sandbox).report(&session.finish());
     let [kept, lost] = ["total", "lost"].map(|it| report["samples"][it].as_u64().unwrap());
     assert!(lost > kept && kept > 0, "{}", report["samples"]);
-    assert!(kept + lost <= total(&report, "running_ns") / 900_000);
+    let running_ns = total(&report, "running_ns");
+    assert!(
+        kept + lost <= running_ns / 900_000,
+        "{kept} + {lost} in {running_ns} ns"
+    );
 }
 
 #[test]

@@ -110,10 +110,9 @@ fn the_vdso_is_named_and_keeps_its_callers() {
     let profile = run(&sandbox, text(&program), &[]);
     profile.assert_complete(200, 0.99);
     let in_vdso = |stack: &FoldedStack| {
-        stack
-            .frames
-            .last()
-            .is_some_and(|leaf| leaf == "__vdso_clock_gettime")
+        stack.frames.last().is_some_and(|leaf| {
+            ["__vdso_clock_gettime", "__kernel_clock_gettime"].contains(&&**leaf)
+        })
     };
     let whole = profile
         .count(|stack| in_vdso(stack) && passes_through(stack, &["_start", "main", "read_clock"]));

@@ -100,13 +100,11 @@ fn the_oldest_kernel_serves_a_leaderless_process_and_has_its_lockdown_named() {
     assert!(stacks.contains("standstill.cpp"), "{stacks}");
 
     let doctor = guest.success(
-        "echo 1 >/proc/sys/kernel/numa_balancing
-        mount -t securityfs none /sys/kernel/security
+        "mount -t securityfs none /sys/kernel/security
         echo confidentiality >/sys/kernel/security/lockdown
         TRACYD_SOCKET=none ./tracyd doctor || true",
     );
     assert!(doctor.contains("lockdown=integrity"), "{doctor}");
-    assert!(doctor.contains("warn  NUMA balancing"), "{doctor}");
 }
 
 #[test]

@@ -38,7 +38,7 @@ fn every_linker_and_kind_of_table_gives_the_same_chain_and_lines() {
             .finish();
         let profile = Profile::read(&tracyd, recording.clone());
         assert_all_in(&profile, "bottom", |stack| {
-            passes_through(stack, &["_start", "main", "bottom"])
+            is_whole(stack, compiler) && passes_through(stack, &["main", "bottom"])
         });
         let replay = tracyd.replay(&recording);
         let model = StrictViewer::new(83).connect(replay.address).finish();
@@ -60,8 +60,36 @@ fn musls_signal_frames_are_crossed() {
     let sandbox = Sandbox::enter();
     for args in [&[][..], &["own-stack"]] {
         assert_all_in(&run(&sandbox, text(&program), args), "handler", |stack| {
-            passes_through(stack, &["_start", "main", "interrupted", "handler"])
+            is_whole(stack, "musl-gcc")
+                && passes_through(stack, &["main", "interrupted", "handler"])
         });
+    }
+}
+
+#[test]
+fn openssl_and_openblas_have_their_callers() {
+    let sandbox = Sandbox::enter();
+    let program = (optimized("assembly_libraries.c").flags(&["-lcrypto", "-lopenblas"])).build();
+    for work in ["seal", "multiply"] {
+        let args = ["OPENBLAS_NUM_THREADS=1", text(&program), work, "0.3"];
+        let profile = run(&sandbox, "env", &args);
+        profile.assert_complete(50, 0.99);
+        assert_all_in(&profile, work, |it| {
+            passes_through(it, &["_start", "main", work])
+        });
+    }
+}
+
+#[test]
+fn a_fibers_stack_is_whole_and_has_one_root() {
+    let sandbox = Sandbox::enter();
+    let program = optimized("fibers.cpp").flags(&["-lboost_context"]).build();
+    for library in ["boost", "ucontext"] {
+        let profile = run(&sandbox, text(&program), &[library, "0.2"]);
+        let mut in_fiber = profile.stacks.iter().filter(|it| it.has("work"));
+        let root = in_fiber.next().unwrap().frames[0].clone();
+        assert!(!root.starts_with('['), "{:?}", profile.stacks);
+        assert_all_in(&profile, "work", |it| it.frames[0] == root);
     }
 }
 
@@ -145,6 +173,17 @@ fn node_has_whole_stacks_and_its_own_functions() {
     );
     profile.assert_complete(200, 0.95);
     assert!(profile.samples("by_frame_pointers") > 100);
+    let marked = profile.count(|it| passes_through(it, &["_start", "[by frame pointers]"]));
+    assert!(marked > 100, "{:?}", profile.stacks);
+    assert_eq!(profile.count(|it| it.frames[0] == "[by frame pointers]"), 0);
     let in_script = profile.count(|stack| stack.frames.iter().any(|it| it.contains(" [eval]:")));
     assert!(in_script > 50, "{:?}", profile.stacks);
+}
+
+/// On arm64, musl's `_start` jumps on and leaves no frame.
+fn is_whole(stack: &FoldedStack, compiler: &str) -> bool {
+    stack.frames[0] == "_start"
+        || cfg!(target_arch = "aarch64")
+            && compiler == "musl-gcc"
+            && !stack.frames[0].starts_with('[')
 }

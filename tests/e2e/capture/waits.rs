@@ -5,9 +5,11 @@ use std::time::Duration;
 
 use serde_json::Value;
 use tracyd_recording::{Event, Next, Recording};
-use tracyd_test_support::{Sandbox, Service};
+use tracyd_test_support::{Sandbox, Service, is_in_guest, wait_for};
 
-use crate::helpers::profile::{BINARY, Profile, optimized, passes_through, tracyd};
+use crate::helpers::crashes::functions;
+use crate::helpers::profile::{BINARY, Profile, optimized, passes_through, start, tracyd};
+use crate::helpers::stacks::Stacks;
 use crate::helpers::users::FIRST_USER;
 
 /// How many wait stacks pass through the function, and how many waits they stand for.
@@ -72,7 +74,13 @@ fn a_wait_has_its_stack_and_waker_and_a_storm_is_thinned_without_bias() {
     let recording = Recording::open(File::open(&session.recording).unwrap()).unwrap();
     let [(often_stacks, often), (seldom_stacks, seldom)] =
         ["often", "seldom"].map(|it| stacks_through(&recording, it));
-    assert!(often_stacks + seldom_stacks < switches / 2);
+    // A guest switches too slowly for most of its waits to be thinned.
+    let most = if is_in_guest() {
+        switches
+    } else {
+        switches / 2
+    };
+    assert!(often_stacks + seldom_stacks < most);
     for (estimate, share) in [(often, 0.75), (seldom, 0.25)] {
         let ratio = estimate as f64 / (switches as f64 * share);
         assert!(
@@ -99,8 +107,11 @@ fn kernel_frames_lie_above_user_frames_for_those_who_may_see_them() {
             service.record(user, "run", file, &dd).finish(),
         );
         profile.assert_complete(20, 0.9);
-        let share =
-            profile.share(|stack| passes_through(stack, &["__libc_start_main", "do_syscall_64"]));
+        let share = profile.share(|stack| {
+            ["do_syscall_64", "do_el0_svc"]
+                .iter()
+                .any(|it| passes_through(stack, &["__libc_start_main", it]))
+        });
         assert!(
             if is_shown { share > 0.5 } else { share == 0.0 },
             "{:#?}",
@@ -113,5 +124,38 @@ fn kernel_frames_lie_above_user_frames_for_those_who_may_see_them() {
                 .flat_map(|stack| &stack.frames)
                 .all(|frame| !frame.contains("0xffff"))
         );
+    }
+}
+
+#[test]
+fn a_wait_has_its_kernel_frames_from_the_scheduler_on() {
+    let sandbox = Sandbox::enter();
+    let tracyd = tracyd(&sandbox);
+    let report = tracyd.report(&tracyd.run(&[], "sleep", &["0.5"]).finish());
+    let mut waits = report["waits"].as_array().unwrap().iter();
+    let wait = waits
+        .find(|it| functions(it).iter().any(|it| it.contains("nanosleep")))
+        .unwrap();
+    let kernel = &functions(wait)[..wait["kernel_frames"].as_u64().unwrap() as usize];
+    assert!(
+        kernel[0] == "__schedule" && kernel.contains(&"do_nanosleep"),
+        "{wait}"
+    );
+}
+
+#[test]
+fn threads_that_were_parked_before_an_attach_have_their_stacks() {
+    let (program, sandbox) = (optimized("standstill.cpp").build(), Sandbox::enter());
+    let process = start(&sandbox, &program, &["deadlock"]);
+    wait_for("the deadlock", || {
+        (Stacks::of(&sandbox, process.pid()).0["deadlocks"][0].is_array()).then_some(())
+    });
+    let tracyd = tracyd(&sandbox);
+    let report = tracyd.report(&tracyd.attach(&["-d", "1s"], &[process.pid()]).finish());
+    for (thread, function) in [("teller", "deposit"), ("auditor", "audit")] {
+        let mut waits = report["waits"].as_array().unwrap().iter();
+        let wait = waits.find(|it| it["thread"] == thread).unwrap();
+        assert!(functions(wait).contains(&function), "{wait}");
+        assert!(wait["total_ns"].as_u64() > Some(900_000_000), "{wait}");
     }
 }

@@ -114,6 +114,8 @@ fn run_and_attach_name_each_missing_capability() {
         "--reuid=65534",
         "--regid=65534",
         "--clear-groups",
+        // A process's executable needs no capability, so the program is loaded as a library is.
+        crate::helpers::profile::LOADER,
         text(&program),
     ]);
     let other = Process::spawn(&mut command);

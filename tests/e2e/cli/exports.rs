@@ -3,86 +3,20 @@
 use std::ffi::OsStr;
 use std::fs;
 use std::os::unix::ffi::OsStrExt;
-use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use serde_json::{Value, json};
+use tracyd_report::UsagePlot;
 use tracyd_test_support::readers::{
-    install_program, perfetto_engine, perfetto_script, reader_file,
+    firefox_profiler, install_program, perfetto_engine, perfetto_script, reader_file,
 };
-use tracyd_test_support::{Everything, Process, Sandbox, StockClient};
+use tracyd_test_support::{CaptureTool, Process, Sandbox, StockClient};
 
 use crate::helpers::profile::{BINARY, optimized, text, tracyd};
+use crate::helpers::recorded::{ODD_NAME, Recorded, SHOWN};
 use crate::helpers::refusals::assert_refused;
 
-/// A thread's name is the first 15 bytes.
-const ODD_NAME: &[u8] = b"# \xff\x1b[2J;\n'\"<&]]><script>alert(1)</script>\xef\xbf\xbf 12";
-
-const SHOWN: &str = "# \u{fffd}\\u{1b}[2J;\\n'\"<&]]><script>alert(1)</script>\u{ffff} 12";
-
-struct Recorded<'a> {
-    sandbox: &'a Sandbox,
-    file: PathBuf,
-    report: Value,
-}
-
-impl<'a> Recorded<'a> {
-    fn of(sandbox: &'a Sandbox, program: &Path, args: &[&OsStr]) -> Self {
-        let (tracyd, file) = (tracyd(sandbox), sandbox.path("it.tracyd"));
-        let mut run = tracyd.command(&["run", "-o", text(&file), "--", text(program)]);
-        Process::spawn(run.args(args)).success();
-        Self {
-            sandbox,
-            report: tracyd.report(&file),
-            file,
-        }
-    }
-
-    /// A function, a thread, a zone, a plot and a message have [`ODD_NAME`].
-    fn with_odd_names(sandbox: &'a Sandbox) -> Self {
-        let built = optimized("exported.cpp")
-            .client(StockClient::latest())
-            .build();
-        let rename = [b"--redefine-sym=to_be_renamed=", ODD_NAME].concat();
-        let mut objcopy = sandbox.command("objcopy");
-        objcopy.arg("--strip-debug").arg(OsStr::from_bytes(&rename));
-        Process::spawn(objcopy.arg(built).arg("game")).success();
-        Self::of(
-            sandbox,
-            &sandbox.path("game"),
-            &[OsStr::from_bytes(ODD_NAME)],
-        )
-    }
-
-    fn of_everything(sandbox: &'a Sandbox) -> Self {
-        let everything = Everything {
-            protocol: 83,
-            fibers: true,
-        };
-        Self::of(sandbox, &everything.program().build(), &[])
-    }
-
-    fn export(&self, options: &[&str]) -> String {
-        let mut command = tracyd(self.sandbox).command(&["export", text(&self.file)]);
-        let output = Process::spawn(command.args(options)).success();
-        assert_eq!(output.stderr, "");
-        output.stdout
-    }
-
-    fn folded_total(&self, options: &[&str]) -> u64 {
-        let weight = |line: &str| line.rsplit(' ').next().unwrap().parse::<u64>().unwrap();
-        self.export(options).lines().map(weight).sum()
-    }
-
-    fn samples(&self) -> u64 {
-        self.report["samples"]["total"].as_u64().unwrap()
-    }
-
-    fn sum(&self, list: &str, key: &str) -> u64 {
-        let items = self.report[list].as_array().unwrap().iter();
-        items.map(|item| item[key].as_u64().unwrap()).sum()
-    }
-
+impl Recorded<'_> {
     fn decoded_trace(&self, options: &[&str]) -> Value {
         self.export(&[&["-o", "it.pftrace"], options].concat());
         let mut decode = perfetto_script(self.sandbox, "perfetto_schema.py");
@@ -224,9 +158,99 @@ fn perfettos_schema_decodes_every_kind_of_event() {
     }
     let (kinds, counts) = (&trace["kinds"], &it.report["counts"]);
     assert_eq!(kinds["TYPE_SLICE_BEGIN"], kinds["TYPE_SLICE_END"]);
-    assert_eq!(kinds["TYPE_COUNTER"], counts["plots"]);
+    let points = trace["points"].as_object().unwrap().iter();
+    let own = points.filter(|(name, _)| UsagePlot::ALL.iter().all(|it| it.name() != *name));
+    assert_eq!(
+        own.map(|it| it.1.as_u64().unwrap()).sum::<u64>(),
+        counts["plots"]
+    );
     assert_eq!(kinds["samples"], it.samples());
     assert!(kinds["sched_switch"].as_u64() > Some(20) && kinds["sched_waking"].as_u64() > Some(10));
+}
+
+#[test]
+fn mozillas_reader_finds_the_samples_markers_and_counters() {
+    let sandbox = Sandbox::enter();
+    let it = Recorded::with_odd_names(&sandbox);
+    it.export(&["-o", "it.json.gz"]);
+    // The reader keeps a daemon between its commands.
+    let script = r#"cli() { node "$0" "$@"; }; trap 'cli stop --all >&2' EXIT; cli load it.json.gz >&2 &&
+        cli thread samples --json && cli thread markers --json && cli counter list --json"#;
+    let mut read = sandbox.command("sh");
+    read.args(["-c", script])
+        .arg(firefox_profiler())
+        .env("HOME", sandbox.dir());
+    let printed = stdout(&mut read);
+    let answers = serde_json::Deserializer::from_str(&printed).into_iter::<Value>();
+    let [samples, markers, counters]: [Value; 3] = Vec::from_iter(answers.map(Result::unwrap))
+        .try_into()
+        .unwrap();
+    let pid = it.report["session"]["pid"].to_string();
+    assert_eq!(
+        samples["categoryBreakdown"]["totalSamples"],
+        it.folded_total(&["--thread", &pid])
+    );
+    assert_eq!(
+        samples["heaviestStack"]["frames"]
+            .as_array()
+            .unwrap()
+            .last()
+            .unwrap()["name"],
+        "plain"
+    );
+    let find = |list: &Value, key: &str, name: &str| {
+        list.as_array()
+            .unwrap()
+            .iter()
+            .find(|it| it[key] == name)
+            .unwrap()
+            .clone()
+    };
+    for name in ["outer", "inner"] {
+        let read_ms = find(&markers["byType"], "markerName", name)["durationStats"]["max"]
+            .as_f64()
+            .unwrap();
+        let total_ns = find(&it.report["zones"], "name", name)["total_ns"]
+            .as_f64()
+            .unwrap();
+        assert!((read_ms * 1e6 - total_ns).abs() < 10.0, "{markers}");
+    }
+    let memory = find(&counters["counters"], "name", "Resident memory");
+    let [highest, peak] = [
+        &memory["stats"][0]["value"],
+        &it.report["processes"][0]["peak_bytes"],
+    ];
+    assert!(
+        (1 << 20..=peak.as_u64().unwrap()).contains(&highest.as_u64().unwrap()),
+        "{memory}"
+    );
+    assert_eq!(
+        find(&counters["counters"], "name", SHOWN)["category"],
+        "Plot"
+    );
+}
+
+#[test]
+fn a_tracy_file_takes_one_step_with_the_capture_tool_and_is_refused_without() {
+    let sandbox = Sandbox::enter();
+    let it = Recorded::of_everything(&sandbox);
+    let tool = CaptureTool::new(83).iree_program("iree-tracy-capture");
+    let export = |path: &OsStr| {
+        let mut command = tracyd(&sandbox).command(&["export", "it.tracyd", "-o", "game.tracy"]);
+        Process::spawn(command.env("PATH", path)).wait()
+    };
+    assert_refused(&export(sandbox.dir().as_ref()), &["tracy-capture", ".html"]);
+    assert!(!sandbox.path("game.tracy").exists());
+
+    let output = export(tool.parent().unwrap().as_ref());
+    assert!(output.status.success(), "{output:?}");
+    let file = fs::read(sandbox.path("game.tracy")).unwrap();
+    // A Tracy file starts with this mark. Its samples alone take more than a byte each.
+    assert!(
+        file.starts_with(b"tr\xfdP") && file.len() as u64 > it.samples(),
+        "{:?}",
+        &file[..8]
+    );
 }
 
 #[test]

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use serde_json::Value;
-use tracyd_recording::{FORMAT_VERSION, Next, Recording};
+use tracyd_recording::{CrashDetails, FORMAT_VERSION, Next, Recording};
 use tracyd_test_support::{Sandbox, Service};
 
 use crate::helpers::clients::replay;
@@ -71,8 +71,17 @@ fn contents(path: &Path) -> String {
     lines
 }
 
-/// Completes a line of an older version with the fields that were added since.
+/// Completes a line of version 1 with the fields that were added since.
 fn with_defaults(line: &str) -> String {
+    if let Some(crash) = line
+        .strip_suffix("] }")
+        .filter(|it| it.starts_with("Crash {"))
+    {
+        return format!("{crash}], details: {:?} }}", CrashDetails::default());
+    }
+    if line.contains("Some(Symbol {") {
+        return line.replace("] })", "], definitions: [] })");
+    }
     match line.starts_with("Sample {") && !line.contains("kind:") {
         true => line.replace(" }", ", kind: CpuTime, weight: 1, cpu: None }"),
         false => line.into(),
@@ -87,7 +96,13 @@ fn a_recording_of_each_format_version_opens_whole() {
         let path = |extension| fixture(&format!("recording-{version}.{extension}"));
         let recording = path("tracyd");
         let expected = fs::read_to_string(path("txt")).unwrap();
-        let expected = Vec::from_iter(expected.lines().map(with_defaults));
+        let expected = Vec::from_iter(expected.lines().map(|it| {
+            if version == 1 {
+                with_defaults(it)
+            } else {
+                it.into()
+            }
+        }));
         assert_eq!(Vec::from_iter(contents(&recording).lines()), expected);
         assert_covers(&tracyd.report(&recording), &json(&path("json")), "report");
         let model = replay(&tracyd, &recording);

@@ -8,6 +8,7 @@ mod fixtures;
 mod inheritance;
 mod logging;
 mod package;
+mod page;
 mod parsers;
 mod report;
 mod terminal;

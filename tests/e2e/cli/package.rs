@@ -23,7 +23,7 @@ fn the_packaged_configuration_has_one_rule_and_valid_examples() {
     assert!(check(CONFIG).contains("with 1 rule"));
     let lines = CONFIG.lines().filter(|line| !line.starts_with("# "));
     let examples: Vec<_> = lines.map(|line| line.trim_start_matches('#')).collect();
-    assert!(check(&examples.join("\n")).contains("with 4 rules"));
+    assert!(check(&examples.join("\n")).contains("with 5 rules"));
 }
 
 #[test]
@@ -59,6 +59,32 @@ fn make_install_follows_the_prefix_and_uninstall_leaves_only_the_configuration()
     assert_eq!(read(&config), "# edited");
     let left = sandbox.spawn("find", &[text(&root), "!", "-type", "d"]);
     assert_eq!(left.success().stdout.trim_end(), text(&config));
+}
+
+#[test]
+#[ignore = "long: packs the binary twice"]
+fn the_rpm_has_the_files_of_the_deb() {
+    let package = Package::build(BINARY, "0.1");
+    let sandbox = Sandbox::enter();
+    let script = r#"mkdir deb rpm; dpkg-deb --extract "$0" deb
+        rpm() { command rpm --dbpath "$PWD/database" "$@"; }
+        rpm --checksig --nosignature "$1" >&2
+        rpm --install --root "$PWD/rpm" --nodeps --noscripts "$1"; rm -r rpm/tmp
+        diff -r deb rpm >&2
+        rpm --query --configfiles --package "$1"; rpm --query --requires --scripts --package "$1""#;
+    let args = ["-ec", script, text(&package.file), text(&package.rpm)];
+    let listing = sandbox.spawn("sh", &args).success().stdout;
+    assert!(
+        listing.starts_with("/etc/tracyd/tracyd.toml\n"),
+        "{listing}"
+    );
+    for text in [
+        "libc.so.6()(64bit)",
+        "systemd-sysusers tracyd.conf",
+        "systemctl restart tracyd.service",
+    ] {
+        assert!(listing.contains(text), "{listing}");
+    }
 }
 
 #[test]

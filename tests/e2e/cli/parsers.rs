@@ -87,7 +87,13 @@ fn a_recording_cut_or_flipped_at_any_byte_is_refused_or_reported_with_a_warning(
     let read = |bytes: &[u8]| {
         let recording = Recording::open(memory_file(bytes)).ok()?;
         let scope = Scope::whole(&recording);
-        for format in [Format::Folded, Format::Pprof, Format::Perfetto] {
+        for format in [
+            Format::Folded,
+            Format::Pprof,
+            Format::Perfetto,
+            Format::Html,
+            Format::Firefox,
+        ] {
             let export = Export::new(&scope, format).unwrap();
             export.write(&mut std::io::sink()).unwrap();
         }

@@ -1,13 +1,13 @@
 //! The stacks of a crash, against those that gdb reads from the core file of the same death.
 
 use std::collections::BTreeMap;
-use std::fs;
 use std::path::Path;
 
 use tracyd_report::{CrashFrame, CrashReport};
 use tracyd_test_support::{Program, Sandbox};
 
-use crate::helpers::profile::{optimized, text, tracyd};
+use crate::helpers::crashes::crash_with_core;
+use crate::helpers::profile::{optimized, text};
 
 /// How far an overflowed stack is compared.
 const DEPTH: usize = 300;
@@ -23,8 +23,14 @@ struct GdbFrame {
 impl GdbFrame {
     /// From the output of `info frame`.
     fn parse(block: &str) -> Self {
-        let line = block.split_once("\n rip = 0x").unwrap().1;
-        let line = line.split_once("saved rip").unwrap().0;
+        let line = match block
+            .split_once("\n rip = 0x")
+            .or(block.split_once("\n pc = 0x"))
+        {
+            Some((_, line)) => line.split_once(" saved ").unwrap().0,
+            // On arm64 the command fails for the outermost frame, of which only the address is left.
+            None => &block.split_once(" 0x").unwrap().1[..17],
+        };
         let (address, place) = line.split_once([' ', ';']).unwrap();
         Self {
             address: u64::from_str_radix(address, 16).unwrap(),
@@ -37,7 +43,7 @@ impl GdbFrame {
 /// By thread id. tracyd shows the fault and not its handler, and only frames that are on the stack,
 /// where gdb adds those of tail calls and a null call's target.
 fn gdb_stacks(sandbox: &Sandbox, program: &Path, core: &Path) -> BTreeMap<u32, Vec<GdbFrame>> {
-    let frames = format!("thread apply all frame apply {DEPTH} info frame");
+    let frames = format!("thread apply all frame apply {DEPTH} -c info frame");
     let mut args = vec![
         "-nx",
         "-batch",
@@ -88,35 +94,20 @@ fn agree(ours: &CrashFrame, gdb: &GdbFrame, crash: &CrashReport, source: &str) -
     // A caller's offset lies inside its call.
     let is_there = gdb.address.wrapping_sub(module.base.0 + ours.offset) <= 1;
     let file = ours.file.rsplit('/').next().unwrap();
-    let has_line =
-        !gdb.place.contains(':') || gdb.place.contains(&format!("{file}:{})", ours.line));
+    let gdb_has_line = gdb.place.replace("::", "").contains(':');
+    let has_line = !gdb_has_line || gdb.place.contains(&format!("{file}:{})", ours.line));
     let name = ours.function.split(['(', '<', '{']).next().unwrap();
     let has_name = !gdb.place.contains(source) || gdb.place.starts_with(&format!("in {name}"));
     is_there && ours.inlined == gdb.inlined && has_line && has_name
 }
 
 fn compare(program: Program, args: &[&str], threads: usize) {
-    let pattern = fs::read_to_string("/proc/sys/kernel/core_pattern").unwrap();
-    assert!(
-        !pattern.contains(['|', '/', '@']) && !pattern.trim().is_empty(),
-        "this test needs core files in the working directory, but kernel.core_pattern is {pattern:?}"
-    );
     let (binary, source) = (
         program.build(),
         text(program.source()).rsplit('/').next().unwrap(),
     );
     let sandbox = Sandbox::enter();
-    let tracyd = tracyd(&sandbox);
-    let script = r#"mkdir cores && cd cores && ulimit -c unlimited && exec "$0" "$@""#;
-    let session = tracyd.run(&[], "sh", &[&["-c", script, text(&binary)], args].concat());
-    let output = session.wait();
-    let core = fs::read_dir(sandbox.path("cores")).unwrap().next();
-    let core = core
-        .unwrap_or_else(|| panic!("no core file: {output:?}"))
-        .unwrap()
-        .path();
-    let crash = tracyd.report(&session.recording)["crashes"][0].take();
-    let crash: CrashReport = serde_json::from_value(crash).unwrap();
+    let (crash, core) = crash_with_core(&sandbox, &binary, args);
 
     let stacks = gdb_stacks(&sandbox, &binary, &core);
     assert_eq!((crash.threads.len(), stacks.len()), (threads, threads));
@@ -157,7 +148,9 @@ fn faults_and_aborts_in_c() {
         "bus",
         "overflow",
     ] {
-        compare(optimized("crash.c"), &[mode, "4"], 4);
+        // gdb chooses otherwise among several statements that begin at one instruction.
+        let program = optimized("crash.c").flags(&["-gno-statement-frontiers"]);
+        compare(program, &[mode, "4"], 4);
     }
 }
 

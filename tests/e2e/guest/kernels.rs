@@ -49,6 +49,44 @@ fn run_and_stacks_work_on_the_newest_kernel_with_one_cpu() {
     assert!(!release.starts_with("6.1."), "{release}");
 }
 
+#[test]
+#[ignore = "long: boots a guest"]
+fn run_and_attach_work_without_probes_on_linux_5_10() {
+    let machine = Machine::quick().kernel(Kernel::WithoutProbes);
+    let mut guest = with_programs(machine, &["clock_loop.c", "shares.c"]).boot();
+    let doctor = guest.success("./tracyd doctor");
+    println!("{doctor}");
+    for text in [
+        "Linux 5.10.",
+        "eBPF lacks",
+        "dynamic pointers",
+        "ok    profiling without probes",
+    ] {
+        assert!(doctor.contains(text), "{doctor}");
+    }
+    guest.success("./tracyd run -F 199 -o clock -- ./clock_loop");
+    let ran = profile(&mut guest, "clock");
+    ran.assert_complete(20, 0.9);
+    assert!(ran.count(|stack| passes_through(stack, &["_start", "main", "read_clock"])) >= 20);
+    assert!(ran.report["threads"][0]["switches"].as_u64().unwrap() > 0);
+
+    // A stopped tracyd loses samples, which this kernel reports only in the ring.
+    guest.success(&format!(
+        "{WAITS}./shares >ready & program=$!
+        await ready ready
+        ./tracyd attach -F 999 -o attached $program 2>said & session=$!
+        await 'viewers can connect' said
+        sleep 2; kill -STOP $session; sleep 10; kill -CONT $session; sleep 3
+        kill $program; wait $session"
+    ));
+    let attached = profile(&mut guest, "attached");
+    assert!(
+        attached.samples("complete") > 100 && attached.samples("lost") > 0,
+        "{}",
+        attached.report["samples"]
+    );
+}
+
 fn crashes_are_whole(kernel: Kernel) {
     let mut guest = with_programs(Machine::quick().kernel(kernel), &["crash.c"]).boot();
     guest.success(

@@ -1,5 +1,5 @@
 //! The package's whole life on Debian 12, with its own kernel and systemd. It is one test, since
-//! a boot is slow.
+//! a boot is slow. A part of it also runs on Debian 13.
 
 use serde_json::Value;
 use tracyd_test_support::{CaptureTool, Guest, Machine, Package, Program, StockClient};
@@ -10,9 +10,7 @@ const CONFIG: &str = "/etc/tracyd/tracyd.toml";
 
 const CRASH_MESSAGE_ID: &str = "7c1f0e6b5d9a4b3f8e2a41c6d07b95e3";
 
-#[test]
-#[ignore = "long: builds a Debian root, and boots it in a guest"]
-fn the_package_serves_from_its_installation_to_its_removal() {
+fn boot(machine: Machine) -> Host {
     let packages = ["0.1", "0.2"].map(|version| Package::build(BINARY, version));
     let files = [
         packages[0].file.clone(),
@@ -23,8 +21,26 @@ fn the_package_serves_from_its_installation_to_its_removal() {
         optimized("zones.cpp").client(StockClient::latest()).build(),
         CaptureTool::new(83).iree_program("iree-tracy-capture"),
     ];
-    let machine = files.into_iter().fold(Machine::debian(), Machine::file);
-    let host = &mut Host(machine.boot());
+    Host(files.into_iter().fold(machine, Machine::file).boot())
+}
+
+#[test]
+#[ignore = "long: builds a Debian root, and boots it in a guest"]
+fn the_package_serves_under_a_newer_systemd() {
+    let host = &mut boot(Machine::newer_debian());
+    let version = host.step("systemctl --version | awk 'NR == 1 { print $2 }'");
+    assert!(version.trim().parse::<u32>().unwrap() >= 253, "{version}");
+    install(host);
+    a_user_attaches_and_opens_a_viewer(host);
+    a_crashing_unit_is_stored_and_logged(host);
+    a_bad_file_fails_the_reload(host);
+    stopping_closes_recordings_and_leaves_the_socket(host);
+}
+
+#[test]
+#[ignore = "long: builds a Debian root, and boots it in a guest"]
+fn the_package_serves_from_its_installation_to_its_removal() {
+    let host = &mut boot(Machine::debian());
     install(host);
     a_user_attaches_and_opens_a_viewer(host);
     programs_in_tmp_and_in_containers_get_names(host);

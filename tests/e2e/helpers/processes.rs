@@ -1,5 +1,6 @@
 //! Signals a process, or reads its status.
 
+use std::collections::BTreeSet;
 use std::fs;
 
 use nix::sys::signal::{Signal, kill};
@@ -37,4 +38,29 @@ pub fn status(pid: u32, key: &str) -> String {
 pub fn resident_kib(pid: u32) -> u64 {
     let resident = status(pid, "RssAnon");
     resident.trim_end_matches(" kB").parse().unwrap()
+}
+
+/// The ids of the eBPF programs that a process holds.
+pub fn probes_of(pid: u32) -> BTreeSet<u32> {
+    let descriptors = fs::read_dir(format!("/proc/{pid}/fdinfo")).unwrap();
+    let id = |entry: fs::DirEntry| {
+        let info = fs::read_to_string(entry.path()).ok()?;
+        let id = info.lines().find_map(|line| line.strip_prefix("prog_id:"));
+        id?.trim().parse().ok()
+    };
+    descriptors.flatten().filter_map(id).collect()
+}
+
+/// Waits until the process has nothing open that makes a probe run.
+#[track_caller]
+pub fn wait_until_detached(pid: u32) {
+    wait_for("the probes to be detached", || {
+        let descriptors = fs::read_dir(format!("/proc/{pid}/fd")).unwrap().flatten();
+        let mut kinds = descriptors.filter_map(|it| fs::read_link(it.path()).ok());
+        let attaches = |kind: &str| {
+            kind.starts_with("anon_inode:")
+                && (kind.contains("link") || kind.contains("perf_event"))
+        };
+        (!kinds.any(|it| attaches(&it.to_string_lossy()))).then_some(())
+    });
 }

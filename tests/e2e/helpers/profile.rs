@@ -6,6 +6,10 @@ use serde_json::Value;
 use tracyd_test_support::{FoldedStack, Process, Program, Sandbox, Tracyd, few_samples};
 
 pub const BINARY: &str = env!("CARGO_BIN_EXE_tracyd");
+pub const LOADER: &str = match cfg!(target_arch = "aarch64") {
+    true => "/lib/ld-linux-aarch64.so.1",
+    false => "/lib64/ld-linux-x86-64.so.2",
+};
 
 pub fn tracyd(sandbox: &Sandbox) -> Tracyd<'_> {
     Tracyd::new(BINARY, sandbox)
@@ -54,7 +58,7 @@ impl Profile {
     }
 
     pub fn share(&self, matches: impl Fn(&FoldedStack) -> bool) -> f64 {
-        self.count(matches) as f64 / self.samples("total") as f64
+        self.count(matches) as f64 / self.count(|_| true) as f64
     }
 
     #[track_caller]

@@ -109,6 +109,29 @@ fn an_on_demand_client_serves_one_attach_after_another() {
 }
 
 #[test]
+fn the_first_viewer_gets_the_zones_that_an_old_client_has_kept() {
+    let program = Program::new("client_rounds.cpp").client(StockClient::latest());
+    let (program, sandbox) = (program.build(), Sandbox::enter());
+    let program = sandbox.spawn(program, &[]);
+    program.send_line("3");
+    program.wait_for_stdout("ran 3.");
+    let ran = tracyd_sys::now();
+    // A younger program is always shown from its start.
+    std::thread::sleep(Duration::from_millis(5100));
+    let session = tracyd(&sandbox).attach(&["--client", "on"], &[program.pid()]);
+    let mut viewer = StrictViewer::new(83).counting().connect(session.address);
+    let mut first = 0;
+    viewer.read_until(|model| {
+        first = model.welcome.init_begin;
+        model.counts.zones >= 3
+    });
+    assert!(
+        (first as u64) < ran,
+        "the timeline starts at {first}, after {ran}"
+    );
+}
+
+#[test]
 fn a_program_does_not_grow_after_attach_has_ended() {
     let sandbox = Sandbox::enter();
     let (tracyd, program) = (

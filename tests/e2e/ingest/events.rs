@@ -44,8 +44,9 @@ fn flood(millions: u64) -> [u64; 2] {
     let viewer = stalled.finish_in_background();
     session.send_line("");
     let model = viewer.join().unwrap();
-    let mut messages = model.messages.iter();
-    assert!(messages.any(|it| it.text.contains("left the history")));
+    // The sockets may hold all of a short flood.
+    let is_told = (model.messages.iter()).any(|it| it.text.contains("left the history"));
+    assert_eq!(is_told, model.counts.zones < millions * 1_000_000);
     let report = tracyd(&sandbox).report(&session.finish());
     assert_eq!(count(&report, "zones", "flood"), millions * 1_000_000);
     [0, 1].map(|index| after[index].saturating_sub(before[index]))
@@ -73,7 +74,11 @@ fn more_zone_names_than_a_viewer_takes_all_arrive() {
         let tracyd = tracyd(&sandbox);
         let recording = run_shell(&tracyd, line, &[&plain()]);
         let report = tracyd.report(&recording);
-        assert_eq!(report["zones"].as_array().unwrap().len(), 40_000);
+        let rows = report["zones"].as_array().unwrap().iter();
+        assert_eq!(
+            rows.map(|it| it["count"].as_u64().unwrap()).sum::<u64>(),
+            40_000
+        );
         let model = replay(&tracyd, &recording);
         let names = BTreeSet::from_iter(model.zones().map(|zone| zone.name()));
         assert_eq!((model.counts.zones, names.len()), (40_000, 40_000));

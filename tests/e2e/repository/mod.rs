@@ -2,3 +2,4 @@
 
 mod dependencies;
 mod links;
+mod ring_model;

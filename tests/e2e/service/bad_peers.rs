@@ -209,7 +209,7 @@ fn a_truncated_binary_or_a_fifo_costs_only_names() {
         );
 
         // Only a program that the loader starts can be written while it runs.
-        let args = ["/lib64/ld-linux-x86-64.so.2", "./whole"];
+        let args = [crate::helpers::profile::LOADER, "./whole"];
         let (cut, said) = profile(sandbox, service, &args, "truncate -r bare whole");
         let is_named = cut.count(|it| it.has("hidden")) > 50;
         assert!(is_named || said.contains("whole: "), "{said}");

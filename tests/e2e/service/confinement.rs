@@ -4,6 +4,7 @@ use std::fs;
 
 use tracyd_test_support::{Output, Process, Sandbox, Service};
 
+use crate::helpers::perf_only::is_perf_open_to_users;
 use crate::helpers::profile::{BINARY, Profile, optimized, tracyd};
 use crate::helpers::refusals::assert_fails_with;
 use crate::helpers::users::FIRST_USER;
@@ -57,11 +58,15 @@ fn a_confined_caller_profiles_its_own_child_without_the_service() {
     sandbox.copy(&program);
     let service = Service::start(BINARY, &sandbox, "");
     let run = landlocked(&service, FIRST_USER, "./tracyd run -o own -- true");
-    assert!(
-        run.status.success() && run.stderr.contains(CONFINED),
-        "{run:?}"
-    );
-    assert!(sandbox.path("own").exists() && !service.process.stderr().contains("profiles"));
+    assert!(run.stderr.contains(CONFINED), "{run:?}");
+    assert!(!service.process.stderr().contains("profiles"));
+    match is_perf_open_to_users() {
+        true => assert!(
+            run.status.success() && sandbox.path("own").exists(),
+            "{run:?}"
+        ),
+        false => assert_fails_with(&run, "perf_event_paranoid"),
+    }
 }
 
 #[test]

@@ -149,7 +149,7 @@ fn a_crash_whose_names_never_come_is_stored_without_them() {
     );
     service
         .process
-        .wait_for_stderr("lacks names that came too late");
+        .wait_for_stderr("lacks names or variables that came too late");
 }
 
 #[test]

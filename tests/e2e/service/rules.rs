@@ -321,7 +321,7 @@ fn a_bad_configuration_leaves_the_old_one_in_force() {
     };
     reload("[[rule]]\nname = 'crash'\ncrashes = true", "reloaded");
     assert!(
-        reload("[[rule]]\n\ncrashs = true", "line 3, `crashs = true`")
+        reload("[[rule]]\n\ncrashs = true", "line 3, `crashs`")
             .ends_with("the old configuration stays in force")
     );
     assert!(

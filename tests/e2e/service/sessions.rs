@@ -5,6 +5,7 @@ use std::os::unix::fs::MetadataExt;
 
 use tracyd_test_support::{Program, Sandbox, Service, StockClient, StrictViewer, wait_for};
 
+use crate::helpers::processes::{probes_of, wait_until_detached};
 use crate::helpers::profile::{BINARY, Profile, optimized, tracyd};
 use crate::helpers::users::{FIRST_USER, as_user};
 
@@ -124,4 +125,27 @@ fn sigterm_closes_every_recording() {
         );
     }
     assert!(sleeper.is_running());
+}
+
+#[test]
+fn a_later_session_has_the_same_programs_and_nothing_else_of_an_earlier_one() {
+    let sandbox = Sandbox::enter();
+    sandbox.copy(&optimized("shares.c").build());
+    sandbox.copy(&optimized("exec_to.c").build());
+    let service = Service::start_with(BINARY, &sandbox, "", &["-v"]);
+    let (_earlier, pid) = service.spawn(FIRST_USER, "./shares", &[]);
+    let first = service.record(FIRST_USER, "attach", "first", &["-d", "200ms", &pid]);
+    assert!(Profile::read(&tracyd(&sandbox), first.finish()).count(|it| it.has("descend")) > 0);
+    service.process.wait_for_stderr("keeping probes");
+    wait_until_detached(service.pid());
+    let programs = probes_of(service.pid());
+
+    let second = service.record(0, "run", "second", &["./exec_to"]);
+    let profile = Profile::read(&tracyd(&sandbox), second.finish());
+    assert!(profile.count(|it| it.has("after_exec")) > 100);
+    assert_eq!(profile.count(|it| it.thread == "shares"), 0);
+    assert!(profile.report["losses"]["samples"].is_null());
+    // Only root's session runs the probe that names kernel frames.
+    let now = probes_of(service.pid());
+    assert!(programs.len() > 10 && programs.is_subset(&now) && now.len() <= programs.len() + 1);
 }

@@ -1,11 +1,10 @@
 //! Frames from the present calls of real graphics libraries.
 
-use std::path::PathBuf;
-
 use serde_json::Value;
-use tracyd_test_support::{Process, Program, Sandbox, Session, StockClient, StrictViewer};
+use tracyd_test_support::{Program, Sandbox, Session, StockClient, StrictViewer};
 
-use crate::helpers::profile::{start, text, tracyd};
+use crate::helpers::display::{run_on, x_server};
+use crate::helpers::profile::{start, tracyd};
 use crate::helpers::timed::{assert_whole, figure, zone};
 
 const FRAMES: u64 = 50;
@@ -16,20 +15,6 @@ fn presenter() -> Program {
 
 fn frames_of(session: &Session, sandbox: &Sandbox) -> Value {
     tracyd(sandbox).report(&session.finish())["counts"]["frames"].clone()
-}
-
-/// An X server in the sandbox's own network namespace, and its display.
-fn x_server(sandbox: &Sandbox) -> (Process, String) {
-    let options = "-displayfd 1 -nolisten unix -nolock -screen 0 320x240x24";
-    let server = Process::spawn(sandbox.command("Xvfb").args(options.split(' ')));
-    let display = format!(":{}", server.wait_for_stdout(""));
-    (server, display)
-}
-
-fn run_on(display: &str, sandbox: &Sandbox, program: &[&str]) -> Session {
-    let recording: PathBuf = sandbox.path("frames.tracyd");
-    let mut command = tracyd(sandbox).command(&["run", "-o", text(&recording), "--"]);
-    Session::start(command.args(program).env("DISPLAY", display), recording)
 }
 
 #[test]

@@ -59,7 +59,7 @@ fn a_hot_function_is_let_go_by_name_and_its_samples_are_whole() {
         "{}",
         session.stderr()
     );
-    assert_ne!(session.wait_for_stdout("first byte "), "cc");
+    assert_eq!(session.wait_for_stdout("still probed "), "0");
     let leaf = zone(&profile.report, "leaf");
     assert!(
         leaf["calls_missing"] == true && figure(leaf, "partial") > 0,

@@ -12,9 +12,9 @@ use std::sync::{Arc, Mutex};
 use tracyd_program::{ProcessAccess, Target};
 use tracyd_protocol::{FrameWriter, Hello, Item, KeyedString, OnDemand, Query, Version};
 use tracyd_recording::*;
+use tracyd_sys::ticks::{Anchor, Clock};
 use tracyd_test_support::StrictViewer;
 use tracyd_test_support::model::Model;
-use tracyd_tracy_ingest::clock::{Anchor, Clock};
 use tracyd_tracy_ingest::decode::{AddressSpace, Ids, Ingest, IngestConfig};
 use tracyd_tracy_server::Stream;
 

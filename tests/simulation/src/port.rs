@@ -54,7 +54,7 @@ pub fn open(scene: &Scene, address: &str) -> Port {
         sources: sources(),
         notify: Arc::new(move |notice| log.0.lock().unwrap().push(notice.into())),
         announce: true,
-        awaits_client: true,
+        awaited_clients: Arc::new(1.into()),
     };
     Port {
         server: Server::start(listener, scene.recording.clone(), options).unwrap(),

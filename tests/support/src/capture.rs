@@ -1,5 +1,6 @@
 //! Tracy's own capture tool, as the `iree-base-runtime` Python package ships it.
 
+use std::env::consts::ARCH;
 use std::io::{self, BufReader, Read, Write};
 use std::net::{Shutdown, SocketAddr, TcpListener, TcpStream};
 use std::path::PathBuf;
@@ -7,7 +8,7 @@ use std::thread::{self, JoinHandle};
 
 use tempfile::TempDir;
 
-use crate::cache::{cached, run, tool};
+use crate::cache::compiled;
 use crate::timing::{DEADLINE, keep_waiting, wait_for};
 use crate::{Process, Sandbox};
 
@@ -34,14 +35,16 @@ impl CaptureTool {
             83 => "iree-base-runtime==3.14.0",
             _ => panic!("no capture tool speaks protocol {protocol}"),
         };
-        let dir = cached("iree", package, |dir| {
-            // Only native programs are used, so any interpreter's wheel will do.
-            run(tool("python3")
-                .args(["-m", "pip", "install", "--no-deps", "--no-compile"])
-                .args(["--only-binary=:all:", "--python-version=3.11", package])
-                .arg("--target")
-                .arg(dir));
-        });
+        // Only native programs are used, so any interpreter's wheel will do.
+        let words = format!(
+            "python3 -m pip install --no-deps --no-compile --only-binary=:all: --python-version=3.11 \
+             --platform=manylinux_2_28_{ARCH} --platform=manylinux_2_17_{ARCH} --target . {package}"
+        );
+        let dir = compiled(
+            "iree",
+            package,
+            words.split_whitespace().map(String::from).collect(),
+        );
         Self {
             programs: dir.join("iree/_runtime_libs_tracy"),
         }

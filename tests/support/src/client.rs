@@ -3,7 +3,7 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use crate::cache::{cached, run, tool};
+use crate::cache::{cached, compiled, run, tool};
 
 /// Every protocol that has a stock client, oldest first.
 pub const PROTOCOLS: [u32; 7] = [64, 66, 69, 74, 76, 82, 83];
@@ -60,15 +60,13 @@ impl StockClient {
     pub fn object(&self) -> PathBuf {
         let sources = self.sources();
         let name = format!("client-{}", self.protocol);
-        cached(&name, (self, &sources), |dir| {
-            run(tool("g++")
-                .args(["-std=c++17", "-w", "-fPIC", "-pthread", "-c"])
-                .arg(if self.optimized { "-O2" } else { "-O0" })
-                .args(&self.defines)
-                .arg(sources.join("TracyClient.cpp"))
-                .current_dir(dir));
-        })
-        .join("TracyClient.o")
+        let level = if self.optimized { "-O2" } else { "-O0" };
+        let mut words = Vec::from(
+            ["g++", "-std=c++17", "-w", "-fPIC", "-pthread", "-c", level].map(String::from),
+        );
+        words.extend(self.defines.clone());
+        words.push(sources.join("TracyClient.cpp").display().to_string());
+        compiled(&name, (self, &sources), words).join("TracyClient.o")
     }
 
     fn sources(&self) -> PathBuf {

@@ -6,7 +6,7 @@ use std::process::Command;
 
 use crate::Sandbox;
 use crate::cache::{cached, run};
-use crate::guest::Apt;
+use crate::guest::{Apt, DEBIAN_12};
 use crate::readers::python_packages;
 
 const LIBRARIES: &str = "usr/lib/x86_64-linux-gnu";
@@ -30,7 +30,7 @@ impl Ceph {
             "librdmacm1",
         ];
         Self(cached("ceph", PACKAGES, |dir| {
-            let apt = Apt::updated();
+            let apt = Apt::updated(DEBIAN_12, "amd64");
             run(apt.command("apt-get").arg("download").args(PACKAGES));
             apt.unpack(dir);
             // Beside the library, every profiler finds them by the debug link.

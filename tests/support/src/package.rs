@@ -35,10 +35,11 @@ pub fn linked_crates(package: &str) -> Vec<String> {
     names.map(str::to_owned).collect()
 }
 
-/// What `make package` gives. Dropping it removes the file.
+/// What `make package` gives. Dropping it removes the files.
 pub struct Package {
     /// Named `VERSION.deb`.
     pub file: PathBuf,
+    pub rpm: PathBuf,
     _dir: TempDir,
 }
 
@@ -53,9 +54,16 @@ impl Package {
             .env("DPKG_DEB_COMPRESSOR_TYPE", "gzip")
             .env("DPKG_DEB_COMPRESSOR_LEVEL", "1"));
         let file = dir.path().join(format!("{version}.deb"));
-        let built = dir.path().join(format!("tracyd_{version}_amd64.deb"));
-        fs::rename(built, &file).unwrap();
-        Self { file, _dir: dir }
+        let built = |extension: &str| {
+            let mut files = fs::read_dir(&dir).unwrap().map(|it| it.unwrap().path());
+            (files.find(|it| it.extension().is_some_and(|it| it == extension))).unwrap()
+        };
+        fs::rename(built("deb"), &file).unwrap();
+        Self {
+            file,
+            rpm: built("rpm"),
+            _dir: dir,
+        }
     }
 }
 

@@ -4,7 +4,7 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use crate::StockClient;
-use crate::cache::{cached, run, tool};
+use crate::cache::{cached, compiled, run, tool};
 
 /// A `.c`, `.cpp` or `.rs` file, or a directory with a Cargo example, and how to compile it.
 ///
@@ -57,27 +57,31 @@ impl Program {
         let name = self.source.file_stem().unwrap().to_str().unwrap();
         let object = self.client.as_ref().map(StockClient::object);
         let key = (self, &object, inputs(&self.source));
-        cached(name, key, |dir| match self.source.is_dir() {
-            true => self.build_package(dir, name),
-            false => self.build_file(&dir.join(name), object.as_deref()),
-        })
+        match self.source.is_dir() {
+            true => cached(name, key, |dir| self.build_package(dir, name)),
+            false => compiled(name, key, self.words(name, object.as_deref())),
+        }
         .join(name)
     }
 
-    fn build_file(&self, binary: &Path, client_object: Option<&Path>) {
+    fn words(&self, binary: &str, client_object: Option<&Path>) -> Vec<String> {
         let (compiler, language_flags) = match self.source.extension().and_then(|e| e.to_str()) {
             Some("c") => ("gcc", &["-pthread"][..]),
             Some("cpp") => ("g++", &["-pthread", "-std=c++17"][..]),
             Some("rs") => ("rustc", &["--edition=2024"][..]),
             _ => panic!("no compiler for {:?}", self.source),
         };
-        let mut command = tool(self.compiler.as_deref().unwrap_or(compiler));
-        command.arg("-g").args(language_flags).arg(&self.source);
-        if let Some((client, object)) = self.client.as_ref().zip(client_object) {
-            command.args(client.compile_flags()).arg(object);
-            command.args(["-lstdc++", "-lm", "-ldl"]);
+        let mut words = vec![self.compiler.as_deref().unwrap_or(compiler), "-g"];
+        words.extend(language_flags);
+        words.push(self.source.to_str().unwrap());
+        let of_client = Vec::from_iter(self.client.iter().flat_map(StockClient::compile_flags));
+        words.extend(of_client.iter().map(String::as_str));
+        if let Some(object) = client_object {
+            words.extend([object.to_str().unwrap(), "-lstdc++", "-lm", "-ldl"]);
         }
-        run(command.args(&self.flags).arg("-o").arg(binary));
+        words.extend(self.flags.iter().map(String::as_str));
+        words.extend(["-o", binary]);
+        words.into_iter().map(String::from).collect()
     }
 
     fn build_package(&self, dir: &Path, name: &str) {

@@ -79,6 +79,11 @@ impl Sandbox {
         ] {
             command.env_remove(name);
         }
+        for (name, _) in
+            std::env::vars_os().filter(|it| it.0.as_encoded_bytes().starts_with(b"OTEL_"))
+        {
+            command.env_remove(name);
+        }
         command
     }
 

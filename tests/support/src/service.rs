@@ -39,17 +39,39 @@ impl<'a> Service<'a> {
         config: &str,
         options: &[&str],
     ) -> Self {
+        Self::launch(binary, sandbox, config, options, &[])
+    }
+
+    /// Starts it with these environment variables.
+    #[track_caller]
+    pub fn start_in(
+        binary: impl AsRef<Path>,
+        sandbox: &'a Sandbox,
+        config: &str,
+        environment: &[(&str, &str)],
+    ) -> Self {
+        Self::launch(binary, sandbox, config, &[], environment)
+    }
+
+    #[track_caller]
+    fn launch(
+        binary: impl AsRef<Path>,
+        sandbox: &'a Sandbox,
+        config: &str,
+        options: &[&str],
+        environment: &[(&str, &str)],
+    ) -> Self {
         let binary = sandbox.copy(binary.as_ref());
         fs::write(sandbox.path("tracyd.toml"), config).unwrap();
         let mut command = sandbox.command("unshare");
         command
             .args(["--pid", "--mount-proc", "--kill-child", "sh", "-c", START])
             .arg(&binary)
-            .args(options);
+            .args(options)
+            .envs(environment.iter().copied());
         let process = Process::spawn(command.env_remove("JOURNAL_STREAM"));
         process.wait_for_stderr("tracyd: ready");
-        let children = fs::read_to_string(format!("/proc/{0}/task/{0}/children", process.pid()));
-        let init = children.unwrap().trim().parse().unwrap();
+        let init = first_child(process.pid());
         Self {
             sandbox,
             binary,
@@ -134,10 +156,27 @@ impl<'a> Service<'a> {
             .clone()
     }
 
+    /// The service's id outside its pid namespace.
+    pub fn pid(&self) -> u32 {
+        first_child(self.init)
+    }
+
     pub fn signal(&self, name: &str) {
         self.shell(&format!(
             "kill -{name} {}",
             self.process.wait_for_stdout("service ")
         ));
     }
+
+    /// Ends the service as systemd does, and waits for its exit with status 0.
+    #[track_caller]
+    pub fn stop(&self) {
+        self.signal("TERM");
+        assert_eq!(self.process.wait_for_stdout("status "), "0");
+    }
+}
+
+fn first_child(pid: u32) -> u32 {
+    let children = fs::read_to_string(format!("/proc/{pid}/task/{pid}/children")).unwrap();
+    children.split(' ').next().unwrap().parse().unwrap()
 }

@@ -10,6 +10,10 @@ pub const DEADLINE: Duration = Duration::from_secs(120);
 
 static IS_IN_GUEST: LazyLock<bool> = LazyLock::new(|| Path::new("/guest/agent").exists());
 
+pub fn is_in_guest() -> bool {
+    *IS_IN_GUEST
+}
+
 /// A lower bound on a count of samples. In a guest most ticks of the timer never come, to perf as
 /// to tracyd, since a virtual CPU's clock runs on while it waits for a real one.
 pub fn few_samples(on_host: u64) -> u64 {

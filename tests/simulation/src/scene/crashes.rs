@@ -37,5 +37,6 @@ pub fn fault(scene: &Scene, lane: &mut Lane, thread: ThreadId, offsets: &[u64]) 
             ..at_stack(thread, Ok(stack))
         }],
         modules: vec![(scene.module, 0x5500_0000_0000)],
+        details: Default::default(),
     }
 }

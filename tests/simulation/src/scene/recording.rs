@@ -35,11 +35,13 @@ impl Scene {
 
     pub fn with_cpus(origin: Time, buffer_bytes: u64, cpus: u32) -> Self {
         let info = SessionInfo {
+            sampled: Default::default(),
             name: "game".into(),
             pid: 100,
             start: START,
             origin,
             start_unix_ns: 1_700_000_000 * SECOND,
+            clock_error_ns: None,
             sampling_period_ns: 1_000_000,
             host: "test".into(),
             arch: tracyd_recording::Arch::X86_64,
@@ -120,10 +122,7 @@ impl Scene {
     /// Names each new frame after its function, of which there is one in every 0x100 bytes. At an
     /// odd offset, `helper` is inlined.
     pub fn resolve(&self) {
-        for (id, frame) in self
-            .recording
-            .take_unresolved_frames(std::time::Duration::ZERO)
-        {
+        for (id, frame) in self.recording.take_unresolved_frames() {
             let function_start = frame.offset & !0xff;
             let source = |function: String| SourceFrame {
                 function: function.into(),
@@ -141,6 +140,7 @@ impl Scene {
                     function_start,
                     function_size: 0x100,
                     frames,
+                    definitions: Vec::new(),
                 },
             );
         }

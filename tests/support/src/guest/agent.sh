@@ -1,10 +1,11 @@
 #!/bin/sh
 # Runs the host's steps. A request is a length and a script. A reply is a status, two lengths and
-# what the script printed. They pass through a container's FIFOs, or the second serial port.
+# what the script printed. They pass through a container's FIFOs, or a serial port.
 if [ -p /guest/channel.in ]; then
     exec </guest/channel.in >/guest/channel.out
 else
-    exec </dev/ttyS1 >/dev/ttyS1
+    port=/dev/${CHANNEL:-ttyS1}
+    exec <"$port" >"$port"
     stty raw -echo
 fi
 export PATH=/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin

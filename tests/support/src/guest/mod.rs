@@ -3,6 +3,7 @@
 //! It has no network beyond loopback. The first use downloads qemu, the kernel and the root into
 //! the test cache.
 
+mod arm64;
 mod channel;
 mod container;
 mod packages;
@@ -18,11 +19,12 @@ use std::time::Duration;
 
 use tempfile::TempDir;
 
+pub use self::arm64::Arm64;
 use self::channel::{Channel, Reply};
 use self::container::Cgroups;
-pub(crate) use self::packages::Apt;
 pub use self::packages::Kernel;
-use self::packages::Tools;
+pub(crate) use self::packages::{Apt, DEBIAN_12};
+use self::packages::{DEBIAN_13, Tools};
 use self::root::{Debian, Tree};
 use crate::timing::poll;
 use crate::{Output, Process};
@@ -30,13 +32,16 @@ use crate::{Output, Process};
 /// How long a boot or a step may take. Emulation is many times slower than the host.
 const STEP_DEADLINE: Duration = Duration::from_secs(600);
 /// Ends a guest whose test was killed.
-const MAX_LIFE: &str = "1h";
+const MAX_LIFE: &str = "4h";
 
 #[derive(Clone, Copy, PartialEq)]
 enum Root {
     BusyBox,
-    Debian,
+    /// It has this suite.
+    Debian(&'static str),
     Host,
+    /// It has this model of CPU.
+    Arm64(&'static str),
 }
 
 /// What to boot. By default: Linux 6.1, two CPUs and 1 GiB.
@@ -45,6 +50,7 @@ pub struct Machine {
     kernel: Kernel,
     cpus: u32,
     spare_cpus: u32,
+    has_two_nodes: bool,
     memory_mib: u32,
     files: Vec<PathBuf>,
 }
@@ -57,6 +63,7 @@ impl Machine {
             kernel: Kernel::Oldest,
             cpus: 2,
             spare_cpus: 0,
+            has_two_nodes: false,
             memory_mib: 1024,
             files: Vec::new(),
         }
@@ -65,7 +72,28 @@ impl Machine {
     /// Debian 12 under systemd. Programs run on its libraries, so they may need no newer ones.
     pub fn debian() -> Self {
         Self {
-            root: Root::Debian,
+            root: Root::Debian(DEBIAN_12),
+            ..Self::quick()
+        }
+    }
+
+    /// Debian 13, whose systemd is version 257, on the newest kernel.
+    pub fn newer_debian() -> Self {
+        Self {
+            root: Root::Debian(DEBIAN_13),
+            ..Self::quick().kernel(Kernel::Newest)
+        }
+    }
+
+    /// Is like [`like_host`](Self::like_host), but an arm64 machine with the programs of [`Arm64`].
+    /// The CPU that authenticates pointers has SVE too. Both slow the emulation down.
+    pub fn arm64(authenticates_pointers: bool) -> Self {
+        let cpu = match authenticates_pointers {
+            true => "max,pauth-impdef=on,sve256=on,sme=off",
+            false => "neoverse-n1",
+        };
+        Self {
+            root: Root::Arm64(cpu),
             ..Self::quick()
         }
     }
@@ -91,6 +119,15 @@ impl Machine {
         Self { spare_cpus, ..self }
     }
 
+    /// Gives each of two CPUs a NUMA node of its own, with half of the memory.
+    pub fn two_nodes(self) -> Self {
+        Self {
+            has_two_nodes: true,
+            cpus: 2,
+            ..self
+        }
+    }
+
     pub fn memory_mib(self, memory_mib: u32) -> Self {
         Self { memory_mib, ..self }
     }
@@ -107,8 +144,9 @@ impl Machine {
         let (tools, dir, mut command) = prepare();
         let tree = Tree::create(dir.path().join("root"));
         tree.add_work(&self.files);
+        let arm64 = matches!(self.root, Root::Arm64(_)).then(Arm64::fetch);
+        let mut arguments = self.add_emulator(&mut command, &tools);
         command
-            .args(tools.words("usr/bin/qemu-system-x86_64"))
             .env(
                 "QEMU_MODULE_DIR",
                 tools.path("usr/lib/x86_64-linux-gnu/qemu"),
@@ -128,19 +166,38 @@ impl Machine {
                 "-m",
                 &self.memory_mib.to_string(),
             ])
-            .args(["-monitor", "unix:monitor,server,nowait"])
-            .args(["-serial", "stdio", "-serial", "pipe:channel"]);
+            .args(["-monitor", "unix:monitor,server,nowait"]);
+        for node in (0..2).filter(|_| self.has_two_nodes) {
+            let memory = format!(
+                "memory-backend-ram,id=node{node},size={}M",
+                self.memory_mib / 2
+            );
+            command.args([
+                "-object",
+                &memory,
+                "-numa",
+                &format!("node,cpus={node},memdev=node{node}"),
+            ]);
+        }
         for firmware in ["usr/share/qemu", "usr/share/seabios"] {
             command.arg("-L").arg(tools.path(firmware));
         }
         // A starved host makes the timers and the lockup detectors of a guest misjudge.
-        let mut arguments = "console=ttyS0 quiet panic=-1 no_timer_check nowatchdog".to_owned();
-        // The first keeps the clock in the vDSO, and the second saves time.
-        arguments += " tsc=reliable mitigations=off";
-        let server = (self.root == Root::Host)
-            .then(|| share::serve(&tools, dir.path(), &tree, &mut command, self.memory_mib));
-        if self.root == Root::Debian {
-            let disk = Debian::build(&tools)
+        arguments += " quiet panic=-1 nowatchdog";
+        // This saves time.
+        arguments += " mitigations=off";
+        let server = (self.root == Root::Host || arm64.is_some()).then(|| {
+            share::serve(
+                &tools,
+                dir.path(),
+                &tree,
+                &mut command,
+                self.memory_mib,
+                arm64.as_ref(),
+            )
+        });
+        if let Root::Debian(suite) = self.root {
+            let disk = Debian::build(&tools, suite)
                 .disk()
                 .display()
                 .to_string()
@@ -151,28 +208,53 @@ impl Machine {
         } else if self.root == Root::BusyBox {
             self.files.iter().for_each(|file| tree.add_libraries(file));
         }
-        let kernel = self.kernel.files();
+        let kernel = (self.kernel).files(if arm64.is_some() { "arm64" } else { "amd64" });
         tree.add_modules(&kernel.join("modules"));
         command
             .arg("-kernel")
             .arg(kernel.join("vmlinuz"))
             .args(["-append", &arguments]);
-        command.arg("-initrd").arg(tree.into_initramfs(&tools));
+        let busybox = arm64.map_or(tools.path("bin/busybox"), |it| it.path("/bin/busybox"));
+        command
+            .arg("-initrd")
+            .arg(tree.into_initramfs(&tools, &busybox));
         let channel = Channel::create(&dir.path().join("channel"));
         self.start(&mut command, channel, server, None, dir)
+    }
+
+    /// Adds qemu with its board and two serial ports, and returns what the kernel must be told of them.
+    fn add_emulator(&self, command: &mut Command, tools: &Tools) -> String {
+        let Root::Arm64(cpu) = self.root else {
+            command.args(tools.words("usr/bin/qemu-system-x86_64"));
+            command.args(["-serial", "stdio", "-serial", "pipe:channel"]);
+            // The last keeps the clock in the vDSO.
+            return "console=ttyS0 no_timer_check tsc=reliable".into();
+        };
+        command
+            .args(tools.words("usr/bin/qemu-system-aarch64"))
+            .args([
+                "-machine",
+                "virt,gic-version=3",
+                "-cpu",
+                cpu,
+                "-serial",
+                "stdio",
+            ])
+            .args(["-chardev", "pipe,id=channel,path=channel"])
+            .args(["-device", "pci-serial,chardev=channel"]);
+        "console=ttyAMA0 CHANNEL=ttyS0".into()
     }
 
     /// Boots the Debian root with systemd-nspawn, at the host's speed. It shares the host's kernel,
     /// CPUs and memory, has a pid namespace of its own, and may load probes.
     #[track_caller]
     pub fn boot_container(&self) -> Guest {
-        assert!(
-            self.root == Root::Debian,
-            "only the Debian root boots as a container"
-        );
+        let Root::Debian(suite) = self.root else {
+            panic!("only a Debian root boots as a container");
+        };
         let (tools, dir, mut command) = prepare();
         let tree = Tree::create(dir.path().join("guest"));
-        Debian::build(&tools).unpack(&tree.0);
+        Debian::build(&tools, suite).unpack(&tree.0);
         tree.add_work(&self.files);
         let channel = Channel::create(&tree.0.join("guest/channel"));
         let cgroups = Cgroups::create(dir.path().file_name().unwrap().to_str().unwrap());
@@ -197,7 +279,7 @@ impl Machine {
             dir,
         };
         guest.await_reply("its boot");
-        if self.root == Root::Debian {
+        if let Root::Debian(_) = self.root {
             // A failed unit is for the test to judge.
             guest.run("systemctl is-system-running --wait");
         }

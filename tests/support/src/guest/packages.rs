@@ -1,4 +1,4 @@
-//! Debian 12's packages, unpacked into the test cache. Nothing is installed on the host, whose own
+//! Debian's packages, unpacked into the test cache. Nothing is installed on the host, whose own
 //! distribution and package lists play no part.
 
 use std::ffi::OsString;
@@ -10,23 +10,28 @@ use tempfile::TempDir;
 
 use crate::cache::{cached, create_dir, run, tool};
 
-pub const SUITE: &str = "bookworm";
+pub const DEBIAN_12: &str = "bookworm";
+pub const DEBIAN_13: &str = "trixie";
 pub const MIRROR: &str = "http://deb.debian.org/debian";
 pub const KEYRING: &str = "/usr/share/keyrings/debian-archive-keyring.gpg";
 
 /// The kernels that a guest can boot.
 #[derive(Clone, Copy, Debug, Hash)]
 pub enum Kernel {
-    /// 6.1, the oldest that tracyd supports.
+    /// 5.10, whose eBPF is too old for the probes.
+    WithoutProbes,
+    /// 6.1, the oldest of Debian's that takes the probes.
     Oldest,
-    /// The newest that Debian 12 offered when the cache was filled.
+    /// The newest that Debian 13's backports offered when the cache was filled.
     Newest,
+    /// The same, with pages of 16 KiB. Only arm64 has it.
+    LargePages,
 }
 
 impl Kernel {
     /// Cloud kernels need no module to boot, or to mount an NVMe disk. The directory has `vmlinuz`
     /// and `modules`, numbered in the order of loading. Some kernels have some of them built in.
-    pub(super) fn files(self) -> PathBuf {
+    pub(super) fn files(self, arch: &'static str) -> PathBuf {
         const MODULES: [&str; 10] = [
             // A real host would load these for sockets and containers.
             "inet_diag",
@@ -41,33 +46,47 @@ impl Kernel {
             "fuse",
             "virtiofs",
         ];
-        cached("guest-kernel", (self, MODULES), |dir| {
-            let apt = Apt::updated();
-            let series = match self {
-                Self::Oldest => "linux-image-6.1.0-",
-                Self::Newest => "linux-image-",
-            };
+        let (suite, series) = match self {
+            Self::WithoutProbes => ("bullseye", "linux-image-5.10."),
+            Self::Oldest => (DEBIAN_12, "linux-image-6.1.0-"),
+            Self::Newest | Self::LargePages => ("trixie-backports", "linux-image-"),
+        };
+        let flavour = match self {
+            Self::LargePages => format!("-{arch}-16k"),
+            _ => format!("-cloud-{arch}"),
+        };
+        cached("guest-kernel", (suite, &flavour, MODULES), |dir| {
+            let apt = Apt::updated(suite, arch);
             let names = run(apt.command("apt-cache").args(["pkgnames", series]));
             let version = |name: &&str| -> Vec<u32> {
                 let parts = name.split(|it: char| !it.is_ascii_digit());
                 parts.filter_map(|part| part.parse().ok()).collect()
             };
             let name = (str::from_utf8(&names).unwrap().lines())
-                .filter(|name| name.ends_with("-cloud-amd64") && name.matches('.').count() == 2)
+                .filter(|name| name.ends_with(&flavour) && name.matches('.').count() == 2)
                 .max_by_key(version)
                 .expect("Debian offers a cloud kernel");
-            run(apt.command("apt-get").args(["download", name]));
+            // Newer kernels come in two packages, which the first only names.
+            let release = name.strip_prefix("linux-image-").unwrap();
+            let mut parts =
+                Vec::from(["image", "binary", "modules"].map(|it| format!("linux-{it}-{release}")));
+            parts.retain(|it| !run(apt.command("apt-cache").args(["pkgnames", it])).is_empty());
+            run(apt.command("apt-get").arg("download").args(parts));
             let files = apt.0.path().join("files");
             apt.unpack(&files);
-            let image = name.replace("linux-image", "boot/vmlinuz");
-            fs::copy(files.join(image), dir.join("vmlinuz")).unwrap();
+            let copy = |name: &str, to: PathBuf| {
+                let mut find = tool("find");
+                find.arg(&files)
+                    .args(["-type", "f", "-name", name, "-exec", "cp", "{}"]);
+                run(find.arg(to).arg(";"));
+            };
+            copy("vmlinuz*", dir.join("vmlinuz"));
             create_dir(&dir.join("modules"));
             for (index, module) in MODULES.iter().enumerate() {
-                run(tool("find")
-                    .arg(&files)
-                    .args(["-name", &format!("{module}.ko*"), "-exec", "cp", "{}"])
-                    .arg(dir.join(format!("modules/{index:02}-{module}")))
-                    .arg(";"));
+                copy(
+                    &format!("{module}.ko*"),
+                    dir.join(format!("modules/{index:02}-{module}")),
+                );
             }
         })
     }
@@ -78,17 +97,15 @@ pub struct Tools(PathBuf);
 
 impl Tools {
     pub fn fetch() -> Self {
-        const PACKAGES: [&str; 4] = [
+        const PACKAGES: [&str; 5] = [
             "busybox-static",
             "debootstrap",
+            "qemu-system-arm",
             "qemu-system-x86",
             "systemd-container",
         ];
         Self(cached("guest-tools", PACKAGES, |dir| {
-            let apt = Apt::updated();
-            let download = ["install", "--download-only", "--no-install-recommends"];
-            run(apt.command("apt-get").args(download).args(PACKAGES));
-            apt.unpack(dir);
+            Apt::updated(DEBIAN_12, "amd64").install(&PACKAGES, dir);
         }))
     }
 
@@ -117,16 +134,17 @@ impl Tools {
 pub(crate) struct Apt(TempDir);
 
 impl Apt {
-    pub fn updated() -> Self {
+    pub fn updated(suite: &str, arch: &str) -> Self {
         let apt = Self(TempDir::with_prefix("tracyd-apt-").unwrap());
         let dir = apt.0.path();
         create_dir(dir);
         let write = |name: &str, text: String| fs::write(dir.join(name), text).unwrap();
-        let source = format!("deb [arch=amd64 signed-by={KEYRING}] {MIRROR}");
-        write(
-            "sources.list",
-            format!("{source} {SUITE} main\n{source}-security {SUITE}-security main\n"),
-        );
+        let source = format!("deb [arch={arch} signed-by={KEYRING}] {MIRROR}");
+        let mut sources = format!("{source} {suite} main\n");
+        if suite == DEBIAN_12 {
+            sources += &format!("{source}-security {suite}-security main\n");
+        }
+        write("sources.list", sources);
         write("status", String::new());
         let settings = [
             ("State::status", "status"),
@@ -144,7 +162,10 @@ impl Apt {
         let hooks = "#clear APT::Update::Post-Invoke;\n#clear APT::Update::Post-Invoke-Success;\n";
         write(
             "apt.conf",
-            settings.concat() + hooks + "APT::Get::Assume-Yes true;\nDebug::NoLocking true;\n",
+            format!(
+                "{}{hooks}APT::Get::Assume-Yes true;\nDebug::NoLocking true;\nAPT::Architecture {arch};\n#clear APT::Architectures;\n",
+                settings.concat()
+            ),
         );
         run(tool("mkdir")
             .args(["-p", "lists/partial", "partial"])
@@ -162,12 +183,19 @@ impl Apt {
         command
     }
 
+    /// Unpacks these packages and all that they depend on. None of their scripts runs.
+    pub fn install(&self, packages: &[&str], into: &Path) {
+        let download = ["install", "--download-only", "--no-install-recommends"];
+        run(self.command("apt-get").args(download).args(packages));
+        self.unpack(into);
+    }
+
     pub fn unpack(&self, into: &Path) {
-        for entry in fs::read_dir(&self.0).unwrap() {
-            let path = entry.unwrap().path();
-            if path.extension().is_some_and(|it| it == "deb") {
-                run(tool("dpkg").arg("-x").arg(path).arg(into));
-            }
-        }
+        const UNPACK: &str = r#"mkdir -p "$0"
+            for it in *.deb; do dpkg --fsys-tarfile "$it" | tar -x --keep-directory-symlink -C "$0"; done"#;
+        run(tool("sh")
+            .args(["-ec", UNPACK])
+            .arg(into)
+            .current_dir(&self.0));
     }
 }

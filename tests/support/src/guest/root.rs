@@ -7,21 +7,21 @@ use std::process::Command;
 
 use tempfile::TempDir;
 
-use super::packages::{KEYRING, MIRROR, SUITE, Tools};
+use super::packages::{KEYRING, MIRROR, Tools};
 use crate::cache::{cached, run};
 
 const DEBIAN_PACKAGES: &str = "dbus,iproute2,libstdc++6,procps,sudo,systemd,systemd-sysv,udev";
 const DISK_SIZE: &str = "2G";
 
-/// A minimal Debian 12 with systemd. It is kept as two plain files, which any user can delete.
+/// A minimal Debian with systemd. It is kept as two plain files, which any user can delete.
 pub struct Debian(PathBuf);
 
 impl Debian {
     /// Returns the cached root, which takes minutes to build the first time.
-    pub fn build(tools: &Tools) -> Self {
+    pub fn build(tools: &Tools, suite: &str) -> Self {
         Self(cached(
             "guest-debian",
-            (DEBIAN_PACKAGES, DISK_SIZE),
+            (suite, DEBIAN_PACKAGES, DISK_SIZE),
             |dir| {
                 let tree = TempDir::new_in(dir).unwrap();
                 let root = tree.path().join("root");
@@ -31,7 +31,7 @@ impl Debian {
                     .args(["--variant=minbase", "--arch=amd64"])
                     .arg(format!("--keyring={KEYRING}"))
                     .arg(format!("--include={DEBIAN_PACKAGES}"))
-                    .arg(SUITE)
+                    .arg(suite)
                     .arg(&root)
                     .arg(MIRROR));
                 fs::remove_dir_all(root.join("var/cache/apt/archives")).unwrap();
@@ -114,8 +114,8 @@ impl Tree {
     }
 
     /// Adds a shell and `/init`, and packs it all.
-    pub fn into_initramfs(self, tools: &Tools) -> PathBuf {
-        copy(&tools.path("bin/busybox"), &self.place("bin/busybox"));
+    pub fn into_initramfs(self, tools: &Tools, busybox: &Path) -> PathBuf {
+        copy(busybox, &self.place("bin/busybox"));
         self.write("init", include_str!("init.sh"), 0o755);
         let archive = self.0.with_extension("cpio");
         run(Command::new("sh")

@@ -3,6 +3,7 @@
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
+use super::arm64::Arm64;
 use super::packages::Tools;
 use super::root::Tree;
 use crate::Process;
@@ -10,11 +11,12 @@ use crate::cache::{cache_dir, target_dir};
 use crate::timing::wait_for;
 
 const SOCKET: &str = "share.sock";
+const SYSTEM: [&str; 2] = ["/etc", "/usr"];
 
-/// Gathers the given directories below `share`, in a mount namespace that ends with the server.
-/// That keeps its lock file in `/run`.
+/// Gathers directories below `share`, in a mount namespace that ends with the server. That keeps its
+/// lock file in `/run`. Each comes as its place in the guest, and its place here.
 const GATHER: &str = r#"until [ "$1" = -- ]; do
-    mkdir -p "share$1"; mount --bind -o ro "$1" "share$1"; shift
+    mkdir -p "share$1"; mount --bind -o ro "$2" "share$1"; shift 2
 done
 mount -t tmpfs run /run
 shift; exec "$@""#;
@@ -27,14 +29,19 @@ pub fn serve(
     tree: &Tree,
     qemu: &mut Command,
     memory_mib: u32,
+    arm64: Option<&Arm64>,
 ) -> Process {
     let directories = directories();
     tree.add_shares(&directories);
+    let source = |path: &PathBuf| match arm64 {
+        Some(root) if SYSTEM.iter().any(|it| path == Path::new(it)) => root.path(path),
+        _ => path.clone(),
+    };
     let server = Process::spawn(
         Command::new("unshare")
             .current_dir(dir)
             .args(["--mount", "sh", "-ec", GATHER, "sh"])
-            .args(directories)
+            .args(directories.iter().flat_map(|it| [it.clone(), source(it)]))
             .arg("--")
             .args(tools.words("usr/lib/qemu/virtiofsd"))
             .args([&format!("--socket-path={SOCKET}"), "-o"])
@@ -55,7 +62,7 @@ pub fn serve(
 /// Lists the directories to share, parents before their children.
 fn directories() -> Vec<PathBuf> {
     let checkout = Path::new(env!("CARGO_MANIFEST_DIR")).ancestors().nth(2);
-    let mut all = Vec::from(["/etc", "/usr"].map(PathBuf::from));
+    let mut all = Vec::from(SYSTEM.map(PathBuf::from));
     all.extend([checkout.unwrap().into(), target_dir(), cache_dir()]);
     all.sort();
     all

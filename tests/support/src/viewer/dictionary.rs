@@ -249,10 +249,13 @@ impl Dictionary {
                     .get_mut(&symbol)
                     .ok_or("code was not asked for")?;
                 shown.code = Some(code.into());
-                if model.welcome.cpu_arch == CpuArch::X86_64 {
-                    for address in instructions_and_targets(symbol, code) {
-                        shown.places.push(Stack([self.address(address)?].into()));
-                    }
+                let addresses = match model.welcome.cpu_arch {
+                    CpuArch::X86_64 => x86_places(symbol, code).collect(),
+                    CpuArch::ARM64 => arm64_places(symbol, code).collect(),
+                    _ => Vec::new(),
+                };
+                for address in addresses {
+                    shown.places.push(Stack([self.address(address)?].into()));
                 }
             }
             Item::SourceCode { id, text } => {
@@ -348,10 +351,19 @@ fn add_location(model: &mut Model, location: Location) -> LocationIndex {
 }
 
 /// The addresses whose frames the disassembly view needs.
-fn instructions_and_targets(start: u64, code: &[u8]) -> impl Iterator<Item = u64> {
+fn x86_places(start: u64, code: &[u8]) -> impl Iterator<Item = u64> {
     let decoder = iced_x86::Decoder::with_ip(64, code, start, iced_x86::DecoderOptions::NONE);
     let instructions = decoder.into_iter().take_while(|one| !one.is_invalid());
     instructions
         .flat_map(|one| [one.ip(), one.near_branch_target()])
         .filter(|&address| address != 0)
+}
+
+/// The same for arm64, where the targets are those of `b` and `bl`.
+fn arm64_places(start: u64, code: &[u8]) -> impl Iterator<Item = u64> {
+    let words = code.as_chunks().0.iter().copied().map(i32::from_le_bytes);
+    (start..).step_by(4).zip(words).flat_map(|(address, word)| {
+        let target = address.wrapping_add_signed((word << 6 >> 4).into());
+        std::iter::once(address).chain((word >> 26 & 0x1f == 0b101).then_some(target))
+    })
 }

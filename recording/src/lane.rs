@@ -328,14 +328,13 @@ impl Lane {
 
     /// Returns the id of a stack, whose `frames` are innermost first.
     pub fn intern_stack(&mut self, frames: &[Frame], end: StackEnd) -> StackId {
-        if let Some(id) = self.recent_stack(frames, end) {
+        let fingerprint = self.fingerprinter.of(frames, end);
+        if let Some(&id) = self.cache.stacks.get(&fingerprint) {
             return id;
         }
         let id = self.intern(false, |entries| entries.intern_stack(frames, end));
         self.cache.bytes += size_of::<(Fingerprint, StackId)>() as u64;
-        self.cache
-            .stacks
-            .insert(self.fingerprinter.of(frames, end), id);
+        self.cache.stacks.insert(fingerprint, id);
         id
     }
 

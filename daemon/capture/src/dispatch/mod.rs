@@ -1,35 +1,30 @@
 //! Turns the kernel's records into the recording's events.
 
+mod samples;
+mod stacks;
+
 use std::sync::Arc;
 use std::time::Duration;
 
-use tracyd_ebpf::{Foreign, Hit, Record, SignalFacts, SignalPhase, StackCopy, TaskKey, Weighted};
-use tracyd_recording::{
-    self as recorded, Event, Loss, NameId, SampleKind, StackEnd, StackId, TaskState, ThreadId,
-    ThreadKind, Time,
-};
-use tracyd_symbolize::Registers;
+use tracyd_ebpf::{Foreign, Hit, Record, TaskKey};
+use tracyd_recording::{Event, Loss, NameId, TaskState, ThreadId, Time};
 
 use crate::crash::assembler::CrashAssembler;
-use crate::crash::fault::ThreadAtSignal;
-use crate::input::merge::Batch;
 use crate::input::record::{Input, Sink};
 use crate::input::sideband::Sideband;
 use crate::io_pool::{JobQueue, OVERDUE_AFTER};
 use crate::options::{CaptureOptions, OnCrash, OnExec};
-use crate::process::mappings::{Code, CodeAt};
-use crate::process::tasks::{Process, Tasks, Thread};
+use crate::process::tasks::Tasks;
 use crate::rate_control::PeriodEstimator;
-use crate::resources::recorder::SampledAt;
 use crate::sched::foreign::ForeignThreads;
 use crate::sched::schedule::task_state;
 use crate::sched::timeline::Timeline;
-use crate::scripts::sources::{SourceOrigin, SourceOrigins};
+use crate::scripts::sources::SourceOrigins;
 use crate::scripts::survey::Survey;
 use crate::symbols::kallsyms::Kallsyms;
 use crate::thinning::ThinningCount;
 use crate::unwind::missing_pages::MissingPages;
-use crate::unwind::parallel::{ParallelUnwinder, ProcessView};
+use crate::unwind::parallel::ParallelUnwinder;
 use crate::unwind::walker::StackWalker;
 use crate::uprobes::recorder::{HitRecorder, ThreadInCode};
 
@@ -116,17 +111,6 @@ impl Dispatcher {
         }
     }
 
-    /// Call it once for each batch, before the batch is drained.
-    pub fn unwind_ahead(&mut self, batch: &Batch) {
-        self.stacks.names.trim();
-        let view = ProcessView {
-            tasks: &self.tasks,
-            lane: &self.timeline.lane,
-            kernel: self.kernel.as_deref(),
-        };
-        self.parallel.unwind_ahead(batch, view);
-    }
-
     /// Returns messages for the user about interpreters whose frames are missing.
     pub fn review_interpreters(&mut self, is_last: bool) -> Vec<String> {
         let Some(survey) = &mut self.survey else {
@@ -144,27 +128,6 @@ impl Dispatcher {
         self.survey.iter_mut().for_each(|it| it.note_change(pid));
     }
 
-    /// Tells the annotator where to find the source files of a stack that has script frames.
-    fn note_scripts(&self, process: &Process, code: &Code, copy: &StackCopy) {
-        if let Some(origins) = &self.script_sources
-            && copy.scripts().is_some_and(|it| !it.is_empty())
-            && process.program.begins_scripts()
-        {
-            let origin = SourceOrigin {
-                program: Arc::downgrade(&process.program),
-                root: process.loader.root(),
-                uid: process.uid,
-                start: code.start(),
-            };
-            origins.lock().unwrap().insert(process.id, origin);
-        }
-    }
-
-    /// Whether a heap sample has come within the last second.
-    pub fn is_allocating(&self) -> bool {
-        self.last_allocation + 1_000_000_000 > self.timeline.time
-    }
-
     pub fn review_crashes(&mut self) {
         (self.crashes).review(&mut self.tasks, &mut self.timeline, false);
     }
@@ -179,27 +142,6 @@ impl Dispatcher {
     fn has_files(&self, pid: u32, timeout: Duration) -> bool {
         (self.tasks.processes.get(&pid)).is_none_or(|it| {
             !(it.loader.queue.is_busy() && it.loader.queue.is_worth_waiting_for(timeout))
-        })
-    }
-
-    /// Whether pages that the stack needs and the probe could not read are being fetched.
-    fn awaits_pages(&mut self, task: TaskKey, copy: &StackCopy) -> bool {
-        if self.missing_pages.is_fetching() {
-            return true;
-        }
-        let lack = self.tasks.threads.get(&task).and_then(|thread| {
-            let process = self.tasks.processes.get(&thread.pid)?;
-            let code = process.program.code.read().unwrap();
-            let filled = self.missing_pages.filling(thread.pid, copy);
-            let end = (self.stacks).walk_filled(code.at(self.timeline.time), copy, &filled);
-            Some((
-                (thread.pid, thread.tid),
-                filled.lack.get().filter(|_| end.is_none())?,
-            ))
-        });
-        // The ring buffers must not overflow for the sake of a few outer frames.
-        lack.is_some_and(|(thread, lack)| {
-            self.timeout == OVERDUE_AFTER && self.missing_pages.request(thread, lack)
         })
     }
 
@@ -409,183 +351,6 @@ impl Dispatcher {
             walker: &mut self.stacks,
         };
         hits.hit(at, place, hit);
-    }
-
-    /// Records `count` sampling periods of CPU time whose thread is unknown.
-    pub fn add_unattributed_samples(&mut self, count: u64) {
-        if count == 0 {
-            return;
-        }
-        let recording = self.timeline.lane.recording();
-        let thread = *self.unknown_thread.get_or_insert_with(|| {
-            let name = Arc::<str>::from("[unknown]");
-            recording.add_thread(recorded::Thread {
-                process: recording.add_process(recorded::Process::new(0, name.clone())),
-                tid: 0,
-                name,
-                kind: ThreadKind::Profiled,
-            })
-        });
-        self.timeline.unknown_samples(thread, count);
-    }
-
-    /// Records `weight` periods of CPU time, with their thread and its stack as far as those are known.
-    fn sample(&mut self, cpu: u16, unwound: Option<(ThreadId, Option<StackId>)>, weight: u64) {
-        if let Some(estimator) = &mut self.estimator {
-            estimator.sample(self.timeline.time, cpu, weight);
-        }
-        self.thinning.add(weight);
-        match unwound {
-            Some((thread, Some(stack))) => self.timeline.sample(cpu, thread, stack, weight),
-            Some((thread, None)) => {
-                self.lost_samples += weight;
-                self.timeline.unknown_samples(thread, weight);
-            }
-            None => self.stray_samples += weight,
-        }
-    }
-
-    /// Records a sample of memory or of a perf event. One without a stack still counts.
-    fn weighted_sample(
-        &mut self,
-        cpu: u16,
-        task: TaskKey,
-        copy: Option<&StackCopy>,
-        kernel: &[u64],
-        what: Weighted,
-    ) {
-        let stack = copy.and_then(|copy| self.unwind(cpu, task, copy, kernel)?.1);
-        let Some(thread) = self.tasks.threads.get(&task) else {
-            return;
-        };
-        // Before its exec, the child of `run` is a copy of tracyd.
-        let process = self
-            .tasks
-            .processes
-            .get(&thread.pid)
-            .filter(|it| !it.is_held);
-        let Some((process, resources)) = process.zip(self.tasks.resources.as_mut()) else {
-            return;
-        };
-        let (time, thread, lane) = (self.timeline.time, thread.id, &mut self.timeline.lane);
-        let stack = stack.unwrap_or_else(|| lane.intern_stack(&[], StackEnd::Unknown));
-        let at = SampledAt {
-            time,
-            cpu,
-            process: process.id,
-            thread,
-            stack,
-        };
-        match what {
-            Weighted::Growth { range, bytes } => resources.add_growth(at, range, bytes),
-            Weighted::Heap(message) => {
-                self.last_allocation = time;
-                resources.add_allocation(at, &message);
-            }
-            Weighted::PerfEvent {
-                index,
-                count: weight,
-            } => {
-                if let Some(&name) = self.event_names.get(index) {
-                    let (kind, cpu) = (SampleKind::PerfEvent { name }, Some(cpu));
-                    lane.push(&Event::Sample {
-                        time,
-                        thread,
-                        stack,
-                        kind,
-                        weight,
-                        cpu,
-                    });
-                }
-            }
-        }
-    }
-
-    /// Gives `None` for a task that is not known, and no stack while its mappings are out of date.
-    #[inline]
-    fn unwind(
-        &mut self,
-        cpu: u16,
-        task: TaskKey,
-        copy: &StackCopy,
-        addresses: &[u64],
-    ) -> Option<(ThreadId, Option<StackId>)> {
-        let ahead = self.parallel.take(cpu);
-        let thread = self.tasks.threads.get_mut(&task)?;
-        let process = self.tasks.processes.get(&thread.pid)?;
-        if process.loader.queue.is_busy() {
-            thread.has_history |= !process.in_exec;
-            return Some((thread.id, None));
-        }
-        let code = process.program.code.read().unwrap();
-        let space = (!process.in_exec).then_some(code.at(self.timeline.time));
-        thread.has_history |= space.is_some();
-        if let Some((hits, code)) = self
-            .hits
-            .as_mut()
-            .filter(|it| it.has_open_calls(thread.pid))
-            .zip(space)
-        {
-            let at = ThreadInCode {
-                time: self.timeline.time,
-                thread: thread.id,
-                process,
-                code,
-                walker: &mut self.stacks,
-            };
-            hits.observe(at, copy);
-        }
-        let time = self.timeline.time;
-        let (id, pid, lane) = (thread.id, thread.pid, &mut self.timeline.lane);
-        let stack = ahead.and_then(|it| it.intern_if_current(space?, lane));
-        let stack = stack.unwrap_or_else(|| {
-            let filled = copy
-                .has_holes()
-                .then(|| self.missing_pages.filling(pid, copy));
-            let kernel = (self.kernel.as_deref(), addresses);
-            let find_thread = |tid| self.tasks.thread_by_own_id(pid, tid);
-            let (frames, end) =
-                self.stacks
-                    .walk_sample(space, (copy, filled.as_ref()), kernel, &find_thread);
-            // The walk passes over an innermost frame that is in no mapping.
-            let is_unmapped = |(code, registers): (CodeAt, _)| {
-                code.space()
-                    .locate(Registers::new(registers).ip())
-                    .is_none()
-            };
-            if end == StackEnd::UnmappedCode || space.zip(copy.registers()).is_some_and(is_unmapped)
-            {
-                self.tasks.note_unmapped_code(time, process);
-            }
-            lane.intern_stack(frames, end)
-        });
-        self.note_scripts(process, &code, copy);
-        Some((id, Some(stack)))
-    }
-
-    fn signal(&mut self, task: TaskKey, phase: SignalPhase, facts: SignalFacts, copy: &StackCopy) {
-        let Some(&Thread { id, pid, .. }) = self.tasks.threads.get(&task) else {
-            return;
-        };
-        let Some(process) = self.tasks.processes.get(&pid) else {
-            return;
-        };
-        // If its files are overdue, the mappings so far still give a part of the stack.
-        let code = process.program.code.read().unwrap();
-        let mapped = (!process.in_exec).then_some(code.at(self.timeline.time));
-        let find_thread = |tid| self.tasks.thread_by_own_id(pid, tid);
-        let (frames, stack) = if phase == SignalPhase::Killed {
-            (self.stacks.list(mapped, copy, &find_thread), None)
-        } else {
-            let (frames, stack) = self.stacks.list_at_fault(mapped, copy, &find_thread);
-            (frames, Some(stack))
-        };
-        let mut state = ThreadAtSignal::new(self.timeline.time, facts, copy, frames);
-        state.stack = stack;
-        state.script_frames = Some(self.stacks.names.hold.clone());
-        self.note_scripts(process, &code, copy);
-        self.crashes
-            .captured(&self.tasks, &self.timeline, pid, id, phase, state);
     }
 
     /// Passes on the crashes that have been recorded since the last call.

@@ -25,8 +25,8 @@ use crate::files::root::Root;
 use crate::options::{CaptureOptions, Opening};
 use crate::process::budget::Budget;
 
-/// An idle symbolizer looks for work this often. The capture thread wakes it for new frames.
-const IDLE_WAIT: Duration = Duration::from_millis(125);
+/// The capture thread wakes an idle symbolizer for new frames, but nothing does for a perf map that is due.
+const IDLE_WAIT: Duration = PERF_MAP_INTERVAL.checked_div(2).unwrap();
 const BUSY_WAIT: Duration = Duration::from_millis(5);
 const FINAL_WAIT: Duration = Duration::from_millis(1);
 /// The end of a session waits while symbolization uses CPU time. After this long with next to none,

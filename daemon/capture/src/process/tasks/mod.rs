@@ -1,6 +1,8 @@
 //! The session's processes and threads, through fork, exec and exit.
 
+mod end;
 mod files;
+mod start;
 
 use std::collections::VecDeque;
 use std::mem;
@@ -9,7 +11,7 @@ use std::sync::Arc;
 use foldhash::{HashMap, HashSet};
 use tracyd_ebpf::{Task, TaskKey, Usage};
 use tracyd_program::PROFILER_THREAD;
-use tracyd_recording::{self as recorded, Event, ProcessId, TaskState, ThreadId, ThreadKind, Time};
+use tracyd_recording::{ProcessId, TaskState, ThreadId, Time};
 
 use super::loader::Loader;
 use super::mapped_file::Audience;
@@ -20,15 +22,6 @@ use crate::options::{CaptureOptions, OnProgram, Opening, Sampling, Scope};
 use crate::resources::recorder::ResourceRecorder;
 use crate::sched::schedule::task_state;
 use crate::sched::timeline::Timeline;
-
-/// An exited process is kept for this long, since it still frees its memory and its threads have
-/// yet to leave their CPUs.
-const EXIT_TIME: Time = 2_000_000_000;
-
-/// Without switches, an exited thread is kept for this long, since it is still sampled while it ends.
-const THREAD_EXIT_TIME: Time = 1_000_000_000;
-/// A profile of the host without switches leaves out the processes that end sooner and have no sample.
-const BRIEF_LIFE: Time = 1_000_000_000;
 
 /// The record of an exec's end is taken for lost after this long.
 const MAX_EXEC: Time = 2_000_000_000;
@@ -257,15 +250,6 @@ impl Tasks {
         }
     }
 
-    /// Adds a child that is held before it executes the program `name`.
-    pub fn add_held(&mut self, timeline: &mut Timeline, task: &Task, name: &str) {
-        let process = self.add_process(timeline, task, name, timeline.time);
-        (process.in_exec, process.is_held) = (true, true);
-        process.loader.open_root();
-        // Its wait for the session to start is not the program's.
-        self.add_thread(timeline, task, name, TaskState::Dead);
-    }
-
     /// Whether some process needs [`reconcile`](Self::reconcile) to have stacks again.
     pub fn any_lost_exec(&self, time: Time) -> bool {
         self.processes.values().any(|it| it.has_lost_exec(time))
@@ -315,77 +299,6 @@ impl Tasks {
         }
     }
 
-    pub fn start(&mut self, timeline: &mut Timeline, task: &Task) {
-        self.note_change(task.key());
-        if self
-            .threads
-            .get(&task.key())
-            .is_none_or(|thread| thread.start_time != task.start_time)
-        {
-            self.end_thread(timeline, task.key(), None);
-            self.add(timeline, task, TaskState::Ready);
-        }
-    }
-
-    pub fn begin_exec(&mut self, time: Time, pid: u32) {
-        // A list of tasks can be newer than unread records. If the process was first met after this
-        // exec, the mappings that were read then are already the new program's.
-        let process = self.processes.get_mut(&pid);
-        if let Some(process) = process.filter(|process| process.met_at <= time) {
-            process.program.replace(time);
-            let queue = &process.loader.queue;
-            process.program = Program::new(&self.context, process.id, pid, queue, time);
-            (process.in_exec, process.exec_began) = (true, Some(time));
-            process.unopened = (self.opening != Opening::AtOnce).then_some(0);
-            process.uid = None;
-            process.has_client = false;
-        }
-    }
-
-    pub fn finish_exec(&mut self, timeline: &mut Timeline, task: &Task) {
-        let (key, name) = (task.key(), task.name());
-        self.note_change(key);
-        let Some(process) = self.processes.get_mut(&task.pid) else {
-            return;
-        };
-        (process.in_exec, process.is_held, process.exec_began) = (false, false, None);
-        (process.uid, process.has_cgroup) = (Some(task.uid), false);
-        process.is_kernel_thread = false;
-        if self.opening == Opening::AtOnce && !self.gone_by_now.contains(&task.pid) {
-            process.loader.open_root();
-        }
-        let program = process.program.clone();
-        self.context.recording.rename_process(process.id, &name);
-        self.resources
-            .iter_mut()
-            .for_each(|it| it.exec(timeline.time, process.id));
-        self.add_usage(timeline.time, key, &task.usage);
-        match self.threads.get(&key) {
-            Some(thread) if thread.tid == task.tid && !thread.has_history => {
-                self.context.recording.rename_thread(thread.id, &name);
-                program.add_thread(task.own_tid, timeline.time, thread.id);
-            }
-            // The thread gets a new id, so that its earlier events keep the old name.
-            _ => {
-                let id = self.announce_thread(timeline, task, &name, TaskState::Ready);
-                self.end_thread(timeline, key, id);
-                self.insert_thread(task, id);
-            }
-        }
-        self.tell_of_program(&program, false);
-    }
-
-    /// Removes a process that the probes have stopped following.
-    pub fn expel(&mut self, timeline: &mut Timeline, pid: u32) {
-        if self.processes.contains_key(&pid) {
-            self.modules.report(format!(
-                "process {pid} became privileged or not dumpable, and has left the session; use \
-                 sudo to follow it"
-            ));
-            self.remove_process(timeline, pid);
-        }
-    }
-
     pub fn rename(&mut self, pid: u32, tid: u32, name: &str) {
         let Some(&key) = self.by_tid.get(&tid) else {
             return;
@@ -404,280 +317,6 @@ impl Tasks {
                 self.tell_of_program(&program, true);
             }
         }
-    }
-
-    pub fn exit(&mut self, timeline: &mut Timeline, pid: u32, status: Option<i32>) {
-        let is_negligible = |it: &&mut Process| {
-            it.last_stack.is_none() && it.start_time + BRIEF_LIFE > timeline.time
-        };
-        if self.scope == Scope::Host
-            && !timeline.has_switches
-            && let Some(process) = self.processes.get_mut(&pid).filter(is_negligible)
-        {
-            process.has_status = true;
-            self.resources
-                .iter_mut()
-                .for_each(|it| it.forget_process(process.id));
-        }
-        self.mark_exited(timeline.time, pid);
-        // Two threads that exit at once may both report the process's exit.
-        let process = self.processes.get_mut(&pid).filter(|it| !it.has_status);
-        if let Some((process, status)) = process.zip(status) {
-            process.has_status = true;
-            timeline.push(Event::ProcessExit {
-                time: timeline.time,
-                process: process.id,
-                status,
-            });
-        }
-    }
-
-    /// The thread is exiting. With switches, it ends only as it leaves its CPU for good.
-    pub fn exit_thread(&mut self, timeline: &mut Timeline, key: TaskKey) {
-        match self.threads.get(&key) {
-            _ if timeline.has_switches => {}
-            Some(thread) if self.resources.is_some() => {
-                self.exiting_threads
-                    .push_back((timeline.time, key, thread.id))
-            }
-            _ => self.end_thread(timeline, key, None),
-        }
-    }
-
-    /// The thread has left its CPU for the last time. A list of tasks can be newer than unread
-    /// records, so the key may already be a later thread's.
-    pub fn end_at_last_switch(&mut self, timeline: &mut Timeline, key: TaskKey) {
-        if (self.threads.get(&key)).is_none_or(|it| it.start_time <= timeline.time) {
-            self.end_thread(timeline, key, None);
-        }
-    }
-
-    pub fn end_thread(
-        &mut self,
-        timeline: &mut Timeline,
-        key: TaskKey,
-        successor: Option<ThreadId>,
-    ) {
-        self.note_change(key);
-        let Some(thread) = self.threads.remove(&key) else {
-            return;
-        };
-        timeline.end_thread(thread.id, successor);
-        if self.by_tid.get(&thread.tid) == Some(&key) {
-            self.by_tid.remove(&thread.tid);
-        }
-        if let Some(process) = self.processes.get_mut(&thread.pid) {
-            process.threads.remove(&key);
-            process
-                .program
-                .end_thread(thread.own_tid, thread.id, timeline.time);
-            if process.exited && process.threads.is_empty() {
-                self.remove_process(timeline, thread.pid);
-            }
-        }
-        self.context.recording.release(thread.id);
-    }
-
-    /// Drops the exited threads and processes whose last records were lost, or never come.
-    fn forget_exited(&mut self, timeline: &mut Timeline) {
-        while let Some((_, key, id)) = self
-            .exiting_threads
-            .pop_front_if(|(exit, ..)| *exit + THREAD_EXIT_TIME < timeline.time)
-        {
-            if self.threads.get(&key).is_some_and(|it| it.id == id) {
-                self.end_thread(timeline, key, None);
-            }
-        }
-        while let Some((_, pid, id)) = self
-            .exited
-            .pop_front_if(|(exit, ..)| *exit + EXIT_TIME < timeline.time)
-        {
-            match self.processes.get(&pid).filter(|process| process.id == id) {
-                Some(process) if process.may_prove_a_crash => {
-                    self.exited.push_back((timeline.time, pid, id))
-                }
-                Some(_) => self.remove_process(timeline, pid),
-                None => {}
-            }
-        }
-    }
-
-    fn add(&mut self, timeline: &mut Timeline, task: &Task, state: TaskState) {
-        if matches!(self.scope, Scope::Process(pid) if pid != task.pid) {
-            return;
-        }
-        let name = task.name();
-        if self
-            .processes
-            .get(&task.pid)
-            .is_some_and(|process| process.start_time == task.process_start_time)
-        {
-            self.add_thread(timeline, task, &name, state);
-        } else {
-            let parent = self
-                .processes
-                .get(&task.parent_pid)
-                .filter(|_| task.parent_pid != task.pid);
-            let unopened = (parent.filter(|_| self.opening != Opening::AtOnce))
-                .map(|it| it.unopened.unwrap_or(0));
-            let parent = parent.map(|it| (it.loader.clone(), it.program.clone()));
-            let start = task.process_start_time;
-            let process = self.add_process(timeline, task, &name, start);
-            process.unopened = unopened;
-            let (loader, program) = (process.loader.clone(), process.program.clone());
-            self.add_thread(timeline, task, &name, state);
-            match &parent {
-                Some((parent_loader, parent)) => {
-                    loader.inherit(&program, (parent_loader, parent), start)
-                }
-                None => self.find_files(timeline.time, task.pid),
-            }
-            self.tell_of_program(&program, false);
-        }
-        // A new thread has its creator's name, which says nothing of it.
-        if task.parent_pid == 0 {
-            self.rename(task.pid, task.tid, &name);
-        }
-    }
-
-    fn add_process(
-        &mut self,
-        timeline: &mut Timeline,
-        task: &Task,
-        name: &str,
-        start: Time,
-    ) -> &mut Process {
-        self.remove_process(timeline, task.pid);
-        let is_kernel_thread = task.is_kernel_thread();
-        let label = if is_kernel_thread {
-            format!("[{name}]").into()
-        } else {
-            name.into()
-        };
-        let id = self
-            .context
-            .recording
-            .add_process(recorded::Process::new(task.pid, label));
-        tracing::trace!(pid = task.pid, name, "following a process");
-        let parent = self.processes.get(&task.parent_pid).map(|it| it.id);
-        self.resources
-            .iter_mut()
-            .for_each(|it| it.add_process(timeline.time, id, parent));
-        let loader = Loader::new(task.pid, self.modules.clone());
-        self.processes.entry(task.pid).or_insert(Process {
-            program: Program::new(&self.context, id, task.pid, &loader.queue, start),
-            loader,
-            in_exec: false,
-            is_held: false,
-            id,
-            start_time: task.process_start_time,
-            met_at: task.time(),
-            exec_began: None,
-            uid: Some(task.uid),
-            threads: HashSet::default(),
-            exited: false,
-            has_status: false,
-            unopened: None,
-            last_stack: None,
-            is_kernel_thread,
-            is_reported_overdue: false,
-            is_hung: false,
-            has_cgroup: false,
-            has_client: false,
-            may_prove_a_crash: false,
-        })
-    }
-
-    fn add_thread(&mut self, timeline: &mut Timeline, task: &Task, name: &str, state: TaskState) {
-        let id = self.announce_thread(timeline, task, name, state);
-        self.insert_thread(task, id);
-        self.add_usage(timeline.time, task.key(), &task.usage);
-    }
-
-    fn announce_thread(
-        &self,
-        timeline: &mut Timeline,
-        task: &Task,
-        name: &str,
-        state: TaskState,
-    ) -> Option<ThreadId> {
-        let process = self.processes.get(&task.pid)?.id;
-        let thread = recorded::Thread {
-            process,
-            tid: task.tid,
-            name: name.into(),
-            kind: ThreadKind::Profiled,
-        };
-        let thread = self.context.recording.add_thread(thread);
-        if timeline.has_switches {
-            timeline.push(Event::ThreadStart {
-                time: timeline.time,
-                thread,
-                state,
-            });
-        }
-        Some(thread)
-    }
-
-    fn insert_thread(&mut self, task: &Task, id: Option<ThreadId>) {
-        let Some((id, process)) = id.zip(self.processes.get_mut(&task.pid)) else {
-            return;
-        };
-        let &Task {
-            pid,
-            tid,
-            own_tid,
-            start_time,
-            ..
-        } = task;
-        process.threads.insert(task.key());
-        // Only the readers of Tracy clients look a program's threads up.
-        if self.on_program.is_some() {
-            process.program.add_thread(own_tid, start_time, id);
-        }
-        self.by_tid.insert(tid, task.key());
-        self.threads.insert(
-            task.key(),
-            Thread {
-                id,
-                pid,
-                has_history: false,
-                has_left_a_cpu: false,
-                usage: task.usage,
-                tid,
-                own_tid,
-                start_time,
-            },
-        );
-    }
-
-    fn mark_exited(&mut self, time: Time, pid: u32) {
-        if let Some(process) = self
-            .processes
-            .get_mut(&pid)
-            .filter(|process| !process.exited)
-        {
-            process.exited = true;
-            self.resources
-                .iter_mut()
-                .for_each(|it| it.end_process(time, process.id, true));
-            process.program.end(tracyd_sys::now());
-            self.exited.push_back((time, pid, process.id));
-        }
-    }
-
-    fn remove_process(&mut self, timeline: &mut Timeline, pid: u32) {
-        let Some(process) = self.processes.remove(&pid) else {
-            return;
-        };
-        process.program.end(tracyd_sys::now());
-        self.resources
-            .iter_mut()
-            .for_each(|it| it.end_process(timeline.time, process.id, true));
-        for key in process.threads {
-            self.end_thread(timeline, key, None);
-        }
-        self.context.recording.release(process.id);
     }
 
     fn note_change(&mut self, key: TaskKey) {

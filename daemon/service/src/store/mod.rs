@@ -3,26 +3,23 @@
 //! Each is a directory that appears whole, by a rename. The service copies the files that workers
 //! made, and never parses them.
 
+mod files;
+
 use std::collections::{BTreeMap, HashMap};
-use std::fs::{self, DirBuilder, File, Permissions};
-use std::io::{self, ErrorKind, Read, Seek};
-use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt, PermissionsExt, fchown};
-use std::path::{Path, PathBuf};
+use std::fs::{self, File};
+use std::io::{self, ErrorKind};
+use std::path::PathBuf;
 use std::time::{SystemTime, UNIX_EPOCH};
 
-use serde::{Deserialize, Serialize};
 use tracing::{debug, info, warn};
 use tracyd_common::text::counted;
 use tracyd_control::Stored;
-use tracyd_sys::user;
 
+use self::files::{
+    ENTRY, RECORDING, REPORT, UNFINISHED, copy, create_searchable, read_entry, replace,
+    size_on_disk, unreadable_entry, write_entry,
+};
 use crate::config::StoreLimits;
-
-const FORMAT: u32 = 1;
-const ENTRY: &str = "entry.json";
-const REPORT: &str = "report.json";
-const RECORDING: &str = "recording.tracyd";
-const UNFINISHED: &str = ".unfinished";
 
 /// A crash loop must not fill the disk, so only this many crashes of one user's program are stored
 /// within `BURST_SECONDS`. Further ones are logged, and counted in `repeats`.
@@ -39,13 +36,6 @@ const MAX_PER_PROGRAM: usize = 20;
 /// Each removal is logged. An entry that cannot be read goes only by age.
 const MAX_ENTRIES: usize = 10_000;
 const TOO_OLD: &str = "it is older than `store.max_age`";
-
-#[derive(Serialize, Deserialize)]
-struct EntryFile {
-    format: u32,
-    #[serde(flatten)]
-    stored: Stored,
-}
 
 struct StoreEntry {
     stored: Stored,
@@ -83,36 +73,17 @@ impl Store {
             .flatten()
             .map(|entry| entry.path())
         {
-            let read = || -> Option<_> {
-                let EntryFile {
-                    format: FORMAT,
-                    mut stored,
-                } = serde_json::from_slice(&fs::read(path.join(ENTRY)).ok()?).ok()?
-                else {
-                    return None;
-                };
-                stored.id = path
-                    .file_name()?
-                    .to_str()
-                    .filter(|name| *name != UNFINISHED)?
-                    .into();
-                stored.recording = path.join(RECORDING);
-                let written = fs::metadata(&stored.recording)
-                    .and_then(|it| it.modified())
-                    .unwrap_or(UNIX_EPOCH);
-                Some((
-                    written,
-                    StoreEntry {
-                        stored,
-                        bytes: size_on_disk(&path),
-                        has_unwritten_repeats: false,
-                    },
-                ))
+            let Some(stored) = read_entry(&path) else {
+                unreadable.extend(unreadable_entry(path));
+                continue;
             };
-            match read() {
-                Some(entry) => found.push(entry),
-                None => unreadable.extend(unreadable_entry(path)),
-            }
+            let written = fs::metadata(&stored.recording).and_then(|it| it.modified());
+            let entry = StoreEntry {
+                stored,
+                bytes: size_on_disk(&path),
+                has_unwritten_repeats: false,
+            };
+            found.push((written.unwrap_or(UNIX_EPOCH), entry));
         }
         found.sort_by_key(|(written, entry)| (entry.stored.unix_seconds, *written));
         let entries: BTreeMap<_, _> = (0..)
@@ -373,269 +344,5 @@ fn is_same_fault(a: &Stored, b: &Stored) -> bool {
     (a.uid, a.real_uid, &a.exe, &a.signature) == (b.uid, b.real_uid, &b.exe, &b.signature)
 }
 
-/// Returns `None` for what is not named like an entry, and so is not the service's to remove.
-fn unreadable_entry(path: PathBuf) -> Option<(PathBuf, SystemTime)> {
-    let (seconds, rest) = path.file_name()?.to_str()?.split_once('-')?;
-    let is_number = |text: &str| text.parse::<u64>().is_ok();
-    (is_number(seconds) && rest.split('-').all(is_number)).then_some(())?;
-    let changed = path.symlink_metadata().ok()?.modified().ok()?;
-    warn!(
-        "cannot read {}; it stays until it is older than `store.max_age`",
-        path.display()
-    );
-    Some((path, changed))
-}
-
-/// Creates a directory in which owners reach their files by name, but cannot list those of others.
-fn create_searchable(directory: &Path) -> io::Result<()> {
-    DirBuilder::new()
-        .recursive(true)
-        .mode(0o711)
-        .create(directory)?;
-    fs::set_permissions(directory, Permissions::from_mode(0o711))
-}
-
-fn create_private(path: &Path) -> io::Result<File> {
-    File::options()
-        .write(true)
-        .create_new(true)
-        .mode(0o600)
-        .open(path)
-}
-
-fn replace(
-    directory: &Path,
-    name: &str,
-    write: impl FnOnce(&Path) -> io::Result<()>,
-) -> io::Result<()> {
-    let unfinished = directory.join(UNFINISHED);
-    let _ = fs::remove_file(&unfinished);
-    write(&unfinished)
-        .and_then(|()| fs::rename(&unfinished, directory.join(name)))
-        .inspect_err(|_| _ = fs::remove_file(&unfinished))
-}
-
-fn write_entry(path: &Path, stored: &Stored) -> io::Result<()> {
-    let mut file = create_private(path)?;
-    io::Write::write_all(
-        &mut file,
-        &serde_json::to_vec_pretty(&EntryFile {
-            format: FORMAT,
-            stored: stored.clone(),
-        })?,
-    )?;
-    file.sync_all()
-}
-
-fn copy(mut from: File, to: &Path, reader: Option<u32>, limits: &StoreLimits) -> io::Result<()> {
-    let metadata = from.metadata()?;
-    if !metadata.is_file() || metadata.len() > limits.max_size / 2 {
-        return Err(io::Error::other(
-            "it would take over half of the store; raise `store.max_size`",
-        ));
-    }
-    let mut file = create_private(to)?;
-    from.rewind()?;
-    io::copy(&mut from.take(metadata.len()), &mut file)?;
-    if let Some(reader) = reader {
-        let group = user::group_id();
-        file.set_permissions(Permissions::from_mode(if group.is_some() {
-            0o440
-        } else {
-            0o400
-        }))?;
-        fchown(&file, Some(reader), group)?;
-    }
-    file.sync_all()
-}
-
-fn size_on_disk(directory: &Path) -> u64 {
-    const BLOCK: u64 = 4096;
-    let sizes = [ENTRY, REPORT, RECORDING].map(|name| {
-        fs::metadata(directory.join(name)).map_or(0, |it| it.len().next_multiple_of(BLOCK))
-    });
-    BLOCK + sizes.iter().sum::<u64>()
-}
-
 #[cfg(test)]
-mod tests {
-    use std::time::Duration;
-
-    use tracyd_control::Tally;
-
-    use super::*;
-
-    fn add(
-        store: &mut Store,
-        (uid, exe): (u32, &str),
-        age: u64,
-        bytes: u64,
-        limits: &StoreLimits,
-    ) -> bool {
-        let recording = tempfile::tempfile().unwrap();
-        recording.set_len(bytes).unwrap();
-        let stored = Stored {
-            unix_seconds: unix_seconds() - age,
-            pid: age as u32,
-            real_uid: uid,
-            exe: exe.into(),
-            ..Stored::default()
-        };
-        store
-            .add(stored, None, recording, limits)
-            .unwrap()
-            .is_some()
-    }
-
-    #[test]
-    fn a_crash_loop_keeps_its_first_and_its_latest_and_counts_the_rest() {
-        let (directory, limits) = (tempfile::tempdir().unwrap(), StoreLimits::default());
-        let mut store = Store::open(directory.path().into()).unwrap();
-        for age in (1..=30).rev() {
-            assert!(add(&mut store, (0, "loop"), age * 100, 1, &limits));
-        }
-        assert_eq!(
-            (0..50)
-                .filter(|_| add(&mut store, (0, "loop"), 0, 1, &limits))
-                .count(),
-            MAX_BURST
-        );
-        assert!(add(&mut store, (0, "other"), 0, 1, &limits));
-        store.upkeep(&limits);
-        let store = Store::open(directory.path().into()).unwrap();
-        assert_eq!(store.list().count(), MAX_PER_PROGRAM + 1);
-        assert_eq!(
-            (
-                store.list().next().unwrap().pid,
-                store.list().map(|it| it.repeats).sum()
-            ),
-            (3000, 45u64)
-        );
-    }
-
-    #[test]
-    fn each_fault_keeps_its_count_and_its_times_whatever_is_not_stored() {
-        let (directory, limits) = (tempfile::tempdir().unwrap(), StoreLimits::default());
-        let mut store = Store::open(directory.path().into()).unwrap();
-        let now = unix_seconds();
-        let spread = (1..=30)
-            .rev()
-            .map(|age| (if age == 29 { "rare" } else { "loop" }, age * 100));
-        let burst = (0..50).map(|index| (if index == 20 { "late" } else { "loop" }, 0));
-        for (signature, age) in spread.chain(burst) {
-            let stored = Stored {
-                unix_seconds: now - age,
-                signature: signature.into(),
-                tally: Some(Tally::at(now - age, 1)),
-                ..Stored::default()
-            };
-            store
-                .add(stored, None, tempfile::tempfile().unwrap(), &limits)
-                .unwrap();
-        }
-        store.upkeep(&limits);
-        let store = Store::open(directory.path().into()).unwrap();
-        let tally = |signature| {
-            let entries = store.list().filter(|it| it.signature == signature);
-            entries
-                .filter_map(|it| it.tally)
-                .reduce(Tally::plus)
-                .unwrap()
-        };
-        assert_eq!(
-            tally("loop"),
-            Tally::at(now - 3000, 1).plus(Tally::at(now, 77))
-        );
-        assert_eq!(
-            ["rare", "late"].map(tally),
-            [Tally::at(now - 2900, 1), Tally::at(now, 1)]
-        );
-    }
-
-    #[test]
-    fn the_old_and_the_greedy_make_room() {
-        let directory = tempfile::tempdir().unwrap();
-        let limits = StoreLimits {
-            max_size: 1 << 20,
-            max_age: Duration::from_secs(5000),
-        };
-        let mut store = Store::open(directory.path().into()).unwrap();
-        add(&mut store, (1, "expired"), 6000, 1, &limits);
-        add(&mut store, (1, "modest"), 4000, 1, &limits);
-        for age in (1..10).rev() {
-            add(&mut store, (2, "large"), age * 100, 400 << 10, &limits);
-        }
-        assert_eq!(
-            store
-                .list()
-                .map(|it| (&*it.exe, it.pid))
-                .collect::<Vec<_>>(),
-            [("modest", 4000), ("large", 200), ("large", 100)]
-        );
-        assert_eq!(fs::read_dir(directory.path()).unwrap().count(), 3);
-    }
-
-    #[test]
-    fn a_user_or_a_file_past_its_limits_is_refused() {
-        let (directory, limits) = (tempfile::tempdir().unwrap(), StoreLimits::default());
-        let mut store = Store::open(directory.path().into()).unwrap();
-        let recording = tempfile::tempfile().unwrap();
-        recording.set_len(limits.max_size / 2 + 1).unwrap();
-        let error = store
-            .add(Stored::default(), None, recording, &limits)
-            .unwrap_err();
-        assert!(error.to_string().contains("store.max_size"), "{error}");
-        assert_eq!(fs::read_dir(directory.path()).unwrap().count(), 0);
-
-        imagine(&mut store, MAX_USER_BURST);
-        assert!(!add(&mut store, (0, "new"), 0, 1, &limits));
-        assert!(add(&mut store, (1, "new"), 0, 1, &limits));
-    }
-
-    #[test]
-    fn entries_past_the_limits_of_number_and_age_go_even_if_unreadable() {
-        let directory = tempfile::tempdir().unwrap();
-        let names = [
-            ("1-1", UNIX_EPOCH),
-            ("2-2", SystemTime::now()),
-            ("notes", UNIX_EPOCH),
-        ];
-        let paths = names.map(|(name, changed)| {
-            let path = directory.path().join(name);
-            fs::create_dir(&path).unwrap();
-            File::open(&path).unwrap().set_modified(changed).unwrap();
-            path
-        });
-        let mut store = Store::open(directory.path().into()).unwrap();
-        imagine(&mut store, MAX_ENTRIES + 1);
-        store.upkeep(&StoreLimits::default());
-        assert_eq!(paths.map(|path| path.exists()), [false, true, true]);
-        assert_eq!(
-            (store.list().count(), &*store.list().next().unwrap().id),
-            (MAX_ENTRIES, "1")
-        );
-    }
-
-    /// Adds fresh entries of root's, which are not on the disk.
-    fn imagine(store: &mut Store, count: usize) {
-        store.forget_removed();
-        for key in 0..count as u64 {
-            let (id, exe) = (key.to_string(), key.to_string());
-            let stored = Stored {
-                id,
-                exe,
-                unix_seconds: unix_seconds(),
-                ..Stored::default()
-            };
-            store.entries.insert(
-                key,
-                StoreEntry {
-                    stored,
-                    bytes: 1,
-                    has_unwritten_repeats: false,
-                },
-            );
-        }
-        store.next = count as u64;
-    }
-}
+mod tests;

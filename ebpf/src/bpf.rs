@@ -3,6 +3,7 @@
 
 #![expect(unsafe_code, reason = "it makes the bpf system call")]
 
+use std::ffi::CStr;
 use std::io;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
 
@@ -13,6 +14,7 @@ use aya_obj::{Function, Map as Definition};
 use nix::errno::Errno;
 use nix::libc;
 
+pub(crate) const LICENSE: &CStr = c"Dual MIT/GPL";
 /// Before Linux 6.4 the verifier keeps the start of its log, and only the end says why it refused.
 const LOG_BYTES: usize = 16 << 20;
 const LOG_LINES: usize = 6;
@@ -20,17 +22,18 @@ const LOG_LINES: usize = 6;
 /// # Safety
 ///
 /// What the attributes point to must have the size that the command takes it to have.
-pub(crate) unsafe fn call<T>(command: bpf_cmd, attributes: &mut T) -> io::Result<i32> {
+unsafe fn call(command: bpf_cmd, attributes: &mut bpf_attr) -> io::Result<i32> {
     let (command, attributes) = (command as libc::c_int, std::ptr::from_mut(attributes));
     // SAFETY: the kernel keeps within the size of the attributes, and the caller vouches for the rest.
-    let result = unsafe { libc::syscall(libc::SYS_bpf, command, attributes, size_of::<T>()) };
+    let result =
+        unsafe { libc::syscall(libc::SYS_bpf, command, attributes, size_of::<bpf_attr>()) };
     Ok(Errno::result(result)? as i32)
 }
 
 /// # Safety
 ///
 /// As for [`call`], and the command must return a descriptor.
-pub(crate) unsafe fn open<T>(command: bpf_cmd, attributes: &mut T) -> io::Result<OwnedFd> {
+pub(crate) unsafe fn open(command: bpf_cmd, attributes: &mut bpf_attr) -> io::Result<OwnedFd> {
     // SAFETY: the caller vouches for the call. The descriptor is new, and has no other owner.
     unsafe { Ok(OwnedFd::from_raw_fd(call(command, attributes)?)) }
 }
@@ -39,16 +42,16 @@ pub(crate) fn address<T>(pointer: *const T) -> u64 {
     pointer.expose_provenance() as u64
 }
 
-fn zeroed() -> bpf_attr {
+pub(crate) fn zeroed() -> bpf_attr {
     // SAFETY: it consists of integers.
     unsafe { std::mem::zeroed() }
 }
 
-fn number(descriptor: &impl AsFd) -> u32 {
+pub(crate) fn number(descriptor: &impl AsFd) -> u32 {
     descriptor.as_fd().as_raw_fd() as u32
 }
 
-fn short_name(name: &str) -> [libc::c_char; 16] {
+pub(crate) fn short_name(name: &str) -> [libc::c_char; 16] {
     let mut bytes = name.bytes().take(15);
     std::array::from_fn(|_| bytes.next().unwrap_or(0) as libc::c_char)
 }
@@ -194,7 +197,7 @@ pub(crate) fn load_program(
         program.prog_type = kind as u32;
         (program.expected_attach_type, program.attach_btf_id) =
             hook.map_or((0, 0), |(how, id)| (how as u32, id));
-        program.license = address(c"Dual MIT/GPL".as_ptr());
+        program.license = address(LICENSE.as_ptr());
         program.insns = address(code.instructions.as_ptr());
         program.insn_cnt = code.instructions.len() as u32;
         program.prog_btf_fd = number(types);
@@ -229,7 +232,7 @@ fn end_of_log(log: &[u8]) -> String {
 }
 
 /// Returns the link. A program that was loaded for a tracepoint's type needs no `name`.
-pub(crate) fn attach(program: BorrowedFd, name: Option<&std::ffi::CStr>) -> io::Result<OwnedFd> {
+pub(crate) fn attach(program: BorrowedFd, name: Option<&CStr>) -> io::Result<OwnedFd> {
     let mut attributes = zeroed();
     attributes.raw_tracepoint.prog_fd = number(&program);
     attributes.raw_tracepoint.name = name.map_or(0, |it| address(it.as_ptr()));
@@ -237,11 +240,17 @@ pub(crate) fn attach(program: BorrowedFd, name: Option<&std::ffi::CStr>) -> io::
     unsafe { open(BPF_RAW_TRACEPOINT_OPEN, &mut attributes) }
 }
 
-/// Returns a file whose reads run an iterator.
-pub(crate) fn iterate(program: BorrowedFd) -> io::Result<OwnedFd> {
+/// Begins the attributes of a link, to which most kinds of link add more.
+pub(crate) fn link_of(program: BorrowedFd, kind: bpf_attach_type) -> bpf_attr {
     let mut attributes = zeroed();
     attributes.link_create.__bindgen_anon_1.prog_fd = number(&program);
-    attributes.link_create.attach_type = bpf_attach_type::BPF_TRACE_ITER as u32;
+    attributes.link_create.attach_type = kind as u32;
+    attributes
+}
+
+/// Returns a file whose reads run an iterator.
+pub(crate) fn iterate(program: BorrowedFd) -> io::Result<OwnedFd> {
+    let mut attributes = link_of(program, bpf_attach_type::BPF_TRACE_ITER);
     // SAFETY: the attributes suit the command, and have no pointers.
     let link = unsafe { open(BPF_LINK_CREATE, &mut attributes) }?;
     let mut attributes = zeroed();

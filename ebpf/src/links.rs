@@ -5,61 +5,17 @@
 
 use std::ffi::CStr;
 use std::io;
-use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
+use aya_obj::generated::bpf_attach_type::{BPF_PERF_EVENT, BPF_TRACE_UPROBE_MULTI};
 use aya_obj::generated::bpf_cmd::{BPF_LINK_CREATE, BPF_PROG_LOAD};
+use aya_obj::generated::bpf_prog_type::BPF_PROG_TYPE_KPROBE;
 use nix::errno::Errno;
 
-use crate::bpf::{self, address};
+use crate::bpf::{self, LICENSE, address, link_of, number, short_name};
 
-const PROG_TYPE_KPROBE: u32 = 2;
-const PERF_EVENT: u32 = 41;
-const TRACE_UPROBE_MULTI: u32 = 48;
 /// The instructions `r0 = 0` and `exit`.
 const DO_NOTHING: [u64; 2] = [0xb7, 0x95];
-
-/// The part of `union bpf_attr` for loading a program.
-#[derive(Default)]
-#[repr(C)]
-struct ProgramAttributes {
-    kind: u32,
-    instruction_count: u32,
-    instructions: u64,
-    license: u64,
-    log: [u64; 2],
-    version_and_flags: [u32; 2],
-    name: [u8; 16],
-    interface: u32,
-    attach_type: u32,
-}
-
-/// The part of `union bpf_attr` for linking uprobes.
-#[derive(Default)]
-#[repr(C)]
-struct LinkAttributes {
-    program: u32,
-    target: u32,
-    attach_type: u32,
-    flags: u32,
-    path: u64,
-    offsets: u64,
-    semaphores: u64,
-    cookies: u64,
-    count: u32,
-    uprobe_flags: u32,
-    pid: u32,
-    padding: u32,
-}
-
-/// The part of `union bpf_attr` for linking a perf event.
-#[repr(C)]
-struct PerfLinkAttributes {
-    program: u32,
-    event: u32,
-    attach_type: u32,
-    flags: u32,
-    cookie: u64,
-}
 
 /// What a perf event is to the probe that it runs.
 #[derive(Clone, Copy, Debug)]
@@ -78,16 +34,16 @@ impl SampleSource {
     pub fn link(self, probe: BorrowedFd, event: BorrowedFd) -> io::Result<OwnedFd> {
         // `probes/records.h` describes the cookie.
         let source = |index: usize| 2 + index as u64;
-        let mut attributes = PerfLinkAttributes {
-            program: probe.as_raw_fd() as u32,
-            event: event.as_raw_fd() as u32,
-            attach_type: PERF_EVENT,
-            flags: 0,
-            cookie: match self {
-                Self::MinorFaults => 1,
-                Self::Counted { index } => source(index) | 0x80,
-                Self::Each { index, period } => source(index) | u64::from(period.unwrap_or(0)) << 8,
-            },
+        let mut attributes = link_of(probe, BPF_PERF_EVENT);
+        attributes.link_create.__bindgen_anon_2.target_fd = number(&event);
+        attributes
+            .link_create
+            .__bindgen_anon_3
+            .perf_event
+            .bpf_cookie = match self {
+            Self::MinorFaults => 1,
+            Self::Counted { index } => source(index) | 0x80,
+            Self::Each { index, period } => source(index) | u64::from(period.unwrap_or(0)) << 8,
         };
         // SAFETY: the attributes suit the command, and have no pointers.
         unsafe { bpf::open(BPF_LINK_CREATE, &mut attributes) }
@@ -100,15 +56,13 @@ pub struct MultiLinker(OwnedFd);
 impl MultiLinker {
     /// An older kernel may refuse only the first link.
     pub fn new() -> io::Result<Self> {
-        let mut attributes = ProgramAttributes {
-            kind: PROG_TYPE_KPROBE,
-            instruction_count: DO_NOTHING.len() as u32,
-            instructions: address(DO_NOTHING.as_ptr()),
-            license: address(c"Dual MIT/GPL".as_ptr()),
-            name: *b"tracyd_uprobes\0\0",
-            attach_type: TRACE_UPROBE_MULTI,
-            ..ProgramAttributes::default()
-        };
+        let mut attributes = bpf::zeroed();
+        attributes.__bindgen_anon_3.prog_name = short_name("tracyd_uprobes");
+        attributes.__bindgen_anon_3.prog_type = BPF_PROG_TYPE_KPROBE as u32;
+        attributes.__bindgen_anon_3.expected_attach_type = BPF_TRACE_UPROBE_MULTI as u32;
+        attributes.__bindgen_anon_3.license = address(LICENSE.as_ptr());
+        attributes.__bindgen_anon_3.insns = address(DO_NOTHING.as_ptr());
+        attributes.__bindgen_anon_3.insn_cnt = DO_NOTHING.len() as u32;
         // SAFETY: the attributes suit the command, and point to constants.
         unsafe { bpf::open(BPF_PROG_LOAD, &mut attributes) }.map(Self)
     }
@@ -121,17 +75,14 @@ impl MultiLinker {
             return Err(Errno::ESRCH.into());
         }
         let (offsets, semaphores): (Vec<u64>, Vec<u64>) = sites.iter().copied().unzip();
-        let mut attributes = LinkAttributes {
-            program: self.0.as_raw_fd() as u32,
-            attach_type: TRACE_UPROBE_MULTI,
-            path: address(path.as_ptr()),
-            offsets: address(offsets.as_ptr()),
-            semaphores: address(semaphores.as_ptr()),
-            count: sites.len() as u32,
-            pid,
-            ..LinkAttributes::default()
-        };
-        // SAFETY: the attributes suit the command, and both arrays have `count` items.
+        let mut attributes = link_of(self.0.as_fd(), BPF_TRACE_UPROBE_MULTI);
+        // SAFETY: each member of the union consists of integers.
+        let uprobes = unsafe { &mut attributes.link_create.__bindgen_anon_3.uprobe_multi };
+        uprobes.path = address(path.as_ptr());
+        uprobes.offsets = address(offsets.as_ptr());
+        uprobes.ref_ctr_offsets = address(semaphores.as_ptr());
+        (uprobes.cnt, uprobes.pid) = (sites.len() as u32, pid);
+        // SAFETY: the attributes suit the command, and both arrays have `cnt` items.
         unsafe { bpf::open(BPF_LINK_CREATE, &mut attributes) }
     }
 }

@@ -1,5 +1,5 @@
 // Runs `hot` from somewhere other than a plain mapping of this program's file, in the way that the
-// first argument names. It spins for 0.3 s, or with a second argument for that long after each line of input.
+// first argument names. It spins for SPIN_MS, or with a second argument for that long after each line of input.
 #define _GNU_SOURCE
 #include <fcntl.h>
 #include <link.h>
@@ -81,7 +81,7 @@ static void *displace(const char *way) {
 }
 
 KEEP void drive(void (*work)(unsigned long)) {
-    for (double end = cpu_seconds() + 0.3; cpu_seconds() < end;) work(2000000);
+    for (double end = cpu_seconds() + SPIN_MS / 1e3; cpu_seconds() < end;) work(2000000);
 }
 
 KEEP void serve(void *work) {

@@ -2,7 +2,9 @@
 
 use std::path::{Path, PathBuf};
 
-use tracyd_test_support::{FoldedStack, Process, Sandbox, Service, Session, few_samples};
+use tracyd_test_support::{
+    FoldedStack, Process, Sandbox, Service, Session, few_samples, past_the_start,
+};
 
 use crate::helpers::profile::{BINARY, Profile, optimized, passes_through, start, text, tracyd};
 use crate::helpers::unwinding::run;
@@ -18,8 +20,10 @@ const WAYS: [&str; 6] = [
     "appended",
 ];
 
+/// A file in memory can be opened only while its program runs.
 fn program() -> PathBuf {
-    optimized("displaced.c").build()
+    let spin = format!("-DSPIN_MS={}", 300 * past_the_start(1));
+    optimized("displaced.c").flags(&[&spin]).build()
 }
 
 fn attach(sandbox: &Sandbox, program: &Path, way: &str) -> Profile {

@@ -309,7 +309,8 @@ impl Modules {
                     _ if is_out_of_descriptors(&error) => MORE_DESCRIPTORS,
                     _ => {
                         "another user's file takes CAP_DAC_READ_SEARCH, and a deleted or replaced \
-                         one also CAP_CHECKPOINT_RESTORE or CAP_SYS_ADMIN"
+                         one also CAP_CHECKPOINT_RESTORE or CAP_SYS_ADMIN, and a process that \
+                         has not ended yet"
                     }
                 };
                 self.report(format!(

@@ -54,6 +54,7 @@ struct writer {
 	u32 stride;
 	u32 ticks_left;
 	u32 chosen_tick;
+	u64 stride_start;
 };
 struct map writers SEC("maps") = { MAP_PERCPU_ARRAY, sizeof(u32), sizeof(struct writer), 1 };
 

@@ -261,7 +261,7 @@ INLINE bool send_stack(enum kind kind, u64 time, struct task_struct *task)
 		// The search for scripts costs the most, and would be in vain.
 		if (!has_room_for_stack(own_ring(STACK_RING), planned_bytes(plan)))
 			return 0;
-		if (kind == SAMPLE && !keeps_tick())
+		if (kind == SAMPLE && !keeps_tick(time))
 			return 1;
 		plan_scripts(plan, kind == WAIT);
 	}

@@ -44,16 +44,19 @@ INLINE bool is_chosen(u64 number, u64 period, u64 salt)
 // Once a ring is fuller than this, each further sixteenth halves the share of the timers' ticks that get a stack.
 #define LAST_WHOLE_SIXTEENTH 4
 #define MAX_STRIDE_SHIFT 6
+// A stride is given up after this long, so that a CPU which has since been idle gets the full rate at once.
+#define MAX_STRIDE_NS 1000000000
 
 // Decides whether this tick gets a stack, and makes the CPU's quantity the number of ticks that it stands for. The
 // stride changes only between two strides, so that the weights add up to the ticks. The ring has to be claimed.
-__attribute__((noinline)) int keeps_tick(void)
+__attribute__((noinline)) int keeps_tick(u64 time)
 {
 	struct ring *ring = own_ring(STACK_RING);
 	struct writer *writer = own_writer();
 	if (!ring || !writer)
 		return 0;
-	if (!writer->ticks_left) {
+	if (!writer->ticks_left || time - writer->stride_start > MAX_STRIDE_NS) {
+		writer->stride_start = time;
 		u64 used = used_sixteenths(ring), shift = used > LAST_WHOLE_SIXTEENTH ? used - LAST_WHOLE_SIXTEENTH : 0;
 		writer->ticks_left = writer->stride = 1 << (shift < MAX_STRIDE_SHIFT ? shift : MAX_STRIDE_SHIFT);
 		writer->chosen_tick = shift ? bpf_get_prandom_u32() & (writer->stride - 1) : 0;

@@ -84,7 +84,8 @@ fn thinned_and_lost_samples_keep_their_time() {
     let mut round = 0;
     wait_for("the notice", || {
         round += 1;
-        unwatched(&session, &program, &format!("third 400 deep {round}"));
+        // Even thinned, these stacks fill the ring within 300 ms.
+        unwatched(&session, &program, &format!("third 700 deep {round}"));
         std::thread::sleep(Duration::from_millis(50));
         session.stderr().contains("falling behind").then_some(())
     });
@@ -98,6 +99,28 @@ fn thinned_and_lost_samples_keep_their_time() {
     let samples = &views.report["samples"];
     let [lost, unknown_ns] = ["lost", "unknown_ns"].map(|it| samples[it].as_u64().unwrap());
     assert!(lost > 200 && unknown_ns >= lost * 1_000_000, "{samples}");
+}
+
+#[test]
+fn a_burst_after_an_overload_and_a_pause_is_not_thinned() {
+    let sandbox = Sandbox::enter();
+    let mut program = start(&sandbox, &known(), &["obey"]);
+    let session = tracyd(&sandbox).attach(&[], &[program.pid()]);
+    for round in 0..3 {
+        unwatched(&session, &program, &format!("first 800 shallow {round}"));
+        std::thread::sleep(Duration::from_millis(1100));
+        program.send_line(&format!("second 20 shallow {round}"));
+        program.wait_for_stdout(&format!("did second 20 shallow {round}"));
+    }
+    program.close_stdin();
+    let report = tracyd(&sandbox).report(&session.finish());
+    let functions = report["functions"].as_array().unwrap();
+    let periods_each = |name| {
+        let row = functions.iter().find(|it| it["function"] == name).unwrap();
+        row["total_ns"].as_f64().unwrap() / row["total_samples"].as_f64().unwrap() / 1e6
+    };
+    assert!(periods_each("first") > 1.2, "{functions:?}");
+    assert_eq!(periods_each("second"), 1.0, "{functions:?}");
 }
 
 #[test]

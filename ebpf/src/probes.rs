@@ -58,6 +58,11 @@ impl Probes {
         (!is_in_use && self.programs.reset().is_ok()).then_some(self.programs)
     }
 
+    /// See [`Programs::suit`].
+    pub fn suit(&self, config: &Config) -> bool {
+        self.programs.suit(config)
+    }
+
     pub fn config(&self) -> &Config {
         &self.programs.config
     }

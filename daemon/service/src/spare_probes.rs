@@ -33,7 +33,11 @@ impl SpareProbes {
         wanted.truncate(MAX_READY);
         let mut missing = wanted.clone();
         self.ready.lock().unwrap().retain(|probes| {
-            let index = missing.iter().position(|it| it == probes.config());
+            let index = missing.iter().position(|it| probes.suit(it));
+            if index.is_none() {
+                // It may lack the rings of a new CPU, and is then to be replaced.
+                self.wanted.lock().unwrap().clear();
+            }
             index.map(|it| missing.remove(it)).is_some()
         });
         // After a failure, the next try waits for a change.
@@ -70,7 +74,7 @@ impl SpareProbes {
         let mut ready = self.ready.lock().unwrap();
         let spare = ready
             .iter()
-            .position(|it| it.config() == config)
+            .position(|it| it.suit(config))
             .map(|it| ready.remove(it));
         drop(ready);
         self.wanted.lock().unwrap().clear();

@@ -2,6 +2,8 @@
 
 use std::io;
 
+use nix::libc::{EMFILE, ENFILE, ENOMEM, EPERM};
+
 use crate::{host, kernel_features};
 
 /// The reason why the probes could not be loaded or used.
@@ -37,21 +39,29 @@ pub enum Error {
 impl Error {
     /// Whether the kernel itself is the cause, so that no privilege or higher limit would help.
     pub fn is_of_kernel(&self) -> bool {
-        !matches!(self, Self::NotPermitted | Self::NoThread(_))
+        match self {
+            Self::NotPermitted | Self::NoThread(_) => false,
+            Self::Kernel { source, .. } => !has_errno(source, &[ENOMEM, EMFILE, ENFILE]),
+            _ => true,
+        }
     }
 }
 
 pub(crate) type Cause = Box<dyn std::error::Error + Send + Sync>;
+
+fn has_errno(cause: &Cause, numbers: &[i32]) -> bool {
+    let first: &dyn std::error::Error = &**cause;
+    std::iter::successors(Some(first), |error| error.source())
+        .filter_map(|error| error.downcast_ref::<io::Error>()?.raw_os_error())
+        .any(|number| numbers.contains(&number))
+}
 
 pub(crate) fn attempt<T>(
     action: &str,
     work: impl FnOnce() -> Result<T, Cause>,
 ) -> Result<T, Error> {
     work().map_err(|source| {
-        let first: &dyn std::error::Error = &*source;
-        let denied = std::iter::successors(Some(first), |error| error.source())
-            .filter_map(|error| error.downcast_ref::<io::Error>())
-            .any(|error| error.raw_os_error() == Some(nix::libc::EPERM));
+        let denied = has_errno(&source, &[EPERM]);
         if denied && !host::limits_maps_for_root() {
             return Error::NotPermitted;
         }

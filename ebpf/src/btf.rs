@@ -123,6 +123,11 @@ impl<'a> KernelTypes<'a> {
         found.collect()
     }
 
+    /// Whether a program can be attached to this type. A structure may share an iterator's name.
+    pub fn is_hook(&self, id: u32) -> bool {
+        matches!(kind(self.types[id as usize - 1]), FUNCTION | TYPEDEF)
+    }
+
     /// BTF of these types, and of all that they hold by value. They get new numbers.
     pub fn keeping(&self, ids: impl Iterator<Item = u32>) -> Vec<u8> {
         // Void has the number 0, and no entry. It stands in for each type that is left out.

@@ -281,7 +281,8 @@ impl Kernel {
         let found = all.find(&Vec::from_iter(names.chain([TASK_ITERATOR])));
         let kept = all.keeping(found.iter().map(|it| it.1));
         let few = KernelTypes::parse(&kept).ok_or("the kernel's types cannot be cut down")?;
-        let hooks = HashMap::from_iter(found.into_iter().map(|(name, id)| (name.into(), id)));
+        let hooks = found.into_iter().filter(|it| all.is_hook(it.1));
+        let hooks = HashMap::from_iter(hooks.map(|(name, id)| (name.into(), id)));
         Ok(Self {
             types: Btf::parse(&kept, object.endianness)?,
             can_trace_faults: hooks.contains_key(&hook_of(FOR_FAULTS[0]))

@@ -57,6 +57,13 @@ impl Pprof {
             add(count, it.count);
             add(weight, it.weight);
         });
+        let period = scope.recording.info().sampling_period_ns;
+        // Readers multiply the count by the period, and a thinned sample stands for several periods.
+        if scope.filter.weight == Weight::Cpu && period > 0 {
+            for [count, ns] in groups.values_mut() {
+                *count = ns.saturating_add(period / 2) / period;
+            }
+        }
         Self(groups)
     }
 

@@ -1,7 +1,9 @@
 //! Zones and frames of any source, samples of any kind, and events of a later release.
 
+use std::io;
 use std::os::unix::fs::FileExt;
 
+use flate2::read::GzDecoder;
 use tracyd_report::{DEFAULT_NOISE_PERCENT, Diff, Explanation, Measure};
 
 use super::explain::{filter, on};
@@ -155,6 +157,11 @@ fn cpu_time_has_the_weight_of_its_samples_and_no_other_kind() {
         (1, 3 * MS)
     );
     assert_eq!(folded(&recording), "main;update 3\n");
+    let (packed, mut pprof) = (export(&Scope::whole(&recording), Format::Pprof), Vec::new());
+    io::copy(&mut GzDecoder::new(&*packed), &mut pprof).unwrap();
+    // The field of a sample's values has five bytes: 3 samples, and 3,000,000 ns.
+    let values = [2 << 3 | 2, 5, 3, 0xc0, 0x8d, 0xb7, 0x01];
+    assert!(pprof.windows(values.len()).any(|it| it == values));
     let trace = export(&Scope::whole(&recording), Format::Perfetto);
     assert!(!trace.windows(8).any(|it| it == b"allocate"));
 }

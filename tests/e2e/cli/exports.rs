@@ -57,13 +57,13 @@ fn stdout(command: &mut Command) -> String {
 fn folded_stacks_follow_the_filters_and_add_up_to_the_report() {
     let sandbox = Sandbox::enter();
     let it = Recorded::with_odd_names(&sandbox);
-    assert_eq!(it.folded_total(&[]), it.samples());
+    assert_eq!(it.folded_total(&[]), it.periods());
     assert_eq!(
         it.folded_total(&["--off-cpu"]),
         it.sum("threads", "blocked_ns")
     );
     let halves = [["--to", "300ms"], ["--from", "300ms"]].map(|half| it.folded_total(&half));
-    assert_eq!(halves[0] + halves[1], it.samples());
+    assert_eq!(halves[0] + halves[1], it.periods());
 
     let inner = it.export(&["--zone", "inner"]);
     assert!(
@@ -119,7 +119,7 @@ for title in tree.parse('it.SVG').iterfind('.//{*}title'): print(title.text)";
     assert!(
         titles
             .replace(',', "")
-            .contains(&format!("all ({} samples", it.samples())),
+            .contains(&format!("all ({} samples", it.periods())),
         "{titles}"
     );
 
@@ -164,7 +164,7 @@ fn perfettos_schema_decodes_every_kind_of_event() {
         own.map(|it| it.1.as_u64().unwrap()).sum::<u64>(),
         counts["plots"]
     );
-    assert_eq!(kinds["samples"], it.samples());
+    assert_eq!(kinds["samples"], it.periods());
     assert!(kinds["sched_switch"].as_u64() > Some(20) && kinds["sched_waking"].as_u64() > Some(10));
 }
 
@@ -247,7 +247,7 @@ fn a_tracy_file_takes_one_step_with_the_capture_tool_and_is_refused_without() {
     let file = fs::read(sandbox.path("game.tracy")).unwrap();
     // A Tracy file starts with this mark. Its samples alone take more than a byte each.
     assert!(
-        file.starts_with(b"tr\xfdP") && file.len() as u64 > it.samples(),
+        file.starts_with(b"tr\xfdP") && file.len() as u64 > it.periods(),
         "{:?}",
         &file[..8]
     );
@@ -270,7 +270,7 @@ fn perfettos_trace_processor_finds_the_reports_totals() {
             "select count(*) from thread_state where waker_utid is not null",
             "select count(*) from slice where dur < 0",
         ]);
-        assert_eq!(samples, it.samples());
+        assert_eq!(samples, it.periods());
         assert_eq!(running, it.sum("threads", "running_ns"));
         assert_eq!(zones, it.sum("zones", "total_ns"));
         assert_eq!(gpu_zones, it.sum("gpu_zones", "count"));
@@ -289,7 +289,7 @@ fn pprof_finds_the_reports_totals() {
         .build();
     let it = Recorded::of(&sandbox, &program, &[OsStr::from_bytes(ODD_NAME)]);
     let top = it.pprof(&[], &TOP);
-    assert!(top.contains(&format!("of {} total", it.samples())), "{top}");
+    assert!(top.contains(&format!("of {} total", it.periods())), "{top}");
     let rows: Vec<Vec<_>> = top
         .lines()
         .map(|it| it.split_whitespace().collect())
@@ -298,7 +298,7 @@ fn pprof_finds_the_reports_totals() {
         let mut functions = it.report["functions"].as_array().unwrap().iter();
         let function = functions.find(|it| it["function"] == name).unwrap();
         let row = rows.iter().find(|row| row.get(5) == Some(&name)).unwrap();
-        let figures = ["self_samples", "total_samples"].map(|key| function[key].to_string());
+        let figures = ["self_ns", "total_ns"].map(|key| it.periods_in(&function[key]).to_string());
         assert_eq!([row[0], row[3]], figures, "{top}");
     }
     assert!(
@@ -357,7 +357,7 @@ fn the_flame_graph_zooms_and_searches_in_a_browser() {
         ],
     );
     let seen: Value = serde_json::from_str(&browser.wait_for_stdout("seen ")).unwrap();
-    let share = 100.0 * it.folded_total(&["--zone", "inner"]) as f64 / it.samples() as f64;
+    let share = 100.0 * it.folded_total(&["--zone", "inner"]) as f64 / it.periods() as f64;
     let matched = seen["matched"]
         .as_str()
         .unwrap()

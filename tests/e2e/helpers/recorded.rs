@@ -69,8 +69,16 @@ impl<'a> Recorded<'a> {
         self.export(options).lines().map(weight).sum()
     }
 
-    pub fn samples(&self) -> u64 {
-        self.report["samples"]["total"].as_u64().unwrap()
+    /// The CPU time in sampling periods, which is what exports count. A thinned sample stands for several.
+    pub fn periods(&self) -> u64 {
+        self.periods_in(&self.report["samples"]["total_ns"])
+    }
+
+    pub fn periods_in(&self, ns: &Value) -> u64 {
+        ns.as_u64().unwrap()
+            / self.report["session"]["sampling_period_ns"]
+                .as_u64()
+                .unwrap()
     }
 
     pub fn sum(&self, list: &str, key: &str) -> u64 {

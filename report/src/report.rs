@@ -371,14 +371,17 @@ impl Pass<'_> {
 }
 
 impl Report {
-    /// The crashes that deserve a report, and the routine deaths of the program's descendants.
+    /// The crashes that deserve a report, and the routine deaths of the program's descendants, oldest first.
     pub(crate) fn crashes_and_routine_deaths(&self) -> (Vec<&CrashReport>, Vec<&CrashReport>) {
         let is_asked_for = |crash: &CrashReport| {
             let mut names = self.filter.processes.iter();
             crash.pid == self.session.pid
                 || names.any(|it| *it == *crash.process || it.parse() == Ok(crash.pid))
         };
-        (self.crashes.iter()).partition(|it| !it.is_routine || is_asked_for(it))
+        // A death whose exit went unseen is recorded late.
+        let mut crashes = Vec::from_iter(&self.crashes);
+        crashes.sort_by_key(|it| it.unix_ns);
+        (crashes.into_iter()).partition(|it| !it.is_routine || is_asked_for(it))
     }
 
     /// Whether rows must say which process they are about.

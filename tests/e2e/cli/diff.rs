@@ -53,7 +53,13 @@ fn a_run_that_crashed_or_was_killed_fails_the_gate_and_a_closed_pipe_does_not() 
         assert_fails(&failed, reason);
         assert!(failed.stdout.contains(reason) && !failed.stdout.contains("Faster"));
     }
-    let passed = gate(&tracyd, &whole, &record("yes | head -1"), &[]);
+    // The two programs differ, and only their ends are to count.
+    let passed = gate(
+        &tracyd,
+        &whole,
+        &record("yes | head -1"),
+        &["--noise", "1000"],
+    );
     assert!(passed.status.success(), "{}", passed.stderr);
 }
 

@@ -179,7 +179,6 @@ const BETWEEN: &str = "each client takes minutes there, so only the oldest and t
 /// The arm64 guest runs every test that the plan puts on any machine, but for those that start so.
 #[rustfmt::skip]
 pub const NOT_ON_ARM64: &[(&str, &str)] = &[
-    ("cli::diff::a_run_that_crashed", "it compares the durations of two programs"),
     ("ingest::real_programs::", "the guest has neither IREE's compiler nor Vulkan"),
     ("ingest::versions::client_66", BETWEEN),
     ("ingest::versions::client_69", BETWEEN),

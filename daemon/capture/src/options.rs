@@ -88,8 +88,7 @@ pub enum Sampling {
     /// Samples catch the running threads of a snapshot, and have no kernel frames.
     Snapshot,
     /// Samples make a profile, with kernel frames and with the names that JIT code had at the time.
-    /// If `period_ns`, the requested period, is set, the rate adapts to the load and to the
-    /// kernel's limit.
+    /// If `period_ns`, the requested period, is set, the rate adapts to the kernel's limit.
     Profile { period_ns: Option<u64> },
 }
 

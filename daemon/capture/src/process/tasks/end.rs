@@ -9,7 +9,7 @@ use crate::sched::timeline::Timeline;
 
 /// An exited process is kept for this long, since it still frees its memory and its threads have
 /// yet to leave their CPUs.
-const EXIT_TIME: Time = 2_000_000_000;
+pub(super) const EXIT_TIME: Time = 2_000_000_000;
 
 /// Without switches, an exited thread is kept for this long, since it is still sampled while it ends.
 const THREAD_EXIT_TIME: Time = 1_000_000_000;

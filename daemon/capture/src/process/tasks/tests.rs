@@ -5,9 +5,10 @@ use std::time::Duration;
 
 use proptest::prelude::*;
 use proptest::sample::Index;
-use tracyd_recording::Next;
+use tracyd_recording::{Event, Next};
 use tracyd_test_support::for_all;
 
+use super::end::EXIT_TIME;
 use super::*;
 use crate::process::testing::{FIRST_ID, empty_table, task};
 

@@ -52,12 +52,7 @@ impl FrameReader {
         self.input.extend_from_slice(bytes);
     }
 
-    /// Bytes that were fed and are not part of a returned frame.
-    pub fn buffered(&self) -> usize {
-        self.input.len() - self.consumed
-    }
-
-    /// The bytes that [`buffered`](Self::buffered) counts.
+    /// The bytes that were fed and are not part of a returned frame.
     pub fn unread(&self) -> &[u8] {
         &self.input[self.consumed..]
     }

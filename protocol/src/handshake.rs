@@ -60,8 +60,6 @@ impl WelcomeFlags {
     pub const IGNORE_MEMORY_FAULTS: Self = Self(1 << 1);
     /// The client answers queries for code.
     pub const CODE_TRANSFER: Self = Self(1 << 2);
-    pub const COMBINE_SAMPLES: Self = Self(1 << 3);
-    pub const IDENTIFY_SAMPLES: Self = Self(1 << 4);
 
     pub fn contains(self, flags: Self) -> bool {
         self.0 & flags.0 == flags.0

@@ -183,7 +183,7 @@ fn items_never_span_frames() {
             }
         }
     }
-    assert_eq!((expected.next(), reader.buffered()), (None, 0));
+    assert_eq!((expected.next(), reader.unread().len()), (None, 0));
 }
 
 #[test]
@@ -355,6 +355,6 @@ fn a_frame_of_any_size_can_go_uncompressed() {
         writer.compresses = false;
         writer.push_frame(&bytes);
         frames.feed(writer.output());
-        assert!(frames.next_frame().unwrap() == Some(&bytes) && frames.buffered() == 0);
+        assert!(frames.next_frame().unwrap() == Some(&bytes) && frames.unread().is_empty());
     }
 }

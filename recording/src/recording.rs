@@ -220,16 +220,6 @@ impl Recording {
         self.update_process(process, |process| process.cgroup = Some(cgroup.into()));
     }
 
-    /// Records that the process ran on the machine of this name, and not on the session's.
-    pub fn set_process_host(&self, process: ProcessId, host: &str) {
-        self.update_process(process, |process| process.host = Some(host.into()));
-    }
-
-    /// The name of the machine that the process ran on: its own host, or else the session's.
-    pub fn process_host(&self, process: ProcessId) -> Option<Arc<str>> {
-        (self.process(process)?.host).or_else(|| self.info().host_name().map(Arc::from))
-    }
-
     /// Records which runtime makes the code of a [`ModuleKind::Generated`] module.
     pub fn set_jit_runtime(&self, module: ModuleId, found: JitRuntime) {
         self.shared.interner.lock().update(module.into(), |entry| {

@@ -90,7 +90,7 @@ fn count_answers(version: Version, output: &[u8]) -> usize {
             .filter(is_answer)
             .count();
     }
-    assert_eq!(frames.buffered(), 0);
+    assert_eq!(frames.unread().len(), 0);
     count
 }
 

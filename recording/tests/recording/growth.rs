@@ -195,18 +195,16 @@ fn samples_keep_their_kind_weight_and_cpu() {
 }
 
 #[test]
-fn a_cgroup_and_a_host_reach_the_file_when_they_are_set_later() {
+fn a_cgroup_reaches_the_file_when_it_is_set_later() {
     let (recording, file) = streaming(1 << 20, 1 << 30);
     let process = add_process(&recording);
     recording.set_process_cgroup(process, "/game.slice");
-    recording.set_process_host(process, "build-3");
     recording.finish().unwrap();
     let opened = open(&file);
     assert_eq!(
         opened.process(process).unwrap().cgroup.as_deref(),
         Some("/game.slice")
     );
-    assert_eq!(opened.process_host(process).as_deref(), Some("build-3"));
     assert!(opened.warnings().is_empty());
 }
 
@@ -236,6 +234,7 @@ fn stored_recordings_have_true_defaults_and_all_that_version_2_added() {
         second.process(game).unwrap().cgroup.as_deref(),
         Some("/game.slice")
     );
-    assert_eq!(second.process_host(game).as_deref(), Some("arcade"));
-    assert_eq!(second.process_host(other).as_deref(), Some("build-3"));
+    assert_eq!(second.info().host_name(), Some("arcade"));
+    let hosts = [game, other].map(|it| second.process(it).unwrap().host);
+    assert_eq!(hosts, [None, Some("build-3".into())]);
 }

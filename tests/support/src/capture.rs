@@ -24,14 +24,11 @@ pub struct CaptureTool {
 impl CaptureTool {
     /// The released protocols for which there is a tool.
     pub const PROTOCOLS: [u32; 2] = [66, 83];
-    /// A tool also exists for this protocol, which belongs to no release of Tracy.
-    pub const UNRELEASED_PROTOCOL: u32 = 72;
 
     /// Downloads the tool if needed.
     pub fn new(protocol: u32) -> Self {
         let package = match protocol {
             66 => "iree-base-runtime==3.1.0",
-            72 => "iree-base-runtime==3.5.0",
             83 => "iree-base-runtime==3.14.0",
             _ => panic!("no capture tool speaks protocol {protocol}"),
         };

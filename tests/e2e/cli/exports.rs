@@ -294,15 +294,16 @@ fn pprof_finds_the_reports_totals() {
         .lines()
         .map(|it| it.split_whitespace().collect())
         .collect();
-    for name in ["spin", "plain", "main", "to_be_renamed"] {
+    for name in ["spin(unsigned long)", "plain", "main", "to_be_renamed"] {
         let mut functions = it.report["functions"].as_array().unwrap().iter();
         let function = functions.find(|it| it["function"] == name).unwrap();
-        let row = rows.iter().find(|row| row.get(5) == Some(&name)).unwrap();
+        let is_its_row = |row: &&Vec<_>| row.get(5).copied() == name.split(' ').next();
+        let row = rows.iter().find(is_its_row).unwrap();
         let figures = ["self_ns", "total_ns"].map(|key| it.periods_in(&function[key]).to_string());
         assert_eq!([row[0], row[3]], figures, "{top}");
     }
     assert!(
-        top.contains("spin (inline)") && top.contains("File: exported"),
+        top.contains("spin(unsigned long) (inline)") && top.contains("File: exported"),
         "{top}"
     );
 

@@ -30,7 +30,13 @@ fn software_events_clocks_and_tracepoints_have_their_counts_and_stacks() {
     let process = &tracyd.report(&recording)["processes"][0];
     let faults = process["faults"].as_u64().unwrap();
     assert_near(weighed("faults").total(), faults, "adaptive");
-    assert_near(weighed("minor-faults").total(), faults, "with a period");
+    // Each CPU may end within a period. That matters where huge pages make the faults few.
+    let unfinished = 100 * std::thread::available_parallelism().unwrap().get() as u64;
+    let counted = weighed("minor-faults").total();
+    assert!(
+        counted.abs_diff(faults) <= unfinished.max(faults / 10),
+        "{counted} for {faults}"
+    );
     assert!(
         weighed("minor-faults")
             .0

@@ -261,6 +261,9 @@ impl TaskTable {
             && living.is_empty()
         {
             self.living.remove(&task.pid);
+        }
+        // A list that came before this record may have dropped the process already.
+        if !self.living.contains_key(&task.pid) {
             let (pid, status) = (task.pid, procs::exit_status(task.pid));
             out(Input::Exited { pid, status });
         }
@@ -313,4 +316,32 @@ fn unsampled(out: &mut dyn FnMut(Time, Input)) -> impl FnMut(Time, u32) {
 
 fn tell(record: Record, out: &mut dyn FnMut(Input)) {
     out(Input::Probe { cpu: 0, record });
+}
+
+#[cfg(test)]
+mod tests {
+    use std::process::Command;
+
+    use tracyd_test_support::wait_for;
+
+    use super::*;
+
+    #[test]
+    fn a_process_that_a_list_lacked_before_its_exit_was_read_has_its_status() {
+        let mut child = Command::new("sleep").arg("100").spawn().unwrap();
+        let (mut table, pid) = (TaskTable::new(1_000_000), child.id());
+        assert_eq!(table.list(procs::threads(pid).into_iter()).len(), 1);
+        child.kill().unwrap();
+        wait_for("its end", || (!procs::is_alive(pid)).then_some(()));
+        assert!(table.list(procs::threads(pid).into_iter()).is_empty());
+
+        let mut statuses = Vec::new();
+        table.exit(tracyd_sys::now(), pid, &mut |input| {
+            if let Input::Exited { status, .. } = input {
+                statuses.push(status);
+            }
+        });
+        child.wait().unwrap();
+        assert_eq!(statuses, [Some(nix::libc::SIGKILL)]);
+    }
 }

@@ -1,5 +1,7 @@
 //! A whole machine under mixed load, against what its cgroups have counted.
 
+use std::collections::HashSet;
+
 use serde_json::Value;
 use tracyd_test_support::readers::{otlp_packages, reader_file};
 use tracyd_test_support::{Machine, Sandbox};
@@ -97,8 +99,11 @@ fn each_load_has_the_share_that_its_cgroup_reports_also_over_otlp() {
             found["name"]
         );
         assert!((share - truth).abs() < 4.0 * error && error < 0.015);
-        let exported =
-            profiles(&requests, "cpu").filter(|it| it["process.linux.cgroup"] == found["name"]);
+        // A backend that is killed before it answers gets the request again.
+        let mut ids = HashSet::new();
+        let exported = profiles(&requests, "cpu")
+            .filter(|it| it["process.linux.cgroup"] == found["name"])
+            .filter(|it| ids.insert(it["id"].as_str()));
         assert_eq!(sum(exported.flat_map(samples)), found["cpu_ns"]);
     }
     for (label, name, same) in [

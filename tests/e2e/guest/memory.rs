@@ -16,6 +16,8 @@ fn cold_pages_are_read(kernel: Kernel) {
         .file("/usr/bin/lua5.4");
     let mut guest = with_programs(machine, &["other_stacks.c"]).boot();
     let is_whole = |it: &FoldedStack| passes_through(it, &["caller", "padding", "work"]);
+    // While the kernel moves the stack's own page to another node, nothing maps it.
+    let is_moving = |it: &FoldedStack| it.frames.iter().any(|it| it.ends_with("_numa_page"));
     let doctor = guest.run("./tracyd doctor").stdout;
     assert!(doctor.contains("ok    eBPF probes"), "{doctor}");
     guest.success("echo 1 >/proc/sys/kernel/numa_balancing");
@@ -29,7 +31,7 @@ fn cold_pages_are_read(kernel: Kernel) {
         let profile = profile(&mut guest, mode);
         assert!(
             profile.count(is_whole) > 10
-                && profile.count(|it| it.has("work") && !is_whole(it)) == 0,
+                && profile.count(|it| it.has("work") && !is_whole(it) && !is_moving(it)) == 0,
             "{:?}",
             profile.stacks
         );

@@ -20,7 +20,13 @@ fn assert_whole(profile: &Profile, runs_script: impl Fn(&FoldedStack) -> bool, r
         "{whole} of {total}: {}",
         profile.report["samples"]
     );
-    assert_eq!(profile.report["notes"], serde_json::json!([]));
+    // A sample in a compiler's large header gives a note, which says nothing of the stacks.
+    let mut notes = profile.report["notes"].as_array().unwrap().iter();
+    let is_of_source = |it: &str| it.starts_with("the symbol view lacks");
+    assert_eq!(
+        notes.find(|it| !is_of_source(it["text"].as_str().unwrap())),
+        None
+    );
 }
 
 fn assert_python_whole(name: &str, size: &str, functions: &[&str]) {

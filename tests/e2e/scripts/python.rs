@@ -88,8 +88,10 @@ fn assert_gil(scenes: &Scenes, sandbox: &Sandbox) {
     let for_holder =
         waits.filter(|it| has_in_order(it, &[&holder, "[waiting for the GIL]", "gil"]));
     let waited: u64 = for_holder.map(|it| it["total_ns"].as_u64().unwrap()).sum();
+    // In a guest, the waiter spends much of that time waiting for its emulated CPU.
+    let least_ms = if is_in_guest() { 100 } else { 450 };
     assert!(
-        waited > 450_000_000,
+        waited > least_ms * 1_000_000,
         "the holder ran for 500 ms: {:#}",
         profile.report["waits"]
     );

@@ -2,7 +2,7 @@
 
 use std::fs;
 
-use tracyd_test_support::{Sandbox, Service};
+use tracyd_test_support::{Sandbox, Service, past_the_start};
 
 use crate::helpers::clients::replay;
 use crate::helpers::memory::*;
@@ -138,14 +138,13 @@ os._exit(0)";
 fn without_the_probes_there_is_usage_but_no_growth() {
     let sandbox = Sandbox::enter();
     let tracyd = tracyd(&sandbox);
-    let recording =
-        run_as_user(&sandbox, &plain_memory_program(), &["leak_small", "slowly"]).finish();
-    assert!(
-        tracyd.report(&recording)["processes"][0]["peak_bytes"]
-            .as_u64()
-            .unwrap()
-            > LEAK_BYTES / 2
-    );
+    let pauses = vec!["slowly"; past_the_start(1) as usize];
+    // Each spike of 16 MiB is over long before the next reading.
+    let scenes = [vec!["churn_mapped"], pauses].concat();
+    let recording = run_as_user(&sandbox, &plain_memory_program(), &scenes).finish();
+    let process = &tracyd.report(&recording)["processes"][0];
+    let peak = process["peak_bytes"].as_u64().unwrap();
+    assert!((16 << 20..20 << 20).contains(&peak), "{process}");
     let refusal = tracyd.output(&["report", "--growth", text(&recording)]);
     assert!(
         !refusal.status.success() && refusal.stderr.contains("with the probes"),

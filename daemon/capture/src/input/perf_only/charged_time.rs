@@ -7,8 +7,9 @@ use foldhash::HashMap;
 use tracyd_recording::Time;
 
 use super::procs::{self, ProcessTree};
+use super::thread_cpu_time;
 
-/// The pause between two readings is at least this, and this many times as long as one takes.
+/// The pause between two readings is at least this, and this many times the CPU time of one.
 const MIN_PAUSE: Time = 100_000_000;
 const PAUSE_PER_READING: u64 = 200;
 
@@ -53,7 +54,8 @@ impl ChargedTime {
     }
 
     fn read(&mut self, living: impl Iterator<Item = (Time, u32)>) {
-        let began = tracyd_sys::now();
+        // A reading that merely waited for a CPU must not put off the next.
+        let began = thread_cpu_time();
         let others = living.filter(|(_, pid)| !self.roots.contains_key(pid));
         let roots = self.roots.keys().map(|&pid| (0, pid));
         let mut processes = Vec::from_iter(roots.chain(others));
@@ -67,6 +69,6 @@ impl ChargedTime {
         let total_ns: u64 = processes.into_iter().filter_map(least_ns).sum();
         let now = tracyd_sys::now();
         self.reading = Some((now, total_ns.saturating_sub(self.earlier_ns)));
-        self.next_reading = now + MIN_PAUSE.max((now - began) * PAUSE_PER_READING);
+        self.next_reading = now + MIN_PAUSE.max((thread_cpu_time() - began) * PAUSE_PER_READING);
     }
 }

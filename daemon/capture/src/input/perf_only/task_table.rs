@@ -218,6 +218,9 @@ impl TaskTable {
             None => {}
         }
         self.keep_timers_apart(time, fork);
+        if fork.pid == fork.tid {
+            self.usage.start(fork.pid);
+        }
         let mut task = Task::new(time, fork.pid, fork.tid, READY);
         (task.parent_pid, task.own_tid) = (fork.parent_pid, procs::own_id(fork.pid, fork.tid));
         let sibling = self.living.get(&fork.pid).into_iter().flatten().next();
@@ -286,6 +289,7 @@ impl TaskTable {
             Some(first) => (first.task, first.in_exec) = (task, true),
             None => _ = self.add(task, true),
         }
+        self.usage.exec(pid);
         out(Input::Sideband(Sideband::ExecBegan { pid, name }));
         tell(Record::Exec(task), out);
         for tid in callers.into_iter().filter(|&tid| tid != pid) {

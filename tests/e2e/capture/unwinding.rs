@@ -71,7 +71,8 @@ fn openssl_and_openblas_have_their_callers() {
     let sandbox = Sandbox::enter();
     let program = (optimized("assembly_libraries.c").flags(&["-lcrypto", "-lopenblas"])).build();
     for work in ["seal", "multiply"] {
-        let args = ["OPENBLAS_NUM_THREADS=1", text(&program), work, "0.3"];
+        let seconds = (0.3 * past_the_start(1) as f64).to_string();
+        let args = ["OPENBLAS_NUM_THREADS=1", text(&program), work, &seconds];
         let profile = run(&sandbox, "env", &args);
         profile.assert_complete(50, 0.99);
         assert_all_in(&profile, work, |it| {

@@ -165,6 +165,7 @@ pub const PLAN: &[(&str, Share)] = &[
     ("uprobes::names::", AnyMachine),
     ("uprobes::names::a_function_that_does_not_decode", NO_TOOL),
     ("uprobes::names::a_library_is_probed", EachKernel),
+    ("uprobes::safety::a_hot_function", OneCpu),
     ("uprobes::servers::", RATE),
     ("uprobes::service::an_ordinary_user", LeftOut("a guest's libraries are on a FUSE mount")),
     ("viewer::peers::", OldestKernel),

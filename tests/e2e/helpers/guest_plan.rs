@@ -116,6 +116,7 @@ pub const PLAN: &[(&str, Share)] = &[
     ("ingest::connect::a_client_on_a_port_of_its_own", AllMachines),
     ("ingest::connect::a_crashing_client", SLOW_HANDLER),
     ("ingest::connect::a_short_program_with_delayed", RATE),
+    ("ingest::connect::the_first_viewer_gets", RATE),
     ("ingest::events::", AnyMachine),
     ("ingest::events::a_flood_loses_nothing", RATE),
     ("ingest::events::clients_that_are_pid_1", OldestKernel),

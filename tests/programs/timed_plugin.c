@@ -18,6 +18,8 @@ int main(int count, char **arguments) {
         long (*update)(long) = dlsym(library, "plugin_update"), sum = 0;
         // It waits until a breakpoint is in the function.
         for (int tries = 0; tries < 1000 && !IS_PROBED(update); tries++) usleep(10000);
+        // Before Linux 6.6, the probe that reports its hits is attached a moment later.
+        usleep(500000);
         for (int round = 0; round < 10; round++) sum += update(round), pace();
         printf("sum %ld\n", sum);
         dlclose(library);

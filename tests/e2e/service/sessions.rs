@@ -3,7 +3,9 @@
 use std::fs::{self};
 use std::os::unix::fs::MetadataExt;
 
-use tracyd_test_support::{Program, Sandbox, Service, StockClient, StrictViewer, wait_for};
+use tracyd_test_support::{
+    Program, Sandbox, Service, StockClient, StrictViewer, few_samples, wait_for,
+};
 
 use crate::helpers::processes::{probes_of, wait_until_detached};
 use crate::helpers::profile::{BINARY, Profile, optimized, tracyd};
@@ -142,7 +144,7 @@ fn a_later_session_has_the_same_programs_and_nothing_else_of_an_earlier_one() {
 
     let second = service.record(0, "run", "second", &["./exec_to"]);
     let profile = Profile::read(&tracyd(&sandbox), second.finish());
-    assert!(profile.count(|it| it.has("after_exec")) > 100);
+    assert!(profile.count(|it| it.has("after_exec")) > few_samples(100));
     assert_eq!(profile.count(|it| it.thread == "shares"), 0);
     assert!(profile.report["losses"]["samples"].is_null());
     // Only root's session runs the probe that names kernel frames.

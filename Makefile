@@ -3,7 +3,7 @@ SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
 
 BUILD_PACKAGES := clang g++ libc6-dev
 TEST_PACKAGES := $(shell sed 's/\#.*//' tests/packages.txt)
-BENCH_PACKAGES := bpftrace ffmpeg heaptrack libc6-dbg python3 sqlite3 $(if $(shell command -v perf),,$(if $(shell grep -x ID=ubuntu /etc/os-release),linux-tools-$(shell uname -r),linux-perf))
+BENCH_PACKAGES := bpftrace ffmpeg heaptrack python3 sqlite3 $(if $(shell command -v perf),,$(if $(shell grep -x ID=ubuntu /etc/os-release),linux-tools-$(shell uname -r),linux-perf))
 
 # Installs those of the given Debian packages that are missing.
 define install

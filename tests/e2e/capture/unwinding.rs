@@ -1,6 +1,8 @@
 //! Whole stacks from large frames, other linkers, other libcs and other languages.
 
-use tracyd_test_support::{FoldedStack, Process, Program, Sandbox, StrictViewer, past_the_start};
+use tracyd_test_support::{
+    FoldedStack, Process, Program, Sandbox, StrictViewer, is_in_guest, past_the_start,
+};
 
 use crate::helpers::profile::{Profile, optimized, passes_through, text, tracyd};
 use crate::helpers::unwinding::{assert_all_in, run};
@@ -72,7 +74,11 @@ fn openssl_and_openblas_have_their_callers() {
     let program = (optimized("assembly_libraries.c").flags(&["-lcrypto", "-lopenblas"])).build();
     for work in ["seal", "multiply"] {
         let seconds = (0.3 * past_the_start(1) as f64).to_string();
-        let args = ["OPENBLAS_NUM_THREADS=1", text(&program), work, &seconds];
+        let mut args = vec!["OPENBLAS_NUM_THREADS=1", text(&program), work, &seconds];
+        // OpenBLAS takes the emulated CPU for an Opteron, and uses instructions that it lacks.
+        if is_in_guest() && cfg!(target_arch = "x86_64") {
+            args.insert(0, "OPENBLAS_CORETYPE=Prescott");
+        }
         let profile = run(&sandbox, "env", &args);
         profile.assert_complete(50, 0.99);
         assert_all_in(&profile, work, |it| {

@@ -14,7 +14,7 @@ use super::protobuf::{Message, message};
 use super::zone_labels;
 use crate::names::{FrameLine, UNKNOWN, thread_name};
 use crate::processes::Grouping;
-use crate::{ClientPool, ProcessGroup, Scope, Waker, Weight, add};
+use crate::{ClientPool, ProcessGroup, SampleRepeats, Scope, Waker, Weight, add};
 
 const SAMPLE_TYPE: u32 = 1;
 const SAMPLE: u32 = 2;
@@ -60,8 +60,9 @@ impl Pprof {
         let period = scope.recording.info().sampling_period_ns;
         // Readers multiply the count by the period, and a thinned sample stands for several periods.
         if scope.filter.weight == Weight::Cpu && period > 0 {
+            let mut periods = SampleRepeats::new(period);
             for [count, ns] in groups.values_mut() {
-                *count = ns.saturating_add(period / 2) / period;
+                *count = periods.units(*ns);
             }
         }
         Self(groups)

@@ -167,6 +167,24 @@ fn cpu_time_has_the_weight_of_its_samples_and_no_other_kind() {
 }
 
 #[test]
+#[rustfmt::skip]
+fn pprofs_counts_add_up_at_a_rate_that_has_fallen() {
+    let session = Session::new(1 << 20);
+    let thread = session.thread(7, "main", ThreadKind::Profiled);
+    let mut lane = session.recording.lane(Source::Kernel);
+    push_all(&mut lane, [Event::SamplingPeriod { time: 0, period_ns: 3 * MS / 2 }]);
+    for (offset, name) in [(1, "update"), (2, "render")] {
+        let stack = session.stack(&mut lane, &[(offset, &[name])], StackEnd::Complete);
+        push_all(&mut lane, [Event::cpu_sample(offset, thread, stack, None)]);
+    }
+    let (packed, mut pprof) = (export(&Scope::whole(&session.recording), Format::Pprof), Vec::new());
+    io::copy(&mut GzDecoder::new(&*packed), &mut pprof).unwrap();
+    // The field of a sample's values has four bytes: the count, and 1,500,000 ns.
+    let counts = pprof.windows(6).filter(|it| it[..2] == [2 << 3 | 2, 4] && it[3..] == [0xe0, 0xc6, 0x5b]);
+    assert_eq!(Vec::from_iter(counts.map(|it| it[2])), [2, 1]);
+}
+
+#[test]
 fn a_report_counts_the_samples_of_a_kind_that_it_does_not_know() {
     let session = Session::new(1 << 20);
     let thread = session.thread(7, "main", ThreadKind::Profiled);

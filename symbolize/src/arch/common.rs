@@ -1,6 +1,8 @@
 //! The types that all architectures share.
 
-use super::{Instruction, WORD};
+use super::{FP, IP, Instruction, Registers, SP, SYSCALL_RESULT, WORD};
+use crate::address::ProcessAddress;
+use crate::stack::{End, Memory};
 
 /// Two stacks are at least a page apart.
 pub(super) const MIN_STACK_DISTANCE: u64 = 4096;
@@ -136,6 +138,28 @@ impl Distances {
         let mut bytes = [if is_negative { u8::MAX } else { 0 }; WORD as usize];
         bytes[..entry.len()].copy_from_slice(entry);
         (self.from).wrapping_add(u64::from_le_bytes(bytes) << self.shift)
+    }
+}
+
+impl Registers {
+    #[inline]
+    pub fn ip(&self) -> ProcessAddress {
+        self.values.address(IP)
+    }
+
+    #[inline]
+    pub fn sp(&self) -> ProcessAddress {
+        self.values.address(SP)
+    }
+
+    #[inline]
+    pub(crate) fn frame_pointer(&self, memory: &impl Memory) -> Result<ProcessAddress, End> {
+        self.values.read(FP, memory).map(ProcessAddress)
+    }
+
+    /// Returns the result of the system call that the thread has just made.
+    pub(crate) fn syscall_result(&self, memory: &impl Memory) -> Result<u64, End> {
+        self.values.read(SYSCALL_RESULT, memory)
     }
 }
 

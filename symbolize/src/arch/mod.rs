@@ -4,7 +4,8 @@
 //! - `NAME`, `MACHINE`, `PE_MACHINE`, `VENDOR`, `WORD`, `STACK_ALIGNMENT`, `ENTRY_MAY_JUMP`,
 //!   `is_address` and the relocations of PLT slots describe its programs.
 //! - `Registers` holds a thread's state, and knows the layouts of signal frames and frame records.
-//!   It has DWARF's register numbers, of which `SP` and `RETURN_ADDRESS` are known outside.
+//!   It has DWARF's register numbers, of which `IP`, `SP`, `FP`, `SYSCALL_RESULT` and `RETURN_ADDRESS`
+//!   are known outside.
 //!   `constant_register` gives those that it does not hold.
 //! - `Step` is the small, cached form of the common unwind rules. It alone knows where a return
 //!   address is, and whether the stack pointer has to move from one frame to the next.

@@ -10,11 +10,13 @@ use crate::arch::saved::RegisterValues;
 use crate::stack::{End, Memory};
 
 pub(crate) const REGISTER_COUNT: usize = 33;
-pub(super) const FP: u8 = 29;
+/// The result of a system call is in x0.
+pub(crate) const SYSCALL_RESULT: u8 = 0;
+pub(crate) const FP: u8 = 29;
 /// The link register, in which a call leaves its return address.
 pub(super) const LR: u8 = 30;
 pub(crate) const SP: u8 = 31;
-const IP: u8 = 32;
+pub(crate) const IP: u8 = 32;
 /// The column of an unwind table that holds the return address.
 pub(crate) const RETURN_ADDRESS: u8 = LR;
 /// The rule for that column in a row that has none. The link register has a value only in the
@@ -104,26 +106,6 @@ impl Registers {
             values: RegisterValues::new(words),
             has_exact_sp: true,
         }
-    }
-
-    #[inline]
-    pub fn ip(&self) -> ProcessAddress {
-        self.values.address(IP)
-    }
-
-    #[inline]
-    pub fn sp(&self) -> ProcessAddress {
-        self.values.address(SP)
-    }
-
-    #[inline]
-    pub(crate) fn frame_pointer(&self, memory: &impl Memory) -> Result<ProcessAddress, End> {
-        self.values.read(FP, memory).map(ProcessAddress)
-    }
-
-    /// Returns the result of the system call that the thread has just made.
-    pub(crate) fn syscall_result(&self, memory: &impl Memory) -> Result<u64, End> {
-        self.values.read(0, memory)
     }
 
     /// Moves to the caller, where only the callee-saved registers keep their values.

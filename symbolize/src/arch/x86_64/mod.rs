@@ -27,7 +27,8 @@ pub(crate) use self::landmarks::{
     follows_call, in_program_entry, is_row_outdated, landmark, returns_from_signal,
 };
 pub(crate) use self::registers::{
-    REGISTER_COUNT, RETURN_ADDRESS, SP, UNSTATED_RETURN_ADDRESS, constant_register,
+    FP, IP, REGISTER_COUNT, RETURN_ADDRESS, SP, SYSCALL_RESULT, UNSTATED_RETURN_ADDRESS,
+    constant_register,
 };
 pub use self::registers::{RegisterWords, Registers, entry_return_address, holds_call};
 pub(crate) use self::simulate::{

@@ -9,10 +9,10 @@ use crate::stack::{End, Memory};
 
 pub(crate) const REGISTER_COUNT: usize = 17;
 /// The result of a system call is in rax.
-const RESULT: u8 = 0;
-pub(super) const FP: u8 = 6;
+pub(crate) const SYSCALL_RESULT: u8 = 0;
+pub(crate) const FP: u8 = 6;
 pub(crate) const SP: u8 = 7;
-pub(super) const IP: u8 = 16;
+pub(crate) const IP: u8 = 16;
 /// The column of an unwind table that holds the return address.
 pub(crate) const RETURN_ADDRESS: u8 = IP;
 /// The rule for that column in a row that has none. There is no link register to fall back on.
@@ -60,26 +60,6 @@ impl Registers {
     pub fn new(words: RegisterWords) -> Self {
         let values = RegisterValues::new(words);
         Self { values }
-    }
-
-    #[inline]
-    pub fn ip(&self) -> ProcessAddress {
-        self.values.address(IP)
-    }
-
-    #[inline]
-    pub fn sp(&self) -> ProcessAddress {
-        self.values.address(SP)
-    }
-
-    #[inline]
-    pub(crate) fn frame_pointer(&self, memory: &impl Memory) -> Result<ProcessAddress, End> {
-        self.values.read(FP, memory).map(ProcessAddress)
-    }
-
-    /// Returns the result of the system call that the thread has just made.
-    pub(crate) fn syscall_result(&self, memory: &impl Memory) -> Result<u64, End> {
-        self.values.read(RESULT, memory)
     }
 
     /// Moves to the caller, where only the callee-saved registers keep their values.

@@ -268,6 +268,9 @@ impl TaskTable {
         // A list that came before this record may have dropped the process already.
         if !self.living.contains_key(&task.pid) {
             let (pid, status) = (task.pid, procs::exit_status(task.pid));
+            if let Some(usage) = status.and_then(|_| self.usage.read(pid, [pid].into_iter())) {
+                out(usage);
+            }
             out(Input::Exited { pid, status });
         }
         tell(Record::ThreadExit(task), out);
@@ -331,7 +334,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_process_that_a_list_lacked_before_its_exit_was_read_has_its_status() {
+    fn a_process_that_a_list_lacked_before_its_exit_was_read_has_its_status_and_usage() {
         let mut child = Command::new("sleep").arg("100").spawn().unwrap();
         let (mut table, pid) = (TaskTable::new(1_000_000), child.id());
         assert_eq!(table.list(procs::threads(pid).into_iter()).len(), 1);
@@ -339,13 +342,15 @@ mod tests {
         wait_for("its end", || (!procs::is_alive(pid)).then_some(()));
         assert!(table.list(procs::threads(pid).into_iter()).is_empty());
 
-        let mut statuses = Vec::new();
-        table.exit(tracyd_sys::now(), pid, &mut |input| {
-            if let Input::Exited { status, .. } = input {
-                statuses.push(status);
-            }
+        let (mut statuses, mut faults) = (Vec::new(), 0);
+        table.usage.start(pid);
+        table.exit(tracyd_sys::now(), pid, &mut |input| match input {
+            Input::Exited { status, .. } => statuses.push(status),
+            Input::Usage { now, before, .. } => faults += now.faults - before.faults,
+            _ => {}
         });
         child.wait().unwrap();
         assert_eq!(statuses, [Some(nix::libc::SIGKILL)]);
+        assert!(faults > 0);
     }
 }

@@ -18,6 +18,8 @@ struct Reading {
     usage: Usage,
     /// The peak that the process had reached before the session.
     earlier_peak: u64,
+    /// The bytes that each thread has read and written.
+    traffic: HashMap<u32, [u64; 2]>,
 }
 
 impl UsagePoller {
@@ -35,42 +37,68 @@ impl UsagePoller {
     pub fn poll(&mut self, living: &HashMap<u32, HashSet<u32>>, mut out: impl FnMut(Input)) {
         self.0.retain(|pid, _| living.contains_key(pid));
         for (&pid, threads) in living {
-            let Some(mut now) = usage(pid, threads) else {
-                continue;
-            };
-            let is_first = !self.0.contains_key(&pid);
-            let last = self.0.entry(pid).or_insert(Reading {
-                usage: now,
-                earlier_peak: now.peak_bytes,
-            });
-            if now.peak_bytes <= last.earlier_peak {
-                now.peak_bytes = 0;
-            }
-            let before = mem::replace(&mut last.usage, now);
-            if is_first || before != now {
-                out(Input::Usage { pid, now, before });
+            if let Some(usage) = self.read(pid, threads.iter().copied()) {
+                out(usage);
             }
         }
     }
+
+    /// Returns what a process has used since its last reading, unless that is nothing. This works until
+    /// the process is reaped.
+    pub fn read(&mut self, pid: u32, threads: impl Iterator<Item = u32>) -> Option<Input<'static>> {
+        let stat = read::<Stat>(&format!("/proc/{pid}/stat"))?;
+        let status = read::<Status>(&format!("/proc/{pid}/status"))?;
+        let peak_bytes = status.vmhwm.unwrap_or(0) << 10;
+        let is_first = !self.0.contains_key(&pid);
+        let last = self.0.entry(pid).or_insert_with(|| Reading {
+            earlier_peak: peak_bytes,
+            ..Reading::default()
+        });
+        let mut now = Usage {
+            peak_bytes: if peak_bytes > last.earlier_peak {
+                peak_bytes
+            } else {
+                0
+            },
+            cpu_ns: (stat.utime + stat.stime) * (1_000_000_000 / procfs::ticks_per_second()),
+            faults: stat.minflt + stat.majflt,
+            resident_bytes: stat.rss * procfs::page_size(),
+            ..last.usage
+        };
+        // The process's own file would include the children that it has reaped.
+        let traffic = threads.filter_map(|tid| {
+            let io = read::<Io>(&format!("/proc/{pid}/task/{tid}/io"))?;
+            Some((tid, [io.read_bytes, io.write_bytes]))
+        });
+        last.add_traffic(traffic.collect(), &mut now);
+        let before = mem::replace(&mut last.usage, now);
+        let before = if is_first { now } else { before };
+        (is_first || before != now).then_some(Input::Usage { pid, now, before })
+    }
 }
 
-fn usage(pid: u32, threads: &HashSet<u32>) -> Option<Usage> {
-    let stat = read::<Stat>(&format!("/proc/{pid}/stat"))?;
-    let status = read::<Status>(&format!("/proc/{pid}/status"))?;
-    let mut usage = Usage {
-        peak_bytes: status.vmhwm.unwrap_or(0) << 10,
-        cpu_ns: (stat.utime + stat.stime) * (1_000_000_000 / procfs::ticks_per_second()),
-        faults: stat.minflt + stat.majflt,
-        resident_bytes: stat.rss * procfs::page_size(),
-        ..Usage::default()
-    };
-    // The process's own file would include the children that it has reaped.
-    for io in threads
-        .iter()
-        .filter_map(|tid| read::<Io>(&format!("/proc/{pid}/task/{tid}/io")))
-    {
-        usage.read_bytes += io.read_bytes;
-        usage.written_bytes += io.write_bytes;
+impl Reading {
+    /// Each thread is compared with itself, since a sum would fall whenever one ends.
+    fn add_traffic(&mut self, traffic: HashMap<u32, [u64; 2]>, total: &mut Usage) {
+        for (tid, [read, written]) in &traffic {
+            let [was_read, was_written] = self.traffic.get(tid).unwrap_or(&[0; 2]);
+            total.read_bytes += read.saturating_sub(*was_read);
+            total.written_bytes += written.saturating_sub(*was_written);
+        }
+        self.traffic = traffic;
     }
-    Some(usage)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_end_of_one_thread_hides_no_traffic_of_another() {
+        let (mut reading, mut total) = (Reading::default(), Usage::default());
+        let both = [(1, [10, 20]), (2, [1000, 2000])];
+        reading.add_traffic(HashMap::from_iter(both), &mut total);
+        reading.add_traffic(HashMap::from_iter([(1, [15, 27])]), &mut total);
+        assert_eq!([total.read_bytes, total.written_bytes], [1015, 2027]);
+    }
 }

@@ -182,7 +182,7 @@ impl ClientNames {
             None => self.want(Want::Location(address)),
             Some(32) => {
                 let word = |index: usize| u64::from_le_bytes(bytes.as_chunks().0[index]);
-                Lookup::Known(RawLocation {
+                self.checked(RawLocation {
                     name: word(0),
                     function: word(1),
                     file: word(2),
@@ -191,6 +191,14 @@ impl ClientNames {
                 })
             }
             Some(_) => self.stand_in(Rule::UnreadableName),
+        }
+    }
+
+    /// Fresh memory that has taken the place of an unloaded library reads as a location without strings.
+    fn checked(&mut self, raw: RawLocation) -> Lookup<RawLocation> {
+        match [raw.name, raw.function, raw.file] {
+            [0, 0, 0] => self.stand_in(Rule::UnreadableName),
+            _ => Lookup::Known(raw),
         }
     }
 
@@ -300,7 +308,8 @@ impl ClientNames {
         let Some(address) = self.asked_locations.pop_front() else {
             return self.faults.push(Rule::UnaskedAnswer);
         };
-        self.raw_locations.insert(address, Lookup::Known(raw));
+        let lookup = self.checked(raw);
+        self.raw_locations.insert(address, lookup);
         self.locations.remove(address);
         self.complete(raw);
     }

@@ -120,6 +120,24 @@ fn only_mapped_addresses_are_asked_for() {
     outcome.has_faults(&[("not mapped", 0, 1)]);
 }
 
+#[test]
+fn a_location_in_blank_memory_gets_a_stand_in() {
+    struct Blank;
+    impl AddressSpace for Blank {
+        fn read(&self, _: u64, buffer: &mut [u8]) -> Option<usize> {
+            buffer.fill(0);
+            Some(buffer.len())
+        }
+    }
+    let recording = recording(1 << 24);
+    let mut client = Client::with(&recording, Version::LATEST, None, Box::new(Blank));
+    client.send(&[begin(1, 10), end(2)]);
+
+    let outcome = Outcome::of(&recording, client);
+    assert_eq!(outcome.zones(), [("[unknown name 1]", 1)]);
+    outcome.has_faults(&[("not mapped", 0, 1)]);
+}
+
 /// The way that names come where tracyd may not read the process's memory.
 #[test]
 fn stock_clients_answer_for_every_kind_of_name() {

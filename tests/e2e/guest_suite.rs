@@ -27,7 +27,7 @@ const ONLY: &str = "TRACYD_GUEST_TESTS";
 /// Runs `$test` of `$program`, and then ends whatever it left behind.
 const RUN: &str = r#"mkdir -p /sys/fs/cgroup/test
 trap 'echo 1 >/sys/fs/cgroup/test/cgroup.kill' EXIT
-(echo 0 >/sys/fs/cgroup/test/cgroup.procs; exec timeout -s KILL 550 "$program" --exact "$test")"#;
+(echo 0 >/sys/fs/cgroup/test/cgroup.procs; exec timeout -s KILL 1150 "$program" --exact "$test")"#;
 
 fn quoted(path: &Path) -> String {
     format!("'{}'", path.to_str().unwrap().replace('\'', r"'\''"))

@@ -27,7 +27,8 @@ KEEP void on_large_stack(void) {
     USE(locals);
 }
 
-KEEP void on_signal(int number) {
+// arm64 keeps a return address below the locals, so only this frame lies beyond the copy there.
+KEEP void enter(int unused) {
     on_large_stack();
     NO_TAIL_CALL();
 }
@@ -37,7 +38,7 @@ KEEP void on_fiber(void) {
     getcontext(&fiber);
     fiber.uc_stack = (stack_t){.ss_sp = own_stack, .ss_size = sizeof own_stack};
     fiber.uc_link = &home;
-    makecontext(&fiber, on_large_stack, 0);
+    makecontext(&fiber, (void (*)(void))enter, 1, 0);
     swapcontext(&home, &fiber);
 }
 
@@ -97,7 +98,7 @@ static void obey(const char *verb, long count) {
     if (!strcmp(verb, "fiber")) on_fiber();
     if (!strcmp(verb, "signal")) {
         sigaltstack(&(stack_t){.ss_sp = own_stack, .ss_size = sizeof own_stack}, NULL);
-        sigaction(SIGUSR1, &(struct sigaction){.sa_handler = on_signal, .sa_flags = SA_ONSTACK}, NULL);
+        sigaction(SIGUSR1, &(struct sigaction){.sa_handler = enter, .sa_flags = SA_ONSTACK}, NULL);
         raise(SIGUSR1);
     }
     if (!strcmp(verb, "remap"))

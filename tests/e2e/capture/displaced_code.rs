@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use tracyd_test_support::{
-    FoldedStack, Process, Sandbox, Service, Session, few_samples, past_the_start,
+    FoldedStack, Process, Sandbox, Service, Session, few_samples, is_in_guest, past_the_start,
 };
 
 use crate::helpers::profile::{BINARY, Profile, optimized, passes_through, start, text, tracyd};
@@ -39,10 +39,12 @@ fn spin_once(process: &Process, round: &str) {
     process.wait_for_stdout(&format!("done {round}"));
 }
 
-/// Leaves out the program's start and end, which take much of a run in a guest.
+/// Leaves out the program's start and end, which take much of a run in a guest. Samples are also lost
+/// there while the first files are opened.
 fn share_of_run(profile: &Profile, matches: impl Fn(&FoldedStack) -> bool) -> f64 {
     let is_edge = |frame: &String| {
         frame == "displace"
+            || (frame == "[unknown]" && is_in_guest())
             || ["[no user", "ld-linux", "_dl_"]
                 .iter()
                 .any(|it| frame.starts_with(it))

@@ -1,6 +1,6 @@
 //! A file system unmounts as soon as its programs have gone, and their names stay.
 
-use tracyd_test_support::{Sandbox, Service, StrictViewer, wait_for};
+use tracyd_test_support::{Sandbox, Service, StrictViewer, past_the_start, wait_for};
 
 use crate::helpers::profile::{BINARY, Profile, optimized, text, tracyd};
 use crate::helpers::users::FIRST_USER;
@@ -67,7 +67,8 @@ fn another_file_with_the_inode_of_an_unmounted_one_gets_its_own_names() {
 
 #[test]
 fn a_file_that_is_too_large_to_copy_is_closed_soon() {
-    let unmount = "timeout 5 sh -c 'until umount disk; do sleep 0.05; done'";
+    let seconds = past_the_start(5);
+    let unmount = format!("timeout {seconds} sh -c 'until umount disk; do sleep 0.05; done'");
     let script = format!("{MOUNT}; cp listed disk; truncate -s 65M disk/listed; {RUN}; {unmount}");
     assert_named(&sandbox_with(&[]), &script, "hot");
 }

@@ -3,7 +3,7 @@
 use std::os::unix::process::CommandExt;
 use std::process::Command;
 
-use tracyd_test_support::{Process, Program, Sandbox, Service, StockClient};
+use tracyd_test_support::{Process, Program, Sandbox, Service, StockClient, past_the_start};
 
 use crate::helpers::clients::{cases, count, plain, without_loader};
 use crate::helpers::perf_only::is_perf_open_to_users;
@@ -156,8 +156,11 @@ fn a_second_session_for_one_file_is_refused_before_its_program_starts() {
 fn routine_deaths_of_descendants_take_one_line_and_stay_in_the_recording() {
     let sandbox = Sandbox::enter();
     let tracyd = tracyd(&sandbox);
-    let script = "yes | head -n 1; timeout 0.2 sleep 100; sh -c 'kill -SEGV $$'; true";
-    let session = tracyd.run(&[], "env", &["--default-signal", "sh", "-c", script]);
+    // A child of `timeout` that has not reached its exec would exit, and not die of the signal.
+    let seconds = 0.2 * past_the_start(1) as f64;
+    let script =
+        format!("yes | head -n 1; timeout {seconds} sleep 100; sh -c 'kill -SEGV $$'; true");
+    let session = tracyd.run(&[], "env", &["--default-signal", "sh", "-c", &script]);
     let (recording, said) = (session.finish(), session.stderr());
     let lines = |text: &str, word: &str| text.lines().filter(|it| it.contains(word)).count();
     assert_eq!(

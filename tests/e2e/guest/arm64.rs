@@ -12,10 +12,11 @@ use crate::helpers::unwinding::assert_all_in;
 use crate::{assert_probes_work, binary, tests_pass};
 
 const XZ: &[&str] = &["sh", "-c", "exec xz -T2 -1 </dev/urandom >/dev/null"];
+/// It imports nothing, since the guest has no compiled modules and would spend the run on compiling them.
 const PYTHON: &[&str] = &[
     "python3",
-    "-c",
-    "import json, re\ndef rank(it): return re.sub('1', 'x', json.dumps(it))\nwhile True: sorted(range(9999), key=rank)",
+    "-Sc",
+    "def rank(it): return sum(map(ord, repr(it) * 50))\nwhile True: sorted(range(9999), key=rank)",
 ];
 
 /// The host reads the recording, so this also shows that it opens on another architecture.
@@ -38,7 +39,9 @@ fn real_programs_have_whole_stacks(machine: Machine) -> Guest {
         profile.assert_complete(1000, 0.995);
         assert!(total >= 1000);
         if words == PYTHON {
-            assert!(profile.share(|it| passes_through(it, &["_start", "<module>", "rank"])) > 0.5);
+            let ranks = profile.count(|it| passes_through(it, &["_start", "<module>", "rank"]));
+            let in_script = profile.count(|it| it.has("<module>"));
+            assert!(ranks > in_script / 2, "{:?}", profile.stacks);
         }
     }
     guest

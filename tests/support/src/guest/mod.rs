@@ -30,7 +30,7 @@ use crate::timing::poll;
 use crate::{Output, Process};
 
 /// How long a boot or a step may take. Emulation is many times slower than the host.
-const STEP_DEADLINE: Duration = Duration::from_secs(600);
+const STEP_DEADLINE: Duration = Duration::from_secs(1200);
 /// Ends a guest whose test was killed.
 const MAX_LIFE: &str = "4h";
 

@@ -5,6 +5,8 @@ use tracyd_recording::{Loss, Recording};
 use tracyd_test_simulation::client::{Client, begin, end, recording, view};
 use tracyd_tracy_ingest::decode::AddressSpace;
 
+const LOCATION_BYTES: usize = 32;
+
 /// Each address holds a name of this length, which starts with the address.
 struct Names(usize);
 
@@ -14,6 +16,9 @@ impl AddressSpace for Names {
         buffer[..length].fill(b'x');
         if length > 0 {
             buffer[..8].copy_from_slice(format!("{address:08}").as_bytes());
+        } else if buffer.len() == LOCATION_BYTES {
+            // A location without any string would count as a fault.
+            buffer[0] = 1;
         }
         Some(buffer.len())
     }

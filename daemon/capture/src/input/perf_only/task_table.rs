@@ -292,7 +292,7 @@ impl TaskTable {
             Some(first) => (first.task, first.in_exec) = (task, true),
             None => _ = self.add(task, true),
         }
-        self.usage.exec(pid);
+        self.usage.exec(pid, *callers.first().unwrap_or(&pid));
         out(Input::Sideband(Sideband::ExecBegan { pid, name }));
         tell(Record::Exec(task), out);
         for tid in callers.into_iter().filter(|&tid| tid != pid) {

@@ -28,9 +28,13 @@ impl UsagePoller {
         self.0.insert(pid, Reading::default());
     }
 
-    /// The kernel starts the peak anew with each program.
-    pub fn exec(&mut self, pid: u32) {
-        self.0.entry(pid).or_default().earlier_peak = 0;
+    /// The kernel starts the peak anew with each program. The calling thread keeps its counts, and takes
+    /// the process's id.
+    pub fn exec(&mut self, pid: u32, caller: u32) {
+        let last = self.0.entry(pid).or_default();
+        last.earlier_peak = 0;
+        let traffic = last.traffic.remove(&caller).unwrap_or_default();
+        last.traffic.insert(pid, traffic);
     }
 
     /// `living` has the threads of each process.
@@ -99,6 +103,17 @@ mod tests {
         let both = [(1, [10, 20]), (2, [1000, 2000])];
         reading.add_traffic(HashMap::from_iter(both), &mut total);
         reading.add_traffic(HashMap::from_iter([(1, [15, 27])]), &mut total);
+        assert_eq!([total.read_bytes, total.written_bytes], [1015, 2027]);
+    }
+
+    #[test]
+    fn an_exec_by_another_thread_counts_its_traffic_once() {
+        let (mut poller, mut total) = (UsagePoller::default(), Usage::default());
+        let both = HashMap::from_iter([(1, [10, 20]), (2, [1000, 2000])]);
+        poller.0.entry(1).or_default().add_traffic(both, &mut total);
+        poller.exec(1, 2);
+        let left = HashMap::from_iter([(1, [1005, 2007])]);
+        poller.0.entry(1).or_default().add_traffic(left, &mut total);
         assert_eq!([total.read_bytes, total.written_bytes], [1015, 2027]);
     }
 }
